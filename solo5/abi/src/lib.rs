@@ -1,0 +1,9 @@
+//! The binary contract between a guest and its tender, defined once.
+//!
+//! [`note`] and [`manifest`] are Solo5's formats. [`nabla`] is our own ABI.
+
+#![no_std]
+
+pub mod manifest;
+pub mod nabla;
+pub mod note;
