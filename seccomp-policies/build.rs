@@ -1,0 +1,82 @@
+//! Turns each `NAME.toml` of this folder into the static `NAME`, so that no process parses a policy as it starts.
+
+use std::error::Error;
+use std::fmt::Write;
+use std::path::Path;
+use std::{env, fs};
+
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Policy {
+    description: String,
+    rule: Vec<Rule>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Rule {
+    #[serde(rename = "for")]
+    subject: Option<String>,
+    call: String,
+    #[serde(default)]
+    args: Vec<Argument>,
+    why: String,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Argument {
+    index: u32,
+    eq: Option<Value>,
+    le: Option<Value>,
+    mask: Option<u64>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Value {
+    Number(u64),
+    Named(String),
+}
+
+fn condition(argument: &Argument) -> Result<String, String> {
+    let (test, value) = match (&argument.eq, &argument.le, argument.mask) {
+        (Some(value), None, None) => ("Equal".to_owned(), value),
+        (Some(value), None, Some(mask)) => (format!("MaskedEqual({mask})"), value),
+        (None, Some(value), None) => ("AtMost".to_owned(), value),
+        _ => return Err(format!("argument {} needs one of: eq, le, mask with eq", argument.index)),
+    };
+    let value = match value {
+        Value::Number(number) => format!("Number({number})"),
+        Value::Named(name) => format!("Named({name:?})"),
+    };
+    Ok(format!("Condition {{ index: {}, test: Test::{test}, value: Value::{value} }}", argument.index))
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo::rerun-if-changed=.");
+    let mut code = String::new();
+    let mut paths = fs::read_dir(".")?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>, std::io::Error>>()?;
+    paths.sort();
+    for path in paths {
+        let file = path.file_name().and_then(|name| name.to_str());
+        let Some(name) = file.and_then(|name| name.strip_suffix(".toml")).filter(|name| *name != "Cargo") else {
+            continue;
+        };
+        let policy: Policy = toml::from_str(&fs::read_to_string(&path)?).map_err(|e| format!("{name}.toml: {e}"))?;
+        let (constant, description) = (name.to_uppercase().replace('-', "_"), policy.description);
+        writeln!(code, "#[doc = {description:?}]")?;
+        writeln!(code, "pub static {constant}: Policy = Policy {{ name: {name:?}, rules: &[")?;
+        for Rule { subject, call, args, why } in policy.rule {
+            let conditions = args.iter().map(condition).collect::<Result<Vec<_>, _>>()?.join(", ");
+            writeln!(
+                code,
+                "Template {{ subject: {subject:?}, call: {call:?}, conditions: &[{conditions}], why: {why:?} }},"
+            )?;
+        }
+        writeln!(code, "] }};")?;
+    }
+    Ok(fs::write(Path::new(&env::var("OUT_DIR")?).join("policies.rs"), code)?)
+}
