@@ -1,0 +1,32 @@
+# Each folder's build.mk adds what `make` builds to PRODUCT, and the guests that only tests need to TEST_GUESTS.
+
+PREFIX ?= /usr/local
+CARGO ?= cargo
+# Where cargo leaves the host's programs, and what runs without libc.
+RELEASE := target/x86_64-unknown-linux-gnu/release
+BARE := target/x86_64-unknown-linux-gnu/bare
+
+PRODUCT :=
+TEST_GUESTS :=
+
+.DEFAULT_GOAL := all
+.DELETE_ON_ERROR:
+.PHONY: all test-guests install clean FORCE
+
+# $(call publish,FROM,TO) copies only what changed, so that what depends on TO isn't made again for nothing.
+publish = install -C -D -m 755 $(1) $(2)
+
+# solo5/ comes first: the others build guests with its toolchain.
+include $(wildcard solo5/build.mk) $(filter-out solo5/build.mk,$(wildcard */build.mk)) $(wildcard tests/guests/build.mk)
+
+all: $(PRODUCT)
+
+test-guests: $(TEST_GUESTS)
+
+install: all
+	install -d "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
+	cp -RP --remove-destination $(wildcard build/bin build/lib build/include build/share) "$(DESTDIR)$(PREFIX)"
+	cp -R --remove-destination build/unikernels docs "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
+
+clean:
+	rm -rf build target
