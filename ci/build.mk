@@ -1,0 +1,36 @@
+# The checks. Each installs what it lacks.
+
+.PHONY: lint test test-full test-programs test-cargo test-host test-lab
+
+# ci/setup links Debian's Rust here when the one on PATH is too old.
+export PATH := $(CURDIR)/build/toolchain:$(PATH)
+
+PYTEST := /usr/bin/python3 -m pytest
+LAB_KERNELS := 6.1 6.12
+
+# Narrows a pytest marker expression.
+SELECTION := and not full
+
+lint:
+	ci/lint
+
+test-full: SELECTION :=
+
+# Separate runs of make, because what can be built depends on what is installed, and because tests mustn't compete.
+test test-full:
+	ci/setup test
+	$(MAKE) --no-print-directory test-programs
+	$(MAKE) --no-print-directory --jobs=1 --keep-going test-cargo test-host test-lab SELECTION='$(SELECTION)'
+
+test-programs: all test-guests
+
+test-cargo:
+	$(CARGO) test --workspace
+
+test-host: test-programs
+	$(PYTEST) -m 'not lab $(SELECTION)'
+
+test-lab: $(LAB_KERNELS:%=test-lab-%)
+
+test-lab-%: test-programs
+	ci/lab --kernel=$* -- $(PYTEST) -m 'lab $(SELECTION)'
