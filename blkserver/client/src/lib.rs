@@ -1,0 +1,168 @@
+//! Attaches a guest's block devices: files to a private server, volumes to the shared one.
+//!
+//! The modules also hold what the server, the keeper and their clients have to agree on.
+
+pub mod backing;
+pub mod channel;
+pub mod control;
+pub mod daemon;
+mod error;
+pub mod lock;
+pub mod ring;
+mod session;
+
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use backing::Backing;
+use control::{Attach, Keep, PrivateDisk};
+pub use error::{Error, Shown};
+use ring::Ends;
+pub use session::Session;
+
+/// How long a keeper looks for a new server, unless [`PATIENCE_VARIABLE`] gives another number of seconds.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
+const PATIENCE_VARIABLE: &str = "SOLO5_BLKSERVER_TIMEOUT";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// A file or a block device.
+    File(PathBuf),
+    Volume(String),
+}
+
+impl Source {
+    /// Reads `FILE` or `volume:VOL`.
+    pub fn parse(text: &OsStr) -> Self {
+        match text.as_bytes().strip_prefix(b"volume:") {
+            Some(name) => Self::Volume(String::from_utf8_lossy(name).into_owned()),
+            None => Self::File(text.into()),
+        }
+    }
+}
+
+/// A block device as the command line asks for it.
+#[derive(Clone, Debug)]
+pub struct Device {
+    /// Its name in the manifest, for messages.
+    pub name: String,
+    pub source: Source,
+    /// By default, the smallest that the disk allows.
+    pub sector_size: Option<u32>,
+    pub read_only: bool,
+    /// Bypasses the page cache for a file, as is always done for a block device.
+    pub uncached: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The folder that holds `solo5-blkserver`. The keeper is in `../lib/solo5-nabla`.
+    pub bin_dir: PathBuf,
+    /// The shared server's socket; by default, [`control::default_socket`].
+    pub socket: Option<PathBuf>,
+}
+
+/// The guest's end of a device. All descriptors close on exec. The device is released when `wake` is closed.
+#[derive(Debug)]
+pub struct Attachment {
+    /// A memfd of [`blk_ring::RING_SIZE`] bytes, which may be closed once it is mapped.
+    pub ring: OwnedFd,
+    pub kick: OwnedFd,
+    pub wake: OwnedFd,
+    pub capacity: u64,
+    pub sector_size: u32,
+}
+
+/// Attaches all of a guest's devices, in order. The calling process is taken to be the guest.
+///
+/// What this starts is no child of the caller, and ends when the attachments are closed.
+pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<Attachment>, Error> {
+    let (mut attachments, mut files, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
+    for device in devices {
+        let (ends, wake) = Ends::create().map_err(Error::Ring)?;
+        let (ring, kick) = (ends.ring.try_clone().map_err(Error::Ring)?, ends.kick.try_clone().map_err(Error::Ring)?);
+        let (capacity, sector_size) = match &device.source {
+            Source::File(path) => {
+                let Opened { backing: Backing { file, capacity, .. }, sector_size } = open(device, path)?;
+                let label = Shown(path).to_string();
+                files.push((
+                    PrivateDisk { label, capacity, sector_size, read_only: device.read_only },
+                    file.into(),
+                    ends,
+                ));
+                (capacity, sector_size)
+            }
+            Source::Volume(_) if device.uncached => return Err(Error::VolumeCache(device.name.clone())),
+            Source::Volume(volume) => {
+                let socket = control::socket_path(options.socket.as_deref());
+                let request = Attach::new(volume, device.read_only, device.sector_size);
+                let (server, granted) = control::attach(&socket, &request, &ends)?;
+                let request = Attach { sector_size: Some(granted.sector_size), resume: Some(granted), ..request };
+                volumes.push((Keep { socket: socket.into(), request, patience: patience()? }, server.into(), ends));
+                (granted.capacity, granted.sector_size)
+            }
+        };
+        attachments.push(Attachment { ring, kick, wake, capacity, sector_size });
+    }
+    hand_over(&options.bin_dir.join("solo5-blkserver"), &["private"], &files)?;
+    hand_over(&options.bin_dir.join("../lib/solo5-nabla/keeper"), &[], &volumes)?;
+    Ok(attachments)
+}
+
+/// A disk for direct mode, locked for as long as its descriptor is open.
+#[derive(Debug)]
+pub struct Direct {
+    pub file: OwnedFd,
+    pub capacity: u64,
+    pub sector_size: u32,
+}
+
+/// Opens a file or device under the rules of [`attach`]. It goes through the page cache: a guest's buffers may have
+/// any alignment.
+pub fn open_direct(device: &Device) -> Result<Direct, Error> {
+    let Source::File(path) = &device.source else { return Err(Error::DirectVolume(device.name.clone())) };
+    if device.uncached {
+        return Err(Error::DirectUncached(device.name.clone()));
+    }
+    let Opened { backing, sector_size } = open(device, path)?;
+    backing.use_page_cache().map_err(|cause| Error::Open { path: path.clone(), cause })?;
+    Ok(Direct { file: backing.file.into(), capacity: backing.capacity, sector_size })
+}
+
+struct Opened {
+    backing: Backing,
+    sector_size: u32,
+}
+
+fn open(device: &Device, path: &Path) -> Result<Opened, Error> {
+    let backing = Backing::open(path, device.read_only, device.uncached).map_err(|error| match error {
+        Error::InUse { path, holder } => Error::InUseByGuest { path, holder, device: device.name.clone() },
+        other => other,
+    })?;
+    let sector_size = backing::choose_sector_size(device.sector_size, backing.alignment, backing.capacity)
+        .map_err(|problem| Error::Geometry { path: path.into(), problem })?;
+    Ok(Opened { backing, sector_size })
+}
+
+/// Starts `program`, if there is anything for it, and sends it each message with its descriptor and ring.
+fn hand_over<T: serde::Serialize>(program: &Path, words: &[&str], work: &[(T, OwnedFd, Ends)]) -> Result<(), Error> {
+    if work.is_empty() {
+        return Ok(());
+    }
+    let failed = |cause| Error::Start { program: program.into(), cause };
+    let channel = daemon::start(program, words).map_err(failed)?;
+    for (message, first, ends) in work {
+        let [ring, kick, wake] = ends.as_fds();
+        channel.send(message, &[first.as_fd(), ring, kick, wake]).map_err(failed)?;
+    }
+    Ok(())
+}
+
+fn patience() -> Result<Duration, Error> {
+    let Some(text) = std::env::var_os(PATIENCE_VARIABLE) else { return Ok(DEFAULT_PATIENCE) };
+    let seconds = text.to_str().and_then(|text| text.parse::<u32>().ok());
+    seconds.map(|seconds| Duration::from_secs(seconds.into())).ok_or(Error::Patience(text))
+}

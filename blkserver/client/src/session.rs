@@ -1,0 +1,95 @@
+//! A ring's client for an ordinary program.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use blk_ring::{Client, Doorbell, RING_SIZE};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use solo5_abi::nabla::{BlockCompletion, BlockRequest, status};
+
+use crate::Attachment;
+use crate::ring::Mapping;
+
+pub struct Session {
+    client: Box<Client>,
+    bell: Bell,
+    _ring: Mapping,
+}
+
+// SAFETY: the client's pointer leads into the mapping, which moves with it.
+unsafe impl Send for Session {}
+
+struct Bell {
+    kick: OwnedFd,
+    wake: OwnedFd,
+}
+
+impl Doorbell for Bell {
+    fn kick(&self) {
+        // A counter too full to add to has already woken the server.
+        let _ = rustix::io::write(&self.kick, &1_u64.to_ne_bytes());
+    }
+
+    fn wait(&self) -> bool {
+        matches!(rustix::io::read(&self.wake, &mut [0; 64]), Ok(1..) | Err(Errno::INTR))
+    }
+
+    fn is_ringing(&self) -> bool {
+        poll(&mut [PollFd::new(&self.wake, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+impl Session {
+    pub fn new(Attachment { ring, kick, wake, capacity, .. }: Attachment) -> io::Result<Self> {
+        let ring = Mapping::new(ring, RING_SIZE)?;
+        let mut client = Box::new(Client::DETACHED);
+        // SAFETY: the mapping is new, and lives as long as the client.
+        if !unsafe { client.attach(ring.start(), capacity) } {
+            return Err(io::Error::other("the ring is of another version"));
+        }
+        Ok(Self { client, bell: Bell { kick, wake }, _ring: ring })
+    }
+
+    pub fn read(&mut self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        // SAFETY: the slice is borrowed until the call has ended.
+        outcome(unsafe { self.client.read(&self.bell, offset, buffer.as_mut_ptr(), buffer.len() as u64) })
+    }
+
+    pub fn write(&mut self, offset: u64, buffer: &[u8]) -> io::Result<()> {
+        // SAFETY: as above.
+        outcome(unsafe { self.client.write(&self.bell, offset, buffer.as_ptr(), buffer.len() as u64) })
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        outcome(self.client.flush(&self.bell))
+    }
+
+    /// Queues requests until one is refused, and returns how many were taken.
+    ///
+    /// # Safety
+    /// As for [`Client::submit`].
+    pub unsafe fn submit(&mut self, requests: &[BlockRequest]) -> usize {
+        // SAFETY: the caller's promise.
+        let taken = requests.iter().take_while(|request| unsafe { self.client.submit(request) } == status::OK).count();
+        self.client.notify(&self.bell);
+        taken
+    }
+
+    /// Adds what has completed to `completions`. If `wait`, that is at least one, unless nothing is queued.
+    pub fn collect(&mut self, completions: &mut Vec<BlockCompletion>, wait: bool) {
+        while wait && self.client.is_pending() && !self.client.spin(u64::MAX) {
+            let sleeps = self.client.arm();
+            self.client.disarm(&self.bell, sleeps);
+        }
+        self.client.collect(&self.bell, usize::MAX, |_, completion| completions.push(completion));
+    }
+}
+
+fn outcome(status: u64) -> io::Result<()> {
+    match status {
+        status::OK => Ok(()),
+        status::INVALID => Err(Errno::INVAL.into()),
+        _ => Err(Errno::IO.into()),
+    }
+}
