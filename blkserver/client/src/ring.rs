@@ -12,6 +12,8 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 /// Without these, one end could cut the memory from under the other, which would die of SIGBUS.
 pub const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::SEAL);
 
+pub const HUGE_PAGE: usize = 2 << 20;
+
 /// What a server needs to serve a ring.
 #[derive(Debug)]
 pub struct Ends {
@@ -72,6 +74,24 @@ impl Mapping {
         // SAFETY: the kernel chooses an address that nothing uses.
         let start = unsafe { mm::mmap(std::ptr::null_mut(), length, access, MapFlags::SHARED, file, 0) }?;
         Ok(Self { start: start.cast(), length })
+    }
+
+    /// At an address where the kernel can map the file's huge pages as such.
+    pub fn in_huge_pages(file: impl AsFd, length: usize) -> io::Result<Self> {
+        let length = length.next_multiple_of(HUGE_PAGE);
+        let (access, reserve) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
+        // SAFETY: the kernel chooses an unused range, and all that follows stays inside it.
+        unsafe {
+            let room = mm::mmap_anonymous(std::ptr::null_mut(), length + HUGE_PAGE, ProtFlags::empty(), reserve)?;
+            let before = room.addr().next_multiple_of(HUGE_PAGE) - room.addr();
+            let mapping = Self { start: room.cast::<u8>().add(before), length };
+            if before != 0 {
+                mm::munmap(room, before)?;
+            }
+            mm::munmap(mapping.start.add(length).cast(), HUGE_PAGE - before)?;
+            mm::mmap(mapping.start.cast(), length, access, MapFlags::SHARED | MapFlags::FIXED, file, 0)?;
+            Ok(mapping)
+        }
     }
 
     pub fn start(&self) -> *mut u8 {

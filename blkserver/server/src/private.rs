@@ -1,0 +1,38 @@
+//! The server that `--block:NAME=FILE` starts. It is handed open, locked files, and ends with its guest.
+
+use std::fs::{self, File};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use blk_client::control::{Limits, PrivateDisk};
+use blk_client::daemon;
+
+use crate::extents::Extents;
+use crate::orders::View;
+use crate::supervisor::{Disk, Event, OWN_PROGRAM, Supervisor, Tenant};
+
+pub fn serve() -> Result<()> {
+    // SAFETY: nothing has been opened yet.
+    let launcher = unsafe { daemon::inherit_channel() };
+    let work = daemon::take_over::<PrivateDisk>(&launcher).context("`private` is for solo5-nabla to start")?;
+    let supervisor = Supervisor::new()?;
+    for (account, (PrivateDisk { label, capacity, sector_size, read_only }, file, ends)) in work.into_iter().enumerate()
+    {
+        let disk = Arc::new(Disk::on_file(File::from(file), true).with_context(|| label.clone())?);
+        let view = View { extents: Extents::whole(capacity), capacity, sector_size, read_only, account };
+        supervisor.add(Tenant { label, disk, view, ends, visitor: None }, Limits::default());
+    }
+    let null = File::options().write(true).open("/dev/null").context("/dev/null")?;
+    // Each worker is this program run again, which only root can do if it was installed for root alone.
+    if fs::metadata(OWN_PROGRAM)?.permissions().mode() & 0o001 != 0 {
+        seccomp_policies::privileges::give_up()?;
+    }
+    supervisor.run(|event| {
+        if event == Event::GuestsGone {
+            // The caller may be waiting for the end of this pipe, while a slow disk is still finishing.
+            let _ = rustix::stdio::dup2_stderr(&null);
+        }
+        event != Event::Empty
+    })
+}
