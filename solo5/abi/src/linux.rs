@@ -1,0 +1,101 @@
+//! What the tender adds to the [`nabla`](crate::nabla) ABI for the library OS, which runs under the `linux` policy.
+//!
+//! For any other guest these calls are unknown.
+//!
+//! **Devices.** The library OS declares none. Its manifest lists what the command line attached, and ends with one
+//! [`KIND_INPUT`] and one [`KIND_SIGNALS`]. `POLL` takes a second argument: the set of handles not to watch.
+//!
+//! **Traps.** A [`TrapHandler`](crate::nabla::TrapHandler)'s registers are the start of Linux's whole
+//! `struct sigcontext`, so the error code, the fault address and the pointer to the vector state follow them. The
+//! handler need not return, but the next signal overwrites the frame once the stack pointer has left the signal stack.
+//! It also gets [`TICK_SIGNAL`], anywhere in the guest, in itself, and in the first and last instructions of the gate.
+//! A tick that arrives while the core runs is dropped.
+
+use core::ops::Range;
+
+use crate::nabla::BootInfo;
+
+/// The addresses that [`call::MAP`] and [`call::PROTECT`] work on. At the start, none is mapped. The guest's image,
+/// heap and stack lie above.
+pub const ARENA: Range<u64> = 0x1_0000..1 << 43;
+/// Only these can be executable.
+pub const CODE_ARENA: Range<u64> = ARENA.start..1 << 41;
+/// Only these can map [`source::SHARED`]. So no code has a second, writable address.
+pub const SHARED_ARENA: Range<u64> = 1 << 42..ARENA.end;
+
+/// `SIGVTALRM`, after each [`TICK_NANOSECONDS`] of processor time in user mode. An idle guest gets none.
+pub const TICK_SIGNAL: i32 = 26;
+pub const TICK_NANOSECONDS: u64 = 4_000_000;
+
+/// The process's standard input.
+pub const KIND_INPUT: u32 = crate::manifest::KIND_RESERVED + 1;
+/// Signals sent to the process, each as a `struct signalfd_siginfo`: all but the faults, the tick, and those that stop
+/// and continue it.
+pub const KIND_SIGNALS: u32 = crate::manifest::KIND_RESERVED + 2;
+
+/// The bytes of `struct virtio_net_hdr`.
+pub const OFFLOAD_HEADER: usize = 10;
+
+/// What the entry point's argument points to.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct LinuxInfo {
+    pub boot: BootInfo,
+    /// A function that does `xrstor64 [rcx]` with the mask in `edx:eax`, and changes only the flags besides. It faults
+    /// if the mask names the key register. Guest code may hold no `xrstor` of its own.
+    pub restore_state: u64,
+    /// The size of [`source::ROOT`].
+    pub root_size: u64,
+    /// The size of [`source::SHARED`].
+    pub shared_size: u64,
+    /// This many bytes at the start of [`source::SHARED`] are the launcher's message to the library OS.
+    pub launch_size: u64,
+    /// The set of network handles whose frames, read and written, start with an [`OFFLOAD_HEADER`]. They may be 64 KiB
+    /// long and lack checksums: TCP segmentation and checksum offload are on in both directions.
+    pub offloads: u64,
+    /// The [`feature`]s in force.
+    pub features: u64,
+}
+
+pub mod feature {
+    /// Memory may be writable and executable at once, and code isn't scanned.
+    pub const WRITABLE_CODE: u64 = 1;
+    /// The tender is under a protection key.
+    pub const KEYS: u64 = 2;
+}
+
+pub mod call {
+    /// `(address, length, rights | source, offset)`: replaces whole pages of the arena. Memory is given back, and
+    /// unmapped, by mapping [`ZEROES`](super::source::ZEROES) without rights. `FAILED` is the host's refusal, with its
+    /// errno as the value; a refusal of code is as for [`PROTECT`].
+    pub const MAP: u64 = 32;
+    /// `(address, length, rights)`, on pages that are mapped. With keys on, code that holds the bytes of `wrpkru` or
+    /// `xrstor` is refused with `AGAIN` and the address of their `0f` as the value, and is left only readable. The scan
+    /// takes in two bytes of each readable neighbour.
+    pub const PROTECT: u64 = 33;
+    /// `(handle, buffer, length) -> number of bytes`, from the input or the signals: 0 at the end, and `AGAIN` if
+    /// there are none yet.
+    pub const STREAM_READ: u64 = 34;
+    /// `(1 or 2, buffer, length) -> number of bytes`, to stdout or stderr. It waits for room. `FAILED` has the errno as
+    /// its value.
+    pub const STREAM_WRITE: u64 = 35;
+}
+
+/// Linux's `PROT_*`. Either of the others implies `READ`.
+pub mod rights {
+    pub const READ: u64 = 1;
+    pub const WRITE: u64 = 2;
+    pub const EXECUTE: u64 = 4;
+}
+
+pub mod source {
+    /// Private, and free until touched.
+    pub const ZEROES: u64 = 0;
+    /// The root image's file. Instances share its pages until they write to them.
+    pub const ROOT: u64 = 1 << 8;
+    /// Memory that every mapping of the same offset shares, in all of the guest's processes. It starts as zeroes and
+    /// is free until touched, but is never given back.
+    pub const SHARED: u64 = 2 << 8;
+}
+
+const _: () = assert!(size_of::<LinuxInfo>() == 112);
