@@ -1,0 +1,155 @@
+//! `solo5-nabla doctor`: what this host offers, and what to do about what it lacks.
+
+use std::fs::{self, File};
+
+use serde_json::json;
+use tender_loader::{Installation, Shown};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Required,
+    Optional,
+}
+
+pub struct Finding {
+    name: &'static str,
+    need: Need,
+    /// What was found, or what is lacking and the way out.
+    result: Result<String, String>,
+}
+
+impl Finding {
+    pub fn is_fatal(&self) -> bool {
+        self.need == Need::Required && self.result.is_err()
+    }
+
+    fn state(&self) -> &'static str {
+        match (&self.result, self.need) {
+            (Ok(_), _) => "ok",
+            (Err(_), Need::Optional) => "lacking",
+            (Err(_), Need::Required) => "FAILED",
+        }
+    }
+
+    fn detail(&self) -> &str {
+        let (Ok(text) | Err(text)) = &self.result;
+        text
+    }
+}
+
+type Check = fn() -> Result<String, String>;
+
+pub fn examine() -> Vec<Finding> {
+    let checks: [(_, _, Check); 10] = [
+        ("installation", Need::Required, installation),
+        ("kernel", Need::Required, kernel),
+        ("seccomp", Need::Required, seccomp),
+        ("fsgsbase", Need::Required, tls_instructions),
+        ("protection keys", Need::Optional, keys),
+        ("clock", Need::Optional, clock),
+        ("taps", Need::Optional, taps),
+        ("asynchronous I/O", Need::Optional, aio),
+        ("processors", Need::Optional, processors),
+        ("nvme", Need::Optional, nvme),
+    ];
+    checks.into_iter().map(|(name, need, check)| Finding { name, need, result: check() }).collect()
+}
+
+pub fn show(findings: &[Finding], json: bool) -> String {
+    if json {
+        let entry = |it: &Finding| json!({"check": it.name, "state": it.state(), "detail": it.detail()});
+        return format!("{:#}\n", findings.iter().map(entry).collect::<serde_json::Value>());
+    }
+    findings.iter().map(|it| format!("{:<8} {:<17} {}\n", it.state(), it.name, it.detail())).collect()
+}
+
+fn verdict(good: bool, found: impl Into<String>, advice: impl Into<String>) -> Result<String, String> {
+    if good { Ok(found.into()) } else { Err(advice.into()) }
+}
+
+fn setting(path: &str) -> String {
+    fs::read_to_string(path).unwrap_or_default().trim().to_owned()
+}
+
+fn installation() -> Result<String, String> {
+    let installation = Installation::find().map_err(|error| error.to_string())?;
+    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper"].map(|name| installation.part(name));
+    match parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|path| !path.is_file()) {
+        Some(missing) => Err(format!("{} is missing; run `make`, or `make install` again", Shown(&missing))),
+        None => Ok(Shown(&installation.bin).to_string()),
+    }
+}
+
+fn kernel() -> Result<String, String> {
+    let release = setting("/proc/sys/kernel/osrelease");
+    let version: Vec<u32> = release.split(['.', '-']).map_while(|part| part.parse().ok()).collect();
+    verdict(
+        version[..] >= [6, 1][..],
+        format!("Linux {release}"),
+        format!("Linux {release} is too old; use 6.1 or later"),
+    )
+}
+
+fn seccomp() -> Result<String, String> {
+    let actions = setting("/proc/sys/kernel/seccomp/actions_avail");
+    let offered = ["kill_process", "trap"].iter().all(|needed| actions.split(' ').any(|action| action == *needed));
+    verdict(offered, "filters can trap and kill", "no guest can be confined; use a kernel with CONFIG_SECCOMP_FILTER")
+}
+
+fn tls_instructions() -> Result<String, String> {
+    let advice = "guests need it for thread-local storage; boot without `nofsgsbase`, or have the hypervisor offer it";
+    verdict(tender_loader::has_tls_instructions(), "guests switch thread-local storage without a system call", advice)
+}
+
+fn keys() -> Result<String, String> {
+    let advice = "guests run, behind seccomp alone; keys need Intel Skylake-SP, AMD Zen 3 or later, and in a virtual \
+                  machine the `pku` flag";
+    verdict(tender_loader::has_keys(), "--mpk=auto keeps guests away from the tender", advice)
+}
+
+fn clock() -> Result<String, String> {
+    let source = setting("/sys/devices/system/clocksource/clocksource0/current_clocksource");
+    verdict(
+        ["tsc", "kvm-clock", "hyperv_clocksource_tsc_page"].contains(&source.as_str()),
+        format!("{source}, which guests can read without a system call"),
+        format!(
+            "with the clock source '{source}', each reading takes a trap; boot with clocksource=tsc if it is stable"
+        ),
+    )
+}
+
+fn taps() -> Result<String, String> {
+    match File::options().read(true).write(true).open("/dev/net/tun") {
+        Ok(_) => Ok("/dev/net/tun opens".into()),
+        Err(cause) => {
+            Err(format!("/dev/net/tun: {cause}; run `modprobe tun`, give it mode 0666, or use --net:NAME=@FD"))
+        }
+    }
+}
+
+fn aio() -> Result<String, String> {
+    let number = |path| setting(path).parse::<u64>().ok();
+    let limits = number("/proc/sys/fs/aio-max-nr").zip(number("/proc/sys/fs/aio-nr"));
+    let (most, used) =
+        limits.ok_or("the storage server needs a kernel with CONFIG_AIO; or use --block-mode:NAME=direct")?;
+    let free = most.saturating_sub(used);
+    verdict(
+        free >= 4096,
+        format!("{free} of {most} events are free"),
+        format!("only {free} events are free; raise fs.aio-max-nr"),
+    )
+}
+
+fn processors() -> Result<String, String> {
+    let count = std::thread::available_parallelism().map_or(1, usize::from);
+    let advice = "a guest and its storage server must take turns on one; --block-mode:NAME=direct is faster here";
+    verdict(count > 1, format!("{count}, so a guest and its storage server can run at once"), advice)
+}
+
+fn nvme() -> Result<String, String> {
+    let names = fs::read_dir("/sys/block").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let mut disks: Vec<_> =
+        names.filter_map(|name| name.into_string().ok()).filter(|name| name.starts_with("nvme")).collect();
+    disks.sort();
+    verdict(!disks.is_empty(), disks.join(", "), "none found; files and other block devices work as disks too")
+}

@@ -1,0 +1,5 @@
+//! What the core and the shim need to run without libc: the memory functions, and their own relocation.
+
+#![no_std]
+
+core::arch::global_asm!(include_str!("runtime.s"), options(raw));

@@ -1,0 +1,124 @@
+//! The report of a fault or a refused system call. `solo5-nabla explain` reads it.
+
+use solo5_abi::nabla::Registers;
+use tender_plan::RegionKind;
+
+use crate::state::State;
+use crate::text::Text;
+use crate::trap::{Context, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, Signal};
+use crate::{gate, plan, seal};
+
+/// By number, each followed by a space.
+const CALL_NAMES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/call_names"));
+const SEGV_MAPERR: i32 = 1;
+const SEGV_PKUERR: i32 = 4;
+const SI_KERNEL: i32 = 128;
+
+pub fn print(state: &State, signal: &Signal, context: &Context) {
+    let plan = plan::get();
+    let mut text = Text::new();
+    let mut instruction = context.registers.rip;
+    let raised = signal.code > 0;
+
+    if signal.number == SIGSYS && raised {
+        text.add("solo5-nabla: refused system call: ").add(call_name(signal));
+        text.add(" (").decimal(signal.call.into()).add(")");
+        // The kernel has stepped over it.
+        instruction = instruction.wrapping_sub(2);
+    } else {
+        text.add("solo5-nabla: guest fault: ").add(what(signal, context));
+    }
+    text.add(if gate::interrupted_core() { ", during a hypercall\n" } else { "\n" });
+
+    if matches!(signal.number, SIGSEGV | SIGBUS) && raised && signal.code != SI_KERNEL {
+        text.add("  address:     ").address(signal.address).add(" (").add(owner(state, signal.address)).add(")\n");
+    }
+    text.add("  instruction: ").address(instruction).add(" (").add(owner(state, instruction));
+    if region(instruction) == Some(RegionKind::Code) {
+        text.add(", image+").address(instruction - plan::array(plan.modules)[0].base);
+    }
+    text.add(")\n  image:       ").add(plan::array(plan.image_name));
+    add_registers(&mut text, &context.registers);
+    if plan.fault_status != 0 {
+        text.add("solo5-nabla: ABORT: exiting with status ").decimal(plan.fault_status).add("\n");
+    }
+    text.print();
+}
+
+fn call_name(signal: &Signal) -> &'static [u8] {
+    if !signal.is_64_bit_call() {
+        return b"a 32-bit call";
+    }
+    let name = CALL_NAMES.split(|byte| *byte == b' ').nth(signal.call as usize);
+    name.filter(|name| !name.is_empty()).unwrap_or(b"unknown")
+}
+
+fn what(signal: &Signal, context: &Context) -> &'static str {
+    const WRITE: u64 = 2;
+    const FETCH: u64 = 16;
+    match (signal.number, signal.code) {
+        (_, ..=0) => "a signal from another process",
+        (SIGSEGV, SI_KERNEL) => "privileged instruction or impossible address",
+        (SIGSEGV, SEGV_PKUERR) => "protection key violation",
+        (SIGSEGV, _) if overflowed_stack(signal.address, context.registers.rsp) => "stack overflow",
+        (SIGSEGV, _) if context.error & FETCH != 0 => "jump to memory that isn't code",
+        (SIGSEGV, SEGV_MAPERR) if context.error & WRITE != 0 => "write to unmapped memory",
+        (SIGSEGV, _) if context.error & WRITE != 0 => "write to read-only memory",
+        (SIGSEGV, _) => "read of unmapped memory",
+        (SIGBUS, _) => "bus error: a misaligned access, or the image's file was cut short",
+        (SIGILL, _) => "illegal instruction",
+        (SIGFPE, _) => "arithmetic error",
+        (SIGTRAP, _) => "breakpoint or single step",
+        _ => "a forged signal",
+    }
+}
+
+/// The stack pointer has left the stack, and the access was next to it. A Solo5 image has no guard: its stack runs on
+/// through its heap and data, until it meets something read-only.
+fn overflowed_stack(address: u64, stack_pointer: u64) -> bool {
+    match region(address) {
+        Some(RegionKind::StackGuard) => true,
+        Some(RegionKind::Code | RegionKind::Constants) => address.abs_diff(stack_pointer) < 64 << 10,
+        _ => false,
+    }
+}
+
+fn region(address: u64) -> Option<RegionKind> {
+    let mut regions = plan::array(plan::get().regions).iter();
+    regions.find(|region| (region.start..region.end).contains(&address)).map(|region| region.kind)
+}
+
+fn owner(state: &State, address: u64) -> &'static str {
+    /// More than the core ever uses of its stack, and than a command line takes.
+    const STACK_SIZE: u64 = 8 << 20;
+    match region(address) {
+        Some(RegionKind::Code) => "guest code",
+        Some(RegionKind::Constants) => "guest read-only data",
+        Some(RegionKind::Data) => "guest data",
+        Some(RegionKind::Heap) => "guest heap",
+        Some(RegionKind::Stack) => "guest stack",
+        Some(RegionKind::HeapAndStack) => "guest heap and stack",
+        Some(RegionKind::Boot) => "guest boot information",
+        Some(RegionKind::SignalStack) => "guest signal stack",
+        Some(RegionKind::ShimCode | RegionKind::ShimData) => "compatibility shim",
+        Some(RegionKind::StackGuard) => "guard below the guest stack",
+        Some(RegionKind::Storage) => "tender's storage rings",
+        None if seal::core_code().contains(&address) => "tender code",
+        None if seal::core_data().contains(&address) => "tender data",
+        None if (state.stack_end - STACK_SIZE..state.stack_end).contains(&address) => "tender stack",
+        None if address.wrapping_sub(state.vdso) < plan::get().vdso_size => "vDSO",
+        None => "nobody's",
+    }
+}
+
+fn add_registers(text: &mut Text, r: &Registers) {
+    const NAMES: &[u8] = b"raxrbxrcxrdxrsirdirbprsp r8 r9r10r11r12r13r14r15ripflg";
+    let values = [
+        r.rax, r.rbx, r.rcx, r.rdx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15,
+        r.rip, r.rflags,
+    ];
+    for (at, (name, value)) in NAMES.chunks(3).zip(values).enumerate() {
+        text.add(if at % 4 == 0 { "\n  " } else { " " }).add(name).add("=").word(value);
+    }
+    text.add("\n");
+}

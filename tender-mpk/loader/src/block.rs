@@ -1,0 +1,96 @@
+//! Block devices: behind a ring, or in direct mode.
+
+use std::fs::{self, File, Metadata};
+use std::io::{Seek, SeekFrom};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::OpenOptionsExt;
+
+use blk_client::Source;
+use seccomp_policies::Subject;
+use tender_plan::DIRECT_CHUNK;
+
+use crate::{BlockOptions, Error, Installation, Options};
+
+#[derive(Clone, Copy)]
+pub struct Geometry {
+    pub capacity: u64,
+    pub sector_size: u32,
+}
+
+pub struct Block {
+    pub geometry: Geometry,
+    /// The disk in direct mode; else what wakes the server, and what it wakes the guest with.
+    pub descriptors: Vec<OwnedFd>,
+    pub ring: Option<OwnedFd>,
+}
+
+impl BlockOptions {
+    pub(crate) fn descriptor_count(&self) -> u32 {
+        if self.direct { 1 } else { 2 }
+    }
+
+    /// `geometry` is asked for only in direct mode.
+    pub(crate) fn subjects(&self, first: u32, geometry: Option<Geometry>) -> Vec<Subject> {
+        let (name, first) = (&self.device.name, u64::from(first));
+        let Some(Geometry { capacity, sector_size }) = geometry.filter(|_| self.direct) else {
+            return vec![Subject::new("ring", name, [("kick", first), ("wake", first + 1)])];
+        };
+        let kinds: &[_] = if self.device.read_only { &["direct-read"] } else { &["direct-read", "direct-write"] };
+        let mut subjects = Vec::new();
+        for length in [sector_size.into(), DIRECT_CHUNK] {
+            let Some(last_offset) = capacity.checked_sub(length) else { continue };
+            let values = [("fd", first), ("length", length), ("last_offset", last_offset)];
+            subjects.extend(kinds.iter().map(|kind| Subject::new(kind, name, values)));
+        }
+        subjects.extend((!self.device.read_only).then(|| Subject::new("direct-flush", name, [("fd", first)])));
+        subjects
+    }
+
+    /// Looks at a direct disk without taking its lock, so that the rules of a running guest can be shown.
+    pub(crate) fn measure(&self) -> Result<Option<Geometry>, Error> {
+        let path = match &self.device.source {
+            _ if !self.direct => return Ok(None),
+            Source::Volume(_) => return Err(blk_client::Error::DirectVolume(self.device.name.clone()).into()),
+            Source::File(path) => path,
+        };
+        let failed = |cause| Error::Open { path: path.clone(), cause };
+        let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(failed)?;
+        let capacity = file.seek(SeekFrom::End(0)).map_err(failed)?;
+        let least = rustix::fs::ioctl_blksszget(&file).unwrap_or(512);
+        Ok(Some(Geometry { capacity, sector_size: self.device.sector_size.unwrap_or(least) }))
+    }
+}
+
+/// Attaches all the disks, in order.
+pub fn attach(
+    disks: &[&BlockOptions],
+    options: &Options,
+    installation: &Installation,
+    is_code: impl Fn(&Metadata) -> bool,
+) -> Result<Vec<Block>, Error> {
+    for BlockOptions { device, .. } in disks {
+        if let Source::File(path) = &device.source
+            && !device.read_only
+            && fs::metadata(path).is_ok_and(|file| is_code(&file))
+        {
+            return Err(Error::WritableCode { path: path.clone(), name: device.name.clone() });
+        }
+    }
+    // These come first, so that no server is started for a guest that then can't be.
+    let mut blocks = Vec::new();
+    for disk in disks {
+        blocks.push(disk.direct.then(|| blk_client::open_direct(&disk.device)).transpose()?.map(|direct| Block {
+            geometry: Geometry { capacity: direct.capacity, sector_size: direct.sector_size },
+            descriptors: vec![direct.file],
+            ring: None,
+        }));
+    }
+    let on_rings: Vec<_> = disks.iter().filter(|disk| !disk.direct).map(|disk| disk.device.clone()).collect();
+    let how = blk_client::Options { bin_dir: installation.bin.clone(), socket: options.socket.clone() };
+    let mut rings = blk_client::attach(&on_rings, &how)?.into_iter().map(|attachment| Block {
+        geometry: Geometry { capacity: attachment.capacity, sector_size: attachment.sector_size },
+        descriptors: vec![attachment.kick, attachment.wake],
+        ring: Some(attachment.ring),
+    });
+    Ok(blocks.into_iter().filter_map(|direct| direct.or_else(|| rings.next())).collect())
+}

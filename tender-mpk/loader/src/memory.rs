@@ -1,0 +1,216 @@
+//! Decides where everything lies in the guest's process.
+//!
+//! A `.nabla` guest gets, from a random address up and with a random gap before each: its image, its heap, and a
+//! guard, its stack and the boot area. A Solo5 image gets what Solo5 gives it, with the shim and the boot area in the
+//! first MiB, which it never uses.
+
+use std::ops::Range;
+
+use libc::{PROT_EXEC, c_int};
+use solo5_abi::nabla::BootInfo;
+use solo5_abi::note::Target;
+use solo5_image::{PAGE, Segment};
+use tender_plan::compat::ShimInfo;
+use tender_plan::{Region, RegionKind, SIGNAL_STACK_SIZE};
+
+use crate::code::{self, Scanner};
+use crate::devices::Devices;
+use crate::host::{self, Vdso};
+use crate::image::{Image, Program};
+use crate::placed::Placed;
+use crate::plan::{PlanWriter, READ_WRITE, random};
+use crate::redirect::Sites;
+use crate::{Error, Installation, Options, Shown, boot};
+
+const MIB: u64 = 1 << 20;
+/// Solo5's bindings abort with less.
+const LEAST_HEAP: u64 = 512 << 10;
+const STACK_GUARD: u64 = 64 * MIB;
+/// Above any image with a fixed address, and below where Linux puts programs, their stacks and their mappings.
+const RANDOM_BASES: Range<u64> = 1 << 44..1 << 45;
+const RANDOM_GAPS: Range<u64> = PAGE..1 << 30;
+const STORAGE_BASES: Range<u64> = 0x4000_0000_0000..0x5000_0000_0000;
+const SHIM_BASE: u64 = 0x2_0000;
+const SHIM_BOOT_AREA: u64 = 0x8_0000;
+const BOOT_INFO_SIZE: u64 = 16 << 10;
+
+pub struct GuestMemory {
+    image: Placed,
+    shim: Option<Placed>,
+    target: Target,
+    heap: Range<u64>,
+    /// Empty, at the heap's end, for a Solo5 image.
+    stack: Range<u64>,
+    /// The boot information, then the signal stack.
+    boot_area: u64,
+    storage: u64,
+    heap_rights: c_int,
+    vdso: Vdso,
+}
+
+fn random_page(within: Range<u64>) -> Result<u64, Error> {
+    Ok((within.start + u64::from_ne_bytes(random()?) % (within.end - within.start)) / PAGE * PAGE)
+}
+
+impl GuestMemory {
+    pub fn lay_out(image: Image, options: &Options, installation: &Installation, keys: bool) -> Result<Self, Error> {
+        let Image { program, target, .. } = image;
+        let pages = program.layout.pages();
+        let too_little = |taken: u64| Error::TooLittleMemory {
+            path: options.image.clone(),
+            needed: (taken + LEAST_HEAP).div_ceil(MIB),
+        };
+        let (mut base, mut shim) = (0, None);
+        let (heap, stack, boot_area);
+        if target == Target::Nabla {
+            let least_stack = options.stack.unwrap_or(256 << 10);
+            let spare = options.memory.checked_sub(pages.end - pages.start + least_stack + LEAST_HEAP);
+            let spare = spare.ok_or_else(|| too_little(pages.end - pages.start + least_stack))?;
+            let stack_size = options.stack.unwrap_or((spare / 8 / PAGE * PAGE).clamp(least_stack, 8 * MIB));
+            let mut end = random_page(RANDOM_BASES)?;
+            if program.layout.position_independent {
+                base = end;
+                end += pages.end;
+            }
+            let heap_start = end + random_page(RANDOM_GAPS)?;
+            heap = heap_start..heap_start + options.memory - (pages.end - pages.start) - stack_size;
+            let stack_start = heap.end + random_page(RANDOM_GAPS)? + STACK_GUARD;
+            stack = stack_start..stack_start + stack_size;
+            boot_area = stack.end + PAGE;
+        } else {
+            if options.stack.is_some() {
+                return Err(Error::ForeignStack(options.image.clone()));
+            } else if target == Target::Hvt && options.memory > 4 << 30 {
+                return Err(Error::HvtMemory(options.image.clone()));
+            } else if options.memory < pages.end + LEAST_HEAP {
+                return Err(too_little(pages.end));
+            }
+            (heap, stack, boot_area) = (pages.end..options.memory, options.memory..options.memory, SHIM_BOOT_AREA);
+            let program = Program::open(&installation.part("solo5-nabla-compat"))?;
+            shim = Some(Placed { program, base: SHIM_BASE, patches: Vec::new() });
+        }
+
+        let mut memory = Self {
+            image: Placed { program, base, patches: Vec::new() },
+            shim,
+            target,
+            heap,
+            stack,
+            boot_area,
+            storage: random_page(STORAGE_BASES)?,
+            heap_rights: READ_WRITE | if options.executable_heap { PROT_EXEC } else { 0 },
+            vdso: Vdso::find(),
+        };
+        // A guest that can write code gains nothing from what its image holds.
+        memory.inspect_code(keys && !options.executable_heap)?;
+        Ok(memory)
+    }
+
+    /// Reads the code once, for both the scan and the redirection of an spt image's calls.
+    fn inspect_code(&mut self, scan: bool) -> Result<(), Error> {
+        let redirect = self.target == Target::Spt;
+        let mut sites = Sites::default();
+        for (placed, redirect) in self.programs().zip([redirect, false]).filter(|(_, redirect)| scan || *redirect) {
+            let mut scanner = Scanner::default();
+            code::visit(&placed.program, |chunk| {
+                if redirect {
+                    sites.search(chunk);
+                }
+                let Some((offset, instruction)) = scan.then(|| scanner.scan(chunk)).flatten() else { return Ok(()) };
+                Err(Error::KeyInstruction { path: placed.program.path.clone(), instruction, offset })
+            })?;
+        }
+        if scan && let Some((at, instruction)) = code::find_key_instruction(self.vdso.bytes) {
+            return Err(Error::KeyInstruction { path: "the host's vDSO".into(), instruction, offset: at as u64 });
+        }
+        self.image.patches = sites.patches(self.entry());
+        Ok(())
+    }
+
+    fn programs(&self) -> impl Iterator<Item = &Placed> {
+        [&self.image].into_iter().chain(&self.shim)
+    }
+
+    fn entry(&self) -> u64 {
+        self.shim.as_ref().unwrap_or(&self.image).entry()
+    }
+
+    /// Whether the guest's code comes from this file.
+    pub fn runs(&self, file: &std::fs::Metadata) -> bool {
+        self.programs().any(|placed| placed.program.is(file))
+    }
+
+    pub fn files(&mut self) -> impl Iterator<Item = &mut std::fs::File> {
+        [&mut self.image].into_iter().chain(&mut self.shim).map(|placed| &mut placed.program.file)
+    }
+
+    pub fn describe(&self, writer: &mut PlanWriter, command_line: &[u8], devices: &Devices) -> Result<(), Error> {
+        let mut regions = Vec::new();
+        let mut region = |range: Range<u64>, kind| regions.push(Region { start: range.start, end: range.end, kind });
+        let mut modules = Vec::new();
+        for (placed, is_shim) in self.programs().zip([false, true]) {
+            for segment in &placed.program.layout.segments {
+                region(placed.map(writer, segment), kind_of(segment, is_shim));
+            }
+            modules.push(placed.module(writer)?);
+        }
+
+        writer.map_zeroes(self.heap.start, self.heap.end - self.heap.start, self.heap_rights);
+        if self.stack.is_empty() {
+            region(self.heap.clone(), RegionKind::HeapAndStack);
+        } else {
+            writer.map_sparse(self.stack.start, self.stack.end - self.stack.start, self.heap_rights);
+            region(self.heap.clone(), RegionKind::Heap);
+            region(self.stack.start - STACK_GUARD..self.stack.start, RegionKind::StackGuard);
+            region(self.stack.clone(), RegionKind::Stack);
+        }
+
+        let signal_stack = self.boot_area + BOOT_INFO_SIZE;
+        writer.map_zeroes(self.boot_area, BOOT_INFO_SIZE + SIGNAL_STACK_SIZE, READ_WRITE);
+        writer.write(self.boot_area, &boot::area(self.boot_area, self.info(), &devices.manifest(), command_line));
+        region(self.boot_area..signal_stack, RegionKind::Boot);
+        region(signal_stack..signal_stack + SIGNAL_STACK_SIZE, RegionKind::SignalStack);
+        region(devices.describe(writer, self.storage), RegionKind::Storage);
+
+        regions.sort_by_key(|region| region.start);
+        let name = Shown(&std::path::absolute(&self.image.program.path)?).to_string();
+        writer.plan = tender_plan::Plan {
+            entry: self.entry(),
+            stack_top: self.stack.end,
+            boot_info: self.boot_area,
+            signal_stack,
+            vdso_clock: self.vdso.clock_gettime,
+            vdso_size: self.vdso.bytes.len() as u64,
+            regions: writer.array(&regions),
+            modules: writer.array(&modules),
+            image_name: writer.array(name.as_bytes()),
+            ..writer.plan
+        };
+        Ok(())
+    }
+
+    fn info(&self) -> ShimInfo {
+        let boot = BootInfo {
+            heap_start: self.heap.start,
+            heap_size: self.heap.end - self.heap.start,
+            stack_start: self.stack.start,
+            stack_size: self.stack.end - self.stack.start,
+            ..BootInfo::default()
+        };
+        if self.shim.is_none() {
+            return ShimInfo { boot, ..ShimInfo::default() };
+        }
+        let tsc_frequency = if self.target == Target::Hvt { host::tsc_frequency() } else { 0 };
+        ShimInfo { boot, target: self.target as u64, entry: self.image.entry(), tsc_frequency }
+    }
+}
+
+fn kind_of(segment: &Segment, is_shim: bool) -> RegionKind {
+    match (is_shim, segment.writable, segment.executable) {
+        (true, true, _) => RegionKind::ShimData,
+        (true, false, _) => RegionKind::ShimCode,
+        (false, true, _) => RegionKind::Data,
+        (false, false, true) => RegionKind::Code,
+        (false, false, false) => RegionKind::Constants,
+    }
+}

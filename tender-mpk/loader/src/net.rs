@@ -1,0 +1,111 @@
+//! Network devices: a tap that exists, or a descriptor from the caller.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::unix::fs::OpenOptionsExt;
+
+use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
+use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use seccomp_policies::Subject;
+
+use crate::plan::random;
+use crate::{Error, NetOptions, NetSource, Options};
+
+const DEFAULT_MTU: u16 = 1500;
+
+pub struct Net {
+    pub descriptor: OwnedFd,
+    pub mac: [u8; 6],
+    pub mtu: u16,
+}
+
+pub fn subject(name: &str, descriptor: u32) -> Subject {
+    Subject::new("net", name, [("fd", descriptor.into())])
+}
+
+fn borrow(descriptor: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: nothing in this process closes it, and if it isn't open the calls on it fail.
+    unsafe { BorrowedFd::borrow_raw(descriptor) }
+}
+
+/// Checks each `@FD` before we open anything that could take its number, and keeps it from the programs that we start.
+pub fn claim_inherited(options: &Options) -> Result<(), Error> {
+    for net in &options.nets {
+        let NetSource::Inherited(descriptor) = net.source else { continue };
+        let refuse = |problem| Err(Error::Descriptor { name: net.name.clone(), descriptor, problem });
+        match fstat(borrow(descriptor)).map(|status| FileType::from_raw_mode(status.st_mode)) {
+            Err(_) => return refuse("it isn't open"),
+            Ok(_) if descriptor == 1 || descriptor == 2 => return refuse("it is the console"),
+            Ok(FileType::Socket | FileType::CharacterDevice) => fcntl_setfd(borrow(descriptor), FdFlags::CLOEXEC)?,
+            Ok(_) => return refuse("it is neither a tap nor a socket"),
+        }
+    }
+    Ok(())
+}
+
+impl Net {
+    pub fn attach(options: &NetOptions) -> Result<Self, Error> {
+        let (descriptor, mtu) = match &options.source {
+            NetSource::Tap(name) => open_tap(name)?,
+            NetSource::Inherited(number) => {
+                let descriptor = borrow(*number).try_clone_to_owned()?;
+                fcntl_setfl(&descriptor, fcntl_getfl(&descriptor)? | OFlags::NONBLOCK)?;
+                (descriptor, DEFAULT_MTU)
+            }
+        };
+        let mac = match options.mac {
+            Some(mac) if mac != [0; 6] => mac,
+            _ => {
+                let mut mac = random::<6>()?;
+                // Unicast, and locally administered.
+                mac[0] = mac[0] & !1 | 2;
+                mac
+            }
+        };
+        Ok(Self { descriptor, mac, mtu })
+    }
+}
+
+fn open_tap(name: &str) -> Result<(OwnedFd, u16), Error> {
+    let failed = |cause: io::Error| match cause.raw_os_error() {
+        Some(libc::ENODEV) => Error::NoTap(name.into()),
+        Some(libc::EBUSY) => Error::TapBusy(name.into()),
+        Some(libc::EINVAL) => Error::NotATap(name.into()),
+        _ => Error::Tap { name: name.into(), cause },
+    };
+    // Asking first keeps TUNSETIFF from making a tap out of a mistyped name.
+    let socket = socket_with(AddressFamily::UNIX, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    let flags = interface_request(&socket, libc::SIOCGIFFLAGS, name, 0).map_err(failed)?;
+    if flags & libc::IFF_UP == 0 {
+        return Err(Error::TapDown(name.into()));
+    }
+    let mtu = interface_request(&socket, libc::SIOCGIFMTU, name, 0).map_err(failed)?;
+
+    let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
+    let tap = OwnedFd::from(tap.map_err(|cause| Error::Tap { name: name.into(), cause })?);
+    interface_request(&tap, libc::TUNSETIFF, name, libc::IFF_TAP | libc::IFF_NO_PI).map_err(failed)?;
+    // An earlier user may have left offloads on, and the guest would get frames without checksums.
+    // SAFETY: the argument is a number.
+    if unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, 0usize) } != 0 {
+        return Err(failed(io::Error::last_os_error()));
+    }
+    Ok((tap, u16::try_from(mtu).unwrap_or(u16::MAX)))
+}
+
+/// Makes a request whose `struct ifreq` holds a name and a number, and returns the number.
+fn interface_request(on: &OwnedFd, request: libc::c_ulong, name: &str, value: i32) -> io::Result<i32> {
+    #[repr(C, align(8))]
+    struct Request([u8; libc::IFNAMSIZ], i32, [u8; 20]);
+    const { assert!(size_of::<Request>() == size_of::<libc::ifreq>()) };
+
+    let mut argument = Request([0; libc::IFNAMSIZ], value, [0; 20]);
+    let room = argument.0[..libc::IFNAMSIZ - 1].get_mut(..name.len());
+    room.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?.copy_from_slice(name.as_bytes());
+    // SAFETY: each of our requests uses just that structure.
+    match unsafe { libc::ioctl(on.as_raw_fd(), request, &raw mut argument) } {
+        0 => Ok(argument.1),
+        _ => Err(io::Error::last_os_error()),
+    }
+}

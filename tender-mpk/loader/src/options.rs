@@ -1,0 +1,53 @@
+//! What the user asked for.
+
+use std::ffi::OsString;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Keys {
+    #[default]
+    Auto,
+    Require,
+    Off,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum NetSource {
+    Tap(String),
+    Inherited(RawFd),
+}
+
+#[derive(Clone, Debug)]
+pub struct NetOptions {
+    pub name: String,
+    pub source: NetSource,
+    /// Random if not given.
+    pub mac: Option<[u8; 6]>,
+}
+
+#[derive(Clone, Debug)]
+pub struct BlockOptions {
+    pub device: blk_client::Device,
+    pub direct: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub image: PathBuf,
+    pub arguments: Vec<OsString>,
+    /// In bytes, as is `stack`.
+    pub memory: u64,
+    pub stack: Option<u64>,
+    pub executable_heap: bool,
+    pub keys: Keys,
+    /// No name stands twice in either list.
+    pub nets: Vec<NetOptions>,
+    pub blocks: Vec<BlockOptions>,
+    /// The shared storage server's.
+    pub socket: Option<PathBuf>,
+    /// Turns core dumps on, in this folder.
+    pub dump_folder: Option<PathBuf>,
+    /// Exit with this status after a fault, instead of dying by the signal.
+    pub fault_status: Option<u8>,
+}

@@ -1,0 +1,63 @@
+//! Sends an spt image's system calls to the shim with a jump, which saves a trap on each.
+//!
+//! This is for speed alone: a call that isn't recognised here traps, and reaches the same code.
+
+use tender_plan::compat::{SPT_STUBS, STUB_SIZE};
+
+use crate::code::{Chunk, find_key_instruction};
+
+/// Solo5 has one small function for each call, and compilers align functions so.
+const ALIGNMENT: usize = 16;
+const ENDBR64: &[u8] = b"\xf3\x0f\x1e\xfa";
+const MOV_RCX_TO_R10: &[u8] = b"\x49\x89\xca";
+
+pub struct Patch {
+    pub address: u64,
+    pub bytes: [u8; 5],
+}
+
+/// Where each of [`SPT_STUBS`] was seen.
+#[derive(Default)]
+pub struct Sites([Vec<u64>; SPT_STUBS.len()]);
+
+impl Sites {
+    pub fn search(&mut self, chunk: &Chunk) {
+        for at in memchr::memmem::find_iter(chunk.bytes, b"\x0f\x05") {
+            let start = at / ALIGNMENT * ALIGNMENT;
+            let function = &chunk.bytes[start..chunk.bytes.len().min(start + ALIGNMENT)];
+            if let Some(stub) = recognise(function).and_then(|call| SPT_STUBS.iter().position(|it| *it == call)) {
+                // Two are enough to know that it isn't alone.
+                self.0[stub].truncate(1);
+                self.0[stub].push(chunk.address + start as u64);
+            }
+        }
+    }
+
+    /// A function that was seen twice is left alone: one of the two isn't Solo5's, and may be no function at all.
+    pub fn patches(&self, shim_entry: u64) -> Vec<Patch> {
+        let patch = |(stub, sites): (u64, &Vec<u64>)| {
+            let &[address] = &sites[..] else { return None };
+            let distance =
+                i32::try_from((shim_entry + stub * STUB_SIZE).wrapping_sub(address + 5).cast_signed()).ok()?;
+            let [a, b, c, d] = distance.to_le_bytes();
+            let bytes = [0xe9, a, b, c, d];
+            // With the top byte 0xf0 or more, no instruction that changes the keys can run from the jump into what follows it.
+            (d >= 0xf0 && find_key_instruction(&bytes).is_none()).then_some(Patch { address, bytes })
+        };
+        (1..).zip(&self.0).filter_map(patch).collect()
+    }
+}
+
+/// The call's number, if these bytes are a whole function that makes one system call with its own arguments.
+fn recognise(function: &[u8]) -> Option<u32> {
+    let skip = |bytes, prefix| <[u8]>::strip_prefix(bytes, prefix).unwrap_or(bytes);
+    // GCC moves the fourth argument before it loads the number, and Clang after.
+    let (call, rest) = match skip(skip(function, ENDBR64), MOV_RCX_TO_R10) {
+        [0x31, 0xc0, rest @ ..] => (0, rest),
+        [0xb8, a, b, c, d, rest @ ..] => (u32::from_le_bytes([*a, *b, *c, *d]), rest),
+        _ => return None,
+    };
+    let rest = skip(rest, MOV_RCX_TO_R10).strip_prefix(b"\x0f\x05")?;
+    let returns = skip(rest, b"\x48\x98").starts_with(b"\xc3");
+    (returns || call == tender_plan::compat::spt_call::EXIT_GROUP).then_some(call)
+}

@@ -1,0 +1,172 @@
+//! What the loader hands to the core across the exec that separates them.
+//!
+//! The loader decides everything and the core only carries it out. The plan is a file on [`DESCRIPTOR`]: a [`Plan`],
+//! then the arrays that its spans name.
+
+#![no_std]
+
+pub mod compat;
+
+use core::marker::PhantomData;
+
+/// Holds the format's version. The loader and the core are installed together, so no other version is understood.
+pub const MAGIC: u64 = u64::from_le_bytes(*b"nblplan1");
+/// A guest has no standard input.
+pub const DESCRIPTOR: i32 = 0;
+/// Above what 63 devices, the largest filter and the longest paths need.
+pub const MAX_SIZE: usize = 128 << 10;
+/// The first key that Linux gives a process. The guest has key 0.
+pub const TENDER_KEY: u64 = 1;
+/// [`Plan::filter`] starts with room for this many instructions, which the core writes.
+pub const PROLOGUE_LENGTH: usize = 11;
+/// Above the largest signal frame, with room for a trap handler.
+pub const SIGNAL_STACK_SIZE: u64 = 64 << 10;
+/// Direct mode transfers at most this much at once; nearer than this to the end of the disk, one sector.
+pub const DIRECT_CHUNK: u64 = 128 << 10;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Plan {
+    pub magic: u64,
+    /// 1 to put the core under [`TENDER_KEY`], which a step allocates.
+    pub keys: u64,
+    /// The exit status after a fault; 0 for death by the signal.
+    pub fault_status: u64,
+    pub entry: u64,
+    pub stack_top: u64,
+    /// Where a step puts the guest's `BootInfo`. The core adds the gate and the clock.
+    pub boot_info: u64,
+    pub signal_stack: u64,
+    /// The offset of `clock_gettime` in the vDSO, or 0.
+    pub vdso_clock: u64,
+    pub vdso_size: u64,
+    pub seed: [u32; 8],
+    pub steps: Span<Step>,
+    /// Each a `struct sock_filter`.
+    pub filter: Span<u64>,
+    /// In order of address.
+    pub regions: Span<Region>,
+    /// Indexed by handle.
+    pub devices: Span<Device>,
+    /// The image, then the shim if there is one.
+    pub modules: Span<Module>,
+    /// The image's path, fit for a terminal.
+    pub image_name: Span<u8>,
+}
+
+/// An array in the plan.
+#[repr(C)]
+pub struct Span<T> {
+    pub offset: u32,
+    pub count: u32,
+    of: PhantomData<T>,
+}
+
+impl<T> Span<T> {
+    pub const fn new(offset: u32, count: u32) -> Self {
+        Self { offset, count, of: PhantomData }
+    }
+}
+
+impl<T> Clone for Span<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Span<T> {}
+
+impl<T> Default for Span<T> {
+    fn default() -> Self {
+        Self::new(0, 0)
+    }
+}
+
+/// A system call for the core to make before it seals the process.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Step {
+    pub call: u64,
+    pub arguments: [u64; 6],
+    /// Any other result ends the process.
+    pub result: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Region {
+    pub start: u64,
+    pub end: u64,
+    pub kind: RegionKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum RegionKind {
+    Code,
+    Constants,
+    Data,
+    Heap,
+    Stack,
+    /// A Solo5 image's stack grows down into its heap.
+    HeapAndStack,
+    Boot,
+    SignalStack,
+    ShimCode,
+    ShimData,
+    /// Kept free below the stack.
+    StackGuard,
+    /// The rings, and the core's state for each disk.
+    Storage,
+}
+
+impl RegionKind {
+    pub fn guest_may_read(self) -> bool {
+        !matches!(self, Self::StackGuard | Self::Storage)
+    }
+
+    pub fn guest_may_write(self) -> bool {
+        self.guest_may_read() && !matches!(self, Self::Code | Self::Constants | Self::ShimCode)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Device {
+    pub kind: DeviceKind,
+    /// The tap, a direct disk, or what wakes a ring's server.
+    pub descriptor: u32,
+    /// What a ring's server wakes us with.
+    pub wake: u32,
+    pub read_only: u32,
+    pub capacity: u64,
+    pub sector_size: u64,
+    /// Where the ring is mapped.
+    pub ring: u64,
+    /// [`DISK_STATE_SIZE`] zero bytes under the tender's key.
+    pub state: u64,
+}
+
+/// Untouched, it costs nothing.
+pub const DISK_STATE_SIZE: u64 = 64 << 10;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(u32)]
+pub enum DeviceKind {
+    #[default]
+    None,
+    Net,
+    Ring,
+    Direct,
+}
+
+/// An ELF file in memory, as debuggers need to know it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Module {
+    /// What was added to the file's addresses.
+    pub base: u64,
+    pub dynamic: u64,
+    /// Absolute, and ends with a NUL.
+    pub path: Span<u8>,
+}
