@@ -1,0 +1,179 @@
+//! The launcher's message to the library OS: what to run, as whom, and with which devices.
+//!
+//! It is [`MAGIC`], [`VERSION`], and then the fields of [`Launch`] in their order. Strings may hold any bytes.
+
+#![cfg_attr(not(test), no_std)]
+
+extern crate alloc;
+
+mod wire;
+
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt;
+use core::net::{Ipv4Addr, Ipv6Addr};
+
+use wire::{Wire, record};
+
+pub const MAGIC: [u8; 8] = *b"NABLARUN";
+/// Goes up with every change to the fields.
+pub const VERSION: u32 = 1;
+
+record! {
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Launch {
+        /// Never empty. As with `execvp`, a first word without a slash is looked for in the environment's `PATH`.
+        pub arguments: Vec<Vec<u8>>,
+        /// Each is `NAME=VALUE`.
+        pub environment: Vec<Vec<u8>>,
+        /// An absolute path. It is made if it is missing.
+        pub working_folder: Vec<u8>,
+        pub user: u32,
+        pub group: u32,
+        /// The supplementary groups.
+        pub groups: Vec<u32>,
+        pub host_name: Vec<u8>,
+        /// In bytes.
+        pub memory_limit: u64,
+        /// Print each system call on stderr.
+        pub trace: bool,
+        /// None leaves only loopback.
+        pub network: Option<Network>,
+        /// In the order to mount them: a folder comes before those inside it.
+        pub mounts: Vec<Mount>,
+    }
+}
+
+record! {
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Network {
+        /// The network device's name in the manifest.
+        pub device: String,
+        pub ipv4: Option<Addressing<Ipv4Addr>>,
+        pub ipv6: Option<Addressing<Ipv6Addr>>,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Addressing<Address> {
+    pub address: Address,
+    /// The length of the network's prefix, in bits.
+    pub prefix: u8,
+    pub gateway: Option<Address>,
+}
+
+record! {
+    /// An ext4 volume.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Mount {
+        /// The block device's name in the manifest.
+        pub device: String,
+        /// The user's name for it, for messages.
+        pub volume: String,
+        /// An absolute path. It is made if it is missing.
+        pub path: Vec<u8>,
+        pub read_only: bool,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    Version(u32),
+    Malformed,
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Version(version) => write!(
+                f,
+                "the launcher speaks version {version} and the library OS version {VERSION}; install both from one build"
+            ),
+            Self::Malformed => f.write_str("the launcher's message is malformed; start images with `solo5-nabla run`"),
+        }
+    }
+}
+
+impl core::error::Error for Error {}
+
+impl Launch {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = MAGIC.to_vec();
+        VERSION.put(&mut bytes);
+        self.put(&mut bytes);
+        bytes
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
+        let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Error::Malformed)?;
+        match u32::take(&mut rest).ok_or(Error::Malformed)? {
+            VERSION => Self::take(&mut rest).filter(|_| rest.is_empty()).ok_or(Error::Malformed),
+            other => Err(Error::Version(other)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn example() -> Launch {
+        Launch {
+            arguments: vec![b"sh".to_vec(), vec![], vec![0, 0xff, b'\n']],
+            environment: vec!["A=é b".into()],
+            working_folder: "/srv".into(),
+            user: 1000,
+            group: 100,
+            groups: vec![4, 27],
+            host_name: "web".into(),
+            memory_limit: 5 << 32,
+            trace: true,
+            network: Some(Network {
+                device: "eth0".into(),
+                ipv4: Some(Addressing {
+                    address: [10, 0, 0, 2].into(),
+                    prefix: 24,
+                    gateway: Some([10, 0, 0, 1].into()),
+                }),
+                ipv6: Some(Addressing { address: Ipv6Addr::LOCALHOST, prefix: 64, gateway: None }),
+            }),
+            mounts: vec![Mount { device: "v0".into(), volume: "data".into(), path: "/data".into(), read_only: true }],
+        }
+    }
+
+    #[test]
+    fn every_field_arrives() {
+        assert_eq!(Launch::decode(&example().encode()), Ok(example()));
+    }
+
+    #[test]
+    fn another_version_is_named() {
+        let mut bytes = example().encode();
+        bytes[MAGIC.len()] = 99;
+        assert_eq!(Launch::decode(&bytes), Err(Error::Version(99)));
+    }
+
+    #[test]
+    fn a_short_or_long_message_is_refused() {
+        let bytes = example().encode();
+        for length in 0..bytes.len() {
+            assert_eq!(Launch::decode(&bytes[..length]), Err(Error::Malformed));
+        }
+        assert_eq!(Launch::decode(&[bytes, vec![0]].concat()), Err(Error::Malformed));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #[test]
+        fn a_damaged_message_is_refused_or_read_exactly(at: prop::sample::Index, byte: u8) {
+            let mut bytes = example().encode();
+            *at.get_mut(&mut bytes) = byte;
+            if let Ok(launch) = Launch::decode(&bytes) {
+                prop_assert_eq!(launch.encode(), bytes);
+            }
+        }
+    }
+}
