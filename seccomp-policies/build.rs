@@ -11,6 +11,8 @@ use serde::Deserialize;
 #[serde(deny_unknown_fields)]
 struct Policy {
     description: String,
+    /// Another policy, all of whose rules this one has too.
+    extends: Option<String>,
     rule: Vec<Rule>,
 }
 
@@ -55,6 +57,15 @@ fn condition(argument: &Argument) -> Result<String, String> {
     Ok(format!("Condition {{ index: {}, test: Test::{test}, value: Value::{value} }}", argument.index))
 }
 
+fn read(name: &str) -> Result<Policy, Box<dyn Error>> {
+    let text = fs::read_to_string(format!("{name}.toml"))?;
+    let mut policy: Policy = toml::from_str(&text).map_err(|error| format!("{name}.toml: {error}"))?;
+    if let Some(base) = &policy.extends {
+        policy.rule.splice(..0, read(base)?.rule);
+    }
+    Ok(policy)
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=.");
     let mut code = String::new();
@@ -65,7 +76,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let Some(name) = file.and_then(|name| name.strip_suffix(".toml")).filter(|name| *name != "Cargo") else {
             continue;
         };
-        let policy: Policy = toml::from_str(&fs::read_to_string(&path)?).map_err(|e| format!("{name}.toml: {e}"))?;
+        let policy = read(name)?;
         let (constant, description) = (name.to_uppercase().replace('-', "_"), policy.description);
         writeln!(code, "#[doc = {description:?}]")?;
         writeln!(code, "pub static {constant}: Policy = Policy {{ name: {name:?}, rules: &[")?;

@@ -124,6 +124,7 @@ impl Rule {
     pub fn arguments(&self) -> Vec<String> {
         let describe = |(index, test, value): &(u32, Test, u64)| match test {
             Test::Equal => format!("arg{index} == {value}"),
+            Test::AtMost if *value >= 1 << 40 => format!("arg{index} <= {value:#x}"),
             Test::AtMost => format!("arg{index} <= {value}"),
             Test::MaskedEqual(mask) => format!("arg{index} & {mask:#x} == {value:#x}"),
         };

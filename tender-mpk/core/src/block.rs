@@ -70,7 +70,7 @@ impl Disk {
             match device.kind {
                 DeviceKind::Ring => Path::Ring(&mut *(device.state as *mut Client)),
                 DeviceKind::Direct => Path::Direct(&mut *(device.state as *mut Direct)),
-                DeviceKind::None | DeviceKind::Net => return Err(Refusal::Invalid),
+                DeviceKind::None | DeviceKind::Net | DeviceKind::Stream => return Err(Refusal::Invalid),
             }
         };
         Ok(Self { device, path })

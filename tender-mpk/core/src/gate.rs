@@ -1,59 +1,77 @@
 //! The Rust side of `gate.s`.
 
+use core::mem::offset_of;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use solo5_abi::nabla::BootInfo;
-use tender_plan::Plan;
+use solo5_abi::linux::LinuxInfo;
+use solo5_abi::nabla::{BootInfo, Registers};
+use tender_plan::{Plan, SIGNAL_STACK_SIZE};
 
 use crate::seal::Process;
+use crate::trap::Frame;
 
 /// The key register with key 0 open and all others closed.
 const GUEST_RIGHTS: u32 = 0x5555_5554;
-/// The hypercall by which a signal enters. The guest may make it too, and gains nothing.
-pub const TRAP_CALL: u64 = 0x7fff_ffff;
-/// Where the registers start in Linux's `ucontext`.
-pub const CONTEXT_REGISTERS: u64 = 40;
 
-/// How many times the gate has been entered and not left. It lies under the tender's key, so it can't be forged.
+/// How many times the core has been entered and not left. It lies under the tender's key, so it can't be forged.
 static DEPTH: AtomicU32 = AtomicU32::new(1);
 static CORE_STACK: AtomicU64 = AtomicU64::new(0);
-/// The filter refuses a call without this in `r8`, which none of the allowed calls reads.
-pub static SECRET: AtomicU64 = AtomicU64::new(0);
+/// The lowest address of a signal frame, and how far above that the highest is.
+static FRAMES: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+/// What the filter demands in argument bits that the kernel ignores: whole, then its lower and its upper half, each in
+/// the upper half of a word.
+static SECRET: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 
 core::arch::global_asm!(
     include_str!("gate.s"),
     core_stack = sym CORE_STACK,
     depth = sym DEPTH,
     dispatch = sym crate::hypercall::dispatch,
+    frames = sym FRAMES,
     guest_rights = const GUEST_RIGHTS,
     main = sym crate::main,
-    registers = const CONTEXT_REGISTERS,
+    on_signal = sym crate::trap::on_signal,
+    registers = const offset_of!(Frame, registers),
     secret = sym SECRET,
-    trap_call = const TRAP_CALL,
+    signal = const offset_of!(Frame, signal),
 );
 
 unsafe extern "C" {
-    pub fn host_call(a: u64, b: u64, c: u64, d: u64, number: u64) -> i64;
+    pub fn host_call(call: &[u64; 7]) -> i64;
+    pub safe fn peek(address: u64) -> u16;
     pub fn die_by_segv(context: u64, signal_stack: u64) -> !;
     pub fn die_by_sigsys(context: u64) -> !;
     fn enter(boot_info: u64, entry: u64, stack_top: u64, leave: u64) -> !;
     pub safe static __restore_rt: [u8; 9];
-    pub safe static after_host_call: u8;
-    safe static gate_keyed: u8;
-    safe static gate_plain: u8;
-    safe static leave_keyed: u8;
-    safe static leave_plain: u8;
-    safe static signal_keyed: u8;
-    safe static signal_plain: u8;
 }
 
-/// `wrpkru` is an illegal instruction on a host without keys, so each routine comes in two forms.
-fn choose(plan: &Plan, keyed: *const u8, plain: *const u8) -> u64 {
-    (if plan.keys != 0 { keyed } else { plain }) as u64
+/// The address of a label in `gate.s`.
+macro_rules! label {
+    ($name:ident) => {{
+        unsafe extern "C" {
+            safe static $name: u8;
+        }
+        &raw const $name as u64
+    }};
+}
+pub(crate) use label;
+
+/// `wrpkru` is an illegal instruction on a host without keys, so each entry comes in two forms.
+fn choose(plan: &Plan, keyed: u64, plain: u64) -> u64 {
+    if plan.keys != 0 { keyed } else { plain }
 }
 
-pub fn signal_handler(plan: &Plan) -> u64 {
-    choose(plan, &raw const signal_keyed, &raw const signal_plain)
+pub fn keep_secret(secret: u64) {
+    SECRET.iter().zip([secret, secret << 32, secret >> 32 << 32]).for_each(|(place, part)| place.store(part, Relaxed));
+}
+
+/// Returns the handler for every signal.
+pub fn expect_signals(plan: &Plan) -> u64 {
+    /// The core runs below the frame.
+    const ROOM: u64 = 8 << 10;
+    FRAMES[0].store(plan.signal_stack + ROOM, Relaxed);
+    FRAMES[1].store(SIGNAL_STACK_SIZE - ROOM - size_of::<Frame>() as u64, Relaxed);
+    choose(plan, label!(signal_keyed), label!(signal_plain))
 }
 
 /// Whether the signal being served arrived while the core ran.
@@ -61,14 +79,34 @@ pub fn interrupted_core() -> bool {
     DEPTH.load(Relaxed) > 1
 }
 
+/// Takes the secret out of a signal frame, which the guest can read, and steps back to where it is safe to resume.
+pub fn make_resumable(registers: &mut Registers) {
+    const WRPKRU_LENGTH: u64 = 3;
+    let rip = registers.rip;
+    if (label!(secret_start)..label!(secret_end)).contains(&rip) {
+        (registers.r8, registers.rdx) = (0, 0);
+        if rip < label!(after_host_call) {
+            registers.rip = label!(secret_start);
+        }
+    } else if rip == label!(signal_keyed) || rip == label!(signal_plain) {
+        registers.r8 = 0;
+    } else if rip == label!(gate_opened) || rip == label!(signal_opened) {
+        registers.rip -= WRPKRU_LENGTH;
+    }
+}
+
 pub fn enter_guest(plan: &Plan, process: &Process) -> ! {
     // SAFETY: the steps have mapped the boot information, and no guest runs yet.
     let boot = unsafe { &mut *(plan.boot_info as *mut BootInfo) };
-    boot.gate = choose(plan, &raw const gate_keyed, &raw const gate_plain);
+    boot.gate = choose(plan, label!(gate_keyed), label!(gate_plain));
     if process.vdso != 0 && plan.vdso_clock != 0 {
         boot.clock_gettime = process.vdso + plan.vdso_clock;
     }
-    let leave = choose(plan, &raw const leave_keyed, &raw const leave_plain);
+    if plan.linux.enabled != 0 {
+        // SAFETY: as above, and the library OS's is that long.
+        unsafe { (*(plan.boot_info as *mut LinuxInfo)).restore_state = label!(restore_state) };
+    }
+    let leave = choose(plan, label!(leave_keyed), label!(leave_plain));
     // SAFETY: the steps have mapped the guest and its stack, and the process is sealed.
     unsafe { enter(plan.boot_info, plan.entry, plan.stack_top, leave) }
 }

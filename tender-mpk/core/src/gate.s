@@ -1,52 +1,74 @@
 # Every change of key and stack, and the one `syscall` instruction that the filter lets through.
+# The guest may jump to any byte of this file, with anything in its registers and flags.
 #
 # gate_keyed, gate_plain   System V: rdi = call, rsi rdx rcx r8 = arguments; rax, rdx = reply.
-#                          Trusts no register and no flag. The guest may jump to any byte of this file.
-# host_call                System V: rdi rsi rdx rcx = arguments, r8 = number; rax = result.
+# signal_keyed, _plain     rsp = a signal frame.
+# restore_state            rcx = saved vector state, edx:eax = the parts to load. Changes no other register.
 # enter                    rdi = BootInfo, rsi = entry point, rdx = top of the guest's stack, rcx = a leave_* label.
-# signal_keyed, _plain     Linux's handler convention. They run on the guest's side, with the guest's rights.
+# host_call                System V: rdi = the call's number, then its six arguments, in memory; rax = result.
+# peek                     System V: rdi = an address; eax = the two bytes there, or -1 if reading them faults.
 # die_by_*                 rdi = a ucontext just above the base of the signal stack, rsi = that base.
 
-.macro function name
+.macro label name
     .globl \name
     .hidden \name
-    .type \name, @function
 \name:
+.endm
+
+.macro function name
+    .type \name, @function
+    label \name
     .cfi_startproc
 .endm
 
-.macro gate name, keyed
+# Whoever jumps to this wrpkru goes on into the core. A signal that arrives before the count is raised is resumed with
+# the key closed, and so at the wrpkru again.
+.macro open keyed, opened
+.if \keyed
+    xor eax, eax
+    xor ecx, ecx
+    xor edx, edx
+    wrpkru
+    label \opened
+.endif
+    inc dword ptr [rip + {depth}]
+.endm
+
+.macro close keyed
+.if \keyed
+    xor ecx, ecx
+    xor edx, edx
+    mov eax, {guest_rights}
+    wrpkru
+    cmp eax, {guest_rights}             # Whoever jumped to the line above chose eax.
+    jne refuse
+.endif
+.endm
+
+.macro entries name, keyed
     .p2align 4
 function gate_\name
     # Debuggers follow only a signal frame onto a lower stack.
     .cfi_signal_frame
-.if \keyed
     mov r10, rdx
     mov r11, rcx
-    xor eax, eax
-    xor ecx, ecx
-    xor edx, edx
-    wrpkru                              # Whoever jumps here falls into the dispatcher, on the core's stack.
+    open \keyed, gate_opened
+    cld
     mov rdx, r10
     mov rcx, r11
-.endif
-    cld
-    inc dword ptr [rip + {depth}]
     mov rax, rsp
     .cfi_def_cfa_register rax
     mov rsp, [rip + {core_stack}]
     push rax
     .cfi_escape 0x0f, 5, 0x77, 0, 0x06, 0x23, 8     # The frame's address is *rsp + 8.
     call {dispatch}
-    .globl leave_\name
-    .hidden leave_\name
-leave_\name:
+    label leave_\name
     pop rsp
     .cfi_def_cfa rsp, 8
-.if \keyed
     mov r10, rax
     mov r11, rdx
-    .irp register, ecx, edx, esi, edi, r8d, r9d
+.if \keyed
+    .irp register, esi, edi, r8d, r9d
     xor \register, \register
     .endr
     .irp number, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
@@ -54,55 +76,66 @@ leave_\name:
     .endr
 .endif
     dec dword ptr [rip + {depth}]
-.if \keyed
-    mov eax, {guest_rights}
-    wrpkru
-    cmp eax, {guest_rights}             # Whoever jumped to the line above chose eax.
-    jne refuse
+    close \keyed
     mov rax, r10
     mov rdx, r11
-.endif
     ret
     .cfi_endproc
 
-# Linux starts a handler with key 0 alone open, which are the guest's rights. So a signal takes the gate as a call does.
+# Stays on the signal stack: off it, a tick's frame would land on this one.
 function signal_\name
     .cfi_undefined rip
-    mov r12, rsi
-    mov rbx, rdx
-    push rax
-    xor ecx, ecx
-1:  mov edi, {trap_call}
-    mov rsi, r12
-    mov rdx, rbx
-    call gate_\name                     # Returns the guest's handler, 0 if the core has served it, or not at all.
-    test rdx, rdx
+    xor r8d, r8d                        # It may hold the secret.
+    xor esi, esi
+1:  open \keyed, signal_opened
+    mov rbx, rsp
+    mov rax, rsp
+    sub rax, [rip + {frames}]
+    cmp rax, [rip + {frames} + 8]
+    ja refuse                           # Whoever jumped here chose rsp.
+    and rsp, -16
+    push 0
+    popfq
+    mov rdi, rbx
+    call {on_signal}                    # Returns the guest's handler, 0 to resume, or not at all.
+    mov r12, rax
+    dec dword ptr [rip + {depth}]
+    jnz resume                          # The core was interrupted, and goes on with its key open.
+    close \keyed
+    test r12, r12
     jz resume
-    mov rax, rdx
-    mov edi, [r12]
-    mov esi, [r12 + 8]
+    mov edi, [rbx + {signal}]
+    mov esi, [rbx + {signal} + 8]
     lea rdx, [rbx + {registers}]
-    call rax
+    call r12
     test al, al
     jnz resume
-    mov ecx, 1
+    mov rsp, rbx
+    mov esi, 1
     jmp 1b
     .cfi_endproc
 .endm
 
 .text
-gate keyed, 1
-gate plain, 0
+entries keyed, 1
+entries plain, 0
 
-# Stands in for rt_sigreturn, which would load the key register from memory that the guest can write. rbx = ucontext.
+function restore_state
+    xrstor64 [rcx]
+    test eax, 0x200                     # With this bit, the line above has loaded the key register.
+    jnz refuse
+    ret
+refuse:
+    ud2
+    .cfi_endproc
+
+# Stands in for rt_sigreturn, which would load the key register from memory that the guest can write. rbx = the frame.
 function resume
     .cfi_undefined rip
     mov rcx, [rbx + {registers} + 184]
     mov eax, 0xfff9fdff                 # All state but the key register and AMX, which this process never has.
     xor edx, edx
-    xrstor64 [rcx]
-    test eax, 0x200                     # Whoever jumped to the line above chose eax.
-    jnz refuse
+    call restore_state
     lea rax, [rbx + {registers}]
     push 0x2b
     push [rax + 120]
@@ -117,8 +150,6 @@ function resume
     mov rcx, [rax + 112]
     mov rax, [rax + 104]
     iretq
-refuse:
-    ud2
     .cfi_endproc
 
 function _start
@@ -149,17 +180,41 @@ function enter
     ret
     .cfi_endproc
 
+function peek
+    mov eax, -1
+    label peek_read
+    movzx eax, word ptr [rdi]
+    label peek_done
+    ret
+    .cfi_endproc
+
 # The filter takes both `syscall` instructions to share the upper half of their address.
-    .p2align 6
+    .p2align 8
 function host_call
-    mov rax, r8
-    mov r10, rcx
+    push rbx
+    .cfi_adjust_cfa_offset 8
+    .cfi_offset rbx, -16
+    mov rbx, rdi
+    label secret_start                  # A signal between here and the `syscall` resumes here.
+    mov rax, [rbx]
+    mov rdi, [rbx + 8]
+    mov rsi, [rbx + 16]
+    mov rdx, [rbx + 24]
+    mov r10, [rbx + 32]
+    mov r9, [rbx + 48]
     mov r8, [rip + {secret}]
-    syscall
-    .globl after_host_call
-    .hidden after_host_call
-after_host_call:
+    cmp eax, 9                          # mmap reads the lower half of r8, but not the upper half of rdx.
+    jne 1f
+    or rdx, [rip + {secret} + 8]
+    mov r8, [rip + {secret} + 16]
+    or r8, [rbx + 40]
+1:  syscall
+    label after_host_call
     xor r8d, r8d
+    xor edx, edx
+    label secret_end
+    pop rbx
+    .cfi_adjust_cfa_offset -8
     ret
     .cfi_endproc
 
@@ -174,9 +229,7 @@ function die_by_sigsys
     syscall
     .cfi_endproc
 # Never runs. Debuggers take these bytes for the end of a signal handler, and read the guest's registers from the stack.
-    .globl __restore_rt
-    .hidden __restore_rt
-__restore_rt:
+    label __restore_rt
     mov rax, 15
     syscall
 

@@ -4,12 +4,14 @@ use crate::gate::host_call;
 
 pub const STDOUT: u32 = 1;
 pub const STDERR: u32 = 2;
+pub const MMAP: u64 = 9;
+pub const MPROTECT: u64 = 10;
 pub const EAGAIN: u64 = 11;
 pub const POLLIN: u16 = 1;
 const POLLOUT: u16 = 4;
 const NANOSECONDS: u64 = 1_000_000_000;
 
-/// The error is an errno. No handler of ours returns to an interrupted call, so it is never `EINTR`.
+/// The error is an errno. It is never `EINTR`.
 pub type Result = core::result::Result<u64, u64>;
 
 #[derive(Clone, Copy, Default)]
@@ -22,10 +24,23 @@ pub struct Watch {
 
 /// # Safety
 /// The kernel must be free to use the memory that the arguments name, as that call does.
-unsafe fn call(number: u64, a: u64, b: u64, c: u64, d: u64) -> Result {
+pub unsafe fn call_with(call: &[u64; 7]) -> Result {
+    loop {
+        // SAFETY: the caller's promise.
+        match unsafe { host_call(call) } {
+            // A tick.
+            -4 => {}
+            errno @ ..0 => return Err(errno.unsigned_abs()),
+            value => return Ok(value.unsigned_abs()),
+        }
+    }
+}
+
+/// # Safety
+/// As [`call_with`].
+pub unsafe fn call(number: u64, a: u64, b: u64, c: u64, d: u64) -> Result {
     // SAFETY: the caller's promise.
-    let result = unsafe { host_call(a, b, c, d, number) };
-    if result < 0 { Err(result.unsigned_abs()) } else { Ok(result.unsigned_abs()) }
+    unsafe { call_with(&[number, a, b, c, d, 0, 0]) }
 }
 
 pub fn read(descriptor: u32, buffer: &mut [u8]) -> Result {

@@ -1,33 +1,36 @@
 //! The table of hypercalls. `solo5_abi::nabla` says what each does.
 
+use core::sync::atomic::Ordering::Relaxed;
+
+use solo5_abi::linux;
 use solo5_abi::nabla::{Reply, call, clock, status};
 use tender_plan::Device;
 
 use crate::block::Disk;
 use crate::memory::GuestRange;
-use crate::{gate, host, net, plan, poll, state, trap};
+use crate::{arena, entropy, host, net, plan, poll, stream, trap};
 
 #[derive(Clone, Copy)]
-#[repr(u64)]
 pub enum Refusal {
-    Again = status::AGAIN,
-    Invalid = status::INVALID,
-    Failed = status::FAILED,
+    Again,
+    Invalid,
+    Failed,
+    /// The host refused, with this errno.
+    Host(u64),
+    /// Code has an instruction at this address that could open the tender's key.
+    KeyInstruction(u64),
 }
 
 pub type Outcome = Result<u64, Refusal>;
 
-/// # Safety
 /// Only the gate calls it.
-pub unsafe extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
-    // SAFETY: this is the dispatcher.
-    let state = unsafe { state::get() };
+pub extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
     let range = |start, length| GuestRange { start, length };
     let outcome = match number {
         call::EXIT => host::exit(a),
-        call::CONSOLE_WRITE => console_write(range(a, b)),
+        call::CONSOLE_WRITE => stream::write(host::STDOUT.into(), range(a, b)),
         call::CLOCK => read_clock(a).map(host::nanoseconds),
-        call::POLL => Ok(poll::wait(a)),
+        call::POLL => Ok(poll::wait(a, if is_linux() { b } else { 0 })),
         call::NET_READ => net::read(a, range(b, c)),
         call::NET_WRITE => net::write(a, range(b, c)),
         call::BLOCK_READ => Disk::get(a).and_then(|disk| disk.read(b, range(c, d))),
@@ -39,31 +42,38 @@ pub unsafe extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -
             return Reply { value: taken, ..reply(outcome) };
         }
         call::BLOCK_COLLECT => Disk::get(a).and_then(|disk| disk.collect(b, c)),
-        call::ENTROPY => range(a, b).writable().map(|buffer| state.entropy.fill(buffer)).map(|()| 0),
+        call::ENTROPY => range(a, b).writable().map(|buffer| entropy::fill(&plan::get().seed, buffer)).map(|()| 0),
         call::SET_TRAP_HANDLER => {
-            // It only ever runs with the guest's rights, so any address will do.
-            state.trap_handler = a;
+            trap::HANDLER.store(a, Relaxed);
             Ok(0)
         }
-        gate::TRAP_CALL => Ok(trap::serve(state, a, b, c != 0)),
+        linux::call::MAP if is_linux() => arena::map(range(a, b), c, d),
+        linux::call::PROTECT if is_linux() => arena::protect(range(a, b), c),
+        linux::call::STREAM_READ if is_linux() => stream::read(a, range(b, c)),
+        linux::call::STREAM_WRITE if is_linux() => stream::write(a, range(b, c)),
         _ => Err(Refusal::Invalid),
     };
     reply(outcome)
 }
 
 pub fn reply(outcome: Outcome) -> Reply {
-    match outcome {
-        Ok(value) => Reply { status: status::OK, value },
-        Err(refusal) => Reply { status: refusal as u64, value: 0 },
-    }
+    let (status, value) = match outcome {
+        Ok(value) => (status::OK, value),
+        Err(Refusal::Again) => (status::AGAIN, 0),
+        Err(Refusal::Invalid) => (status::INVALID, 0),
+        Err(Refusal::Failed) => (status::FAILED, 0),
+        Err(Refusal::Host(errno)) => (status::FAILED, errno),
+        Err(Refusal::KeyInstruction(address)) => (status::AGAIN, address),
+    };
+    Reply { status, value }
+}
+
+fn is_linux() -> bool {
+    plan::get().linux.enabled != 0
 }
 
 pub fn device(handle: u64) -> Result<&'static Device, Refusal> {
     plan::array(plan::get().devices).get(host::index(handle)).ok_or(Refusal::Invalid)
-}
-
-fn console_write(text: GuestRange) -> Outcome {
-    host::write_all(host::STDOUT, text.readable()?).map_err(|_| Refusal::Failed)
 }
 
 pub fn read_clock(which: u64) -> Result<[u64; 2], Refusal> {

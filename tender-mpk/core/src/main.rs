@@ -5,10 +5,11 @@
 #![no_std]
 #![no_main]
 
+mod arena;
 mod block;
-mod chacha;
 mod debugger;
 mod direct;
+mod entropy;
 mod gate;
 mod host;
 mod hypercall;
@@ -18,7 +19,7 @@ mod plan;
 mod poll;
 mod report;
 mod seal;
-mod state;
+mod stream;
 mod text;
 mod trap;
 
@@ -31,11 +32,11 @@ use crate::text::Text;
 unsafe extern "C" fn main(stack: *const u64) -> ! {
     // SAFETY: that is the stack which `_start` found.
     let process = unsafe { Process::read(stack) };
+    process.remember();
     let plan = plan::read();
     seal::follow_steps(plan);
     debugger::announce(plan);
     block::attach(plan);
-    state::initialise(plan, &process);
     seal::own_signals(plan);
     seal::hide(plan, &process);
     seal::install_filter(plan, process.secret);

@@ -19,6 +19,10 @@ fn pending(device: &'static Device) -> Option<&'static mut Client> {
     }
 }
 
+fn is_watched_itself(device: &Device) -> bool {
+    matches!(device.kind, DeviceKind::Net | DeviceKind::Stream)
+}
+
 fn is_ready(device: &'static Device) -> bool {
     Disk::of(device).is_ok_and(|disk| match disk.path {
         Path::Ring(client) => client.is_pending() && client.is_ready(),
@@ -26,9 +30,9 @@ fn is_ready(device: &'static Device) -> bool {
     })
 }
 
-/// Returns the set of ready handles.
+/// Returns the set of ready handles. Taps and streams in the set `ignored` are left out.
 #[inline(never)]
-pub fn wait(mut nanoseconds: u64) -> u64 {
+pub fn wait(mut nanoseconds: u64, ignored: u64) -> u64 {
     let devices = plan::array(plan::get().devices);
     if devices.iter().any(is_ready) || devices.iter().find_map(pending).is_some_and(|it| it.spin(nanoseconds)) {
         nanoseconds = 0;
@@ -37,8 +41,8 @@ pub fn wait(mut nanoseconds: u64) -> u64 {
 
     let mut watches = [UNWATCHED; MAX_ENTRIES];
     let watches = &mut watches[..devices.len()];
-    for (device, watch) in devices.iter().zip(&mut *watches) {
-        if device.kind == DeviceKind::Net {
+    for (handle, (device, watch)) in devices.iter().zip(&mut *watches).enumerate() {
+        if is_watched_itself(device) && ignored >> handle & 1 == 0 {
             watch.descriptor = device.descriptor;
         } else if !ready_disks && let Some(client) = pending(device) {
             watch.descriptor = device.wake;
@@ -57,7 +61,7 @@ pub fn wait(mut nanoseconds: u64) -> u64 {
         if !ready_disks && let Some(client) = pending(device) {
             client.disarm(&Bell(device), rang);
         }
-        ready |= u64::from(if device.kind == DeviceKind::Net { rang } else { is_ready(device) }) << handle;
+        ready |= u64::from(if is_watched_itself(device) { rang } else { is_ready(device) }) << handle;
     }
     ready
 }

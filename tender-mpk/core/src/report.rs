@@ -3,9 +3,8 @@
 use solo5_abi::nabla::Registers;
 use tender_plan::RegionKind;
 
-use crate::state::State;
 use crate::text::Text;
-use crate::trap::{Context, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, Signal};
+use crate::trap::{Frame, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, Signal};
 use crate::{gate, plan, seal};
 
 /// By number, each followed by a space.
@@ -14,10 +13,10 @@ const SEGV_MAPERR: i32 = 1;
 const SEGV_PKUERR: i32 = 4;
 const SI_KERNEL: i32 = 128;
 
-pub fn print(state: &State, signal: &Signal, context: &Context) {
-    let plan = plan::get();
+pub fn print(frame: &Frame) {
+    let (plan, signal) = (plan::get(), &frame.signal);
     let mut text = Text::new();
-    let mut instruction = context.registers.rip;
+    let mut instruction = frame.registers.rip;
     let raised = signal.code > 0;
 
     if signal.number == SIGSYS && raised {
@@ -26,19 +25,19 @@ pub fn print(state: &State, signal: &Signal, context: &Context) {
         // The kernel has stepped over it.
         instruction = instruction.wrapping_sub(2);
     } else {
-        text.add("solo5-nabla: guest fault: ").add(what(signal, context));
+        text.add("solo5-nabla: guest fault: ").add(what(frame));
     }
     text.add(if gate::interrupted_core() { ", during a hypercall\n" } else { "\n" });
 
     if matches!(signal.number, SIGSEGV | SIGBUS) && raised && signal.code != SI_KERNEL {
-        text.add("  address:     ").address(signal.address).add(" (").add(owner(state, signal.address)).add(")\n");
+        text.add("  address:     ").address(signal.address).add(" (").add(owner(signal.address)).add(")\n");
     }
-    text.add("  instruction: ").address(instruction).add(" (").add(owner(state, instruction));
+    text.add("  instruction: ").address(instruction).add(" (").add(owner(instruction));
     if region(instruction) == Some(RegionKind::Code) {
         text.add(", image+").address(instruction - plan::array(plan.modules)[0].base);
     }
     text.add(")\n  image:       ").add(plan::array(plan.image_name));
-    add_registers(&mut text, &context.registers);
+    add_registers(&mut text, &frame.registers);
     if plan.fault_status != 0 {
         text.add("solo5-nabla: ABORT: exiting with status ").decimal(plan.fault_status).add("\n");
     }
@@ -53,17 +52,18 @@ fn call_name(signal: &Signal) -> &'static [u8] {
     name.filter(|name| !name.is_empty()).unwrap_or(b"unknown")
 }
 
-fn what(signal: &Signal, context: &Context) -> &'static str {
+fn what(frame: &Frame) -> &'static str {
     const WRITE: u64 = 2;
     const FETCH: u64 = 16;
+    let signal = &frame.signal;
     match (signal.number, signal.code) {
         (_, ..=0) => "a signal from another process",
         (SIGSEGV, SI_KERNEL) => "privileged instruction or impossible address",
         (SIGSEGV, SEGV_PKUERR) => "protection key violation",
-        (SIGSEGV, _) if overflowed_stack(signal.address, context.registers.rsp) => "stack overflow",
-        (SIGSEGV, _) if context.error & FETCH != 0 => "jump to memory that isn't code",
-        (SIGSEGV, SEGV_MAPERR) if context.error & WRITE != 0 => "write to unmapped memory",
-        (SIGSEGV, _) if context.error & WRITE != 0 => "write to read-only memory",
+        (SIGSEGV, _) if overflowed_stack(signal.address, frame.registers.rsp) => "stack overflow",
+        (SIGSEGV, _) if frame.error & FETCH != 0 => "jump to memory that isn't code",
+        (SIGSEGV, SEGV_MAPERR) if frame.error & WRITE != 0 => "write to unmapped memory",
+        (SIGSEGV, _) if frame.error & WRITE != 0 => "write to read-only memory",
         (SIGSEGV, _) => "read of unmapped memory",
         (SIGBUS, _) => "bus error: a misaligned access, or the image's file was cut short",
         (SIGILL, _) => "illegal instruction",
@@ -88,9 +88,7 @@ fn region(address: u64) -> Option<RegionKind> {
     regions.find(|region| (region.start..region.end).contains(&address)).map(|region| region.kind)
 }
 
-fn owner(state: &State, address: u64) -> &'static str {
-    /// More than the core ever uses of its stack, and than a command line takes.
-    const STACK_SIZE: u64 = 8 << 20;
+fn owner(address: u64) -> &'static str {
     match region(address) {
         Some(RegionKind::Code) => "guest code",
         Some(RegionKind::Constants) => "guest read-only data",
@@ -98,6 +96,7 @@ fn owner(state: &State, address: u64) -> &'static str {
         Some(RegionKind::Heap) => "guest heap",
         Some(RegionKind::Stack) => "guest stack",
         Some(RegionKind::HeapAndStack) => "guest heap and stack",
+        Some(RegionKind::Arena) => "Linux program's memory",
         Some(RegionKind::Boot) => "guest boot information",
         Some(RegionKind::SignalStack) => "guest signal stack",
         Some(RegionKind::ShimCode | RegionKind::ShimData) => "compatibility shim",
@@ -105,8 +104,8 @@ fn owner(state: &State, address: u64) -> &'static str {
         Some(RegionKind::Storage) => "tender's storage rings",
         None if seal::core_code().contains(&address) => "tender code",
         None if seal::core_data().contains(&address) => "tender data",
-        None if (state.stack_end - STACK_SIZE..state.stack_end).contains(&address) => "tender stack",
-        None if address.wrapping_sub(state.vdso) < plan::get().vdso_size => "vDSO",
+        None if seal::core_stack().contains(&address) => "tender stack",
+        None if seal::vdso().contains(&address) => "vDSO",
         None => "nobody's",
     }
 }

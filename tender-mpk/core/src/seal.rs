@@ -2,10 +2,12 @@
 
 use core::arch::asm;
 use core::ops::Range;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use solo5_abi::linux::{TICK_NANOSECONDS, TICK_SIGNAL};
 use tender_plan::{PROLOGUE_LENGTH, Plan, SIGNAL_STACK_SIZE, Step, TENDER_KEY};
 
+use crate::gate::label;
 use crate::text::Text;
 use crate::{gate, host, plan, trap};
 
@@ -23,6 +25,18 @@ pub fn core_code() -> Range<u64> {
 
 pub fn core_data() -> Range<u64> {
     &raw const __data_start as u64..&raw const __data_end as u64
+}
+
+static VDSO: AtomicU64 = AtomicU64::new(0);
+static STACK_END: AtomicU64 = AtomicU64::new(0);
+
+pub fn vdso() -> Range<u64> {
+    VDSO.load(Relaxed)..VDSO.load(Relaxed) + plan::get().vdso_size
+}
+
+/// More than the core ever uses, with the command line.
+pub fn core_stack() -> Range<u64> {
+    STACK_END.load(Relaxed).saturating_sub(8 << 20)..STACK_END.load(Relaxed)
 }
 
 /// What the kernel tells a new program.
@@ -59,6 +73,11 @@ impl Process {
             }
         }
         process
+    }
+
+    pub fn remember(&self) {
+        VDSO.store(self.vdso, Relaxed);
+        STACK_END.store(self.stack_end, Relaxed);
     }
 }
 
@@ -108,19 +127,24 @@ pub fn follow_steps(plan: &Plan) {
 pub fn own_signals(plan: &Plan) {
     const WHY: &str = "can't install the fault handlers";
     const SIG_SETMASK: u64 = 2;
+    const ITIMER_VIRTUAL: u64 = 1;
     // SA_SIGINFO, SA_RESTORER, SA_ONSTACK and SA_NODEFER. Without SA_ONSTACK, a guest that aims its stack pointer at
     // the core has the kernel write a frame there. SA_NODEFER and the empty mask spare us `rt_sigreturn`.
     const FLAGS: u64 = 0x4 | 0x0400_0000 | 0x0800_0000 | 0x4000_0000;
     let stack = [plan.signal_stack, 0, SIGNAL_STACK_SIZE];
-    let action = [gate::signal_handler(plan), FLAGS, &raw const gate::__restore_rt as u64, 0];
-    let none_blocked = 0u64;
-    // SAFETY: the kernel only reads these three.
+    let action = [gate::expect_signals(plan), FLAGS, &raw const gate::__restore_rt as u64, 0];
+    let ticks = plan.linux.enabled != 0;
+    let timer = [0, TICK_NANOSECONDS / 1000, 0, TICK_NANOSECONDS / 1000];
+    // SAFETY: the kernel only reads what these point to.
     unsafe {
         require(131, [stack.as_ptr() as u64, 0, 0, 0], WHY);
-        for signal in trap::SIGNALS {
-            require(13, [signal.into(), action.as_ptr() as u64, 0, 8], WHY);
+        for signal in trap::FAULTS.into_iter().chain(ticks.then_some(TICK_SIGNAL)) {
+            require(13, [signal.unsigned_abs().into(), action.as_ptr() as u64, 0, 8], WHY);
         }
-        require(14, [SIG_SETMASK, &raw const none_blocked as u64, 0, 8], WHY);
+        require(14, [SIG_SETMASK, &raw const plan.linux.blocked_signals as u64, 0, 8], WHY);
+        if ticks {
+            require(38, [ITIMER_VIRTUAL, timer.as_ptr() as u64, 0, 0], "can't start the timer");
+        }
     }
 }
 
@@ -141,22 +165,30 @@ pub fn hide(plan: &Plan, process: &Process) {
 
 /// libseccomp can't test where a call comes from, so these instructions go before its program.
 fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
+    const NUMBER: u64 = 0;
     const ADDRESS: u64 = 8;
+    const RDX: u64 = 16 + 2 * 8;
     const R8: u64 = 16 + 4 * 8;
     let load = |offset: u64| 0x20 | offset << 32;
+    // A jump says how many instructions it skips.
     let compare = |value: u64, if_equal: u64, if_not: u64| 0x15 | if_equal << 16 | if_not << 24 | value << 32;
+    let skip = |count: u64| 0x05 | count << 32;
     let answer = |action: u64| 0x06 | action << 32;
-    let (ours, fatal) = (&raw const gate::after_host_call as u64, &raw const gate::__restore_rt as u64);
+    let (ours, fatal) = (label!(after_host_call), &raw const gate::__restore_rt as u64);
     [
         load(ADDRESS + 4),
-        compare(ours >> 32, 0, 7),
+        compare(ours >> 32, 0, 11),
         load(ADDRESS),
-        compare(fatal, 6, 0),
-        compare(ours, 0, 4),
-        load(R8),
-        compare(secret, 0, 2),
+        compare(fatal, 10, 0),
+        compare(ours, 0, 8),
         load(R8 + 4),
-        compare(secret >> 32, 2, 0),
+        compare(secret >> 32, 0, 6),
+        load(NUMBER),
+        compare(host::MMAP, 0, 2),
+        load(RDX + 4),
+        skip(1),
+        load(R8),
+        compare(secret, 2, 0),
         answer(0x0003_0000), // SECCOMP_RET_TRAP
         answer(0x8000_0000), // SECCOMP_RET_KILL_PROCESS
     ]
@@ -164,7 +196,7 @@ fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
 
 pub fn install_filter(plan: &Plan, secret: u64) {
     const SECCOMP_SET_MODE_FILTER: u64 = 1;
-    gate::SECRET.store(secret, Relaxed);
+    gate::keep_secret(secret);
     let instructions = plan::locate(plan.filter);
     let program = [plan.filter.count.into(), instructions as u64];
     // SAFETY: the loader left room for the prologue, and the kernel only reads the program.

@@ -1,27 +1,48 @@
-//! Decides what a signal means. Its frame lies in memory that the guest can write, so nothing in it is trusted.
+//! Decides what a signal means. Unless it interrupted the core, the guest may have forged its frame.
 
 use core::mem::offset_of;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use solo5_abi::linux::TICK_SIGNAL;
 use solo5_abi::nabla::Registers;
 
-use crate::gate::{self, CONTEXT_REGISTERS};
+use crate::gate::{self, label};
 use crate::hypercall::{Refusal, read_clock};
-use crate::state::State;
-use crate::{host, memory, plan, report};
+use crate::{host, memory, plan, report, seal};
 
-pub const SIGILL: u32 = 4;
-pub const SIGTRAP: u32 = 5;
-pub const SIGBUS: u32 = 7;
-pub const SIGFPE: u32 = 8;
-pub const SIGSEGV: u32 = 11;
-pub const SIGSYS: u32 = 31;
-pub const SIGNALS: [u32; 6] = [SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS];
+pub const SIGILL: i32 = 4;
+pub const SIGTRAP: i32 = 5;
+pub const SIGBUS: i32 = 7;
+pub const SIGFPE: i32 = 8;
+pub const SIGSEGV: i32 = 11;
+pub const SIGSYS: i32 = 31;
+pub const FAULTS: [i32; 6] = [SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS];
+
+/// The guest's trap handler, or 0. It only ever runs with the guest's rights, so any address will do.
+pub static HANDLER: AtomicU64 = AtomicU64::new(0);
+
+/// Linux's `struct rt_sigframe`, as far as we read it.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Frame {
+    return_address: u64,
+    /// The start of the `ucontext`.
+    context: [u64; 5],
+    pub registers: Registers,
+    selectors: u64,
+    /// The processor's error code for a page fault.
+    pub error: u64,
+    rest: [u64; 13],
+    pub signal: Signal,
+}
+
+const _: () = assert!(offset_of!(Frame, registers) == 48 && offset_of!(Frame, signal) == 312);
 
 /// The start of Linux's `siginfo_t`.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Signal {
-    pub number: u32,
+    pub number: i32,
     errno: u32,
     /// Above 0 if the kernel raised it.
     pub code: i32,
@@ -38,62 +59,69 @@ impl Signal {
     }
 }
 
-/// The start of Linux's `struct sigcontext`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Context {
-    pub registers: Registers,
-    selectors: u64,
-    /// The processor's error code for a page fault.
-    pub error: u64,
+/// Returns the guest's handler, or 0 to resume. If the handler has `declined`, or there is none, it reports and dies.
+///
+/// # Safety
+/// `place` lies in the signal stack, above this function's own stack.
+pub unsafe extern "C" fn on_signal(place: *mut Frame, declined: u32) -> u64 {
+    // SAFETY: the caller's promise. A frame is all integers.
+    let mut frame = unsafe { place.read_unaligned() };
+    let outcome = if declined == 0 { decide(&mut frame, place as u64) } else { None };
+    let Some(handler) = outcome else {
+        report::print(&frame);
+        die(&frame)
+    };
+    // SAFETY: as above.
+    unsafe { (&raw mut (*place).registers).write_unaligned(frame.registers) };
+    handler
 }
 
-/// Returns the guest's handler, or 0 to resume the guest. If the handler has `declined`, or there is none, it reports.
-pub fn serve(state: &State, signal: u64, frame: u64, declined: bool) -> u64 {
-    let saved = frame.wrapping_add(CONTEXT_REGISTERS);
-    // SAFETY: both are all integers.
-    let (signal, mut context): (Signal, Context) =
-        unsafe { (memory::load(signal).unwrap_or_default(), memory::load(saved).unwrap_or_default()) };
-
-    if gate::interrupted_core() {
-        // It may hold the secret.
-        context.registers.r8 = 0;
-    } else if signal.code > 0 && !declined {
-        // A handler can't resume the guest in 32-bit mode, nor know what a 32-bit call means.
-        let foreign_call = signal.number == SIGSYS && !signal.is_64_bit_call();
-        if finish_vdso_call(state, &signal, &context.registers, saved).is_ok() {
-            return 0;
-        } else if state.trap_handler != 0 && !foreign_call {
-            return state.trap_handler;
-        }
+fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64> {
+    let handler = HANDLER.load(Relaxed);
+    let is_tick = signal.number == TICK_SIGNAL;
+    if is_tick || gate::interrupted_core() {
+        gate::make_resumable(registers);
     }
-    report::print(state, &signal, &context);
-    die(&signal, context)
+    if is_tick {
+        Some(if gate::interrupted_core() { 0 } else { handler })
+    } else if signal.code <= 0 {
+        None
+    } else if gate::interrupted_core() {
+        (registers.rip == label!(peek_read)).then(|| registers.rip = label!(peek_done)).map(|()| 0)
+    } else if finish_vdso_call(signal, registers, place).is_ok() {
+        Some(0)
+    } else {
+        // A handler can't know what a 32-bit call means.
+        Some(handler).filter(|handler| *handler != 0 && (signal.number != SIGSYS || signal.is_64_bit_call()))
+    }
 }
 
 /// The vDSO falls back on a system call where the host's clock can't be read from user space.
-fn finish_vdso_call(state: &State, signal: &Signal, registers: &Registers, saved: u64) -> Result<(), Refusal> {
+fn finish_vdso_call(signal: &Signal, registers: &mut Registers, frame: u64) -> Result<(), Refusal> {
     const CLOCK_GETTIME: u32 = 228;
-    let in_vdso = registers.rip.wrapping_sub(state.vdso) < plan::get().vdso_size;
-    if !(in_vdso && signal.is_64_bit_call() && signal.call == CLOCK_GETTIME) {
+    let is_ours = seal::vdso().contains(&registers.rip) && signal.is_64_bit_call() && signal.call == CLOCK_GETTIME;
+    let aims_at_our_stack = (plan::get().signal_stack - 16..frame).contains(&registers.rsi);
+    if !is_ours || aims_at_our_stack {
         return Err(Refusal::Invalid);
     }
     memory::store(registers.rsi, read_clock(registers.rdi)?)?;
-    memory::store(saved.wrapping_add(offset_of!(Registers, rax) as u64), 0u64)
+    registers.rax = 0;
+    Ok(())
 }
 
 /// Dies by the signal, leaving a frame from which a debugger finds the guest's registers in the core dump.
-fn die(signal: &Signal, context: Context) -> ! {
+fn die(frame: &Frame) -> ! {
     let plan = plan::get();
     if plan.fault_status != 0 {
         host::exit(plan.fault_status);
     }
-    // Above the red zone, and too low for a signal frame.
-    let frame = plan.signal_stack + 512;
-    _ = memory::store(frame + CONTEXT_REGISTERS, context);
-    _ = memory::store(plan.signal_stack, gate::__restore_rt);
+    // Above the red zone, and too low for another frame.
+    let (base, copy) = (plan.signal_stack, plan.signal_stack + 512);
+    _ = memory::store(copy, *frame);
+    _ = memory::store(base, gate::__restore_rt);
+    let context = copy + offset_of!(Frame, context) as u64;
     // SAFETY: neither returns.
     unsafe {
-        if signal.number == SIGSYS { gate::die_by_sigsys(frame) } else { gate::die_by_segv(frame, plan.signal_stack) }
+        if frame.signal.number == SIGSYS { gate::die_by_sigsys(context) } else { gate::die_by_segv(context, base) }
     }
 }

@@ -3,8 +3,8 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use memchr::memmem;
 use solo5_image::PAGE;
+use tender_plan::key_instruction;
 
 use crate::Error;
 use crate::image::Program;
@@ -42,14 +42,6 @@ pub fn visit(program: &Program, mut visitor: impl FnMut(&Chunk) -> Result<(), Er
     Ok(())
 }
 
-/// The first `wrpkru` or `xrstor` at any offset: a jump can land inside an instruction.
-pub fn find_key_instruction(bytes: &[u8]) -> Option<(usize, &'static str)> {
-    let wrpkru = memmem::find(bytes, b"\x0f\x01\xef").map(|at| (at, "wrpkru"));
-    let is_xrstor = |at: &usize| bytes.get(at + 2).is_some_and(|modrm| modrm >> 3 & 7 == 5 && modrm >> 6 != 3);
-    let xrstor = memmem::find_iter(bytes, b"\x0f\xae").find(is_xrstor).map(|at| (at, "xrstor"));
-    wrpkru.into_iter().chain(xrstor).min()
-}
-
 /// Looks through chunks in order, and across the edge between two that touch.
 #[derive(Default)]
 pub struct Scanner {
@@ -65,11 +57,11 @@ impl Scanner {
         if let Some(([a, b], end, end_offset)) =
             self.previous.replace((tail, chunk.address + length, chunk.offset + length))
             && end == chunk.address
-            && let Some((at @ ..2, name)) = find_key_instruction(&[a, b, c, d])
+            && let Some((at @ ..2, name)) = key_instruction::find(&[a, b, c, d])
         {
             return Some((end_offset - 2 + at as u64, name));
         }
-        find_key_instruction(chunk.bytes).map(|(at, name)| (chunk.offset + at as u64, name))
+        key_instruction::find(chunk.bytes).map(|(at, name)| (chunk.offset + at as u64, name))
     }
 }
 
@@ -93,9 +85,11 @@ mod tests {
 
         #[test]
         fn finds_what_a_slow_search_finds_wherever_the_chunks_are_cut(
-            bytes in prop::collection::vec(prop_oneof![3 => prop::sample::select(vec![0x0f, 0x01, 0xef, 0xae]), 1 => any::<u8>()], 24),
-            size in prop::sample::select(vec![2usize, 3, 4, 6, 24]),
+            instruction in prop::collection::vec(prop_oneof![9 => prop::sample::select(vec![0x0f, 0x01, 0xef, 0xae]), 1 => any::<u8>()], 12),
+            before in 0..=228usize,
+            size in prop::sample::select(vec![2usize, 3, 5, 80, 120, 240]),
         ) {
+            let bytes = [vec![0x90; before], instruction, vec![0x90; 228 - before]].concat();
             let mut scanner = Scanner::default();
             let found = bytes.chunks(size).enumerate().find_map(|(number, bytes)| {
                 let at = (number * size) as u64;

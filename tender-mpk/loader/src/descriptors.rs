@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 
-pub const FIRST_DEVICE: u32 = 3;
+pub const FIRST: u32 = 3;
 
 fn lift<T: AsFd + From<OwnedFd>>(descriptor: &mut T, floor: RawFd) -> io::Result<()> {
     if descriptor.as_fd().as_raw_fd() < floor {
@@ -24,7 +24,7 @@ pub fn renumber<'a>(
     mapped: impl Iterator<Item = &'a mut File>,
     core: &mut File,
 ) -> io::Result<RawFd> {
-    let first = FIRST_DEVICE.cast_signed();
+    let first = FIRST.cast_signed();
     let floor = first + RawFd::try_from(kept.len()).map_err(io::Error::other)?;
     lift(core, floor)?;
     for file in mapped {

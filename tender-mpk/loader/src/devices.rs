@@ -1,26 +1,30 @@
 //! Matches the command line's devices to the manifest's, and attaches them.
 
+use std::collections::VecDeque;
 use std::fs::{File, Metadata};
 use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use blk_ring::RING_SIZE;
 use seccomp_policies::Subject;
+use solo5_abi::linux::{KIND_INPUT, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Properties};
 use solo5_image::DeviceKind as Declared;
 use tender_plan::compat::TOKEN_BASE;
 use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind};
 
 use crate::block::{self, Block};
-use crate::descriptors::{self, FIRST_DEVICE};
+use crate::descriptors::{self, FIRST};
 use crate::image::Image;
 use crate::net::{self, Net};
 use crate::plan::{PlanWriter, READ_WRITE};
-use crate::{BlockOptions, Error, Installation, NetOptions, Options};
+use crate::{BlockOptions, Error, Installation, NetOptions, Options, linux};
 
 #[derive(Clone, Copy)]
 enum Want<'a> {
     Reserved(u32),
+    /// By its kind in the manifest.
+    Stream(u32),
     Net(&'a NetOptions),
     Block(&'a BlockOptions),
 }
@@ -29,7 +33,30 @@ enum Want<'a> {
 pub struct Wanted<'a>(Vec<(Want<'a>, u32)>);
 
 impl<'a> Wanted<'a> {
-    pub fn match_manifest(image: &Image, options: &'a Options) -> Result<Self, Error> {
+    pub fn choose(image: &Image, options: &'a Options) -> Result<Self, Error> {
+        let (devices, first) = match options.linux {
+            None => (Self::match_manifest(image, options)?, FIRST),
+            Some(_) => (Self::take_all(options)?, FIRST + linux::DESCRIPTORS),
+        };
+        let number = |next: &mut u32, want: Want<'a>| {
+            let count = match want {
+                Want::Reserved(_) => 0,
+                Want::Stream(_) | Want::Net(_) => 1,
+                Want::Block(block) => block.descriptor_count(),
+            };
+            *next += count;
+            Some((want, *next - count))
+        };
+        Ok(Self([Want::Reserved(manifest::KIND_RESERVED)].into_iter().chain(devices).scan(first, number).collect()))
+    }
+
+    fn take_all(options: &'a Options) -> Result<Vec<Want<'a>>, Error> {
+        let given = options.nets.iter().map(Want::Net).chain(options.blocks.iter().map(Want::Block));
+        let all: Vec<_> = given.chain([KIND_INPUT, KIND_SIGNALS].map(Want::Stream)).collect();
+        if all.len() < manifest::MAX_ENTRIES { Ok(all) } else { Err(Error::TooManyDevices(all.len() - 2)) }
+    }
+
+    fn match_manifest(image: &Image, options: &'a Options) -> Result<Vec<Want<'a>>, Error> {
         let (declared, path) = (&image.notes.devices, || options.image.clone());
         let nets = options.nets.iter().map(|net| (Declared::Net, "network", &net.name));
         let blocks = options.blocks.iter().map(|block| (Declared::Block, "block", &block.device.name));
@@ -45,25 +72,18 @@ impl<'a> Wanted<'a> {
             }
         }
 
-        let mut wanted = vec![(Want::Reserved(manifest::KIND_RESERVED), FIRST_DEVICE)];
-        let mut next = FIRST_DEVICE;
-        for solo5_image::Device { name, kind } in declared {
-            let (want, descriptors) = match *kind {
-                Declared::Reserved(kind) => (Want::Reserved(kind), 0),
-                Declared::Net => {
-                    let net = options.nets.iter().find(|net| net.name == *name);
-                    (Want::Net(net.ok_or_else(|| Error::MissingNet { path: path(), name: name.clone() })?), 1)
-                }
-                Declared::Block => {
-                    let block = options.blocks.iter().find(|block| block.device.name == *name);
-                    let block = block.ok_or_else(|| Error::MissingBlock { path: path(), name: name.clone() })?;
-                    (Want::Block(block), block.descriptor_count())
-                }
-            };
-            wanted.push((want, next));
-            next += descriptors;
-        }
-        Ok(Self(wanted))
+        let want = |solo5_image::Device { name, kind }: &solo5_image::Device| match *kind {
+            Declared::Reserved(kind) => Ok(Want::Reserved(kind)),
+            Declared::Net => {
+                let net = options.nets.iter().find(|net| net.name == *name);
+                net.map(Want::Net).ok_or_else(|| Error::MissingNet { path: path(), name: name.clone() })
+            }
+            Declared::Block => {
+                let block = options.blocks.iter().find(|block| block.device.name == *name);
+                block.map(Want::Block).ok_or_else(|| Error::MissingBlock { path: path(), name: name.clone() })
+            }
+        };
+        declared.iter().map(want).collect()
     }
 
     /// What [`Devices::subjects`] will give.
@@ -72,6 +92,7 @@ impl<'a> Wanted<'a> {
         for (want, first) in &self.0 {
             match want {
                 Want::Reserved(_) => {}
+                Want::Stream(kind) => subjects.push(stream_subject(*kind, *first)),
                 Want::Net(options) => subjects.push(net::subject(&options.name, *first)),
                 Want::Block(options) => subjects.extend(options.subjects(*first, options.measure()?)),
             }
@@ -80,8 +101,13 @@ impl<'a> Wanted<'a> {
     }
 }
 
+fn stream_subject(kind: u32, descriptor: u32) -> Subject {
+    Subject::new("stream", linux::stream_name(kind), [("fd", descriptor.into())])
+}
+
 enum Attached<'a> {
     Reserved(u32),
+    Stream(u32, OwnedFd),
     Net(&'a NetOptions, Net),
     Block(&'a BlockOptions, Block),
 }
@@ -96,19 +122,20 @@ impl<'a> Devices<'a> {
         installation: &Installation,
         is_code: impl Fn(&Metadata) -> bool,
     ) -> Result<Self, Error> {
-        let (mut nets, mut disks) = (Vec::new(), Vec::new());
+        let (mut streams, mut nets, mut disks) = (VecDeque::new(), VecDeque::new(), Vec::new());
         for (want, _) in &wanted {
             match want {
                 Want::Reserved(_) => {}
-                Want::Net(net) => nets.push(Net::attach(net)?),
+                Want::Stream(kind) => streams.push_back(linux::open_stream(*kind)?),
+                Want::Net(net) => nets.push_back(Net::attach(net, options.linux.is_some())?),
                 Want::Block(disk) => disks.push(*disk),
             }
         }
-        let (mut nets, mut blocks) =
-            (nets.into_iter(), block::attach(&disks, options, installation, is_code)?.into_iter());
+        let mut blocks = block::attach(&disks, options, installation, is_code)?.into_iter();
         let attached = wanted.into_iter().filter_map(|(want, first)| match want {
             Want::Reserved(kind) => Some((Attached::Reserved(kind), first)),
-            Want::Net(options) => Some((Attached::Net(options, nets.next()?), first)),
+            Want::Stream(kind) => Some((Attached::Stream(kind, streams.pop_front()?), first)),
+            Want::Net(options) => Some((Attached::Net(options, nets.pop_front()?), first)),
             Want::Block(options) => Some((Attached::Block(options, blocks.next()?), first)),
         });
         Ok(Self(attached.collect()))
@@ -117,23 +144,26 @@ impl<'a> Devices<'a> {
     pub fn subjects(&self) -> Vec<Subject> {
         let subjects = |(device, first): &(Attached, u32)| match device {
             Attached::Reserved(_) => Vec::new(),
+            Attached::Stream(kind, _) => vec![stream_subject(*kind, *first)],
             Attached::Net(options, _) => vec![net::subject(&options.name, *first)],
             Attached::Block(options, block) => options.subjects(*first, Some(block.geometry)),
         };
         self.0.iter().flat_map(subjects).collect()
     }
 
-    /// Gives the devices' descriptors the numbers that the rules name, and returns the first number above them. The
+    /// Gives `before`, then the devices' descriptors, the numbers that the rules name, and returns the first number above them. The
     /// files that the core maps, and the core itself, move out of the way.
     pub fn renumber<'f>(
         &'f mut self,
+        before: &'f mut [OwnedFd],
         mapped: impl Iterator<Item = &'f mut File>,
         core: &mut File,
     ) -> Result<RawFd, Error> {
-        let (mut kept, mut rings): (Vec<&mut OwnedFd>, Vec<&mut OwnedFd>) = (Vec::new(), Vec::new());
+        let (mut kept, mut rings): (Vec<&mut OwnedFd>, Vec<&mut OwnedFd>) = (before.iter_mut().collect(), Vec::new());
         for (device, _) in &mut self.0 {
             match device {
                 Attached::Reserved(_) => {}
+                Attached::Stream(_, descriptor) => kept.push(descriptor),
                 Attached::Net(_, net) => kept.push(&mut net.descriptor),
                 Attached::Block(_, block) => {
                     kept.extend(&mut block.descriptors);
@@ -144,6 +174,14 @@ impl<'a> Devices<'a> {
         Ok(descriptors::renumber(kept, rings, mapped, core)?)
     }
 
+    /// The set of handles whose frames have an offload header.
+    pub fn offloads(&self) -> u64 {
+        let bit = |((device, _), handle): (&(Attached, u32), u32)| {
+            u64::from(matches!(device, Attached::Net(_, net) if net.offloads)) << handle
+        };
+        self.0.iter().zip(0..).map(bit).sum()
+    }
+
     /// The guest's copy of the manifest.
     pub fn manifest(&self) -> Vec<Entry> {
         let entry = |((device, _), token): (&(Attached, u32), i32)| {
@@ -151,6 +189,7 @@ impl<'a> Devices<'a> {
                 |capacity, block_size| Properties { block: manifest::Block { capacity, block_size, padding: [0; 6] } };
             let (text, kind, properties) = match device {
                 Attached::Reserved(kind) => ("", *kind, disk(0, 0)),
+                Attached::Stream(kind, _) => (linux::stream_name(*kind), *kind, disk(0, 0)),
                 Attached::Net(options, Net { mac, mtu, .. }) => {
                     let net = manifest::Net { mac: *mac, mtu: *mtu, padding: [0; 8] };
                     (options.name.as_str(), manifest::KIND_NET, Properties { net })
@@ -176,6 +215,7 @@ impl<'a> Devices<'a> {
         for &(ref device, descriptor) in &self.0 {
             table.push(match device {
                 Attached::Reserved(_) => Device::default(),
+                Attached::Stream(..) => Device { kind: DeviceKind::Stream, descriptor, ..Device::default() },
                 Attached::Net(..) => Device { kind: DeviceKind::Net, descriptor, ..Device::default() },
                 Attached::Block(options, block) => {
                     let (state, ring) = (next_state, end);

@@ -12,6 +12,10 @@ pub enum Error {
     Open { path: PathBuf, cause: io::Error },
     #[error("{} is not a regular file, so it is not a unikernel", Shown(.0))]
     NotAFile(PathBuf),
+    #[error("{} lies on a file system mounted noexec, so its programs can't run; keep images elsewhere", Shown(.0))]
+    NoExec(PathBuf),
+    #[error("a Linux program can have 61 volumes and network devices, and {0} were given")]
+    TooManyDevices(usize),
     #[error("{} {cause}", Shown(path))]
     Image { path: PathBuf, cause: solo5_image::Error },
     #[error(

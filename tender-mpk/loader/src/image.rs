@@ -27,23 +27,28 @@ impl Program {
 
     /// `identify` comes first, since it has the better words for a file that is no unikernel.
     fn read<T>(path: &Path, identify: impl FnOnce(&File) -> Result<T, Error>) -> Result<(Self, T), Error> {
-        let failed = |cause| Error::Open { path: path.into(), cause };
-        // Without O_NONBLOCK, a FIFO would hang us.
-        let file =
-            File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).map_err(failed)?;
-        let metadata = file.metadata().map_err(failed)?;
-        if !metadata.is_file() {
-            return Err(Error::NotAFile(path.into()));
-        }
+        let (file, metadata) = open_regular(path)?;
         let identity = identify(&file)?;
         let layout = Layout::read(&file).map_err(|cause| Error::Image { path: path.into(), cause })?;
-        let mappable = !fstatvfs(&file).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC));
+        let mappable = is_mappable(&file);
         Ok((Self { path: path.into(), file, metadata, layout, mappable }, identity))
     }
 
     pub fn is(&self, other: &Metadata) -> bool {
         same_file(&self.metadata, other)
     }
+}
+
+pub fn open_regular(path: &Path) -> Result<(File, Metadata), Error> {
+    let failed = |cause| Error::Open { path: path.into(), cause };
+    // Without O_NONBLOCK, a FIFO would hang us.
+    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path).map_err(failed)?;
+    let metadata = file.metadata().map_err(failed)?;
+    if metadata.is_file() { Ok((file, metadata)) } else { Err(Error::NotAFile(path.into())) }
+}
+
+pub fn is_mappable(file: &File) -> bool {
+    !fstatvfs(file).is_ok_and(|mount| mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 pub fn same_file(one: &Metadata, other: &Metadata) -> bool {

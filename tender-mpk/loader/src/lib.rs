@@ -11,6 +11,7 @@ mod error;
 mod exec;
 mod host;
 mod image;
+mod linux;
 mod memory;
 mod net;
 mod options;
@@ -24,11 +25,12 @@ use std::ffi::OsString;
 pub use blk_client::Shown;
 pub use error::Error;
 pub use host::{Installation, has_keys, has_tls_instructions};
-pub use options::{BlockOptions, Keys, NetOptions, NetSource, Options};
-use seccomp_policies::{NABLA, Refusal, Rules};
+pub use options::{BlockOptions, Keys, Linux, NetOptions, NetSource, Options};
+use seccomp_policies::{LINUX, NABLA, Refusal, Rules, Subject};
 
 use crate::devices::{Devices, Wanted};
 use crate::image::Image;
+use crate::linux::LinuxFiles;
 use crate::memory::GuestMemory;
 use crate::plan::PlanWriter;
 
@@ -38,23 +40,32 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     let installation = Installation::find()?;
     let keys = host::choose_keys(options.keys)?;
     let image = Image::open(&options.image)?;
-    let wanted = Wanted::match_manifest(&image, options)?;
+    let wanted = Wanted::choose(&image, options)?;
     let mut memory = GuestMemory::lay_out(image, options, &installation, keys)?;
     let command_line = boot::command_line(&options.arguments)?;
+    let mut linux = options.linux.as_ref().map(|linux| LinuxFiles::open(linux, options, keys)).transpose()?;
     let mut core = exec::Core::open(&installation, options)?;
 
     // Only from here on is anything outside this process touched.
-    let mut devices = Devices::attach(wanted, options, &installation, |file| memory.runs(file) || core.is(file))?;
-    let filter = NABLA.rules(&devices.subjects())?.compile(Refusal::Trap)?;
-    let first_unused = devices.renumber(memory.files(), core.file())?;
+    let is_code = |file: &_| memory.runs(file) || core.is(file) || linux.iter().any(|linux| linux.is_root(file));
+    let mut devices = Devices::attach(wanted, options, &installation, is_code)?;
+    let filter = rules_for(options, devices.subjects())?.compile(Refusal::Trap)?;
+    let before = linux.as_mut().map(LinuxFiles::descriptors).unwrap_or_default();
+    let first_unused = devices.renumber(before, memory.files(), core.file())?;
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
-    memory.describe(&mut plan, &command_line, &devices)?;
+    memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
     host::warn_of_weakness(options, keys);
     core.exec(plan.finish(&filter, first_unused)?, title)
 }
 
 /// The rules that [`run`] would install. It attaches nothing.
 pub fn rules(options: &Options) -> Result<Rules, Error> {
-    let image = Image::open(&options.image)?;
-    Ok(NABLA.rules(&Wanted::match_manifest(&image, options)?.subjects()?)?)
+    rules_for(options, Wanted::choose(&Image::open(&options.image)?, options)?.subjects()?)
+}
+
+fn rules_for(options: &Options, devices: Vec<Subject>) -> Result<Rules, Error> {
+    Ok(match options.linux {
+        None => NABLA.rules(&devices)?,
+        Some(_) => LINUX.rules(&[devices, linux::subjects(options)].concat())?,
+    })
 }

@@ -7,16 +7,18 @@
 use std::ops::Range;
 
 use libc::{PROT_EXEC, c_int};
+use solo5_abi::linux::ARENA;
 use solo5_abi::nabla::BootInfo;
 use solo5_abi::note::Target;
 use solo5_image::{PAGE, Segment};
 use tender_plan::compat::ShimInfo;
-use tender_plan::{Region, RegionKind, SIGNAL_STACK_SIZE};
+use tender_plan::{Region, RegionKind, SIGNAL_STACK_SIZE, key_instruction};
 
 use crate::code::{self, Scanner};
 use crate::devices::Devices;
 use crate::host::{self, Vdso};
 use crate::image::{Image, Program};
+use crate::linux::LinuxFiles;
 use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
 use crate::redirect::Sites;
@@ -26,8 +28,8 @@ const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.
 const LEAST_HEAP: u64 = 512 << 10;
 const STACK_GUARD: u64 = 64 * MIB;
-/// Above any image with a fixed address, and below where Linux puts programs, their stacks and their mappings.
-const RANDOM_BASES: Range<u64> = 1 << 44..1 << 45;
+/// Above any image with a fixed address and all that the `linux` policy lets a guest map, and below where Linux puts programs, their stacks and their mappings.
+const RANDOM_BASES: Range<u64> = 2 * ARENA.end..4 * ARENA.end;
 const RANDOM_GAPS: Range<u64> = PAGE..1 << 30;
 const STORAGE_BASES: Range<u64> = 0x4000_0000_0000..0x5000_0000_0000;
 const SHIM_BASE: u64 = 0x2_0000;
@@ -120,7 +122,7 @@ impl GuestMemory {
                 Err(Error::KeyInstruction { path: placed.program.path.clone(), instruction, offset })
             })?;
         }
-        if scan && let Some((at, instruction)) = code::find_key_instruction(self.vdso.bytes) {
+        if scan && let Some((at, instruction)) = key_instruction::find(self.vdso.bytes) {
             return Err(Error::KeyInstruction { path: "the host's vDSO".into(), instruction, offset: at as u64 });
         }
         self.image.patches = sites.patches(self.entry());
@@ -144,7 +146,13 @@ impl GuestMemory {
         [&mut self.image].into_iter().chain(&mut self.shim).map(|placed| &mut placed.program.file)
     }
 
-    pub fn describe(&self, writer: &mut PlanWriter, command_line: &[u8], devices: &Devices) -> Result<(), Error> {
+    pub fn describe(
+        &self,
+        writer: &mut PlanWriter,
+        command_line: &[u8],
+        devices: &Devices,
+        linux: Option<&LinuxFiles>,
+    ) -> Result<(), Error> {
         let mut regions = Vec::new();
         let mut region = |range: Range<u64>, kind| regions.push(Region { start: range.start, end: range.end, kind });
         let mut modules = Vec::new();
@@ -167,10 +175,14 @@ impl GuestMemory {
 
         let signal_stack = self.boot_area + BOOT_INFO_SIZE;
         writer.map_zeroes(self.boot_area, BOOT_INFO_SIZE + SIGNAL_STACK_SIZE, READ_WRITE);
-        writer.write(self.boot_area, &boot::area(self.boot_area, self.info(), &devices.manifest(), command_line));
+        writer.write(self.boot_area, &self.boot_bytes(command_line, devices, linux));
         region(self.boot_area..signal_stack, RegionKind::Boot);
         region(signal_stack..signal_stack + SIGNAL_STACK_SIZE, RegionKind::SignalStack);
         region(devices.describe(writer, self.storage), RegionKind::Storage);
+        if let Some(linux) = linux {
+            region(ARENA, RegionKind::Arena);
+            writer.plan.linux = linux.plan();
+        }
 
         regions.sort_by_key(|region| region.start);
         let name = Shown(&std::path::absolute(&self.image.program.path)?).to_string();
@@ -189,7 +201,7 @@ impl GuestMemory {
         Ok(())
     }
 
-    fn info(&self) -> ShimInfo {
+    fn boot_bytes(&self, command_line: &[u8], devices: &Devices, linux: Option<&LinuxFiles>) -> Vec<u8> {
         let boot = BootInfo {
             heap_start: self.heap.start,
             heap_size: self.heap.end - self.heap.start,
@@ -197,11 +209,16 @@ impl GuestMemory {
             stack_size: self.stack.end - self.stack.start,
             ..BootInfo::default()
         };
-        if self.shim.is_none() {
-            return ShimInfo { boot, ..ShimInfo::default() };
+        let (address, manifest) = (self.boot_area, &devices.manifest());
+        if let Some(linux) = linux {
+            boot::area(address, boot, |boot| linux.info(boot, devices.offloads()), manifest, command_line)
+        } else if self.shim.is_some() {
+            let tsc_frequency = if self.target == Target::Hvt { host::tsc_frequency() } else { 0 };
+            let (target, entry) = (self.target as u64, self.image.entry());
+            boot::area(address, boot, |boot| ShimInfo { boot, target, entry, tsc_frequency }, manifest, command_line)
+        } else {
+            boot::area(address, boot, |boot| boot, manifest, command_line)
         }
-        let tsc_frequency = if self.target == Target::Hvt { host::tsc_frequency() } else { 0 };
-        ShimInfo { boot, target: self.target as u64, entry: self.image.entry(), tsc_frequency }
     }
 }
 

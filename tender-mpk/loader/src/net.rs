@@ -9,6 +9,7 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use seccomp_policies::Subject;
+use solo5_abi::linux::OFFLOAD_HEADER;
 
 use crate::plan::random;
 use crate::{Error, NetOptions, NetSource, Options};
@@ -19,6 +20,7 @@ pub struct Net {
     pub descriptor: OwnedFd,
     pub mac: [u8; 6],
     pub mtu: u16,
+    pub offloads: bool,
 }
 
 pub fn subject(name: &str, descriptor: u32) -> Subject {
@@ -46,9 +48,11 @@ pub fn claim_inherited(options: &Options) -> Result<(), Error> {
 }
 
 impl Net {
-    pub fn attach(options: &NetOptions) -> Result<Self, Error> {
+    /// Only a tap can have `offloads`.
+    pub fn attach(options: &NetOptions, offloads: bool) -> Result<Self, Error> {
+        let offloads = offloads && matches!(options.source, NetSource::Tap(_));
         let (descriptor, mtu) = match &options.source {
-            NetSource::Tap(name) => open_tap(name)?,
+            NetSource::Tap(name) => open_tap(name, offloads)?,
             NetSource::Inherited(number) => {
                 let descriptor = borrow(*number).try_clone_to_owned()?;
                 fcntl_setfl(&descriptor, fcntl_getfl(&descriptor)? | OFlags::NONBLOCK)?;
@@ -64,11 +68,11 @@ impl Net {
                 mac
             }
         };
-        Ok(Self { descriptor, mac, mtu })
+        Ok(Self { descriptor, mac, mtu, offloads })
     }
 }
 
-fn open_tap(name: &str) -> Result<(OwnedFd, u16), Error> {
+fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
     let failed = |cause: io::Error| match cause.raw_os_error() {
         Some(libc::ENODEV) => Error::NoTap(name.into()),
         Some(libc::EBUSY) => Error::TapBusy(name.into()),
@@ -85,10 +89,16 @@ fn open_tap(name: &str) -> Result<(OwnedFd, u16), Error> {
 
     let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
     let tap = OwnedFd::from(tap.map_err(|cause| Error::Tap { name: name.into(), cause })?);
-    interface_request(&tap, libc::TUNSETIFF, name, libc::IFF_TAP | libc::IFF_NO_PI).map_err(failed)?;
-    // An earlier user may have left offloads on, and the guest would get frames without checksums.
-    // SAFETY: the argument is a number.
-    if unsafe { libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, 0usize) } != 0 {
+    let flags = libc::IFF_TAP | libc::IFF_NO_PI | if offloads { libc::IFF_VNET_HDR } else { 0 };
+    interface_request(&tap, libc::TUNSETIFF, name, flags).map_err(failed)?;
+    // Both settings outlive whoever had the tap before.
+    let features = if offloads { libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 } else { 0 };
+    let header = OFFLOAD_HEADER;
+    // SAFETY: the first takes a number, and the second reads an int.
+    if unsafe {
+        libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(features)) != 0
+            || offloads && libc::ioctl(tap.as_raw_fd(), libc::TUNSETVNETHDRSZ, &raw const header) != 0
+    } {
         return Err(failed(io::Error::last_os_error()));
     }
     Ok((tap, u16::try_from(mtu).unwrap_or(u16::MAX)))

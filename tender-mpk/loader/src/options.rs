@@ -32,9 +32,19 @@ pub struct BlockOptions {
     pub direct: bool,
 }
 
+/// Makes the guest the library OS, which takes whatever devices it is given.
+#[derive(Clone, Debug)]
+pub struct Linux {
+    /// The root image's file.
+    pub root: PathBuf,
+    /// The message to the library OS, which the tender doesn't read.
+    pub launch: Vec<u8>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub image: PathBuf,
+    pub linux: Option<Linux>,
     pub arguments: Vec<OsString>,
     /// In bytes, as is `stack`.
     pub memory: u64,

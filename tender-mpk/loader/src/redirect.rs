@@ -3,8 +3,9 @@
 //! This is for speed alone: a call that isn't recognised here traps, and reaches the same code.
 
 use tender_plan::compat::{SPT_STUBS, STUB_SIZE};
+use tender_plan::key_instruction;
 
-use crate::code::{Chunk, find_key_instruction};
+use crate::code::Chunk;
 
 /// Solo5 has one small function for each call, and compilers align functions so.
 const ALIGNMENT: usize = 16;
@@ -42,7 +43,7 @@ impl Sites {
             let [a, b, c, d] = distance.to_le_bytes();
             let bytes = [0xe9, a, b, c, d];
             // With the top byte 0xf0 or more, no instruction that changes the keys can run from the jump into what follows it.
-            (d >= 0xf0 && find_key_instruction(&bytes).is_none()).then_some(Patch { address, bytes })
+            (d >= 0xf0 && key_instruction::find(&bytes).is_none()).then_some(Patch { address, bytes })
         };
         (1..).zip(&self.0).filter_map(patch).collect()
     }

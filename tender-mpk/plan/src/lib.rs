@@ -6,6 +6,7 @@
 #![no_std]
 
 pub mod compat;
+pub mod key_instruction;
 
 use core::marker::PhantomData;
 
@@ -18,7 +19,7 @@ pub const MAX_SIZE: usize = 128 << 10;
 /// The first key that Linux gives a process. The guest has key 0.
 pub const TENDER_KEY: u64 = 1;
 /// [`Plan::filter`] starts with room for this many instructions, which the core writes.
-pub const PROLOGUE_LENGTH: usize = 11;
+pub const PROLOGUE_LENGTH: usize = 15;
 /// Above the largest signal frame, with room for a trap handler.
 pub const SIGNAL_STACK_SIZE: u64 = 64 << 10;
 /// Direct mode transfers at most this much at once; nearer than this to the end of the disk, one sector.
@@ -41,6 +42,7 @@ pub struct Plan {
     pub vdso_clock: u64,
     pub vdso_size: u64,
     pub seed: [u32; 8],
+    pub linux: Linux,
     pub steps: Span<Step>,
     /// Each a `struct sock_filter`.
     pub filter: Span<u64>,
@@ -52,6 +54,19 @@ pub struct Plan {
     pub modules: Span<Module>,
     /// The image's path, fit for a terminal.
     pub image_name: Span<u8>,
+}
+
+/// All zeroes, unless the guest is the library OS.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Linux {
+    pub enabled: u32,
+    pub writable_code: u32,
+    /// This and the next are descriptors.
+    pub root: u32,
+    pub shared: u32,
+    /// The signals that stay blocked, for the guest to read.
+    pub blocked_signals: u64,
 }
 
 /// An array in the plan.
@@ -110,6 +125,8 @@ pub enum RegionKind {
     Stack,
     /// A Solo5 image's stack grows down into its heap.
     HeapAndStack,
+    /// What a Linux program's memory is mapped in. The core doesn't know which parts are.
+    Arena,
     Boot,
     SignalStack,
     ShimCode,
@@ -134,7 +151,7 @@ impl RegionKind {
 #[repr(C)]
 pub struct Device {
     pub kind: DeviceKind,
-    /// The tap, a direct disk, or what wakes a ring's server.
+    /// The tap, the stream, a direct disk, or what wakes a ring's server.
     pub descriptor: u32,
     /// What a ring's server wakes us with.
     pub wake: u32,
@@ -156,6 +173,8 @@ pub enum DeviceKind {
     #[default]
     None,
     Net,
+    /// The library OS's input or signals.
+    Stream,
     Ring,
     Direct,
 }

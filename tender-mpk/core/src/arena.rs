@@ -1,0 +1,85 @@
+//! Maps and protects a Linux program's memory. No page becomes executable without a scan.
+
+use core::ops::Range;
+
+use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
+use solo5_abi::linux::{ARENA, CODE_ARENA, SHARED_ARENA, source};
+use tender_plan::key_instruction;
+
+use crate::hypercall::{Outcome, Refusal};
+use crate::memory::GuestRange;
+use crate::{gate, host, plan};
+
+const PAGE: u64 = 4096;
+const RIGHTS: u64 = READ | WRITE | EXECUTE;
+
+fn check(pages: GuestRange, within: Range<u64>) -> Result<(), Refusal> {
+    let whole_pages = (pages.start | pages.length).is_multiple_of(PAGE) && pages.length != 0;
+    let inside = within.contains(&pages.start) && pages.length <= within.end - pages.start;
+    if whole_pages && inside { Ok(()) } else { Err(Refusal::Invalid) }
+}
+
+/// Returns the rights as the host takes them.
+fn check_rights(pages: GuestRange, rights: u64) -> Outcome {
+    check(pages, if rights & EXECUTE != 0 { CODE_ARENA } else { ARENA })?;
+    match rights {
+        0 => Ok(0),
+        _ if rights > RIGHTS || rights | READ == RIGHTS && plan::get().linux.writable_code == 0 => {
+            Err(Refusal::Invalid)
+        }
+        _ => Ok(rights | READ),
+    }
+}
+
+pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
+    const PRIVATE: u64 = 0x4012;
+    const ANONYMOUS: u64 = 0x20;
+    const SHARED: u64 = 0x11;
+    let (linux, rights) = (&plan::get().linux, check_rights(pages, how & RIGHTS)?);
+    let (flags, descriptor, offset) = match how & !RIGHTS {
+        source::ZEROES => (PRIVATE | ANONYMOUS, u32::MAX, 0),
+        source::ROOT => (PRIVATE, linux.root, offset),
+        source::SHARED => check(pages, SHARED_ARENA).map(|()| (SHARED, linux.shared, offset))?,
+        _ => return Err(Refusal::Invalid),
+    };
+    let call = [host::MMAP, pages.start, pages.length, rights & !EXECUTE, flags, descriptor.into(), offset];
+    // SAFETY: nothing of the core's lies in the arena.
+    unsafe { host::call_with(&call) }.map_err(Refusal::Host)?;
+    if rights & EXECUTE != 0 { make_executable(pages, rights) } else { Ok(0) }
+}
+
+pub fn protect(pages: GuestRange, rights: u64) -> Outcome {
+    let rights = check_rights(pages, rights)?;
+    if rights & EXECUTE == 0 {
+        return set_rights(pages, rights);
+    } else if scans() {
+        set_rights(pages, READ)?;
+    }
+    make_executable(pages, rights)
+}
+
+fn scans() -> bool {
+    plan::get().keys != 0 && plan::get().linux.writable_code == 0
+}
+
+/// If there is to be a scan, the pages are read-only.
+fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
+    if scans() {
+        let (start, end) = (pages.start, pages.start + pages.length);
+        // The neighbours are code, or may have become so by a check like this one.
+        let across = |edge: u64| {
+            let [[a, b], [c, d]] = [edge - 2, edge].map(|address| gate::peek(address).to_le_bytes());
+            key_instruction::find(&[a, b, c, d]).map(|(at, _)| edge - 2 + at as u64)
+        };
+        let inside = key_instruction::find(pages.readable()?).map(|(at, _)| start + at as u64);
+        if let Some(address) = inside.or_else(|| across(start)).or_else(|| across(end)) {
+            return Err(Refusal::KeyInstruction(address));
+        }
+    }
+    set_rights(pages, rights)
+}
+
+fn set_rights(pages: GuestRange, rights: u64) -> Outcome {
+    // SAFETY: nothing of the core's lies in the arena.
+    unsafe { host::call(host::MPROTECT, pages.start, pages.length, rights, 0) }.map_err(Refusal::Host)
+}

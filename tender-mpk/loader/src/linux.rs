@@ -1,0 +1,127 @@
+//! What the library OS gets beyond a plain guest: a root image, shared memory, its input and its signals.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use seccomp_policies::Subject;
+use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LinuxInfo, SHARED_ARENA, TICK_SIGNAL, feature};
+use solo5_abi::nabla::BootInfo;
+
+use crate::descriptors::FIRST;
+use crate::image::{is_mappable, open_regular, same_file};
+use crate::{Error, Linux, Options};
+
+/// The root image and the shared memory come before the devices.
+pub const DESCRIPTORS: u32 = 2;
+/// Room for the holes between what the library OS allocates. Untouched, it costs nothing.
+const SHARED_PER_BYTE_OF_MEMORY: u64 = 4;
+
+pub struct LinuxFiles {
+    root_file: Metadata,
+    descriptors: [OwnedFd; DESCRIPTORS as usize],
+    info: LinuxInfo,
+    blocked_signals: u64,
+}
+
+pub fn subjects(options: &Options) -> Vec<Subject> {
+    let arena = [
+        ("end", ARENA.end),
+        ("code_end", CODE_ARENA.end),
+        ("shared_start", SHARED_ARENA.start),
+        ("root", FIRST.into()),
+        ("shared", (FIRST + 1).into()),
+    ];
+    let kinds: &[_] = if options.executable_heap { &["arena", "writable-code"] } else { &["arena"] };
+    kinds.iter().map(|kind| Subject::new(kind, "memory", arena)).collect()
+}
+
+impl LinuxFiles {
+    pub fn open(linux: &Linux, options: &Options, keys: bool) -> Result<Self, Error> {
+        let (root, root_file) = open_regular(&linux.root)?;
+        if !is_mappable(&root) {
+            return Err(Error::NoExec(linux.root.clone()));
+        }
+        let launch_size = linux.launch.len() as u64;
+        let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
+        let shared_size = shared_size.min(SHARED_ARENA.end - SHARED_ARENA.start);
+        let shared = File::from(memfd_create("guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        shared.set_len(shared_size)?;
+        shared.write_all_at(&linux.launch, 0)?;
+        fcntl_add_seals(&shared, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+
+        let features = [(options.executable_heap, feature::WRITABLE_CODE), (keys, feature::KEYS)];
+        let features = features.into_iter().filter_map(|(on, bit)| on.then_some(bit)).sum();
+        let info = LinuxInfo { root_size: root_file.len(), shared_size, launch_size, features, ..LinuxInfo::default() };
+        // The library OS raises its own SIGPIPE, when a write fails.
+        let blocked_signals = forwarded_signals() | bit(libc::SIGPIPE);
+        Ok(Self { root_file, descriptors: [root.into(), shared.into()], info, blocked_signals })
+    }
+
+    pub fn is_root(&self, file: &Metadata) -> bool {
+        same_file(&self.root_file, file)
+    }
+
+    pub fn descriptors(&mut self) -> &mut [OwnedFd] {
+        &mut self.descriptors
+    }
+
+    pub fn info(&self, boot: BootInfo, offloads: u64) -> LinuxInfo {
+        LinuxInfo { boot, offloads, ..self.info }
+    }
+
+    pub fn plan(&self) -> tender_plan::Linux {
+        tender_plan::Linux {
+            enabled: 1,
+            writable_code: (self.info.features & feature::WRITABLE_CODE != 0).into(),
+            root: FIRST,
+            shared: FIRST + 1,
+            blocked_signals: self.blocked_signals,
+        }
+    }
+}
+
+pub fn stream_name(kind: u32) -> &'static str {
+    if kind == KIND_INPUT { "input" } else { "signals" }
+}
+
+pub fn open_stream(kind: u32) -> io::Result<OwnedFd> {
+    if kind == KIND_INPUT {
+        return io::stdin().as_fd().try_clone_to_owned();
+    }
+    let (signals, flags) = (forwarded_signals(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
+    // SAFETY: the kernel reads 8 bytes, and returns a new descriptor or -1.
+    unsafe {
+        match i32::try_from(libc::syscall(libc::SYS_signalfd4, -1, &raw const signals, 8, flags)) {
+            Ok(descriptor @ 0..) => Ok(OwnedFd::from_raw_fd(descriptor)),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+fn bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
+fn forwarded_signals() -> u64 {
+    use libc::{
+        SIGBUS, SIGCHLD, SIGCONT, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGTSTP, SIGTTIN, SIGTTOU,
+    };
+    let ours = [SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS, TICK_SIGNAL, SIGPIPE, SIGCHLD];
+    let job_control = [SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT];
+    // `nohup` and a shell's `&` ignore these, and a signal that is blocked arrives even so.
+    let ignored = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT].into_iter().filter(|signal| is_ignored(*signal));
+    !ours.into_iter().chain(job_control).chain(ignored).map(bit).sum::<u64>()
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let mut action = MaybeUninit::<libc::sigaction>::zeroed();
+    // SAFETY: it only writes `action`, for which zeroes are valid.
+    unsafe {
+        libc::sigaction(signal, std::ptr::null(), action.as_mut_ptr());
+        action.assume_init().sa_sigaction == libc::SIG_IGN
+    }
+}
