@@ -25,6 +25,12 @@ struct Bell {
     wake: OwnedFd,
 }
 
+impl Bell {
+    fn rings_within(&self, timeout: Option<&Timespec>) -> bool {
+        poll(&mut [PollFd::new(&self.wake, PollFlags::IN)], timeout) == Ok(1)
+    }
+}
+
 impl Doorbell for Bell {
     fn kick(&self) {
         // A counter too full to add to has already woken the server.
@@ -36,7 +42,7 @@ impl Doorbell for Bell {
     }
 
     fn is_ringing(&self) -> bool {
-        poll(&mut [PollFd::new(&self.wake, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        self.rings_within(Some(&Timespec::default()))
     }
 }
 
@@ -79,8 +85,8 @@ impl Session {
     /// Adds what has completed to `completions`. If `wait`, that is at least one, unless nothing is queued.
     pub fn collect(&mut self, completions: &mut Vec<BlockCompletion>, wait: bool) {
         while wait && self.client.is_pending() && !self.client.spin(u64::MAX) {
-            let sleeps = self.client.arm();
-            self.client.disarm(&self.bell, sleeps);
+            let rang = self.client.arm() && self.bell.rings_within(None);
+            self.client.disarm(&self.bell, rang);
         }
         self.client.collect(&self.bell, usize::MAX, |_, completion| completions.push(completion));
     }
