@@ -1,13 +1,21 @@
 //! The commands of `solo5-nabla`.
 
+mod build;
 mod doctor;
 mod explain;
+mod flag;
+mod home;
+mod images;
+mod linux;
 mod policy;
 mod run_options;
+mod tool;
+mod volumes;
 
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use run_options::Request;
 use tender_loader::Shown;
@@ -15,6 +23,8 @@ use tender_loader::Shown;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const USAGE: &str = include_str!("usage.txt");
 const RUN_OPTIONS: &str = include_str!("run_options.txt");
+const IMAGE_OPTIONS: &str = include_str!("linux/options.txt");
+const BUILD_OPTIONS: &str = include_str!("build/options.txt");
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
@@ -24,8 +34,27 @@ enum Error {
     Loader(#[from] tender_loader::Error),
     #[error(transparent)]
     Explain(#[from] explain::Error),
+    #[error(transparent)]
+    Storage(#[from] blk_client::Error),
+    #[error("can't {action} {}: {cause}", Shown(path))]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
     #[error("can't write the output: {0}")]
     Output(#[from] io::Error),
+}
+
+/// For `map_err`: "can't ACTION PATH: cause".
+fn cannot<E: Into<io::Error>>(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
+    move |cause| Error::File { action, path: path.as_ref().into(), cause: cause.into() }
+}
+
+impl From<String> for Error {
+    fn from(message: String) -> Self {
+        Self::Usage(message)
+    }
+}
+
+fn say(message: impl Display) {
+    _ = io::stderr().write_all(format!("solo5-nabla: {message}\n").as_bytes());
 }
 
 /// Returns the exit status, unless this process has become a guest.
@@ -37,7 +66,7 @@ pub fn main(words: &[OsString]) -> u8 {
         _ => command(words),
     };
     result.unwrap_or_else(|error| {
-        _ = io::stderr().write_all(format!("solo5-nabla: {error}\n").as_bytes());
+        say(error);
         1
     })
 }
@@ -48,34 +77,46 @@ fn print(text: &str) -> Result<u8, Error> {
     Ok(stdout.flush().map(|()| 0)?)
 }
 
+fn help() -> Result<u8, Error> {
+    print(&format!("{USAGE}\n{RUN_OPTIONS}\n{IMAGE_OPTIONS}\n{BUILD_OPTIONS}"))
+}
+
+fn version() -> Result<u8, Error> {
+    print(&format!("solo5-nabla {VERSION}\n"))
+}
+
+fn with_guest(words: &[OsString], then: impl FnOnce(&linux::Guest) -> Result<u8, Error>) -> Result<u8, Error> {
+    match run_options::parse(words)? {
+        Request::Guest(options, linux) => then(&linux::Guest::find(*options, *linux)?),
+        Request::Help => help(),
+        Request::Version => version(),
+    }
+}
+
 fn command(words: &[OsString]) -> Result<u8, Error> {
     let Some((name, rest)) = words.get(1..).and_then(<[_]>::split_first) else {
         return Err(Error::Usage("name a command; `solo5-nabla --help` lists them".into()));
     };
-    let help = || print(&format!("{USAGE}\n{RUN_OPTIONS}"));
-    let version = || print(&format!("solo5-nabla {VERSION}\n"));
-    let with_options =
-        |words, then: &dyn Fn(&tender_loader::Options) -> Result<u8, Error>| match run_options::parse(words)
-            .map_err(Error::Usage)?
-        {
-            Request::Guest(options) => then(&options),
-            Request::Help => help(),
-            Request::Version => version(),
-        };
     let (json, after_json) = match rest.split_first() {
         Some((first, others)) if first == "--json" => (true, others),
         _ => (false, rest),
     };
     match name.to_str().unwrap_or_default() {
-        "run" => with_options(rest, &|options| match tender_loader::run(options, words)? {}),
-        "policy" => with_options(after_json, &|options| print(&policy::show(&tender_loader::rules(options)?, json))),
-        "doctor" | "explain" if rest.iter().any(|word| word == "--help" || word == "-h") => help(),
+        "run" => with_guest(rest, |guest| {
+            guest.make_volumes()?;
+            match tender_loader::run(&guest.options, words)? {}
+        }),
+        "policy" => with_guest(after_json, |guest| print(&policy::show(&tender_loader::rules(&guest.options)?, json))),
+        "build" => build::Options::parse(rest)?.map_or_else(help, |options| build::build(&options).map(|()| 0)),
+        "doctor" | "explain" | "images" | "rmi" if rest.iter().any(|word| word == "--help" || word == "-h") => help(),
+        "images" if after_json.is_empty() => print(&images::listing(json)?),
+        "rmi" => images::remove_all(rest),
         "doctor" if after_json.is_empty() => {
             let findings = doctor::examine();
             print(&doctor::show(&findings, json))?;
             Ok(findings.iter().any(doctor::Finding::is_fatal).into())
         }
-        "doctor" => Err(Error::Usage("doctor takes no argument but --json".into())),
+        name @ ("doctor" | "images") => Err(Error::Usage(format!("{name} takes no argument but --json"))),
         "explain" => print(&explain::explain(rest)?),
         "--help" | "-h" | "help" => help(),
         "--version" => version(),
@@ -88,8 +129,9 @@ fn command(words: &[OsString]) -> Result<u8, Error> {
 
 /// `solo5-nabla run`, with the manners of Solo5's tenders.
 fn drop_in(name: &str, words: &[OsString]) -> Result<u8, Error> {
-    match run_options::parse(&words[1..]).map_err(Error::Usage)? {
-        Request::Guest(mut options) => {
+    match run_options::parse(&words[1..])? {
+        Request::Guest(mut options, linux) => {
+            linux.refuse_for_file()?;
             // Under KVM a fault is the guest's to handle, and Solo5's bindings abort.
             options.fault_status = (name == "solo5-hvt" && options.dump_folder.is_none()).then_some(255);
             match tender_loader::run(&options, words)? {}

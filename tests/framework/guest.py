@@ -77,7 +77,10 @@ class Guests:
 
     def start(self, name, *args, options=(), command=(BIN / "solo5-nabla", "run"), **popen):
         """Starts `solo5-nabla run OPTIONS IMAGE ARGS`. It is killed when the test ends."""
-        argv = [str(word) for word in (*command, *options, image(name), *args)]
+        return self.launch((*command, *options, image(name), *args), **popen)
+
+    def launch(self, words, **popen):
+        argv = [word if isinstance(word, bytes) else str(word) for word in words]
         popen = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **popen}
         self.started.append(Running(argv, **popen))
         return self.started[-1]

@@ -8,8 +8,10 @@ pub mod control;
 pub mod daemon;
 mod error;
 pub mod lock;
+pub mod progress;
 pub mod ring;
 mod session;
+pub mod size;
 
 use std::ffi::OsStr;
 use std::os::fd::{AsFd, OwnedFd};

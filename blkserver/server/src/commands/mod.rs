@@ -1,7 +1,5 @@
 //! The command line.
 
-mod progress;
-pub mod size;
 mod status;
 mod transfer;
 mod volume;
@@ -15,6 +13,8 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::{private, say, shared, store, worker};
+use blk_client::progress;
+pub use blk_client::size;
 use size::Size;
 
 /// Serves block devices to unikernels, from volumes on a device, in a file or in memory.

@@ -1,9 +1,11 @@
 //! Shows how far a long step has come: in place on a terminal, else a line now and then.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use super::size::Size;
+use crate::Shown;
+use crate::size::Size;
 
 pub struct Meter {
     verb: &'static str,
@@ -26,7 +28,9 @@ impl Meter {
         if self.on_terminal {
             let _ = write!(io::stderr(), "\r{line}\x1b[K");
         } else {
-            crate::say(line);
+            let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+            let _ = io::stderr()
+                .write_all(format!("{}: {line}\n", Shown(program.file_name().unwrap_or_default())).as_bytes());
         }
         (self.last_shown, self.drawn) = (Instant::now(), self.on_terminal);
     }

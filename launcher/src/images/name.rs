@@ -1,0 +1,88 @@
+//! Images' names, which are Docker's.
+
+use std::ffi::OsStr;
+use std::fmt;
+
+use tender_loader::Shown;
+
+const MAX_LENGTH: usize = 240;
+const SUFFIX: &str = ".image";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Name {
+    pub repository: String,
+    pub tag: String,
+}
+
+impl Name {
+    pub fn parse(word: &OsStr) -> Option<Self> {
+        let text = word.to_str()?;
+        let (repository, tag) = text.rsplit_once(':').filter(|(_, tag)| !tag.contains('/')).unwrap_or((text, "latest"));
+        let is_word = |part: &str| {
+            part.starts_with(|it: char| it.is_ascii_alphanumeric())
+                && part.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
+        };
+        // Only a registry's name, which comes first, has a port.
+        let parts = repository.split('/').enumerate();
+        let valid = parts.clone().all(|(index, part)| match part.split_once(':') {
+            Some((host, port)) => {
+                index == 0
+                    && repository.contains('/')
+                    && is_word(host)
+                    && port.parse::<u16>().is_ok_and(|_| is_word(port))
+            }
+            None => is_word(part),
+        });
+        let valid = valid && is_word(tag) && !repository.contains(|it: char| it.is_ascii_uppercase());
+        (valid && repository.len() + 1 + tag.len() <= MAX_LENGTH)
+            .then(|| Self { repository: repository.into(), tag: tag.into() })
+    }
+
+    pub fn require(word: &OsStr) -> Result<Self, String> {
+        Self::parse(word).ok_or_else(|| {
+            format!(
+                "'{}' is no name for an image; use NAME[:TAG], with up to {MAX_LENGTH} small letters, digits and . _ - /",
+                Shown(word)
+            )
+        })
+    }
+
+    pub fn file_name(&self) -> String {
+        format!("{self}{SUFFIX}").replace('/', "+")
+    }
+
+    pub fn of_file(name: &OsStr) -> Option<Self> {
+        Self::parse(name.to_str()?.strip_suffix(SUFFIX)?.replace('+', "/").as_ref())
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.repository, self.tag)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_are_dockers_and_come_back_from_their_files() {
+        for (text, whole) in
+            [("redis", "redis:latest"), ("a/b.c:V1", "a/b.c:V1"), ("host:5000/a", "host:5000/a:latest")]
+        {
+            let name = Name::parse(text.as_ref()).unwrap();
+            assert_eq!(name.to_string(), whole);
+            assert_eq!(Name::of_file(name.file_name().as_ref()), Some(name));
+        }
+    }
+
+    #[test]
+    fn a_path_is_no_name() {
+        for text in
+            ["", "./a", "/a", "../a", "a/../b", "a//b", "a/", "A", "a:", "a:b:c", "a+b", "-a", "a\n", &"a".repeat(234)]
+        {
+            assert_eq!(Name::parse(text.as_ref()), None, "{text}");
+        }
+    }
+}

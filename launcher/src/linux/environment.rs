@@ -1,0 +1,133 @@
+//! Environment variables, from `-e` and `--env-file`.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use tender_loader::Shown;
+
+const MAX_FILE: u64 = 4 << 20;
+
+/// Each entry is `NAME=VALUE`, or only a name to unset it.
+pub type Changes = Vec<Vec<u8>>;
+
+fn name(entry: &[u8]) -> &[u8] {
+    entry.split(|byte| *byte == b'=').next().unwrap_or_default()
+}
+
+pub fn value<'a>(environment: &'a [Vec<u8>], wanted: &str) -> Option<&'a [u8]> {
+    environment.iter().find_map(|entry| entry.strip_prefix(wanted.as_bytes())?.strip_prefix(b"="))
+}
+
+/// A name alone stands for this process's variable.
+pub fn change(entry: &[u8]) -> Option<Vec<u8>> {
+    match name(entry) {
+        [] => None,
+        name if name.len() < entry.len() => Some(entry.into()),
+        name => Some(match std::env::var_os(OsStr::from_bytes(name)) {
+            Some(value) => [name, b"=", value.as_bytes()].concat(),
+            None => name.into(),
+        }),
+    }
+}
+
+pub fn apply(environment: &mut Vec<Vec<u8>>, changes: impl IntoIterator<Item = Vec<u8>>) {
+    for change in changes {
+        match (environment.iter().position(|entry| name(entry) == name(&change)), change.contains(&b'=')) {
+            (Some(index), true) => environment[index] = change,
+            (Some(index), false) => drop(environment.remove(index)),
+            (None, true) => environment.push(change),
+            (None, false) => {}
+        }
+    }
+}
+
+pub fn read_file(path: &Path) -> Result<Changes, String> {
+    let mut bytes = Vec::new();
+    let read = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut bytes));
+    if read.map_err(|cause| format!("can't read {}: {cause}", Shown(path)))? as u64 > MAX_FILE {
+        return Err(format!("{} is larger than the 4 MiB that an environment file may have", Shown(path)));
+    }
+    parse(&bytes).map_err(|problem| format!("{}: {problem}", Shown(path)))
+}
+
+/// As in Docker, a value is all that follows the first `=`, quotes and spaces included.
+fn parse(bytes: &[u8]) -> Result<Changes, String> {
+    let text = as_utf8(bytes)?;
+    // A carriage return ends a line only in a file that has no line feed.
+    let ending = if text.contains(&b'\n') { b'\n' } else { b'\r' };
+    let mut changes = Changes::new();
+    for (number, mut line) in (1..).zip(text.split(|byte| *byte == ending)) {
+        while let [rest @ .., b'\r'] = line {
+            line = rest;
+        }
+        // Files that were joined have a mark in the middle.
+        let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii_start();
+        if line.is_empty() || line.starts_with(b"#") {
+            continue;
+        }
+        if line.contains(&0) {
+            return Err(format!("line {number} has a NUL byte; save the file as UTF-8"));
+        }
+        let is_plain = |it: char| !it.is_whitespace() && !it.is_control() && !"\"'\u{200b}\u{feff}".contains(it);
+        let change = change(line).filter(|_| String::from_utf8_lossy(name(line)).chars().all(is_plain));
+        let shown = Shown(OsStr::from_bytes(&name(line)[..name(line).len().min(80)]));
+        let change =
+            change.ok_or_else(|| format!("line {number}: '{shown}' is no variable's name; write NAME=VALUE"))?;
+        // In a file, Docker passes over a name that this process lacks.
+        changes.extend(change.contains(&b'=').then_some(change));
+    }
+    Ok(changes)
+}
+
+/// PowerShell and Notepad can save UTF-16.
+fn as_utf8(bytes: &[u8]) -> Result<Vec<u8>, String> {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return Ok(bytes.into()),
+    };
+    let (pairs, odd) = bytes.as_chunks();
+    let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok().filter(|_| odd.is_empty());
+    text.map(String::into_bytes).ok_or_else(|| "it is damaged UTF-16; save it as UTF-8".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_reads_the_same_however_it_was_saved() {
+        let clean = "# note\nA=b c \n\n  Q=\"é\"=#\nEMPTY=\nNOT_SET_ANYWHERE\n";
+        let wanted = Ok(["A=b c ", "Q=\"é\"=#", "EMPTY="].map(Vec::from).to_vec());
+        let marked = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let utf16 = |order: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(order).collect();
+        let variants: [Vec<u8>; 6] = [
+            clean.into(),
+            clean.trim_end().into(),
+            clean.replace('\n', "\r").into(),
+            marked.clone().into(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+        ];
+        for variant in variants {
+            assert_eq!(parse(&variant), wanted, "{variant:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_line_is_named() {
+        for line in ["export A=b", "A = b", "=b", "A=\0", "\"A=b\""] {
+            assert!(parse(format!("OK=1\n{line}").as_bytes()).unwrap_err().starts_with("line 2"), "{line}");
+        }
+    }
+
+    #[test]
+    fn later_changes_win() {
+        let mut environment = ["A=1", "AB=2", "C=3"].map(Vec::from).to_vec();
+        apply(&mut environment, ["A=4", "C", "D=5", "E"].map(Vec::from));
+        assert_eq!(environment, ["A=4", "AB=2", "D=5"].map(Vec::from));
+    }
+}

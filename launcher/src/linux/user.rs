@@ -1,0 +1,69 @@
+//! Turns `USER[:GROUP]` into numbers, as Docker does.
+
+use tender_loader::Shown;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct User {
+    pub id: u32,
+    pub group: u32,
+    pub groups: Vec<u32>,
+    pub home: String,
+}
+
+fn rows(file: &str) -> impl Iterator<Item = Vec<&str>> {
+    file.lines().map(|line| line.trim().split(':').collect())
+}
+
+/// The largest means "unchanged" to Linux.
+fn number(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|number| *number != u32::MAX)
+}
+
+impl User {
+    /// `passwd` and `groups` are the image's files.
+    pub fn find(wanted: &str, passwd: &str, groups: &str) -> Result<Self, String> {
+        let missing = |name, file| format!("the image's {file} has no '{}'; give a number", Shown(name));
+        let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
+        let account = rows(passwd).find_map(|row| match row[..] {
+            [name, _, id, group, _, home, ..]
+                if name == user || number(user).is_some_and(|it| number(id) == Some(it)) =>
+            {
+                Some((name, number(id)?, number(group)?, home))
+            }
+            _ => None,
+        });
+        let nameless = || number(user).map(|id| ("", id, 0, "/"));
+        let (name, id, own_group, home) = account.or_else(nameless).ok_or_else(|| missing(user, "/etc/passwd"))?;
+        let groups = rows(groups).filter_map(|row| Some((row[0], number(row.get(2)?)?, *row.get(3)?)));
+        let (group, others): (_, Vec<_>) = if group.is_empty() {
+            let is_member = |members: &str| !name.is_empty() && members.split(',').any(|member| member == name);
+            (own_group, groups.filter(|it| it.1 != own_group && is_member(it.2)).map(|it| it.1).collect())
+        } else {
+            let found = number(group).or_else(|| groups.into_iter().find(|it| it.0 == group).map(|it| it.1));
+            (found.ok_or_else(|| missing(group, "/etc/group"))?, Vec::new())
+        };
+        Ok(Self { id, group, groups: [vec![group], others].concat(), home: home.into() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn users_and_groups_go_by_name_or_number() {
+        let find =
+            |wanted| User::find(wanted, "junk\r\nann:x:7:8::/home/ann:/bin/sh\r\n", "own:x:8:\nweb:x:33:bo,ann\r\n");
+        let user = |id, groups: &[u32], home: &str| {
+            Ok(User { id, group: groups[0], groups: groups.into(), home: home.into() })
+        };
+        assert_eq!(find("ann"), user(7, &[8, 33], "/home/ann"));
+        assert_eq!(find("7"), find("ann"));
+        assert_eq!(find("ann:web"), user(7, &[33], "/home/ann"));
+        assert_eq!(find("1000"), user(1000, &[0], "/"));
+        assert_eq!(find("1000:50"), user(1000, &[50], "/"));
+        for wanted in ["bo", "ann:staff", "-1", "4294967295", ":8"] {
+            assert!(find(wanted).is_err(), "{wanted}");
+        }
+    }
+}
