@@ -1,0 +1,125 @@
+//! A process's table of descriptors. The functions work on the current process.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::RLIMIT_NOFILE;
+
+use crate::file::OpenFile;
+use crate::{Errno, Result, task};
+
+#[derive(Clone)]
+struct Slot {
+    file: Rc<OpenFile>,
+    close_on_exec: bool,
+}
+
+#[derive(Clone, Default)]
+pub struct Table {
+    slots: RefCell<Vec<Option<Slot>>>,
+    /// No descriptor below this is free.
+    first_free: Cell<usize>,
+}
+
+fn with_slot<T>(descriptor: i32, action: impl FnOnce(&mut Slot) -> T) -> Result<T> {
+    let process = task::process();
+    let mut slots = process.descriptors.slots.borrow_mut();
+    slots.get_mut(descriptor as usize).and_then(Option::as_mut).map(action).ok_or(Errno::EBADF)
+}
+
+pub fn get(descriptor: i32) -> Result<Rc<OpenFile>> {
+    with_slot(descriptor, |slot| slot.file.clone())
+}
+
+pub fn closes_on_exec(descriptor: i32) -> Result<bool> {
+    with_slot(descriptor, |slot| slot.close_on_exec)
+}
+
+pub fn set_close_on_exec(descriptor: i32, close_on_exec: bool) -> Result<()> {
+    with_slot(descriptor, |slot| slot.close_on_exec = close_on_exec)
+}
+
+/// One more than the highest descriptor that the process may have.
+pub fn limit() -> usize {
+    task::process().limits.current(RLIMIT_NOFILE) as usize
+}
+
+/// The lowest free descriptor from `lowest` on, or `EMFILE`.
+pub fn next_free(lowest: usize) -> Result<i32> {
+    let process = task::process();
+    let table = &process.descriptors;
+    let slots = table.slots.borrow();
+    let mut free = lowest.max(table.first_free.get());
+    while slots.get(free).is_some_and(Option::is_some) {
+        free += 1;
+    }
+    if lowest <= table.first_free.get() {
+        table.first_free.set(free);
+    }
+    if free < limit() { Ok(free as i32) } else { Err(Errno::EMFILE) }
+}
+
+/// Gives the file the lowest free descriptor.
+pub fn add(file: Rc<OpenFile>, close_on_exec: bool) -> Result<i32> {
+    let descriptor = next_free(0)?;
+    put(descriptor, file, close_on_exec).map(|()| descriptor)
+}
+
+/// Gives the file this descriptor, and closes what had it.
+pub fn put(descriptor: i32, file: Rc<OpenFile>, close_on_exec: bool) -> Result<()> {
+    let index = descriptor as usize;
+    if index >= limit() {
+        return Err(Errno::EBADF);
+    }
+    let process = task::process();
+    let mut slots = process.descriptors.slots.borrow_mut();
+    if slots.len() <= index {
+        slots.resize(index + 1, None);
+    }
+    let old = slots[index].replace(Slot { file, close_on_exec });
+    // Closing may block.
+    drop(slots);
+    if let Some(old) = old {
+        old.file.file.descriptor_closed(process.id);
+    }
+    Ok(())
+}
+
+pub fn close(descriptor: i32) -> Result<()> {
+    let process = task::process();
+    let table = &process.descriptors;
+    let old = table.slots.borrow_mut().get_mut(descriptor as usize).and_then(Option::take).ok_or(Errno::EBADF)?;
+    table.first_free.set(table.first_free.get().min(descriptor as usize));
+    old.file.file.descriptor_closed(process.id);
+    Ok(())
+}
+
+/// The descriptors in use, in order.
+pub fn all() -> Vec<i32> {
+    let process = task::process();
+    let slots = process.descriptors.slots.borrow();
+    (0..).zip(slots.iter()).filter_map(|(descriptor, slot)| slot.as_ref().map(|_| descriptor)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Nothing;
+    impl crate::file::File for Nothing {
+        fn name(&self) -> Vec<u8> {
+            Vec::new()
+        }
+    }
+
+    #[test]
+    fn the_lowest_free_descriptor_is_used() {
+        let open = || add(OpenFile::new(Nothing, 0), false).unwrap();
+        assert_eq!([open(), open(), open()], [0, 1, 2]);
+        close(1).unwrap();
+        assert_eq!(next_free(2), Ok(3));
+        assert_eq!([open(), open()], [1, 3]);
+        assert_eq!(close(-1), Err(Errno::EBADF));
+    }
+}

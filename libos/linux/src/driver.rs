@@ -1,0 +1,65 @@
+//! How the scheduler drives devices: the network stack, queued block I/O, stdin and signals from outside.
+//!
+//! When no thread can run, it calls each driver's [`Driver::prepare`], sleeps in the platform's `poll`, and calls
+//! [`Driver::service`]. While threads run it does the same at each tick, without sleeping.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::RefCell;
+
+use crate::kernel;
+use crate::platform::Handles;
+use crate::time::{self, Deadline};
+
+/// `prepare` and `service` run on any thread's stack, never inside a call that hasn't blocked or yielded. They wake
+/// queues, and must not block.
+pub trait Driver {
+    /// Sends off what has been queued, and says what to wait for.
+    fn prepare(&self) -> Interest;
+    /// One of its handles is ready, or its deadline has come.
+    fn service(&self, ready: Handles);
+    /// The guest is about to end, and every descriptor is closed. This one may block: to write back, or to drain.
+    fn finish(&self) {}
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Interest {
+    pub handles: Handles,
+    pub deadline: Deadline,
+}
+
+#[derive(Default)]
+pub struct Drivers(RefCell<Vec<(Rc<dyn Driver>, Interest)>>);
+
+pub fn register(driver: Rc<dyn Driver>) {
+    kernel().drivers.0.borrow_mut().push((driver, Interest::default()));
+}
+
+impl Drivers {
+    fn each(&self) -> impl Iterator<Item = (Rc<dyn Driver>, Interest)> {
+        (0..).map_while(|index| self.0.borrow().get(index).cloned())
+    }
+
+    pub(crate) fn prepare(&self) -> Interest {
+        let mut all = Interest::default();
+        for (index, (driver, _)) in self.each().enumerate() {
+            let interest = driver.prepare();
+            self.0.borrow_mut()[index].1 = interest;
+            all.handles |= interest.handles;
+            all.deadline = time::earliest(all.deadline, interest.deadline);
+        }
+        all
+    }
+
+    pub(crate) fn service(&self, ready: Handles, now: time::Nanos) {
+        for (driver, interest) in self.each() {
+            if ready & interest.handles != 0 || interest.deadline.is_some_and(|deadline| deadline <= now) {
+                driver.service(ready & interest.handles);
+            }
+        }
+    }
+
+    pub fn finish(&self) {
+        self.each().for_each(|(driver, _)| driver.finish());
+    }
+}

@@ -1,0 +1,161 @@
+//! What a descriptor refers to.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::any::Any;
+use core::cell::Cell;
+
+use linux_raw_sys::general::{O_ACCMODE, O_NONBLOCK, O_PATH, O_RDONLY, O_RDWR, O_WRONLY, POLLIN, POLLOUT};
+use linux_raw_sys::general::{POLLRDNORM, POLLWRNORM};
+
+use crate::memory::Page;
+use crate::time::Nanos;
+use crate::user::{Sink, Source};
+use crate::wait::{Events, WaitQueue};
+use crate::{Errno, Result};
+
+/// One kind of open file. Its `Drop` is the last close. Each default is Linux's answer for a file without the operation.
+#[allow(unused_variables)]
+pub trait File: Any {
+    /// At the file's own position, if it has one. It blocks unless `open` says not to.
+    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
+        Err(Errno::EINVAL)
+    }
+
+    fn read_at(&self, open: &OpenFile, to: &mut Sink, offset: u64) -> Result<usize> {
+        Err(Errno::ESPIPE)
+    }
+
+    fn write_at(&self, open: &OpenFile, from: &mut Source, offset: u64) -> Result<usize> {
+        Err(Errno::ESPIPE)
+    }
+
+    fn seek(&self, offset: i64, whence: u32) -> Result<u64> {
+        Err(Errno::ESPIPE)
+    }
+
+    /// The default is that of Linux's anonymous inode.
+    fn stat(&self) -> Result<Stat> {
+        Ok(Stat { mode: 0o600, links: 1, inode: 1, ..Stat::default() })
+    }
+
+    /// What `/proc/self/fd` and `/proc/self/maps` show: a path, or such as `socket:[12]` and `anon_inode:[eventfd]`.
+    fn name(&self) -> Vec<u8>;
+
+    /// What holds now. It never blocks.
+    fn readiness(&self) -> Events {
+        POLLIN | POLLOUT | POLLRDNORM | POLLWRNORM
+    }
+
+    /// Woken at each event, such as more bytes, even if the readiness stays the same: edge-triggered `epoll` counts on
+    /// it. A file without one is always ready, and `epoll` refuses it.
+    fn wait_queue(&self) -> Option<&WaitQueue> {
+        None
+    }
+
+    fn ioctl(&self, open: &OpenFile, request: u32, argument: u64) -> Result<usize> {
+        Err(Errno::ENOTTY)
+    }
+
+    /// What `mmap` puts at these whole pages of the file. The access mode has been checked.
+    fn backing(&self, offset: u64, length: u64, sharing: Sharing) -> Result<Backing> {
+        Err(Errno::ENODEV)
+    }
+
+    /// For `msync`, and the end of a shared mapping that could be written: the program may have changed these pages.
+    fn mapping_written(&self, offset: u64, length: u64, sync: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// The process closed one of its descriptors for this file, which ends its POSIX locks.
+    fn descriptor_closed(&self, process: i32) {}
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sharing {
+    Private,
+    /// `MAP_SHARED`, of a file that is open only for reading.
+    SharedReadOnly,
+    Shared,
+}
+
+pub enum Backing {
+    /// As anonymous memory.
+    Zeroes,
+    /// The range starts at this page-aligned `offset` of the root image, and the file has `length` bytes from there.
+    /// Not for [`Sharing::Shared`].
+    Root { offset: u64, length: u64 },
+    /// The file's own pages, for a shared mapping, as far as the file reaches. When the program touches a page beyond
+    /// them, the file is asked again.
+    Pages(Vec<Page>),
+    /// A copy, made with [`File::read_at`]. Not for [`Sharing::Shared`].
+    Copy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stat {
+    pub device: u64,
+    pub inode: u64,
+    /// The type and the permissions.
+    pub mode: u32,
+    pub links: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// The device that a special file stands for.
+    pub special_device: u64,
+    pub size: u64,
+    /// Of 512 bytes.
+    pub blocks: u64,
+    pub accessed: Timestamp,
+    pub modified: Timestamp,
+    pub changed: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Timestamp {
+    pub seconds: i64,
+    pub nanoseconds: u32,
+}
+
+impl Timestamp {
+    pub fn now() -> Self {
+        let now: Nanos = crate::time::wall();
+        Self { seconds: (now / crate::time::SECOND) as i64, nanoseconds: (now % crate::time::SECOND) as u32 }
+    }
+}
+
+/// An open file description: what `dup` shares.
+pub struct OpenFile<F: ?Sized = dyn File> {
+    /// The access mode and the status flags, as `F_GETFL` gives them.
+    pub flags: Cell<u32>,
+    /// As `F_SETOWN` set it.
+    pub owner: Cell<i32>,
+    pub file: F,
+}
+
+impl OpenFile {
+    pub fn new(file: impl File, flags: u32) -> Rc<Self> {
+        Rc::new(OpenFile { flags: Cell::new(flags), owner: Cell::new(0), file })
+    }
+
+    /// The file, if it is of this kind.
+    pub fn downcast<F: File>(&self) -> Option<&F> {
+        (&self.file as &dyn Any).downcast_ref()
+    }
+
+    pub fn is_nonblocking(&self) -> bool {
+        self.flags.get() & O_NONBLOCK != 0
+    }
+
+    pub fn is_readable(&self) -> bool {
+        matches!(self.flags.get() & (O_ACCMODE | O_PATH), O_RDONLY | O_RDWR)
+    }
+
+    pub fn is_writable(&self) -> bool {
+        matches!(self.flags.get() & (O_ACCMODE | O_PATH), O_WRONLY | O_RDWR)
+    }
+}

@@ -1,0 +1,22 @@
+//! The library OS's own messages, on the host's stderr.
+
+use alloc::format;
+use core::fmt;
+
+use crate::kernel;
+
+/// Prints one line, after `solo5-nabla: `.
+#[macro_export]
+macro_rules! log {
+    ($($text:tt)*) => { $crate::log::line(format_args!("solo5-nabla: {}", format_args!($($text)*))) };
+}
+
+pub fn line(text: fmt::Arguments) {
+    let line = format!("{text}\n");
+    let mut rest = line.as_bytes();
+    while let Ok(written @ 1..) = kernel().platform.write_stream(2, rest)
+        && written < rest.len()
+    {
+        rest = &rest[written..];
+    }
+}

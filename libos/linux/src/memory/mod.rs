@@ -1,0 +1,69 @@
+//! Memory, and its account against `--mem`: the program's private memory, [`Page`]s, and our own heap.
+
+mod pages;
+mod space;
+
+use core::cell::Cell;
+
+pub use pages::Page;
+pub use space::{AddressSpace, Mapping};
+
+use crate::{Errno, Result, kernel};
+
+pub const PAGE_SIZE: usize = 4096;
+/// The program's addresses end here, and the library OS's begin. Unit tests pass addresses of their own.
+pub const USER_END: u64 = if cfg!(test) { 1 << 47 } else { 3 << 41 };
+
+#[derive(Default)]
+pub struct State {
+    limit: Cell<Option<usize>>,
+    /// The bytes of [`Page`]s and of private memory.
+    charged: Cell<usize>,
+    pages: pages::Pool,
+    reclaimers: core::cell::RefCell<alloc::vec::Vec<fn(usize)>>,
+}
+
+pub fn set_limit(bytes: usize) {
+    kernel().memory.limit.set(Some(bytes));
+}
+
+pub fn limit() -> usize {
+    kernel().memory.limit.get().unwrap_or(usize::MAX)
+}
+
+pub fn used() -> usize {
+    kernel().memory.charged.get() + kernel().platform.heap_used()
+}
+
+pub fn available() -> usize {
+    limit().saturating_sub(used())
+}
+
+/// Fails with `ENOMEM` unless this many more bytes fit. Ask before a large or lasting allocation on the heap, which
+/// is counted but never refuses.
+pub fn ensure_room(bytes: usize) -> Result<()> {
+    if bytes > available() && bytes <= limit() {
+        for reclaim in kernel().memory.reclaimers.borrow().iter() {
+            reclaim(bytes.saturating_sub(available()));
+        }
+    }
+    if bytes <= available() { Ok(()) } else { Err(Errno::ENOMEM) }
+}
+
+/// Registers a cache's way to free about that many bytes. It is called from anywhere that memory is taken, a copy to
+/// the program included: it must not block, and must pass over what is borrowed.
+pub fn on_shortage(reclaim: fn(usize)) {
+    kernel().memory.reclaimers.borrow_mut().push(reclaim);
+}
+
+fn charge(bytes: usize) -> Result<()> {
+    ensure_room(bytes)?;
+    let charged = &kernel().memory.charged;
+    charged.set(charged.get() + bytes);
+    Ok(())
+}
+
+fn refund(bytes: usize) {
+    let charged = &kernel().memory.charged;
+    charged.set(charged.get() - bytes);
+}

@@ -1,0 +1,97 @@
+//! All that the library OS needs from below. The guest supplies it over hypercalls, and unit tests supply their own.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};
+
+use crate::Result;
+use crate::time::Nanos;
+
+/// A set of devices: bit `n` stands for handle `n`.
+pub type Handles = u64;
+
+pub trait Platform {
+    fn monotonic(&self) -> Nanos;
+    fn wall(&self) -> Nanos;
+    fn entropy(&self, buffer: &mut [u8]);
+    /// Sleeps until a device that isn't `ignored` is ready, or the time is up.
+    fn poll(&self, timeout: Nanos, ignored: Handles) -> Handles;
+    /// From [`Machine::input`] or [`Machine::signals`]: 0 at the end, and `EAGAIN` if there is nothing yet.
+    fn read_stream(&self, handle: u32, buffer: &mut [u8]) -> Result<usize>;
+    /// To the host's stdout (1) or stderr (2). The whole guest waits for room.
+    fn write_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize>;
+    /// Replaces pages. `rights` are `PROT_*`.
+    fn map(&self, range: Range<u64>, rights: u32, source: PageSource) -> Result<(), MapError>;
+    fn protect(&self, range: Range<u64>, rights: u32) -> Result<(), MapError>;
+    /// Returns the top of a new stack for the library OS's side of a thread.
+    fn new_stack(&self) -> Result<u64>;
+    /// How many bytes the global allocator has handed out.
+    fn heap_used(&self) -> usize;
+    fn exit(&self, status: u8) -> !;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageSource {
+    Zeroes,
+    /// From this offset in the root image.
+    Root(u64),
+    /// From this offset in the shared memory.
+    Shared(u64),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MapError {
+    Refused(crate::Errno),
+    /// The code holds an instruction that could change the protection keys, at this address. It is left readable.
+    ForbiddenCode(u64),
+}
+
+pub trait NetDevice {
+    fn name(&self) -> &str;
+    fn handle(&self) -> u32;
+    fn mac(&self) -> [u8; 6];
+    fn mtu(&self) -> usize;
+    /// Whether frames start with a `virtio_net_hdr`; see [`solo5_abi::linux::LinuxInfo::offloads`].
+    fn has_offloads(&self) -> bool;
+    /// Returns the length of the next frame, if there is one.
+    fn receive(&self, frame: &mut [u8]) -> Option<usize>;
+    fn send(&self, frame: &[u8]) -> Result<()>;
+}
+
+/// `read`, `write` and `flush` stop the whole guest until they are done. Queued requests don't.
+pub trait BlockDevice {
+    fn name(&self) -> &str;
+    fn handle(&self) -> u32;
+    fn capacity(&self) -> u64;
+    fn sector_size(&self) -> usize;
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
+    fn flush(&self) -> Result<()>;
+    /// Returns how many were taken: fewer than all when the queue is full. A bad first request is an error.
+    ///
+    /// # Safety
+    /// Each buffer stays valid, and is left alone, until its request has been collected.
+    unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize>;
+    fn collect(&self, completions: &mut [BlockCompletion]) -> usize;
+}
+
+/// What the guest was started with.
+#[derive(Default)]
+pub struct Machine {
+    pub launch: libos_launch::Launch,
+    /// The whole root image, mapped for reading.
+    pub root: &'static [u8],
+    /// Both in the order of the command line.
+    pub nets: Vec<Rc<dyn NetDevice>>,
+    pub blocks: Vec<Rc<dyn BlockDevice>>,
+    /// The handles of the host's stdin, and of signals from outside.
+    pub input: u32,
+    pub signals: u32,
+    /// Where offset 0 of the shared memory is mapped, and the offsets that [`crate::memory::Page`]s are taken from.
+    pub shared_base: u64,
+    pub page_offsets: Range<u64>,
+    /// Whether memory may be writable and executable at once.
+    pub writable_code: bool,
+}

@@ -1,0 +1,76 @@
+//! The platform of unit tests. Its clock moves only when every thread sleeps, and then at once.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use crate::platform::{Handles, Machine, MapError, PageSource, Platform};
+use crate::time::{Nanos, SECOND};
+use crate::{Errno, Result};
+
+struct Host {
+    now: Cell<Nanos>,
+    random: Cell<u64>,
+}
+
+fn leak(size: usize) -> u64 {
+    (vec![0u8; size + 4096].leak().as_mut_ptr() as u64).next_multiple_of(4096)
+}
+
+pub(crate) fn start() {
+    const SHARED_SIZE: u64 = 256 << 20;
+    let machine =
+        Machine { shared_base: leak(SHARED_SIZE as usize), page_offsets: 0..SHARED_SIZE, ..Machine::default() };
+    crate::kernel::create(Box::leak(Box::new(Host { now: Cell::new(SECOND), random: Cell::new(1) })), machine);
+}
+
+impl Platform for Host {
+    fn monotonic(&self) -> Nanos {
+        self.now.get()
+    }
+
+    fn wall(&self) -> Nanos {
+        self.now.get() + 1_700_000_000 * SECOND
+    }
+
+    fn entropy(&self, buffer: &mut [u8]) {
+        buffer.fill_with(|| {
+            self.random.set(self.random.get().wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+            (self.random.get() >> 56) as u8
+        });
+    }
+
+    fn poll(&self, timeout: Nanos, _: Handles) -> Handles {
+        assert_ne!(timeout, Nanos::MAX, "every thread sleeps for ever");
+        self.now.set(self.now.get() + timeout);
+        0
+    }
+
+    fn read_stream(&self, _: u32, _: &mut [u8]) -> Result<usize> {
+        Ok(0)
+    }
+
+    fn write_stream(&self, _: u32, bytes: &[u8]) -> Result<usize> {
+        print!("{}", String::from_utf8_lossy(bytes));
+        Ok(bytes.len())
+    }
+
+    fn map(&self, _: Range<u64>, _: u32, _: PageSource) -> Result<(), MapError> {
+        Err(MapError::Refused(Errno::ENOSYS))
+    }
+
+    fn protect(&self, _: Range<u64>, _: u32) -> Result<(), MapError> {
+        Err(MapError::Refused(Errno::ENOSYS))
+    }
+
+    fn new_stack(&self) -> Result<u64> {
+        Ok(leak(1 << 20) + (1 << 20))
+    }
+
+    fn heap_used(&self) -> usize {
+        0
+    }
+
+    fn exit(&self, status: u8) -> ! {
+        panic!("the guest exited with status {status}")
+    }
+}

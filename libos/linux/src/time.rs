@@ -1,0 +1,112 @@
+//! Clocks and timers.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::{timespec, timeval};
+
+use crate::{Errno, Result, kernel};
+
+pub type Nanos = u64;
+/// A time on the monotonic clock, or never.
+pub type Deadline = Option<Nanos>;
+
+pub const MICROSECOND: Nanos = 1_000;
+pub const MILLISECOND: Nanos = 1_000_000;
+pub const SECOND: Nanos = 1_000_000_000;
+
+pub fn monotonic() -> Nanos {
+    kernel().platform.monotonic()
+}
+
+pub fn wall() -> Nanos {
+    kernel().platform.wall()
+}
+
+pub fn after(span: Nanos) -> Deadline {
+    Some(monotonic().saturating_add(span))
+}
+
+/// The monotonic time at which the wall clock will show `time`, unless it is set meanwhile.
+pub fn wall_to_monotonic(time: Nanos) -> Nanos {
+    let wall = wall();
+    monotonic().saturating_add(time).saturating_sub(wall)
+}
+
+pub fn earliest(a: Deadline, b: Deadline) -> Deadline {
+    a.into_iter().chain(b).min()
+}
+
+pub fn from_timespec(time: timespec) -> Result<Nanos> {
+    if time.tv_sec < 0 || !(0..SECOND as i64).contains(&time.tv_nsec) {
+        return Err(Errno::EINVAL);
+    }
+    Ok((time.tv_sec as u64).saturating_mul(SECOND).saturating_add(time.tv_nsec as u64).min(i64::MAX as u64))
+}
+
+pub fn from_timeval(time: timeval) -> Result<Nanos> {
+    from_timespec(timespec { tv_sec: time.tv_sec, tv_nsec: time.tv_usec.saturating_mul(MICROSECOND as i64) })
+}
+
+pub fn to_timespec(time: Nanos) -> timespec {
+    timespec { tv_sec: (time / SECOND) as i64, tv_nsec: (time % SECOND) as i64 }
+}
+
+pub fn to_timeval(time: Nanos) -> timeval {
+    timeval { tv_sec: (time / SECOND) as i64, tv_usec: (time % SECOND / MICROSECOND) as i64 }
+}
+
+/// The timers that are set, by deadline and then by address.
+#[derive(Default)]
+pub struct Timers(RefCell<BTreeMap<(Nanos, usize), Rc<Alarm>>>);
+
+struct Alarm {
+    deadline: Cell<Deadline>,
+    ring: Box<dyn Fn()>,
+}
+
+/// Calls a function once each time that it has been set and its time has come. Dropping it cancels it.
+pub struct Timer(Rc<Alarm>);
+
+impl Timer {
+    /// `ring` runs in the scheduler, on any thread's stack. It may set timers and wake queues, and must not block.
+    pub fn new(ring: impl Fn() + 'static) -> Self {
+        Self(Rc::new(Alarm { deadline: Cell::new(None), ring: Box::new(ring) }))
+    }
+
+    pub fn deadline(&self) -> Deadline {
+        self.0.deadline.get()
+    }
+
+    pub fn set(&self, deadline: Deadline) {
+        let address = Rc::as_ptr(&self.0) as usize;
+        if let Some(old) = self.0.deadline.replace(deadline) {
+            kernel().timers.0.borrow_mut().remove(&(old, address));
+        }
+        if let Some(new) = deadline {
+            kernel().timers.0.borrow_mut().insert((new, address), self.0.clone());
+        }
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        self.set(None);
+    }
+}
+
+impl Timers {
+    pub(crate) fn next(&self) -> Deadline {
+        self.0.borrow().first_key_value().map(|((deadline, _), _)| *deadline)
+    }
+
+    pub(crate) fn ring_due(&self, now: Nanos) {
+        while self.next().is_some_and(|deadline| deadline <= now) {
+            let Some((_, alarm)) = self.0.borrow_mut().pop_first() else { break };
+            alarm.deadline.set(None);
+            (alarm.ring)();
+        }
+    }
+}
