@@ -5,6 +5,8 @@
  * The C preprocessor makes two scripts of this, with FIXED defined and without.
  */
 ENTRY(_start)
+/* The bindings come last, which is too late to draw this from an archive. */
+EXTERN(solo5_app_main)
 
 PHDRS {
     interp PT_INTERP;

@@ -120,6 +120,10 @@ impl Server {
         self.socket(connection).send_slice(bytes).unwrap_or(0)
     }
 
+    pub fn has_unread(&self, connection: &Connection) -> bool {
+        self.sockets.get::<Socket>(connection.0).can_recv()
+    }
+
     /// False once the peer has finished sending and all of it has been read.
     pub fn may_read(&self, connection: &Connection) -> bool {
         self.sockets.get::<Socket>(connection.0).may_recv()
