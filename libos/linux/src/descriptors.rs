@@ -4,7 +4,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::RLIMIT_NOFILE;
+use linux_raw_sys::general::{O_PATH, RLIMIT_NOFILE};
 
 use crate::file::OpenFile;
 use crate::{Errno, Result, task};
@@ -30,6 +30,11 @@ fn with_slot<T>(descriptor: i32, action: impl FnOnce(&mut Slot) -> T) -> Result<
 
 pub fn get(descriptor: i32) -> Result<Rc<OpenFile>> {
     with_slot(descriptor, |slot| slot.file.clone())
+}
+
+/// As [`get`], but what was opened with `O_PATH` is `EBADF`, as it is for most calls.
+pub fn usable(descriptor: i32) -> Result<Rc<OpenFile>> {
+    get(descriptor).and_then(|open| if open.flags.get() & O_PATH == 0 { Ok(open) } else { Err(Errno::EBADF) })
 }
 
 pub fn closes_on_exec(descriptor: i32) -> Result<bool> {

@@ -38,6 +38,11 @@ pub trait File: Any {
         Err(Errno::ESPIPE)
     }
 
+    /// A file that has an inode in a file system has one.
+    fn handle(&self) -> Option<&crate::fs::Handle> {
+        None
+    }
+
     /// The default is that of Linux's anonymous inode.
     fn stat(&self) -> Result<Stat> {
         Ok(Stat { mode: 0o600, links: 1, inode: 1, ..Stat::default() })

@@ -7,6 +7,14 @@ mod handler;
 mod identity;
 
 // Files
+mod attributes;
+mod control;
+mod extent;
+mod io;
+mod names;
+mod opening;
+mod splicing;
+mod status;
 
 // Waiting and sockets
 
@@ -17,7 +25,14 @@ const FAMILIES: &[&[Call]] = &[
     // Programs, memory, threads, signals and time
     identity::CALLS,
     // Files
-
+    attributes::CALLS,
+    control::CALLS,
+    extent::CALLS,
+    io::CALLS,
+    names::CALLS,
+    opening::CALLS,
+    splicing::CALLS,
+    status::CALLS,
     // Waiting and sockets
 
     // Each call is in one family.

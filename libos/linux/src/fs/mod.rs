@@ -1,25 +1,131 @@
-//! Files.
+//! Files: the tree of names, the file systems in it, and each kind of open file that has an inode.
+
+pub mod attributes;
+pub mod changing;
+mod devices;
+pub mod filesystem;
+mod handle;
+pub mod inode;
+mod layout;
+pub mod listing;
+pub mod locks;
+mod memory;
+pub mod naming;
+pub mod open;
+pub mod permission;
+pub mod pipe;
+pub mod regular;
+mod streams;
+mod synthetic;
+pub mod transfer;
+pub mod tree;
+pub mod walk;
 
 use alloc::rc::Rc;
-use alloc::string::String;
+use core::any::Any;
+use core::cell::{Cell, OnceCell, RefCell};
 
-use crate::file::OpenFile;
-use crate::{Errno, Result};
+pub use handle::Handle;
+pub use layout::{mount, start, write_file};
+pub use open::open_executable;
 
-/// The guest's part, at `kernel().fs`. Its `default` runs before `kernel()` works.
+use self::attributes::Kind;
+use self::filesystem::NewNode;
+use self::inode::{Inode, Mount};
+use self::naming::Wanted;
+use self::permission::{EXECUTE, Identity, WRITE};
+use self::tree::{Entry, Tree};
+use self::walk::{Caller, Links, Path};
+use crate::{Errno, Result, kernel};
+
+/// The guest's part, at `kernel().fs`.
 #[derive(Default)]
-pub struct State {}
-
-/// A process's part, at `task::process().fs`.
-#[derive(Default)]
-pub struct Context {}
-
-/// Mounts everything, enters the working directory, and opens descriptors 0 to 2. An error is a line for the user.
-pub fn start() -> Result<(), String> {
-    Ok(())
+pub struct State {
+    tree: OnceCell<Tree>,
+    /// Holds the inodes of pipes and memfds.
+    anonymous: OnceCell<Rc<Mount>>,
+    lock_waiters: handle::LockWaiters,
+    boot_id: OnceCell<alloc::vec::Vec<u8>>,
 }
 
-/// Opens a regular file that the caller may execute, for reading, as `execveat` finds it. `flags` are `AT_*`.
-pub fn open_executable(_directory: i32, _path: &[u8], _flags: u32) -> Result<Rc<OpenFile>> {
-    Err(Errno::ENOENT)
+pub fn tree() -> &'static Tree {
+    kernel().fs.tree.get().expect("the root is mounted first")
+}
+
+fn anonymous() -> &'static Rc<Mount> {
+    kernel().fs.anonymous.get_or_init(|| Mount::new(Rc::new(memory::MemoryFs::empty(0)), 0xff, "none", false))
+}
+
+fn anonymous_inode(kind: Kind, permissions: u32) -> Result<Rc<Inode>> {
+    let Identity { uid, gid, .. } = Identity::current();
+    let node = NewNode { kind, permissions, uid, gid, device: 0, target: &[] };
+    anonymous().inode(anonymous().filesystem.create_unnamed(&node).map_err(|_| Errno::ENOMEM)?)
+}
+
+fn is_anonymous(inode: &Inode) -> bool {
+    Rc::ptr_eq(&inode.mount, anonymous())
+}
+
+/// A process's part, at `task::process().fs`.
+#[derive(Clone)]
+pub struct Context {
+    /// Both are the tree's root at first.
+    root: RefCell<Option<Rc<Entry>>>,
+    working_directory: RefCell<Option<Rc<Entry>>>,
+    pub umask: Cell<u32>,
+}
+
+impl Default for Context {
+    fn default() -> Self {
+        Self { root: RefCell::default(), working_directory: RefCell::default(), umask: Cell::new(0o022) }
+    }
+}
+
+impl Context {
+    pub fn root(&self) -> Rc<Entry> {
+        self.root.borrow().as_ref().unwrap_or(&tree().root).clone()
+    }
+
+    pub fn working_directory(&self) -> Rc<Entry> {
+        self.working_directory.borrow().as_ref().unwrap_or(&tree().root).clone()
+    }
+
+    pub fn change_directory(&self, directory: Rc<Entry>) -> Result<()> {
+        check_entering(&directory)?;
+        self.working_directory.replace(Some(directory));
+        Ok(())
+    }
+
+    pub fn change_root(&self, directory: Rc<Entry>) -> Result<()> {
+        check_entering(&directory)?;
+        if !crate::task::credentials().is_root() {
+            return Err(Errno::EPERM);
+        }
+        self.root.replace(Some(directory));
+        Ok(())
+    }
+}
+
+fn check_entering(directory: &Entry) -> Result<()> {
+    if directory.inode.is_directory() {
+        Identity::current().check(&directory.inode, EXECUTE)
+    } else {
+        Err(Errno::ENOTDIR)
+    }
+}
+
+/// Makes a socket node that leads to `socket` while that lives. Keep the result for as long.
+pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>) -> Result<Rc<Entry>> {
+    let made = Caller::current().make(&Path::new(path)?, &Wanted::new(Kind::Socket, 0o777));
+    let entry = made.map_err(|error| if error == Errno::EEXIST { Errno::EADDRINUSE } else { error })?;
+    entry.inode.set_endpoint(socket);
+    Ok(entry)
+}
+
+/// The socket that is bound to `path`, for someone who may connect to it.
+pub fn find_socket<T: Any>(path: &[u8]) -> Result<Rc<T>> {
+    let caller = Caller::current();
+    let entry = caller.resolve(&Path::new(path)?, Links::Follow)?;
+    caller.identity.check(&entry.inode, WRITE)?;
+    entry.inode.endpoint().ok_or(Errno::ECONNREFUSED)
 }

@@ -1,0 +1,182 @@
+//! `fcntl`, `ioctl` and `flock`.
+
+use linux_raw_sys::general::{
+    F_ADD_SEALS, F_DUPFD, F_DUPFD_CLOEXEC, F_GET_SEALS, F_GETFD, F_GETFL, F_GETLK, F_GETOWN, F_GETOWN_EX, F_GETPIPE_SZ,
+    F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_OWNER_PGRP, F_OWNER_PID, F_OWNER_TID, F_RDLCK, F_SEAL_FUTURE_WRITE,
+    F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX,
+    F_SETPIPE_SZ, F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND, O_DIRECT,
+    O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET, flock,
+};
+use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX};
+
+use crate::file::OpenFile;
+use crate::fs::locks::{Lock, Owner};
+use crate::fs::permission::Identity;
+use crate::fs::pipe::PipeEnd;
+use crate::user::UserPtr;
+use crate::{Errno, Result, descriptors, task};
+
+crate::plain!(flock);
+
+fn fcntl(descriptor: i32, command: i32, argument: u64) -> Result<i64> {
+    let (open, value) = (descriptors::get(descriptor)?, argument as u32);
+    match command as u32 {
+        command @ (F_DUPFD | F_DUPFD_CLOEXEC) => {
+            if value as usize >= descriptors::limit() {
+                return Err(Errno::EINVAL);
+            }
+            let new = descriptors::next_free(value as usize)?;
+            descriptors::put(new, open, command == F_DUPFD_CLOEXEC).map(|()| new.into())
+        }
+        F_GETFD => descriptors::closes_on_exec(descriptor).map(i64::from),
+        F_SETFD => descriptors::set_close_on_exec(descriptor, value & FD_CLOEXEC != 0).map(|()| 0),
+        F_GETFL => Ok(open.flags.get().into()),
+        command => control(&*descriptors::usable(descriptor)?, command, argument),
+    }
+}
+
+/// The commands that don't work with `O_PATH`.
+fn control(open: &OpenFile, command: u32, argument: u64) -> Result<i64> {
+    let (pipe, value) = (open.downcast::<PipeEnd>().ok_or(Errno::EBADF), argument as u32);
+    match command {
+        F_GETOWN => return Ok(open.owner.get().into()),
+        F_GETPIPE_SZ => return Ok(pipe?.capacity() as i64),
+        F_SETPIPE_SZ => return Ok(pipe?.set_capacity(value)? as i64),
+        F_GET_SEALS => {
+            return open.file.handle().and_then(|h| h.inode().seals.get()).map(i64::from).ok_or(Errno::EINVAL);
+        }
+        F_ADD_SEALS => add_seals(open, value)?,
+        F_SETFL => set_status(open, value)?,
+        F_SETOWN => open.owner.set(value as i32),
+        F_GETOWN_EX => {
+            let kind = if open.owner.get() < 0 { F_OWNER_PGRP } else { F_OWNER_PID };
+            UserPtr::new(argument).write([kind, open.owner.get().unsigned_abs()])?;
+        }
+        F_SETOWN_EX => match UserPtr::<[u32; 2]>::new(argument).read()? {
+            [F_OWNER_TID | F_OWNER_PID, id] => open.owner.set(id as i32),
+            [F_OWNER_PGRP, id] => open.owner.set((id as i32).wrapping_neg()),
+            _ => return Err(Errno::EINVAL),
+        },
+        F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
+            lock_range(open, command, UserPtr::new(argument))?;
+        }
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(0)
+}
+
+fn set_status(open: &OpenFile, flags: u32) -> Result<()> {
+    let is_strange = open.file.handle().is_some_and(|handle| !Identity::current().acts_as_owner(handle.inode()));
+    if flags & !open.flags.get() & O_NOATIME != 0 && is_strange {
+        return Err(Errno::EPERM);
+    }
+    set_flags(open, O_APPEND | O_NONBLOCK | O_DIRECT | O_NOATIME | FASYNC, flags);
+    Ok(())
+}
+
+fn set_flags(open: &OpenFile, which: u32, flags: u32) {
+    // Only a file that has events can signal them.
+    let which = if open.file.wait_queue().is_some() { which } else { which & !FASYNC };
+    open.flags.set(open.flags.get() & !which | flags & which);
+}
+
+fn add_seals(open: &OpenFile, seals: u32) -> Result<()> {
+    const KNOWN: u32 = F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
+    let inode = open.file.handle().ok_or(Errno::EINVAL)?.inode();
+    let old = inode.seals.get().filter(|_| seals & !KNOWN == 0).ok_or(Errno::EINVAL)?;
+    if !open.is_writable() || old & F_SEAL_SEAL != 0 {
+        return Err(Errno::EPERM);
+    }
+    if seals & !old & F_SEAL_WRITE != 0 && inode.filesystem().is_mapped(inode.ino) {
+        return Err(Errno::EBUSY);
+    }
+    inode.seals.set(Some(old | seals));
+    Ok(())
+}
+
+fn lock_range(open: &OpenFile, command: u32, pointer: UserPtr<flock>) -> Result<()> {
+    let (request, handle) = (pointer.read()?, open.file.handle().ok_or(Errno::EINVAL)?);
+    let (first, last) = range_of(open, &request)?;
+    let owner = match command {
+        F_GETLK | F_SETLK | F_SETLKW => Owner::Process(task::process().id),
+        _ if request.l_pid != 0 => return Err(Errno::EINVAL),
+        _ => Owner::OpenFile(handle.id()),
+    };
+    let kind = request.l_type as u32;
+    let lock = Lock { owner, exclusive: kind == F_WRLCK, first, last };
+    match (command, kind) {
+        (F_GETLK | F_OFD_GETLK, F_RDLCK | F_WRLCK) => {
+            let obstacle = handle.inode().locks.borrow().obstacle(&lock);
+            pointer.write(obstacle.map_or(flock { l_type: F_UNLCK as i16, ..request }, describe))
+        }
+        (F_GETLK | F_OFD_GETLK, _) => Err(Errno::EINVAL),
+        (_, F_RDLCK) if !open.is_readable() => Err(Errno::EBADF),
+        (_, F_WRLCK) if !open.is_writable() => Err(Errno::EBADF),
+        (_, F_RDLCK | F_WRLCK) => handle.lock(lock, matches!(command, F_SETLKW | F_OFD_SETLKW)),
+        (_, F_UNLCK) => {
+            handle.unlock(&lock);
+            Ok(())
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+/// The first and the last byte.
+fn range_of(open: &OpenFile, request: &flock) -> Result<(u64, u64)> {
+    let base = match request.l_whence as u32 {
+        SEEK_SET => 0,
+        SEEK_CUR => open.file.seek(0, SEEK_CUR).unwrap_or(0),
+        SEEK_END => open.file.stat()?.size,
+        _ => return Err(Errno::EINVAL),
+    };
+    let start = (base as i64).checked_add(request.l_start).ok_or(Errno::EOVERFLOW)?;
+    let (first, last) = match request.l_len {
+        _ if start < 0 => return Err(Errno::EINVAL),
+        0 => (start, i64::MAX),
+        length @ 1.. => (start, start.checked_add(length - 1).ok_or(Errno::EOVERFLOW)?),
+        length => (start + length, start - 1),
+    };
+    if first < 0 { Err(Errno::EINVAL) } else { Ok((first as u64, last as u64)) }
+}
+
+fn describe(lock: Lock) -> flock {
+    flock {
+        l_type: if lock.exclusive { F_WRLCK } else { F_RDLCK } as i16,
+        l_whence: SEEK_SET as i16,
+        l_start: lock.first as i64,
+        l_len: if lock.last == Lock::END { 0 } else { (lock.last - lock.first + 1) as i64 },
+        l_pid: if let Owner::Process(id) = lock.owner { id } else { -1 },
+    }
+}
+
+fn lock_file(descriptor: i32, operation: u32) -> Result<()> {
+    let kind = operation & !LOCK_NB;
+    if !matches!(kind, LOCK_SH | LOCK_EX | LOCK_UN) {
+        return Err(Errno::EINVAL);
+    }
+    let open = descriptors::usable(descriptor)?;
+    let handle = open.file.handle().ok_or(Errno::EINVAL)?;
+    let lock = Lock::whole(Owner::Flock(handle.id()), kind == LOCK_EX);
+    // As on Linux, a change of kind first gives the old lock up. Two who both change would else wait for ever.
+    handle.unlock(&lock);
+    if kind == LOCK_UN { Ok(()) } else { handle.lock(lock, operation & LOCK_NB == 0) }
+}
+
+fn ioctl(descriptor: i32, request: u32, argument: u64) -> Result<usize> {
+    let open = descriptors::usable(descriptor)?;
+    match request {
+        FIOCLEX | FIONCLEX => descriptors::set_close_on_exec(descriptor, request == FIOCLEX)?,
+        FIONBIO | FIOASYNC => {
+            let flag = if request == FIONBIO { O_NONBLOCK } else { FASYNC };
+            set_flags(&open, flag, if UserPtr::<i32>::new(argument).read()? == 0 { 0 } else { flag });
+        }
+        _ => return open.file.ioctl(&open, request, argument),
+    }
+    Ok(0)
+}
+
+calls! {
+    __NR_fcntl => fcntl,
+    __NR_flock => lock_file,
+    __NR_ioctl => ioctl,
+}

@@ -1,0 +1,134 @@
+//! Reading, writing and seeking.
+
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::{
+    O_APPEND, O_DSYNC, O_NONBLOCK, O_SYNC, RWF_APPEND, RWF_DSYNC, RWF_HIPRI, RWF_NOWAIT, RWF_SYNC, SEEK_MAX,
+};
+
+use crate::file::OpenFile;
+use crate::fs::pipe::PipeEnd;
+use crate::fs::regular::RegularFile;
+use crate::fs::transfer::End;
+use crate::user::{Segment, Sink, Source, UserPtr, read_segments};
+use crate::{Errno, Result, descriptors};
+
+pub(super) fn readable(descriptor: i32) -> Result<Rc<OpenFile>> {
+    descriptors::get(descriptor).and_then(|open| if open.is_readable() { Ok(open) } else { Err(Errno::EBADF) })
+}
+
+pub(super) fn writable(descriptor: i32) -> Result<Rc<OpenFile>> {
+    descriptors::get(descriptor).and_then(|open| if open.is_writable() { Ok(open) } else { Err(Errno::EBADF) })
+}
+
+pub(super) fn unsigned(offset: i64) -> Result<u64> {
+    u64::try_from(offset).map_err(|_| Errno::EINVAL)
+}
+
+/// For a call with an offset. Having no position is the first thing wrong with a pipe's other end.
+fn positioned(descriptor: i32, has_access: fn(&OpenFile) -> bool) -> Result<Rc<OpenFile>> {
+    match descriptors::usable(descriptor)? {
+        open if has_access(&open) => Ok(open),
+        open if open.file.wait_queue().is_some() => Err(Errno::ESPIPE),
+        _ => Err(Errno::EBADF),
+    }
+}
+
+fn read(descriptor: i32, buffer: UserPtr, length: usize) -> Result<usize> {
+    let open = readable(descriptor)?;
+    open.file.read(&open, &mut Sink::user(buffer, length)?)
+}
+
+fn write(descriptor: i32, buffer: UserPtr, length: usize) -> Result<usize> {
+    let open = writable(descriptor)?;
+    open.file.write(&open, &mut Source::user(buffer, length)?)
+}
+
+fn pread(descriptor: i32, buffer: UserPtr, length: usize, offset: i64) -> Result<usize> {
+    let (offset, open) = (unsigned(offset)?, positioned(descriptor, OpenFile::is_readable)?);
+    open.file.read_at(&open, &mut Sink::user(buffer, length)?, offset)
+}
+
+fn pwrite(descriptor: i32, buffer: UserPtr, length: usize, offset: i64) -> Result<usize> {
+    let (offset, open) = (unsigned(offset)?, positioned(descriptor, OpenFile::is_writable)?);
+    open.file.write_at(&open, &mut Source::user(buffer, length)?, offset)
+}
+
+fn readv(descriptor: i32, vector: UserPtr<Segment>, count: usize) -> Result<usize> {
+    preadv2(descriptor, vector, count, -1, 0, 0)
+}
+
+fn writev(descriptor: i32, vector: UserPtr<Segment>, count: usize) -> Result<usize> {
+    pwritev2(descriptor, vector, count, -1, 0, 0)
+}
+
+fn preadv(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64) -> Result<usize> {
+    unsigned(offset).and_then(|_| preadv2(descriptor, vector, count, offset, 0, 0))
+}
+
+fn pwritev(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64) -> Result<usize> {
+    unsigned(offset).and_then(|_| pwritev2(descriptor, vector, count, offset, 0, 0))
+}
+
+fn preadv2(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64, _: u64, flags: u32) -> Result<usize> {
+    let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
+    let open = if offset.is_some() { positioned(descriptor, OpenFile::is_readable) } else { readable(descriptor) }?;
+    let segments = read_segments(vector, count)?;
+    let mut to = Sink::segments(&segments)?;
+    let flags = status_flags(&open, flags)?;
+    match open.downcast::<PipeEnd>() {
+        _ if to.remaining() == 0 && offset.is_none() => Ok(0),
+        Some(pipe) if offset.is_none() => pipe.read_unless(flags & O_NONBLOCK != 0, &mut to),
+        _ => End { open: &open, offset }.read(&mut to),
+    }
+}
+
+fn pwritev2(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64, _: u64, flags: u32) -> Result<usize> {
+    let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
+    let open = if offset.is_some() { positioned(descriptor, OpenFile::is_writable) } else { writable(descriptor) }?;
+    let segments = read_segments(vector, count)?;
+    let mut from = Source::segments(&segments)?;
+    if from.remaining() == 0 && offset.is_none() {
+        return Ok(0);
+    }
+    if flags != 0 {
+        let flags = status_flags(&open, flags)?;
+        if let Some(file) = open.downcast::<RegularFile>() {
+            return file.write_with(flags, &mut from, offset);
+        }
+        if let (Some(pipe), None) = (open.downcast::<PipeEnd>(), offset) {
+            return pipe.write_with(flags, &mut from);
+        }
+    }
+    End { open: &open, offset }.write(&mut from)
+}
+
+/// The open file's flags, and those that `RWF_*` stand for.
+fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
+    const MEANINGS: [(u32, u32); 5] =
+        [(RWF_HIPRI, 0), (RWF_DSYNC, O_DSYNC), (RWF_SYNC, O_SYNC), (RWF_NOWAIT, O_NONBLOCK), (RWF_APPEND, O_APPEND)];
+    let is_unknown = flags & !MEANINGS.iter().fold(0, |known, (flag, _)| known | flag) != 0;
+    if is_unknown || flags & RWF_NOWAIT != 0 && open.downcast::<PipeEnd>().is_none() {
+        return Err(Errno::EOPNOTSUPP);
+    }
+    Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(open.flags.get(), |all, (_, status)| all | status))
+}
+
+fn lseek(descriptor: i32, offset: i64, whence: u32) -> Result<u64> {
+    let open = descriptors::usable(descriptor)?;
+    if whence > SEEK_MAX { Err(Errno::EINVAL) } else { open.file.seek(offset, whence) }
+}
+
+calls! {
+    __NR_read => read,
+    __NR_write => write,
+    __NR_pread64 => pread,
+    __NR_pwrite64 => pwrite,
+    __NR_readv => readv,
+    __NR_writev => writev,
+    __NR_preadv => preadv,
+    __NR_pwritev => pwritev,
+    __NR_preadv2 => preadv2,
+    __NR_pwritev2 => pwritev2,
+    __NR_lseek => lseek,
+}

@@ -1,0 +1,161 @@
+//! Moving bytes from one descriptor to another.
+
+use linux_raw_sys::general::{
+    O_APPEND, O_NONBLOCK, SEEK_CUR, SEEK_SET, SPLICE_F_GIFT, SPLICE_F_MORE, SPLICE_F_MOVE, SPLICE_F_NONBLOCK,
+};
+
+use super::io::{readable, unsigned, writable};
+use crate::file::OpenFile;
+use crate::fs::listing::Listing;
+use crate::fs::pipe::PipeEnd;
+use crate::fs::regular::RegularFile;
+use crate::fs::transfer::{End, copy};
+use crate::user::{MAX_TRANSFER, Segment, Sink, Source, UserPtr, read_segments};
+use crate::{Errno, Result, descriptors};
+
+/// An open file with an offset that is either in the program's memory or the file's own position.
+struct Position<'a> {
+    open: &'a OpenFile,
+    pointer: UserPtr<i64>,
+    offset: u64,
+}
+
+impl<'a> Position<'a> {
+    fn new(open: &'a OpenFile, pointer: UserPtr<i64>) -> Result<Self> {
+        let offset = match pointer.read_unless_null()? {
+            Some(offset) => unsigned(offset)?,
+            None => open.file.seek(0, SEEK_CUR).map_err(|_| Errno::EINVAL)?,
+        };
+        Ok(Self { open, pointer, offset })
+    }
+
+    fn end(&self) -> End<'a> {
+        End { open: self.open, offset: Some(self.offset) }
+    }
+
+    fn advance(&self, count: usize) -> Result<usize> {
+        let offset = (self.offset + count as u64) as i64;
+        if self.pointer.is_null() {
+            self.open.file.seek(offset, SEEK_SET)?;
+        } else {
+            self.pointer.write(offset)?;
+        }
+        Ok(count)
+    }
+}
+
+fn appends(open: &OpenFile) -> bool {
+    open.flags.get() & O_APPEND != 0 && open.downcast::<RegularFile>().is_some()
+}
+
+fn sendfile(to: i32, from: i32, offset: UserPtr<i64>, length: usize) -> Result<usize> {
+    let (from, to) = (readable(from)?, writable(to)?);
+    let from = Position::new(&from, offset)?;
+    if appends(&to) || from.open.downcast::<Listing>().is_some() || length > isize::MAX as usize {
+        return Err(Errno::EINVAL);
+    }
+    let length = length.min(MAX_TRANSFER);
+    from.advance(match to.downcast::<PipeEnd>() {
+        Some(pipe) if length > 0 => pipe.splice_in(from.end(), length, to.is_nonblocking())?,
+        _ => copy(from.end(), End { open: &to, offset: None }, length)?,
+    })
+}
+
+fn copy_file_range(
+    from: i32,
+    from_offset: UserPtr<i64>,
+    to: i32,
+    to_offset: UserPtr<i64>,
+    length: usize,
+    flags: u32,
+) -> Result<usize> {
+    let (from, to) = (descriptors::usable(from)?, descriptors::usable(to)?);
+    if flags == 0 && [&from, &to].iter().any(|open| open.downcast::<Listing>().is_some()) {
+        return Err(Errno::EISDIR);
+    }
+    if flags != 0 || [&from, &to].iter().any(|open| open.downcast::<RegularFile>().is_none()) {
+        return Err(Errno::EINVAL);
+    }
+    if !from.is_readable() || !to.is_writable() || appends(&to) {
+        return Err(Errno::EBADF);
+    }
+    let (source, target) = (from.file.stat()?, to.file.stat()?);
+    let (from, to) = (Position::new(&from, from_offset)?, Position::new(&to, to_offset)?);
+    let length = length.min(MAX_TRANSFER).min(source.size.saturating_sub(from.offset) as usize);
+    if (source.device, source.inode) == (target.device, target.inode) && from.offset.abs_diff(to.offset) < length as u64
+    {
+        return Err(Errno::EINVAL);
+    }
+    to.advance(from.advance(copy(from.end(), to.end(), length)?)?)
+}
+
+/// Whether not to wait for a pipe.
+fn is_nonblocking(flags: u32) -> Result<bool> {
+    let is_known = flags & !(SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT) == 0;
+    is_known.then_some(flags & SPLICE_F_NONBLOCK != 0).ok_or(Errno::EINVAL)
+}
+
+/// Runs `transfer` on the end of a `splice` that isn't a pipe.
+fn at_offset(open: &OpenFile, pointer: UserPtr<i64>, transfer: impl FnOnce(End) -> Result<usize>) -> Result<usize> {
+    if pointer.is_null() {
+        return transfer(End { open, offset: None });
+    }
+    open.file.seek(0, SEEK_CUR).map_err(|_| Errno::EINVAL)?;
+    let position = Position::new(open, pointer)?;
+    position.advance(transfer(position.end())?)
+}
+
+fn splice(
+    from: i32,
+    from_offset: UserPtr<i64>,
+    to: i32,
+    to_offset: UserPtr<i64>,
+    length: usize,
+    flags: u32,
+) -> Result<usize> {
+    if length == 0 {
+        return Ok(0);
+    }
+    let (nonblocking, from, to) = (is_nonblocking(flags)?, readable(from)?, writable(to)?);
+    let (source, target, length) = (from.downcast::<PipeEnd>(), to.downcast::<PipeEnd>(), length.min(MAX_TRANSFER));
+    if source.is_some() && !from_offset.is_null() || target.is_some() && !to_offset.is_null() {
+        return Err(Errno::ESPIPE);
+    }
+    let nonblocking =
+        nonblocking || source.is_some() && from.is_nonblocking() || target.is_some() && to.is_nonblocking();
+    match (source, target) {
+        (Some(source), Some(target)) => source.pass(target, length, nonblocking, false),
+        (Some(pipe), None) if !appends(&to) => at_offset(&to, to_offset, |to| pipe.splice_out(to, length, nonblocking)),
+        (None, Some(pipe)) => at_offset(&from, from_offset, |from| pipe.splice_in(from, length, nonblocking)),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+fn tee(from: i32, to: i32, length: usize, flags: u32) -> Result<usize> {
+    let nonblocking = is_nonblocking(flags)?;
+    if length == 0 {
+        return Ok(0);
+    }
+    let (from, to) = (readable(from)?, writable(to)?);
+    let (source, target) = from.downcast::<PipeEnd>().zip(to.downcast()).ok_or(Errno::EINVAL)?;
+    source.pass(target, length.min(MAX_TRANSFER), nonblocking || from.is_nonblocking() || to.is_nonblocking(), true)
+}
+
+/// The bytes are copied, so the program may use its buffer again at once.
+fn vmsplice(descriptor: i32, vector: UserPtr<Segment>, count: usize, flags: u32) -> Result<usize> {
+    let (nonblocking, open) = (is_nonblocking(flags)?, descriptors::get(descriptor)?);
+    let (pipe, segments) = (open.downcast::<PipeEnd>().ok_or(Errno::EBADF)?, read_segments(vector, count)?);
+    if open.is_writable() {
+        pipe.write_with(if nonblocking { O_NONBLOCK } else { 0 }, &mut Source::segments(&segments)?)
+    } else {
+        pipe.read_unless(nonblocking, &mut Sink::segments(&segments)?)
+    }
+}
+
+calls! {
+    __NR_sendfile => sendfile,
+    __NR_copy_file_range => copy_file_range,
+    __NR_splice => splice,
+    __NR_tee => tee,
+    __NR_vmsplice => vmsplice,
+}

@@ -1,0 +1,136 @@
+//! Asking about files and file systems.
+
+use linux_raw_sys::general::{
+    AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_NO_AUTOMOUNT, AT_STATX_SYNC_TYPE, AT_SYMLINK_NOFOLLOW, NAME_MAX,
+    STATX__RESERVED, STATX_BASIC_STATS, STATX_MNT_ID, stat, statfs, statx,
+};
+
+use super::names::{check_flags, target};
+use crate::file::{Stat, Timestamp};
+use crate::fs::attributes::Usage;
+use crate::fs::open::Target;
+use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
+use crate::fs::walk::Caller;
+use crate::memory::PAGE_SIZE;
+use crate::user::{Plain, UserPtr, UserString};
+use crate::{Errno, Result, descriptors};
+
+crate::plain!(stat, statx, statfs);
+
+const ST_RDONLY: i64 = 1;
+const ST_VALID: i64 = 0x20;
+const ST_NOATIME: i64 = 0x400;
+const ANONYMOUS_MAGIC: u64 = 0x0904_1934;
+
+fn find(directory: i32, path: UserString, flags: u32) -> Result<Stat> {
+    check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH | AT_STATX_SYNC_TYPE)?;
+    // The C library's `fstat` comes this way.
+    if flags & AT_EMPTY_PATH != 0 && directory >= 0 && (path.is_null() || UserPtr::<u8>::new(path.0).read()? == 0) {
+        return descriptors::get(directory)?.file.stat();
+    }
+    target(directory, path, flags)?.stat()
+}
+
+fn write_stat(found: &Stat, result: UserPtr<stat>) -> Result<()> {
+    result.write(stat {
+        st_dev: found.device,
+        st_ino: found.inode,
+        st_nlink: found.links.into(),
+        st_mode: found.mode,
+        st_uid: found.uid,
+        st_gid: found.gid,
+        st_rdev: found.special_device,
+        st_size: found.size as i64,
+        st_blksize: PAGE_SIZE as i64,
+        st_blocks: found.blocks as i64,
+        st_atime: found.accessed.seconds as u64,
+        st_atime_nsec: found.accessed.nanoseconds.into(),
+        st_mtime: found.modified.seconds as u64,
+        st_mtime_nsec: found.modified.nanoseconds.into(),
+        st_ctime: found.changed.seconds as u64,
+        st_ctime_nsec: found.changed.nanoseconds.into(),
+        ..stat::zeroed()
+    })
+}
+
+fn fstatat(directory: i32, path: UserString, result: UserPtr<stat>, flags: u32) -> Result<()> {
+    write_stat(&find(directory, path, flags)?, result)
+}
+
+fn fstat(descriptor: i32, result: UserPtr<stat>) -> Result<()> {
+    write_stat(&descriptors::get(descriptor)?.file.stat()?, result)
+}
+
+fn extended_stat(directory: i32, path: UserString, flags: u32, mask: u32, result: UserPtr<statx>) -> Result<()> {
+    if mask & STATX__RESERVED != 0 || flags & AT_STATX_SYNC_TYPE == AT_STATX_SYNC_TYPE {
+        return Err(Errno::EINVAL);
+    }
+    let found = find(directory, path, flags)?;
+    let split = |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00) as u32);
+    let mut answer = statx {
+        stx_mask: STATX_BASIC_STATS | STATX_MNT_ID,
+        stx_blksize: PAGE_SIZE as u32,
+        stx_nlink: found.links,
+        stx_uid: found.uid,
+        stx_gid: found.gid,
+        stx_mode: found.mode as u16,
+        stx_ino: found.inode,
+        stx_size: found.size,
+        stx_blocks: found.blocks,
+        stx_mnt_id: found.device,
+        ..statx::zeroed()
+    };
+    (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
+    (answer.stx_rdev_major, answer.stx_rdev_minor) = split(found.special_device);
+    let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime];
+    for (field, Timestamp { seconds, nanoseconds }) in
+        fields.into_iter().zip([found.accessed, found.modified, found.changed])
+    {
+        (field.tv_sec, field.tv_nsec) = (seconds, nanoseconds);
+    }
+    result.write(answer)
+}
+
+fn faccessat2(directory: i32, path: UserString, rights: u32, flags: u32) -> Result<()> {
+    check_flags(rights, READ | WRITE | EXECUTE)?;
+    check_flags(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
+    let identity = if flags & AT_EACCESS == 0 { Identity::real() } else { Identity::current() };
+    let caller = Caller { identity, ..Caller::current() };
+    caller.identity.check(&caller.target(directory, path.read_path()?, flags)?.entry()?.inode, rights)
+}
+
+fn write_usage(file: &Target, result: UserPtr<statfs>) -> Result<()> {
+    let mut answer = statfs::zeroed();
+    let mut usage = Usage { magic: ANONYMOUS_MAGIC, ..Usage::default() };
+    if let Ok(entry) = file.entry() {
+        usage = entry.inode.filesystem().usage()?;
+        answer.f_fsid.val[0] = entry.inode.mount.device as i32;
+        answer.f_flags = if entry.inode.mount.read_only { ST_RDONLY } else { 0 };
+    }
+    result.write(statfs {
+        f_type: usage.magic as i64,
+        f_bsize: PAGE_SIZE as i64,
+        f_frsize: PAGE_SIZE as i64,
+        f_blocks: usage.blocks as i64,
+        f_bfree: usage.free_blocks as i64,
+        f_bavail: usage.free_blocks as i64,
+        f_files: usage.inodes as i64,
+        f_ffree: usage.free_inodes as i64,
+        f_namelen: NAME_MAX.into(),
+        f_flags: answer.f_flags | ST_VALID | ST_NOATIME,
+        ..answer
+    })
+}
+
+calls! {
+    __NR_newfstatat => fstatat,
+    __NR_stat => |path: UserString, result: UserPtr<stat>| fstatat(AT_FDCWD, path, result, 0),
+    __NR_lstat => |path: UserString, result: UserPtr<stat>| fstatat(AT_FDCWD, path, result, AT_SYMLINK_NOFOLLOW),
+    __NR_fstat => fstat,
+    __NR_statx => extended_stat,
+    __NR_faccessat2 => faccessat2,
+    __NR_faccessat => |directory: i32, path: UserString, rights: u32| faccessat2(directory, path, rights, 0),
+    __NR_access => |path: UserString, rights: u32| faccessat2(AT_FDCWD, path, rights, 0),
+    __NR_statfs => |path: UserString, result: UserPtr<statfs>| write_usage(&target(AT_FDCWD, path, 0)?, result),
+    __NR_fstatfs => |file: i32, result: UserPtr<statfs>| write_usage(&Target::Open(descriptors::get(file)?), result),
+}

@@ -1,0 +1,116 @@
+//! Changing a file's mode, owner, times and extended attributes, for those who may.
+
+use alloc::vec::Vec;
+
+use crate::fs::attributes::{Change, Kind};
+use crate::fs::inode::Inode;
+use crate::fs::permission::{GROUP_EXECUTE, Identity, READ, SET_GID, SET_UID, STICKY, WRITE};
+use crate::{Errno, Result};
+
+/// What `setxattr` demands of the attribute beforehand.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Expectation {
+    pub absent: bool,
+    pub present: bool,
+}
+
+impl Identity {
+    pub fn change_mode(&self, inode: &Inode, mode: u32) -> Result<()> {
+        inode.mount.check_writable()?;
+        if inode.kind == Kind::Symlink {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        if !self.acts_as_owner(inode) {
+            return Err(Errno::EPERM);
+        }
+        let forbidden = if self.is_root() || self.is_in_group(inode.ownership().gid) { 0 } else { SET_GID };
+        inode.change(&Change { permissions: Some(mode & 0o7777 & !forbidden), ..Change::default() })
+    }
+
+    pub fn change_owner(&self, inode: &Inode, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        inode.mount.check_writable()?;
+        let old = inode.ownership();
+        let owns = self.uid == old.uid;
+        let allowed = uid.is_none_or(|uid| owns && uid == old.uid)
+            && gid.is_none_or(|gid| owns && (gid == old.gid || self.is_in_group(gid)));
+        if !allowed && !self.is_root() {
+            return Err(Errno::EPERM);
+        }
+        let permissions = without_privileges(inode).filter(|_| self.acts_as_owner(inode));
+        inode.change(&Change { permissions, uid, gid, ..Change::default() })
+    }
+
+    /// Whoever may write to a file may set both of its times to the present, and only its owner to anything else.
+    pub fn change_times(&self, inode: &Inode, times: &Change, to_present: bool) -> Result<()> {
+        inode.mount.check_writable()?;
+        match (self.acts_as_owner(inode), to_present) {
+            (true, _) => {}
+            (false, true) => self.check(inode, WRITE)?,
+            (false, false) => return Err(Errno::EPERM),
+        }
+        inode.change(times)
+    }
+
+    /// A file whose content is changed by anyone but root stops being set-user-ID and set-group-ID.
+    pub fn note_write(&self, inode: &Inode) -> Result<()> {
+        match without_privileges(inode) {
+            permissions @ Some(_) if !self.is_root() => inode.change(&Change { permissions, ..Change::default() }),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn extended(&self, inode: &Inode, name: &[u8]) -> Result<Vec<u8>> {
+        self.check_extended(inode, name, READ)?;
+        let all = inode.filesystem().extended(inode.ino)?;
+        all.into_iter().find(|(other, _)| other == name).map(|(_, value)| value).ok_or(Errno::ENODATA)
+    }
+
+    /// Each name, and a NUL after it.
+    pub fn extended_names(&self, inode: &Inode) -> Result<Vec<u8>> {
+        let all = match inode.filesystem().extended(inode.ino) {
+            Err(Errno::EOPNOTSUPP) => Vec::new(),
+            all => all?,
+        };
+        let visible = all.into_iter().filter(|(name, _)| self.is_root() || !name.starts_with(b"trusted."));
+        Ok(visible.flat_map(|(name, _)| name.into_iter().chain([0])).collect())
+    }
+
+    /// `None` removes it.
+    pub fn set_extended(&self, inode: &Inode, name: &[u8], value: Option<&[u8]>, expected: Expectation) -> Result<()> {
+        inode.mount.check_writable()?;
+        self.check_extended(inode, name, WRITE)?;
+        match inode.filesystem().extended(inode.ino)?.iter().any(|(other, _)| other == name) {
+            true if expected.absent => Err(Errno::EEXIST),
+            false if expected.present || value.is_none() => Err(Errno::ENODATA),
+            _ => inode.filesystem().set_extended(inode.ino, name, value),
+        }
+    }
+
+    fn check_extended(&self, inode: &Inode, name: &[u8], right: u32) -> Result<()> {
+        let dot = name.iter().position(|&byte| byte == b'.').ok_or(Errno::EOPNOTSUPP)?;
+        let allowed = match &name[..dot] {
+            b"trusted" => self.is_root(),
+            b"security" => right == READ || self.is_root(),
+            b"user" if matches!(inode.kind, Kind::Regular | Kind::Directory) => {
+                self.check(inode, right)?;
+                let is_sticky = inode.is_directory() && inode.ownership().permissions & STICKY != 0;
+                right == READ || !is_sticky || self.acts_as_owner(inode)
+            }
+            b"user" => false,
+            _ => return Err(Errno::EOPNOTSUPP),
+        };
+        match (allowed, right) {
+            (true, _) if dot + 1 == name.len() => Err(Errno::EINVAL),
+            (true, _) => Ok(()),
+            (false, READ) => Err(Errno::ENODATA),
+            (false, _) => Err(Errno::EPERM),
+        }
+    }
+}
+
+/// The file's permissions without the bits that give its owner's rights to whoever runs it, if it has any.
+fn without_privileges(inode: &Inode) -> Option<u32> {
+    let permissions = inode.ownership().permissions;
+    let privileges = if permissions & GROUP_EXECUTE == 0 { SET_UID } else { SET_UID | SET_GID };
+    (permissions & privileges != 0 && !inode.is_directory()).then_some(permissions & !privileges)
+}

@@ -1,0 +1,87 @@
+//! The character devices.
+
+use crate::file::{Backing, File, OpenFile, Sharing};
+use crate::fs::handle::{Handle, by_handle};
+use crate::fs::transfer::in_steps;
+use crate::user::{Sink, Source};
+use crate::{Errno, Result, kernel};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Behaviour {
+    Null,
+    Zero,
+    Full,
+    Random,
+    /// The controlling terminal, which no process has.
+    Absent,
+}
+
+const fn number(major: u64, minor: u64) -> u64 {
+    major << 8 | minor
+}
+
+const DEVICES: [(&str, u64, Behaviour); 6] = [
+    ("/dev/null", number(1, 3), Behaviour::Null),
+    ("/dev/zero", number(1, 5), Behaviour::Zero),
+    ("/dev/full", number(1, 7), Behaviour::Full),
+    ("/dev/random", number(1, 8), Behaviour::Random),
+    ("/dev/urandom", number(1, 9), Behaviour::Random),
+    ("/dev/tty", number(5, 0), Behaviour::Absent),
+];
+
+/// Each device's usual path, and its number.
+pub fn nodes() -> impl Iterator<Item = (&'static str, u64)> {
+    DEVICES.into_iter().map(|(path, number, _)| (path, number))
+}
+
+pub struct Device {
+    handle: Handle,
+    behaviour: Behaviour,
+}
+
+impl Device {
+    pub fn open(handle: Handle) -> Result<Self> {
+        let wanted = handle.inode().attributes()?.device;
+        match DEVICES.into_iter().find(|&(_, number, _)| number == wanted) {
+            None | Some((_, _, Behaviour::Absent)) => Err(Errno::ENXIO),
+            Some((_, _, behaviour)) => Ok(Self { handle, behaviour }),
+        }
+    }
+}
+
+impl File for Device {
+    by_handle!();
+
+    fn read(&self, _: &OpenFile, to: &mut Sink) -> Result<usize> {
+        match self.behaviour {
+            Behaviour::Zero | Behaviour::Full => to.write_zeroes(to.remaining()),
+            Behaviour::Random => in_steps(to.remaining(), |_| {
+                let mut bytes = [0; 1024];
+                let bytes = &mut bytes[..to.remaining().min(1024)];
+                kernel().platform.entropy(bytes);
+                to.write(bytes)
+            }),
+            Behaviour::Null | Behaviour::Absent => Ok(0),
+        }
+    }
+
+    fn write(&self, _: &OpenFile, from: &mut Source) -> Result<usize> {
+        if self.behaviour == Behaviour::Full { Err(Errno::ENOSPC) } else { Ok(from.remaining()) }
+    }
+
+    fn read_at(&self, open: &OpenFile, to: &mut Sink, _: u64) -> Result<usize> {
+        self.read(open, to)
+    }
+
+    fn write_at(&self, open: &OpenFile, from: &mut Source, _: u64) -> Result<usize> {
+        self.write(open, from)
+    }
+
+    fn seek(&self, _: i64, _: u32) -> Result<u64> {
+        Ok(0)
+    }
+
+    fn backing(&self, _: u64, _: u64, _: Sharing) -> Result<Backing> {
+        if self.behaviour == Behaviour::Zero { Ok(Backing::Zeroes) } else { Err(Errno::ENODEV) }
+    }
+}

@@ -1,0 +1,191 @@
+//! What a kind of file system implements in order to be mounted.
+//!
+//! The VFS above does the path walk, the name cache, permissions, read-only mounts, locks, FIFOs and devices. Before
+//! it calls, it has checked that a directory is one, that a name is a valid one other than `.` and `..`, that it does
+//! or doesn't exist, and that a file's kind suits the call. The file system keeps link counts, and sets `modified` and
+//! `changed` as Linux does.
+//!
+//! Any call may block. The VFS runs one change of names at a time in a mount, and one write at a time in a file.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::inode::Inode;
+use crate::fs::tree::Entry;
+use crate::memory::{PAGE_SIZE, Page};
+use crate::user::{Sink, Source};
+use crate::{Errno, Result};
+
+/// An inode number: not 0, and unique within one file system.
+pub type Ino = u64;
+
+/// What [`FileSystem::create`] makes.
+#[derive(Clone, Copy, Debug)]
+pub struct NewNode<'a> {
+    pub kind: Kind,
+    /// The low 12 bits of the mode, with the umask applied.
+    pub permissions: u32,
+    pub uid: u32,
+    pub gid: u32,
+    /// For a device: its number, as `st_rdev` has it.
+    pub device: u64,
+    /// For a symbolic link.
+    pub target: &'a [u8],
+}
+
+/// A name in a directory.
+#[derive(Clone, Copy, Debug)]
+pub struct Name<'a> {
+    pub directory: Ino,
+    pub name: &'a [u8],
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Listed<'a> {
+    pub name: &'a [u8],
+    pub ino: Ino,
+    pub kind: Option<Kind>,
+    /// The position from which a listing continues after this entry. Below 2^62.
+    pub next: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Allocation {
+    /// Later writes to the range can't fail for lack of room.
+    Reserve,
+    /// The range reads as zeroes, and its room is given back.
+    PunchHole,
+}
+
+/// Bytes of a file, where they lie.
+pub enum Loan {
+    Image(&'static [u8]),
+    Page(Page, Range<usize>),
+}
+
+impl Loan {
+    pub fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Image(bytes) => bytes,
+            // SAFETY: the page lives as long as the loan. Borrowers only copy from it, so a change does no harm.
+            Self::Page(page, range) => unsafe { &(&*page.as_ptr())[range.clone()] },
+        }
+    }
+}
+
+/// Each default is Linux's answer for a file system without the operation.
+#[allow(unused_variables)]
+pub trait FileSystem {
+    /// As `/proc/mounts` gives it.
+    fn type_name(&self) -> &'static str;
+    fn usage(&self) -> Result<Usage>;
+    fn root(&self) -> Ino;
+    /// Whether names come and go by themselves, so that none may be cached.
+    fn is_volatile(&self) -> bool {
+        false
+    }
+
+    fn attributes(&self, ino: Ino) -> Result<Attributes>;
+    /// Sets `changed` too.
+    fn change(&self, ino: Ino, change: &Change) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+    /// Nothing refers to `ino` any more. This, and not `remove`, frees an inode that has no links.
+    fn release(&self, ino: Ino) {}
+
+    /// `ENOENT` if there is no such name.
+    fn lookup(&self, name: Name) -> Result<Ino>;
+    /// Hands over the entries from `position` (0 at first) until `take` returns false. `.` and `..` are left out, or
+    /// else ignored. Adding and removing names must not make a listing skip or repeat the others.
+    fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()>;
+    fn read_link(&self, ino: Ino) -> Result<Vec<u8>>;
+    /// Where a link leads whatever its text says, as those in `/proc/self/fd` do.
+    fn jump(&self, link: &Inode) -> Result<Option<Rc<Entry>>> {
+        Ok(None)
+    }
+
+    fn create(&self, name: Name, node: &NewNode) -> Result<Ino> {
+        Err(Errno::EPERM)
+    }
+    /// A regular file without links, for `O_TMPFILE`.
+    fn create_unnamed(&self, node: &NewNode) -> Result<Ino> {
+        Err(Errno::EOPNOTSUPP)
+    }
+    fn link(&self, name: Name, ino: Ino) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+    /// Both `unlink` and `rmdir`. `ENOTEMPTY` is the file system's to find.
+    fn remove(&self, name: Name) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+    /// If `to` exists it is another inode, and a directory just if `from` is. It is removed as by `remove`.
+    fn rename(&self, from: Name, to: Name) -> Result<()> {
+        Err(Errno::EPERM)
+    }
+    fn exchange(&self, first: Name, second: Name) -> Result<()> {
+        Err(Errno::EINVAL)
+    }
+
+    /// Short only at the end of the file.
+    fn read(&self, ino: Ino, offset: u64, to: &mut Sink) -> Result<usize>;
+    /// The whole text of a file in a volatile file system, as of now.
+    fn generate(&self, ino: Ino) -> Result<Vec<u8>> {
+        Err(Errno::EINVAL)
+    }
+    /// Up to `length` bytes from `offset`, for `sendfile`; none only at the end of the file. The default copies them.
+    fn lend(&self, ino: Ino, offset: u64, length: usize) -> Result<Loan> {
+        let page = Page::new()?;
+        // SAFETY: nobody else has the page.
+        let count =
+            self.read(ino, offset, &mut Sink::slice(unsafe { &mut (&mut *page.as_ptr())[..length.min(PAGE_SIZE)] }))?;
+        Ok(Loan::Page(page, 0..count))
+    }
+    /// Short only if there is no room for the rest, or it can't be read.
+    fn write(&self, ino: Ino, offset: u64, from: &mut Source) -> Result<usize>;
+    fn truncate(&self, ino: Ino, size: u64) -> Result<()>;
+    /// Leaves the size as it is.
+    fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+    /// The first offset from `offset`, which is below the size, that holds data. `None` if only a hole follows.
+    fn next_data(&self, ino: Ino, offset: u64) -> Result<Option<u64>> {
+        Ok(Some(offset))
+    }
+    /// The first offset from `offset` that is in a hole, or else the size.
+    fn next_hole(&self, ino: Ino, offset: u64) -> Result<u64> {
+        Ok(self.attributes(ino)?.size)
+    }
+    /// Makes one inode durable, or with `None` all of them.
+    fn sync(&self, ino: Option<Ino>, data_only: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Where the file starts in the root image, if a private mapping can be made from there.
+    fn image_offset(&self, ino: Ino) -> Option<u64> {
+        None
+    }
+    /// For a shared mapping: the page at `index`, which is inside the file. `read` and `write` must go on using that
+    /// page for as long as it [`is_shared`](Page::is_shared).
+    fn share(&self, ino: Ino, index: u64) -> Result<Page> {
+        Err(Errno::ENODEV)
+    }
+    /// The program may have written to these pages through a mapping.
+    fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+        Ok(())
+    }
+    /// Whether any of the file's pages is in a mapping. Only sealing asks.
+    fn is_mapped(&self, ino: Ino) -> bool {
+        false
+    }
+
+    /// Every extended attribute, as its whole name and its value.
+    fn extended(&self, ino: Ino) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        Err(Errno::EOPNOTSUPP)
+    }
+    /// `None` removes the attribute, which exists.
+    fn set_extended(&self, ino: Ino, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+}

@@ -1,0 +1,142 @@
+//! Mounted file systems, and those of their inodes that something refers to.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::rc::{Rc, Weak};
+use core::any::Any;
+use core::cell::{Cell, RefCell};
+
+use crate::file::Stat;
+use crate::fs::attributes::{Attributes, Change, Kind};
+use crate::fs::filesystem::{FileSystem, Ino, Name};
+use crate::fs::locks::Locks;
+use crate::fs::permission::Ownership;
+use crate::wait::Mutex;
+use crate::{Errno, Result};
+
+pub struct Mount {
+    pub filesystem: Rc<dyn FileSystem>,
+    /// As `st_dev` has it.
+    pub device: u64,
+    pub read_only: bool,
+    /// What `/proc/mounts` calls the device.
+    pub source: Box<str>,
+    /// Held while names change, and while one that isn't cached is looked up.
+    pub(super) naming: Mutex<()>,
+    in_use: RefCell<BTreeMap<Ino, Weak<Inode>>>,
+}
+
+impl Mount {
+    pub fn new(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool) -> Rc<Self> {
+        Rc::new(Self {
+            filesystem,
+            device,
+            read_only,
+            source: source.into(),
+            naming: Mutex::default(),
+            in_use: RefCell::default(),
+        })
+    }
+
+    pub fn inode(self: &Rc<Self>, ino: Ino) -> Result<Rc<Inode>> {
+        // First, since it may block.
+        let attributes = self.filesystem.attributes(ino)?;
+        if let Some(inode) = self.in_use.borrow().get(&ino).and_then(Weak::upgrade) {
+            return Ok(inode);
+        }
+        let inode = Rc::new(Inode {
+            mount: self.clone(),
+            ino,
+            kind: attributes.kind,
+            ownership: Cell::new(Ownership::from(&attributes)),
+            locks: RefCell::default(),
+            endpoint: RefCell::default(),
+            may_get_first_link: Cell::new(false),
+            seals: Cell::new(None),
+            writing: Mutex::default(),
+        });
+        // A number in a volatile file system may come to mean another file.
+        if !self.filesystem.is_volatile() {
+            self.in_use.borrow_mut().insert(ino, Rc::downgrade(&inode));
+        }
+        Ok(inode)
+    }
+
+    pub fn check_writable(&self) -> Result<()> {
+        if self.read_only { Err(Errno::EROFS) } else { Ok(()) }
+    }
+}
+
+/// There is one for a file, however many names it has.
+pub struct Inode {
+    pub mount: Rc<Mount>,
+    pub ino: Ino,
+    pub kind: Kind,
+    /// A copy, so that a path walk asks the file system nothing.
+    ownership: Cell<Ownership>,
+    pub locks: RefCell<Locks>,
+    endpoint: RefCell<Option<Weak<dyn Any>>>,
+    /// It was made by `O_TMPFILE` without `O_EXCL`.
+    pub may_get_first_link: Cell<bool>,
+    /// A memfd's `F_SEAL_*`.
+    pub seals: Cell<Option<u32>>,
+    /// Held while the content or the size changes.
+    pub(super) writing: Mutex<()>,
+}
+
+impl Inode {
+    pub fn filesystem(&self) -> &dyn FileSystem {
+        &*self.mount.filesystem
+    }
+
+    pub fn attributes(&self) -> Result<Attributes> {
+        self.filesystem().attributes(self.ino)
+    }
+
+    pub fn stat(&self) -> Result<Stat> {
+        let Attributes { kind, permissions, links, uid, gid, size, blocks, device, accessed, modified, changed } =
+            self.attributes()?;
+        let (mode, special_device, device, inode) = (kind.mode() | permissions, device, self.mount.device, self.ino);
+        Ok(Stat { device, inode, mode, links, uid, gid, special_device, size, blocks, accessed, modified, changed })
+    }
+
+    pub fn size(&self) -> Result<u64> {
+        Ok(self.attributes()?.size)
+    }
+
+    pub fn ownership(&self) -> Ownership {
+        self.ownership.get()
+    }
+
+    pub fn is_directory(&self) -> bool {
+        self.kind == Kind::Directory
+    }
+
+    /// Checks nobody's rights.
+    pub fn change(&self, change: &Change) -> Result<()> {
+        self.filesystem().change(self.ino, change)?;
+        self.ownership.set(Ownership::from(&self.attributes()?));
+        Ok(())
+    }
+
+    /// The pipe behind a FIFO, or the socket that is bound to a socket node, while it lives.
+    pub fn endpoint<T: Any>(&self) -> Option<Rc<T>> {
+        self.endpoint.borrow().as_ref()?.upgrade()?.downcast().ok()
+    }
+
+    pub fn set_endpoint<T: Any>(&self, endpoint: &Rc<T>) {
+        let weak = Rc::downgrade(endpoint);
+        *self.endpoint.borrow_mut() = Some(weak);
+    }
+
+    pub(super) fn name<'a>(&self, name: &'a [u8]) -> Name<'a> {
+        Name { directory: self.ino, name }
+    }
+}
+
+impl Drop for Inode {
+    fn drop(&mut self) {
+        self.mount.in_use.borrow_mut().remove(&self.ino);
+        self.filesystem().release(self.ino);
+    }
+}

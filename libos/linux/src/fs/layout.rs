@@ -1,0 +1,87 @@
+//! What a program finds when it starts: the mounts, `/dev`, its working directory and its standard streams.
+
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::string::String;
+
+use libos_erofs::Image;
+use linux_raw_sys::general::{O_CREAT, O_TRUNC, O_WRONLY};
+
+use crate::fs::attributes::Kind;
+use crate::fs::filesystem::FileSystem;
+use crate::fs::memory::MemoryFs;
+use crate::fs::naming::Wanted;
+use crate::fs::tree::{Entry, Tree};
+use crate::fs::walk::{Caller, Links, Path};
+use crate::fs::{devices, streams, synthetic, tree};
+use crate::user::Source;
+use crate::{Errno, Result, kernel, task};
+
+const DEVICE_LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+/// Mounts everything, enters the working directory, and opens descriptors 0 to 2. An error is a line for the user.
+pub fn start() -> Result<(), String> {
+    let image =
+        Image::parse(kernel().machine.root).map_err(|error| format!("the root image {error}; build it again"))?;
+    mount_system(MemoryFs::over(image)).map_err(|error| {
+        format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
+    })?;
+    streams::start().map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
+
+    let folder = &kernel().machine.launch.working_folder;
+    make_directories(folder)
+        .and_then(|entry| task::process().fs.change_directory(entry))
+        .map_err(|error| format!("can't work in {} ({error:?}); choose another folder with -w", folder.escape_ascii()))
+}
+
+pub(super) fn mount_system(root: MemoryFs) -> Result<()> {
+    let tree = Tree::new(Rc::new(root), "root")?;
+    kernel().fs.tree.get_or_init(|| tree);
+    mount(b"/proc", Rc::new(synthetic::PROC), "proc", false)?;
+    mount(b"/sys", Rc::new(synthetic::SYS), "sysfs", true)?;
+    mount(b"/dev", Rc::new(MemoryFs::empty(0o755)), "tmpfs", false)?;
+    mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777)), "shm", false)?;
+    // The root is writable in memory already, and a mount would hide what the image has in /tmp.
+    if Caller::system().resolve(&Path::new(b"/tmp")?, Links::Follow).is_err() {
+        make(b"/tmp", &Wanted::new(Kind::Directory, 0o1777))?;
+    }
+    for (path, device) in devices::nodes() {
+        make(path.as_bytes(), &Wanted { device, ..Wanted::new(Kind::CharacterDevice, 0o666) })?;
+    }
+    for (path, target) in DEVICE_LINKS {
+        make(path.as_bytes(), &Wanted { target: target.as_bytes(), ..Wanted::new(Kind::Symlink, 0) })?;
+    }
+    Ok(())
+}
+
+/// Makes the directory if it is missing. `source` is what `/proc/mounts` calls the device.
+pub fn mount(path: &[u8], filesystem: Rc<dyn FileSystem>, source: &str, read_only: bool) -> Result<()> {
+    tree().attach(&tree().new_mount(filesystem, source, read_only), &make_directories(path)?)
+}
+
+/// Makes or replaces a file such as `/etc/hosts`, as root.
+pub fn write_file(path: &[u8], bytes: &[u8]) -> Result<()> {
+    make_directories(&path[..=path.iter().rposition(|&byte| byte == b'/').ok_or(Errno::EINVAL)?])?;
+    let open = Caller::system().open(&Path::new(path)?, O_WRONLY | O_CREAT | O_TRUNC, 0o644)?;
+    if open.file.write(&open, &mut Source::slice(bytes))? == bytes.len() { Ok(()) } else { Err(Errno::ENOSPC) }
+}
+
+fn make(path: &[u8], wanted: &Wanted) -> Result<()> {
+    Caller::system().make(&Path::new(path)?, wanted).map(drop)
+}
+
+/// As `mkdir -p`.
+fn make_directories(path: &[u8]) -> Result<Rc<Entry>> {
+    for end in (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/')) {
+        match make(&path[..end], &Wanted::new(Kind::Directory, 0o755)) {
+            Ok(()) | Err(Errno::EEXIST) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Caller::system().resolve(&Path::new(path)?, Links::Follow)
+}

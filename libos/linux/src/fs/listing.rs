@@ -1,0 +1,59 @@
+//! An open directory.
+
+use core::cell::Cell;
+
+use crate::file::{File, OpenFile};
+use crate::fs::attributes::Kind;
+use crate::fs::filesystem::Listed;
+use crate::fs::handle::{Handle, by_handle};
+use crate::fs::regular::seek_without_end;
+use crate::user::Sink;
+use crate::{Errno, Result};
+
+/// `.` and `..` have the first two positions, and the file system's come after them.
+const DOTS: u64 = 2;
+
+pub struct Listing {
+    handle: Handle,
+    position: Cell<u64>,
+}
+
+impl Listing {
+    pub fn new(handle: Handle) -> Self {
+        Self { handle, position: Cell::new(0) }
+    }
+
+    /// Hands over entries until `take` returns false. That one comes first the next time.
+    pub fn list(&self, mut take: impl FnMut(Listed) -> bool) -> Result<()> {
+        let entry = &self.handle.entry;
+        if entry.is_removed() {
+            return Err(Errno::ENOENT);
+        }
+        let mut take = |listed: Listed| take(listed).then(|| self.position.set(listed.next)).is_some();
+        let parent = if entry.is_mount_root() { entry.clone() } else { entry.parent() };
+        for (next, name, ino) in [(1, &b"."[..], entry.inode.ino), (DOTS, b"..", parent.inode.ino)] {
+            if self.position.get() < next && !take(Listed { name, ino, kind: Some(Kind::Directory), next }) {
+                return Ok(());
+            }
+        }
+        entry.inode.filesystem().list(entry.inode.ino, self.position.get() - DOTS, &mut |listed| {
+            matches!(listed.name, b"." | b"..") || take(Listed { next: listed.next + DOTS, ..listed })
+        })
+    }
+}
+
+impl File for Listing {
+    by_handle!();
+
+    fn read(&self, _: &OpenFile, _: &mut Sink) -> Result<usize> {
+        Err(Errno::EISDIR)
+    }
+
+    fn read_at(&self, _: &OpenFile, _: &mut Sink, _: u64) -> Result<usize> {
+        Err(Errno::EISDIR)
+    }
+
+    fn seek(&self, offset: i64, whence: u32) -> Result<u64> {
+        seek_without_end(self.position.get(), offset, whence).inspect(|&position| self.position.set(position))
+    }
+}

@@ -1,0 +1,91 @@
+//! A file's advisory locks. `flock`'s and `fcntl`'s don't see each other; POSIX and open-file locks do.
+
+use alloc::vec::Vec;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// A POSIX lock's: a process id.
+    Process(i32),
+    /// An `F_OFD_SETLK` lock's: what identifies the open file.
+    OpenFile(usize),
+    /// A `flock` lock's: likewise.
+    Flock(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Lock {
+    pub owner: Owner,
+    pub exclusive: bool,
+    pub first: u64,
+    pub last: u64,
+}
+
+impl Lock {
+    /// The `last` of a lock that reaches to any end that the file may get.
+    pub const END: u64 = i64::MAX.cast_unsigned();
+
+    pub fn whole(owner: Owner, exclusive: bool) -> Self {
+        Self { owner, exclusive, first: 0, last: Self::END }
+    }
+
+    fn overlaps(&self, first: u64, last: u64) -> bool {
+        self.first <= last && first <= self.last
+    }
+
+    fn excludes(&self, other: &Self) -> bool {
+        self.owner != other.owner
+            && matches!(self.owner, Owner::Flock(_)) == matches!(other.owner, Owner::Flock(_))
+            && (self.exclusive || other.exclusive)
+            && self.overlaps(other.first, other.last)
+    }
+}
+
+/// One owner's locks neither overlap nor, if they are of one kind, touch.
+#[derive(Debug, Default)]
+pub struct Locks(Vec<Lock>);
+
+impl Locks {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The first lock that is in the way of `wanted`.
+    pub fn obstacle(&self, wanted: &Lock) -> Option<Lock> {
+        self.0.iter().filter(|held| held.excludes(wanted)).min_by_key(|held| held.first).copied()
+    }
+
+    /// Replaces whatever its owner held in its range, or returns the obstacle.
+    pub fn take(&mut self, mut wanted: Lock) -> Result<(), Lock> {
+        if let Some(obstacle) = self.obstacle(&wanted) {
+            return Err(obstacle);
+        }
+        self.release(&wanted);
+        let (before, after) = (wanted.first.saturating_sub(1), wanted.last + 1);
+        self.0.retain(|held| {
+            let joins =
+                held.owner == wanted.owner && held.exclusive == wanted.exclusive && held.overlaps(before, after);
+            if joins {
+                (wanted.first, wanted.last) = (wanted.first.min(held.first), wanted.last.max(held.last));
+            }
+            !joins
+        });
+        self.0.push(wanted);
+        Ok(())
+    }
+
+    /// Drops whatever `range`'s owner holds in it.
+    pub fn release(&mut self, range: &Lock) {
+        let mut remains = Vec::new();
+        self.0.retain(|held| {
+            let is_cut = held.owner == range.owner && held.overlaps(range.first, range.last);
+            if is_cut && held.first < range.first {
+                remains.push(Lock { last: range.first - 1, ..*held });
+            }
+            if is_cut && held.last > range.last {
+                remains.push(Lock { first: range.last + 1, ..*held });
+            }
+            !is_cut
+        });
+        self.0.append(&mut remains);
+    }
+}

@@ -1,0 +1,365 @@
+//! A file system in memory: tmpfs, and over an image the writable root.
+//!
+//! A file of the image is copied up under the inode number that it has there, when it first changes, so its hard links
+//! and open files follow. A directory is copied up with all of its entries, which name inodes and not paths, so there
+//! are no whiteouts, and any directory can be renamed. Data is copied up a page at a time.
+
+mod content;
+mod directory;
+mod node;
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::collections::btree_map::Entry;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use libos_erofs::Image;
+
+use self::content::{Content, PAGE};
+use self::directory::Directory;
+use self::node::{Body, Node, image_attributes, image_error, image_ino};
+use crate::file::Timestamp;
+use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
+use crate::fs::transfer::in_steps;
+use crate::memory::{self, PAGE_SIZE, Page};
+use crate::user::{Sink, Source};
+use crate::{Errno, Result};
+
+const TMPFS_MAGIC: u64 = 0x0102_1994;
+const OVERLAY_MAGIC: u64 = 0x794c_7630;
+/// All of one file's extended attributes, names and values.
+const EXTENDED_BYTES: usize = 128 << 10;
+
+/// Files leave this much of the memory limit alone, so that a program that has filled them can still run, and say so.
+const SPARED: usize = 512 << 10;
+
+/// Names and inodes take memory too, and ask for no bytes.
+fn check_room(bytes: usize) -> Result<()> {
+    memory::ensure_room(bytes.saturating_add(SPARED)).map_err(|_| Errno::ENOSPC)
+}
+
+pub struct MemoryFs {
+    image: Option<Image<'static>>,
+    root: Ino,
+    nodes: RefCell<BTreeMap<Ino, Box<Node>>>,
+    last_ino: Cell<Ino>,
+}
+
+impl MemoryFs {
+    pub fn empty(permissions: u32) -> Self {
+        let root = NewNode { kind: Kind::Directory, permissions, uid: 0, gid: 0, device: 0, target: &[] };
+        let nodes = BTreeMap::from([(1, Box::new(Node::new(&root, 2, Timestamp::now())))]);
+        Self { image: None, root: 1, nodes: nodes.into(), last_ino: Cell::new(1) }
+    }
+
+    pub fn over(image: Image<'static>) -> Self {
+        let (root, last_ino) = (image_ino(image.root()), Cell::new(image_ino(u64::MAX)));
+        Self { image: Some(image), root, nodes: RefCell::default(), last_ino }
+    }
+
+    fn original(&self, ino: Ino) -> Result<libos_erofs::Inode<'static>> {
+        self.image.as_ref().ok_or(Errno::ESTALE)?.inode(ino - 1).map_err(image_error)
+    }
+
+    fn copy_of_original(&self, ino: Ino) -> Result<Node> {
+        Node::from_image(self.image.as_ref().ok_or(Errno::ESTALE)?, &self.original(ino)?)
+    }
+
+    fn inspect<T>(&self, ino: Ino, look: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
+        match self.nodes.borrow().get(&ino) {
+            Some(node) => look(node),
+            None => look(&self.copy_of_original(ino)?),
+        }
+    }
+
+    fn inspect_content<T>(&self, ino: Ino, look: impl FnOnce(&Content) -> Result<T>) -> Result<T> {
+        match self.nodes.borrow().get(&ino).map(|node| &node.body) {
+            Some(Body::File(content)) => look(content),
+            Some(_) => Err(Errno::EINVAL),
+            None => look(&Content::over(self.original(ino)?.data)),
+        }
+    }
+
+    fn edit<T>(&self, ino: Ino, change: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
+        match self.nodes.borrow_mut().entry(ino) {
+            Entry::Occupied(entry) => change(entry.into_mut()),
+            Entry::Vacant(entry) => change(entry.insert(Box::new(self.copy_of_original(ino)?))),
+        }
+    }
+
+    fn edit_content<T>(&self, ino: Ino, change: impl FnOnce(&mut Content) -> Result<T>) -> Result<T> {
+        self.edit(ino, |node| {
+            let Body::File(content) = &mut node.body else { return Err(Errno::EINVAL) };
+            let outcome = change(content)?;
+            node.mark_modified(Timestamp::now());
+            Ok(outcome)
+        })
+    }
+
+    /// Makes `name` refer to `file`, or to nothing.
+    fn set_entry(&self, name: Name, file: Option<(Ino, Kind)>) -> Result<()> {
+        self.edit(name.directory, |node| {
+            if matches!(node.body, Body::ImageDirectory) {
+                let mut entries = Directory::default();
+                self.list_original(name.directory, 0, &mut |entry| {
+                    entries.set_at(entry.next - 1, entry.name, entry.ino, entry.kind);
+                    true
+                })?;
+                node.body = Body::Directory(entries);
+            }
+            let Body::Directory(entries) = &mut node.body else { return Err(Errno::ENOTDIR) };
+            match file {
+                Some((ino, kind)) => entries.set(name.name, ino, Some(kind)),
+                None => entries.remove(name.name),
+            }
+            node.mark_modified(Timestamp::now());
+            Ok(())
+        })
+    }
+
+    fn add_links(&self, ino: Ino, count: i32) -> Result<()> {
+        self.edit(ino, |node| {
+            node.add_links(count, Timestamp::now());
+            Ok(())
+        })
+    }
+
+    fn file_at(&self, name: Name) -> Result<(Ino, Kind)> {
+        let ino = self.lookup(name)?;
+        Ok((ino, self.attributes(ino)?.kind))
+    }
+
+    /// Makes `to` refer to the file that is leaving the directory `from`.
+    fn move_in(&self, file: (Ino, Kind), from: Ino, to: Name) -> Result<()> {
+        self.set_entry(to, Some(file))?;
+        if file.1 == Kind::Directory {
+            self.add_links(to.directory, 1)?;
+            self.add_links(from, -1)?;
+        }
+        self.add_links(file.0, 0)
+    }
+
+    fn list_original(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+        let convert = |entry: libos_erofs::Entry| {
+            let (ino, next) = (image_ino(entry.inode), entry.position as u64 + 1);
+            take(Listed { name: entry.name, ino, kind: Kind::from_mode(entry.kind), next })
+        };
+        self.original(directory)?.list(position as usize, convert).map_err(image_error)
+    }
+
+    fn add_node(&self, new: &NewNode, links: u32) -> Ino {
+        let ino = self.last_ino.get() + 1;
+        self.last_ino.set(ino);
+        self.nodes.borrow_mut().insert(ino, Box::new(Node::new(new, links, Timestamp::now())));
+        ino
+    }
+}
+
+impl FileSystem for MemoryFs {
+    fn type_name(&self) -> &'static str {
+        if self.image.is_some() { "overlay" } else { "tmpfs" }
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        let (pages, free) = (memory::limit() as u64 / PAGE, memory::available().saturating_sub(SPARED) as u64 / PAGE);
+        let (magic, blocks, inodes) = match &self.image {
+            Some(image) => (OVERLAY_MAGIC, image.size() as u64 / PAGE, image.inode_count()),
+            None => (TMPFS_MAGIC, 0, 0),
+        };
+        let (blocks, inodes) = (blocks + pages, inodes.saturating_add(pages));
+        Ok(Usage { magic, blocks, free_blocks: free, inodes, free_inodes: free })
+    }
+
+    fn root(&self) -> Ino {
+        self.root
+    }
+
+    fn attributes(&self, ino: Ino) -> Result<Attributes> {
+        match self.nodes.borrow().get(&ino) {
+            Some(node) => Ok(node.attributes()),
+            None => image_attributes(&self.original(ino)?),
+        }
+    }
+
+    fn change(&self, ino: Ino, change: &Change) -> Result<()> {
+        self.edit(ino, |Node { attributes: old, .. }| {
+            *old = Attributes {
+                permissions: change.permissions.unwrap_or(old.permissions),
+                uid: change.uid.unwrap_or(old.uid),
+                gid: change.gid.unwrap_or(old.gid),
+                accessed: change.accessed.unwrap_or(old.accessed),
+                modified: change.modified.unwrap_or(old.modified),
+                changed: Timestamp::now(),
+                ..*old
+            };
+            Ok(())
+        })
+    }
+
+    fn release(&self, ino: Ino) {
+        if let Entry::Occupied(entry) = self.nodes.borrow_mut().entry(ino)
+            && entry.get().attributes.links == 0
+        {
+            entry.remove();
+        }
+    }
+
+    fn lookup(&self, Name { directory, name }: Name) -> Result<Ino> {
+        let found = match self.nodes.borrow().get(&directory).map(|node| &node.body) {
+            Some(Body::Directory(entries)) => entries.get(name),
+            _ => self.original(directory)?.lookup(name).map_err(image_error)?.map(image_ino),
+        };
+        found.ok_or(Errno::ENOENT)
+    }
+
+    fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+        match self.nodes.borrow().get(&directory).map(|node| &node.body) {
+            Some(Body::Directory(entries)) => entries.list(position, take),
+            _ => self.list_original(directory, position, take)?,
+        }
+        Ok(())
+    }
+
+    fn read_link(&self, ino: Ino) -> Result<Vec<u8>> {
+        self.inspect(
+            ino,
+            |node| if let Body::Link(target) = &node.body { Ok(target.clone()) } else { Err(Errno::EINVAL) },
+        )
+    }
+
+    fn create(&self, name: Name, new: &NewNode) -> Result<Ino> {
+        check_room(0)?;
+        self.set_entry(name, Some((self.last_ino.get() + 1, new.kind)))?;
+        if new.kind != Kind::Directory {
+            return Ok(self.add_node(new, 1));
+        }
+        self.add_links(name.directory, 1)?;
+        Ok(self.add_node(new, 2))
+    }
+
+    fn create_unnamed(&self, new: &NewNode) -> Result<Ino> {
+        check_room(0)?;
+        Ok(self.add_node(new, 0))
+    }
+
+    fn link(&self, name: Name, ino: Ino) -> Result<()> {
+        check_room(0)?;
+        self.set_entry(name, Some((ino, self.attributes(ino)?.kind)))?;
+        self.add_links(ino, 1)
+    }
+
+    fn remove(&self, name: Name) -> Result<()> {
+        let (ino, kind) = self.file_at(name)?;
+        if kind != Kind::Directory {
+            self.set_entry(name, None)?;
+            return self.add_links(ino, -1);
+        }
+        let mut is_empty = true;
+        self.list(ino, 0, &mut |_| {
+            is_empty = false;
+            false
+        })?;
+        if !is_empty {
+            return Err(Errno::ENOTEMPTY);
+        }
+        self.set_entry(name, None)?;
+        self.add_links(name.directory, -1)?;
+        self.add_links(ino, i32::MIN)
+    }
+
+    fn rename(&self, from: Name, to: Name) -> Result<()> {
+        let file = self.file_at(from)?;
+        if self.lookup(to).is_ok() {
+            self.remove(to)?;
+        }
+        self.move_in(file, from.directory, to)?;
+        self.set_entry(from, None)
+    }
+
+    fn exchange(&self, first: Name, second: Name) -> Result<()> {
+        let files = (self.file_at(first)?, self.file_at(second)?);
+        self.move_in(files.0, first.directory, second)?;
+        self.move_in(files.1, second.directory, first)
+    }
+
+    // The copies are made with nothing borrowed: a fault in a mapping of a file comes back here.
+    fn read(&self, ino: Ino, offset: u64, to: &mut Sink) -> Result<usize> {
+        in_steps(to.remaining(), |done| to.write(self.lend(ino, offset + done as u64, to.remaining())?.bytes()))
+    }
+
+    fn lend(&self, ino: Ino, offset: u64, length: usize) -> Result<Loan> {
+        self.inspect_content(ino, |content| Ok(content.lend(offset, length)))
+    }
+
+    fn write(&self, ino: Ino, offset: u64, from: &mut Source) -> Result<usize> {
+        let written = in_steps(from.remaining(), |done| {
+            let position = offset + done as u64;
+            self.share(ino, position / PAGE)?.write(position as usize % PAGE_SIZE..PAGE_SIZE, from)
+        })?;
+        self.edit_content(ino, |content| {
+            content.size = content.size.max(offset + written as u64);
+            Ok(written)
+        })
+    }
+
+    fn truncate(&self, ino: Ino, size: u64) -> Result<()> {
+        self.edit_content(ino, |content| {
+            content.truncate(size);
+            Ok(())
+        })
+    }
+
+    fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation) -> Result<()> {
+        self.edit_content(ino, |content| match how {
+            Allocation::Reserve => content.reserve(offset, offset + length),
+            Allocation::PunchHole => content.punch(offset, offset + length),
+        })
+    }
+
+    fn next_data(&self, ino: Ino, offset: u64) -> Result<Option<u64>> {
+        self.inspect_content(ino, |content| Ok(content.next_data(offset)))
+    }
+
+    fn next_hole(&self, ino: Ino, offset: u64) -> Result<u64> {
+        self.inspect_content(ino, |content| Ok(content.next_hole(offset)))
+    }
+
+    fn image_offset(&self, ino: Ino) -> Option<u64> {
+        let data = self.inspect_content(ino, |content| Ok(content.untouched())).ok()??;
+        // After a truncation, the rest of the last page isn't zeroes.
+        (data.tail.is_empty() && data.len() == self.original(ino).ok()?.data.len()).then_some(data.offset as u64)
+    }
+
+    fn share(&self, ino: Ino, index: u64) -> Result<Page> {
+        self.edit(ino, |node| match &mut node.body {
+            Body::File(content) => content.page(index).cloned(),
+            _ => Err(Errno::ENODEV),
+        })
+    }
+
+    fn is_mapped(&self, ino: Ino) -> bool {
+        self.inspect_content(ino, |content| Ok(content.is_mapped())) == Ok(true)
+    }
+
+    fn extended(&self, ino: Ino) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        self.inspect(ino, |node| Ok(node.extended.clone()))
+    }
+
+    fn set_extended(&self, ino: Ino, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+        self.edit(ino, |node| {
+            if let Some(value) = value {
+                check_room(0)?;
+                let others = node.extended.iter().filter(|(other, _)| other != name);
+                if others.map(|(name, value)| name.len() + value.len()).sum::<usize>() + value.len() > EXTENDED_BYTES {
+                    return Err(Errno::ENOSPC);
+                }
+            }
+            node.extended.retain(|(other, _)| other != name);
+            node.extended.extend(value.map(|value| (name.into(), value.into())));
+            node.attributes.changed = Timestamp::now();
+            Ok(())
+        })
+    }
+}

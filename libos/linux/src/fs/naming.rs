@@ -1,0 +1,262 @@
+//! Making, removing and moving names. Where two errors apply, the checks come in Linux's order.
+
+use alloc::rc::Rc;
+
+use crate::fs::attributes::Kind;
+use crate::fs::filesystem::NewNode;
+use crate::fs::inode::Inode;
+use crate::fs::permission::{EXECUTE, GROUP_EXECUTE, SET_GID, WRITE};
+use crate::fs::tree;
+use crate::fs::tree::Entry;
+use crate::fs::walk::{Caller, Followed, Links, Path, Place};
+use crate::{Errno, Result};
+
+/// What `rename` does if the new name exists.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Collision {
+    Replace,
+    Refuse,
+    Exchange,
+}
+
+/// A file to make. Its owner follows from who asks and where.
+#[derive(Clone, Copy, Debug)]
+pub struct Wanted<'a> {
+    pub kind: Kind,
+    pub permissions: u32,
+    pub device: u64,
+    pub target: &'a [u8],
+}
+
+impl Wanted<'_> {
+    pub fn new(kind: Kind, permissions: u32) -> Self {
+        Self { kind, permissions, device: 0, target: &[] }
+    }
+}
+
+pub enum Found {
+    Existing(Rc<Entry>),
+    Created(Rc<Entry>),
+}
+
+impl Caller {
+    /// `mkdir`, `mknod` and `symlink`.
+    pub fn make(&self, path: &Path, wanted: &Wanted) -> Result<Rc<Entry>> {
+        let place = self.place(path)?;
+        let _held = place.hold();
+        check_vacant(&place, wanted.kind == Kind::Directory)?;
+        self.make_at(&place, wanted)
+    }
+
+    /// The path's part in `open` with `O_CREAT`, which makes the file that a dangling link names.
+    pub fn find_or_create(&self, path: &Path, links: Links, permissions: u32) -> Result<Found> {
+        let mut followed = Followed::default();
+        let mut link = None;
+        loop {
+            let place = self.walk_to_place(link.as_ref().unwrap_or(path), &mut followed)?;
+            if !place.is_ordinary() {
+                return self.step(&place.directory, place.name).map(Found::Existing);
+            }
+            if place.ends_in_slash {
+                return Err(Errno::EISDIR);
+            }
+            let held = place.hold();
+            let Some(entry) = place.occupant()? else {
+                return self.make_at(&place, &Wanted::new(Kind::Regular, permissions)).map(Found::Created);
+            };
+            drop(held);
+            if entry.inode.kind != Kind::Symlink || links == Links::Keep {
+                return Ok(Found::Existing(entry));
+            }
+            followed.count()?;
+            if let Some(target) = entry.inode.filesystem().jump(&entry.inode)? {
+                return Ok(Found::Existing(target));
+            }
+            link = Some(Path::of_link(&entry)?);
+        }
+    }
+
+    /// `O_TMPFILE`.
+    pub fn make_unnamed(&self, directory: &Rc<Entry>, permissions: u32) -> Result<Rc<Entry>> {
+        let parent = &directory.inode;
+        self.identity.check(parent, WRITE | EXECUTE)?;
+        let ino =
+            parent.filesystem().create_unnamed(&self.new_node(parent, &Wanted::new(Kind::Regular, permissions)))?;
+        Ok(Entry::unnamed(parent.mount.inode(ino)?, Some(directory.clone()), alloc::format!("#{ino}").as_bytes()))
+    }
+
+    pub fn link(&self, file: &Entry, path: &Path) -> Result<()> {
+        let place = self.place(path)?;
+        let _held = place.hold();
+        check_vacant(&place, false)?;
+        let directory = &place.directory.inode;
+        directory.mount.check_writable()?;
+        if !Rc::ptr_eq(&directory.mount, &file.inode.mount) {
+            return Err(Errno::EXDEV);
+        }
+        self.identity.check(directory, WRITE | EXECUTE)?;
+        if file.inode.is_directory() {
+            return Err(Errno::EPERM);
+        }
+        if !file.inode.may_get_first_link.get() && file.inode.attributes()?.links == 0 {
+            return Err(Errno::ENOENT);
+        }
+        directory.filesystem().link(directory.name(place.name), file.inode.ino)?;
+        file.inode.may_get_first_link.set(false);
+        Ok(())
+    }
+
+    pub fn unlink(&self, path: &Path) -> Result<()> {
+        let place = self.place(path)?;
+        if !place.is_ordinary() {
+            return Err(Errno::EISDIR);
+        }
+        place.directory.inode.mount.check_writable()?;
+        let _held = place.hold();
+        let victim = place.find()?;
+        if !place.ends_in_slash {
+            self.identity.check_removal(&place.directory.inode, &victim.inode)?;
+        }
+        match (victim.inode.is_directory(), place.ends_in_slash) {
+            (true, _) => Err(Errno::EISDIR),
+            (false, true) => Err(Errno::ENOTDIR),
+            (false, false) => remove(&place, &victim),
+        }
+    }
+
+    pub fn remove_directory(&self, path: &Path) -> Result<()> {
+        let place = self.place(path)?;
+        match place.name {
+            b"" => return Err(Errno::EBUSY),
+            b"." => return Err(Errno::EINVAL),
+            b".." => return Err(Errno::ENOTEMPTY),
+            _ => place.directory.inode.mount.check_writable()?,
+        }
+        let _held = place.hold();
+        let victim = place.find()?;
+        self.identity.check_removal(&place.directory.inode, &victim.inode)?;
+        if !victim.inode.is_directory() {
+            return Err(Errno::ENOTDIR);
+        }
+        if victim.is_mount_root() { Err(Errno::EBUSY) } else { remove(&place, &victim) }
+    }
+
+    pub fn rename(&self, from: &Path, to: &Path, collision: Collision) -> Result<()> {
+        let (from, to) = (self.place(from)?, self.place(to)?);
+        let _held = from.hold();
+        let (source, target) = rename_ends(&from, &to, collision)?;
+        if target.as_ref().is_some_and(|target| Rc::ptr_eq(&target.inode, &source.inode)) {
+            return Ok(());
+        }
+        self.check_move(&source, &to.directory)?;
+        match &target {
+            None => self.identity.check(&to.directory.inode, WRITE | EXECUTE)?,
+            Some(target) if collision == Collision::Exchange => self.check_move(target, &from.directory)?,
+            Some(target) => {
+                self.identity.check_removal(&to.directory.inode, &target.inode)?;
+                match (source.inode.is_directory(), target.inode.is_directory()) {
+                    (true, false) => return Err(Errno::ENOTDIR),
+                    (false, true) => return Err(Errno::EISDIR),
+                    _ if target.is_mount_root() => return Err(Errno::EBUSY),
+                    _ => {}
+                }
+            }
+        }
+
+        let filesystem = source.inode.filesystem();
+        let names = (from.directory.inode.name(from.name), to.directory.inode.name(to.name));
+        match target {
+            Some(target) if collision == Collision::Exchange => {
+                filesystem.exchange(names.0, names.1)?;
+                source.exchange(&target);
+            }
+            _ => {
+                filesystem.rename(names.0, names.1)?;
+                target.inspect(|target| target.remove());
+                source.rename(&to.directory, to.name);
+            }
+        }
+        Ok(())
+    }
+
+    fn check_move(&self, file: &Rc<Entry>, new_directory: &Rc<Entry>) -> Result<()> {
+        let directory = file.parent();
+        self.identity.check_removal(&directory.inode, &file.inode)?;
+        // Its `..` changes.
+        if file.inode.is_directory() && !Rc::ptr_eq(&directory, new_directory) {
+            self.identity.check(&file.inode, WRITE)?;
+        }
+        if file.is_mount_root() { Err(Errno::EBUSY) } else { Ok(()) }
+    }
+
+    fn make_at(&self, place: &Place, wanted: &Wanted) -> Result<Rc<Entry>> {
+        let directory = &place.directory.inode;
+        self.identity.check(directory, WRITE | EXECUTE)?;
+        if matches!(wanted.kind, Kind::CharacterDevice | Kind::BlockDevice) && !self.identity.is_root() {
+            return Err(Errno::EPERM);
+        }
+        let ino = directory.filesystem().create(directory.name(place.name), &self.new_node(directory, wanted))?;
+        Ok(tree().add(&place.directory, place.name, directory.mount.inode(ino)?))
+    }
+
+    fn new_node<'a>(&self, directory: &Inode, wanted: &Wanted<'a>) -> NewNode<'a> {
+        let Wanted { kind, device, target, .. } = *wanted;
+        let mut permissions = if kind == Kind::Symlink { 0o777 } else { wanted.permissions & 0o7777 & !self.umask };
+        let mut gid = self.identity.gid;
+        if directory.ownership().permissions & SET_GID != 0 {
+            gid = directory.ownership().gid;
+            if kind == Kind::Directory {
+                permissions |= SET_GID;
+            } else if permissions & GROUP_EXECUTE != 0 && !self.identity.is_root() && !self.identity.is_in_group(gid) {
+                permissions &= !SET_GID;
+            }
+        }
+        NewNode { kind, permissions, uid: self.identity.uid, gid, device, target }
+    }
+}
+
+fn check_vacant(place: &Place, for_directory: bool) -> Result<()> {
+    if !place.is_ordinary() || place.occupant()?.is_some() {
+        return Err(Errno::EEXIST);
+    }
+    if place.ends_in_slash && !for_directory { Err(Errno::ENOENT) } else { Ok(()) }
+}
+
+fn remove(place: &Place, victim: &Entry) -> Result<()> {
+    let directory = &place.directory.inode;
+    directory.filesystem().remove(directory.name(place.name))?;
+    victim.remove();
+    Ok(())
+}
+
+/// The file to move and the one in its way, if the paths make sense for them.
+fn rename_ends(from: &Place, to: &Place, collision: Collision) -> Result<(Rc<Entry>, Option<Rc<Entry>>)> {
+    let exchanges = collision == Collision::Exchange;
+    if !Rc::ptr_eq(&from.directory.inode.mount, &to.directory.inode.mount) {
+        return Err(Errno::EXDEV);
+    }
+    if !from.is_ordinary() || !to.is_ordinary() {
+        let refuses = from.is_ordinary() && collision == Collision::Refuse;
+        return Err(if refuses { Errno::EEXIST } else { Errno::EBUSY });
+    }
+    from.directory.inode.mount.check_writable()?;
+    let (source, target) = (from.find()?, to.occupant()?);
+    match (&target, collision) {
+        (Some(_), Collision::Refuse) => return Err(Errno::EEXIST),
+        (None, Collision::Exchange) => return Err(Errno::ENOENT),
+        (Some(target), Collision::Exchange) if to.ends_in_slash && !target.inode.is_directory() => {
+            return Err(Errno::ENOTDIR);
+        }
+        _ => {}
+    }
+    if !source.inode.is_directory() && (from.ends_in_slash || to.ends_in_slash && !exchanges) {
+        return Err(Errno::ENOTDIR);
+    }
+    if to.directory.is_within(&source) {
+        return Err(Errno::EINVAL);
+    }
+    if target.as_ref().is_some_and(|target| from.directory.is_within(target)) {
+        return Err(if exchanges { Errno::EINVAL } else { Errno::ENOTEMPTY });
+    }
+    Ok((source, target))
+}

@@ -1,0 +1,178 @@
+//! From a path or an entry to an open file.
+
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::{
+    __O_TMPFILE, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, F_SEAL_SEAL, FASYNC, O_ACCMODE, O_APPEND, O_CREAT,
+    O_DIRECT, O_DIRECTORY, O_DSYNC, O_EXCL, O_LARGEFILE, O_NOATIME, O_NOFOLLOW, O_NONBLOCK, O_PATH, O_RDONLY, O_RDWR,
+    O_SYNC, O_TMPFILE, O_TRUNC, O_WRONLY, POLLNVAL,
+};
+
+use crate::file::{File, OpenFile, Stat};
+use crate::fs::attributes::Kind;
+use crate::fs::devices::Device;
+use crate::fs::handle::Handle;
+use crate::fs::listing::Listing;
+use crate::fs::naming::Found;
+use crate::fs::permission::{EXECUTE, READ, WRITE};
+use crate::fs::pipe::PipeEnd;
+use crate::fs::regular::RegularFile;
+use crate::fs::streams::StreamEnd;
+use crate::fs::synthetic::Snapshot;
+use crate::fs::tree::Entry;
+use crate::fs::walk::{Caller, Links, Path};
+use crate::{Errno, Result, descriptors, fs, task};
+
+/// What `F_GETFL` reports of `open`'s flags.
+const KEPT_FLAGS: u32 =
+    O_ACCMODE | O_APPEND | O_NONBLOCK | O_SYNC | FASYNC | O_DIRECT | O_TMPFILE | O_NOFOLLOW | O_NOATIME;
+
+impl Caller {
+    pub fn open(&self, path: &Path, flags: u32, permissions: u32) -> Result<Rc<OpenFile>> {
+        let flags = checked(flags)?;
+        let is_exclusive = flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
+        let links = if flags & O_NOFOLLOW != 0 || is_exclusive { Links::Keep } else { Links::Follow };
+        let found = match flags & O_CREAT {
+            0 => Found::Existing(self.resolve(path, links)?),
+            _ => self.find_or_create(path, links, permissions)?,
+        };
+        let entry = match found {
+            Found::Created(entry) => return open_entry(entry, flags),
+            Found::Existing(_) if is_exclusive => return Err(Errno::EEXIST),
+            Found::Existing(entry) => entry,
+        };
+        if flags & O_DIRECTORY != 0 && !entry.inode.is_directory() {
+            return Err(Errno::ENOTDIR);
+        }
+        if flags & O_PATH != 0 {
+            return Ok(OpenFile::new(Location(Handle::new(entry)), flags));
+        }
+        if flags & __O_TMPFILE != 0 {
+            let file = self.make_unnamed(&entry, permissions)?;
+            file.inode.may_get_first_link.set(flags & O_EXCL == 0);
+            return open_entry(file, flags);
+        }
+        self.check_opening(&entry, flags)?;
+        if flags & O_TRUNC != 0 && entry.inode.kind == Kind::Regular {
+            entry.inode.truncate(0)?;
+        }
+        open_entry(entry, flags)
+    }
+
+    fn check_opening(&self, entry: &Entry, flags: u32) -> Result<()> {
+        let reads = if flags & O_ACCMODE == O_WRONLY { 0 } else { READ };
+        let writes = if flags & (O_ACCMODE | O_TRUNC) == O_RDONLY { 0 } else { WRITE };
+        match entry.inode.kind {
+            Kind::Symlink => return Err(Errno::ELOOP),
+            Kind::Directory if writes != 0 || flags & O_CREAT != 0 => return Err(Errno::EISDIR),
+            _ => self.identity.check(&entry.inode, reads | writes)?,
+        }
+        // Not even root can write what the library OS only reports.
+        if writes != 0 && entry.inode.filesystem().is_volatile() && entry.inode.ownership().permissions & 0o200 == 0 {
+            return Err(Errno::EACCES);
+        }
+        if flags & O_NOATIME != 0 && !self.identity.acts_as_owner(&entry.inode) { Err(Errno::EPERM) } else { Ok(()) }
+    }
+
+    /// What an `*at` call's descriptor, path, `AT_EMPTY_PATH` and `AT_SYMLINK_NOFOLLOW` name.
+    pub fn target(&self, directory: i32, text: alloc::vec::Vec<u8>, flags: u32) -> Result<Target> {
+        if !text.is_empty() || flags & AT_EMPTY_PATH == 0 {
+            let links = if flags & AT_SYMLINK_NOFOLLOW == 0 { Links::Follow } else { Links::Keep };
+            self.resolve(&Path::at(directory, text)?, links).map(Target::Named)
+        } else if directory == AT_FDCWD {
+            Ok(Target::Named(task::process().fs.working_directory()))
+        } else {
+            descriptors::get(directory).map(Target::Open)
+        }
+    }
+}
+
+pub enum Target {
+    Named(Rc<Entry>),
+    Open(Rc<OpenFile>),
+}
+
+impl Target {
+    pub fn stat(&self) -> Result<Stat> {
+        match self {
+            Self::Named(entry) => entry.inode.stat(),
+            Self::Open(open) => open.file.stat(),
+        }
+    }
+
+    /// `EOPNOTSUPP` for what has no inode of its own, such as a socket.
+    pub fn entry(&self) -> Result<&Rc<Entry>> {
+        match self {
+            Self::Named(entry) => Ok(entry),
+            Self::Open(open) => open.file.handle().map(|handle| &handle.entry).ok_or(Errno::EOPNOTSUPP),
+        }
+    }
+}
+
+/// The flags that count, if they go together.
+fn checked(flags: u32) -> Result<u32> {
+    if flags & O_PATH != 0 {
+        return Ok(flags & (O_PATH | O_DIRECTORY | O_NOFOLLOW));
+    }
+    let is_bad_temporary = flags & __O_TMPFILE != 0 && (flags & O_DIRECTORY == 0 || flags & O_ACCMODE == O_RDONLY);
+    if is_bad_temporary || flags & (O_CREAT | O_DIRECTORY) == O_CREAT | O_DIRECTORY {
+        return Err(Errno::EINVAL);
+    }
+    Ok(if flags & O_SYNC == 0 { flags } else { flags | O_DSYNC })
+}
+
+/// Checks nobody's rights.
+fn open_entry(entry: Rc<Entry>, flags: u32) -> Result<Rc<OpenFile>> {
+    let (handle, flags) = (Handle::new(entry), flags & KEPT_FLAGS | O_LARGEFILE);
+    Ok(match handle.inode().kind {
+        Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(Snapshot::new(handle), flags),
+        Kind::Regular => OpenFile::new(RegularFile::new(handle), flags),
+        Kind::Directory => OpenFile::new(Listing::new(handle), flags),
+        Kind::CharacterDevice => OpenFile::new(Device::open(handle)?, flags),
+        Kind::Fifo => match handle.inode().endpoint() {
+            Some(stream) => OpenFile::new(StreamEnd::new(handle, stream), flags),
+            None => OpenFile::new(PipeEnd::open(handle, flags)?, flags),
+        },
+        Kind::BlockDevice | Kind::Socket | Kind::Symlink => return Err(Errno::ENXIO),
+    })
+}
+
+/// Opens a regular file that the caller may execute, for reading, as `execveat` finds it. `flags` are `AT_*`.
+pub fn open_executable(directory: i32, path: &[u8], flags: u32) -> Result<Rc<OpenFile>> {
+    let caller = Caller::current();
+    let entry = caller.target(directory, path.into(), flags)?.entry().map_err(|_| Errno::EACCES)?.clone();
+    match entry.inode.kind {
+        Kind::Symlink => return Err(Errno::ELOOP),
+        Kind::Regular => caller.identity.check(&entry.inode, EXECUTE)?,
+        _ => return Err(Errno::EACCES),
+    }
+    open_entry(entry, O_RDONLY)
+}
+
+/// `memfd_create`.
+pub fn open_memory_file(name: &[u8], permissions: u32, allows_seals: bool) -> Result<Rc<OpenFile>> {
+    let inode = fs::anonymous_inode(Kind::Regular, permissions)?;
+    inode.seals.set(Some(if allows_seals { 0 } else { F_SEAL_SEAL }));
+    open_entry(Entry::unnamed(inode, Some(fs::tree().root.clone()), &[b"memfd:", name].concat()), O_RDWR)
+}
+
+/// What `O_PATH` opens. Closing it leaves POSIX locks alone.
+struct Location(Handle);
+
+impl File for Location {
+    fn handle(&self) -> Option<&Handle> {
+        Some(&self.0)
+    }
+
+    fn stat(&self) -> Result<Stat> {
+        self.0.inode().stat()
+    }
+
+    fn name(&self) -> alloc::vec::Vec<u8> {
+        self.0.name()
+    }
+
+    fn readiness(&self) -> u32 {
+        POLLNVAL
+    }
+}

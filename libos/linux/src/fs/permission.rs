@@ -1,0 +1,93 @@
+//! Who may do what to a file. User 0 has every capability, and the others none.
+
+use alloc::rc::Rc;
+
+use crate::fs::attributes::{Attributes, Kind};
+use crate::fs::inode::Inode;
+use crate::task::{self, Credentials};
+use crate::{Errno, Result};
+
+pub const READ: u32 = 4;
+pub const WRITE: u32 = 2;
+pub const EXECUTE: u32 = 1;
+
+pub const SET_UID: u32 = 0o4000;
+pub const SET_GID: u32 = 0o2000;
+pub const STICKY: u32 = 0o1000;
+pub const GROUP_EXECUTE: u32 = 0o010;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Ownership {
+    pub permissions: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl From<&Attributes> for Ownership {
+    fn from(attributes: &Attributes) -> Self {
+        Self { permissions: attributes.permissions, uid: attributes.uid, gid: attributes.gid }
+    }
+}
+
+pub struct Identity {
+    pub uid: u32,
+    pub gid: u32,
+    credentials: Rc<Credentials>,
+}
+
+impl Identity {
+    pub fn current() -> Self {
+        let credentials = task::credentials();
+        Self { uid: credentials.user.files, gid: credentials.group.files, credentials }
+    }
+
+    /// Whom `access` asks about.
+    pub fn real() -> Self {
+        let credentials = task::credentials();
+        Self { uid: credentials.user.real, gid: credentials.group.real, credentials }
+    }
+
+    pub fn root() -> Self {
+        Self { uid: 0, gid: 0, ..Self::current() }
+    }
+
+    pub fn is_root(&self) -> bool {
+        self.uid == 0
+    }
+
+    pub fn is_in_group(&self, gid: u32) -> bool {
+        self.gid == gid || self.credentials.groups.contains(&gid)
+    }
+
+    pub fn acts_as_owner(&self, inode: &Inode) -> bool {
+        self.is_root() || self.uid == inode.ownership().uid
+    }
+
+    /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
+    pub fn check(&self, inode: &Inode, rights: u32) -> Result<()> {
+        if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
+            inode.mount.check_writable()?;
+        }
+        let Ownership { permissions, uid, gid } = inode.ownership();
+        let granted = if self.is_root() {
+            if inode.is_directory() || permissions & 0o111 != 0 { READ | WRITE | EXECUTE } else { READ | WRITE }
+        } else if self.uid == uid {
+            permissions >> 6
+        } else if self.is_in_group(gid) {
+            permissions >> 3
+        } else {
+            permissions
+        };
+        if rights & !granted == 0 { Ok(()) } else { Err(Errno::EACCES) }
+    }
+
+    /// Whether the name that `victim` has in `directory` may be taken away.
+    pub(super) fn check_removal(&self, directory: &Inode, victim: &Inode) -> Result<()> {
+        self.check(directory, WRITE | EXECUTE)?;
+        let is_sticky = directory.ownership().permissions & STICKY != 0;
+        if is_sticky && !self.acts_as_owner(victim) && !self.acts_as_owner(directory) {
+            return Err(Errno::EPERM);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,327 @@
+//! Pipes and FIFOs. As on Linux a pipe is a queue of pages, so the same writes fill it, and `splice` moves whole pages.
+
+use alloc::collections::VecDeque;
+use alloc::format;
+use alloc::rc::Rc;
+use core::cell::{Cell, RefCell};
+use core::ops::Range;
+
+use linux_raw_sys::general::{
+    O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDNORM,
+    POLLWRNORM, SIGPIPE,
+};
+use linux_raw_sys::ioctl::FIONREAD;
+
+use crate::file::{File, OpenFile};
+use crate::fs::attributes::Kind;
+use crate::fs::filesystem::Loan;
+use crate::fs::handle::{Handle, by_handle};
+use crate::fs::transfer::{End, in_steps};
+use crate::fs::tree::Entry;
+use crate::memory::{PAGE_SIZE, Page};
+use crate::user::{Sink, Source, UserPtr};
+use crate::wait::{Events, WaitQueue};
+use crate::{Errno, Result, fs, signal, task};
+
+const USUAL_PAGES: usize = 16;
+/// The size that anyone may give a pipe. Root may ask for more.
+pub const MOST_BYTES: usize = 1 << 20;
+const READABLE: Events = POLLIN | POLLRDNORM;
+const WRITABLE: Events = POLLOUT | POLLWRNORM;
+
+#[derive(Clone)]
+struct Chunk {
+    page: Page,
+    range: Range<usize>,
+    /// Written with `O_DIRECT`: one read takes it, and drops what doesn't fit.
+    is_packet: bool,
+}
+
+/// The readers or the writers.
+#[derive(Default)]
+struct Side {
+    open: Cell<usize>,
+    ever_opened: Cell<u64>,
+}
+
+#[derive(Default)]
+pub struct Pipe {
+    chunks: RefCell<VecDeque<Chunk>>,
+    capacity: Cell<usize>,
+    readers: Side,
+    writers: Side,
+    queue: WaitQueue,
+}
+
+impl Pipe {
+    fn is_full(&self) -> bool {
+        self.chunks.borrow().len() >= self.capacity.get()
+    }
+
+    /// `EAGAIN` unless there is something to read, or there never will be. Returns which.
+    fn has_data(&self) -> Result<bool> {
+        let has_data = !self.chunks.borrow().is_empty();
+        if has_data || self.writers.open.get() == 0 { Ok(has_data) } else { Err(Errno::EAGAIN) }
+    }
+
+    fn check_readers(&self) -> Result<()> {
+        if self.readers.open.get() > 0 {
+            return Ok(());
+        }
+        signal::raise(SIGPIPE);
+        Err(Errno::EPIPE)
+    }
+
+    fn wait_for_room(&self, nonblocking: bool) -> Result<()> {
+        self.queue.retry_unless(nonblocking, || {
+            self.check_readers()?;
+            if self.is_full() { Err(Errno::EAGAIN) } else { Ok(()) }
+        })
+    }
+
+    fn push(&self, chunk: Chunk) {
+        self.chunks.borrow_mut().push_back(chunk);
+        self.queue.wake(READABLE);
+    }
+
+    /// Offers `take` up to `length` bytes, a chunk at a time, until it leaves some. It may block.
+    fn drain(&self, length: usize, mut take: impl FnMut(&Chunk) -> Result<usize>) -> Result<usize> {
+        let (was_full, mut stops) = (self.is_full(), false);
+        let result = in_steps(length, |done| {
+            let next = if stops { None } else { self.chunks.borrow_mut().pop_front() };
+            let Some(mut chunk) = next else { return Ok(0) };
+            let end = chunk.range.end;
+            chunk.range.end = end.min(chunk.range.start + length - done);
+            let taken = take(&chunk);
+            chunk.range = chunk.range.start + taken.unwrap_or(0)..end;
+            stops = chunk.is_packet || !chunk.range.is_empty();
+            if !(chunk.range.is_empty() || chunk.is_packet && taken.is_ok()) {
+                self.chunks.borrow_mut().push_front(chunk);
+            }
+            taken
+        });
+        if was_full && !self.is_full() {
+            self.queue.wake(WRITABLE);
+        }
+        result
+    }
+
+    /// Adds the write's odd bytes to the last page, if they all fit.
+    fn top_up(&self, from: &mut Source) -> Result<usize> {
+        let odd = from.remaining() % PAGE_SIZE;
+        let mut chunks = self.chunks.borrow_mut();
+        match chunks.back_mut() {
+            Some(last) if !last.is_packet && !last.page.is_shared() && last.range.end + odd <= PAGE_SIZE => {
+                last.range.end += last.page.write(last.range.end..last.range.end + odd, from)?;
+                Ok(odd)
+            }
+            _ => Ok(0),
+        }
+    }
+}
+
+/// The inode of a pipe that has no name.
+pub(super) fn new_inode(permissions: u32) -> Result<Rc<Entry>> {
+    let inode = fs::anonymous_inode(Kind::Fifo, permissions)?;
+    let name = format!("pipe:[{}]", inode.ino);
+    Ok(Entry::unnamed(inode, None, name.as_bytes()))
+}
+
+/// Returns the end to read and the end to write. `flags` are `O_NONBLOCK` and `O_DIRECT`.
+pub fn pair(flags: u32) -> Result<[Rc<OpenFile>; 2]> {
+    let entry = new_inode(0o600)?;
+    let ends = [O_RDONLY | flags & O_NONBLOCK, O_WRONLY | flags];
+    Ok(ends.map(|flags| OpenFile::new(PipeEnd::attach(Handle::new(entry.clone()), flags), flags)))
+}
+
+pub struct PipeEnd {
+    handle: Handle,
+    pipe: Rc<Pipe>,
+    reads: bool,
+    writes: bool,
+    /// A FIFO that was opened before any writer isn't hung up until one has come and gone.
+    writers_before: Option<u64>,
+}
+
+impl PipeEnd {
+    fn attach(handle: Handle, flags: u32) -> Self {
+        let new = || Rc::new(Pipe { capacity: Cell::new(USUAL_PAGES), ..Pipe::default() });
+        let pipe = handle.inode().endpoint().unwrap_or_else(new);
+        handle.inode().set_endpoint(&pipe);
+        let writers_before = (pipe.writers.open.get() == 0).then(|| pipe.writers.ever_opened.get());
+        let (reads, writes) = (flags & O_ACCMODE != O_WRONLY, flags & O_ACCMODE != O_RDONLY);
+        let end = Self { handle, pipe, reads, writes, writers_before };
+        for side in end.sides() {
+            side.open.set(side.open.get() + 1);
+            side.ever_opened.set(side.ever_opened.get() + 1);
+        }
+        end.pipe.queue.wake(0);
+        end
+    }
+
+    /// Opens a FIFO, which waits for the other side.
+    pub fn open(handle: Handle, flags: u32) -> Result<Self> {
+        let is_named = !fs::is_anonymous(handle.inode());
+        let has_readers = handle.inode().endpoint::<Pipe>().is_some_and(|pipe| pipe.readers.open.get() > 0);
+        match flags & (O_ACCMODE | O_NONBLOCK) {
+            mode if mode & O_ACCMODE == O_ACCMODE => return Err(Errno::EINVAL),
+            mode if mode == O_WRONLY | O_NONBLOCK && is_named && !has_readers => return Err(Errno::ENXIO),
+            _ => {}
+        }
+        let end = Self::attach(handle, flags);
+        let other = if end.reads { &end.pipe.writers } else { &end.pipe.readers };
+        if is_named && flags & (O_RDWR | O_NONBLOCK) == 0 && other.open.get() == 0 {
+            let before = other.ever_opened.get();
+            end.pipe
+                .queue
+                .retry(None, || if other.ever_opened.get() == before { Err(Errno::EAGAIN) } else { Ok(()) })?;
+        }
+        Ok(end)
+    }
+
+    fn sides(&self) -> impl Iterator<Item = &Side> {
+        self.reads.then_some(&self.pipe.readers).into_iter().chain(self.writes.then_some(&self.pipe.writers))
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.pipe.capacity.get() * PAGE_SIZE
+    }
+
+    pub fn set_capacity(&self, bytes: u32) -> Result<usize> {
+        let bytes = bytes.checked_next_power_of_two().ok_or(Errno::EINVAL)? as usize;
+        if bytes > MOST_BYTES.max(self.capacity()) && !task::credentials().is_root() {
+            return Err(Errno::EPERM);
+        }
+        if bytes.div_ceil(PAGE_SIZE) < self.pipe.chunks.borrow().len() {
+            return Err(Errno::EBUSY);
+        }
+        self.pipe.capacity.set(bytes.div_ceil(PAGE_SIZE));
+        self.pipe.queue.wake(WRITABLE);
+        Ok(self.capacity())
+    }
+
+    /// `splice` from the pipe.
+    pub fn splice_out(&self, to: End, length: usize, nonblocking: bool) -> Result<usize> {
+        self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
+        let mut done = 0;
+        self.pipe.drain(length, |chunk| {
+            let loan = Loan::Page(chunk.page.clone(), chunk.range.clone());
+            to.after(done).write(&mut Source::slice(loan.bytes())).inspect(|count| done += count)
+        })
+    }
+
+    /// `splice` to the pipe.
+    pub fn splice_in(&self, from: End, length: usize, nonblocking: bool) -> Result<usize> {
+        self.pipe.wait_for_room(nonblocking)?;
+        in_steps(length, |done| {
+            if done > 0 && (self.pipe.is_full() || from.open.file.readiness() & POLLIN == 0) {
+                return Ok(0);
+            }
+            let (page, count) = from.after(done).read_page(length - done)?;
+            if count > 0 {
+                self.pipe.push(Chunk { page, range: 0..count, is_packet: false });
+            }
+            Ok(count)
+        })
+    }
+
+    /// `splice` to another pipe, or `tee` if it `keeps` the bytes.
+    pub fn pass(&self, to: &Self, length: usize, nonblocking: bool, keeps: bool) -> Result<usize> {
+        if Rc::ptr_eq(&self.pipe, &to.pipe) {
+            return Err(Errno::EINVAL);
+        }
+        loop {
+            self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
+            to.pipe.wait_for_room(nonblocking)?;
+            // Another reader may have come first during the second wait.
+            if self.pipe.has_data().is_ok() {
+                break;
+            }
+        }
+        let kept = keeps.then(|| self.pipe.chunks.borrow().clone());
+        let moved = self.pipe.drain(length, |chunk| {
+            if to.pipe.is_full() {
+                return Ok(0);
+            }
+            to.pipe.push(chunk.clone());
+            Ok(chunk.range.len())
+        });
+        if let Some(kept) = kept {
+            self.pipe.chunks.replace(kept);
+        }
+        moved
+    }
+
+    pub fn read_unless(&self, nonblocking: bool, to: &mut Sink) -> Result<usize> {
+        if to.remaining() == 0 {
+            return Ok(0);
+        }
+        self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
+        self.pipe.drain(to.remaining(), |chunk| chunk.page.read(chunk.range.clone(), to))
+    }
+
+    /// `flags` are an open file's.
+    pub fn write_with(&self, flags: u32, from: &mut Source) -> Result<usize> {
+        let (pipe, is_packet) = (&self.pipe, flags & O_DIRECT != 0);
+        in_steps(from.remaining(), |done| {
+            pipe.check_readers()?;
+            if done == 0
+                && !is_packet
+                && let added @ 1.. = pipe.top_up(from)?
+            {
+                pipe.queue.wake(READABLE);
+                return Ok(added);
+            }
+            pipe.wait_for_room(flags & O_NONBLOCK != 0)?;
+            let page = Page::new()?;
+            let count = page.write(0..PAGE_SIZE, from)?;
+            pipe.push(Chunk { page, range: 0..count, is_packet });
+            Ok(count)
+        })
+    }
+}
+
+impl File for PipeEnd {
+    by_handle!();
+
+    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
+        self.read_unless(open.is_nonblocking(), to)
+    }
+
+    fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
+        self.write_with(open.flags.get(), from)
+    }
+
+    fn readiness(&self) -> Events {
+        let Pipe { readers, writers, chunks, .. } = &*self.pipe;
+        let hung_up = writers.open.get() == 0 && self.writers_before != Some(writers.ever_opened.get());
+        let conditions = [
+            (self.reads && !chunks.borrow().is_empty(), READABLE),
+            (self.reads && hung_up, POLLHUP),
+            (self.writes && !self.pipe.is_full(), WRITABLE),
+            (self.writes && readers.open.get() == 0, POLLERR),
+        ];
+        conditions.into_iter().filter(|&(holds, _)| holds).map(|(_, events)| events).sum()
+    }
+
+    fn wait_queue(&self) -> Option<&WaitQueue> {
+        Some(&self.pipe.queue)
+    }
+
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
+        if request != FIONREAD {
+            return Err(Errno::ENOTTY);
+        }
+        let length: usize = self.pipe.chunks.borrow().iter().map(|chunk| chunk.range.len()).sum();
+        UserPtr::new(argument).write(length as i32).map(|()| 0)
+    }
+}
+
+impl Drop for PipeEnd {
+    fn drop(&mut self) {
+        self.sides().for_each(|side| side.open.set(side.open.get() - 1));
+        if self.sides().any(|side| side.open.get() == 0) {
+            self.pipe.queue.wake(READABLE | WRITABLE | POLLHUP | POLLERR);
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The host's stdin, stdout and stderr. To the program they are pipes, as under a container runtime.
+
+use alloc::collections::VecDeque;
+use alloc::rc::Rc;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::{O_RDONLY, O_WRONLY, POLLHUP, POLLIN, POLLOUT, POLLRDNORM, POLLWRNORM, SIGPIPE};
+use linux_raw_sys::ioctl::FIONREAD;
+
+use crate::driver::{self, Driver, Interest};
+use crate::file::{File, OpenFile};
+use crate::fs::handle::{Handle, by_handle};
+use crate::fs::pipe::new_inode;
+use crate::fs::transfer::in_steps;
+use crate::platform::Handles;
+use crate::user::{Sink, Source, UserPtr};
+use crate::wait::{Events, WaitQueue};
+use crate::{Errno, Result, descriptors, kernel, signal};
+
+/// The most that goes to or from the host at once.
+const PIECE: usize = 64 << 10;
+
+/// Opens descriptors 0 to 2.
+pub fn start() -> Result<()> {
+    for (number, flags) in [(0, O_RDONLY), (1, O_WRONLY), (2, O_WRONLY)] {
+        let stream = Rc::new(Stream { number, ..Stream::default() });
+        if number == 0 {
+            driver::register(stream.clone());
+        }
+        // Anyone may open it again, as a server that has given up root does with `/dev/stderr`.
+        let entry = new_inode(0o666)?;
+        entry.inode.set_endpoint(&stream);
+        descriptors::put(number as i32, OpenFile::new(StreamEnd::new(Handle::new(entry), stream), flags), false)?;
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+pub struct Stream {
+    number: u32,
+    queue: WaitQueue,
+    /// Input is taken from the host only once the program has asked about it, and stays there otherwise.
+    is_wanted: Cell<bool>,
+    input: RefCell<VecDeque<u8>>,
+    has_ended: Cell<bool>,
+}
+
+impl Stream {
+    /// Takes up to `length` bytes from the host, unless some are here already.
+    fn fetch(&self, length: usize) {
+        let mut input = self.input.borrow_mut();
+        if !input.is_empty() || self.has_ended.get() {
+            return;
+        }
+        let mut bytes = alloc::vec![0; length.min(PIECE)];
+        match kernel().platform.read_stream(kernel().machine.input, &mut bytes) {
+            Ok(count @ 1..) => input.extend(&bytes[..count]),
+            Err(Errno::EAGAIN) => {}
+            _ => self.has_ended.set(true),
+        }
+        self.is_wanted.set(true);
+    }
+
+    fn events(&self) -> Events {
+        let has_input = if self.input.borrow().is_empty() { 0 } else { POLLIN | POLLRDNORM };
+        has_input | if self.has_ended.get() { POLLHUP } else { 0 }
+    }
+}
+
+impl Driver for Stream {
+    fn prepare(&self) -> Interest {
+        let waits = self.is_wanted.get() && self.events() == 0;
+        Interest { handles: Handles::from(waits) << kernel().machine.input, deadline: None }
+    }
+
+    fn service(&self, _: Handles) {
+        self.fetch(PIECE);
+        self.queue.wake(self.events());
+    }
+}
+
+pub struct StreamEnd {
+    handle: Handle,
+    stream: Rc<Stream>,
+}
+
+impl StreamEnd {
+    pub fn new(handle: Handle, stream: Rc<Stream>) -> Self {
+        Self { handle, stream }
+    }
+}
+
+impl File for StreamEnd {
+    by_handle!();
+
+    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
+        let stream = &self.stream;
+        if stream.number != 0 || to.remaining() == 0 {
+            return Ok(0);
+        }
+        stream.queue.retry_unless(open.is_nonblocking(), || {
+            stream.fetch(to.remaining());
+            if stream.events() == 0 {
+                return Err(Errno::EAGAIN);
+            }
+            let mut input = stream.input.borrow_mut();
+            to.write(input.make_contiguous()).inspect(|&count| drop(input.drain(..count)))
+        })
+    }
+
+    fn write(&self, _: &OpenFile, from: &mut Source) -> Result<usize> {
+        if self.stream.number == 0 {
+            return Err(Errno::EBADF);
+        }
+        // A vector is gathered first, so that a line reaches the host in one piece.
+        let mut buffer = alloc::vec![0; from.remaining().min(PIECE)];
+        let written = in_steps(from.remaining(), |_| {
+            let length = from.clone().read(&mut buffer)?;
+            kernel().platform.write_stream(self.stream.number, &buffer[..length]).inspect(|&count| from.skip(count))
+        });
+        if written == Err(Errno::EPIPE) {
+            signal::raise(SIGPIPE);
+        }
+        written
+    }
+
+    fn readiness(&self) -> Events {
+        if self.stream.number != 0 {
+            return POLLOUT | POLLWRNORM;
+        }
+        if !self.stream.is_wanted.get() {
+            self.stream.fetch(PIECE);
+        }
+        self.stream.events()
+    }
+
+    fn wait_queue(&self) -> Option<&WaitQueue> {
+        Some(&self.stream.queue)
+    }
+
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
+        if request != FIONREAD {
+            return Err(Errno::ENOTTY);
+        }
+        self.readiness();
+        UserPtr::new(argument).write(self.stream.input.borrow().len() as i32).map(|()| 0)
+    }
+}

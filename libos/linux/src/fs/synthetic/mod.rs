@@ -1,0 +1,277 @@
+//! `/proc` and `/sys`: file systems that are a table of paths.
+
+mod process;
+mod snapshot;
+mod system;
+
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+pub use snapshot::Snapshot;
+
+use crate::file::{OpenFile, Timestamp};
+use crate::fs::attributes::{Attributes, Kind, Usage};
+use crate::fs::filesystem::{FileSystem, Ino, Listed, Name};
+use crate::fs::inode::Inode;
+use crate::fs::tree::Entry;
+use crate::task::{self, Thread};
+use crate::user::{Sink, Source};
+use crate::{Errno, Result, descriptors};
+
+pub const PROC: Synthetic = Synthetic { name: "proc", magic: 0x9fa0, tables: &[system::PROC, process::ROWS] };
+pub const SYS: Synthetic = Synthetic { name: "sysfs", magic: 0x6265_6572, tables: &[system::SYS] };
+
+/// A path and what is there. Its directory has a row too. These names in it stand for numbers:
+const PROCESS: &str = "%p";
+const THREAD: &str = "%t";
+const DESCRIPTOR: &str = "%d";
+type Row = (&'static str, Item);
+
+enum Item {
+    Directory,
+    Text(&'static str),
+    Report(fn(&Subject) -> Vec<u8>),
+    /// A report that can also be written.
+    Setting(fn(&Subject) -> Vec<u8>, fn(&Subject, &[u8]) -> Result<()>),
+    Link(fn(&Subject) -> Vec<u8>),
+    /// A link that leads to a file even if no path does.
+    Jump(fn(&Subject) -> Result<Destination>),
+}
+
+enum Destination {
+    Named(Rc<Entry>),
+    Open(Rc<OpenFile>),
+}
+
+/// Whom and what a file is about.
+struct Subject {
+    thread: Rc<Thread>,
+    descriptor: i32,
+}
+
+/// An inode number, taken apart.
+#[derive(Clone, Copy, Default)]
+struct Node {
+    row: u8,
+    /// It stands for the file without an inode, such as a socket, that the row's link leads to.
+    is_destination: bool,
+    /// 0 outside a process's directory.
+    thread: i32,
+    descriptor: i32,
+}
+
+impl Node {
+    fn from_ino(ino: Ino) -> Self {
+        let (descriptor, thread) = ((ino >> 9 & 0x3f_ffff) as i32, (ino >> 31) as i32);
+        Self { row: (ino as u8).wrapping_sub(1), is_destination: ino & 0x100 != 0, thread, descriptor }
+    }
+
+    fn ino(self) -> Ino {
+        let row = u64::from(self.row) + 1;
+        row | u64::from(self.is_destination) << 8 | (self.descriptor as u64) << 9 | (self.thread as u64) << 31
+    }
+
+    fn subject(self) -> Result<Subject> {
+        let find = || task::process().threads.borrow().iter().find(|thread| thread.id == self.thread).cloned();
+        // A process outlives its first thread.
+        let thread = find().or_else(|| (self.thread == 0 || self.thread == task::process().id).then(task::thread));
+        Ok(Subject { thread: thread.ok_or(Errno::ENOENT)?, descriptor: self.descriptor })
+    }
+}
+
+pub struct Synthetic {
+    name: &'static str,
+    magic: u64,
+    /// The first row is the root's.
+    tables: &'static [&'static [Row]],
+}
+
+impl Synthetic {
+    fn rows(&self) -> impl Iterator<Item = (u8, &'static Row)> {
+        (0..).zip(self.tables.iter().copied().flatten())
+    }
+
+    fn row(&self, node: Node) -> Result<&'static Row> {
+        self.rows().nth(node.row.into()).map(|(_, row)| row).ok_or(Errno::ENOENT)
+    }
+
+    /// Each row below the directory, with its last name.
+    fn children(&self, directory: Node) -> Result<impl Iterator<Item = (Node, &'static str)>> {
+        let path = self.row(directory)?.0;
+        // A thread's directory holds what its process's does, but for the threads.
+        let (path, left_out) = if path.ends_with(THREAD) { (PROCESS, "task") } else { (path, "") };
+        Ok(self.rows().filter_map(move |(row, (child, _))| {
+            let (parent, name) = child.rsplit_once('/').unwrap_or(("", child));
+            (parent == path && name != left_out && !name.is_empty()).then_some((Node { row, ..directory }, name))
+        }))
+    }
+
+    fn destination(&self, node: Node) -> Result<Option<Destination>> {
+        match &self.row(node)?.1 {
+            Item::Jump(destination) => destination(&node.subject()?).map(Some),
+            _ => Ok(None),
+        }
+    }
+}
+
+/// The nodes that a name in the table stands for, each with its number. None if it stands for itself.
+fn numbered(node: Node, name: &str) -> Option<Vec<(i32, Node)>> {
+    let of_thread = |thread| (thread, Node { thread, ..node });
+    Some(match name {
+        PROCESS => [of_thread(task::process().id)].into(),
+        THREAD => task::process().threads.borrow().iter().map(|thread| of_thread(thread.id)).collect(),
+        DESCRIPTOR => {
+            descriptors::all().into_iter().map(|number| (number, Node { descriptor: number, ..node })).collect()
+        }
+        _ => return None,
+    })
+}
+
+impl FileSystem for Synthetic {
+    fn type_name(&self) -> &'static str {
+        self.name
+    }
+
+    fn usage(&self) -> Result<Usage> {
+        Ok(Usage { magic: self.magic, ..Usage::default() })
+    }
+
+    fn root(&self) -> Ino {
+        Node::default().ino()
+    }
+
+    fn is_volatile(&self) -> bool {
+        true
+    }
+
+    fn attributes(&self, ino: Ino) -> Result<Attributes> {
+        let node = Node::from_ino(ino);
+        let (path, item) = self.row(node)?;
+        let (kind, permissions, links) = match item {
+            _ if node.is_destination => (Kind::Socket, 0o777, 1),
+            // Programs count their threads by this.
+            Item::Directory if path.ends_with("/task") => {
+                (Kind::Directory, 0o555, 2 + task::process().threads.borrow().len() as u32)
+            }
+            Item::Directory => (Kind::Directory, 0o555, 2),
+            Item::Text(_) | Item::Report(_) => (Kind::Regular, 0o444, 1),
+            Item::Setting(..) => (Kind::Regular, 0o644, 1),
+            Item::Link(_) | Item::Jump(_) => (Kind::Symlink, 0o777, 1),
+        };
+        let owner = task::credentials();
+        let (uid, gid) = if node.thread == 0 { (0, 0) } else { (owner.user.effective, owner.group.effective) };
+        let [accessed, modified, changed] = [Timestamp::now(); 3];
+        Ok(Attributes {
+            kind,
+            permissions,
+            links,
+            uid,
+            gid,
+            size: 0,
+            blocks: 0,
+            device: 0,
+            accessed,
+            modified,
+            changed,
+        })
+    }
+
+    fn lookup(&self, Name { directory, name }: Name) -> Result<Ino> {
+        let is_plain = |text: &&str| *text == "0" || !text.starts_with(['0', '+', '-']);
+        let number = str::from_utf8(name).ok().filter(is_plain).and_then(|text| text.parse::<i32>().ok());
+        let found = self.children(Node::from_ino(directory))?.find_map(|(node, pattern)| match pattern {
+            DESCRIPTOR => number.filter(|&n| descriptors::get(n).is_ok()).map(|descriptor| Node { descriptor, ..node }),
+            PROCESS | THREAD => {
+                number.map(|thread| Node { thread, ..node }).filter(|node| node.thread != 0 && node.subject().is_ok())
+            }
+            _ => (pattern.as_bytes() == name).then_some(node),
+        });
+        found.map(Node::ino).ok_or(Errno::ENOENT)
+    }
+
+    fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+        for (node, name) in self.children(Node::from_ino(directory))? {
+            let kind = Some(self.attributes(node.ino())?.kind);
+            let mut offer = |name: &str, node: Node, number: i32| {
+                let place = u64::from(node.row) << 32 | number as u64;
+                place < position || take(Listed { name: name.as_bytes(), ino: node.ino(), kind, next: place + 1 })
+            };
+            let goes_on = match numbered(node, name) {
+                Some(nodes) => nodes.into_iter().all(|(number, node)| offer(&format!("{number}"), node, number)),
+                None => offer(name, node, 0),
+            };
+            if !goes_on {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_link(&self, ino: Ino) -> Result<Vec<u8>> {
+        let node = Node::from_ino(ino);
+        match (&self.row(node)?.1, self.destination(node)?) {
+            (Item::Link(text), _) => Ok(text(&node.subject()?)),
+            (_, Some(Destination::Named(entry))) => Ok(entry.shown_path(&task::process().fs.root())),
+            (_, Some(Destination::Open(open))) => Ok(open.file.name()),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn jump(&self, link: &Inode) -> Result<Option<Rc<Entry>>> {
+        let node = Node::from_ino(link.ino);
+        Ok(match self.destination(node)? {
+            None => None,
+            Some(Destination::Named(entry)) => Some(entry),
+            Some(Destination::Open(open)) => Some(match open.file.handle() {
+                Some(handle) => handle.entry.clone(),
+                None => {
+                    let stand_in = link.mount.inode(Node { is_destination: true, ..node }.ino())?;
+                    Entry::unnamed(stand_in, None, &open.file.name())
+                }
+            }),
+        })
+    }
+
+    fn generate(&self, ino: Ino) -> Result<Vec<u8>> {
+        let node = Node::from_ino(ino);
+        match &self.row(node)?.1 {
+            Item::Text(text) => Ok(text.as_bytes().into()),
+            Item::Report(report) | Item::Setting(report, _) => Ok(report(&node.subject().map_err(|_| Errno::ESRCH)?)),
+            _ => Err(Errno::EINVAL),
+        }
+    }
+
+    fn read(&self, ino: Ino, offset: u64, to: &mut Sink) -> Result<usize> {
+        to.write(self.generate(ino)?.get(offset as usize..).unwrap_or_default())
+    }
+
+    fn write(&self, ino: Ino, _: u64, from: &mut Source) -> Result<usize> {
+        let (node, length) = (Node::from_ino(ino), from.remaining());
+        let Item::Setting(_, set) = &self.row(node)?.1 else { return Err(Errno::EINVAL) };
+        from.limit(crate::memory::PAGE_SIZE);
+        set(&node.subject()?, &from.read_to_vec()?).map(|()| length)
+    }
+
+    /// A setting is replaced whole, so `O_TRUNC` has nothing to do.
+    fn truncate(&self, _: Ino, _: u64) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_row_has_a_number_and_a_directory() {
+        for filesystem in [PROC, SYS] {
+            let rows: Vec<_> = filesystem.tables.iter().copied().flatten().collect();
+            assert!(rows.len() < 255);
+            for (path, _) in &rows {
+                let parent = path.rsplit_once('/').map_or("", |(parent, _)| parent);
+                assert!(rows.iter().any(|row| matches!(row, (other, Item::Directory) if *other == parent)), "{path}");
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Moving bytes: in steps, and from one open file to another without a visit to the program's memory.
+
+use crate::Result;
+use crate::file::OpenFile;
+use crate::fs::filesystem::Loan;
+use crate::fs::regular::RegularFile;
+use crate::memory::{PAGE_SIZE, Page};
+use crate::user::{Sink, Source};
+
+/// Calls `step` with the count so far until that reaches `length`, or a step moves nothing. An error counts only if
+/// nothing has been moved: else the caller meets it in its next call.
+pub fn in_steps(length: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
+    let mut done = 0;
+    while done < length {
+        match step(done) {
+            Ok(moved @ 1..) => done += moved,
+            Err(error) if done == 0 => return Err(error),
+            _ => break,
+        }
+    }
+    Ok(done)
+}
+
+/// An open file, and the offset to use in place of its own position.
+#[derive(Clone, Copy)]
+pub struct End<'a> {
+    pub open: &'a OpenFile,
+    pub offset: Option<u64>,
+}
+
+impl End<'_> {
+    pub fn read(self, to: &mut Sink) -> Result<usize> {
+        match self.offset {
+            Some(offset) => self.open.file.read_at(self.open, to, offset),
+            None => self.open.file.read(self.open, to),
+        }
+    }
+
+    pub fn write(self, from: &mut Source) -> Result<usize> {
+        match self.offset {
+            Some(offset) => self.open.file.write_at(self.open, from, offset),
+            None => self.open.file.write(self.open, from),
+        }
+    }
+
+    pub fn after(self, count: usize) -> Self {
+        Self { offset: self.offset.map(|offset| offset + count as u64), ..self }
+    }
+
+    /// Reads up to a page into a page of its own.
+    pub fn read_page(self, length: usize) -> Result<(Page, usize)> {
+        let page = Page::new()?;
+        // SAFETY: nobody else has the page.
+        let count = self.read(&mut Sink::slice(unsafe { &mut (&mut *page.as_ptr())[..length.min(PAGE_SIZE)] }))?;
+        Ok((page, count))
+    }
+
+    fn lend(self, length: usize) -> Result<Loan> {
+        match (self.open.downcast::<RegularFile>(), self.offset) {
+            (Some(file), Some(offset)) => file.lend(offset, length),
+            _ => self.read_page(length).map(|(page, count)| Loan::Page(page, 0..count)),
+        }
+    }
+}
+
+/// Copies until `to` takes less than it is given. `from` must have an offset, since what isn't taken is read again.
+pub fn copy(from: End, to: End, length: usize) -> Result<usize> {
+    let mut is_full = false;
+    in_steps(length, |done| {
+        if is_full {
+            return Ok(0);
+        }
+        let loan = from.after(done).lend(length - done)?;
+        if loan.bytes().is_empty() {
+            return Ok(0);
+        }
+        let written = to.after(done).write(&mut Source::slice(loan.bytes()))?;
+        is_full = written < loan.bytes().len();
+        Ok(written)
+    })
+}

@@ -1,0 +1,232 @@
+//! The tree of names: those in use, a bounded cache of others, and the mounts.
+//!
+//! A mount's root simply takes the place of the directory that it covers, so a walk has no mounts to cross.
+
+use alloc::boxed::Box;
+use alloc::collections::BTreeMap;
+use alloc::rc::{Rc, Weak};
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use crate::fs::filesystem::FileSystem;
+use crate::fs::inode::{Inode, Mount};
+use crate::{Errno, Result};
+
+/// This many names may be looked up between two sweeps of those that aren't in use. Each takes about 300 bytes.
+const CACHED_NAMES: usize = 8192;
+
+/// A file under one of its names.
+pub struct Entry {
+    pub inode: Rc<Inode>,
+    parent: RefCell<Option<Rc<Entry>>>,
+    name: RefCell<Rc<[u8]>>,
+    children: RefCell<BTreeMap<Rc<[u8]>, Rc<Entry>>>,
+    removed: Cell<bool>,
+}
+
+impl Entry {
+    fn new(inode: Rc<Inode>, parent: Option<Rc<Self>>, name: Rc<[u8]>) -> Rc<Self> {
+        let (parent, name) = (RefCell::new(parent), RefCell::new(name));
+        Rc::new(Self { inode, parent, name, children: RefCell::default(), removed: Cell::new(false) })
+    }
+
+    /// A file that no directory holds. It is shown as if it had been `name` in `directory`, or else as `name`.
+    pub fn unnamed(inode: Rc<Inode>, directory: Option<Rc<Self>>, name: &[u8]) -> Rc<Self> {
+        let entry = Self::new(inode, directory, name.into());
+        entry.removed.set(true);
+        entry
+    }
+
+    /// The root is its own parent.
+    pub fn parent(self: &Rc<Self>) -> Rc<Self> {
+        self.parent.borrow().as_ref().unwrap_or(self).clone()
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.removed.get()
+    }
+
+    pub fn is_mount_root(&self) -> bool {
+        self.parent.borrow().as_ref().is_none_or(|parent| !Rc::ptr_eq(&parent.inode.mount, &self.inode.mount))
+    }
+
+    fn ancestry(self: &Rc<Self>) -> impl Iterator<Item = Rc<Self>> {
+        core::iter::successors(Some(self.clone()), |entry| entry.parent.borrow().clone())
+    }
+
+    /// Whether this is `other` or lies below it.
+    pub fn is_within(self: &Rc<Self>, other: &Rc<Self>) -> bool {
+        self.ancestry().any(|entry| Rc::ptr_eq(&entry, other))
+    }
+
+    /// The absolute path, for someone whose root directory is `root`.
+    pub fn path(self: &Rc<Self>, root: &Rc<Self>) -> Vec<u8> {
+        let below_root = self.ancestry().take_while(|entry| !Rc::ptr_eq(entry, root));
+        let names: Vec<_> = below_root.map(|entry| entry.name.borrow().clone()).filter(|n| !n.is_empty()).collect();
+        let mut path = Vec::new();
+        for name in names.iter().rev() {
+            path.push(b'/');
+            path.extend_from_slice(name);
+        }
+        if path.is_empty() {
+            path.push(b'/');
+        }
+        path
+    }
+
+    /// As a link in `/proc` reads.
+    pub fn shown_path(self: &Rc<Self>, root: &Rc<Self>) -> Vec<u8> {
+        if !self.is_removed() {
+            self.path(root)
+        } else if self.parent.borrow().is_none() {
+            self.name.borrow().to_vec()
+        } else {
+            [&self.path(root)[..], b" (deleted)"].concat()
+        }
+    }
+
+    fn leave_parent(&self) {
+        let parent = self.parent.borrow().clone();
+        // Bound to a name so that it is dropped after the borrow.
+        let _entry = parent.as_ref().and_then(|parent| parent.children.borrow_mut().remove(&*self.name.borrow()));
+    }
+
+    pub(super) fn remove(&self) {
+        self.leave_parent();
+        self.removed.set(true);
+    }
+
+    /// Takes the place of any entry that has the name.
+    fn join(self: &Rc<Self>, parent: &Rc<Self>, name: Rc<[u8]>) {
+        self.parent.replace(Some(parent.clone()));
+        self.name.replace(name.clone());
+        let _replaced = parent.children.borrow_mut().insert(name, self.clone());
+    }
+
+    pub(super) fn rename(self: &Rc<Self>, parent: &Rc<Self>, name: &[u8]) {
+        self.leave_parent();
+        self.join(parent, name.into());
+    }
+
+    pub(super) fn exchange(self: &Rc<Self>, other: &Rc<Self>) {
+        let [first, second] = [self, other].map(|entry| (entry.parent(), entry.name.borrow().clone()));
+        self.join(&second.0, second.1);
+        other.join(&first.0, first.1);
+    }
+}
+
+impl Drop for Entry {
+    /// Without recursion, since a chain of removed directories can be of any length.
+    fn drop(&mut self) {
+        let mut next = self.parent.take();
+        while let Some(parent) = next.and_then(Rc::into_inner) {
+            next = parent.parent.take();
+        }
+    }
+}
+
+pub struct Tree {
+    pub root: Rc<Entry>,
+    /// Held here, they are never swept.
+    mounts: RefCell<Vec<Rc<Entry>>>,
+    /// Parents come before their children, unless one was moved.
+    cached: RefCell<Vec<Weak<Entry>>>,
+    sweep_at: Cell<usize>,
+    devices: Cell<u64>,
+}
+
+impl Tree {
+    pub fn new(filesystem: Rc<dyn FileSystem>, source: &str) -> Result<Self> {
+        let mount = Mount::new(filesystem, 1, source, false);
+        let root = Entry::new(mount.inode(mount.filesystem.root())?, None, Rc::from(&b""[..]));
+        Ok(Self {
+            mounts: RefCell::new(alloc::vec![root.clone()]),
+            root,
+            cached: RefCell::default(),
+            sweep_at: Cell::new(CACHED_NAMES),
+            devices: Cell::new(1),
+        })
+    }
+
+    /// Gives `filesystem` a device number of its own, but no place in the tree yet.
+    pub fn new_mount(&self, filesystem: Rc<dyn FileSystem>, source: &str, read_only: bool) -> Rc<Mount> {
+        self.devices.set(self.devices.get() + 1);
+        Mount::new(filesystem, self.devices.get(), source, read_only)
+    }
+
+    /// Covers `directory`, and with it any mounts below it.
+    pub fn attach(&self, mount: &Rc<Mount>, directory: &Rc<Entry>) -> Result<()> {
+        if !directory.inode.is_directory() {
+            return Err(Errno::ENOTDIR);
+        }
+        if Rc::ptr_eq(directory, &self.root) {
+            return Err(Errno::EBUSY);
+        }
+        let name = directory.name.borrow().clone();
+        let root = Entry::new(mount.inode(mount.filesystem.root())?, None, name.clone());
+        directory.leave_parent();
+        // What is covered may still be swept, which must not take its successor out of the parent.
+        directory.removed.set(true);
+        root.join(&directory.parent(), name);
+        self.mounts.borrow_mut().push(root);
+        Ok(())
+    }
+
+    /// The root of each mount, in the order of mounting.
+    pub fn mounts(&self) -> Box<[Rc<Entry>]> {
+        self.mounts.borrow().as_slice().into()
+    }
+
+    /// `name` is neither `.` nor `..`.
+    pub(super) fn child(&self, directory: &Rc<Entry>, name: &[u8]) -> Result<Rc<Entry>> {
+        if let Some(entry) = directory.children.borrow().get(name) {
+            return Ok(entry.clone());
+        }
+        let _naming = directory.inode.mount.naming.lock();
+        self.child_while_held(directory, name)
+    }
+
+    pub(super) fn child_while_held(&self, directory: &Rc<Entry>, name: &[u8]) -> Result<Rc<Entry>> {
+        if let Some(entry) = directory.children.borrow().get(name) {
+            return Ok(entry.clone());
+        }
+        if directory.is_removed() {
+            return Err(Errno::ENOENT);
+        }
+        if name.len() > linux_raw_sys::general::NAME_MAX as usize {
+            return Err(Errno::ENAMETOOLONG);
+        }
+        let ino = directory.inode.filesystem().lookup(directory.inode.name(name))?;
+        Ok(self.add(directory, name, directory.inode.mount.inode(ino)?))
+    }
+
+    pub(super) fn add(&self, directory: &Rc<Entry>, name: &[u8], inode: Rc<Inode>) -> Rc<Entry> {
+        let name: Rc<[u8]> = name.into();
+        let entry = Entry::new(inode, Some(directory.clone()), name.clone());
+        if !directory.inode.filesystem().is_volatile() {
+            directory.children.borrow_mut().insert(name, entry.clone());
+            self.cached.borrow_mut().push(Rc::downgrade(&entry));
+            if self.cached.borrow().len() >= self.sweep_at.get() {
+                self.sweep();
+            }
+        }
+        entry
+    }
+
+    /// Forgets the names that aren't in use.
+    pub fn sweep(&self) {
+        let mut cached = self.cached.take();
+        for weak in cached.iter().rev() {
+            // The one reference is the parent's.
+            if let Some(entry) = (weak.strong_count() == 1).then(|| weak.upgrade()).flatten()
+                && !entry.is_removed()
+            {
+                entry.leave_parent();
+            }
+        }
+        cached.retain(|weak| weak.strong_count() > 0);
+        self.sweep_at.set(2 * cached.len() + CACHED_NAMES);
+        // Releasing an inode may have blocked, and let others add names.
+        self.cached.borrow_mut().splice(..0, cached);
+    }
+}
