@@ -44,8 +44,7 @@ def test_command_starts_in_the_callers_folder(probe):
 
 def test_stderr_is_apart_and_whole(probe):
     _, result, _ = probe
-    # The first use also says that it downloads a kernel.
-    assert result.stderr.split(b"linux-6.1\n")[-1] == bytes(range(256)) * 4096
+    assert result.stderr == bytes(range(256)) * 4096
 
 
 def test_status_comes_back_though_a_child_lingers(probe):

@@ -16,6 +16,7 @@ class Host:
         self.apt_log.touch()
         self.tool("apt-get", f'echo "$@" >>"{self.apt_log}"')
         self.tool("cargo", "echo cargo 1.100.0")
+        self.tool(self.checkout / "ci/lab", 'echo "$@" >lab.log')
         self.lacks()
 
     def tool(self, name, script):
@@ -52,6 +53,13 @@ def test_installs_and_names_only_what_the_group_lacks(host, group, needed):
     result = host.setup(group)
     assert (result.returncode, result.stderr) == (0, f"ci/setup: installing {' '.join(needed)}\n")
     assert host.installed() == needed
+
+
+def test_kernels_are_downloaded_before_the_tests_lose_the_network(host):
+    host.setup("run")
+    assert not (host.checkout / "lab.log").exists()
+    host.setup("test")
+    assert (host.checkout / "lab.log").read_text() == "--download\n"
 
 
 def test_old_cargo_brings_debians(host):
