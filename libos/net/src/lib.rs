@@ -1,0 +1,78 @@
+//! TCP and UDP on IPv4 and IPv6, over loopback and at most one Ethernet device.
+//!
+//! Nothing here waits or reads a clock. The owner of a [`Stack`] sets its time, hands it frames, and takes the
+//! [`events`] of its sockets after each call. Addresses are canonical: an IPv4 peer of an IPv6 socket is `V4`.
+
+#![no_std]
+#![forbid(unsafe_code)]
+
+extern crate alloc;
+
+mod icmp;
+mod link;
+mod options;
+mod pages;
+mod ports;
+mod ranges;
+mod sockets;
+mod stack;
+mod tcp;
+mod udp;
+
+pub use link::{Device, Interface, LONGEST_FRAME, Subnet};
+pub use options::Options;
+pub use sockets::{Family, Protocol};
+pub use stack::{SocketId, Stack};
+pub use tcp::{Info, Push};
+pub use udp::Datagram;
+
+/// Nanoseconds on a monotonic clock.
+pub type Time = u64;
+/// The deadline of a timer that isn't set.
+pub const NEVER: Time = Time::MAX;
+const MILLISECOND: Time = 1_000_000;
+const SECOND: Time = 1000 * MILLISECOND;
+
+/// Linux's `POLL*` bits.
+pub mod events {
+    pub const IN: u32 = 0x1;
+    pub const OUT: u32 = 0x4;
+    pub const ERR: u32 = 0x8;
+    pub const HUP: u32 = 0x10;
+    pub const RDHUP: u32 = 0x2000;
+    pub const ALL: u32 = IN | OUT | ERR | HUP | RDHUP;
+}
+
+/// Numbered as Linux's errno.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u16)]
+pub enum Error {
+    WouldBlock = 11,
+    Denied = 13,
+    Invalid = 22,
+    BrokenPipe = 32,
+    NoDestination = 89,
+    TooLong = 90,
+    NotSupported = 95,
+    WrongFamily = 97,
+    AddressInUse = 98,
+    NoSuchAddress = 99,
+    NetworkUnreachable = 101,
+    Aborted = 103,
+    Reset = 104,
+    NoBuffers = 105,
+    Connected = 106,
+    NotConnected = 107,
+    TimedOut = 110,
+    Refused = 111,
+    HostUnreachable = 113,
+    Already = 114,
+    InProgress = 115,
+}
+
+pub type Result<T> = core::result::Result<T, Error>;
+
+/// A length for a 16-bit field. Callers have bounded it.
+fn field(length: usize) -> u16 {
+    u16::try_from(length).unwrap_or(u16::MAX)
+}

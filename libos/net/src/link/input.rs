@@ -1,0 +1,135 @@
+//! Takes a frame apart. Every byte of it is hostile.
+
+use alloc::borrow::Cow;
+use core::net::{IpAddr, Ipv6Addr};
+
+use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
+
+use super::fragments::Piece;
+use super::neighbours::solicited_node;
+use super::{Envelope, IPV4_HEADER, IPV6_HEADER, Link};
+
+/// `VIRTIO_NET_HDR_F_NEEDS_CSUM` and `DATA_VALID`: the packet never crossed a wire, or the host has checked it.
+const CHECKED_BY_HOST: u8 = 1 | 2;
+pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+
+/// A whole packet that is addressed to us.
+pub struct Packet<'a> {
+    pub envelope: Envelope,
+    pub payload: Cow<'a, [u8]>,
+    /// Its transport checksum needn't be verified.
+    pub checked: bool,
+}
+
+impl Packet<'_> {
+    /// Whether the transport's checksum holds for the payload's first `length` bytes.
+    pub fn is_intact(&self, length: usize) -> bool {
+        self.checked || self.envelope.sum(&self.payload[..length]) == u16::MAX
+    }
+}
+
+impl Link {
+    pub fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<Packet<'a>> {
+        let (offload, frame) = frame.split_at_checked(self.ethernet_offset())?;
+        let frame = EthernetFrame::new_checked(frame).ok()?;
+        if frame.dst_addr().is_unicast() && frame.dst_addr().0 != self.interface.mac {
+            return None;
+        }
+        let (mut envelope, payload, piece) = match frame.ethertype() {
+            EthernetProtocol::Ipv4 => ipv4(frame.payload())?,
+            EthernetProtocol::Ipv6 => ipv6(frame.payload())?,
+            EthernetProtocol::Arp => {
+                self.receive_arp(frame.payload());
+                return None;
+            }
+            EthernetProtocol::Unknown(_) => return None,
+        };
+        if !self.is_for_us(envelope.destination) || self.is_forged(&envelope) {
+            return None;
+        }
+        let Some(piece) = piece else {
+            let checked = offload.first().is_some_and(|flags| flags & CHECKED_BY_HOST != 0);
+            return Some(Packet { envelope, payload: payload.into(), checked });
+        };
+        let whole = self.fragments.add(&envelope, piece, payload, self.now)?;
+        let mut payload = whole.as_slice();
+        if envelope.source.is_ipv6() {
+            skip_options(&mut envelope.protocol, &mut payload)?;
+        }
+        Some(Packet { envelope, payload: payload.to_vec().into(), checked: false })
+    }
+
+    fn is_for_us(&self, destination: IpAddr) -> bool {
+        let asks_for = |ours| matches!(ours, IpAddr::V6(ours) if destination == solicited_node(ours));
+        self.owns(destination)
+            || self.is_broadcast(destination)
+            || destination == ALL_NODES
+            || self.interface.subnets.iter().any(|subnet| asks_for(subnet.address))
+    }
+
+    /// Programs trust a loopback peer, so no packet from outside may claim to be one.
+    fn is_forged(&self, envelope: &Envelope) -> bool {
+        let source = envelope.source;
+        self.is_local(source)
+            || self.is_group(source)
+            || source.to_canonical() != source
+            || (source.is_unspecified() && envelope.protocol != IpProtocol::Icmpv6)
+    }
+}
+
+type Parsed<'a> = (Envelope, &'a [u8], Option<Piece>);
+
+fn ipv4(bytes: &[u8]) -> Option<Parsed<'_>> {
+    let packet = Ipv4Packet::new_checked(bytes).ok().filter(|it| it.version() == 4 && it.verify_checksum())?;
+    let piece =
+        Piece { identifier: packet.ident().into(), offset: packet.frag_offset().into(), more: packet.more_frags() };
+    Some((ipv4_envelope(&packet), packet.payload(), piece.unless_whole()))
+}
+
+fn ipv6(bytes: &[u8]) -> Option<Parsed<'_>> {
+    let packet = Ipv6Packet::new_checked(bytes).ok().filter(|it| it.version() == 6)?;
+    let (mut envelope, mut payload) = (ipv6_envelope(&packet), packet.payload());
+    skip_options(&mut envelope.protocol, &mut payload)?;
+    if envelope.protocol != IpProtocol::Ipv6Frag {
+        return Some((envelope, payload, None));
+    }
+    let (&[next, _, a, b, identifier @ ..], payload) = payload.split_first_chunk::<8>()?;
+    envelope.protocol = next.into();
+    let offset = u16::from_be_bytes([a, b & !7]).into();
+    Some((
+        envelope,
+        payload,
+        Piece { identifier: u32::from_be_bytes(identifier), offset, more: b & 1 != 0 }.unless_whole(),
+    ))
+}
+
+fn skip_options(protocol: &mut IpProtocol, payload: &mut &[u8]) -> Option<()> {
+    while matches!(protocol, IpProtocol::HopByHop | IpProtocol::Ipv6Opts) {
+        let &[next, length] = payload.first_chunk()?;
+        (*protocol, *payload) = (next.into(), payload.get(8 + 8 * usize::from(length)..)?);
+    }
+    Some(())
+}
+
+fn ipv4_envelope(packet: &Ipv4Packet<&[u8]>) -> Envelope {
+    let envelope = Envelope::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
+    Envelope { hop_limit: packet.hop_limit(), traffic_class: packet.dscp() << 2 | packet.ecn(), ..envelope }
+}
+
+fn ipv6_envelope(packet: &Ipv6Packet<&[u8]>) -> Envelope {
+    let envelope = Envelope::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
+    Envelope { hop_limit: packet.hop_limit(), traffic_class: packet.traffic_class(), ..envelope }
+}
+
+/// The start of the packet that an ICMP error quotes.
+pub fn quoted(bytes: &[u8]) -> Option<(Envelope, [u8; 8])> {
+    let (envelope, header) = match bytes.first()? >> 4 {
+        4 => {
+            let packet = Ipv4Packet::new_unchecked(bytes.get(..IPV4_HEADER)?);
+            (ipv4_envelope(&packet), packet.header_len().into())
+        }
+        6 => (ipv6_envelope(&Ipv6Packet::new_unchecked(bytes.get(..IPV6_HEADER)?)), IPV6_HEADER),
+        _ => return None,
+    };
+    Some((envelope, *bytes.get(header..)?.first_chunk()?))
+}

@@ -1,0 +1,220 @@
+//! Everything below TCP and UDP: addresses, routes, loopback, IP and Ethernet.
+
+mod fragments;
+mod input;
+mod neighbours;
+mod output;
+
+use alloc::boxed::Box;
+use alloc::collections::VecDeque;
+use alloc::vec;
+use alloc::vec::Vec;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use smoltcp::wire::{IpCidr, IpProtocol, checksum};
+
+use crate::{Error, Options, Result, Time};
+pub use input::{Packet, quoted};
+pub use output::Transport;
+
+/// The bytes of `struct virtio_net_hdr`.
+const OFFLOAD_HEADER: usize = 10;
+const ETHERNET_HEADER: usize = 14;
+const IPV4_HEADER: usize = 20;
+const IPV6_HEADER: usize = 40;
+const FRAGMENT_HEADER: usize = 8;
+const HEADROOM: usize = 128;
+const LONGEST_PAYLOAD: usize = 65535;
+const LOOPBACK_MTU: usize = 65535;
+/// The room that reading a frame needs.
+pub const LONGEST_FRAME: usize = HEADROOM + LONGEST_PAYLOAD;
+
+pub trait Device {
+    /// May drop the frame.
+    fn transmit(&mut self, frame: &[u8]);
+}
+
+/// One of our addresses, and the length of its network's prefix.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Subnet {
+    pub address: IpAddr,
+    pub prefix: u8,
+}
+
+impl Subnet {
+    pub fn contains(&self, address: IpAddr) -> bool {
+        IpCidr::new(self.address.into(), self.prefix).contains_addr(&address.into())
+    }
+
+    pub fn broadcast(&self) -> Option<Ipv4Addr> {
+        match self.address {
+            IpAddr::V4(address) if self.prefix < 31 => Some((address.to_bits() | u32::MAX >> self.prefix).into()),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Interface {
+    pub mac: [u8; 6],
+    pub mtu: usize,
+    /// Frames start with a virtio header, may be 64 KiB long, and may lack checksums.
+    pub offloads: bool,
+    pub subnets: Vec<Subnet>,
+    pub gateways: Vec<IpAddr>,
+}
+
+/// What an IP header says.
+#[derive(Clone, Copy, Debug)]
+pub struct Envelope {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub protocol: IpProtocol,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+impl Envelope {
+    pub fn new(source: IpAddr, destination: IpAddr, protocol: IpProtocol) -> Self {
+        Self { source, destination, protocol, hop_limit: 64, traffic_class: 0 }
+    }
+
+    pub fn with(self, options: &Options) -> Self {
+        Self { hop_limit: options.hop_limit, traffic_class: options.traffic_class, ..self }
+    }
+
+    /// The checksum's share for the addresses. ICMP on IPv4 has none.
+    fn pseudo_header(&self, length: usize) -> u16 {
+        if self.protocol == IpProtocol::Icmp {
+            return 0;
+        }
+        let length = crate::field(length).into();
+        checksum::pseudo_header(&self.source.into(), &self.destination.into(), self.protocol, length)
+    }
+
+    fn sum(&self, payload: &[u8]) -> u16 {
+        checksum::combine(&[self.pseudo_header(payload.len()), checksum::data(payload)])
+    }
+}
+
+/// News that a packet of ours didn't arrive.
+pub struct Bounce {
+    pub envelope: Envelope,
+    /// The packet's ports, and TCP's sequence number.
+    pub head: [u8; 8],
+    pub problem: Problem,
+}
+
+#[derive(Clone, Copy)]
+pub enum Problem {
+    Failed(Error),
+    /// With the path's MTU.
+    TooBig(usize),
+}
+
+pub struct Link {
+    pub now: Time,
+    pub interface: Interface,
+    device: Option<Box<dyn Device>>,
+    neighbours: neighbours::Neighbours,
+    fragments: fragments::Fragments,
+    /// Packets are built here, with the payload at [`HEADROOM`].
+    frame: Vec<u8>,
+    /// For the next packet that may be fragmented.
+    identifier: u16,
+    pub looped: VecDeque<(Envelope, Vec<u8>)>,
+    pub bounces: Vec<Bounce>,
+}
+
+pub fn header_length(address: IpAddr) -> usize {
+    if address.is_ipv4() { IPV4_HEADER } else { IPV6_HEADER }
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+impl Link {
+    pub fn new(identifier: u16) -> Self {
+        Self {
+            now: 0,
+            interface: Interface::default(),
+            device: None,
+            neighbours: neighbours::Neighbours::default(),
+            fragments: fragments::Fragments::default(),
+            frame: Vec::new(),
+            identifier,
+            looped: VecDeque::new(),
+            bounces: Vec::new(),
+        }
+    }
+
+    pub fn attach(&mut self, mut interface: Interface, device: Box<dyn Device>) {
+        let [a, b, c, d, e, f] = interface.mac;
+        let link_local = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f];
+        interface.subnets.push(Subnet { address: link_local.into(), prefix: 64 });
+        interface.mtu = interface.mtu.clamp(576, LOOPBACK_MTU);
+        self.interface = interface;
+        self.device = Some(device);
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.device.is_some()
+    }
+
+    /// Where a transport builds what it will [`send`](Self::send).
+    pub fn payload(&mut self, length: usize) -> &mut [u8] {
+        if self.frame.len() < HEADROOM + length {
+            self.frame = vec![0; (HEADROOM + length).next_power_of_two().clamp(2048, LONGEST_FRAME)];
+        }
+        &mut self.frame[HEADROOM..HEADROOM + length]
+    }
+
+    fn owns(&self, address: IpAddr) -> bool {
+        self.interface.subnets.iter().any(|subnet| subnet.address == address)
+    }
+
+    pub fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.owns(address)
+    }
+
+    pub fn is_broadcast(&self, address: IpAddr) -> bool {
+        let IpAddr::V4(address) = address else { return false };
+        address.is_broadcast() || self.interface.subnets.iter().any(|subnet| subnet.broadcast() == Some(address))
+    }
+
+    /// Whether it names many hosts.
+    pub fn is_group(&self, address: IpAddr) -> bool {
+        address.is_multicast() || self.is_broadcast(address)
+    }
+
+    fn next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
+        if self.interface.subnets.iter().any(|subnet| subnet.contains(destination)) || self.is_group(destination) {
+            return Some(destination);
+        }
+        self.interface.gateways.iter().copied().find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
+    }
+
+    /// The address that packets to `destination` come from, unless a socket is bound to another.
+    pub fn source_for(&self, destination: IpAddr) -> Result<IpAddr> {
+        match destination {
+            IpAddr::V4(address) if address.is_loopback() => return Ok(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::LOCALHOST) => return Ok(destination),
+            _ if self.owns(destination) => return Ok(destination),
+            _ => {}
+        }
+        let hop = self.next_hop(destination).ok_or(Error::NetworkUnreachable)?;
+        let candidates = self.interface.subnets.iter().filter(|it| it.address.is_ipv4() == destination.is_ipv4());
+        let best =
+            candidates.min_by_key(|it| (is_link_local(it.address) != is_link_local(destination), !it.contains(hop)));
+        best.map(|subnet| subnet.address).ok_or(Error::NetworkUnreachable)
+    }
+
+    pub fn mtu(&self, destination: IpAddr) -> usize {
+        if self.is_local(destination) { LOOPBACK_MTU } else { self.interface.mtu }
+    }
+
+    pub fn deadline(&self) -> Time {
+        self.neighbours.deadline
+    }
+}

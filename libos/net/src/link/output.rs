@@ -1,0 +1,206 @@
+//! Puts headers and checksums on a payload and sends it.
+
+use core::net::IpAddr;
+use core::ops::Range;
+
+use smoltcp::wire::{EthernetAddress, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
+
+use super::{ETHERNET_HEADER, Envelope, FRAGMENT_HEADER, HEADROOM, Link, OFFLOAD_HEADER, header_length};
+use crate::field;
+
+const NEEDS_CHECKSUM: u8 = 1;
+const SEGMENT_TCP4: u8 = 1;
+const SEGMENT_TCP6: u8 = 4;
+const TCP_CHECKSUM: usize = 16;
+
+#[derive(Clone, Copy)]
+pub enum Transport {
+    /// The device may cut it into segments with `segment` bytes of data each.
+    Tcp {
+        header: usize,
+        segment: usize,
+    },
+    Udp,
+    Icmp,
+}
+
+#[derive(Clone, Copy)]
+struct Fragment {
+    offset: usize,
+    more: bool,
+}
+
+impl Link {
+    /// Sends the first `length` bytes of the [`payload`](Self::payload), whose checksum field is zero.
+    pub fn send(&mut self, envelope: &Envelope, length: usize, transport: Transport) {
+        let payload = HEADROOM..HEADROOM + length;
+        let looped = self.is_local(envelope.destination);
+        if looped || self.is_broadcast(envelope.destination) {
+            self.looped.push_back((*envelope, self.frame[payload.clone()].to_vec()));
+        }
+        if looped || envelope.source.is_loopback() {
+            return;
+        }
+
+        let checksum = HEADROOM
+            + match transport {
+                Transport::Tcp { .. } => TCP_CHECKSUM,
+                Transport::Udp => 6,
+                Transport::Icmp => 2,
+            };
+        let (sum, offload) = match transport {
+            Transport::Tcp { header, segment } if self.interface.offloads => {
+                (envelope.pseudo_header(length), offload_header(envelope, length, header, segment))
+            }
+            // To UDP zero means no checksum, so the other form of zero stands for it.
+            _ => match (!envelope.sum(&self.frame[payload.clone()]), transport) {
+                (0, Transport::Udp) => (u16::MAX, [0; OFFLOAD_HEADER]),
+                (sum, _) => (sum, [0; OFFLOAD_HEADER]),
+            },
+        };
+        self.frame[checksum..checksum + 2].copy_from_slice(&sum.to_be_bytes());
+
+        let room = self.interface.mtu - header_length(envelope.source);
+        if length <= room || matches!(transport, Transport::Tcp { .. }) {
+            return self.send_packet(envelope, payload, None, offload);
+        }
+        // Each fragment's headers overwrite the end of the one before, which has gone.
+        let step = (room - FRAGMENT_HEADER) & !7;
+        self.identifier = self.identifier.wrapping_add(1);
+        for offset in (0..length).step_by(step) {
+            let part = HEADROOM + offset..payload.end.min(HEADROOM + offset + step);
+            self.send_packet(envelope, part, Some(Fragment { offset, more: offset + step < length }), offload);
+        }
+    }
+
+    fn send_packet(
+        &mut self,
+        envelope: &Envelope,
+        payload: Range<usize>,
+        fragment: Option<Fragment>,
+        offload: [u8; OFFLOAD_HEADER],
+    ) {
+        let Some(hop) = self.next_hop(envelope.destination) else { return };
+        let head = self.frame[payload.clone()].first_chunk().copied().unwrap_or_default();
+        let (start, kind) = self.prepend_ip(envelope, payload.clone(), fragment);
+        let mac = match hop {
+            _ if self.is_broadcast(hop) => Some([0xff; 6]),
+            IpAddr::V4(group) if group.is_multicast() => {
+                let [_, a, b, c] = group.octets();
+                Some([1, 0, 0x5e, a & 0x7f, b, c])
+            }
+            IpAddr::V6(group) if group.is_multicast() => {
+                let [.., a, b, c, d] = group.octets();
+                Some([0x33, 0x33, a, b, c, d])
+            }
+            _ => self.neighbours.find(hop, self.now),
+        };
+        let frame = self.prepend_ethernet(start, mac.unwrap_or_default(), kind, offload)..payload.end;
+        if mac.is_some() {
+            self.transmit(frame);
+        } else {
+            self.hold_for(hop, self.frame[frame].to_vec(), *envelope, head);
+        }
+    }
+
+    /// Returns where the packet starts.
+    fn prepend_ip(
+        &mut self,
+        envelope: &Envelope,
+        payload: Range<usize>,
+        fragment: Option<Fragment>,
+    ) -> (usize, EthernetProtocol) {
+        let mut start = payload.start - header_length(envelope.source);
+        match (envelope.source, envelope.destination) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                let whole = envelope.protocol == IpProtocol::Tcp;
+                if fragment.is_none() && !whole {
+                    self.identifier = self.identifier.wrapping_add(1);
+                }
+                self.frame[start..start + 2].copy_from_slice(&[0x45, envelope.traffic_class]);
+                let mut packet = Ipv4Packet::new_unchecked(&mut self.frame[start..payload.end]);
+                packet.set_total_len(field(payload.end - start));
+                packet.set_ident(if whole { 0 } else { self.identifier });
+                packet.clear_flags();
+                packet.set_dont_frag(whole);
+                packet.set_more_frags(fragment.is_some_and(|it| it.more));
+                packet.set_frag_offset(fragment.map_or(0, |it| field(it.offset)));
+                packet.set_hop_limit(envelope.hop_limit);
+                packet.set_next_header(envelope.protocol);
+                packet.set_src_addr(source);
+                packet.set_dst_addr(destination);
+                packet.fill_checksum();
+                (start, EthernetProtocol::Ipv4)
+            }
+            (IpAddr::V6(source), IpAddr::V6(destination)) => {
+                let mut next = envelope.protocol;
+                if let Some(Fragment { offset, more }) = fragment {
+                    let [a, b] = (field(offset) | u16::from(more)).to_be_bytes();
+                    let [c, d] = self.identifier.to_be_bytes();
+                    self.frame[payload.start - FRAGMENT_HEADER..payload.start].copy_from_slice(&[
+                        next.into(),
+                        0,
+                        a,
+                        b,
+                        0,
+                        0,
+                        c,
+                        d,
+                    ]);
+                    (start, next) = (start - FRAGMENT_HEADER, IpProtocol::Ipv6Frag);
+                }
+                let mut packet = Ipv6Packet::new_unchecked(&mut self.frame[start..payload.end]);
+                packet.set_version(6);
+                packet.set_traffic_class(envelope.traffic_class);
+                packet.set_flow_label(0);
+                packet.set_payload_len(field(payload.end - start - packet.header_len()));
+                packet.set_next_header(next);
+                packet.set_hop_limit(envelope.hop_limit);
+                packet.set_src_addr(source);
+                packet.set_dst_addr(destination);
+                (start, EthernetProtocol::Ipv6)
+            }
+            _ => unreachable!("both ends of a packet are of one family"),
+        }
+    }
+
+    /// Returns where the frame starts.
+    pub(super) fn prepend_ethernet(
+        &mut self,
+        packet: usize,
+        to: [u8; 6],
+        kind: EthernetProtocol,
+        offload: [u8; OFFLOAD_HEADER],
+    ) -> usize {
+        let start = packet - ETHERNET_HEADER;
+        let mut frame = EthernetFrame::new_unchecked(&mut self.frame[start..packet]);
+        frame.set_dst_addr(EthernetAddress(to));
+        frame.set_src_addr(EthernetAddress(self.interface.mac));
+        frame.set_ethertype(kind);
+        self.frame[start - OFFLOAD_HEADER..start].copy_from_slice(&offload);
+        start - self.ethernet_offset()
+    }
+
+    /// Where the Ethernet header lies in a frame.
+    pub(super) fn ethernet_offset(&self) -> usize {
+        if self.interface.offloads { OFFLOAD_HEADER } else { 0 }
+    }
+
+    pub(super) fn transmit(&mut self, frame: Range<usize>) {
+        if let Some(device) = &mut self.device {
+            device.transmit(&self.frame[frame]);
+        }
+    }
+}
+
+fn offload_header(envelope: &Envelope, length: usize, header: usize, segment: usize) -> [u8; OFFLOAD_HEADER] {
+    let transport = ETHERNET_HEADER + header_length(envelope.source);
+    let (kind, segment) = match envelope.source {
+        _ if length - header <= segment => (0, 0),
+        IpAddr::V4(_) => (SEGMENT_TCP4, segment),
+        IpAddr::V6(_) => (SEGMENT_TCP6, segment),
+    };
+    let [[a, b], [c, d], [e, f], [g, h]] =
+        [transport + header, segment, transport, TCP_CHECKSUM].map(|it| field(it).to_le_bytes());
+    [NEEDS_CHECKSUM, kind, a, b, c, d, e, f, g, h]
+}

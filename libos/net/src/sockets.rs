@@ -1,0 +1,237 @@
+//! The calls that TCP and UDP sockets share.
+
+use alloc::boxed::Box;
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use crate::events::{ERR, HUP, IN, OUT};
+use crate::stack::{Ends, SocketId, Stack};
+use crate::tcp::{Connection, Listener};
+use crate::udp::Datagrams;
+use crate::{Error, NEVER, Options, Result, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+pub enum Role {
+    /// A TCP socket that neither listens nor has begun to connect.
+    Fresh,
+    Listener(Listener),
+    Stream(Box<Connection>),
+    Datagrams(Datagrams),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Program,
+    /// In the handshake: for which listener, and since when.
+    Greeting(SocketId, Time),
+    /// In a listener's queue.
+    Queue,
+    /// Closed, but with a connection to finish.
+    Nobody,
+}
+
+pub struct Socket {
+    pub role: Role,
+    pub owner: Owner,
+    pub options: Options,
+    /// What `bind` asked for, which is what remains after a disconnection.
+    pub bound: SocketAddr,
+    pub local: SocketAddr,
+    pub holds_port: bool,
+    pub error: Option<Error>,
+    /// Its entry in the timers.
+    pub scheduled: Time,
+}
+
+impl Socket {
+    pub fn new(role: Role, owner: Owner, options: Options, local: SocketAddr) -> Self {
+        Self { role, owner, options, bound: local, local, holds_port: false, error: None, scheduled: NEVER }
+    }
+
+    pub fn protocol(&self) -> Protocol {
+        if matches!(self.role, Role::Datagrams(_)) { Protocol::Udp } else { Protocol::Tcp }
+    }
+}
+
+impl Stack {
+    pub fn open(&mut self, family: Family, protocol: Protocol) -> SocketId {
+        let role = match protocol {
+            Protocol::Tcp => Role::Fresh,
+            Protocol::Udp => Role::Datagrams(Datagrams::default()),
+        };
+        let any: IpAddr = match family {
+            Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
+            Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        SocketId(self.sockets.insert(Socket::new(role, Owner::Program, Options::default(), SocketAddr::new(any, 0))))
+    }
+
+    /// A connection goes on until its data is delivered.
+    pub fn close(&mut self, id: SocketId) {
+        self.sockets[id.0].owner = Owner::Nobody;
+        if matches!(self.sockets[id.0].role, Role::Stream(_)) {
+            self.drive(id, Connection::close);
+        } else {
+            self.stop_listening(id);
+            self.free(id);
+        }
+        self.run_loopback();
+    }
+
+    pub(crate) fn free(&mut self, id: SocketId) {
+        self.release_port(id);
+        let socket = self.sockets.remove(id.0);
+        if socket.scheduled != NEVER {
+            self.timers.remove(&(socket.scheduled, id));
+        }
+        match socket.role {
+            Role::Stream(mut connection) => connection.release(&mut self.pool),
+            Role::Datagrams(datagrams) => self.pool.refund(datagrams.charged),
+            Role::Fresh | Role::Listener(_) => {}
+        }
+    }
+
+    pub fn options(&self, id: SocketId) -> &Options {
+        &self.sockets[id.0].options
+    }
+
+    pub fn set_options(&mut self, id: SocketId, options: Options) {
+        let before = core::mem::replace(&mut self.sockets[id.0].options, options);
+        self.drive(id, |connection, context| connection.apply_options(context, &before));
+        self.run_loopback();
+    }
+
+    pub fn bind(&mut self, id: SocketId, address: SocketAddr) -> Result<()> {
+        let (socket, ip) = (&self.sockets[id.0], address.ip());
+        if ip.is_ipv4() && socket.options.v6_only {
+            return Err(Error::Invalid);
+        }
+        if !(ip.is_unspecified() || self.link.is_local(ip) || self.link.is_group(ip)) {
+            return Err(Error::NoSuchAddress);
+        }
+        if socket.holds_port || matches!(&socket.role, Role::Stream(connection) if !connection.is_closed()) {
+            return Err(Error::Invalid);
+        }
+        self.take_port(id, address, None)?;
+        self.sockets[id.0].bound = address;
+        Ok(())
+    }
+
+    /// For TCP the first call returns `InProgress`, and later ones `Already` until they can tell the outcome.
+    pub fn connect(&mut self, id: SocketId, remote: SocketAddr) -> Result<()> {
+        match self.sockets[id.0].protocol() {
+            Protocol::Tcp => self.connect_stream(id, remote),
+            Protocol::Udp => self.connect_datagrams(id, remote),
+        }
+    }
+
+    /// The ends of a conversation with `remote`. The local port is 0 if the socket has none yet.
+    pub(crate) fn route(&self, id: SocketId, mut remote: SocketAddr) -> Result<Ends> {
+        let socket = &self.sockets[id.0];
+        let bound = socket.local.ip();
+        if remote.is_ipv4() && bound.is_ipv6() && (socket.options.v6_only || !bound.is_unspecified()) {
+            return Err(Error::NetworkUnreachable);
+        }
+        if remote.is_ipv6() && bound.is_ipv4() {
+            return Err(Error::WrongFamily);
+        }
+        match remote.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) if self.link.is_local(bound) => remote.set_ip(bound),
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => remote.set_ip(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => remote.set_ip(Ipv6Addr::LOCALHOST.into()),
+            _ => {}
+        }
+        let usual = self.link.source_for(remote.ip())?;
+        if bound.is_loopback() && !self.link.is_local(remote.ip()) {
+            return Err(Error::Invalid);
+        }
+        let source = if self.link.is_local(bound) { bound } else { usual };
+        Ok(Ends { local: SocketAddr::new(source, if socket.holds_port { socket.local.port() } else { 0 }), remote })
+    }
+
+    /// What `connect` to `AF_UNSPEC` does.
+    pub fn disconnect(&mut self, id: SocketId) {
+        self.stop_listening(id);
+        self.drive(id, Connection::abort);
+        if self.sockets[id.0].bound.port() == 0 {
+            self.release_port(id);
+        }
+        let socket = &mut self.sockets[id.0];
+        socket.local = socket.bound;
+        match &mut socket.role {
+            Role::Datagrams(datagrams) => datagrams.peer = None,
+            Role::Stream(connection) => {
+                connection.release(&mut self.pool);
+                socket.role = Role::Fresh;
+            }
+            Role::Fresh | Role::Listener(_) => {}
+        }
+        self.run_loopback();
+    }
+
+    pub fn shutdown(&mut self, id: SocketId, reading: bool, writing: bool) -> Result<()> {
+        self.events.push_back((id, crate::events::ALL));
+        let outcome = match &mut self.sockets[id.0].role {
+            Role::Fresh => Err(Error::NotConnected),
+            Role::Datagrams(datagrams) => datagrams.shutdown(reading, writing),
+            Role::Listener(_) if !reading => Ok(()),
+            Role::Listener(_) => {
+                self.stop_listening(id);
+                Ok(())
+            }
+            Role::Stream(_) => self.drive(id, |it, context| it.shutdown(context, reading, writing)).unwrap_or(Ok(())),
+        };
+        self.run_loopback();
+        outcome
+    }
+
+    pub fn local_address(&self, id: SocketId) -> SocketAddr {
+        self.sockets[id.0].local
+    }
+
+    pub fn peer_address(&self, id: SocketId) -> Result<SocketAddr> {
+        match &self.sockets[id.0].role {
+            Role::Stream(connection) if connection.is_connected() => Ok(connection.ends.remote),
+            Role::Datagrams(datagrams) => datagrams.peer.filter(|peer| peer.port() != 0).ok_or(Error::NotConnected),
+            _ => Err(Error::NotConnected),
+        }
+    }
+
+    /// `SO_ERROR`.
+    pub fn take_error(&mut self, id: SocketId) -> Option<Error> {
+        self.sockets[id.0].error.take()
+    }
+
+    /// The [`events`](crate::events) that hold now.
+    pub fn poll(&mut self, id: SocketId) -> u32 {
+        let socket = &mut self.sockets[id.0];
+        let ready = match &mut socket.role {
+            Role::Fresh => OUT | HUP,
+            Role::Listener(listener) if listener.queue.is_empty() => 0,
+            Role::Listener(_) => IN,
+            Role::Stream(connection) => connection.poll(&socket.options, &self.pool),
+            Role::Datagrams(datagrams) => datagrams.poll(),
+        };
+        ready | if socket.error.is_some() { ERR } else { 0 }
+    }
+
+    /// `FIONREAD`.
+    pub fn unread(&self, id: SocketId) -> Result<usize> {
+        match &self.sockets[id.0].role {
+            Role::Fresh => Ok(0),
+            Role::Listener(_) => Err(Error::Invalid),
+            Role::Stream(connection) => Ok(connection.unread()),
+            Role::Datagrams(datagrams) => Ok(datagrams.queue.front().map_or(0, |first| first.bytes.len())),
+        }
+    }
+}

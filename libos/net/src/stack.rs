@@ -1,0 +1,168 @@
+//! The stack's state, and what its owner's event loop calls.
+
+use alloc::boxed::Box;
+use alloc::collections::{BTreeSet, VecDeque};
+use core::hash::{BuildHasher, Hash};
+use core::net::{IpAddr, SocketAddr};
+
+use siphasher::sip::SipHasher13;
+use slab::Slab;
+use smoltcp::wire::IpProtocol;
+
+use crate::link::{Bounce, Device, Interface, Link, Packet};
+use crate::pages::Pool;
+use crate::ports::Ports;
+use crate::sockets::Socket;
+use crate::{NEVER, Time, icmp, tcp};
+
+/// Small, and used again once the socket is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SocketId(pub usize);
+
+/// A key for hashes that a peer mustn't predict: of tables, sequence numbers and ports.
+#[derive(Clone, Copy)]
+pub struct Secret([u8; 16]);
+
+impl BuildHasher for Secret {
+    type Hasher = SipHasher13;
+
+    fn build_hasher(&self) -> SipHasher13 {
+        SipHasher13::new_with_key(&self.0)
+    }
+}
+
+impl Secret {
+    pub fn mix(&self, value: impl Hash) -> u32 {
+        let [a, b, c, d, ..] = self.hash_one(value).to_le_bytes();
+        u32::from_le_bytes([a, b, c, d])
+    }
+}
+
+/// The two ends of a conversation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ends {
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+}
+
+impl Hash for Ends {
+    fn hash<H: core::hash::Hasher>(&self, state: &mut H) {
+        state.write_u64(u64::from(self.local.port()) << 16 | u64::from(self.remote.port()));
+        match (self.local.ip(), self.remote.ip()) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => state.write_u64(u64::from(a.to_bits()) << 32 | u64::from(b.to_bits())),
+            addresses => addresses.hash(state),
+        }
+    }
+}
+
+pub struct Stack {
+    pub(crate) link: Link,
+    pub(crate) pool: Pool,
+    pub(crate) secret: Secret,
+    pub(crate) sockets: Slab<Socket>,
+    pub(crate) ports: Ports,
+    pub(crate) tcp: tcp::Table,
+    /// At most one for each socket. It may be earlier than the socket still needs.
+    pub(crate) timers: BTreeSet<(Time, SocketId)>,
+    pub(crate) events: VecDeque<(SocketId, u32)>,
+}
+
+impl Stack {
+    /// A stack with only loopback. `secret` is random, and `budget` the bytes that all buffers should stay within.
+    pub fn new(secret: [u8; 16], budget: usize) -> Self {
+        let secret = Secret(secret);
+        let [a, b, ..] = secret.mix("fragments").to_le_bytes();
+        Self {
+            link: Link::new(u16::from_le_bytes([a, b])),
+            pool: Pool::new(budget),
+            secret,
+            sockets: Slab::new(),
+            ports: Ports::default(),
+            tcp: tcp::Table::new(secret),
+            timers: BTreeSet::new(),
+            events: VecDeque::new(),
+        }
+    }
+
+    /// Adds the Ethernet device, and gives it an IPv6 link-local address besides those listed.
+    pub fn attach(&mut self, interface: Interface, device: Box<dyn Device>) {
+        self.link.attach(interface, device);
+        self.link.announce();
+    }
+
+    pub fn interface(&self) -> Option<&Interface> {
+        self.link.is_attached().then_some(&self.link.interface)
+    }
+
+    /// The bytes that sockets' buffers hold.
+    pub fn buffered(&self) -> usize {
+        self.pool.used()
+    }
+
+    pub fn set_time(&mut self, now: Time) {
+        self.link.now = self.link.now.max(now);
+    }
+
+    pub fn receive(&mut self, frame: &[u8]) {
+        if let Some(packet) = self.link.receive(frame) {
+            self.deliver(&packet);
+        }
+        self.run_loopback();
+    }
+
+    /// When [`run_timers`](Self::run_timers) is next due.
+    pub fn deadline(&self) -> Time {
+        self.timers.first().map_or(NEVER, |&(time, _)| time).min(self.link.deadline())
+    }
+
+    pub fn run_timers(&mut self) {
+        self.link.run_timers();
+        while let Some(&(time, id)) = self.timers.first()
+            && time <= self.link.now
+        {
+            self.timers.pop_first();
+            self.sockets[id.0].scheduled = NEVER;
+            self.drive(id, tcp::Connection::run_timers);
+        }
+        self.run_loopback();
+    }
+
+    /// The next socket whose waiters should look again, and the [`events`](crate::events) that may be new.
+    pub fn take_event(&mut self) -> Option<(SocketId, u32)> {
+        self.events.pop_front()
+    }
+
+    /// Delivers what we sent to ourselves. Every call that can send ends with it, so loopback has no delay.
+    pub(crate) fn run_loopback(&mut self) {
+        loop {
+            if let Some((envelope, payload)) = self.link.looped.pop_front() {
+                self.deliver(&Packet { envelope, payload: payload.into(), checked: true });
+            } else if let Some(bounce) = self.link.bounces.pop() {
+                self.deliver_bounce(&bounce);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn deliver(&mut self, packet: &Packet) {
+        _ = match packet.envelope.protocol {
+            IpProtocol::Tcp => self.receive_segment(packet),
+            IpProtocol::Udp => self.receive_datagram(packet),
+            _ => icmp::receive(&mut self.link, packet),
+        };
+    }
+
+    fn deliver_bounce(&mut self, bounce: &Bounce) {
+        let [a, b, c, d, sequence @ ..] = bounce.head;
+        let ends = Ends {
+            local: SocketAddr::new(bounce.envelope.source, u16::from_be_bytes([a, b])),
+            remote: SocketAddr::new(bounce.envelope.destination, u16::from_be_bytes([c, d])),
+        };
+        match bounce.envelope.protocol {
+            IpProtocol::Tcp => self.bounce_segment(&ends, u32::from_be_bytes(sequence), bounce.problem),
+            IpProtocol::Udp => self.bounce_datagram(&ends, bounce.problem),
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The calls of TCP sockets.
+
+use core::net::SocketAddr;
+
+use super::connection::{Connection, State};
+use super::table::Listener;
+use crate::sockets::{Owner, Role};
+use crate::stack::{SocketId, Stack};
+use crate::{Error, Result, Time};
+
+const LISTEN: u8 = 10;
+
+/// When written data should leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Push {
+    Now,
+    /// By the next [`Stack::flush`] or write to another socket. A reply's header, body and FIN then share a packet.
+    Soon,
+    /// `MSG_MORE`.
+    WithMore,
+}
+
+/// For `TCP_INFO` and its like. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Info {
+    /// As Linux numbers them.
+    pub state: u8,
+    /// For a listener: the connections that wait, and the backlog.
+    pub listening: Option<(usize, usize)>,
+    pub segment: usize,
+    pub queued: usize,
+    pub unsent: usize,
+    pub send_buffer: usize,
+    pub receive_buffer: usize,
+    pub congestion_window: usize,
+    pub threshold: usize,
+    pub round_trip: Time,
+    pub variation: Time,
+    pub timeout: Time,
+    pub retransmissions: u32,
+}
+
+impl Stack {
+    pub fn listen(&mut self, id: SocketId, backlog: usize) -> Result<()> {
+        let socket = &mut self.sockets[id.0];
+        match &mut socket.role {
+            Role::Datagrams(_) => return Err(Error::NotSupported),
+            Role::Stream(_) => return Err(Error::Invalid),
+            Role::Listener(listener) => listener.backlog = backlog,
+            Role::Fresh => {
+                let (holds_port, local, bound) = (socket.holds_port, socket.local, socket.bound);
+                if holds_port { self.check_port(id, local) } else { self.take_port(id, bound, None) }?;
+                let listener = Listener { backlog, queue: Default::default(), greeting: Default::default() };
+                self.sockets[id.0].role = Role::Listener(listener);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the new socket and its peer.
+    pub fn accept(&mut self, id: SocketId) -> Result<(SocketId, SocketAddr)> {
+        let child = match &mut self.sockets[id.0].role {
+            Role::Listener(listener) => listener.queue.pop_front().ok_or(Error::WouldBlock)?,
+            Role::Datagrams(_) => return Err(Error::NotSupported),
+            Role::Fresh | Role::Stream(_) => return Err(Error::Invalid),
+        };
+        let socket = &mut self.sockets[child.0];
+        socket.owner = Owner::Program;
+        let Role::Stream(connection) = &socket.role else { unreachable!("a listener queues only connections") };
+        Ok((child, connection.ends.remote))
+    }
+
+    pub(crate) fn connect_stream(&mut self, id: SocketId, remote: SocketAddr) -> Result<()> {
+        match &mut self.sockets[id.0].role {
+            Role::Fresh => {}
+            Role::Stream(connection) if connection.is_greeting() => return Err(Error::Already),
+            Role::Stream(connection) if connection.connecting => {
+                connection.connecting = false;
+                if !connection.is_closed() {
+                    return Ok(());
+                }
+                self.disconnect(id);
+                return Err(self.take_error(id).unwrap_or(Error::Aborted));
+            }
+            _ => return Err(Error::Connected),
+        }
+        let mut ends = self.route(id, remote)?;
+        if self.link.is_group(remote.ip()) {
+            return Err(Error::NetworkUnreachable);
+        }
+        if ends.remote.port() == 0 {
+            return Err(Error::Refused);
+        }
+        if ends.local.port() == 0 {
+            self.take_port(id, ends.local, Some(ends.remote))?;
+            ends.local = self.local_address(id);
+        } else if self.tcp.is_live(&ends) {
+            return Err(Error::NoSuchAddress);
+        }
+        self.sockets[id.0].error = None;
+        self.start(id, ends, State::SynSent);
+        self.drive(id, Connection::send_syn);
+        self.run_loopback();
+        Err(Error::InProgress)
+    }
+
+    /// Queues up to `length` bytes. `source` fills the slices it is given and returns how much; less than all ends it.
+    pub fn write(
+        &mut self,
+        id: SocketId,
+        length: usize,
+        push: Push,
+        source: &mut dyn FnMut(&mut [u8]) -> usize,
+    ) -> Result<usize> {
+        if self.tcp.gathering != Some(id) {
+            self.flush();
+        }
+        let outcome = self.drive(id, |connection, context| connection.write(context, length, push, source));
+        self.tcp.gathering = (outcome.is_some() && push == Push::Soon).then_some(id);
+        self.run_loopback();
+        outcome.unwrap_or(Err(Error::BrokenPipe))
+    }
+
+    /// Shows up to `length` bytes to `sink`, which returns how many it took; less than all ends it.
+    pub fn read(
+        &mut self,
+        id: SocketId,
+        length: usize,
+        peek: bool,
+        sink: &mut dyn FnMut(&[u8]) -> usize,
+    ) -> Result<usize> {
+        let outcome = self.drive(id, |connection, context| connection.read(context, length, peek, sink));
+        self.run_loopback();
+        outcome.unwrap_or(Err(Error::NotConnected))
+    }
+
+    /// Whether [`flush`](Self::flush) has anything to do.
+    pub fn is_gathering(&self) -> bool {
+        self.tcp.gathering.is_some()
+    }
+
+    /// Sends what [`Push::Soon`] has held back.
+    pub fn flush(&mut self) {
+        // The socket may have been closed and its number used again, which does no harm.
+        if let Some(id) = self.tcp.gathering.take().filter(|id| self.sockets.contains(id.0)) {
+            self.drive(id, Connection::flush);
+        }
+    }
+
+    /// The bytes that peers outside have yet to acknowledge.
+    pub fn undelivered(&self) -> usize {
+        let bytes = |role: &Role| match role {
+            Role::Stream(connection) if !connection.looped => connection.sender.queued(),
+            _ => 0,
+        };
+        self.sockets.iter().map(|(_, socket)| bytes(&socket.role)).sum()
+    }
+
+    pub fn info(&self, id: SocketId) -> Info {
+        let socket = &self.sockets[id.0];
+        match &socket.role {
+            Role::Listener(it) => {
+                Info { state: LISTEN, listening: Some((it.queue.len(), it.backlog)), ..Info::default() }
+            }
+            Role::Fresh | Role::Datagrams(_) => Info { state: State::Closed as u8, ..Info::default() },
+            Role::Stream(connection) => {
+                let sender = &connection.sender;
+                Info {
+                    state: connection.state as u8,
+                    listening: None,
+                    segment: sender.segment,
+                    queued: sender.queued(),
+                    unsent: sender.unsent(),
+                    send_buffer: sender.capacity(&socket.options),
+                    receive_buffer: connection.receiver.capacity(&socket.options),
+                    congestion_window: sender.congestion.window,
+                    threshold: sender.congestion.threshold,
+                    round_trip: sender.round_trip.smoothed.unwrap_or(0),
+                    variation: sender.round_trip.variation,
+                    timeout: sender.round_trip.timeout(connection.backoffs),
+                    retransmissions: sender.retransmissions,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! TCP, with window scaling, selective acknowledgements, tail loss probes and CUBIC.
+//!
+//! Inside, a place in a stream is a *position*, which unlike a sequence number never wraps. The SYN is at
+//! [`ORIGIN`], the data follows it, and the FIN follows the data.
+
+mod calls;
+mod congestion;
+mod connection;
+mod input;
+mod output;
+mod receiver;
+mod round_trip;
+mod segment;
+mod sender;
+mod table;
+
+pub use calls::{Info, Push};
+pub use connection::Connection;
+pub use table::{Listener, Table};
+
+/// High enough that no sequence number stands for a position below zero.
+const ORIGIN: usize = 1 << 32;
+/// The most data that one packet carries, when the device segments it or it goes over loopback.
+const LONGEST_BURST: usize = 65535 - 40 - 60;
+/// Buffers start at the first size and grow, with the traffic, to the second.
+const FIRST_BUFFER: usize = 256 << 10;
+const LARGEST_BUFFER: usize = 4 << 20;

@@ -1,0 +1,220 @@
+//! What a connection sends, and its timers.
+
+use core::ops::Range;
+
+use smoltcp::wire::TcpControl;
+
+use super::connection::{Connection, Context, State};
+use super::segment::{self, Data, Segment};
+use super::sender::Tail;
+use super::{LONGEST_BURST, ORIGIN, Push};
+use crate::{Error, NEVER, SECOND, Time, field};
+
+/// Linux's `tcp_retries2`, `tcp_orphan_retries`, `tcp_synack_retries` and `tcp_fin_timeout`.
+const RETRIES: u32 = 15;
+const ORPHAN_RETRIES: u32 = 8;
+const SYN_ACK_RETRIES: u32 = 5;
+const FIN_TIMEOUT: Time = 60 * SECOND;
+
+impl Connection {
+    /// Sends what the windows and the options allow.
+    pub(super) fn output(&mut self, context: &mut Context) {
+        self.output_with(
+            context,
+            match self.push {
+                _ if context.options.cork && self.timers.uncork != NEVER => Tail::Corked,
+                Push::WithMore => Tail::Corked,
+                Push::Soon => Tail::Gathering,
+                Push::Now if context.options.no_delay => Tail::Now,
+                Push::Now => Tail::Nagle,
+            },
+        );
+    }
+
+    /// Sends what was gathered.
+    pub(super) fn flush(&mut self, context: &mut Context) {
+        if self.push == Push::Soon {
+            self.push = Push::Now;
+            self.output(context);
+        }
+    }
+
+    pub(super) fn uncork(&mut self, context: &mut Context) {
+        (self.push, self.timers.uncork) = (Push::Now, NEVER);
+        self.output_with(context, Tail::Now);
+    }
+
+    fn output_with(&mut self, context: &mut Context, tail: Tail) {
+        if !self.is_connected() || self.state == State::TimeWait {
+            return;
+        }
+        let was_idle = self.sender.outstanding() == 0;
+        let segment = self.sender.segment;
+        let burst = if self.looped || context.link.interface.offloads {
+            LONGEST_BURST - LONGEST_BURST % segment
+        } else {
+            segment
+        };
+        while let Some(span) = self.sender.next(tail, burst, context.link.now) {
+            self.send_span(context, span);
+        }
+        if self.timers.send == NEVER || was_idle && self.sender.outstanding() != 0 {
+            self.restart_send_timer(context.link.now);
+        }
+    }
+
+    pub(super) fn restart_send_timer(&mut self, now: Time) {
+        let sender = &self.sender;
+        self.timers.send = match sender.outstanding() {
+            0 if sender.unsent() == 0 || sender.window_end > sender.sent => NEVER,
+            outstanding if outstanding != 0 && !self.probed => {
+                now + sender.round_trip.probe_timeout(outstanding <= sender.segment)
+            }
+            _ => now + sender.round_trip.timeout(self.backoffs),
+        };
+        if self.backoffs == 0 && !self.probed {
+            self.stalled_since = now;
+        }
+    }
+
+    fn header(&mut self, context: &Context, control: TcpControl, position: usize) -> Segment<'static> {
+        let acknowledged = (self.state != State::SynSent).then(|| self.receiver.numbering.wire(self.receiver.next()));
+        let mut header = segment::bare(&self.ends, control, self.sender.numbering.wire(position), acknowledged);
+        header.window_len =
+            self.receiver.advertise(context.options, context.pool, self.sender.segment, control == TcpControl::Syn);
+        self.timers.acknowledge = NEVER;
+        header
+    }
+
+    fn send_span(&mut self, context: &mut Context, span: Range<usize>) {
+        let data_end = self.sender.data_end();
+        let control = match span.end {
+            end if end > data_end => TcpControl::Fin,
+            end if end == data_end => TcpControl::Psh,
+            _ => TcpControl::None,
+        };
+        let header = self.header(context, control, span.start);
+        let fill = |into: &mut [u8]| self.sender.copy(span.start, into);
+        let data = Data { length: span.end.min(data_end) - span.start, segment: self.sender.segment, fill };
+        segment::send(context.link, &self.ends, context.options, &header, data);
+    }
+
+    pub(super) fn send_syn(&mut self, context: &mut Context) {
+        let mut header = self.header(context, TcpControl::Syn, ORIGIN);
+        header.max_seg_size = Some(field(self.sender.segment));
+        header.window_scale = Some(self.receiver.scale).filter(|&scale| scale != 0);
+        header.sack_permitted = self.sender.selective;
+        segment::send_empty(context.link, &self.ends, context.options, &header);
+        if self.sender.sent == ORIGIN {
+            self.sender.record(ORIGIN + 1, context.link.now);
+        } else {
+            self.sender.record_retransmission();
+        }
+        self.timers.send = context.link.now + self.sender.round_trip.timeout(self.backoffs);
+    }
+
+    pub(super) fn send_acknowledgement(&mut self, context: &mut Context) {
+        // Beyond the peer's window it would be refused.
+        self.send_empty(context, self.sender.sent.min(self.sender.window_end.max(self.sender.acknowledged)));
+    }
+
+    /// An old sequence number makes the peer answer.
+    fn send_probe(&mut self, context: &mut Context) {
+        self.send_empty(context, self.sender.acknowledged - 1);
+    }
+
+    fn send_empty(&mut self, context: &mut Context, position: usize) {
+        let mut header = self.header(context, TcpControl::None, position);
+        if self.sender.selective && self.receiver.has_gaps() {
+            header.sack_ranges = self.receiver.selective_acknowledgements();
+        }
+        segment::send_empty(context.link, &self.ends, context.options, &header);
+    }
+
+    pub(super) fn send_reset(&mut self, context: &mut Context) {
+        let header = self.header(context, TcpControl::Rst, self.sender.sent);
+        segment::send_empty(context.link, &self.ends, context.options, &header);
+    }
+
+    pub fn run_timers(&mut self, context: &mut Context) {
+        let now = context.link.now;
+        if self.timers.uncork <= now {
+            self.uncork(context);
+        }
+        if self.timers.send <= now {
+            self.on_send_timer(context);
+        }
+        if self.timers.acknowledge <= now {
+            self.send_acknowledgement(context);
+        }
+        if self.timers.silence <= now {
+            self.on_silence(context);
+        }
+    }
+
+    fn is_hopeless(&self, context: &Context) -> bool {
+        match (self.state, context.options.user_timeout) {
+            (State::SynReceived, _) => self.backoffs >= SYN_ACK_RETRIES,
+            (_, Some(limit)) => context.link.now - self.stalled_since >= limit,
+            (State::SynSent, None) => self.backoffs >= context.options.syn_retries,
+            // A peer that answers with a closed window can keep a connection, but not an orphan.
+            _ => self.unanswered >= RETRIES || context.orphan && self.backoffs >= ORPHAN_RETRIES,
+        }
+    }
+
+    fn on_send_timer(&mut self, context: &mut Context) {
+        if self.is_hopeless(context) {
+            return self.fail(context, Some(Error::TimedOut));
+        }
+        if self.is_greeting() {
+            self.backoffs += 1;
+            return self.send_syn(context);
+        }
+        if self.sender.outstanding() != 0 && !self.probed {
+            self.probed = true;
+            if let Some(span) = self.sender.probe() {
+                self.send_span(context, span);
+            }
+        } else {
+            self.backoffs += 1;
+            self.unanswered += 1;
+            if self.sender.outstanding() == 0 {
+                self.send_probe(context);
+            } else {
+                self.sender.time_out();
+            }
+        }
+        self.output(context);
+        self.restart_send_timer(context.link.now);
+    }
+
+    pub(super) fn watch_silence(&mut self, context: &Context) {
+        self.timers.silence = match self.state {
+            State::FinWait2 if context.orphan => self.timers.silence.min(context.link.now + FIN_TIMEOUT),
+            _ if self.is_connected() && context.options.keep_alive => self.last_heard + context.options.keep_idle,
+            _ => NEVER,
+        };
+    }
+
+    fn on_silence(&mut self, context: &mut Context) {
+        let now = context.link.now;
+        if self.state == State::FinWait2 && context.orphan {
+            return self.fail(context, None);
+        }
+        self.timers.silence = now + context.options.keep_interval;
+        // Data under way has its own time-out.
+        if self.timers.send != NEVER {
+            return;
+        }
+        let expired = match context.options.user_timeout {
+            Some(limit) => self.unanswered != 0 && now - self.last_heard >= limit,
+            None => self.unanswered >= context.options.keep_count,
+        };
+        if expired {
+            self.send_reset(context);
+            return self.fail(context, Some(Error::TimedOut));
+        }
+        self.unanswered += 1;
+        self.send_probe(context);
+    }
+}

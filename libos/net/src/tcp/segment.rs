@@ -1,0 +1,102 @@
+//! Segments on the wire, and their sequence numbers.
+
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{IpProtocol, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
+
+use super::ORIGIN;
+use crate::Options;
+use crate::link::{Envelope, Link, Packet, Transport};
+use crate::stack::Ends;
+
+pub type Segment<'a> = TcpRepr<'a>;
+pub const HEADER: usize = 20;
+
+/// Turns one direction's positions into sequence numbers and back.
+#[derive(Clone, Copy, Default)]
+pub struct Numbering {
+    /// The SYN's number.
+    pub first: u32,
+}
+
+impl Numbering {
+    #[allow(clippy::cast_possible_truncation, reason = "sequence numbers wrap")]
+    pub fn number(self, position: usize) -> u32 {
+        self.first.wrapping_add(position as u32)
+    }
+
+    pub fn wire(self, position: usize) -> TcpSeqNumber {
+        TcpSeqNumber(self.number(position).cast_signed())
+    }
+
+    /// Of the positions with that number, the closest to `near`.
+    pub fn position(self, number: u32, near: usize) -> usize {
+        const { assert!(ORIGIN.is_multiple_of(1 << 32)) };
+        near.wrapping_add_signed(number.wrapping_sub(self.number(near)).cast_signed() as isize)
+    }
+}
+
+pub fn number(wire: TcpSeqNumber) -> u32 {
+    wire.0.cast_unsigned()
+}
+
+pub fn parse<'a>(packet: &'a Packet) -> Option<Segment<'a>> {
+    let (source, destination) = (packet.envelope.source.into(), packet.envelope.destination.into());
+    let bytes = TcpPacket::new_unchecked(&*packet.payload);
+    let segment = TcpRepr::parse(&bytes, &source, &destination, &ChecksumCapabilities::ignored()).ok()?;
+    packet.is_intact(packet.payload.len()).then_some(segment)
+}
+
+/// A segment without data or options.
+pub fn bare(
+    ends: &Ends,
+    control: TcpControl,
+    seq_number: TcpSeqNumber,
+    ack_number: Option<TcpSeqNumber>,
+) -> Segment<'static> {
+    Segment {
+        src_port: ends.local.port(),
+        dst_port: ends.remote.port(),
+        control,
+        seq_number,
+        ack_number,
+        window_len: 0,
+        window_scale: None,
+        max_seg_size: None,
+        sack_permitted: false,
+        sack_ranges: [None; 3],
+        timestamp: None,
+        payload: &[],
+    }
+}
+
+/// What follows a header: `length` bytes that `fill` writes, in segments of `segment` bytes.
+pub struct Data<F> {
+    pub length: usize,
+    pub segment: usize,
+    pub fill: F,
+}
+
+pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, data: Data<impl FnOnce(&mut [u8])>) {
+    let envelope = Envelope::new(ends.local.ip(), ends.remote.ip(), IpProtocol::Tcp).with(options);
+    let header = segment.header_len();
+    let (head, body) = link.payload(header + data.length).split_at_mut(header);
+    head.fill(0);
+    let (source, destination) = (envelope.source.into(), envelope.destination.into());
+    segment.emit(&mut TcpPacket::new_unchecked(head), &source, &destination, &ChecksumCapabilities::ignored());
+    (data.fill)(body);
+    link.send(&envelope, header + data.length, Transport::Tcp { header, segment: data.segment });
+}
+
+pub fn send_empty(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment) {
+    send(link, ends, options, segment, Data { length: 0, segment: 0, fill: |_: &mut [u8]| {} });
+}
+
+/// Answers a segment that belongs to no connection.
+pub fn refuse(link: &mut Link, ends: &Ends, segment: &Segment) {
+    let reset = match segment.ack_number {
+        _ if segment.control == TcpControl::Rst => return,
+        Some(acknowledged) => bare(ends, TcpControl::Rst, acknowledged, None),
+        None => bare(ends, TcpControl::Rst, TcpSeqNumber(0), Some(segment.seq_number + segment.segment_len())),
+    };
+    send_empty(link, ends, &Options::default(), &reset);
+}

@@ -1,0 +1,260 @@
+//! Finds each segment's connection, makes connections for listeners, and remembers those that have just ended.
+
+use alloc::boxed::Box;
+use alloc::collections::{BTreeSet, VecDeque};
+use core::net::SocketAddr;
+
+use hashbrown::HashMap;
+use smoltcp::wire::{TcpControl, TcpSeqNumber};
+
+use super::connection::{Connection, Context, State};
+use super::segment::{self, Segment, number};
+use crate::events::{ALL, IN};
+use crate::link::{Packet, Problem};
+use crate::sockets::{Owner, Protocol, Role, Socket};
+use crate::stack::{Ends, Secret, SocketId, Stack};
+use crate::{NEVER, Options, SECOND, Time};
+
+const TIME_WAIT: Time = 60 * SECOND;
+/// Beyond these, the oldest is forgotten early.
+const MOST_TIME_WAITS: usize = 4096;
+/// For each listener. Beyond these a new handshake pushes an old one out, so a flood can't hold every place.
+const MOST_GREETINGS: usize = 4096;
+
+pub struct Listener {
+    pub backlog: usize,
+    pub queue: VecDeque<SocketId>,
+    /// The connections in their handshake, by age.
+    pub greeting: BTreeSet<(Time, SocketId)>,
+}
+
+impl Listener {
+    /// As on Linux, it holds one more than the backlog.
+    fn is_full(&self) -> bool {
+        self.queue.len() > self.backlog
+    }
+}
+
+/// All that is kept of a connection in TIME-WAIT.
+#[derive(Clone, Copy)]
+struct Remains {
+    ours: TcpSeqNumber,
+    theirs: TcpSeqNumber,
+    expiry: Time,
+}
+
+#[derive(Clone, Copy)]
+enum Entry {
+    Live(SocketId),
+    TimeWait(Remains),
+}
+
+pub struct Table {
+    entries: HashMap<Ends, Entry, Secret>,
+    /// With their expiries, the oldest first. They are cleared when others come, so they need no timer.
+    time_waits: VecDeque<(Time, Ends)>,
+    /// The one connection whose data may be held back by [`Push::Soon`](super::Push::Soon).
+    pub(super) gathering: Option<SocketId>,
+}
+
+impl Table {
+    pub fn new(secret: Secret) -> Self {
+        Self { entries: HashMap::with_hasher(secret), time_waits: VecDeque::new(), gathering: None }
+    }
+
+    pub fn knows(&self, ends: &Ends) -> bool {
+        self.entries.contains_key(ends)
+    }
+
+    pub(super) fn is_live(&self, ends: &Ends) -> bool {
+        matches!(self.entries.get(ends), Some(Entry::Live(_)))
+    }
+
+    fn remember(&mut self, ends: Ends, remains: Remains, now: Time) {
+        while let Some(&(expiry, old)) = self.time_waits.front()
+            && (expiry <= now || self.time_waits.len() >= MOST_TIME_WAITS)
+        {
+            self.time_waits.pop_front();
+            if let hashbrown::hash_map::Entry::Occupied(entry) = self.entries.entry(old)
+                && matches!(entry.get(), Entry::TimeWait(remains) if remains.expiry == expiry)
+            {
+                entry.remove();
+            }
+        }
+        self.time_waits.push_back((remains.expiry, ends));
+        self.entries.insert(ends, Entry::TimeWait(remains));
+    }
+}
+
+impl Stack {
+    /// Runs `action` on a socket's connection, if it has one, and then sees to all that follows from it.
+    pub(crate) fn drive<T>(
+        &mut self,
+        id: SocketId,
+        action: impl FnOnce(&mut Connection, &mut Context) -> T,
+    ) -> Option<T> {
+        let Socket { role: Role::Stream(connection), options, error, owner, scheduled, .. } = &mut self.sockets[id.0]
+        else {
+            return None;
+        };
+        let before = connection.state;
+        let mut context = Context {
+            link: &mut self.link,
+            pool: &mut self.pool,
+            options,
+            error,
+            orphan: *owner == Owner::Nobody,
+            events: 0,
+        };
+        let outcome = action(connection, &mut context);
+
+        if context.events != 0 && *owner == Owner::Program {
+            self.events.push_back((id, context.events));
+        }
+        let deadline = connection.deadline();
+        if deadline < *scheduled {
+            if *scheduled != NEVER {
+                self.timers.remove(&(*scheduled, id));
+            }
+            *scheduled = deadline;
+            self.timers.insert((deadline, id));
+        }
+        if connection.state != before || connection.is_closed() {
+            self.follow_state(id, before);
+        }
+        Some(outcome)
+    }
+
+    fn follow_state(&mut self, id: SocketId, before: State) {
+        let Socket { role: Role::Stream(connection), owner, bound, .. } = &mut self.sockets[id.0] else { return };
+        if connection.state == State::TimeWait {
+            let Connection { sender, receiver, ends, .. } = &**connection;
+            let (ours, theirs) = (sender.numbering.wire(sender.sent), receiver.numbering.wire(receiver.next()));
+            self.tcp.remember(*ends, Remains { ours, theirs, expiry: self.link.now + TIME_WAIT }, self.link.now);
+            connection.state = State::Closed;
+        } else if connection.is_closed() && before != State::Closed {
+            self.tcp.entries.remove(&connection.ends);
+        }
+
+        let (closed, owner, port_was_asked) = (connection.is_closed(), *owner, bound.port() != 0);
+        if let Owner::Greeting(listener_id, since) = owner
+            && let Role::Listener(listener) = &mut self.sockets[listener_id.0].role
+        {
+            listener.greeting.remove(&(since, id));
+            if !closed {
+                listener.queue.push_back(id);
+                self.sockets[id.0].owner = Owner::Queue;
+                self.events.push_back((listener_id, IN));
+            }
+        }
+        match owner {
+            _ if !closed => {}
+            Owner::Nobody | Owner::Greeting(..) => self.free(id),
+            Owner::Program if !port_was_asked => self.release_port(id),
+            Owner::Program | Owner::Queue => {}
+        }
+    }
+
+    /// Gives a socket a connection, which has yet to send its SYN.
+    pub(super) fn start(&mut self, id: SocketId, ends: Ends, state: State) {
+        let [a, b, c, d, ..] = (self.link.now / 64).to_le_bytes();
+        let by_clock = self.secret.mix((ends, "sequence")).wrapping_add(u32::from_le_bytes([a, b, c, d]));
+        let first = match self.tcp.entries.insert(ends, Entry::Live(id)) {
+            // It must lie beyond all of the last connection.
+            Some(Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
+                number(remains.ours).wrapping_add(65537)
+            }
+            _ => by_clock,
+        };
+        let socket = &mut self.sockets[id.0];
+        socket.role = Role::Stream(Box::new(Connection::new(ends, state, first, &self.link, &socket.options)));
+        socket.local = ends.local;
+    }
+
+    pub(crate) fn receive_segment(&mut self, packet: &Packet) -> Option<()> {
+        let segment = segment::parse(packet)?;
+        let ends = Ends {
+            local: SocketAddr::new(packet.envelope.destination, segment.dst_port),
+            remote: SocketAddr::new(packet.envelope.source, segment.src_port),
+        };
+        match self.tcp.entries.get(&ends) {
+            Some(&Entry::Live(id)) => self.receive_for(id, &segment),
+            Some(&Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
+                self.receive_late(&ends, remains, &segment)
+            }
+            _ if self.link.is_group(ends.local.ip()) => {}
+            _ => self.receive_stranger(&ends, &segment),
+        }
+        Some(())
+    }
+
+    fn receive_for(&mut self, id: SocketId, segment: &Segment) {
+        // While the queue is full a handshake can't end. Our SYN goes again later, and so does the peer's answer.
+        if let Owner::Greeting(listener, _) = self.sockets[id.0].owner
+            && matches!(&self.sockets[listener.0].role, Role::Listener(listener) if listener.is_full())
+            && segment.control != TcpControl::Rst
+        {
+            return;
+        }
+        self.drive(id, |connection, context| connection.input(context, segment));
+    }
+
+    fn receive_late(&mut self, ends: &Ends, remains: Remains, segment: &Segment) {
+        let lead = number(segment.seq_number).wrapping_sub(number(remains.theirs)).cast_signed();
+        match segment.control {
+            TcpControl::Syn if segment.ack_number.is_none() && lead > 0 => self.receive_stranger(ends, segment),
+            TcpControl::Rst if lead == 0 => drop(self.tcp.entries.remove(ends)),
+            TcpControl::Rst => {}
+            _ if segment.is_empty() => {}
+            _ => {
+                let answer = segment::bare(ends, TcpControl::None, remains.ours, Some(remains.theirs));
+                segment::send_empty(&mut self.link, ends, &Options::default(), &answer);
+            }
+        }
+    }
+
+    fn receive_stranger(&mut self, ends: &Ends, segment: &Segment) {
+        let Some(listener_id) = self.best_taker(Protocol::Tcp, ends).filter(|_| segment.ack_number.is_none()) else {
+            return segment::refuse(&mut self.link, ends, segment);
+        };
+        let Socket { role: Role::Listener(listener), options, .. } = &self.sockets[listener_id.0] else { return };
+        // A full queue drops the SYN, so that the peer tries again.
+        if segment.control != TcpControl::Syn || listener.is_full() {
+            return;
+        }
+        let socket = Socket::new(Role::Fresh, Owner::Greeting(listener_id, self.link.now), options.clone(), ends.local);
+        if let Some(&(_, oldest)) = listener.greeting.first().filter(|_| listener.greeting.len() >= MOST_GREETINGS) {
+            self.drive(oldest, |connection, context| connection.fail(context, None));
+        }
+        let id = SocketId(self.sockets.insert(socket));
+        if let Role::Listener(listener) = &mut self.sockets[listener_id.0].role {
+            listener.greeting.insert((self.link.now, id));
+        }
+        self.start(id, *ends, State::SynReceived);
+        self.drive(id, |connection, context| {
+            connection.greet(segment);
+            connection.send_syn(context);
+        });
+    }
+
+    pub(crate) fn bounce_segment(&mut self, ends: &Ends, sequence: u32, problem: Problem) {
+        if let Some(&Entry::Live(id)) = self.tcp.entries.get(ends) {
+            self.drive(id, |connection, context| connection.input_bounce(context, sequence, problem));
+        }
+    }
+
+    /// Resets the connections that nobody has accepted. Does nothing to a socket that doesn't listen.
+    pub(crate) fn stop_listening(&mut self, id: SocketId) {
+        let socket = &mut self.sockets[id.0];
+        let Role::Listener(listener) = &mut socket.role else { return };
+        let (queue, greeting) = (core::mem::take(&mut listener.queue), core::mem::take(&mut listener.greeting));
+        socket.role = Role::Fresh;
+        if socket.owner == Owner::Program {
+            self.events.push_back((id, ALL));
+        }
+        for child in queue.into_iter().chain(greeting.into_iter().map(|(_, child)| child)) {
+            self.sockets[child.0].owner = Owner::Nobody;
+            self.drive(child, Connection::abort);
+        }
+    }
+}

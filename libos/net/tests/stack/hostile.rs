@@ -1,0 +1,159 @@
+use std::net::SocketAddr;
+
+use libos_net::{Error, Family, Protocol, SocketId, events};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::RngSeed;
+use smoltcp::wire::{Ipv4Packet, TcpPacket};
+
+use crate::wire::{CLIENT, SECOND, SERVER, Wire, host, server};
+
+/// Where the IP packet starts, with offloads.
+const IP: usize = 10 + 14;
+
+/// Mends the IPv4 header and has the host vouch for the rest, so that a changed frame gets past the checksums.
+fn vouch_for(frame: &mut [u8]) {
+    if frame.get(IP - 2..IP) == Some(&[8, 0])
+        && let Ok(mut packet) = Ipv4Packet::new_checked(&mut frame[IP..])
+    {
+        packet.fill_checksum();
+    }
+    frame.iter_mut().take(1).for_each(|flags| *flags = 2);
+}
+
+/// Leaves the server with connections that have data under way, and returns frames of every kind that it was sent.
+fn record(wire: &mut Wire) -> (SocketId, Vec<Vec<u8>>) {
+    wire.tape = Some(vec![]);
+    let listener = wire.listen(8);
+    let mut accepted = vec![];
+    for family in [Family::V4, Family::V6] {
+        let [client, ours] = wire.pair(listener, family);
+        wire.write(CLIENT, client, &[1; 3000]).unwrap();
+        wire.write(SERVER, ours, &[2; 3000]).unwrap();
+        accepted.push(ours);
+        for (side, to) in [(CLIENT, server(family)), (SERVER, SocketAddr::new(host(CLIENT, family), 9))] {
+            let socket = wire.stacks[side].open(family, Protocol::Udp);
+            wire.stacks[side].send_datagram(socket, Some(to), None, &[3; 2000]).unwrap();
+        }
+    }
+    wire.settle();
+    for socket in accepted {
+        wire.write(SERVER, socket, &[4; 100_000]).unwrap();
+    }
+    wire.outboxes[SERVER].0.take();
+    (listener, wire.tape.take().unwrap())
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn changed_frames_leave_the_stack_serving(
+        changes in prop::collection::vec((any::<Index>(), prop::collection::vec((IP - 2..IP + 80, any::<u8>()), 1..4), prop::option::weighted(0.1, 0..120usize)), 150),
+    ) {
+        let mut wire = Wire::new(true, 1 << 20, 0);
+        let (listener, tape) = record(&mut wire);
+        for (which, bytes, cut) in changes {
+            let mut frame = which.get(&tape).clone();
+            for (at, value) in bytes {
+                frame.iter_mut().skip(at).take(1).for_each(|byte| *byte = value);
+            }
+            frame.truncate(cut.unwrap_or(usize::MAX));
+            vouch_for(&mut frame);
+            wire.stacks[SERVER].receive(&frame);
+        }
+        // Whoever can see a connection's numbers can ruin it, so the old client is cut off.
+        wire.faults.loss = 1000;
+        wire.pass(100 * SECOND);
+        wire.faults.loss = 0;
+        while wire.stacks[SERVER].accept(listener).is_ok() {}
+        let Wire { stacks: [client, _], outboxes: [outbox, _], .. } = Wire::new(true, 1 << 20, 9);
+        (wire.stacks[CLIENT], wire.outboxes[CLIENT]) = (client, outbox);
+        let sockets = wire.pair(listener, Family::V4);
+        wire.exchange(sockets, 5000);
+    }
+
+    #[test]
+    fn segments_with_near_numbers_never_break_a_connection_s_books(
+        segments in prop::collection::vec((-3000..6000i32, -3000..40_000i32, 0..32u8, any::<u16>(), 0..2000usize, (-3000..40_000i32, 0..9000i32), 0..8u8), 60),
+    ) {
+        let mut wire = Wire::new(true, 1 << 20, 0);
+        let listener = wire.listen(1);
+        let [client, accepted] = wire.pair(listener, Family::V4);
+        wire.write(CLIENT, client, b"x").unwrap();
+        wire.stacks[CLIENT].flush();
+        let model = wire.outboxes[CLIENT].0.take().pop_back().unwrap();
+        wire.faults.loss = 1000;
+        for (sequence, acknowledged, flags, window, length, (start, span), action) in segments {
+            let mut frame = model[..IP + 40].to_vec();
+            let base = TcpPacket::new_unchecked(&frame[IP + 20..]).ack_number().0;
+            frame.extend([1, 1, 5, 10]);
+            frame.extend([start, start + span].into_iter().flat_map(|offset| base.wrapping_add(offset).to_be_bytes()));
+            frame.resize(IP + 52 + length, 0);
+            Ipv4Packet::new_unchecked(&mut frame[IP..]).set_total_len(u16::try_from(52 + length).unwrap());
+            let mut tcp = TcpPacket::new_unchecked(&mut frame[IP + 20..]);
+            tcp.set_header_len(32);
+            tcp.set_seq_number(smoltcp::wire::TcpSeqNumber(tcp.seq_number().0.wrapping_add(sequence)));
+            tcp.set_ack_number(smoltcp::wire::TcpSeqNumber(base.wrapping_add(acknowledged)));
+            tcp.set_fin(flags == 0);
+            tcp.set_window_len(window >> (flags % 17).min(15));
+            vouch_for(&mut frame);
+            wire.stacks[SERVER].receive(&frame);
+            match action {
+                0 | 1 => drop(wire.write(SERVER, accepted, &[0; 9000])),
+                2 => drop(wire.read(SERVER, accepted, &mut vec![])),
+                3 => wire.pass(SECOND / 4),
+                4 if flags < 4 => drop(wire.stacks[SERVER].shutdown(accepted, false, true)),
+                _ => {}
+            }
+        }
+        wire.stacks[SERVER].close(accepted);
+        wire.pass(2000 * SECOND);
+        prop_assert_eq!(wire.stacks[SERVER].buffered(), 0);
+    }
+}
+
+#[test]
+fn a_reset_must_have_the_exact_number() {
+    let mut wire = Wire::new(true, 1 << 20, 0);
+    let listener = wire.listen(1);
+    let [client, accepted] = wire.pair(listener, Family::V4);
+    wire.stacks[CLIENT].disconnect(client);
+    let exact = wire.outboxes[CLIENT].0.take().pop_back().unwrap();
+    let mut guessed = exact.clone();
+    let mut tcp = TcpPacket::new_unchecked(&mut guessed[IP + 20..]);
+    tcp.set_seq_number(tcp.seq_number() + 100);
+    for (frame, outcome) in [(guessed, Error::WouldBlock), (exact, Error::Reset)] {
+        wire.stacks[SERVER].receive(&frame);
+        assert_eq!(wire.read(SERVER, accepted, &mut vec![]), Err(outcome));
+    }
+}
+
+#[test]
+fn a_datagram_is_dropped_if_it_is_corrupt_or_claims_to_be_from_loopback() {
+    let mut wire = Wire::new(true, 1 << 20, 0);
+    let [client, listener] = wire.stacks.each_mut().map(|stack| stack.open(Family::V4, Protocol::Udp));
+    wire.stacks[SERVER].bind(listener, "0.0.0.0:80".parse().unwrap()).unwrap();
+    wire.settle();
+    wire.tape = Some(vec![]);
+    wire.stacks[CLIENT].send_datagram(client, Some(server(Family::V4)), None, b"hello").unwrap();
+    wire.settle();
+    wire.stacks[SERVER].take_datagram(listener, false).unwrap();
+    let honest = wire.tape.take().unwrap().pop().unwrap();
+
+    let changed = |at: usize, vouched| {
+        let mut frame = honest.clone();
+        frame[IP + at] = 127;
+        if vouched {
+            vouch_for(&mut frame);
+        }
+        frame
+    };
+    // The source, the destination, and the data without and with the host's word for it.
+    for (frame, arrives) in
+        [(changed(12, true), false), (changed(16, true), false), (changed(28, false), false), (changed(28, true), true)]
+    {
+        wire.stacks[SERVER].receive(&frame);
+        assert_eq!(wire.stacks[SERVER].poll(listener) & events::IN != 0, arrives);
+    }
+}

@@ -1,0 +1,6 @@
+//! Two stacks on a simulated wire, with simulated time. tests/test_libos_network.py runs the stack against Linux's.
+
+mod hostile;
+mod tcp;
+mod udp;
+mod wire;
