@@ -50,6 +50,11 @@ pub fn limit() -> usize {
     task::process().limits.current(RLIMIT_NOFILE) as usize
 }
 
+/// How far `select` looks: as on Linux, to the end of the table as it has grown.
+pub fn capacity() -> usize {
+    task::process().descriptors.slots.borrow().len().next_power_of_two().max(64)
+}
+
 /// The lowest free descriptor from `lowest` on, or `EMFILE`.
 pub fn next_free(lowest: usize) -> Result<i32> {
     let process = task::process();

@@ -28,6 +28,7 @@ pub mod log;
 pub mod memory;
 pub mod net;
 pub mod platform;
+pub mod ready;
 pub mod sched;
 pub mod signal;
 pub mod task;

@@ -24,7 +24,7 @@ pub use options::Options;
 pub use sockets::{Family, Protocol};
 pub use stack::{SocketId, Stack};
 pub use tcp::{Info, Push};
-pub use udp::Datagram;
+pub use udp::{Datagram, Overrides};
 
 /// Nanoseconds on a monotonic clock.
 pub type Time = u64;

@@ -26,6 +26,15 @@ pub struct Datagram {
     pub bytes: Vec<u8>,
 }
 
+/// What one datagram may have differently from its socket.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overrides {
+    /// One of our addresses.
+    pub source: Option<IpAddr>,
+    pub hop_limit: Option<u8>,
+    pub traffic_class: Option<u8>,
+}
+
 #[derive(Default)]
 pub struct Datagrams {
     pub peer: Option<SocketAddr>,
@@ -77,12 +86,11 @@ impl Stack {
         Ok(())
     }
 
-    /// `from` picks one of our addresses as the source.
     pub fn send_datagram(
         &mut self,
         id: SocketId,
         to: Option<SocketAddr>,
-        from: Option<IpAddr>,
+        overrides: Overrides,
         bytes: &[u8],
     ) -> Result<()> {
         if to.is_some_and(|to| to.port() == 0) {
@@ -90,7 +98,7 @@ impl Stack {
         }
         let remote = to.or(self.datagrams(id)?.peer).ok_or(Error::NoDestination)?;
         let Ends { local, remote } = self.route_datagram(id, remote)?;
-        let source = from.filter(|from| !from.is_unspecified()).unwrap_or(local.ip());
+        let source = overrides.source.filter(|it| !it.is_unspecified()).unwrap_or(local.ip());
         if source.is_ipv4() != remote.is_ipv4() || !self.link.is_local(source) {
             return Err(Error::Invalid);
         }
@@ -111,7 +119,9 @@ impl Stack {
         packet.set_len(field(length));
         packet.set_checksum(0);
         packet.payload_mut().copy_from_slice(bytes);
-        let envelope = Envelope::new(source, remote.ip(), IpProtocol::Udp).with(self.options(id));
+        let mut envelope = Envelope::new(source, remote.ip(), IpProtocol::Udp).with(self.options(id));
+        envelope.hop_limit = overrides.hop_limit.unwrap_or(envelope.hop_limit);
+        envelope.traffic_class = overrides.traffic_class.unwrap_or(envelope.traffic_class);
         self.link.send(&envelope, length, Transport::Udp);
         self.run_loopback();
         Ok(())

@@ -17,6 +17,11 @@ mod splicing;
 mod status;
 
 // Waiting and sockets
+mod epoll;
+mod event_files;
+mod message;
+mod poll;
+mod socket;
 
 use handler::Call;
 pub use handler::{Argument, Kind};
@@ -34,7 +39,11 @@ const FAMILIES: &[&[Call]] = &[
     splicing::CALLS,
     status::CALLS,
     // Waiting and sockets
-
+    epoll::CALLS,
+    event_files::CALLS,
+    message::CALLS,
+    poll::CALLS,
+    socket::CALLS,
     // Each call is in one family.
 ];
 

@@ -1,12 +1,53 @@
-//! Sockets.
+//! Sockets. Each family is a [`Socket`], which never blocks to move data; [`SocketFile`] makes an open file of one.
 
-use alloc::string::String;
+pub mod control;
+mod file;
+mod inet;
+mod interfaces;
+mod netlink;
+mod options;
+mod socket;
+mod unix;
 
-/// At `kernel().net`. Its `default` runs before `kernel()` works.
+use alloc::rc::Rc;
+use core::cell::{Cell, OnceCell};
+
+use linux_raw_sys::net::{AF_INET, AF_INET6, AF_MAX, AF_NETLINK, AF_UNIX};
+
+pub use file::SocketFile;
+pub use inet::{flush, receive_if_busy, start};
+pub use socket::{Incoming, Outgoing, Socket};
+
+use crate::{Errno, Result};
+
+/// Linux's `somaxconn`.
+pub const LONGEST_BACKLOG: usize = 4096;
+/// One more than the highest `SOCK_*`.
+const KINDS: u32 = 11;
+
+/// At `kernel().net`.
 #[derive(Default)]
-pub struct State {}
+pub struct State {
+    /// Made on first use.
+    network: OnceCell<Rc<inet::Network>>,
+    abstract_names: unix::AbstractNames,
+    last_inode: Cell<u64>,
+}
 
-/// Brings the interfaces up. An error is a line for the user.
-pub fn start() -> Result<(), String> {
-    Ok(())
+pub fn socket(family: u32, kind: u32, protocol: u32) -> Result<Rc<dyn Socket>> {
+    match family {
+        _ if kind >= KINDS && family < AF_MAX => Err(Errno::EINVAL),
+        AF_UNIX => Ok(unix::Unix::new(kind, protocol)?),
+        AF_INET | AF_INET6 => Ok(inet::Inet::new(family, kind, protocol)?),
+        AF_NETLINK => Ok(netlink::Netlink::new(kind, protocol)?),
+        _ => Err(Errno::EAFNOSUPPORT),
+    }
+}
+
+pub fn pair(family: u32, kind: u32, protocol: u32) -> Result<[Rc<dyn Socket>; 2]> {
+    if family == AF_UNIX && kind < KINDS {
+        return Ok(unix::Unix::pair(kind, protocol)?.map(|socket| socket as _));
+    }
+    socket(family, kind, protocol)?.close();
+    Err(Errno::EOPNOTSUPP)
 }

@@ -80,7 +80,8 @@ impl Envelope {
     }
 
     pub fn with(self, options: &Options) -> Self {
-        Self { hop_limit: options.hop_limit, traffic_class: options.traffic_class, ..self }
+        let hop_limit = if self.destination.is_multicast() { options.multicast_hop_limit } else { options.hop_limit };
+        Self { hop_limit, traffic_class: options.traffic_class, ..self }
     }
 
     /// The checksum's share for the addresses. ICMP on IPv4 has none.

@@ -33,7 +33,7 @@ fn record(wire: &mut Wire) -> (SocketId, Vec<Vec<u8>>) {
         accepted.push(ours);
         for (side, to) in [(CLIENT, server(family)), (SERVER, SocketAddr::new(host(CLIENT, family), 9))] {
             let socket = wire.stacks[side].open(family, Protocol::Udp);
-            wire.stacks[side].send_datagram(socket, Some(to), None, &[3; 2000]).unwrap();
+            wire.stacks[side].send_datagram(socket, Some(to), Default::default(), &[3; 2000]).unwrap();
         }
     }
     wire.settle();
@@ -136,7 +136,7 @@ fn a_datagram_is_dropped_if_it_is_corrupt_or_claims_to_be_from_loopback() {
     wire.stacks[SERVER].bind(listener, "0.0.0.0:80".parse().unwrap()).unwrap();
     wire.settle();
     wire.tape = Some(vec![]);
-    wire.stacks[CLIENT].send_datagram(client, Some(server(Family::V4)), None, b"hello").unwrap();
+    wire.stacks[CLIENT].send_datagram(client, Some(server(Family::V4)), Default::default(), b"hello").unwrap();
     wire.settle();
     wire.stacks[SERVER].take_datagram(listener, false).unwrap();
     let honest = wire.tape.take().unwrap().pop().unwrap();

@@ -1,0 +1,73 @@
+//! eventfd and timerfd.
+
+use linux_raw_sys::general::{
+    CLOCK_BOOTTIME, CLOCK_BOOTTIME_ALARM, CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_REALTIME_ALARM,
+};
+use linux_raw_sys::general::{
+    EFD_SEMAPHORE, O_CLOEXEC, O_NONBLOCK, O_RDWR, TFD_SETTIME_FLAGS, TFD_TIMER_ABSTIME, itimerspec,
+};
+
+use crate::file::{File, OpenFile};
+use crate::ready::eventfd::Counter;
+use crate::ready::timerfd::TimerFile;
+use crate::user::UserPtr;
+use crate::{Errno, Result, descriptors, time};
+
+fn open(file: impl File, flags: u32) -> Result<i32> {
+    if flags & !(O_CLOEXEC | O_NONBLOCK) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    descriptors::add(OpenFile::new(file, O_RDWR | flags & O_NONBLOCK), flags & O_CLOEXEC != 0)
+}
+
+fn eventfd(count: u32) -> Result<i32> {
+    eventfd2(count, 0)
+}
+
+fn eventfd2(count: u32, flags: u32) -> Result<i32> {
+    open(Counter::new(count.into(), flags & EFD_SEMAPHORE != 0), flags & !EFD_SEMAPHORE)
+}
+
+fn timerfd_create(clock: u32, flags: u32) -> Result<i32> {
+    match clock {
+        CLOCK_REALTIME | CLOCK_REALTIME_ALARM => open(TimerFile::new(true), flags),
+        CLOCK_MONOTONIC | CLOCK_BOOTTIME | CLOCK_BOOTTIME_ALARM => open(TimerFile::new(false), flags),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+fn setting(timer: &TimerFile) -> itimerspec {
+    let (remaining, interval) = timer.get();
+    itimerspec { it_value: time::to_timespec(remaining), it_interval: time::to_timespec(interval) }
+}
+
+fn timerfd_settime(descriptor: i32, flags: u32, new: UserPtr<itimerspec>, old: UserPtr<itimerspec>) -> Result<()> {
+    let new = new.read()?;
+    let (value, interval) = (time::from_timespec(new.it_value)?, time::from_timespec(new.it_interval)?);
+    if flags & !TFD_SETTIME_FLAGS != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let open = descriptors::get(descriptor)?;
+    let timer = open.downcast::<TimerFile>().ok_or(Errno::EINVAL)?;
+    let before = setting(timer);
+    let first = match value {
+        0 => None,
+        _ if flags & TFD_TIMER_ABSTIME == 0 => time::after(value),
+        _ if timer.wall => Some(time::wall_to_monotonic(value)),
+        _ => Some(value),
+    };
+    timer.set(first, interval);
+    old.write_unless_null(before)
+}
+
+fn timerfd_gettime(descriptor: i32, current: UserPtr<itimerspec>) -> Result<()> {
+    current.write(setting(descriptors::get(descriptor)?.downcast().ok_or(Errno::EINVAL)?))
+}
+
+calls! {
+    __NR_eventfd => eventfd,
+    __NR_eventfd2 => eventfd2,
+    __NR_timerfd_create => timerfd_create,
+    __NR_timerfd_settime => timerfd_settime,
+    __NR_timerfd_gettime => timerfd_gettime,
+}

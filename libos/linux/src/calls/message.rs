@@ -1,0 +1,176 @@
+//! Sending and receiving on sockets.
+
+use alloc::vec::Vec;
+use core::mem::offset_of;
+
+use linux_raw_sys::general::{UIO_MAXIOV, timespec};
+use linux_raw_sys::net::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT};
+
+use super::socket::{LONGEST_ADDRESS, read_address, with_socket, write_address};
+use crate::file::OpenFile;
+use crate::net::{Incoming, Outgoing, SocketFile, control};
+use crate::user::{Segment, Sink, Source, UserPtr, read_segments};
+use crate::{Errno, Result, time};
+
+const MSG_WAITFORONE: u32 = 0x10000;
+/// Linux's `optmem_max`.
+const LONGEST_CONTROL: usize = 128 << 10;
+
+/// Linux's `struct msghdr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Header {
+    name: UserPtr,
+    name_length: i32,
+    vector: UserPtr<Segment>,
+    segments: usize,
+    control: UserPtr,
+    control_length: usize,
+    flags: u32,
+}
+
+/// Linux's `struct mmsghdr`.
+#[repr(C)]
+struct Entry {
+    header: Header,
+    length: u32,
+}
+crate::plain!(Header);
+
+impl Header {
+    fn read(from: UserPtr<Self>) -> Result<(Self, Vec<Segment>)> {
+        let header = from.read()?;
+        if header.name_length < 0 && !header.name.is_null() {
+            return Err(Errno::EINVAL);
+        }
+        if header.segments > UIO_MAXIOV as usize {
+            return Err(Errno::EMSGSIZE);
+        }
+        Ok((header, read_segments(header.vector, header.segments)?))
+    }
+}
+
+fn field<S, T>(of: UserPtr<S>, offset: usize) -> UserPtr<T> {
+    of.cast::<u8>().at(offset).cast()
+}
+
+fn sendto(descriptor: i32, buffer: UserPtr, length: usize, flags: u32, address: UserPtr, size: i32) -> Result<usize> {
+    let mut data = Source::user(buffer, length)?;
+    with_socket(descriptor, |open, socket| {
+        let name = if address.is_null() { None } else { Some(read_address(address, size)?) };
+        socket.send(open, &mut data, Outgoing { flags, name, ..Outgoing::default() })
+    })
+}
+
+fn recvfrom(
+    descriptor: i32,
+    buffer: UserPtr,
+    length: usize,
+    flags: u32,
+    address: UserPtr,
+    size: UserPtr<i32>,
+) -> Result<usize> {
+    let mut room = Sink::user(buffer, length)?;
+    with_socket(descriptor, |open, socket| {
+        let mut incoming = Incoming { flags, ..Incoming::default() };
+        let length = socket.receive(open, &mut room, &mut incoming)?;
+        if !address.is_null() {
+            write_address(&incoming.name, address, size)?;
+        }
+        Ok(length)
+    })
+}
+
+/// Returns the bytes sent, and whether that was all.
+fn send_message(open: &OpenFile, socket: &SocketFile, message: UserPtr<Header>, flags: u32) -> Result<(usize, bool)> {
+    let (header, segments) = Header::read(message)?;
+    let named = !header.name.is_null() && header.name_length != 0;
+    let name = named.then(|| read_address(header.name, header.name_length.min(LONGEST_ADDRESS as i32))).transpose()?;
+    if header.control_length > LONGEST_CONTROL {
+        return Err(Errno::ENOBUFS);
+    }
+    let control = control::parse(&header.control.read_vec(header.control_length)?)?;
+    let mut data = Source::segments(&segments)?;
+    let length = data.remaining();
+    socket.send(open, &mut data, Outgoing { flags, name, control }).map(|sent| (sent, sent == length))
+}
+
+fn receive_message(open: &OpenFile, socket: &SocketFile, message: UserPtr<Header>, flags: u32) -> Result<usize> {
+    let (header, segments) = Header::read(message)?;
+    let mut incoming = Incoming { flags, ..Incoming::default() };
+    let length = socket.receive(open, &mut Sink::segments(&segments)?, &mut incoming)?;
+    if !header.name.is_null() {
+        write_address(&incoming.name, header.name, field(message, offset_of!(Header, name_length)))?;
+    }
+    let room = if header.control.is_null() { 0 } else { header.control_length };
+    let (bytes, cut) = control::deliver(incoming.control, room, flags & MSG_CMSG_CLOEXEC != 0);
+    header.control.write_slice(&bytes)?;
+    field(message, offset_of!(Header, control_length)).write(bytes.len())?;
+    let outcome = incoming.outcome | flags & MSG_CMSG_CLOEXEC | if cut { MSG_CTRUNC } else { 0 };
+    field(message, offset_of!(Header, flags)).write(outcome).map(|()| length)
+}
+
+fn sendmsg(descriptor: i32, message: UserPtr<Header>, flags: u32) -> Result<usize> {
+    with_socket(descriptor, |open, socket| Ok(send_message(open, socket, message, flags)?.0))
+}
+
+fn recvmsg(descriptor: i32, message: UserPtr<Header>, flags: u32) -> Result<usize> {
+    with_socket(descriptor, |open, socket| receive_message(open, socket, message, flags))
+}
+
+/// `transfer` returns a message's length, and whether to go on. An error after the first message only ends the list.
+fn each_entry(
+    entries: UserPtr<Entry>,
+    count: u32,
+    mut transfer: impl FnMut(usize, UserPtr<Header>) -> Result<(usize, bool)>,
+) -> Result<usize> {
+    let count = count.min(UIO_MAXIOV) as usize;
+    for index in 0..count {
+        let entry = entries.at(index);
+        let noted = |(length, more)| field(entry, offset_of!(Entry, length)).write(length as u32).map(|()| more);
+        match transfer(index, entry.cast()).and_then(noted) {
+            Ok(true) => {}
+            Ok(false) => return Ok(index + 1),
+            Err(error) if index == 0 => return Err(error),
+            Err(_) => return Ok(index),
+        }
+    }
+    Ok(count)
+}
+
+fn sendmmsg(descriptor: i32, entries: UserPtr<Entry>, count: u32, flags: u32) -> Result<usize> {
+    with_socket(descriptor, |open, socket| {
+        each_entry(entries, count, |_, message| send_message(open, socket, message, flags))
+    })
+}
+
+/// As on Linux, the time limit is looked at only after each message.
+fn recvmmsg(
+    descriptor: i32,
+    entries: UserPtr<Entry>,
+    count: u32,
+    flags: u32,
+    limit: UserPtr<timespec>,
+) -> Result<usize> {
+    let deadline = limit.read_unless_null()?.map(time::from_timespec).transpose()?.and_then(time::after);
+    let received = with_socket(descriptor, |open, socket| {
+        each_entry(entries, count, |index, message| {
+            let impatience = if index > 0 && flags & MSG_WAITFORONE != 0 { MSG_DONTWAIT } else { 0 };
+            let length = receive_message(open, socket, message, flags | impatience)?;
+            Ok((length, deadline.is_none_or(|deadline| deadline > time::monotonic())))
+        })
+    })?;
+    if let Some(deadline) = deadline {
+        limit.write(time::to_timespec(deadline.saturating_sub(time::monotonic())))?;
+    }
+    Ok(received)
+}
+
+calls! {
+    __NR_sendto => sendto,
+    __NR_recvfrom => recvfrom,
+    __NR_sendmsg => sendmsg,
+    __NR_recvmsg => recvmsg,
+    __NR_sendmmsg => sendmmsg,
+    __NR_recvmmsg => recvmmsg,
+}

@@ -1,0 +1,191 @@
+//! Joins the TCP/IP stack to the device, the clock and the sockets' wait queues.
+
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+use core::net::IpAddr;
+
+use libos_launch::Addressing;
+use libos_net::{Device, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet};
+use linux_raw_sys::general::{POLLIN, POLLOUT};
+
+use crate::driver::{self, Driver, Interest};
+use crate::platform::{Handles, NetDevice};
+use crate::ready::{READABLE, WRITABLE};
+use crate::time::{self, MILLISECOND, Nanos, SECOND};
+use crate::wait::{Events, Mutex, WaitQueue};
+use crate::{kernel, sched};
+
+/// Sockets' buffers keep to this fraction of the guest's memory.
+const BUDGET_DIVISOR: u64 = 4;
+const SMALLEST_BUDGET: u64 = 1 << 20;
+/// The most frames that are read before the program gets a turn.
+const BATCH: usize = 256;
+/// At the end, data that is still under way gets this long, if some arrives in each [`DRAIN_STALL`].
+const DRAIN_LIMIT: Nanos = 30 * SECOND;
+const DRAIN_STALL: Nanos = 2 * SECOND;
+
+pub struct Network {
+    /// A copy from the program can block, on a file mapping, while the stack is in use.
+    stack: Mutex<Stack>,
+    /// By [`SocketId`].
+    queues: RefCell<Vec<Option<Rc<WaitQueue>>>>,
+    device: RefCell<Option<Rc<dyn NetDevice>>>,
+    frame: RefCell<Vec<u8>>,
+    /// The last look at the device found several frames.
+    busy: Cell<bool>,
+}
+
+struct Port(Rc<dyn NetDevice>);
+
+impl Device for Port {
+    fn transmit(&mut self, frame: &[u8]) {
+        // A link that is down loses frames, as one that is congested does.
+        _ = self.0.send(frame);
+    }
+}
+
+pub fn network() -> &'static Network {
+    kernel().net.network.get_or_init(|| {
+        let mut secret = [0; 16];
+        kernel().platform.entropy(&mut secret);
+        let budget = SMALLEST_BUDGET.max(kernel().machine.launch.memory_limit / BUDGET_DIVISOR);
+        let network = Rc::new(Network {
+            stack: Mutex::new(Stack::new(secret, budget as usize)),
+            queues: RefCell::default(),
+            device: RefCell::default(),
+            frame: RefCell::default(),
+            busy: Cell::new(false),
+        });
+        driver::register(network.clone());
+        network
+    })
+}
+
+/// Brings the interface up. An error is a line for the user.
+pub fn start() -> Result<(), String> {
+    fn add(interface: &mut Interface, addressing: Option<Addressing<impl Into<IpAddr>>>) {
+        if let Some(Addressing { address, prefix, gateway }) = addressing {
+            interface.subnets.push(Subnet { address: address.into(), prefix });
+            interface.gateways.extend(gateway.map(Into::into));
+        }
+    }
+
+    let machine = &kernel().machine;
+    let Some(wanted) = &machine.launch.network else { return Ok(()) };
+    let device = machine.nets.iter().find(|device| device.name() == wanted.device);
+    let device = device.ok_or_else(|| format!("the network device '{}' isn't attached", wanted.device))?;
+    let mut interface =
+        Interface { mac: device.mac(), mtu: device.mtu(), offloads: device.has_offloads(), ..Interface::default() };
+    add(&mut interface, wanted.ipv4);
+    add(&mut interface, wanted.ipv6);
+    let network = network();
+    network.device.replace(Some(device.clone()));
+    network.frame.borrow_mut().reserve_exact(LONGEST_FRAME);
+    network.act(|stack| stack.attach(interface, Box::new(Port(device.clone()))));
+    Ok(())
+}
+
+/// Sends what the last write has left to gather with the next.
+pub fn flush() {
+    if let Some(network) = kernel().net.network.get()
+        && network.look(|stack| stack.is_gathering())
+    {
+        network.act(Stack::flush);
+    }
+}
+
+/// Reads frames without asking the host whether there are any, if there probably are. True if there were.
+pub fn receive_if_busy() -> bool {
+    kernel().net.network.get().is_some_and(|network| network.busy.get() && network.act(|stack| network.receive(stack)))
+}
+
+/// Adds `POLLRDNORM` and `POLLWRNORM`.
+pub fn widen(events: Events) -> Events {
+    events | if events & POLLIN != 0 { READABLE } else { 0 } | if events & POLLOUT != 0 { WRITABLE } else { 0 }
+}
+
+impl Network {
+    /// For what sends nothing and wakes nobody.
+    pub fn look<T>(&self, action: impl FnOnce(&mut Stack) -> T) -> T {
+        action(&mut self.stack.lock())
+    }
+
+    pub fn act<T>(&self, action: impl FnOnce(&mut Stack) -> T) -> T {
+        self.act_on(&mut self.stack.lock(), action)
+    }
+
+    fn act_on<T>(&self, stack: &mut Stack, action: impl FnOnce(&mut Stack) -> T) -> T {
+        stack.set_time(time::monotonic());
+        let outcome = action(stack);
+        while let Some((SocketId(index), events)) = stack.take_event() {
+            if let Some(Some(queue)) = self.queues.borrow().get(index) {
+                queue.wake(widen(events));
+            }
+        }
+        outcome
+    }
+
+    /// Says where a socket's events go.
+    pub fn direct_events(&self, SocketId(index): SocketId, queue: Option<Rc<WaitQueue>>) {
+        let mut queues = self.queues.borrow_mut();
+        if queues.len() <= index {
+            queues.resize(index + 1, None);
+        }
+        queues[index] = queue;
+    }
+
+    fn receive(&self, stack: &mut Stack) -> bool {
+        let (Some(device), mut frame) = (&*self.device.borrow(), self.frame.borrow_mut()) else { return false };
+        frame.resize(LONGEST_FRAME, 0);
+        let mut count = 0;
+        while count < BATCH
+            && let Some(length) = device.receive(&mut frame)
+        {
+            stack.receive(&frame[..length.min(LONGEST_FRAME)]);
+            count += 1;
+        }
+        self.busy.set(count > 1);
+        count > 0
+    }
+}
+
+impl Driver for Network {
+    fn prepare(&self) -> Interest {
+        let Some(mut stack) = self.stack.try_lock() else { return Interest::default() };
+        if stack.is_gathering() {
+            self.act_on(&mut stack, Stack::flush);
+        }
+        let handles = self.device.borrow().as_ref().map_or(0, |device| 1 << device.handle());
+        Interest { handles, deadline: Some(stack.deadline()).filter(|&deadline| deadline != NEVER) }
+    }
+
+    fn service(&self, ready: Handles) {
+        let Some(mut stack) = self.stack.try_lock() else { return };
+        self.act_on(&mut stack, |stack| {
+            if ready != 0 {
+                self.receive(stack);
+            }
+            stack.run_timers();
+        });
+    }
+
+    /// On Linux the kernel outlives the program, and delivers what it wrote.
+    fn finish(&self) {
+        let start = time::monotonic();
+        let (mut least, mut since) = (usize::MAX, start);
+        while let left @ 1.. = self.look(|stack| stack.undelivered()) {
+            let now = time::monotonic();
+            if left < least {
+                (least, since) = (left, now);
+            }
+            if now - since > DRAIN_STALL || now - start > DRAIN_LIMIT {
+                return;
+            }
+            sched::sleep_uninterruptibly(time::after(MILLISECOND));
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Socket options: which exist, what they accept, and their values. Each family acts on those that concern it.
+
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::timeval;
+use linux_raw_sys::net::*;
+
+use super::socket::Common;
+use crate::time::{self, Nanos};
+use crate::{Errno, Result};
+
+/// A level and a number.
+pub type Name = (u32, u32);
+
+/// Linux's `rmem_default` and `wmem_default`.
+const BUFFER: i32 = 212_992;
+/// Linux's `rmem_max` and `wmem_max`.
+const LARGEST_BUFFER: u32 = 4 << 20;
+
+/// What an option that is an `int` accepts.
+#[derive(Clone, Copy)]
+enum Values {
+    Flag,
+    Between(i32, i32),
+    /// Or -1 for the default.
+    Optional(i32, i32),
+    /// Doubled, and at least this.
+    Buffer(i32),
+    /// 0 counts as 1.
+    Count,
+}
+
+/// With the default.
+fn describe(name: Name) -> Option<(Values, i32)> {
+    use Values::{Between, Buffer, Count, Flag, Optional};
+    Some(match name {
+        (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_KEEPALIVE | SO_BROADCAST | SO_PASSCRED) => (Flag, 0),
+        (SOL_SOCKET, SO_SNDBUF) => (Buffer(4608), BUFFER),
+        (SOL_SOCKET, SO_RCVBUF) => (Buffer(2304), BUFFER),
+        (SOL_SOCKET, SO_RCVLOWAT) => (Count, 1),
+        (SOL_TCP, TCP_NODELAY | TCP_CORK) => (Flag, 0),
+        (SOL_TCP, TCP_MAXSEG) => (Between(88, 32767), 536),
+        (SOL_TCP, TCP_KEEPIDLE) => (Between(1, 32767), 7200),
+        (SOL_TCP, TCP_KEEPINTVL) => (Between(1, 32767), 75),
+        (SOL_TCP, TCP_KEEPCNT) => (Between(1, 127), 9),
+        (SOL_TCP, TCP_SYNCNT) => (Between(1, 127), 6),
+        (SOL_TCP, TCP_USER_TIMEOUT) => (Between(0, i32::MAX), 0),
+        (SOL_IP, IP_TTL) => (Optional(1, 255), 64),
+        (SOL_IPV6, IPV6_UNICAST_HOPS) => (Optional(0, 255), 64),
+        (SOL_IP, IP_MULTICAST_TTL) | (SOL_IPV6, IPV6_MULTICAST_HOPS) => (Optional(0, 255), 1),
+        (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) => (Optional(0, 255), 0),
+        (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS) => (Flag, 0),
+        (SOL_IPV6, IPV6_V6ONLY | IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS) => (Flag, 0),
+
+        // These are kept, and change nothing.
+        (SOL_SOCKET, SO_DEBUG | SO_DONTROUTE | SO_OOBINLINE) => (Flag, 0),
+        (SOL_SOCKET, SO_PRIORITY | SO_MARK) | (SOL_TCP, TCP_NOTSENT_LOWAT) => (Between(i32::MIN, i32::MAX), 0),
+        (SOL_TCP, TCP_QUICKACK) | (SOL_IP, IP_MULTICAST_LOOP) | (SOL_IPV6, IPV6_MULTICAST_LOOP) => (Flag, 1),
+        (SOL_TCP, TCP_DEFER_ACCEPT | TCP_FASTOPEN) => (Between(0, i32::MAX), 0),
+        (SOL_IP, IP_RECVERR | IP_BIND_ADDRESS_NO_PORT) | (SOL_IPV6, IPV6_RECVERR) => (Flag, 0),
+        (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => (Between(0, 5), 1),
+        _ => return None,
+    })
+}
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    /// The options that are an `int` and have been set.
+    numbers: RefCell<Vec<(Name, i32)>>,
+    /// 0 is no limit.
+    pub send_timeout: Cell<Nanos>,
+    pub receive_timeout: Cell<Nanos>,
+    /// `struct linger`.
+    linger: Cell<[i32; 2]>,
+}
+
+impl Settings {
+    pub fn chosen(&self, name: Name) -> Option<i32> {
+        self.numbers.borrow().iter().find(|(other, _)| *other == name).map(|(_, value)| *value)
+    }
+
+    pub fn get(&self, name: Name) -> i32 {
+        self.chosen(name).or_else(|| Some(describe(name)?.1)).unwrap_or(0)
+    }
+
+    pub fn is_on(&self, name: Name) -> bool {
+        self.get(name) != 0
+    }
+
+    pub fn receive_low_water(&self) -> usize {
+        self.get((SOL_SOCKET, SO_RCVLOWAT)) as usize
+    }
+
+    /// How long `close` waits, if `SO_LINGER` is on.
+    pub fn linger(&self) -> Option<Nanos> {
+        let [on, seconds] = self.linger.get();
+        (on != 0).then_some(Nanos::from(seconds as u32) * time::SECOND)
+    }
+
+    fn set(&self, name: Name, value: i32) -> Result<()> {
+        let value = match describe(name).ok_or(Errno::ENOPROTOOPT)?.0 {
+            Values::Flag => Some((value != 0).into()),
+            Values::Between(low, high) | Values::Optional(low, high) if (low..=high).contains(&value) => Some(value),
+            Values::Optional(..) if value == -1 => None,
+            Values::Between(..) if name == (SOL_TCP, TCP_MAXSEG) && value == 0 => None,
+            Values::Between(..) | Values::Optional(..) => return Err(Errno::EINVAL),
+            Values::Buffer(least) => Some(least.max(2 * LARGEST_BUFFER.min(value as u32) as i32)),
+            Values::Count => Some((value as u32).clamp(1, i32::MAX as u32) as i32),
+        };
+        let mut numbers = self.numbers.borrow_mut();
+        numbers.retain(|(other, _)| *other != name);
+        numbers.extend(value.map(|value| (name, value)));
+        Ok(())
+    }
+}
+
+pub fn number(value: impl TryInto<i32>) -> Result<Vec<u8>> {
+    Ok(value.try_into().unwrap_or(i32::MAX).to_ne_bytes().to_vec())
+}
+
+/// The start of an option's value, as `COUNT` integers of `SIZE` bytes.
+fn integers<const SIZE: usize, const COUNT: usize>(value: &[u8]) -> Result<[[u8; SIZE]; COUNT]> {
+    value.as_chunks().0.first_chunk().copied().ok_or(Errno::EINVAL)
+}
+
+fn read_timeout(value: &[u8]) -> Result<Nanos> {
+    let [tv_sec, tv_usec] = integers(value)?.map(i64::from_ne_bytes);
+    let timeout = time::from_timeval(timeval { tv_sec: tv_sec.max(0), tv_usec }).map_err(|_| Errno::EDOM)?;
+    Ok(if tv_sec < 0 { 1 } else { timeout })
+}
+
+fn write_timeout(timeout: Nanos) -> Result<Vec<u8>> {
+    let timeval { tv_sec, tv_usec } = time::to_timeval(timeout);
+    Ok([tv_sec, tv_usec].map(i64::to_ne_bytes).concat())
+}
+
+impl Common {
+    fn has_level(&self, level: u32) -> bool {
+        match level {
+            SOL_SOCKET => true,
+            SOL_IP => matches!(self.family, AF_INET | AF_INET6),
+            SOL_IPV6 => self.family == AF_INET6,
+            SOL_TCP => self.has_level(SOL_IP) && self.is_stream(),
+            _ => false,
+        }
+    }
+
+    pub fn option(&self, name: Name) -> Result<Vec<u8>> {
+        match name {
+            (level, _) if !self.has_level(level) => {
+                Err(if matches!(self.family, AF_UNIX | AF_INET) { Errno::EOPNOTSUPP } else { Errno::ENOPROTOOPT })
+            }
+            (SOL_SOCKET, SO_DOMAIN) => number(self.family),
+            (SOL_SOCKET, SO_TYPE) => number(self.kind),
+            (SOL_SOCKET, SO_PROTOCOL) => number(self.protocol),
+            (SOL_SOCKET, SO_ERROR | SO_ACCEPTCONN) => number(0),
+            (SOL_SOCKET, SO_SNDLOWAT) => number(1),
+            (SOL_SOCKET, SO_PEERCRED) => Ok([0, -1, -1].map(i32::to_ne_bytes).concat()),
+            (SOL_SOCKET, SO_LINGER) => Ok(self.settings.linger.get().map(i32::to_ne_bytes).concat()),
+            (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => write_timeout(self.settings.send_timeout.get()),
+            (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => write_timeout(self.settings.receive_timeout.get()),
+            _ if describe(name).is_some() => number(self.settings.get(name)),
+            _ => Err(Errno::ENOPROTOOPT),
+        }
+    }
+
+    pub fn set_option(&self, name: Name, value: &[u8]) -> Result<()> {
+        let settings = &self.settings;
+        let number = match (name, value) {
+            ((level, _), _) if !self.has_level(level) => {
+                return Err(if self.family == AF_UNIX { Errno::EOPNOTSUPP } else { Errno::ENOPROTOOPT });
+            }
+            ((SOL_IP, _), &[byte]) => byte.into(),
+            _ => i32::from_ne_bytes(integers::<4, 1>(value)?[0]),
+        };
+        match name {
+            (SOL_SOCKET, SO_LINGER) => {
+                let [on, seconds] = integers(value)?.map(i32::from_ne_bytes);
+                settings.linger.set(if on == 0 { [0, settings.linger.get()[1]] } else { [1, seconds] });
+            }
+            (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => settings.send_timeout.set(read_timeout(value)?),
+            (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => settings.receive_timeout.set(read_timeout(value)?),
+            (SOL_SOCKET, SO_SNDBUFFORCE) => settings.set((SOL_SOCKET, SO_SNDBUF), number)?,
+            (SOL_SOCKET, SO_RCVBUFFORCE) => settings.set((SOL_SOCKET, SO_RCVBUF), number)?,
+            _ => settings.set(name, number)?,
+        }
+        Ok(())
+    }
+}

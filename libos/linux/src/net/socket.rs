@@ -1,0 +1,152 @@
+//! What a family of sockets supplies.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use linux_raw_sys::net::{MSG_PEEK, MSG_TRUNC, SOCK_STREAM};
+
+use super::control::Control;
+use super::options::{Name, Settings};
+use crate::time::{self, Nanos};
+use crate::user::{Sink, Source};
+use crate::wait::{Events, WaitQueue};
+use crate::{Errno, Result, kernel, task};
+
+/// Addresses are `struct sockaddr`s. Only `connect` and `close` may block; the others give `EAGAIN`.
+#[allow(unused_variables)]
+pub trait Socket {
+    fn common(&self) -> &Common;
+    fn bind(&self, address: &[u8]) -> Result<()>;
+    fn connect(&self, address: &[u8], patience: Patience) -> Result<()>;
+
+    fn listen(&self, backlog: usize) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// Also returns the peer's address.
+    fn accept(&self) -> Result<(Rc<dyn Socket>, Vec<u8>)> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    fn shutdown(&self, reading: bool, writing: bool) -> Result<()> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    fn name(&self) -> Vec<u8>;
+    fn peer_name(&self) -> Result<Vec<u8>>;
+    /// A stream takes what it has room for. Control messages that have gone are taken out of `message`.
+    fn send(&self, data: &mut Source, message: &mut Outgoing) -> Result<usize>;
+    fn receive(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize>;
+    fn readiness(&self) -> Events;
+    /// `FIONREAD`.
+    fn unread(&self) -> Result<usize>;
+    /// `SIOCOUTQ`: written, and still on its way.
+    fn undelivered(&self) -> usize {
+        0
+    }
+
+    fn option(&self, name: Name) -> Result<Vec<u8>> {
+        self.common().option(name)
+    }
+
+    fn set_option(&self, name: Name, value: &[u8]) -> Result<()> {
+        self.common().set_option(name, value)
+    }
+
+    /// The last descriptor is gone.
+    fn close(&self) {}
+}
+
+/// What every socket has.
+pub struct Common {
+    pub family: u32,
+    pub kind: u32,
+    pub protocol: u32,
+    pub inode: u64,
+    /// The user and the group.
+    pub owner: (u32, u32),
+    pub queue: Rc<WaitQueue>,
+    pub settings: Settings,
+}
+
+impl Common {
+    pub fn new(family: u32, kind: u32, protocol: u32) -> Self {
+        let (last, credentials) = (&kernel().net.last_inode, task::credentials());
+        last.set(last.get() + 1);
+        let owner = (credentials.user.files, credentials.group.files);
+        Self { family, kind, protocol, inode: last.get(), owner, queue: Rc::default(), settings: Settings::default() }
+    }
+
+    /// For a connection that this listener accepts.
+    pub fn inherit(&self) -> Self {
+        Self { settings: self.settings.clone(), ..Self::new(self.family, self.kind, self.protocol) }
+    }
+
+    pub fn is_stream(&self) -> bool {
+        self.kind == SOCK_STREAM
+    }
+}
+
+#[derive(Default)]
+pub struct Outgoing {
+    /// `MSG_*`.
+    pub flags: u32,
+    pub name: Option<Vec<u8>>,
+    pub control: Vec<Control>,
+}
+
+#[derive(Default)]
+pub struct Incoming {
+    /// `MSG_*`, as asked and as reported.
+    pub flags: u32,
+    pub outcome: u32,
+    pub name: Vec<u8>,
+    pub control: Vec<Control>,
+}
+
+impl Incoming {
+    pub fn peeks(&self) -> bool {
+        self.flags & MSG_PEEK != 0
+    }
+
+    /// Copies what fits of a datagram, and returns what the call should.
+    pub fn take_datagram(&mut self, bytes: &[u8], room: &mut Sink) -> Result<usize> {
+        let length = room.write(bytes)?;
+        if length < bytes.len() {
+            self.outcome |= MSG_TRUNC;
+        }
+        Ok(if self.flags & MSG_TRUNC != 0 { bytes.len() } else { length })
+    }
+}
+
+/// How long a call may wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    None,
+    Until(Nanos),
+    Endless,
+}
+
+impl Patience {
+    /// `timeout` is as `SO_RCVTIMEO` has it: 0 is no limit.
+    pub fn new(nonblocking: bool, timeout: Nanos) -> Self {
+        match timeout {
+            _ if nonblocking => Self::None,
+            0 => Self::Endless,
+            _ => Self::Until(time::monotonic().saturating_add(timeout)),
+        }
+    }
+
+    pub fn retry<T>(self, queue: &WaitQueue, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        match self {
+            Self::None => attempt(),
+            Self::Until(deadline) => queue.retry(Some(deadline), attempt),
+            Self::Endless => queue.retry(None, attempt),
+        }
+    }
+}
+
+/// An address's `sa_family`.
+pub fn family_of(address: &[u8]) -> Result<u32> {
+    address.first_chunk().map(|family| u16::from_ne_bytes(*family).into()).ok_or(Errno::EINVAL)
+}

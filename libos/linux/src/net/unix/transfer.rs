@@ -1,0 +1,230 @@
+//! Moves data, files and credentials between Unix sockets.
+
+use alloc::collections::VecDeque;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::net::{SCM_CREDENTIALS, SO_SNDBUF, SOCK_DGRAM, SOCK_STREAM, SOL_SOCKET};
+
+use super::{Identity, Unix, name};
+use crate::file::OpenFile;
+use crate::net::control::{Control, MOST_FILES};
+use crate::net::socket::{Incoming, Outgoing};
+use crate::ready::READABLE;
+use crate::user::{Sink, Source};
+use crate::{Errno, Result, task};
+
+/// What a message counts for beyond its bytes.
+const OVERHEAD: usize = 512;
+/// A stream is queued in messages of at most this size.
+const LONGEST_PIECE: usize = 32 << 10;
+
+struct Message {
+    bytes: Vec<u8>,
+    /// How many of a stream's bytes have been read.
+    taken: Cell<usize>,
+    files: RefCell<Vec<Rc<OpenFile>>>,
+    identity: Identity,
+    sender: name::Name,
+}
+
+/// No borrow of it lasts over a copy or the drop of a message: the one may block, and the other close sockets.
+#[derive(Default)]
+pub struct Inbox {
+    messages: RefCell<VecDeque<Rc<Message>>>,
+    charged: Cell<usize>,
+}
+
+impl Inbox {
+    pub fn is_empty(&self) -> bool {
+        self.charged.get() == 0
+    }
+
+    pub fn charged(&self) -> usize {
+        self.charged.get()
+    }
+
+    /// In all messages, or in the first.
+    pub fn unread(&self, all: bool) -> usize {
+        self.messages
+            .borrow()
+            .iter()
+            .take(if all { usize::MAX } else { 1 })
+            .map(|it| it.bytes.len() - it.taken.get())
+            .sum()
+    }
+
+    pub fn clear(&self) {
+        self.charged.set(0);
+        self.messages.take();
+    }
+
+    fn get(&self, index: usize) -> Option<Rc<Message>> {
+        self.messages.borrow().get(index).cloned()
+    }
+
+    fn push(&self, message: Message) {
+        self.charged.set(self.charged.get() + message.bytes.len() + OVERHEAD);
+        self.messages.borrow_mut().push_back(Rc::new(message));
+    }
+
+    /// Another reader may have taken it meanwhile.
+    fn remove(&self, message: &Rc<Message>) {
+        if self.get(0).is_some_and(|first| Rc::ptr_eq(&first, message)) {
+            self.charged.set(self.charged.get() - message.bytes.len() - OVERHEAD);
+            self.messages.borrow_mut().pop_front();
+        }
+    }
+}
+
+/// The files and the identity that a message carries. Only root may pose as another.
+fn enclosures(control: &[Control]) -> Result<(Vec<Rc<OpenFile>>, Identity)> {
+    let (credentials, process) = (task::credentials(), task::process().id as u32);
+    let (mut files, mut identity) = (Vec::new(), [process, credentials.user.real, credentials.group.real]);
+    for message in control {
+        match message {
+            Control::Files(more) => files.extend_from_slice(more),
+            Control::Plain((SOL_SOCKET, SCM_CREDENTIALS), data) => {
+                let (&[a, b, c], []) = data.as_chunks() else { return Err(Errno::EINVAL) };
+                identity = [a, b, c].map(u32::from_ne_bytes);
+                let has = |ids: task::Ids, id| [ids.real, ids.effective, ids.saved].contains(&id);
+                let own =
+                    identity[0] == process && has(credentials.user, identity[1]) && has(credentials.group, identity[2]);
+                if !own && !credentials.is_root() {
+                    return Err(Errno::EPERM);
+                }
+            }
+            Control::Plain(..) => {}
+        }
+    }
+    if files.len() > MOST_FILES { Err(Errno::EINVAL) } else { Ok((files, identity)) }
+}
+
+impl Unix {
+    fn send_buffer(&self) -> usize {
+        self.common.settings.get((SOL_SOCKET, SO_SNDBUF)) as usize
+    }
+
+    /// Whether to call the socket writable.
+    pub(super) fn has_ample_room_in(&self, receiver: &Self) -> bool {
+        4 * receiver.inbox.charged() <= self.send_buffer()
+    }
+
+    fn receiver(&self, name: Option<&[u8]>) -> Result<Rc<Self>> {
+        let receiver = match (self.common.kind, name, self.peer()) {
+            (SOCK_STREAM, Some(_), Some(_)) => return Err(Errno::EISCONN),
+            (SOCK_STREAM, Some(_), None) => return Err(Errno::EOPNOTSUPP),
+            (SOCK_DGRAM, Some(address), _) => name::find(address, SOCK_DGRAM)?,
+            (SOCK_DGRAM, None, Some(peer)) if peer.closed.get() => {
+                self.peer.take();
+                return Err(Errno::ECONNREFUSED);
+            }
+            (_, _, peer) => peer.ok_or(Errno::ENOTCONN)?,
+        };
+        if !self.has_connections() && !receiver.hears(self) {
+            return Err(Errno::EPERM);
+        }
+        if self.writing_shut.get() || receiver.reading_shut.get() { Err(Errno::EPIPE) } else { Ok(receiver) }
+    }
+
+    pub(super) fn send_message(&self, data: &mut Source, message: &mut Outgoing) -> Result<usize> {
+        let (files, identity) = enclosures(&message.control)?;
+        let stream = self.common.is_stream();
+        if let Some(error) = (!stream).then(|| self.error.take()).flatten() {
+            return Err(error);
+        }
+        let receiver = self.receiver(message.name.as_deref())?;
+        let length = match data.remaining() {
+            0 if stream => return Ok(0),
+            length if stream => length.min(LONGEST_PIECE).min(self.send_buffer() / 2),
+            length if length + 32 > self.send_buffer() => return Err(Errno::EMSGSIZE),
+            length => length,
+        };
+        if receiver.inbox.charged() >= self.send_buffer() {
+            self.wait_for(&receiver);
+            return Err(Errno::EAGAIN);
+        }
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(length).map_err(|_| Errno::ENOBUFS)?;
+        bytes.resize(length, 0);
+        data.read(&mut bytes)?;
+        message.control.retain(|it| !matches!(it, Control::Files(_)));
+        let sender = self.name.borrow().clone();
+        receiver.inbox.push(Message { bytes, taken: Cell::new(0), files: RefCell::new(files), identity, sender });
+        receiver.common.queue.wake(READABLE);
+        if !self.has_ample_room_in(&receiver) {
+            self.wait_for(&receiver);
+        }
+        Ok(length)
+    }
+
+    pub(super) fn receive_message(&self, room: &mut Sink, incoming: &mut Incoming) -> Result<usize> {
+        let stream = self.common.is_stream();
+        if self.has_connections() && self.peer().is_none() {
+            return Err(if stream { Errno::EINVAL } else { Errno::ENOTCONN });
+        }
+        if let Some(error) = (!stream || self.inbox.is_empty()).then(|| self.error.take()).flatten() {
+            return Err(error);
+        }
+        let Some(first) = self.inbox.get(0) else {
+            return if self.reading_shut.get() { Ok(0) } else { Err(Errno::EAGAIN) };
+        };
+        if !first.sender.is_empty() {
+            incoming.name = name::encode(&first.sender);
+        }
+        if self.passes_credentials() && incoming.control.is_empty() {
+            incoming
+                .control
+                .push(Control::Plain((SOL_SOCKET, SCM_CREDENTIALS), first.identity.map(u32::to_ne_bytes).concat()));
+        }
+        let outcome = if stream {
+            self.read_stream(room, incoming, first.identity)
+        } else {
+            if !incoming.peeks() {
+                self.inbox.remove(&first);
+            }
+            hand_over_files(&first, incoming);
+            incoming.take_datagram(&first.bytes, room)
+        };
+        if self.peer().is_none_or(|peer| peer.has_ample_room_in(self)) {
+            self.wake_waiting();
+        }
+        outcome
+    }
+
+    /// A read ends with a message that has files, and before one from somebody else if the socket would tell.
+    fn read_stream(&self, room: &mut Sink, incoming: &mut Incoming, identity: Identity) -> Result<usize> {
+        let (mut done, mut index) = (0, 0);
+        while let Some(message) =
+            self.inbox.get(index).filter(|it| it.identity == identity || !self.passes_credentials())
+        {
+            let start = message.taken.get();
+            let length = match room.write(&message.bytes[start..]) {
+                Err(error) if done == 0 => return Err(error),
+                Err(_) => break,
+                Ok(length) => length,
+            };
+            done += length;
+            if incoming.peeks() {
+                index += 1;
+            } else if start + length == message.bytes.len() {
+                self.inbox.remove(&message);
+            } else {
+                message.taken.set(start + length);
+            }
+            if hand_over_files(&message, incoming) || room.remaining() == 0 {
+                break;
+            }
+        }
+        Ok(done)
+    }
+}
+
+/// False if it has none.
+fn hand_over_files(message: &Message, incoming: &mut Incoming) -> bool {
+    let files = if incoming.peeks() { message.files.borrow().clone() } else { message.files.take() };
+    let any = !files.is_empty();
+    incoming.control.extend(any.then_some(Control::Files(files)));
+    any
+}
