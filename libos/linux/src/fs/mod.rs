@@ -17,6 +17,8 @@ pub mod pipe;
 pub mod regular;
 mod streams;
 mod synthetic;
+#[cfg(test)]
+mod tests;
 pub mod transfer;
 pub mod tree;
 pub mod walk;

@@ -182,11 +182,14 @@ impl Caller {
     fn check_move(&self, file: &Rc<Entry>, new_directory: &Rc<Entry>) -> Result<()> {
         let directory = file.parent();
         self.identity.check_removal(&directory.inode, &file.inode)?;
+        if file.is_mount_root() {
+            return Err(Errno::EBUSY);
+        }
         // Its `..` changes.
         if file.inode.is_directory() && !Rc::ptr_eq(&directory, new_directory) {
             self.identity.check(&file.inode, WRITE)?;
         }
-        if file.is_mount_root() { Err(Errno::EBUSY) } else { Ok(()) }
+        Ok(())
     }
 
     fn make_at(&self, place: &Place, wanted: &Wanted) -> Result<Rc<Entry>> {
