@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("framework")
 pytest_plugins = [f"framework.{path.stem}" for path in sorted(Path(__file__).parent.glob("framework/[a-z]*.py"))]
 
 CLONE_NEWUSER = 0x10000000

@@ -35,3 +35,10 @@ fn say(message: impl AsRef<str>) {
 const fn to_usize(value: u64) -> usize {
     value as usize
 }
+
+/// Makes a property test try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { cases, rng_seed, failure_persistence: None, ..Default::default() }
+}
