@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from framework.blkserver import FAILED, INVALID, MIB, OK, assert_refused, blkserver_command, process_status, server_of
+from framework.blkserver import FAILED, INVALID, MIB, OK, assert_refused, blkserver_command, holders, process_status, server_of
 from framework.guest import wait_until
 
 pytestmark = pytest.mark.lab
@@ -85,15 +85,19 @@ def test_a_mounted_device_is_refused(remote, nvme, tmp_path):
     assert_refused(blkserver_command("format", nvme), "ext4 file system")
 
 
-def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(remote):
-    subprocess.run(["modprobe", "--all", "sd_mod", "scsi_debug"], check=True)
-    driver = Path("/sys/bus/pseudo/drivers/scsi_debug")
-    block = wait_until(lambda: next(driver.glob("adapter0/host*/target*/*/block/*/inflight"), None), "a disk").parent
-    path = Path("/dev", block.name)
-    guest = remote(path)
-    _, worker = server_of(path)
-    # In ticks: each command takes over a second.
-    (driver / "delay").write_text("400")
+@pytest.fixture
+def slow_device(nvme):
+    """Each write takes a second and a half."""
+    subprocess.run(["modprobe", "dm-delay"], check=True)
+    table = f"0 2048 delay {nvme} 0 0 {nvme} 0 1500"
+    subprocess.run(["dmsetup", "create", "--noudevsync", "slow", "--table", table], check=True)
+    yield Path("/dev/dm-0")
+    subprocess.run(["dmsetup", "remove", "--noudevsync", "--retry", "slow"], check=True)
+
+
+def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(slow_device, remote):
+    guest, block = remote(slow_device), Path("/sys/block", slow_device.name)
+    _, worker = server_of(slow_device)
     seen = []
 
     def writes():
@@ -106,6 +110,8 @@ def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(remote)
     os.kill(worker, signal.SIGKILL)
     wait_until(lambda: writes()[0] == 2, "the write and its replay")
     assert guest.answer()[0] == OK and max(in_flight for _, in_flight in seen) == 1
+    guest.exit()
+    wait_until(lambda: not holders(slow_device), "the server to end")
 
 
 def test_a_failed_write_back_is_not_forgotten_with_the_worker_that_saw_it(blkserver, remote, disk, tmp_path):
