@@ -63,12 +63,14 @@ pub enum Allocation {
 pub enum Loan {
     Image(&'static [u8]),
     Page(Page, Range<usize>),
+    Cache(Rc<[u8]>, Range<usize>),
 }
 
 impl Loan {
     pub fn bytes(&self) -> &[u8] {
         match self {
             Self::Image(bytes) => bytes,
+            Self::Cache(buffer, range) => &buffer[range.clone()],
             // SAFETY: the page lives as long as the loan. Borrowers only copy from it, so a change does no harm.
             Self::Page(page, range) => unsafe { &(&*page.as_ptr())[range.clone()] },
         }

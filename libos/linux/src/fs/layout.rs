@@ -13,7 +13,7 @@ use crate::fs::memory::MemoryFs;
 use crate::fs::naming::Wanted;
 use crate::fs::tree::{Entry, Tree};
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{devices, streams, synthetic, tree};
+use crate::fs::{devices, streams, synthetic, tree, volume};
 use crate::user::Source;
 use crate::{Errno, Result, kernel, task};
 
@@ -31,6 +31,7 @@ pub fn start() -> Result<(), String> {
     mount_system(MemoryFs::over(image)).map_err(|error| {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
+    volume::mount_all()?;
     streams::start().map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
 
     let folder = &kernel().machine.launch.working_folder;

@@ -21,6 +21,7 @@ mod synthetic;
 mod tests;
 pub mod transfer;
 pub mod tree;
+mod volume;
 pub mod walk;
 
 use alloc::rc::Rc;
@@ -46,6 +47,7 @@ pub struct State {
     tree: OnceCell<Tree>,
     /// Holds the inodes of pipes and memfds.
     anonymous: OnceCell<Rc<Mount>>,
+    volumes: RefCell<alloc::vec::Vec<Rc<volume::Ext4>>>,
     lock_waiters: handle::LockWaiters,
     boot_id: OnceCell<alloc::vec::Vec<u8>>,
 }

@@ -1,0 +1,407 @@
+//! The page cache: the disk's blocks, data and metadata alike, in aligned chunks so that I/O is large.
+//!
+//! A chunk's bytes are copied on write while a request or a loan holds them, so nobody ever waits to change a block.
+
+use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::iter::repeat_n;
+use core::mem;
+use core::ops::Range;
+
+use crate::queue::{Job, Queue, Ticket};
+use crate::{BLOCK, BLOCK_BYTES, Block, Error, Loan, Result, index};
+
+pub const CHUNK_BLOCKS: u64 = Mask::BITS as u64;
+pub const CHUNK: usize = index(CHUNK_BLOCKS) * BLOCK;
+/// However short of memory the guest is.
+const FEWEST_CHUNKS: usize = 16;
+const MOST_SPARES: usize = 16;
+/// With no more new data than this, a commit puts it in the journal, which saves a flush.
+const MOST_JOURNALED_DATA: usize = 32;
+
+/// A bit for each block of a chunk.
+type Mask = u16;
+
+/// How a changed block must reach the disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dirt {
+    /// In place, at any time.
+    Data,
+    /// No later than the metadata that makes it part of a file.
+    NewData,
+    /// Through the journal.
+    Metadata,
+    /// Likewise, but `fdatasync` needn't wait for it.
+    Times,
+}
+
+struct Chunk {
+    bytes: Rc<[u8]>,
+    valid: Mask,
+    reading: Mask,
+    dirty: Mask,
+    /// Both are parts of `dirty`.
+    new_data: Mask,
+    metadata: Mask,
+    /// Until then the disk has older bytes.
+    written_by: Ticket,
+    referenced: bool,
+}
+
+/// A block whose latest committed bytes are in the journal.
+struct Logged {
+    bytes: Rc<[u8]>,
+    /// Set once it is on its way to its place.
+    placed_by: Option<Ticket>,
+}
+
+pub struct Cache {
+    pub queue: Queue,
+    chunks: BTreeMap<u64, Chunk>,
+    /// Every chunk's number, in the order of eviction.
+    clock: VecDeque<u64>,
+    most_chunks: usize,
+    spares: Vec<Rc<[u8]>>,
+    zeroes: Rc<[u8]>,
+    dirty: BTreeSet<u64>,
+    pub dirty_metadata: usize,
+    dirty_new_data: usize,
+    /// Whether more than times has changed in the metadata.
+    pub structure_changed: bool,
+    /// The last write of new data, which the next commit must not overtake.
+    pub new_data_written_by: Ticket,
+    /// A replay would overwrite these blocks, so until a checkpoint they are written only through the journal, whatever
+    /// they hold by then. That is why we need no revoke records.
+    logged: BTreeMap<u64, Logged>,
+    placing: Option<Ticket>,
+}
+
+fn locate(block: u64) -> (u64, Mask) {
+    (block / CHUNK_BLOCKS, 1 << (block % CHUNK_BLOCKS))
+}
+
+fn bytes_of(blocks: Range<u64>) -> Range<usize> {
+    index(blocks.start * BLOCK_BYTES)..index(blocks.end * BLOCK_BYTES)
+}
+
+fn within_chunk(block: u64) -> Range<usize> {
+    bytes_of(block % CHUNK_BLOCKS..block % CHUNK_BLOCKS + 1)
+}
+
+/// Each chunk that `blocks` touches, with their bits.
+fn by_chunk(blocks: Range<u64>) -> impl Iterator<Item = (u64, Mask)> {
+    (blocks.start / CHUNK_BLOCKS..blocks.end.div_ceil(CHUNK_BLOCKS)).map(move |number| {
+        let first = number * CHUNK_BLOCKS;
+        let (before, after) = (blocks.start.saturating_sub(first), (first + CHUNK_BLOCKS).saturating_sub(blocks.end));
+        (number, (Mask::MAX << before) & (Mask::MAX >> after))
+    })
+}
+
+/// The runs of set bits.
+fn runs(mut mask: Mask) -> impl Iterator<Item = Range<u64>> {
+    core::iter::from_fn(move || {
+        let start = Some(mask.trailing_zeros()).filter(|_| mask != 0)?;
+        let end = start + (mask >> start).trailing_ones();
+        mask &= Mask::MAX.checked_shl(end).unwrap_or(0);
+        Some(start.into()..end.into())
+    })
+}
+
+fn count(mask: Mask) -> usize {
+    mask.count_ones() as usize
+}
+
+fn new_buffer() -> Rc<[u8]> {
+    repeat_n(0, CHUNK).collect()
+}
+
+impl Cache {
+    /// `limit` is in bytes.
+    pub fn new(queue: Queue, limit: usize) -> Self {
+        Self {
+            queue,
+            chunks: BTreeMap::new(),
+            clock: VecDeque::new(),
+            most_chunks: (limit / CHUNK).max(FEWEST_CHUNKS),
+            spares: Vec::new(),
+            zeroes: new_buffer(),
+            dirty: BTreeSet::new(),
+            dirty_metadata: 0,
+            dirty_new_data: 0,
+            structure_changed: false,
+            new_data_written_by: 0,
+            logged: BTreeMap::new(),
+            placing: None,
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.most_chunks * CHUNK
+    }
+
+    /// The memory that can't be given back before a write.
+    pub fn dirty_bytes(&self) -> usize {
+        self.dirty.len() * CHUNK
+    }
+
+    fn evict_one(&mut self) -> bool {
+        for _ in 0..2 * self.clock.len() {
+            let Some(number) = self.clock.pop_front() else { break };
+            let Some(chunk) = self.chunks.get_mut(&number) else { continue };
+            if mem::take(&mut chunk.referenced)
+                || chunk.dirty | chunk.reading != 0
+                || !self.queue.is_done(chunk.written_by)
+            {
+                self.clock.push_back(number);
+                continue;
+            }
+            let bytes = self.chunks.remove(&number).map(|chunk| chunk.bytes);
+            self.spares.extend(bytes.filter(|bytes| Rc::strong_count(bytes) == 1 && self.spares.len() < MOST_SPARES));
+            return true;
+        }
+        false
+    }
+
+    /// Frees about this many bytes, if that many are clean.
+    pub fn shrink(&mut self, bytes: usize) {
+        let wanted = self.chunks.len().saturating_sub(bytes.div_ceil(CHUNK));
+        while self.chunks.len() > wanted && self.evict_one() {}
+        self.spares.clear();
+    }
+
+    fn chunk(&mut self, number: u64) -> &mut Chunk {
+        if !self.chunks.contains_key(&number) {
+            if self.chunks.len() >= FEWEST_CHUNKS && self.queue.host.is_short_of_memory() {
+                self.evict_one();
+            }
+            while self.chunks.len() >= self.most_chunks && self.evict_one() {}
+            self.clock.push_back(number);
+        }
+        let chunk = self.chunks.entry(number).or_insert_with(|| {
+            let bytes = self.zeroes.clone();
+            Chunk { bytes, valid: 0, reading: 0, dirty: 0, new_data: 0, metadata: 0, written_by: 0, referenced: true }
+        });
+        chunk.referenced = true;
+        chunk
+    }
+
+    /// The block's place in the cache, which counts as valid from now on.
+    fn claim(&mut self, block: u64) -> &mut Block {
+        let (number, bit) = locate(block);
+        let spare = if self.chunk(number).valid == 0 { self.spares.pop() } else { None };
+        let chunk = self.chunk(number);
+        if let Some(spare) = spare {
+            chunk.bytes = spare;
+        }
+        chunk.valid |= bit;
+        &mut Rc::make_mut(&mut chunk.bytes).as_chunks_mut().0[index(block % CHUNK_BLOCKS)]
+    }
+
+    pub fn holds(&self, block: u64) -> bool {
+        let (number, bit) = locate(block);
+        self.chunks.get(&number).is_some_and(|chunk| chunk.valid & bit != 0)
+    }
+
+    /// Whether a queued read is bringing it.
+    pub fn expects(&self, block: u64) -> bool {
+        let (number, bit) = locate(block);
+        self.chunks.get(&number).is_some_and(|chunk| chunk.reading & !chunk.valid & bit != 0)
+    }
+
+    /// On a miss, the whole guest waits for the disk.
+    pub fn get(&mut self, block: u64) -> Result<&Block> {
+        if !self.holds(block) {
+            let mut bytes = [0; BLOCK];
+            match self.logged.get(&block) {
+                Some(logged) => bytes.copy_from_slice(&logged.bytes),
+                None => self.queue.host.read(block * BLOCK_BYTES, &mut bytes)?,
+            }
+            *self.claim(block) = bytes;
+        }
+        Ok(&self.chunk(block / CHUNK_BLOCKS).bytes.as_chunks().0[index(block % CHUNK_BLOCKS)])
+    }
+
+    /// As many of `most` bytes from `skip` bytes into `block` as lie together.
+    pub fn lend(&mut self, block: u64, skip: usize, most: usize) -> Result<Loan> {
+        self.get(block)?;
+        let chunk = self.chunk(block / CHUNK_BLOCKS);
+        let (start, blocks) = (within_chunk(block).start, (chunk.valid >> (block % CHUNK_BLOCKS)).trailing_ones());
+        let length = most.min(blocks as usize * BLOCK - skip);
+        Ok(Loan { buffer: chunk.bytes.clone(), range: start + skip..start + skip + length })
+    }
+
+    pub fn lend_zeroes(&self, most: usize) -> Loan {
+        Loan { buffer: self.zeroes.clone(), range: 0..most.min(CHUNK) }
+    }
+
+    pub fn change(&mut self, block: u64, dirt: Dirt) -> Result<&mut Block> {
+        self.get(block)?;
+        Ok(self.replace(block, dirt))
+    }
+
+    /// The caller writes every byte.
+    pub fn replace(&mut self, block: u64, dirt: Dirt) -> &mut Block {
+        let (number, bit) = locate(block);
+        let chunk = self.chunk(number);
+        let (was_clean, new_data, metadata) = (chunk.dirty == 0, chunk.new_data, chunk.metadata);
+        chunk.dirty |= bit;
+        match dirt {
+            Dirt::Data => {}
+            Dirt::NewData => chunk.new_data |= bit,
+            Dirt::Metadata | Dirt::Times => chunk.metadata |= bit,
+        }
+        let (new_data, metadata) = (chunk.new_data ^ new_data, chunk.metadata ^ metadata);
+        self.dirty_new_data += count(new_data);
+        self.dirty_metadata += count(metadata);
+        self.structure_changed |= dirt == Dirt::Metadata;
+        if was_clean {
+            self.dirty.insert(number);
+        }
+        self.claim(block)
+    }
+
+    pub fn replace_with_zeroes(&mut self, block: u64, dirt: Dirt) -> &mut Block {
+        let bytes = self.replace(block, dirt);
+        bytes.fill(0);
+        bytes
+    }
+
+    fn clean(&mut self, number: u64, mask: Mask) {
+        let Some(chunk) = self.chunks.get_mut(&number) else { return };
+        self.dirty_new_data -= count(chunk.new_data & mask);
+        self.dirty_metadata -= count(chunk.metadata & mask);
+        for bits in [&mut chunk.dirty, &mut chunk.new_data, &mut chunk.metadata] {
+            *bits &= !mask;
+        }
+        if chunk.dirty == 0 {
+            self.dirty.remove(&number);
+        }
+    }
+
+    /// These blocks have been freed, and need no writing.
+    pub fn forget(&mut self, blocks: Range<u64>) {
+        by_chunk(blocks).for_each(|(number, mask)| self.clean(number, mask));
+    }
+
+    /// Queues reads of those that are neither here nor on their way.
+    pub fn fetch(&mut self, blocks: Range<u64>) {
+        for (number, mut wanted) in by_chunk(blocks) {
+            let first = number * CHUNK_BLOCKS;
+            // `get` has these without the disk.
+            self.logged.range(first..first + CHUNK_BLOCKS).for_each(|(block, _)| wanted &= !locate(*block).1);
+            let chunk = self.chunk(number);
+            wanted &= !(chunk.valid | chunk.reading);
+            if wanted != 0 {
+                chunk.reading |= wanted;
+                let span = wanted.trailing_zeros().into()..CHUNK_BLOCKS - u64::from(wanted.leading_zeros());
+                let buffer = self.spares.pop().unwrap_or_else(new_buffer);
+                self.queue.read(first + span.start, buffer, bytes_of(span), wanted);
+            }
+        }
+    }
+
+    /// Takes in what the disk has finished, and gives it what is queued.
+    pub fn advance(&mut self) {
+        self.queue.advance(|Job { request, buffer, note: wanted }, succeeded| {
+            let Some((chunk, buffer)) = self.chunks.get_mut(&(request.offset / CHUNK as u64)).zip(buffer) else {
+                return;
+            };
+            chunk.reading &= !wanted;
+            // After a failure, `get` tries again and reports it.
+            let arrived = if succeeded { wanted & !chunk.valid } else { 0 };
+            if chunk.valid == 0 {
+                chunk.bytes = buffer;
+            } else {
+                for range in runs(arrived).map(bytes_of) {
+                    Rc::make_mut(&mut chunk.bytes)[range.clone()].copy_from_slice(&buffer[range]);
+                }
+            }
+            chunk.valid |= arrived;
+        });
+        if self.placing.take_if(|ticket| self.queue.is_done(*ticket)).is_some() {
+            self.logged.retain(|_, logged| logged.placed_by.is_none());
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.queue.failed { Err(Error::Device) } else { Ok(()) }
+    }
+
+    fn in_journal(&self, number: u64) -> Mask {
+        let logged = self.logged.range(number * CHUNK_BLOCKS..(number + 1) * CHUNK_BLOCKS);
+        logged.filter(|(_, logged)| logged.placed_by.is_none()).fold(0, |mask, (block, _)| mask | locate(*block).1)
+    }
+
+    /// Writes the dirty data that may go straight to its place. Returns false if some may not.
+    pub fn write_back(&mut self) -> bool {
+        self.write_back_except(false)
+    }
+
+    fn write_back_except(&mut self, new_data: bool) -> bool {
+        let mut is_all = true;
+        for number in self.dirty.clone() {
+            let in_journal = self.in_journal(number);
+            let Some(chunk) = self.chunks.get_mut(&number) else { continue };
+            let mask = chunk.dirty & !(chunk.metadata | in_journal | if new_data { chunk.new_data } else { 0 });
+            is_all &= chunk.dirty & in_journal & !chunk.metadata == 0;
+            for run in runs(mask) {
+                chunk.written_by = self.queue.write(number * CHUNK_BLOCKS + run.start, &chunk.bytes, bytes_of(run));
+            }
+            if mask & chunk.new_data != 0 {
+                self.new_data_written_by = chunk.written_by;
+            }
+            self.clean(number, mask);
+        }
+        is_all
+    }
+
+    /// The most blocks that [`Self::take_transaction`] can return.
+    pub fn largest_transaction(&self) -> usize {
+        self.dirty_metadata + MOST_JOURNALED_DATA + self.logged_blocks()
+    }
+
+    /// Writes back what needn't go through the journal, and returns the rest. Nothing is dirty afterwards.
+    pub fn take_transaction(&mut self) -> Vec<(u64, Rc<[u8]>)> {
+        self.write_back_except(self.dirty_new_data <= MOST_JOURNALED_DATA);
+        let mut transaction = Vec::new();
+        for number in mem::take(&mut self.dirty) {
+            let Some(chunk) = self.chunks.get(&number) else { continue };
+            for block in runs(chunk.dirty).flatten().map(|bit| number * CHUNK_BLOCKS + bit) {
+                transaction.push((block, Rc::from(&chunk.bytes[within_chunk(block)])));
+            }
+            self.clean(number, Mask::MAX);
+        }
+        self.structure_changed = false;
+        transaction
+    }
+
+    pub fn note_logged(&mut self, transaction: Vec<(u64, Rc<[u8]>)>) {
+        self.logged.extend(transaction.into_iter().map(|(block, bytes)| (block, Logged { bytes, placed_by: None })));
+    }
+
+    /// After a replay, when what was read before it may be out of date.
+    pub fn clear(&mut self) {
+        self.chunks.clear();
+        self.clock.clear();
+    }
+
+    pub fn logged_blocks(&self) -> usize {
+        self.logged.len()
+    }
+
+    /// Writes every block of the journal to its place.
+    pub fn place_logged(&mut self) {
+        for (block, logged) in self.logged.iter_mut().filter(|(_, logged)| logged.placed_by.is_none()) {
+            logged.placed_by = Some(self.queue.write(*block, &logged.bytes, 0..BLOCK));
+            self.placing = logged.placed_by;
+        }
+    }
+
+    /// Writes a clean block that is not in the journal, at once and in place.
+    pub fn write_through(&mut self, block: u64, bytes: &Block) {
+        *self.claim(block) = *bytes;
+        let ticket = self.queue.write(block, &Rc::from(&bytes[..]), 0..BLOCK);
+        self.chunk(block / CHUNK_BLOCKS).written_by = ticket;
+    }
+}

@@ -1,0 +1,319 @@
+//! Block groups: which blocks and inodes are free.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+use core::mem;
+use core::ops::Range;
+
+use zerocopy::IntoBytes;
+
+use crate::cache::{Cache, Dirt};
+use crate::layout::{DESCRIPTOR_SIZE, Descriptor, INODE_SIZE, Superblock, checksum, get, join, put};
+use crate::{BLOCK, BLOCK_BYTES, Block, Error, Ino, Result, index, low16, low32};
+
+/// Indexes into a descriptor's pairs.
+const BLOCKS: usize = 0;
+const INODES: usize = 1;
+/// A bitmap with its flag has never been written, and must be worked out.
+const UNINITIALIZED: [u16; 2] = [2, 1];
+const DESCRIPTORS: usize = BLOCK / DESCRIPTOR_SIZE;
+const INODES_IN_BLOCK: u64 = (BLOCK / INODE_SIZE) as u64;
+
+/// A group has at most 32768 of anything, so the high halves of its counts are zero.
+struct Group {
+    descriptor: Descriptor,
+    verified: [bool; 2],
+    changed: [bool; 2],
+}
+
+impl Group {
+    fn bitmap(&self, which: usize) -> u64 {
+        join(self.descriptor.low.bitmaps[which], self.descriptor.high.bitmaps[which])
+    }
+
+    fn inode_table(&self) -> u64 {
+        join(self.descriptor.low.inode_table, self.descriptor.high.inode_table)
+    }
+
+    fn free(&self, which: usize) -> u64 {
+        self.descriptor.low.free[which].into()
+    }
+}
+
+pub struct Groups {
+    groups: Vec<Group>,
+    changed: BTreeSet<usize>,
+    seed: u32,
+    pub blocks: u64,
+    pub inodes: u32,
+    per_group: [u64; 2],
+    /// The blocks at the start of a group that has a copy of the superblock.
+    header_blocks: u64,
+    first_inode: Ino,
+    free: [u64; 2],
+    /// Until the commit that frees them, a crash would give these back to their old owners.
+    freed: Vec<Range<u64>>,
+    pub freed_blocks: u64,
+    /// Where the search for a new run starts.
+    rover: u64,
+}
+
+fn is_set(bitmap: &Block, bit: u64) -> bool {
+    bitmap[index(bit / 8)] & 1 << (bit % 8) != 0
+}
+
+/// Returns how many bits changed.
+fn assign(bitmap: &mut Block, bits: Range<u64>, value: bool) -> u64 {
+    let mut changed = 0;
+    for bit in bits {
+        if is_set(bitmap, bit) != value {
+            bitmap[index(bit / 8)] ^= 1 << (bit % 8);
+            changed += 1;
+        }
+    }
+    changed
+}
+
+fn first_clear(bitmap: &Block, bits: Range<u64>) -> Option<u64> {
+    let is_full = |word: &u64| get::<u64>(bitmap, index(word * 8)) == u64::MAX;
+    let words = (bits.start / 64..bits.end.div_ceil(64)).filter(|word| !is_full(word));
+    words.flat_map(|word| word * 64..word * 64 + 64).find(|bit| bits.contains(bit) && !is_set(bitmap, *bit))
+}
+
+fn has_superblock(group: u64) -> bool {
+    group == 0 || [3_u64, 5, 7].iter().any(|base| base.pow(group.ilog(*base)) == group)
+}
+
+fn descriptor_checksum(seed: u32, number: usize, descriptor: &Descriptor) -> u16 {
+    let mut descriptor = descriptor.clone();
+    descriptor.checksum = 0;
+    low16(checksum(seed, &[&low32(number as u64).to_le_bytes(), descriptor.as_bytes()]))
+}
+
+impl Groups {
+    pub fn read(superblock: &Superblock, cache: &mut Cache) -> Result<Self> {
+        let count = index(superblock.groups());
+        let mut it = Self {
+            groups: Vec::new(),
+            changed: BTreeSet::new(),
+            seed: superblock.seed(),
+            blocks: superblock.blocks(),
+            inodes: superblock.inodes,
+            per_group: [superblock.blocks_per_group.into(), superblock.inodes_per_group.into()],
+            header_blocks: 1 + count.div_ceil(DESCRIPTORS) as u64 + u64::from(superblock.reserved_descriptor_blocks),
+            first_inode: superblock.first_inode.max(1),
+            free: [0; 2],
+            freed: Vec::new(),
+            freed_blocks: 0,
+            rover: 0,
+        };
+        for number in 0..count {
+            let descriptor = get(cache.get(1 + (number / DESCRIPTORS) as u64)?, number % DESCRIPTORS * DESCRIPTOR_SIZE);
+            let group = Group { descriptor, verified: [false; 2], changed: [false; 2] };
+            if group.descriptor.checksum != descriptor_checksum(it.seed, number, &group.descriptor)
+                || !it.tables(&group).iter().all(|blocks| it.contains(blocks))
+                || [BLOCKS, INODES].into_iter().any(|which| group.free(which) > it.per_group[which])
+            {
+                return Err(Error::Damaged("group descriptors"));
+            }
+            it.free = [BLOCKS, INODES].map(|which| it.free[which] + group.free(which));
+            it.groups.push(group);
+        }
+        Ok(it)
+    }
+
+    fn tables(&self, group: &Group) -> [Range<u64>; 3] {
+        let inode_table = (group.inode_table(), self.per_group[INODES].div_ceil(INODES_IN_BLOCK));
+        [(group.bitmap(BLOCKS), 1), (group.bitmap(INODES), 1), inode_table]
+            .map(|(at, count)| at..at.saturating_add(count))
+    }
+
+    /// Whether a file may have these blocks.
+    pub fn contains(&self, blocks: &Range<u64>) -> bool {
+        blocks.start >= self.header_blocks && blocks.end <= self.blocks
+    }
+
+    pub fn free_blocks(&self) -> u64 {
+        self.free[BLOCKS]
+    }
+
+    pub fn free_inodes(&self) -> u64 {
+        self.free[INODES]
+    }
+
+    fn size(&self, number: usize, which: usize) -> u64 {
+        let before = number as u64 * self.per_group[which];
+        self.per_group[which].min([self.blocks, self.inodes.into()][which] - before)
+    }
+
+    fn bitmap_checksum(&self, bitmap: &Block, which: usize) -> (u16, u16) {
+        let sum = checksum(self.seed, &[&bitmap[..index(self.per_group[which] / 8)]]);
+        (low16(sum), low16(sum >> 16))
+    }
+
+    fn bitmap<'a>(&mut self, cache: &'a mut Cache, number: usize, which: usize) -> Result<&'a Block> {
+        let group = &self.groups[number];
+        let (block, descriptor) = (group.bitmap(which), &group.descriptor);
+        if descriptor.flags & UNINITIALIZED[which] != 0 {
+            self.initialize(cache.replace_with_zeroes(block, Dirt::Metadata), number, which);
+            self.groups[number].descriptor.flags &= !UNINITIALIZED[which];
+            self.account(number, which, |free| free);
+        } else if !group.verified[which]
+            && self.bitmap_checksum(cache.get(block)?, which)
+                != (descriptor.bitmap_checksums_low[which], descriptor.bitmap_checksums_high[which])
+        {
+            return Err(Error::Damaged("bitmaps"));
+        }
+        self.groups[number].verified[which] = true;
+        cache.get(block)
+    }
+
+    fn initialize(&self, bitmap: &mut Block, number: usize, which: usize) {
+        let size = self.size(number, which);
+        assign(bitmap, size..8 * BLOCK_BYTES, true);
+        if which == BLOCKS {
+            let first = number as u64 * self.per_group[BLOCKS];
+            let header = has_superblock(number as u64).then_some(first..first + self.header_blocks);
+            for used in self.groups.iter().flat_map(|group| self.tables(group)).chain(header) {
+                assign(bitmap, used.start.saturating_sub(first)..used.end.saturating_sub(first).min(size), true);
+            }
+        }
+    }
+
+    fn account(&mut self, number: usize, which: usize, change: impl Fn(u64) -> u64) {
+        let group = &mut self.groups[number];
+        let free = low16(low32(change(group.free(which))));
+        self.free[which] = self.free[which] - group.free(which) + u64::from(free);
+        group.descriptor.low.free[which] = free;
+        group.changed[which] = true;
+        self.changed.insert(number);
+    }
+
+    fn mark(&mut self, cache: &mut Cache, number: usize, which: usize, bits: Range<u64>, used: bool) -> Result<()> {
+        self.bitmap(cache, number, which)?;
+        let (group, count) = (&self.groups[number], bits.end - bits.start);
+        let changed = assign(cache.change(group.bitmap(which), Dirt::Metadata)?, bits, used);
+        if changed != count || (used && count > group.free(which)) {
+            return Err(Error::Damaged("bitmaps"));
+        }
+        self.account(number, which, |free| if used { free - count } else { free + count });
+        Ok(())
+    }
+
+    /// Takes up to `most` blocks from `start`, for as long as they are free.
+    fn take_at(&mut self, cache: &mut Cache, start: u64, most: u64) -> Result<Range<u64>> {
+        let (number, first) = (index(start / self.per_group[BLOCKS]), start % self.per_group[BLOCKS]);
+        if start >= self.blocks || self.groups[number].free(BLOCKS) == 0 {
+            return Ok(start..start);
+        }
+        let end = self.size(number, BLOCKS).min(first + most);
+        let bitmap = self.bitmap(cache, number, BLOCKS)?;
+        let count = (first..end).take_while(|bit| !is_set(bitmap, *bit)).count() as u64;
+        if count > 0 {
+            self.mark(cache, number, BLOCKS, first..first + count, true)?;
+        }
+        Ok(start..start + count)
+    }
+
+    /// The first free block or inode from `start`, going round.
+    fn search(&mut self, cache: &mut Cache, which: usize, start: u64) -> Result<u64> {
+        let (count, per_group) = (self.groups.len(), self.per_group[which]);
+        for step in 0..=count {
+            let number = (index(start / per_group) + step) % count;
+            let reserved = if which == INODES && number == 0 { u64::from(self.first_inode - 1) } else { 0 };
+            let bits = reserved.max(if step == 0 { start % per_group } else { 0 })..self.size(number, which);
+            if self.groups[number].free(which) > 0
+                && let Some(bit) = first_clear(self.bitmap(cache, number, which)?, bits)
+            {
+                return Ok(number as u64 * per_group + bit);
+            }
+        }
+        Err(if self.free[which] == 0 { Error::NoSpace } else { Error::Damaged("bitmaps") })
+    }
+
+    /// Takes 1 to `most` blocks, from `goal` if that is free. Otherwise the next search starts `room` blocks after them,
+    /// so that files which grow at the same time don't take turns.
+    pub fn allocate(&mut self, cache: &mut Cache, goal: Option<u64>, most: u64, room: u64) -> Result<Range<u64>> {
+        if let Some(goal) = goal
+            && let blocks = self.take_at(cache, goal, most)?
+            && !blocks.is_empty()
+        {
+            return Ok(blocks);
+        }
+        let start = self.search(cache, BLOCKS, self.rover)?;
+        let blocks = self.take_at(cache, start, most)?;
+        self.rover = (blocks.end + room) % self.blocks;
+        Ok(blocks)
+    }
+
+    pub fn free(&mut self, cache: &mut Cache, blocks: Range<u64>) {
+        cache.forget(blocks.clone());
+        self.freed_blocks += blocks.end - blocks.start;
+        self.freed.push(blocks);
+    }
+
+    /// The block and the offset in it.
+    pub fn locate_inode(&self, ino: Ino) -> Result<(u64, usize)> {
+        let slot = u64::from(ino.wrapping_sub(1));
+        let group = self.groups.get(index(slot / self.per_group[INODES])).ok_or(Error::Damaged("inode numbers"))?;
+        let slot = slot % self.per_group[INODES];
+        Ok((group.inode_table() + slot / INODES_IN_BLOCK, index(slot % INODES_IN_BLOCK) * INODE_SIZE))
+    }
+
+    /// Always the lowest of a group: the table above the highest that was ever used holds junk, and `e2fsck` skips it.
+    pub fn allocate_inode(&mut self, cache: &mut Cache, is_directory: bool) -> Result<Ino> {
+        let found = self.search(cache, INODES, 0)?;
+        let (number, slot) = (index(found / self.per_group[INODES]), found % self.per_group[INODES]);
+        // `e2fsck` wants a group with inodes to have both bitmaps.
+        self.bitmap(cache, number, BLOCKS)?;
+        self.mark(cache, number, INODES, slot..slot + 1, true)?;
+        let (ino, above) = (low32(found + 1), low16(low32(self.per_group[INODES] - slot - 1)));
+        let (block, offset) = self.locate_inode(ino)?;
+        let descriptor = &mut self.groups[number].descriptor;
+        descriptor.low.directories = descriptor.low.directories.wrapping_add(is_directory.into());
+        if above < descriptor.unused_inodes_low {
+            descriptor.unused_inodes_low = above;
+            if offset == 0 {
+                cache.replace_with_zeroes(block, Dirt::Metadata);
+            }
+        }
+        Ok(ino)
+    }
+
+    pub fn free_inode(&mut self, cache: &mut Cache, ino: Ino, is_directory: bool) -> Result<()> {
+        let (number, slot) =
+            (index(u64::from(ino - 1) / self.per_group[INODES]), u64::from(ino - 1) % self.per_group[INODES]);
+        let descriptor = &mut self.groups[number].descriptor;
+        descriptor.low.directories = descriptor.low.directories.wrapping_sub(is_directory.into());
+        self.mark(cache, number, INODES, slot..slot + 1, false)
+    }
+
+    /// Brings the bitmaps and descriptors up to date, just before a commit.
+    pub fn settle(&mut self, cache: &mut Cache) -> Result<()> {
+        for mut blocks in mem::take(&mut self.freed) {
+            // Using low blocks again keeps the host's sparse file small.
+            self.rover = self.rover.min(blocks.start);
+            while !blocks.is_empty() {
+                let (number, first) = (blocks.start / self.per_group[BLOCKS], blocks.start % self.per_group[BLOCKS]);
+                let count = (blocks.end - blocks.start).min(self.per_group[BLOCKS] - first);
+                self.mark(cache, index(number), BLOCKS, first..first + count, false)?;
+                blocks.start += count;
+            }
+        }
+        self.freed_blocks = 0;
+        for number in mem::take(&mut self.changed) {
+            for which in [BLOCKS, INODES] {
+                if mem::take(&mut self.groups[number].changed[which]) {
+                    let sum = self.bitmap_checksum(cache.get(self.groups[number].bitmap(which))?, which);
+                    let descriptor = &mut self.groups[number].descriptor;
+                    (descriptor.bitmap_checksums_low[which], descriptor.bitmap_checksums_high[which]) = sum;
+                }
+            }
+            let descriptor = &mut self.groups[number].descriptor;
+            descriptor.checksum = descriptor_checksum(self.seed, number, descriptor);
+            let block = cache.change(1 + (number / DESCRIPTORS) as u64, Dirt::Metadata)?;
+            put(block, number % DESCRIPTORS * DESCRIPTOR_SIZE, descriptor);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! ext4, as `mke2fs` makes it and `e2fsck` checks it, for a guest whose disk takes queued requests.
+//!
+//! From the bottom: `queue` keeps requests in order, `cache` holds blocks, and `journal` makes their changes atomic.
+//! `groups` allocates; `extents`, `inode`, `file` and `directory` are the structures; `names` and `volume` are the calls.
+//!
+//! A call changes cached blocks only, and leaves them consistent, so a commit can come between any two. The caller
+//! checks permissions, and that names and kinds suit a call.
+
+#![no_std]
+
+extern crate alloc;
+
+mod cache;
+mod directory;
+mod disk;
+mod extents;
+mod file;
+mod groups;
+mod inode;
+mod journal;
+mod layout;
+mod log;
+mod names;
+mod queue;
+mod volume;
+
+use alloc::rc::Rc;
+use core::ops::Range;
+
+pub use directory::Listed;
+pub use inode::{Attributes, Change, NewNode};
+pub use names::Name;
+pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};
+pub use volume::{Usage, Volume};
+
+pub const BLOCK: usize = 4096;
+const BLOCK_BYTES: u64 = BLOCK as u64;
+type Block = [u8; BLOCK];
+
+/// An inode's number.
+pub type Ino = u32;
+pub const ROOT: Ino = 2;
+
+pub type Result<T, E = Error> = core::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Error {
+    NotFound,
+    NotEmpty,
+    NoSpace,
+    FileTooLarge,
+    NameTooLong,
+    TooManyLinks,
+    ReadOnly,
+    /// The disk failed.
+    Device,
+    /// Says which structure.
+    Damaged(&'static str),
+    /// Says what the volume has.
+    Unsupported(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Time {
+    pub seconds: i64,
+    pub nanoseconds: u32,
+}
+
+/// Bytes of a file, where they lie in the cache. Later writes don't change them.
+pub struct Loan {
+    pub buffer: Rc<[u8]>,
+    pub range: Range<usize>,
+}
+
+/// The disk, and what else a volume needs from its surroundings. Only `wait` may call back into the volume.
+pub trait Host {
+    /// In bytes.
+    fn capacity(&self) -> u64;
+    /// Returns when it has been done.
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+    /// Returns how many were taken.
+    ///
+    /// # Safety
+    /// Each buffer stays valid, and is left alone, until its request has been collected.
+    unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize>;
+    fn collect(&self, completions: &mut [BlockCompletion]) -> usize;
+    /// Returns when a request may have ended. Other threads may use the volume meanwhile.
+    fn wait(&self);
+    /// Requests have been collected: those in `wait` should return.
+    fn wake(&self);
+    fn now(&self) -> Time;
+    /// Whether the cache should stop growing, though it is below its limit.
+    fn is_short_of_memory(&self) -> bool;
+    /// The volume takes no more changes, for this reason. It is called once.
+    fn report(&self, error: Error);
+}
+
+/// The low half, or a number that is known to fit.
+#[expect(clippy::cast_possible_truncation, reason = "that is its purpose")]
+const fn low32(value: u64) -> u32 {
+    value as u32
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "that is its purpose")]
+const fn low16(value: u32) -> u16 {
+    value as u16
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "x86-64 only")]
+const fn index(value: u64) -> usize {
+    value as usize
+}

@@ -1,0 +1,181 @@
+//! Requests on their way to the disk. Reads go at once. A flush waits for every write before it, and holds up every
+//! write after it, so whoever queues a write may take all before the last flush to be durable.
+
+use alloc::collections::VecDeque;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use solo5_abi::nabla::operation::{FLUSH, READ, WRITE};
+use solo5_abi::nabla::{QUEUE_DEPTH, status};
+
+use crate::{BLOCK, BLOCK_BYTES, BlockCompletion, BlockRequest, Host};
+
+const MAX_REQUEST: usize = 256 << 10;
+
+/// Counts requests, from 1.
+pub type Ticket = u64;
+
+pub struct Job {
+    pub request: BlockRequest,
+    /// Keeps the request's bytes alive.
+    pub buffer: Option<Rc<[u8]>>,
+    /// For a read: whatever its owner wants back.
+    pub note: u16,
+}
+
+impl Job {
+    fn must_wait_for(&self, earlier: &Job) -> bool {
+        let (this, other) = (&self.request, &earlier.request);
+        match (this.operation, other.operation) {
+            (READ, _) | (_, READ) => false,
+            (WRITE, WRITE) => this.offset < other.offset + other.length && other.offset < this.offset + this.length,
+            _ => true,
+        }
+    }
+}
+
+pub struct Queue {
+    pub host: Rc<dyn Host>,
+    reads: VecDeque<Job>,
+    changes: VecDeque<Job>,
+    /// In the order of submission.
+    running: Vec<Job>,
+    last: Ticket,
+    /// Every write and flush up to this one has ended.
+    done: Ticket,
+    last_write: Ticket,
+    pub last_flush: Ticket,
+    /// The bytes of the reads, and of the writes, that haven't ended.
+    pub reading: u64,
+    pub writing: u64,
+    /// After a failed write or flush the disk's state is unknown, and no other is sent.
+    pub failed: bool,
+}
+
+impl Queue {
+    pub fn new(host: Rc<dyn Host>) -> Self {
+        let (reads, changes, running) = Default::default();
+        Self {
+            host,
+            reads,
+            changes,
+            running,
+            last: 0,
+            done: 0,
+            last_write: 0,
+            last_flush: 0,
+            reading: 0,
+            writing: 0,
+            failed: false,
+        }
+    }
+
+    fn request(&mut self, operation: u32, block: u64, bytes: *const [u8]) -> BlockRequest {
+        self.last += 1;
+        let (buffer, length) = (bytes.cast::<u8>() as u64, bytes.len() as u64);
+        BlockRequest { tag: self.last, offset: block * BLOCK_BYTES, buffer, length, operation, reserved: 0 }
+    }
+
+    /// Nobody else has `buffer`.
+    pub fn read(&mut self, block: u64, mut buffer: Rc<[u8]>, range: Range<usize>, note: u16) {
+        let request = self.request(READ, block, &raw mut Rc::make_mut(&mut buffer)[range]);
+        self.reading += request.length;
+        self.reads.push_back(Job { request, buffer: Some(buffer), note });
+    }
+
+    pub fn write(&mut self, block: u64, buffer: &Rc<[u8]>, range: Range<usize>) -> Ticket {
+        for (block, bytes) in (block..).step_by(MAX_REQUEST / BLOCK).zip(buffer[range].chunks(MAX_REQUEST)) {
+            let request = self.request(WRITE, block, bytes);
+            self.writing += request.length;
+            self.changes.push_back(Job { request, buffer: Some(buffer.clone()), note: 0 });
+        }
+        self.last_write = self.last;
+        self.last
+    }
+
+    /// Returns the ticket after which all that has been queued is durable.
+    pub fn flush(&mut self) -> Ticket {
+        if self.last_write > self.last_flush {
+            let request = self.request(FLUSH, 0, &[]);
+            self.changes.push_back(Job { request, buffer: None, note: 0 });
+            self.last_flush = self.last;
+        }
+        self.last_flush
+    }
+
+    pub fn is_done(&self, ticket: Ticket) -> bool {
+        ticket <= self.done
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    /// Collects and submits what it can. `on_read` gets each read that has ended, and whether it succeeded.
+    pub fn advance(&mut self, mut on_read: impl FnMut(Job, bool)) {
+        let mut completions = [BlockCompletion::default(); 32];
+        while self.is_busy() {
+            let count = self.host.collect(&mut completions);
+            for completion in &completions[..count] {
+                if let Some(at) = self.running.iter().position(|job| job.request.tag == completion.tag) {
+                    let job = self.running.remove(at);
+                    self.end(job, u64::from(completion.status) == status::OK, &mut on_read);
+                }
+            }
+            if count < completions.len() {
+                break;
+            }
+        }
+        self.submit(&mut on_read);
+        if !self.failed {
+            let oldest = self.running.iter().find(|job| job.request.operation != READ).or(self.changes.front());
+            self.done = oldest.map_or(self.last, |job| job.request.tag - 1);
+        }
+    }
+
+    fn end(&mut self, job: Job, succeeded: bool, on_read: &mut impl FnMut(Job, bool)) {
+        self.host.wake();
+        if job.request.operation == READ {
+            self.reading -= job.request.length;
+            on_read(job, succeeded);
+        } else {
+            self.writing -= job.request.length;
+            self.failed |= !succeeded;
+        }
+    }
+
+    fn submit(&mut self, on_read: &mut impl FnMut(Job, bool)) {
+        let before = self.running.len();
+        while self.running.len() < QUEUE_DEPTH {
+            let may_start = |job: &Job| !self.failed && !self.running.iter().any(|other| job.must_wait_for(other));
+            match self.reads.pop_front() {
+                Some(job) => self.running.push(job),
+                None if self.changes.front().is_some_and(may_start) => self.running.extend(self.changes.pop_front()),
+                None => break,
+            }
+        }
+        if self.running.len() == before {
+            return;
+        }
+        let requests: Vec<_> = self.running[before..].iter().map(|job| job.request).collect();
+        // SAFETY: a job holds its buffer until it is collected. A buffer with two owners is copied before it is changed.
+        let taken = unsafe { self.host.submit(&requests) };
+        // A disk that takes nothing while it has nothing to do never will.
+        let is_refusal = taken.is_err() || (taken == Ok(0) && before == 0);
+        for job in self.running.split_off(before + taken.unwrap_or(0)).into_iter().rev() {
+            match job.request.operation {
+                _ if is_refusal => self.end(job, false, on_read),
+                READ => self.reads.push_front(job),
+                _ => self.changes.push_front(job),
+            }
+        }
+    }
+}
+
+impl Drop for Queue {
+    /// The disk may still use these buffers.
+    fn drop(&mut self) {
+        self.running.drain(..).for_each(core::mem::forget);
+    }
+}

@@ -1,0 +1,394 @@
+//! A mounted volume: the calls, and when to commit, read ahead, write back and wait.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::RefCell;
+
+use crate::cache::{CHUNK, Cache};
+use crate::directory::{self, Listed};
+use crate::disk::Disk;
+use crate::file::MAX_SIZE;
+use crate::inode::{Attributes, Change, NewNode, Node};
+use crate::journal::Journal;
+use crate::names::{Name, Tree};
+use crate::queue::{Queue, Ticket};
+use crate::{BLOCK_BYTES, Error, Host, Ino, Loan, Result};
+
+const MOST_READ_AHEAD: usize = 1 << 20;
+const MOST_DIRTY: usize = 16 << 20;
+/// How many sequential readers are told apart.
+const READERS: usize = 64;
+
+/// In blocks and inodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub blocks: u64,
+    pub free_blocks: u64,
+    pub inodes: u64,
+    pub free_inodes: u64,
+}
+
+pub struct Volume {
+    host: Rc<dyn Host>,
+    /// Never borrowed during a wait.
+    state: RefCell<State>,
+}
+
+struct State {
+    tree: Tree,
+    journal: Journal,
+    /// Why it takes no changes.
+    refusal: Option<Error>,
+    readers: [Reader; READERS],
+    next_reader: usize,
+}
+
+/// A recent read. One that starts within it, or at its end, continues it.
+#[derive(Clone, Copy, Default)]
+struct Reader {
+    ino: Ino,
+    start: u64,
+    end: u64,
+    fetched_to: u64,
+}
+
+impl State {
+    fn cache(&mut self) -> &mut Cache {
+        &mut self.tree.disk.cache
+    }
+
+    /// Damage may have been met half way through a change, which must never be committed.
+    fn judge<T>(&mut self, result: Result<T>) -> Result<T> {
+        if let Err(error @ (Error::Device | Error::Damaged(_) | Error::Unsupported(_))) = result
+            && self.refusal.is_none_or(|refusal| refusal == Error::ReadOnly)
+        {
+            self.refusal = Some(error);
+            self.cache().queue.host.report(error);
+        }
+        result
+    }
+
+    fn ensure_writable(&mut self) -> Result<()> {
+        let checked = self.cache().check();
+        self.judge(checked)?;
+        self.refusal.map_or(Ok(()), Err)
+    }
+
+    fn commit(&mut self) -> Result<()> {
+        self.ensure_writable()?;
+        let Self { tree: Tree { disk, .. }, journal, .. } = self;
+        let mut commit = || {
+            if disk.cache.dirty_bytes() > 0 {
+                journal.activate(&mut disk.cache)?;
+                disk.settle()?;
+            }
+            journal.commit(&mut disk.cache)
+        };
+        let result = commit();
+        self.cache().advance();
+        self.judge(result)
+    }
+
+    fn most_dirty(&mut self) -> usize {
+        let cache = self.cache();
+        if cache.queue.host.is_short_of_memory() { 8 * CHUNK } else { MOST_DIRTY.min(cache.limit() / 4) }
+    }
+
+    fn change<T>(&mut self, mut action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
+        self.ensure_writable()?;
+        let mut result = action(&mut self.tree);
+        if matches!(result, Err(Error::NoSpace)) && self.tree.disk.groups.freed_blocks > 0 {
+            self.commit()?;
+            result = action(&mut self.tree);
+        }
+        let result = self.judge(result)?;
+        let most_dirty = self.most_dirty();
+        if self.cache().dirty_bytes() > most_dirty {
+            self.cache().write_back();
+            self.cache().advance();
+        }
+        if self.cache().dirty_metadata > self.journal.most_pending() || self.cache().dirty_bytes() > most_dirty {
+            self.commit()?;
+        }
+        Ok(result)
+    }
+
+    /// Queues what this read needs, and what the next will if it continues another. Returns the block to wait for.
+    fn prepare_read(&mut self, ino: Ino, offset: u64, length: usize) -> Result<(usize, Option<u64>)> {
+        let follows = self.readers.iter().position(|it| it.ino == ino && it.start < offset && offset <= it.end);
+        let number = follows.unwrap_or_else(|| {
+            self.next_reader = (self.next_reader + 1) % READERS;
+            self.readers[self.next_reader] = Reader { ino, start: offset, end: offset, fetched_to: offset };
+            self.next_reader
+        });
+        let reader = &mut self.readers[number];
+        let block = self.tree.with(ino, |node, disk| {
+            let block =
+                node.extents.written(offset / BLOCK_BYTES).filter(|_| offset < node.size()).map(|it| it.physical);
+            let window = MOST_READ_AHEAD.min(disk.cache.limit() / 32).max(2 * CHUNK) as u64;
+            let has_room = disk.cache.queue.reading < disk.cache.limit() as u64 / 4;
+            let wanted = match follows.is_some() || offset == 0 {
+                true if has_room => window,
+                _ => (length as u64).min(if has_room { window } else { CHUNK as u64 }),
+            };
+            let is_missing = block.is_some_and(|block| !disk.cache.holds(block));
+            if is_missing || reader.fetched_to < offset.saturating_add(wanted / 2).min(node.size()) {
+                let start = if is_missing { offset } else { reader.fetched_to.max(offset) };
+                reader.fetched_to = offset.saturating_add(wanted);
+                node.fetch(disk, start..reader.fetched_to);
+                disk.cache.advance();
+            }
+            Ok(block.filter(|_| is_missing))
+        })?;
+        Ok((number, block))
+    }
+}
+
+impl Volume {
+    /// Replays the journal, and frees the files that were deleted while open. The cache holds up to `cache_limit` bytes.
+    pub fn mount(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
+        let mut disk = Disk::open(Cache::new(Queue::new(host.clone()), cache_limit))?;
+        let ino = disk.superblock.journal_inode;
+        let extents = Node::read(&mut disk, ino)?.extents;
+        let (mut runs, mut length) = (Vec::new(), 0);
+        while let Some(extent) = extents.written(length) {
+            runs.push(extent.blocks());
+            length += extent.length;
+        }
+        let mut journal = Journal::open(runs, &mut disk.cache)?;
+        if journal.is_active() {
+            journal.replay(&mut disk.cache, disk.groups.blocks)?;
+            disk = Disk::open(disk.cache)?;
+        }
+        let refusal = read_only.then_some(Error::ReadOnly);
+        let readers = [Reader::default(); READERS];
+        let mut state = State { tree: Tree::new(disk), journal, refusal, readers, next_reader: 0 };
+        if !read_only {
+            state.journal.close(&mut state.tree.disk.cache)?;
+            state.cache().advance();
+            state.tree.read_orphans()?;
+        }
+        let it = Self { host, state: RefCell::new(state) };
+        it.destroy_orphans()?;
+        Ok(it)
+    }
+
+    fn destroy_orphans(&self) -> Result<()> {
+        let orphans = self.state.borrow().tree.disk.orphans.clone();
+        orphans.into_iter().rev().try_for_each(|ino| self.release(ino))
+    }
+
+    /// Leaves the volume durable and clean. It takes no changes afterwards.
+    pub fn unmount(&self) -> Result<()> {
+        if self.state.borrow().refusal == Some(Error::ReadOnly) {
+            return Ok(());
+        }
+        self.destroy_orphans()?;
+        let ticket = {
+            let state = &mut *self.state.borrow_mut();
+            state.commit()?;
+            state.refusal = Some(Error::ReadOnly);
+            state.journal.close(&mut state.tree.disk.cache)?;
+            state.cache().queue.flush()
+        };
+        self.wait_for(ticket)
+    }
+
+    /// To be called when the disk has finished a request.
+    pub fn advance(&self) {
+        self.state.borrow_mut().cache().advance();
+    }
+
+    /// Whether the disk has requests.
+    pub fn is_busy(&self) -> bool {
+        self.state.borrow_mut().cache().queue.is_busy()
+    }
+
+    /// Whether [`Self::start_commit`] has anything to do.
+    pub fn is_dirty(&self) -> bool {
+        let mut state = self.state.borrow_mut();
+        state.refusal.is_none() && state.cache().dirty_bytes() > 0
+    }
+
+    /// Sends all changes on their way, without waiting. A failure is reported to the host.
+    pub fn start_commit(&self) {
+        _ = self.state.borrow_mut().commit();
+    }
+
+    /// Frees about this many bytes of the cache, unless the volume is in use.
+    pub fn shrink(&self, bytes: usize) {
+        if let Ok(mut state) = self.state.try_borrow_mut() {
+            state.cache().shrink(bytes);
+        }
+    }
+
+    fn wait_until(&self, mut is_over: impl FnMut(&mut State) -> bool) {
+        while !is_over(&mut self.state.borrow_mut()) {
+            self.advance();
+            if !is_over(&mut self.state.borrow_mut()) {
+                self.host.wait();
+            }
+        }
+    }
+
+    fn wait_for(&self, ticket: Ticket) -> Result<()> {
+        self.wait_until(|state| state.cache().queue.is_done(ticket) || state.cache().queue.failed);
+        let mut state = self.state.borrow_mut();
+        let result = if state.cache().queue.is_done(ticket) { Ok(()) } else { Err(Error::Device) };
+        state.judge(result)
+    }
+
+    /// Makes every change so far durable; with `data_only`, all but times.
+    pub fn sync(&self, data_only: bool) -> Result<()> {
+        if self.state.borrow().refusal == Some(Error::ReadOnly) {
+            return Ok(());
+        }
+        // Those who come during a flush share the next one.
+        let running = self.state.borrow_mut().cache().queue.last_flush;
+        self.wait_for(running)?;
+        let ticket = {
+            let mut state = self.state.borrow_mut();
+            state.ensure_writable()?;
+            if !data_only || state.cache().structure_changed || !state.cache().write_back() {
+                state.commit()?;
+            }
+            state.cache().queue.flush()
+        };
+        self.wait_for(ticket)
+    }
+
+    fn inspect<T>(&self, ino: Ino, action: impl FnOnce(&mut Node, &mut Disk) -> Result<T>) -> Result<T> {
+        let mut state = self.state.borrow_mut();
+        let result = state.tree.with(ino, action);
+        state.judge(result)
+    }
+
+    /// `action` is tried again if a commit can free room for it. Whoever outruns the disk waits here.
+    fn change<T>(&self, action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
+        let result = self.state.borrow_mut().change(action);
+        self.wait_until(|state| state.cache().queue.writing <= state.most_dirty() as u64 || state.cache().queue.failed);
+        result
+    }
+
+    fn change_node<T>(&self, ino: Ino, mut action: impl FnMut(&mut Node, &mut Disk) -> Result<T>) -> Result<T> {
+        self.change(|tree| tree.with(ino, &mut action))
+    }
+
+    pub fn usage(&self) -> Usage {
+        let disk = &self.state.borrow().tree.disk;
+        let groups = &disk.groups;
+        let free_blocks = disk.available() + groups.freed_blocks;
+        Usage { blocks: groups.blocks, free_blocks, inodes: groups.inodes.into(), free_inodes: groups.free_inodes() }
+    }
+
+    pub fn attributes(&self, ino: Ino) -> Result<Attributes> {
+        self.inspect(ino, |node, _| Ok(node.attributes()))
+    }
+
+    pub fn set_attributes(&self, ino: Ino, change: &Change) -> Result<()> {
+        self.change_node(ino, |node, disk| {
+            node.apply(change);
+            node.write_changed(disk)
+        })
+    }
+
+    pub fn lookup(&self, name: Name) -> Result<Ino> {
+        self.inspect(name.directory, |directory, disk| directory.find(disk, name.name))
+    }
+
+    /// Hands over the names from `position`, which is 0 at first, until `take` returns false. `take` may use the volume.
+    pub fn list(&self, ino: Ino, mut position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
+        while position < self.attributes(ino)?.size {
+            let block =
+                self.inspect(ino, |node, disk| node.directory_block(disk, position / BLOCK_BYTES).map(Vec::from))?;
+            if !block.first_chunk().is_some_and(|block| directory::list(block, position, take)) {
+                break;
+            }
+            position = (position + 1).next_multiple_of(BLOCK_BYTES);
+        }
+        Ok(())
+    }
+
+    pub fn read_link(&self, ino: Ino) -> Result<Vec<u8>> {
+        self.inspect(ino, |node, disk| node.target(disk))
+    }
+
+    /// Only a regular file may be without a name.
+    pub fn create(&self, name: Option<Name>, new: &NewNode) -> Result<Ino> {
+        self.change(|tree| tree.create(name, new))
+    }
+
+    pub fn link(&self, name: Name, ino: Ino) -> Result<()> {
+        self.change(|tree| tree.link(name, ino))
+    }
+
+    /// An inode that loses its last name lives on until [`Self::release`].
+    pub fn remove(&self, name: Name) -> Result<()> {
+        self.change(|tree| tree.remove(name))
+    }
+
+    pub fn rename(&self, from: Name, to: Name) -> Result<()> {
+        self.change(|tree| tree.rename(from, to))
+    }
+
+    pub fn exchange(&self, first: Name, second: Name) -> Result<()> {
+        self.change(|tree| tree.exchange(first, second))
+    }
+
+    /// Nothing refers to `ino` any more. It never waits.
+    pub fn release(&self, ino: Ino) -> Result<()> {
+        let mut state = self.state.borrow_mut();
+        if state.tree.disk.orphans.contains(&ino) { state.change(|tree| tree.destroy_orphan(ino)) } else { Ok(()) }
+    }
+
+    /// Up to `length` bytes from `offset`; none only at the end of the file.
+    pub fn read(&self, ino: Ino, offset: u64, length: usize) -> Result<Loan> {
+        let prepared = self.state.borrow_mut().prepare_read(ino, offset, length);
+        let (reader, missing) = self.state.borrow_mut().judge(prepared)?;
+        if let Some(block) = missing {
+            self.wait_until(|state| !state.cache().expects(block));
+        }
+        // The file may have changed meanwhile, so it is looked at again.
+        let loan = self.inspect(ino, |node, disk| node.lend(disk, offset, length))?;
+        let reader = &mut self.state.borrow_mut().readers[reader];
+        (reader.start, reader.end) = (offset, offset + loan.range.len() as u64);
+        Ok(loan)
+    }
+
+    /// Short only if there is no room for the rest.
+    pub fn write(&self, ino: Ino, offset: u64, bytes: &[u8]) -> Result<usize> {
+        let mut done = 0;
+        while done < bytes.len() {
+            let part = &bytes[done..bytes.len().min(done + 4 * CHUNK)];
+            match self.change_node(ino, |node, disk| node.write_some(disk, offset + done as u64, part)) {
+                Ok(count) => done += count,
+                Err(Error::NoSpace | Error::FileTooLarge) if done > 0 => break,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(done)
+    }
+
+    pub fn truncate(&self, ino: Ino, size: u64) -> Result<()> {
+        self.change_node(ino, |node, disk| node.truncate(disk, size))
+    }
+
+    /// Sets room aside, and leaves the size as it is.
+    pub fn reserve(&self, ino: Ino, offset: u64, length: u64) -> Result<()> {
+        let end = offset.checked_add(length).filter(|end| *end <= MAX_SIZE).ok_or(Error::FileTooLarge)?;
+        let mut blocks = offset / BLOCK_BYTES..end.div_ceil(BLOCK_BYTES);
+        while !blocks.is_empty() {
+            blocks.start += self.change_node(ino, |node, disk| node.reserve_some(disk, blocks.clone()))?;
+        }
+        Ok(())
+    }
+
+    pub fn punch(&self, ino: Ino, offset: u64, length: u64) -> Result<()> {
+        self.change_node(ino, |node, disk| node.punch(disk, offset..offset.saturating_add(length)))
+    }
+
+    /// The first offset from `offset` that holds data, or that lies in a hole; none if the file ends first.
+    pub fn seek(&self, ino: Ino, offset: u64, data: bool) -> Result<Option<u64>> {
+        self.inspect(ino, |node, _| Ok(node.seek(offset, data)))
+    }
+}

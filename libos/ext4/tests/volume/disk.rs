@@ -1,0 +1,228 @@
+//! A disk that finishes requests in any order and can lose power, and e2fsprogs to make and judge it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::process::{Command, Output};
+use std::rc::Rc;
+
+use fastrand::Rng;
+use libos_ext4::{BLOCK, BlockCompletion, BlockRequest, Error, Host, Result, Time, Volume};
+use rustix::fs::{SeekFrom, seek};
+use solo5_abi::nabla::{operation, status};
+use tempfile::NamedTempFile;
+
+/// By byte offset. Blocks that are missing are zeroes.
+pub type Blocks = BTreeMap<u64, Rc<[u8]>>;
+
+#[derive(Clone)]
+pub struct Image {
+    pub size: u64,
+    pub blocks: Blocks,
+}
+
+fn tool(name: &str, words: &[&str], path: &Path) -> Output {
+    Command::new(name).env("PATH", "/usr/sbin:/sbin").args(words).arg(path).output().expect("e2fsprogs is installed")
+}
+
+/// The tools flush, which is slow anywhere but in memory.
+fn temporary_file() -> NamedTempFile {
+    NamedTempFile::new_in("/dev/shm").or_else(|_| NamedTempFile::new()).unwrap()
+}
+
+impl Image {
+    pub fn new(mebibytes: u64, options: &[&str]) -> Self {
+        let words = [&["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-O", "^orphan_file"], options].concat();
+        Self { size: mebibytes << 20, blocks: Blocks::new() }.after("mke2fs", &words, &[0])
+    }
+
+    fn to_file(&self) -> NamedTempFile {
+        let file = temporary_file();
+        file.as_file().set_len(self.size).unwrap();
+        self.blocks.iter().for_each(|(offset, bytes)| file.as_file().write_all_at(bytes, *offset).unwrap());
+        file
+    }
+
+    fn of_file(file: &File) -> Self {
+        let (mut blocks, mut offset) = (Blocks::new(), 0);
+        while let Ok(start) = seek(file, SeekFrom::Data(offset)) {
+            let mut block = vec![0; BLOCK];
+            file.read_exact_at(&mut block, start).unwrap();
+            blocks.extend((block != [0; BLOCK]).then(|| (start, block.into())));
+            offset = start + BLOCK as u64;
+        }
+        Self { size: file.metadata().unwrap().len(), blocks }
+    }
+
+    /// What a tool makes of it.
+    pub fn after(&self, name: &str, words: &[&str], statuses: &[i32]) -> Self {
+        let file = self.to_file();
+        let output = tool(name, words, file.path());
+        assert!(statuses.contains(&output.status.code().unwrap()), "{output:?}");
+        Self::of_file(file.as_file())
+    }
+
+    pub fn debugfs(&self, request: &str) -> Vec<u8> {
+        tool("debugfs", &["-R", request], self.to_file().path()).stdout
+    }
+
+    /// `e2fsck` has nothing at all to ask.
+    pub fn assert_clean(&self) {
+        let output = tool("e2fsck", &["-fn"], self.to_file().path());
+        let text = String::from_utf8_lossy(&output.stdout).into_owned() + &String::from_utf8_lossy(&output.stderr);
+        let questions = text.lines().filter(|line| line.contains("? no") && !line.contains("Optimize?"));
+        assert!(output.status.success() && questions.count() == 0 && !text.contains("journal"), "{text}");
+    }
+
+    /// Lets `e2fsck` replay the journal and free the orphans, and nothing else.
+    pub fn replayed(&self) -> Self {
+        let file = self.to_file();
+        let output = tool("e2fsck", &["-p"], file.path());
+        let text = String::from_utf8_lossy(&output.stdout);
+        let is_routine =
+            |line: &str| ["recovering journal", "Clearing orphaned", ": clean,"].iter().any(|it| line.contains(it));
+        assert!(output.status.success() && text.lines().all(is_routine), "{output:?}");
+        Self::of_file(file.as_file())
+    }
+}
+
+pub struct Disk {
+    pub durable: RefCell<Image>,
+    /// Completed but not flushed, in order.
+    volatile: RefCell<Vec<(u64, Rc<[u8]>)>>,
+    latest: RefCell<Blocks>,
+    /// Each with the number of volatile writes that had completed when it came.
+    queued: RefCell<Vec<(BlockRequest, usize)>>,
+    finished: RefCell<Vec<BlockCompletion>>,
+    random: RefCell<Rng>,
+    /// One in this many completions first records what a power cut would leave.
+    pub cut_odds: Cell<u32>,
+    pub cuts: RefCell<Vec<Image>>,
+    pub is_broken: Cell<bool>,
+    pub flushes: Cell<usize>,
+    pub reads: Cell<usize>,
+    pub reports: RefCell<Vec<Error>>,
+    clock: Cell<u32>,
+}
+
+impl Disk {
+    pub fn new(image: &Image, seed: u64) -> Rc<Self> {
+        Rc::new(Self {
+            durable: RefCell::new(image.clone()),
+            volatile: RefCell::default(),
+            latest: RefCell::new(image.blocks.clone()),
+            queued: RefCell::default(),
+            finished: RefCell::default(),
+            random: RefCell::new(Rng::with_seed(seed)),
+            cut_odds: Cell::new(0),
+            cuts: RefCell::default(),
+            is_broken: Cell::new(false),
+            flushes: Cell::new(0),
+            reads: Cell::new(0),
+            reports: RefCell::default(),
+            clock: Cell::new(0),
+        })
+    }
+
+    /// With the smallest cache, so that blocks are evicted all the time.
+    pub fn mount(self: &Rc<Self>) -> Volume {
+        Volume::mount(self.clone(), false, 0).unwrap()
+    }
+
+    /// Keeps a random part of what wasn't flushed, block by block.
+    pub fn power_cut(&self) -> Image {
+        let (mut image, mut random) = (self.durable.borrow().clone(), self.random.borrow_mut());
+        let kept = [2, 5, 9, 10][random.usize(..4)];
+        image.blocks.extend(self.volatile.borrow().iter().filter(|_| random.u8(..10) < kept).cloned());
+        image
+    }
+
+    fn finish_one(&self) {
+        let at = self.random.borrow_mut().usize(..self.queued.borrow().len());
+        let (request, covered) = self.queued.borrow_mut().remove(at);
+        if self.cut_odds.get() > 0 && self.random.borrow_mut().u32(..self.cut_odds.get()) == 0 {
+            self.cuts.borrow_mut().push(self.power_cut());
+        }
+        let bytes = std::ptr::slice_from_raw_parts_mut(request.buffer as *mut u8, request.length.try_into().unwrap());
+        match request.operation {
+            _ if self.is_broken.get() => {}
+            // SAFETY: the promise of `submit`.
+            operation::READ => self.read(request.offset, unsafe { &mut *bytes }).unwrap(),
+            operation::WRITE => {
+                assert!(request.offset + request.length <= self.capacity());
+                // SAFETY: as above.
+                for (offset, block) in (request.offset..).step_by(BLOCK).zip(unsafe { &*bytes }.chunks(BLOCK)) {
+                    let block = Rc::<[u8]>::from(block);
+                    self.latest.borrow_mut().insert(offset, block.clone());
+                    self.volatile.borrow_mut().push((offset, block));
+                }
+            }
+            _ => {
+                self.flushes.set(self.flushes.get() + 1);
+                self.durable.borrow_mut().blocks.extend(self.volatile.borrow_mut().drain(..covered));
+            }
+        }
+        let status = if self.is_broken.get() { status::FAILED } else { status::OK };
+        self.finished.borrow_mut().push(BlockCompletion {
+            tag: request.tag,
+            status: status.try_into().unwrap(),
+            reserved: 0,
+        });
+    }
+}
+
+impl Host for Disk {
+    fn capacity(&self) -> u64 {
+        self.durable.borrow().size
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        if self.is_broken.get() || offset + buffer.len() as u64 > self.capacity() {
+            return Err(Error::Device);
+        }
+        self.reads.set(self.reads.get() + 1);
+        for (offset, block) in (offset..).step_by(BLOCK).zip(buffer.chunks_mut(BLOCK)) {
+            block.copy_from_slice(self.latest.borrow().get(&offset).map_or(&[0; BLOCK], |bytes| bytes));
+        }
+        Ok(())
+    }
+
+    unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {
+        let mut queued = self.queued.borrow_mut();
+        let taken = requests.len().min(20 - queued.len());
+        queued.extend(requests[..taken].iter().map(|request| (*request, self.volatile.borrow().len())));
+        Ok(taken)
+    }
+
+    fn collect(&self, completions: &mut [BlockCompletion]) -> usize {
+        while !self.queued.borrow().is_empty() && self.random.borrow_mut().bool() {
+            self.finish_one();
+        }
+        let mut finished = self.finished.borrow_mut();
+        completions.iter_mut().map_while(|slot| finished.pop().map(|completion| *slot = completion)).count()
+    }
+
+    fn wait(&self) {
+        if self.finished.borrow().is_empty() {
+            assert!(!self.queued.borrow().is_empty(), "it waits for nothing");
+            self.finish_one();
+        }
+    }
+
+    fn wake(&self) {}
+
+    fn now(&self) -> Time {
+        self.clock.set(self.clock.get() + 1);
+        Time { seconds: 1_700_000_000, nanoseconds: self.clock.get() }
+    }
+
+    fn is_short_of_memory(&self) -> bool {
+        false
+    }
+
+    fn report(&self, error: Error) {
+        self.reports.borrow_mut().push(error);
+    }
+}
