@@ -33,6 +33,7 @@ struct Argument {
     index: u32,
     eq: Option<Value>,
     le: Option<Value>,
+    below: Option<Value>,
     mask: Option<u64>,
 }
 
@@ -44,11 +45,12 @@ enum Value {
 }
 
 fn condition(argument: &Argument) -> Result<String, String> {
-    let (test, value) = match (&argument.eq, &argument.le, argument.mask) {
-        (Some(value), None, None) => ("Equal".to_owned(), value),
-        (Some(value), None, Some(mask)) => (format!("MaskedEqual({mask})"), value),
-        (None, Some(value), None) => ("AtMost".to_owned(), value),
-        _ => return Err(format!("argument {} needs one of: eq, le, mask with eq", argument.index)),
+    let (test, value) = match (&argument.eq, &argument.le, &argument.below, argument.mask) {
+        (Some(value), None, None, None) => ("Equal".to_owned(), value),
+        (Some(value), None, None, Some(mask)) => (format!("MaskedEqual({mask})"), value),
+        (None, Some(value), None, None) => ("AtMost".to_owned(), value),
+        (None, None, Some(value), None) => ("Below".to_owned(), value),
+        _ => return Err(format!("argument {} needs one of: eq, le, below, mask with eq", argument.index)),
     };
     let value = match value {
         Value::Number(number) => format!("Number({number})"),
@@ -81,6 +83,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         writeln!(code, "#[doc = {description:?}]")?;
         writeln!(code, "pub static {constant}: Policy = Policy {{ name: {name:?}, rules: &[")?;
         for Rule { subject, call, args, why } in policy.rule {
+            // Given `le` on two arguments, libseccomp 2.5 merges rules wrongly, and allows what none of them does.
+            if args.iter().rev().skip(1).any(|argument| argument.le.is_some()) {
+                return Err(format!("{name}.toml: in a rule for {call}, only the last argument may have `le`").into());
+            }
             let conditions = args.iter().map(condition).collect::<Result<Vec<_>, _>>()?.join(", ");
             writeln!(
                 code,

@@ -29,10 +29,12 @@ impl Rules {
         context.set_act_badarch(action)?;
         for rule in self.iter() {
             let compare = |&(index, test, value): &(u32, Test, u64)| {
-                let operator = match test {
-                    Test::Equal => ScmpCompareOp::Equal,
-                    Test::AtMost => ScmpCompareOp::LessOrEqual,
-                    Test::MaskedEqual(mask) => ScmpCompareOp::MaskedEqual(mask),
+                let (operator, value) = match test {
+                    Test::Equal => (ScmpCompareOp::Equal, value),
+                    Test::AtMost => (ScmpCompareOp::LessOrEqual, value),
+                    // For a value that is no power of two, this allows less.
+                    Test::Below => (ScmpCompareOp::MaskedEqual(u64::MAX << value.max(1).ilog2()), 0),
+                    Test::MaskedEqual(mask) => (ScmpCompareOp::MaskedEqual(mask), value),
                 };
                 ScmpArgCompare::new(index, operator, value)
             };

@@ -6,9 +6,11 @@
 //! [[rule]]
 //! for = "net"                           # optional: one copy for each Subject of this kind, and none without
 //! call = "read"
-//! args = [{ index = 0, eq = "fd" }]     # eq, le, or mask with eq; a number, or one of the subject's values
+//! args = [{ index = 0, eq = "fd" }]     # a number, or one of the subject's values
 //! why = "receives a frame"
 //! ```
+//!
+//! An argument's test is `eq`, `mask` with `eq`, `below` a power of two, or, for a rule's last argument only, `le`.
 //!
 //! ```
 //! use seccomp_policies::{NABLA, Refusal, Subject};

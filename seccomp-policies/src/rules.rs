@@ -33,6 +33,8 @@ pub(crate) enum Value {
 pub enum Test {
     Equal,
     AtMost,
+    /// The value is a power of two.
+    Below,
     MaskedEqual(u64),
 }
 
@@ -124,7 +126,8 @@ impl Rule {
     pub fn arguments(&self) -> Vec<String> {
         let describe = |(index, test, value): &(u32, Test, u64)| match test {
             Test::Equal => format!("arg{index} == {value}"),
-            Test::AtMost if *value >= 1 << 40 => format!("arg{index} <= {value:#x}"),
+            Test::Below if *value >= 1 << 32 => format!("arg{index} < {value:#x}"),
+            Test::Below => format!("arg{index} < {value}"),
             Test::AtMost => format!("arg{index} <= {value}"),
             Test::MaskedEqual(mask) => format!("arg{index} & {mask:#x} == {value:#x}"),
         };

@@ -1,7 +1,7 @@
 //! Direct mode: the core does a disk's I/O itself. A queued request is done before its submission returns.
 
 use solo5_abi::nabla::{BlockCompletion, BlockRequest, QUEUE_DEPTH, operation};
-use tender_plan::{DIRECT_CHUNK, Device};
+use tender_plan::{DIRECT_SPAN, Device};
 
 use crate::host::{self, index};
 use crate::hypercall::{Outcome, Refusal, reply};
@@ -21,7 +21,7 @@ fn transfer(device: &Device, offset: u64, length: usize, mut piece: impl FnMut(P
     let mut done = 0;
     while done < length {
         let at = offset + done as u64;
-        let most = if device.capacity - at >= DIRECT_CHUNK { DIRECT_CHUNK } else { device.sector_size };
+        let most = if device.capacity - at >= DIRECT_SPAN { DIRECT_SPAN / 2 } else { device.sector_size };
         let size = index(most).min(length - done);
         // Inside a disk, a transfer is short only when the next would fail.
         if piece((at, done..done + size)) != Ok(size as u64) {

@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 
 use blk_client::Source;
 use seccomp_policies::Subject;
-use tender_plan::DIRECT_CHUNK;
+use tender_plan::DIRECT_SPAN;
 
 use crate::{BlockOptions, Error, Installation, Options};
 
@@ -36,14 +36,15 @@ impl BlockOptions {
             return vec![Subject::new("ring", name, [("kick", first), ("wake", first + 1)])];
         };
         let kinds: &[_] = if self.device.read_only { &["direct-read"] } else { &["direct-read", "direct-write"] };
-        let mut subjects = Vec::new();
-        for length in [sector_size.into(), DIRECT_CHUNK] {
-            let Some(last_offset) = capacity.checked_sub(length) else { continue };
-            let values = [("fd", first), ("length", length), ("last_offset", last_offset)];
-            subjects.extend(kinds.iter().map(|kind| Subject::new(kind, name, values)));
-        }
-        subjects.extend((!self.device.read_only).then(|| Subject::new("direct-flush", name, [("fd", first)])));
-        subjects
+        let (sector, span) = (sector_size.into(), DIRECT_SPAN.min(1 << capacity.max(1).ilog2()));
+        let values = [
+            ("fd", first),
+            ("sector", sector),
+            ("last_sector", capacity.saturating_sub(sector)),
+            ("span", span),
+            ("last_span", capacity.saturating_sub(span)),
+        ];
+        kinds.iter().map(|kind| Subject::new(kind, name, values)).collect()
     }
 
     /// Looks at a direct disk without taking its lock, so that the rules of a running guest can be shown.

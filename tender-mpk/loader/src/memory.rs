@@ -68,7 +68,7 @@ impl GuestMemory {
             let least_stack = options.stack.unwrap_or(256 << 10);
             let spare = options.memory.checked_sub(pages.end - pages.start + least_stack + LEAST_HEAP);
             let spare = spare.ok_or_else(|| too_little(pages.end - pages.start + least_stack))?;
-            let stack_size = options.stack.unwrap_or((spare / 8 / PAGE * PAGE).clamp(least_stack, 8 * MIB));
+            let stack_size = options.stack.unwrap_or_else(|| (spare / 8 / PAGE * PAGE).clamp(least_stack, 8 * MIB));
             let mut end = random_page(RANDOM_BASES)?;
             if program.layout.position_independent {
                 base = end;

@@ -22,8 +22,8 @@ pub const TENDER_KEY: u64 = 1;
 pub const PROLOGUE_LENGTH: usize = 15;
 /// Above the largest signal frame, with room for a trap handler.
 pub const SIGNAL_STACK_SIZE: u64 = 64 << 10;
-/// Direct mode transfers at most this much at once; nearer than this to the end of the disk, one sector.
-pub const DIRECT_CHUNK: u64 = 128 << 10;
+/// Direct mode transfers less than this at once; nearer than this to the end of the disk, one sector.
+pub const DIRECT_SPAN: u64 = 256 << 10;
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]

@@ -1,0 +1,112 @@
+//! The program that libseccomp compiles allows what the rules say and nothing else, for any arguments.
+
+use libseccomp::ScmpSyscall;
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use seccomp_policies::{LINUX, Refusal, Rules, Subject, Test};
+
+const X86_64: u32 = 0xc000_003e;
+const I386: u32 = 0x4000_0003;
+const ALLOW: u32 = 0x7fff_0000;
+
+/// Runs as much of classic BPF as libseccomp emits.
+fn program_allows(program: &[u8], architecture: u32, number: i32, arguments: [u64; 6]) -> bool {
+    let head = [number.to_le_bytes(), architecture.to_le_bytes(), [0; 4], [0; 4]].concat();
+    let data = [head, arguments.map(u64::to_le_bytes).concat()].concat();
+    let (mut at, mut accumulator) = (0, 0);
+    loop {
+        let [low, high, if_true, if_false, operand @ ..] = program.as_chunks::<8>().0[at];
+        let operand = u32::from_le_bytes(operand);
+        let branch = |holds| usize::from(if holds { if_true } else { if_false });
+        at += 1;
+        match u16::from_le_bytes([low, high]) {
+            0x20 => accumulator = u32::from_le_bytes(data.as_chunks().0[operand as usize / 4]),
+            0x54 => accumulator &= operand,
+            0x05 => at += operand as usize,
+            0x15 => at += branch(accumulator == operand),
+            0x25 => at += branch(accumulator > operand),
+            0x35 => at += branch(accumulator >= operand),
+            0x06 => return operand == ALLOW,
+            other => panic!("unknown instruction {other:#x}"),
+        }
+    }
+}
+
+fn rules_allow(rules: &Rules, call: &str, arguments: [u64; 6]) -> bool {
+    let holds = |&(index, test, value): &(u32, Test, u64)| match test {
+        Test::Equal => arguments[index as usize] == value,
+        Test::AtMost => arguments[index as usize] <= value,
+        Test::Below => arguments[index as usize] < value,
+        Test::MaskedEqual(mask) => arguments[index as usize] & mask == value,
+    };
+    rules.iter().any(|rule| rule.call == call && rule.conditions.iter().all(holds))
+}
+
+fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
+    let arena = [("end", 1 << 43), ("code_end", 1 << 41), ("shared_start", 1 << 42), ("root", 3), ("shared", 4)];
+    let mut subjects = vec![
+        Subject::new("arena", "", arena),
+        Subject::new("writable-code", "", arena),
+        Subject::new("stream", "", [("fd", 5)]),
+        Subject::new("net", "", [("fd", 6)]),
+        Subject::new("ring", "", [("kick", 7), ("wake", 8)]),
+    ];
+    for (disk, capacity) in (9..).zip(capacities) {
+        let (sector, span) = (512 << (disk % 2 * 3), 256 << 10);
+        let values = [
+            ("fd", disk),
+            ("sector", sector),
+            ("last_sector", capacity - sector),
+            ("span", span),
+            ("last_span", capacity - span),
+        ];
+        subjects.extend(["direct-read", "direct-write"].map(|kind| Subject::new(kind, "", values)));
+    }
+    subjects
+}
+
+fn check(capacities: &[u64]) {
+    let rules = LINUX.rules(&every_kind_of_subject(capacities)).unwrap();
+    let filter = rules.compile(Refusal::Trap).unwrap();
+    assert!(filter.bytes().len() / 8 < 4096 - 16, "the kernel takes 4096 instructions");
+    let listed: Vec<_> = rules.iter().collect();
+    let values: Vec<_> = listed.iter().flat_map(|rule| &rule.conditions).map(|condition| condition.2).collect();
+
+    // Starts from arguments that one rule just allows, and moves some of them or borrows another rule's value.
+    let nudge = prop::sample::select(vec![0, 0, 0, 0, 1, u64::MAX, 1 << 31, 1 << 32, u64::MAX << 32, 1 << 42, 1 << 63]);
+    let change = (prop::option::weighted(0.2, prop::sample::select(values)), nudge);
+    let cases = (0..listed.len(), prop::array::uniform6(change));
+    let config = Config { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+    let outcome = TestRunner::new(config).run(&cases, |(rule, changes)| {
+        let (rule, mut arguments) = (listed[rule], [0; 6]);
+        for &(index, test, value) in &rule.conditions {
+            arguments[index as usize] = value - u64::from(matches!(test, Test::Below));
+        }
+        for (argument, (borrowed, nudge)) in arguments.iter_mut().zip(changes) {
+            *argument = borrowed.unwrap_or(*argument).wrapping_add(nudge);
+        }
+        let number = ScmpSyscall::from_name(rule.call).unwrap().as_raw_syscall();
+        let allowed = program_allows(filter.bytes(), X86_64, number, arguments);
+        prop_assert_eq!(allowed, rules_allow(&rules, rule.call, arguments), "{}{:x?}", rule.call, arguments);
+        prop_assert!(!program_allows(filter.bytes(), I386, number, arguments));
+        prop_assert!(!program_allows(filter.bytes(), X86_64, number | 0x4000_0000, arguments));
+        Ok(())
+    });
+    outcome.unwrap();
+}
+
+#[test]
+fn filter_matches_the_rules() {
+    check(&[]);
+}
+
+#[test]
+fn filter_matches_the_rules_for_disks_on_both_sides_of_4_gib() {
+    check(&[5 << 30]);
+    check(&[1 << 20, 5 << 30, (4 << 30) + 4096, 4 << 30, 1 << 20, 1 << 40, 256 << 10, 5 << 30]);
+}
+
+#[test]
+fn filter_matches_the_rules_for_63_large_disks() {
+    check(&(1..=63).map(|number| number * (3 << 30) + (number << 20)).collect::<Vec<_>>());
+}
