@@ -67,7 +67,8 @@ SECTIONS {
         PROVIDE_HIDDEN(__init_array_end = .);
     }
 #ifndef FIXED
-    .dynamic : { *(.dynamic) } :data :dynamic
+    /* Under its usual name, gdb would look here for the guest's address in a core dump, and not in the tender. */
+    .dynamic.solo5 : { *(.dynamic) } :data :dynamic
 #endif
     /* The template starts on its strictest alignment, which may be that of a zeroed variable. */
     .tdata ALIGN(MAX(ALIGNOF(.tdata), ALIGNOF(.tbss))) : { *(.tdata .tdata.*) } :data :tls
