@@ -1,0 +1,47 @@
+"""What /proc says of a guest's process."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass
+class Mapping:
+    start: int
+    end: int
+    rights: str
+    offset: int
+    name: str
+    details: dict = field(default_factory=dict)
+
+
+def mappings(pid):
+    found = []
+    for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+        if match := re.match(r"(\w+)-(\w+) (\S{4}) (\w+) \S+ \d+ *(.*)", line):
+            start, end, rights, offset, name = match.groups()
+            found.append(Mapping(int(start, 16), int(end, 16), rights, int(offset, 16), name))
+        elif match := re.match(r"(\w+): +(\d+)", line):
+            found[-1].details[match[1]] = int(match[2])
+    return found
+
+
+def status(pid):
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def descriptors(pid):
+    return {int(path.name): str(path.readlink()) for path in Path(f"/proc/{pid}/fd").iterdir()}
+
+
+def read_memory(pid, address, size):
+    """As a debugger does, which no key stops."""
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        memory.seek(address)
+        return memory.read(size)
+
+
+def figures(output):
+    """The lines that a test guest's `report` prints."""
+    return {label: int(value) for label, value in re.findall(r"^(\w+) (\d+)$", output, re.MULTILINE)}
