@@ -37,6 +37,14 @@ build/lib/$(TRIPLE)/solo5_%.o: solo5/bindings/abi_%.c $(BINDINGS) solo5/bindings
 	$(GUEST_CC) $(GUEST_CFLAGS) -fno-stack-protector -ffunction-sections -r -o $@ $< $(BINDINGS)
 	objcopy --wildcard $(addprefix --keep-global-symbol=,$(BINDINGS_EXPORTS)) $@
 
+# The Rust SDK's sources, in a workspace of their own, so that an installed copy can build Rust guests.
+SDK := build/share/solo5-nabla/rust
+SDK_SOURCES := $(wildcard $(foreach crate,abi sdk tcp,solo5/$(crate)/Cargo.toml solo5/$(crate)/src/*.rs))
+PRODUCT += $(SDK)/Cargo.toml
+$(SDK)/Cargo.toml: Cargo.toml $(SDK_SOURCES)
+	rm -rf $(SDK) && mkdir -p $(SDK) && cp --parents $(SDK_SOURCES) $(SDK)
+	sed -e '/^members = /,/^]/c members = ["solo5/*"]' -e '/path = /{\,"solo5/\(abi\|sdk\|tcp\)",!d}' $< >$@
+
 build/manifests/%.o: %.json $(TOOLCHAIN)
 	@mkdir -p $(@D)
 	$(ELFTOOL) gen-manifest $< $(@:.o=.c)

@@ -2,10 +2,13 @@
 
 import itertools
 import os
+import socket
 import subprocess
 from dataclasses import dataclass
 
 import pytest
+
+from framework.guest import PATIENCE
 
 
 @dataclass
@@ -42,3 +45,12 @@ def tap():
     yield make
     for device in made:
         ip("link", "delete", device.name)
+
+
+@pytest.fixture
+def wire():
+    """A pair of sockets in a tap's place: the test's end, and the descriptor to pass as --net:NAME=@FD."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        ours.settimeout(PATIENCE)
+        yield ours, theirs.fileno()

@@ -39,6 +39,8 @@ impl Session {
         // Requests that wait their turn are better left in the socket, where they slow the sender down.
         let limit = if self.settled.is_starved { MAX_REQUEST } else { OUTPUT_LIMIT };
         let count = bytes.len().min(limit.saturating_sub(self.input.len()));
+        // Doubling could take many clients far over their shared limit in one turn.
+        self.input.reserve_exact(count);
         self.input.extend_from_slice(&bytes[..count]);
         self.settled.is_starved &= count == 0;
         count
