@@ -250,6 +250,14 @@ transfer!(Source, &'a [u8]);
 transfer!(Sink, &'a mut [u8]);
 
 impl Source<'_> {
+    /// Gives `action` a source of several slices of our own.
+    pub fn gather<'a, T>(slices: impl Iterator<Item = &'a [u8]>, action: impl FnOnce(&mut Source) -> T) -> T {
+        let rest: Vec<_> =
+            slices.map(|bytes| Segment { address: bytes.as_ptr() as u64, length: bytes.len() }).collect();
+        let remaining = rest.iter().map(|segment| segment.length).sum();
+        action(&mut Source(Cursor { current: Segment::default(), rest: &rest, remaining }))
+    }
+
     /// Fills as much of `buffer` as remains, and returns how much that was.
     pub fn read(&mut self, buffer: &mut [u8]) -> Result<usize> {
         let to = buffer.as_mut_ptr() as u64;

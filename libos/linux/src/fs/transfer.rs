@@ -7,6 +7,9 @@ use crate::fs::regular::RegularFile;
 use crate::memory::{PAGE_SIZE, Page};
 use crate::user::{Sink, Source};
 
+/// Pages are written this many bytes at a time, so that a socket can make whole segments of them.
+const GATHERED: usize = 64 << 10;
+
 /// Calls `step` with the count so far until that reaches `length`, or a step moves nothing. An error counts only if
 /// nothing has been moved: else the caller meets it in its next call.
 pub fn in_steps(length: usize, mut step: impl FnMut(usize) -> Result<usize>) -> Result<usize> {
@@ -70,12 +73,24 @@ pub fn copy(from: End, to: End, length: usize) -> Result<usize> {
         if is_full {
             return Ok(0);
         }
-        let loan = from.after(done).lend(length - done)?;
-        if loan.bytes().is_empty() {
-            return Ok(0);
-        }
-        let written = to.after(done).write(&mut Source::slice(loan.bytes()))?;
-        is_full = written < loan.bytes().len();
+        let first = from.after(done).lend(length - done)?;
+        let (mut lent, to) = (first.bytes().len(), to.after(done));
+        let written = match lent {
+            0 => 0,
+            _ if lent >= GATHERED.min(length - done) => to.write(&mut Source::slice(first.bytes()))?,
+            _ => {
+                let mut loans = alloc::vec![first];
+                while lent < GATHERED.min(length - done)
+                    && let Ok(loan) = from.after(done + lent).lend(length - done - lent)
+                    && !loan.bytes().is_empty()
+                {
+                    lent += loan.bytes().len();
+                    loans.push(loan);
+                }
+                Source::gather(loans.iter().map(Loan::bytes), |source| to.write(source))?
+            }
+        };
+        is_full = written < lent;
         Ok(written)
     })
 }
