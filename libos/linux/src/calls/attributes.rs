@@ -4,45 +4,45 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
-    AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, UTIME_NOW, UTIME_OMIT, XATTR_CREATE, XATTR_NAME_MAX, XATTR_REPLACE,
-    XATTR_SIZE_MAX, timespec, timeval,
+    AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, IN_ATTRIB, UTIME_NOW, UTIME_OMIT, XATTR_CREATE, XATTR_NAME_MAX,
+    XATTR_REPLACE, XATTR_SIZE_MAX, timespec, timeval,
 };
 
 use super::names::{check_flags, target};
 use crate::file::Timestamp;
 use crate::fs::attributes::Change;
 use crate::fs::changing::Expectation;
-use crate::fs::inode::Inode;
 use crate::fs::open::Target;
 use crate::fs::permission::Identity;
+use crate::fs::tree::Entry;
 use crate::user::{UserPtr, UserString};
 use crate::{Errno, Result, descriptors};
 
-fn inode_at(directory: i32, path: UserString, flags: u32) -> Result<Rc<Inode>> {
+fn entry_at(directory: i32, path: UserString, flags: u32) -> Result<Rc<Entry>> {
     check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
-    Ok(target(directory, path, flags)?.entry()?.inode.clone())
+    Ok(target(directory, path, flags)?.entry()?.clone())
 }
 
 /// The three ways in which the calls name a file: by a path, by the path of a link, and by a descriptor.
-fn file(path: UserString) -> Result<Rc<Inode>> {
-    inode_at(AT_FDCWD, path, 0)
+fn file(path: UserString) -> Result<Rc<Entry>> {
+    entry_at(AT_FDCWD, path, 0)
 }
 
-fn link(path: UserString) -> Result<Rc<Inode>> {
-    inode_at(AT_FDCWD, path, AT_SYMLINK_NOFOLLOW)
+fn link(path: UserString) -> Result<Rc<Entry>> {
+    entry_at(AT_FDCWD, path, AT_SYMLINK_NOFOLLOW)
 }
 
-fn open(descriptor: i32) -> Result<Rc<Inode>> {
-    Ok(Target::Open(descriptors::usable(descriptor)?).entry()?.inode.clone())
+fn open(descriptor: i32) -> Result<Rc<Entry>> {
+    Ok(Target::Open(descriptors::usable(descriptor)?).entry()?.clone())
 }
 
-fn chmod(inode: Rc<Inode>, mode: u32) -> Result<()> {
-    Identity::current().change_mode(&inode, mode)
+fn chmod(entry: Rc<Entry>, mode: u32) -> Result<()> {
+    Identity::current().change_mode(&entry.inode, mode).inspect(|()| entry.notify(IN_ATTRIB))
 }
 
-fn chown(inode: Rc<Inode>, uid: i32, gid: i32) -> Result<()> {
+fn chown(entry: Rc<Entry>, uid: i32, gid: i32) -> Result<()> {
     let [uid, gid] = [uid, gid].map(|id| (id != -1).then_some(id as u32));
-    Identity::current().change_owner(&inode, uid, gid)
+    Identity::current().change_owner(&entry.inode, uid, gid).inspect(|()| entry.notify(IN_ATTRIB))
 }
 
 fn set_times(directory: i32, path: UserString, times: Option<[timespec; 2]>, flags: u32) -> Result<()> {
@@ -51,9 +51,9 @@ fn set_times(directory: i32, path: UserString, times: Option<[timespec; 2]>, fla
     if are_both(UTIME_OMIT) {
         return Ok(());
     }
-    let inode = match path.is_null() && directory != AT_FDCWD {
+    let entry = match path.is_null() && directory != AT_FDCWD {
         true => check_flags(flags, 0).and_then(|()| open(directory))?,
-        false => inode_at(directory, path, flags)?,
+        false => entry_at(directory, path, flags)?,
     };
     let now = Timestamp::now();
     let [accessed, modified] = times.map(|time| match u32::try_from(time.tv_nsec) {
@@ -63,7 +63,7 @@ fn set_times(directory: i32, path: UserString, times: Option<[timespec; 2]>, fla
         _ => Err(Errno::EINVAL),
     });
     let change = Change { accessed: accessed?, modified: modified?, ..Change::default() };
-    Identity::current().change_times(&inode, &change, are_both(UTIME_NOW))
+    Identity::current().change_times(&entry.inode, &change, are_both(UTIME_NOW)).inspect(|()| entry.notify(IN_ATTRIB))
 }
 
 fn utimensat(directory: i32, path: UserString, times: UserPtr<[timespec; 2]>, flags: u32) -> Result<()> {
@@ -95,37 +95,41 @@ fn give(bytes: &[u8], buffer: UserPtr, size: usize) -> Result<usize> {
     }
 }
 
-fn getxattr(inode: Rc<Inode>, name: UserString, buffer: UserPtr, size: usize) -> Result<usize> {
-    give(&Identity::current().extended(&inode, &attribute_name(name)?)?, buffer, size)
+fn getxattr(entry: Rc<Entry>, name: UserString, buffer: UserPtr, size: usize) -> Result<usize> {
+    give(&Identity::current().extended(&entry.inode, &attribute_name(name)?)?, buffer, size)
 }
 
-fn listxattr(inode: Rc<Inode>, buffer: UserPtr, size: usize) -> Result<usize> {
-    give(&Identity::current().extended_names(&inode)?, buffer, size)
+fn listxattr(entry: Rc<Entry>, buffer: UserPtr, size: usize) -> Result<usize> {
+    give(&Identity::current().extended_names(&entry.inode)?, buffer, size)
 }
 
-fn setxattr(inode: Rc<Inode>, name: UserString, value: UserPtr, size: usize, flags: u32) -> Result<()> {
+fn setxattr(entry: Rc<Entry>, name: UserString, value: UserPtr, size: usize, flags: u32) -> Result<()> {
     check_flags(flags, XATTR_CREATE | XATTR_REPLACE)?;
     let name = attribute_name(name)?;
     if size > XATTR_SIZE_MAX as usize {
         return Err(Errno::E2BIG);
     }
     let expected = Expectation { absent: flags & XATTR_CREATE != 0, present: flags & XATTR_REPLACE != 0 };
-    Identity::current().set_extended(&inode, &name, Some(&value.read_vec(size)?), expected)
+    Identity::current()
+        .set_extended(&entry.inode, &name, Some(&value.read_vec(size)?), expected)
+        .inspect(|()| entry.notify(IN_ATTRIB))
 }
 
-fn removexattr(inode: Rc<Inode>, name: UserString) -> Result<()> {
-    Identity::current().set_extended(&inode, &attribute_name(name)?, None, Expectation::default())
+fn removexattr(entry: Rc<Entry>, name: UserString) -> Result<()> {
+    Identity::current()
+        .set_extended(&entry.inode, &attribute_name(name)?, None, Expectation::default())
+        .inspect(|()| entry.notify(IN_ATTRIB))
 }
 
 calls! {
     __NR_chmod => |path, mode| chmod(file(path)?, mode),
     __NR_fchmod => |descriptor, mode| chmod(open(descriptor)?, mode),
-    __NR_fchmodat => |directory, path, mode| chmod(inode_at(directory, path, 0)?, mode),
-    __NR_fchmodat2 => |directory, path, mode, flags| chmod(inode_at(directory, path, flags)?, mode),
+    __NR_fchmodat => |directory, path, mode| chmod(entry_at(directory, path, 0)?, mode),
+    __NR_fchmodat2 => |directory, path, mode, flags| chmod(entry_at(directory, path, flags)?, mode),
     __NR_chown => |path, uid, gid| chown(file(path)?, uid, gid),
     __NR_lchown => |path, uid, gid| chown(link(path)?, uid, gid),
     __NR_fchown => |descriptor, uid, gid| chown(open(descriptor)?, uid, gid),
-    __NR_fchownat => |directory, path, uid, gid, flags| chown(inode_at(directory, path, flags)?, uid, gid),
+    __NR_fchownat => |directory, path, uid, gid, flags| chown(entry_at(directory, path, flags)?, uid, gid),
     __NR_utimensat => utimensat,
     __NR_futimesat => futimesat,
     __NR_utimes => |path, times| futimesat(AT_FDCWD, path, times),

@@ -12,21 +12,21 @@ use super::names::{at, check_flags};
 use crate::file::OpenFile;
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::Allocation;
-use crate::fs::inode::Inode;
 use crate::fs::permission::WRITE;
+use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Links};
 use crate::user::UserString;
 use crate::{Errno, Result, descriptors, fs};
 
-fn inode_of<'a>(open: &'a OpenFile, kinds: &[Kind]) -> Option<&'a Rc<Inode>> {
-    open.file.handle().map(fs::Handle::inode).filter(|inode| kinds.contains(&inode.kind))
+fn entry_of<'a>(open: &'a OpenFile, kinds: &[Kind]) -> Option<&'a Rc<Entry>> {
+    open.file.handle().map(|handle| &handle.entry).filter(|entry| kinds.contains(&entry.inode.kind))
 }
 
 fn truncate(path: UserString, size: i64) -> Result<()> {
     let (size, caller) = (unsigned(size)?, Caller::current());
-    let inode = &caller.resolve(&at(AT_FDCWD, path)?, Links::Follow)?.inode;
-    match inode.kind {
-        Kind::Regular => caller.identity.check(inode, WRITE).and_then(|()| inode.truncate(size)),
+    let entry = caller.resolve(&at(AT_FDCWD, path)?, Links::Follow)?;
+    match entry.inode.kind {
+        Kind::Regular => caller.identity.check(&entry.inode, WRITE).and_then(|()| entry.truncate(size)),
         Kind::Directory => Err(Errno::EISDIR),
         _ => Err(Errno::EINVAL),
     }
@@ -34,7 +34,7 @@ fn truncate(path: UserString, size: i64) -> Result<()> {
 
 fn ftruncate(descriptor: i32, size: i64) -> Result<()> {
     let (size, open) = (unsigned(size)?, descriptors::usable(descriptor)?);
-    inode_of(&open, &[Kind::Regular]).filter(|_| open.is_writable()).ok_or(Errno::EINVAL)?.truncate(size)
+    entry_of(&open, &[Kind::Regular]).filter(|_| open.is_writable()).ok_or(Errno::EINVAL)?.truncate(size)
 }
 
 fn fallocate(descriptor: i32, mode: u32, offset: i64, length: i64) -> Result<()> {
@@ -46,18 +46,18 @@ fn fallocate(descriptor: i32, mode: u32, offset: i64, length: i64) -> Result<()>
         PUNCH => Allocation::PunchHole,
         _ => return Err(Errno::EOPNOTSUPP),
     };
-    match inode_of(&open, &[Kind::Regular, Kind::Fifo]) {
+    match entry_of(&open, &[Kind::Regular, Kind::Fifo]) {
         _ if !open.is_writable() => Err(Errno::EBADF),
         None => Err(Errno::ENODEV),
-        Some(inode) if inode.kind == Kind::Fifo => Err(Errno::ESPIPE),
+        Some(entry) if entry.inode.kind == Kind::Fifo => Err(Errno::ESPIPE),
         Some(_) if offset.checked_add(length).is_none() => Err(Errno::EFBIG),
-        Some(inode) => inode.allocate(offset as u64, length as u64, how, mode & FALLOC_FL_KEEP_SIZE != 0),
+        Some(entry) => entry.allocate(offset as u64, length as u64, how, mode & FALLOC_FL_KEEP_SIZE != 0),
     }
 }
 
 fn sync_file(descriptor: i32, data_only: bool) -> Result<()> {
     let open = descriptors::usable(descriptor)?;
-    let inode = inode_of(&open, &[Kind::Regular, Kind::Directory]).ok_or(Errno::EINVAL)?;
+    let inode = &entry_of(&open, &[Kind::Regular, Kind::Directory]).ok_or(Errno::EINVAL)?.inode;
     inode.filesystem().sync(Some(inode.ino), data_only)
 }
 
@@ -79,20 +79,20 @@ fn sync_file_range(descriptor: i32, offset: i64, length: i64, flags: u32) -> Res
     let open = descriptors::usable(descriptor)?;
     check_flags(flags, SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER)?;
     unsigned((unsigned(offset)? + unsigned(length)?) as i64)?;
-    inode_of(&open, &[Kind::Regular, Kind::Directory]).ok_or(Errno::ESPIPE)?;
+    entry_of(&open, &[Kind::Regular, Kind::Directory]).ok_or(Errno::ESPIPE)?;
     if flags & SYNC_FILE_RANGE_WAIT_AFTER == 0 { Ok(()) } else { sync_file(descriptor, true) }
 }
 
 /// Advice is checked, and not followed.
 fn fadvise(descriptor: i32, _offset: i64, length: i64, advice: u32) -> Result<()> {
-    if inode_of(&*descriptors::usable(descriptor)?, &[Kind::Fifo]).is_some() {
+    if entry_of(&*descriptors::usable(descriptor)?, &[Kind::Fifo]).is_some() {
         return Err(Errno::ESPIPE);
     }
     if length < 0 || advice > POSIX_FADV_NOREUSE { Err(Errno::EINVAL) } else { Ok(()) }
 }
 
 fn readahead(descriptor: i32, _offset: i64, _length: usize) -> Result<()> {
-    inode_of(&*readable(descriptor)?, &[Kind::Regular]).map(drop).ok_or(Errno::EINVAL)
+    entry_of(&*readable(descriptor)?, &[Kind::Regular]).map(drop).ok_or(Errno::EINVAL)
 }
 
 calls! {

@@ -15,6 +15,7 @@ mod names;
 mod opening;
 mod splicing;
 mod status;
+mod watching;
 
 // Waiting and sockets
 mod epoll;
@@ -38,6 +39,7 @@ const FAMILIES: &[&[Call]] = &[
     opening::CALLS,
     splicing::CALLS,
     status::CALLS,
+    watching::CALLS,
     // Waiting and sockets
     epoll::CALLS,
     event_files::CALLS,

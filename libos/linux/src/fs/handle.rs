@@ -5,6 +5,8 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 
+use linux_raw_sys::general::{IN_CLOSE_NOWRITE, IN_CLOSE_WRITE, IN_OPEN, O_ACCMODE, O_PATH, O_RDONLY};
+
 use crate::fs::inode::Inode;
 use crate::fs::locks::{Lock, Owner};
 use crate::fs::tree::Entry;
@@ -30,11 +32,20 @@ impl LockWaiters {
 /// Its address identifies the open file, so it must not move once it has taken a lock.
 pub struct Handle {
     pub entry: Rc<Entry>,
+    /// What watchers hear of the last close.
+    closing: u32,
 }
 
 impl Handle {
-    pub fn new(entry: Rc<Entry>) -> Self {
-        Self { entry }
+    /// `flags` are `open`'s.
+    pub fn new(entry: Rc<Entry>, flags: u32) -> Self {
+        let closing = match flags & (O_PATH | O_ACCMODE) {
+            O_PATH => return Self { entry, closing: 0 },
+            O_RDONLY => IN_CLOSE_NOWRITE,
+            _ => IN_CLOSE_WRITE,
+        };
+        entry.notify(IN_OPEN);
+        Self { entry, closing }
     }
 
     pub fn inode(&self) -> &Rc<Inode> {
@@ -85,6 +96,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.unlock_all(Owner::OpenFile(self.id()));
         self.unlock_all(Owner::Flock(self.id()));
+        self.entry.notify(self.closing);
     }
 }
 

@@ -3,6 +3,7 @@
 use alloc::boxed::Box;
 use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
+use alloc::vec::Vec;
 use core::any::Any;
 use core::cell::{Cell, RefCell};
 
@@ -10,6 +11,7 @@ use crate::file::Stat;
 use crate::fs::attributes::{Attributes, Change, Kind};
 use crate::fs::filesystem::{FileSystem, Ino, Name};
 use crate::fs::locks::Locks;
+use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
 use crate::wait::Mutex;
 use crate::{Errno, Result};
@@ -50,6 +52,7 @@ impl Mount {
             kind: attributes.kind,
             ownership: Cell::new(Ownership::from(&attributes)),
             locks: RefCell::default(),
+            watches: RefCell::default(),
             endpoint: RefCell::default(),
             may_get_first_link: Cell::new(false),
             seals: Cell::new(None),
@@ -75,6 +78,7 @@ pub struct Inode {
     /// A copy, so that a path walk asks the file system nothing.
     ownership: Cell<Ownership>,
     pub locks: RefCell<Locks>,
+    pub(super) watches: RefCell<Vec<Watch>>,
     endpoint: RefCell<Option<Weak<dyn Any>>>,
     /// It was made by `O_TMPFILE` without `O_EXCL`.
     pub may_get_first_link: Cell<bool>,

@@ -11,6 +11,7 @@ pub mod listing;
 pub mod locks;
 mod memory;
 pub mod naming;
+pub mod notify;
 pub mod open;
 pub mod permission;
 pub mod pipe;
@@ -49,6 +50,7 @@ pub struct State {
     anonymous: OnceCell<Rc<Mount>>,
     volumes: RefCell<alloc::vec::Vec<Rc<volume::Ext4>>>,
     lock_waiters: handle::LockWaiters,
+    notify: notify::State,
     boot_id: OnceCell<alloc::vec::Vec<u8>>,
 }
 

@@ -2,13 +2,15 @@
 
 use alloc::rc::Rc;
 
+use linux_raw_sys::general::{IN_ATTRIB, IN_CREATE, IN_DELETE, IN_MOVE_SELF, IN_MOVED_FROM, IN_MOVED_TO};
+
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::NewNode;
 use crate::fs::inode::Inode;
 use crate::fs::permission::{EXECUTE, GROUP_EXECUTE, SET_GID, WRITE};
-use crate::fs::tree;
 use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Followed, Links, Path, Place};
+use crate::fs::{notify, tree};
 use crate::{Errno, Result};
 
 /// What `rename` does if the new name exists.
@@ -103,6 +105,8 @@ impl Caller {
         }
         directory.filesystem().link(directory.name(place.name), file.inode.ino)?;
         file.inode.may_get_first_link.set(false);
+        file.inode.notify(IN_ATTRIB, 0, b"");
+        directory.notify(IN_CREATE, 0, place.name);
         Ok(())
     }
 
@@ -120,7 +124,7 @@ impl Caller {
         match (victim.inode.is_directory(), place.ends_in_slash) {
             (true, _) => Err(Errno::EISDIR),
             (false, true) => Err(Errno::ENOTDIR),
-            (false, false) => remove(&place, &victim),
+            (false, false) => remove(&place, victim),
         }
     }
 
@@ -138,7 +142,7 @@ impl Caller {
         if !victim.inode.is_directory() {
             return Err(Errno::ENOTDIR);
         }
-        if victim.is_mount_root() { Err(Errno::EBUSY) } else { remove(&place, &victim) }
+        if victim.is_mount_root() { Err(Errno::EBUSY) } else { remove(&place, victim) }
     }
 
     pub fn rename(&self, from: &Path, to: &Path, collision: Collision) -> Result<()> {
@@ -169,11 +173,14 @@ impl Caller {
             Some(target) if collision == Collision::Exchange => {
                 filesystem.exchange(names.0, names.1)?;
                 source.exchange(&target);
+                notify_move(&source, &from, &to, None);
+                notify_move(&target, &to, &from, None);
             }
             _ => {
                 filesystem.rename(names.0, names.1)?;
-                target.inspect(|target| target.remove());
+                target.as_ref().inspect(|target| target.remove());
                 source.rename(&to.directory, to.name);
+                notify_move(&source, &from, &to, target);
             }
         }
         Ok(())
@@ -199,7 +206,9 @@ impl Caller {
             return Err(Errno::EPERM);
         }
         let ino = directory.filesystem().create(directory.name(place.name), &self.new_node(directory, wanted))?;
-        Ok(tree().add(&place.directory, place.name, directory.mount.inode(ino)?))
+        let inode = directory.mount.inode(ino)?;
+        directory.notify(inode.mask(IN_CREATE), 0, place.name);
+        Ok(tree().add(&place.directory, place.name, inode))
     }
 
     fn new_node<'a>(&self, directory: &Inode, wanted: &Wanted<'a>) -> NewNode<'a> {
@@ -225,11 +234,28 @@ fn check_vacant(place: &Place, for_directory: bool) -> Result<()> {
     if place.ends_in_slash && !for_directory { Err(Errno::ENOENT) } else { Ok(()) }
 }
 
-fn remove(place: &Place, victim: &Entry) -> Result<()> {
+fn remove(place: &Place, victim: Rc<Entry>) -> Result<()> {
     let directory = &place.directory.inode;
     directory.filesystem().remove(directory.name(place.name))?;
     victim.remove();
+    if !victim.inode.is_directory() {
+        victim.inode.notify(IN_ATTRIB, 0, b"");
+    }
+    let mask = victim.inode.mask(IN_DELETE);
+    // If nothing else holds it, its own watchers hear of its end first.
+    drop(victim);
+    directory.notify(mask, 0, place.name);
     Ok(())
+}
+
+fn notify_move(file: &Entry, from: &Place, to: &Place, replaced: Option<Rc<Entry>>) {
+    let cookie = notify::new_cookie();
+    from.directory.inode.notify(file.inode.mask(IN_MOVED_FROM), cookie, from.name);
+    to.directory.inode.notify(file.inode.mask(IN_MOVED_TO), cookie, to.name);
+    if let Some(replaced) = &replaced {
+        replaced.inode.notify(replaced.inode.mask(IN_ATTRIB), 0, b"");
+    }
+    file.inode.notify(IN_MOVE_SELF, 0, b"");
 }
 
 /// The file to move and the one in its way, if the paths make sense for them.

@@ -45,7 +45,7 @@ impl Caller {
             return Err(Errno::ENOTDIR);
         }
         if flags & O_PATH != 0 {
-            return Ok(OpenFile::new(Location(Handle::new(entry)), flags));
+            return Ok(OpenFile::new(Location(Handle::new(entry, flags)), flags));
         }
         if flags & __O_TMPFILE != 0 {
             let file = self.make_unnamed(&entry, permissions)?;
@@ -53,10 +53,11 @@ impl Caller {
             return open_entry(file, flags);
         }
         self.check_opening(&entry, flags)?;
+        let open = open_entry(entry.clone(), flags)?;
         if flags & O_TRUNC != 0 && entry.inode.kind == Kind::Regular {
-            entry.inode.truncate(0)?;
+            entry.truncate(0)?;
         }
-        open_entry(entry, flags)
+        Ok(open)
     }
 
     fn check_opening(&self, entry: &Entry, flags: u32) -> Result<()> {
@@ -123,7 +124,7 @@ fn checked(flags: u32) -> Result<u32> {
 
 /// Checks nobody's rights.
 fn open_entry(entry: Rc<Entry>, flags: u32) -> Result<Rc<OpenFile>> {
-    let (handle, flags) = (Handle::new(entry), flags & KEPT_FLAGS | O_LARGEFILE);
+    let (handle, flags) = (Handle::new(entry, flags), flags & KEPT_FLAGS | O_LARGEFILE);
     Ok(match handle.inode().kind {
         Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(Snapshot::new(handle), flags),
         Kind::Regular => OpenFile::new(RegularFile::new(handle), flags),

@@ -10,16 +10,15 @@ use linux_raw_sys::general::{
     O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDNORM,
     POLLWRNORM, SIGPIPE,
 };
-use linux_raw_sys::ioctl::FIONREAD;
 
 use crate::file::{File, OpenFile};
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::Loan;
 use crate::fs::handle::{Handle, by_handle};
-use crate::fs::transfer::{End, in_steps};
+use crate::fs::transfer::{End, answer_unread, in_steps};
 use crate::fs::tree::Entry;
 use crate::memory::{PAGE_SIZE, Page};
-use crate::user::{Sink, Source, UserPtr};
+use crate::user::{Sink, Source};
 use crate::wait::{Events, WaitQueue};
 use crate::{Errno, Result, fs, signal, task};
 
@@ -131,7 +130,7 @@ pub(super) fn new_inode(permissions: u32) -> Result<Rc<Entry>> {
 pub fn pair(flags: u32) -> Result<[Rc<OpenFile>; 2]> {
     let entry = new_inode(0o600)?;
     let ends = [O_RDONLY | flags & O_NONBLOCK, O_WRONLY | flags];
-    Ok(ends.map(|flags| OpenFile::new(PipeEnd::attach(Handle::new(entry.clone()), flags), flags)))
+    Ok(ends.map(|flags| OpenFile::new(PipeEnd::attach(Handle::new(entry.clone(), flags), flags), flags)))
 }
 
 pub struct PipeEnd {
@@ -309,11 +308,7 @@ impl File for PipeEnd {
     }
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
-        if request != FIONREAD {
-            return Err(Errno::ENOTTY);
-        }
-        let length: usize = self.pipe.chunks.borrow().iter().map(|chunk| chunk.range.len()).sum();
-        UserPtr::new(argument).write(length as i32).map(|()| 0)
+        answer_unread(request, argument, || Ok(self.pipe.chunks.borrow().iter().map(|chunk| chunk.range.len()).sum()))
     }
 }
 

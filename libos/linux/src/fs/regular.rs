@@ -1,18 +1,21 @@
 //! An open regular file.
 
+use alloc::rc::Rc;
+
 use linux_raw_sys::general::{
-    F_SEAL_FUTURE_WRITE, F_SEAL_GROW, F_SEAL_SHRINK, F_SEAL_WRITE, O_APPEND, O_DSYNC, O_SYNC, RLIMIT_FSIZE, SEEK_CUR,
-    SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET, SIGXFSZ,
+    F_SEAL_FUTURE_WRITE, F_SEAL_GROW, F_SEAL_SHRINK, F_SEAL_WRITE, IN_ACCESS, IN_MODIFY, O_APPEND, O_DSYNC, O_SYNC,
+    RLIMIT_FSIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET, SIGXFSZ,
 };
-use linux_raw_sys::ioctl::FIONREAD;
 
 use crate::file::{Backing, File, OpenFile, Sharing};
 use crate::fs::filesystem::{Allocation, Loan};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::inode::Inode;
 use crate::fs::permission::Identity;
+use crate::fs::transfer::answer_unread;
+use crate::fs::tree::Entry;
 use crate::memory::PAGE_SIZE;
-use crate::user::{Sink, Source, UserPtr};
+use crate::user::{Sink, Source};
 use crate::wait::Mutex;
 use crate::{Errno, Result, signal, task};
 
@@ -51,6 +54,7 @@ impl RegularFile {
         inode.note_write()?;
         let count = inode.filesystem().write(inode.ino, offset, from)?;
         drop(writing);
+        self.handle.entry.notify(IN_MODIFY);
         if flags & O_DSYNC != 0 {
             inode.filesystem().sync(Some(inode.ino), flags & O_SYNC != O_SYNC)?;
         }
@@ -80,7 +84,11 @@ impl File for RegularFile {
     fn read_at(&self, _: &OpenFile, to: &mut Sink, offset: u64) -> Result<usize> {
         check_range(offset, to.remaining())?;
         let inode = self.handle.inode();
-        inode.filesystem().read(inode.ino, offset, to)
+        let count = inode.filesystem().read(inode.ino, offset, to)?;
+        if count > 0 {
+            self.handle.entry.notify(IN_ACCESS);
+        }
+        Ok(count)
     }
 
     fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
@@ -104,11 +112,11 @@ impl File for RegularFile {
     }
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
-        if request != FIONREAD {
-            return Err(Errno::ENOTTY);
-        }
-        let left = self.handle.inode().size()?.wrapping_sub(*self.position.lock());
-        UserPtr::new(argument).write(left as i32).map(|()| 0)
+        answer_unread(
+            request,
+            argument,
+            || Ok(self.handle.inode().size()?.wrapping_sub(*self.position.lock()) as usize),
+        )
     }
 
     fn backing(&self, offset: u64, length: u64, sharing: Sharing) -> Result<Backing> {
@@ -136,29 +144,34 @@ impl File for RegularFile {
 }
 
 /// The changes of a regular file's size and room.
-impl Inode {
-    pub fn truncate(&self, size: u64) -> Result<()> {
-        let _writing = self.writing.lock();
-        self.check_resize(size)?;
-        self.note_write()?;
-        self.filesystem().truncate(self.ino, size)
+impl Entry {
+    pub fn truncate(self: &Rc<Self>, size: u64) -> Result<()> {
+        let inode = &self.inode;
+        let _writing = inode.writing.lock();
+        inode.check_resize(size)?;
+        inode.note_write()?;
+        inode.filesystem().truncate(inode.ino, size).inspect(|()| self.notify(IN_MODIFY))
     }
 
     /// `fallocate`. The range is a valid one.
-    pub fn allocate(&self, offset: u64, length: u64, how: Allocation, keeps_size: bool) -> Result<()> {
-        let _writing = self.writing.lock();
+    pub fn allocate(self: &Rc<Self>, offset: u64, length: u64, how: Allocation, keeps_size: bool) -> Result<()> {
+        let inode = &self.inode;
+        let _writing = inode.writing.lock();
         if how == Allocation::PunchHole {
-            self.check_seals(WRITE_SEALS)?;
+            inode.check_seals(WRITE_SEALS)?;
         }
-        let grows = !keeps_size && offset + length > self.size()?;
+        let grows = !keeps_size && offset + length > inode.size()?;
         if grows {
-            self.check_resize(offset + length)?;
+            inode.check_resize(offset + length)?;
         }
-        self.note_write()?;
-        self.filesystem().allocate(self.ino, offset, length, how)?;
-        if grows { self.filesystem().truncate(self.ino, offset + length) } else { Ok(()) }
+        inode.note_write()?;
+        inode.filesystem().allocate(inode.ino, offset, length, how)?;
+        self.notify(IN_MODIFY);
+        if grows { inode.filesystem().truncate(inode.ino, offset + length) } else { Ok(()) }
     }
+}
 
+impl Inode {
     pub fn check_seals(&self, forbidding: u32) -> Result<()> {
         if self.seals.get().unwrap_or(0) & forbidding == 0 { Ok(()) } else { Err(Errno::EPERM) }
     }

@@ -5,15 +5,14 @@ use alloc::rc::Rc;
 use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{O_RDONLY, O_WRONLY, POLLHUP, POLLIN, POLLOUT, POLLRDNORM, POLLWRNORM, SIGPIPE};
-use linux_raw_sys::ioctl::FIONREAD;
 
 use crate::driver::{self, Driver, Interest};
 use crate::file::{File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::pipe::new_inode;
-use crate::fs::transfer::in_steps;
+use crate::fs::transfer::{answer_unread, in_steps};
 use crate::platform::Handles;
-use crate::user::{Sink, Source, UserPtr};
+use crate::user::{Sink, Source};
 use crate::wait::{Events, WaitQueue};
 use crate::{Errno, Result, descriptors, kernel, signal};
 
@@ -30,7 +29,11 @@ pub fn start() -> Result<()> {
         // Anyone may open it again, as a server that has given up root does with `/dev/stderr`.
         let entry = new_inode(0o666)?;
         entry.inode.set_endpoint(&stream);
-        descriptors::put(number as i32, OpenFile::new(StreamEnd::new(Handle::new(entry), stream), flags), false)?;
+        descriptors::put(
+            number as i32,
+            OpenFile::new(StreamEnd::new(Handle::new(entry, flags), stream), flags),
+            false,
+        )?;
     }
     Ok(())
 }
@@ -139,10 +142,9 @@ impl File for StreamEnd {
     }
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
-        if request != FIONREAD {
-            return Err(Errno::ENOTTY);
-        }
-        self.readiness();
-        UserPtr::new(argument).write(self.stream.input.borrow().len() as i32).map(|()| 0)
+        answer_unread(request, argument, || {
+            self.readiness();
+            Ok(self.stream.input.borrow().len())
+        })
     }
 }

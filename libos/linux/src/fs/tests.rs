@@ -128,7 +128,7 @@ fn a_file_over_the_image_behaves_as_a_vector_of_bytes() {
     check(300, (0..2usize, edits), |(which, edits)| {
         mount(b"/case", Rc::new(MemoryFs::over(images[which])), "case", false).unwrap();
         let (file, mut model) = (open("/case/data", O_RDWR).unwrap(), original());
-        let inode = file.file.handle().unwrap().inode();
+        let entry = &file.file.handle().unwrap().entry;
         for (edit, start, length) in edits {
             let size = model.len();
             match edit {
@@ -138,11 +138,11 @@ fn a_file_over_the_image_behaves_as_a_vector_of_bytes() {
                     model[start..start + length].fill(255);
                 }
                 1 => {
-                    inode.truncate(start as u64).unwrap();
+                    entry.truncate(start as u64).unwrap();
                     model.resize(start, 0);
                 }
                 _ => {
-                    inode.allocate(start as u64, length as u64, Allocation::PunchHole, true).unwrap();
+                    entry.allocate(start as u64, length as u64, Allocation::PunchHole, true).unwrap();
                     model[start.min(size)..size.min(start + length)].fill(0);
                 }
             }

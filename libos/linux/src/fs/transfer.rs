@@ -1,11 +1,13 @@
 //! Moving bytes: in steps, and from one open file to another without a visit to the program's memory.
 
-use crate::Result;
+use linux_raw_sys::ioctl::FIONREAD;
+
 use crate::file::OpenFile;
 use crate::fs::filesystem::Loan;
 use crate::fs::regular::RegularFile;
 use crate::memory::{PAGE_SIZE, Page};
-use crate::user::{Sink, Source};
+use crate::user::{Sink, Source, UserPtr};
+use crate::{Errno, Result};
 
 /// Pages are written this many bytes at a time, so that a socket can make whole segments of them.
 const GATHERED: usize = 64 << 10;
@@ -22,6 +24,11 @@ pub fn in_steps(length: usize, mut step: impl FnMut(usize) -> Result<usize>) -> 
         }
     }
     Ok(done)
+}
+
+/// The `ioctl` of a file that knows only how many bytes wait to be read.
+pub fn answer_unread(request: u32, argument: u64, unread: impl FnOnce() -> Result<usize>) -> Result<usize> {
+    if request == FIONREAD { UserPtr::new(argument).write(unread()? as i32).map(|()| 0) } else { Err(Errno::ENOTTY) }
 }
 
 /// An open file, and the offset to use in place of its own position.

@@ -8,6 +8,8 @@ use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
+use linux_raw_sys::general::{IN_DELETE_SELF, NAME_MAX};
+
 use crate::fs::filesystem::FileSystem;
 use crate::fs::inode::{Inode, Mount};
 use crate::{Errno, Result};
@@ -42,6 +44,10 @@ impl Entry {
         self.parent.borrow().as_ref().unwrap_or(self).clone()
     }
 
+    pub fn name(&self) -> Rc<[u8]> {
+        self.name.borrow().clone()
+    }
+
     pub fn is_removed(&self) -> bool {
         self.removed.get()
     }
@@ -62,7 +68,7 @@ impl Entry {
     /// The absolute path, for someone whose root directory is `root`.
     pub fn path(self: &Rc<Self>, root: &Rc<Self>) -> Vec<u8> {
         let below_root = self.ancestry().take_while(|entry| !Rc::ptr_eq(entry, root));
-        let names: Vec<_> = below_root.map(|entry| entry.name.borrow().clone()).filter(|n| !n.is_empty()).collect();
+        let names: Vec<_> = below_root.map(|entry| entry.name()).filter(|n| !n.is_empty()).collect();
         let mut path = Vec::new();
         for name in names.iter().rev() {
             path.push(b'/');
@@ -109,15 +115,19 @@ impl Entry {
     }
 
     pub(super) fn exchange(self: &Rc<Self>, other: &Rc<Self>) {
-        let [first, second] = [self, other].map(|entry| (entry.parent(), entry.name.borrow().clone()));
+        let [first, second] = [self, other].map(|entry| (entry.parent(), entry.name()));
         self.join(&second.0, second.1);
         other.join(&first.0, first.1);
     }
 }
 
 impl Drop for Entry {
-    /// Without recursion, since a chain of removed directories can be of any length.
     fn drop(&mut self) {
+        let is_watched = self.is_removed() && !self.inode.watches.borrow().is_empty();
+        if is_watched && self.inode.attributes().is_ok_and(|attributes| attributes.links == 0) {
+            self.inode.notify(IN_DELETE_SELF, 0, b"");
+        }
+        // Without recursion, since a chain of removed directories can be of any length.
         let mut next = self.parent.take();
         while let Some(parent) = next.and_then(Rc::into_inner) {
             next = parent.parent.take();
@@ -162,7 +172,7 @@ impl Tree {
         if Rc::ptr_eq(directory, &self.root) {
             return Err(Errno::EBUSY);
         }
-        let name = directory.name.borrow().clone();
+        let name = directory.name();
         let root = Entry::new(mount.inode(mount.filesystem.root())?, None, name.clone());
         directory.leave_parent();
         // What is covered may still be swept, which must not take its successor out of the parent.
@@ -193,7 +203,7 @@ impl Tree {
         if directory.is_removed() {
             return Err(Errno::ENOENT);
         }
-        if name.len() > linux_raw_sys::general::NAME_MAX as usize {
+        if name.len() > NAME_MAX as usize {
             return Err(Errno::ENAMETOOLONG);
         }
         let ino = directory.inode.filesystem().lookup(directory.inode.name(name))?;

@@ -1,0 +1,190 @@
+//! inotify. It sees every change, since nothing outside the guest can change a file.
+
+use alloc::collections::{BTreeMap, VecDeque};
+use alloc::rc::{Rc, Weak};
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::{
+    IN_ALL_EVENTS, IN_DELETE_SELF, IN_EXCL_UNLINK, IN_IGNORED, IN_ISDIR, IN_MASK_ADD, IN_MASK_CREATE, IN_ONESHOT,
+    IN_Q_OVERFLOW, POLLIN, POLLRDNORM,
+};
+
+use crate::file::{File, OpenFile};
+use crate::fs::inode::Inode;
+use crate::fs::transfer::{answer_unread, in_steps};
+use crate::fs::tree::Entry;
+use crate::user::Sink;
+use crate::wait::{Events, WaitQueue};
+use crate::{Errno, Result, kernel, memory};
+
+/// Linux's `fs.inotify.max_queued_events`.
+const MOST_QUEUED: usize = 16384;
+const HEADER: usize = 16;
+
+#[derive(Default)]
+pub struct State {
+    /// While there are none, an event costs one test.
+    instances: Cell<usize>,
+    last_cookie: Cell<u32>,
+}
+
+/// An instance's interest in an inode. The inode holds it.
+#[derive(Clone)]
+pub struct Watch {
+    instance: Weak<Instance>,
+    id: i32,
+    mask: u32,
+}
+
+#[derive(Default)]
+struct Instance {
+    /// Held here, the inodes stay in memory.
+    watched: RefCell<BTreeMap<i32, Rc<Inode>>>,
+    last_id: Cell<i32>,
+    /// Each is a `struct inotify_event`.
+    events: RefCell<VecDeque<Vec<u8>>>,
+    queue: WaitQueue,
+}
+
+impl Instance {
+    fn report(&self, id: i32, mask: u32, cookie: u32, name: &[u8]) {
+        let mut events = self.events.borrow_mut();
+        let event =
+            if events.len() < MOST_QUEUED { record(id, mask, cookie, name) } else { record(-1, IN_Q_OVERFLOW, 0, b"") };
+        if events.back() != Some(&event) {
+            events.push_back(event);
+            self.queue.wake(POLLIN | POLLRDNORM);
+        }
+    }
+
+    fn end_watch(&self, id: i32) -> Result<()> {
+        let inode = self.watched.borrow_mut().remove(&id).ok_or(Errno::EINVAL)?;
+        inode.watches.borrow_mut().retain(|watch| !core::ptr::eq(watch.instance.as_ptr(), self));
+        self.report(id, IN_IGNORED, 0, b"");
+        Ok(())
+    }
+}
+
+fn record(id: i32, mask: u32, cookie: u32, name: &[u8]) -> Vec<u8> {
+    let padded = if name.is_empty() { 0 } else { (name.len() + 1).next_multiple_of(HEADER) };
+    let mut record = [[id as u32, mask, cookie, padded as u32].map(u32::to_le_bytes).as_flattened(), name].concat();
+    record.resize(HEADER + padded, 0);
+    record
+}
+
+/// Ties the two halves of a rename together.
+pub(super) fn new_cookie() -> u32 {
+    let last = &kernel().fs.notify.last_cookie;
+    last.set(last.get().checked_add(1).unwrap_or(1));
+    last.get()
+}
+
+impl Inode {
+    /// Tells those who watch this inode. `name` is that of a file in it, or empty.
+    pub(super) fn notify(&self, mask: u32, cookie: u32, name: &[u8]) {
+        self.notify_unless(0, mask, cookie, name);
+    }
+
+    fn notify_unless(&self, excluding: u32, mask: u32, cookie: u32, name: &[u8]) {
+        let watches = self.watches.borrow().clone();
+        for watch in watches {
+            let Some(instance) = watch.instance.upgrade() else { continue };
+            let is_wanted = watch.mask & mask & IN_ALL_EVENTS != 0 && watch.mask & excluding == 0;
+            if is_wanted {
+                instance.report(watch.id, mask, cookie, name);
+            }
+            if is_wanted && watch.mask & IN_ONESHOT != 0 || mask == IN_DELETE_SELF {
+                _ = instance.end_watch(watch.id);
+            }
+        }
+    }
+
+    /// An event's mask, when it is about this inode.
+    pub(super) fn mask(&self, event: u32) -> u32 {
+        if self.is_directory() { event | IN_ISDIR } else { event }
+    }
+}
+
+impl Entry {
+    /// Tells those who watch the file, and those who watch its directory.
+    #[inline]
+    pub fn notify(self: &Rc<Self>, event: u32) {
+        if kernel().fs.notify.instances.get() == 0 {
+            return;
+        }
+        let (mask, excluding) = (self.inode.mask(event), if self.is_removed() { IN_EXCL_UNLINK } else { 0 });
+        if !self.is_mount_root() {
+            self.parent().inode.notify_unless(excluding, mask, 0, &self.name());
+        }
+        self.inode.notify_unless(excluding, mask, 0, b"");
+    }
+}
+
+pub struct Inotify(Rc<Instance>);
+
+impl Inotify {
+    pub fn open(flags: u32) -> Rc<OpenFile> {
+        kernel().fs.notify.instances.update(|count| count + 1);
+        OpenFile::new(Self(Rc::default()), flags)
+    }
+
+    pub fn watch(&self, inode: &Rc<Inode>, mask: u32) -> Result<i32> {
+        memory::ensure_room(memory::PAGE_SIZE).map_err(|_| Errno::ENOSPC)?;
+        let (instance, mut watches) = (Rc::downgrade(&self.0), inode.watches.borrow_mut());
+        match watches.iter_mut().find(|watch| watch.instance.ptr_eq(&instance)) {
+            Some(_) if mask & IN_MASK_CREATE != 0 => Err(Errno::EEXIST),
+            Some(watch) => {
+                watch.mask = if mask & IN_MASK_ADD == 0 { mask } else { watch.mask | mask };
+                Ok(watch.id)
+            }
+            None => {
+                let id = self.0.last_id.get().checked_add(1).ok_or(Errno::ENOSPC)?;
+                self.0.last_id.set(id);
+                self.0.watched.borrow_mut().insert(id, inode.clone());
+                watches.push(Watch { instance, id, mask });
+                Ok(id)
+            }
+        }
+    }
+
+    pub fn end_watch(&self, id: i32) -> Result<()> {
+        self.0.end_watch(id)
+    }
+}
+
+impl File for Inotify {
+    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
+        self.0.queue.retry_unless(open.is_nonblocking(), || {
+            let mut events = self.0.events.borrow_mut();
+            in_steps(usize::MAX, |_| match events.front().ok_or(Errno::EAGAIN)? {
+                event if event.len() > to.remaining() => Err(Errno::EINVAL),
+                event => to.write(event).inspect(|_| drop(events.pop_front())),
+            })
+        })
+    }
+
+    fn name(&self) -> Vec<u8> {
+        b"anon_inode:inotify".into()
+    }
+
+    fn readiness(&self) -> Events {
+        if self.0.events.borrow().is_empty() { 0 } else { POLLIN | POLLRDNORM }
+    }
+
+    fn wait_queue(&self) -> Option<&WaitQueue> {
+        Some(&self.0.queue)
+    }
+
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
+        answer_unread(request, argument, || Ok(self.0.events.borrow().iter().map(Vec::len).sum()))
+    }
+}
+
+impl Drop for Inotify {
+    fn drop(&mut self) {
+        let ids: Vec<_> = self.0.watched.borrow().keys().copied().collect();
+        ids.into_iter().for_each(|id| _ = self.0.end_watch(id));
+        kernel().fs.notify.instances.update(|count| count - 1);
+    }
+}
