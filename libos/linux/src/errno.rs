@@ -34,6 +34,13 @@ impl Errno {
     /// A signal interrupted a wait. The call starts again if the handler has `SA_RESTART`, and else gives `EINTR`.
     pub const RESTART: Self = Self(512);
 
+    /// As [`Self::RESTART`], whatever the handler's flags.
+    pub const ALWAYS_RESTART: Self = Self(513);
+
+    pub fn to_register(self) -> u64 {
+        u64::from(self.0).wrapping_neg()
+    }
+
     /// For the calls that Linux never restarts after a handler: those with a time limit, `poll` and its kin.
     pub fn without_restart(self) -> Self {
         if self == Self::RESTART { Self::EINTR } else { self }
@@ -44,7 +51,7 @@ impl fmt::Debug for Errno {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match NUMBERS.iter().zip(NAMES.split(' ')).find(|(number, _)| *number == self) {
             Some((_, name)) => formatter.write_str(name),
-            None if *self == Self::RESTART => formatter.write_str("ERESTARTSYS"),
+            None if matches!(*self, Self::RESTART | Self::ALWAYS_RESTART) => formatter.write_str("ERESTARTSYS"),
             None => write!(formatter, "error {}", self.0),
         }
     }

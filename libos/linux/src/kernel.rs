@@ -6,10 +6,11 @@
 use alloc::boxed::Box;
 use alloc::rc::Rc;
 use core::cell::{Cell, RefCell};
+use core::sync::atomic::{AtomicBool, Ordering};
 
 use crate::platform::{Machine, Platform};
 use crate::task::Thread;
-use crate::{calls, driver, fs, memory, net, sched, task, time};
+use crate::{calls, driver, fs, futex, memory, net, sched, task, time};
 
 pub struct Kernel {
     pub platform: &'static dyn Platform,
@@ -17,11 +18,30 @@ pub struct Kernel {
     pub calls: calls::State,
     pub drivers: driver::Drivers,
     pub fs: fs::State,
+    pub(crate) futexes: futex::Table,
+    pub(crate) lock: Lock,
     pub memory: memory::State,
     pub net: net::State,
     pub sched: sched::State,
     pub tasks: task::Table,
     pub timers: time::Timers,
+}
+
+/// Held by the host process that is in the library OS, except while it sleeps.
+pub(crate) struct Lock(AtomicBool);
+
+impl Lock {
+    #[inline]
+    pub fn acquire(&self) {
+        while self.0.swap(true, Ordering::Acquire) {
+            core::hint::spin_loop();
+        }
+    }
+
+    #[inline]
+    pub fn release(&self) {
+        self.0.store(false, Ordering::Release);
+    }
 }
 
 /// What each host process has for itself.
@@ -70,6 +90,8 @@ pub fn create(platform: &'static dyn Platform, machine: Machine) {
         calls: Default::default(),
         drivers: Default::default(),
         fs: Default::default(),
+        futexes: Default::default(),
+        lock: Lock(AtomicBool::new(true)),
         memory: Default::default(),
         net: Default::default(),
         sched: Default::default(),
@@ -78,4 +100,5 @@ pub fn create(platform: &'static dyn Platform, machine: Machine) {
     };
     local().kernel.set(Some(Box::leak(Box::new(kernel))));
     local().thread.replace(Some(task::first_thread()));
+    sched::begin_turn();
 }

@@ -17,18 +17,24 @@
 extern crate alloc;
 
 pub mod arch;
+pub mod boot;
 pub mod calls;
+mod clock;
+mod code;
 pub mod descriptors;
 pub mod driver;
 pub mod errno;
+mod exec;
 pub mod file;
 pub mod fs;
+mod futex;
 pub mod kernel;
 pub mod log;
 pub mod memory;
 pub mod net;
 pub mod platform;
 pub mod ready;
+mod run;
 pub mod sched;
 pub mod signal;
 pub mod task;
@@ -40,3 +46,7 @@ pub mod wait;
 
 pub use errno::{Errno, Result};
 pub use kernel::kernel;
+
+/// The Linux whose interface this is, as `uname` gives it.
+pub const RELEASE: &str = "6.1.0-nabla";
+pub const VERSION: &str = "#1 solo5-nabla";

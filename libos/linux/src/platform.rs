@@ -48,6 +48,12 @@ pub enum MapError {
     ForbiddenCode(u64),
 }
 
+impl From<MapError> for crate::Errno {
+    fn from(error: MapError) -> Self {
+        if let MapError::Refused(errno) = error { errno } else { Self::EACCES }
+    }
+}
+
 pub trait NetDevice {
     fn name(&self) -> &str;
     fn handle(&self) -> u32;
@@ -94,4 +100,9 @@ pub struct Machine {
     pub page_offsets: Range<u64>,
     /// Whether memory may be writable and executable at once.
     pub writable_code: bool,
+    /// Whether the platform may give [`MapError::ForbiddenCode`].
+    pub scans_code: bool,
+    /// The addresses of the function that stands in for `xrstor`, and of the host's `clock_gettime` or 0.
+    pub restore_state: u64,
+    pub clock_gettime: u64,
 }

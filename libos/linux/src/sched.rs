@@ -16,6 +16,9 @@ use crate::{Errno, Result, arch, kernel, signal};
 pub struct State {
     /// The tops of stacks whose threads have ended.
     spare_stacks: RefCell<Vec<u64>>,
+    /// When the current turn began, and how long all earlier ones took.
+    turn_start: Cell<Nanos>,
+    busy: Cell<Nanos>,
 }
 
 /// A process's threads that wait for their turn.
@@ -28,6 +31,9 @@ pub struct Context {
     stack_top: Cell<u64>,
     stack_pointer: Cell<u64>,
     start: Cell<Option<Box<dyn FnOnce()>>>,
+    /// Only the program's threads have it.
+    pub parked: RefCell<Option<Box<arch::Parked>>>,
+    busy: Cell<Nanos>,
     alarm: Timer,
     this: Weak<Thread>,
 }
@@ -40,6 +46,8 @@ impl Context {
             stack_top: Cell::new(0),
             stack_pointer: Cell::new(0),
             start: Cell::new(None),
+            parked: RefCell::new(None),
+            busy: Cell::new(0),
             alarm: Timer::new(move || thread.upgrade().iter().for_each(|thread| wake(thread))),
             this: this.clone(),
         }
@@ -97,18 +105,58 @@ pub fn poll_devices() {
 fn drive(may_sleep: impl Fn() -> bool) {
     let kernel = kernel();
     let interest = kernel.drivers.prepare();
-    let timeout = match time::earliest(interest.deadline, kernel.timers.next()) {
-        _ if !may_sleep() => 0,
-        Some(deadline) => deadline.saturating_sub(time::monotonic()),
-        None => Nanos::MAX,
-    };
-    let ready = kernel.platform.poll(timeout, !interest.handles);
-    let now = time::monotonic();
+    let (ready, now);
+    if may_sleep() {
+        let start = end_turn();
+        let deadline = time::earliest(interest.deadline, kernel.timers.next());
+        kernel.lock.release();
+        ready = kernel.platform.poll(deadline.map_or(Nanos::MAX, |it| it.saturating_sub(start)), !interest.handles);
+        kernel.lock.acquire();
+        now = begin_turn();
+    } else {
+        ready = kernel.platform.poll(0, !interest.handles);
+        now = time::monotonic();
+    }
     kernel.drivers.service(ready, now);
     kernel.timers.ring_due(now);
 }
 
+pub(crate) fn begin_turn() -> Nanos {
+    let now = time::monotonic();
+    kernel().sched.turn_start.set(now);
+    now
+}
+
+/// Books the time since the turn began, and begins another.
+fn end_turn() -> Nanos {
+    let (state, start) = (&kernel().sched, kernel().sched.turn_start.get());
+    let now = begin_turn();
+    for busy in [&state.busy, &task::thread().context.busy] {
+        busy.set(busy.get() + (now - start));
+    }
+    now
+}
+
+/// For how long the process has been running.
+pub fn process_time() -> Nanos {
+    end_turn();
+    kernel().sched.busy.get()
+}
+
+pub fn thread_time(thread: &Thread) -> Nanos {
+    end_turn();
+    thread.context.busy.get()
+}
+
 fn run_next() {
+    let previous = task::thread();
+    if switch_from(previous.context.stack_pointer.as_ptr(), Some(&previous)) {
+        load_registers();
+    }
+}
+
+/// Returns whether another thread has run. `previous` is none for a thread that has ended.
+fn switch_from(save: *mut u64, previous: Option<&Rc<Thread>>) -> bool {
     let process = task::process();
     let queue = &process.run_queue.0;
     while queue.borrow().is_empty() {
@@ -116,12 +164,22 @@ fn run_next() {
     }
     let next = queue.borrow_mut().pop_front().expect("the queue isn't empty");
     drop(process);
-    let resume = next.context.stack_pointer.get();
-    let previous = local().thread.replace(Some(next)).expect("a thread is running");
-    if previous.id != task::thread().id {
-        // SAFETY: the next thread's stack is as it left it, or as `start` prepared it.
-        unsafe { arch::switch_stacks(previous.context.stack_pointer.as_ptr(), resume) };
+    if let Some(previous) = previous {
+        if Rc::ptr_eq(previous, &next) {
+            return false;
+        }
+        previous.context.parked.borrow_mut().iter_mut().for_each(|parked| parked.save());
     }
+    end_turn();
+    let resume = next.context.stack_pointer.get();
+    local().thread.replace(Some(next));
+    // SAFETY: the next thread's stack is as it left it, or as `start` prepared it.
+    unsafe { arch::switch_stacks(save, resume) };
+    true
+}
+
+fn load_registers() {
+    task::thread().context.parked.borrow().iter().for_each(|parked| parked.load());
 }
 
 /// Runs `work` on a thread of the library OS's own, which may block, gets no signals, and doesn't keep the guest alive.
@@ -132,9 +190,10 @@ pub fn spawn(work: impl FnOnce() + 'static) -> Result<()> {
 pub(crate) fn start(thread: Rc<Thread>, work: Box<dyn FnOnce()>) -> Result<()> {
     extern "C" fn begin() -> ! {
         let work = task::thread().context.start.take().expect("a new thread has work");
+        load_registers();
         work();
         kernel().sched.spare_stacks.borrow_mut().push(task::thread().context.stack_top.get());
-        run_next();
+        switch_from(&mut 0, None);
         unreachable!("a thread that has ended is never woken")
     }
 

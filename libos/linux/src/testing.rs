@@ -12,6 +12,11 @@ struct Host {
     random: Cell<u64>,
 }
 
+pub fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(5);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}
+
 fn leak(size: usize) -> u64 {
     (vec![0u8; size + 4096].leak().as_mut_ptr() as u64).next_multiple_of(4096)
 }

@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 
 use linux_raw_sys::general::{self, PATH_MAX, UIO_MAXIOV};
 
-use crate::memory::{PAGE_SIZE, USER_END};
+use crate::memory::{Access, PAGE_SIZE, USER_END};
 use crate::{Errno, Result, arch};
 
 /// The most that one call reads or writes, as on Linux.
@@ -20,6 +20,12 @@ pub unsafe trait Plain: Copy {
     fn zeroed() -> Self {
         // SAFETY: the trait's promise.
         unsafe { core::mem::zeroed() }
+    }
+
+    /// For a type without padding.
+    fn as_bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: the trait's promise.
+        unsafe { core::slice::from_raw_parts_mut(core::ptr::from_mut(self).cast(), size_of::<Self>()) }
     }
 }
 
@@ -150,7 +156,33 @@ fn check(address: u64, length: usize) -> Result<()> {
 #[inline]
 unsafe fn copy(to: u64, from: u64, length: usize) -> Result<()> {
     // SAFETY: the caller's promise.
-    if unsafe { arch::copy_or_fault(to, from, length) } { Ok(()) } else { Err(Errno::EFAULT) }
+    unsafe { if arch::copy_or_fault(to, from, length) { Ok(()) } else { copy_after_fault(to, from, length) } }
+}
+
+/// The fault may have been the first touch of a page.
+///
+/// # Safety
+/// As for [`copy`].
+#[cold]
+unsafe fn copy_after_fault(to: u64, from: u64, length: usize) -> Result<()> {
+    let space = &crate::task::process().memory;
+    // All but the last few bytes before the fault have been copied.
+    let progress =
+        |address: u64| [to, from].iter().map(|start| address.wrapping_sub(*start)).find(|&at| at < length as u64);
+    loop {
+        let address = arch::copy_fault_address();
+        let done = progress(address).ok_or(Errno::EFAULT)?.saturating_sub(PAGE_SIZE as u64);
+        space.resolve_fault(address, Access::Copy).or(Err(Errno::EFAULT))?;
+        // SAFETY: the caller's promise.
+        if unsafe { arch::copy_or_fault(to + done, from + done, length - done as usize) } {
+            return Ok(());
+        }
+    }
+}
+
+/// The bytes at `address`, or zeroes if they can't be read.
+pub fn read_or_zeroes<const N: usize>(address: u64) -> [u8; N] {
+    UserPtr::new(address).read().unwrap_or([0; N])
 }
 
 /// Linux's `struct iovec`.

@@ -1,5 +1,11 @@
 //! What is written in x86-64 assembly.
 
+mod cpu;
+mod vector;
+
+pub use cpu::*;
+pub use vector::{Bases, Parked, VectorState};
+
 core::arch::global_asm!(include_str!("copy.s"), include_str!("switch.s"), options(raw));
 
 unsafe extern "C" {

@@ -17,7 +17,6 @@ macro_rules! calls {
 pub struct Call {
     pub number: u32,
     pub run: fn(&[u64; 6]) -> Result<u64>,
-    #[allow(dead_code)]
     pub kinds: [Kind; 6],
 }
 

@@ -1,20 +1,143 @@
-//! Process, user and group ids.
+//! Process, user and group ids, and capabilities.
 
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::{CAP_LAST_CAP, NGROUPS_MAX};
+
+use crate::task::{self, Credentials, Ids};
 use crate::user::UserPtr;
-use crate::{Result, task};
+use crate::{Errno, Result};
 
-fn getpid() -> Result<i32> {
-    Ok(task::process().id)
+/// The first process leads its group and its session, and its parent is outside the guest.
+fn getpgid(process: i32) -> Result<i32> {
+    Ok(task::find_process(process)?.id)
 }
 
-fn getresuid(real: UserPtr<u32>, effective: UserPtr<u32>, saved: UserPtr<u32>) -> Result<()> {
-    let user = task::credentials().user;
-    real.write(user.real)?;
-    effective.write(user.effective)?;
-    saved.write(user.saved)
+fn setpgid(process: i32, group: i32) -> Result<()> {
+    match (task::find_process(process)?.id, group) {
+        (_, ..0) => Err(Errno::EINVAL),
+        (id, group) if group == 0 || group == id => Ok(()),
+        _ => Err(Errno::EPERM),
+    }
+}
+
+fn write_ids(ids: Ids, to: [UserPtr<u32>; 3]) -> Result<()> {
+    to.iter().zip([ids.real, ids.effective, ids.saved]).try_for_each(|(to, id)| to.write(id))
+}
+
+fn change(edit: impl FnOnce(&mut Credentials, bool) -> Result<()>) -> Result<()> {
+    let mut credentials = Credentials::clone(&task::credentials());
+    edit(&mut credentials, task::credentials().is_root())?;
+    task::thread().credentials.replace(Rc::new(credentials));
+    Ok(())
+}
+
+fn set_user(new: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<()> {
+    change(|credentials, is_root| new(credentials.user, is_root).map(|ids| credentials.user = ids))
+}
+
+fn set_group(new: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<()> {
+    change(|credentials, is_root| new(credentials.group, is_root).map(|ids| credentials.group = ids))
+}
+
+/// -1 leaves an id as it is.
+fn given(id: i32) -> Option<u32> {
+    (id != -1).then_some(id as u32)
+}
+
+/// `setfsuid` reports no failure.
+fn for_files(id: i32) -> impl FnOnce(Ids, bool) -> Result<Ids> {
+    move |ids, is_root| Ok(Ids { files: given(id).filter(|&id| is_root || ids.has(id)).unwrap_or(ids.files), ..ids })
+}
+
+fn setfsuid(id: i32) -> Result<u32> {
+    let old = task::credentials().user.files;
+    set_user(for_files(id)).map(|()| old)
+}
+
+fn setfsgid(id: i32) -> Result<u32> {
+    let old = task::credentials().group.files;
+    set_group(for_files(id)).map(|()| old)
+}
+
+fn getgroups(room: i32, list: UserPtr<u32>) -> Result<usize> {
+    let groups = &task::credentials().groups;
+    match room {
+        0 => {}
+        _ if room < groups.len() as i32 => return Err(Errno::EINVAL),
+        _ => list.write_slice(groups)?,
+    }
+    Ok(groups.len())
+}
+
+fn setgroups(count: i32, list: UserPtr<u32>) -> Result<()> {
+    change(|credentials, is_root| {
+        if !is_root {
+            return Err(Errno::EPERM);
+        } else if count as u32 > NGROUPS_MAX {
+            return Err(Errno::EINVAL);
+        }
+        credentials.groups = list.read_vec(count as usize)?;
+        credentials.groups.sort_unstable();
+        Ok(())
+    })
+}
+
+/// The effective, permitted and inheritable sets, 32 capabilities at a time.
+type Capabilities = [u32; 3];
+
+/// As many as the header's version has.
+fn capabilities(header: UserPtr<[u32; 2]>) -> Result<alloc::vec::Vec<Capabilities>> {
+    const VERSIONS: [u32; 3] = [0x1998_0330, 0x2007_1026, 0x2008_0522];
+    let [version, thread] = header.read()?;
+    if !VERSIONS.contains(&version) {
+        header.cast().write(VERSIONS[2])?;
+        return Err(Errno::EINVAL);
+    }
+    let user = task::find_thread(thread as i32)?.credentials.borrow().user;
+    let words = [u32::MAX, (2 << (CAP_LAST_CAP - 32)) - 1].into_iter().take(if version == VERSIONS[0] { 1 } else { 2 });
+    Ok(words.map(|all| [user.effective == 0, user.has(0), false].map(|has| if has { all } else { 0 })).collect())
+}
+
+fn capget(header: UserPtr<[u32; 2]>, data: UserPtr<Capabilities>) -> Result<()> {
+    match capabilities(header) {
+        // A null pointer only asks for the version.
+        Ok(_) | Err(Errno::EINVAL) if data.is_null() => Ok(()),
+        sets => data.write_slice(&sets?),
+    }
+}
+
+/// Capabilities follow from the user id, so they can only be set to what they are.
+fn capset(header: UserPtr<[u32; 2]>, data: UserPtr<Capabilities>) -> Result<()> {
+    let sets = capabilities(header)?;
+    if data.read_vec(sets.len())? == sets { Ok(()) } else { Err(Errno::EPERM) }
 }
 
 calls! {
-    __NR_getpid => getpid,
-    __NR_getresuid => getresuid,
+    __NR_getpid => || Ok(task::process().id),
+    __NR_getppid => || Ok(0),
+    __NR_gettid => || Ok(task::thread().id.get()),
+    __NR_getpgid => getpgid,
+    __NR_getpgrp => || getpgid(0),
+    __NR_getsid => getpgid,
+    __NR_setpgid => setpgid,
+    __NR_setsid => || Err::<(), _>(Errno::EPERM),
+    __NR_getuid => || Ok(task::credentials().user.real),
+    __NR_geteuid => || Ok(task::credentials().user.effective),
+    __NR_getgid => || Ok(task::credentials().group.real),
+    __NR_getegid => || Ok(task::credentials().group.effective),
+    __NR_getresuid => |real, effective, saved| write_ids(task::credentials().user, [real, effective, saved]),
+    __NR_getresgid => |real, effective, saved| write_ids(task::credentials().group, [real, effective, saved]),
+    __NR_setuid => |id| set_user(|ids, is_root| ids.with_one(given(id), is_root)),
+    __NR_setgid => |id| set_group(|ids, is_root| ids.with_one(given(id), is_root)),
+    __NR_setreuid => |real, effective| set_user(|ids, is_root| ids.with_two(given(real), given(effective), is_root)),
+    __NR_setregid => |real, effective| set_group(|ids, is_root| ids.with_two(given(real), given(effective), is_root)),
+    __NR_setresuid => |a, b, c| set_user(|ids, is_root| ids.with_each([a, b, c].map(given), is_root)),
+    __NR_setresgid => |a, b, c| set_group(|ids, is_root| ids.with_each([a, b, c].map(given), is_root)),
+    __NR_setfsuid => setfsuid,
+    __NR_setfsgid => setfsgid,
+    __NR_getgroups => getgroups,
+    __NR_setgroups => setgroups,
+    __NR_capget => capget,
+    __NR_capset => capset,
 }

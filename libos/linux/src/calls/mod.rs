@@ -2,9 +2,17 @@
 
 #[macro_use]
 mod handler;
+mod trace;
 
 // Programs, memory, threads, signals and time
 mod identity;
+mod memory;
+mod processes;
+mod scheduling;
+mod signals;
+mod system;
+mod threads;
+mod times;
 
 // Files
 mod attributes;
@@ -24,12 +32,25 @@ mod message;
 mod poll;
 mod socket;
 
+use alloc::collections::BTreeSet;
+use core::cell::RefCell;
+
 use handler::Call;
 pub use handler::{Argument, Kind};
+pub use trace::trace_signal;
+
+use crate::{Errno, Result, kernel, log};
 
 const FAMILIES: &[&[Call]] = &[
     // Programs, memory, threads, signals and time
     identity::CALLS,
+    memory::CALLS,
+    processes::CALLS,
+    scheduling::CALLS,
+    signals::CALLS,
+    system::CALLS,
+    threads::CALLS,
+    times::CALLS,
     // Files
     attributes::CALLS,
     control::CALLS,
@@ -69,11 +90,28 @@ static TABLE: [Option<&Call>; COUNT] = {
 };
 
 #[derive(Default)]
-pub struct State {}
+pub struct State {
+    /// What has been named as missing.
+    named: RefCell<BTreeSet<u32>>,
+}
 
-pub fn dispatch(number: u64, arguments: &[u64; 6]) -> crate::Result<u64> {
-    match TABLE.get(number as usize) {
-        Some(Some(call)) => (call.run)(arguments),
-        _ => Err(crate::Errno::ENOSYS),
+#[inline]
+pub fn dispatch(number: u32, arguments: &[u64; 6]) -> Result<u64> {
+    let call = TABLE.get(number as usize).copied().flatten();
+    let run = || call.map_or_else(|| absent(number), |call| (call.run)(arguments));
+    if kernel().machine.launch.trace { trace::around(number, call, arguments, &run) } else { run() }
+}
+
+#[cold]
+fn absent<T>(number: u32) -> Result<T> {
+    lacking(number, "")
+}
+
+/// Fails with `ENOSYS`, and says so the first time. `part` is the use of the call that we lack.
+fn lacking<T>(number: u32, part: &str) -> Result<T> {
+    // All the numbers that Linux hasn't got count as one, which bounds the set.
+    if kernel().calls.named.borrow_mut().insert(number.min(COUNT as u32)) {
+        log!("the system call {}{part} is not supported; the program gets ENOSYS", trace::name(number));
     }
+    Err(Errno::ENOSYS)
 }

@@ -63,7 +63,7 @@ impl Handle {
 
     pub fn lock(&self, lock: Lock, waits: bool) -> Result<()> {
         crate::memory::ensure_room(size_of::<Lock>()).map_err(|_| Errno::ENOLCK)?;
-        let (waiters, thread) = (&kernel().fs.lock_waiters, task::thread().id);
+        let (waiters, thread) = (&kernel().fs.lock_waiters, task::thread().id.get());
         let result = waiters.queue.retry_unless(!waits, || {
             let Err(obstacle) = self.inode().locks.borrow_mut().take(lock) else { return Ok(()) };
             if let (true, Owner::Process(waiter), Owner::Process(holder)) = (waits, lock.owner, obstacle.owner) {

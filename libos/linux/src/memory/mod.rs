@@ -1,16 +1,21 @@
 //! Memory, and its account against `--mem`: the program's private memory, [`Page`]s, and our own heap.
 
+mod area;
+mod fault;
 mod pages;
+mod remap;
 mod space;
 
 use core::cell::Cell;
 
+pub use fault::{Access, Fault};
 pub use pages::Page;
-pub use space::{AddressSpace, Mapping};
+pub use space::{AddressSpace, Commit, EVERYTHING, Mapping, Place, READ_WRITE, Request};
 
 use crate::{Errno, Result, kernel};
 
 pub const PAGE_SIZE: usize = 4096;
+pub const PAGE: u64 = PAGE_SIZE as u64;
 /// The program's addresses end here, and the library OS's begin. Unit tests pass addresses of their own.
 pub const USER_END: u64 = if cfg!(test) { 1 << 47 } else { 3 << 41 };
 
@@ -19,6 +24,7 @@ pub struct State {
     limit: Cell<Option<usize>>,
     /// The bytes of [`Page`]s and of private memory.
     charged: Cell<usize>,
+    peak: Cell<usize>,
     pages: pages::Pool,
     reclaimers: core::cell::RefCell<alloc::vec::Vec<fn(usize)>>,
 }
@@ -33,6 +39,10 @@ pub fn limit() -> usize {
 
 pub fn used() -> usize {
     kernel().memory.charged.get() + kernel().platform.heap_used()
+}
+
+pub fn peak() -> usize {
+    kernel().memory.peak.get().max(used())
 }
 
 pub fn available() -> usize {
@@ -60,6 +70,7 @@ fn charge(bytes: usize) -> Result<()> {
     ensure_room(bytes)?;
     let charged = &kernel().memory.charged;
     charged.set(charged.get() + bytes);
+    kernel().memory.peak.set(peak());
     Ok(())
 }
 

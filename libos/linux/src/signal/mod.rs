@@ -1,42 +1,297 @@
-//! Signals.
+//! Signals: sending them, and who takes them. They are all our own: the host's only bring us the news.
 
-use core::cell::Cell;
+mod delivery;
+mod frame;
+mod host;
+mod info;
+pub mod signalfd;
+pub mod timers;
 
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::{
+    POLLIN, RLIMIT_SIGPENDING, SI_USER, SIGCHLD, SIGCONT, SIGKILL, SIGRTMIN, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU,
+    SIGURG, SIGWINCH,
+};
+
+pub use delivery::{Interrupted, deliver};
+pub use frame::{AlternateStack, return_from_handler};
+pub use host::listen_to_host;
+pub use info::{Info, name};
+
+use crate::task::{self, Process, Thread};
 use crate::user::UserPtr;
-use crate::{Errno, Result, task};
+use crate::wait::WaitQueue;
+use crate::{Errno, Result, sched};
 
 /// Bit `n - 1` stands for signal `n`.
 pub type SignalSet = u64;
 
+pub const LAST: u32 = 64;
+const UNBLOCKABLE: SignalSet = bit(SIGKILL) | bit(SIGSTOP);
+/// Nothing could continue a process that had stopped itself, so the signals that stop are among these.
+const IGNORED_BY_DEFAULT: SignalSet = bit(SIGCHLD)
+    | bit(SIGURG)
+    | bit(SIGWINCH)
+    | bit(SIGCONT)
+    | bit(SIGSTOP)
+    | bit(SIGTSTP)
+    | bit(SIGTTIN)
+    | bit(SIGTTOU);
+const DEFAULT: u64 = 0;
+const IGNORE: u64 = 1;
+
+pub const fn bit(signal: u32) -> SignalSet {
+    1 << (signal - 1)
+}
+
+/// Linux's `struct sigaction`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Action {
+    handler: u64,
+    flags: u64,
+    restorer: u64,
+    mask: SignalSet,
+}
+crate::plain!(Action);
+
+#[derive(Default)]
+struct Pending {
+    set: Cell<SignalSet>,
+    queue: RefCell<Vec<Info>>,
+}
+
+impl Pending {
+    fn add(&self, info: Info, limit: u64) -> Result<()> {
+        let signal = info.signal;
+        let mut queue = self.queue.borrow_mut();
+        if self.set.get() & bit(signal) != 0 {
+            if signal < SIGRTMIN {
+                return Ok(());
+            } else if queue.len() as u64 >= limit {
+                return Err(Errno::EAGAIN);
+            }
+        }
+        queue.push(info);
+        self.set.set(self.set.get() | bit(signal));
+        Ok(())
+    }
+
+    /// The oldest of the lowest signal.
+    fn take(&self, among: SignalSet) -> Option<Info> {
+        let signal = core::num::NonZero::new(self.set.get() & among)?.trailing_zeros() + 1;
+        let mut queue = self.queue.borrow_mut();
+        let index = queue.iter().position(|info| info.signal == signal)?;
+        let info = queue.remove(index);
+        if !queue[index..].iter().any(|info| info.signal == signal) {
+            self.set.set(self.set.get() & !bit(signal));
+        }
+        Some(info)
+    }
+
+    fn discard(&self, signal: u32) {
+        self.queue.borrow_mut().retain(|info| info.signal != signal);
+        self.set.set(self.set.get() & !bit(signal));
+    }
+}
+
+#[derive(Default)]
+pub struct ProcessSignals {
+    actions: RefCell<BTreeMap<u32, Action>>,
+    pending: Pending,
+    /// Woken when a signal is sent to the process or to one of its threads.
+    pub arrivals: WaitQueue,
+    pub timers: timers::Timers,
+}
+
 #[derive(Default)]
 pub struct ThreadSignals {
-    pub blocked: Cell<SignalSet>,
-    pending: Cell<SignalSet>,
+    blocked: Cell<SignalSet>,
+    pending: Pending,
     /// The mask to go back to when the call returns.
     saved_mask: Cell<Option<SignalSet>>,
+    /// Of the threads that could take one of the process's signals, this one is to.
+    chosen: Cell<bool>,
+    ending: Cell<bool>,
+    /// The fault that the last instruction raised.
+    fault: Cell<Option<(u32, i32, u64)>>,
+    pub alternate_stack: Cell<AlternateStack>,
+    /// Any of the above may call for something to be done before the program goes on.
+    attention: Cell<bool>,
+}
+
+impl ThreadSignals {
+    pub fn blocked(&self) -> SignalSet {
+        self.blocked.get()
+    }
+
+    #[inline]
+    pub fn need_attention(&self) -> bool {
+        self.attention.get()
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.ending.get()
+    }
+
+    pub fn inherit(&self, parent: &Self) {
+        self.blocked.set(parent.blocked.get());
+        self.ending.set(parent.ending.get());
+        self.attention.set(true);
+    }
+}
+
+impl ProcessSignals {
+    pub fn action(&self, signal: u32) -> Action {
+        self.actions.borrow().get(&signal).copied().unwrap_or_default()
+    }
+
+    fn ignores(&self, signal: u32) -> bool {
+        let handler = self.action(signal).handler;
+        handler == IGNORE || (handler == DEFAULT && IGNORED_BY_DEFAULT & bit(signal) != 0)
+    }
+}
+
+pub fn set_action(signal: u32, action: Action) -> Result<()> {
+    if bit(signal) & UNBLOCKABLE != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let process = task::process();
+    process.signals.actions.borrow_mut().insert(signal, Action { mask: action.mask & !UNBLOCKABLE, ..action });
+    if process.signals.ignores(signal) {
+        process.signals.pending.discard(signal);
+        process.threads.borrow().iter().for_each(|thread| thread.signals.pending.discard(signal));
+    }
+    Ok(())
+}
+
+/// Handlers don't outlive their program.
+pub fn reset_for_exec(thread: &Thread) {
+    let signals = &thread.process.signals;
+    signals.actions.borrow_mut().retain(|_, action| action.handler == IGNORE);
+    signals.timers.delete_all();
+    thread.signals.alternate_stack.take();
+}
+
+/// The signals that the thread would take on its way back to the program.
+fn deliverable(thread: &Thread) -> SignalSet {
+    let shared = if thread.signals.chosen.get() { thread.process.signals.pending.set.get() } else { 0 };
+    (thread.signals.pending.set.get() | shared) & !thread.signals.blocked.get()
 }
 
 /// Whether a signal waits that would interrupt a call.
 pub fn is_pending() -> bool {
-    let signals = &task::thread().signals;
-    signals.pending.get() & !signals.blocked.get() != 0
+    let thread = task::thread();
+    thread.signals.need_attention() && (deliverable(&thread) != 0 || thread.signals.is_ending())
+}
+
+/// All that wait for the current thread, blocked or not.
+pub fn pending() -> SignalSet {
+    let thread = task::thread();
+    thread.signals.pending.set.get() | thread.process.signals.pending.set.get()
+}
+
+/// Takes a signal without running its handler.
+pub fn take(among: SignalSet) -> Option<Info> {
+    let thread = task::thread();
+    let among = among & !UNBLOCKABLE;
+    let info = thread.signals.pending.take(among).or_else(|| thread.process.signals.pending.take(among))?;
+    Some(thread.process.signals.timers.note_taken(info))
+}
+
+fn alert(thread: &Thread) {
+    thread.signals.attention.set(true);
+    sched::wake(thread);
+}
+
+/// Makes the thread end instead of going back to the program.
+pub fn end(thread: &Thread) {
+    thread.signals.ending.set(true);
+    alert(thread);
+}
+
+/// For the last thread, whose remaining waits are the library OS's own.
+pub fn stop_interrupting(thread: &Thread) {
+    thread.signals.blocked.set(SignalSet::MAX);
+    thread.signals.ending.set(false);
+}
+
+/// Gives each of the process's signals to the oldest thread that doesn't block it.
+pub fn choose_takers(process: &Process) {
+    let mut left = process.signals.pending.set.get();
+    for thread in process.threads.borrow().iter().filter(|thread| !thread.signals.is_ending()) {
+        if left == 0 {
+            break;
+        } else if left & !thread.signals.blocked() != 0 {
+            left &= thread.signals.blocked();
+            thread.signals.chosen.set(true);
+            alert(thread);
+        }
+    }
+}
+
+pub fn send_to_process(process: &Process, info: Info) -> Result<()> {
+    let is_blocked = || process.threads.borrow().first().is_some_and(|it| it.signals.blocked() & bit(info.signal) != 0);
+    if !process.signals.ignores(info.signal) || is_blocked() {
+        process.signals.pending.add(info, process.limits.current(RLIMIT_SIGPENDING))?;
+        process.signals.arrivals.wake(POLLIN);
+        choose_takers(process);
+    }
+    Ok(())
+}
+
+pub fn send_to_thread(thread: &Rc<Thread>, info: Info) -> Result<()> {
+    let is_blocked = thread.signals.blocked() & bit(info.signal) != 0;
+    if !thread.process.signals.ignores(info.signal) || is_blocked {
+        thread.signals.pending.add(info, thread.process.limits.current(RLIMIT_SIGPENDING))?;
+        thread.process.signals.arrivals.wake(POLLIN);
+        if !is_blocked {
+            alert(thread);
+        }
+    }
+    Ok(())
 }
 
 /// Sends the current thread a signal that its call has earned, such as `SIGPIPE`.
 pub fn raise(signal: u32) {
-    let pending = &task::thread().signals.pending;
-    pending.set(pending.get() | 1 << (signal - 1));
+    _ = send_to_thread(&task::thread(), Info::from_caller(signal, SI_USER as i32));
+}
+
+/// The current thread's last instruction faulted.
+pub fn fault(signal: u32, code: i32, address: u64) {
+    let signals = &task::thread().signals;
+    signals.fault.set(Some((signal, code, address)));
+    signals.attention.set(true);
+}
+
+pub fn set_mask(thread: &Thread, mask: SignalSet) {
+    thread.signals.blocked.set(mask & !UNBLOCKABLE);
+    if thread.process.signals.pending.set.get() != 0 {
+        thread.signals.chosen.set(true);
+        if thread.process.signals.pending.set.get() & !mask == 0 {
+            choose_takers(&thread.process);
+        }
+    }
+    if deliverable(thread) != 0 {
+        thread.signals.attention.set(true);
+    }
+}
+
+pub fn read_set(set: UserPtr<SignalSet>, size: usize) -> Result<SignalSet> {
+    if size == size_of::<SignalSet>() { set.read() } else { Err(Errno::EINVAL) }
 }
 
 /// For `ppoll` and its kin: blocks these signals instead, until the call returns. A null mask changes nothing.
 pub fn mask_during_call(mask: UserPtr<SignalSet>, size: usize) -> Result<()> {
-    if mask.is_null() {
-        return Ok(());
+    if !mask.is_null() {
+        let (thread, mask) = (task::thread(), read_set(mask, size)?);
+        thread.signals.saved_mask.set(Some(thread.signals.blocked()));
+        thread.signals.attention.set(true);
+        set_mask(&thread, mask);
     }
-    if size != size_of::<SignalSet>() {
-        return Err(Errno::EINVAL);
-    }
-    let signals = &task::thread().signals;
-    signals.saved_mask.set(Some(signals.blocked.replace(mask.read()?)));
     Ok(())
 }

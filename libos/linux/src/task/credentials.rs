@@ -2,6 +2,8 @@
 
 use alloc::vec::Vec;
 
+use crate::{Errno, Result};
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ids {
     pub real: u32,
@@ -9,6 +11,43 @@ pub struct Ids {
     pub saved: u32,
     /// What access to files is checked against.
     pub files: u32,
+}
+
+impl Ids {
+    pub fn all(id: u32) -> Self {
+        Self { real: id, effective: id, saved: id, files: id }
+    }
+
+    pub fn has(self, id: u32) -> bool {
+        [self.real, self.effective, self.saved].contains(&id)
+    }
+
+    /// `setresuid`, where `None` leaves an id as it is.
+    pub fn with_each(self, ids: [Option<u32>; 3], is_root: bool) -> Result<Self> {
+        if !is_root && ids.iter().flatten().any(|&id| !self.has(id)) {
+            return Err(Errno::EPERM);
+        }
+        let effective = ids[1].unwrap_or(self.effective);
+        Ok(Self { real: ids[0].unwrap_or(self.real), effective, saved: ids[2].unwrap_or(self.saved), files: effective })
+    }
+
+    /// `setreuid`
+    pub fn with_two(self, real: Option<u32>, effective: Option<u32>, is_root: bool) -> Result<Self> {
+        if !is_root && real.is_some_and(|id| id != self.real && id != self.effective) {
+            return Err(Errno::EPERM);
+        }
+        let saves = real.is_some() || effective.is_some_and(|id| id != self.real);
+        self.with_each([real, effective, saves.then(|| effective.unwrap_or(self.effective))], is_root)
+    }
+
+    /// `setuid`
+    pub fn with_one(self, id: Option<u32>, is_root: bool) -> Result<Self> {
+        match id.ok_or(Errno::EINVAL)? {
+            id if is_root => Ok(Self::all(id)),
+            id if id == self.real || id == self.saved => Ok(Self { effective: id, files: id, ..self }),
+            _ => Err(Errno::EPERM),
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -22,6 +61,11 @@ impl Credentials {
     /// Root has every capability, and others have none.
     pub fn is_root(&self) -> bool {
         self.user.effective == 0
+    }
+
+    pub fn after_exec(&self) -> Self {
+        let settle = |ids: Ids| Ids { saved: ids.effective, files: ids.effective, ..ids };
+        Self { user: settle(self.user), group: settle(self.group), groups: self.groups.clone() }
     }
 
     pub fn is_in_group(&self, group: u32) -> bool {

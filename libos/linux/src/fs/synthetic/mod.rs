@@ -73,7 +73,7 @@ impl Node {
     }
 
     fn subject(self) -> Result<Subject> {
-        let find = || task::process().threads.borrow().iter().find(|thread| thread.id == self.thread).cloned();
+        let find = || task::process().threads.borrow().iter().find(|thread| thread.id.get() == self.thread).cloned();
         // A process outlives its first thread.
         let thread = find().or_else(|| (self.thread == 0 || self.thread == task::process().id).then(task::thread));
         Ok(Subject { thread: thread.ok_or(Errno::ENOENT)?, descriptor: self.descriptor })
@@ -120,7 +120,7 @@ fn numbered(node: Node, name: &str) -> Option<Vec<(i32, Node)>> {
     let of_thread = |thread| (thread, Node { thread, ..node });
     Some(match name {
         PROCESS => [of_thread(task::process().id)].into(),
-        THREAD => task::process().threads.borrow().iter().map(|thread| of_thread(thread.id)).collect(),
+        THREAD => task::process().threads.borrow().iter().map(|thread| of_thread(thread.id.get())).collect(),
         DESCRIPTOR => {
             descriptors::all().into_iter().map(|number| (number, Node { descriptor: number, ..node })).collect()
         }

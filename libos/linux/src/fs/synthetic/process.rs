@@ -166,7 +166,7 @@ fn stat(of: &Subject) -> Vec<u8> {
         (24, charged / PAGE_SIZE as u64),
         (25, process.limits.current(RLIMIT_RSS)),
         (28, program.arguments.start),
-        (32, of.thread.signals.blocked.get()),
+        (32, of.thread.signals.blocked()),
         (48, program.arguments.start),
         (49, program.arguments.end),
         (50, program.environment.start),
@@ -176,7 +176,7 @@ fn stat(of: &Subject) -> Vec<u8> {
     }
     let mut rest = String::from(") R");
     fields[4..].iter().for_each(|value| _ = write!(rest, " {value}"));
-    [format!("{} (", of.thread.id).as_bytes(), &of.thread.name.borrow(), rest.as_bytes(), b"\n"].concat()
+    [format!("{} (", of.thread.id.get()).as_bytes(), &of.thread.name.borrow(), rest.as_bytes(), b"\n"].concat()
 }
 
 fn status(of: &Subject) -> Vec<u8> {
@@ -190,7 +190,7 @@ fn status(of: &Subject) -> Vec<u8> {
         ("Umask", format!("{:04o}", process.fs.umask.get())),
         ("State", "R (running)".into()),
         ("Tgid", format!("{}", process.id)),
-        ("Pid", format!("{}", thread.id)),
+        ("Pid", format!("{}", thread.id.get())),
         ("PPid", "0".into()),
         ("TracerPid", "0".into()),
         ("Uid", ids(credentials.user)),
@@ -200,7 +200,7 @@ fn status(of: &Subject) -> Vec<u8> {
         ("VmRSS", size(charged)),
         ("VmSwap", size(0)),
         ("Threads", format!("{}", process.threads.borrow().len())),
-        ("SigBlk", format!("{:016x}", thread.signals.blocked.get())),
+        ("SigBlk", format!("{:016x}", thread.signals.blocked())),
         ("CapPrm", capabilities.clone()),
         ("CapEff", capabilities),
         ("Cpus_allowed", "1".into()),

@@ -14,7 +14,7 @@ use crate::{kernel, memory, task};
 pub(super) const PROC: &[Row] = &[
     ("", Directory),
     ("self", Link(|of| format!("{}", of.thread.process.id).into())),
-    ("thread-self", Link(|of| format!("{}/task/{}", of.thread.process.id, of.thread.id).into())),
+    ("thread-self", Link(|of| format!("{}/task/{}", of.thread.process.id, of.thread.id.get()).into())),
     ("mounts", Link(|_| b"self/mounts".into())),
     ("cpuinfo", Report(processor)),
     ("filesystems", Text("nodev\tsysfs\nnodev\ttmpfs\nnodev\tproc\nnodev\toverlay\n\text4\n")),

@@ -1,0 +1,22 @@
+LIBOS := build/lib/solo5-nabla/libos.nabla
+PRODUCT += $(LIBOS)
+
+$(eval $(call rust_guest,$(LIBOS),libos-guest,$(NO_DEVICES)))
+
+# The programs that tests/test_linux.py runs both natively and in a guest, each linked in the ways that it asks for.
+LINUX_TESTS := build/tests/linux
+LINUX_CFLAGS := -O1 -g -Wall -Wextra -Werror -Wno-unused-result -pthread
+LINUX_PROGRAMS := $(patsubst tests/linux/%.c,%,$(wildcard tests/linux/*.c))
+TEST_GUESTS += $(addprefix $(LINUX_TESTS)/,$(LINUX_PROGRAMS))
+TEST_GUESTS += $(foreach way,static musl,$(patsubst %,$(LINUX_TESTS)/%.$(way),$(filter kernel_%,$(LINUX_PROGRAMS))))
+TEST_GUESTS += $(patsubst tests/linux/guest/%.c,$(LINUX_TESTS)/guest/%,$(wildcard tests/linux/guest/*.c))
+
+$(LINUX_TESTS)/%: tests/linux/%.c $(wildcard tests/linux/*.h)
+	@mkdir -p $(@D)
+	gcc $(LINUX_CFLAGS) -o $@ $< -lm
+$(LINUX_TESTS)/%.static: tests/linux/%.c $(wildcard tests/linux/*.h)
+	@mkdir -p $(@D)
+	gcc $(LINUX_CFLAGS) -static -o $@ $< -lm
+$(LINUX_TESTS)/%.musl: tests/linux/%.c $(wildcard tests/linux/*.h)
+	@mkdir -p $(@D)
+	musl-gcc $(LINUX_CFLAGS) -o $@ $<

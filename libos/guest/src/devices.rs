@@ -1,0 +1,114 @@
+//! The devices of the manifest.
+
+use alloc::rc::Rc;
+use core::ffi::CStr;
+
+use libos::Result;
+use libos::platform::{BlockCompletion, BlockDevice, BlockRequest, Machine, NetDevice};
+use solo5_abi::linux::{KIND_INPUT, KIND_SIGNALS};
+use solo5_abi::manifest::{self, Entry, Header, KIND_BLOCK, KIND_NET};
+use solo5_abi::nabla::{Reply, call, status};
+
+use crate::tender::{errno, hypercall, info};
+
+struct Device<Properties> {
+    name: &'static str,
+    handle: u32,
+    properties: Properties,
+}
+
+pub fn find() -> Machine {
+    let header = info().boot.manifest as *const Header;
+    // SAFETY: the tender's copy of the manifest stays readable.
+    let entries: &[Entry] = unsafe { core::slice::from_raw_parts(header.add(1).cast(), (*header).entries as usize) };
+    let mut machine = Machine::default();
+    for (handle, entry) in (0..).zip(entries) {
+        let name = CStr::from_bytes_until_nul(&entry.name).ok().and_then(|name| name.to_str().ok()).unwrap_or("");
+        // SAFETY: both kinds of properties are all integers.
+        let (net, block) = unsafe { (entry.properties.net, entry.properties.block) };
+        match entry.kind {
+            KIND_NET => machine.nets.push(Rc::new(Device { name, handle, properties: net })),
+            KIND_BLOCK => machine.blocks.push(Rc::new(Device { name, handle, properties: block })),
+            KIND_INPUT => machine.input = handle,
+            KIND_SIGNALS => machine.signals = handle,
+            _ => {}
+        }
+    }
+    machine
+}
+
+impl<Properties> Device<Properties> {
+    fn call(&self, number: u64, a: u64, b: u64, c: u64) -> Result<usize, Reply> {
+        hypercall(number, [self.handle.into(), a, b, c]).map(|value| value as usize)
+    }
+}
+
+impl NetDevice for Device<manifest::Net> {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+
+    fn mac(&self) -> [u8; 6] {
+        self.properties.mac
+    }
+
+    fn mtu(&self) -> usize {
+        self.properties.mtu.into()
+    }
+
+    fn has_offloads(&self) -> bool {
+        info().offloads >> self.handle & 1 != 0
+    }
+
+    fn receive(&self, frame: &mut [u8]) -> Option<usize> {
+        self.call(call::NET_READ, frame.as_mut_ptr() as u64, frame.len() as u64, 0).ok()
+    }
+
+    fn send(&self, frame: &[u8]) -> Result<()> {
+        self.call(call::NET_WRITE, frame.as_ptr() as u64, frame.len() as u64, 0).map(drop).map_err(errno)
+    }
+}
+
+impl BlockDevice for Device<manifest::Block> {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+
+    fn capacity(&self) -> u64 {
+        self.properties.capacity
+    }
+
+    fn sector_size(&self) -> usize {
+        self.properties.block_size.into()
+    }
+
+    fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.call(call::BLOCK_READ, offset, buffer.as_mut_ptr() as u64, buffer.len() as u64).map(drop).map_err(errno)
+    }
+
+    fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
+        self.call(call::BLOCK_WRITE, offset, bytes.as_ptr() as u64, bytes.len() as u64).map(drop).map_err(errno)
+    }
+
+    fn flush(&self) -> Result<()> {
+        self.call(call::BLOCK_FLUSH, 0, 0, 0).map(drop).map_err(errno)
+    }
+
+    unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {
+        self.call(call::BLOCK_SUBMIT, requests.as_ptr() as u64, requests.len() as u64, 0).or_else(|reply| {
+            if reply.status == status::AGAIN || reply.value != 0 { Ok(reply.value as usize) } else { Err(errno(reply)) }
+        })
+    }
+
+    fn collect(&self, completions: &mut [BlockCompletion]) -> usize {
+        self.call(call::BLOCK_COLLECT, completions.as_mut_ptr() as u64, completions.len() as u64, 0).unwrap_or(0)
+    }
+}

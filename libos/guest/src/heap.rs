@@ -1,0 +1,68 @@
+//! The global allocator. It lies in the shared memory, with what it hands out.
+
+use core::alloc::{GlobalAlloc, Layout};
+use core::cell::Cell;
+use core::ops::Range;
+use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+struct Counted {
+    heap: solo5::runtime::Heap,
+    used: Cell<usize>,
+}
+
+struct SharedHeap(AtomicPtr<Counted>);
+
+#[global_allocator]
+static HEAP: SharedHeap = SharedHeap(AtomicPtr::new(core::ptr::null_mut()));
+
+/// # Safety
+/// Called before the first allocation, with aligned memory that nothing else uses.
+pub unsafe fn create(memory: Range<u64>) {
+    let counted = memory.start as *mut Counted;
+    // SAFETY: the caller's promise.
+    unsafe {
+        counted.write(Counted { heap: solo5::runtime::Heap::empty(), used: Cell::new(0) });
+        (*counted).heap.add(counted.add(1).cast(), (memory.end - memory.start) as usize - size_of::<Counted>());
+    }
+    HEAP.0.store(counted, Relaxed);
+}
+
+pub fn used() -> usize {
+    HEAP.count(0, 0).used.get()
+}
+
+impl SharedHeap {
+    fn count(&self, taken: usize, returned: usize) -> &Counted {
+        // SAFETY: `create` came first, and the kernel's lock keeps others out.
+        let counted = unsafe { &*self.0.load(Relaxed) };
+        counted.used.set(counted.used.get() + taken - returned);
+        counted
+    }
+
+    fn check(&self, block: *mut u8, size: usize) -> *mut u8 {
+        if block.is_null() {
+            self.count(0, size);
+        }
+        block
+    }
+}
+
+// SAFETY: each call goes unchanged to an allocator.
+unsafe impl GlobalAlloc for SharedHeap {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: the same contract.
+        self.check(unsafe { self.count(layout.size(), 0).heap.alloc(layout) }, layout.size())
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the same contract.
+        unsafe { self.count(0, layout.size()).heap.dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        // SAFETY: the same contract.
+        let moved = unsafe { self.count(size, 0).heap.realloc(block, layout, size) };
+        self.count(0, if moved.is_null() { size } else { layout.size() });
+        moved
+    }
+}

@@ -1,0 +1,128 @@
+//! The platform, over hypercalls.
+
+use core::cell::Cell;
+use core::ops::Range;
+
+use libos::platform::{Handles, MapError, PageSource, Platform};
+use libos::time::{Nanos, SECOND};
+use libos::{Errno, Result};
+use solo5_abi::linux::{self, LinuxInfo, rights, source};
+use solo5_abi::nabla::{Gate, Reply, call, clock, status};
+
+unsafe extern "C" {
+    safe fn solo5_nabla_boot_info() -> &'static LinuxInfo;
+}
+
+pub fn info() -> &'static LinuxInfo {
+    solo5_nabla_boot_info()
+}
+
+/// The callers in this crate pass only buffers that they hold.
+pub fn hypercall(number: u64, [a, b, c, d]: [u64; 4]) -> Result<u64, Reply> {
+    // SAFETY: the tender gave us this function.
+    let reply = unsafe { core::mem::transmute::<u64, Gate>(info().boot.gate)(number, a, b, c, d) };
+    if reply.status == status::OK { Ok(reply.value) } else { Err(reply) }
+}
+
+pub fn errno(reply: Reply) -> Errno {
+    match reply.status {
+        status::AGAIN => Errno::EAGAIN,
+        status::INVALID => Errno::EINVAL,
+        _ if reply.value != 0 => Errno(reply.value as u16),
+        _ => Errno::EIO,
+    }
+}
+
+fn map_error(reply: Reply) -> MapError {
+    if reply.status == status::AGAIN { MapError::ForbiddenCode(reply.value) } else { MapError::Refused(errno(reply)) }
+}
+
+pub fn map(range: Range<u64>, rights: u64, from: PageSource) -> Result<(), MapError> {
+    let (source, offset) = match from {
+        PageSource::Zeroes => (source::ZEROES, 0),
+        PageSource::Root(offset) => (source::ROOT, offset),
+        PageSource::Shared(offset) => (source::SHARED, offset),
+    };
+    hypercall(linux::call::MAP, [range.start, range.end - range.start, rights | source, offset])
+        .map(drop)
+        .map_err(map_error)
+}
+
+fn read_clock(clock: u64) -> Nanos {
+    type ClockGettime = extern "C" fn(u64, &mut [u64; 2]) -> i32;
+    // SAFETY: it is the vDSO's function, or null.
+    let fast = unsafe { core::mem::transmute::<u64, Option<ClockGettime>>(info().boot.clock_gettime) };
+    let mut time = [0; 2];
+    match fast {
+        Some(read) if read(clock, &mut time) == 0 => time[0] * SECOND + time[1],
+        _ => hypercall(call::CLOCK, [clock, 0, 0, 0]).expect("the host has a clock"),
+    }
+}
+
+pub struct Tender {
+    /// Stacks are taken from the top of these addresses.
+    stacks: Cell<(u64, u64)>,
+}
+
+impl Tender {
+    pub fn new(stacks: Range<u64>) -> Self {
+        Self { stacks: Cell::new((stacks.start, stacks.end)) }
+    }
+}
+
+impl Platform for Tender {
+    fn monotonic(&self) -> Nanos {
+        read_clock(clock::MONOTONIC)
+    }
+
+    fn wall(&self) -> Nanos {
+        read_clock(clock::WALL)
+    }
+
+    fn entropy(&self, buffer: &mut [u8]) {
+        solo5::entropy(buffer);
+    }
+
+    fn poll(&self, timeout: Nanos, ignored: Handles) -> Handles {
+        hypercall(call::POLL, [timeout, ignored, 0, 0]).unwrap_or(0)
+    }
+
+    fn read_stream(&self, handle: u32, buffer: &mut [u8]) -> Result<usize> {
+        let arguments = [handle.into(), buffer.as_mut_ptr() as u64, buffer.len() as u64, 0];
+        Ok(hypercall(linux::call::STREAM_READ, arguments).map_err(errno)? as usize)
+    }
+
+    fn write_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize> {
+        let arguments = [stream.into(), bytes.as_ptr() as u64, bytes.len() as u64, 0];
+        Ok(hypercall(linux::call::STREAM_WRITE, arguments).map_err(errno)? as usize)
+    }
+
+    fn map(&self, range: Range<u64>, rights: u32, source: PageSource) -> Result<(), MapError> {
+        map(range, rights.into(), source)
+    }
+
+    fn protect(&self, range: Range<u64>, rights: u32) -> Result<(), MapError> {
+        let arguments = [range.start, range.end - range.start, rights.into(), 0];
+        hypercall(linux::call::PROTECT, arguments).map(drop).map_err(map_error)
+    }
+
+    fn new_stack(&self) -> Result<u64> {
+        const SIZE: u64 = 256 << 10;
+        const GUARD: u64 = 16 << 10;
+        let (floor, ceiling) = self.stacks.get();
+        let (bottom, top) = (ceiling - GUARD - SIZE, ceiling - GUARD);
+        if bottom < floor || map(bottom..top, rights::READ | rights::WRITE, PageSource::Zeroes).is_err() {
+            return Err(Errno::EAGAIN);
+        }
+        self.stacks.set((floor, bottom));
+        Ok(top)
+    }
+
+    fn heap_used(&self) -> usize {
+        crate::heap::used()
+    }
+
+    fn exit(&self, status: u8) -> ! {
+        solo5::exit(status)
+    }
+}

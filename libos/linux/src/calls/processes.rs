@@ -1,0 +1,116 @@
+//! A process's program, its end, its limits and its settings.
+
+use alloc::vec::Vec;
+use core::cell::Cell;
+
+use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, CAP_LAST_CAP, RUSAGE_THREAD, rusage};
+use linux_raw_sys::prctl::*;
+
+use crate::exec::{self, Command};
+use crate::task::{self, Limit};
+use crate::user::{Plain, UserPtr, UserString};
+use crate::{Errno, Result, memory, sched, signal, time};
+
+crate::plain!(rusage);
+
+fn read_strings(list: UserPtr<u64>, room: &mut usize) -> Result<Vec<Vec<u8>>> {
+    let mut strings = Vec::new();
+    while !list.is_null()
+        && let address @ 1.. = list.at(strings.len()).read()?
+    {
+        let text = UserString(address).read(exec::LONGEST_ARGUMENT)?;
+        let left = room.checked_sub(text.len() + 9).filter(|_| text.len() < exec::LONGEST_ARGUMENT);
+        *room = left.ok_or(Errno::E2BIG)?;
+        strings.push(text);
+    }
+    Ok(strings)
+}
+
+fn execveat(directory: i32, path: UserString, words: UserPtr<u64>, variables: UserPtr<u64>, flags: u32) -> Result<()> {
+    if flags & !(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let (path, mut room) = (path.read_path()?, exec::room_for_arguments());
+    let (arguments, environment) = (read_strings(words, &mut room)?, read_strings(variables, &mut room)?);
+    exec::execute(Command { directory, path, flags, arguments, environment })
+}
+
+fn exit_group(status: i32) -> Result<()> {
+    task::exit_process(status as u8);
+    Ok(())
+}
+
+fn prlimit(process: i32, resource: u32, new: UserPtr<Limit>, old: UserPtr<Limit>) -> Result<()> {
+    let limits = &task::find_process(process)?.limits;
+    let before = limits.get(resource)?;
+    if let Some(limit) = new.read_unless_null()? {
+        limits.set(resource, limit, task::credentials().is_root())?;
+    }
+    old.write_unless_null(before)
+}
+
+fn getrusage(whose: i32, to: UserPtr<rusage>) -> Result<()> {
+    const SELF: i32 = 0;
+    const CHILDREN: i32 = -1;
+    let busy = match whose {
+        SELF => sched::process_time(),
+        CHILDREN => return to.write(rusage::zeroed()),
+        _ if whose == RUSAGE_THREAD as i32 => sched::thread_time(&task::thread()),
+        _ => return Err(Errno::EINVAL),
+    };
+    let mut usage = rusage::zeroed();
+    let time = time::to_timeval(busy);
+    (usage.ru_utime.tv_sec, usage.ru_utime.tv_usec) = (time.tv_sec, time.tv_usec);
+    usage.ru_maxrss = (memory::peak() >> 10) as i64;
+    to.write(usage)
+}
+
+fn prctl(option: u32, argument: u64) -> Result<u64> {
+    let thread = task::thread();
+    let settings = &thread.process.settings;
+    let set = |setting: &Cell<bool>, to: bool| (argument <= 1).then(|| setting.set(to)).ok_or(Errno::EINVAL);
+    match option {
+        PR_GET_DUMPABLE => return Ok((!settings.is_undumpable.get()).into()),
+        PR_GET_NO_NEW_PRIVS => return Ok(settings.has_no_new_privileges.get().into()),
+        PR_GET_KEEPCAPS => return Ok(settings.keeps_capabilities.get().into()),
+        PR_GET_THP_DISABLE => return Ok(settings.refuses_huge_pages.get().into()),
+        PR_CAPBSET_READ if argument <= CAP_LAST_CAP.into() => return Ok(1),
+        PR_GET_SECCOMP | PR_GET_SECUREBITS => {}
+        PR_SET_DUMPABLE => set(&settings.is_undumpable, argument == 0)?,
+        PR_SET_NO_NEW_PRIVS if argument == 1 => set(&settings.has_no_new_privileges, true)?,
+        PR_SET_KEEPCAPS => set(&settings.keeps_capabilities, argument != 0)?,
+        PR_SET_THP_DISABLE => settings.refuses_huge_pages.set(argument != 0),
+        PR_SET_CHILD_SUBREAPER => settings.is_subreaper.set(argument != 0),
+        PR_GET_CHILD_SUBREAPER => UserPtr::<u32>::new(argument).write(settings.is_subreaper.get().into())?,
+        PR_SET_PDEATHSIG if argument <= signal::LAST.into() => settings.parent_death_signal.set(argument as u32),
+        PR_GET_PDEATHSIG => UserPtr::new(argument).write(settings.parent_death_signal.get())?,
+        PR_SET_NAME => drop(thread.name.replace(UserString(argument).read(task::LONGEST_NAME)?)),
+        PR_GET_NAME => {
+            let mut name = thread.name.borrow().clone();
+            name.resize(task::LONGEST_NAME + 1, 0);
+            UserPtr::new(argument).write_slice(&name)?;
+        }
+        _ => return Err(Errno::EINVAL),
+    }
+    Ok(0)
+}
+
+fn personality(new: u32) -> Result<u32> {
+    const QUERY: u32 = u32::MAX;
+    if matches!(new, 0 | QUERY) { Ok(0) } else { Err(Errno::EINVAL) }
+}
+
+calls! {
+    __NR_execve => |path, words, variables| execveat(AT_FDCWD, path, words, variables, 0),
+    __NR_execveat => execveat,
+    __NR_exit_group => exit_group,
+    // A guest has one process.
+    __NR_wait4 => |_: i32, _: UserPtr, _: u32, _: UserPtr| Err::<(), _>(Errno::ECHILD),
+    __NR_waitid => |_: i32, _: i32, _: UserPtr, _: u32| Err::<(), _>(Errno::ECHILD),
+    __NR_prlimit64 => prlimit,
+    __NR_getrlimit => |resource, old: UserPtr<Limit>| old.write(task::process().limits.get(resource)?),
+    __NR_setrlimit => |resource, new: UserPtr<Limit>| new.read().and_then(|_| prlimit(0, resource, new, UserPtr::new(0))),
+    __NR_getrusage => getrusage,
+    __NR_prctl => prctl,
+    __NR_personality => personality,
+}

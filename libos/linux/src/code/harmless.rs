@@ -1,0 +1,112 @@
+//! With keys on, the tender refuses code that holds the bytes of `wrpkru` or `xrstor`, wherever an instruction begins.
+//! Real programs have both, and have them by accident too. We rewrite them to code that does the same without.
+
+use core::ops::Range;
+
+use linux_raw_sys::general::PROT_READ;
+
+use super::decode::{self, Instruction, LONGEST, Relative};
+use super::stubs::{Code, JUMP};
+use crate::memory::AddressSpace;
+use crate::platform::MapError;
+use crate::user::UserPtr;
+use crate::{Errno, Result, kernel, log};
+
+const WRPKRU: &[u8] = &[0x0f, 0x01, 0xef];
+const RDPKRU: &[u8] = &[0x0f, 0x01, 0xee];
+const XRSTOR: &[u8] = &[0x0f, 0xae];
+/// After a change, only this much is scanned again.
+const PIECE: u64 = 1 << 20;
+/// How far back decoding starts.
+const RUN_UP: u64 = 256;
+
+/// Our own code is scanned too, so the compiler must not make these bytes the operand of a comparison.
+fn starts_with(bytes: &[u8], pattern: &[u8]) -> bool {
+    bytes.starts_with(core::hint::black_box(pattern))
+}
+
+pub fn is_key_instruction(bytes: &[u8]) -> bool {
+    starts_with(bytes, WRPKRU) || (starts_with(bytes, XRSTOR) && matches!(bytes[2] >> 3, 0o05 | 0o15 | 0o25))
+}
+
+pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32) -> Result<()> {
+    let step = if kernel().machine.scans_code { PIECE } else { range.end - range.start };
+    for start in range.clone().step_by(step as usize) {
+        // A rewrite may reach back into the piece before, and leave a page of it only readable.
+        let mut piece = start..range.end.min(start + step);
+        while let Err(error) = kernel().platform.protect(piece.clone(), rights) {
+            let MapError::ForbiddenCode(address) = error else { return Err(error.into()) };
+            let Some(changed) = rewrite(space, address) else {
+                let place = space.describe(address);
+                log!("the code at {place} could change the protection keys; run it with --mpk=off or --x-exec-heap");
+                return Err(Errno::EACCES);
+            };
+            piece.start = piece.start.min(changed & !0xfff);
+        }
+    }
+    Ok(())
+}
+
+/// Returns the address of the first changed byte. Code that a program made itself is left alone: it may change it again.
+fn rewrite(space: &AddressSpace, address: u64) -> Option<u64> {
+    let (mapping, _) = space.file_mapping(address)?;
+    let window = mapping.start.max(address - RUN_UP)..mapping.end.min(address + LONGEST as u64);
+    let code = UserPtr::new(window.start).read_vec((window.end - window.start) as usize).ok()?;
+    let offset = (address - window.start) as usize;
+    let (start, instruction) = decode::instruction_around(&code, offset)?;
+    let (before, bytes) = (&code[..start], &code[start..start + instruction.length]);
+    let site = window.start + start as u64;
+    let divert = |make: &dyn Fn(u64) -> Option<(Code, Code)>| space.patches.stubs.divert(space, site, PROT_READ, make);
+
+    match *bytes {
+        // The C library's `pkey_set`. A program can't have a key to call it with.
+        _ if starts_with(bytes, WRPKRU) && before.windows(3).rev().take(64).any(|bytes| starts_with(bytes, RDPKRU)) => {
+            Code::at(site).add(&[0x0f, 0x0b, 0xcc]).write(PROT_READ)?;
+        }
+        // The dynamic linker's `xor edx, edx; xrstor [rsp + N]`.
+        [_, _, 0x6c, 0x24, distance @ ..0x80] if starts_with(bytes, XRSTOR) && before.ends_with(&[0x31, 0xd2]) => {
+            divert(&|stub| Some((restoring_stub(stub, distance, site + JUMP as u64)?, Code::at(site).jump(stub)?)))?;
+        }
+        // The instruction ends with 0f, and the next is `add edi, ebp`, which has a second encoding.
+        _ if offset + 1 == start + bytes.len() && starts_with(&code[offset..], WRPKRU) => {
+            return Code::at(address + 1).add(&[0x03, 0xfd]).write(PROT_READ).map(|()| address + 1);
+        }
+        _ if start == offset => return None,
+        _ => _ = divert(&|stub| moved(bytes, instruction, site, stub))?,
+    }
+    Some(site)
+}
+
+fn restoring_stub(stub: u64, distance: u8, back: u64) -> Option<Code> {
+    Code::at(stub)
+        .add(&[0x48, 0x8d, 0x64, 0x24, 0x80, 0x51]) // lea rsp, [rsp - 128]; push rcx
+        .add(&[0x48, 0x8d, 0x8c, 0x24]) // lea rcx, [rsp + ...]
+        .add(&(u32::from(distance) + 136).to_le_bytes())
+        .add(&[0xff, 0x15, 14, 0, 0, 0]) // call [the address after the jump]
+        .add(&[0x59, 0x48, 0x8d, 0xa4, 0x24, 0x80, 0, 0, 0]) // pop rcx; lea rsp, [rsp + 128]
+        .jump(back)
+        .map(|code| code.add(&kernel().machine.restore_state.to_le_bytes()))
+}
+
+/// The stub and the site's new code, for an instruction whose bytes will be different at another address.
+fn moved(bytes: &[u8], instruction: Instruction, site: u64, stub: u64) -> Option<(Code, Code)> {
+    let next = site + bytes.len() as u64;
+    let target = |at: usize| Some(next.wrapping_add_signed(i32::from_le_bytes(*bytes[at..].first_chunk()?).into()));
+    let copy = match instruction.relative {
+        // The branch stays, so that a call returns to where the unwinder expects.
+        Relative::Branch => {
+            let at = bytes.len() - 4;
+            return Some((Code::at(stub).jump(target(at)?)?, Code::at(site).add(&bytes[..at]).distance(stub, 0)?));
+        }
+        Relative::Pinned if bytes.starts_with(&[0xff, 0x15]) => {
+            let call = Code::at(site).add(&[0x90, 0xe8]).distance(stub, 0)?;
+            return Some((Code::at(stub).add(&[0xff, 0x25]).distance(target(2)?, 0)?, call));
+        }
+        Relative::Operand(at) => {
+            Code::at(stub).add(&bytes[..at]).distance(target(at)?, bytes.len() - at - 4)?.add(&bytes[at + 4..])
+        }
+        Relative::Nothing if bytes.len() >= JUMP => Code::at(stub).add(bytes),
+        _ => return None,
+    };
+    Some((copy.jump(next)?, Code::at(site).jump(stub)?.pad(bytes.len())))
+}

@@ -1,0 +1,107 @@
+//! A `syscall` instruction traps, which is slow. One that traps often becomes a jump to us.
+//!
+//! The jump needs five bytes, and `syscall` has two. Where `mov eax, N` comes before it, that makes way. Where
+//! `cmp rax, -4096` follows it, both do; threads that were to go on at the `cmp` then go on at the stub's copy.
+
+use alloc::collections::BTreeMap;
+use core::cell::{Cell, RefCell};
+use core::ops::Range;
+
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ};
+
+use super::Patches;
+use super::decode::{self, LONGEST};
+use super::stubs::Code;
+use crate::arch;
+use crate::memory::AddressSpace;
+use crate::task::{Process, Thread};
+use crate::user::UserPtr;
+
+/// A patch costs as much as a dozen traps, and a page that other instances no longer share.
+const HOT: u32 = 48;
+const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// Where a stub's own `syscall` ends.
+const STUB_RETURN: u64 = 23;
+
+/// A site is named by the address after its `syscall`.
+#[derive(Default)]
+pub struct Sites {
+    traps: RefCell<BTreeMap<u64, u32>>,
+    /// For the sites whose `cmp` has moved: where to, and the other way round.
+    moved: RefCell<BTreeMap<u64, u64>>,
+    origins: RefCell<BTreeMap<u64, u64>>,
+    /// The last address found not to have moved.
+    unmoved: Cell<u64>,
+}
+
+impl Sites {
+    pub fn forget(&self, range: &Range<u64>) {
+        for table in [&self.moved, &self.origins] {
+            table.borrow_mut().retain(|from, to| !range.contains(from) && !range.contains(to));
+        }
+        let mut traps = self.traps.borrow_mut();
+        while let Some((&site, _)) = traps.range(range.clone()).next() {
+            traps.remove(&site);
+        }
+    }
+}
+
+pub fn count_trap(thread: &Thread) {
+    let (space, registers) = (&thread.process.memory, thread.frame.registers.get());
+    let mut traps = space.patches.sites.traps.borrow_mut();
+    let count = traps.entry(registers.rip).or_default();
+    *count = count.saturating_add(1);
+    if *count == HOT {
+        drop(traps);
+        patch(space, registers.rip, registers.rax as u32);
+    }
+}
+
+fn patch(space: &AddressSpace, site: u64, number: u32) -> Option<()> {
+    let (mapping, rights) = space.file_mapping(site - 2).filter(|(_, rights)| *rights == PROT_READ | PROT_EXEC)?;
+    let window = mapping.start.max(site - 128)..mapping.end.min(site + LONGEST as u64);
+    let code = UserPtr::new(window.start).read_vec((window.end - window.start) as usize).ok()?;
+    let (before, after) = code.split_at_checked((site - window.start) as usize)?;
+    let before = before.strip_suffix(&SYSCALL)?;
+    let load_number = [&[0xb8][..], &number.to_le_bytes()].concat();
+    let is_one_instruction =
+        || decode::instruction_around(&code, before.len() - 1).is_some_and(|(_, it)| it.length == 5);
+    // lea rcx, [the address to return to]; jmp libos_call
+    let enter = |code: Code, back| Some(code.add(&[0x48, 0x8d, 0x0d]).distance(back, 0)?.far_jump(arch::call_entry()));
+    let Patches { sites, stubs } = &space.patches;
+
+    if before.ends_with(&load_number) && is_one_instruction() {
+        stubs.divert(space, site, rights, |stub| {
+            Some((enter(Code::at(stub).add(&load_number), site)?, Code::at(site - 7).jump(stub)?))
+        })?;
+    } else if let [0x48, 0x3d, 0 | 1, 0xf0, 0xff, 0xff, ..] = after {
+        let stub = stubs.divert(space, site, rights, |stub| {
+            // Its `syscall` is reached only when a call is restarted.
+            let code = enter(Code::at(stub), stub + STUB_RETURN)?.add(&SYSCALL).add(&after[..6]).jump(site + 6)?;
+            Some((code, Code::at(site - 2).jump(stub)?.pad(8)))
+        })?;
+        sites.moved.borrow_mut().insert(site, stub + STUB_RETURN);
+        sites.origins.borrow_mut().insert(stub + STUB_RETURN, site);
+        sites.unmoved.set(0);
+    }
+    Some(())
+}
+
+/// Called before the program goes on: the instruction that it goes on at may have moved since it stopped.
+#[inline]
+pub fn leave_patched_site(thread: &Thread) {
+    let (sites, rip) = (&thread.process.memory.patches.sites, thread.frame.registers.get().rip);
+    if rip != sites.unmoved.get() {
+        match sites.moved.borrow().get(&rip) {
+            Some(&copy) => thread.frame.update(|registers| registers.rip = copy),
+            None => sites.unmoved.set(rip),
+        }
+    }
+}
+
+/// What a signal handler is shown for an address just before or after a stub's call, so that it can unwind from there.
+pub fn original_address(process: &Process, address: u64) -> u64 {
+    let origins = process.memory.patches.sites.origins.borrow();
+    let origin = |before: u64| origins.get(&address.wrapping_add(before)).map(|site| site - before);
+    origin(0).or_else(|| origin(2)).unwrap_or(address)
+}

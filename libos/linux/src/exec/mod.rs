@@ -1,0 +1,130 @@
+//! Replaces a process's program.
+
+mod elf;
+mod script;
+mod stack;
+
+use alloc::boxed::Box;
+use alloc::format;
+use alloc::vec::Vec;
+
+use linux_raw_sys::general::{AT_FDCWD, RLIMIT_STACK, SIGSEGV};
+use solo5_abi::nabla::Registers;
+
+use crate::arch::Parked;
+use crate::memory::{Commit, EVERYTHING, PAGE, Place, READ_WRITE, Request};
+use crate::task::{self, Program, Thread};
+use crate::user::Sink;
+use crate::{Errno, Result, descriptors, fs, kernel, log, signal};
+use elf::Elf;
+
+/// As on Linux: how many scripts may be each other's interpreters, and the longest argument.
+const MOST_SCRIPTS: usize = 5;
+pub const LONGEST_ARGUMENT: usize = 128 << 10;
+/// A program that can lie anywhere goes a random way above this. Its heap follows it, then the stack, then mappings.
+const BASE: u64 = 1 << 40;
+const ROOM_FOR_HEAP: u64 = 16 << 30;
+
+pub struct Command {
+    /// These three are as for `execveat`.
+    pub directory: i32,
+    pub path: Vec<u8>,
+    pub flags: u32,
+    pub arguments: Vec<Vec<u8>>,
+    pub environment: Vec<Vec<u8>>,
+}
+
+fn stack_size() -> u64 {
+    task::process().limits.current(RLIMIT_STACK).clamp(512 << 10, 4 << 30) & !(PAGE - 1)
+}
+
+/// How many bytes the arguments and the environment may take, with their pointers.
+pub fn room_for_arguments() -> usize {
+    (stack_size() as usize / 4).min(6 << 20)
+}
+
+/// On success, the current thread goes back to the new program, or ends if that turned out not to fit.
+pub fn execute(mut command: Command) -> Result<()> {
+    if command.arguments.is_empty() {
+        command.arguments.push(Vec::new());
+    }
+    let program = find_program(&mut command)?;
+    let open_interpreter = |path: Vec<u8>| Elf::open(fs::open_executable(AT_FDCWD, &path, 0)?).or(Err(Errno::ELIBBAD));
+    let interpreter = program.interpreter()?.map(open_interpreter).transpose()?;
+    let size: usize = command.arguments.iter().chain(&command.environment).map(|text| text.len() + 9).sum();
+    if size > room_for_arguments() {
+        return Err(Errno::E2BIG);
+    }
+
+    task::end_other_threads()?;
+    let thread = task::thread();
+    leave_old_program(&thread);
+    if let Err(error) = load(&thread, &command, program, interpreter) {
+        let advice = if error == Errno::ENOMEM { "; raise --mem" } else { "" };
+        log!("{} could not be loaded: {error:?}{advice}", command.path.escape_ascii());
+        task::exit_process(128 + SIGSEGV as u8);
+    }
+    Ok(())
+}
+
+/// Follows `#!` lines, and puts their words before the arguments.
+fn find_program(command: &mut Command) -> Result<Elf> {
+    let mut file = fs::open_executable(command.directory, &command.path, command.flags)?;
+    if command.directory != AT_FDCWD && !command.path.starts_with(b"/") {
+        let slash = if command.path.is_empty() { "" } else { "/" };
+        command.path.splice(..0, format!("/dev/fd/{}{slash}", command.directory).into_bytes());
+    }
+    let mut path = command.path.clone();
+    for _ in 0..=MOST_SCRIPTS {
+        let mut head = [0; script::HEAD];
+        let length = file.file.read_at(&file, &mut Sink::slice(&mut head), 0)?;
+        let Some((interpreter, argument)) = script::parse(&head[..length])? else { return Elf::open(file) };
+        let words = [Some(interpreter), argument, Some(&path)];
+        command.arguments.splice(..1, words.into_iter().flatten().map(Vec::from));
+        path = interpreter.into();
+        file = fs::open_executable(AT_FDCWD, &path, 0)?;
+    }
+    Err(Errno::ELOOP)
+}
+
+fn leave_old_program(thread: &Thread) {
+    task::release_futexes(thread);
+    thread.id.set(thread.process.id);
+    thread.process.memory.unmap(&EVERYTHING);
+    signal::reset_for_exec(thread);
+    for descriptor in descriptors::all() {
+        if descriptors::closes_on_exec(descriptor) == Ok(true) {
+            _ = descriptors::close(descriptor);
+        }
+    }
+    let credentials = task::credentials().after_exec();
+    thread.credentials.replace(credentials.into());
+}
+
+fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<Elf>) -> Result<()> {
+    let space = &thread.process.memory;
+    let mut random = [0; 2];
+    kernel().platform.entropy(&mut random);
+    let base = BASE + (u64::from(u16::from_le_bytes(random)) << 21) + (1 << 20);
+    let top = base + ROOM_FOR_HEAP - (512 << 10);
+    space.floor.set(top);
+    let request = Request::anonymous(Place::Exactly(top - stack_size()), stack_size(), READ_WRITE);
+    space.map(Request { commit: Commit::OnTouch, label: "[stack]", ..request })?;
+
+    let loaded = program.load(space, base)?;
+    space.heap.set((loaded.end, loaded.end));
+    let linker = interpreter.map(|interpreter| interpreter.load(space, 0)).transpose()?;
+    let stack = stack::build(top, command, &loaded, linker.as_ref().map_or(0, |linker| linker.bias))?;
+
+    let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    thread.name.replace(name[..name.len().min(task::LONGEST_NAME)].into());
+    let stack::Stack { pointer, arguments, environment, auxiliary } = stack;
+    thread.process.program.replace(Program { file: Some(program.file), arguments, environment, auxiliary });
+    let rip = linker.unwrap_or(loaded).entry;
+    thread.frame.registers.set(Registers { rip, rsp: pointer, rflags: 0x202, ..Registers::default() });
+    thread.frame.xmm.take();
+    let fresh = Box::new(Parked::initial());
+    fresh.load();
+    thread.context.parked.replace(Some(fresh));
+    Ok(())
+}

@@ -1,0 +1,158 @@
+//! Futexes. No other thread runs between reading a word and going to sleep on it.
+
+use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
+
+use crate::task::{self, Thread};
+use crate::time::Deadline;
+use crate::user::UserPtr;
+use crate::{Errno, Result, kernel, sched};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Key {
+    Private {
+        process: i32,
+        address: u64,
+    },
+    /// An offset in the shared memory.
+    Shared(u64),
+}
+
+/// A futex, and a turn in its queue.
+type Place = (Key, u64);
+
+struct Waiter {
+    thread: Rc<Thread>,
+    bits: u32,
+    /// None once it has been woken.
+    place: Cell<Option<Place>>,
+}
+
+#[derive(Default)]
+pub struct Table {
+    waiters: RefCell<BTreeMap<Place, Rc<Waiter>>>,
+    turns: Cell<u64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Futex {
+    pub word: UserPtr<u32>,
+    key: Key,
+}
+
+impl Futex {
+    pub fn private(word: UserPtr<u32>) -> Result<Self> {
+        let key = Key::Private { process: task::process().id, address: word.0 };
+        if word.0.is_multiple_of(4) { Ok(Self { word, key }) } else { Err(Errno::EINVAL) }
+    }
+
+    /// One that every mapping of its page has in common.
+    pub fn shared(word: UserPtr<u32>) -> Result<Self> {
+        let private = Self::private(word)?;
+        Ok(task::process().memory.shared_offset(word.0)?.map_or(private, |at| Self { word, key: Key::Shared(at) }))
+    }
+
+    fn enqueue(self, waiter: Rc<Waiter>) {
+        let table = &kernel().futexes;
+        let place = (self.key, table.turns.replace(table.turns.get() + 1));
+        waiter.place.set(Some(place));
+        table.waiters.borrow_mut().insert(place, waiter);
+    }
+
+    /// Takes the first `count` waiters that have one of `bits` out of the queue.
+    fn dequeue(self, count: usize, bits: u32) -> Vec<Rc<Waiter>> {
+        let mut waiters = kernel().futexes.waiters.borrow_mut();
+        let queue = waiters.range((self.key, 0)..=(self.key, u64::MAX)).map(|(_, waiter)| waiter);
+        let taken: Vec<_> = queue.filter(|waiter| waiter.bits & bits != 0).take(count).cloned().collect();
+        for place in taken.iter().filter_map(|waiter| waiter.place.take()) {
+            waiters.remove(&place);
+        }
+        taken
+    }
+
+    pub fn wait(self, expected: u32, bits: u32, deadline: Deadline) -> Result<()> {
+        if self.word.read()? != expected {
+            return Err(Errno::EAGAIN);
+        }
+        let waiter = Rc::new(Waiter { thread: task::thread(), bits, place: Cell::new(None) });
+        self.enqueue(waiter.clone());
+        while let Some(place) = waiter.place.get() {
+            if let Err(error) = sched::sleep(deadline) {
+                kernel().futexes.waiters.borrow_mut().remove(&place);
+                return Err(if deadline.is_some() { error.without_restart() } else { error });
+            }
+        }
+        Ok(())
+    }
+
+    pub fn wake(self, count: usize, bits: u32) -> usize {
+        self.dequeue(count, bits).iter().map(|waiter| sched::wake(&waiter.thread)).count()
+    }
+
+    pub fn requeue(self, count: usize, to: Self) -> usize {
+        self.dequeue(count, u32::MAX).into_iter().map(|waiter| to.enqueue(waiter)).count()
+    }
+
+    /// Takes a priority-inheriting lock if it is free. All threads have one priority, so there is none to inherit.
+    pub fn try_lock(self) -> Result<()> {
+        let (word, id) = (self.word.read()?, task::thread().id.get() as u32);
+        match word & FUTEX_TID_MASK {
+            0 => self.word.write(word | id),
+            owner if owner == id => Err(Errno::EDEADLK),
+            owner if task::find_thread(owner as i32).is_err() => self.word.write(FUTEX_OWNER_DIED | FUTEX_WAITERS | id),
+            _ => Err(Errno::EAGAIN),
+        }
+    }
+
+    pub fn lock(self, deadline: Deadline) -> Result<()> {
+        loop {
+            match self.try_lock() {
+                Err(Errno::EAGAIN) => {}
+                outcome => return outcome,
+            }
+            let word = self.word.read()? | FUTEX_WAITERS;
+            self.word.write(word)?;
+            self.wait(word, u32::MAX, deadline).map_err(|error| match error {
+                Errno::EINTR | Errno::RESTART => Errno::ALWAYS_RESTART,
+                error => error,
+            })?;
+        }
+    }
+
+    pub fn unlock(self) -> Result<()> {
+        if self.word.read()? & FUTEX_TID_MASK != task::thread().id.get() as u32 {
+            return Err(Errno::EPERM);
+        }
+        self.word.write(0)?;
+        self.wake(usize::MAX, u32::MAX);
+        Ok(())
+    }
+}
+
+/// Marks the locks that a thread holds at its end, and wakes their waiters. A broken list ends the walk.
+pub fn release_robust_list(head: u64, owner: i32) {
+    let Ok(Some([mut entry, offset, pending])) = UserPtr::<[u64; 3]>::new(head).read_unless_null() else { return };
+    // An entry's lowest bit marks a priority-inheriting lock.
+    let release = |entry: u64| -> Result<()> {
+        let futex = Futex::shared(UserPtr::new((entry & !1).wrapping_add(offset)))?;
+        let word = futex.word.read()?;
+        if word & FUTEX_TID_MASK == owner as u32 {
+            futex.word.write(word & FUTEX_WAITERS | FUTEX_OWNER_DIED)?;
+        }
+        futex.wake(usize::MAX, u32::MAX);
+        Ok(())
+    };
+    for _ in 0..ROBUST_LIST_LIMIT {
+        let next = UserPtr::<u64>::new(entry & !1).read();
+        let (Ok(next), true) = (next, entry != head) else { break };
+        _ = release(entry);
+        entry = next;
+    }
+    if pending != 0 {
+        _ = release(pending);
+    }
+}

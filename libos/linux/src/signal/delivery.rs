@@ -1,0 +1,122 @@
+//! What a thread does about its signals on the way back to the program.
+
+use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SI_KERNEL, SIGSEGV};
+
+use super::{DEFAULT, IGNORE, Info, bit, deliverable, frame, name, set_mask};
+use crate::task::{self, Thread};
+use crate::{Errno, arch, calls, log};
+
+/// A call that a signal cut short, and its error.
+#[derive(Clone, Copy)]
+pub struct Interrupted {
+    pub number: u32,
+    pub error: Errno,
+}
+
+/// Sets up the handlers that are due. Returns false if the thread is to end instead.
+pub fn deliver(thread: &Thread, mut interrupted: Option<Interrupted>) -> bool {
+    let (signals, shared) = (&thread.signals, &thread.process.signals);
+    if interrupted.is_none() {
+        restore_mask(thread);
+    }
+    if let Some((signal, code, address)) = signals.fault.take().filter(|_| !signals.is_ending()) {
+        let handler = shared.action(signal).handler;
+        if matches!(handler, DEFAULT | IGNORE) || signals.blocked() & bit(signal) != 0 {
+            return die_of_fault(thread, signal);
+        }
+        if !run_handler(thread, Info::of_fault(signal, code, address)) {
+            return die_of_fault(thread, signal);
+        }
+    }
+    while !signals.is_ending() {
+        let among = deliverable(thread);
+        let Some(info) = signals.pending.take(among).or_else(|| shared.pending.take(among)) else {
+            // No handler ran, so the program never learns of the interruption.
+            if let Some(call) = interrupted.take().filter(|call| call.error != Errno::EINTR) {
+                restart(thread, call);
+            }
+            if restore_mask(thread) {
+                continue;
+            }
+            signals.chosen.set(false);
+            signals.attention.set(false);
+            return true;
+        };
+        let info = shared.timers.note_taken(info);
+        calls::trace_signal(&info);
+        let action = shared.action(info.signal);
+        if shared.ignores(info.signal) {
+            continue;
+        } else if action.handler == DEFAULT {
+            die(info.signal);
+            continue;
+        }
+        match interrupted.take() {
+            Some(call) if call.error == Errno::ALWAYS_RESTART => restart(thread, call),
+            Some(call) if call.error == Errno::RESTART && action.flags & u64::from(SA_RESTART) != 0 => {
+                restart(thread, call);
+            }
+            Some(_) => thread.frame.set_result(Errno::EINTR.to_register()),
+            None => {}
+        }
+        if !run_handler(thread, info) {
+            log!(
+                "{}: no room on the stack for the handler of {}",
+                thread.name.borrow().escape_ascii(),
+                name(info.signal)
+            );
+            die(SIGSEGV);
+        }
+    }
+    false
+}
+
+fn restore_mask(thread: &Thread) -> bool {
+    thread.signals.saved_mask.take().map(|mask| set_mask(thread, mask)).is_some()
+}
+
+fn restart(thread: &Thread, call: Interrupted) {
+    thread.frame.update(|registers| {
+        registers.rax = call.number.into();
+        registers.rip -= 2;
+    });
+}
+
+/// Returns false if the stack has no room, not even for a handler of the `SIGSEGV` that this earns.
+fn run_handler(thread: &Thread, info: Info) -> bool {
+    let (signals, shared) = (&thread.signals, &thread.process.signals);
+    let action = shared.action(info.signal);
+    if frame::push(thread, &action, info, signals.saved_mask.get().unwrap_or(signals.blocked())).is_err() {
+        let is_handled = shared.action(SIGSEGV).handler > IGNORE && signals.blocked() & bit(SIGSEGV) == 0;
+        return info.signal != SIGSEGV
+            && is_handled
+            && run_handler(thread, Info::of_fault(SIGSEGV, SI_KERNEL as i32, 0));
+    }
+    signals.saved_mask.set(None);
+    let itself = if action.flags & u64::from(SA_NODEFER) == 0 { bit(info.signal) } else { 0 };
+    set_mask(thread, signals.blocked() | action.mask | itself);
+    if action.flags & u64::from(SA_RESETHAND) != 0 {
+        shared.actions.borrow_mut().insert(info.signal, super::Action { handler: DEFAULT, ..action });
+    }
+    true
+}
+
+fn die(signal: u32) {
+    task::exit_process(128 + signal as u8);
+}
+
+/// The tender's report ends in a death by `SIGSEGV`. So for that signal, the instruction is left to fault once more.
+fn die_of_fault(thread: &Thread, signal: u32) -> bool {
+    let place = thread.process.memory.describe(thread.frame.registers.get().rip);
+    log!("{} was killed by {} at {place}", thread.name.borrow().escape_ascii(), name(signal));
+    if signal != SIGSEGV || thread.frame.trap.get().signal != SIGSEGV as i32 {
+        die(signal);
+        return false;
+    }
+    if task::end_other_threads().is_err() {
+        return false;
+    }
+    task::wind_down();
+    arch::decline_faults();
+    true
+}

@@ -1,0 +1,32 @@
+//! Signals that other processes send the guest. They go to its first process.
+
+use alloc::rc::Rc;
+
+use super::signalfd::Record;
+use super::{Info, LAST, send_to_process};
+use crate::driver::{self, Driver, Interest};
+use crate::kernel;
+use crate::platform::Handles;
+use crate::task::{self, Process};
+use crate::user::Plain;
+
+struct HostSignals(Rc<Process>);
+
+pub fn listen_to_host() {
+    driver::register(Rc::new(HostSignals(task::process())));
+}
+
+impl Driver for HostSignals {
+    fn prepare(&self) -> Interest {
+        Interest { handles: 1 << kernel().machine.signals, deadline: None }
+    }
+
+    fn service(&self, _: Handles) {
+        let mut record = Record::zeroed();
+        let read = kernel().platform.read_stream(kernel().machine.signals, record.as_bytes_mut());
+        if read == Ok(size_of::<Record>()) && (1..=LAST).contains(&record.signal) {
+            // As in a container, a sender outside has no process id.
+            _ = send_to_process(&self.0, Info::new(record.signal, record.code, [0, 0], record.pointer));
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! A file from which signals are read.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::Cell;
+
+use linux_raw_sys::general::{POLLIN, SI_TIMER};
+
+use super::{Info, SignalSet};
+use crate::file::{File, OpenFile};
+use crate::task::Process;
+use crate::user::{Plain, Sink};
+use crate::wait::{Events, WaitQueue};
+use crate::{Errno, Result};
+
+/// Linux's `struct signalfd_siginfo`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(super) struct Record {
+    pub signal: u32,
+    errno: i32,
+    pub code: i32,
+    sender: [u32; 2],
+    descriptor: i32,
+    timer: u32,
+    band: u32,
+    overruns: u32,
+    trap: u32,
+    status: i32,
+    integer: i32,
+    pub pointer: u64,
+    rest: [u64; 9],
+}
+crate::plain!(Record);
+
+impl From<Info> for Record {
+    fn from(Info { signal, errno, code, source, value, .. }: Info) -> Self {
+        let record = Self { signal, errno, code, integer: value as i32, pointer: value, ..Self::default() };
+        match code {
+            SI_TIMER => Self { timer: source[0], overruns: source[1], ..record },
+            _ => Self { sender: source, ..record },
+        }
+    }
+}
+
+pub struct SignalFile {
+    pub wanted: Cell<SignalSet>,
+    pub process: Rc<Process>,
+}
+
+impl File for SignalFile {
+    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
+        let room = to.remaining() / size_of::<Record>();
+        if room == 0 {
+            return Err(Errno::EINVAL);
+        }
+        self.process.signals.arrivals.retry_unless(open.is_nonblocking(), || {
+            let signals = core::iter::from_fn(|| super::take(self.wanted.get())).take(room);
+            match signals.map(|info| to.write(Record::from(info).as_bytes_mut())).sum() {
+                Ok(0) => Err(Errno::EAGAIN),
+                outcome => outcome,
+            }
+        })
+    }
+
+    fn name(&self) -> Vec<u8> {
+        b"anon_inode:[signalfd]".into()
+    }
+
+    fn readiness(&self) -> Events {
+        if super::pending() & self.wanted.get() != 0 { POLLIN } else { 0 }
+    }
+
+    fn wait_queue(&self) -> Option<&WaitQueue> {
+        Some(&self.process.signals.arrivals)
+    }
+}

@@ -1,0 +1,162 @@
+//! Timers that send signals: those of `setitimer` and of `timer_create`.
+
+use alloc::collections::BTreeMap;
+use alloc::rc::{Rc, Weak};
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::{ITIMER_PROF, ITIMER_REAL, ITIMER_VIRTUAL, RLIMIT_SIGPENDING, SI_KERNEL, SI_TIMER};
+use linux_raw_sys::general::{SIGALRM, SIGPROF, SIGVTALRM};
+
+use super::{Info, bit, send_to_process, send_to_thread};
+use crate::clock::Clock;
+use crate::task::{self, Process, Thread};
+use crate::time::{self, Nanos, Timer};
+use crate::{Errno, Result};
+
+/// By id. The three of `setitimer` have negative ones.
+#[derive(Default)]
+pub struct Timers(RefCell<BTreeMap<i32, Rc<SignalTimer>>>);
+
+#[derive(Clone, Copy, Default)]
+pub struct Setting {
+    pub interval: Nanos,
+    /// The time until it rings, or 0 for never.
+    pub value: Nanos,
+}
+
+pub struct SignalTimer {
+    pub clock: Clock,
+    process: Weak<Process>,
+    thread: Option<Weak<Thread>>,
+    signal: Option<Info>,
+    /// On its own clock.
+    due: Cell<Option<Nanos>>,
+    interval: Cell<Nanos>,
+    /// How often it has rung since its signal was last taken, and what that signal said.
+    rings: Cell<u64>,
+    pub overruns: Cell<i32>,
+    alarm: Timer,
+}
+
+impl SignalTimer {
+    fn new(clock: Clock, thread: Option<Weak<Thread>>, signal: Option<Info>) -> Rc<Self> {
+        Rc::new_cyclic(|this: &Weak<Self>| {
+            let this = this.clone();
+            Self {
+                clock,
+                process: Rc::downgrade(&task::process()),
+                thread,
+                signal,
+                due: Cell::new(None),
+                interval: Cell::new(0),
+                rings: Cell::new(0),
+                overruns: Cell::new(0),
+                alarm: Timer::new(move || this.upgrade().iter().for_each(|timer| timer.check())),
+            }
+        })
+    }
+
+    pub fn get(&self) -> Setting {
+        let value = self.due.get().map_or(0, |due| due.saturating_sub(self.clock.now()).max(time::MICROSECOND));
+        Setting { interval: self.interval.get(), value }
+    }
+
+    /// Returns the old setting.
+    pub fn set(&self, setting: Setting, is_absolute: bool) -> Setting {
+        let old = self.get();
+        let start = if is_absolute { 0 } else { self.clock.now() };
+        self.due.set((setting.value != 0).then(|| start.saturating_add(setting.value)));
+        self.interval.set(if setting.value != 0 { setting.interval } else { 0 });
+        self.check();
+        old
+    }
+
+    fn check(&self) {
+        /// A timer with a shorter interval rings for several at once, so that the program gets to run.
+        const SHORTEST_WAIT: Nanos = 20 * time::MICROSECOND;
+        let now = self.clock.now();
+        if let Some(due) = self.due.get().filter(|&due| due <= now) {
+            let interval = self.interval.get();
+            let rings = (now - due).checked_div(interval).unwrap_or(0) + 1;
+            self.due.set((interval != 0).then(|| due.saturating_add(rings * interval)));
+            self.ring(rings);
+        }
+        let wait = self.due.get().filter(|_| !self.clock.is_processor_time()).map(|due| (due - now).max(SHORTEST_WAIT));
+        self.alarm.set(wait.and_then(time::after));
+    }
+
+    fn ring(&self, rings: u64) {
+        let (Some(info), Some(process)) = (self.signal, self.process.upgrade()) else { return };
+        let thread = self.thread.as_ref().map(Weak::upgrade);
+        let pending = thread.iter().flatten().next().map_or(&process.signals.pending, |it| &it.signals.pending);
+        let is_queued = self.rings.get() != 0 && pending.set.get() & bit(info.signal) != 0;
+        self.rings.set(rings + if is_queued { self.rings.get() } else { 0 });
+        _ = match &thread {
+            _ if is_queued => Ok(()),
+            Some(thread) => thread.as_ref().map_or(Ok(()), |thread| send_to_thread(thread, info)),
+            None => send_to_process(&process, info),
+        };
+    }
+}
+
+impl Timers {
+    pub fn interval_timer(&self, which: u32) -> Result<Rc<SignalTimer>> {
+        let (clock, signal) = match which {
+            ITIMER_REAL => (Clock::Monotonic, SIGALRM),
+            ITIMER_VIRTUAL => (Clock::Process, SIGVTALRM),
+            ITIMER_PROF => (Clock::Process, SIGPROF),
+            _ => return Err(Errno::EINVAL),
+        };
+        let make = || SignalTimer::new(clock, None, Some(Info::new(signal, SI_KERNEL as i32, [0, 0], 0)));
+        Ok(self.0.borrow_mut().entry(-1 - which as i32).or_insert_with(make).clone())
+    }
+
+    /// `signal` is the number and the value to send, where `None` for the value stands for the timer's id.
+    pub fn create(
+        &self,
+        clock: Clock,
+        thread: Option<Weak<Thread>>,
+        signal: Option<(u32, Option<u64>)>,
+    ) -> Result<i32> {
+        let mut timers = self.0.borrow_mut();
+        if timers.len() as u64 >= task::process().limits.current(RLIMIT_SIGPENDING) {
+            return Err(Errno::EAGAIN);
+        }
+        let id = (0..).find(|id| !timers.contains_key(id)).ok_or(Errno::EAGAIN)?;
+        let info =
+            signal.map(|(signal, value)| Info::new(signal, SI_TIMER, [id as u32, 0], value.unwrap_or(id as u64)));
+        timers.insert(id, SignalTimer::new(clock, thread, info));
+        Ok(id)
+    }
+
+    pub fn get(&self, id: i32) -> Result<Rc<SignalTimer>> {
+        self.0.borrow().get(&id).filter(|_| id >= 0).cloned().ok_or(Errno::EINVAL)
+    }
+
+    pub fn delete(&self, id: i32) -> Result<()> {
+        self.get(id).map(|_| drop(self.0.borrow_mut().remove(&id)))
+    }
+
+    /// All but those of `setitimer`.
+    pub(super) fn delete_all(&self) {
+        self.0.borrow_mut().retain(|&id, _| id < 0);
+    }
+
+    /// Fills in the overruns of a timer's signal.
+    pub(super) fn note_taken(&self, mut info: Info) -> Info {
+        if let (SI_TIMER, Ok(timer)) = (info.code, self.get(info.source[0] as i32)) {
+            timer.overruns.set(timer.rings.take().saturating_sub(1).min(i32::MAX as u64) as i32);
+            info.source[1] = timer.overruns.get() as u32;
+        }
+        info
+    }
+}
+
+/// Timers of processor time are looked at here.
+pub fn on_tick(process: &Process) {
+    let timers = process.signals.timers.0.borrow();
+    let running: Vec<_> = timers.values().filter(|timer| timer.clock.is_processor_time()).cloned().collect();
+    drop(timers);
+    running.iter().for_each(|timer| timer.check());
+}
