@@ -2,17 +2,57 @@
 
 import hashlib
 import os
+import socket
 import subprocess
 
 import pytest
 
-from framework.guest import BIN, PATIENCE
+from framework.blkserver import holders
+from framework.guest import BIN, PATIENCE, ROOT, wait_until
+
+
+def run(argv, **how):
+    return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=5 * PATIENCE, **how)
+
+
+def output_of(*argv, **how):
+    """Runs a program of the host, which must succeed."""
+    result = run([str(word) for word in argv], **how)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def curl(*words):
+    return output_of("curl", "--silent", "--show-error", "--fail", "--noproxy", "*", *words)
 
 
 def nabla(*words, **how):
     """Runs a `solo5-nabla` command that is no guest."""
-    argv = [BIN / "solo5-nabla", *map(os.fspath, words)]
-    return subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=5 * PATIENCE, **how)
+    return run([BIN / "solo5-nabla", *words], **how)
+
+
+def assert_volume_is_clean(path):
+    """Once its journal has been replayed, as after any crash, `e2fsck` has nothing to ask."""
+    wait_until(lambda: not holders(path), "the storage server's end")
+    routine = ("recovering journal", "Clearing orphaned", ": clean,")
+    replay = output_of("e2fsck", "-p", path)
+    assert all(any(text in line for text in routine) for line in replay.splitlines()), replay
+    check = output_of("e2fsck", "-fn", path)
+    assert "? no" not in check.replace("Optimize? no", ""), check
+
+
+def read_from_volume(path, file):
+    return subprocess.run(["debugfs", "-R", f"cat {file}", path], capture_output=True, check=True).stdout
+
+
+def wait_for_port(process, address, port):
+    def accepts():
+        assert process.poll() is None, process.finish()
+        with socket.socket() as probe:
+            probe.settimeout(0.2)
+            return probe.connect_ex((address, port)) == 0
+
+    wait_until(accepts, f"port {port}")
 
 
 def on_tap(tap):
@@ -34,10 +74,16 @@ class Images:
         """
         words = [f"--program={program}" for program in programs]
         words += [f"--copy={source}:{path}" for path, source in (copy or {}).items()]
-        words += [*map(str, options), "--", *map(str, command)]
-        name = "test-" + hashlib.sha256(repr(words).encode()).hexdigest()[:12]
+        return self.once([BIN / "solo5-nabla", "build", "-t"], [*words, *options, "--", *command])
+
+    def from_recipe(self, recipe, *options):
+        """Returns the name of the image that unikernels/RECIPE/build makes, with more options of `build`."""
+        return self.once([ROOT / "unikernels" / recipe / "build"], options)
+
+    def once(self, before_name, after_name):
+        name = "test-" + hashlib.sha256(repr((before_name, after_name)).encode()).hexdigest()[:12]
         if name not in self.built:
-            result = nabla("build", "-t", name, *words, env=self.environment())
+            result = run([*before_name, name, *map(str, after_name)], env=self.environment())
             assert result.returncode == 0, result.stderr
             self.built.add(name)
         return name
@@ -51,6 +97,7 @@ class Linux:
 
     def __init__(self, images, guests, home):
         self.build = images.build
+        self.from_recipe = images.from_recipe
         self.guests = guests
         self.home = home
         self.environment = {**os.environ, "SOLO5_NABLA_HOME": str(home)}
@@ -79,3 +126,9 @@ def images(tmp_path_factory):
 def linux(images, guest, tmp_path_factory):
     """For example: `linux.run(linux.build("/bin/echo"), "echo", "hello", options=["--trace"])`."""
     return Linux(images, guest, tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(params=["host", pytest.param("keys", marks=pytest.mark.lab)])
+def either_way(request):
+    """Options of `run`, for a test that runs on the host, and again in the lab with protection keys."""
+    return ["--mpk=require"] if request.param == "keys" else []

@@ -1,0 +1,114 @@
+"""Debian's nginx, from its recipe, under curl and wrk."""
+
+import filecmp
+import http.server
+import random
+import re
+import signal
+import threading
+
+import pytest
+
+from framework.images import curl, on_tap, output_of, wait_for_port
+
+MORE_SERVERS = """
+server {
+    listen 443 ssl;
+    root /srv/www;
+    ssl_certificate /site/certificate.pem;
+    ssl_certificate_key /site/key.pem;
+}
+server {
+    listen 81;
+    client_max_body_size 0;
+    location /host/ { proxy_pass http://10.0.0.1:8000/; }
+    location /self/ { proxy_pass http://localhost/; }
+}
+"""
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("site")
+    (folder / "more.conf").write_text(MORE_SERVERS)
+    (folder / "medium").write_bytes(random.Random(1).randbytes(3_000_000))
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out certificate.pem"
+    output_of("openssl", *request.split(), "-subj", "/CN=guest", "-addext", "subjectAltName=IP:10.0.0.2", cwd=folder)
+    return folder
+
+
+@pytest.fixture
+def nginx(linux, tap, site):
+    """Starts it at 10.0.0.2."""
+
+    def start(*options):
+        copies = {"": "/site", "more.conf": "/etc/nginx/conf.d/", "medium": "/srv/www/"}
+        image = linux.from_recipe("nginx", *(f"--copy={site / name}:{path}" for name, path in copies.items()))
+        process = linux.start(image, options=[*on_tap(tap()), *options])
+        wait_for_port(process, "10.0.0.2", 80)
+        return process
+
+    return start
+
+
+def assert_downloads(url, original, tmp_path, *options):
+    curl(*options, "--output", tmp_path / "download", url)
+    assert filecmp.cmp(tmp_path / "download", original, shallow=False)
+    (tmp_path / "download").unlink()
+
+
+def assert_stops_quietly(process):
+    process.send_signal(signal.SIGTERM)
+    result = process.finish()
+    assert (result.status, result.stderr) == (0, "")
+
+
+def test_serves_files_plainly_and_over_tls(nginx, site, tmp_path, either_way):
+    process = nginx(*either_way)
+    assert "Hello from nginx" in curl("http://10.0.0.2/")
+    assert curl("--range", "2-8", "http://10.0.0.2/index.html") == "DOCTYPE"
+    assert_downloads("http://10.0.0.2/medium", site / "medium", tmp_path)
+    for version in "1.2", "1.3":
+        options = ["--cacert", site / "certificate.pem", "--tls-max", version]
+        assert_downloads("https://10.0.0.2/medium", site / "medium", tmp_path, *options)
+    assert_stops_quietly(process)
+
+
+class Echo(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def test_proxies_to_the_host_and_to_itself(nginx, site, tmp_path, either_way):
+    process = nginx(*either_way)
+    with http.server.HTTPServer(("10.0.0.1", 8000), Echo) as upstream:
+        threading.Thread(target=upstream.handle_request, daemon=True).start()
+        assert_downloads("http://10.0.0.2:81/host/", site / "medium", tmp_path, "--data-binary", f"@{site / 'medium'}")
+    assert_downloads("http://10.0.0.2:81/self/medium", site / "medium", tmp_path)
+    assert_stops_quietly(process)
+
+
+def test_holds_up_under_wrk(nginx, either_way):
+    process = nginx(*either_way)
+    for words in ["http://10.0.0.2/"], ["-HConnection: close", "http://10.0.0.2/"], ["https://10.0.0.2/"]:
+        report = output_of("wrk", "-t1", "-c20", "-d4" if either_way else "-d1", "--timeout=100", *words)
+        assert int(re.search(r"(\d+) requests in", report)[1]) > 0, report
+        assert "Socket errors" not in report and "Non-2xx" not in report, report
+    assert "Hello from nginx" in curl("http://10.0.0.2/")
+    process.send_signal(signal.SIGTERM)
+    assert process.finish().status == 0
+
+
+@pytest.mark.parametrize("keys", ["auto", pytest.param("require", marks=[pytest.mark.lab, pytest.mark.full])])
+def test_serves_100_mb_from_a_volume_larger_than_its_memory(linux, nginx, site, tmp_path, keys):
+    (tmp_path / "pages").mkdir()
+    (large := tmp_path / "pages/large").write_bytes(random.Random(2).randbytes(100_000_000))
+    linux.volume("pages").parent.mkdir()
+    output_of("mke2fs", "-t", "ext4", "-b", "4096", "-d", large.parent, linux.volume("pages"), "1G")
+    process = nginx(f"--mpk={keys}", "--mem=32", "-v", "pages:/srv/www:ro")
+    assert_downloads("http://10.0.0.2/large", large, tmp_path)
+    assert_downloads("https://10.0.0.2/large", large, tmp_path, "--cacert", site / "certificate.pem")
+    assert_stops_quietly(process)
