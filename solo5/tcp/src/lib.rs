@@ -138,7 +138,9 @@ impl Server {
     pub fn close(&mut self, connection: Connection) {
         let socket = self.socket(&connection);
         socket.close();
-        socket.set_timeout(Some(SHORT_TIMEOUT.into()));
+        socket.set_keep_alive(None);
+        // The time counts from the peer's last segment, which may be a whole probe interval old.
+        socket.set_timeout(Some((KEEP_ALIVE + SHORT_TIMEOUT).into()));
         self.closing.push(connection.0);
     }
 
