@@ -1,0 +1,82 @@
+/* Does what its argument says. None of it can be compared with Linux. */
+#include "../check.h"
+#include <grp.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+
+enum { MIB = 1 << 20, RW = PROT_READ | PROT_WRITE, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS };
+
+static const char *wanted;
+static volatile int zero;
+
+static int is(const char *name)
+{
+    return !strcmp(wanted, name);
+}
+
+static void *spin(void *unused)
+{
+    for (;;)
+        ;
+    return unused;
+}
+
+static void leave(int signal)
+{
+    _exit(signal);
+}
+
+static void use_memory(void)
+{
+    int held = 0;
+    for (char *block; is("allocate") && (block = malloc(MIB)); held++)
+        memset(block, 1, MIB);
+    char *large = mmap(0, 1L << 30, RW, ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (is("touch"))
+        memset(large, 1, 1L << 30);
+    for (; is("give-back") && held < 200; held += 20)
+        madvise(memset(large + held * (long)MIB, 1, 20 * MIB), 20 * MIB, MADV_DONTNEED);
+    printf("%d\n", held);
+    fflush(stdout);
+    getchar();
+}
+
+static void change_user(void)
+{
+    SHOW(setgroups(1, (gid_t[]){5}) + setgid(6));
+    SHOW(seteuid(7) + geteuid());
+    SHOW(setgid(8));
+    SHOW(seteuid(0) + setuid(9) + getuid());
+    SHOW(setuid(0));
+}
+
+int main(int count, char **arguments)
+{
+    pthread_t thread;
+    wanted = arguments[count - 1];
+    if (is("segv") || is("exit"))
+        pthread_create(&thread, NULL, spin, NULL);
+    if (is("segv"))
+        *(volatile int *)(long)(zero + 16) = 1;
+    if (is("divide"))
+        zero = 7 / zero;
+    if (is("abort"))
+        abort();
+    if (is("catch") || is("catch-spinning"))
+        signal(SIGTERM, leave);
+    if (is("catch") || is("catch-spinning") || is("wait")) {
+        SHOW(0);
+        is("catch-spinning") ? (long)spin(NULL) : pause();
+    }
+    for (int i = 0; is("absent") && i < 2; i++)
+        SHOW(syscall(SYS_io_uring_setup, 0, 0));
+    if (is("jit"))
+        SHOW(mmap(0, 4096, RW | PROT_EXEC, ANONYMOUS, -1, 0) != MAP_FAILED);
+    if (is("allocate") || is("touch") || is("give-back"))
+        use_memory();
+    if (is("user"))
+        change_user();
+    return is("exit") ? 42 : 0;
+}

@@ -1,0 +1,113 @@
+"""What a Linux program meets only in a guest: its limits, its end, and the tender's scan of its code."""
+
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from framework.guest import BUILD, ROOT
+
+PROGRAMS = BUILD / "tests/linux/guest"
+FATE = PROGRAMS / "fate"
+
+
+@pytest.fixture
+def fate(linux):
+    return lambda what, *options, **how: linux.start(linux.build(FATE), FATE, what, options=options, **how)
+
+
+@pytest.mark.parametrize(("what", "status"), [("exit", 42), ("abort", 134), ("divide", 136), ("segv", 139)])
+def test_status_is_the_programs(fate, what, status):
+    assert fate(what).finish().status == status
+
+
+def test_unhandled_fault_is_reported_with_file_and_offset(fate):
+    stderr = fate("segv").finish().stderr
+    assert re.search(r"fate was killed by SIGSEGV at \S+/fate, offset 0x[0-9a-f]+\n", stderr)
+    assert "guest fault: write to unmapped memory" in stderr
+
+
+@pytest.mark.parametrize(("what", "status"), [("catch", 15), ("catch-spinning", 15), ("wait", 143)])
+def test_signal_from_outside_reaches_the_program(fate, what, status):
+    running = fate(what)
+    running.expect("0 = 0")
+    running.send_signal(signal.SIGTERM)
+    assert running.finish().status == status
+
+
+def test_absent_call_fails_and_is_named_once(fate):
+    result = fate("absent").finish()
+    assert result.stdout.count("-1 Function not implemented") == 2
+    assert result.stderr == "solo5-nabla: the system call io_uring_setup is not supported; the program gets ENOSYS\n"
+
+
+def test_trace_shows_calls_with_strings_and_errors(fate):
+    stderr = fate("absent", "--trace").finish().stderr
+    assert re.search(r'^openat\(-100, "\S+/libc.so.6", .*\) = 3$', stderr, re.MULTILINE)
+    assert re.search(r"^io_uring_setup\(0, 0, .*\) = -1 ENOSYS$", stderr, re.MULTILINE)
+    assert stderr.endswith("exit_group(0) = ?\n")
+
+
+def test_writable_code_needs_its_option(fate):
+    refused = fate("jit").finish()
+    assert refused.stdout.endswith("= 0\n")
+    assert "--x-exec-heap" in refused.stderr
+    assert fate("jit", "--x-exec-heap").finish().stdout.endswith("= 1\n")
+
+
+def test_allocation_fails_at_the_memory_limit(fate):
+    result = fate("allocate", "--mem=64").finish()
+    assert 55 <= int(result.stdout) < 64
+
+
+def test_touching_more_than_the_limit_ends_with_a_message(fate):
+    result = fate("touch", "--mem=64").finish()
+    assert result.status == 137
+    assert "64 MiB of memory are used up; raise --mem" in result.stderr
+
+
+def test_discarded_memory_goes_back_to_the_host(fate):
+    running = fate("give-back", "--mem=64", stdin=subprocess.PIPE)
+    running.expect("200\n")
+    resident = re.search(r"RssAnon:\s+(\d+) kB", Path(f"/proc/{running.pid}/status").read_text())
+    assert int(resident[1]) < 4096
+
+
+def test_root_can_be_given_up_for_good(fate):
+    values = [line.rpartition(" = ")[2] for line in fate("user").finish().stdout.splitlines()]
+    assert values == ["0", "7", "-1 Operation not permitted", "9", "-1 Operation not permitted"]
+
+
+def test_missing_program_is_named(linux):
+    result = linux.run(linux.build(FATE), "nothing")
+    assert result.status == 127
+    assert "nothing, or its interpreter, is not in the image" in result.stderr
+
+
+@pytest.mark.lab
+def test_accidental_key_instructions_are_rewritten(linux):
+    program = PROGRAMS / "key_bytes"
+    assert len(re.findall(rb"\x0f\x01\xef|\x0f\xae[\x28\x29]\0", program.read_bytes())) >= 4
+    result = linux.run(linux.build(program), options=["--mpk=require"])
+    assert result.stdout == subprocess.check_output([program], text=True), result.stderr
+
+
+@pytest.mark.lab
+def test_real_key_instruction_is_refused_with_file_and_offset(linux):
+    program = PROGRAMS / "key_instruction"
+    offset = program.read_bytes().index(b"\x0f\xae\x2f")
+    result = linux.run(linux.build(program), options=["--mpk=require"])
+    assert result.status != 0
+    assert f"{program}, offset {offset:#x} could change the protection keys" in result.stderr
+
+
+@pytest.mark.full
+def test_go_program_runs(linux, tmp_path):
+    program = tmp_path / "runtime"
+    environment = {"GOCACHE": str(tmp_path / "cache"), **os.environ, "CGO_ENABLED": "0"}
+    subprocess.run(["go", "build", "-o", program, ROOT / "tests/linux/guest/runtime.go"], env=environment, check=True)
+    result = linux.run(linux.build(program))
+    assert (result.stdout, result.status) == ("recovered true\n1048576 <nil>\n", 0), result.stderr
