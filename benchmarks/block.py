@@ -6,7 +6,8 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -174,16 +175,18 @@ def killing_workers(server: Server, period: float) -> Iterator[None]:
         due = time.monotonic() + period / 2
         while not stop.wait(due - time.monotonic()):
             if worker := server.pids()[1]:
-                os.kill(worker, signal.SIGKILL)
+                with suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGKILL)
             due += period
 
-    killer = threading.Thread(target=kill)
-    killer.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        killer.join()
+    with ThreadPoolExecutor() as pool:
+        killer = pool.submit(kill)
+        try:
+            yield
+        finally:
+            stop.set()
+    # Had it failed unseen, the row would show no loss at all.
+    killer.result()
 
 
 def worker_kills(rig: Rig, where: str, server: Callable[[], Server], target: str) -> None:

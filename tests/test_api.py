@@ -129,3 +129,8 @@ def test_rust_task_gets_its_frame_beside_a_busy_one(rust, wire):
     wire[0].send(b"frame" * 20)
     assert wire[0].recv(2000) == b"frame" * 20
     assert_passes(running.finish())
+
+
+def test_block_benchmarks_guest_fails_on_wrong_data(guest, disk):
+    result = guest.run("bench_block", "read random 4096 32 10", options=[f"--block:storage={disk()}"])
+    assert result.status == 1 and "words[0] == at" in result.stdout
