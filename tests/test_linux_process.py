@@ -51,6 +51,12 @@ def test_trace_shows_calls_with_strings_and_errors(fate):
     assert stderr.endswith("exit_group(0) = ?\n")
 
 
+def test_reading_the_clock_is_seldom_a_call(fate):
+    stderr = fate("clock", "--trace").finish().stderr
+    assert "exit_group(0)" in stderr
+    assert stderr.count("clock_gettime") < 50
+
+
 def test_writable_code_needs_its_option(fate):
     refused = fate("jit").finish()
     assert refused.stdout.endswith("= 0\n")

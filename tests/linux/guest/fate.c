@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <time.h>
 
 enum { MIB = 1 << 20, RW = PROT_READ | PROT_WRITE, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS };
 
@@ -72,6 +73,8 @@ int main(int count, char **arguments)
     }
     for (int i = 0; is("absent") && i < 2; i++)
         SHOW(syscall(SYS_io_uring_setup, 0, 0));
+    for (int i = 0; is("clock") && i < 100; i++)
+        clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
     if (is("jit"))
         SHOW(mmap(0, 4096, RW | PROT_EXEC, ANONYMOUS, -1, 0) != MAP_FAILED);
     if (is("allocate") || is("touch") || is("give-back"))

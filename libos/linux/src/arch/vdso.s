@@ -16,7 +16,7 @@ libos_vdso:
     .long 1, 5                          # PT_LOAD
     .quad 0, 0, 0, .Lvdso_end - libos_vdso, .Lvdso_end - libos_vdso, 4096
     .long 2, 4                          # PT_DYNAMIC
-    .quad .Ldynamic - libos_vdso, .Ldynamic - libos_vdso, .Ldynamic - libos_vdso, 112, 112, 8
+    .quad .Ldynamic - libos_vdso, .Ldynamic - libos_vdso, .Ldynamic - libos_vdso, 160, 160, 8
 .Ldynamic:
     .quad 4, .Lhash - libos_vdso        # DT_HASH
     .quad 5, .Lstrings - libos_vdso     # DT_STRTAB
@@ -24,6 +24,9 @@ libos_vdso:
     .quad 10, .Lstrings_end - .Lstrings # DT_STRSZ
     .quad 11, 24                        # DT_SYMENT
     .quad 14, 1                         # DT_SONAME
+    .quad 0x6ffffff0, .Lsymbol_versions - libos_vdso    # DT_VERSYM
+    .quad 0x6ffffffc, .Lversions - libos_vdso           # DT_VERDEF
+    .quad 0x6ffffffd, 2                                 # DT_VERDEFNUM
     .quad 0, 0
 .Lsymbols:
     .zero 24
@@ -35,8 +38,17 @@ libos_vdso:
     .endr
 .Lhash:
     .long 1, 4, 1, 0, 2, 3, 0           # One bucket, whose chain is every symbol.
+.Lversions:
+    .short 1, 1, 1, 1                   # The file itself, then the version: each with its name's hash and its name.
+    .long 0x0deebfa1, 20, 28, 1, 0
+    .short 1, 0, 2, 1
+    .long 0x03ae75f6, 20, 0, .Lname_version - .Lstrings, 0
+.Lsymbol_versions:
+    .short 0, 2, 2, 2
 .Lstrings:
     .asciz "", "linux-vdso.so.1"
+.Lname_version:
+    .asciz "LINUX_2.6"
 .Lname_clock_gettime:
     .asciz "__vdso_clock_gettime"
 .Lname_gettimeofday:
