@@ -1,0 +1,146 @@
+"""The tender's calls for the library OS, and the `linux` policy. A hostile guest stands in for the library OS."""
+
+import os
+import shutil
+import signal
+import struct
+import subprocess
+
+import pytest
+from framework.guest import BIN, BUILD, image
+from framework.process import descriptors, mappings
+from framework.puppet import AGAIN, CORE, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died, Puppet
+
+MAP, PROTECT, STREAM_READ, STREAM_WRITE = 32, 33, 34, 35
+READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
+PAGE, LOW, CODE_END, SHARED_START, END = 4096, 0x400000, 1 << 41, 1 << 42, 1 << 43
+INPUT, SIGNALS = 1, 2
+MMAP, MPROTECT = 9, 10
+KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.lab)]
+
+
+@pytest.fixture(scope="module")
+def installation(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installation")
+    for source, target in [
+        (BIN / "solo5-nabla", "bin/solo5-nabla"),
+        (CORE, CORE.relative_to(BUILD)),
+        (image("puppet"), "lib/solo5-nabla/libos.nabla"),
+    ]:
+        (folder / target).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, folder / target)
+    return folder
+
+
+@pytest.fixture
+def libos(installation, linux, guest):
+    def start(*options):
+        command = [installation / "bin/solo5-nabla", "run", *options, linux.build("/bin/true")]
+        process = guest.launch(command, env=linux.environment, stdin=subprocess.PIPE)
+        return Puppet(process, lambda order: os.write(process.stdin.fileno(), order))
+
+    return start
+
+
+def rights_at(hostile, address):
+    return next(it.rights for it in mappings(hostile.pid) if it.start <= address < it.end)
+
+
+def test_each_source_can_be_mapped(libos):
+    hostile = libos()
+    assert hostile.hypercall(MAP, LOW, PAGE, READ | ROOT, 0)[0] == OK
+    assert hostile.load(LOW + 1024) & 0xFFFFFFFF == 0xE0F5E1E2, "EROFS's magic number"
+    for address in (SHARED_START, END - PAGE):
+        assert hostile.hypercall(MAP, address, PAGE, WRITE | SHARED, 1 << 20)[0] == OK
+    hostile.store(SHARED_START, 77)
+    assert hostile.load(END - PAGE) == 77
+    assert hostile.hypercall(MAP, SHARED_START, PAGE, READ, 0)[0] == OK
+    assert (hostile.load(SHARED_START), hostile.load(END - PAGE)) == (0, 77)
+    assert hostile.hypercall(PROTECT, LOW + PAGE, PAGE, READ) == (FAILED, 12)
+
+
+def test_core_refuses_what_lies_outside_the_arena_and_writable_code(libos):
+    hostile = libos()
+    for address, length, how in [
+        (0, PAGE, READ),
+        (LOW + 1, PAGE, READ),
+        (LOW, 0, READ),
+        (LOW, -LOW, READ),
+        (END - PAGE, 2 * PAGE, READ),
+        (hostile.heap, PAGE, READ),
+        (hostile.core_base, PAGE, READ),
+        (LOW, PAGE, WRITE | EXECUTE),
+        (CODE_END, PAGE, EXECUTE),
+        (LOW, PAGE, READ | SHARED),
+        (SHARED_START, PAGE, EXECUTE | SHARED),
+        (LOW, PAGE, 8),
+    ]:
+        assert {hostile.hypercall(call, address, length, how, 0)[0] for call in (MAP, PROTECT)} == {INVALID}
+    assert hostile.hypercall(STREAM_WRITE, 3, hostile.heap, 1)[0] == INVALID
+
+    hostile = libos("--x-exec-heap")
+    assert hostile.hypercall(MAP, LOW, PAGE, WRITE | EXECUTE, 0)[0] == OK
+    assert rights_at(hostile, LOW) == "rwxp"
+
+
+def host_mmap(hostile, address, length, rights, flags, descriptor, wrong=0):
+    secret = hostile.secret() ^ wrong
+    rights |= secret << 32 & 2**64 - 1
+    return hostile.system_call(MMAP, address, length, rights, flags, secret=secret >> 32 << 32 | descriptor)
+
+
+def test_filter_alone_keeps_mappings_in_the_arena(libos):
+    assert host_mmap(libos("--mpk=off"), LOW, PAGE, READ, 0x4012, 3) == LOW
+    for call in [
+        (LOW, PAGE, READ, 0x4012, 3, 1),
+        (LOW, PAGE, READ, 0x4012, 3, 1 << 63),
+        (END, PAGE, READ, 0x4032, 0),
+        (LOW, END, READ, 0x4032, 0),
+        (LOW, PAGE, READ | EXECUTE, 0x4032, 0),
+        (LOW, PAGE, READ, 0x22, 0),
+        (LOW, PAGE, READ, 0x4012, 5),
+        (SHARED_START, PAGE, READ, 0x11, 3),
+        (LOW, PAGE, READ, 0x11, 4),
+    ]:
+        with pytest.raises(Died, match="refused system call: mmap"):
+            host_mmap(libos("--mpk=off"), *call)
+    for call in [(END, PAGE, READ), (LOW, END, 0), (LOW, PAGE, 7), (SHARED_START, PAGE, 5), (LOW, SHARED_START, 5)]:
+        with pytest.raises(Died, match="refused system call: mprotect"):
+            libos("--mpk=off").system_call(MPROTECT, *call)
+    assert min(it.start for it in mappings(libos().pid)) >= 2 * END
+
+
+def test_signals_arrive_as_a_stream_and_nothing_else_is_open(libos):
+    hostile = libos()
+    assert sorted(descriptors(hostile.pid)) == [1, 2, 3, 4, 5, 6]
+    assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128)[0] == AGAIN
+    hostile.process.send_signal(signal.SIGTERM)
+    assert hostile.hypercall(POLL, 0, 1 << SIGNALS) == (OK, 0)
+    assert hostile.hypercall(POLL, 0, 0) == (OK, 1 << SIGNALS)
+    assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128) == (OK, 128)
+    assert hostile.load(hostile.heap) == signal.SIGTERM
+
+
+@pytest.mark.parametrize("keys", KEYS)
+def test_ticks_interrupt_hypercalls_without_harm_or_a_trace_of_the_secret(libos, keys):
+    hostile = libos(f"--mpk={keys}")
+    hostile.order(TRAP_HANDLER)
+    top = hostile.boot_info + (80 << 10)
+    assert hostile.order(SPIN, 40, top, hostile.secret()) == (0, 0)
+    # The search would have found it.
+    hostile.store(top - 8000, hostile.secret())
+    assert hostile.order(SPIN, 40, top, hostile.secret()) == (0, 1)
+
+
+@pytest.mark.lab
+@pytest.mark.parametrize("instruction", [b"\x0f\x01\xef", b"\x0f\xae\x6c"], ids=["wrpkru", "xrstor"])
+def test_code_is_scanned_whichever_page_comes_first(libos, instruction):
+    for keys, outcome in [("off", lambda _: (OK, 0)), ("require", lambda address: (AGAIN, address))]:
+        hostile = libos(f"--mpk={keys}")
+        for address in (LOW + 100, LOW + PAGE - 3, LOW + PAGE - 2, LOW + PAGE - 1):
+            for page in (LOW, LOW + PAGE)[: 1 + (address > LOW + PAGE - 3)]:
+                assert hostile.hypercall(MAP, LOW, 2 * PAGE, WRITE, 0)[0] == OK
+                hostile.store(address, *struct.unpack("Q", instruction + bytes(5)))
+                assert hostile.hypercall(PROTECT, page, PAGE, EXECUTE) == outcome(address)
+                assert rights_at(hostile, page) == ("r-xp" if keys == "off" else "r--p")
+        assert hostile.hypercall(MAP, 2 * LOW, PAGE, EXECUTE, 0)[0] == OK
