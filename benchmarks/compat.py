@@ -76,5 +76,6 @@ def run(bench: Bench) -> None:
         command: Command = [BIN / "solo5-nabla", "run", built(image), "repeat-hypercall", str(calls)]
         return lambda: timed_in_guest(command, calls)
 
-    kinds = {"an hvt image": hypercall("tests/tour.hvt"), "a nabla image": hypercall("tests/tour.nabla")}
-    bench.compare("hvt: a hypercall that writes nothing", "ns", kinds, target="at most 4,000 ns more than nabla's")
+    for how, image in [("as Solo5's bindings make it", "tour.hvt"), ("that has to trap", "tour-unrecognised.hvt")]:
+        kinds = {"an hvt image": hypercall(f"tests/{image}"), "a nabla image": hypercall("tests/tour.nabla")}
+        bench.compare(f"hvt: an empty hypercall {how}", "ns", kinds, target="at most 4,000 ns more than nabla's")

@@ -10,7 +10,7 @@ from framework.guest import BIN, PATIENCE, image
 from framework.process import figures
 
 SPT = [".spt", "-abi1.spt", "-clang.spt", "-stripped.spt", "-unrecognised.spt"]
-HVT = [".hvt", "-abi1.hvt"]
+HVT = [".hvt", "-abi1.hvt", "-unrecognised.hvt"]
 each_kind = pytest.mark.parametrize("kind", [".nabla", *SPT, *HVT])
 
 
@@ -117,6 +117,13 @@ def test_spt_calls_are_redirected_and_none_reaches_the_host(guest, disk, tmp_pat
     assert made <= {"read", "write", "ppoll", "clock_gettime", "exit_group"}
     # A host whose vDSO can't read the clock traps on that too.
     assert ("pread64" in trapped) if "unrecognised" in kind else (trapped <= {"clock_gettime"})
+
+
+@pytest.mark.parametrize("kind", HVT)
+def test_hvt_hypercalls_trap_only_if_they_arent_recognised(guest, tmp_path, kind):
+    traced = ("strace", "-o", tmp_path / "calls", BIN / "solo5-hvt")
+    assert guest.run(f"tour{kind}", "repeat-hypercall 100", command=traced).status == 0
+    assert ((tmp_path / "calls").read_text().count("--- SIGSEGV") > 100) == ("unrecognised" in kind)
 
 
 @pytest.mark.parametrize("kind", [".spt", ".hvt"])

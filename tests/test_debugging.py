@@ -44,7 +44,7 @@ def test_gdb_stops_in_an_hvt_image():
     assert re.search(r"#0 .*clocks \(\) at \S*tour.c:\d+\n#1 .*solo5_app_main", seen)
 
 
-@pytest.mark.parametrize("name", ["tour.nabla", "tour.spt"])
+@pytest.mark.parametrize("name", ["tour.nabla", "tour.spt", "tour.hvt"])
 def test_gdb_attaches_and_unwinds_through_the_gate(guest, name):
     process = guest.start(name, "idle")
     process.expect("ready")

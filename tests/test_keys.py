@@ -194,7 +194,7 @@ def test_image_that_could_change_keys_is_refused(guest, tmp_path, name, instruct
     assert guest.run(tmp_path / "stray", options=["--mpk=off"]).status == 0
 
 
-@pytest.mark.parametrize("kind", [".nabla", ".spt", "-unrecognised.spt", ".hvt"])
+@pytest.mark.parametrize("kind", [".nabla", ".spt", "-unrecognised.spt", ".hvt", "-unrecognised.hvt"])
 def test_every_kind_of_guest_runs_with_keys(guest, disk, kind):
     storage = disk(1024)
     result = guest.run(

@@ -1,14 +1,14 @@
 //! Solo5's hvt ABI without a virtual machine: the image's port writes and privileged instructions fault, and are
-//! carried out here.
+//! carried out here. The port writes that the loader has recognised come without a fault.
 
 use solo5_abi::nabla::{BootInfo, Registers, call, clock};
+use tender_plan::compat::HVT_PORTS;
 
 use crate::tender;
 
 const SIGSEGV: i32 = 11;
 const SI_KERNEL: i32 = 128;
 const MSR_FS_BASE: u64 = 0xc000_0100;
-const FIRST_PORT: u64 = 0x500;
 const LOW: u64 = 0xffff_ffff;
 
 pub fn boot_info(boot: &BootInfo, tsc_frequency: u64) -> *const u64 {
@@ -37,7 +37,7 @@ unsafe fn emulate(r: &mut Registers) -> Option<()> {
     match opcode {
         // out %eax, (%dx)
         // SAFETY: the caller's promise.
-        0xef => unsafe { hypercall((r.rdx & 0xffff).wrapping_sub(FIRST_PORT), (r.rax & LOW) as *mut u64) }?,
+        0xef => unsafe { call(r.rdx & 0xffff, (r.rax & LOW) as *mut u64) }.then_some(())?,
         // mov to a segment register
         0x8e => skip_operand(fetch(), &mut fetch),
         // lretq, which reloads the code segment
@@ -78,8 +78,8 @@ fn skip_operand(modrm: u8, fetch: &mut impl FnMut() -> u8) {
     (0..displacement).for_each(|_| _ = fetch());
 }
 
-/// `block` holds the arguments and takes the results, 8 bytes to a field.
-unsafe fn hypercall(number: u64, block: *mut u64) -> Option<()> {
+/// `block` holds the arguments and takes the results, 8 bytes to a field. False for an unknown port.
+pub unsafe extern "C" fn call(port: u64, block: *mut u64) -> bool {
     // SAFETY: the caller's promise, for all three.
     let get = |field| unsafe { block.add(field).read_unaligned() };
     // SAFETY: as above.
@@ -87,7 +87,7 @@ unsafe fn hypercall(number: u64, block: *mut u64) -> Option<()> {
     // SAFETY: as above.
     let set_low = |field, value: u64| unsafe { block.add(field).cast::<u32>().write_unaligned((value & LOW) as u32) };
     let block_call = |call| set_low(4, tender::call(call, [get(0), get(1), get(2), get(3)]).status);
-    match number {
+    match (port + 1).wrapping_sub(*HVT_PORTS.start()) {
         1 => set(0, tender::now(clock::WALL)),
         2 => _ = tender::call(call::CONSOLE_WRITE, [get(0), get(1), 0, 0]),
         3 => {
@@ -105,7 +105,7 @@ unsafe fn hypercall(number: u64, block: *mut u64) -> Option<()> {
         }
         // SAFETY: the caller's promise. The field is the block's last, and 4 bytes long.
         8 => tender::exit(unsafe { block.add(1).cast::<u32>().read_unaligned() }.into()),
-        _ => return None,
+        _ => return false,
     }
-    Some(())
+    true
 }

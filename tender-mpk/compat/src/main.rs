@@ -15,6 +15,7 @@ use tender_plan::compat::{SPT_STUBS, STUB_SIZE, ShimInfo};
 
 core::arch::global_asm!(
     include_str!("entry.s"),
+    hvt_call = sym hvt::call,
     main = sym main,
     spt_call = sym spt::call,
     stubs = sym STUBS,

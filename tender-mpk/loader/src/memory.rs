@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use libc::{PROT_EXEC, c_int};
+use libc::{PROT_EXEC, PROT_READ, c_int};
 use solo5_abi::linux::ARENA;
 use solo5_abi::nabla::BootInfo;
 use solo5_abi::note::Target;
@@ -21,7 +21,7 @@ use crate::image::{Image, Program};
 use crate::linux::LinuxFiles;
 use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
-use crate::redirect::Sites;
+use crate::redirect::{Redirection, Sites};
 use crate::{Error, Installation, Options, Shown, boot};
 
 const MIB: u64 = 1 << 20;
@@ -32,6 +32,7 @@ const STACK_GUARD: u64 = 64 * MIB;
 const RANDOM_BASES: Range<u64> = 2 * ARENA.end..4 * ARENA.end;
 const RANDOM_GAPS: Range<u64> = PAGE..1 << 30;
 const STORAGE_BASES: Range<u64> = 0x4000_0000_0000..0x5000_0000_0000;
+const TRAMPOLINES: u64 = 0x1_0000;
 const SHIM_BASE: u64 = 0x2_0000;
 const SHIM_BOOT_AREA: u64 = 0x8_0000;
 const BOOT_INFO_SIZE: u64 = 16 << 10;
@@ -39,6 +40,7 @@ const BOOT_INFO_SIZE: u64 = 16 << 10;
 pub struct GuestMemory {
     image: Placed,
     shim: Option<Placed>,
+    trampolines: Vec<u8>,
     target: Target,
     heap: Range<u64>,
     /// Empty, at the heap's end, for a Solo5 image.
@@ -95,6 +97,7 @@ impl GuestMemory {
         let mut memory = Self {
             image: Placed { program, base, patches: Vec::new() },
             shim,
+            trampolines: Vec::new(),
             target,
             heap,
             stack,
@@ -108,14 +111,13 @@ impl GuestMemory {
         Ok(memory)
     }
 
-    /// Reads the code once, for both the scan and the redirection of an spt image's calls.
+    /// Reads the code once, for both the scan and the redirection of a Solo5 image's calls.
     fn inspect_code(&mut self, scan: bool) -> Result<(), Error> {
-        let redirect = self.target == Target::Spt;
-        let mut sites = Sites::default();
-        for (placed, redirect) in self.programs().zip([redirect, false]).filter(|(_, redirect)| scan || *redirect) {
+        let mut sites = Sites::of(self.target);
+        for (placed, mut sites) in self.programs().zip([sites.as_mut(), None]).filter(|(_, it)| scan || it.is_some()) {
             let mut scanner = Scanner::default();
             code::visit(&placed.program, |chunk| {
-                if redirect {
+                if let Some(sites) = &mut sites {
                     sites.search(chunk);
                 }
                 let Some((offset, instruction)) = scan.then(|| scanner.scan(chunk)).flatten() else { return Ok(()) };
@@ -125,7 +127,10 @@ impl GuestMemory {
         if scan && let Some((at, instruction)) = key_instruction::find(self.vdso.bytes) {
             return Err(Error::KeyInstruction { path: "the host's vDSO".into(), instruction, offset: at as u64 });
         }
-        self.image.patches = sites.patches(self.entry());
+        if let Some(sites) = sites {
+            Redirection { patches: self.image.patches, trampolines: self.trampolines } =
+                sites.redirect(self.entry(), TRAMPOLINES);
+        }
         Ok(())
     }
 
@@ -161,6 +166,12 @@ impl GuestMemory {
                 region(placed.map(writer, segment), kind_of(segment, is_shim));
             }
             modules.push(placed.module(writer)?);
+        }
+        if !self.trampolines.is_empty() {
+            writer.map_zeroes(TRAMPOLINES, PAGE, READ_WRITE);
+            writer.write(TRAMPOLINES, &self.trampolines);
+            writer.protect(TRAMPOLINES, PAGE, PROT_READ | PROT_EXEC);
+            region(TRAMPOLINES..TRAMPOLINES + PAGE, RegionKind::ShimCode);
         }
 
         writer.map_zeroes(self.heap.start, self.heap.end - self.heap.start, self.heap_rights);

@@ -34,6 +34,10 @@ pub const SPT_STUBS: [u32; 9] = {
     [READ, WRITE, PREAD64, PWRITE64, ARCH_PRCTL, CLOCK_GETTIME, EXIT_GROUP, EPOLL_PWAIT, TIMERFD_SETTIME]
 };
 pub const STUB_SIZE: u64 = 16;
+/// How far behind the shim's entry point an hvt hypercall goes. `compat/src/entry.s` has its contract.
+pub const HVT_STUB: u64 = (SPT_STUBS.len() as u64 + 1) * STUB_SIZE;
+/// One for each hypercall, numbered from 1.
+pub const HVT_PORTS: core::ops::RangeInclusive<u64> = 0x501..=0x508;
 
 /// Added to a handle, gives the descriptor that an spt image uses for it. No handle is taken for the console.
 pub const TOKEN_BASE: i32 = 2;

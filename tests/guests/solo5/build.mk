@@ -34,6 +34,7 @@ $(call foreign_guest,$(1)-abi1.hvt,$(2),$(3),1,clang)
 $(call foreign_guest,$(1)-clang.spt,$(2),$(3),2,clang)
 $(call foreign_guest,$(1)-stripped.spt,$(2),$(3),2,gcc,-s -fcf-protection=full)
 $(call foreign_guest,$(1)-unrecognised.spt,$(2),$(3),2,gcc,-O0)
+$(call foreign_guest,$(1)-unrecognised.hvt,$(2),$(3),2,gcc,-DUNRECOGNISED)
 endef
 
 define tour_with_devices

@@ -11,10 +11,17 @@ struct boot_info {
 
 static uint64_t tsc_frequency;
 
-static void hypercall(int number, volatile uint64_t *block)
-{
-    __asm__ volatile("out %0, %1" : : "a"((uint32_t)(uintptr_t)block), "d"((uint16_t)(0x500 + number)) : "memory");
-}
+/* Solo5's bindings load the port just before they write to it, but no compiler has to. */
+#ifdef UNRECOGNISED
+#define BETWEEN "nop;"
+#else
+#define BETWEEN
+#endif
+#define hypercall(number, ...)                                                                               \
+    __asm__ volatile("mov %1, %%edx;" BETWEEN "out %0, %%dx"                                                 \
+                     :                                                                                       \
+                     : "a"((uint32_t)(uintptr_t)(__VA_ARGS__)), "i"(0x500 + (number))                        \
+                     : "rdx", "memory")
 
 /* What an image does to the processor as it starts, in several of the encodings that a compiler may choose. */
 static void set_up_processor(void)
@@ -103,7 +110,10 @@ solo5_result_t solo5_net_write(solo5_handle_t handle, const uint8_t *frame, size
 static solo5_result_t transfer(int number, solo5_handle_t handle, solo5_off_t offset, const uint8_t *bytes, size_t size)
 {
     volatile uint64_t block[5] = {handle, offset, (uintptr_t)bytes, size};
-    hypercall(number, block);
+    if (number == BLOCK_READ)
+        hypercall(BLOCK_READ, block);
+    else
+        hypercall(BLOCK_WRITE, block);
     return (solo5_result_t)block[4];
 }
 

@@ -1,21 +1,14 @@
-//! Sends an spt image's system calls to the shim with a jump, which saves a trap on each.
-//!
-//! This is for speed alone: a call that isn't recognised here traps, and reaches the same code.
+//! An spt image makes each system call in a function of its own, which the shim's stub replaces.
 
 use tender_plan::compat::{SPT_STUBS, STUB_SIZE};
-use tender_plan::key_instruction;
 
+use super::Patch;
 use crate::code::Chunk;
 
 /// Solo5 has one small function for each call, and compilers align functions so.
 const ALIGNMENT: usize = 16;
 const ENDBR64: &[u8] = b"\xf3\x0f\x1e\xfa";
 const MOV_RCX_TO_R10: &[u8] = b"\x49\x89\xca";
-
-pub struct Patch {
-    pub address: u64,
-    pub bytes: [u8; 5],
-}
 
 /// Where each of [`SPT_STUBS`] was seen.
 #[derive(Default)]
@@ -38,12 +31,7 @@ impl Sites {
     pub fn patches(&self, shim_entry: u64) -> Vec<Patch> {
         let patch = |(stub, sites): (u64, &Vec<u64>)| {
             let &[address] = &sites[..] else { return None };
-            let distance =
-                i32::try_from((shim_entry + stub * STUB_SIZE).wrapping_sub(address + 5).cast_signed()).ok()?;
-            let [a, b, c, d] = distance.to_le_bytes();
-            let bytes = [0xe9, a, b, c, d];
-            // With the top byte 0xf0 or more, no instruction that changes the keys can run from the jump into what follows it.
-            (d >= 0xf0 && key_instruction::find(&bytes).is_none()).then_some(Patch { address, bytes })
+            Patch::new(address, shim_entry + stub * STUB_SIZE)
         };
         (1..).zip(&self.0).filter_map(patch).collect()
     }
