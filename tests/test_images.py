@@ -8,7 +8,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from framework.blkserver import assert_refused
 from framework.guest import BIN, BUILD, wait_until
 from framework.images import nabla, output_of
@@ -121,7 +120,9 @@ def test_arguments_replace_the_command_and_options_the_defaults():
     script = 'echo "$A $B $PWD $HOME"'
     build("--program", "/bin/dash", "-e", "A=1", "-eB=2", "-w", "/work", "-u", "www-data", "--", "dash", "-c", script)
     assert run("app") == "1 2 /work /var/www\n"
-    assert run("-e", "B=x y=é", "-e", "A", "-w=/tmp", "-u0", "app", env={**os.environ, "A": "3"}) == "3 x y=é /tmp /root\n"
+    assert (
+        run("-e", "B=x y=é", "-e", "A", "-w=/tmp", "-u0", "app", env={**os.environ, "A": "3"}) == "3 x y=é /tmp /root\n"
+    )
     assert run("app", "dash", "-c", 'printf "[%s]" "$@"', "-", "", "--mem=1", b"\xff\n") == "[][--mem=1][\ufffd\n]"
 
 

@@ -8,7 +8,6 @@ import signal
 import threading
 
 import pytest
-
 from framework.images import curl, on_tap, output_of, wait_for_port
 
 MORE_SERVERS = """

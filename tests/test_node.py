@@ -6,7 +6,6 @@ import random
 import signal
 
 import pytest
-
 from framework.guest import ROOT
 from framework.images import curl, on_tap, output_of
 
@@ -38,7 +37,9 @@ def test_express_serves_and_stops(linux, tap, tmp_path, way, keys):
 
 @pytest.mark.parametrize("keys", KEYS)
 def test_compiled_webassembly_is_stopped_at_its_bounds(linux, keys):
-    result = linux.run(linux.from_recipe("node"), "node", "-e", OUT_OF_BOUNDS, options=["--x-exec-heap", f"--mpk={keys}"])
+    result = linux.run(
+        linux.from_recipe("node"), "node", "-e", OUT_OF_BOUNDS, options=["--x-exec-heap", f"--mpk={keys}"]
+    )
     assert result.stdout == "0 memory access out of bounds\n", result.stderr
 
 

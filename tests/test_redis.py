@@ -7,13 +7,32 @@ import socket
 from contextlib import contextmanager
 
 import pytest
-
 from framework.blkserver import server_of
 from framework.guest import PATIENCE, wait_until
 from framework.images import assert_volume_is_clean, on_tap, output_of, wait_for_port
 
-DEFAULT_SET = """PING_INLINE PING_MBULK SET GET INCR LPUSH RPUSH LPOP RPOP SADD HSET SPOP ZADD ZPOPMIN LPUSH
-LRANGE_100 LRANGE_300 LRANGE_500 LRANGE_600 MSET""".split()
+DEFAULT_SET = [
+    "PING_INLINE",
+    "PING_MBULK",
+    "SET",
+    "GET",
+    "INCR",
+    "LPUSH",
+    "RPUSH",
+    "LPOP",
+    "RPOP",
+    "SADD",
+    "HSET",
+    "SPOP",
+    "ZADD",
+    "ZPOPMIN",
+    "LPUSH",
+    "LRANGE_100",
+    "LRANGE_300",
+    "LRANGE_500",
+    "LRANGE_600",
+    "MSET",
+]
 DATA = ["-v", "data:/data:size=256M"]
 
 

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 
 import pytest
-
 from framework.blkserver import MIB, assert_refused
 from framework.guest import BUILD, wait_until
 from framework.images import assert_volume_is_clean, nabla, output_of, read_from_volume, run
@@ -35,14 +34,18 @@ def python(linux):
     """Starts a script in /data."""
 
     def start(script, *args, options=DATA):
-        return linux.start(linux.from_recipe("python"), "python3", "-c", script, *args, options=["-w", "/data", *options])
+        return linux.start(
+            linux.from_recipe("python"), "python3", "-c", script, *args, options=["-w", "/data", *options]
+        )
 
     return start
 
 
 def test_volume_is_made_on_first_use_and_keeps_its_files(linux, busybox, either_way):
     busybox("sh", "-c", "echo kept >/data/note", options=[*DATA, "-u", "1000:100", *either_way])
-    assert busybox("stat", "-c", "%u:%g %s", "/other/note", options=["-v", "data:/other", *either_way]) == "1000:100 5\n"
+    assert (
+        busybox("stat", "-c", "%u:%g %s", "/other/note", options=["-v", "data:/other", *either_way]) == "1000:100 5\n"
+    )
     volume = linux.volume("data")
     assert (volume.stat().st_size, volume.stat().st_mode & 0o777) == (16 << 30, 0o600)
     assert volume.stat().st_blocks * 512 < 16 * MIB
@@ -54,7 +57,9 @@ def test_volume_is_made_on_first_use_and_keeps_its_files(linux, busybox, either_
 def test_read_only_volume_refuses_writes_and_can_be_shared(linux, busybox):
     busybox("touch", "/data/note")
     options = ["-v", "data:/data:ro"]
-    holder = linux.start(busybox.image, "busybox", "sh", "-c", "echo up; read _", options=options, stdin=subprocess.PIPE)
+    holder = linux.start(
+        busybox.image, "busybox", "sh", "-c", "echo up; read _", options=options, stdin=subprocess.PIPE
+    )
     holder.expect("up")
     assert "Read-only" in linux.run(busybox.image, "busybox", "rm", "/data/note", options=options).stderr
     assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "data.ext4", f"process {holder.pid}")
@@ -126,7 +131,9 @@ def test_changes_reach_the_disk_without_fsync(linux, busybox):
     process = linux.start(busybox.image, "busybox", "sh", "-c", script, options=DATA, stdin=subprocess.PIPE)
 
     volume = linux.volume("data")
-    wait_until(lambda: volume.exists() and "(commit block)" in run(["debugfs", "-R", "logdump", volume]).stdout, "a commit")
+    wait_until(
+        lambda: volume.exists() and "(commit block)" in run(["debugfs", "-R", "logdump", volume]).stdout, "a commit"
+    )
     process.kill()
     assert_volume_is_clean(volume)
     assert read_from_volume(volume, "note") == b"unasked\n"
