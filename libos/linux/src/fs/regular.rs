@@ -21,6 +21,8 @@ use crate::{Errno, Result, signal, task};
 
 const LARGEST_FILE: u64 = i64::MAX as u64;
 const WRITE_SEALS: u32 = F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
+/// A shared mapping is given this many pages at a time, so that a large file costs what is used of it.
+const PAGES_AT_ONCE: usize = 64;
 
 pub struct RegularFile {
     handle: Handle,
@@ -131,7 +133,7 @@ impl File for RegularFile {
             return Ok(Backing::Copy);
         }
         let indices = offset / PAGE_SIZE as u64..size.min(offset.saturating_add(length)).div_ceil(PAGE_SIZE as u64);
-        let pages = indices.map(|index| filesystem.share(inode.ino, index)).collect::<Result<_>>();
+        let pages = indices.take(PAGES_AT_ONCE).map(|index| filesystem.share(inode.ino, index)).collect::<Result<_>>();
         pages.map(Backing::Pages).map_err(|error| if error == Errno::ENOSPC { Errno::ENOMEM } else { error })
     }
 

@@ -12,7 +12,7 @@ pub use snapshot::Snapshot;
 
 use crate::file::{OpenFile, Timestamp};
 use crate::fs::attributes::{Attributes, Kind, Usage};
-use crate::fs::filesystem::{FileSystem, Ino, Listed, Name};
+use crate::fs::filesystem::{FileSystem, Ino, Listed, Name, NewNode};
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
 use crate::task::{self, Thread};
@@ -216,6 +216,10 @@ impl FileSystem for Synthetic {
             (_, Some(Destination::Open(open))) => Ok(open.file.name()),
             _ => Err(Errno::EINVAL),
         }
+    }
+
+    fn create(&self, _: Name, _: &NewNode) -> Result<Ino> {
+        Err(Errno::ENOENT)
     }
 
     fn jump(&self, link: &Inode) -> Result<Option<Rc<Entry>>> {

@@ -9,15 +9,17 @@ use core::ops::Range;
 use linux_raw_sys::general::{O_CLOEXEC, PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_RSS, SEEK_CUR};
 
 use super::Item::{Directory, Jump, Report, Setting, Text};
+use super::system::TICK;
 use super::{Destination, Row, Subject};
 use crate::fs::inode::Mount;
 use crate::memory::{Mapping, PAGE_SIZE};
-use crate::task::Ids;
+use crate::task::{Ids, LONGEST_NAME};
 use crate::user::UserPtr;
-use crate::{Errno, Result, descriptors, fs};
+use crate::{Errno, Result, descriptors, fs, sched};
 
 pub(super) const ROWS: &[Row] = &[
     ("%p", Directory),
+    ("%p/auxv", Report(auxiliary_vector)),
     ("%p/cgroup", Text("0::/\n")),
     ("%p/cmdline", Report(|of| strings(of.thread.process.program.borrow().arguments.clone()))),
     ("%p/comm", Setting(|of| [&of.thread.name.borrow()[..], b"\n"].concat(), rename)),
@@ -47,8 +49,12 @@ fn strings(range: Range<u64>) -> Vec<u8> {
     UserPtr::new(range.start).read_vec((range.end - range.start) as usize).unwrap_or_default()
 }
 
+fn auxiliary_vector(of: &Subject) -> Vec<u8> {
+    of.thread.process.program.borrow().auxiliary.iter().flatten().flat_map(|word| word.to_le_bytes()).collect()
+}
+
 fn rename(of: &Subject, name: &[u8]) -> Result<()> {
-    of.thread.name.replace(name.iter().copied().take_while(|&byte| byte != 0).take(15).collect());
+    of.thread.name.replace(name.iter().copied().take_while(|&byte| byte != 0).take(LONGEST_NAME).collect());
     Ok(())
 }
 
@@ -155,11 +161,13 @@ fn memory_in_pages(of: &Subject) -> Vec<u8> {
 fn stat(of: &Subject) -> Vec<u8> {
     let (process, (mapped, charged)) = (&of.thread.process, memory(of));
     let program = process.program.borrow();
+    let is_first = of.thread.id.get() == process.id;
     // By their numbers in proc(5).
     let mut fields = [0; 53];
     for (number, value) in [
         (5, process.id as u64),
         (6, process.id as u64),
+        (14, if is_first { sched::process_time() } else { sched::thread_time(&of.thread) } / TICK),
         (18, 20),
         (20, process.threads.borrow().len() as u64),
         (23, mapped),

@@ -9,7 +9,7 @@ use core::fmt::Write;
 use super::Item::{Directory, Link, Report, Text};
 use super::{Row, Subject};
 use crate::time::{self, MILLISECOND, SECOND};
-use crate::{kernel, memory, task};
+use crate::{RELEASE, VERSION, kernel, memory, sched, task};
 
 pub(super) const PROC: &[Row] = &[
     ("", Directory),
@@ -22,6 +22,7 @@ pub(super) const PROC: &[Row] = &[
     ("meminfo", Report(memory_use)),
     ("stat", Report(statistics)),
     ("uptime", Report(uptime)),
+    ("version", Report(|_| format!("Linux version {RELEASE} {VERSION}\n").into())),
     ("sys", Directory),
     ("sys/fs", Directory),
     ("sys/fs/file-max", Text("9223372036854775807\n")),
@@ -29,7 +30,9 @@ pub(super) const PROC: &[Row] = &[
     ("sys/fs/pipe-max-size", Report(|_| format!("{}\n", crate::fs::pipe::MOST_BYTES).into())),
     ("sys/kernel", Directory),
     ("sys/kernel/cap_last_cap", Text("40\n")),
+    ("sys/kernel/hostname", Report(|_| [&kernel().tasks.host_name.borrow()[..], b"\n"].concat())),
     ("sys/kernel/ngroups_max", Text("65536\n")),
+    ("sys/kernel/osrelease", Report(|_| format!("{RELEASE}\n").into())),
     ("sys/kernel/ostype", Text("Linux\n")),
     ("sys/kernel/pid_max", Text("4194304\n")),
     ("sys/kernel/random", Directory),
@@ -79,12 +82,16 @@ fn memory_use(_: &Subject) -> Vec<u8> {
 }
 
 fn uptime(_: &Subject) -> Vec<u8> {
-    let ticks = time::monotonic() / TICK;
-    format!("{}.{:02} 0.00\n", ticks / 100, ticks % 100).into()
+    let (up, idle) = (time::monotonic() / TICK, idle_ticks());
+    format!("{}.{:02} {}.{:02}\n", up / 100, up % 100, idle / 100, idle % 100).into()
+}
+
+fn idle_ticks() -> u64 {
+    time::monotonic().saturating_sub(sched::process_time()) / TICK
 }
 
 fn statistics(_: &Subject) -> Vec<u8> {
-    let times = format!("0 0 0 {} 0 0 0 0 0 0", time::monotonic() / TICK);
+    let times = format!("{} 0 0 {} 0 0 0 0 0 0", sched::process_time() / TICK, idle_ticks());
     let booted = time::wall().saturating_sub(time::monotonic()) / SECOND;
     let processes = task::process().threads.borrow().len();
     format!("cpu  {times}\ncpu0 {times}\nbtime {booted}\nprocesses {processes}\nprocs_running 1\nprocs_blocked 0\n")

@@ -1,0 +1,76 @@
+"""Runs one of CPython's regression test modules, natively or in a guest, and reports each case as it ends.
+
+Usage: run_cases.py MODULE, with the ids of the cases to leave out on stdin. A report is a line of stdout: MARK, then
+JSON. A case is also reported when it starts, so that a run that dies shows where.
+"""
+
+import faulthandler
+import importlib
+import json
+import os
+import socket
+import sys
+import unittest
+from collections.abc import Iterator
+
+MARK = "@case "
+SECONDS_FOR_A_CASE = 60
+STARTS_A_PROCESS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen"}
+
+
+class Reporter(unittest.TestResult):
+    def __init__(self) -> None:
+        super().__init__()
+        # Cases close and replace the standard streams.
+        self.output = os.dup(1)
+        self.pid = os.getpid()
+        self.started_a_process = False
+        sys.addaudithook(self.audit)
+
+    def audit(self, event: str, _: object) -> None:
+        self.started_a_process |= event in STARTS_A_PROCESS
+
+    def report(self, case: unittest.TestCase, outcome: str, detail: str = "") -> None:
+        if os.getpid() == self.pid:
+            line = "\n" + MARK + json.dumps([case.id(), outcome, detail[-2000:]]) + "\n"
+            os.write(self.output, line.encode())
+
+    def startTest(self, test: unittest.TestCase) -> None:
+        self.started_a_process = False
+        for found in (self.errors, self.failures, self.skipped):
+            found.clear()
+        self.report(test, "died")
+        faulthandler.dump_traceback_later(SECONDS_FOR_A_CASE, exit=True)
+
+    def stopTest(self, test: unittest.TestCase) -> None:
+        if self.started_a_process:
+            self.report(test, "started a process")
+        elif problems := self.errors + self.failures:
+            self.report(test, "failed", problems[0][1])
+        elif self.skipped:
+            self.report(test, "skipped", self.skipped[0][1])
+        else:
+            self.report(test, "passed")
+
+
+def cases(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
+    for member in suite:
+        if isinstance(member, unittest.TestSuite):
+            yield from cases(member)
+        else:
+            yield member
+
+
+def main() -> None:
+    left_out = set(sys.stdin.read().splitlines())
+    # Neither the tests that need the internet nor those of vsock, which no network namespace confines.
+    vars(importlib.import_module("test.support"))["use_resources"] = []
+    del socket.AF_VSOCK, socket.IOCTL_VM_SOCKETS_GET_LOCAL_CID
+    suite = unittest.defaultTestLoader.loadTestsFromModule(importlib.import_module(f"test.{sys.argv[1]}"))
+    unittest.TestSuite(case for case in cases(suite) if case.id() not in left_out).run(Reporter())
+    # A case that failed may have left threads that never end.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
