@@ -25,14 +25,19 @@ impl Pool {
         self.used
     }
 
-    /// While it is, only an empty buffer may take more, so that every connection still moves.
+    /// While it is, what exceeds the [`allowance`](Self::allowance) is dropped, whatever a window had promised.
     pub fn is_spent(&self) -> bool {
         self.used >= self.budget
     }
 
-    /// While it is, buffers stop growing.
-    pub fn is_tight(&self) -> bool {
-        self.used >= self.budget / 2
+    /// The most that one buffer should hold now. It is never nothing, so that every connection still moves.
+    pub fn allowance(&self) -> usize {
+        match self.used {
+            used if used < self.budget / 2 => usize::MAX,
+            used if used < self.budget => 16 * PAGE,
+            used if used < self.budget + self.budget / 2 => 4 * PAGE,
+            _ => PAGE,
+        }
     }
 
     /// Counts memory that a socket holds outside pages.

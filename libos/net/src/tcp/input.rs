@@ -2,10 +2,10 @@
 
 use smoltcp::wire::TcpControl;
 
-use super::ORIGIN;
 use super::congestion::Congestion;
 use super::connection::{Connection, Context, State};
 use super::segment::{self, Segment, number};
+use super::{LARGEST_BUFFER, ORIGIN};
 use crate::events::{ALL, IN, OUT};
 use crate::link::{Problem, header_length};
 use crate::{Error, MILLISECOND, NEVER, Time};
@@ -57,6 +57,16 @@ impl Connection {
             }
             (TcpControl::Rst | TcpControl::Syn, _) => self.send_acknowledgement(context),
             (_, None) => {}
+            // After both windows have shrunk, each end's numbers look old to the other. Its news still counts.
+            (_, Some(acknowledged))
+                if (next - LARGEST_BUFFER..next).contains(&(position + segment.segment_len()))
+                    && (self.sender.acknowledged + 1..=self.sender.sent).contains(&acknowledged)
+                    && self.is_connected() =>
+            {
+                self.send_acknowledgement(context);
+                self.input_acknowledgement(context, segment, position, acknowledged);
+                self.output(context);
+            }
             _ if !in_window => self.send_acknowledgement(context),
             (_, Some(acknowledged)) if self.state == State::SynReceived && acknowledged != ORIGIN + 1 => {
                 segment::refuse(context.link, &self.ends, segment);
@@ -160,7 +170,7 @@ impl Connection {
         let urgent = !ordinary
             || self.looped
             || lag > self.sender.segment
-            || self.receiver.arrived + self.sender.segment > self.receiver.window_end;
+            || self.receiver.arrived + self.sender.segment > self.receiver.offered_end;
         self.timers.acknowledge = self.timers.acknowledge.min(context.link.now + ACKNOWLEDGEMENT_DELAY);
         self.output(context);
         // Data carries no selective acknowledgements.

@@ -22,9 +22,9 @@ impl Connection {
         self.output_with(
             context,
             match self.push {
+                Push::Soon => Tail::Gathering,
                 _ if context.options.cork && self.timers.uncork != NEVER => Tail::Corked,
                 Push::WithMore => Tail::Corked,
-                Push::Soon => Tail::Gathering,
                 Push::Now if context.options.no_delay => Tail::Now,
                 Push::Now => Tail::Nagle,
             },

@@ -3,7 +3,7 @@
 use super::segment::Numbering;
 use super::{FIRST_BUFFER, LARGEST_BUFFER, ORIGIN};
 use crate::Options;
-use crate::pages::{Buffer, PAGE, Pool};
+use crate::pages::{Buffer, Pool};
 use crate::ranges::Ranges;
 
 /// Lets a window reach 8 MiB.
@@ -24,6 +24,8 @@ pub struct Receiver {
     end: Option<usize>,
     /// The furthest that a window has ever reached.
     pub window_end: usize,
+    /// Where the last one ended, which is less only when memory is short.
+    pub offered_end: usize,
     /// What the last acknowledgement said.
     pub acknowledged: usize,
     capacity: usize,
@@ -44,6 +46,7 @@ impl Receiver {
             latest: 0,
             end: None,
             window_end: start,
+            offered_end: start,
             acknowledged: start,
             capacity: FIRST_BUFFER,
             growth_mark: start + FIRST_BUFFER,
@@ -74,10 +77,10 @@ impl Receiver {
     /// Takes what of a segment lies in the window and finds memory.
     pub fn accept(&mut self, pool: &mut Pool, position: usize, bytes: &[u8], fin: bool) {
         let end = position + bytes.len();
-        let span = position.max(self.arrived)..end.min(self.end.unwrap_or(self.window_end));
+        let limit = if pool.is_spent() { self.read + pool.allowance() } else { usize::MAX };
+        let span = position.max(self.arrived)..end.min(self.end.unwrap_or(self.window_end)).min(limit);
         let in_order = span.start == self.arrived;
-        let affordable = !pool.is_spent() || in_order && self.unread() == 0;
-        if !span.is_empty() && affordable && (in_order || !self.early.is_full()) {
+        if !span.is_empty() && (in_order || !self.early.is_full()) {
             let wanted = &bytes[span.start - position..span.end - position];
             let stored = span.start..span.start + self.buffer.write(pool, span.start - self.read, wanted);
             if in_order {
@@ -117,7 +120,7 @@ impl Receiver {
             self.buffer.advance(pool, length);
         }
         // Only a reader that keeps up gains from a larger window.
-        if self.read >= self.growth_mark && self.unread() == 0 && !pool.is_tight() {
+        if self.read >= self.growth_mark && self.unread() == 0 && pool.allowance() > self.capacity {
             self.capacity = LARGEST_BUFFER.min(2 * self.capacity);
             self.growth_mark = self.read + self.capacity;
         }
@@ -131,12 +134,12 @@ impl Receiver {
 
     /// What is left of the window that the peer knows.
     fn promised(&self) -> usize {
-        self.window_end.saturating_sub(self.arrived)
+        self.offered_end.saturating_sub(self.arrived)
     }
 
     /// The window that we could offer now. It doesn't open by crumbs.
     fn room(&self, options: &Options, pool: &Pool, segment: usize) -> usize {
-        let capacity = if pool.is_tight() { self.capacity(options).min(4 * PAGE) } else { self.capacity(options) };
+        let capacity = self.capacity(options).min(pool.allowance());
         let room = capacity.saturating_sub(self.unread());
         if room < segment.min(capacity / 2) { 0 } else { room.min(usize::from(u16::MAX) << self.scale) }
     }
@@ -149,8 +152,10 @@ impl Receiver {
     /// The window field of a segment that is about to go. A SYN's isn't scaled.
     pub fn advertise(&mut self, options: &Options, pool: &Pool, segment: usize, syn: bool) -> u16 {
         let scale = if syn { 0 } else { self.scale };
-        let window = crate::field(self.room(options, pool, segment).max(self.promised()) >> scale);
-        self.window_end = self.window_end.max(self.arrived + (usize::from(window) << scale));
+        let least = if pool.is_spent() { 0 } else { self.promised() };
+        let window = crate::field(self.room(options, pool, segment).max(least) >> scale);
+        self.offered_end = self.arrived + (usize::from(window) << scale);
+        self.window_end = self.window_end.max(self.offered_end);
         self.acknowledged = self.next();
         window
     }

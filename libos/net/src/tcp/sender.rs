@@ -6,7 +6,7 @@ use super::congestion::Congestion;
 use super::round_trip::RoundTrip;
 use super::segment::Numbering;
 use super::{FIRST_BUFFER, LARGEST_BUFFER, ORIGIN};
-use crate::pages::{Buffer, PAGE, Pool};
+use crate::pages::{Buffer, Pool};
 use crate::ranges::Ranges;
 use crate::{Options, Time};
 
@@ -121,12 +121,7 @@ impl Sender {
 
     /// How many more bytes the program may write.
     pub fn room(&self, options: &Options, pool: &Pool) -> usize {
-        let limit = match () {
-            () if pool.is_spent() => PAGE,
-            () if pool.is_tight() => FIRST_BUFFER / 4,
-            () => usize::MAX,
-        };
-        self.capacity(options).min(limit).saturating_sub(self.queued())
+        self.capacity(options).min(pool.allowance()).saturating_sub(self.queued())
     }
 
     /// As on Linux, once a third of the buffer is free.

@@ -60,6 +60,21 @@ fn idle_connections_hold_no_buffers_and_no_timers() {
 }
 
 #[test]
+fn unread_data_keeps_to_the_budget_though_every_window_was_open() {
+    let (budget, connections) = (1 << 20, 200);
+    let mut wire = Wire::new(true, budget, 0);
+    let listener = wire.listen(1);
+    let clients: Vec<_> = (0..connections).map(|_| wire.pair(listener, Family::V4)[CLIENT]).collect();
+    for client in clients {
+        wire.write(CLIENT, client, &[0; 14_000]).unwrap();
+        wire.settle();
+        wire.stacks[CLIENT].disconnect(client);
+        wire.outboxes[CLIENT].0.take();
+    }
+    assert!((budget..budget * 3 / 2 + connections * 4096).contains(&wire.stacks[SERVER].buffered()));
+}
+
+#[test]
 fn a_full_backlog_makes_clients_wait_and_resets_none() {
     let mut wire = Wire::plain();
     let listener = wire.listen(4);
@@ -174,4 +189,11 @@ fn a_reply_and_its_fin_share_one_frame() {
     wire.write(SERVER, accepted, b"body").unwrap();
     wire.stacks[SERVER].close(accepted);
     assert_eq!(wire.outboxes[SERVER].0.borrow().len(), 1);
+}
+
+#[test]
+fn without_a_gateway_other_networks_are_unreachable() {
+    let stack = &mut Wire::plain().stacks[CLIENT];
+    let socket = stack.open(Family::V4, libos_net::Protocol::Tcp);
+    assert_eq!(stack.connect(socket, "10.1.0.1:80".parse().unwrap()), Err(Error::NetworkUnreachable));
 }
