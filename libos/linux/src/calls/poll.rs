@@ -2,9 +2,7 @@
 
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{
-    O_PATH, POLLERR, POLLHUP, POLLNVAL, POLLPRI, POLLRDBAND, POLLWRBAND, pollfd, timespec, timeval,
-};
+use linux_raw_sys::general::{POLLERR, POLLHUP, POLLNVAL, POLLPRI, POLLRDBAND, POLLWRBAND, pollfd, timespec, timeval};
 
 use crate::ready::{READABLE, WRITABLE, wait_for_any};
 use crate::signal::{self, SignalSet};
@@ -24,10 +22,12 @@ pub(super) fn milliseconds(timeout: i32) -> Option<Nanos> {
 }
 
 fn readiness(descriptor: i32) -> Events {
-    match descriptors::get(descriptor) {
-        Ok(open) if open.flags.get() & O_PATH == 0 => open.file.readiness(),
-        _ => POLLNVAL,
-    }
+    descriptors::usable(descriptor).map_or(POLLNVAL, |open| open.file.readiness())
+}
+
+/// Unlike epoll, these calls report a pending signal even when they don't wait.
+fn unless_interrupted(found: usize) -> Result<usize> {
+    if found == 0 && signal::is_pending() { Err(Errno::EINTR) } else { Ok(found) }
 }
 
 fn wait_for_list(list: UserPtr<pollfd>, count: u32, timeout: Option<Nanos>) -> Result<usize> {
@@ -44,7 +44,7 @@ fn wait_for_list(list: UserPtr<pollfd>, count: u32, timeout: Option<Nanos>) -> R
         }
         Ok(answers.iter().filter(|entry| entry.revents != 0).count())
     });
-    list.write_slice(&answers).and(found)
+    list.write_slice(&answers).and(found).and_then(unless_interrupted)
 }
 
 fn wait_for_sets(count: i32, sets: [UserPtr<u64>; 3], timeout: Option<Nanos>) -> Result<usize> {
@@ -65,7 +65,8 @@ fn wait_for_sets(count: i32, sets: [UserPtr<u64>; 3], timeout: Option<Nanos>) ->
         Ok(ready
             .inspect(|&&(descriptor, which)| bits[which][descriptor as usize / 64] |= 1 << (descriptor % 64))
             .count())
-    })?;
+    })
+    .and_then(unless_interrupted)?;
     sets.into_iter().zip(&bits).try_for_each(|(set, bits)| set.write_slice(bits))?;
     Ok(found)
 }

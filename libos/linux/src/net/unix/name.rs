@@ -51,9 +51,7 @@ pub fn encode(name: &[u8]) -> Vec<u8> {
 
 pub fn claim(name: &[u8], socket: &Rc<Unix>) -> Result<Claim> {
     if name[0] != 0 {
-        let node = fs::bind_socket(name, socket)
-            .map_err(|error| if error == Errno::EEXIST { Errno::EADDRINUSE } else { error })?;
-        return Ok(Claim::Path(node));
+        return Ok(Claim::Path(fs::bind_socket(name, socket)?));
     }
     let key = (socket.common.kind, name.to_vec());
     let mut names = kernel().net.abstract_names.borrow_mut();

@@ -26,7 +26,7 @@ struct Message {
     taken: Cell<usize>,
     files: RefCell<Vec<Rc<OpenFile>>>,
     identity: Identity,
-    sender: name::Name,
+    sender: Rc<Unix>,
 }
 
 /// No borrow of it lasts over a copy or the drop of a message: the one may block, and the other close sockets.
@@ -150,7 +150,7 @@ impl Unix {
         bytes.resize(length, 0);
         data.read(&mut bytes)?;
         message.control.retain(|it| !matches!(it, Control::Files(_)));
-        let sender = self.name.borrow().clone();
+        let sender = self.this.upgrade().ok_or(Errno::EBADF)?;
         receiver.inbox.push(Message { bytes, taken: Cell::new(0), files: RefCell::new(files), identity, sender });
         receiver.common.queue.wake(READABLE);
         if !self.has_ample_room_in(&receiver) {
@@ -170,8 +170,8 @@ impl Unix {
         let Some(first) = self.inbox.get(0) else {
             return if self.reading_shut.get() { Ok(0) } else { Err(Errno::EAGAIN) };
         };
-        if !first.sender.is_empty() {
-            incoming.name = name::encode(&first.sender);
+        if !first.sender.name.borrow().is_empty() {
+            incoming.name = name::encode(&first.sender.name.borrow());
         }
         if self.passes_credentials() && incoming.control.is_empty() {
             incoming

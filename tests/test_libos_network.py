@@ -1,0 +1,264 @@
+"""The library OS's TCP/IP stack against Linux's, across a tap."""
+
+import fcntl
+import random
+import resource
+import select
+import socket
+import struct
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+from framework.guest import PATIENCE
+from framework.images import on_tap
+from framework.network import ip
+
+HOST6, GUEST6 = "fd00::1", "fd00::2"
+ECHO = 7
+TUNSETIFF, IFF_TAP, IFF_NO_PI = 0x400454CA, 0x2, 0x1000
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("network")
+    for source in Path(__file__).with_name("network").glob("*.c"):
+        subprocess.run(["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", folder / source.stem, source], check=True)
+    return folder
+
+
+@pytest.fixture
+def link(tap):
+    """A tap with IPv6 as well."""
+    device = tap()
+    Path(f"/proc/sys/net/ipv6/conf/{device.name}/disable_ipv6").write_text("0")
+    ip("address", "add", f"{HOST6}/64", "dev", device.name, "nodad")
+    device.options = [*on_tap(device), f"--ip={GUEST6}/64"]
+    return device
+
+
+@pytest.fixture
+def echo(linux, programs, link):
+    def start(*options):
+        server = linux.start(linux.build(programs / "echo"), options=[*link.options, *options])
+        server.expect("ready")
+        return server
+
+    return start
+
+
+@pytest.fixture(params=["IPv4", "IPv6"])
+def address(request, link):
+    return link.guest if request.param == "IPv4" else GUEST6
+
+
+@pytest.fixture
+def loss(link):
+    """Drops 1% of the TCP packets each way. Returns a function that counts the drops of each direction."""
+    rule = "meta l4proto tcp numgen random mod 100 0 counter drop"
+    table = f"""table inet loss {{
+        chain in {{ type filter hook input priority 0; iifname {link.name} {rule}; }}
+        chain out {{ type filter hook output priority 0; oifname {link.name} {rule}; }}
+    }}"""
+    subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
+
+    def dropped():
+        listing = subprocess.check_output(["nft", "list", "table", "inet", "loss"], text=True)
+        return [int(part.split()[0]) for part in listing.split("packets ")[1:]]
+
+    yield dropped
+    subprocess.run(["nft", "delete", "table", "inet", "loss"], check=True)
+
+
+def connect(address):
+    return socket.create_connection((address, ECHO), timeout=PATIENCE)
+
+
+def read_to_end(connection):
+    with connection.makefile("rb") as stream:
+        return stream.read()
+
+
+def assert_echoes(address, size):
+    sent = random.randbytes(size)
+    with connect(address) as connection, ThreadPoolExecutor(1) as reader:
+        received = reader.submit(read_to_end, connection)
+        connection.sendall(sent)
+        connection.shutdown(socket.SHUT_WR)
+        intact = received.result() == sent
+    assert intact
+
+
+def packets(link):
+    """How many the host has received and sent."""
+    lines = Path("/proc/thread-self/net/dev").read_text().splitlines()
+    columns = next(line.split() for line in lines if line.strip().startswith(f"{link.name}:"))
+    return int(columns[2]), int(columns[10])
+
+
+def test_guest_answers_pings_whole_and_fragmented(echo, address):
+    echo()
+    for size in (56, 20000):
+        subprocess.run(["ping", "-c1", f"-W{PATIENCE}", f"-s{size}", address], check=True, stdout=subprocess.DEVNULL)
+
+
+def test_datagrams_come_back_and_a_closed_port_refuses(echo, address):
+    echo()
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as client:
+        client.settimeout(PATIENCE)
+        client.connect((address, ECHO))
+        for sent in map(random.randbytes, (0, 1, 1472, 1473, 65507)):
+            client.send(sent)
+            assert client.recv(1 << 16) == sent
+        client.connect((address, 9))
+        client.send(b"anyone?")
+        with pytest.raises(ConnectionRefusedError):
+            client.recv(1)
+    with pytest.raises(ConnectionRefusedError):
+        socket.create_connection((address, 9), timeout=PATIENCE)
+
+
+def test_a_stream_crosses_in_offloaded_bursts_both_ways(echo, address, link):
+    echo()
+    size = 32 << 20
+    assert_echoes(address, size)
+    assert max(packets(link)) < size / 1460 / 2
+
+
+def test_a_link_without_offloads_carries_plain_frames(linux, programs, link):
+    """The guest has one end of a socket pair, and a relay stands between the other and the tap."""
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    options = [f"--tap=@{theirs.fileno()}", *link.options[1:]]
+    with ours, open("/dev/net/tun", "r+b", buffering=0) as device, ThreadPoolExecutor(1) as pool:
+        fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", link.name.encode(), IFF_TAP | IFF_NO_PI))
+        with theirs:
+            server = linux.start(linux.build(programs / "echo"), options=options, pass_fds=[theirs.fileno()])
+        longest = pool.submit(relay, ours, device)
+        try:
+            server.expect("ready")
+            assert_echoes(link.guest, 2 << 20)
+            assert_echoes(GUEST6, 2 << 20)
+        finally:
+            server.kill()
+        assert longest.result() == 1514
+
+
+def relay(guest, device):
+    """Returns the length of the guest's longest frame, once it has gone."""
+    longest = 0
+    with suppress(ConnectionError):
+        while ready := select.select([guest, device], [], [])[0]:
+            if device in ready:
+                guest.send(device.read(1 << 16))
+            if guest in ready:
+                if not (frame := guest.recv(1 << 17)):
+                    break
+                longest = max(longest, device.write(frame))
+    return longest
+
+
+def test_4000_connections_fit_in_32_megabytes(echo, link):
+    echo("--mem=32")
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with ExitStack() as stack:
+        connections = [stack.enter_context(connect(link.guest)) for _ in range(4000)]
+        for turn in range(2):
+            for number, connection in enumerate(connections):
+                connection.sendall(b"%4d %4d" % (turn, number))
+            for number, connection in enumerate(connections):
+                assert connection.recv(100) == b"%4d %4d" % (turn, number)
+
+
+def test_clients_that_never_read_leave_room_for_one_that_does(echo, link):
+    echo("--mem=32")
+    with ExitStack() as stack:
+        for _ in range(150):
+            hoarder = stack.enter_context(connect(link.guest))
+            hoarder.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            hoarder.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+            hoarder.send(bytes(600_000))
+        assert_echoes(link.guest, 1 << 20)
+
+
+def test_churn_leaks_nothing(echo, link):
+    """A kilobyte lost with each connection would end the guest."""
+    echo("--mem=16")
+    for number in range(20000):
+        with connect(link.guest) as connection:
+            connection.sendall(b"x")
+            assert connection.recv(1) == b"x"
+            if number % 2:
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
+
+@pytest.mark.parametrize("selective", [1, 0], ids=["with SACK", "without SACK"])
+def test_streams_and_short_connections_survive_one_percent_loss(echo, link, loss, selective):
+    setting = Path("/proc/sys/net/ipv4/tcp_sack")
+    setting.write_text(str(selective))
+    echo()
+    try:
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(assert_echoes, [link.guest, GUEST6] * 202, [8 << 20] * 4 + [3000] * 400))
+    finally:
+        setting.write_text("1")
+    assert min(loss()) > 10
+
+
+def answer_queries(server, name, address):
+    """Answers DNS questions until it is sent an empty one. Only `name` exists, with one IPv4 address."""
+    wanted = b"".join(bytes([len(label)]) + label for label in name.encode().split(b".")) + b"\0"
+    while (query := server.recvfrom(512))[0]:
+        message, client = query
+        question = message[12 : message.index(0, 12) + 5]
+        answers = [struct.pack("!HHHIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(address)] * (
+            question == wanted + b"\0\1\0\1"
+        )
+        flags = 0x8180 if question.startswith(wanted) else 0x8183
+        server.sendto(
+            message[:2] + struct.pack("!5H", flags, 1, len(answers), 0, 0) + question + b"".join(answers), client
+        )
+
+
+def test_the_program_s_resolver_finds_a_host_and_its_last_bytes_outlive_it(linux, programs, link, tmp_path):
+    (tmp_path / "resolv.conf").write_text(f"nameserver {link.host}\n")
+    image = linux.build(programs / "upload", copy={"/etc/resolv.conf": tmp_path / "resolv.conf"})
+    with (
+        socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as names,
+        socket.create_server((link.host, 9)) as listener,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        names.bind((link.host, 53))
+        listener.settimeout(PATIENCE)
+        pool.submit(answer_queries, names, "sink.test", link.host)
+        try:
+            missing = linux.run(image, programs / "upload", "missing.test", "9", "1", options=link.options)
+            uploader = linux.start(image, programs / "upload", "sink.test", "9", "3000000", options=link.options)
+            with listener.accept()[0] as connection:
+                connection.settimeout(PATIENCE)
+                assert len(read_to_end(connection)) == 3_000_000
+        finally:
+            names.sendto(b"", (link.host, 53))
+    assert (missing.status, missing.stderr) == (1, "upload: Name or service not known\n")
+    assert uploader.finish().status == 0
+
+
+def test_a_neighbour_that_never_answers_is_unreachable(linux, programs, link):
+    result = linux.run(
+        linux.build(programs / "upload"), programs / "upload", "10.0.0.99", "9", "1", options=link.options
+    )
+    assert (result.status, result.stderr) == (1, "upload: connect: No route to host\n")
+
+
+def test_ip_lists_the_addresses_and_routes(linux, link):
+    image = linux.build("/bin/busybox")
+    addresses = linux.run(image, "busybox", "ip", "address", options=link.options).stdout
+    routes = linux.run(image, "busybox", "ip", "route", options=link.options).stdout
+    assert f"inet {link.guest}/24 brd 10.0.0.255 scope global eth0" in addresses
+    assert f"inet6 {GUEST6}/64 scope global" in addresses
+    assert [line.split()[:3] for line in routes.splitlines()] == [
+        ["default", "via", link.host],
+        ["10.0.0.0/24", "dev", "eth0"],
+    ]
