@@ -55,6 +55,14 @@ def test_installs_and_names_only_what_the_group_lacks(host, group, needed):
     assert host.installed() == needed
 
 
+def test_only_a_server_that_we_install_is_kept_from_starting(host):
+    host.lacks("nginx", "gcc")
+    host.tool("systemctl", f'echo systemctl "$@" >>"{host.apt_log}"')
+    assert "masking nginx.service" in host.setup("test").stderr
+    steps = host.apt_log.read_text().splitlines()
+    assert (len(steps), steps[1]) == (3, "systemctl mask nginx.service")
+
+
 def test_kernels_are_downloaded_before_the_tests_lose_the_network(host):
     host.setup("run")
     assert not (host.checkout / "lab.log").exists()
