@@ -5,10 +5,15 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use solo5_abi::nabla::{BlockCompletion, BlockRequest, MAX_QUEUED_LENGTH, QUEUE_DEPTH, operation, status};
 
+use crate::cache;
 use crate::layout::{Control, DATA_START, PAGE, SLOTS, Stamp};
 use crate::pace::{self, Pacer};
 use crate::pages::Pages;
 use crate::waiting::Lanes;
+
+/// How many completions are copied out at a time. If the caller had to wait for all of a deep queue's, the server would
+/// run out of work meanwhile.
+const REAP: usize = 16;
 
 /// The system calls that a [`Client`] needs.
 pub trait Doorbell {
@@ -176,7 +181,7 @@ impl Client {
     /// Blocks until `done`, which must come true once nothing is in flight.
     pub(crate) fn wait_until(&mut self, bell: &impl Doorbell, done: impl Fn(&Self) -> bool) {
         let check = |client: &mut Self| {
-            client.reap();
+            while client.reap() {}
             done(client)
         };
         if done(self) || self.spin_until(u64::MAX, check) {
@@ -231,22 +236,33 @@ impl Client {
         Stamp::new(self.last_sequence, self.next_slot).publish(&slot.request);
     }
 
-    /// Moves what the server has completed out of the ring.
-    fn reap(&mut self) {
-        let mut kept = 0;
+    /// Moves what the server has completed out of the ring. True if there may be more.
+    fn reap(&mut self) -> bool {
+        let (mut ended, mut count, mut kept) = ([(0, 0); REAP], 0, 0);
         for position in 0..self.flying_count {
             let index = self.flying[position % SLOTS];
-            let reply = Stamp::load(&self.control().slot(index).reply);
-            if reply.sequence() == self.sequences[usize::from(index)] {
-                self.retire(index, reply.byte());
-            } else if self.gone {
-                self.retire(index, u8::MAX);
+            if let Some(entry) = ended.get_mut(count)
+                && let Some(reply) = self.reply(index)
+            {
+                let job = &self.jobs[usize::from(index)];
+                if job.operation == operation::READ {
+                    cache::will_read(self.data(job.page), to_usize(job.length));
+                }
+                *entry = (index, reply);
+                count += 1;
             } else {
                 self.flying[kept % SLOTS] = index;
                 kept += 1;
             }
         }
         self.flying_count = kept;
+        ended.into_iter().take(count).for_each(|(index, reply)| self.retire(index, reply));
+        count == REAP
+    }
+
+    fn reply(&self, index: u8) -> Option<u8> {
+        let reply = Stamp::load(&self.control().slot(index).reply);
+        if reply.sequence() == self.sequences[usize::from(index)] { Some(reply.byte()) } else { self.gone.then_some(u8::MAX) }
     }
 
     fn retire(&mut self, index: u8, reply: u8) {

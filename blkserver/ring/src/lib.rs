@@ -4,6 +4,7 @@
 
 #![no_std]
 
+pub mod cache;
 mod client;
 pub mod layout;
 pub mod pace;

@@ -4,6 +4,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use solo5_abi::nabla::{MAX_QUEUED_LENGTH, operation};
 
+use crate::cache;
 use crate::client::to_usize;
 use crate::layout::{Control, DATA_SIZE, DATA_START, PAGE, SLOTS, Slot, Stamp};
 
@@ -101,6 +102,8 @@ impl Server {
         } else {
             let slot = self.newest.byte();
             self.newest = self.successor()?;
+            // The requests after this one are most likely in the slots after it.
+            cache::will_read(core::ptr::from_ref(self.control().slot(self.newest.byte())).cast(), usize::MAX);
             Ticket { sequence: self.newest.sequence(), slot, replayed: false }
         };
         Some((ticket, self.check(self.control().slot(ticket.slot))))

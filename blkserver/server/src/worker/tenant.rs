@@ -1,6 +1,5 @@
 //! One ring in the worker: takes its requests, answers them, and serves a RAM volume on the spot.
 
-use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::cell::OnceCell;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -9,7 +8,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use blk_client::ring::Mapping;
-use blk_ring::RING_SIZE;
+use blk_ring::{RING_SIZE, cache};
 use blk_ring::server::{Bounds, Outcome, Request, Server, Ticket};
 use rustix::net::{SendFlags, send};
 
@@ -163,10 +162,9 @@ impl Tenant {
     pub fn prefetch(&self, work: &Work) {
         if let Backing::Ram(memory) = &self.backing {
             let volume = memory.start().wrapping_add(crate::to_usize(work.offset));
-            for line in (0..crate::to_usize(work.bytes().min(512))).step_by(64) {
-                // SAFETY: a prefetch never faults.
-                unsafe { _mm_prefetch::<_MM_HINT_T0>(volume.wrapping_add(line).cast()) };
-            }
+            let (from, to) = if work.action == Action::Read { (volume, work.data) } else { (work.data, volume) };
+            cache::will_read(from, crate::to_usize(work.bytes()));
+            cache::will_write(to, crate::to_usize(work.bytes()));
         }
     }
 
