@@ -1,6 +1,5 @@
 //! The tender's end: queued requests, and sleeping. [`crate::waiting`] adds the calls that wait.
 
-use core::ptr::copy_nonoverlapping;
 use core::sync::atomic::Ordering::Relaxed;
 
 use solo5_abi::nabla::{BlockCompletion, BlockRequest, MAX_QUEUED_LENGTH, QUEUE_DEPTH, operation, status};
@@ -105,7 +104,7 @@ impl Client {
         }
         if operation == operation::WRITE {
             // SAFETY: the caller vouches for the buffer, and the pages were just taken for this length.
-            unsafe { copy_nonoverlapping(buffer as *const u8, self.data(page), to_usize(length)) };
+            unsafe { cache::copy(buffer as *const u8, self.data(page), to_usize(length)) };
         }
         self.queued += 1;
         self.publish(Job { tag, offset, length, buffer, page, operation, queued: true });
@@ -262,7 +261,11 @@ impl Client {
 
     fn reply(&self, index: u8) -> Option<u8> {
         let reply = Stamp::load(&self.control().slot(index).reply);
-        if reply.sequence() == self.sequences[usize::from(index)] { Some(reply.byte()) } else { self.gone.then_some(u8::MAX) }
+        if reply.sequence() == self.sequences[usize::from(index)] {
+            Some(reply.byte())
+        } else {
+            self.gone.then_some(u8::MAX)
+        }
     }
 
     fn retire(&mut self, index: u8, reply: u8) {
@@ -280,7 +283,7 @@ impl Client {
         }
         if job.operation == operation::READ && status == status::OK {
             // SAFETY: the caller of `submit` vouched for the buffer, and the pages were taken for this length.
-            unsafe { copy_nonoverlapping(self.data(job.page), job.buffer as *mut u8, to_usize(job.length)) };
+            unsafe { cache::copy(self.data(job.page), job.buffer as *mut u8, to_usize(job.length)) };
         }
         if matches!(job.operation, operation::READ | operation::WRITE) {
             self.pages.give_back(job.page, to_usize(job.length).div_ceil(PAGE));

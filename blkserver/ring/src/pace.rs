@@ -7,8 +7,9 @@ pub const LONGEST_SPIN: u64 = 512_000;
 const SHORTEST_SPIN: u64 = 4_000;
 /// A spinning loop that stands still for this long has lost its processor to another task.
 const PREEMPTED: u64 = 2_000_000;
-/// How long to stay away from spinning on a processor that others want.
-const RESPITE: u64 = 64_000_000;
+/// How long to stay away from spinning on a processor that others want. It grows while they go on wanting it.
+const RESPITE: u64 = 16_000_000;
+const LONGEST_RESPITE: u64 = 512_000_000;
 
 pub fn now() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
@@ -30,6 +31,7 @@ pub fn processor() -> u32 {
 pub struct Pacer {
     budget: u64,
     last_preempted: u64,
+    respite: u64,
     respite_until: u64,
 }
 
@@ -48,9 +50,9 @@ impl Pacer {
     /// Takes note of two successive turns of a spinning loop. One gap may be chance; a second soon after is a rival.
     pub fn turned(&mut self, before: u64, now: u64) {
         if now.saturating_sub(before) > PREEMPTED {
-            if before < self.last_preempted.max(self.respite_until).saturating_add(RESPITE / 4) {
-                self.respite_until = now.saturating_add(RESPITE);
-            }
+            let is_repeat = before < self.last_preempted.max(self.respite_until).saturating_add(RESPITE);
+            self.respite = if is_repeat { (self.respite * 4).clamp(RESPITE, LONGEST_RESPITE) } else { 0 };
+            self.respite_until = now.saturating_add(self.respite);
             self.last_preempted = now;
         }
     }
@@ -78,6 +80,6 @@ mod tests {
         assert_ne!(pacer.budget(start + 2 * PREEMPTED), 0);
         pacer.turned(start + 3 * PREEMPTED, start + 5 * PREEMPTED);
         assert_eq!(pacer.budget(start + 5 * PREEMPTED), 0);
-        assert_ne!(pacer.budget(start + 2 * RESPITE), 0);
+        assert_ne!(pacer.budget(start + 3 * RESPITE), 0);
     }
 }

@@ -1,9 +1,8 @@
 //! The calls that wait, and read-ahead. They have lanes of their own in the data area, so a full queue can't stop them.
 
-use core::ptr::copy_nonoverlapping;
-
 use solo5_abi::nabla::{operation, status};
 
+use crate::cache;
 use crate::client::{Client, Doorbell, Job, to_usize};
 use crate::layout::{LANE_PAGES, LANES, PAGE, QUEUE_PAGES};
 
@@ -78,7 +77,7 @@ impl Client {
             let count = (lane.length - skip).min(length - done);
             // SAFETY: `skip + count` is within the lane, and `done + count` within the buffer.
             unsafe {
-                copy_nonoverlapping(self.lane(index).add(to_usize(skip)), buffer.add(to_usize(done)), to_usize(count));
+                cache::copy(self.lane(index).add(to_usize(skip)), buffer.add(to_usize(done)), to_usize(count));
             }
             done += count;
         }
@@ -147,7 +146,7 @@ impl Client {
                 let (lane, start, count) = part(started);
                 if operation == operation::WRITE {
                     // SAFETY: a part fits a lane and lies within the buffer.
-                    unsafe { copy_nonoverlapping(buffer.add(to_usize(start)), self.lane(lane), to_usize(count)) };
+                    unsafe { cache::copy(buffer.add(to_usize(start)), self.lane(lane), to_usize(count)) };
                 }
                 self.start(bell, lane, operation, offset + start, count);
                 started += 1;
@@ -157,7 +156,7 @@ impl Client {
             match self.settle(bell, lane) {
                 // SAFETY: as above.
                 status::OK if operation == operation::READ => unsafe {
-                    copy_nonoverlapping(self.lane(lane), buffer.add(to_usize(start)), to_usize(count));
+                    cache::copy(self.lane(lane), buffer.add(to_usize(start)), to_usize(count));
                 },
                 status::OK => {}
                 failure => (outcome, parts) = (failure, started),

@@ -102,6 +102,7 @@ impl Worker {
             } else {
                 pacer.turned(before, now);
                 let company = *company.get_or_insert_with(|| self.engine.company());
+                // Yielding is dearer than sleeping: the scheduler would make the worker use as much time as the guest.
                 if company == Company::Everybody || now.wrapping_sub(idle_since) >= pacer.budget(now) {
                     if let Some(timeout) = self.engine.prepare_to_sleep() {
                         self.look(timeout)?;

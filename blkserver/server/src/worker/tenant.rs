@@ -8,8 +8,8 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use blk_client::ring::Mapping;
-use blk_ring::{RING_SIZE, cache};
 use blk_ring::server::{Bounds, Outcome, Request, Server, Ticket};
+use blk_ring::{RING_SIZE, cache};
 use rustix::net::{SendFlags, send};
 
 use super::device::Route;
