@@ -7,7 +7,17 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from framework.blkserver import FAILED, INVALID, MIB, OK, assert_refused, blkserver_command, holders, process_status, server_of
+from framework.blkserver import (
+    FAILED,
+    INVALID,
+    MIB,
+    OK,
+    assert_refused,
+    blkserver_command,
+    holders,
+    process_status,
+    server_of,
+)
 from framework.guest import wait_until
 
 pytestmark = pytest.mark.lab
