@@ -3,12 +3,11 @@
 import filecmp
 import http.server
 import random
-import re
 import signal
 import threading
 
 import pytest
-from framework.images import curl, on_tap, output_of, wait_for_port
+from framework.images import curl, on_tap, output_of, wait_for_port, wrk
 
 MORE_SERVERS = """
 server {
@@ -73,6 +72,14 @@ def test_serves_files_plainly_and_over_tls(nginx, site, tmp_path, either_way):
     assert_stops_quietly(process)
 
 
+@pytest.mark.lab
+def test_serves_under_keys(nginx, site):
+    """The one that `make test` has time for."""
+    process = nginx("--mpk=require")
+    assert "Hello from nginx" in curl("--cacert", site / "certificate.pem", "https://10.0.0.2/")
+    assert_stops_quietly(process)
+
+
 class Echo(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -92,22 +99,21 @@ def test_proxies_to_the_host_and_to_itself(nginx, site, tmp_path, either_way):
 
 def test_holds_up_under_wrk(nginx, either_way):
     process = nginx(*either_way)
-    for words in ["http://10.0.0.2/"], ["-HConnection: close", "http://10.0.0.2/"], ["https://10.0.0.2/"]:
-        report = output_of("wrk", "-t1", "-c20", "-d4" if either_way else "-d1", "--timeout=100", *words)
-        assert int(re.search(r"(\d+) requests in", report)[1]) > 0, report
-        assert "Socket errors" not in report and "Non-2xx" not in report, report
+    wrk("http://10.0.0.2/")
+    wrk("http://10.0.0.2/", "-HConnection: close")
+    wrk("https://10.0.0.2/")
+    wrk("http://10.0.0.2/medium")
     assert "Hello from nginx" in curl("http://10.0.0.2/")
     process.send_signal(signal.SIGTERM)
     assert process.finish().status == 0
 
 
-@pytest.mark.parametrize("keys", ["auto", pytest.param("require", marks=[pytest.mark.lab, pytest.mark.full])])
-def test_serves_100_mb_from_a_volume_larger_than_its_memory(linux, nginx, site, tmp_path, keys):
+def test_serves_100_mb_from_a_volume_larger_than_its_memory(linux, nginx, site, tmp_path, either_way):
     (tmp_path / "pages").mkdir()
     (large := tmp_path / "pages/large").write_bytes(random.Random(2).randbytes(100_000_000))
     linux.volume("pages").parent.mkdir()
     output_of("mke2fs", "-t", "ext4", "-b", "4096", "-d", large.parent, linux.volume("pages"), "1G")
-    process = nginx(f"--mpk={keys}", "--mem=32", "-v", "pages:/srv/www:ro")
+    process = nginx(*either_way, "--mem=32", "-v", "pages:/srv/www:ro")
     assert_downloads("http://10.0.0.2/large", large, tmp_path)
     assert_downloads("https://10.0.0.2/large", large, tmp_path, "--cacert", site / "certificate.pem")
     assert_stops_quietly(process)

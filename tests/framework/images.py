@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import socket
 import subprocess
 
@@ -24,6 +25,16 @@ def output_of(*argv, **how):
 
 def curl(*words):
     return output_of("curl", "--silent", "--show-error", "--fail", "--noproxy", "*", *words)
+
+
+def wrk(url, *options):
+    """Keeps 20 connections busy for a second, or for longer on a slow machine. No request may fail."""
+    for seconds in 1, 8, 64:
+        report = output_of("wrk", "-t1", "-c20", f"-d{seconds}", f"--timeout={PATIENCE}", *options, url)
+        assert "Socket errors" not in report and "Non-2xx" not in report, report
+        if int(re.search(r"(\d+) requests in", report)[1]) >= 40:
+            return
+    pytest.fail(report)
 
 
 def nabla(*words, **how):
@@ -128,7 +139,7 @@ def linux(images, guest, tmp_path_factory):
     return Linux(images, guest, tmp_path_factory.mktemp("home"))
 
 
-@pytest.fixture(params=["host", pytest.param("keys", marks=pytest.mark.lab)])
+@pytest.fixture(params=["host", pytest.param("keys", marks=[pytest.mark.lab, pytest.mark.full])])
 def either_way(request):
     """Options of `run`, for a test that runs on the host, and again in the lab with protection keys."""
     return ["--mpk=require"] if request.param == "keys" else []
