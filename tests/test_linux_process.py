@@ -51,6 +51,10 @@ def test_trace_shows_calls_with_strings_and_errors(fate):
     assert stderr.endswith("exit_group(0) = ?\n")
 
 
+def test_only_hot_sites_are_patched(fate):
+    assert fate("hot").finish().stdout == "0 20\n2 2000\n"
+
+
 def test_reading_the_clock_is_seldom_a_call(fate):
     stderr = fate("clock", "--trace").finish().stderr
     assert "exit_group(0)" in stderr

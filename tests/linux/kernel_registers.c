@@ -54,8 +54,20 @@ static void *count_changes(void *seed)
     return (void *)changes;
 }
 
+/* The call's `cmp` can also be reached by a jump, so its site must stay as it is. */
+static long call_or_jump(long jumps)
+{
+    long result = SYS_sched_yield;
+    __asm__ volatile("test %1, %1; jnz 1f; syscall; 1: cmp $-4096, %%rax" : "+a"(result) : "D"(jumps) : "rcx", "r11");
+    return result;
+}
+
 int main(void)
 {
+    long sum = 0;
+    for (int i = 0; i < 300; i++)
+        sum += call_or_jump(i % 2);
+    SHOW(sum);
     if (!SHOW(__builtin_cpu_supports("avx") != 0))
         return 0;
     signal(SIGALRM, scramble);

@@ -169,6 +169,8 @@ fn switch_from(save: *mut u64, previous: Option<&Rc<Thread>>) -> bool {
             return false;
         }
         previous.context.parked.borrow_mut().iter_mut().for_each(|parked| parked.save());
+    } else {
+        kernel().sched.spare_stacks.borrow_mut().push(task::thread().context.stack_top.get());
     }
     end_turn();
     let resume = next.context.stack_pointer.get();
@@ -192,7 +194,6 @@ pub(crate) fn start(thread: Rc<Thread>, work: Box<dyn FnOnce()>) -> Result<()> {
         let work = task::thread().context.start.take().expect("a new thread has work");
         load_registers();
         work();
-        kernel().sched.spare_stacks.borrow_mut().push(task::thread().context.stack_top.get());
         switch_from(&mut 0, None);
         unreachable!("a thread that has ended is never woken")
     }

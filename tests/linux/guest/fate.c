@@ -53,6 +53,21 @@ static void change_user(void)
     SHOW(setuid(0));
 }
 
+__asm__(".text\n.fill 128, 1, 0x90\n"
+        "after_long: mov $39, %eax; syscall; ret\n"
+        "before_cmp: xor %eax, %eax; mov $39, %al; syscall; cmp $-4096, %rax; ret\n");
+extern const volatile char after_long[], before_cmp[];
+
+static void count_changed_sites(void)
+{
+    for (int calls = 10; calls <= 1000; calls *= 100) {
+        long sum = 0;
+        for (int i = 0; i < calls; i++)
+            sum += ((long (*)(void))after_long)() + ((long (*)(void))before_cmp)();
+        printf("%d %ld\n", (after_long[0] == '\xe9') + (before_cmp[4] == '\xe9'), sum);
+    }
+}
+
 int main(int count, char **arguments)
 {
     pthread_t thread;
@@ -75,6 +90,8 @@ int main(int count, char **arguments)
         SHOW(syscall(SYS_io_uring_setup, 0, 0));
     for (int i = 0; is("clock") && i < 100; i++)
         clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
+    if (is("hot"))
+        count_changed_sites();
     if (is("jit"))
         SHOW(mmap(0, 4096, RW | PROT_EXEC, ANONYMOUS, -1, 0) != MAP_FAILED);
     if (is("allocate") || is("touch") || is("give-back"))

@@ -104,7 +104,8 @@ pub fn dispatch(number: u32, arguments: &[u64; 6]) -> Result<u64> {
 
 #[cold]
 fn absent<T>(number: u32) -> Result<T> {
-    lacking(number, "")
+    // glibc tries `rseq` in every program, and does without. Naming it would only be noise.
+    if number == linux_raw_sys::general::__NR_rseq { Err(Errno::ENOSYS) } else { lacking(number, "") }
 }
 
 /// Fails with `ENOSYS`, and says so the first time. `part` is the use of the call that we lack.
@@ -114,4 +115,31 @@ fn lacking<T>(number: u32, part: &str) -> Result<T> {
         log!("the system call {}{part} is not supported; the program gets ENOSYS", trace::name(number));
     }
     Err(Errno::ENOSYS)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The names in a section: all that are in backquotes, or those in a table's first column.
+    fn documented(heading: &str) -> Vec<&'static str> {
+        let page = include_str!("../../../../docs/linux-calls.md");
+        let section = page.split("\n## ").find(|section| section.starts_with(heading)).unwrap();
+        let lists = section.lines().map(|line| line.split('|').nth(1).unwrap_or(line));
+        lists.flat_map(|list| list.split('`').skip(1).step_by(2)).collect()
+    }
+
+    #[test]
+    fn the_manual_lists_each_call_once_and_as_the_table_has_it() {
+        let in_table = |wanted: bool| {
+            let calls = trace::NAMES.split_whitespace().zip(TABLE).filter(|(name, _)| *name != "-");
+            calls.filter(|(_, call)| call.is_some() == wanted).map(|(name, _)| name).collect::<BTreeSet<_>>()
+        };
+        let present = [documented("Full"), documented("Partial")].concat();
+        for (listed, expected) in [(present, in_table(true)), (documented("Absent"), in_table(false))] {
+            let set = BTreeSet::from_iter(listed.iter().copied());
+            assert_eq!(set.symmetric_difference(&expected).collect::<Vec<_>>(), Vec::<&&str>::new());
+            assert_eq!(listed.len(), set.len(), "a call is listed twice");
+        }
+    }
 }

@@ -174,6 +174,4 @@ calls! {
     __NR_get_robust_list => get_robust_list,
     __NR_futex => futex,
     __NR_membarrier => membarrier,
-    // glibc tries it in every program, and does without. Naming it would only be noise.
-    __NR_rseq => |_: UserPtr, _: u32, _: u32, _: u32| Err::<(), _>(Errno::ENOSYS),
 }

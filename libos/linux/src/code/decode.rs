@@ -132,7 +132,7 @@ mod tests {
                 let instruction = decode(&[&bytes[..], &[0x90; LONGEST]].concat()).expect(line);
                 assert_eq!(instruction.length, bytes.len(), "{line}");
                 let has_operand = matches!(instruction.relative, Relative::Operand(_));
-                assert_eq!(has_operand, text.contains("(%rip)") && !text.contains("call"), "{line}");
+                assert_eq!(has_operand, text.contains("(%rip)") && !text.starts_with("call"), "{line}");
                 checked += 1;
             }
         }

@@ -1,7 +1,8 @@
 //! A `syscall` instruction traps, which is slow. One that traps often becomes a jump to us.
 //!
-//! The jump needs five bytes, and `syscall` has two. Where `mov eax, N` comes before it, that makes way. Where
-//! `cmp rax, -4096` follows it, both do; threads that were to go on at the `cmp` then go on at the stub's copy.
+//! The jump needs five bytes, and `syscall` has two. Where a long instruction comes before it, such as
+//! `mov eax, N`, that moves to a stub. Where `cmp rax, -4096` follows it, both do; threads that were to go on at the
+//! `cmp` then go on at the stub's copy.
 
 use alloc::collections::BTreeMap;
 use core::cell::{Cell, RefCell};
@@ -10,8 +11,8 @@ use core::ops::Range;
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ};
 
 use super::Patches;
-use super::decode::{self, LONGEST};
-use super::stubs::Code;
+use super::decode::{self, Instruction, LONGEST, Relative};
+use super::stubs::{Code, JUMP};
 use crate::arch;
 use crate::memory::AddressSpace;
 use crate::task::{Process, Thread};
@@ -53,28 +54,31 @@ pub fn count_trap(thread: &Thread) {
     *count = count.saturating_add(1);
     if *count == HOT {
         drop(traps);
-        patch(space, registers.rip, registers.rax as u32);
+        patch(space, registers.rip);
     }
 }
 
-fn patch(space: &AddressSpace, site: u64, number: u32) -> Option<()> {
+fn patch(space: &AddressSpace, site: u64) -> Option<()> {
     let (mapping, rights) = space.file_mapping(site - 2).filter(|(_, rights)| *rights == PROT_READ | PROT_EXEC)?;
     let window = mapping.start.max(site - 128)..mapping.end.min(site + LONGEST as u64);
     let code = UserPtr::new(window.start).read_vec((window.end - window.start) as usize).ok()?;
     let (before, after) = code.split_at_checked((site - window.start) as usize)?;
     let before = before.strip_suffix(&SYSCALL)?;
-    let load_number = [&[0xb8][..], &number.to_le_bytes()].concat();
-    let is_one_instruction =
-        || decode::instruction_around(&code, before.len() - 1).is_some_and(|(_, it)| it.length == 5);
+    let previous = decode::instruction_around(&code, before.len().checked_sub(1)?).filter(|(start, it)| {
+        start + it.length == before.len() && it.length >= JUMP && it.relative == Relative::Nothing
+    });
     // lea rcx, [the address to return to]; jmp libos_call
     let enter = |code: Code, back| Some(code.add(&[0x48, 0x8d, 0x0d]).distance(back, 0)?.far_jump(arch::call_entry()));
     let Patches { sites, stubs } = &space.patches;
 
-    if before.ends_with(&load_number) && is_one_instruction() {
+    if let Some((start, Instruction { length, .. })) = previous {
         stubs.divert(space, site, rights, |stub| {
-            Some((enter(Code::at(stub).add(&load_number), site)?, Code::at(site - 7).jump(stub)?))
+            let jump = Code::at(window.start + start as u64).jump(stub)?.pad(length);
+            Some((enter(Code::at(stub).add(&before[start..]), site)?, jump))
         })?;
-    } else if let [0x48, 0x3d, 0 | 1, 0xf0, 0xff, 0xff, ..] = after {
+    } else if let [0x48, 0x3d, 0 | 1, 0xf0, 0xff, 0xff, ..] = after
+        && !is_branch_target(&mapping, site)?
+    {
         let stub = stubs.divert(space, site, rights, |stub| {
             // Its `syscall` is reached only when a call is restarted.
             let code = enter(Code::at(stub), stub + STUB_RETURN)?.add(&SYSCALL).add(&after[..6]).jump(site + 6)?;
@@ -85,6 +89,27 @@ fn patch(space: &AddressSpace, site: u64, number: u32) -> Option<()> {
         sites.unmoved.set(0);
     }
     Some(())
+}
+
+/// Whether a jump nearby leads to `target`. It errs towards yes.
+fn is_branch_target(mapping: &Range<u64>, target: u64) -> Option<bool> {
+    const NEARBY: u64 = 16 << 10;
+    let start = mapping.start.max(target - NEARBY);
+    let code = UserPtr::<u8>::new(start).read_vec((mapping.end.min(target + NEARBY) - start) as usize).ok()?;
+    let aims_there = |at: usize| {
+        let (length, distance) = match code[at..] {
+            [0x70..=0x7f | 0xeb, near, ..] => (2, i32::from(near as i8)),
+            [0xe9, a, b, c, d, ..] => (5, i32::from_le_bytes([a, b, c, d])),
+            [0x0f, 0x80..=0x8f, a, b, c, d, ..] => (6, i32::from_le_bytes([a, b, c, d])),
+            _ => return false,
+        };
+        (start + at as u64 + length).wrapping_add_signed(distance.into()) == target
+    };
+    let may_begin_instruction = |at: usize| {
+        let from = at.saturating_sub(128);
+        decode::instruction_around(&code[from..], at - from).is_none_or(|(start, _)| start == at - from)
+    };
+    Some((0..code.len()).any(|at| aims_there(at) && may_begin_instruction(at)))
 }
 
 /// Called before the program goes on: the instruction that it goes on at may have moved since it stopped.

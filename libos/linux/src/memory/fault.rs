@@ -5,6 +5,7 @@ use core::ops::Range;
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, SIGKILL};
 
 use super::area::{Area, Content};
+use super::space::PAGES_AT_ONCE;
 use super::{AddressSpace, Commit, PAGE, available, limit};
 use crate::file::{Backing, Sharing};
 use crate::{log, task};
@@ -96,7 +97,7 @@ impl AddressSpace {
 
     /// Maps a file's pages before they are touched, as far as memory is plentiful, so that calls seldom miss one.
     pub(super) fn fetch_ahead(&self, range: &Range<u64>) {
-        let end = range.end.min(range.start + (available() as u64 / 4).min(32 << 20));
+        let end = range.end.min(range.start + (available() as u64 / 4).min(8 << 20));
         let mut address = range.start;
         while address < end && (self.is_resident(address) || self.resolve_fault(address, Access::Read).is_ok()) {
             address = self.areas.borrow().at(address).map_or(end, |area| area.range.end);
@@ -106,7 +107,7 @@ impl AddressSpace {
     fn ask_file_again(&self, area: Area, address: u64) -> Result<(), Fault> {
         let is_live = area.sharing != Sharing::Private;
         let (file, offset) = area.file.as_ref().filter(|_| is_live).ok_or(Fault::PastEndOfFile)?;
-        let backing = file.file.backing(*offset, area.len(), area.sharing);
+        let backing = file.file.backing(*offset, area.len().min(PAGES_AT_ONCE), area.sharing);
         // Asking may have blocked, and another thread may have changed the mapping meanwhile.
         if !self.areas.borrow().at(address).is_some_and(|now| {
             now.range.end == area.range.end && now.range.start <= area.range.start && !now.is_on_host()

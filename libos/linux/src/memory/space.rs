@@ -22,6 +22,9 @@ pub const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
 /// Anonymous memory up to this size is charged when it is asked for, which saves a trap. More is charged as it is used.
 const CHARGED_AT_ONCE: u64 = 2 << 20;
 
+/// How much of a shared mapping a file is asked for at a time: the whole may be larger than memory.
+pub(super) const PAGES_AT_ONCE: u64 = 256 << 10;
+
 #[derive(Default)]
 pub struct AddressSpace {
     pub(super) areas: RefCell<Areas>,
@@ -98,7 +101,8 @@ impl AddressSpace {
         self.check_rights(rights)?;
         self.check_size(length)?;
         let backing = match &request.file {
-            Some((file, offset)) => file.file.backing(*offset, length, sharing)?,
+            Some((file, offset)) if sharing == Sharing::Private => file.file.backing(*offset, length, sharing)?,
+            Some((file, offset)) => file.file.backing(*offset, length.min(PAGES_AT_ONCE), sharing)?,
             None => Backing::Zeroes,
         };
         let backing = match backing {
@@ -342,10 +346,6 @@ impl AddressSpace {
 
     pub fn write_back_all(&self) {
         _ = self.sync(&(SHARED_ARENA.start..USER_END), false);
-    }
-
-    pub fn unmap_shared(&self) {
-        self.unmap(&(SHARED_ARENA.start..USER_END));
     }
 
     /// Moves the end of the heap if it can, and returns where the end is.

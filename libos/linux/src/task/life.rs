@@ -101,8 +101,9 @@ pub fn wind_down() {
 }
 
 pub fn exit_guest(status: u8) -> ! {
-    // A mapping keeps its file open.
-    process().memory.unmap_shared();
+    // These keep files open too.
+    process().memory.unmap(&memory::EVERYTHING);
+    process().program.take();
     wind_down();
     kernel().platform.exit(status)
 }

@@ -22,6 +22,7 @@ pub const LONGEST_NAME: usize = 15;
 #[derive(Default)]
 pub struct Table {
     last_id: Cell<i32>,
+    ids_wrapped: Cell<bool>,
     pub host_name: RefCell<Vec<u8>>,
     pub domain_name: RefCell<Option<Vec<u8>>>,
 }
@@ -123,9 +124,16 @@ pub fn find_process(id: i32) -> Result<Rc<Process>> {
 }
 
 fn new_id() -> i32 {
-    let last = &kernel().tasks.last_id;
-    last.set(last.get() + 1);
-    last.get()
+    /// Linux's `pid_max`.
+    const IDS: i32 = 1 << 22;
+    let Table { last_id, ids_wrapped, .. } = &kernel().tasks;
+    loop {
+        ids_wrapped.set(ids_wrapped.get() || last_id.get() + 1 == IDS);
+        last_id.set(last_id.get() % (IDS - 1) + 1);
+        if !ids_wrapped.get() || find_process(last_id.get()).is_err() {
+            return last_id.get();
+        }
+    }
 }
 
 pub(crate) fn first_thread() -> Rc<Thread> {
