@@ -20,11 +20,11 @@ def ask(address: str, *words: str) -> str:
     return output_of([program("redis-cli"), "-h", address, *words]).strip()
 
 
-def requests_per_second(command: str, depth: int, requests: int, address: str) -> float:
+def requests_per_second(command: str, depth: int, requests: int, address: str, clients: int = 50) -> float:
     ask(address, "SET", KEY, "old")
     ask(address, "CONFIG", "RESETSTAT")
     client = [program("redis-benchmark"), "-h", address, "-t", command, "-P", str(depth), "-n", str(requests), "--csv"]
-    report = output_of(on_client_core(client))
+    report = output_of(on_client_core([*client, "-c", str(clients)]))
 
     statistics = ask(address, "INFO", "commandstats")
     served = re.search(rf"cmdstat_{command.lower()}:calls=(\d+),.*rejected_calls=0,failed_calls=0", statistics)

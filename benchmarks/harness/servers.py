@@ -71,16 +71,26 @@ def accepts(address: str, port: int) -> bool:
         return probe.connect_ex((address, port)) == 0
 
 
+def launcher(scratch: Path) -> Command:
+    """`solo5-nabla`, with its images and volumes in the scratch folder."""
+    return ["env", "-u", "SOLO5_BLKSERVER", f"SOLO5_NABLA_HOME={scratch / 'home'}", BIN / "solo5-nabla"]
+
+
+def volume_path(scratch: Path, name: str) -> Path:
+    return scratch / "home" / "volumes" / f"{name}.ext4"
+
+
 @contextmanager
-def as_guest(server: Server) -> Iterator[str]:
-    nabla: Command = ["env", f"SOLO5_NABLA_HOME={server.folder.parent / 'home'}", BIN / "solo5-nabla"]
+def as_guest(server: Server, options: Command = ()) -> Iterator[str]:
+    nabla = launcher(server.folder.parent)
     files = f"--copy={server.folder}:{server.folder}"
     output_of([*nabla, "build", "-t", "server", f"--program={server.command[0]}", files, "--", *server.command])
     ip(f"tuntap add dev guest mode tap user {os.getuid()}")
     try:
         ip("address add 10.80.0.1/24 dev guest")
         ip("link set guest up")
-        with serving([*nabla, "run", "--tap=guest", "--ip=10.80.0.2/24", "server"], server, "10.80.0.2") as address:
+        run = [*nabla, "run", "--tap=guest", "--ip=10.80.0.2/24", *options, "server"]
+        with serving(run, server, "10.80.0.2") as address:
             yield address
     finally:
         ip("link delete guest")
