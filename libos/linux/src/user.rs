@@ -297,6 +297,13 @@ impl Source<'_> {
         self.0.advance(buffer.len(), |from, done, length| unsafe { copy(to + done as u64, from, length) })
     }
 
+    /// The bytes that come next, as far as they are in one piece, if they lie in `region`.
+    pub fn next_within<'r>(&self, region: &'r [u8]) -> Option<&'r [u8]> {
+        let Cursor { current, rest, remaining } = &self.0;
+        let next = if current.length == 0 { rest.first()? } else { current };
+        region.get((next.address as usize).checked_sub(region.as_ptr().addr())?..)?.get(..next.length.min(*remaining))
+    }
+
     /// The caller bounds [`Self::remaining`].
     pub fn read_to_vec(&mut self) -> Result<Vec<u8>> {
         let mut bytes = alloc::vec![0; self.remaining()];

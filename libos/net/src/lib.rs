@@ -23,7 +23,7 @@ pub use link::{Device, Interface, LONGEST_FRAME, Subnet};
 pub use options::Options;
 pub use sockets::{Family, Protocol};
 pub use stack::{SocketId, Stack};
-pub use tcp::{Info, Push};
+pub use tcp::{Bytes, Info, Push};
 pub use udp::{Datagram, Overrides};
 
 /// Nanoseconds on a monotonic clock.

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 
 pub const PAGE: usize = 4096;
 /// Free pages beyond these go back to the heap.
-const SPARE_PAGES: usize = 1024;
+const SPARE_PAGES: usize = 4096;
 
 type Page = Box<[u8; PAGE]>;
 
@@ -128,7 +128,8 @@ impl Buffer {
     /// Moves the window on.
     pub fn advance(&mut self, pool: &mut Pool, length: usize) {
         self.head += length;
-        self.pages.drain(..self.head / PAGE).flatten().for_each(|page| pool.give(page));
+        let passed = self.pages.len().min(self.head / PAGE);
+        self.pages.drain(..passed).flatten().for_each(|page| pool.give(page));
         self.head %= PAGE;
     }
 

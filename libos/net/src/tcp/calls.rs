@@ -3,6 +3,7 @@
 use core::net::SocketAddr;
 
 use super::connection::{Connection, State};
+use super::sender::Bytes;
 use super::table::Listener;
 use crate::sockets::{Owner, Role};
 use crate::stack::{SocketId, Stack};
@@ -104,18 +105,12 @@ impl Stack {
         Err(Error::InProgress)
     }
 
-    /// Queues up to `length` bytes. `source` fills the slices it is given and returns how much; less than all ends it.
-    pub fn write(
-        &mut self,
-        id: SocketId,
-        length: usize,
-        push: Push,
-        source: &mut dyn FnMut(&mut [u8]) -> usize,
-    ) -> Result<usize> {
+    /// Queues up to `length` bytes.
+    pub fn write(&mut self, id: SocketId, length: usize, push: Push, bytes: Bytes) -> Result<usize> {
         if self.tcp.gathering != Some(id) {
             self.flush();
         }
-        let outcome = self.drive(id, |connection, context| connection.write(context, length, push, source));
+        let outcome = self.drive(id, |connection, context| connection.write(context, length, push, bytes));
         self.tcp.gathering = (outcome.is_some() && push == Push::Soon).then_some(id);
         self.run_loopback();
         outcome.unwrap_or(Err(Error::BrokenPipe))

@@ -1,7 +1,7 @@
 //! One connection's state, and what the program does to it.
 
 use super::receiver::Receiver;
-use super::sender::Sender;
+use super::sender::{Bytes, Sender};
 use super::{LONGEST_BURST, Push, segment};
 use crate::events::{ALL, HUP, IN, OUT, RDHUP};
 use crate::link::{Link, header_length};
@@ -156,7 +156,7 @@ impl Connection {
         context: &mut Context,
         length: usize,
         push: Push,
-        source: &mut dyn FnMut(&mut [u8]) -> usize,
+        mut bytes: Bytes,
     ) -> Result<usize> {
         if let Some(error) = context.error.take() {
             return Err(error);
@@ -172,7 +172,7 @@ impl Connection {
         self.push = Push::Soon;
         while done < length {
             let asked = self.sender.room(context.options, context.pool).min(length - done).min(LONGEST_BURST);
-            let written = match self.sender.append(context.pool, asked, source) {
+            let written = match self.sender.append(context.pool, asked, &mut bytes) {
                 None if done == 0 && self.sender.queued() == 0 => return Err(Error::NoBuffers),
                 Some(written) if asked != 0 => written,
                 _ => {

@@ -16,6 +16,7 @@ mod table;
 
 pub use calls::{Info, Push};
 pub use connection::Connection;
+pub use sender::Bytes;
 pub use table::{Listener, Table};
 
 /// High enough that no sequence number stands for a position below zero.

@@ -1,12 +1,13 @@
 //! The outgoing half of a connection: what to send next, and what was lost.
 
+use alloc::collections::VecDeque;
 use core::ops::Range;
 
 use super::congestion::Congestion;
 use super::round_trip::RoundTrip;
 use super::segment::Numbering;
 use super::{FIRST_BUFFER, LARGEST_BUFFER, ORIGIN};
-use crate::pages::{Buffer, Pool};
+use crate::pages::{Buffer, PAGE, Pool};
 use crate::ranges::Ranges;
 use crate::{Options, Time};
 
@@ -27,6 +28,14 @@ struct Recovery {
     after_timeout: bool,
 }
 
+/// The bytes of a write.
+pub enum Bytes<'a> {
+    /// A function that fills the slices it is given and returns how much. Less than all ends the write.
+    Copied(&'a mut dyn FnMut(&mut [u8]) -> usize),
+    /// Bytes that never change, which are sent from where they are.
+    Lasting(&'static [u8]),
+}
+
 /// When the last part of the data, which fills no segment, may go.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tail {
@@ -41,7 +50,9 @@ pub enum Tail {
 pub struct Sender {
     pub numbering: Numbering,
     buffer: Buffer,
-    /// The positions of the buffer's data.
+    /// The parts of the data that aren't in the buffer, each with its position.
+    loans: VecDeque<(usize, &'static [u8])>,
+    /// The positions of the data.
     data: Range<usize>,
     /// A FIN follows the data.
     pub finished: bool,
@@ -73,6 +84,7 @@ impl Sender {
         Self {
             numbering: Numbering { first },
             buffer: Buffer::default(),
+            loans: VecDeque::new(),
             data: ORIGIN + 1..ORIGIN + 1,
             finished: false,
             acknowledged: ORIGIN,
@@ -129,13 +141,26 @@ impl Sender {
         self.room(options, pool) > self.queued() / 2
     }
 
-    /// Has `source` write up to `length` bytes, until it writes less than it is asked. `None` if no memory is left.
-    pub fn append(
-        &mut self,
-        pool: &mut Pool,
-        length: usize,
-        source: &mut dyn FnMut(&mut [u8]) -> usize,
-    ) -> Option<usize> {
+    /// Takes up to `length` bytes. `None` if no memory is left.
+    pub fn append(&mut self, pool: &mut Pool, length: usize, bytes: &mut Bytes) -> Option<usize> {
+        match bytes {
+            Bytes::Copied(source) => self.fill(pool, length, source),
+            Bytes::Lasting(rest) => {
+                let part = &rest[..length.min(rest.len())];
+                // Crumbs are copied, which bounds the number of loans.
+                let taken = if part.len() < PAGE {
+                    self.buffer.write(pool, self.data.len(), part)
+                } else {
+                    self.loans.push_back((self.data.end, part));
+                    part.len()
+                };
+                (self.data.end, *rest) = (self.data.end + taken, &rest[taken..]);
+                (taken != 0 || part.is_empty()).then_some(taken)
+            }
+        }
+    }
+
+    fn fill(&mut self, pool: &mut Pool, length: usize, source: &mut dyn FnMut(&mut [u8]) -> usize) -> Option<usize> {
         let mut done = 0;
         while done < length {
             let Some(space) = self.buffer.space(pool, self.data.len()) else {
@@ -155,12 +180,23 @@ impl Sender {
         Some(done)
     }
 
-    pub fn copy(&self, position: usize, into: &mut [u8]) {
-        self.buffer.read(position - self.data.start, into);
+    pub fn copy(&self, mut position: usize, mut into: &mut [u8]) {
+        while !into.is_empty() {
+            let next = self.loans.partition_point(|(start, loan)| start + loan.len() <= position);
+            let (start, loan) = self.loans.get(next).copied().unwrap_or((self.data.end, &[]));
+            let end = if start <= position { start + loan.len() } else { start };
+            let (part, rest) = into.split_at_mut(into.len().min(end - position));
+            if start <= position {
+                part.copy_from_slice(&loan[position - start..][..part.len()]);
+            } else {
+                self.buffer.read(position - self.data.start, part);
+            }
+            (position, into) = (position + part.len(), rest);
+        }
     }
 
     pub fn release(&mut self, pool: &mut Pool) {
-        self.data.start = self.data.end;
+        (self.data.start, self.loans) = (self.data.end, VecDeque::new());
         self.buffer.clear(pool);
     }
 
@@ -283,8 +319,9 @@ impl Sender {
         }
         let start = position.clamp(self.data.start, self.data.end);
         if start == self.data.end {
-            self.buffer.clear(pool);
+            self.release(pool);
         } else {
+            self.loans.drain(..self.loans.partition_point(|(first, loan)| first + loan.len() <= start));
             self.buffer.advance(pool, start - self.data.start);
         }
         (self.data.start, self.acknowledged, self.duplicates) = (start, position, 0);

@@ -3,7 +3,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use libos_net::{Device, Error, Family, Interface, NEVER, Protocol, Push, SocketId, Stack, Subnet, Time};
+use libos_net::{Bytes, Device, Error, Family, Interface, NEVER, Protocol, Push, SocketId, Stack, Subnet, Time};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -153,8 +153,9 @@ impl Wire {
     }
 
     pub fn write(&mut self, side: usize, socket: SocketId, mut bytes: &[u8]) -> Result<usize, Error> {
-        self.stacks[side]
-            .write(socket, bytes.len(), Push::Soon, &mut |into| std::io::Read::read(&mut bytes, into).unwrap())
+        let length = bytes.len();
+        let mut source = |into: &mut [u8]| std::io::Read::read(&mut bytes, into).unwrap();
+        self.stacks[side].write(socket, length, Push::Soon, Bytes::Copied(&mut source))
     }
 
     pub fn read(&mut self, side: usize, socket: SocketId, into: &mut Vec<u8>) -> Result<usize, Error> {
@@ -168,6 +169,7 @@ impl Wire {
     pub fn exchange(&mut self, sockets: [SocketId; 2], length: usize) {
         let mut bytes = vec![0; length];
         self.random.fill_bytes(&mut bytes);
+        let bytes: &'static [u8] = bytes.leak();
         let (mut written, mut read, mut ended, mut woken) = ([0; 2], [vec![], vec![]], [false; 2], [true; 2]);
         while ended != [true; 2] {
             for (side, socket) in sockets.into_iter().enumerate() {
@@ -178,7 +180,13 @@ impl Wire {
                     continue;
                 }
                 if written[side] < length {
-                    match self.write(side, socket, &bytes[written[side]..]) {
+                    let rest = &bytes[written[side]..];
+                    let outcome = if self.happens(500) {
+                        self.write(side, socket, rest)
+                    } else {
+                        self.stacks[side].write(socket, rest.len(), Push::Soon, Bytes::Lasting(rest))
+                    };
+                    match outcome {
                         Err(Error::WouldBlock) => {}
                         outcome => written[side] += outcome.unwrap(),
                     }

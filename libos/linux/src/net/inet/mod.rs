@@ -9,7 +9,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::net::{Ipv4Addr, SocketAddr};
 
-use libos_net::{Error, Family, Protocol, Push, SocketId};
+use libos_net::{Bytes, Error, Family, Protocol, Push, SocketId};
 use linux_raw_sys::net::{AF_INET, AF_UNSPEC, MSG_MORE, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use linux_raw_sys::net::{SOL_TCP, SOL_UDP};
 
@@ -19,7 +19,7 @@ use super::options::Name;
 use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
 use crate::user::{Sink, Source};
 use crate::wait::Events;
-use crate::{Errno, Result, time};
+use crate::{Errno, Result, kernel, time};
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
@@ -139,9 +139,15 @@ impl Socket for Inet {
             return self.send_datagram(data, message);
         }
         let push = if message.flags & MSG_MORE != 0 { Push::WithMore } else { Push::Soon };
+        // sendfile from the root image, which never changes.
+        if let Some(bytes) = data.next_within(kernel().machine.root).filter(|bytes| !bytes.is_empty()) {
+            let sent = network().act(|stack| stack.write(self.id, bytes.len(), push, Bytes::Lasting(bytes)))?;
+            data.skip(sent);
+            return Ok(sent);
+        }
         let (length, mut fault) = (data.remaining(), None);
         let mut source = |space: &mut [u8]| data.read(space).inspect_err(|&error| fault = Some(error)).unwrap_or(0);
-        let outcome = network().act(|stack| stack.write(self.id, length, push, &mut source));
+        let outcome = network().act(|stack| stack.write(self.id, length, push, Bytes::Copied(&mut source)));
         unless_faulted(outcome, fault)
     }
 
