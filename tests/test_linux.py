@@ -3,7 +3,6 @@
 import subprocess
 
 import pytest
-
 from framework.guest import BUILD, PATIENCE, ROOT
 
 NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("*.c"))

@@ -7,7 +7,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-
 from framework.guest import BUILD, ROOT
 
 PROGRAMS = BUILD / "tests/linux/guest"

@@ -54,7 +54,7 @@ static void change_user(void)
 }
 
 __asm__(".text\n.fill 128, 1, 0x90\n"
-        "after_long: mov $39, %eax; syscall; ret\n"
+        "after_long: mov $30, %eax; add $9, %eax; syscall; ret; .fill 16, 1, 0x90\n"
         "before_cmp: xor %eax, %eax; mov $39, %al; syscall; cmp $-4096, %rax; ret\n");
 extern const volatile char after_long[], before_cmp[];
 

@@ -105,6 +105,12 @@ fn moved(bytes: &[u8], instruction: Instruction, site: u64, stub: u64) -> Option
         Relative::Operand(at) => {
             Code::at(stub).add(&bytes[..at]).distance(target(at)?, bytes.len() - at - 4)?.add(&bytes[at + 4..])
         }
+        // `mov` of a constant becomes `mov` of its complement, and `not`, which leaves the flags alone too.
+        Relative::Nothing if matches!(bytes, [0xb8..=0xbf, _, _, _, _] | [0x41, 0xb8..=0xbf, _, _, _, _]) => {
+            let (operation, constant) = bytes.split_last_chunk::<4>()?;
+            let (opcode, prefix) = operation.split_last()?;
+            Code::at(stub).add(operation).add(&constant.map(|byte| !byte)).add(prefix).add(&[0xf7, 0xd0 | opcode & 7])
+        }
         Relative::Nothing if bytes.len() >= JUMP => Code::at(stub).add(bytes),
         _ => return None,
     };

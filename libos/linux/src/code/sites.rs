@@ -1,7 +1,7 @@
 //! A `syscall` instruction traps, which is slow. One that traps often becomes a jump to us.
 //!
-//! The jump needs five bytes, and `syscall` has two. Where a long instruction comes before it, such as
-//! `mov eax, N`, that moves to a stub. Where `cmp rax, -4096` follows it, both do; threads that were to go on at the
+//! The jump needs five bytes, and `syscall` has two. Where a long instruction comes shortly before it,
+//! such as `mov eax, N`, the jump takes its place. Where `cmp rax, -4096` follows it, both do; threads that were to go on at the
 //! `cmp` then go on at the stub's copy.
 
 use alloc::collections::BTreeMap;
@@ -11,7 +11,7 @@ use core::ops::Range;
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ};
 
 use super::Patches;
-use super::decode::{self, Instruction, LONGEST, Relative};
+use super::decode::{self, LONGEST, Relative};
 use super::stubs::{Code, JUMP};
 use crate::arch;
 use crate::memory::AddressSpace;
@@ -64,14 +64,11 @@ fn patch(space: &AddressSpace, site: u64) -> Option<()> {
     let code = UserPtr::new(window.start).read_vec((window.end - window.start) as usize).ok()?;
     let (before, after) = code.split_at_checked((site - window.start) as usize)?;
     let before = before.strip_suffix(&SYSCALL)?;
-    let previous = decode::instruction_around(&code, before.len().checked_sub(1)?).filter(|(start, it)| {
-        start + it.length == before.len() && it.length >= JUMP && it.relative == Relative::Nothing
-    });
     // lea rcx, [the address to return to]; jmp libos_call
     let enter = |code: Code, back| Some(code.add(&[0x48, 0x8d, 0x0d]).distance(back, 0)?.far_jump(arch::call_entry()));
     let Patches { sites, stubs } = &space.patches;
 
-    if let Some((start, Instruction { length, .. })) = previous {
+    if let Some((start, length)) = long_instruction_before(&code, before.len()) {
         stubs.divert(space, site, rights, |stub| {
             let jump = Code::at(window.start + start as u64).jump(stub)?.pad(length);
             Some((enter(Code::at(stub).add(&before[start..]), site)?, jump))
@@ -89,6 +86,23 @@ fn patch(space: &AddressSpace, site: u64) -> Option<()> {
         sites.unmoved.set(0);
     }
     Some(())
+}
+
+/// The start and the length of the last instruction before `end` that has room for a jump, if it is near, and it and
+/// those after it can be copied. They stay where they are too, so whatever leads to one of them still works.
+fn long_instruction_before(code: &[u8], mut end: usize) -> Option<(usize, usize)> {
+    let nearest = end.saturating_sub(LONGEST);
+    while end > nearest {
+        let (start, instruction) = decode::instruction_around(code, end - 1)?;
+        if start + instruction.length != end || instruction.relative != Relative::Nothing || code[start..end] == SYSCALL
+        {
+            return None;
+        } else if instruction.length >= JUMP {
+            return Some((start, instruction.length));
+        }
+        end = start;
+    }
+    None
 }
 
 /// Whether a jump nearby leads to `target`. It errs towards yes.
