@@ -1,6 +1,7 @@
 """`solo5-nabla run`: a guest starts, gets what it asked for, and ends."""
 
 import os
+import resource
 import shutil
 import signal
 import socket
@@ -65,6 +66,14 @@ def test_code_heap_and_stack_move_independently(guest):
     ):
         assert len(spread) >= 5
     assert all(it["stack"] > it["heap"] + it["heap_size"] for it in runs)
+
+
+def test_largest_memory_fits_wherever_the_stack_limit_moves_linuxs_mappings(guest):
+    def raise_limit():
+        most = resource.getrlimit(resource.RLIMIT_STACK)[1]
+        resource.setrlimit(resource.RLIMIT_STACK, (most, most))
+
+    assert {guest.run("tour", options=["--mem=8T"], preexec_fn=raise_limit).stderr for _ in range(24)} == {""}
 
 
 def test_stack_can_be_made_larger(guest):

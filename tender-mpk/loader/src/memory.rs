@@ -28,8 +28,10 @@ const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.
 const LEAST_HEAP: u64 = 512 << 10;
 const STACK_GUARD: u64 = 64 * MIB;
-/// Above any image with a fixed address and all that the `linux` policy lets a guest map, and below where Linux puts programs, their stacks and their mappings.
-const RANDOM_BASES: Range<u64> = 2 * ARENA.end..4 * ARENA.end;
+/// Above any image with a fixed address and all that the `linux` policy lets a guest map. With the largest memory on
+/// top, it is clear of where Linux puts the core: near 128 TiB, or below 22 TiB after `ulimit -s unlimited`, or from
+/// 42 TiB in its legacy layout.
+const RANDOM_BASES: Range<u64> = 3 * ARENA.end..4 * ARENA.end;
 const RANDOM_GAPS: Range<u64> = PAGE..1 << 30;
 const STORAGE_BASES: Range<u64> = 0x4000_0000_0000..0x5000_0000_0000;
 const TRAMPOLINES: u64 = 0x1_0000;
