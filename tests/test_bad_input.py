@@ -4,6 +4,7 @@ import os
 import random
 import resource
 import shutil
+import socket
 import struct
 import subprocess
 from pathlib import Path
@@ -89,10 +90,14 @@ def test_bad_network_device(guest, source, cause):
     assert "absent0" not in Path("/proc/net/dev").read_text()
 
 
-def test_file_is_no_network_device(guest, disk):
-    with disk().open("r+b") as file:
-        result = guest.run("tour-net", options=[f"--net:service=@{file.fileno()}"], pass_fds=[file.fileno()])
-    assert_refused(result, "neither a tap nor a socket")
+def test_descriptor_that_carries_no_frames_is_refused_and_left_as_it_was(guest, disk):
+    descriptors = dict.fromkeys([*os.openpty(), os.open(disk(), os.O_RDWR)], "neither a tap nor a socket")
+    descriptors[socket.socket(socket.AF_UNIX).detach()] = "SOCK_SEQPACKET"
+    for descriptor, cause in descriptors.items():
+        assert_refused(guest.run("tour-net", options=[f"--net:service=@{descriptor}"], pass_fds=[descriptor]), cause)
+        assert os.get_blocking(descriptor)
+    for descriptor in descriptors:
+        os.close(descriptor)
 
 
 def test_tap_that_is_busy_or_down(guest, tap):

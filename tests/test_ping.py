@@ -1,11 +1,14 @@
 """The ping unikernel."""
 
+import fcntl
 import random
 import struct
 import subprocess
 
 import pytest
 from framework.guest import PATIENCE
+
+TUNSETIFF, IFF_TAP, IFF_NO_PI = 0x400454CA, 0x2, 0x1000
 
 
 @pytest.mark.parametrize(("mtu", "payload"), [(1500, 0), (1500, 57), (1500, 1472), (9000, 8972)])
@@ -15,6 +18,14 @@ def test_answers_the_real_ping(guest, tap, mtu, payload):
     command = f"ping -f -c 50 -w {PATIENCE} -M do -p deadbeef -s {payload} 10.0.0.77".split()
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert " 50 received" in output and "wrong data" not in output and "corrupted" not in output
+
+
+def test_answers_on_an_inherited_tap(guest, tap):
+    device = tap()
+    with open("/dev/net/tun", "r+b", buffering=0) as file:
+        fcntl.ioctl(file, TUNSETIFF, struct.pack("16sH22x", device.name.encode(), IFF_TAP | IFF_NO_PI))
+        guest.start("ping", options=[f"--net:service=@{file.fileno()}"], pass_fds=[file.fileno()]).expect("ready")
+    subprocess.run(["ping", "-c", "1", "-w", str(PATIENCE), device.guest], capture_output=True, check=True)
 
 
 def with_checksum(data, at):

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
 use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::net::sockopt::socket_type;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use seccomp_policies::Subject;
 use solo5_abi::linux::OFFLOAD_HEADER;
@@ -40,11 +41,21 @@ pub fn claim_inherited(options: &Options) -> Result<(), Error> {
         match fstat(borrow(descriptor)).map(|status| FileType::from_raw_mode(status.st_mode)) {
             Err(_) => return refuse("it isn't open"),
             Ok(_) if descriptor == 1 || descriptor == 2 => return refuse("it is the console"),
-            Ok(FileType::Socket | FileType::CharacterDevice) => fcntl_setfd(borrow(descriptor), FdFlags::CLOEXEC)?,
+            Ok(FileType::Socket) if socket_type(borrow(descriptor))? == SocketType::STREAM => {
+                return refuse("a stream socket runs frames together; pass a SOCK_SEQPACKET or SOCK_DGRAM one");
+            }
+            Ok(FileType::Socket) => {}
+            Ok(FileType::CharacterDevice) if is_tap(borrow(descriptor)) => {}
             Ok(_) => return refuse("it is neither a tap nor a socket"),
         }
+        fcntl_setfd(borrow(descriptor), FdFlags::CLOEXEC)?;
     }
     Ok(())
+}
+
+/// A macvtap answers too.
+fn is_tap(descriptor: BorrowedFd) -> bool {
+    interface_request(descriptor, libc::TUNGETIFF, "", 0).is_ok_and(|flags| flags & libc::IFF_TAP != 0)
 }
 
 impl Net {
@@ -105,7 +116,7 @@ fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
 }
 
 /// Makes a request whose `struct ifreq` holds a name and a number, and returns the number.
-fn interface_request(on: &OwnedFd, request: libc::c_ulong, name: &str, value: i32) -> io::Result<i32> {
+fn interface_request(on: impl AsFd, request: libc::c_ulong, name: &str, value: i32) -> io::Result<i32> {
     #[repr(C, align(8))]
     struct Request([u8; libc::IFNAMSIZ], i32, [u8; 20]);
     const { assert!(size_of::<Request>() == size_of::<libc::ifreq>()) };
@@ -114,7 +125,7 @@ fn interface_request(on: &OwnedFd, request: libc::c_ulong, name: &str, value: i3
     let room = argument.0[..libc::IFNAMSIZ - 1].get_mut(..name.len());
     room.ok_or(io::Error::from_raw_os_error(libc::ENODEV))?.copy_from_slice(name.as_bytes());
     // SAFETY: each of our requests uses just that structure.
-    match unsafe { libc::ioctl(on.as_raw_fd(), request, &raw mut argument) } {
+    match unsafe { libc::ioctl(on.as_fd().as_raw_fd(), request, &raw mut argument) } {
         0 => Ok(argument.1),
         _ => Err(io::Error::last_os_error()),
     }
