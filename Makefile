@@ -23,10 +23,11 @@ all: $(PRODUCT)
 
 test-guests: $(TEST_GUESTS)
 
+# Whatever the umask: a guest that root starts runs the core as another user.
 install: all
 	install -d "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
-	cp -RP --remove-destination $(wildcard build/bin build/lib build/include build/share) "$(DESTDIR)$(PREFIX)"
-	cp -R --remove-destination build/unikernels docs "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
+	umask 022 && cp -RP --remove-destination $(wildcard build/bin build/lib build/include build/share) "$(DESTDIR)$(PREFIX)"
+	umask 022 && cp -R --remove-destination build/unikernels docs "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
 
 clean:
 	rm -rf build target

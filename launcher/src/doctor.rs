@@ -1,6 +1,7 @@
 //! `solo5-nabla doctor`: what this host offers, and what to do about what it lacks.
 
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 
 use serde_json::json;
 use tender_loader::{Installation, Shown};
@@ -40,12 +41,13 @@ impl Finding {
 type Check = fn() -> Result<String, String>;
 
 pub fn examine() -> Vec<Finding> {
-    let checks: [(_, _, Check); 10] = [
+    let checks: [(_, _, Check); 11] = [
         ("installation", Need::Required, installation),
         ("kernel", Need::Required, kernel),
         ("seccomp", Need::Required, seccomp),
         ("fsgsbase", Need::Required, tls_instructions),
         ("protection keys", Need::Optional, keys),
+        ("random addresses", Need::Optional, random_addresses),
         ("clock", Need::Optional, clock),
         ("taps", Need::Optional, taps),
         ("asynchronous I/O", Need::Optional, aio),
@@ -74,10 +76,18 @@ fn setting(path: &str) -> String {
 fn installation() -> Result<String, String> {
     let installation = Installation::find().map_err(|error| error.to_string())?;
     let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper"].map(|name| installation.part(name));
-    match parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|path| !path.is_file()) {
-        Some(missing) => Err(format!("{} is missing; run `make`, or `make install` again", Shown(&missing))),
-        None => Ok(Shown(&installation.bin).to_string()),
+    let core = parts[0].clone();
+    if let Some(missing) = parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|it| !it.is_file())
+    {
+        return Err(format!("{} is missing; run `make`, or `make install` again", Shown(&missing)));
     }
+    // Root's guests have users of their own.
+    let runner = if rustix::process::geteuid().is_root() { 0o001 } else { 0o111 };
+    verdict(
+        fs::metadata(&core).is_ok_and(|file| file.mode() & runner != 0),
+        Shown(&installation.bin).to_string(),
+        format!("{} can't be run by a guest's user; `chmod 755` it", Shown(&core)),
+    )
 }
 
 fn kernel() -> Result<String, String> {
@@ -105,6 +115,15 @@ fn keys() -> Result<String, String> {
     let advice = "guests run, behind seccomp alone; keys need Intel Skylake-SP, AMD Zen 3 or later, and in a virtual \
                   machine the `pku` flag";
     verdict(tender_loader::has_keys(), "--mpk=auto keeps guests away from the tender", advice)
+}
+
+fn random_addresses() -> Result<String, String> {
+    let personality = i32::from_str_radix(&setting("/proc/self/personality"), 16).unwrap_or(0);
+    verdict(
+        setting("/proc/sys/kernel/randomize_va_space") != "0" && personality & libc::ADDR_NO_RANDOMIZE == 0,
+        "the tender's core lies somewhere else in each guest",
+        "the tender's core is always at one address; set kernel.randomize_va_space=2, and run without `setarch -R`",
+    )
 }
 
 fn clock() -> Result<String, String> {
