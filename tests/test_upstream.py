@@ -24,7 +24,6 @@ EXPECTED = {
     "xnor": (1, ""),
     # Stricter than Solo5, whose spt images can run their read-only data.
     "rnox": FAULT,
-    "too_many_entries": (1, "the limit is 63"),
     "buggyelf": (1, "is inconsistent"),
 }
 ARGUMENTS = {"hello": ["Hello_Solo5"], "quiet": ["--solo5:quiet"], "net": ["limit"], "net_2if": ["limit"]}
@@ -40,7 +39,7 @@ def found(pattern):
 @pytest.fixture
 def check(guest, disk, tap):
     def run(name, unikernel, tender):
-        options = ["--mem=4"]
+        options = ["--mem=4096" if tender == "solo5-hvt" else "--mem=2"]
         if name == "blk":
             options.append(f"--block:storage={disk()}")
         elif name == "mft_maxdevices":
@@ -54,6 +53,9 @@ def check(guest, disk, tap):
                 flood(device, count)
         result = process.finish()
         status, text = EXPECTED[name]
+        # Clang marks the section in which this test puts code as both, and Solo5 refuses the image too.
+        if name == "wnox" and b" RWE " in subprocess.check_output(["readelf", "-lW", unikernel]):
+            status, text = 1, "is both writable and executable"
         assert result.status == (255 if tender == "solo5-hvt" and status in (139, 159) else status), result
         assert text in result.stdout + result.stderr
         assert name != "quiet" or "Solo5:" not in result.stdout
@@ -71,7 +73,7 @@ def test_every_tree_has_images():
     assert all(list(tree.glob("tests/test_hello/test_hello.spt")) for tree in TREES)
 
 
-@pytest.mark.parametrize("unikernel", found("tests/test_*/test_*.spt") + found("tests/test_*/test_*.hvt"))
+@pytest.mark.parametrize("unikernel", found("tests/test_*/*.spt") + found("tests/test_*/*.hvt"))
 def test_image(check, unikernel):
     check(unikernel.stem.removeprefix("test_"), unikernel, f"solo5-{unikernel.suffix[1:]}")
 
@@ -86,6 +88,13 @@ def test_source_compiles_unchanged_and_behaves_the_same(check, tmp_path, source)
     compiler = [BIN / "x86_64-solo5-none-static-cc", "-O2", "-z", "solo5-abi=nabla"]
     subprocess.run([*compiler, "-o", tmp_path / "guest", source, tmp_path / "manifest.c"], check=True)
     check(name, tmp_path / "guest", "solo5-spt")
+
+
+@pytest.mark.parametrize("manifest", found("tests/test_too_many_entries/manifest.json"))
+def test_manifest_with_too_many_devices_is_refused(manifest):
+    result = subprocess.run([BIN / "solo5-elftool", "gen-manifest", manifest, "-"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert "the limit is 63" in result.stderr
 
 
 @pytest.mark.parametrize("unikernel", found("tests/test_blk/test_blk.spt") + found("tests/test_blk/test_blk.hvt"))
