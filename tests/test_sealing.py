@@ -2,13 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 from framework.guest import BIN, image
 from framework.process import descriptors, mappings, read_memory, status
-from framework.puppet import BLOCK_READ, BLOCK_WRITE, CONTROL, INVALID, NET_READ, OK, STORAGE, Died
+from framework.puppet import BLOCK_READ, BLOCK_WRITE, CONTROL, ENTROPY, INVALID, NET_READ, OK, STORAGE, Died
 
 READ, WRITE, PREAD, PWRITE, FDATASYNC, CLOCK_GETTIME, PPOLL = 0, 1, 17, 18, 75, 228, 271
 NET, KICK, WAKE = 3, 4, 5
@@ -73,6 +74,32 @@ def test_policy_names_the_descriptors_that_the_guest_has(puppet):
     named = {int(rule["conditions"][0].split()[-1]) for rule in rules if rule["call"] in ("read", "write")}
     assert named == set(descriptors(puppet().pid))
     assert all(rule["why"] for rule in rules)
+
+
+def test_policy_as_text_has_the_same_rules():
+    options = ["--net:control=tap0", "--block:storage=absent.img"]
+    text = subprocess.check_output([BIN / "solo5-nabla", "policy", *options, image("puppet")], text=True)
+    heading, *lines = text.splitlines()
+    assert heading == "policy nabla: 5 system calls"
+    shown = [re.split(" {2,}", line.strip()) for line in lines if line.startswith(" ")]
+    rules = policy("puppet", *options)["rules"]
+    assert sorted(shown) == sorted([it["call"], ", ".join(it["conditions"]) or "any", it["why"]] for it in rules)
+    assert ["read", f"arg0 == {NET}", "control: receives a frame"] in shown
+
+
+def test_entropy_is_chacha20_and_no_block_is_used_twice(puppet):
+    def key(hostile):
+        # The seed follows nine words of the plan.
+        return read_memory(hostile.pid, hostile.core("STORE") + 72, 32)
+
+    hostile = puppet()
+    cipher = ["openssl", "enc", "-chacha20", "-K", key(hostile).hex(), "-iv", "0" * 32]
+    stream = subprocess.check_output(cipher, input=bytes(8192))
+    # The bindings have drawn the first block, for their stack protector.
+    for block, length in [(1, 64), (2, 1), (3, 65), (5, 4096)]:
+        assert hostile.hypercall(ENTROPY, hostile.heap, length)[0] == OK
+        assert read_memory(hostile.pid, hostile.heap, length) == stream[64 * block :][:length]
+    assert key(puppet()) != key(hostile)
 
 
 def test_allowed_call_works_only_with_the_whole_secret(puppet):
