@@ -97,9 +97,8 @@ def test_a_mounted_device_is_refused(remote, nvme, tmp_path):
 
 @pytest.fixture
 def slow_device(nvme):
-    """Each write takes a second and a half."""
-    subprocess.run(["modprobe", "dm-delay"], check=True)
-    table = f"0 2048 delay {nvme} 0 0 {nvme} 0 1500"
+    """Each write takes three seconds."""
+    table = f"0 2048 delay {nvme} 0 0 {nvme} 0 3000"
     subprocess.run(["dmsetup", "create", "--noudevsync", "slow", "--table", table], check=True)
     yield Path("/dev/dm-0")
     subprocess.run(["dmsetup", "remove", "--noudevsync", "--retry", "slow"], check=True)
@@ -112,7 +111,8 @@ def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(slow_de
 
     def writes():
         """Completed, and in flight."""
-        seen.append((int((block / "stat").read_text().split()[4]), int((block / "inflight").read_text().split()[1])))
+        delayed = subprocess.run(["dmsetup", "status", "slow"], check=True, capture_output=True).stdout.split()[4]
+        seen.append((int((block / "stat").read_text().split()[4]), int(delayed)))
         return seen[-1]
 
     guest.tell("write", 0, 4096, 1)
