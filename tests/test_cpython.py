@@ -6,38 +6,52 @@ each that fails in a guest. `pytest -s` prints the counts.
 
 import json
 import os
-import subprocess
+import tempfile
 import tomllib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
-
 from cpython.run_cases import MARK
 
 HERE = Path(__file__).parent / "cpython"
 PYTHON = "/usr/bin/python3"
+LIBRARY = Path("/usr/lib/python3.11")
 ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"}
-# As root, the tests set the host name and the clock.
-CONFINED = ["unshare", "--uts", "setpriv", "--bounding-set=-sys_time", "--inh-caps=-all"]
-LONGEST_RUN = 900
+# As root, the tests set the host name and the clock, and they leave processes behind. They must not be pid 1.
+CONFINED = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit', "-"]
+CONFINED += ["setpriv", "--bounding-set=-sys_time", "--inh-caps=-all"]
+LONGEST_RUN = 600
+# They mostly sleep.
+AT_ONCE = 10
 
 QUICK = ["os", "posix", "fileio", "fcntl", "mmap", "tempfile", "shutil", "pathlib", "select", "epoll"]
-SLOW = ["io", "time", "selectors", "poll", "threading", "queue", "signal", "socket", "ssl", "asyncio"]
+SLOW = ["io", "signal", "socket", "selectors", "ssl", "threading", "queue", "poll", "time"]
+SLOW += [f"asyncio.{path.stem}" for path in sorted(LIBRARY.glob("test/test_asyncio/test_*.py"))]
+# These two refuse to load anywhere but on Windows.
+SLOW = [name for name in SLOW if not name.startswith("asyncio.test_windows")]
 
 
 def outcomes(start, left_out=()):
     """Maps each case to its outcome and the details. After a case that ends the run, it goes on with the others."""
     found = {}
     while True:
-        run = start(stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-        streams = run.communicate("\n".join([*left_out, *found]).encode(), LONGEST_RUN)
-        stdout, stderr = (stream.decode(errors="replace") for stream in streams)
-        reports = [json.loads(line.removeprefix(MARK)) for line in stdout.split("\n") if line.startswith(MARK)]
-        assert reports or run.returncode == 0, stderr
-        found |= {case: (outcome, stderr[-2000:] if outcome == "died" else detail) for case, outcome, detail in reports}
-        if run.returncode == 0:
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile("a+", errors="replace") as output:
+            os.pwrite(given.fileno(), "\n".join([*left_out, *found]).encode(), 0)
+            status = start(stdin=given, stdout=output, stderr=output).wait(LONGEST_RUN)
+            output.seek(0)
+            text = output.read()
+        reports = [json.loads(line.removeprefix(MARK)) for line in text.split("\n") if line.startswith(MARK)]
+        assert reports or status == 0, text
+        found |= {case: (outcome, text[-2000:] if outcome == "died" else detail) for case, outcome, detail in reports}
+        if status == 0:
             return found
+
+
+def passing(found):
+    return {case for case, (outcome, _) in found.items() if outcome == "passed"}
 
 
 def is_known(case):
@@ -49,49 +63,41 @@ def is_known(case):
 def image(images):
     files = ["/etc/services", "/etc/protocols", "/usr/lib/locale/C.utf8", "/usr/lib/ssl/openssl.cnf"]
     copy = {path: os.path.realpath(path) for path in files} | {"/run_cases.py": HERE / "run_cases.py"}
-    return images.build(PYTHON, "/usr/lib/python3.11", "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1", copy=copy)
+    return images.build(PYTHON, LIBRARY, "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1", copy=copy)
 
 
-@pytest.fixture(scope="module")
-def finished():
-    return {}
+@pytest.mark.parametrize("names", [QUICK, pytest.param(SLOW, marks=pytest.mark.full)], ids=["quick", "slow"])
+def test_95_percent_pass_and_the_rest_have_a_known_cause(names, image, guest, linux, tmp_path):
+    options = ["--mem=1G", "-w", "/work", *(f"--env={name}={value}" for name, value in ENVIRONMENT.items())]
 
+    def natively(name):
+        command = [*CONFINED, PYTHON, HERE / "run_cases.py", f"test_{name}"]
+        folder = tempfile.mkdtemp(dir=tmp_path)
+        return outcomes(lambda **streams: guest.launch(command, cwd=folder, env=ENVIRONMENT, **streams))
 
-@pytest.fixture
-def results(finished, image, guest, linux, tmp_path):
-    """Gives the outcome in a guest of each of a module's cases that count. A module is run once."""
+    def inside(name, left_out):
+        command = [PYTHON, "/run_cases.py", f"test_{name}"]
+        return outcomes(lambda **streams: linux.start(image, *command, options=options, **streams), left_out)
 
-    def run(module):
-        command = [*CONFINED, PYTHON, HERE / "run_cases.py", module]
-        native = outcomes(lambda **pipes: guest.launch(command, cwd=tmp_path, env=ENVIRONMENT, **pipes))
-        counted = {case for case, (outcome, _) in native.items() if outcome == "passed"}
-        assert counted, native
+    def both(name):
+        native = natively(name)
+        return native, inside(name, native.keys() - passing(native))
 
-        options = ["--mem=1G", "-w", "/work", *(f"--env={name}={value}" for name, value in ENVIRONMENT.items())]
-        inside = outcomes(
-            lambda **pipes: linux.start(image, PYTHON, "/run_cases.py", module, options=options, **pipes),
-            left_out=native.keys() - counted,
-        )
-        return {case: inside.get(case, ("not run", "")) for case in sorted(counted)}
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        runs = list(pool.map(both, names))
 
-    def recall(name):
-        if name not in finished:
-            finished[name] = run(f"test_{name}")
-        return finished[name]
+    counted, passed, unknown = Counter(), Counter(), []
+    for name, (native, found) in zip(names, runs, strict=True):
+        suspects = {case for case in passing(native) - passing(found) if not is_known(case)}
+        if suspects:
+            # Some cases time their sleeps, so they get a second try with the machine to themselves.
+            found |= inside(name, native.keys() - suspects)
+        unknown += [f"{case}: " + " ".join(found.get(case, ["not run"])) for case in sorted(suspects - passing(found))]
+        counted[name.partition(".")[0]] += len(passing(native))
+        passed[name.partition(".")[0]] += len(passing(native) & passing(found))
 
-    return recall
-
-
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.full) for name in SLOW)])
-def test_each_failure_has_a_known_cause(results, name):
-    failed = {case: result for case, result in results(name).items() if result[0] != "passed"}
-    print(f"\ntest_{name}: {len(results(name)) - len(failed)} of {len(results(name))} pass")
-    unknown = [f"{case} {outcome}: {detail}" for case, (outcome, detail) in failed.items() if not is_known(case)]
+    print("", *(f"test_{name}: {passed[name]} of {count} pass" for name, count in counted.items()), sep="\n")
     if unknown:
         pytest.fail("\n".join(unknown), pytrace=False)
-
-
-@pytest.mark.parametrize("names", [QUICK, pytest.param(QUICK + SLOW, marks=pytest.mark.full)], ids=["quick", "all"])
-def test_95_percent_pass(results, names):
-    passes = [outcome == "passed" for name in names for outcome, _ in results(name).values()]
-    assert sum(passes) >= 0.95 * len(passes)
+    assert all(counted.values())
+    assert passed.total() >= 0.95 * counted.total()

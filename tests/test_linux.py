@@ -1,6 +1,8 @@
 """Linux itself is the specification: each program in tests/linux must print the same natively and in a guest."""
 
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from framework.guest import BUILD, PATIENCE, ROOT
@@ -10,7 +12,18 @@ NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("*.c"))
 PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel_") for way in ("static", "musl")]
 
 
+def skip_unless_the_host_can_run(name, folder):
+    if name == "files_permissions" and Path("/proc/self/uid_map").read_text().split()[2] == "1":
+        pytest.skip("it acts as several users, and a test run that isn't root's has only one")
+    if name == "files_xattrs":
+        try:
+            os.setxattr(folder, "user.probe", b"")
+        except OSError:
+            pytest.skip("the host's temporary folder takes no extended attributes")
+
+
 def compare(linux, tmp_path, name, options=()):
+    skip_unless_the_host_can_run(name, tmp_path)
     program = BUILD / "tests/linux" / name
     how = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace", "umask": 0o022}
     native = subprocess.run([program], cwd=tmp_path, timeout=PATIENCE, **how)
@@ -24,6 +37,11 @@ def compare(linux, tmp_path, name, options=()):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_guest_agrees_with_linux(linux, tmp_path, name):
     compare(linux, tmp_path, name)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("files_") and name != "files_xattrs"])
+def test_volume_agrees_with_linux(linux, tmp_path, name):
+    compare(linux, tmp_path, name, ["-v", "data:/empty"])
 
 
 @pytest.mark.lab

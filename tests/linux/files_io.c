@@ -1,11 +1,10 @@
-/* Reading, writing, sizes, holes, times and extended attributes. */
+/* Reading, writing, sizes, holes, times and devices. */
 #include "files.h"
 
 #include <signal.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
 #include <sys/time.h>
-#include <sys/xattr.h>
 
 static void vectors(void)
 {
@@ -93,23 +92,6 @@ static void times(void)
     SHOW(status_of(".").st_mtime > 1000000);
 }
 
-static void extended_attributes(void)
-{
-    char bytes[100];
-    int fd = file_with("tagged", "");
-    SHOW(fsetxattr(fd, "user.colour", "red", 3, XATTR_REPLACE));
-    SHOW(setxattr("tagged", "user.colour", "green", 5, XATTR_CREATE));
-    SHOW(setxattr("tagged", "user.colour", "blue", 4, XATTR_CREATE));
-    SHOW(setxattr("tagged", "other.colour", "blue", 4, 0));
-    SHOW(getxattr("tagged", "user.colour", NULL, 0));
-    SHOW(getxattr("tagged", "user.colour", bytes, 2));
-    show_bytes("value", bytes, fgetxattr(fd, "user.colour", bytes, sizeof bytes));
-    SHOW(memmem(bytes, flistxattr(fd, bytes, sizeof bytes), "user.colour", 12) != NULL);
-    SHOW(removexattr("tagged", "user.colour"));
-    SHOW(removexattr("tagged", "user.colour"));
-    SHOW(getxattr("tagged", "", bytes, sizeof bytes));
-}
-
 static void devices(void)
 {
     char first[32], second[32];
@@ -131,7 +113,6 @@ int main(void)
     holes();
     size_limit();
     times();
-    extended_attributes();
     devices();
     SHOW(statvfs(".", &room) ?: room.f_bavail > 0 && room.f_bavail <= room.f_blocks && room.f_namemax == 255);
     return 0;

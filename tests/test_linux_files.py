@@ -1,0 +1,54 @@
+"""The library OS's files where Linux gives nothing to compare with: the host's streams, the image, the limit."""
+
+import subprocess
+
+import pytest
+
+BUSYBOX = "/bin/busybox"
+
+
+def shell(linux, script, copy=None, **how):
+    """Starts busybox's shell. There is no fork, so a script has only built-in commands and a last `exec`."""
+    return linux.start(linux.build(BUSYBOX, copy=copy), BUSYBOX, "sh", "-c", script, **how)
+
+
+def test_any_user_can_open_the_streams_again_by_name(linux):
+    result = shell(linux, "echo out >/dev/stdout; echo error >>/dev/stderr", options=["-u", "1000"]).finish()
+    assert (result.status, result.stdout, result.stderr) == (0, "out\n", "error\n")
+
+
+def test_input_is_read_as_it_comes(linux):
+    running = shell(linux, 'while read -r line; do echo "<$line>"; done; echo end', stdin=subprocess.PIPE)
+    for word in ("one", "two"):
+        running.stdin.write(f"{word}\n".encode())
+        running.stdin.flush()
+        running.expect(f"<{word}>\n")
+    assert running.finish().stdout == "end\n"
+
+
+def test_large_input_passes_through_unchanged(linux, tmp_path):
+    text = "".join(f"{number}\n" for number in range(400_000))
+    (tmp_path / "input").write_text(text)
+    with (tmp_path / "input").open() as file:
+        assert shell(linux, f"exec {BUSYBOX} cat", stdin=file).finish().stdout == text
+
+
+def test_closed_output_ends_the_program_with_sigpipe(linux):
+    running = shell(linux, f"exec {BUSYBOX} yes")
+    running.expect("y\n")
+    running.stdout.close()
+    assert running.wait(120) in (141, -13)
+
+
+def test_changes_to_the_image_last_for_one_run(linux, tmp_path):
+    (tmp_path / "note").write_text("first\n")
+    for _ in range(2):
+        script = f"echo second >>/note; exec {BUSYBOX} cat /note"
+        assert shell(linux, script, copy={"/note": tmp_path / "note"}).finish().stdout == "first\nsecond\n"
+
+
+@pytest.mark.parametrize("folder", ["/tmp", "/dev/shm"])
+def test_files_in_memory_meet_the_limit_as_enospc(linux, folder):
+    result = shell(linux, f"exec {BUSYBOX} dd if=/dev/zero of={folder}/large bs=1M", options=["--mem=32"]).finish()
+    assert result.status == 1
+    assert "No space left on device" in result.stderr
