@@ -18,7 +18,7 @@ MIB = 1 << 20
 # The title, the mode, and the guest's memory in MiB. The files are 128 MiB.
 SYSBENCH = [
     ("random reads and writes with fsync", "rndrw", 512),
-    ("sequential writes with fsync", "seqwr", 512),
+    ("sequential overwrites with fsync", "seqrewr", 512),
     ("random reads", "rndrd", 512),
     ("sequential reads of more than --mem", "seqrd", 64),
 ]
@@ -62,10 +62,10 @@ def sysbench_fileio(bench: Bench) -> None:
         guest = [*nabla, "run", "--x-exec-heap", f"--mem={memory}", "-v", "sysbench:/data", "sysbench"]
         return {OURS: [*guest, *fileio, *words], "native": ["env", "-C", folder, *fileio, *words]}
 
+    for command in both(512, "prepare").values():
+        output_of(command)
     for title, mode, memory in rows[: bench.size(len(rows), 1)]:
-        for command in both(memory, "prepare").values():
-            output_of(command)
-        commands = both(memory, f"--file-test-mode={mode}", "--time=1", "run")
+        commands = both(memory, f"--file-test-mode={mode}", f"--time={bench.size(2, 1)}", "run")
         measures = {name: partial(operations_per_second, command) for name, command in commands.items()}
         bench.compare(title, "operations/s", measures, target=TARGET)
 

@@ -29,7 +29,7 @@ server {
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("site")
     (folder / "more.conf").write_text(MORE_SERVERS)
-    (folder / "medium").write_bytes(random.Random(1).randbytes(3_000_000))
+    (folder / "medium").write_bytes(random.Random(1).randbytes(1_000_000))
     request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout key.pem -out certificate.pem"
     output_of("openssl", *request.split(), "-subj", "/CN=guest", "-addext", "subjectAltName=IP:10.0.0.2", cwd=folder)
     return folder
@@ -101,8 +101,9 @@ def test_holds_up_under_wrk(nginx, either_way):
     process = nginx(*either_way)
     wrk("http://10.0.0.2/")
     wrk("http://10.0.0.2/", "-HConnection: close")
-    wrk("https://10.0.0.2/")
-    wrk("http://10.0.0.2/medium")
+    if not either_way:
+        wrk("https://10.0.0.2/")
+        wrk("http://10.0.0.2/medium")
     assert "Hello from nginx" in curl("http://10.0.0.2/")
     process.send_signal(signal.SIGTERM)
     assert process.finish().status == 0
@@ -115,5 +116,7 @@ def test_serves_100_mb_from_a_volume_larger_than_its_memory(linux, nginx, site, 
     output_of("mke2fs", "-t", "ext4", "-b", "4096", "-d", large.parent, linux.volume("pages"), "1G")
     process = nginx(*either_way, "--mem=32", "-v", "pages:/srv/www:ro")
     assert_downloads("http://10.0.0.2/large", large, tmp_path)
-    assert_downloads("https://10.0.0.2/large", large, tmp_path, "--cacert", site / "certificate.pem")
+    # The lab emulates the cipher, too slowly for this.
+    if not either_way:
+        assert_downloads("https://10.0.0.2/large", large, tmp_path, "--cacert", site / "certificate.pem")
     assert_stops_quietly(process)

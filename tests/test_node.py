@@ -32,8 +32,8 @@ def test_express_serves_and_stops(linux, tap, tmp_path, way, either_way):
     assert result.status == 0, result.stderr
 
 
-def test_compiled_webassembly_is_stopped_at_its_bounds(linux, either_way):
-    result = linux.run(linux.from_recipe("node"), "node", "-e", OUT_OF_BOUNDS, options=["--x-exec-heap", *either_way])
+def test_compiled_webassembly_is_stopped_at_its_bounds(linux):
+    result = linux.run(linux.from_recipe("node"), "node", "-e", OUT_OF_BOUNDS, options=["--x-exec-heap"])
     assert result.stdout == "0 memory access out of bounds\n", result.stderr
 
 

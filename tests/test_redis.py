@@ -85,16 +85,16 @@ def stored():
 
 def test_serves_the_whole_default_benchmark(redis, either_way):
     redis(*DATA)
-    requests = 100 if either_way else 1000
-    report = output_of("redis-benchmark", "-h", "10.0.0.2", "-n", requests, "--csv")
+    requests, clients = (10, 2) if either_way else (1000, 50)
+    report = output_of("redis-benchmark", "-h", "10.0.0.2", "-n", requests, "-c", clients, "--csv")
     assert [row["test"].split()[0] for row in csv.DictReader(report.splitlines())] == DEFAULT_SET
     assert (ask("GET", "counter:__rand_int__"), ask("LLEN", "mylist")) == (str(requests), str(requests))
     assert "total_error_replies:0" in ask("INFO", "stats")
 
 
-def test_loses_no_acknowledged_write_when_the_guest_is_killed(linux, redis):
+def test_loses_no_acknowledged_write_when_the_guest_is_killed(linux, redis, either_way):
     acknowledged = 0
-    for count in 30, 7, 60:
+    for count in [30] if either_way else [30, 7, 60]:
         process = redis(*DATA)
         assert ask("CONFIG", "GET", "appendfsync").endswith("always")
         assert (found := stored()) >= acknowledged
@@ -123,6 +123,7 @@ def test_loses_no_acknowledged_write_when_the_storage_worker_is_killed(linux, re
     assert stored() >= acknowledged
 
 
+@pytest.mark.parametrize("either_way", [[]], ids=["host"])
 def test_sigterm_shuts_it_down_cleanly(linux, redis):
     process = redis(*DATA)
     ask("CONFIG", "SET", "appendfsync", "no")

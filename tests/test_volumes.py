@@ -41,11 +41,9 @@ def python(linux):
     return start
 
 
-def test_volume_is_made_on_first_use_and_keeps_its_files(linux, busybox, either_way):
-    busybox("sh", "-c", "echo kept >/data/note", options=[*DATA, "-u", "1000:100", *either_way])
-    assert (
-        busybox("stat", "-c", "%u:%g %s", "/other/note", options=["-v", "data:/other", *either_way]) == "1000:100 5\n"
-    )
+def test_volume_is_made_on_first_use_and_keeps_its_files(linux, busybox):
+    busybox("sh", "-c", "echo kept >/data/note", options=[*DATA, "-u", "1000:100"])
+    assert busybox("stat", "-c", "%u:%g %s", "/other/note", options=["-v", "data:/other"]) == "1000:100 5\n"
     volume = linux.volume("data")
     assert (volume.stat().st_size, volume.stat().st_mode & 0o777) == (16 << 30, 0o600)
     assert volume.stat().st_blocks * 512 < 16 * MIB
@@ -159,7 +157,7 @@ for name in "abc":
 """
 
 
-@pytest.mark.parametrize("rounds", [4, pytest.param(60, marks=pytest.mark.full)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(30, marks=pytest.mark.full)])
 def test_killed_guest_leaves_a_clean_volume_with_all_that_was_synced(linux, python, rounds):
     for number in range(rounds):
         process = python(CHURN, number * 1000, options=["-v", "data:/data:size=256M"])

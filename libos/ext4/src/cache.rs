@@ -140,6 +140,11 @@ impl Cache {
         self.most_chunks * CHUNK
     }
 
+    /// Whether a file of this size could be held whole, and nothing need be evicted yet.
+    pub fn has_room_for(&self, size: u64) -> bool {
+        size < self.limit() as u64 && self.chunks.len() < self.most_chunks && !self.queue.host.is_short_of_memory()
+    }
+
     /// The memory that can't be given back before a write.
     pub fn dirty_bytes(&self) -> usize {
         self.dirty.len() * CHUNK

@@ -15,6 +15,7 @@ use crate::queue::{Queue, Ticket};
 use crate::{BLOCK_BYTES, Error, Host, Ino, Loan, Result};
 
 const MOST_READ_AHEAD: usize = 1 << 20;
+const READ_AROUND: u64 = 512 << 10;
 const MOST_DIRTY: usize = 16 << 20;
 /// How many sequential readers are told apart.
 const READERS: usize = 64;
@@ -136,6 +137,11 @@ impl State {
                 let start = if is_missing { offset } else { reader.fetched_to.max(offset) };
                 reader.fetched_to = offset.saturating_add(wanted);
                 node.fetch(disk, start..reader.fetched_to);
+                // A round trip costs far more than its bytes, so a file that will fit is brought in large pieces.
+                if is_missing && has_room && disk.cache.has_room_for(node.size()) {
+                    let start = offset - offset % READ_AROUND;
+                    node.fetch(disk, start..start + READ_AROUND);
+                }
                 disk.cache.advance();
             }
             Ok(block.filter(|_| is_missing))
