@@ -1,8 +1,9 @@
 PRODUCT += build/bin/solo5-nabla build/bin/solo5-spt build/bin/solo5-hvt
 
+# At a fixed address it has no pages to relocate, each time a guest starts.
 build/bin/solo5-nabla: FORCE
-	$(CARGO) build --quiet --release -p solo5-nabla
-	@$(call publish,$(RELEASE)/solo5-nabla,$@)
+	$(CARGO) rustc --quiet --profile launcher -p solo5-nabla --bin solo5-nabla -- -C relocation-model=static
+	@$(call publish,$(dir $(RELEASE))launcher/solo5-nabla,$@)
 
 build/bin/solo5-spt build/bin/solo5-hvt: | build/bin/solo5-nabla
 	ln -sf solo5-nabla $@
