@@ -23,7 +23,8 @@ pub fn processor() -> u32 {
     let mut limit = u32::MAX;
     // SAFETY: `lsl` never faults, and leaves its destination alone when there is no such segment.
     unsafe { asm!("lsl {:e}, {:e}", inout(reg) limit, in(reg) SEGMENT, options(nomem, nostack)) };
-    limit.wrapping_add(1)
+    // The bits above the twelfth hold the memory node.
+    if limit == u32::MAX { 0 } else { (limit & 0xfff) + 1 }
 }
 
 /// Learns whether spinning pays. All zeroes is a valid start.

@@ -178,6 +178,12 @@ impl<I: Io> Engine<I> {
         }
     }
 
+    /// Lets the clients spin while the worker moves. One that slept would be woken on the worker's new processor.
+    pub fn announce_move(&self) {
+        let tenants = self.awake.iter().filter_map(|&place| self.tenants[place].as_ref());
+        tenants.for_each(|tenant| tenant.ring.control().server.processor.store(0, Relaxed));
+    }
+
     fn turn(&mut self, place: usize) -> Turn {
         let (mut turn, clock, mut may_earn) = (Turn::default(), Clock::default(), true);
         for _ in 0..MOST_TAKEN {

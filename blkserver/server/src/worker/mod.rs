@@ -4,6 +4,7 @@ mod device;
 mod engine;
 mod kernel;
 mod libaio;
+mod placement;
 mod tenant;
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ use crate::ledger::Ledger;
 use crate::orders::{Assignment, Order, Report};
 use engine::{Company, Engine};
 use kernel::Kernel;
+use placement::Placement;
 
 /// A busy worker looks at its descriptors this often, in cycles: a sleeping tenant's first request waits that long.
 const LOOK_EVERY: u64 = 100_000;
@@ -53,6 +55,7 @@ struct Worker {
     engine: Engine<Kernel>,
     epoll: OwnedFd,
     kicks: BTreeMap<u64, OwnedFd>,
+    placement: Placement,
     last_look: u64,
 }
 
@@ -74,6 +77,7 @@ impl Worker {
         epoll::add(&epoll, &*results, EventData::new_u64(RESULTS), EventFlags::IN | EventFlags::ET)?;
         let filter = Arc::new(BLKWORKER.rules(&[])?.compile(Refusal::Kill)?);
         let kernel = Kernel::new(results, filter.clone())?;
+        let placement = Placement::new();
         filter.install()?;
 
         // A report fails only when the supervisor is gone, which the next look at the orders shows.
@@ -83,6 +87,7 @@ impl Worker {
             engine: Engine::new(kernel, ledger, report),
             epoll,
             kicks: BTreeMap::new(),
+            placement,
             last_look: 0,
         })
     }
@@ -90,7 +95,7 @@ impl Worker {
     fn serve(&mut self) -> Result<std::convert::Infallible> {
         let mut pacer = Pacer::default();
         let mut now = pace::now();
-        let (mut idle_since, mut slept, mut company) = (now, false, None);
+        let (mut idle_since, mut slept, mut known_company) = (now, false, None);
         loop {
             let worked = self.engine.pass(now);
             let before = std::mem::replace(&mut now, pace::now());
@@ -98,10 +103,15 @@ impl Worker {
                 if std::mem::take(&mut slept) {
                     pacer.slept(before.wrapping_sub(idle_since));
                 }
-                (idle_since, company) = (now, None);
+                (idle_since, known_company) = (now, None);
             } else {
                 pacer.turned(before, now);
-                let company = *company.get_or_insert_with(|| self.engine.company());
+                let mut company = known_company.unwrap_or_else(|| self.engine.company());
+                if company == Company::Everybody && self.placement.make_way(now, || self.engine.announce_move()) {
+                    (company, now) = (self.engine.company(), pace::now());
+                    idle_since = now;
+                }
+                known_company = Some(company);
                 // Yielding is dearer than sleeping: the scheduler would make the worker use as much time as the guest.
                 if company == Company::Everybody || now.wrapping_sub(idle_since) >= pacer.budget(now) {
                     if let Some(timeout) = self.engine.prepare_to_sleep() {
