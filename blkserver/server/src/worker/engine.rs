@@ -179,9 +179,14 @@ impl<I: Io> Engine<I> {
     }
 
     /// Lets the clients spin while the worker moves. One that slept would be woken on the worker's new processor.
-    pub fn announce_move(&self) {
+    /// False if they no longer want this one.
+    pub fn announce_move(&self) -> bool {
+        if self.company() != Company::Everybody {
+            return false;
+        }
         let tenants = self.awake.iter().filter_map(|&place| self.tenants[place].as_ref());
         tenants.for_each(|tenant| tenant.ring.control().server.processor.store(0, Relaxed));
+        true
     }
 
     fn turn(&mut self, place: usize) -> Turn {
