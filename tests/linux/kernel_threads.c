@@ -112,8 +112,8 @@ static void locks(void)
     pthread_mutexattr_init(&kind);
     pthread_mutexattr_setprotocol(&kind, PTHREAD_PRIO_INHERIT);
     SHOW(pthread_mutex_init(&lock, &kind));
-    pthread_t other = start(add_under, &lock);
     total = 0;
+    pthread_t other = start(add_under, &lock);
     add_under(&lock);
     join(other);
     SHOW(total);
