@@ -166,6 +166,12 @@ int main(void)
     SHOW(write(ends[1], "x", 1) + sem_wait(&semaphore));
     signal(SIGUSR1, note_thread);
     SHOW(pthread_kill(reader, SIGUSR1) + sem_wait(&semaphore) + flag);
+    /* Any thread that doesn't block it may take a signal to the process, so only the reader is left to. */
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGUSR1);
+    pthread_sigmask(SIG_BLOCK, &blocked, NULL);
+    flag = 0;
     SHOW(kill(getpid(), SIGUSR1) + sem_wait(&semaphore) + flag);
     SHOW(pthread_cancel(reader) + (join(reader) == (long)PTHREAD_CANCELED));
     SHOW(flag);
