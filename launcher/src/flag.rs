@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use tender_loader::Shown;
 
 pub const MIB: u64 = 1 << 20;
-const MAX_SIZE: u64 = 8 << 40;
+pub const MAX_SIZE: u64 = 8 << 40;
 pub const UNKNOWN: &str = "there is no such option; --help lists them";
 
 /// `--OPTION[:DEVICE][=VALUE]`.
@@ -63,6 +63,10 @@ impl<'a> Flag<'a> {
         self.value.filter(|value| !value.is_empty()).ok_or_else(|| self.bad(problem))
     }
 
+    pub fn value_or_empty(&self) -> Result<&'a OsStr, String> {
+        self.value.map_or_else(|| self.value(), Ok)
+    }
+
     /// `expected` says what `read` takes.
     pub fn read<T>(&self, expected: &str, read: impl FnOnce(&'a str) -> Option<T>) -> Result<T, String> {
         self.value()?.to_str().and_then(read).ok_or_else(|| self.bad(&format!("expected {expected}")))
@@ -75,6 +79,11 @@ impl<'a> Flag<'a> {
 
     pub fn switch(&self) -> Result<bool, String> {
         self.value.map_or(Ok(true), |_| Err(self.bad("it takes no value")))
+    }
+
+    /// A switch of Docker's, which may have a value.
+    pub fn boolean(&self) -> Result<bool, String> {
+        self.value.map_or(Ok(true), |_| self.choice(&[("true", true), ("false", false)]))
     }
 
     pub fn size(&self) -> Result<u64, String> {
@@ -94,6 +103,19 @@ pub fn size(text: &str) -> Option<u64> {
     number.parse::<u64>().ok()?.checked_mul(unit).filter(|size| (1..=MAX_SIZE).contains(size))
 }
 
+/// As Docker's `--memory` has it: bytes, unless it has a unit, and maybe with a fraction.
+pub fn bytes(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.find(|it: char| it.is_ascii_alphabetic()).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let prefix = unit.strip_suffix("ib").filter(|it| !it.is_empty()).or(unit.strip_suffix('b')).unwrap_or(&unit);
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits = [whole, fraction].concat();
+    let scaled: u64 = digits.parse().ok().filter(|_| digits.bytes().all(|digit| digit.is_ascii_digit()))?;
+    let bytes = (u128::from(scaled) << (10 * power)).div_ceil(10_u128.checked_pow(fraction.len().try_into().ok()?)?);
+    bytes.try_into().ok().filter(|bytes| *bytes <= MAX_SIZE)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -106,6 +128,16 @@ mod tests {
         }
         for text in ["", "0", "0G", "-1", "+1", "1.5G", "G", "1K", "1 G", "9T", "18446744073709551615", "١"] {
             assert_eq!(size(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn dockers_sizes_are_bytes_unless_they_have_a_unit() {
+        for (text, size) in [("0", 0), ("7", 7), ("7b", 7), ("2k", 2048), ("64MiB", 64 << 20), ("1.5G", 3 << 29)] {
+            assert_eq!(bytes(text), Some(size), "{text}");
+        }
+        for text in ["", ".", "g", "-1", "+1", "1.2.3", "1ib", "1 g", "9t", "99999999999999999999"] {
+            assert_eq!(bytes(text), None, "{text}");
         }
     }
 

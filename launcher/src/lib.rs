@@ -1,22 +1,25 @@
-//! The commands of `solo5-nabla`.
+//! The commands of `solo5-nabla`, and what its other programs share with it: [`Guest`] starts a guest in this process.
 
 mod build;
 mod doctor;
 mod explain;
-mod flag;
-mod home;
-mod images;
-mod linux;
-mod policy;
-mod run_options;
-mod tool;
-mod volumes;
+pub mod flag;
+mod guest;
+pub mod home;
+pub mod images;
+pub mod linux;
+pub mod policy;
+mod programs;
+pub mod run_options;
+pub mod tool;
+pub mod volumes;
 
 use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+pub use guest::{Guest, LinuxGuest, Settings, unlimited_memory};
 use run_options::Request;
 use tender_loader::Shown;
 
@@ -27,7 +30,7 @@ const IMAGE_OPTIONS: &str = include_str!("linux/options.txt");
 const BUILD_OPTIONS: &str = include_str!("build/options.txt");
 
 #[derive(Debug, thiserror::Error)]
-enum Error {
+pub enum Error {
     #[error("{0}")]
     Usage(String),
     #[error(transparent)]
@@ -43,7 +46,7 @@ enum Error {
 }
 
 /// For `map_err`: "can't ACTION PATH: cause".
-fn cannot<E: Into<io::Error>>(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
+pub fn cannot<E: Into<io::Error>>(action: &'static str, path: impl AsRef<Path>) -> impl FnOnce(E) -> Error {
     move |cause| Error::File { action, path: path.as_ref().into(), cause: cause.into() }
 }
 
@@ -53,7 +56,7 @@ impl From<String> for Error {
     }
 }
 
-fn say(message: impl Display) {
+pub fn say(message: impl Display) {
     _ = io::stderr().write_all(format!("solo5-nabla: {message}\n").as_bytes());
 }
 
@@ -71,23 +74,23 @@ pub fn main(words: &[OsString]) -> u8 {
     })
 }
 
-fn print(text: &str) -> Result<u8, Error> {
+pub fn print(text: &str) -> Result<u8, Error> {
     let mut stdout = io::stdout();
     stdout.write_all(text.as_bytes())?;
     Ok(stdout.flush().map(|()| 0)?)
 }
 
-fn help() -> Result<u8, Error> {
+pub fn help() -> Result<u8, Error> {
     print(&format!("{USAGE}\n{RUN_OPTIONS}\n{IMAGE_OPTIONS}\n{BUILD_OPTIONS}"))
 }
 
-fn version() -> Result<u8, Error> {
+pub fn version() -> Result<u8, Error> {
     print(&format!("solo5-nabla {VERSION}\n"))
 }
 
-fn with_guest(words: &[OsString], then: impl FnOnce(&linux::Guest) -> Result<u8, Error>) -> Result<u8, Error> {
+fn with_guest(words: &[OsString], then: impl FnOnce(Guest) -> Result<u8, Error>) -> Result<u8, Error> {
     match run_options::parse(words)? {
-        Request::Guest(options, linux) => then(&linux::Guest::find(*options, *linux)?),
+        Request::Guest(settings) => then(Guest::find(*settings)?),
         Request::Help => help(),
         Request::Version => version(),
     }
@@ -101,12 +104,13 @@ fn command(words: &[OsString]) -> Result<u8, Error> {
         Some((first, others)) if first == "--json" => (true, others),
         _ => (false, rest),
     };
-    match name.to_str().unwrap_or_default() {
-        "run" => with_guest(rest, |guest| {
-            guest.make_volumes()?;
-            match tender_loader::run(&guest.options, words)? {}
-        }),
-        "policy" => with_guest(after_json, |guest| print(&policy::show(&tender_loader::rules(&guest.options)?, json))),
+    let command = name.to_str().unwrap_or_default();
+    if let Some(program) = programs::serving(command) {
+        match programs::exec(program, words)? {}
+    }
+    match command {
+        "run" => with_guest(rest, |guest| match guest.start(words)? {}),
+        "policy" => with_guest(after_json, |guest| print(&policy::show(&guest.rules()?, json))),
         "build" => build::Options::parse(rest)?.map_or_else(help, |options| build::build(&options).map(|()| 0)),
         "doctor" | "explain" | "images" | "rmi" if rest.iter().any(|word| word == "--help" || word == "-h") => help(),
         "images" if after_json.is_empty() => print(&images::listing(json)?),
@@ -130,7 +134,8 @@ fn command(words: &[OsString]) -> Result<u8, Error> {
 /// `solo5-nabla run`, with the manners of Solo5's tenders.
 fn drop_in(name: &str, words: &[OsString]) -> Result<u8, Error> {
     match run_options::parse(&words[1..])? {
-        Request::Guest(mut options, linux) => {
+        Request::Guest(settings) => {
+            let Settings { mut options, linux } = *settings;
             linux.refuse_for_file()?;
             // Under KVM a fault is the guest's to handle, and Solo5's bindings abort.
             options.fault_status = (name == "solo5-hvt" && options.dump_folder.is_none()).then_some(255);

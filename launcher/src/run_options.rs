@@ -4,15 +4,16 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use blk_client::Source;
-use tender_loader::{BlockOptions, Keys, NetOptions, NetSource, Options};
+use tender_loader::{BlockOptions, Keys, NetOptions, NetSource};
 
 use crate::flag::{self, Flag, MIB};
-use crate::linux;
+use crate::{Settings, linux, unlimited_memory};
 
-const DEFAULT_MEMORY: u64 = 512 * MIB;
+/// Docker's least.
+const MIN_MEMORY: u64 = 6 * MIB;
 
 pub enum Request {
-    Guest(Box<Options>, Box<linux::Options>),
+    Guest(Box<Settings>),
     Help,
     Version,
 }
@@ -23,16 +24,31 @@ struct DeviceFlags<'a>(BTreeMap<(&'a str, &'a str), Flag<'a>>);
 const DEVICE_OPTIONS: [&str; 7] =
     ["--net", "--net-mac", "--block", "--block-sector-size", "--block-read-only", "--block-mode", "--block-cache"];
 
+/// Reads the next option of `run`.
+pub fn next_flag<'a>(words: &mut &'a [OsString]) -> Option<Flag<'a>> {
+    // `-h` asks for help, unless a host name and an image follow.
+    let names_host = matches!(words, [_, name, _, ..] if !name.as_encoded_bytes().starts_with(b"-"));
+    if words.first().is_some_and(|word| word == "-h") && !names_host {
+        return Flag::next(words, &[]).map(|mut flag| {
+            flag.option = "--help";
+            flag
+        });
+    }
+    Flag::next(words, &[linux::Options::WITH_VALUES, &["-m", "--memory"]].concat())
+}
+
 /// An error is a whole message.
 pub fn parse(mut words: &[OsString]) -> Result<Request, String> {
-    let mut options = Options { memory: DEFAULT_MEMORY, ..Options::default() };
+    let Settings { mut options, mut linux } = Settings::default();
     let mut devices = DeviceFlags(BTreeMap::new());
-    let mut linux = linux::Options::default();
-    while let Some(flag) = Flag::next(&mut words, linux::Options::WITH_VALUES) {
+    while let Some(flag) = next_flag(&mut words) {
         match (flag.option, flag.device) {
-            ("--help" | "-h", None) => return Ok(Request::Help),
+            ("--help", None) => return Ok(Request::Help),
             ("--version", None) => return Ok(Request::Version),
             ("--mem", None) => options.memory = flag.size()?,
+            ("-m" | "--memory", None) => {
+                options.memory = flag.read("0 for no limit, or a size from 6m to 8t, such as 512m", memory_limit)?;
+            }
             ("--stack", None) => options.stack = Some(flag.size()?),
             ("--mpk", None) => {
                 options.keys = flag.choice(&[("auto", Keys::Auto), ("require", Keys::Require), ("off", Keys::Off)])?;
@@ -51,7 +67,14 @@ pub fn parse(mut words: &[OsString]) -> Result<Request, String> {
     (options.nets, options.blocks) = devices.assemble()?;
     options.image = words.split_off_first().ok_or("name a unikernel's file or an image after the options")?.into();
     options.arguments = words.to_vec();
-    Ok(Request::Guest(Box::new(options), Box::new(linux)))
+    Ok(Request::Guest(Box::new(Settings { options, linux })))
+}
+
+fn memory_limit(text: &str) -> Option<u64> {
+    match flag::bytes(text)? {
+        0 => Some(unlimited_memory()),
+        bytes => (bytes >= MIN_MEMORY).then(|| bytes.next_multiple_of(MIB)),
+    }
 }
 
 impl<'a> DeviceFlags<'a> {

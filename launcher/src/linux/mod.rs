@@ -5,20 +5,19 @@ mod network;
 mod process;
 mod user;
 
-use std::fs::File;
-use std::io::ErrorKind;
+use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use libos_launch::Launch;
-use network::NetworkOptions;
+pub use network::NetworkOptions;
 pub use process::ProcessOptions;
-use tender_loader::{Installation, Linux, Shown};
+use tender_loader::Installation;
 pub use user::User;
 
 use crate::flag::Flag;
-use crate::images::{Image, LISTING_HINT, Name};
+use crate::images::Image;
 use crate::volumes::{self, Mount, Volume};
-use crate::{Error, home};
+use crate::{Error, Guest, LinuxGuest, Settings};
 
 /// What `build` puts in `/etc/hosts`.
 pub const HOST_NAME: &str = "nabla";
@@ -27,10 +26,13 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 /// The options of `run` that only an image takes.
 #[derive(Default)]
 pub struct Options {
-    process: ProcessOptions,
-    network: NetworkOptions,
-    mounts: Vec<Mount>,
-    trace: bool,
+    pub process: ProcessOptions,
+    pub network: NetworkOptions,
+    pub mounts: Vec<Mount>,
+    pub trace: bool,
+    /// Replaces the image's, and its command too. Empty for none.
+    pub entrypoint: Option<OsString>,
+    pub host_name: Option<String>,
     /// For a message.
     first_given: Option<String>,
 }
@@ -49,12 +51,17 @@ impl Options {
         "--tap",
         "--ip",
         "--gateway",
+        "--entrypoint",
+        "-h",
+        "--hostname",
     ];
 
     /// False if the option is not one of these.
     pub fn add(&mut self, flag: &Flag) -> Result<bool, String> {
         match flag.option {
             "--trace" => self.trace = flag.switch()?,
+            "--entrypoint" => self.entrypoint = Some(flag.value_or_empty()?.into()),
+            "-h" | "--hostname" => self.host_name = Some(flag.read("up to 64 letters, digits and . _ -", host_name)?),
             "-v" | "--volume" => self.mounts.push(Mount::parse(flag.value()?).map_err(|problem| flag.bad(problem))?),
             _ if self.process.add(flag)? || self.network.add(flag)? => {}
             _ => return Ok(false),
@@ -70,50 +77,34 @@ impl Options {
     }
 }
 
-/// What a command line runs.
-pub struct Guest {
-    pub options: tender_loader::Options,
-    volumes: Vec<Volume>,
-    /// The options name it by its descriptor.
-    _root: Option<File>,
+fn host_name(text: &str) -> Option<String> {
+    let is_valid = text.len() <= 64 && text.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
+    is_valid.then(|| text.into())
 }
 
 impl Guest {
-    /// An image wins over a file of the same name, since a program and its image often share one. It changes nothing.
-    pub fn find(options: tender_loader::Options, linux: Options) -> Result<Self, Error> {
-        if let Some(name) = Name::parse(options.image.as_os_str()) {
-            if let Some(image) = Image::open(name)? {
-                return Self::of_image(image, options, linux);
-            }
-            if let Some(cause) = options.image.metadata().err().filter(|cause| cause.kind() == ErrorKind::NotFound) {
-                let word = Shown(&options.image);
-                return Err(format!("can't open {word}: {cause}, and no image has that name; {LISTING_HINT}").into());
-            }
-        }
-        linux.refuse_for_file()?;
-        Ok(Self { options, volumes: Vec::new(), _root: None })
-    }
-
-    fn of_image(
-        Image { name, file, config }: Image,
-        mut options: tender_loader::Options,
-        linux: Options,
-    ) -> Result<Self, Error> {
+    /// `settings.options.image` is not looked at. It changes nothing.
+    pub fn of_image(Image { name, file, config }: Image, settings: Settings) -> Result<Self, Error> {
+        let Settings { mut options, linux } = settings;
         if !options.nets.is_empty() || !options.blocks.is_empty() || options.stack.is_some() {
             return Err(
                 format!("{name} is an image, which takes no --net, --block or --stack; use --tap and -v").into()
             );
         }
         let mut arguments: Vec<_> = options.arguments.drain(..).map(OsStringExt::into_vec).collect();
-        if arguments.is_empty() {
-            arguments.extend(config.command.into_iter().map(String::into_bytes));
+        match linux.entrypoint {
+            Some(program) if program.is_empty() => {}
+            Some(program) => arguments.insert(0, program.into_vec()),
+            None if arguments.is_empty() => arguments.extend(config.command.into_iter().map(String::into_bytes)),
+            None => {}
         }
         if arguments.is_empty() {
             return Err(format!("the image {name} has no command; give one after its name").into());
         }
         let wanted_user = linux.process.user.as_ref().or(config.user.as_ref()).map_or("0", String::as_str);
         let user = User::find(wanted_user, &config.passwd, &config.group)?;
-        let defaults = [format!("PATH={DEFAULT_PATH}"), format!("HOSTNAME={HOST_NAME}"), format!("HOME={}", user.home)];
+        let host_name = linux.host_name.unwrap_or_else(|| HOST_NAME.into());
+        let defaults = [format!("PATH={DEFAULT_PATH}"), format!("HOSTNAME={host_name}"), format!("HOME={}", user.home)];
         let mut environment = Vec::new();
         environment::apply(&mut environment, defaults.into_iter().chain(config.environment).map(String::into_bytes));
         linux.process.change_environment(&mut environment);
@@ -128,7 +119,7 @@ impl Guest {
             user: user.id,
             group: user.group,
             groups: user.groups,
-            host_name: HOST_NAME.into(),
+            host_name: host_name.into(),
             memory_limit: options.memory,
             trace: linux.trace,
             network,
@@ -137,11 +128,6 @@ impl Guest {
         options.nets.extend(nets);
         options.blocks.extend(volumes.iter().map(Volume::block));
         options.image = Installation::find()?.part("libos.nabla");
-        options.linux = Some(Linux { root: home::lasting_path(&file), launch: launch.encode() });
-        Ok(Self { options, volumes, _root: Some(file) })
-    }
-
-    pub fn make_volumes(&self) -> Result<(), Error> {
-        self.volumes.iter().try_for_each(Volume::make_if_new)
+        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file }), volumes })
     }
 }

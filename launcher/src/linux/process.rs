@@ -8,8 +8,8 @@ use crate::flag::Flag;
 
 #[derive(Default)]
 pub struct ProcessOptions {
-    from_files: Changes,
-    from_flags: Changes,
+    pub from_files: Changes,
+    pub from_flags: Changes,
     pub working_folder: Option<OsString>,
     pub user: Option<String>,
 }

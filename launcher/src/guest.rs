@@ -1,0 +1,108 @@
+//! Starts a unikernel or a Linux program in this process.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::ErrorKind;
+
+use libos_launch::Launch;
+use seccomp_policies::Rules;
+use tender_loader::{Linux, Options, Shown};
+
+use crate::flag::{MAX_SIZE, MIB};
+use crate::images::{Image, LISTING_HINT, Name};
+use crate::volumes::Volume;
+use crate::{Error, home, linux};
+
+const DEFAULT_MEMORY: u64 = 512 * MIB;
+const MAX_HVT_MEMORY: u64 = 4 << 30;
+
+/// What the options of `run` say.
+pub struct Settings {
+    /// Its `image` and `arguments` are the words after the options.
+    pub options: Options,
+    pub linux: linux::Options,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { options: Options { memory: DEFAULT_MEMORY, ..Options::default() }, linux: linux::Options::default() }
+    }
+}
+
+/// What a limit of 0 means: all of the host's memory and swap.
+pub fn unlimited_memory() -> u64 {
+    let host = rustix::system::sysinfo();
+    ((host.totalram + host.totalswap) * u64::from(host.mem_unit)).next_multiple_of(MIB).min(MAX_SIZE)
+}
+
+/// A guest that is ready to start. Until then, a caller may change any of it.
+pub struct Guest {
+    pub options: Options,
+    /// None for a unikernel's file.
+    pub linux: Option<LinuxGuest>,
+    pub(crate) volumes: Vec<Volume>,
+}
+
+pub struct LinuxGuest {
+    pub launch: Launch,
+    /// It starts with an EROFS file system.
+    pub root: File,
+}
+
+impl Guest {
+    /// An image wins over a file of the same name, since a program and its image often share one. It changes nothing.
+    pub fn find(settings: Settings) -> Result<Self, Error> {
+        match settings.image()? {
+            Some(image) => Self::of_image(image, settings),
+            None => Self::of_file(settings),
+        }
+    }
+
+    pub fn of_file(Settings { options, linux }: Settings) -> Result<Self, Error> {
+        linux.refuse_for_file()?;
+        Ok(Self { options, linux: None, volumes: Vec::new() })
+    }
+
+    /// Makes the volumes that are new, and becomes the guest. `title` is what the host's `ps` goes on showing.
+    ///
+    /// The process must have one thread. Its standard streams become the guest's.
+    pub fn start(self, title: &[OsString]) -> Result<Infallible, Error> {
+        self.volumes.iter().try_for_each(Volume::make_if_new)?;
+        let mut options = self.for_loader();
+        match tender_loader::run(&options, title) {
+            Err(tender_loader::Error::HvtMemory(_)) if options.memory == unlimited_memory() => {
+                options.memory = MAX_HVT_MEMORY;
+                Ok(tender_loader::run(&options, title)?)
+            }
+            result => Ok(result?),
+        }
+    }
+
+    /// The rules that [`Guest::start`] would install.
+    pub fn rules(&self) -> Result<Rules, Error> {
+        Ok(tender_loader::rules(&self.for_loader())?)
+    }
+
+    fn for_loader(&self) -> Options {
+        let linux = |it: &LinuxGuest| Linux { root: home::lasting_path(&it.root), launch: it.launch.encode() };
+        Options { linux: self.linux.as_ref().map(linux), ..self.options.clone() }
+    }
+}
+
+impl Settings {
+    /// None if the word after the options names a file.
+    pub fn image(&self) -> Result<Option<Image>, Error> {
+        let word = &self.options.image;
+        let Some(name) = Name::parse(word.as_os_str()) else { return Ok(None) };
+        if let Some(image) = Image::open(name)? {
+            return Ok(Some(image));
+        }
+        match word.metadata() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                Err(format!("can't open {}: {cause}, and no image has that name; {LISTING_HINT}", Shown(word)).into())
+            }
+            _ => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The commands that other programs serve, so that their libraries add nothing to a guest's start-up.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use tender_loader::Installation;
+
+use crate::{Error, cannot};
+
+/// Each program in `lib/solo5-nabla`, with its commands.
+const PROGRAMS: &[(&str, &[&str])] = &[];
+
+pub fn serving(command: &str) -> Option<&'static str> {
+    PROGRAMS.iter().find(|(_, commands)| commands.contains(&command)).map(|(program, _)| *program)
+}
+
+/// The program gets this one's whole command line.
+pub fn exec(program: &str, words: &[OsString]) -> Result<Infallible, Error> {
+    let path = Installation::find()?.part(program);
+    Err(cannot("run", &path)(Command::new(&path).arg0(&words[0]).args(&words[1..]).exec()))
+}
