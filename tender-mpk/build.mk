@@ -4,3 +4,10 @@ PRODUCT += $(TENDER_PARTS)
 $(TENDER_PARTS) &: FORCE
 	$(CARGO) build --quiet --profile bare -p tender-core -p tender-compat
 	@$(foreach part,$(TENDER_PARTS),$(call publish,$(BARE)/$(notdir $(part)),$(part)) &&) true
+
+# The core with a switch for each defence. Its own target folder keeps it apart from the product.
+TEST_GUESTS += build/tests/weakened-core
+
+build/tests/weakened-core: FORCE
+	$(CARGO) rustc --quiet --profile bare --target-dir target/weakened -p tender-core -- --cfg weakened
+	@$(call publish,$(BARE:target/%=target/weakened/%)/solo5-nabla-core,$@)

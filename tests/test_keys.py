@@ -26,7 +26,7 @@ from framework.puppet import (
     core_symbols,
 )
 
-pytestmark = pytest.mark.lab
+pytestmark = pytest.mark.keys
 
 WRPKRU, XRSTOR = b"\x0f\x01\xef", b"\x48\x0f\xae\x29"
 KEY_INSTRUCTION = re.compile(rb"\x0f\x01\xef|\x0f\xae[\x28-\x2f\x68-\x6f\xa8-\xaf]")
@@ -124,9 +124,9 @@ def test_core_has_no_other_way_to_change_keys():
         offset + it.start() for it in KEY_INSTRUCTION.finditer(CORE.read_bytes()[offset : offset + size + 4095 & ~4095])
     ]
     symbols = core_symbols()
-    assert len(sites) == 5
+    assert len(sites) == 7
     assert all(symbols["gate_keyed"] < site < symbols["gate_plain"] for site in sites[:4])
-    assert sites[4] == symbols["restore_state"] + 1
+    assert sites[4:] == [symbols["restore_state"] + 1, symbols["libos_opened"] - 3, symbols["libos_closed"] - 3]
 
 
 def test_xrstor_cant_load_the_key_register(puppet):
@@ -142,8 +142,9 @@ def forge_tick(hostile):
     """Puts a frame on the signal stack that resumes in the puppet with every key open. Returns its address."""
     frame = hostile.words(hostile.core("FRAMES"), 1)[0] + 8192
     hostile.store(frame + 48 + 120, hostile.heap + 0x8000, hostile.landing, 0x202)
-    hostile.store(frame + 48 + 184, hostile.heap)
-    hostile.store(hostile.heap + 24, 0x1F80)
+    vector_state = frame + 4096
+    hostile.store(frame + 48 + 184, vector_state)
+    hostile.store(vector_state + 24, 0x1F80)
     hostile.store(frame + 312, 26)
     return frame
 

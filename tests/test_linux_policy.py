@@ -16,7 +16,7 @@ READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
 PAGE, LOW, CODE_END, SHARED_START, END = 4096, 0x400000, 1 << 41, 1 << 42, 1 << 43
 INPUT, SIGNALS = 1, 2
 MMAP, MPROTECT = 9, 10
-KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.lab)]
+KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.keys)]
 
 
 @pytest.fixture(scope="module")
@@ -132,7 +132,7 @@ def test_ticks_interrupt_hypercalls_without_harm_or_a_trace_of_the_secret(libos,
     assert hostile.order(SPIN, 40, top, hostile.secret()) == (0, 1)
 
 
-@pytest.mark.lab
+@pytest.mark.keys
 @pytest.mark.parametrize("instruction", [b"\x0f\x01\xef", b"\x0f\xae\x6c"], ids=["wrpkru", "xrstor"])
 def test_code_is_scanned_whichever_page_comes_first(libos, instruction):
     for keys, outcome in [("off", lambda _: (OK, 0)), ("require", lambda address: (AGAIN, address))]:

@@ -96,7 +96,7 @@ def test_missing_program_is_named(linux):
     assert "nothing, or its interpreter, is not in the image" in result.stderr
 
 
-@pytest.mark.lab
+@pytest.mark.keys
 def test_accidental_key_instructions_are_rewritten(linux):
     program = PROGRAMS / "key_bytes"
     assert len(re.findall(rb"\x0f\x01\xef|\x0f\xae[\x28\x29]\0", program.read_bytes())) >= 4
@@ -104,7 +104,7 @@ def test_accidental_key_instructions_are_rewritten(linux):
     assert result.stdout == subprocess.check_output([program], text=True), result.stderr
 
 
-@pytest.mark.lab
+@pytest.mark.keys
 def test_real_key_instruction_is_refused_with_file_and_offset(linux):
     program = PROGRAMS / "key_instruction"
     offset = program.read_bytes().index(b"\x0f\xae\x2f")

@@ -46,7 +46,10 @@ fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
     let arena = [("end", 1 << 43), ("code_end", 1 << 41), ("shared_start", 1 << 42), ("root", 3), ("shared", 4)];
     let mut subjects = vec![
         Subject::new("arena", "", arena),
+        Subject::new("rights", "", arena),
         Subject::new("writable-code", "", arena),
+        Subject::new("keyed-rights", "", arena),
+        Subject::new("keyed-writable-code", "", arena),
         Subject::new("stream", "", [("fd", 5)]),
         Subject::new("net", "", [("fd", 6)]),
         Subject::new("ring", "", [("kick", 7), ("wake", 8)]),

@@ -33,4 +33,6 @@ SECTIONS {
     .data : { *(.data.rel.ro .data.rel.ro.* .got .got.plt .data .data.*) } :data
     /* The plan is large and mostly untouched, so it comes last. */
     .bss : { *(.bss .bss.[!p]*) *(.bss.*) . = ALIGN(4096); HIDDEN(__data_end = .); }
+    /* What isn't under the tender's key. */
+    .open (NOLOAD) : { *(.open) }
 }

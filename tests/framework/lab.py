@@ -5,7 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from framework.guest import host_has_keys
+
 LAB = Path(__file__).resolve().parents[2] / "ci" / "lab"
+
+
+def pytest_itemcollected(item):
+    """A test that needs only protection keys runs in the lab, and on a host that has them too."""
+    if item.get_closest_marker("keys") and (in_lab() or not host_has_keys()):
+        item.add_marker("lab")
 
 
 def pytest_collection_modifyitems(config, items):

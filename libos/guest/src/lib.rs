@@ -56,6 +56,7 @@ extern "C" fn solo5_app_main() -> ! {
         scans_code: info.features & (feature::WRITABLE_CODE | feature::KEYS) == feature::KEYS,
         restore_state: info.restore_state,
         clock_gettime: info.boot.clock_gettime,
+        wall: info.wall,
         ..devices::find()
     };
     _ = tender::hypercall(call::SET_TRAP_HANDLER, [libos::arch::on_trap as *const () as u64, 0, 0, 0]);

@@ -105,4 +105,5 @@ pub struct Machine {
     /// The addresses of the function that stands in for `xrstor`, and of the host's `clock_gettime` or 0.
     pub restore_state: u64,
     pub clock_gettime: u64,
+    pub wall: solo5_abi::linux::Wall,
 }

@@ -10,6 +10,13 @@
 //! handler need not return, but the next signal overwrites the frame once the stack pointer has left the signal stack.
 //! It also gets [`TICK_SIGNAL`], anywhere in the guest, in itself, and in the first and last instructions of the gate.
 //! A tick that arrives while the core runs is dropped.
+//!
+//! **Keys.** With [`feature::KEYS`], the library OS has a key that its program lacks. Under it are the image's data,
+//! the heap, the stack, the boot information, and all of the arena from [`PROGRAM_END`] up. The last page of the
+//! image's data is the exception: the program can read that. The program runs between the two functions of [`Wall`],
+//! and its hypercalls are refused. The trap handler runs with the library OS's rights, and gets a fourth argument: 1 if
+//! the program was running, which may then have forged the frame. Even so the signal is one of ours, and the vector
+//! state begins on the signal stack.
 
 use core::ops::Range;
 
@@ -18,6 +25,8 @@ use crate::nabla::BootInfo;
 /// The addresses that [`call::MAP`] and [`call::PROTECT`] work on. At the start, none is mapped. The guest's image,
 /// heap and stack lie above.
 pub const ARENA: Range<u64> = 0x1_0000..1 << 43;
+/// The program's addresses end here, and the library OS's begin. No call's range may cross it.
+pub const PROGRAM_END: u64 = 3 << 41;
 /// Only these can be executable.
 pub const CODE_ARENA: Range<u64> = ARENA.start..1 << 41;
 /// Only these can map [`source::SHARED`]. So no code has a second, writable address.
@@ -55,6 +64,33 @@ pub struct LinuxInfo {
     pub offloads: u64,
     /// The [`feature`]s in force.
     pub features: u64,
+    /// All zeroes without [`feature::KEYS`].
+    pub wall: Wall,
+}
+
+/// The ways between the library OS and its program. Both are jumped to, keep the flags, and use no stack.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Wall {
+    /// Where the library OS stores the address of its entry, before the program runs.
+    pub entry: u64,
+    /// Gains the library OS's rights, and goes on at that entry with the same registers.
+    pub enter_libos: u64,
+    /// Gives them up, and goes on with the registers that the [`Handover`] names, and the others as they are.
+    pub enter_program: u64,
+    /// The address of the [`Handover`].
+    pub handover: u64,
+}
+
+/// Memory that the program can write too. [`Wall::enter_libos`] overwrites its first three words.
+#[repr(C)]
+pub struct Handover {
+    pub rax: u64,
+    pub rcx: u64,
+    pub rdx: u64,
+    pub rip: u64,
+    /// Room for what `iretq` pops.
+    pub spare: [u64; 5],
 }
 
 pub mod feature {
@@ -98,4 +134,4 @@ pub mod source {
     pub const SHARED: u64 = 2 << 8;
 }
 
-const _: () = assert!(size_of::<LinuxInfo>() == 112);
+const _: () = assert!(size_of::<LinuxInfo>() == 144);

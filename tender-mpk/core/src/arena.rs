@@ -3,9 +3,10 @@
 use core::ops::Range;
 
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
-use solo5_abi::linux::{ARENA, CODE_ARENA, SHARED_ARENA, source};
-use tender_plan::key_instruction;
+use solo5_abi::linux::{ARENA, CODE_ARENA, PROGRAM_END, SHARED_ARENA, source};
+use tender_plan::{LIBOS_KEY, key_instruction};
 
+use crate::defence::Defence;
 use crate::hypercall::{Outcome, Refusal};
 use crate::memory::GuestRange;
 use crate::{gate, host, plan};
@@ -21,7 +22,8 @@ fn check(pages: GuestRange, within: Range<u64>) -> Result<(), Refusal> {
 
 /// Returns the rights as the host takes them.
 fn check_rights(pages: GuestRange, rights: u64) -> Outcome {
-    check(pages, if rights & EXECUTE != 0 { CODE_ARENA } else { ARENA })?;
+    let side = if pages.start < PROGRAM_END { ARENA.start..PROGRAM_END } else { PROGRAM_END..ARENA.end };
+    check(pages, if rights & EXECUTE != 0 { CODE_ARENA } else { side })?;
     match rights {
         0 => Ok(0),
         _ if rights > RIGHTS || rights | READ == RIGHTS && plan::get().linux.writable_code == 0 => {
@@ -45,7 +47,15 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
     let call = [host::MMAP, pages.start, pages.length, rights & !EXECUTE, flags, descriptor.into(), offset];
     // SAFETY: nothing of the core's lies in the arena.
     unsafe { host::call_with(&call) }.map_err(Refusal::Host)?;
-    if rights & EXECUTE != 0 { make_executable(pages, rights) } else { Ok(0) }
+    match rights {
+        _ if rights & EXECUTE != 0 => make_executable(pages, rights),
+        1.. if key_of(pages) != 0 => set_rights(pages, rights),
+        _ => Ok(0),
+    }
+}
+
+fn key_of(pages: GuestRange) -> u64 {
+    if plan::get().keys != 0 && pages.start >= PROGRAM_END && Defence::LibosKey.is_on() { LIBOS_KEY } else { 0 }
 }
 
 pub fn protect(pages: GuestRange, rights: u64) -> Outcome {
@@ -59,7 +69,7 @@ pub fn protect(pages: GuestRange, rights: u64) -> Outcome {
 }
 
 fn scans() -> bool {
-    plan::get().keys != 0 && plan::get().linux.writable_code == 0
+    plan::get().keys != 0 && plan::get().linux.writable_code == 0 && Defence::Scan.is_on()
 }
 
 /// If there is to be a scan, the pages are read-only.
@@ -80,6 +90,8 @@ fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
 }
 
 fn set_rights(pages: GuestRange, rights: u64) -> Outcome {
+    // A kernel that was built without keys lacks their calls.
+    let call = if plan::get().keys != 0 { host::PKEY_MPROTECT } else { host::MPROTECT };
     // SAFETY: nothing of the core's lies in the arena.
-    unsafe { host::call(host::MPROTECT, pages.start, pages.length, rights, 0) }.map_err(Refusal::Host)
+    unsafe { host::call(call, pages.start, pages.length, rights, key_of(pages)) }.map_err(Refusal::Host)
 }

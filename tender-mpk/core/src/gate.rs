@@ -1,21 +1,22 @@
 //! The Rust side of `gate.s`.
 
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
-use solo5_abi::linux::LinuxInfo;
-use solo5_abi::nabla::{BootInfo, Registers};
+use solo5_abi::linux::{LinuxInfo, Wall};
+use solo5_abi::nabla::{BootInfo, Registers, status};
 use tender_plan::{Plan, SIGNAL_STACK_SIZE};
 
+use crate::defence::Defence;
+use crate::rights::{self, OPEN, OpenPages, RightsPage};
 use crate::seal::Process;
 use crate::trap::Frame;
-
-/// The key register with key 0 open and all others closed.
-const GUEST_RIGHTS: u32 = 0x5555_5554;
 
 /// How many times the core has been entered and not left. It lies under the tender's key, so it can't be forged.
 static DEPTH: AtomicU32 = AtomicU32::new(1);
 static CORE_STACK: AtomicU64 = AtomicU64::new(0);
+/// Whether the gate may use `vzeroall`. The library OS and the shims rely on it to keep the registers' upper halves.
+static CLEARS_AT_ONCE: AtomicBool = AtomicBool::new(false);
 /// The lowest address of a signal frame, and how far above that the highest is.
 static FRAMES: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
 /// What the filter demands in argument bits that the kernel ignores: whole, then its lower and its upper half, each in
@@ -24,16 +25,38 @@ static SECRET: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 
 core::arch::global_asm!(
     include_str!("gate.s"),
+    include_str!("libos_gate.s"),
+    // Link-time optimisation assembles these files and others as one.
+    ".purgem function",
+    clears_at_once = sym CLEARS_AT_ONCE,
     core_stack = sym CORE_STACK,
     depth = sym DEPTH,
     dispatch = sym crate::hypercall::dispatch,
     frames = sym FRAMES,
-    guest_rights = const GUEST_RIGHTS,
+    handover = const offset_of!(OpenPages, handover),
+    invalid = const status::INVALID,
+    libos_entry = const offset_of!(RightsPage, libos_entry),
+    libos_rights = const rights::LIBOS,
     main = sym crate::main,
     on_signal = sym crate::trap::on_signal,
+    open = sym OPEN,
+    program_rights = const rights::PROGRAM,
     registers = const offset_of!(Frame, registers),
     secret = sym SECRET,
     signal = const offset_of!(Frame, signal),
+    weakened = const cfg!(weakened) as u8,
+    clear_registers = const Defence::ClearRegisters as u8,
+    closing_check = const Defence::ClosingCheck as u8,
+    frame_bounds = const Defence::FrameBounds as u8,
+    frame_keys_ignored = const Defence::FrameKeysIgnored as u8,
+    frame_wipe = const Defence::FrameWipe as u8,
+    libos_entry_check = const Defence::LibosEntryCheck as u8,
+    libos_exit_check = const Defence::LibosExitCheck as u8,
+    own_stack = const Defence::OwnStack as u8,
+    program_barred = const Defence::ProgramBarred as u8,
+    reset_state = const Defence::ResetState as u8,
+    restore_check = const Defence::RestoreCheck as u8,
+    tender_key_check = const Defence::TenderKeyCheck as u8,
 );
 
 unsafe extern "C" {
@@ -84,7 +107,9 @@ pub fn make_resumable(registers: &mut Registers) {
     const WRPKRU_LENGTH: u64 = 3;
     let rip = registers.rip;
     if (label!(secret_start)..label!(secret_end)).contains(&rip) {
-        (registers.r8, registers.rdx) = (0, 0);
+        if Defence::SecretWipe.is_on() {
+            (registers.r8, registers.rdx) = (0, 0);
+        }
         if rip < label!(after_host_call) {
             registers.rip = label!(secret_start);
         }
@@ -92,6 +117,24 @@ pub fn make_resumable(registers: &mut Registers) {
         registers.r8 = 0;
     } else if rip == label!(gate_opened) || rip == label!(signal_opened) {
         registers.rip -= WRPKRU_LENGTH;
+    } else if (label!(libos_opened)..label!(libos_entered)).contains(&rip) {
+        registers.rip = label!(libos_opening);
+    }
+}
+
+fn has_avx() -> bool {
+    let parts: u32;
+    // SAFETY: the core needs XSAVE anyway.
+    unsafe { core::arch::asm!("xgetbv", in("ecx") 0, out("eax") parts, out("edx") _, options(nomem, nostack)) };
+    parts & 4 != 0
+}
+
+fn libos_wall() -> Wall {
+    Wall {
+        entry: &raw const OPEN.rights.libos_entry as u64,
+        enter_libos: label!(enter_libos),
+        enter_program: label!(enter_program),
+        handover: &raw const OPEN.handover as u64,
     }
 }
 
@@ -104,7 +147,13 @@ pub fn enter_guest(plan: &Plan, process: &Process) -> ! {
     }
     if plan.linux.enabled != 0 {
         // SAFETY: as above, and the library OS's is that long.
-        unsafe { (*(plan.boot_info as *mut LinuxInfo)).restore_state = label!(restore_state) };
+        let info = unsafe { &mut *(plan.boot_info as *mut LinuxInfo) };
+        (info.restore_state, info.wall) =
+            (label!(restore_state), if plan.keys != 0 { libos_wall() } else { info.wall });
+    }
+    if plan.keys != 0 {
+        rights::set(rights::with_keys(plan.first_keys));
+        CLEARS_AT_ONCE.store(plan.linux.enabled == 0 && plan.modules.count == 1 && has_avx(), Relaxed);
     }
     let leave = choose(plan, label!(leave_keyed), label!(leave_plain));
     // SAFETY: the steps have mapped the guest and its stack, and the process is sealed.

@@ -1,4 +1,4 @@
-# Every change of key and stack, and the one `syscall` instruction that the filter lets through.
+# Every way into the core and out of it, and the one `syscall` instruction that the filter lets through.
 # The guest may jump to any byte of this file, with anything in its registers and flags.
 #
 # gate_keyed, gate_plain   System V: rdi = call, rsi rdx rcx r8 = arguments; rax, rdx = reply.
@@ -21,6 +21,14 @@
     .cfi_startproc
 .endm
 
+# See defence.rs. In the product this is nothing.
+.macro if_off defence, target
+.if {weakened}
+    test dword ptr [rip + DEFENCES_OFF], 1 << \defence
+    jnz \target
+.endif
+.endm
+
 # Whoever jumps to this wrpkru goes on into the core. A signal that arrives before the count is raised is resumed with
 # the key closed, and so at the wrpkru again.
 .macro open keyed, opened
@@ -38,10 +46,15 @@
 .if \keyed
     xor ecx, ecx
     xor edx, edx
-    mov eax, {guest_rights}
+    mov eax, [rip + {open}]
     wrpkru
-    cmp eax, {guest_rights}             # Whoever jumped to the line above chose eax.
+    if_off {closing_check}, 9f
+    cmp eax, [rip + {open}]             # Whoever jumped to the wrpkru chose eax.
     jne refuse
+    if_off {tender_key_check}, 9f
+    test al, 4                          # A supervisor chose what it was compared with.
+    jz refuse
+9:
 .endif
 .endm
 
@@ -53,33 +66,62 @@ function gate_\name
     mov r10, rdx
     mov r11, rcx
     open \keyed, gate_opened
-    cld
     mov rdx, r10
     mov rcx, r11
     mov rax, rsp
     .cfi_def_cfa_register rax
+    if_off {own_stack}, 1f
     mov rsp, [rip + {core_stack}]
-    push rax
+1:  push rax
     .cfi_escape 0x0f, 5, 0x77, 0, 0x06, 0x23, 8     # The frame's address is *rsp + 8.
-    call {dispatch}
+.if \keyed
+    if_off {program_barred}, 1f
+    cmp dword ptr [rip + {open}], {program_rights}
+    je 4f
+1:  if_off {reset_state}, 1f
+    pushfq
+    stmxcsr [rsp + 4]
+    fnstcw [rsp + 6]
+    pop rax
+    and rax, [rip + state_mask]
+    cmp rax, [rip + usual_state]
+    jne 5f
+.else
+    cld
+.endif
+1:  call {dispatch}
     label leave_\name
+    .cfi_remember_state
     pop rsp
     .cfi_def_cfa rsp, 8
     mov r10, rax
     mov r11, rdx
 .if \keyed
+    if_off {clear_registers}, 2f
     .irp register, esi, edi, r8d, r9d
     xor \register, \register
     .endr
-    .irp number, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
-    xorps xmm\number, xmm\number
-    .endr
+    cmp byte ptr [rip + {clears_at_once}], 0
+    je 3f
+    vzeroall
 .endif
-    dec dword ptr [rip + {depth}]
+2:  dec dword ptr [rip + {depth}]
     close \keyed
     mov rax, r10
     mov rdx, r11
     ret
+.if \keyed
+3:  .irp number, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
+    xorps xmm\number, xmm\number
+    .endr
+    jmp 2b
+    .cfi_restore_state
+4:  mov eax, {invalid}
+    xor edx, edx
+    jmp leave_keyed
+5:  call dispatch_in_usual_state
+    jmp leave_keyed
+.endif
     .cfi_endproc
 
 # Stays on the signal stack: off it, a tick's frame would land on this one.
@@ -89,67 +131,124 @@ function signal_\name
     xor esi, esi
 1:  open \keyed, signal_opened
     mov rbx, rsp
+    if_off {frame_bounds}, 2f
     mov rax, rsp
     sub rax, [rip + {frames}]
     cmp rax, [rip + {frames} + 8]
     ja refuse                           # Whoever jumped here chose rsp.
-    and rsp, -16
+2:  and rsp, -16
     push 0
     popfq
     mov rdi, rbx
-    call {on_signal}                    # Returns the guest's handler, 0 to resume, or not at all.
+    call {on_signal}                    # Returns a trap::Next, or not at all.
     mov r12, rax
+    mov r13, rdx
     dec dword ptr [rip + {depth}]
-    jnz resume                          # The core was interrupted, and goes on with its key open.
-    close \keyed
+    jnz 4f                              # The core was interrupted, and goes on with its key open.
+3:  close \keyed
     test r12, r12
-    jz resume
+    jz 4f
     mov edi, [rbx + {signal}]
     mov esi, [rbx + {signal} + 8]
     lea rdx, [rbx + {registers}]
+    mov ecx, r13d
     call r12
     test al, al
-    jnz resume
+    jnz 2f
     mov rsp, rbx
     mov esi, 1
     jmp 1b
+2:  test r13d, r13d
+    jz 4f
+    mov dword ptr [rip + {open}], {program_rights}
+    xor r12d, r12d
+    jmp 3b
+4:  resume \keyed
     .cfi_endproc
 .endm
+
+# Stands in for rt_sigreturn, which would load the key register from memory that the guest can write. rbx = the frame.
+# With keys it wipes what it has read, and the stack below: less trusted code can read them next.
+.macro resume keyed
+    mov rcx, [rbx + {registers} + 184]
+    mov eax, 0xfff9ffff                 # All state but AMX, which this process never has,
+    if_off {frame_keys_ignored}, 1f
+    btr eax, 9                          # and the key register.
+1:  xor edx, edx
+    call restore_state
+    mov rsp, rbx
+    push 0x2b
+    push [rbx + {registers} + 120]
+    push [rbx + {registers} + 136]
+    push 0x33
+    push [rbx + {registers} + 128]
+    mov rax, -1                         # What each register's place is masked with, once it is loaded.
+.if \keyed
+    if_off {frame_wipe}, 1f
+    cld
+    xor eax, eax
+    mov rdi, rcx
+    mov ecx, [rcx + 468]                # The size that Linux gave the vector state.
+    rep stosb
+    lea rdi, [rsp - 1024]
+    mov ecx, 1024
+    rep stosb
+.endif
+1:  .set at, 40 + {registers}
+    .irp register, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx
+    .ifnc \register, rax
+    mov \register, [rsp + at]
+    and [rsp + at], rax
+    .endif
+    .set at, at + 8
+    .endr
+    xchg rax, [rsp + 40 + {registers} + 104]
+    iretq
+.endm
+
+.section .rodata
+    .p2align 3
+# The trap, direction, nested-task and alignment-check flags, then the controls of SSE and of the x87 unit.
+state_mask:
+    .long 0x44500
+    .short 0xffc0, 0x0f3f
+usual_state:
+    .long 0
+    .short 0x1f80, 0x033f
+usual_sse_control:
+    .long 0x1f80
 
 .text
 entries keyed, 1
 entries plain, 0
 
-function restore_state
-    xrstor64 [rcx]
-    test eax, 0x200                     # With this bit, the line above has loaded the key register.
-    jnz refuse
+# For a guest that has changed the flags or the rounding, or unmasked an exception. It gets its controls back.
+function dispatch_in_usual_state
+    push 0
+    .cfi_adjust_cfa_offset 8
+    popfq
+    sub rsp, 40
+    .cfi_adjust_cfa_offset 32
+    fnstenv [rsp]
+    stmxcsr [rsp + 28]
+    fninit
+    ldmxcsr [rip + usual_sse_control]
+    call {dispatch}
+    ldmxcsr [rsp + 28]
+    fldenv [rsp]
+    add rsp, 40
+    .cfi_adjust_cfa_offset -40
     ret
-refuse:
-    ud2
     .cfi_endproc
 
-# Stands in for rt_sigreturn, which would load the key register from memory that the guest can write. rbx = the frame.
-function resume
-    .cfi_undefined rip
-    mov rcx, [rbx + {registers} + 184]
-    mov eax, 0xfff9fdff                 # All state but the key register and AMX, which this process never has.
-    xor edx, edx
-    call restore_state
-    lea rax, [rbx + {registers}]
-    push 0x2b
-    push [rax + 120]
-    push [rax + 136]
-    push 0x33
-    push [rax + 128]
-    .set at, 0
-    .irp register, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx
-    mov \register, [rax + at]
-    .set at, at + 8
-    .endr
-    mov rcx, [rax + 112]
-    mov rax, [rax + 104]
-    iretq
+function restore_state
+    xrstor64 [rcx]
+    if_off {restore_check}, 1f
+    test eax, 0x200                     # With this bit, the xrstor has loaded the key register.
+    jnz refuse
+1:  ret
+refuse:
+    ud2
     .cfi_endproc
 
 function _start
@@ -232,6 +331,3 @@ function die_by_sigsys
     label __restore_rt
     mov rax, 15
     syscall
-
-# Link-time optimisation assembles this file and others as one.
-.purgem function

@@ -6,6 +6,7 @@ pub const STDOUT: u32 = 1;
 pub const STDERR: u32 = 2;
 pub const MMAP: u64 = 9;
 pub const MPROTECT: u64 = 10;
+pub const PKEY_MPROTECT: u64 = 329;
 pub const EAGAIN: u64 = 11;
 pub const POLLIN: u16 = 1;
 const POLLOUT: u16 = 4;

@@ -8,6 +8,7 @@
 mod arena;
 mod block;
 mod debugger;
+mod defence;
 mod direct;
 mod entropy;
 mod gate;
@@ -18,6 +19,7 @@ mod net;
 mod plan;
 mod poll;
 mod report;
+mod rights;
 mod seal;
 mod stream;
 mod text;

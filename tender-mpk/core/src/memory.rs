@@ -2,6 +2,7 @@
 
 use tender_plan::RegionKind;
 
+use crate::defence::Defence;
 use crate::host::index;
 use crate::hypercall::Refusal;
 use crate::plan;
@@ -41,9 +42,9 @@ impl GuestRange {
         for region in plan::array(plan::get().regions) {
             if (region.start..region.end).contains(&checked) && allowed(region.kind) {
                 checked = region.end;
-                if checked >= end {
-                    return Ok(core::ptr::slice_from_raw_parts_mut(self.start as *mut u8, index(self.length)));
-                }
+            }
+            if checked >= end || !Defence::RangeCheck.is_on() {
+                return Ok(core::ptr::slice_from_raw_parts_mut(self.start as *mut u8, index(self.length)));
             }
         }
         Err(Refusal::Invalid)

@@ -5,11 +5,12 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use solo5_abi::linux::{TICK_NANOSECONDS, TICK_SIGNAL};
-use tender_plan::{PROLOGUE_LENGTH, Plan, SIGNAL_STACK_SIZE, Step, TENDER_KEY};
+use tender_plan::{PROLOGUE_LENGTH, Plan, RIGHTS_KEY, SIGNAL_STACK_SIZE, Step, TENDER_KEY};
 
+use crate::defence::Defence;
 use crate::gate::label;
 use crate::text::Text;
-use crate::{gate, host, plan, trap};
+use crate::{gate, host, plan, rights, trap};
 
 const PAGE: u64 = 4096;
 
@@ -130,9 +131,9 @@ pub fn own_signals(plan: &Plan) {
     const ITIMER_VIRTUAL: u64 = 1;
     // SA_SIGINFO, SA_RESTORER, SA_ONSTACK and SA_NODEFER. Without SA_ONSTACK, a guest that aims its stack pointer at
     // the core has the kernel write a frame there. SA_NODEFER and the empty mask spare us `rt_sigreturn`.
-    const FLAGS: u64 = 0x4 | 0x0400_0000 | 0x0800_0000 | 0x4000_0000;
+    let flags = 0x4 | 0x0400_0000 | if Defence::SignalStack.is_on() { 0x0800_0000 } else { 0 } | 0x4000_0000;
     let stack = [plan.signal_stack, 0, SIGNAL_STACK_SIZE];
-    let action = [gate::expect_signals(plan), FLAGS, &raw const gate::__restore_rt as u64, 0];
+    let action = [gate::expect_signals(plan), flags, &raw const gate::__restore_rt as u64, 0];
     let ticks = plan.linux.enabled != 0;
     let timer = [0, TICK_NANOSECONDS / 1000, 0, TICK_NANOSECONDS / 1000];
     // SAFETY: the kernel only reads what these point to.
@@ -154,10 +155,11 @@ pub fn hide(plan: &Plan, process: &Process) {
     const READ_WRITE: u64 = 3;
     const PROT_GROWSDOWN: u64 = 0x0100_0000;
     if plan.keys != 0 {
-        let data = core_data();
+        let (data, open) = (core_data(), rights::pages(plan.linux.enabled != 0));
         // SAFETY: the key is open until the guest starts, and whenever the core runs.
         unsafe {
             require(329, [data.start, data.end - data.start, READ_WRITE, TENDER_KEY], WHY);
+            require(329, [open.start, open.end - open.start, READ_WRITE, RIGHTS_KEY], WHY);
             require(329, [process.stack_end - PAGE, PAGE, READ_WRITE | PROT_GROWSDOWN, TENDER_KEY], WHY);
         }
     }
@@ -180,7 +182,7 @@ fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
         compare(ours >> 32, 0, 11),
         load(ADDRESS),
         compare(fatal, 10, 0),
-        compare(ours, 0, 8),
+        compare(ours, if Defence::Secret.is_on() { 0 } else { 10 }, 8),
         load(R8 + 4),
         compare(secret >> 32, 0, 6),
         load(NUMBER),
@@ -197,6 +199,9 @@ fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
 pub fn install_filter(plan: &Plan, secret: u64) {
     const SECCOMP_SET_MODE_FILTER: u64 = 1;
     gate::keep_secret(secret);
+    if !Defence::Filter.is_on() {
+        return;
+    }
     let instructions = plan::locate(plan.filter);
     let program = [plan.filter.count.into(), instructions as u64];
     // SAFETY: the loader left room for the prologue, and the kernel only reads the program.

@@ -5,10 +5,12 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use solo5_abi::linux::TICK_SIGNAL;
 use solo5_abi::nabla::Registers;
+use tender_plan::SIGNAL_STACK_SIZE;
 
+use crate::defence::Defence;
 use crate::gate::{self, label};
 use crate::hypercall::{Refusal, read_clock};
-use crate::{host, memory, plan, report, seal};
+use crate::{host, memory, plan, report, rights, seal};
 
 pub const SIGILL: i32 = 4;
 pub const SIGTRAP: i32 = 5;
@@ -32,7 +34,9 @@ pub struct Frame {
     selectors: u64,
     /// The processor's error code for a page fault.
     pub error: u64,
-    rest: [u64; 13],
+    exception: [u64; 3],
+    vector_state: u64,
+    rest: [u64; 9],
     pub signal: Signal,
 }
 
@@ -59,21 +63,41 @@ impl Signal {
     }
 }
 
-/// Returns the guest's handler, or 0 to resume. If the handler has `declined`, or there is none, it reports and dies.
+/// What `gate.s` does after a signal.
+#[repr(C)]
+pub struct Next {
+    /// The guest's handler, or 0 to resume.
+    handler: u64,
+    /// 1 if the library OS's program was running, and so gets only its own rights back after the handler.
+    from_program: u64,
+}
+
+/// If the handler has `declined`, or there is none, it reports and dies.
 ///
 /// # Safety
 /// `place` lies in the signal stack, above this function's own stack.
-pub unsafe extern "C" fn on_signal(place: *mut Frame, declined: u32) -> u64 {
+pub unsafe extern "C" fn on_signal(place: *mut Frame, declined: u32) -> Next {
     // SAFETY: the caller's promise. A frame is all integers.
     let mut frame = unsafe { place.read_unaligned() };
-    let outcome = if declined == 0 { decide(&mut frame, place as u64) } else { None };
+    let outcome = if declined == 0 && is_plausible(&frame) { decide(&mut frame, place as u64) } else { None };
     let Some(handler) = outcome else {
         report::print(&frame);
         die(&frame)
     };
     // SAFETY: as above.
     unsafe { (&raw mut (*place).registers).write_unaligned(frame.registers) };
-    handler
+    let from_program = handler != 0 && rights::current() == rights::PROGRAM;
+    if from_program {
+        rights::set(rights::LIBOS);
+    }
+    Next { handler, from_program: from_program.into() }
+}
+
+/// The handler may have more rights than the frame's forger, and loads the vector state with them.
+fn is_plausible(Frame { signal, vector_state, .. }: &Frame) -> bool {
+    const LEAST_VECTOR_STATE: u64 = 576;
+    let is_on_stack = vector_state.wrapping_sub(plan::get().signal_stack) <= SIGNAL_STACK_SIZE - LEAST_VECTOR_STATE;
+    is_on_stack && (FAULTS.contains(&signal.number) || signal.number == TICK_SIGNAL) || !Defence::FrameCheck.is_on()
 }
 
 fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64> {
@@ -101,7 +125,8 @@ fn finish_vdso_call(signal: &Signal, registers: &mut Registers, frame: u64) -> R
     const CLOCK_GETTIME: u32 = 228;
     let is_ours = seal::vdso().contains(&registers.rip) && signal.is_64_bit_call() && signal.call == CLOCK_GETTIME;
     let aims_at_our_stack = (plan::get().signal_stack - 16..frame).contains(&registers.rsi);
-    if !is_ours || aims_at_our_stack {
+    // The library OS knows which memory is its program's.
+    if !is_ours || aims_at_our_stack || rights::current() == rights::PROGRAM {
         return Err(Refusal::Invalid);
     }
     memory::store(registers.rsi, read_clock(registers.rdi)?)?;

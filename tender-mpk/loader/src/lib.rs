@@ -49,7 +49,7 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     // Only from here on is anything outside this process touched.
     let is_code = |file: &_| memory.runs(file) || core.is(file) || linux.iter().any(|linux| linux.is_root(file));
     let mut devices = Devices::attach(wanted, options, &installation, is_code)?;
-    let filter = rules_for(options, devices.subjects())?.compile(Refusal::Trap)?;
+    let filter = rules_for(options, keys, devices.subjects())?.compile(Refusal::Trap)?;
     let before = linux.as_mut().map(LinuxFiles::descriptors).unwrap_or_default();
     let first_unused = devices.renumber(before, memory.files(), core.file())?;
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
@@ -60,12 +60,13 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
 
 /// The rules that [`run`] would install. It attaches nothing.
 pub fn rules(options: &Options) -> Result<Rules, Error> {
-    rules_for(options, Wanted::choose(&Image::open(&options.image)?, options)?.subjects()?)
+    let keys = options.keys != Keys::Off && has_keys();
+    rules_for(options, keys, Wanted::choose(&Image::open(&options.image)?, options)?.subjects()?)
 }
 
-fn rules_for(options: &Options, devices: Vec<Subject>) -> Result<Rules, Error> {
+fn rules_for(options: &Options, keys: bool, devices: Vec<Subject>) -> Result<Rules, Error> {
     Ok(match options.linux {
         None => NABLA.rules(&devices)?,
-        Some(_) => LINUX.rules(&[devices, linux::subjects(options)].concat())?,
+        Some(_) => LINUX.rules(&[devices, linux::subjects(options, keys)].concat())?,
     })
 }

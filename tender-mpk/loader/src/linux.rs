@@ -6,13 +6,17 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
+use libc::c_int;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use seccomp_policies::Subject;
 use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LinuxInfo, SHARED_ARENA, TICK_SIGNAL, feature};
 use solo5_abi::nabla::BootInfo;
+use solo5_image::PAGE;
+use tender_plan::{LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
 
 use crate::descriptors::FIRST;
 use crate::image::{is_mappable, open_regular, same_file};
+use crate::plan::{PlanWriter, READ_WRITE};
 use crate::{Error, Linux, Options};
 
 /// The root image and the shared memory come before the devices.
@@ -27,7 +31,7 @@ pub struct LinuxFiles {
     blocked_signals: u64,
 }
 
-pub fn subjects(options: &Options) -> Vec<Subject> {
+pub fn subjects(options: &Options, keys: bool) -> Vec<Subject> {
     let arena = [
         ("end", ARENA.end),
         ("code_end", CODE_ARENA.end),
@@ -35,8 +39,30 @@ pub fn subjects(options: &Options) -> Vec<Subject> {
         ("root", FIRST.into()),
         ("shared", (FIRST + 1).into()),
     ];
-    let kinds: &[_] = if options.executable_heap { &["arena", "writable-code"] } else { &["arena"] };
+    let kinds =
+        if keys { ["arena", "keyed-rights", "keyed-writable-code"] } else { ["arena", "rights", "writable-code"] };
+    let kinds = &kinds[..if options.executable_heap { 3 } else { 2 }];
     kinds.iter().map(|kind| Subject::new(kind, "memory", arena)).collect()
+}
+
+/// Puts the library OS's own memory under its key, as `solo5_abi::linux` describes.
+pub fn raise_wall(writer: &mut PlanWriter, regions: &[Region], heap_rights: c_int) {
+    if writer.plan.keys == 0 {
+        return;
+    }
+    writer.allocate_key(LIBOS_KEY);
+    writer.plan.first_keys = 1 << RIGHTS_KEY | 1 << LIBOS_KEY;
+    for &Region { start, end, kind } in regions {
+        match kind {
+            RegionKind::Data => {
+                writer.put_under_key(start, end - PAGE - start, READ_WRITE, LIBOS_KEY);
+                writer.put_under_key(end - PAGE, PAGE, READ_WRITE, RIGHTS_KEY);
+            }
+            RegionKind::Heap | RegionKind::Stack => writer.put_under_key(start, end - start, heap_rights, LIBOS_KEY),
+            RegionKind::Boot => writer.put_under_key(start, end - start, READ_WRITE, LIBOS_KEY),
+            _ => {}
+        }
+    }
 }
 
 impl LinuxFiles {

@@ -18,7 +18,7 @@ use crate::code::{self, Scanner};
 use crate::devices::Devices;
 use crate::host::{self, Vdso};
 use crate::image::{Image, Program};
-use crate::linux::LinuxFiles;
+use crate::linux::{self, LinuxFiles};
 use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
 use crate::redirect::{Redirection, Sites};
@@ -195,6 +195,7 @@ impl GuestMemory {
         if let Some(linux) = linux {
             region(ARENA, RegionKind::Arena);
             writer.plan.linux = linux.plan();
+            linux::raise_wall(writer, &regions, self.heap_rights);
         }
 
         regions.sort_by_key(|region| region.start);

@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use libc::{MAP_ANONYMOUS, MAP_FIXED_NOREPLACE, MAP_NORESERVE, MAP_PRIVATE, c_int, c_long};
 use rustix::fs::{MemfdFlags, memfd_create};
 use seccomp_policies::Filter;
-use tender_plan::{DESCRIPTOR, MAGIC, MAX_SIZE, PROLOGUE_LENGTH, Plan, Span, Step, TENDER_KEY};
+use tender_plan::{DESCRIPTOR, MAGIC, MAX_SIZE, PROLOGUE_LENGTH, Plan, RIGHTS_KEY, Span, Step, TENDER_KEY};
 
 use crate::Error;
 
@@ -54,7 +54,8 @@ impl PlanWriter {
             *word = u32::from_ne_bytes(*bytes);
         }
         if keys {
-            writer.step(libc::SYS_pkey_alloc, &[], TENDER_KEY);
+            writer.allocate_key(TENDER_KEY);
+            writer.allocate_key(RIGHTS_KEY);
         }
         Ok(writer)
     }
@@ -121,9 +122,18 @@ impl PlanWriter {
         self.step(libc::SYS_mprotect, &[address, size, word(rights)], 0);
     }
 
+    /// Linux hands keys out in order. None is ever freed.
+    pub fn allocate_key(&mut self, key: u64) {
+        self.step(libc::SYS_pkey_alloc, &[], key);
+    }
+
     pub fn give_to_tender(&mut self, address: u64, size: u64) {
+        self.put_under_key(address, size, READ_WRITE, TENDER_KEY);
+    }
+
+    pub fn put_under_key(&mut self, address: u64, size: u64, rights: c_int, key: u64) {
         if self.plan.keys != 0 && size != 0 {
-            self.step(libc::SYS_pkey_mprotect, &[address, size, word(READ_WRITE), TENDER_KEY], 0);
+            self.step(libc::SYS_pkey_mprotect, &[address, size, word(rights), key], 0);
         }
     }
 

@@ -18,6 +18,10 @@ pub const DESCRIPTOR: i32 = 0;
 pub const MAX_SIZE: usize = 128 << 10;
 /// The first key that Linux gives a process. The guest has key 0.
 pub const TENDER_KEY: u64 = 1;
+/// The second, for the page that says which keys the guest may use. All guest code can read it.
+pub const RIGHTS_KEY: u64 = 2;
+/// The third, if the guest is the library OS. Its program has key 0.
+pub const LIBOS_KEY: u64 = 3;
 /// [`Plan::filter`] starts with room for this many instructions, which the core writes.
 pub const PROLOGUE_LENGTH: usize = 15;
 /// Above the largest signal frame, with room for a trap handler.
@@ -42,6 +46,8 @@ pub struct Plan {
     pub vdso_clock: u64,
     pub vdso_size: u64,
     pub seed: [u32; 8],
+    /// The set of keys that the guest starts with, beside key 0. With [`RIGHTS_KEY`] it may change its own rights.
+    pub first_keys: u64,
     pub linux: Linux,
     pub steps: Span<Step>,
     /// Each a `struct sock_filter`.

@@ -6,14 +6,16 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use linux_raw_sys::general::{SIGBUS, SIGSEGV};
-use solo5_abi::linux::TICK_SIGNAL;
+use solo5_abi::linux::{Handover, TICK_SIGNAL};
 use solo5_abi::nabla::Registers;
 
 use super::vector;
 use crate::memory::USER_END;
 
-/// The trap, direction and alignment-check flags.
-pub const UNUSUAL_FLAGS: u64 = 0x4_0500;
+/// The trap, direction, nested-task and alignment-check flags.
+pub const UNUSUAL_FLAGS: u64 = 0x4_4500;
+/// A program that passes through our code or the tender's is out of it long before this many ticks.
+const TICKS_OF_GRACE: u64 = 8;
 
 core::arch::global_asm!(
     include_str!("entry.s"),
@@ -23,9 +25,13 @@ core::arch::global_asm!(
     frame = const offset_of!(Cpu, frame),
     stack = const offset_of!(Cpu, stack),
     inside = const offset_of!(Cpu, inside),
-    tick = const offset_of!(Cpu, tick),
+    tick = const offset_of!(Public, tick),
+    call_entry = const offset_of!(Public, call_entry),
+    handover = const offset_of!(Cpu, handover),
+    handover_size = const size_of::<Handover>(),
+    enter_program = const offset_of!(Cpu, enter_program),
     restore_state = const offset_of!(Cpu, restore_state),
-    clock_gettime = const offset_of!(Cpu, clock_gettime),
+    clock_gettime = const offset_of!(Public, clock_gettime),
     vector_parts = const vector::PARTS,
     unusual_flags = const UNUSUAL_FLAGS,
     started = const Event::Started as u32,
@@ -39,6 +45,8 @@ unsafe extern "C" {
     fn libos_trapped(vector_state: u64) -> !;
     fn libos_copy_fault();
     fn libos_vdso();
+    #[link_name = "libos_public"]
+    safe static PUBLIC: Public;
 }
 
 /// Why the library OS has been entered.
@@ -103,17 +111,28 @@ pub struct SignalContext {
     pub reserved: [u64; 8],
 }
 
-/// This host process's own, and all that the trap handler touches.
+/// What the vDSO needs. It is all of our memory that the program can read.
+#[repr(C)]
+struct Public {
+    clock_gettime: AtomicU64,
+    call_entry: AtomicU64,
+    tick: AtomicBool,
+}
+
+/// This host process's own, and with [`Public`] all that the trap handler touches.
 #[repr(C)]
 struct Cpu {
     frame: AtomicU64,
     stack: AtomicU64,
     restore_state: AtomicU64,
-    clock_gettime: AtomicU64,
+    /// These two are the wall's, or 0.
+    handover: AtomicU64,
+    enter_program: AtomicU64,
+    /// How many ticks have found the program running since one was last taken.
+    ticks_missed: AtomicU64,
     /// Where the last copy faulted.
     copy_fault: AtomicU64,
     inside: AtomicBool,
-    tick: AtomicBool,
     /// The next fault is the tender's to report.
     dying: AtomicBool,
 }
@@ -122,16 +141,25 @@ static CPU: Cpu = Cpu {
     frame: AtomicU64::new(0),
     stack: AtomicU64::new(0),
     restore_state: AtomicU64::new(0),
-    clock_gettime: AtomicU64::new(0),
+    handover: AtomicU64::new(0),
+    enter_program: AtomicU64::new(0),
+    ticks_missed: AtomicU64::new(0),
     copy_fault: AtomicU64::new(0),
     inside: AtomicBool::new(true),
-    tick: AtomicBool::new(false),
     dying: AtomicBool::new(false),
 };
 
 pub fn start(machine: &crate::platform::Machine) {
     CPU.restore_state.store(machine.restore_state, Relaxed);
-    CPU.clock_gettime.store(machine.clock_gettime, Relaxed);
+    PUBLIC.clock_gettime.store(machine.clock_gettime, Relaxed);
+    let (wall, entry) = (machine.wall, libos_call as *const () as u64);
+    PUBLIC.call_entry.store(if wall.entry == 0 { entry } else { wall.enter_libos }, Relaxed);
+    if wall.entry != 0 {
+        // SAFETY: the tender keeps this word for us.
+        unsafe { (wall.entry as *mut u64).write_volatile(entry) };
+        CPU.handover.store(wall.handover, Relaxed);
+        CPU.enter_program.store(wall.enter_program, Relaxed);
+    }
 }
 
 /// Runs the program on the current thread, until the thread ends.
@@ -142,7 +170,7 @@ pub fn run_program(frame: &Frame) {
 
 /// Where a patched site jumps.
 pub fn call_entry() -> u64 {
-    libos_call as *const () as u64
+    PUBLIC.call_entry.load(Relaxed)
 }
 
 pub fn vdso() -> u64 {
@@ -152,7 +180,7 @@ pub fn vdso() -> u64 {
 /// Whether a tick has come since this was last asked.
 #[inline]
 pub fn take_tick() -> bool {
-    CPU.tick.load(Relaxed) && CPU.tick.swap(false, Relaxed)
+    PUBLIC.tick.load(Relaxed) && PUBLIC.tick.swap(false, Relaxed)
 }
 
 pub fn copy_fault_address() -> u64 {
@@ -168,12 +196,14 @@ pub fn decline_faults() {
 ///
 /// # Safety
 /// Only the tender calls it.
-pub unsafe extern "C" fn on_trap(signal: i32, code: i32, context: &mut SignalContext) -> bool {
+pub unsafe extern "C" fn on_trap(signal: i32, code: i32, context: &mut SignalContext, from_program: u32) -> bool {
     let rip = context.registers.rip;
     let dying = CPU.dying.load(Relaxed);
     if signal == TICK_SIGNAL {
-        CPU.tick.store(true, Relaxed);
-        if rip >= USER_END || dying {
+        let missed = if PUBLIC.tick.swap(true, Relaxed) { CPU.ticks_missed.load(Relaxed) } else { 0 };
+        CPU.ticks_missed.store(missed + u64::from(from_program), Relaxed);
+        let is_hiding = from_program != 0 && missed >= TICKS_OF_GRACE;
+        if rip >= USER_END && !is_hiding || dying {
             return true;
         }
     } else if dying {

@@ -4,6 +4,8 @@
 # libos_call       From a patched site: the registers of a `syscall`, with rcx = the address after it. r11 is free.
 # libos_trapped    From the trap handler, which has filled the Frame's registers: rdi = the saved vector state.
 #
+# With keys, the program comes to libos_call through the tender's wall, and all of its registers are its own choice.
+#
 # While the library OS runs, the Frame holds the program's general registers and xmm0-15. The rest of its vector state
 # stays in the processor, because our code never touches it.
 
@@ -90,17 +92,39 @@ libos_call:
     and al, 8
     add al, 0x78                        # Overflows if the overflow flag was set.
     sahf
+    mov rcx, [rip + {cpu} + {handover}]
+    jrcxz 5f
+    mov rax, [rsp + 104]
+    mov [rcx], rax
+    mov rax, [rsp + 112]
+    mov [rcx + 8], rax
+    mov [rcx + 16], rdx
+    mov [rcx + 24], rax
+    mov rsp, [rsp + 120]
+    jmp [rip + {cpu} + {enter_program}]
+5:  mov rcx, [rsp + 112]
     mov rax, [rsp + 104]
     mov rsp, [rsp + 120]
     jmp rcx
 
-3:  push 0x2b
+3:  cmp qword ptr [rip + {cpu} + {handover}], 0
+    je 5f
+    mov rsp, [rip + {cpu} + {handover}]
+    add rsp, {handover_size}
+5:  push 0x2b
     push [rax + 120]
     push [rax + 136]
     push 0x33
     push [rax + 128]
     mov rax, [rax + 104]
-    iretq
+    je 6f
+    mov [rsp - 32], rax
+    mov [rsp - 24], rcx
+    mov [rsp - 16], rdx
+    lea rax, [rip + 6f]
+    mov [rsp - 8], rax
+    jmp [rip + {cpu} + {enter_program}]
+6:  iretq
 
 4:  .irp register, rax, r15, r14, r13, r12, rbx, rbp
     pop \register

@@ -1,6 +1,7 @@
 # The program's vDSO: a whole ELF file, inside our own code. Its functions follow the System V convention.
 #
-# They read the host's vDSO. A tick can't preempt them, so once one is due they make the real call, which sees to it.
+# They run with the program's rights, and read the host's vDSO.
+# A tick can't preempt them, so once one is due they make the real call, which sees to it.
 
 .section .text.libos_vdso, "ax"
 .globl libos_vdso
@@ -59,10 +60,10 @@ libos_vdso:
 
     .p2align 4
 .Lclock_gettime:
-    mov rax, [rip + {cpu} + {clock_gettime}]
+    mov rax, [rip + libos_public + {clock_gettime}]
     test rax, rax
     jz 2f
-    cmp byte ptr [rip + {cpu} + {tick}], 0
+    cmp byte ptr [rip + libos_public + {tick}], 0
     jne 2f
     cmp edi, 1                          # CLOCK_REALTIME, CLOCK_MONOTONIC
     jbe 1f
@@ -74,7 +75,7 @@ libos_vdso:
 2:  mov eax, 228
 .Lreal_call:
     lea rcx, [rip + 3f]
-    jmp libos_call
+    jmp [rip + libos_public + {call_entry}]
 3:  ret
 
 .Lgettimeofday:
@@ -107,3 +108,11 @@ libos_vdso:
     mov [rdi], rax
 1:  ret
 .Lvdso_end:
+
+# A `Public`. As a section that the linker's script doesn't name, it becomes the last page of our data.
+.section .libos_public, "aw", @nobits
+.globl libos_public
+.hidden libos_public
+    .p2align 12
+libos_public:
+    .zero 4096

@@ -17,7 +17,7 @@ use crate::{Errno, Result, kernel};
 pub const PAGE_SIZE: usize = 4096;
 pub const PAGE: u64 = PAGE_SIZE as u64;
 /// The program's addresses end here, and the library OS's begin. Unit tests pass addresses of their own.
-pub const USER_END: u64 = if cfg!(test) { 1 << 47 } else { 3 << 41 };
+pub const USER_END: u64 = if cfg!(test) { 1 << 47 } else { solo5_abi::linux::PROGRAM_END };
 
 #[derive(Default)]
 pub struct State {
