@@ -65,8 +65,12 @@ impl NetworkOptions {
     }
 
     pub fn assemble(self) -> Result<Option<(NetOptions, Network)>, String> {
-        let network =
-            Network { device: DEVICE.into(), ipv4: self.ipv4.assemble("IPv4")?, ipv6: self.ipv6.assemble("IPv6")? };
+        let network = Network {
+            device: DEVICE.into(),
+            ipv4: self.ipv4.assemble("IPv4")?,
+            ipv6: self.ipv6.assemble("IPv6")?,
+            ..Network::default()
+        };
         if let Some(Addressing { address, prefix, gateway: Some(gateway) }) = network.ipv4
             && (address == gateway
                 || (prefix < 32 && (address.to_bits() ^ gateway.to_bits()).leading_zeros() < prefix.into()))

@@ -11,7 +11,7 @@ mod wire;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
-use core::net::{Ipv4Addr, Ipv6Addr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use wire::{Wire, record};
 
@@ -51,6 +51,47 @@ record! {
         pub device: String,
         pub ipv4: Option<Addressing<Ipv4Addr>>,
         pub ipv6: Option<Addressing<Ipv6Addr>>,
+        pub more_addresses: Vec<Subnet>,
+        /// They win over the addresses' own networks and gateways, unless those have a longer prefix.
+        pub routes: Vec<Route>,
+        pub neighbours: Vec<Neighbour>,
+        /// The link was made for this guest, so it needn't announce its addresses.
+        pub is_new: bool,
+    }
+}
+
+impl Network {
+    /// All of its addresses.
+    pub fn subnets(&self) -> impl Iterator<Item = Subnet> {
+        let ipv4 = self.ipv4.map(|it| Subnet { address: it.address.into(), prefix: it.prefix });
+        let ipv6 = self.ipv6.map(|it| Subnet { address: it.address.into(), prefix: it.prefix });
+        ipv4.into_iter().chain(ipv6).chain(self.more_addresses.iter().copied())
+    }
+}
+
+record! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Subnet {
+        pub address: IpAddr,
+        pub prefix: u8,
+    }
+}
+
+record! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Route {
+        pub to: Subnet,
+        /// `None` if that network is on the link.
+        pub gateway: Option<IpAddr>,
+    }
+}
+
+record! {
+    /// One whose MAC is known without asking.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Neighbour {
+        pub address: IpAddr,
+        pub mac: [u8; 6],
     }
 }
 
@@ -139,6 +180,10 @@ mod tests {
                     gateway: Some([10, 0, 0, 1].into()),
                 }),
                 ipv6: Some(Addressing { address: Ipv6Addr::LOCALHOST, prefix: 64, gateway: None }),
+                more_addresses: vec![Subnet { address: [10, 0, 1, 2].into(), prefix: 32 }],
+                routes: vec![Route { to: Subnet { address: [0; 16].into(), prefix: 0 }, gateway: None }],
+                neighbours: vec![Neighbour { address: [10, 0, 0, 1].into(), mac: [2, 0, 0, 0, 0, 1] }],
+                is_new: true,
             }),
             mounts: vec![Mount { device: "v0".into(), volume: "data".into(), path: "/data".into(), read_only: true }],
         }

@@ -2,7 +2,7 @@
 
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::net::{Ipv4Addr, Ipv6Addr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::Addressing;
 
@@ -61,6 +61,30 @@ impl Wire for bool {
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
         u8::take(bytes).filter(|&flag| flag < 2).map(|flag| flag == 1)
+    }
+}
+
+impl Wire for [u8; 6] {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        bytes.extend(self);
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        bytes.split_off(..6)?.try_into().ok()
+    }
+}
+
+impl Wire for IpAddr {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        self.is_ipv6().put(bytes);
+        match self {
+            Self::V4(address) => address.put(bytes),
+            Self::V6(address) => address.put(bytes),
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        if bool::take(bytes)? { Wire::take(bytes).map(Self::V6) } else { Wire::take(bytes).map(Self::V4) }
     }
 }
 

@@ -21,8 +21,12 @@ pub fn read(handle: u64, frame: GuestRange) -> Outcome {
 }
 
 pub fn write(handle: u64, frame: GuestRange) -> Outcome {
-    match host::write(descriptor(handle)?, frame.readable()?) {
+    let descriptor = descriptor(handle)?;
+    match host::write(descriptor, frame.readable()?) {
         Ok(length) if length == frame.length => Ok(0),
+        Err(EAGAIN) if device(handle)?.wake != 0 => {
+            host::write_all(descriptor, frame.readable()?).map_err(|_| Refusal::Failed)
+        }
         // A congested link drops frames, which Solo5's contract allows.
         Err(EAGAIN) => Ok(0),
         _ => Err(Refusal::Failed),

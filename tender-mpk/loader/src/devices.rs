@@ -18,7 +18,7 @@ use crate::descriptors::{self, FIRST};
 use crate::image::Image;
 use crate::net::{self, Net};
 use crate::plan::{PlanWriter, READ_WRITE};
-use crate::{BlockOptions, Error, Installation, NetOptions, Options, linux};
+use crate::{BlockOptions, Error, Installation, NetOptions, Options, Wire, linux};
 
 #[derive(Clone, Copy)]
 enum Want<'a> {
@@ -177,7 +177,7 @@ impl<'a> Devices<'a> {
     /// The set of handles whose frames have an offload header.
     pub fn offloads(&self) -> u64 {
         let bit = |((device, _), handle): (&(Attached, u32), u32)| {
-            u64::from(matches!(device, Attached::Net(_, net) if net.offloads)) << handle
+            u64::from(matches!(device, Attached::Net(_, net) if net.wire == Wire::TapWithOffloads)) << handle
         };
         self.0.iter().zip(0..).map(bit).sum()
     }
@@ -216,7 +216,10 @@ impl<'a> Devices<'a> {
             table.push(match device {
                 Attached::Reserved(_) => Device::default(),
                 Attached::Stream(..) => Device { kind: DeviceKind::Stream, descriptor, ..Device::default() },
-                Attached::Net(..) => Device { kind: DeviceKind::Net, descriptor, ..Device::default() },
+                Attached::Net(_, net) => {
+                    let wake = (net.wire == Wire::Relay).into();
+                    Device { kind: DeviceKind::Net, descriptor, wake, ..Device::default() }
+                }
                 Attached::Block(options, block) => {
                     let (state, ring) = (next_state, end);
                     next_state += DISK_STATE_SIZE;

@@ -25,7 +25,8 @@ use std::ffi::OsString;
 pub use blk_client::Shown;
 pub use error::Error;
 pub use host::{Installation, has_keys, has_tls_instructions};
-pub use options::{BlockOptions, Keys, Linux, NetOptions, NetSource, Options};
+pub use net::make_tap;
+pub use options::{BlockOptions, Keys, Linux, NetOptions, NetSource, Options, Wire};
 use seccomp_policies::{LINUX, NABLA, Refusal, Rules, Subject};
 
 use crate::devices::{Devices, Wanted};

@@ -13,7 +13,7 @@ use seccomp_policies::Subject;
 use solo5_abi::linux::OFFLOAD_HEADER;
 
 use crate::plan::random;
-use crate::{Error, NetOptions, NetSource, Options};
+use crate::{Error, NetOptions, NetSource, Options, Wire};
 
 const DEFAULT_MTU: u16 = 1500;
 
@@ -21,7 +21,7 @@ pub struct Net {
     pub descriptor: OwnedFd,
     pub mac: [u8; 6],
     pub mtu: u16,
-    pub offloads: bool,
+    pub wire: Wire,
 }
 
 pub fn subject(name: &str, descriptor: u32) -> Subject {
@@ -61,13 +61,15 @@ fn is_tap(descriptor: BorrowedFd) -> bool {
 impl Net {
     /// Only a tap can have `offloads`.
     pub fn attach(options: &NetOptions, offloads: bool) -> Result<Self, Error> {
-        let offloads = offloads && matches!(options.source, NetSource::Tap(_));
-        let (descriptor, mtu) = match &options.source {
-            NetSource::Tap(name) => open_tap(name, offloads)?,
+        let ((descriptor, mtu), wire) = match &options.source {
+            NetSource::Tap(name) => {
+                (open_tap(name, offloads)?, if offloads { Wire::TapWithOffloads } else { Wire::Tap })
+            }
+            NetSource::Prepared { descriptor, mtu, wire } => ((borrow(*descriptor).try_clone_to_owned()?, *mtu), *wire),
             NetSource::Inherited(number) => {
                 let descriptor = borrow(*number).try_clone_to_owned()?;
                 fcntl_setfl(&descriptor, fcntl_getfl(&descriptor)? | OFlags::NONBLOCK)?;
-                (descriptor, DEFAULT_MTU)
+                ((descriptor, DEFAULT_MTU), Wire::Tap)
             }
         };
         let mac = match options.mac {
@@ -79,7 +81,7 @@ impl Net {
                 mac
             }
         };
-        Ok(Self { descriptor, mac, mtu, offloads })
+        Ok(Self { descriptor, mac, mtu, wire })
     }
 }
 
@@ -97,11 +99,14 @@ fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
         return Err(Error::TapDown(name.into()));
     }
     let mtu = interface_request(&socket, libc::SIOCGIFMTU, name, 0).map_err(failed)?;
+    Ok((make_tap(name, offloads).map_err(failed)?, u16::try_from(mtu).unwrap_or(u16::MAX)))
+}
 
-    let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
-    let tap = OwnedFd::from(tap.map_err(|cause| Error::Tap { name: name.into(), cause })?);
+/// Opens the tap of that name. If there is none, it makes one that lasts as long as the descriptor.
+pub fn make_tap(name: &str, offloads: bool) -> io::Result<OwnedFd> {
+    let tap = File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun")?;
     let flags = libc::IFF_TAP | libc::IFF_NO_PI | if offloads { libc::IFF_VNET_HDR } else { 0 };
-    interface_request(&tap, libc::TUNSETIFF, name, flags).map_err(failed)?;
+    interface_request(&tap, libc::TUNSETIFF, name, flags)?;
     // Both settings outlive whoever had the tap before.
     let features = if offloads { libc::TUN_F_CSUM | libc::TUN_F_TSO4 | libc::TUN_F_TSO6 } else { 0 };
     let header = OFFLOAD_HEADER;
@@ -110,9 +115,9 @@ fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
         libc::ioctl(tap.as_raw_fd(), libc::TUNSETOFFLOAD, libc::c_ulong::from(features)) != 0
             || offloads && libc::ioctl(tap.as_raw_fd(), libc::TUNSETVNETHDRSZ, &raw const header) != 0
     } {
-        return Err(failed(io::Error::last_os_error()));
+        return Err(io::Error::last_os_error());
     }
-    Ok((tap, u16::try_from(mtu).unwrap_or(u16::MAX)))
+    Ok(tap.into())
 }
 
 /// Makes a request whose `struct ifreq` holds a name and a number, and returns the number.

@@ -16,6 +16,20 @@ pub enum Keys {
 pub enum NetSource {
     Tap(String),
     Inherited(RawFd),
+    /// A descriptor that this process has set up, and that doesn't block.
+    Prepared {
+        descriptor: RawFd,
+        mtu: u16,
+        wire: Wire,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    Tap,
+    TapWithOffloads,
+    /// A socket with little room, whose reader never stalls. A write waits for room rather than lose its frame.
+    Relay,
 }
 
 #[derive(Clone, Debug)]

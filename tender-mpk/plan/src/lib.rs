@@ -159,7 +159,7 @@ pub struct Device {
     pub kind: DeviceKind,
     /// The tap, the stream, a direct disk, or what wakes a ring's server.
     pub descriptor: u32,
-    /// What a ring's server wakes us with.
+    /// What a ring's server wakes us with. For a network: 1 if a write waits to be woken when there is no room.
     pub wake: u32,
     pub read_only: u32,
     pub capacity: u64,

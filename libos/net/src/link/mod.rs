@@ -9,6 +9,7 @@ use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use alloc::vec;
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::wire::{IpCidr, IpProtocol, checksum};
@@ -62,6 +63,12 @@ pub struct Interface {
     pub offloads: bool,
     pub subnets: Vec<Subnet>,
     pub gateways: Vec<IpAddr>,
+    /// Networks, each with its gateway unless it is on the link. Among equal prefixes the first wins, also over a subnet.
+    pub routes: Vec<(Subnet, Option<IpAddr>)>,
+    /// Neighbours whose MAC is known without asking.
+    pub neighbours: Vec<(IpAddr, [u8; 6])>,
+    /// Nobody on the link can remember another MAC for these addresses.
+    pub is_new: bool,
 }
 
 /// What an IP header says.
@@ -190,8 +197,13 @@ impl Link {
     }
 
     fn next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
-        if self.interface.subnets.iter().any(|subnet| subnet.contains(destination)) || self.is_group(destination) {
+        if self.is_group(destination) {
             return Some(destination);
+        }
+        let own = self.interface.subnets.iter().map(|subnet| (*subnet, None));
+        let routes = self.interface.routes.iter().copied().chain(own).filter(|(to, _)| to.contains(destination));
+        if let Some((_, gateway)) = routes.min_by_key(|(to, _)| Reverse(to.prefix)) {
+            return Some(gateway.unwrap_or(destination));
         }
         self.interface.gateways.iter().copied().find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
     }

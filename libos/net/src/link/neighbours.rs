@@ -118,6 +118,9 @@ impl Link {
 
     /// Tells the link who has our addresses: an earlier guest may have had them, with another MAC.
     pub fn announce(&mut self) {
+        if self.interface.is_new {
+            return;
+        }
         let mut subnets = self.interface.subnets.clone();
         // The link-local address goes with the MAC.
         subnets.pop();

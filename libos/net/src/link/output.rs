@@ -93,7 +93,10 @@ impl Link {
                 let [.., a, b, c, d] = group.octets();
                 Some([0x33, 0x33, a, b, c, d])
             }
-            _ => self.neighbours.find(hop, self.now),
+            _ => match self.interface.neighbours.iter().find(|(address, _)| *address == hop) {
+                Some((_, mac)) => Some(*mac),
+                None => self.neighbours.find(hop, self.now),
+            },
         };
         let frame = self.prepend_ethernet(start, mac.unwrap_or_default(), kind, offload)..payload.end;
         if mac.is_some() {

@@ -59,7 +59,7 @@ impl Wire {
                 mtu: 1500,
                 offloads,
                 subnets: subnets.into(),
-                gateways: vec![],
+                ..Interface::default()
             };
             let mut stack = Stack::new([seed ^ number; 16], budget);
             stack.attach(interface, Box::new(outboxes[side].clone()));

@@ -8,7 +8,6 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::net::IpAddr;
 
-use libos_launch::Addressing;
 use libos_net::{Device, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
 
@@ -67,21 +66,23 @@ pub fn network() -> &'static Network {
 
 /// Brings the interface up. An error is a line for the user.
 pub fn start() -> Result<(), String> {
-    fn add(interface: &mut Interface, addressing: Option<Addressing<impl Into<IpAddr>>>) {
-        if let Some(Addressing { address, prefix, gateway }) = addressing {
-            interface.subnets.push(Subnet { address: address.into(), prefix });
-            interface.gateways.extend(gateway.map(Into::into));
-        }
-    }
-
     let machine = &kernel().machine;
     let Some(wanted) = &machine.launch.network else { return Ok(()) };
     let device = machine.nets.iter().find(|device| device.name() == wanted.device);
     let device = device.ok_or_else(|| format!("the network device '{}' isn't attached", wanted.device))?;
-    let mut interface =
-        Interface { mac: device.mac(), mtu: device.mtu(), offloads: device.has_offloads(), ..Interface::default() };
-    add(&mut interface, wanted.ipv4);
-    add(&mut interface, wanted.ipv6);
+    let subnet = |libos_launch::Subnet { address, prefix }| Subnet { address, prefix };
+    let gateways =
+        [wanted.ipv4.and_then(|it| it.gateway).map(IpAddr::V4), wanted.ipv6.and_then(|it| it.gateway).map(IpAddr::V6)];
+    let interface = Interface {
+        mac: device.mac(),
+        mtu: device.mtu(),
+        offloads: device.has_offloads(),
+        subnets: wanted.subnets().map(subnet).collect(),
+        gateways: gateways.into_iter().flatten().collect(),
+        routes: wanted.routes.iter().map(|route| (subnet(route.to), route.gateway)).collect(),
+        neighbours: wanted.neighbours.iter().map(|it| (it.address, it.mac)).collect(),
+        is_new: wanted.is_new,
+    };
     let network = network();
     network.device.replace(Some(device.clone()));
     network.frame.borrow_mut().reserve_exact(LONGEST_FRAME);
