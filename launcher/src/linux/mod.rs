@@ -122,6 +122,7 @@ impl Guest {
             host_name: host_name.into(),
             memory_limit: options.memory,
             trace: linux.trace,
+            terminal: false,
             network,
             mounts: volumes.iter().map(Volume::mount).collect(),
         };

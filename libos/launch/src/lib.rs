@@ -37,6 +37,8 @@ record! {
         pub memory_limit: u64,
         /// Print each system call on stderr.
         pub trace: bool,
+        /// The standard streams are a terminal in raw mode, and the program is to see one.
+        pub terminal: bool,
         /// None leaves only loopback.
         pub network: Option<Network>,
         /// In the order to mount them: a folder comes before those inside it.
@@ -172,6 +174,7 @@ mod tests {
             host_name: "web".into(),
             memory_limit: 5 << 32,
             trace: true,
+            terminal: true,
             network: Some(Network {
                 device: "eth0".into(),
                 ipv4: Some(Addressing {

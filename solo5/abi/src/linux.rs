@@ -42,6 +42,11 @@ pub const KIND_INPUT: u32 = crate::manifest::KIND_RESERVED + 1;
 /// and continue it.
 pub const KIND_SIGNALS: u32 = crate::manifest::KIND_RESERVED + 2;
 
+/// This signal with this code isn't the program's. It gives the terminal's size, as `rows << 16 | columns`. Signals of
+/// its kind queue, so the last size is never lost.
+pub const RESIZE_SIGNAL: i32 = 64;
+pub const RESIZE_CODE: i32 = -0x5753;
+
 /// The bytes of `struct virtio_net_hdr`.
 pub const OFFLOAD_HEADER: usize = 10;
 

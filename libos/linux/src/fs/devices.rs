@@ -1,7 +1,10 @@
 //! The character devices.
 
+use alloc::rc::Rc;
+
 use crate::file::{Backing, File, OpenFile, Sharing};
 use crate::fs::handle::{Handle, by_handle};
+use crate::fs::terminal;
 use crate::fs::transfer::in_steps;
 use crate::user::{Sink, Source};
 use crate::{Errno, Result, kernel};
@@ -12,40 +15,37 @@ enum Behaviour {
     Zero,
     Full,
     Random,
-    /// The controlling terminal, which no process has.
-    Absent,
 }
 
 const fn number(major: u64, minor: u64) -> u64 {
     major << 8 | minor
 }
 
-const DEVICES: [(&str, u64, Behaviour); 6] = [
+const DEVICES: [(&str, u64, Behaviour); 5] = [
     ("/dev/null", number(1, 3), Behaviour::Null),
     ("/dev/zero", number(1, 5), Behaviour::Zero),
     ("/dev/full", number(1, 7), Behaviour::Full),
     ("/dev/random", number(1, 8), Behaviour::Random),
     ("/dev/urandom", number(1, 9), Behaviour::Random),
-    ("/dev/tty", number(5, 0), Behaviour::Absent),
 ];
 
 /// Each device's usual path, and its number.
 pub fn nodes() -> impl Iterator<Item = (&'static str, u64)> {
-    DEVICES.into_iter().map(|(path, number, _)| (path, number))
+    let terminals = [("/dev/tty", terminal::CONTROLLING), ("/dev/ptmx", terminal::MULTIPLEXER)];
+    DEVICES.into_iter().map(|(path, number, _)| (path, number)).chain(terminals)
 }
 
-pub struct Device {
+struct Device {
     handle: Handle,
     behaviour: Behaviour,
 }
 
-impl Device {
-    pub fn open(handle: Handle) -> Result<Self> {
-        let wanted = handle.inode().attributes()?.device;
-        match DEVICES.into_iter().find(|&(_, number, _)| number == wanted) {
-            None | Some((_, _, Behaviour::Absent)) => Err(Errno::ENXIO),
-            Some((_, _, behaviour)) => Ok(Self { handle, behaviour }),
-        }
+/// `flags` are the open file's, and `asked` those that `open` was given.
+pub fn open(handle: Handle, flags: u32, asked: u32) -> Result<Rc<OpenFile>> {
+    let wanted = handle.inode().attributes()?.device;
+    match DEVICES.into_iter().find(|&(_, number, _)| number == wanted) {
+        Some((_, _, behaviour)) => Ok(OpenFile::new(Device { handle, behaviour }, flags)),
+        None => terminal::open(handle, wanted, flags, asked),
     }
 }
 
@@ -61,7 +61,7 @@ impl File for Device {
                 kernel().platform.entropy(bytes);
                 to.write(bytes)
             }),
-            Behaviour::Null | Behaviour::Absent => Ok(0),
+            Behaviour::Null => Ok(0),
         }
     }
 

@@ -13,7 +13,7 @@ use crate::fs::memory::MemoryFs;
 use crate::fs::naming::Wanted;
 use crate::fs::tree::{Entry, Tree};
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{devices, streams, synthetic, tree, volume};
+use crate::fs::{devices, streams, synthetic, terminal, tree, volume};
 use crate::user::Source;
 use crate::{Errno, Result, kernel, task};
 
@@ -32,7 +32,8 @@ pub fn start() -> Result<(), String> {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
     volume::mount_all()?;
-    streams::start().map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
+    let streams = if kernel().machine.launch.terminal { terminal::start_console() } else { streams::start() };
+    streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
 
     let folder = &kernel().machine.launch.working_folder;
     make_directories(folder)
@@ -46,6 +47,7 @@ pub(super) fn mount_system(root: MemoryFs) -> Result<()> {
     mount(b"/proc", Rc::new(synthetic::PROC), "proc", false)?;
     mount(b"/sys", Rc::new(synthetic::SYS), "sysfs", true)?;
     mount(b"/dev", Rc::new(MemoryFs::empty(0o755)), "tmpfs", false)?;
+    make_directories(b"/dev/pts")?;
     mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777)), "shm", false)?;
     // The root is writable in memory already, and a mount would hide what the image has in /tmp.
     if Caller::system().resolve(&Path::new(b"/tmp")?, Links::Follow).is_err() {

@@ -18,6 +18,7 @@ pub mod pipe;
 pub mod regular;
 mod streams;
 mod synthetic;
+pub mod terminal;
 #[cfg(test)]
 mod tests;
 pub mod transfer;
@@ -51,6 +52,7 @@ pub struct State {
     volumes: RefCell<alloc::vec::Vec<Rc<volume::Ext4>>>,
     lock_waiters: handle::LockWaiters,
     notify: notify::State,
+    terminals: terminal::State,
     boot_id: OnceCell<alloc::vec::Vec<u8>>,
 }
 

@@ -10,7 +10,7 @@ use linux_raw_sys::general::{
 
 use crate::file::{File, OpenFile, Stat};
 use crate::fs::attributes::Kind;
-use crate::fs::devices::Device;
+use crate::fs::devices;
 use crate::fs::handle::Handle;
 use crate::fs::listing::Listing;
 use crate::fs::naming::Found;
@@ -123,13 +123,13 @@ fn checked(flags: u32) -> Result<u32> {
 }
 
 /// Checks nobody's rights.
-fn open_entry(entry: Rc<Entry>, flags: u32) -> Result<Rc<OpenFile>> {
-    let (handle, flags) = (Handle::new(entry, flags), flags & KEPT_FLAGS | O_LARGEFILE);
+fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
+    let (handle, flags) = (Handle::new(entry, asked), asked & KEPT_FLAGS | O_LARGEFILE);
     Ok(match handle.inode().kind {
         Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(Snapshot::new(handle), flags),
         Kind::Regular => OpenFile::new(RegularFile::new(handle), flags),
         Kind::Directory => OpenFile::new(Listing::new(handle), flags),
-        Kind::CharacterDevice => OpenFile::new(Device::open(handle)?, flags),
+        Kind::CharacterDevice => devices::open(handle, flags, asked)?,
         Kind::Fifo => match handle.inode().endpoint() {
             Some(stream) => OpenFile::new(StreamEnd::new(handle, stream), flags),
             None => OpenFile::new(PipeEnd::open(handle, flags)?, flags),

@@ -2,13 +2,15 @@
 
 use alloc::rc::Rc;
 
+use solo5_abi::linux::{RESIZE_CODE, RESIZE_SIGNAL};
+
 use super::signalfd::Record;
 use super::{Info, LAST, send_to_process};
 use crate::driver::{self, Driver, Interest};
-use crate::kernel;
 use crate::platform::Handles;
 use crate::task::{self, Process};
 use crate::user::Plain;
+use crate::{fs, kernel};
 
 struct HostSignals(Rc<Process>);
 
@@ -23,10 +25,14 @@ impl Driver for HostSignals {
 
     fn service(&self, _: Handles) {
         let mut record = Record::zeroed();
-        let read = kernel().platform.read_stream(kernel().machine.signals, record.as_bytes_mut());
-        if read == Ok(size_of::<Record>()) && (1..=LAST).contains(&record.signal) {
-            // As in a container, a sender outside has no process id.
-            _ = send_to_process(&self.0, Info::new(record.signal, record.code, [0, 0], record.pointer));
+        while kernel().platform.read_stream(kernel().machine.signals, record.as_bytes_mut()) == Ok(size_of::<Record>())
+        {
+            if (record.signal as i32, record.code) == (RESIZE_SIGNAL, RESIZE_CODE) {
+                fs::terminal::resize_console((record.pointer >> 16) as u16, record.pointer as u16);
+            } else if (1..=LAST).contains(&record.signal) {
+                // As in a container, a sender outside has no process id.
+                _ = send_to_process(&self.0, Info::new(record.signal, record.code, [0, 0], record.pointer));
+            }
         }
     }
 }

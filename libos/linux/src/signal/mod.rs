@@ -59,6 +59,12 @@ pub struct Action {
 }
 crate::plain!(Action);
 
+impl Action {
+    pub fn ignores(self) -> bool {
+        self.handler == IGNORE
+    }
+}
+
 #[derive(Default)]
 struct Pending {
     set: Cell<SignalSet>,
