@@ -95,11 +95,11 @@ def microseconds(measure_rate: Callable[[], float]) -> Callable[[], float]:
 def cached_file(rig: Rig) -> None:
     sequential = Load("read", 512, 0, rig.milliseconds, "sequential")
     for title, load, target in [
-        ("cached file, sequential 512 B reads", sequential, "4 times solo5-spt"),
+        ("cached file, sequential 512 B reads", sequential, "at least 4 times solo5-spt"),
         (
             "cached file, random 4 KiB reads, one at a time",
             Load("read", 4096, 0, rig.milliseconds),
-            "half of solo5-spt",
+            "at least 0.5 times solo5-spt",
         ),
     ]:
         if rig.bench.wants(title):
@@ -144,12 +144,13 @@ def ram_volume(rig: Rig) -> None:
         }
         rig.bench.compare(f"RAM volume, random {label} reads, depth 32", RATE, contenders, target=target)
 
-    compare("4 KiB", 4096, "2 times pread")
-    compare("512 B", 512, "5 times pread")
+    compare("4 KiB", 4096, "at least 2 times pread, cached file")
+    compare("512 B", 512, "at least 5 times pread, cached file")
 
 
 def direct_file(rig: Rig, operation: str) -> None:
-    for depth, target in (1, "0.9 times fio"), (32, "0.9 times fio, 3 times NBD"):
+    near_fio = "at least 0.9 times fio, libaio"
+    for depth, target in (1, near_fio), (32, f"{near_fio} and at least 3 times qemu-storage-daemon, NBD"):
         load = Load(operation, 4096, depth, rig.milliseconds)
         rig.bench.compare(
             f"O_DIRECT, random 4 KiB {operation}s, depth {depth}", RATE, rig.uncached(load), target=target
@@ -163,7 +164,7 @@ def busy_core(rig: Rig) -> None:
             contenders = rig.uncached(Load("read", 4096, depth, rig.milliseconds))
             del contenders["qemu-storage-daemon, NBD"]
             with running(["sh", "-c", "echo ready; while :; do :; done"], "ready"):
-                rig.bench.compare(title, RATE, contenders, target="0.6 times fio")
+                rig.bench.compare(title, RATE, contenders, target="at least 0.6 times fio, libaio")
 
 
 @contextmanager
@@ -231,9 +232,14 @@ def idle_guests(rig: Rig) -> None:
         OURS: lambda: rate([*rig.crowded_server.guest(), *load]),
         "alone on its server": lambda: rate([*rig.ram_server.guest(), *load]),
     }
-    rig.bench.compare("256 idle guests attached, a busy one's reads", RATE, contenders, target="0.9 times alone")
     rig.bench.compare(
-        "256 idle guests attached, the server's processor time", "µs/s", {OURS: server_time}, target="none"
+        "256 idle guests attached, a busy one's reads",
+        RATE,
+        contenders,
+        target="at least 0.9 times alone on its server",
+    )
+    rig.bench.compare(
+        "256 idle guests attached, the server's processor time", "µs/s", {OURS: server_time}, target="at most 0 µs/s"
     )
 
 
@@ -243,8 +249,8 @@ def run(bench: Bench) -> None:
         cached_file(rig)
         latency(rig)
         ram_volume(rig)
-        worker_kills(rig, "RAM volume", lambda: rig.ram_server, "0.98 times no kills")
-        worker_kills(rig, "O_DIRECT file", lambda: rig.file_server, "0.9 times no kills")
+        worker_kills(rig, "RAM volume", lambda: rig.ram_server, "at least 0.98 times no kills")
+        worker_kills(rig, "O_DIRECT file", lambda: rig.file_server, "at least 0.9 times no kills")
         idle_guests(rig)
         direct_file(rig, "read")
         busy_core(rig)

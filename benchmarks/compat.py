@@ -57,20 +57,20 @@ def run(bench: Bench) -> None:
         "spt: sequential 512-byte reads of a cached file",
         "reads/µs",
         under_both(lambda tender: 1000 / timed_in_guest([*tender, *reader], total, f"sum {3 * total}\n")),
-        target="4 times solo5-spt",
+        target="at least 4 times solo5-spt",
     )
 
     tour, runs = built("tests/tour.spt"), bench.size(400, 3)
     start = under_both(lambda tender: start_time([*tender, tour, "say", "hello"], runs))
-    bench.compare("spt: start to exit", "µs", start, target="at most solo5-spt's")
+    bench.compare("spt: start to exit", "µs", start, target="at most solo5-spt")
 
     pings = bench.size(30_000, 100)
     ping = under_both(lambda tender: flood_ping(tender, pings))
-    bench.compare("spt: flood ping, each", "µs", ping, target="at most solo5-spt's")
+    bench.compare("spt: flood ping, each", "µs", ping, target="at most solo5-spt")
 
     calls = bench.size(300_000, 100)
     clock = under_both(lambda tender: timed_in_guest([*tender, tour, "repeat-clock", str(calls)], calls))
-    bench.compare("spt: solo5_clock_monotonic", "ns", clock, target="at most solo5-spt's")
+    bench.compare("spt: solo5_clock_monotonic", "ns", clock, target="at most solo5-spt")
 
     def hypercall(image: str) -> Contender:
         command: Command = [BIN / "solo5-nabla", "run", built(image), "repeat-hypercall", str(calls)]
@@ -78,4 +78,4 @@ def run(bench: Bench) -> None:
 
     for how, image in [("as Solo5's bindings make it", "tour.hvt"), ("that has to trap", "tour-unrecognised.hvt")]:
         kinds = {"an hvt image": hypercall(f"tests/{image}"), "a nabla image": hypercall("tests/tour.nabla")}
-        bench.compare(f"hvt: an empty hypercall {how}", "ns", kinds, target="at most 4,000 ns more than nabla's")
+        bench.compare(f"hvt: an empty hypercall {how}", "ns", kinds, target="at most 4,000 ns more than a nabla image")

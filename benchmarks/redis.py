@@ -1,10 +1,13 @@
 """Debian's redis under redis-benchmark, with its default of 50 clients."""
 
+import csv
 import re
 from functools import partial
+from pathlib import Path
 
 from harness import Absent, Bench, BenchmarkError, output_of
-from harness.servers import Server, contenders, on_client_core, program, three_ways
+from harness.clients import Service, record_service
+from harness.servers import Server, contenders, every_way, on_client_core, program
 
 PORT = 6379
 # What redis-benchmark reads and writes.
@@ -20,7 +23,7 @@ def ask(address: str, *words: str) -> str:
     return output_of([program("redis-cli"), "-h", address, *words]).strip()
 
 
-def requests_per_second(command: str, depth: int, requests: int, address: str, clients: int = 50) -> float:
+def service(command: str, depth: int, requests: int, address: str, clients: int = 50) -> Service:
     ask(address, "SET", KEY, "old")
     ask(address, "CONFIG", "RESETSTAT")
     client = [program("redis-benchmark"), "-h", address, "-t", command, "-P", str(depth), "-n", str(requests), "--csv"]
@@ -31,20 +34,31 @@ def requests_per_second(command: str, depth: int, requests: int, address: str, c
     changed = ask(address, "GET", KEY) != "old"
     if not served or int(served[1]) < requests or changed != (command == "SET"):
         raise BenchmarkError(f"redis at {address} didn't serve {requests} of {command}: {statistics}")
-    return float(report.splitlines()[-1].split(",")[1].strip('"'))
+    *_, figures = csv.DictReader(report.splitlines()[-2:])
+    return Service(*(float(figures[name]) for name in ("rps", "p50_latency_ms", "p99_latency_ms")))
+
+
+def requests_per_second(command: str, depth: int, requests: int, address: str, clients: int = 50) -> float:
+    return service(command, depth, requests, address, clients).rate
+
+
+def make_server(folder: Path, *settings: str) -> Server:
+    (folder / "data").mkdir(parents=True)
+    lines = [f"port {PORT}", "protected-mode no", 'save ""', f'dir "{folder / "data"}"', *settings]
+    (folder / "redis.conf").write_text("\n".join(lines) + "\n")
+    return Server([program("redis-server"), str(folder / "redis.conf")], folder, PORT)
 
 
 def run(bench: Bench) -> None:
-    if not any(map(bench.wants, ROWS)):
+    rows = {title: load for title, load in ROWS.items() if bench.wants(title)}
+    if not rows:
         return
-    folder = bench.scratch / "redis"
-    folder.mkdir()
-    (folder / "redis.conf").write_text(f'port {PORT}\nprotected-mode no\nsave ""\ndir {folder}\n')
-    with three_ways(Server([program("redis-server"), str(folder / "redis.conf")], folder, PORT)) as addresses:
-        for title, (command, depth) in ROWS.items():
+    with every_way(make_server(bench.scratch / "redis")) as addresses:
+        for title, (command, depth) in rows.items():
             requests = bench.size(100_000 if depth == 1 else 800_000, 1600)
-            all_ways = contenders(addresses, partial(requests_per_second, command, depth, requests))
+            all_ways = contenders(addresses, partial(service, command, depth, requests))
             # runsc would take most of the run's time.
             if not isinstance(slow := addresses["runsc"], Absent):
-                all_ways["runsc"] = partial(requests_per_second, command, depth, requests // 10, slow)
-            bench.compare(title, "requests/s", all_ways, target="at least native")
+                all_ways["runsc"] = partial(service, command, depth, requests // 10, slow)
+            target = "at least 1.3 times native" if depth == 1 else "at least native"
+            record_service(bench, title, bench.take_turns(all_ways), target, latency=depth == 1)

@@ -59,7 +59,7 @@ def run(bench: Bench) -> None:
         "hello, start to exit",
         "µs",
         beside_peers(lambda command: start_time(command, runs), *hello),
-        target="at most solo5-spt's",
+        target="at most solo5-spt and at most 1.4 times static native program",
     )
 
     idle: list[Command] = [[built("tests/tour.nabla"), "idle"], [built("tests/tour.spt"), "idle"], ["idle"]]
@@ -74,5 +74,5 @@ def run(bench: Bench) -> None:
         "an idle guest's processor time",
         "µs/s",
         beside_peers(lambda command: idle_processor(command, seconds), *idle),
-        target="none",
+        target="at most 0 µs/s",
     )

@@ -4,17 +4,23 @@ import os
 import platform
 import statistics
 import subprocess
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from harness.targets import is_met
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / "build"
 BIN = BUILD / "bin"
 OURS = "solo5-nabla"
 
+VERDICTS = {True: "yes", False: "no", None: "not known"}
+
 Command = Sequence[str | Path]
+T = TypeVar("T")
 
 
 class BenchmarkError(Exception):
@@ -29,6 +35,15 @@ class Absent:
 
 
 Contender = Callable[[], float] | Absent
+
+
+@dataclass(frozen=True)
+class Plot:
+    """How a row's figure goes with something else."""
+
+    across: str
+    # For each contender, a line of points for each sample.
+    lines: Mapping[str, Sequence[Sequence[tuple[float, float]]]]
 
 
 @dataclass
@@ -48,35 +63,68 @@ class Bench:
 
     def compare(self, title: str, unit: str, contenders: Mapping[str, Contender], *, target: str = "") -> None:
         """Each contender returns one sample. The first is ours, and each ratio is its median over a peer's."""
-        if not self.wants(title):
-            return
-        print(f"\n{title}" + (f"  [target: {target}]" if target else ""), flush=True)
+        if self.wants(title):
+            self.record(title, unit, self.take_turns(contenders), target=target)
+
+    def take_turns(
+        self, contenders: Mapping[str, Callable[[], T] | Absent], rounds: int | None = None
+    ) -> dict[str, list[T] | Absent]:
+        """Calls each contender once a round. `rounds` is a limit, for what is slow and varies little."""
         present = {name: measure for name, measure in contenders.items() if not isinstance(measure, Absent)}
-        samples: dict[str, list[float]] = {name: [] for name in present}
-        for _ in range(self.rounds):
+        samples: dict[str, list[T]] = {name: [] for name in present}
+        for _ in range(min(self.rounds, rounds or self.rounds)):
             for name, measure in present.items():
                 samples[name].append(measure())
+        return {name: it if isinstance(it, Absent) else samples[name] for name, it in contenders.items()}
 
-        medians = {name: statistics.median(values) for name, values in samples.items()}
-        first = next(iter(contenders))
+    def record(
+        self,
+        title: str,
+        unit: str,
+        samples: Mapping[str, Sequence[float] | Absent],
+        *,
+        target: str = "",
+        ratios: bool = True,
+        plot: Plot | None = None,
+    ) -> None:
+        """Adds a row of samples that have been taken."""
+        medians = {name: None if isinstance(it, Absent) else statistics.median(it) for name, it in samples.items()}
+        met = is_met(target, unit, medians)
+        print(f"\n{title}" + (f"  [target: {target}; met: {VERDICTS[met]}]" if target else ""))
+        first, ours = next(iter(medians.items()))
         results: dict[str, dict[str, Any]] = {}
-        for name, contender in contenders.items():
-            if isinstance(contender, Absent):
-                results[name] = {"absent": contender.why}
-                print(f"  {name:<28} absent: {contender.why}")
+        for name, values in samples.items():
+            if isinstance(values, Absent):
+                results[name] = {"absent": values.why}
+                print(f"  {name:<28} absent: {values.why}")
                 continue
-            results[name] = {"median": medians[name], "samples": samples[name]}
-            spread = f"({figure(min(samples[name]))} to {figure(max(samples[name]))})"
-            line = f"  {name:<28} {figure(medians[name]):>10} {unit} {spread}"
-            if name != first and first in medians and medians[name]:
-                results[name]["ratio"] = medians[first] / medians[name]
-                line += f"   {first} is {results[name]['ratio']:.2f} times this"
-            print(line, flush=True)
-        self.rows.append({"title": title, "unit": unit, "target": target, "results": results})
+            median = statistics.median(values)
+            results[name] = {"median": median, "samples": list(values)}
+            line = f"  {name:<28} {figure(median):>10} {unit} {spread(values)}"
+            if ratios and name != first and ours is not None and median:
+                results[name]["ratio"] = ours / median
+                line += f"   {first} is {ratio(ours / median)} times this"
+            print(line)
+        sys.stdout.flush()
+        row = {"title": title, "unit": unit, "target": target, "met": met, "results": results}
+        self.rows.append(row | ({"plot": asdict(plot)} if plot else {}))
+
+
+def each(samples: Mapping[str, list[T] | Absent], pick: Callable[[T], float]) -> dict[str, list[float] | Absent]:
+    """One figure out of samples that hold several."""
+    return {name: it if isinstance(it, Absent) else list(map(pick, it)) for name, it in samples.items()}
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 999.5 else f"{value:.3g}"
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"({figure(min(values))} to {figure(max(values))})" if len(values) > 1 else "(one sample)"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}" if value >= 0.1 else f"{value:.3f}"
 
 
 def output_of(command: Command, timeout: float = 120) -> str:

@@ -1,22 +1,26 @@
-"""Runs one Linux server three ways, each behind a link of its own: as a guest, natively, and under runsc."""
+"""Runs one Linux server in several ways, each behind a link of its own: as a guest, natively, and in containers."""
 
-import json
 import os
-import shutil
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
-from harness import BIN, OURS, Absent, BenchmarkError, Command, Contender, output_of
+from harness import BIN, OURS, Absent, BenchmarkError, Command, output_of
+from harness.runtimes import container
+from harness.runtimes import program as program
 
 PATIENCE = 30
+GUEST = "10.80.0.2"
+NETWORKS = {"native": "10.81.0", "runsc": "10.82.0", "crun": "10.83.0", "runc": "10.84.0"}
 
 Addresses = Mapping[str, str | Absent]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,13 +29,15 @@ class Server:
     # Its files. They have the same path in the guest.
     folder: Path
     port: int
-
-
-def program(name: str) -> str:
-    path = shutil.which(name)
-    if path is None:
-        raise BenchmarkError(f"{name} is missing; run `ci/setup test`")
-    return path
+    # Where its programs are.
+    root: Path = Path("/")
+    # More options for `solo5-nabla build`, and for `run`.
+    contents: Command = ()
+    options: Command = ()
+    # What follows `solo5-nabla run` for the tap `guest`, once there is an image.
+    guest: Command = ()
+    # Seconds for it to start.
+    patience: float = PATIENCE
 
 
 def on_server_core(command: Command) -> Command:
@@ -55,7 +61,7 @@ def serving(command: Command, server: Server, address: str) -> Iterator[str]:
         subprocess.Popen(on_server_core(command), stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
     ):
         try:
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + server.patience
             while not accepts(address, server.port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchmarkError(f"{server.command[0]} didn't start: {log.read_text()[-300:].strip()}")
@@ -80,17 +86,24 @@ def volume_path(scratch: Path, name: str) -> Path:
     return scratch / "home" / "volumes" / f"{name}.ext4"
 
 
+def with_image(server: Server) -> Server:
+    if server.guest:
+        return server
+    name, files = server.folder.name.lower(), f"--copy={server.folder}:{server.folder}"
+    programs = f"--program={server.command[0]}" if server.root == Path("/") else f"--rootfs={server.root}"
+    build = [*launcher(server.folder.parent), "build", "-t", name, programs, files, *server.contents]
+    output_of([*build, "--", *server.command])
+    return replace(server, guest=["--tap=guest", f"--ip={GUEST}/24", *server.options, name])
+
+
 @contextmanager
 def as_guest(server: Server, options: Command = ()) -> Iterator[str]:
-    nabla = launcher(server.folder.parent)
-    files = f"--copy={server.folder}:{server.folder}"
-    output_of([*nabla, "build", "-t", "server", f"--program={server.command[0]}", files, "--", *server.command])
+    run = [*launcher(server.folder.parent), "run", *options, *with_image(server).guest]
     ip(f"tuntap add dev guest mode tap user {os.getuid()}")
     try:
         ip("address add 10.80.0.1/24 dev guest")
         ip("link set guest up")
-        run = [*nabla, "run", "--tap=guest", "--ip=10.80.0.2/24", *options, "server"]
-        with serving(run, server, "10.80.0.2") as address:
+        with serving(run, server, GUEST) as address:
             yield address
     finally:
         ip("link delete guest")
@@ -115,49 +128,40 @@ def across_veth(network: str) -> Iterator[Command]:
 
 
 @contextmanager
-def natively(server: Server) -> Iterator[str]:
-    with across_veth("10.81.0") as inside, serving([*inside, *server.command], server, "10.81.0.2") as address:
+def behind_veth(way: str, command: Command, server: Server) -> Iterator[str]:
+    network = NETWORKS[way]
+    with across_veth(network) as inside, serving([*inside, *command], server, f"{network}.2") as address:
+        yield address
+
+
+def natively(server: Server) -> AbstractContextManager[str]:
+    if server.root == Path("/"):
+        return behind_veth("native", server.command, server)
+    return behind_veth("native", ["chroot", server.root, *server.command], server)
+
+
+@contextmanager
+def under(runtime: str, server: Server) -> Iterator[str | Absent]:
+    with ExitStack() as stack:
+        try:
+            command = stack.enter_context(container(runtime, server.command, server.folder, server.root))
+            address: str | Absent = stack.enter_context(behind_veth(runtime, command, server))
+        except BenchmarkError as error:
+            address = Absent(" ".join(str(error).split()))
         yield address
 
 
 @contextmanager
-def under_runsc(server: Server) -> Iterator[str]:
-    """With the host's network stack, since runsc's own doesn't start in a nested namespace."""
-    bundle = server.folder.parent / "bundle"
-    bundle.mkdir(exist_ok=True)
-    specification = {
-        "ociVersion": "1.0.0",
-        "process": {"args": server.command, "cwd": "/", "user": {"uid": 0, "gid": 0}},
-        "root": {"path": "/", "readonly": True},
-        "mounts": [{"type": "bind", "source": str(server.folder), "destination": str(server.folder)}],
-        "linux": {"namespaces": [{"type": "pid"}, {"type": "mount"}]},
-    }
-    (bundle / "config.json").write_text(json.dumps(specification))
-    runsc = [program("runsc"), f"--root={bundle / 'state'}", "--ignore-cgroups", "--network=host"]
-    try:
-        with (
-            across_veth("10.82.0") as inside,
-            serving([*inside, *runsc, "run", f"--bundle={bundle}", "server"], server, "10.82.0.2") as address,
-        ):
-            yield address
-    finally:
-        subprocess.run([*runsc, "delete", "--force", "server"], capture_output=True, timeout=PATIENCE, check=False)
-
-
-@contextmanager
-def three_ways(server: Server) -> Iterator[Addresses]:
+def every_way(server: Server) -> Iterator[Addresses]:
     """Yields each contender's address."""
-    with ExitStack() as stack:
-        addresses: dict[str, str | Absent] = {
-            OURS: stack.enter_context(as_guest(server)),
-            "native": stack.enter_context(natively(server)),
-        }
-        try:
-            addresses["runsc"] = stack.enter_context(under_runsc(server))
-        except BenchmarkError as error:
-            addresses["runsc"] = Absent(" ".join(str(error).split()))
-        yield addresses
+    with (
+        as_guest(server) as guest,
+        natively(server) as native,
+        under("crun", server) as crun,
+        under("runsc", server) as runsc,
+    ):
+        yield {OURS: guest, "native": native, "crun": crun, "runsc": runsc}
 
 
-def contenders(addresses: Addresses, measure: Callable[[str], float]) -> dict[str, Contender]:
+def contenders(addresses: Addresses, measure: Callable[[str], T]) -> dict[str, Callable[[], T] | Absent]:
     return {name: it if isinstance(it, Absent) else partial(measure, it) for name, it in addresses.items()}
