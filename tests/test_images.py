@@ -237,7 +237,7 @@ def test_store_is_in_the_xdg_folder_by_default(tmp_path):
         ("run --tap=tap0 --ip=10.0.0.2 app", "prefix"),
         ("run --tap=tap0 --ip=10.0.0.2/24 --gateway=10.0.1.1 app", "not another host of 10.0.0.2/24"),
         ("run --tap=tap0 --ip=10.0.0.2/24 --gateway=fd00::1 app", "needs an IPv6 address"),
-        ("run -v /srv:/srv app", "host folders"),
+        ("run -v srv/www:/srv app", "a host's folder starts with /"),
         ("run -v a:/x -v b:/x/ app", "two volumes"),
         ("run -v a:/x -v a:/y app", "mounted twice"),
     ],

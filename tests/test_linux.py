@@ -44,6 +44,12 @@ def test_volume_agrees_with_linux(linux, tmp_path, name):
     compare(linux, tmp_path, name, ["-v", "data:/empty"])
 
 
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("files_")])
+def test_host_folder_agrees_with_linux(linux, tmp_path, tmp_path_factory, monkeypatch, name):
+    monkeypatch.setenv("NO_SET_ID", "1")
+    compare(linux, tmp_path, name, ["-e", "NO_SET_ID=1", "-v", f"{tmp_path_factory.mktemp('shared')}:/empty"])
+
+
 @pytest.mark.lab
 @pytest.mark.parametrize("name", ["kernel_signals", "kernel_threads.static", "kernel_registers"])
 def test_guest_agrees_with_linux_under_keys(linux, tmp_path, name):

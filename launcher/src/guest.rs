@@ -11,7 +11,7 @@ use tender_loader::{Linux, Options, Shown};
 
 use crate::flag::{MAX_SIZE, MIB};
 use crate::images::{Image, LISTING_HINT, Name};
-use crate::volumes::Volume;
+use crate::volumes::Mounts;
 use crate::{Error, home, linux};
 
 const DEFAULT_MEMORY: u64 = 512 * MIB;
@@ -41,7 +41,7 @@ pub struct Guest {
     pub options: Options,
     /// None for a unikernel's file.
     pub linux: Option<LinuxGuest>,
-    pub(crate) volumes: Vec<Volume>,
+    pub(crate) volumes: Mounts,
 }
 
 pub struct LinuxGuest {
@@ -61,14 +61,14 @@ impl Guest {
 
     pub fn of_file(Settings { options, linux }: Settings) -> Result<Self, Error> {
         linux.refuse_for_file()?;
-        Ok(Self { options, linux: None, volumes: Vec::new() })
+        Ok(Self { options, linux: None, volumes: Mounts::default() })
     }
 
     /// Makes the volumes that are new, and becomes the guest. `title` is what the host's `ps` goes on showing.
     ///
     /// The process must have one thread. Its standard streams become the guest's.
     pub fn start(self, title: &[OsString]) -> Result<Infallible, Error> {
-        self.volumes.iter().try_for_each(Volume::make_if_new)?;
+        self.volumes.make_new()?;
         let mut options = self.for_loader();
         match tender_loader::run(&options, title) {
             Err(tender_loader::Error::HvtMemory(_)) if options.memory == unlimited_memory() => {

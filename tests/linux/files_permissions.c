@@ -3,6 +3,12 @@
 
 enum { USER = 4001, OTHER = 4002 };
 
+/* A host's folder takes no set-ID files. */
+static mode_t plain_if_asked(mode_t mode)
+{
+    return getenv("NO_SET_ID") ? mode & 0777 : mode;
+}
+
 static void as_owner(void)
 {
     int fd = file_with("mine", "text");
@@ -10,7 +16,7 @@ static void as_owner(void)
     SHOW(open("mine", O_RDONLY));
     SHOW(truncate("mine", 0));
     SHOW(write(fd, "still", 5));
-    SHOW(chmod("mine", 06755) | access("mine", R_OK | W_OK | X_OK));
+    SHOW(chmod("mine", plain_if_asked(06755)) | access("mine", R_OK | W_OK | X_OK));
     show_status("mine");
     SHOW(write(fd, "!", 1));
     show_status("mine");
@@ -40,7 +46,7 @@ static void prepare_as_root(void)
     SHOW(chown("team", 0, OTHER) | chmod("team", 02777));
     SHOW(close(creat("sticky/theirs", 0)) | access("sticky/theirs", R_OK | W_OK));
     SHOW(access("sticky/theirs", X_OK));
-    SHOW(chmod("sticky/theirs", 06776) | chown("sticky/theirs", OTHER, OTHER));
+    SHOW(chmod("sticky/theirs", plain_if_asked(06776)) | chown("sticky/theirs", OTHER, OTHER));
     show_status("sticky/theirs");
     SHOW(close(creat("secret", 0600)));
 }
@@ -56,7 +62,7 @@ static void as_stranger(void)
     SHOW(utimensat(AT_FDCWD, "secret", NULL, 0));
     SHOW(access("secret", R_OK));
     SHOW(syscall(SYS_faccessat2, AT_FDCWD, "secret", R_OK, AT_EACCESS));
-    SHOW(mkdir("team/inner", 0755) | close(creat("team/file", 02755)));
+    SHOW(mkdir("team/inner", 0755) | close(creat("team/file", plain_if_asked(02755))));
     SHOW(status_of("team/inner").st_gid + status_of("team/file").st_gid + status_of("team/file").st_uid);
     show_status("team/inner");
     show_status("team/file");

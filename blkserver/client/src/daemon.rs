@@ -1,5 +1,6 @@
-//! Starts a process that serves a guest from outside it: a private server or a keeper. Both sides are here.
+//! Starts a process that serves a guest from outside it: a private server, a service or a keeper. Both sides are here.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
@@ -13,7 +14,7 @@ use crate::ring::Ends;
 
 /// Starts `program` as an orphan, since a sealed guest can't reap a child, and in a session of its own, out of reach
 /// of the terminal's signals. Its standard input is the other end of the result.
-pub(crate) fn start(program: &Path, words: &[&str]) -> io::Result<Channel> {
+pub(crate) fn start(program: &Path, words: &[impl AsRef<OsStr>]) -> io::Result<Channel> {
     let (channel, theirs) = Channel::pair()?;
     let mut command = Command::new(program);
     command.args(words).env_clear().stdin(theirs).stdout(Stdio::null());
@@ -41,6 +42,13 @@ pub unsafe fn inherit_channel() -> Channel {
         libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0);
         OwnedFd::from_raw_fd(0).into()
     }
+}
+
+/// Receives the ring of a [`Source::Service`](crate::Source::Service).
+pub fn take_ring(parent: &Channel) -> io::Result<Ends> {
+    let ((), descriptors) = parent.receive()?.ok_or(io::ErrorKind::UnexpectedEof)?;
+    let [ring, kick, wake] = descriptors.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+    Ok(Ends { ring, kick, wake })
 }
 
 /// Receives all that [`attach`](crate::attach) hands over: each message with its descriptor and its ring.

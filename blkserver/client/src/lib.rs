@@ -13,7 +13,7 @@ pub mod ring;
 mod session;
 pub mod size;
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -28,12 +28,19 @@ pub use session::Session;
 /// How long a keeper looks for a new server, unless [`PATIENCE_VARIABLE`] gives another number of seconds.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE_VARIABLE: &str = "SOLO5_BLKSERVER_TIMEOUT";
+/// What a [`Source::Service`] claims, in sectors of one byte: enough for the longest request at any offset in use.
+pub const SERVICE_CAPACITY: u64 = 1 << 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     /// A file or a block device.
     File(PathBuf),
     Volume(String),
+    /// No disk, but a program that takes messages of any length over the ring, and ends with the guest.
+    Service {
+        program: PathBuf,
+        arguments: Vec<OsString>,
+    },
 }
 
 impl Source {
@@ -96,6 +103,11 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<Attachment>, 
                     ends,
                 ));
                 (capacity, sector_size)
+            }
+            Source::Service { program, arguments } => {
+                let sent = daemon::start(program, arguments).and_then(|channel| channel.send(&(), &ends.as_fds()));
+                sent.map_err(|cause| Error::Start { program: program.clone(), cause })?;
+                (SERVICE_CAPACITY, 1)
             }
             Source::Volume(_) if device.uncached => return Err(Error::VolumeCache(device.name.clone())),
             Source::Volume(volume) => {

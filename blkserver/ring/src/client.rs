@@ -157,8 +157,10 @@ impl Client {
 
     /// Spins until [`is_ready`](Self::is_ready), for as long as that has paid lately and at most `nanoseconds`.
     pub fn spin(&mut self, nanoseconds: u64) -> bool {
+        // A discard is slow, and the file server keeps one until it has news.
+        let is_quick = |index: &u8| self.jobs[usize::from(*index)].operation != operation::DISCARD;
         // No time-stamp counter is slower than a cycle a nanosecond.
-        self.is_pending() && self.spin_until(nanoseconds, Self::is_ready)
+        self.flying.iter().take(self.flying_count).any(is_quick) && self.spin_until(nanoseconds, Self::is_ready)
     }
 
     /// Asks to be woken through the wake descriptor. False if a request is ready, and the caller must not sleep.

@@ -16,7 +16,7 @@ pub use user::User;
 
 use crate::flag::Flag;
 use crate::images::Image;
-use crate::volumes::{self, Mount, Volume};
+use crate::volumes::{self, Mount};
 use crate::{Error, Guest, LinuxGuest, Settings};
 
 /// What `build` puts in `/etc/hosts`.
@@ -124,10 +124,10 @@ impl Guest {
             trace: linux.trace,
             terminal: false,
             network,
-            mounts: volumes.iter().map(Volume::mount).collect(),
+            mounts: volumes.launch(),
         };
         options.nets.extend(nets);
-        options.blocks.extend(volumes.iter().map(Volume::block));
+        options.blocks.extend(volumes.blocks()?);
         options.image = Installation::find()?.part("libos.nabla");
         Ok(Self { options, linux: Some(LinuxGuest { launch, root: file }), volumes })
     }

@@ -1,6 +1,7 @@
-//! Finds an image's ext4 volumes, and makes them on first use.
+//! Finds an image's ext4 volumes and the host's folders, and makes them on first use.
 
 mod ext4;
+mod folders;
 mod mount;
 mod shared;
 
@@ -12,6 +13,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use blk_client::{Device, Source, control};
+use folders::Folders;
+use libos_launch::MountKind;
 pub use mount::Mount;
 use tender_loader::{BlockOptions, Shown};
 
@@ -23,7 +26,7 @@ const MAX_VOLUMES: usize = 16;
 /// The file is sparse, so it takes only what is written.
 const DEFAULT_SIZE: u64 = 16 << 30;
 
-pub struct Volume {
+struct Volume {
     mount: Mount,
     device: String,
     place: Place,
@@ -37,38 +40,72 @@ enum Place {
     Server(PathBuf),
 }
 
-/// Returns them in the order to mount them.
-pub fn locate(mut mounts: Vec<Mount>, socket: Option<&Path>, user: &User) -> Result<Vec<Volume>, Error> {
-    if mounts.len() > MAX_VOLUMES {
-        return Err(format!("a guest has at most {MAX_VOLUMES} volumes; leave some out").into());
-    }
+/// All that a guest mounts.
+#[derive(Default)]
+pub struct Mounts {
+    /// A folder comes before those inside it.
+    in_order: Vec<libos_launch::Mount>,
+    volumes: Vec<Volume>,
+    folders: Folders,
+}
+
+/// It changes nothing.
+pub fn locate(mut mounts: Vec<Mount>, socket: Option<&Path>, user: &User) -> Result<Mounts, Error> {
     mounts.sort_by(|one, other| one.path.cmp(&other.path));
-    let is_shared = socket.is_some() || env::var_os("SOLO5_BLKSERVER").is_some_and(|socket| !socket.is_empty());
-    let mut volumes = Vec::<Volume>::new();
+    if let Some(twice) = mounts.windows(2).find(|pair| pair[0].path == pair[1].path) {
+        return Err(format!("two volumes are mounted on {}; leave one out", Shown(&twice[0].path)).into());
+    }
+    let owner = (user.id, user.group);
+    let mut all = Mounts { folders: Folders::new(owner), ..Mounts::default() };
     for mount in mounts {
-        if volumes.iter().any(|other| other.mount.path == mount.path) {
-            return Err(format!("two volumes are mounted on {}; leave one out", Shown(&mount.path)).into());
+        let (path, read_only) = (mount.path.as_os_str().as_bytes().into(), mount.read_only);
+        let (kind, device, volume) = match &mount.host {
+            Some(host) => (all.folders.add(host, read_only)?, folders::DEVICE.into(), Shown(host).to_string()),
+            None => {
+                let volume = all.add_volume(mount, socket, owner)?;
+                (MountKind::Volume, volume.device.clone(), volume.mount.volume.clone())
+            }
+        };
+        all.in_order.push(libos_launch::Mount { kind, device, volume, path, read_only });
+    }
+    Ok(all)
+}
+
+impl Mounts {
+    fn add_volume(&mut self, mount: Mount, socket: Option<&Path>, owner: (u32, u32)) -> Result<&Volume, Error> {
+        let index = self.volumes.len();
+        if index == MAX_VOLUMES {
+            return Err(format!("a guest has at most {MAX_VOLUMES} volumes; leave some out").into());
         }
-        if volumes.iter().any(|other| other.mount.volume == mount.volume) {
+        if self.volumes.iter().any(|other| other.mount.volume == mount.volume) {
             return Err(format!("the volume '{}' is mounted twice; leave one out", mount.volume).into());
         }
+        let is_shared = socket.is_some() || env::var_os("SOLO5_BLKSERVER").is_some_and(|socket| !socket.is_empty());
         let place = match is_shared {
             true => Place::Server(control::socket_path(socket)),
             false => Place::File(home::folder("volumes")?.join(format!("{}.ext4", mount.volume))),
         };
-        volumes.push(Volume { mount, device: format!("volume{}", volumes.len()), place, owner: (user.id, user.group) });
+        self.volumes.push(Volume { mount, device: format!("volume{index}"), place, owner });
+        Ok(&self.volumes[index])
     }
-    Ok(volumes)
+
+    pub fn launch(&self) -> Vec<libos_launch::Mount> {
+        self.in_order.clone()
+    }
+
+    pub fn blocks(&self) -> Result<Vec<BlockOptions>, Error> {
+        Ok(self.volumes.iter().map(Volume::block).chain(self.folders.block()?).collect())
+    }
+
+    /// Makes the volumes and the host's folders that don't exist yet.
+    pub fn make_new(&self) -> Result<(), Error> {
+        self.folders.make_new()?;
+        self.volumes.iter().try_for_each(Volume::make_if_new)
+    }
 }
 
 impl Volume {
-    pub fn mount(&self) -> libos_launch::Mount {
-        let Mount { volume, path, read_only, .. } = &self.mount;
-        let path = path.as_os_str().as_bytes().into();
-        libos_launch::Mount { device: self.device.clone(), volume: volume.clone(), path, read_only: *read_only }
-    }
-
-    pub fn block(&self) -> BlockOptions {
+    fn block(&self) -> BlockOptions {
         let source = match &self.place {
             Place::File(path) => Source::File(path.clone()),
             Place::Server(_) => Source::Volume(self.mount.volume.clone()),
@@ -77,7 +114,7 @@ impl Volume {
         BlockOptions { device: Device { name, source, sector_size: None, read_only, uncached: false }, direct: false }
     }
 
-    pub fn make_if_new(&self) -> Result<(), Error> {
+    fn make_if_new(&self) -> Result<(), Error> {
         match &self.place {
             Place::File(path) => self.make_file(path),
             Place::Server(socket) => shared::make_if_new(socket, &self.mount, self.owner),

@@ -1,4 +1,4 @@
-//! Reads `VOL:/PATH[:OPTION,...]`.
+//! Reads `VOL:/PATH[:OPTION,...]` and `/HOST:/PATH[:OPTION,...]`.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,10 +8,15 @@ use crate::flag::{self, MIB};
 
 /// A smaller one has no room for a journal and files.
 pub const MIN_SIZE: u64 = 16 * MIB;
+/// Docker takes these for a host's folder. They say what holds anyway, or set labels that no guest is checked against.
+const WITHOUT_EFFECT: [&str; 9] =
+    ["z", "Z", "cached", "delegated", "consistent", "private", "rprivate", "nosuid", "nodev"];
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Mount {
+    /// Empty for a folder or file of the host.
     pub volume: String,
+    pub host: Option<PathBuf>,
     pub path: PathBuf,
     pub read_only: bool,
     /// For a volume that has to be made.
@@ -19,35 +24,51 @@ pub struct Mount {
 }
 
 impl Mount {
+    /// Shares a folder or a single file of the host.
+    pub fn folder(host: &Path, path: &Path, read_only: bool) -> Result<Self, &'static str> {
+        let host = std::path::absolute(host).or(Err("the working folder is gone; give the host's path in full"))?;
+        Ok(Self { host: Some(host), path: mount_point(path)?, read_only, ..Self::default() })
+    }
+
+    fn volume(name: &[u8], path: &Path) -> Result<Self, &'static str> {
+        let is_name = (1..=63).contains(&name.len())
+            && name[0].is_ascii_alphanumeric()
+            && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
+        if !is_name {
+            return Err("a volume's name has 1 to 63 letters, digits and . _ -; a host's folder starts with / or .");
+        }
+        Ok(Self { volume: String::from_utf8_lossy(name).into(), path: mount_point(path)?, ..Self::default() })
+    }
+
     pub fn parse(text: &OsStr) -> Result<Self, &'static str> {
         let mut parts = text.as_bytes().splitn(3, |byte| *byte == b':');
-        let (volume, path) = parts.next().zip(parts.next()).ok_or("expected VOL:/PATH")?;
-        if volume.contains(&b'/') || volume.starts_with(b".") {
-            return Err("host folders can't be mounted; name a volume, or add the folder with `build --copy`");
-        }
-        let is_name = (1..=63).contains(&volume.len())
-            && volume[0].is_ascii_alphanumeric()
-            && volume.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
-        if !is_name {
-            return Err("a volume's name has 1 to 63 letters, digits and . _ -, and starts with a letter or digit");
-        }
-        let path: PathBuf = Path::new(OsStr::from_bytes(path)).components().collect();
-        if !path.is_absolute() || path.parent().is_none() || path.components().any(|it| it == Component::ParentDir) {
-            return Err("expected an absolute path below /, without ..");
-        }
-        let mut mount = Self { volume: String::from_utf8_lossy(volume).into(), path, ..Self::default() };
+        let (source, path) = parts.next().zip(parts.next()).ok_or("expected VOL:/PATH or /HOST:/PATH")?;
+        let path = Path::new(OsStr::from_bytes(path));
+        let mut mount = match source.first() {
+            Some(b'/' | b'.') => Self::folder(OsStr::from_bytes(source).as_ref(), path, false),
+            _ => Self::volume(source, path),
+        }?;
         for option in parts.next().map(String::from_utf8_lossy).iter().flat_map(|options| options.split(',')) {
             match option.strip_prefix("size=") {
+                _ if option == "ro" || option == "rw" => mount.read_only = option == "ro",
+                _ if mount.host.is_some() && WITHOUT_EFFECT.contains(&option) => {}
+                _ if mount.host.is_some() => return Err("after the path, expected ro or rw"),
                 Some(size) => {
                     let size = flag::size(size).filter(|size| *size >= MIN_SIZE);
                     mount.size = Some(size.ok_or("expected a size from 16M to 8T")?);
                 }
-                None if option == "ro" || option == "rw" => mount.read_only = option == "ro",
                 None => return Err("after the path, expected ro, rw or size=SIZE, with commas between"),
             }
         }
         Ok(mount)
     }
+}
+
+fn mount_point(path: &Path) -> Result<PathBuf, &'static str> {
+    let path: PathBuf = path.components().collect();
+    let is_plain =
+        path.is_absolute() && path.parent().is_some() && path.components().all(|it| it != Component::ParentDir);
+    if is_plain { Ok(path) } else { Err("expected an absolute path below /, without ..") }
 }
 
 #[cfg(test)]
@@ -56,11 +77,23 @@ mod tests {
 
     #[test]
     fn a_mount_has_a_volume_a_path_and_options() {
-        let wanted = Mount { volume: "db.1".into(), path: "/var/lib".into(), read_only: true, size: Some(2 << 30) };
+        let wanted =
+            Mount { volume: "db.1".into(), host: None, path: "/var/lib".into(), read_only: true, size: Some(2 << 30) };
         assert_eq!(Mount::parse("db.1://var/./lib/:ro,size=2G".as_ref()), Ok(wanted));
-        for text in
-            ["db", "db:", "db:x", "db:/", "db:/a/..", ":/a", "../x:/a", "/x:/a", "a b:/a", "db:/a:z", "db:/a:size=1M"]
-        {
+        for text in [
+            "db",
+            "db:",
+            "db:x",
+            "db:/",
+            "db:/a/..",
+            ":/a",
+            "x/y:/a",
+            "/x:/a:size=1G",
+            "/x:a",
+            "a b:/a",
+            "db:/a:z",
+            "db:/a:size=1M",
+        ] {
             assert!(Mount::parse(text.as_ref()).is_err(), "{text}");
         }
     }

@@ -17,7 +17,7 @@ use wire::{Wire, record};
 
 pub const MAGIC: [u8; 8] = *b"NABLARUN";
 /// Goes up with every change to the fields.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 record! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -106,9 +106,9 @@ pub struct Addressing<Address> {
 }
 
 record! {
-    /// An ext4 volume.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Mount {
+        pub kind: MountKind,
         /// The block device's name in the manifest.
         pub device: String,
         /// The user's name for it, for messages.
@@ -117,6 +117,15 @@ record! {
         pub path: Vec<u8>,
         pub read_only: bool,
     }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MountKind {
+    /// ext4, on a device of its own.
+    #[default]
+    Volume,
+    /// The file server's share with this number.
+    Host(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -188,7 +197,13 @@ mod tests {
                 neighbours: vec![Neighbour { address: [10, 0, 0, 1].into(), mac: [2, 0, 0, 0, 0, 1] }],
                 is_new: true,
             }),
-            mounts: vec![Mount { device: "v0".into(), volume: "data".into(), path: "/data".into(), read_only: true }],
+            mounts: vec![Mount {
+                kind: MountKind::Host(7),
+                device: "v0".into(),
+                volume: "data".into(),
+                path: "/data".into(),
+                read_only: true,
+            }],
         }
     }
 

@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use crate::Addressing;
+use crate::{Addressing, MountKind};
 
 pub trait Wire: Sized {
     fn put(&self, bytes: &mut Vec<u8>);
@@ -129,5 +129,25 @@ impl<Address: Wire> Wire for Addressing<Address> {
 
     fn take(bytes: &mut &[u8]) -> Option<Self> {
         Some(Self { address: Wire::take(bytes)?, prefix: Wire::take(bytes)?, gateway: Wire::take(bytes)? })
+    }
+}
+
+impl Wire for MountKind {
+    fn put(&self, bytes: &mut Vec<u8>) {
+        match self {
+            Self::Volume => 0u8.put(bytes),
+            Self::Host(share) => {
+                1u8.put(bytes);
+                share.put(bytes);
+            }
+        }
+    }
+
+    fn take(bytes: &mut &[u8]) -> Option<Self> {
+        match u8::take(bytes)? {
+            0 => Some(Self::Volume),
+            1 => Wire::take(bytes).map(Self::Host),
+            _ => None,
+        }
     }
 }

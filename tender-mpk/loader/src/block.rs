@@ -51,8 +51,8 @@ impl BlockOptions {
     pub(crate) fn measure(&self) -> Result<Option<Geometry>, Error> {
         let path = match &self.device.source {
             _ if !self.direct => return Ok(None),
-            Source::Volume(_) => return Err(blk_client::Error::DirectVolume(self.device.name.clone()).into()),
             Source::File(path) => path,
+            _ => return Err(blk_client::Error::DirectVolume(self.device.name.clone()).into()),
         };
         let failed = |cause| Error::Open { path: path.clone(), cause };
         let mut file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).map_err(failed)?;

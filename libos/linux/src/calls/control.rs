@@ -106,7 +106,7 @@ fn lock_range(open: &OpenFile, command: u32, pointer: UserPtr<flock>) -> Result<
     let lock = Lock { owner, exclusive: kind == F_WRLCK, first, last };
     match (command, kind) {
         (F_GETLK | F_OFD_GETLK, F_RDLCK | F_WRLCK) => {
-            let obstacle = handle.inode().locks.borrow().obstacle(&lock);
+            let obstacle = handle.inode().obstacle(&lock)?;
             pointer.write(obstacle.map_or(flock { l_type: F_UNLCK as i16, ..request }, describe))
         }
         (F_GETLK | F_OFD_GETLK, _) => Err(Errno::EINVAL),

@@ -29,6 +29,7 @@ impl Identity {
 
     pub fn change_owner(&self, inode: &Inode, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
         inode.mount.check_writable()?;
+        inode.refresh_ownership()?;
         let old = inode.ownership();
         let owns = self.uid == old.uid;
         let allowed = uid.is_none_or(|uid| owns && uid == old.uid)

@@ -12,6 +12,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::host::Folder;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
 use crate::memory::{PAGE_SIZE, Page};
@@ -88,6 +89,10 @@ pub trait FileSystem {
     fn is_volatile(&self) -> bool {
         false
     }
+    /// A host's folder has more to do than this trait says, since others use it too.
+    fn as_folder(&self) -> Option<&Folder> {
+        None
+    }
 
     fn attributes(&self, ino: Ino) -> Result<Attributes>;
     /// Sets `changed` too.
@@ -125,6 +130,10 @@ pub trait FileSystem {
     /// If `to` exists it is another inode, and a directory just if `from` is. It is removed as by `remove`.
     fn rename(&self, from: Name, to: Name) -> Result<()> {
         Err(Errno::EPERM)
+    }
+    /// `RENAME_NOREPLACE`.
+    fn rename_to_vacant(&self, from: Name, to: Name) -> Result<()> {
+        self.rename(from, to)
     }
     fn exchange(&self, first: Name, second: Name) -> Result<()> {
         Err(Errno::EINVAL)

@@ -10,8 +10,12 @@ use linux_raw_sys::general::{IN_CLOSE_NOWRITE, IN_CLOSE_WRITE, IN_OPEN, O_ACCMOD
 use crate::fs::inode::Inode;
 use crate::fs::locks::{Lock, Owner};
 use crate::fs::tree::Entry;
+use crate::time::{self, Nanos, SECOND};
 use crate::wait::WaitQueue;
-use crate::{Errno, Result, kernel, task};
+use crate::{Errno, Result, kernel, sched, task};
+
+/// The host doesn't say when a lock that is in the way has gone.
+const ASK_HOST_EVERY: Nanos = SECOND / 100;
 
 /// Those who wait for a lock on any file. They are few, so one queue will do.
 #[derive(Default)]
@@ -44,6 +48,7 @@ impl Handle {
             O_RDONLY => IN_CLOSE_NOWRITE,
             _ => IN_CLOSE_WRITE,
         };
+        entry.inode.folder().inspect(|folder| folder.note_opening(entry.inode.ino, closing == IN_CLOSE_WRITE));
         entry.notify(IN_OPEN);
         Self { entry, closing }
     }
@@ -62,10 +67,25 @@ impl Handle {
     }
 
     pub fn lock(&self, lock: Lock, waits: bool) -> Result<()> {
+        loop {
+            let former = self.lock_in_guest(lock, waits)?;
+            let outcome = self.inode().lock_on_host(&lock, &former);
+            // It may have replaced an exclusive lock, or been given back.
+            kernel().fs.lock_waiters.queue.wake(0);
+            match outcome {
+                Err(Errno::EAGAIN) if waits => sched::sleep(time::after(ASK_HOST_EVERY))?,
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Returns what the owner held in the range before.
+    fn lock_in_guest(&self, lock: Lock, waits: bool) -> Result<Vec<Lock>> {
         crate::memory::ensure_room(size_of::<Lock>()).map_err(|_| Errno::ENOLCK)?;
         let (waiters, thread) = (&kernel().fs.lock_waiters, task::thread().id.get());
         let result = waiters.queue.retry_unless(!waits, || {
-            let Err(obstacle) = self.inode().locks.borrow_mut().take(lock) else { return Ok(()) };
+            let former = self.inode().locks.borrow().held(&lock);
+            let Err(obstacle) = self.inode().locks.borrow_mut().take(lock) else { return Ok(former) };
             if let (true, Owner::Process(waiter), Owner::Process(holder)) = (waits, lock.owner, obstacle.owner) {
                 if waiters.would_deadlock(waiter, holder) {
                     return Err(Errno::EDEADLK);
@@ -75,14 +95,13 @@ impl Handle {
             Err(Errno::EAGAIN)
         });
         waiters.blocked.borrow_mut().remove(&thread);
-        // It may have replaced an exclusive lock.
-        result.inspect(|()| waiters.queue.wake(0))
+        result
     }
 
     pub fn unlock(&self, range: &Lock) {
-        let mut locks = self.inode().locks.borrow_mut();
-        if !locks.is_empty() {
-            locks.release(range);
+        if !self.inode().locks.borrow().held(range).is_empty() {
+            self.inode().locks.borrow_mut().release(range);
+            self.inode().unlock_on_host(range);
             kernel().fs.lock_waiters.queue.wake(0);
         }
     }
@@ -96,6 +115,7 @@ impl Drop for Handle {
     fn drop(&mut self) {
         self.unlock_all(Owner::OpenFile(self.id()));
         self.unlock_all(Owner::Flock(self.id()));
+        self.inode().folder().inspect(|folder| folder.note_closing(self.inode().ino, self.closing == IN_CLOSE_WRITE));
         self.entry.notify(self.closing);
     }
 }

@@ -10,6 +10,7 @@ use core::cell::{Cell, RefCell};
 use crate::file::Stat;
 use crate::fs::attributes::{Attributes, Change, Kind};
 use crate::fs::filesystem::{FileSystem, Ino, Name};
+use crate::fs::host::{Folder, Lease};
 use crate::fs::locks::Locks;
 use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
@@ -41,9 +42,12 @@ impl Mount {
     }
 
     pub fn inode(self: &Rc<Self>, ino: Ino) -> Result<Rc<Inode>> {
-        // First, since it may block.
+        if let Some(inode) = self.in_use(ino) {
+            return Ok(inode);
+        }
         let attributes = self.filesystem.attributes(ino)?;
-        if let Some(inode) = self.in_use.borrow().get(&ino).and_then(Weak::upgrade) {
+        // That may have blocked.
+        if let Some(inode) = self.in_use(ino) {
             return Ok(inode);
         }
         let inode = Rc::new(Inode {
@@ -51,6 +55,7 @@ impl Mount {
             ino,
             kind: attributes.kind,
             ownership: Cell::new(Ownership::from(&attributes)),
+            lease: Cell::new(self.filesystem.as_folder().map(Folder::lease)),
             locks: RefCell::default(),
             watches: RefCell::default(),
             endpoint: RefCell::default(),
@@ -65,6 +70,14 @@ impl Mount {
         Ok(inode)
     }
 
+    pub(super) fn in_use(&self, ino: Ino) -> Option<Rc<Inode>> {
+        self.in_use.borrow().get(&ino).and_then(Weak::upgrade)
+    }
+
+    pub(super) fn all_in_use(&self) -> Vec<Rc<Inode>> {
+        self.in_use.borrow().values().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn check_writable(&self) -> Result<()> {
         if self.read_only { Err(Errno::EROFS) } else { Ok(()) }
     }
@@ -77,6 +90,8 @@ pub struct Inode {
     pub kind: Kind,
     /// A copy, so that a path walk asks the file system nothing.
     ownership: Cell<Ownership>,
+    /// In a host's folder, what that copy is good under.
+    lease: Cell<Option<Lease>>,
     pub locks: RefCell<Locks>,
     pub(super) watches: RefCell<Vec<Watch>>,
     endpoint: RefCell<Option<Weak<dyn Any>>>,
@@ -91,6 +106,10 @@ pub struct Inode {
 impl Inode {
     pub fn filesystem(&self) -> &dyn FileSystem {
         &*self.mount.filesystem
+    }
+
+    pub(super) fn folder(&self) -> Option<&Folder> {
+        self.filesystem().as_folder()
     }
 
     pub fn attributes(&self) -> Result<Attributes> {
@@ -110,6 +129,17 @@ impl Inode {
 
     pub fn ownership(&self) -> Ownership {
         self.ownership.get()
+    }
+
+    /// Catches up with what the host may have changed.
+    pub(super) fn refresh_ownership(&self) -> Result<()> {
+        let Some(held) = self.lease.get() else { return Ok(()) };
+        let now = self.folder().map(Folder::lease);
+        if now != Some(held) {
+            self.ownership.set(Ownership::from(&self.attributes()?));
+            self.lease.set(now);
+        }
+        Ok(())
     }
 
     pub fn is_directory(&self) -> bool {

@@ -5,6 +5,7 @@ use alloc::rc::Rc;
 use alloc::string::String;
 
 use libos_erofs::Image;
+use libos_launch::MountKind;
 use linux_raw_sys::general::{O_CREAT, O_TRUNC, O_WRONLY};
 
 use crate::fs::attributes::Kind;
@@ -13,7 +14,7 @@ use crate::fs::memory::MemoryFs;
 use crate::fs::naming::Wanted;
 use crate::fs::tree::{Entry, Tree};
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{devices, streams, synthetic, terminal, tree, volume};
+use crate::fs::{devices, host, streams, synthetic, terminal, tree, volume};
 use crate::user::Source;
 use crate::{Errno, Result, kernel, task};
 
@@ -31,7 +32,12 @@ pub fn start() -> Result<(), String> {
     mount_system(MemoryFs::over(image)).map_err(|error| {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
-    volume::mount_all()?;
+    for wanted in &kernel().machine.launch.mounts {
+        match wanted.kind {
+            MountKind::Volume => volume::mount(wanted),
+            MountKind::Host(share) => host::mount(wanted, share),
+        }?;
+    }
     let streams = if kernel().machine.launch.terminal { terminal::start_console() } else { streams::start() };
     streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
 
@@ -62,14 +68,29 @@ pub(super) fn mount_system(root: MemoryFs) -> Result<()> {
     Ok(())
 }
 
-/// Makes the directory if it is missing. `source` is what `/proc/mounts` calls the device.
+/// Makes the directory or file to cover, if it is missing. `source` is what `/proc/mounts` calls the device.
 pub fn mount(path: &[u8], filesystem: Rc<dyn FileSystem>, source: &str, read_only: bool) -> Result<()> {
-    tree().attach(&tree().new_mount(filesystem, source, read_only), &make_directories(path)?)
+    let mount = tree().new_mount(filesystem, source, read_only);
+    let root = mount.inode(mount.filesystem.root())?;
+    let covered = if root.is_directory() { make_directories(path) } else { make_file(path) }?;
+    tree().attach(root, &covered)
+}
+
+/// A link that leads nowhere, as many images have for `/etc/resolv.conf`, stands in for the file.
+fn make_file(path: &[u8]) -> Result<Rc<Entry>> {
+    make_parent(path)?;
+    let (system, whole) = (Caller::system(), Path::new(path)?);
+    let found = system.resolve(&whole, Links::Follow).or_else(|_| system.resolve(&whole, Links::Keep));
+    found.or_else(|_| system.make(&whole, &Wanted::new(Kind::Regular, 0o644)))
+}
+
+fn make_parent(path: &[u8]) -> Result<()> {
+    make_directories(&path[..=path.iter().rposition(|&byte| byte == b'/').ok_or(Errno::EINVAL)?]).map(drop)
 }
 
 /// Makes or replaces a file such as `/etc/hosts`, as root.
 pub fn write_file(path: &[u8], bytes: &[u8]) -> Result<()> {
-    make_directories(&path[..=path.iter().rposition(|&byte| byte == b'/').ok_or(Errno::EINVAL)?])?;
+    make_parent(path)?;
     let open = Caller::system().open(&Path::new(path)?, O_WRONLY | O_CREAT | O_TRUNC, 0o644)?;
     if open.file.write(&open, &mut Source::slice(bytes))? == bytes.len() { Ok(()) } else { Err(Errno::ENOSPC) }
 }

@@ -32,9 +32,13 @@ impl Lock {
         self.first <= last && first <= self.last
     }
 
+    fn is_of_family(&self, other: &Self) -> bool {
+        matches!(self.owner, Owner::Flock(_)) == matches!(other.owner, Owner::Flock(_))
+    }
+
     fn excludes(&self, other: &Self) -> bool {
         self.owner != other.owner
-            && matches!(self.owner, Owner::Flock(_)) == matches!(other.owner, Owner::Flock(_))
+            && self.is_of_family(other)
             && (self.exclusive || other.exclusive)
             && self.overlaps(other.first, other.last)
     }
@@ -45,8 +49,18 @@ impl Lock {
 pub struct Locks(Vec<Lock>);
 
 impl Locks {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    /// The locks of `range`'s owner that reach into it.
+    pub fn held(&self, range: &Lock) -> Vec<Lock> {
+        let is_in = |held: &&Lock| held.owner == range.owner && held.overlaps(range.first, range.last);
+        self.0.iter().filter(is_in).copied().collect()
+    }
+
+    /// The parts of `range` that no lock of its family covers.
+    pub fn gaps(&self, range: &Lock) -> Vec<Lock> {
+        let mut gaps = Self(alloc::vec![*range]);
+        let covering = self.0.iter().filter(|held| held.is_of_family(range));
+        covering.for_each(|held| gaps.release(&Lock { owner: range.owner, ..*held }));
+        gaps.0
     }
 
     /// The first lock that is in the way of `wanted`.

@@ -5,6 +5,7 @@ pub mod changing;
 mod devices;
 pub mod filesystem;
 mod handle;
+mod host;
 pub mod inode;
 mod layout;
 pub mod listing;
@@ -50,6 +51,7 @@ pub struct State {
     /// Holds the inodes of pipes and memfds.
     anonymous: OnceCell<Rc<Mount>>,
     volumes: RefCell<alloc::vec::Vec<Rc<volume::Ext4>>>,
+    file_server: OnceCell<Rc<host::Server>>,
     lock_waiters: handle::LockWaiters,
     notify: notify::State,
     terminals: terminal::State,

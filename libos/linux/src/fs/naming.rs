@@ -64,7 +64,12 @@ impl Caller {
             }
             let held = place.hold();
             let Some(entry) = place.occupant()? else {
-                return self.make_at(&place, &Wanted::new(Kind::Regular, permissions)).map(Found::Created);
+                match self.make_at(&place, &Wanted::new(Kind::Regular, permissions)) {
+                    // The host has made it meanwhile.
+                    Err(Errno::EEXIST) => followed.count()?,
+                    made => return made.map(Found::Created),
+                }
+                continue;
             };
             drop(held);
             if entry.inode.kind != Kind::Symlink || links == Links::Keep {
@@ -124,6 +129,7 @@ impl Caller {
         match (victim.inode.is_directory(), place.ends_in_slash) {
             (true, _) => Err(Errno::EISDIR),
             (false, true) => Err(Errno::ENOTDIR),
+            _ if victim.is_mount_root() => Err(Errno::EBUSY),
             (false, false) => remove(&place, victim),
         }
     }
@@ -177,7 +183,10 @@ impl Caller {
                 notify_move(&target, &to, &from, None);
             }
             _ => {
-                filesystem.rename(names.0, names.1)?;
+                match collision {
+                    Collision::Refuse => filesystem.rename_to_vacant(names.0, names.1),
+                    _ => filesystem.rename(names.0, names.1),
+                }?;
                 target.as_ref().inspect(|target| target.remove());
                 source.rename(&to.directory, to.name);
                 notify_move(&source, &from, &to, target);

@@ -1,4 +1,4 @@
-//! inotify. It sees every change, since nothing outside the guest can change a file.
+//! inotify. The guest's own changes are reported as they are made, and the file server tells of the host's.
 
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
@@ -86,6 +86,12 @@ impl Inode {
         self.notify_unless(0, mask, cookie, name);
     }
 
+    /// The host has dropped events.
+    pub(super) fn notify_of_loss(&self) {
+        let watches = self.watches.borrow().clone();
+        watches.iter().filter_map(|watch| watch.instance.upgrade()).for_each(|it| it.report(-1, IN_Q_OVERFLOW, 0, b""));
+    }
+
     fn notify_unless(&self, excluding: u32, mask: u32, cookie: u32, name: &[u8]) {
         let watches = self.watches.borrow().clone();
         for watch in watches {
@@ -131,6 +137,7 @@ impl Inotify {
 
     pub fn watch(&self, inode: &Rc<Inode>, mask: u32) -> Result<i32> {
         memory::ensure_room(memory::PAGE_SIZE).map_err(|_| Errno::ENOSPC)?;
+        inode.folder().map_or(Ok(()), |folder| folder.watch(inode.ino))?;
         let (instance, mut watches) = (Rc::downgrade(&self.0), inode.watches.borrow_mut());
         match watches.iter_mut().find(|watch| watch.instance.ptr_eq(&instance)) {
             Some(_) if mask & IN_MASK_CREATE != 0 => Err(Errno::EEXIST),

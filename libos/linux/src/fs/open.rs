@@ -124,6 +124,9 @@ fn checked(flags: u32) -> Result<u32> {
 
 /// Checks nobody's rights.
 fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
+    if let Some(folder) = entry.inode.folder().filter(|_| matches!(entry.inode.kind, Kind::Regular | Kind::Directory)) {
+        folder.open(entry.inode.ino, asked & O_ACCMODE != O_WRONLY, asked & O_ACCMODE != O_RDONLY)?;
+    }
     let (handle, flags) = (Handle::new(entry, asked), asked & KEPT_FLAGS | O_LARGEFILE);
     Ok(match handle.inode().kind {
         Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(Snapshot::new(handle), flags),

@@ -60,13 +60,16 @@ impl Identity {
     }
 
     pub fn acts_as_owner(&self, inode: &Inode) -> bool {
-        self.is_root() || self.uid == inode.ownership().uid
+        self.is_root() || inode.refresh_ownership().is_ok() && self.uid == inode.ownership().uid
     }
 
     /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
     pub fn check(&self, inode: &Inode, rights: u32) -> Result<()> {
         if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
             inode.mount.check_writable()?;
+        }
+        if !(self.is_root() && inode.is_directory()) {
+            inode.refresh_ownership()?;
         }
         let Ownership { permissions, uid, gid } = inode.ownership();
         let granted = if self.is_root() {

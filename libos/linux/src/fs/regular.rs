@@ -47,20 +47,24 @@ impl RegularFile {
         check_range(offset, from.remaining())?;
         let inode = self.handle.inode();
         let writing = inode.writing.lock();
-        let offset = if flags & O_APPEND == 0 { offset } else { inode.size()? };
+        let appends = flags & O_APPEND != 0;
+        let offset = if appends { inode.size()? } else { offset };
         from.limit((check_size(offset + 1)? - offset) as usize);
         if inode.seals.get().is_some() {
             inode.check_seals(WRITE_SEALS)?;
             inode.check_resize(inode.size()?.max(offset + from.remaining() as u64))?;
         }
         inode.note_write()?;
-        let count = inode.filesystem().write(inode.ino, offset, from)?;
+        let (count, end) = match inode.folder().filter(|_| appends) {
+            Some(folder) => folder.write_or_append(inode.ino, None, from)?,
+            None => inode.filesystem().write(inode.ino, offset, from).map(|count| (count, offset + count as u64))?,
+        };
         drop(writing);
         self.handle.entry.notify(IN_MODIFY);
         if flags & O_DSYNC != 0 {
             inode.filesystem().sync(Some(inode.ino), flags & O_SYNC != O_SYNC)?;
         }
-        Ok((count, offset + count as u64))
+        Ok((count, end))
     }
 
     /// `pwritev2`, which has `flags` of its own in place of the open file's.

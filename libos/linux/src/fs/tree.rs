@@ -11,11 +11,14 @@ use core::cell::{Cell, RefCell};
 use linux_raw_sys::general::{IN_DELETE_SELF, NAME_MAX};
 
 use crate::fs::filesystem::FileSystem;
+use crate::fs::host::{Folder, Lease};
 use crate::fs::inode::{Inode, Mount};
 use crate::{Errno, Result};
 
 /// This many names may be looked up between two sweeps of those that aren't in use. Each takes about 300 bytes.
 const CACHED_NAMES: usize = 8192;
+/// The same for names in the host's folders, each of which takes one of the file server's descriptors.
+const LEASED_NAMES: usize = 256;
 
 /// A file under one of its names.
 pub struct Entry {
@@ -24,12 +27,21 @@ pub struct Entry {
     name: RefCell<Rc<[u8]>>,
     children: RefCell<BTreeMap<Rc<[u8]>, Rc<Entry>>>,
     removed: Cell<bool>,
+    /// In a host's folder, what the name is good under.
+    lease: Cell<Option<Lease>>,
 }
 
 impl Entry {
     fn new(inode: Rc<Inode>, parent: Option<Rc<Self>>, name: Rc<[u8]>) -> Rc<Self> {
         let (parent, name) = (RefCell::new(parent), RefCell::new(name));
-        Rc::new(Self { inode, parent, name, children: RefCell::default(), removed: Cell::new(false) })
+        Rc::new(Self {
+            inode,
+            parent,
+            name,
+            children: RefCell::default(),
+            removed: Cell::new(false),
+            lease: Cell::new(None),
+        })
     }
 
     /// A file that no directory holds. It is shown as if it had been `name` in `directory`, or else as `name`.
@@ -91,10 +103,21 @@ impl Entry {
         }
     }
 
+    fn cached_child(&self, name: &[u8]) -> Option<Rc<Self>> {
+        self.children.borrow().get(name).cloned()
+    }
+
+    fn lease_now(&self) -> Option<Lease> {
+        self.inode.folder().map(Folder::lease)
+    }
+
     fn leave_parent(&self) {
-        let parent = self.parent.borrow().clone();
-        // Bound to a name so that it is dropped after the borrow.
-        let _entry = parent.as_ref().and_then(|parent| parent.children.borrow_mut().remove(&*self.name.borrow()));
+        let (Some(parent), name) = (self.parent.borrow().clone(), self.name()) else { return };
+        // Another file may have its name by now.
+        if parent.cached_child(&name).is_some_and(|child| core::ptr::eq(&*child, self)) {
+            // Bound to a name so that it is dropped after the borrow.
+            let _entry = parent.children.borrow_mut().remove(&name);
+        }
     }
 
     pub(super) fn remove(&self) {
@@ -139,9 +162,8 @@ pub struct Tree {
     pub root: Rc<Entry>,
     /// Held here, they are never swept.
     mounts: RefCell<Vec<Rc<Entry>>>,
-    /// Parents come before their children, unless one was moved.
-    cached: RefCell<Vec<Weak<Entry>>>,
-    sweep_at: Cell<usize>,
+    cached: Cache<CACHED_NAMES>,
+    leased: Cache<LEASED_NAMES>,
     devices: Cell<u64>,
 }
 
@@ -152,8 +174,8 @@ impl Tree {
         Ok(Self {
             mounts: RefCell::new(alloc::vec![root.clone()]),
             root,
-            cached: RefCell::default(),
-            sweep_at: Cell::new(CACHED_NAMES),
+            cached: Cache::default(),
+            leased: Cache::default(),
             devices: Cell::new(1),
         })
     }
@@ -164,20 +186,18 @@ impl Tree {
         Mount::new(filesystem, self.devices.get(), source, read_only)
     }
 
-    /// Covers `directory`, and with it any mounts below it.
-    pub fn attach(&self, mount: &Rc<Mount>, directory: &Rc<Entry>) -> Result<()> {
-        if !directory.inode.is_directory() {
-            return Err(Errno::ENOTDIR);
+    /// Covers a file or a directory, and with it any mounts below it.
+    pub fn attach(&self, root: Rc<Inode>, covered: &Rc<Entry>) -> Result<()> {
+        if covered.inode.is_directory() != root.is_directory() {
+            return Err(if root.is_directory() { Errno::ENOTDIR } else { Errno::EISDIR });
         }
-        if Rc::ptr_eq(directory, &self.root) {
+        if Rc::ptr_eq(covered, &self.root) {
             return Err(Errno::EBUSY);
         }
-        let name = directory.name();
-        let root = Entry::new(mount.inode(mount.filesystem.root())?, None, name.clone());
-        directory.leave_parent();
-        // What is covered may still be swept, which must not take its successor out of the parent.
-        directory.removed.set(true);
-        root.join(&directory.parent(), name);
+        let name = covered.name();
+        let root = Entry::new(root, None, name.clone());
+        covered.remove();
+        root.join(&covered.parent(), name);
         self.mounts.borrow_mut().push(root);
         Ok(())
     }
@@ -189,54 +209,87 @@ impl Tree {
 
     /// `name` is neither `.` nor `..`.
     pub(super) fn child(&self, directory: &Rc<Entry>, name: &[u8]) -> Result<Rc<Entry>> {
-        if let Some(entry) = directory.children.borrow().get(name) {
-            return Ok(entry.clone());
+        if let Some(entry) = directory.cached_child(name)
+            && entry.lease.get().is_none_or(|lease| Some(lease) == entry.lease_now())
+        {
+            return Ok(entry);
         }
         let _naming = directory.inode.mount.naming.lock();
         self.child_while_held(directory, name)
     }
 
+    /// It relies on no lease, so a change of names starts from what the host has now.
     pub(super) fn child_while_held(&self, directory: &Rc<Entry>, name: &[u8]) -> Result<Rc<Entry>> {
-        if let Some(entry) = directory.children.borrow().get(name) {
-            return Ok(entry.clone());
-        }
+        let leased = match directory.cached_child(name) {
+            Some(entry) if entry.lease.get().is_none() => return Ok(entry),
+            leased => leased,
+        };
         if directory.is_removed() {
             return Err(Errno::ENOENT);
         }
         if name.len() > NAME_MAX as usize {
             return Err(Errno::ENAMETOOLONG);
         }
-        let ino = directory.inode.filesystem().lookup(directory.inode.name(name))?;
-        Ok(self.add(directory, name, directory.inode.mount.inode(ino)?))
+        match (directory.inode.filesystem().lookup(directory.inode.name(name)), leased) {
+            (Ok(ino), Some(entry)) if entry.inode.ino == ino => {
+                entry.lease.set(entry.lease_now());
+                Ok(entry)
+            }
+            (Ok(ino), _) => Ok(self.add(directory, name, directory.inode.mount.inode(ino)?)),
+            (Err(error), leased) => {
+                // It isn't marked as removed: the host may only have moved it.
+                leased.filter(|_| error == Errno::ENOENT).inspect(|entry| entry.leave_parent());
+                Err(error)
+            }
+        }
     }
 
     pub(super) fn add(&self, directory: &Rc<Entry>, name: &[u8], inode: Rc<Inode>) -> Rc<Entry> {
         let name: Rc<[u8]> = name.into();
         let entry = Entry::new(inode, Some(directory.clone()), name.clone());
         if !directory.inode.filesystem().is_volatile() {
-            directory.children.borrow_mut().insert(name, entry.clone());
-            self.cached.borrow_mut().push(Rc::downgrade(&entry));
-            if self.cached.borrow().len() >= self.sweep_at.get() {
-                self.sweep();
-            }
+            let _replaced = directory.children.borrow_mut().insert(name, entry.clone());
+            entry.lease.set(entry.lease_now());
+            if entry.lease.get().is_some() { self.leased.add(&entry) } else { self.cached.add(&entry) }
         }
         entry
     }
 
-    /// Forgets the names that aren't in use.
+    /// Forgets the names that aren't in use, but for those in the host's folders.
     pub fn sweep(&self) {
-        let mut cached = self.cached.take();
-        for weak in cached.iter().rev() {
-            // The one reference is the parent's.
-            if let Some(entry) = (weak.strong_count() == 1).then(|| weak.upgrade()).flatten()
-                && !entry.is_removed()
-            {
-                entry.leave_parent();
-            }
+        self.cached.sweep();
+    }
+
+    pub(super) fn sweep_leased(&self) {
+        self.leased.sweep();
+    }
+}
+
+/// Entries that their parents hold, swept whenever `SPARE` more than twice those in use have gathered.
+#[derive(Default)]
+struct Cache<const SPARE: usize> {
+    /// Parents come before their children, unless one was moved.
+    entries: RefCell<Vec<Weak<Entry>>>,
+    in_use: Cell<usize>,
+}
+
+impl<const SPARE: usize> Cache<SPARE> {
+    fn add(&self, entry: &Rc<Entry>) {
+        self.entries.borrow_mut().push(Rc::downgrade(entry));
+        if self.entries.borrow().len() >= 2 * self.in_use.get() + SPARE {
+            self.sweep();
         }
-        cached.retain(|weak| weak.strong_count() > 0);
-        self.sweep_at.set(2 * cached.len() + CACHED_NAMES);
+    }
+
+    fn sweep(&self) {
+        let mut entries = self.entries.take();
+        for weak in entries.iter().rev() {
+            // The one reference is the parent's, if the parent still has it.
+            (weak.strong_count() == 1).then(|| weak.upgrade()).flatten().inspect(|entry| entry.leave_parent());
+        }
+        entries.retain(|weak| weak.strong_count() > 0);
+        self.in_use.set(entries.len());
         // Releasing an inode may have blocked, and let others add names.
-        self.cached.borrow_mut().splice(..0, cached);
+        self.entries.borrow_mut().splice(..0, entries);
     }
 }

@@ -34,27 +34,24 @@ pub struct Ext4 {
 }
 
 /// An error is a line for the user.
-pub fn mount_all() -> Result<(), String> {
-    let (machine, mounts) = (&kernel().machine, &kernel().machine.launch.mounts);
-    for wanted in mounts {
-        let (name, read_only) = (&wanted.volume, wanted.read_only);
-        let block = machine.blocks.iter().find(|block| block.name() == wanted.device);
-        let block = block.ok_or_else(|| format!("the volume '{name}' is not attached"))?.clone();
-        let handle = block.handle();
-        let device = Rc::new(Device { block, name: name.clone(), waiters: Default::default(), wakes: Cell::new(0) });
-        let volume = Volume::mount(device.clone(), read_only, memory::limit() / 2 / mounts.len());
-        let volume = Rc::new(volume.map_err(|error| device.explain(error))?);
-        driver::register(Rc::new(VolumeDriver { volume: volume.clone(), handle, commit_at: Cell::new(None) }));
-        let filesystem = Rc::new(Ext4 { volume, mapped: MappedPages::default(), buffer: Cell::default() });
-        kernel().fs.volumes.borrow_mut().push(filesystem.clone());
-        fs::mount(&wanted.path, filesystem, name, read_only).map_err(|error| {
-            format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
-        })?;
-    }
-    if !mounts.is_empty() {
+pub fn mount(wanted: &libos_launch::Mount) -> Result<(), String> {
+    let (machine, name, read_only) = (&kernel().machine, &wanted.volume, wanted.read_only);
+    let block = machine.blocks.iter().find(|block| block.name() == wanted.device);
+    let block = block.ok_or_else(|| format!("the volume '{name}' is not attached"))?.clone();
+    let handle = block.handle();
+    let device = Rc::new(Device { block, name: name.clone(), waiters: Default::default(), wakes: Cell::new(0) });
+    let count = machine.launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
+    let volume = Volume::mount(device.clone(), read_only, memory::limit() / 2 / count);
+    let volume = Rc::new(volume.map_err(|error| device.explain(error))?);
+    driver::register(Rc::new(VolumeDriver { volume: volume.clone(), handle, commit_at: Cell::new(None) }));
+    let filesystem = Rc::new(Ext4 { volume, mapped: MappedPages::default(), buffer: Cell::default() });
+    if kernel().fs.volumes.borrow().is_empty() {
         memory::on_shortage(|bytes| kernel().fs.volumes.borrow().iter().for_each(|it| it.shrink(bytes)));
     }
-    Ok(())
+    kernel().fs.volumes.borrow_mut().push(filesystem.clone());
+    fs::mount(&wanted.path, filesystem, name, read_only).map_err(|error| {
+        format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
+    })
 }
 
 impl From<ext4::Error> for Errno {

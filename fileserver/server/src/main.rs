@@ -1,0 +1,85 @@
+//! Serves host folders to one guest, and ends with it: `fileserver UID:GID {ro|rw}:PATH...`.
+//!
+//! The ids are the guest's user's. The ring comes over standard input. `docs/folders.md` has the design.
+
+mod attributes;
+mod confinement;
+mod content;
+mod locks;
+mod names;
+mod owners;
+mod ring;
+mod service;
+mod share;
+mod watches;
+
+use std::convert::Infallible;
+use std::error::Error;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use blk_client::daemon;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use crate::owners::Owners;
+use crate::ring::Ring;
+use crate::service::Service;
+use crate::share::Share;
+
+type Failure = Box<dyn Error>;
+
+pub struct Wanted {
+    path: PathBuf,
+    read_only: bool,
+}
+
+fn main() {
+    let Err(why) = serve();
+    eprintln!("solo5-nabla: the server of host folders has failed: {why}");
+    end(1)
+}
+
+fn serve() -> Result<Infallible, Failure> {
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    let (user, wanted) = parse(&words).ok_or("it is for solo5-nabla to start")?;
+    // SAFETY: nothing has been opened yet.
+    let ends = daemon::take_ring(&unsafe { daemon::inherit_channel() })?;
+    prepare_process()?;
+    let owners = Owners::new(user)?;
+    let roots = confinement::enter(&wanted)?;
+    let shares = roots.into_iter().zip(&wanted).map(|(root, wanted)| Share::new(root, wanted.read_only, owners));
+    let service = Service::new(shares.collect::<Result<_, _>>()?);
+    Ring::seal(ends)?.serve(service)
+}
+
+fn parse(words: &[OsString]) -> Option<((u32, u32), Vec<Wanted>)> {
+    let (user, shares) = words.split_first()?;
+    let (uid, gid) = user.to_str()?.split_once(':')?;
+    let wanted = |word: &OsString| match word.as_bytes().split_at_checked(3)? {
+        (how @ (b"ro:" | b"rw:"), path) => {
+            Some(Wanted { path: OsStr::from_bytes(path).into(), read_only: how == b"ro:" })
+        }
+        _ => None,
+    };
+    Some(((uid.parse().ok()?, gid.parse().ok()?), shares.iter().map(wanted).collect::<Option<_>>()?))
+}
+
+fn prepare_process() -> Result<(), Failure> {
+    // The guest has applied its own.
+    rustix::process::umask(rustix::fs::Mode::empty());
+    // SAFETY: ignoring a signal is always sound. A write past `ulimit -f` then fails with EFBIG.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    let most = getrlimit(Resource::Nofile).maximum;
+    Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
+}
+
+/// Rust's own way out makes calls that the filter refuses.
+fn end(status: i32) -> ! {
+    // SAFETY: nothing more is written. The guest's caller may be waiting for the end of stderr, and taking our mounts
+    // down is slow.
+    unsafe {
+        libc::close(libc::STDERR_FILENO);
+        libc::_exit(status)
+    }
+}

@@ -1,0 +1,68 @@
+//! Whose files are, as the guest sees it.
+
+use std::fs;
+use std::io;
+
+use rustix::fs::{AtFlags, Gid, Stat, Uid, XattrFlags, chownat, getxattr, removexattr, setxattr};
+use rustix::io::{Errno, Result};
+use rustix::process::geteuid;
+
+use crate::share::Node;
+
+/// Holds `1:UID:GID`, where 1 is the version.
+pub const RECORD: &str = "user.solo5-nabla.owner";
+const NOBODY: u32 = 65534;
+
+#[derive(Clone, Copy)]
+pub enum Owners {
+    /// Root's server: the guest's ids are the host's.
+    Real,
+    /// Any other user's has one id to give. That user's files are the guest's user's, unless a [`RECORD`] says else.
+    Lent { host: u32, guest: (u32, u32) },
+}
+
+impl Owners {
+    pub fn new(guest: (u32, u32)) -> io::Result<Self> {
+        let has_other_ids = || fs::read_to_string("/proc/self/uid_map").map(|map| !is_one_id(&map));
+        let is_root = geteuid().is_root() && has_other_ids()?;
+        Ok(if is_root { Self::Real } else { Self::Lent { host: geteuid().as_raw(), guest } })
+    }
+
+    pub fn of(self, node: &Node, status: &Stat) -> (u32, u32) {
+        match self {
+            Self::Real => (status.st_uid, status.st_gid),
+            Self::Lent { host, guest } if status.st_uid == host => recorded(node).unwrap_or(guest),
+            Self::Lent { .. } => (NOBODY, NOBODY),
+        }
+    }
+
+    pub fn set(self, node: &Node, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+        if uid == Some(u32::MAX) || gid == Some(u32::MAX) {
+            return Err(Errno::INVAL);
+        }
+        let Self::Lent { host, guest } = self else {
+            return chownat(&node.file, c"", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH);
+        };
+        let status = node.status()?;
+        let old = self.of(node, &status);
+        match (uid.unwrap_or(old.0), gid.unwrap_or(old.1)) {
+            _ if status.st_uid != host => Err(Errno::PERM),
+            // Only files and directories can have a record, and `chown -R` shouldn't fail over a link.
+            new if new == old || !node.has_content() => Ok(()),
+            new if new == guest => removexattr(node.path(), RECORD),
+            (uid, gid) => setxattr(node.path(), RECORD, format!("1:{uid}:{gid}").as_bytes(), XattrFlags::empty())
+                .map_err(|error| if error == Errno::OPNOTSUPP { Errno::PERM } else { error }),
+        }
+    }
+}
+
+fn is_one_id(map: &str) -> bool {
+    matches!(map.split_whitespace().collect::<Vec<_>>()[..], [_, _, "1"])
+}
+
+fn recorded(node: &Node) -> Option<(u32, u32)> {
+    let mut text = [0; 32];
+    let length = getxattr(node.path(), RECORD, &mut text).ok()?;
+    let (uid, gid) = str::from_utf8(&text[..length]).ok()?.strip_prefix("1:")?.split_once(':')?;
+    Some((uid.parse().ok()?, gid.parse().ok()?))
+}

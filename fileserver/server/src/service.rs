@@ -1,0 +1,140 @@
+//! From a request to its reply. The request is a private copy, and holds whatever the guest likes.
+
+use file_protocol::{Attributes, Field, Operation, Reply, Request, VERSION};
+use rustix::io::{Errno, Result};
+
+use crate::content::Flush;
+use crate::share::Share;
+use crate::watches::{Echo, Watches};
+
+pub enum Answer {
+    Now(Reply),
+    After(Flush),
+}
+
+pub struct Service {
+    shares: Vec<Share>,
+    pub watches: Watches,
+}
+
+pub fn refusal(error: Errno) -> Reply {
+    // The limit that was met is ours, not the program's.
+    let error = if error == Errno::MFILE { Errno::NFILE } else { error };
+    Reply { error: u16::try_from(error.raw_os_error()).unwrap_or(u16::MAX), ..Reply::default() }
+}
+
+impl Service {
+    pub fn new(shares: Vec<Share>) -> Self {
+        Self { shares, watches: Watches::default() }
+    }
+
+    pub fn gather_events(&mut self) {
+        self.watches.gather(&self.shares, None);
+    }
+
+    /// `payload` and `room` are in the ring. They are only copied to and from.
+    pub fn answer(&mut self, mut request: &[u8], payload: &[u8], room: &mut [u8]) -> Answer {
+        let Some(request) = Request::take(&mut request).filter(|it| (it.share as usize) < self.shares.len()) else {
+            return Answer::Now(refusal(Errno::INVAL));
+        };
+        let closes =
+            matches!(request.operation, Operation::Close | Operation::Release { .. } | Operation::Unlock { .. });
+        let echo = (self.watches.is_watching() && (closes || request.operation.is_change())).then(|| {
+            self.gather_events();
+            Echo::of(&request, &mut self.shares[request.share as usize])
+        });
+        let answer = self.carry_out(request, payload, room);
+        echo.inspect(|echo| self.watches.gather(&self.shares, Some(echo)));
+        answer.unwrap_or_else(|error| Answer::Now(refusal(error)))
+    }
+
+    fn carry_out(&mut self, request: Request, payload: &[u8], room: &mut [u8]) -> Result<Answer> {
+        use Operation::*;
+        let Request { share: index, node, operation } = request;
+        let (share, space) = (&mut self.shares[index as usize], room.len());
+        if share.read_only && operation.is_change() {
+            return Err(Errno::ROFS);
+        }
+        if !matches!(operation, Root { .. } | Release { .. } | Attributes | Unlock { .. } | Events) {
+            share.check_inside(node)?;
+        }
+        let read_only = share.read_only;
+        let reply = match operation {
+            Root { version: VERSION } => described(share.attributes(share.root)?),
+            Root { .. } => return Err(Errno::PROTO),
+            Lookup { name } => described(share.look_up(node, name)?),
+            Release { references } => {
+                if share.release(node, references)? {
+                    self.watches.remove((index, node));
+                }
+                Reply::default()
+            }
+            Attributes => described(share.attributes(node)?),
+            Usage => carrying(&encoded(Some(share.usage(node)?)), room)?,
+            Open { reads, writes } => share.node_mut(node)?.prepare(reads, writes).map(done)?,
+            Close => share.node_mut(node).map(|node| node.writer = None).map(done)?,
+            List { position } => carrying(&share.list(node, position, space)?, room)?,
+            ReadLink => carrying(&share.read_link(node)?, room)?,
+            Create { name, new, target } => described(share.create(node, name, new, target)?),
+            CreateUnnamed { new } => described(share.create_unnamed(node, new)?),
+            Link { name, node: file } => share.link(node, name, file).map(done)?,
+            Remove { name } => share.remove(node, name).map(done)?,
+            Rename { name, directory, new_name, collision } => {
+                share.rename((node, name), (directory, new_name), collision).map(done)?
+            }
+            Change { change } => described(share.change(node, change).and_then(|()| share.attributes(node))?),
+            Read { offset } => of_length(share.node_mut(node)?.read(offset, room)?),
+            Write { offset } => {
+                let count = share.node_mut(node)?.write(offset, payload)?;
+                let attributes = offset.is_none().then(|| share.attributes(node).ok()).flatten();
+                Reply { attributes, ..valued(count as u64) }
+            }
+            Truncate { size } => share.node(node)?.truncate(size).map(done)?,
+            Allocate { offset, length, punches } => {
+                share.node_mut(node)?.allocate(offset, length, punches).map(done)?
+            }
+            Seek { offset, hole } => valued(share.node_mut(node)?.seek(offset, hole)?),
+            Sync { data_only } => {
+                let flush = if data_only { Flush::Data } else { Flush::File };
+                return share.node_mut(node)?.for_flushing().map(flush).map(Answer::After);
+            }
+            SyncAll => return share.node_mut(node)?.for_flushing().map(Flush::FileSystem).map(Answer::After),
+            Extended => carrying(&share.extended(node)?, room)?,
+            SetExtended { name } => share.set_extended(node, name, Some(payload)).map(done)?,
+            RemoveExtended { name } => share.set_extended(node, name, None).map(done)?,
+            Lock { lock } => share.node_mut(node)?.lock(lock, read_only).map(done)?,
+            Unlock { lock } => share.node_mut(node)?.unlock(lock).map(done)?,
+            TestLock { lock } => carrying(&encoded(share.node_mut(node)?.obstacle(lock)?), room)?,
+            Watch => self.watches.add((index, node), share).map(done)?,
+            Events => carrying(&self.watches.take(space), room)?,
+        };
+        Ok(Answer::Now(reply))
+    }
+}
+
+fn done((): ()) -> Reply {
+    Reply::default()
+}
+
+fn described(attributes: Attributes) -> Reply {
+    Reply { attributes: Some(attributes), ..Reply::default() }
+}
+
+fn valued(value: u64) -> Reply {
+    Reply { value, ..Reply::default() }
+}
+
+fn of_length(length: usize) -> Reply {
+    Reply { payload_length: u32::try_from(length).expect("a ring is small"), ..Reply::default() }
+}
+
+fn carrying(payload: &[u8], room: &mut [u8]) -> Result<Reply> {
+    room.get_mut(..payload.len()).ok_or(Errno::RANGE)?.copy_from_slice(payload);
+    Ok(of_length(payload.len()))
+}
+
+fn encoded<'a>(value: Option<impl Field<'a>>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    value.inspect(|value| value.put(&mut bytes));
+    bytes
+}

@@ -1,0 +1,180 @@
+//! A shared folder or file, and the files in it that the guest knows of.
+//!
+//! Each is held by a descriptor and never by a path, so no rename or link that comes later changes what it means.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+
+use file_protocol::{Attributes, Time};
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2, statat};
+use rustix::io::{Errno, Result};
+use rustix::path::DecInt;
+
+use crate::owners::Owners;
+
+/// A device and an inode number.
+type Identity = (u64, u64);
+
+fn identity(status: &Stat) -> Identity {
+    (status.st_dev, status.st_ino)
+}
+
+pub struct Node {
+    /// Opened with `O_PATH`.
+    pub file: OwnedFd,
+    pub kind: FileType,
+    identity: Identity,
+    references: u64,
+    /// For a directory: how far below the root it was last seen.
+    depth: usize,
+    pub reader: Option<Arc<OwnedFd>>,
+    pub writer: Option<Arc<OwnedFd>>,
+    /// Holds the locks of `fcntl`.
+    pub locker: Option<OwnedFd>,
+}
+
+impl Node {
+    pub fn status(&self) -> Result<Stat> {
+        fstat(&self.file)
+    }
+
+    pub fn path(&self) -> DecInt {
+        path_of(&self.file)
+    }
+
+    pub fn has_content(&self) -> bool {
+        matches!(self.kind, FileType::RegularFile | FileType::Directory)
+    }
+
+    /// Never a device or a FIFO, which would have effects, or wait.
+    pub fn open(&self, access: OFlags) -> Result<OwnedFd> {
+        if self.has_content() { reopen(&self.file, access | OFlags::NONBLOCK) } else { Err(Errno::INVAL) }
+    }
+
+    pub fn reader(&mut self) -> Result<&Arc<OwnedFd>> {
+        let reader = match self.reader.take() {
+            Some(reader) => reader,
+            // Whoever has just made a file may read it, whatever its mode.
+            None => self.open(OFlags::RDONLY).map(Arc::new).or_else(|error| self.writer.clone().ok_or(error))?,
+        };
+        Ok(self.reader.insert(reader))
+    }
+
+    pub fn writer(&mut self) -> Result<&Arc<OwnedFd>> {
+        let writer = self.writer.take().map_or_else(|| self.open(OFlags::WRONLY).map(Arc::new), Ok)?;
+        Ok(self.writer.insert(writer))
+    }
+}
+
+/// Leads to the file itself, also if that is a symbolic link: the working directory is `/proc/self/fd`.
+fn path_of(file: &OwnedFd) -> DecInt {
+    DecInt::new(file.as_raw_fd())
+}
+
+pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
+    openat2(CWD, path_of(file), flags | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::empty())
+}
+
+pub struct Share {
+    pub read_only: bool,
+    pub owners: Owners,
+    pub root: u64,
+    nodes: BTreeMap<u64, Node>,
+    /// The root's first.
+    devices: Vec<u64>,
+}
+
+impl Share {
+    pub fn new(root: OwnedFd, read_only: bool, owners: Owners) -> Result<Self> {
+        let mut share = Self { read_only, owners, root: 0, nodes: BTreeMap::new(), devices: Vec::new() };
+        share.root = share.adopt(root, 0)?.node;
+        Ok(share)
+    }
+
+    pub fn node(&self, number: u64) -> Result<&Node> {
+        self.nodes.get(&number).ok_or(Errno::STALE)
+    }
+
+    pub fn node_mut(&mut self, number: u64) -> Result<&mut Node> {
+        self.nodes.get_mut(&number).ok_or(Errno::STALE)
+    }
+
+    pub fn number(&mut self, device: u64, inode: u64) -> u64 {
+        let index = self.devices.iter().position(|known| *known == device).unwrap_or_else(|| {
+            self.devices.push(device);
+            self.devices.len() - 1
+        });
+        inode ^ (index as u64).rotate_right(16)
+    }
+
+    /// Adds a reference to the node of `file`, which was found in `directory`.
+    pub fn adopt_child(&mut self, directory: u64, file: OwnedFd) -> Result<Attributes> {
+        self.adopt(file, self.node(directory)?.depth + 1)
+    }
+
+    fn adopt(&mut self, file: OwnedFd, depth: usize) -> Result<Attributes> {
+        let status = fstat(&file)?;
+        let (number, identity) = (self.number(status.st_dev, status.st_ino), identity(&status));
+        let (kind, references) = (FileType::from_raw_mode(status.st_mode), 0);
+        let new = Node { file, kind, identity, references, depth, reader: None, writer: None, locker: None };
+        let node = self.nodes.entry(number).or_insert(new);
+        if node.identity != identity {
+            return Err(Errno::OVERFLOW);
+        }
+        node.references += 1;
+        Ok(describe(number, &status, self.owners.of(node, &status)))
+    }
+
+    /// True if that was the node's end.
+    pub fn release(&mut self, number: u64, references: u64) -> Result<bool> {
+        let node = self.node_mut(number)?;
+        node.references = node.references.saturating_sub(references);
+        Ok(node.references == 0 && number != self.root && self.nodes.remove(&number).is_some())
+    }
+
+    pub fn attributes(&self, number: u64) -> Result<Attributes> {
+        let node = self.node(number)?;
+        node.status().map(|status| describe(number, &status, self.owners.of(node, &status)))
+    }
+
+    /// Refuses a directory that the host has moved out of the share. What is put in it then isn't the guest's to see.
+    pub fn check_inside(&mut self, number: u64) -> Result<()> {
+        static UP: [[u8; 3]; 64] = [*b"../"; 64];
+        let (root, node) = (self.node(self.root)?.identity, self.node(number)?);
+        let ancestor = |path| statat(&node.file, path, AtFlags::empty()).ok().as_ref().map(identity);
+        if node.kind != FileType::Directory
+            || number == self.root
+            || UP.as_flattened().get(..3 * node.depth).and_then(ancestor) == Some(root)
+        {
+            return Ok(());
+        }
+        let parent = |of: &OwnedFd| openat2(of, c"..", OFlags::PATH, Mode::empty(), ResolveFlags::empty());
+        let (mut directory, mut below, mut depth) = (parent(&node.file)?, node.identity, 1);
+        loop {
+            match identity(&fstat(&directory)?) {
+                here if here == root => break,
+                here if here == below => return Err(Errno::NOENT),
+                here => (directory, below, depth) = (parent(&directory)?, here, depth + 1),
+            }
+        }
+        self.node_mut(number).map(|node| node.depth = depth)
+    }
+}
+
+fn describe(node: u64, status: &Stat, (uid, gid): (u32, u32)) -> Attributes {
+    let time = |seconds, nanoseconds| Time { seconds, nanoseconds: u32::try_from(nanoseconds).unwrap_or(0) };
+    Attributes {
+        node,
+        mode: status.st_mode,
+        links: u32::try_from(status.st_nlink).unwrap_or(u32::MAX),
+        uid,
+        gid,
+        size: status.st_size.cast_unsigned(),
+        blocks: status.st_blocks.cast_unsigned(),
+        device: status.st_rdev,
+        accessed: time(status.st_atime, status.st_atime_nsec),
+        modified: time(status.st_mtime, status.st_mtime_nsec),
+        changed: time(status.st_ctime, status.st_ctime_nsec),
+    }
+}

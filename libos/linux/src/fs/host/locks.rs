@@ -1,0 +1,51 @@
+//! Locks on a host's file. The host holds, for the guest as a whole, what any of its owners hold.
+
+use file_protocol::{self as protocol, Field, Operation};
+
+use super::Folder;
+use crate::Result;
+use crate::fs::attributes::Kind;
+use crate::fs::inode::Inode;
+use crate::fs::locks::{Lock, Owner};
+
+fn on_host(lock: &Lock) -> protocol::Lock {
+    let Lock { owner, exclusive, first, last } = *lock;
+    protocol::Lock { is_flock: matches!(owner, Owner::Flock(_)), exclusive, first, last }
+}
+
+impl Inode {
+    fn locking_folder(&self) -> Option<&Folder> {
+        self.folder().filter(|_| matches!(self.kind, Kind::Regular | Kind::Directory))
+    }
+
+    /// Backs a lock that has just been taken in the guest. If it fails, the owner holds `former` in its range again.
+    pub(in crate::fs) fn lock_on_host(&self, lock: &Lock, former: &[Lock]) -> Result<()> {
+        let Some(folder) = self.locking_folder() else { return Ok(()) };
+        let outcome = folder.ask(self.ino, Operation::Lock { lock: on_host(lock) }, 0);
+        // Its last holder's changes must be seen.
+        folder.server.end_lease();
+        outcome.map(drop).inspect_err(|_| {
+            self.locks.borrow_mut().release(lock);
+            former.iter().for_each(|held| _ = self.locks.borrow_mut().take(*held));
+            self.unlock_on_host(lock);
+        })
+    }
+
+    /// Gives up those parts of the range that nobody in the guest holds.
+    pub(in crate::fs) fn unlock_on_host(&self, range: &Lock) {
+        let Some(folder) = self.locking_folder() else { return };
+        let gaps = self.locks.borrow().gaps(range);
+        gaps.iter().for_each(|gap| folder.post(self.ino, Operation::Unlock { lock: on_host(gap) }));
+    }
+
+    /// The first lock that is in the way of `wanted`, in the guest or else on the host.
+    pub fn obstacle(&self, wanted: &Lock) -> Result<Option<Lock>> {
+        let ours = self.locks.borrow().obstacle(wanted);
+        let Some(folder) = self.locking_folder().filter(|_| ours.is_none()) else { return Ok(ours) };
+        let answer = folder.ask(self.ino, Operation::TestLock { lock: on_host(wanted) }, 32)?;
+        // As Linux shows a holder from outside the caller's namespace.
+        let foreign =
+            |protocol::Lock { exclusive, first, last, .. }| Lock { owner: Owner::Process(0), exclusive, first, last };
+        Ok(Field::take(&mut answer.payload()).map(foreign))
+    }
+}

@@ -1,0 +1,141 @@
+//! The pages of a host's file that are in shared mappings.
+//!
+//! Each has a twin with the bytes that the host last had. Only where they differ has the program written, and only
+//! that is sent, so a mapping never undoes what the host wrote elsewhere in the page.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::cell::RefCell;
+use core::ops::Range;
+
+use super::Folder;
+use crate::fs::filesystem::Ino;
+use crate::memory::{PAGE, PAGE_SIZE, Page};
+use crate::user::Source;
+use crate::{Errno, Result};
+
+pub const EVERY_PAGE: Range<u64> = 0..u64::MAX;
+
+#[derive(Clone)]
+struct Pair {
+    mapped: Page,
+    twin: Page,
+}
+
+impl Pair {
+    /// The program may write to the first at any time, from another process.
+    fn with_bytes<T>(&self, action: impl FnOnce(&mut [u8; PAGE_SIZE], &mut [u8; PAGE_SIZE]) -> T) -> T {
+        // SAFETY: they are two pages that we hold, and no action blocks or depends on a byte's staying as it is.
+        unsafe { action(&mut *self.mapped.as_ptr(), &mut *self.twin.as_ptr()) }
+    }
+}
+
+#[derive(Default)]
+pub struct MappedPages(RefCell<BTreeMap<(Ino, u64), Pair>>);
+
+pub fn pages_of(offset: u64, length: u64) -> Range<u64> {
+    offset / PAGE..offset.saturating_add(length).div_ceil(PAGE)
+}
+
+impl MappedPages {
+    fn within(&self, ino: Ino, indices: Range<u64>) -> Vec<(u64, Pair)> {
+        let pages = self.0.borrow();
+        pages.range((ino, indices.start)..(ino, indices.end)).map(|((_, index), pair)| (*index, pair.clone())).collect()
+    }
+
+    pub fn files(&self) -> Vec<Ino> {
+        let mut files: Vec<_> = self.0.borrow().keys().map(|(ino, _)| *ino).collect();
+        files.dedup();
+        files
+    }
+
+    /// Calls `change` with each page's part of `bytes`: in the page, in its twin, and how far into `bytes` that is.
+    fn change(&self, ino: Ino, bytes: Range<u64>, change: impl Fn(&mut [u8], &mut [u8], usize)) {
+        for (index, pair) in self.within(ino, pages_of(bytes.start, bytes.end - bytes.start)) {
+            let (first, start) = (index * PAGE, bytes.start.max(index * PAGE));
+            let part = (start - first) as usize..(bytes.end.min(first + PAGE) - first) as usize;
+            let skip = (start - bytes.start) as usize;
+            pair.with_bytes(|mapped, twin| change(&mut mapped[part.clone()], &mut twin[part], skip));
+        }
+    }
+
+    /// The host has these bytes now. What the program has written and not yet sent stays.
+    pub fn learn(&self, ino: Ino, offset: u64, bytes: &[u8]) {
+        self.change(ino, offset..offset + bytes.len() as u64, |mapped, twin, skip| {
+            for ((mapped, twin), &new) in mapped.iter_mut().zip(twin).zip(&bytes[skip..]) {
+                if *twin != new {
+                    if *mapped == *twin {
+                        *mapped = new;
+                    }
+                    *twin = new;
+                }
+            }
+        });
+    }
+
+    /// The program has written the bytes of `from` by a call, which overrides what it wrote to a mapping before.
+    pub fn overwrite(&self, ino: Ino, bytes: Range<u64>, from: &Source) {
+        self.change(ino, bytes, |mapped, twin, skip| {
+            let mut from = from.clone();
+            from.skip(skip);
+            _ = from.read(twin);
+            mapped.copy_from_slice(twin);
+        });
+    }
+
+    pub fn zero(&self, ino: Ino, bytes: Range<u64>) {
+        self.change(ino, bytes, |mapped, twin, _| [mapped, twin].into_iter().for_each(|part| part.fill(0)));
+    }
+
+    pub fn forget(&self, ino: Ino) {
+        self.within(ino, EVERY_PAGE).into_iter().for_each(|(index, _)| _ = self.0.borrow_mut().remove(&(ino, index)));
+    }
+
+    /// Drops those that have left every mapping, and have been sent.
+    pub fn shrink(&self) {
+        if let Ok(mut pages) = self.0.try_borrow_mut() {
+            pages.retain(|_, pair| pair.mapped.is_shared() || pair.with_bytes(|mapped, twin| mapped != twin));
+        }
+    }
+}
+
+impl Folder {
+    pub(super) fn map_page(&self, ino: Ino, index: u64) -> Result<Page> {
+        let known = self.mapped.0.borrow().get(&(ino, index)).cloned();
+        let pair = known.map_or_else(|| Ok::<_, Errno>(Pair { mapped: Page::new()?, twin: Page::new()? }), Ok)?;
+        let answer = self.read_once(ino, index * PAGE, PAGE_SIZE)?;
+        // Another thread may have come first during the read.
+        let page = self.mapped.0.borrow_mut().entry((ino, index)).or_insert(pair).mapped.clone();
+        self.mapped.learn(ino, index * PAGE, answer.payload());
+        Ok(page)
+    }
+
+    /// Sends what the program has written to these pages.
+    pub(super) fn save(&self, ino: Ino, indices: Range<u64>) -> Result<()> {
+        for (index, pair) in self.mapped.within(ino, indices) {
+            if pair.with_bytes(|mapped, twin| mapped == twin) {
+                continue;
+            }
+            // Two threads that both saved a page could leave the older bytes on the host.
+            let _turn = self.saving.lock();
+            // Bytes between two that have changed are sent too, so they must be the host's newest.
+            let answer = self.read_once(ino, index * PAGE, PAGE_SIZE)?;
+            self.mapped.learn(ino, index * PAGE, answer.payload());
+            let changed = pair.with_bytes(|mapped, twin| {
+                let differs = |at: &usize| mapped[*at] != twin[*at];
+                let mut in_file = 0..answer.payload().len();
+                let first = in_file.find(differs)?;
+                Some((first, mapped[first..=in_file.rfind(differs).unwrap_or(first)].to_vec()))
+            });
+            let Some((first, bytes)) = changed else { continue };
+            let mut from = Source::slice(&bytes);
+            while from.remaining() != 0 {
+                let start = first + bytes.len() - from.remaining();
+                let (count, _) = self.write_once(ino, Some(index * PAGE + start as u64), &from)?;
+                from.skip(Some(count).filter(|count| *count != 0).ok_or(Errno::EIO)?);
+            }
+            pair.with_bytes(|_, twin| twin[first..][..bytes.len()].copy_from_slice(&bytes));
+        }
+        Ok(())
+    }
+}

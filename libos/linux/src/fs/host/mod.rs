@@ -1,0 +1,215 @@
+//! Folders and files of the host, which the file server shares with the guest.
+//!
+//! Others change them too. So no content is cached, and names and attributes only under a short [`Lease`].
+
+mod channel;
+mod locks;
+mod mapped;
+mod operations;
+mod server;
+
+use alloc::collections::BTreeMap;
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::cell::RefCell;
+
+use file_protocol::{self as protocol, Collision, Operation, Request, Time, VERSION};
+
+use self::channel::{Answer, Channel};
+use self::mapped::MappedPages;
+pub use self::server::Lease;
+pub(super) use self::server::Server;
+use crate::file::Timestamp;
+use crate::fs::attributes::{Attributes, Kind};
+use crate::fs::filesystem::{Ino, Name};
+use crate::fs::transfer::in_steps;
+use crate::user::Source;
+use crate::wait::Mutex;
+use crate::{Errno, Result, driver, fs, kernel, memory};
+
+/// The most that one call to the server reads or writes.
+const STEP: usize = 256 << 10;
+
+/// A file that the server holds for us.
+struct Node {
+    /// How often it has said so.
+    references: u64,
+    attributes: Attributes,
+    /// The lease, and the count of changes, under which the attributes are good.
+    learned: (Lease, u64),
+    /// What the server has opened it for.
+    is_readable: bool,
+    is_writable: bool,
+    /// How many open files may write to it.
+    writers: usize,
+}
+
+pub struct Folder {
+    server: Rc<Server>,
+    share: u32,
+    root: Ino,
+    nodes: RefCell<BTreeMap<Ino, Node>>,
+    mapped: MappedPages,
+    saving: Mutex<()>,
+}
+
+/// An error is a line for the user.
+pub fn mount(wanted: &libos_launch::Mount, share: u32) -> Result<(), String> {
+    let (name, path) = (&wanted.volume, wanted.path.escape_ascii());
+    let device = kernel().machine.blocks.iter().find(|block| block.name() == wanted.device);
+    let device = device.ok_or_else(|| format!("{name} is not attached"))?;
+    let server = kernel().fs.file_server.get_or_init(|| {
+        let server = Rc::new(Server::new(Channel::new(device.clone())));
+        driver::register(server.clone());
+        memory::on_shortage(|_| {
+            let mounts = fs::tree().mounts();
+            mounts.iter().filter_map(|root| root.inode.folder()).for_each(|folder| folder.mapped.shrink());
+        });
+        server
+    });
+    let (nodes, mapped, saving) = Default::default();
+    let mut folder = Folder { server: server.clone(), share, root: 0, nodes, mapped, saving };
+    folder.root = folder.find(0, Operation::Root { version: VERSION }).map_err(|error| match error {
+        Errno::EPROTO => {
+            "the file server and the library OS are of different versions; install both from one build".into()
+        }
+        _ => format!("can't share {name} with the guest ({error:?})"),
+    })?;
+    fs::mount(&wanted.path, Rc::new(folder), name, wanted.read_only).map_err(|error| {
+        format!("can't mount {name} on {path} ({error:?}); a folder goes on a folder, and a file on a file")
+    })
+}
+
+fn checked(name: Name<'_>) -> Result<protocol::Name<'_>> {
+    protocol::Name::new(name.name).ok_or(Errno::EINVAL)
+}
+
+fn convert(it: protocol::Attributes) -> Result<Attributes> {
+    let time = |Time { seconds, nanoseconds }| Timestamp { seconds, nanoseconds };
+    let protocol::Attributes { links, uid, gid, size, blocks, device, .. } = it;
+    let (kind, permissions) = (Kind::from_mode(it.mode).ok_or(Errno::EIO)?, it.mode & 0o7777);
+    let [accessed, modified, changed] = [it.accessed, it.modified, it.changed].map(time);
+    Ok(Attributes { kind, permissions, links, uid, gid, size, blocks, device, accessed, modified, changed })
+}
+
+impl Folder {
+    pub fn lease(&self) -> Lease {
+        self.server.lease()
+    }
+
+    fn with_node<T>(&self, ino: Ino, action: impl FnOnce(&mut Node) -> T) -> Result<T> {
+        self.nodes.borrow_mut().get_mut(&ino).map(action).ok_or(Errno::ESTALE)
+    }
+
+    fn post(&self, node: Ino, operation: Operation) {
+        self.server.channel.post(Request { share: self.share, node, operation });
+    }
+
+    fn ask(&self, node: Ino, operation: Operation, room: usize) -> Result<Answer> {
+        self.ask_with(node, operation, |_| Ok(()), room)
+    }
+
+    /// Takes note of any attributes that come with the answer.
+    fn ask_with(
+        &self,
+        node: Ino,
+        operation: Operation,
+        fill: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+        room: usize,
+    ) -> Result<Answer> {
+        let changes = self.server.changes.get() + u64::from(operation.is_change());
+        self.server.changes.set(changes);
+        let answer = self.server.channel.call(Request { share: self.share, node, operation }, fill, room)?;
+        if let Some(found) = answer.reply.attributes {
+            let (attributes, learned) = (convert(found)?, (self.lease(), changes));
+            let new = Node { references: 0, attributes, learned, is_readable: false, is_writable: false, writers: 0 };
+            let mut nodes = self.nodes.borrow_mut();
+            let node = nodes.entry(found.node).or_insert(new);
+            (node.attributes, node.learned) = (attributes, learned);
+        }
+        Ok(answer)
+    }
+
+    /// For an operation that finds or makes a file.
+    fn find(&self, directory: Ino, operation: Operation) -> Result<Ino> {
+        let ino = self.ask(directory, operation, 0)?.reply.attributes.ok_or(Errno::EIO)?.node;
+        let is_made = matches!(operation, Operation::Create { .. } | Operation::CreateUnnamed { .. });
+        self.with_node(ino, |node| {
+            node.references += 1;
+            node.is_readable |= is_made;
+            node.is_writable |= is_made;
+            ino
+        })
+    }
+
+    /// The host may refuse what the guest's own checks allow.
+    pub(super) fn open(&self, ino: Ino, reads: bool, writes: bool) -> Result<()> {
+        if self.with_node(ino, |node| reads && !node.is_readable || writes && !node.is_writable)? {
+            self.ask(ino, Operation::Open { reads, writes }, 0)?;
+        }
+        self.with_node(ino, |node| {
+            node.is_readable |= reads;
+            node.is_writable |= writes;
+        })
+    }
+
+    pub(super) fn note_opening(&self, ino: Ino, writes: bool) {
+        _ = self.with_node(ino, |node| node.writers += usize::from(writes));
+    }
+
+    /// Until the last writer is gone, the host can't run the file, and its watchers don't hear that it is complete.
+    pub(super) fn note_closing(&self, ino: Ino, wrote: bool) {
+        self.server.forget_soon();
+        let was_last = |node: &mut Node| {
+            node.writers -= 1;
+            node.is_writable &= node.writers != 0;
+            node.writers == 0
+        };
+        if wrote && self.with_node(ino, was_last) == Ok(true) {
+            self.post(ino, Operation::Close);
+        }
+    }
+
+    pub(super) fn watch(&self, ino: Ino) -> Result<()> {
+        self.ask(ino, Operation::Watch, 0).map(|_| self.server.channel.listen())
+    }
+
+    pub(super) fn move_name(&self, from: Name, to: Name, collision: Collision) -> Result<()> {
+        let (name, new_name) = (checked(from)?, checked(to)?);
+        self.ask(from.directory, Operation::Rename { name, directory: to.directory, new_name, collision }, 0).map(drop)
+    }
+
+    fn read_once(&self, ino: Ino, offset: u64, length: usize) -> Result<Answer> {
+        self.ask(ino, Operation::Read { offset }, length)
+    }
+
+    /// Returns how much of the start of `from` was written, and the offset after it.
+    fn write_once(&self, ino: Ino, offset: Option<u64>, from: &Source) -> Result<(usize, u64)> {
+        let length = from.remaining().min(STEP);
+        let fill = |message: &mut Vec<u8>| {
+            let head = message.len();
+            message.resize(head + length, 0);
+            from.clone().read(&mut message[head..]).map(drop)
+        };
+        let reply = self.ask_with(ino, Operation::Write { offset }, fill, 0)?.reply;
+        let count = length.min(reply.value as usize);
+        let end = offset.map(|offset| offset + count as u64).or(reply.attributes.map(|attributes| attributes.size));
+        Ok((count, end.ok_or(Errno::EIO)?))
+    }
+
+    /// Without an offset it appends, wherever the host's own appends have left the end. Returns the count, and the
+    /// offset after it.
+    pub(super) fn write_or_append(&self, ino: Ino, offset: Option<u64>, from: &mut Source) -> Result<(usize, u64)> {
+        let mut end = 0;
+        let count = in_steps(from.remaining(), |done| {
+            let count;
+            (count, end) = self.write_once(ino, offset.map(|offset| offset + done as u64), from)?;
+            self.mapped.overwrite(ino, end.saturating_sub(count as u64)..end, from);
+            from.skip(count);
+            Ok(count)
+        })?;
+        Ok((count, end))
+    }
+}

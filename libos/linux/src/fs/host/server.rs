@@ -1,0 +1,99 @@
+//! What a guest's folders have in common: the channel, and how long what came over it may be believed.
+
+use core::cell::Cell;
+
+use file_protocol::{Event, each};
+use linux_raw_sys::general::IN_Q_OVERFLOW;
+
+use super::channel::Channel;
+use crate::driver::{Driver, Interest};
+use crate::fs;
+use crate::platform::Handles;
+use crate::time::{self, Deadline, Nanos, SECOND};
+
+/// A lease also ends whenever the guest looks at its devices, so what the host did before it sent a packet is seen.
+const LONGEST_LEASE: Nanos = SECOND / 1000;
+/// The server holds each file whose name is cached, and with it the room of one that has been deleted.
+const FORGET_AFTER: Nanos = SECOND;
+
+/// Names and attributes are good for as long as the lease under which they were learned.
+pub type Lease = u64;
+
+pub struct Server {
+    pub channel: Channel,
+    lease: Cell<Lease>,
+    lease_end: Cell<Nanos>,
+    /// How many changes the guest has asked for.
+    pub changes: Cell<u64>,
+    forget_at: Cell<Deadline>,
+}
+
+impl Server {
+    pub fn new(channel: Channel) -> Self {
+        Self {
+            channel,
+            lease: Cell::new(0),
+            lease_end: Cell::new(0),
+            changes: Cell::new(0),
+            forget_at: Cell::new(None),
+        }
+    }
+
+    /// Never 0.
+    pub fn lease(&self) -> Lease {
+        let now = time::monotonic();
+        if now >= self.lease_end.get() {
+            self.lease.update(|lease| lease + 1);
+            self.lease_end.set(now + LONGEST_LEASE);
+            self.forget_soon();
+        }
+        self.lease.get()
+    }
+
+    pub fn end_lease(&self) {
+        self.lease_end.set(0);
+    }
+
+    /// A name may have gone out of use.
+    pub fn forget_soon(&self) {
+        self.forget_at.update(|deadline| deadline.or_else(|| time::after(FORGET_AFTER)));
+    }
+
+    fn deliver_events(&self) {
+        for answer in self.channel.heard.take() {
+            let mounts = fs::tree().mounts();
+            for Event { share, node, mask, cookie, name } in each(answer.payload()) {
+                for mount in mounts.iter().map(|root| &root.inode.mount) {
+                    match mount.filesystem.as_folder() {
+                        Some(_) if mask == IN_Q_OVERFLOW => {
+                            mount.all_in_use().iter().for_each(|it| it.notify_of_loss())
+                        }
+                        Some(folder) if folder.share == share => {
+                            mount.in_use(node).inspect(|inode| inode.notify(mask, cookie, name));
+                        }
+                        _ => {}
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Driver for Server {
+    fn prepare(&self) -> Interest {
+        self.end_lease();
+        // Either may drop the last hold on a file.
+        self.channel.may_block.set(false);
+        self.deliver_events();
+        if self.forget_at.get().is_some_and(|deadline| deadline <= time::monotonic()) {
+            self.forget_at.set(None);
+            fs::tree().sweep_leased();
+        }
+        self.channel.may_block.set(true);
+        Interest { handles: self.channel.handles(), deadline: self.forget_at.get() }
+    }
+
+    fn service(&self, _: Handles) {
+        self.channel.advance();
+    }
+}
