@@ -11,6 +11,7 @@ from functools import partial
 import nginx
 import redis
 from harness import OURS, Bench, BenchmarkError, Command, output_of
+from harness.clients import RANDOM_PAGE, REPORT
 from harness.servers import Server, as_guest, contenders, launcher, natively, program, volume_path
 
 TARGET = "at least 0.7 times native"
@@ -22,7 +23,6 @@ SYSBENCH = [
     ("random reads", "rndrd", 512),
     ("sequential reads of more than --mem", "seqrd", 64),
 ]
-RANDOM_PAGE = 'function request() return wrk.format("GET", "/" .. math.random(%d)) end'
 
 
 def durable_redis(bench: Bench) -> None:
@@ -88,7 +88,7 @@ def large_site(bench: Bench) -> None:
     os.sync()
 
     script = bench.scratch / "random.lua"
-    script.write_text(nginx.REPORT + RANDOM_PAGE % pages)
+    script.write_text(REPORT + RANDOM_PAGE % pages)
     measure = partial(nginx.requests_per_second, load, bench.size(2, 1), script)
     with as_guest(server, [f"--mem={memory}", "-v", f"site:{site}:ro"]) as guest, natively(server) as native:
         bench.compare(load.title, "requests/s", contenders({OURS: guest, "native": native}, measure), target=TARGET)

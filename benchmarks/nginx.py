@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 from harness import Bench
-from harness.clients import REPORT as REPORT
 from harness.clients import Page, Service, record_service, report_script, wrk
 from harness.servers import Server, contenders, every_way, program
 

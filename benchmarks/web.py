@@ -8,7 +8,7 @@ from pathlib import Path
 
 from harness import ROOT, Bench, built, output_of
 from harness.clients import Page, record_service, report_script, wrk
-from harness.servers import GUEST, Server, contenders, every_way
+from harness.servers import Server, contenders, every_way
 
 PAGE = Page(8080, "/", b"0123456789abcdef," * 36)
 PYTHON = "/usr/bin/python3"
@@ -37,8 +37,8 @@ def cohttp(folder: Path) -> Server:
     (folder / "index.html").write_bytes(PAGE.content)
     with tarfile.open(site := folder / "site.tar", "w") as archive:
         archive.add(folder / "index.html", "index.html")
-    devices = ["--net:service=guest", f"--block:storage={site}", "--block-read-only:storage"]
-    guest = [*devices, str(built("unikernels/web.nabla")), f"--ipv4={GUEST}/24", f"--port={PAGE.port}"]
+    devices = [f"--net:service={Server.tap}", f"--block:storage={site}", "--block-read-only:storage"]
+    guest = [*devices, str(built("unikernels/web.nabla")), f"--ipv4={Server.network}.2/24", f"--port={PAGE.port}"]
     return Server([str(shutil.copy(built("tests/web_native"), folder)), str(site)], folder, PAGE.port, guest=guest)
 
 

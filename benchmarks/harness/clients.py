@@ -18,6 +18,7 @@ function done(all, latency)
     io.write(string.format("%d %d", latency:percentile(50), latency:percentile(99)))
 end
 """
+RANDOM_PAGE = 'function request() return wrk.format("GET", "/" .. math.random(%d)) end'
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from harness.runtimes import container
 from harness.runtimes import program as program
 
 PATIENCE = 30
-GUEST = "10.80.0.2"
 NETWORKS = {"native": "10.81.0", "runsc": "10.82.0", "crun": "10.83.0", "runc": "10.84.0"}
 
 Addresses = Mapping[str, str | Absent]
@@ -34,7 +33,10 @@ class Server:
     # More options for `solo5-nabla build`, and for `run`.
     contents: Command = ()
     options: Command = ()
-    # What follows `solo5-nabla run` for the tap `guest`, once there is an image.
+    # A guest's link. Its address ends in 2.
+    tap: str = "guest"
+    network: str = "10.80.0"
+    # What follows `solo5-nabla run`, once there is an image.
     guest: Command = ()
     # Seconds for it to start.
     patience: float = PATIENCE
@@ -93,20 +95,20 @@ def with_image(server: Server) -> Server:
     programs = f"--program={server.command[0]}" if server.root == Path("/") else f"--rootfs={server.root}"
     build = [*launcher(server.folder.parent), "build", "-t", name, programs, files, *server.contents]
     output_of([*build, "--", *server.command])
-    return replace(server, guest=["--tap=guest", f"--ip={GUEST}/24", *server.options, name])
+    return replace(server, guest=[f"--tap={server.tap}", f"--ip={server.network}.2/24", *server.options, name])
 
 
 @contextmanager
 def as_guest(server: Server, options: Command = ()) -> Iterator[str]:
     run = [*launcher(server.folder.parent), "run", *options, *with_image(server).guest]
-    ip(f"tuntap add dev guest mode tap user {os.getuid()}")
+    ip(f"tuntap add dev {server.tap} mode tap user {os.getuid()}")
     try:
-        ip("address add 10.80.0.1/24 dev guest")
-        ip("link set guest up")
-        with serving(run, server, GUEST) as address:
+        ip(f"address add {server.network}.1/24 dev {server.tap}")
+        ip(f"link set {server.tap} up")
+        with serving(run, server, f"{server.network}.2") as address:
             yield address
     finally:
-        ip("link delete guest")
+        ip(f"link delete {server.tap}")
 
 
 @contextmanager
