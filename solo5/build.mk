@@ -1,7 +1,7 @@
 # The guest's toolchain, and two rules with which any folder builds a guest:
 #
-#   $(eval $(call c_guest,OUTPUT,SOURCES,MANIFEST[,FLAGS]))   SOURCES are .c, .S, .o and .a files, and their headers
-#   $(eval $(call rust_guest,OUTPUT,PACKAGE,MANIFEST))        PACKAGE is a staticlib in the workspace
+#   $(eval $(call c_guest,OUTPUT,SOURCES,MANIFEST[,FLAGS]))        SOURCES are .c, .S, .o and .a files, and their headers
+#   $(eval $(call rust_guest,OUTPUT,PACKAGE,MANIFEST[,OBJECTS]))   PACKAGE is a staticlib in the workspace
 
 TRIPLE := x86_64-solo5-none-static
 GUEST_CC := build/bin/$(TRIPLE)-cc
@@ -11,7 +11,7 @@ NO_DEVICES := solo5/toolchain/no-devices.json
 
 GUEST_HEADERS := $(patsubst solo5/include/%,build/include/solo5/%,$(wildcard solo5/include/*.h))
 GUEST_COMPILER := $(GUEST_CC) $(GUEST_HEADERS) build/include/$(TRIPLE)/limits.h build/lib/$(TRIPLE)/link.sh
-TOOLCHAIN := $(GUEST_COMPILER) $(ELFTOOL) build/bin/$(TRIPLE)-ld build/bin/$(TRIPLE)-objcopy \
+TOOLCHAIN := $(GUEST_COMPILER) $(ELFTOOL) build/bin/$(TRIPLE)-ld build/bin/$(TRIPLE)-objcopy build/bin/$(TRIPLE)-domain \
 	$(addprefix build/lib/$(TRIPLE)/,solo5_pie.lds solo5_fixed.lds solo5_nabla.o solo5_stub.o)
 PRODUCT += $(TOOLCHAIN)
 
@@ -39,11 +39,11 @@ build/lib/$(TRIPLE)/solo5_%.o: solo5/bindings/abi_%.c $(BINDINGS) solo5/bindings
 
 # The Rust SDK's sources, in a workspace of their own, so that an installed copy can build Rust guests.
 SDK := build/share/solo5-nabla/rust
-SDK_SOURCES := $(wildcard $(foreach crate,abi sdk tcp,solo5/$(crate)/Cargo.toml solo5/$(crate)/src/*.rs))
+SDK_SOURCES := $(wildcard $(foreach crate,abi sdk macros tcp,solo5/$(crate)/Cargo.toml solo5/$(crate)/src/*.rs solo5/$(crate)/src/*/*.rs))
 PRODUCT += $(SDK)/Cargo.toml
 $(SDK)/Cargo.toml: Cargo.toml $(SDK_SOURCES)
 	rm -rf $(SDK) && mkdir -p $(SDK) && cp --parents $(SDK_SOURCES) $(SDK)
-	sed -e '/^members = /,/^]/c members = ["solo5/*"]' -e '/path = /{\,"solo5/\(abi\|sdk\|tcp\)",!d}' $< >$@
+	sed -e '/^members = /,/^]/c members = ["solo5/*"]' -e '/path = /{\,"solo5/\(abi\|sdk\|macros\|tcp\)",!d}' $< >$@
 
 build/manifests/%.o: %.json $(TOOLCHAIN)
 	@mkdir -p $(@D)
@@ -60,7 +60,7 @@ define rust_guest
 build/rust/$(2).a: FORCE
 	$$(CARGO) build --quiet --profile bare -p $(2)
 	@$$(call publish,$$(BARE)/lib$(subst -,_,$(2)).a,$$@)
-$(call c_guest,$(1),build/rust/$(2).a,$(3),-Xlinker --gc-sections)
+$(call c_guest,$(1),$(4) build/rust/$(2).a,$(3),-Xlinker --gc-sections)
 endef
 
 include $(wildcard solo5/*/build.mk)

@@ -124,9 +124,11 @@ def test_core_has_no_other_way_to_change_keys():
         offset + it.start() for it in KEY_INSTRUCTION.finditer(CORE.read_bytes()[offset : offset + size + 4095 & ~4095])
     ]
     symbols = core_symbols()
-    assert len(sites) == 7
+    assert len(sites) == 11
     assert all(symbols["gate_keyed"] < site < symbols["gate_plain"] for site in sites[:4])
-    assert sites[4:] == [symbols["restore_state"] + 1, symbols["libos_opened"] - 3, symbols["libos_closed"] - 3]
+    assert sites[4:7] == [symbols["restore_state"] + 1, symbols["libos_opened"] - 3, symbols["libos_closed"] - 3]
+    prefixed = {"domain_clearing": 1, "domain_entering": 0, "domain_leaving": 0, "domain_resetting": 1}
+    assert sites[7:] == [symbols[label] + prefix for label, prefix in prefixed.items()]
 
 
 def test_xrstor_cant_load_the_key_register(puppet):

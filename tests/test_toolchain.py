@@ -107,10 +107,14 @@ def test_a_large_frame_cannot_step_over_the_stacks_guard(tool):
 
 def test_bindings_export_the_headers_and_little_else(tool):
     headers = "".join(path.read_text() for path in (BUILD / "include/solo5").glob("*.h"))
-    expected = set(re.findall(r"\b(solo5_\w+)\(", headers)) - {"solo5_app_main"}
+    expected = set(re.findall(r"\b(solo5_\w+)\(", headers)) - {
+        "solo5_app_main",
+        "solo5_domain_call",
+        "solo5_domain_enter",
+    }
     symbols = tool("nm", "-g", "--defined-only", BUILD / "lib/x86_64-solo5-none-static/solo5_nabla.o").stdout
     strong = {name for _, kind, name in map(str.split, symbols.splitlines()) if kind != "W"}
-    assert strong == expected | {"_start", "__stack_chk_guard", "__stack_chk_fail"}
+    assert strong == expected | {"_start", "__stack_chk_guard", "__stack_chk_fail", "solo5_domain_table"}
 
 
 @pytest.mark.parametrize("name", ["hello", "kv"])

@@ -35,6 +35,7 @@ pub enum Error {
 #[derive(Default)]
 struct Report {
     headline: String,
+    domain: Option<String>,
     instruction: String,
     image: String,
 }
@@ -56,7 +57,8 @@ pub fn explain(words: &[OsString]) -> Result<String, Error> {
     let offset = offset.and_then(|(digits, _)| u64::from_str_radix(digits, 16).ok());
     let offset = offset.ok_or_else(|| Error::Outside(printable(&report.instruction)))?;
     let image = image.unwrap_or_else(|| report.image.into());
-    Ok(format!("{}\n{}", printable(&report.headline), locate(&image, offset)?))
+    let domain = report.domain.map_or_else(String::new, |name| format!(", in domain {}", printable(&name)));
+    Ok(format!("{}{domain}\n{}", printable(&report.headline), locate(&image, offset)?))
 }
 
 /// The report may stand among other output, and a logger may have put something before each line.
@@ -70,6 +72,8 @@ fn last_report(input: impl Read) -> io::Result<Option<Report>> {
             whole = Some(Report { image, ..std::mem::take(&mut partial) });
         } else if let Some(headline) = after("solo5-nabla: ") {
             partial = Report { headline, ..Report::default() };
+        } else if let Some(domain) = after("domain: ") {
+            partial.domain = domain.split(' ').next().map(String::from);
         } else if let Some(instruction) = after("instruction: ") {
             partial.instruction = instruction;
         }

@@ -27,6 +27,7 @@ struct elf_relocation {
 #pragma GCC visibility push(hidden)
 extern const struct elf_header __ehdr_start;
 extern const struct elf_relocation __solo5_relocations_start[], __solo5_relocations_end[];
+extern const char __solo5_domain_data_start[], __solo5_domain_data_end[];
 #pragma GCC visibility pop
 
 uintptr_t nabla_image_start(void)
@@ -40,15 +41,23 @@ static uintptr_t load_bias(void)
     return __ehdr_start.type == ET_DYN ? nabla_image_start() : 0;
 }
 
-void nabla_relocate(void)
+void nabla_relocate_range(uintptr_t start, uintptr_t end)
 {
     uintptr_t bias = load_bias();
     for (const struct elf_relocation *r = __solo5_relocations_start; r != __solo5_relocations_end; r++) {
+        if (bias + r->address < start || bias + r->address >= end)
+            continue;
         if (r->type == R_X86_64_RELATIVE)
             *(uintptr_t *)(bias + r->address) = bias + r->addend;
         else if (r->type != R_X86_64_NONE)
             nabla_abort("the image needs a dynamic linker; build it without ifuncs or shared libraries");
     }
+}
+
+void nabla_relocate(void)
+{
+    nabla_relocate_range(0, (uintptr_t)__solo5_domain_data_start);
+    nabla_relocate_range((uintptr_t)__solo5_domain_data_end, UINTPTR_MAX);
 }
 
 struct tls_template nabla_tls_template(void)

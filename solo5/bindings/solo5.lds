@@ -19,6 +19,7 @@ PHDRS {
     tls PT_TLS;
     abi PT_NOTE;
     manifest PT_NOTE;
+    domains 0x6e626c64; /* The crate solo5-abi says what it holds. */
     unwind 0x6474e550; /* PT_GNU_EH_FRAME */
 }
 
@@ -58,9 +59,28 @@ SECTIONS {
     /* Padded with int3, so that nothing else in the file shares the code's last page. */
     .text.padding : { BYTE(0xcc) . = ALIGN(4K); } :text =0xcccccccc
 
-    .data ALIGN(4K) : { *(.data.rel.ro .data.rel.ro.*) *(.data .data.*) } :data
+    /* Protection domains may read from here to the start of their data. The gate takes no entry beyond the table. */
+    .solo5.entries ALIGN(4K) : { *(.solo5.entries) . = ALIGN(8); } :data
+    .solo5.domains : {
+        KEEP(*(.solo5.domain_table))
+        QUAD(SIZEOF(.solo5.domain_data))
+        HIDDEN(__solo5_domains_start = .);
+        KEEP(*(.solo5.domains))
+        HIDDEN(__solo5_domains_end = .);
+    } :data :domains
+    .data.rel.ro : { *(.solo5.common) *(.data.rel.ro .data.rel.ro.*) } :data
     .got : { *(.got .igot) }
     .got.plt : { *(.got.plt .igot.plt) }
+    /* The template starts on its strictest alignment, which may be that of a zeroed variable. */
+    .tdata ALIGN(MAX(ALIGNOF(.tdata), ALIGNOF(.tbss))) : { *(.tdata .tdata.*) } :data :tls
+    .tbss : { *(.tbss .tbss.* .tcommon) } :data :tls
+    /* Each domain's sections NAME.0 and NAME.2 start a page, and its variables lie between them in NAME.1. */
+    .solo5.domain_data : {
+        HIDDEN(__solo5_domain_data_start = .);
+        KEEP(*(SORT_BY_NAME(.solo5.domain.*)))
+        HIDDEN(__solo5_domain_data_end = .);
+    } :data
+    .data : { *(.data .data.*) } :data
     .init_array ALIGN(8) : {
         PROVIDE_HIDDEN(__init_array_start = .);
         KEEP(*(SORT_BY_INIT_PRIORITY(.init_array.*) .init_array))
@@ -70,9 +90,6 @@ SECTIONS {
     /* Under its usual name, gdb would look here for the guest's address in a core dump, and not in the tender. */
     .dynamic.solo5 : { *(.dynamic) } :data :dynamic
 #endif
-    /* The template starts on its strictest alignment, which may be that of a zeroed variable. */
-    .tdata ALIGN(MAX(ALIGNOF(.tdata), ALIGNOF(.tbss))) : { *(.tdata .tdata.*) } :data :tls
-    .tbss : { *(.tbss .tbss.* .tcommon) } :data :tls
     .bss : {
         PROVIDE(_edata = .);
         *(.bss .bss.* COMMON)
@@ -84,3 +101,5 @@ SECTIONS {
 
 ASSERT(SIZEOF(.note.solo5.abi) == 0 || SIZEOF(.note.solo5.manifest) > 0,
        "the guest has no manifest; link it with the output of solo5-elftool gen-manifest")
+ASSERT(SIZEOF(.solo5.domain_data) == 0 || __solo5_domains_end > __solo5_domains_start,
+       "the guest has variables for a protection domain, but defines none")

@@ -2,7 +2,9 @@
 #include "bindings.h"
 
 const struct nabla_boot_info *nabla_boot;
-uintptr_t __stack_chk_guard;
+READ_BY_DOMAINS __typeof__(nabla_gate) nabla_gate;
+READ_BY_DOMAINS __typeof__(nabla_clock_gettime) nabla_clock_gettime;
+READ_BY_DOMAINS uintptr_t __stack_chk_guard;
 
 static void seed_stack_protector(void)
 {
@@ -15,8 +17,11 @@ static void seed_stack_protector(void)
 __attribute__((noreturn, visibility("hidden"))) void nabla_start(const struct nabla_boot_info *boot)
 {
     nabla_boot = boot;
+    nabla_gate = boot->gate;
+    nabla_clock_gettime = boot->clock_gettime;
     nabla_relocate();
     seed_stack_protector();
+    nabla_start_domains();
     struct solo5_start_info info = {
         .cmdline = nabla_take_options(boot->command_line),
         .heap_start = boot->heap_start,

@@ -4,7 +4,7 @@
 static solo5_time_t read_clock(enum nabla_clock clock)
 {
     struct nabla_timespec time;
-    if (nabla_boot->clock_gettime && nabla_boot->clock_gettime(clock, &time) == 0)
+    if (nabla_clock_gettime && nabla_clock_gettime(clock, &time) == 0)
         return (solo5_time_t)time.seconds * 1000000000 + (solo5_time_t)time.nanoseconds;
     return hypercall(NABLA_CLOCK, clock, 0, 0, 0).value;
 }

@@ -1,9 +1,11 @@
 //! The binary contract between a guest and its tender, defined once.
 //!
-//! [`note`] and [`manifest`] are Solo5's formats. [`nabla`] is our own ABI, and [`linux`] its part for the library OS.
+//! [`note`] and [`manifest`] are Solo5's formats. [`nabla`] is our own ABI, with its parts for
+//! protection domains in [`domain`] and for the library OS in [`linux`].
 
 #![no_std]
 
+pub mod domain;
 pub mod linux;
 pub mod manifest;
 pub mod nabla;

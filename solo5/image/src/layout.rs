@@ -5,7 +5,7 @@ use std::ops::Range;
 use object::elf::{PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
 
 use crate::elf::{Elf, LE, ProgramHeader};
-use crate::{Error, Source};
+use crate::{Domains, Error, Source};
 
 pub const PAGE: u64 = 4096;
 pub const MAX_SEGMENTS: usize = 16;
@@ -34,6 +34,7 @@ pub struct Layout {
     pub segments: Vec<Segment>,
     /// The address of the dynamic section, which debuggers ask for; else 0.
     pub dynamic: u64,
+    pub domains: Option<Domains>,
 }
 
 impl Layout {
@@ -51,7 +52,8 @@ impl Layout {
             return Err(Error::Inconsistent("its entry point is outside its code"));
         }
         let dynamic = elf.headers(PT_DYNAMIC).next().map_or(0, |header| header.p_vaddr.get(LE));
-        Ok(Self { position_independent: elf.position_independent, entry: elf.entry, segments, dynamic })
+        let domains = Domains::read(&elf, &segments)?;
+        Ok(Self { position_independent: elf.position_independent, entry: elf.entry, segments, dynamic, domains })
     }
 
     /// From the first segment's first page to the end of the last one's last.

@@ -4,10 +4,12 @@
 
 #![forbid(unsafe_code)]
 
+mod domains;
 mod elf;
 mod layout;
 mod notes;
 
+pub use domains::{Domain, Domains};
 pub use elf::Source;
 pub use layout::{Layout, MAX_SEGMENTS, PAGE, Segment};
 pub use notes::{Device, DeviceKind, Notes, is_device_name};
@@ -31,6 +33,14 @@ pub enum Error {
     ManifestVersion(u32),
     #[error("declares {0} devices, and the limit is 63")]
     TooManyDevices(u32),
+    #[error("declares {0} protection domains, and the processor has keys for 12; merge some of them")]
+    TooManyDomains(u64),
+    #[error("declares its protection domains in version {0} of their format, and only version 1 is known")]
+    DomainVersion(u64),
+    #[error("gives its domain '{0}' a stack or heap of no size, or of over 1 TiB")]
+    DomainSize(String),
+    #[error("has variables for a protection domain that it doesn't define; check the domains' names")]
+    UndefinedDomain,
     #[error("is inconsistent: {0}")]
     Inconsistent(&'static str),
     #[error("is inconsistent: the segment at {address:#x} {problem}")]

@@ -9,6 +9,8 @@ extern crate alloc;
 
 mod block;
 pub mod console;
+#[cfg(feature = "domains")]
+pub mod domain;
 mod net;
 mod one_thread;
 mod reactor;
@@ -25,6 +27,8 @@ use solo5_abi::nabla::status;
 pub use block::{Block, Completion, Transfer};
 pub use net::Net;
 pub use runtime::Start;
+#[cfg(feature = "domains")]
+pub use solo5_macros::{domain, inside};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {

@@ -87,6 +87,12 @@ unsafe impl GlobalAlloc for Heap {
     }
 }
 
+/// The global allocator: the main program's heap, or that of the domain which is running.
+#[cfg(feature = "domains")]
+pub use crate::domain::heap::Heaps as Allocator;
+#[cfg(not(feature = "domains"))]
+pub use Heap as Allocator;
+
 /// # Safety
 /// Called once, with what the bindings passed to `solo5_app_main`.
 pub unsafe fn start<T: Outcome>(heap: &Heap, info: &StartInfo, main: fn(Start) -> T) -> i32 {
@@ -114,7 +120,7 @@ macro_rules! entry {
         const _: () = {
             #[global_allocator]
             // SAFETY: this macro makes the program a guest.
-            static HEAP: $crate::runtime::Heap = unsafe { $crate::runtime::Heap::empty() };
+            static HEAP: $crate::runtime::Allocator = unsafe { $crate::runtime::Allocator::empty() };
 
             #[unsafe(no_mangle)]
             unsafe extern "C" fn solo5_app_main(info: &$crate::runtime::StartInfo) -> i32 {

@@ -26,6 +26,10 @@ pub enum Defence {
     LibosEntryCheck,
     LibosExitCheck,
     ProgramBarred,
+    DeclaredEntries,
+    DomainCalls,
+    DomainRanges,
+    DomainsHaveNoHandler,
 }
 
 #[cfg(weakened)]

@@ -3,6 +3,7 @@
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use solo5_abi::domain::Domain;
 use solo5_abi::linux::{LinuxInfo, Wall};
 use solo5_abi::nabla::{BootInfo, Registers, status};
 use tender_plan::{Plan, SIGNAL_STACK_SIZE};
@@ -26,8 +27,10 @@ static SECRET: [AtomicU64; 3] = [const { AtomicU64::new(0) }; 3];
 core::arch::global_asm!(
     include_str!("gate.s"),
     include_str!("libos_gate.s"),
+    include_str!("domain_gate.s"),
     // Link-time optimisation assembles these files and others as one.
     ".purgem function",
+    all_state = const 0xfff9_fdff_u32,
     clears_at_once = sym CLEARS_AT_ONCE,
     core_stack = sym CORE_STACK,
     depth = sym DEPTH,
@@ -38,15 +41,20 @@ core::arch::global_asm!(
     libos_entry = const offset_of!(RightsPage, libos_entry),
     libos_rights = const rights::LIBOS,
     main = sym crate::main,
+    main_rights = const crate::domain::MAIN_RIGHTS,
     on_signal = sym crate::trap::on_signal,
     open = sym OPEN,
     program_rights = const rights::PROGRAM,
     registers = const offset_of!(Frame, registers),
     secret = sym SECRET,
     signal = const offset_of!(Frame, signal),
+    signal_stack_size = const SIGNAL_STACK_SIZE,
+    stack_top = const offset_of!(Domain, stack_top),
+    thread_pointer = const offset_of!(Domain, thread_pointer),
     weakened = const cfg!(weakened) as u8,
     clear_registers = const Defence::ClearRegisters as u8,
     closing_check = const Defence::ClosingCheck as u8,
+    declared_entries = const Defence::DeclaredEntries as u8,
     frame_bounds = const Defence::FrameBounds as u8,
     frame_keys_ignored = const Defence::FrameKeysIgnored as u8,
     frame_wipe = const Defence::FrameWipe as u8,
@@ -80,7 +88,7 @@ macro_rules! label {
 pub(crate) use label;
 
 /// `wrpkru` is an illegal instruction on a host without keys, so each entry comes in two forms.
-fn choose(plan: &Plan, keyed: u64, plain: u64) -> u64 {
+pub fn choose(plan: &Plan, keyed: u64, plain: u64) -> u64 {
     if plan.keys != 0 { keyed } else { plain }
 }
 
@@ -152,7 +160,7 @@ pub fn enter_guest(plan: &Plan, process: &Process) -> ! {
             (label!(restore_state), if plan.keys != 0 { libos_wall() } else { info.wall });
     }
     if plan.keys != 0 {
-        rights::set(rights::with_keys(plan.first_keys));
+        rights::set(tender_plan::with_keys(plan.first_keys));
         CLEARS_AT_ONCE.store(plan.linux.enabled == 0 && plan.modules.count == 1 && has_avx(), Relaxed);
     }
     let leave = choose(plan, label!(leave_keyed), label!(leave_plain));

@@ -8,7 +8,7 @@ use tender_plan::Device;
 
 use crate::block::Disk;
 use crate::memory::GuestRange;
-use crate::{arena, entropy, host, net, plan, poll, stream, trap};
+use crate::{arena, domain, entropy, host, net, plan, poll, stream, trap};
 
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -25,6 +25,9 @@ pub type Outcome = Result<u64, Refusal>;
 
 /// Only the gate calls it.
 pub extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
+    if !domain::all().is_empty() && domain::forbids(number) {
+        return reply(Err(Refusal::Invalid));
+    }
     let range = |start, length| GuestRange { start, length };
     let outcome = match number {
         call::EXIT => host::exit(a),

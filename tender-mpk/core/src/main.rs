@@ -10,6 +10,7 @@ mod block;
 mod debugger;
 mod defence;
 mod direct;
+mod domain;
 mod entropy;
 mod gate;
 mod host;
@@ -39,6 +40,7 @@ unsafe extern "C" fn main(stack: *const u64) -> ! {
     seal::follow_steps(plan);
     debugger::announce(plan);
     block::attach(plan);
+    domain::open_gate(plan);
     seal::own_signals(plan);
     seal::hide(plan, &process);
     seal::install_filter(plan, process.secret);

@@ -3,9 +3,9 @@
 use tender_plan::RegionKind;
 
 use crate::defence::Defence;
+use crate::domain;
 use crate::host::index;
 use crate::hypercall::Refusal;
-use crate::plan;
 
 /// A range that the guest named. It becomes bytes only once it is known to be the guest's own.
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl GuestRange {
         let end = self.start.checked_add(self.length).ok_or(Refusal::Invalid)?;
         // A range may run from one region on into the next.
         let mut checked = self.start;
-        for region in plan::array(plan::get().regions) {
+        for region in domain::regions() {
             if (region.start..region.end).contains(&checked) && allowed(region.kind) {
                 checked = region.end;
             }

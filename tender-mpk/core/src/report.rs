@@ -1,11 +1,11 @@
 //! The report of a fault or a refused system call. `solo5-nabla explain` reads it.
 
 use solo5_abi::nabla::Registers;
-use tender_plan::RegionKind;
+use tender_plan::{Domain, RegionKind};
 
 use crate::text::Text;
 use crate::trap::{Frame, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, Signal};
-use crate::{gate, plan, seal};
+use crate::{domain, gate, plan, seal};
 
 /// By number, each followed by a space.
 const CALL_NAMES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/call_names"));
@@ -28,17 +28,20 @@ pub fn print(frame: &Frame) {
         text.add("solo5-nabla: guest fault: ").add(what(frame));
     }
     text.add(if gate::interrupted_core() { ", during a hypercall\n" } else { "\n" });
+    if let Some(domain) = domain::running() {
+        text.add("  domain:      ").add(plan::array(domain.name)).add(" (stopped; the guest goes on)\n");
+    }
 
     if matches!(signal.number, SIGSEGV | SIGBUS) && raised && signal.code != SI_KERNEL {
-        text.add("  address:     ").address(signal.address).add(" (").add(owner(signal.address)).add(")\n");
+        add_place(text.add("  address:     "), signal.address).add(")\n");
     }
-    text.add("  instruction: ").address(instruction).add(" (").add(owner(instruction));
+    add_place(text.add("  instruction: "), instruction);
     if region(instruction) == Some(RegionKind::Code) {
         text.add(", image+").address(instruction - plan::array(plan.modules)[0].base);
     }
     text.add(")\n  image:       ").add(plan::array(plan.image_name));
     add_registers(&mut text, &frame.registers);
-    if plan.fault_status != 0 {
+    if plan.fault_status != 0 && domain::running().is_none() {
         text.add("solo5-nabla: ABORT: exiting with status ").decimal(plan.fault_status).add("\n");
     }
     text.print();
@@ -58,6 +61,10 @@ fn what(frame: &Frame) -> &'static str {
     let signal = &frame.signal;
     match (signal.number, signal.code) {
         (_, ..=0) => "a signal from another process",
+        _ if domain::gave_up() => "a domain exited, aborted or panicked",
+        _ if domain::running().is_some() && seal::core_code().contains(&frame.registers.rip) => {
+            "a domain misused a gate; only the main program may call a domain"
+        }
         (SIGSEGV, SI_KERNEL) => "privileged instruction or impossible address",
         (SIGSEGV, SEGV_PKUERR) => "protection key violation",
         (SIGSEGV, _) if overflowed_stack(signal.address, frame.registers.rsp) => "stack overflow",
@@ -83,9 +90,28 @@ fn overflowed_stack(address: u64, stack_pointer: u64) -> bool {
     }
 }
 
+/// With the domain that owns it, if one does.
+fn find(address: u64) -> Option<(RegionKind, Option<&'static Domain>)> {
+    let kind =
+        |regions| plan::array::<tender_plan::Region>(regions).iter().find(|it| (it.start..it.end).contains(&address));
+    let in_domain = || domain::all().iter().find_map(|domain| Some((kind(domain.regions)?.kind, Some(domain))));
+    kind(plan::get().regions).map(|region| (region.kind, None)).or_else(in_domain)
+}
+
 fn region(address: u64) -> Option<RegionKind> {
-    let mut regions = plan::array(plan::get().regions).iter();
-    regions.find(|region| (region.start..region.end).contains(&address)).map(|region| region.kind)
+    find(address).map(|(kind, _)| kind)
+}
+
+/// Leaves its bracket open.
+fn add_place(text: &mut Text, address: u64) -> &mut Text {
+    text.address(address).add(" (").add(owner(address));
+    match find(address) {
+        Some((_, Some(domain))) => text.add(", owned by domain ").add(plan::array(domain.name)),
+        Some((RegionKind::Data | RegionKind::Heap | RegionKind::Stack, _)) if !domain::all().is_empty() => {
+            text.add(", owned by the main program")
+        }
+        _ => text,
+    }
 }
 
 fn owner(address: u64) -> &'static str {
@@ -101,6 +127,8 @@ fn owner(address: u64) -> &'static str {
         Some(RegionKind::SignalStack) => "guest signal stack",
         Some(RegionKind::ShimCode | RegionKind::ShimData) => "compatibility shim",
         Some(RegionKind::StackGuard) => "guard below the guest stack",
+        Some(RegionKind::HeapGuard) => "guard above the guest heap",
+        Some(RegionKind::Exchange) => "domains' exchange",
         Some(RegionKind::Storage) => "tender's storage rings",
         None if seal::core_code().contains(&address) => "tender code",
         None if seal::core_data().contains(&address) => "tender data",

@@ -8,7 +8,7 @@ use core::ops::Range;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use solo5_abi::linux::Handover;
-use tender_plan::{LIBOS_KEY, RIGHTS_KEY};
+use tender_plan::{LIBOS_KEY, RIGHTS_KEY, with_keys};
 
 /// The library OS's rights.
 pub const LIBOS: u32 = with_keys(1 << RIGHTS_KEY | 1 << LIBOS_KEY);
@@ -18,8 +18,9 @@ pub const PROGRAM: u32 = with_keys(0) | 2 << (2 * LIBOS_KEY);
 #[repr(C, align(4096))]
 pub struct RightsPage {
     current: AtomicU32,
-    /// For the gates between domains.
-    spare: [AtomicU64; 2],
+    /// This and the next are for `domain_gate.s`.
+    callers_stack: AtomicU64,
+    pub entries_end: AtomicU64,
     /// Where the library OS is entered from its program; 0 in any other guest.
     pub libos_entry: AtomicU64,
 }
@@ -37,18 +38,6 @@ pub struct OpenPages {
 #[unsafe(link_section = ".open")]
 // SAFETY: it is all integers.
 pub static OPEN: OpenPages = unsafe { core::mem::zeroed() };
-
-/// The key register with key 0 and the set `keys` open, and [`RIGHTS_KEY`] at least readable.
-pub const fn with_keys(keys: u64) -> u32 {
-    let (mut value, mut key) = (0, 1);
-    while key < 16 {
-        if keys >> key & 1 == 0 {
-            value |= if key == RIGHTS_KEY { 2 } else { 1 } << (2 * key);
-        }
-        key += 1;
-    }
-    value
-}
 
 /// 0 without keys, until it is set.
 pub fn current() -> u32 {

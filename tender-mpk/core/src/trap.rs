@@ -10,7 +10,7 @@ use tender_plan::SIGNAL_STACK_SIZE;
 use crate::defence::Defence;
 use crate::gate::{self, label};
 use crate::hypercall::{Refusal, read_clock};
-use crate::{host, memory, plan, report, rights, seal};
+use crate::{domain, host, memory, plan, report, rights, seal};
 
 pub const SIGILL: i32 = 4;
 pub const SIGTRAP: i32 = 5;
@@ -72,7 +72,7 @@ pub struct Next {
     from_program: u64,
 }
 
-/// If the handler has `declined`, or there is none, it reports and dies.
+/// If the handler has `declined`, or there is none, it reports, and ends the running domain's call or else the guest.
 ///
 /// # Safety
 /// `place` lies in the signal stack, above this function's own stack.
@@ -82,6 +82,7 @@ pub unsafe extern "C" fn on_signal(place: *mut Frame, declined: u32) -> Next {
     let outcome = if declined == 0 && is_plausible(&frame) { decide(&mut frame, place as u64) } else { None };
     let Some(handler) = outcome else {
         report::print(&frame);
+        domain::fail_call();
         die(&frame)
     };
     // SAFETY: as above.

@@ -59,9 +59,11 @@ pub fn choose_keys(wanted: Keys) -> Result<bool, Error> {
     }
 }
 
-pub fn warn_of_weakness(options: &Options, keys: bool) {
+pub fn warn_of_weakness(options: &Options, keys: bool, has_domains: bool) {
     let warn = |line: &str| _ = std::io::stderr().write_all(line.as_bytes());
-    if options.keys == Keys::Auto && !keys {
+    if has_domains && !keys {
+        warn("solo5-nabla: running without protection keys, so this guest's domains aren't enforced\n");
+    } else if options.keys == Keys::Auto && !keys {
         warn("solo5-nabla: running without protection keys, which this host lacks; --mpk=off silences this\n");
     }
     if options.executable_heap {

@@ -7,6 +7,7 @@ mod boot;
 mod code;
 mod descriptors;
 mod devices;
+mod domains;
 mod error;
 mod exec;
 mod host;
@@ -55,7 +56,7 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     let first_unused = devices.renumber(before, memory.files(), core.file())?;
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
     memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
-    host::warn_of_weakness(options, keys);
+    host::warn_of_weakness(options, keys, plan.plan.domains.count != 0);
     core.exec(plan.finish(&filter, first_unused)?, title)
 }
 

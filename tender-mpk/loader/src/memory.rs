@@ -22,7 +22,7 @@ use crate::linux::{self, LinuxFiles};
 use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
 use crate::redirect::{Redirection, Sites};
-use crate::{Error, Installation, Options, Shown, boot};
+use crate::{Error, Installation, Options, Shown, boot, domains};
 
 const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.
@@ -70,8 +70,9 @@ impl GuestMemory {
         let (heap, stack, boot_area);
         if target == Target::Nabla {
             let least_stack = options.stack.unwrap_or(256 << 10);
-            let spare = options.memory.checked_sub(pages.end - pages.start + least_stack + LEAST_HEAP);
-            let spare = spare.ok_or_else(|| too_little(pages.end - pages.start + least_stack))?;
+            let taken = pages.end - pages.start + program.layout.domains.as_ref().map_or(0, domains::memory);
+            let spare = options.memory.checked_sub(taken + least_stack + LEAST_HEAP);
+            let spare = spare.ok_or_else(|| too_little(taken + least_stack))?;
             let stack_size = options.stack.unwrap_or_else(|| (spare / 8 / PAGE * PAGE).clamp(least_stack, 8 * MIB));
             let mut end = random_page(RANDOM_BASES)?;
             if program.layout.position_independent {
@@ -79,7 +80,7 @@ impl GuestMemory {
                 end += pages.end;
             }
             let heap_start = end + random_page(RANDOM_GAPS)?;
-            heap = heap_start..heap_start + options.memory - (pages.end - pages.start) - stack_size;
+            heap = heap_start..heap_start + options.memory - taken - stack_size;
             let stack_start = heap.end + random_page(RANDOM_GAPS)? + STACK_GUARD;
             stack = stack_start..stack_start + stack_size;
             boot_area = stack.end + PAGE;
@@ -196,6 +197,8 @@ impl GuestMemory {
             region(ARENA, RegionKind::Arena);
             writer.plan.linux = linux.plan();
             linux::raise_wall(writer, &regions, self.heap_rights);
+        } else if self.target == Target::Nabla {
+            domains::describe(writer, &self.image, &mut regions, signal_stack + SIGNAL_STACK_SIZE, self.heap_rights);
         }
 
         regions.sort_by_key(|region| region.start);

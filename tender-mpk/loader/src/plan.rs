@@ -32,7 +32,7 @@ macro_rules! packed {
     ($($type:ty),*) => { $(unsafe impl Packed for $type {})* };
 }
 packed!(u8, u64, Plan, Step, tender_plan::Region, tender_plan::Device, tender_plan::Module);
-packed!(solo5_abi::nabla::BootInfo, solo5_abi::linux::LinuxInfo);
+packed!(tender_plan::Domain, solo5_abi::nabla::BootInfo, solo5_abi::linux::LinuxInfo);
 packed!(tender_plan::compat::ShimInfo, solo5_abi::manifest::Header, solo5_abi::manifest::Entry);
 
 pub fn bytes_of<T: Packed>(values: &[T]) -> &[u8] {

@@ -22,12 +22,26 @@ pub const TENDER_KEY: u64 = 1;
 pub const RIGHTS_KEY: u64 = 2;
 /// The third, if the guest is the library OS. Its program has key 0.
 pub const LIBOS_KEY: u64 = 3;
+/// The third, if the guest has protection domains: its main program's. Theirs follow.
+pub const MAIN_KEY: u64 = 3;
 /// [`Plan::filter`] starts with room for this many instructions, which the core writes.
 pub const PROLOGUE_LENGTH: usize = 15;
 /// Above the largest signal frame, with room for a trap handler.
 pub const SIGNAL_STACK_SIZE: u64 = 64 << 10;
 /// Direct mode transfers less than this at once; nearer than this to the end of the disk, one sector.
 pub const DIRECT_SPAN: u64 = 256 << 10;
+
+/// The key register with key 0 and the set `keys` open, and [`RIGHTS_KEY`] at least readable.
+pub const fn with_keys(keys: u64) -> u32 {
+    let (mut value, mut key) = (0, 1);
+    while key < 16 {
+        if keys >> key & 1 == 0 {
+            value |= if key == RIGHTS_KEY { 2 } else { 1 } << (2 * key);
+        }
+        key += 1;
+    }
+    value
+}
 
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
@@ -60,6 +74,20 @@ pub struct Plan {
     pub modules: Span<Module>,
     /// The image's path, fit for a terminal.
     pub image_name: Span<u8>,
+    /// With any, `regions` are the main program's.
+    pub domains: Span<Domain>,
+    /// The address of their `solo5_abi::domain::Table`.
+    pub domain_table: u64,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Domain {
+    /// The key register while it runs.
+    pub rights: u64,
+    pub name: Span<u8>,
+    /// Its own, and those that it shares with the main program, in order of address.
+    pub regions: Span<Region>,
 }
 
 /// All zeroes, unless the guest is the library OS.
@@ -139,13 +167,17 @@ pub enum RegionKind {
     ShimData,
     /// Kept free below the stack.
     StackGuard,
+    /// Kept free above a domain's heap.
+    HeapGuard,
+    /// Where buffers pass between the main program and its domains.
+    Exchange,
     /// The rings, and the core's state for each disk.
     Storage,
 }
 
 impl RegionKind {
     pub fn guest_may_read(self) -> bool {
-        !matches!(self, Self::StackGuard | Self::Storage)
+        !matches!(self, Self::StackGuard | Self::HeapGuard | Self::Storage)
     }
 
     pub fn guest_may_write(self) -> bool {
