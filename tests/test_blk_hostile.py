@@ -87,6 +87,23 @@ def test_a_client_that_jams_both_doorbells_blocks_nothing(server, raw_ring):
     assert raw_ring(server, "target").do(READ, 0, 512) == OK
 
 
+@pytest.mark.parametrize("carrier", ["wake", "connection"])
+def test_a_socket_that_is_slow_to_close_blocks_nothing(server, raw_ring, carrier):
+    ring, connection = raw_ring(), server.connect()
+    assert "attached" in ring.attach(server, "ram", connection=connection)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        with socket.create_connection(deaf.getsockname()) as lingering, connection:
+            lingering.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 3600))
+            with pytest.raises(BlockingIOError):
+                while True:
+                    lingering.send(bytes(65536), socket.MSG_DONTWAIT)
+            socket.send_fds(ring.wake if carrier == "wake" else connection, [b"x"], [lingering.fileno()])
+        ring.far_wake.close()
+        ring.close()
+        wait_until(lambda: not server.volume("ram")["guests"], "the server to let go")
+        assert raw_ring(server, "target").do(READ, 0, 512) == OK
+
+
 def test_unsound_descriptors_are_refused(server, raw_ring, disk):
     def refusal(ring, /, **instead):
         return ring.attach(server, "target", **instead)["refused"]["reason"]

@@ -247,11 +247,11 @@ class RawRing:
         self.wake, self.far_wake = socket.socketpair()
         self.sequence = 0
 
-    def attach(self, server, volume, read_only=False, **instead):
+    def attach(self, server, volume, read_only=False, connection=None, **instead):
         """Returns the reply. `instead` replaces the descriptor named ring, kick or wake."""
         request = {"volume": volume, "read_only": read_only, "sector_size": None, "guest": os.getpid(), "resume": None}
         descriptors = {"ring": self.ring, "kick": self.kick, "wake": self.far_wake.fileno(), **instead}
-        with server.connect() as connection:
+        with connection.dup() if connection else server.connect() as connection:
             message = json.dumps({"version": 1, "request": {"attach": request}}).encode()
             socket.send_fds(connection, [message], list(descriptors.values()))
             return json.loads(connection.recv(65536))

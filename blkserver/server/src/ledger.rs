@@ -3,7 +3,8 @@
 use std::io;
 use std::ops::Deref;
 use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use blk_client::control::{Counts, Latency};
 use blk_client::ring::Mapping;
@@ -17,8 +18,28 @@ const BUCKETS: usize = 320;
 pub struct Pages {
     /// A robust futex: the kernel marks it as the worker's main thread starts to exit.
     pub pulse: AtomicU32,
+    /// No fewer than the results that the worker's eventfd has counted or will yet count.
+    pub promised: Promised,
     pub at_hand: AtHand,
     accounts: [Account; ACCOUNTS],
+}
+
+/// The operations that the worker has left to the kernel or to another thread.
+pub struct Promised(AtomicU64);
+
+impl Promised {
+    /// Counts `most` before `start` runs, since the worker may die in it, and then only as many as it did start.
+    pub fn around<E>(&self, most: usize, start: impl FnOnce() -> Result<usize, E>) -> Result<usize, E> {
+        let before = self.0.fetch_add(most as u64, SeqCst);
+        let started = start();
+        self.0.store(before + *started.as_ref().unwrap_or(&0) as u64, Release);
+        started
+    }
+
+    /// For the supervisor, once the worker has stopped running.
+    pub fn take(&self) -> u64 {
+        self.0.swap(0, SeqCst)
+    }
 }
 
 /// The request that the worker is busy with, to be suspected if it dies.

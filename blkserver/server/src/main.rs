@@ -3,6 +3,7 @@
 
 mod commands;
 mod extents;
+mod foreign;
 mod ledger;
 mod orders;
 mod private;

@@ -7,7 +7,7 @@ use crate::extents::Extents;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-    /// The first, with the ledger.
+    /// The first, with the ledger, and the eventfd that counts results.
     Start,
     /// With the disk, the ring, and the kick and wake descriptors.
     Attach(Assignment),

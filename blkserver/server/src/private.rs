@@ -21,7 +21,7 @@ pub fn serve() -> Result<()> {
     {
         let disk = Arc::new(Disk::on_file(File::from(file), true).with_context(|| label.clone())?);
         let view = View { extents: Extents::whole(capacity), capacity, sector_size, read_only, account };
-        supervisor.add(Tenant { label, disk, view, ends, visitor: None }, Limits::default());
+        supervisor.add(Tenant { label, disk, view, ends: ends.into(), visitor: None }, Limits::default());
     }
     let null = File::options().write(true).open("/dev/null").context("/dev/null")?;
     // Each worker is this program run again, which only root can do if it was installed for root alone.

@@ -17,6 +17,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use super::peer::Peer;
 use crate::commands::size::Size;
 use crate::extents::Extents;
+use crate::foreign::Foreign;
 use crate::ledger::ACCOUNTS;
 use crate::orders::{Medium, View};
 use crate::store::table::{DATA_START, Record};
@@ -85,7 +86,13 @@ impl Catalog {
         Self { supervisor, store: Mutex::new(store.map(|(_, store)| store)), volumes: Mutex::new(volumes), summary }
     }
 
-    pub fn attach(&self, request: &Attach, ends: Ends, peer: &Peer, client: &Arc<Channel>) -> Result<Grant> {
+    pub fn attach(
+        &self,
+        request: &Attach,
+        ends: Foreign<Ends>,
+        peer: &Peer,
+        client: &Arc<Foreign<Channel>>,
+    ) -> Result<Grant> {
         let &Attach { volume: ref name, read_only, guest, resume, .. } = request;
         let (volumes, Volume { record, disk, alignment, account, withdrawn }) = self.settled(name)?;
         ensure!(

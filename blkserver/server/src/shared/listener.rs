@@ -17,6 +17,7 @@ use rustix::net::{self, SocketFlags};
 use super::catalog::Catalog;
 use super::peer::Peer;
 use super::session;
+use crate::foreign::Foreign;
 use crate::supervisor::lock;
 
 /// Connections that are being answered; an attached guest's no longer counts. Administrators have no limit.
@@ -69,14 +70,18 @@ impl Listener {
     pub fn admit(&'static self, catalog: &'static Catalog) {
         loop {
             let accepted = net::accept_with(&self.socket, SocketFlags::CLOEXEC);
-            if accepted.map_err(Into::into).and_then(|socket| self.greet(socket.into(), catalog)).is_err() {
+            if accepted
+                .map_err(Into::into)
+                .and_then(|socket| self.greet(Channel::from(socket).into(), catalog))
+                .is_err()
+            {
                 // Out of descriptors or threads: slow clients will soon give some back.
                 std::thread::sleep(Duration::from_millis(10));
             }
         }
     }
 
-    fn greet(&'static self, client: Channel, catalog: &'static Catalog) -> Result<()> {
+    fn greet(&'static self, client: Foreign<Channel>, catalog: &'static Catalog) -> Result<()> {
         client.set_timeout(Some(CLIENT_TIME))?;
         let peer = Peer::of(&client)?;
         let Some(seat) = self.seat(&peer) else {

@@ -15,18 +15,19 @@ use rustix::net::{AddressFamily, SocketType, getpeername, sockopt};
 
 use super::catalog::{Catalog, Lasting};
 use super::peer::Peer;
+use crate::foreign::Foreign;
 use crate::supervisor::descriptor_path;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
-pub fn converse(client: &Arc<Channel>, peer: &Peer, catalog: &Catalog) {
+pub fn converse(client: &Arc<Foreign<Channel>>, peer: &Peer, catalog: &Catalog) {
     let last = answer(client, peer, catalog)
         .unwrap_or_else(|error| Reply::Refused { reason: format!("{error:#}"), lasting: error.is::<Lasting>() });
     // A client that has gone needs no answer.
     let _ = client.send(&last, &[]);
 }
 
-fn answer(client: &Arc<Channel>, peer: &Peer, catalog: &Catalog) -> Result<Reply> {
+fn answer(client: &Arc<Foreign<Channel>>, peer: &Peer, catalog: &Catalog) -> Result<Reply> {
     let received = client.receive::<Envelope<serde_json::Value>>().context("the server got no proper request")?;
     let (Envelope { version, request }, descriptors) = received.context("the server got no request")?;
     ensure!(
@@ -46,7 +47,7 @@ fn answer(client: &Arc<Channel>, peer: &Peer, catalog: &Catalog) -> Result<Reply
     };
     match request {
         Request::Attach(request) => {
-            return catalog.attach(&request, check(descriptors)?, peer, client).map(Reply::Attached);
+            return catalog.attach(&request, check(descriptors)?.into(), peer, client).map(Reply::Attached);
         }
         Request::Status => {
             let (server, volumes) = catalog.status(peer);

@@ -14,6 +14,7 @@ use blk_client::control::Limits;
 use blk_client::ring::{Ends, sealed_memory};
 use rustix::event::{EventfdFlags, eventfd};
 
+use crate::foreign::Foreign;
 use crate::ledger::Ledger;
 use crate::orders::View;
 pub use disk::{Disk, descriptor_path, reopen};
@@ -24,7 +25,7 @@ pub struct Tenant {
     pub label: String,
     pub disk: Arc<Disk>,
     pub view: View,
-    pub ends: Ends,
+    pub ends: Foreign<Ends>,
     pub visitor: Option<Visitor>,
 }
 
@@ -33,7 +34,7 @@ pub struct Visitor {
     pub user: u32,
     pub guest: u32,
     /// Held open, so that the guest's keeper sees this server end.
-    pub _connection: Arc<Channel>,
+    pub _connection: Arc<Foreign<Channel>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -31,7 +31,7 @@ const TICK: Duration = Duration::from_millis(1);
 struct Monitor<'a> {
     supervisor: &'a Supervisor,
     worker: Option<Worker>,
-    /// Dead workers whose I/O may still be in flight.
+    /// Dead workers that have yet to exit.
     unfenced: Vec<Worker>,
     next_start: Instant,
     short_lives: u64,
@@ -74,10 +74,11 @@ impl Monitor<'_> {
             entry.guest_gone = entry.guest_gone || entry.tenant.ends.guest_is_gone();
         }
         let fenced = self.unfenced.is_empty();
-        let is_quiet = |entry: &Entry| fenced || entry.tenant.disk.traits.medium == Medium::Ram;
-        state.entries.retain(|entry| !(entry.guest_gone && entry.stage == Stage::Waiting && is_quiet(entry)));
+        let drained = self.unfenced.iter().all(|worker| worker.owed == 0);
+        let in_ram = |entry: &Entry| entry.tenant.disk.traits.medium == Medium::Ram;
+        state.entries.retain(|entry| !(entry.guest_gone && entry.stage == Stage::Waiting && (fenced || in_ram(entry))));
         self.congested = self.worker.as_ref().is_some_and(|worker| {
-            let mut entries = state.entries.iter_mut().filter(|entry| is_quiet(entry));
+            let mut entries = state.entries.iter_mut().filter(|entry| drained || in_ram(entry));
             entries.try_for_each(|entry| instruct(&worker.channel, entry)).is_err()
         });
 
@@ -92,7 +93,8 @@ impl Monitor<'_> {
         let mut watched: Vec<_> = workers.map(|worker| PollFd::new(&worker.channel, PollFlags::IN)).collect();
         watched.push(PollFd::new(&*self.supervisor.nudge, PollFlags::IN));
         watched.extend(tenants.iter().map(|tenant| tenant.ends.watch_guest()));
-        let ticking = self.congested || self.worker.is_none() || self.unfenced.iter().any(|worker| worker.silent);
+        let ticking =
+            self.congested || self.worker.is_none() || self.unfenced.iter().any(|it| it.silent || it.owed != 0);
         let tick = Timespec::try_from(TICK)?;
         retry_on_intr(|| poll(&mut watched, ticking.then_some(&tick)))?;
         // It fails when there was no nudge.
@@ -134,6 +136,8 @@ impl Monitor<'_> {
         let ledger = self.supervisor.ledger;
         worker.kill();
         ledger.pulse.store(0, Relaxed);
+        worker.owed = ledger.promised.take();
+        self.mark_failed(state, Disk::lost_a_write);
         let (tenant, sequence) = ledger.at_hand.take();
         for entry in &mut state.entries {
             entry.stage = Stage::Waiting;
@@ -153,6 +157,9 @@ impl Monitor<'_> {
 
     fn bury_workers(&mut self, state: &State) -> Result<()> {
         for index in (0..self.unfenced.len()).rev() {
+            if self.unfenced[index].count_results() {
+                self.mark_failed(state, Disk::lost_a_write);
+            }
             let Some(status) = self.unfenced[index].fenced(&self.supervisor.ledger_memory)? else { continue };
             let worker = self.unfenced.remove(index);
             if status.signal() != Some(libc::SIGKILL) {

@@ -1,8 +1,9 @@
-//! A worker's process: its start, and the two stages of its end.
+//! A worker's process: its start, and the three stages of its end.
 //!
 //! A worker that has used libaio takes tens of milliseconds to exit. Its *pulse* stops at the start of that, and from
-//! then on it copies nothing, which is all that a RAM volume needs. Its *fence* falls at the end, when the kernel has
-//! finished its I/O; only then may another worker touch a file.
+//! then on it copies nothing, which is all that a RAM volume needs. It has *drained* when the kernel has finished its
+//! I/O; only then may another worker touch a file. A count of its results mostly shows that at once. Its *fence*, which
+//! falls at the end of its exit, always does.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -14,6 +15,7 @@ use std::time::Instant;
 
 use blk_client::channel::Channel;
 use blk_client::lock::Range;
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::futex;
 
 use super::disk::reopen;
@@ -29,6 +31,9 @@ pub struct Worker {
     pub ready: bool,
     /// The channel has reached its end.
     pub silent: bool,
+    /// Once it has stopped: how many more results `results` may count. 0 when it has drained.
+    pub owed: u64,
+    results: OwnedFd,
     child: Child,
     fence: Range,
 }
@@ -42,12 +47,13 @@ impl Worker {
         let fence = Range { start: generation.cast_signed(), length: 1, shared: false };
         fence.try_lock(&own_ledger)?;
         let (channel, theirs) = Channel::pair()?;
-        channel.send(&Order::Start, &[own_ledger.as_fd()])?;
+        let results = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        channel.send(&Order::Start, &[own_ledger.as_fd(), results.as_fd()])?;
         rustix::io::ioctl_fionbio(&channel, true)?;
         let mut command = Command::new(OWN_PROGRAM);
         command.arg0("solo5-blkserver").arg("worker").env_clear().current_dir("/");
         let child = command.stdin(theirs).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        Ok(Self { channel, started: Instant::now(), ready: false, silent: false, child, fence })
+        Ok(Self { channel, started: Instant::now(), ready: false, silent: false, owed: 0, results, child, fence })
     }
 
     pub fn pid(&self) -> u32 {
@@ -68,6 +74,14 @@ impl Worker {
     pub fn kill(&mut self) {
         // It fails only for a process that has ended.
         let _ = self.child.kill();
+    }
+
+    /// True if the last of the results that it owed has just come.
+    pub fn count_results(&mut self) -> bool {
+        let mut count = [0; 8];
+        let has_news = self.owed != 0 && rustix::io::read(&self.results, &mut count).is_ok();
+        self.owed = self.owed.wrapping_sub(u64::from_ne_bytes(count));
+        has_news && self.owed == 0
     }
 
     /// How it ended, once its fence has fallen.

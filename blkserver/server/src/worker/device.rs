@@ -126,6 +126,10 @@ impl<I: Io> Device<I> {
         self.free_tags.len() == self.jobs.len()
     }
 
+    pub fn is_syncing(&self) -> bool {
+        !self.is_idle() && self.disks.values().any(|disk| !disk.syncing.is_empty())
+    }
+
     pub fn staged(&self) -> usize {
         self.staged.len()
     }

@@ -286,7 +286,10 @@ impl<I: Io> Engine<I> {
             if let Backing::Disk(route) = &tenant.backing {
                 self.device.close(route);
             }
-            (self.report)(Report::Detached { tenant: tenant.id });
+            // First, so that the supervisor is the last to close the client's socket: that can take a signal.
+            let id = tenant.id;
+            drop(tenant);
+            (self.report)(Report::Detached { tenant: id });
         }
     }
 }

@@ -12,7 +12,7 @@ use seccomp_policies::Filter;
 
 use super::device::{BATCH, Finished, Io, MOST_OPERATIONS, Operation};
 use super::libaio::{self, Context};
-use crate::ledger::Action;
+use crate::ledger::{Action, Promised};
 
 pub struct Kernel {
     /// One for all tenants, as the host has few, and made at first need, as it slows the worker's exit.
@@ -20,6 +20,7 @@ pub struct Kernel {
     context: OnceCell<Option<Context>>,
     /// An eventfd, signalled for each result that comes later.
     results: Arc<OwnedFd>,
+    promised: &'static Promised,
     done_on_the_spot: Vec<Finished>,
     discards: mpsc::Sender<Discard>,
     discarded: mpsc::Receiver<Finished>,
@@ -35,7 +36,7 @@ struct Discard {
 
 impl Kernel {
     /// libaio can't discard, so this starts a thread for that, under `filter`.
-    pub fn new(results: Arc<OwnedFd>, filter: Arc<Filter>) -> Result<Self> {
+    pub fn new(results: Arc<OwnedFd>, promised: &'static Promised, filter: Arc<Filter>) -> Result<Self> {
         let (discards, queue) = mpsc::channel::<Discard>();
         let (finish, discarded) = mpsc::channel();
         let (confine, confined) = mpsc::channel();
@@ -55,7 +56,15 @@ impl Kernel {
         };
         thread::Builder::new().spawn(discard).context("can't start a thread")?;
         confined.recv()??;
-        Ok(Self { context: OnceCell::new(), results, done_on_the_spot: Vec::new(), discards, discarded, discarding: 0 })
+        Ok(Self {
+            context: OnceCell::new(),
+            results,
+            promised,
+            done_on_the_spot: Vec::new(),
+            discards,
+            discarded,
+            discarding: 0,
+        })
     }
 
     fn describe(&self, operation: &Operation) -> libc::iocb {
@@ -87,8 +96,9 @@ impl Io for Kernel {
             && let Some(context) = self.context.get_or_init(|| Context::new(MOST_OPERATIONS).ok())
         {
             let requests: [_; BATCH] = std::array::from_fn(|index| self.describe(&operations[index.min(count - 1)]));
+            let requests = &requests.each_ref().map(std::ptr::from_ref)[..count];
             // SAFETY: the caller keeps the buffers valid.
-            return unsafe { context.submit(&requests.each_ref().map(std::ptr::from_ref)[..count]) };
+            return self.promised.around(count, || unsafe { context.submit(requests) });
         }
         let Operation { tag, disk, action, offset, length, data, .. } = operations[0];
         let (size, position) = (crate::to_usize(length), offset.cast_signed());
@@ -100,7 +110,7 @@ impl Io for Kernel {
                 Action::Flush => libc::fdatasync(disk) as isize,
                 Action::Discard => {
                     let discard = Discard { tag, disk: BorrowedFd::borrow_raw(disk), offset, length };
-                    self.discards.send(discard).map_err(|_| Errno::IO)?;
+                    self.promised.around(1, || self.discards.send(discard).map(|()| 1).or(Err(Errno::IO)))?;
                     self.discarding += 1;
                     return Ok(1);
                 }

@@ -20,8 +20,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use blk_client::channel::Channel;
 use blk_ring::pace::{self, Pacer};
+use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
 use rustix::process::{self, Signal};
 use rustix::thread::futex;
@@ -63,7 +63,8 @@ impl Worker {
     fn start(supervisor: &'static Channel) -> Result<Self> {
         let first = supervisor.receive().context("`worker` is for a supervisor to start")?;
         let Some((Order::Start, descriptors)) = first else { bail!("the first order is missing") };
-        let ledger = Ledger::map(descriptors.first().context("the ledger is missing")?)?;
+        let [ledger, results] = descriptors.try_into().map_err(|_| anyhow!("descriptors are missing"))?;
+        let (ledger, results) = (Ledger::map(ledger)?, Arc::new(results));
         rustix::thread::set_name(c"blkworker")?;
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         privileges::give_up()?;
@@ -72,11 +73,10 @@ impl Worker {
         start_pulse(ledger)?;
 
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let results = Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?);
         epoll::add(&epoll, supervisor, EventData::new_u64(ORDERS), EventFlags::IN)?;
         epoll::add(&epoll, &*results, EventData::new_u64(RESULTS), EventFlags::IN | EventFlags::ET)?;
         let filter = Arc::new(BLKWORKER.rules(&[])?.compile(Refusal::Kill)?);
-        let kernel = Kernel::new(results, filter.clone())?;
+        let kernel = Kernel::new(results, &ledger.promised, filter.clone())?;
         let placement = Placement::new();
         filter.install()?;
 
@@ -113,7 +113,9 @@ impl Worker {
                 }
                 known_company = Some(company);
                 // Yielding is dearer than sleeping: the scheduler would make the worker use as much time as the guest.
-                if company == Company::Everybody || now.wrapping_sub(idle_since) >= pacer.budget(now) {
+                // A flush needs a kernel thread that is bound to this processor, and that a spinner would keep waiting.
+                let makes_room = company == Company::Everybody || self.engine.device.is_syncing();
+                if makes_room || now.wrapping_sub(idle_since) >= pacer.budget(now) {
                     if let Some(timeout) = self.engine.prepare_to_sleep() {
                         self.look(timeout)?;
                         (now, slept) = (pace::now(), true);
