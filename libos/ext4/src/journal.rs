@@ -12,6 +12,9 @@ use crate::{BLOCK, BLOCK_BYTES, Block, Error, Result, index, log};
 
 /// The log is emptied when it has grown this long, which bounds the time of a replay.
 const LONGEST_LOG: usize = 4096;
+/// Or when it is this many times what a checkpoint may write. A short log soon comes back to blocks that the host has
+/// allocated, and flushing those takes half as long as flushing a hole.
+const LOG_PER_CHECKPOINT: usize = 8;
 /// Bounds both the metadata that awaits a commit and the blocks that await a checkpoint.
 const MOST_PENDING: usize = 512;
 
@@ -100,7 +103,8 @@ impl Journal {
     /// Queues all that is dirty, and a flush.
     pub fn commit(&mut self, cache: &mut Cache) -> Result<()> {
         let end = self.head + log::length(cache.largest_transaction());
-        if self.head > 1 && (end > self.length.min(LONGEST_LOG) || cache.logged_blocks() > self.most_pending()) {
+        let longest = self.length.min(LONGEST_LOG).min(LOG_PER_CHECKPOINT * cache.largest_transaction());
+        if self.head > 1 && (end > longest || cache.logged_blocks() > self.most_pending()) {
             self.restart(cache, 1);
         }
         let transaction = cache.take_transaction();
