@@ -10,6 +10,7 @@ extern crate alloc;
 
 mod icmp;
 mod link;
+mod loan;
 mod options;
 mod pages;
 mod ports;
@@ -20,6 +21,7 @@ mod tcp;
 mod udp;
 
 pub use link::{Device, Interface, LONGEST_FRAME, Subnet};
+pub use loan::Loan;
 pub use options::Options;
 pub use sockets::{Family, Protocol};
 pub use stack::{SocketId, Stack};

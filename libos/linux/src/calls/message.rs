@@ -92,7 +92,7 @@ fn send_message(open: &OpenFile, socket: &SocketFile, message: UserPtr<Header>, 
     let control = control::parse(&header.control.read_vec(header.control_length)?)?;
     let mut data = Source::segments(&segments)?;
     let length = data.remaining();
-    socket.send(open, &mut data, Outgoing { flags, name, control }).map(|sent| (sent, sent == length))
+    socket.send(open, &mut data, Outgoing { flags, name, control, buffer: None }).map(|sent| (sent, sent == length))
 }
 
 fn receive_message(open: &OpenFile, socket: &SocketFile, message: UserPtr<Header>, flags: u32) -> Result<usize> {

@@ -6,6 +6,7 @@ use crate::file::OpenFile;
 use crate::fs::filesystem::Loan;
 use crate::fs::regular::RegularFile;
 use crate::memory::{PAGE_SIZE, Page};
+use crate::net::{Outgoing, SocketFile};
 use crate::user::{Sink, Source, UserPtr};
 use crate::{Errno, Result};
 
@@ -53,6 +54,16 @@ impl End<'_> {
         }
     }
 
+    fn write_loan(self, loan: &Loan) -> Result<usize> {
+        let data = &mut Source::slice(loan.bytes());
+        match (loan, self.open.downcast::<SocketFile>()) {
+            (Loan::Cache(buffer, _), Some(socket)) => {
+                socket.send(self.open, data, Outgoing { buffer: Some(buffer.clone()), ..Outgoing::default() })
+            }
+            _ => self.write(data),
+        }
+    }
+
     pub fn after(self, count: usize) -> Self {
         Self { offset: self.offset.map(|offset| offset + count as u64), ..self }
     }
@@ -84,7 +95,9 @@ pub fn copy(from: End, to: End, length: usize) -> Result<usize> {
         let (mut lent, to) = (first.bytes().len(), to.after(done));
         let written = match lent {
             0 => 0,
-            _ if lent >= GATHERED.min(length - done) => to.write(&mut Source::slice(first.bytes()))?,
+            _ if lent >= GATHERED.min(length - done) || lent >= GATHERED / 4 && matches!(first, Loan::Cache(..)) => {
+                to.write_loan(&first)?
+            }
             _ => {
                 let mut loans = alloc::vec![first];
                 while lent < GATHERED.min(length - done)

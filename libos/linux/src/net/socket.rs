@@ -93,6 +93,8 @@ pub struct Outgoing {
     pub flags: u32,
     pub name: Option<Vec<u8>>,
     pub control: Vec<Control>,
+    /// A cache's buffer in which the data lies. Holding it keeps the data as it is.
+    pub buffer: Option<Rc<[u8]>>,
 }
 
 #[derive(Default)]

@@ -7,9 +7,9 @@ use super::congestion::Congestion;
 use super::round_trip::RoundTrip;
 use super::segment::Numbering;
 use super::{FIRST_BUFFER, LARGEST_BUFFER, ORIGIN};
-use crate::pages::{Buffer, PAGE, Pool};
+use crate::pages::{Buffer, Pool};
 use crate::ranges::Ranges;
-use crate::{Options, Time};
+use crate::{Loan, Options, Time};
 
 /// This many later segments must arrive before an earlier one counts as lost.
 const REORDERING: usize = 3;
@@ -32,8 +32,7 @@ struct Recovery {
 pub enum Bytes<'a> {
     /// A function that fills the slices it is given and returns how much. Less than all ends the write.
     Copied(&'a mut dyn FnMut(&mut [u8]) -> usize),
-    /// Bytes that never change, which are sent from where they are.
-    Lasting(&'static [u8]),
+    Lent(Loan),
 }
 
 /// When the last part of the data, which fills no segment, may go.
@@ -51,7 +50,7 @@ pub struct Sender {
     pub numbering: Numbering,
     buffer: Buffer,
     /// The parts of the data that aren't in the buffer, each with its position.
-    loans: VecDeque<(usize, &'static [u8])>,
+    loans: VecDeque<(usize, Loan)>,
     /// The positions of the data.
     data: Range<usize>,
     /// A FIN follows the data.
@@ -145,17 +144,17 @@ impl Sender {
     pub fn append(&mut self, pool: &mut Pool, length: usize, bytes: &mut Bytes) -> Option<usize> {
         match bytes {
             Bytes::Copied(source) => self.fill(pool, length, source),
-            Bytes::Lasting(rest) => {
-                let part = &rest[..length.min(rest.len())];
-                // Crumbs are copied, which bounds the number of loans.
-                let taken = if part.len() < PAGE {
-                    self.buffer.write(pool, self.data.len(), part)
+            Bytes::Lent(rest) => {
+                let part = rest.part(0..length.min(rest.len()));
+                let (wanted, mut taken) = (part.len(), part.len());
+                if part.is_crumb() {
+                    taken = self.buffer.write(pool, self.data.len(), &part);
                 } else {
+                    pool.charge(part.memory());
                     self.loans.push_back((self.data.end, part));
-                    part.len()
-                };
-                (self.data.end, *rest) = (self.data.end + taken, &rest[taken..]);
-                (taken != 0 || part.is_empty()).then_some(taken)
+                }
+                (self.data.end, *rest) = (self.data.end + taken, rest.part(taken..rest.len()));
+                (taken != 0 || wanted == 0).then_some(taken)
             }
         }
     }
@@ -183,7 +182,7 @@ impl Sender {
     pub fn copy(&self, mut position: usize, mut into: &mut [u8]) {
         while !into.is_empty() {
             let next = self.loans.partition_point(|(start, loan)| start + loan.len() <= position);
-            let (start, loan) = self.loans.get(next).copied().unwrap_or((self.data.end, &[]));
+            let (start, loan) = self.loans.get(next).map_or((self.data.end, &[][..]), |(start, loan)| (*start, loan));
             let end = if start <= position { start + loan.len() } else { start };
             let (part, rest) = into.split_at_mut(into.len().min(end - position));
             if start <= position {
@@ -196,7 +195,8 @@ impl Sender {
     }
 
     pub fn release(&mut self, pool: &mut Pool) {
-        (self.data.start, self.loans) = (self.data.end, VecDeque::new());
+        self.data.start = self.data.end;
+        core::mem::take(&mut self.loans).into_iter().for_each(|(_, loan)| pool.refund(loan.memory()));
         self.buffer.clear(pool);
     }
 
@@ -321,7 +321,8 @@ impl Sender {
         if start == self.data.end {
             self.release(pool);
         } else {
-            self.loans.drain(..self.loans.partition_point(|(first, loan)| first + loan.len() <= start));
+            let passed = self.loans.partition_point(|(first, loan)| first + loan.len() <= start);
+            self.loans.drain(..passed).for_each(|(_, loan)| pool.refund(loan.memory()));
             self.buffer.advance(pool, start - self.data.start);
         }
         (self.data.start, self.acknowledged, self.duplicates) = (start, position, 0);

@@ -3,7 +3,7 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::rc::Rc;
 
-use libos_net::{Bytes, Device, Error, Family, Interface, NEVER, Protocol, Push, SocketId, Stack, Subnet, Time};
+use libos_net::{Bytes, Device, Error, Family, Interface, Loan, NEVER, Protocol, Push, SocketId, Stack, Subnet, Time};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -184,7 +184,15 @@ impl Wire {
                     let outcome = if self.happens(500) {
                         self.write(side, socket, rest)
                     } else {
-                        self.stacks[side].write(socket, rest.len(), Push::Soon, Bytes::Lasting(rest))
+                        let buffer = Rc::<[u8]>::from(
+                            &bytes[written[side].saturating_sub(7)..length.min(written[side] + 20_000)],
+                        );
+                        let shared = Loan::Shared(buffer.clone(), written[side].min(7)..buffer.len());
+                        let loan = if self.happens(500) { Loan::Lasting(rest) } else { shared };
+                        let outcome =
+                            self.stacks[side].write(socket, loan.len(), Push::Soon, Bytes::Lent(loan.clone()));
+                        woken[side] = outcome == Ok(loan.len());
+                        outcome
                     };
                     match outcome {
                         Err(Error::WouldBlock) => {}
@@ -201,7 +209,7 @@ impl Wire {
                     }
                 }
             }
-            assert!(ended == [true; 2] || self.step(), "stalled after writing {written:?}");
+            assert!(ended == [true; 2] || woken.contains(&true) || self.step(), "stalled after writing {written:?}");
             assert!(self.now < 1000 * SECOND, "no end after writing {written:?}");
         }
         assert!(read[0] == bytes && read[1] == bytes);

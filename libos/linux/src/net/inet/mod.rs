@@ -9,7 +9,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::net::{Ipv4Addr, SocketAddr};
 
-use libos_net::{Bytes, Error, Family, Protocol, Push, SocketId};
+use libos_net::{Bytes, Error, Family, Loan, Protocol, Push, SocketId};
 use linux_raw_sys::net::{AF_INET, AF_UNSPEC, MSG_MORE, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use linux_raw_sys::net::{SOL_TCP, SOL_UDP};
 
@@ -78,6 +78,14 @@ impl Inet {
     }
 }
 
+/// What `sendfile` takes from the root image or from a volume's cache needs no copy.
+fn loan_of(data: &Source, message: &Outgoing) -> Option<Loan> {
+    let Some(buffer) = &message.buffer else { return data.next_within(kernel().machine.root).map(Loan::Lasting) };
+    let bytes = data.next_within(buffer)?;
+    let start = bytes.as_ptr().addr() - buffer.as_ptr().addr();
+    Some(Loan::Shared(buffer.clone(), start..start + bytes.len()))
+}
+
 impl Socket for Inet {
     fn common(&self) -> &Common {
         &self.common
@@ -139,9 +147,8 @@ impl Socket for Inet {
             return self.send_datagram(data, message);
         }
         let push = if message.flags & MSG_MORE != 0 { Push::WithMore } else { Push::Soon };
-        // sendfile from the root image, which never changes.
-        if let Some(bytes) = data.next_within(kernel().machine.root).filter(|bytes| !bytes.is_empty()) {
-            let sent = network().act(|stack| stack.write(self.id, bytes.len(), push, Bytes::Lasting(bytes)))?;
+        if let Some(loan) = loan_of(data, message).filter(|loan| !loan.is_empty()) {
+            let sent = network().act(|stack| stack.write(self.id, loan.len(), push, Bytes::Lent(loan)))?;
             data.skip(sent);
             return Ok(sent);
         }
