@@ -196,11 +196,12 @@ def test_image_wins_over_a_file_unless_that_is_given_as_a_path():
     assert run("app") == "image\n" != run("./app")
 
 
-def test_policy_has_seven_calls_and_makes_no_volume(home):
+@pytest.mark.parametrize(("options", "name", "calls"), [([], "linux-fork", 9), (["--no-fork"], "linux", 7)])
+def test_policy_has_few_calls_and_makes_no_volume(home, options, name, calls):
     build("--program", "/bin/true")
-    result = nabla("policy", "--json", "--tap=tap0", "--ip=10.0.0.2/24", "-v", "data:/data", "app")
+    result = nabla("policy", "--json", *options, "--tap=tap0", "--ip=10.0.0.2/24", "-v", "data:/data", "app")
     policy = json.loads(result.stdout)
-    assert policy["policy"] == "linux" and len(policy["calls"]) <= 7
+    assert policy["policy"] == name and len(policy["calls"]) <= calls
     assert not (home / "volumes").exists()
 
 

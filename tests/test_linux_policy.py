@@ -111,7 +111,7 @@ def test_filter_alone_keeps_mappings_in_the_arena(libos):
 
 
 def test_signals_arrive_as_a_stream_and_nothing_else_is_open(libos):
-    hostile = libos()
+    hostile = libos("--no-fork")
     assert sorted(descriptors(hostile.pid)) == [1, 2, 3, 4, 5, 6]
     assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128)[0] == AGAIN
     hostile.process.send_signal(signal.SIGTERM)

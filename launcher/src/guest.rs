@@ -48,6 +48,8 @@ pub struct LinuxGuest {
     pub launch: Launch,
     /// It starts with an EROFS file system.
     pub root: File,
+    /// The most that it may have at once; more than [`tender_loader::MOST_PROCESSES`] counts as that. 1 forbids fork.
+    pub processes: u32,
 }
 
 impl Guest {
@@ -85,7 +87,11 @@ impl Guest {
     }
 
     fn for_loader(&self) -> Options {
-        let linux = |it: &LinuxGuest| Linux { root: home::lasting_path(&it.root), launch: it.launch.encode() };
+        let linux = |it: &LinuxGuest| Linux {
+            root: home::lasting_path(&it.root),
+            launch: it.launch.encode(),
+            processes: it.processes,
+        };
         Options { linux: self.linux.as_ref().map(linux), ..self.options.clone() }
     }
 }

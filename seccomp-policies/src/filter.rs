@@ -57,6 +57,11 @@ impl Filter {
         &self.0
     }
 
+    /// The same, each as one word.
+    pub fn instructions(&self) -> impl Iterator<Item = u64> {
+        self.0.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes))
+    }
+
     /// Confines the calling thread for good. It allocates nothing, so a forked child may call it.
     pub fn install(&self) -> Result<(), Error> {
         let program = libc::sock_fprog {

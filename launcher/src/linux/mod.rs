@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStringExt;
 use libos_launch::Launch;
 pub use network::NetworkOptions;
 pub use process::ProcessOptions;
-use tender_loader::Installation;
+use tender_loader::{Installation, MOST_PROCESSES};
 pub use user::User;
 
 use crate::flag::Flag;
@@ -21,6 +21,7 @@ use crate::{Error, Guest, LinuxGuest, Settings};
 
 /// What `build` puts in `/etc/hosts`.
 pub const HOST_NAME: &str = "nabla";
+const DEFAULT_PROCESSES: u32 = 512;
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The options of `run` that only an image takes.
@@ -30,6 +31,9 @@ pub struct Options {
     pub network: NetworkOptions,
     pub mounts: Vec<Mount>,
     pub trace: bool,
+    pub no_fork: bool,
+    /// 0 for as many processes as a guest can have.
+    pub pids_limit: Option<u32>,
     /// Replaces the image's, and its command too. Empty for none.
     pub entrypoint: Option<OsString>,
     pub host_name: Option<String>,
@@ -52,6 +56,7 @@ impl Options {
         "--ip",
         "--gateway",
         "--entrypoint",
+        "--pids-limit",
         "-h",
         "--hostname",
     ];
@@ -60,6 +65,11 @@ impl Options {
     pub fn add(&mut self, flag: &Flag) -> Result<bool, String> {
         match flag.option {
             "--trace" => self.trace = flag.switch()?,
+            "--no-fork" => self.no_fork = flag.switch()?,
+            "--pids-limit" => {
+                let expected = format!("a number of processes up to {MOST_PROCESSES}");
+                self.pids_limit = Some(flag.read(&expected, pids_limit)?);
+            }
             "--entrypoint" => self.entrypoint = Some(flag.value_or_empty()?.into()),
             "-h" | "--hostname" => self.host_name = Some(flag.read("up to 64 letters, digits and . _ -", host_name)?),
             "-v" | "--volume" => self.mounts.push(Mount::parse(flag.value()?).map_err(|problem| flag.bad(problem))?),
@@ -75,6 +85,11 @@ impl Options {
             |option| Err(format!("{option} is for an image of Linux programs, not a unikernel's file; leave it out"));
         self.first_given.as_ref().map_or(Ok(()), refuse)
     }
+}
+
+/// As for Docker, 0 and -1 set no limit of their own.
+fn pids_limit(text: &str) -> Option<u32> {
+    if text == "-1" { Some(0) } else { text.parse().ok().filter(|limit| *limit <= MOST_PROCESSES) }
 }
 
 fn host_name(text: &str) -> Option<String> {
@@ -128,7 +143,12 @@ impl Guest {
         };
         options.nets.extend(nets);
         options.blocks.extend(volumes.blocks()?);
+        let processes = match linux.pids_limit {
+            _ if linux.no_fork => 1,
+            Some(0) => MOST_PROCESSES,
+            limit => limit.unwrap_or(DEFAULT_PROCESSES),
+        };
         options.image = Installation::find()?.part("libos.nabla");
-        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file }), volumes })
+        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file, processes }), volumes })
     }
 }

@@ -44,7 +44,7 @@ extern "C" fn solo5_app_main() -> ! {
     let pages_start = (shared_size / 2) & !0xfff;
     // SAFETY: nothing else uses this part of the shared memory.
     unsafe { heap::create(shared + info.launch_size.next_multiple_of(64)..shared + pages_start) };
-    // SAFETY: both stay mapped, and nothing writes to them.
+    // SAFETY: both stay mapped. Nothing writes to the root, or to the message until it has been decoded.
     let (message, root) = unsafe { (bytes(shared, info.launch_size), bytes(root, info.root_size)) };
 
     let machine = Machine {

@@ -3,9 +3,10 @@
 use core::cell::Cell;
 use core::ops::Range;
 
-use libos::platform::{Handles, MapError, PageSource, Platform};
+use libos::platform::{Forked, Forking, Handles, MapError, PageSource, Platform};
 use libos::time::{Nanos, SECOND};
 use libos::{Errno, Result};
+use solo5_abi::fork;
 use solo5_abi::linux::{self, LinuxInfo, rights, source};
 use solo5_abi::nabla::{Gate, Reply, call, clock, status};
 
@@ -59,14 +60,23 @@ fn read_clock(clock: u64) -> Nanos {
     }
 }
 
+const STACK_SIZE: u64 = 256 << 10;
+
+fn map_stack(top: u64, from: PageSource) -> Result<()> {
+    map(top - STACK_SIZE..top, rights::READ | rights::WRITE, from).or(Err(Errno::EAGAIN))
+}
+
 pub struct Tender {
     /// Stacks are taken from the top of these addresses.
     stacks: Cell<(u64, u64)>,
+    process_limit: Result<u64>,
 }
 
 impl Tender {
     pub fn new(stacks: Range<u64>) -> Self {
-        Self { stacks: Cell::new((stacks.start, stacks.end)) }
+        assert!(stacks.end - stacks.start <= linux::SHARED_STACKS);
+        let process_limit = hypercall(fork::call::PROCESS_LIMIT, [0; 4]).map_err(errno);
+        Self { stacks: Cell::new((stacks.start, stacks.end)), process_limit }
     }
 }
 
@@ -83,8 +93,8 @@ impl Platform for Tender {
         solo5::entropy(buffer);
     }
 
-    fn poll(&self, timeout: Nanos, ignored: Handles) -> Handles {
-        hypercall(call::POLL, [timeout, ignored, 0, 0]).unwrap_or(0)
+    fn poll(&self, timeout: Nanos, ignored: Handles, bell: Option<u32>) -> Handles {
+        hypercall(call::POLL, [timeout, ignored, bell.map_or(0, |bell| 1 << bell), 0]).unwrap_or(0)
     }
 
     fn read_stream(&self, handle: u32, buffer: &mut [u8]) -> Result<usize> {
@@ -107,15 +117,22 @@ impl Platform for Tender {
     }
 
     fn new_stack(&self) -> Result<u64> {
-        const SIZE: u64 = 256 << 10;
         const GUARD: u64 = 16 << 10;
         let (floor, ceiling) = self.stacks.get();
-        let (bottom, top) = (ceiling - GUARD - SIZE, ceiling - GUARD);
-        if bottom < floor || map(bottom..top, rights::READ | rights::WRITE, PageSource::Zeroes).is_err() {
+        let top = ceiling - GUARD;
+        if top - STACK_SIZE < floor {
             return Err(Errno::EAGAIN);
         }
-        self.stacks.set((floor, bottom));
+        self.stacks.set((floor, top - STACK_SIZE));
         Ok(top)
+    }
+
+    fn map_stack(&self, top: u64) -> Result<()> {
+        map_stack(top, PageSource::Shared(info().shared_size + (top - STACK_SIZE - self.stacks.get().0)))
+    }
+
+    fn forking(&self) -> Result<&dyn Forking> {
+        self.process_limit.map(|_| self as _)
     }
 
     fn heap_used(&self) -> usize {
@@ -124,5 +141,38 @@ impl Platform for Tender {
 
     fn exit(&self, status: u8) -> ! {
         solo5::exit(status)
+    }
+}
+
+impl Forking for Tender {
+    fn limit(&self) -> usize {
+        self.process_limit.unwrap_or(1) as usize
+    }
+
+    fn private_stack(&self) -> Result<u64> {
+        let top = self.new_stack()?;
+        map_stack(top, PageSource::Zeroes).map(|()| top)
+    }
+
+    fn fork(&self) -> Result<Forked> {
+        let value = hypercall(fork::call::FORK, [0; 4]).map_err(errno)?;
+        Ok(if value & fork::IN_CHILD != 0 { Forked::Child(value as u32) } else { Forked::Parent(value as u32) })
+    }
+
+    fn leave(&self) -> ! {
+        _ = hypercall(fork::call::LEAVE, [0; 4]);
+        unreachable!("only the first process can't leave")
+    }
+
+    fn next_death(&self) -> Option<u32> {
+        hypercall(fork::call::NEXT_DEATH, [0; 4]).ok().map(|slot| slot as u32)
+    }
+
+    fn ring(&self, bell: u32) {
+        _ = hypercall(fork::call::RING, [bell.into(), 0, 0, 0]);
+    }
+
+    fn hush(&self, bell: u32) {
+        _ = hypercall(fork::call::HUSH, [bell.into(), 0, 0, 0]);
     }
 }

@@ -7,7 +7,7 @@ use linux_raw_sys::general::{
     CLOCK_REALTIME, CLOCK_REALTIME_COARSE, CLOCK_TAI, CLOCK_THREAD_CPUTIME_ID,
 };
 
-use crate::task::{self, Thread};
+use crate::task::{self, Process, Thread};
 use crate::time::{self, Nanos};
 use crate::{Errno, Result, sched};
 
@@ -17,6 +17,7 @@ pub enum Clock {
     Monotonic,
     /// Processor time is the time for which a thread had its turn.
     Process,
+    OtherProcess(Weak<Process>),
     Thread(Weak<Thread>),
 }
 
@@ -32,8 +33,11 @@ impl Clock {
             CLOCK_PROCESS_CPUTIME_ID => Ok(Self::Process),
             CLOCK_THREAD_CPUTIME_ID => Ok(of_thread(task::thread())),
             _ if id >= 0 || id & 3 == 3 => Err(Errno::EINVAL),
-            _ if id & PER_THREAD != 0 => task::find_thread(owner).map(of_thread).or(Err(Errno::EINVAL)),
-            _ => task::find_process(owner).map(|_| Self::Process).or(Err(Errno::EINVAL)),
+            _ if id & PER_THREAD != 0 => task::find_own_thread(owner).map(of_thread).or(Err(Errno::EINVAL)),
+            _ => match task::find_process(owner).or(Err(Errno::EINVAL))? {
+                other if other.id != task::process().id => Ok(Self::OtherProcess(Rc::downgrade(&other))),
+                _ => Ok(Self::Process),
+            },
         }
     }
 
@@ -42,11 +46,12 @@ impl Clock {
             Self::Wall => time::wall(),
             Self::Monotonic => time::monotonic(),
             Self::Process => sched::process_time(),
+            Self::OtherProcess(process) => process.upgrade().map_or(0, |process| sched::time_of(&process)),
             Self::Thread(thread) => thread.upgrade().map_or(0, |thread| sched::thread_time(&thread)),
         }
     }
 
     pub fn is_processor_time(&self) -> bool {
-        matches!(self, Self::Process | Self::Thread(_))
+        matches!(self, Self::Process | Self::OtherProcess(_) | Self::Thread(_))
     }
 }

@@ -105,11 +105,27 @@ pub fn close(descriptor: i32) -> Result<()> {
     Ok(())
 }
 
+pub fn close_all() {
+    all().into_iter().for_each(|descriptor| _ = close(descriptor));
+}
+
 /// The descriptors in use, in order.
 pub fn all() -> Vec<i32> {
-    let process = task::process();
-    let slots = process.descriptors.slots.borrow();
-    (0..).zip(slots.iter()).filter_map(|(descriptor, slot)| slot.as_ref().map(|_| descriptor)).collect()
+    task::process().descriptors.all()
+}
+
+impl Table {
+    pub fn all(&self) -> Vec<i32> {
+        (0..)
+            .zip(self.slots.borrow().iter())
+            .filter_map(|(descriptor, slot)| slot.as_ref().map(|_| descriptor))
+            .collect()
+    }
+
+    /// The file, and whether it is closed on exec.
+    pub fn get(&self, descriptor: i32) -> Option<(Rc<OpenFile>, bool)> {
+        self.slots.borrow().get(descriptor as usize)?.clone().map(|slot| (slot.file, slot.close_on_exec))
+    }
 }
 
 #[cfg(test)]

@@ -4,13 +4,10 @@
 //! state in statics, and no pointer to a stack in the heap: both are private to one host process.
 
 use alloc::boxed::Box;
-use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
-use core::sync::atomic::{AtomicBool, Ordering};
+use core::cell::Cell;
 
 use crate::platform::{Machine, Platform};
-use crate::task::Thread;
-use crate::{calls, driver, fs, futex, memory, net, sched, task, time};
+use crate::{calls, driver, fs, futex, host, memory, net, sched, task, time};
 
 pub struct Kernel {
     pub platform: &'static dyn Platform,
@@ -19,7 +16,8 @@ pub struct Kernel {
     pub drivers: driver::Drivers,
     pub fs: fs::State,
     pub(crate) futexes: futex::Table,
-    pub(crate) lock: Lock,
+    pub(crate) hosts: host::Hosts,
+    pub(crate) lock: host::Lock,
     pub memory: memory::State,
     pub net: net::State,
     pub sched: sched::State,
@@ -27,32 +25,25 @@ pub struct Kernel {
     pub timers: time::Timers,
 }
 
-/// Held by the host process that is in the library OS, except while it sleeps.
-pub(crate) struct Lock(AtomicBool);
-
-impl Lock {
-    #[inline]
-    pub fn acquire(&self) {
-        while self.0.swap(true, Ordering::Acquire) {
-            core::hint::spin_loop();
-        }
-    }
-
-    #[inline]
-    pub fn release(&self) {
-        self.0.store(false, Ordering::Release);
-    }
-}
-
-/// What each host process has for itself.
+/// What each host process has for itself. It holds nothing counted, since a fork copies it and a kill loses it.
 pub(crate) struct Local {
     kernel: Cell<Option<&'static Kernel>>,
-    pub thread: RefCell<Option<Rc<Thread>>>,
+    pub host: Cell<Option<&'static host::Host>>,
+    pub standing: host::Standing,
+    pub errand: host::Errand,
+    /// See [`memory::is_here`].
+    pub has_memory: Cell<bool>,
 }
 
 impl Local {
     const fn new() -> Self {
-        Self { kernel: Cell::new(None), thread: RefCell::new(None) }
+        Self {
+            kernel: Cell::new(None),
+            host: Cell::new(None),
+            standing: host::Standing::new(),
+            errand: host::Errand::new(),
+            has_memory: Cell::new(true),
+        }
     }
 }
 
@@ -91,7 +82,8 @@ pub fn create(platform: &'static dyn Platform, machine: Machine) {
         drivers: Default::default(),
         fs: Default::default(),
         futexes: Default::default(),
-        lock: Lock(AtomicBool::new(true)),
+        hosts: Default::default(),
+        lock: host::Lock,
         memory: Default::default(),
         net: Default::default(),
         sched: Default::default(),
@@ -99,6 +91,6 @@ pub fn create(platform: &'static dyn Platform, machine: Machine) {
         timers: Default::default(),
     };
     local().kernel.set(Some(Box::leak(Box::new(kernel))));
-    local().thread.replace(Some(task::first_thread()));
-    sched::begin_turn();
+    host::begin();
+    sched::start_first(&task::first_thread());
 }

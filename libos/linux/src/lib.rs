@@ -28,6 +28,7 @@ mod exec;
 pub mod file;
 pub mod fs;
 mod futex;
+mod host;
 pub mod kernel;
 pub mod log;
 pub mod memory;

@@ -16,8 +16,8 @@ pub trait Platform {
     fn monotonic(&self) -> Nanos;
     fn wall(&self) -> Nanos;
     fn entropy(&self, buffer: &mut [u8]);
-    /// Sleeps until a device that isn't `ignored` is ready, or the time is up.
-    fn poll(&self, timeout: Nanos, ignored: Handles) -> Handles;
+    /// Sleeps until a device that isn't `ignored` is ready, the bell rings, or the time is up.
+    fn poll(&self, timeout: Nanos, ignored: Handles, bell: Option<u32>) -> Handles;
     /// From [`Machine::input`] or [`Machine::signals`]: 0 at the end, and `EAGAIN` if there is nothing yet.
     fn read_stream(&self, handle: u32, buffer: &mut [u8]) -> Result<usize>;
     /// To the host's stdout (1) or stderr (2). The whole guest waits for room.
@@ -25,11 +25,34 @@ pub trait Platform {
     /// Replaces pages. `rights` are `PROT_*`.
     fn map(&self, range: Range<u64>, rights: u32, source: PageSource) -> Result<(), MapError>;
     fn protect(&self, range: Range<u64>, rights: u32) -> Result<(), MapError>;
-    /// Returns the top of a new stack for the library OS's side of a thread.
+    /// Returns the top of a new stack for the library OS's side of a thread. It is shared memory, which each host
+    /// process maps before it uses it.
     fn new_stack(&self) -> Result<u64>;
+    fn map_stack(&self, top: u64) -> Result<()>;
+    /// `EINVAL` if the guest wasn't given fork. Any other error is the host's reason for refusing it.
+    fn forking(&self) -> Result<&dyn Forking>;
     /// How many bytes the global allocator has handed out.
     fn heap_used(&self) -> usize;
     fn exit(&self, status: u8) -> !;
+}
+
+/// See [`solo5_abi::fork`].
+pub trait Forking {
+    /// The most processes at once.
+    fn limit(&self) -> usize;
+    /// Returns the top of a new stack, of which each child gets a copy.
+    fn private_stack(&self) -> Result<u64>;
+    fn fork(&self) -> Result<Forked>;
+    fn leave(&self) -> !;
+    fn next_death(&self) -> Option<u32>;
+    fn ring(&self, bell: u32);
+    fn hush(&self, bell: u32);
+}
+
+/// Which of the two this is, and the child's slot.
+pub enum Forked {
+    Parent(u32),
+    Child(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

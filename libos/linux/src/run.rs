@@ -22,12 +22,14 @@ pub(crate) extern "C" fn on_event(event: Event) -> bool {
     };
     if arch::take_tick() {
         signal::timers::on_tick(&thread.process);
-        sched::yield_now();
+        sched::on_tick();
     }
     if (thread.signals.need_attention() || interrupted.is_some()) && !signal::deliver(&thread, interrupted) {
         return false;
     }
     code::leave_patched_site(&thread);
+    // Its count is guarded by the lock.
+    drop(thread);
     kernel().lock.release();
     true
 }

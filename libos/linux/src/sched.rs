@@ -1,36 +1,48 @@
-//! Green threads, in turn. There is no idle thread: the last one to block waits for the devices on its own stack.
+//! Green threads, in turn, on each host process.
+//!
+//! There is no idle thread. The last one to block waits for the devices: on its own stack until the guest has forked,
+//! and from then on aside, on the host process's private stack.
 
 use alloc::boxed::Box;
-use alloc::collections::VecDeque;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
+use crate::driver::Interest;
+use crate::host::{self, Host};
 use crate::kernel::local;
-use crate::task::{self, Thread};
+use crate::task::{self, Process, Thread};
 use crate::time::{self, Deadline, Nanos, Timer};
 use crate::wait::{Events, Watcher};
 use crate::{Errno, Result, arch, kernel, signal};
 
 #[derive(Default)]
 pub struct State {
-    /// The tops of stacks whose threads have ended.
-    spare_stacks: RefCell<Vec<u64>>,
-    /// When the current turn began, and how long all earlier ones took.
-    turn_start: Cell<Nanos>,
+    /// Those of threads that have ended.
+    spare_stacks: RefCell<Vec<Stack>>,
+    /// How long all turns so far have taken.
     busy: Cell<Nanos>,
+    /// A thread that is woken now has a device to thank.
+    is_serving: Cell<bool>,
 }
 
-/// A process's threads that wait for their turn.
-#[derive(Default)]
-pub struct RunQueue(RefCell<VecDeque<Rc<Thread>>>);
+/// The default is the one that the guest started on.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Stack {
+    top: u64,
+    /// The serial number of a host process that has it mapped.
+    mapped_in: Option<u64>,
+}
 
 /// The scheduler's part of a thread.
 pub struct Context {
     asleep: Cell<bool>,
-    stack_top: Cell<u64>,
+    /// None before it starts, and after it has ended.
+    host: RefCell<Option<Rc<Host>>>,
+    stack: Cell<Stack>,
     stack_pointer: Cell<u64>,
-    start: Cell<Option<Box<dyn FnOnce()>>>,
+    /// What it does on an empty stack, if it has yet to.
+    start: RefCell<Option<Box<dyn FnOnce()>>>,
     /// Only the program's threads have it.
     pub parked: RefCell<Option<Box<arch::Parked>>>,
     busy: Cell<Nanos>,
@@ -43,14 +55,33 @@ impl Context {
         let thread = this.clone();
         Self {
             asleep: Cell::new(false),
-            stack_top: Cell::new(0),
+            host: RefCell::new(None),
+            stack: Cell::default(),
             stack_pointer: Cell::new(0),
-            start: Cell::new(None),
+            start: RefCell::new(None),
             parked: RefCell::new(None),
             busy: Cell::new(0),
             alarm: Timer::new(move || thread.upgrade().iter().for_each(|thread| wake(thread))),
             this: this.clone(),
         }
+    }
+
+    pub(crate) fn host(&self) -> Rc<Host> {
+        self.host.borrow().clone().expect("the thread has started, and not ended")
+    }
+
+    fn is_here(&self) -> bool {
+        self.host.borrow().as_deref().is_some_and(|host| core::ptr::eq(host, host::this()))
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.asleep.get()
+    }
+
+    /// Whether another host process may be running the program on this thread right now.
+    pub(crate) fn runs_elsewhere(&self) -> bool {
+        let runs = |host: &Host| host.current.borrow().as_ref().is_some_and(|it| core::ptr::eq(&it.context, self));
+        !self.is_here() && self.host.borrow().as_deref().is_some_and(|host| !host.is_aside.get() && runs(host))
     }
 }
 
@@ -61,8 +92,14 @@ impl Watcher for Thread {
 }
 
 pub fn wake(thread: &Thread) {
-    if thread.context.asleep.replace(false) {
-        thread.process.run_queue.0.borrow_mut().extend(thread.context.this.upgrade());
+    if thread.context.asleep.replace(false)
+        && let Some(host) = &*thread.context.host.borrow()
+    {
+        host.run_queue.borrow_mut().extend(thread.context.this.upgrade());
+        host::alert(host);
+        if kernel().sched.is_serving.get() {
+            host::note_service(host);
+        }
     }
 }
 
@@ -70,6 +107,9 @@ pub fn wake(thread: &Thread) {
 ///
 /// It fails, without sleeping, with [`Errno::RESTART`] if a signal is pending and `ETIMEDOUT` if the deadline is past.
 pub fn sleep(deadline: Deadline) -> Result<()> {
+    if task::wait_while_stopped() {
+        return Ok(());
+    }
     if signal::is_pending() {
         return Err(Errno::RESTART);
     }
@@ -77,6 +117,7 @@ pub fn sleep(deadline: Deadline) -> Result<()> {
         return Err(Errno::ETIMEDOUT);
     }
     sleep_uninterruptibly(deadline);
+    task::wait_while_stopped();
     Ok(())
 }
 
@@ -85,7 +126,7 @@ pub fn sleep_uninterruptibly(deadline: Deadline) {
     let thread = task::thread();
     thread.context.alarm.set(deadline);
     thread.context.asleep.set(true);
-    run_next();
+    run_next(thread.context.stack_pointer.as_ptr());
     thread.context.alarm.set(None);
 }
 
@@ -93,54 +134,81 @@ pub fn sleep_uninterruptibly(deadline: Deadline) {
 pub fn yield_now() {
     poll_devices();
     let thread = task::thread();
-    thread.process.run_queue.0.borrow_mut().push_back(thread.clone());
-    run_next();
+    host::this().run_queue.borrow_mut().push_back(thread.clone());
+    run_next(thread.context.stack_pointer.as_ptr());
+}
+
+/// After each tick of processor time.
+pub(crate) fn on_tick() {
+    end_turn();
+    if host::has_company() {
+        host::appoint_watcher();
+    }
+    yield_now();
 }
 
 /// Runs the drivers and the timers once, without sleeping. It costs a host call.
 pub fn poll_devices() {
-    drive(|| false);
+    drive(|| false, false);
 }
 
-fn drive(may_sleep: impl Fn() -> bool) {
+/// `in_vain` says that the last sleep ended without a thread to run.
+fn drive(may_sleep: impl Fn() -> bool, in_vain: bool) {
     let kernel = kernel();
-    let interest = kernel.drivers.prepare();
+    let Interest { handles, deadline } = kernel.drivers.prepare();
     let (ready, now);
     if may_sleep() {
         let start = end_turn();
-        let deadline = time::earliest(interest.deadline, kernel.timers.next());
-        kernel.lock.release();
-        ready = kernel.platform.poll(deadline.map_or(Nanos::MAX, |it| it.saturating_sub(start)), !interest.handles);
-        kernel.lock.acquire();
+        let deadline = time::earliest(deadline, kernel.timers.next());
+        ready = if host::has_company() {
+            host::sleep(Interest { handles, deadline }, start, in_vain)
+        } else {
+            kernel.platform.poll(deadline.map_or(Nanos::MAX, |it| it.saturating_sub(start)), !handles, None)
+        };
         now = begin_turn();
     } else {
-        ready = kernel.platform.poll(0, !interest.handles);
+        ready = kernel.platform.poll(0, !handles, None);
         now = time::monotonic();
     }
+    if host::has_company() {
+        host::bury_the_dead();
+    }
+    kernel.sched.is_serving.set(true);
     kernel.drivers.service(ready, now);
+    kernel.sched.is_serving.set(false);
     kernel.timers.ring_due(now);
 }
 
 pub(crate) fn begin_turn() -> Nanos {
     let now = time::monotonic();
-    kernel().sched.turn_start.set(now);
+    host::this().turn_start.set(now);
     now
 }
 
 /// Books the time since the turn began, and begins another.
 fn end_turn() -> Nanos {
-    let (state, start) = (&kernel().sched, kernel().sched.turn_start.get());
+    let (thread, start) = (task::thread(), host::this().turn_start.get());
     let now = begin_turn();
-    for busy in [&state.busy, &task::thread().context.busy] {
+    for busy in [&kernel().sched.busy, &thread.process.busy, &thread.context.busy] {
         busy.set(busy.get() + (now - start));
     }
     now
 }
 
-/// For how long the process has been running.
-pub fn process_time() -> Nanos {
+/// For how long all processes have been running.
+pub fn guest_time() -> Nanos {
     end_turn();
     kernel().sched.busy.get()
+}
+
+/// For how long the current process has been running.
+pub fn process_time() -> Nanos {
+    time_of(&task::process())
+}
+
+pub fn time_of(process: &Process) -> Nanos {
+    end_turn();
+    process.busy.get()
 }
 
 pub fn thread_time(thread: &Thread) -> Nanos {
@@ -148,62 +216,150 @@ pub fn thread_time(thread: &Thread) -> Nanos {
     thread.context.busy.get()
 }
 
-fn run_next() {
-    let previous = task::thread();
-    if switch_from(previous.context.stack_pointer.as_ptr(), Some(&previous)) {
-        load_registers();
+/// Returns when the current thread has its turn again, which may be in another host process.
+fn run_next(save: *mut u64) {
+    if host::this().run_queue.borrow().is_empty() && host::go_aside(save, idle) {
+        return;
+    }
+    if let Some(resume) = hand_over(wait_for_thread()) {
+        // SAFETY: the next thread's stack is as it left it, or freshly prepared.
+        unsafe { arch::switch_stacks(save, resume) };
     }
 }
 
-/// Returns whether another thread has run. `previous` is none for a thread that has ended.
-fn switch_from(save: *mut u64, previous: Option<&Rc<Thread>>) -> bool {
-    let process = task::process();
-    let queue = &process.run_queue.0;
-    while queue.borrow().is_empty() {
-        drive(|| queue.borrow().is_empty());
+/// Runs on the private stack.
+pub(crate) extern "C" fn idle() -> ! {
+    let host = host::this();
+    host.is_aside.set(true);
+    if host.threads.borrow().is_empty() {
+        host::leave();
     }
-    let next = queue.borrow_mut().pop_front().expect("the queue isn't empty");
-    drop(process);
-    if let Some(previous) = previous {
-        if Rc::ptr_eq(previous, &next) {
-            return false;
+    let resume = hand_over(wait_for_thread()).unwrap_or_else(|| task::thread().context.stack_pointer.get());
+    host.is_aside.set(false);
+    // SAFETY: as in `run_next`.
+    unsafe { arch::switch_stacks(&mut 0, resume) };
+    unreachable!("nothing returns to the private stack")
+}
+
+fn wait_for_thread() -> Rc<Thread> {
+    let (queue, mut in_vain) = (&host::this().run_queue, false);
+    loop {
+        if let Some(next) = queue.borrow_mut().pop_front() {
+            return next;
         }
-        previous.context.parked.borrow_mut().iter_mut().for_each(|parked| parked.save());
-    } else {
-        kernel().sched.spare_stacks.borrow_mut().push(task::thread().context.stack_top.get());
+        drive(|| queue.borrow().is_empty(), in_vain);
+        in_vain = true;
     }
-    end_turn();
-    let resume = next.context.stack_pointer.get();
-    local().thread.replace(Some(next));
-    // SAFETY: the next thread's stack is as it left it, or as `start` prepared it.
-    unsafe { arch::switch_stacks(save, resume) };
-    true
 }
 
-fn load_registers() {
-    task::thread().context.parked.borrow().iter().for_each(|parked| parked.load());
-}
-
-/// Runs `work` on a thread of the library OS's own, which may block, gets no signals, and doesn't keep the guest alive.
-pub fn spawn(work: impl FnOnce() + 'static) -> Result<()> {
-    start(task::helper_thread(), Box::new(work))
-}
-
-pub(crate) fn start(thread: Rc<Thread>, work: Box<dyn FnOnce()>) -> Result<()> {
+/// Makes `next` the current thread, and returns where it goes on. None if it was that already.
+fn hand_over(next: Rc<Thread>) -> Option<u64> {
     extern "C" fn begin() -> ! {
         let work = task::thread().context.start.take().expect("a new thread has work");
-        load_registers();
         work();
-        switch_from(&mut 0, None);
+        let thread = task::thread();
+        kernel().sched.spare_stacks.borrow_mut().push(thread.context.stack.get());
+        thread.context.parked.take();
+        depart(&thread);
+        drop(thread);
+        run_next(&mut 0);
         unreachable!("a thread that has ended is never woken")
     }
 
-    let spare = kernel().sched.spare_stacks.borrow_mut().pop();
-    let top = spare.map_or_else(|| kernel().platform.new_stack(), Ok)?;
-    thread.context.stack_top.set(top);
-    // SAFETY: the stack is new, or its thread has ended.
-    thread.context.stack_pointer.set(unsafe { arch::prepare_stack(top, begin) });
-    thread.context.start.set(Some(work));
-    thread.process.run_queue.0.borrow_mut().push_back(thread.clone());
+    let (host, previous, context) = (host::this(), task::thread(), &next.context);
+    if host.is_loaded.replace(true) && previous.context.is_here() {
+        if Rc::ptr_eq(&previous, &next) {
+            return None;
+        }
+        previous.context.parked.borrow_mut().iter_mut().for_each(|parked| parked.save());
+    }
+    end_turn();
+    let stack = context.stack.get().mapped().expect("the host has room for a stack");
+    context.stack.set(stack);
+    if context.start.borrow().is_some() {
+        // SAFETY: the stack is new, or its thread has ended.
+        context.stack_pointer.set(unsafe { arch::prepare_stack(stack.top, begin) });
+    }
+    context.parked.borrow().iter().for_each(|parked| parked.load());
+    local().has_memory.set(next.process.memory.is_on_a_host());
+    let resume = context.stack_pointer.get();
+    host.current.replace(Some(next));
+    Some(resume)
+}
+
+impl Stack {
+    pub(crate) fn take() -> Result<Self> {
+        let spare = kernel().sched.spare_stacks.borrow_mut().pop();
+        spare.map_or_else(|| kernel().platform.new_stack().map(|top| Self { top, mapped_in: None }), Ok)
+    }
+
+    pub(crate) fn give_back(self) {
+        kernel().sched.spare_stacks.borrow_mut().push(self);
+    }
+
+    fn mapped(self) -> Result<Self> {
+        let here = Some(host::this().serial);
+        if self.top != 0 && self.mapped_in != here {
+            kernel().platform.map_stack(self.top)?;
+        }
+        Ok(Self { mapped_in: here, ..self })
+    }
+
+    /// For a thread of this host process.
+    pub(crate) fn take_mapped() -> Result<Self> {
+        let stack = Self::take()?;
+        stack.mapped().inspect_err(|_| stack.give_back())
+    }
+}
+
+/// Runs `work` on a thread of the library OS's own, which may block, gets no signals, and doesn't keep the guest alive.
+/// It belongs to the first process.
+pub fn spawn(work: impl FnOnce() + 'static) -> Result<()> {
+    start(&task::helper_thread(), Stack::take()?, host::first(), Box::new(work));
     Ok(())
+}
+
+pub(crate) fn start(thread: &Rc<Thread>, stack: Stack, host: Rc<Host>, work: Box<dyn FnOnce()>) {
+    thread.context.stack.set(stack);
+    thread.context.start.replace(Some(work));
+    arrive(thread, host, true);
+}
+
+/// The caller becomes the first thread.
+pub(crate) fn start_first(thread: &Rc<Thread>) {
+    arrive(thread, host::first(), false);
+    begin_turn();
+}
+
+fn arrive(thread: &Rc<Thread>, host: Rc<Host>, is_queued: bool) {
+    host.threads.borrow_mut().push(thread.clone());
+    host.current.borrow_mut().get_or_insert_with(|| thread.clone());
+    if is_queued {
+        host.run_queue.borrow_mut().push_back(thread.clone());
+        host::alert(&host);
+    }
+    thread.context.host.replace(Some(host));
+}
+
+fn depart(thread: &Rc<Thread>) {
+    if let Some(host) = thread.context.host.take() {
+        host.threads.borrow_mut().retain(|other| !Rc::ptr_eq(other, thread));
+    }
+}
+
+/// Returns in the other host process, without the program's vector state.
+pub(crate) fn move_to(host: Rc<Host>) {
+    let thread = task::thread();
+    depart(&thread);
+    arrive(&thread, host, true);
+    run_next(thread.context.stack_pointer.as_ptr());
+}
+
+/// Takes over a thread of a host process that has died. It goes on with its call, if it was in one.
+pub(crate) fn adopt(thread: &Rc<Thread>, was_in_program: bool) {
+    if was_in_program {
+        thread.context.start.replace(Some(Box::new(task::finish_thread)));
+    }
+    thread.context.asleep.set(false);
+    arrive(thread, host::this_counted(), true);
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use crate::platform::{Handles, Machine, MapError, PageSource, Platform};
+use crate::platform::{Forking, Handles, Machine, MapError, PageSource, Platform};
 use crate::time::{Nanos, SECOND};
 use crate::{Errno, Result};
 
@@ -44,7 +44,7 @@ impl Platform for Host {
         });
     }
 
-    fn poll(&self, timeout: Nanos, _: Handles) -> Handles {
+    fn poll(&self, timeout: Nanos, _: Handles, _: Option<u32>) -> Handles {
         assert_ne!(timeout, Nanos::MAX, "every thread sleeps for ever");
         self.now.set(self.now.get() + timeout);
         0
@@ -69,6 +69,14 @@ impl Platform for Host {
 
     fn new_stack(&self) -> Result<u64> {
         Ok(leak(1 << 20) + (1 << 20))
+    }
+
+    fn map_stack(&self, _: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn forking(&self) -> Result<&dyn Forking> {
+        Err(Errno::EINVAL)
     }
 
     fn heap_used(&self) -> usize {

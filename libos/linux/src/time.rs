@@ -7,7 +7,7 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{timespec, timeval};
 
-use crate::{Errno, Result, kernel};
+use crate::{Errno, Result, host, kernel};
 
 pub type Nanos = u64;
 /// A time on the monotonic clock, or never.
@@ -64,6 +64,8 @@ pub struct Timers(RefCell<BTreeMap<(Nanos, usize), Rc<Alarm>>>);
 
 struct Alarm {
     deadline: Cell<Deadline>,
+    /// The serial number of the host process that last set it.
+    setter: Cell<u64>,
     ring: Box<dyn Fn()>,
 }
 
@@ -73,7 +75,7 @@ pub struct Timer(Rc<Alarm>);
 impl Timer {
     /// `ring` runs in the scheduler, on any thread's stack. It may set timers and wake queues, and must not block.
     pub fn new(ring: impl Fn() + 'static) -> Self {
-        Self(Rc::new(Alarm { deadline: Cell::new(None), ring: Box::new(ring) }))
+        Self(Rc::new(Alarm { deadline: Cell::new(None), setter: Cell::new(0), ring: Box::new(ring) }))
     }
 
     pub fn deadline(&self) -> Deadline {
@@ -86,6 +88,7 @@ impl Timer {
             kernel().timers.0.borrow_mut().remove(&(old, address));
         }
         if let Some(new) = deadline {
+            self.0.setter.set(host::this().serial);
             kernel().timers.0.borrow_mut().insert((new, address), self.0.clone());
         }
     }
@@ -100,6 +103,10 @@ impl Drop for Timer {
 impl Timers {
     pub(crate) fn next(&self) -> Deadline {
         self.0.borrow().first_key_value().map(|((deadline, _), _)| *deadline)
+    }
+
+    pub(crate) fn next_set_by(&self, host: u64) -> Deadline {
+        self.0.borrow().values().find(|alarm| alarm.setter.get() == host)?.deadline.get()
     }
 
     pub(crate) fn ring_due(&self, now: Nanos) {

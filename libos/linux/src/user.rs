@@ -156,7 +156,15 @@ fn check(address: u64, length: usize) -> Result<()> {
 #[inline]
 unsafe fn copy(to: u64, from: u64, length: usize) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { if arch::copy_or_fault(to, from, length) { Ok(()) } else { copy_after_fault(to, from, length) } }
+    unsafe {
+        if !crate::memory::is_here() {
+            Err(Errno::EFAULT)
+        } else if arch::copy_or_fault(to, from, length) {
+            Ok(())
+        } else {
+            copy_after_fault(to, from, length)
+        }
+    }
 }
 
 /// The fault may have been the first touch of a page.

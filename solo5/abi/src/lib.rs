@@ -1,11 +1,12 @@
 //! The binary contract between a guest and its tender, defined once.
 //!
 //! [`note`] and [`manifest`] are Solo5's formats. [`nabla`] is our own ABI, with its parts for
-//! protection domains in [`domain`] and for the library OS in [`linux`].
+//! protection domains in [`domain`] and for the library OS in [`linux`] and [`fork`].
 
 #![no_std]
 
 pub mod domain;
+pub mod fork;
 pub mod linux;
 pub mod manifest;
 pub mod nabla;

@@ -32,6 +32,9 @@ pub const CODE_ARENA: Range<u64> = ARENA.start..1 << 41;
 /// Only these can map [`source::SHARED`]. So no code has a second, writable address.
 pub const SHARED_ARENA: Range<u64> = 1 << 42..ARENA.end;
 
+/// [`source::SHARED`] has this much more than [`LinuxInfo::shared_size`], for the library OS's stacks.
+pub const SHARED_STACKS: u64 = 65 << 30;
+
 /// `SIGVTALRM`, after each [`TICK_NANOSECONDS`] of processor time in user mode. An idle guest gets none.
 pub const TICK_SIGNAL: i32 = 26;
 pub const TICK_NANOSECONDS: u64 = 4_000_000;

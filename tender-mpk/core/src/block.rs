@@ -5,6 +5,7 @@ use solo5_abi::nabla::{BlockCompletion, BlockRequest, MAX_QUEUED_LENGTH, operati
 use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind, Plan};
 
 use crate::direct::Direct;
+use crate::family::{self, DevicesLocked};
 use crate::host::{self, POLLIN, Watch, index};
 use crate::hypercall::{Outcome, Refusal, device};
 use crate::memory::{self, GuestRange};
@@ -15,6 +16,7 @@ const _: () = assert!(size_of::<Client>() <= index(DISK_STATE_SIZE) && size_of::
 pub struct Disk {
     device: &'static Device,
     pub path: Path,
+    _locked: DevicesLocked,
 }
 
 pub enum Path {
@@ -63,7 +65,7 @@ impl Disk {
         Self::of(device(handle)?)
     }
 
-    /// The caller drops one `Disk` of a device before it makes the next.
+    /// The caller drops one `Disk` before it makes the next. Meanwhile the guest's other processes can make none.
     pub fn of(device: &'static Device) -> Result<Self, Refusal> {
         // SAFETY: the state is mapped for good, and starts as zeroes, which both types allow.
         let path = unsafe {
@@ -73,7 +75,7 @@ impl Disk {
                 DeviceKind::None | DeviceKind::Net | DeviceKind::Stream => return Err(Refusal::Invalid),
             }
         };
-        Ok(Self { device, path })
+        Ok(Self { device, path, _locked: family::lock_devices() })
     }
 
     fn check(&self, offset: u64, length: u64, changes: bool) -> Result<(), Refusal> {

@@ -5,6 +5,14 @@ use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 /// Takes the counter's word and the first of the nonce, so it never wraps.
 static NEXT_BLOCK: AtomicU64 = AtomicU64::new(0);
 
+/// The rest of the nonce.
+static STREAM: AtomicU64 = AtomicU64::new(0);
+
+/// A child takes a number that no other process of the guest has had.
+pub fn choose_stream(number: u64) {
+    STREAM.store(number, Relaxed);
+}
+
 /// No two calls share a block.
 pub fn fill(key: &[u32; 8], buffer: &mut [u8]) {
     for chunk in buffer.chunks_mut(64) {
@@ -19,6 +27,8 @@ fn block(key: &[u32; 8], number: u64) -> [u32; 16] {
     input[4..12].copy_from_slice(key);
     input[12] = (number & 0xffff_ffff) as u32;
     input[13] = (number >> 32) as u32;
+    input[14] = (STREAM.load(Relaxed) & 0xffff_ffff) as u32;
+    input[15] = (STREAM.load(Relaxed) >> 32) as u32;
 
     let mut words = input;
     for _ in 0..10 {

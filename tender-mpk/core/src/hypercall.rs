@@ -2,13 +2,13 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use solo5_abi::linux;
 use solo5_abi::nabla::{Reply, call, clock, status};
+use solo5_abi::{fork, linux};
 use tender_plan::Device;
 
 use crate::block::Disk;
 use crate::memory::GuestRange;
-use crate::{arena, domain, entropy, host, net, plan, poll, stream, trap};
+use crate::{arena, domain, entropy, family, host, net, plan, poll, stream, trap};
 
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -30,10 +30,10 @@ pub extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply
     }
     let range = |start, length| GuestRange { start, length };
     let outcome = match number {
-        call::EXIT => host::exit(a),
+        call::EXIT => family::exit(a),
         call::CONSOLE_WRITE => stream::write(host::STDOUT.into(), range(a, b)),
         call::CLOCK => read_clock(a).map(host::nanoseconds),
-        call::POLL => Ok(poll::wait(a, if is_linux() { b } else { 0 })),
+        call::POLL => Ok(poll::wait(a, if is_linux() { b } else { 0 }, c)),
         call::NET_READ => net::read(a, range(b, c)),
         call::NET_WRITE => net::write(a, range(b, c)),
         call::BLOCK_READ => Disk::get(a).and_then(|disk| disk.read(b, range(c, d))),
@@ -54,6 +54,7 @@ pub extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply
         linux::call::PROTECT if is_linux() => arena::protect(range(a, b), c),
         linux::call::STREAM_READ if is_linux() => stream::read(a, range(b, c)),
         linux::call::STREAM_WRITE if is_linux() => stream::write(a, range(b, c)),
+        fork::call::FORK..=fork::call::PROCESS_LIMIT => family::serve(number, a),
         _ => Err(Refusal::Invalid),
     };
     reply(outcome)

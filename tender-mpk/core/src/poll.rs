@@ -1,20 +1,21 @@
 //! Sleeps until a device is ready or the time is up.
 
-use blk_ring::Client;
+use blk_ring::{Client, Doorbell};
+use solo5_abi::fork::BELL_RANG;
 use solo5_abi::manifest::MAX_ENTRIES;
 use tender_plan::{Device, DeviceKind};
 
 use crate::block::{Bell, Disk, Path};
 use crate::host::{self, POLLIN, Watch};
-use crate::plan;
+use crate::{family, plan};
 
 /// `ppoll` passes over a negative descriptor.
 const UNWATCHED: Watch = Watch { descriptor: u32::MAX, events: POLLIN, happened: 0 };
 
-/// The client of a ring with queued requests still to be collected.
-fn pending(device: &'static Device) -> Option<&'static mut Client> {
-    match Disk::of(device).ok()?.path {
-        Path::Ring(client) if client.is_pending() => Some(client),
+/// Works on the client of a ring, if it has queued requests still to be collected.
+fn if_pending<T>(device: &'static Device, work: impl FnOnce(&mut Client) -> T) -> Option<T> {
+    match &mut Disk::of(device).ok()?.path {
+        Path::Ring(client) if client.is_pending() => Some(work(client)),
         _ => None,
     }
 }
@@ -30,23 +31,26 @@ fn is_ready(device: &'static Device) -> bool {
     })
 }
 
-/// Returns the set of ready handles. Taps and streams in the set `ignored` are left out.
+/// Returns the set of ready handles, of those that aren't in the set `ignored`.
 #[inline(never)]
-pub fn wait(mut nanoseconds: u64, ignored: u64) -> u64 {
-    let devices = plan::array(plan::get().devices);
-    if devices.iter().any(is_ready) || devices.iter().find_map(pending).is_some_and(|it| it.spin(nanoseconds)) {
+pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
+    let all = plan::array(plan::get().devices);
+    let devices = || all.iter().enumerate().filter(|(handle, _)| ignored >> handle & 1 == 0);
+    let any_is_ready = || devices().any(|(_, device)| is_ready(device));
+    if any_is_ready() || devices().find_map(|(_, it)| if_pending(it, |client| client.spin(nanoseconds))) == Some(true) {
         nanoseconds = 0;
     }
-    let ready_disks = nanoseconds == 0 && devices.iter().any(is_ready);
+    let ready_disks = nanoseconds == 0 && any_is_ready();
 
-    let mut watches = [UNWATCHED; MAX_ENTRIES];
-    let watches = &mut watches[..devices.len()];
-    for (handle, (device, watch)) in devices.iter().zip(&mut *watches).enumerate() {
-        if is_watched_itself(device) && ignored >> handle & 1 == 0 {
-            watch.descriptor = device.descriptor;
-        } else if !ready_disks && let Some(client) = pending(device) {
-            watch.descriptor = device.wake;
-            if !client.arm() {
+    let mut watches = [UNWATCHED; MAX_ENTRIES + 2];
+    let watches = &mut watches[..all.len() + if family::has_forked() { 2 } else { 0 }];
+    watches[all.len()..].iter_mut().zip(family::watches(bells)).for_each(|(place, watch)| *place = watch);
+    for (handle, device) in devices() {
+        if is_watched_itself(device) {
+            watches[handle].descriptor = device.descriptor;
+        } else if !ready_disks && let Some(may_sleep) = if_pending(device, Client::arm) {
+            watches[handle].descriptor = device.wake;
+            if !may_sleep {
                 nanoseconds = 0;
             }
         }
@@ -56,10 +60,15 @@ pub fn wait(mut nanoseconds: u64, ignored: u64) -> u64 {
     }
 
     let mut ready = 0;
-    for (handle, (device, watch)) in devices.iter().zip(watches).enumerate() {
-        let rang = watch.happened != 0;
-        if !ready_disks && let Some(client) = pending(device) {
-            client.disarm(&Bell(device), rang);
+    if let [bell, keeper] = watches[all.len()..] {
+        family::check_keeper(keeper);
+        ready = if bell.happened != 0 { BELL_RANG } else { 0 };
+    }
+    for (handle, device) in devices() {
+        let (rang, bell) = (watches[handle].happened != 0, Bell(device));
+        // Another process may still be asleep on the ring, or may have taken the wake-up already.
+        if !ready_disks && (rang || !family::has_forked()) {
+            if_pending(device, |client| client.disarm(&bell, rang && (!family::has_forked() || bell.is_ringing())));
         }
         ready |= u64::from(if is_watched_itself(device) { rang } else { is_ready(device) }) << handle;
     }

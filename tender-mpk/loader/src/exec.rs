@@ -41,16 +41,19 @@ impl Core {
         &mut self.file
     }
 
-    pub fn exec(self, plan: File, title: &[OsString]) -> Result<Infallible, Error> {
-        const { assert!(tender_plan::DESCRIPTOR == 0) };
-        rustix::stdio::dup2_stdin(plan)?;
+    pub fn become_its_user(&self) -> Result<(), Error> {
         let no_dumps = |cause| Error::DumpFolder { path: self.dump_folder.clone().unwrap_or_default(), cause };
         self.dump_folder.as_deref().map(enable_dumps).transpose().map_err(no_dumps)?;
         privileges::give_up()?;
         if self.dump_folder.is_some() {
             access(".", Access::WRITE_OK | Access::EXEC_OK).map_err(|errno| no_dumps(errno.into()))?;
         }
+        Ok(())
+    }
 
+    pub fn exec(self, plan: File, title: &[OsString]) -> Result<Infallible, Error> {
+        const { assert!(tender_plan::DESCRIPTOR == 0) };
+        rustix::stdio::dup2_stdin(plan)?;
         let words: Vec<_> = title.iter().filter_map(|word| CString::new(word.as_bytes()).ok()).collect();
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([null()]).collect();
         // SAFETY: both lists end with a null pointer.

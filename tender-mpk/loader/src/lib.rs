@@ -10,6 +10,7 @@ mod devices;
 mod domains;
 mod error;
 mod exec;
+mod fork;
 mod host;
 mod image;
 mod linux;
@@ -28,7 +29,8 @@ pub use error::Error;
 pub use host::{Installation, has_keys, has_tls_instructions};
 pub use net::make_tap;
 pub use options::{BlockOptions, Keys, Linux, NetOptions, NetSource, Options, Wire};
-use seccomp_policies::{LINUX, NABLA, Refusal, Rules, Subject};
+use seccomp_policies::{LINUX, LINUX_FORK, NABLA, Refusal, Rules, Subject};
+pub use solo5_abi::fork::MOST_PROCESSES;
 
 use crate::devices::{Devices, Wanted};
 use crate::image::Image;
@@ -51,24 +53,30 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     // Only from here on is anything outside this process touched.
     let is_code = |file: &_| memory.runs(file) || core.is(file) || linux.iter().any(|linux| linux.is_root(file));
     let mut devices = Devices::attach(wanted, options, &installation, is_code)?;
-    let filter = rules_for(options, keys, devices.subjects())?.compile(Refusal::Trap)?;
     let before = linux.as_mut().map(LinuxFiles::descriptors).unwrap_or_default();
     let first_unused = devices.renumber(before, memory.files(), core.file())?;
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
     memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
     host::warn_of_weakness(options, keys, plan.plan.domains.count != 0);
+    core.become_its_user()?;
+    let may_fork = fork::prepare(options, &mut plan)?;
+    let filter = rules_for(options, keys, devices.subjects(), may_fork)?.compile(Refusal::Trap)?;
     core.exec(plan.finish(&filter, first_unused)?, title)
 }
 
 /// The rules that [`run`] would install. It attaches nothing.
 pub fn rules(options: &Options) -> Result<Rules, Error> {
     let keys = options.keys != Keys::Off && has_keys();
-    rules_for(options, keys, Wanted::choose(&Image::open(&options.image)?, options)?.subjects()?)
+    let devices = Wanted::choose(&Image::open(&options.image)?, options)?.subjects()?;
+    rules_for(options, keys, devices, fork::is_wanted(options))
 }
 
-fn rules_for(options: &Options, keys: bool, devices: Vec<Subject>) -> Result<Rules, Error> {
+fn rules_for(options: &Options, keys: bool, devices: Vec<Subject>, may_fork: bool) -> Result<Rules, Error> {
     Ok(match options.linux {
         None => NABLA.rules(&devices)?,
-        Some(_) => LINUX.rules(&[devices, linux::subjects(options, keys)].concat())?,
+        Some(_) => {
+            let policy = if may_fork { &LINUX_FORK } else { &LINUX };
+            policy.rules(&[devices, linux::subjects(options, keys)].concat())?
+        }
     })
 }

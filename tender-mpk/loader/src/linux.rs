@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use libc::c_int;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use seccomp_policies::Subject;
-use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LinuxInfo, SHARED_ARENA, TICK_SIGNAL, feature};
+use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LinuxInfo, SHARED_ARENA, SHARED_STACKS, TICK_SIGNAL, feature};
 use solo5_abi::nabla::BootInfo;
 use solo5_image::PAGE;
 use tender_plan::{LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
@@ -75,7 +75,7 @@ impl LinuxFiles {
         let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
         let shared_size = shared_size.min(SHARED_ARENA.end - SHARED_ARENA.start);
         let shared = File::from(memfd_create("guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-        shared.set_len(shared_size)?;
+        shared.set_len(shared_size + SHARED_STACKS)?;
         shared.write_all_at(&linux.launch, 0)?;
         fcntl_add_seals(&shared, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
 

@@ -53,6 +53,8 @@ pub struct Linux {
     pub root: PathBuf,
     /// The message to the library OS, which the tender doesn't read.
     pub launch: Vec<u8>,
+    /// The most that it may have at once. With fewer than two it gets the policy that can't fork.
+    pub processes: u32,
 }
 
 #[derive(Clone, Debug, Default)]

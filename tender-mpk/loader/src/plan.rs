@@ -139,8 +139,8 @@ impl PlanWriter {
 
     /// The last steps close the plan, and every descriptor from `first_unused` up.
     pub fn finish(mut self, filter: &Filter, first_unused: RawFd) -> io::Result<File> {
-        let instructions = filter.bytes().as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes));
-        self.plan.filter = self.array(&[0; PROLOGUE_LENGTH].into_iter().chain(instructions).collect::<Vec<_>>());
+        self.plan.filter =
+            self.array(&[0; PROLOGUE_LENGTH].into_iter().chain(filter.instructions()).collect::<Vec<_>>());
         self.step(libc::SYS_close, &[word(DESCRIPTOR)], 0);
         self.step(libc::SYS_close_range, &[word(first_unused), u32::MAX.into()], 0);
         let steps = std::mem::take(&mut self.steps);

@@ -63,6 +63,7 @@ pub struct Plan {
     /// The set of keys that the guest starts with, beside key 0. With [`RIGHTS_KEY`] it may change its own rights.
     pub first_keys: u64,
     pub linux: Linux,
+    pub fork: Fork,
     pub steps: Span<Step>,
     /// Each a `struct sock_filter`.
     pub filter: Span<u64>,
@@ -102,6 +103,19 @@ pub struct Linux {
     /// The signals that stay blocked, for the guest to read.
     pub blocked_signals: u64,
 }
+
+/// All zeroes, unless the guest was asked to be able to fork.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Fork {
+    /// How many it may have at once. 0 if the host has refused, with `errno`.
+    pub processes: u64,
+    pub errno: u64,
+    pub keeper_filter: Span<u64>,
+}
+
+/// The first of 16 eventfds. It is above every device's descriptor, and `linux-fork` names it.
+pub const FIRST_BELL: u32 = 240;
 
 /// An array in the plan.
 #[repr(C)]

@@ -8,19 +8,6 @@ use crate::task::{self, Credentials, Ids};
 use crate::user::UserPtr;
 use crate::{Errno, Result};
 
-/// The first process leads its group and its session, and its parent is outside the guest.
-fn getpgid(process: i32) -> Result<i32> {
-    Ok(task::find_process(process)?.id)
-}
-
-fn setpgid(process: i32, group: i32) -> Result<()> {
-    match (task::find_process(process)?.id, group) {
-        (_, ..0) => Err(Errno::EINVAL),
-        (id, group) if group == 0 || group == id => Ok(()),
-        _ => Err(Errno::EPERM),
-    }
-}
-
 fn write_ids(ids: Ids, to: [UserPtr<u32>; 3]) -> Result<()> {
     to.iter().zip([ids.real, ids.effective, ids.saved]).try_for_each(|(to, id)| to.write(id))
 }
@@ -115,13 +102,13 @@ fn capset(header: UserPtr<[u32; 2]>, data: UserPtr<Capabilities>) -> Result<()> 
 
 calls! {
     __NR_getpid => || Ok(task::process().id),
-    __NR_getppid => || Ok(0),
+    __NR_getppid => || Ok(task::process().parent_id()),
     __NR_gettid => || Ok(task::thread().id.get()),
-    __NR_getpgid => getpgid,
-    __NR_getpgrp => || getpgid(0),
-    __NR_getsid => getpgid,
-    __NR_setpgid => setpgid,
-    __NR_setsid => || Err::<(), _>(Errno::EPERM),
+    __NR_getpgid => |process| Ok(task::find_process(process)?.group()),
+    __NR_getpgrp => || Ok(task::process().group()),
+    __NR_getsid => |process| Ok(task::find_process(process)?.session()),
+    __NR_setpgid => |process, group: i32| if group < 0 { Err(Errno::EINVAL) } else { task::set_group(process, group) },
+    __NR_setsid => task::start_session,
     __NR_getuid => || Ok(task::credentials().user.real),
     __NR_geteuid => || Ok(task::credentials().user.effective),
     __NR_getgid => || Ok(task::credentials().group.real),

@@ -5,7 +5,7 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 
 use crate::file::Sharing;
-use crate::memory::{Commit, PAGE, Place, Request, USER_END};
+use crate::memory::{Commit, Inheritance, PAGE, Place, Request, USER_END};
 use crate::user::UserPtr;
 use crate::{Errno, Result, descriptors, task};
 
@@ -61,7 +61,16 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
         _ => Commit::Checked,
     };
     let file = file.map(|file| (file, offset));
-    space.map(Request { place, length, rights: rights & RIGHTS, sharing, file, commit, label: "" })
+    space.map(Request {
+        place,
+        length,
+        rights: rights & RIGHTS,
+        sharing,
+        file,
+        commit,
+        label: "",
+        inheritance: Inheritance::Copy,
+    })
 }
 
 fn munmap(address: u64, length: usize) -> Result<()> {
@@ -102,9 +111,13 @@ fn madvise(address: u64, length: usize, advice: u32) -> Result<()> {
     let (space, range) = (&task::process().memory, pages(address, length)?);
     match advice {
         MADV_DONTNEED | MADV_FREE => space.discard(&range),
-        // Hints, which Linux too is free to pass over, and what matters only to a fork or a core dump.
+        MADV_DONTFORK => space.set_inheritance(&range, Inheritance::Nothing, |_| true),
+        MADV_DOFORK => space.set_inheritance(&range, Inheritance::Copy, |old| old == Inheritance::Nothing),
+        MADV_WIPEONFORK => space.set_inheritance(&range, Inheritance::Zeroes, |old| old != Inheritance::Nothing),
+        MADV_KEEPONFORK => space.set_inheritance(&range, Inheritance::Copy, |old| old == Inheritance::Zeroes),
+        // Hints, which Linux too is free to pass over, and what matters only to a core dump.
         MADV_NORMAL | MADV_RANDOM | MADV_SEQUENTIAL | MADV_WILLNEED | MADV_HUGEPAGE | MADV_NOHUGEPAGE | MADV_COLD
-        | MADV_PAGEOUT | MADV_DONTDUMP | MADV_DODUMP | MADV_DONTFORK | MADV_DOFORK => space.ensure_mapped(&range),
+        | MADV_PAGEOUT | MADV_DONTDUMP | MADV_DODUMP => space.ensure_mapped(&range),
         _ => Err(Errno::EINVAL),
     }
 }

@@ -5,6 +5,7 @@ mod handler;
 mod trace;
 
 // Programs, memory, threads, signals and time
+mod children;
 mod identity;
 mod memory;
 mod processes;
@@ -43,6 +44,7 @@ use crate::{Errno, Result, kernel, log};
 
 const FAMILIES: &[&[Call]] = &[
     // Programs, memory, threads, signals and time
+    children::CALLS,
     identity::CALLS,
     memory::CALLS,
     processes::CALLS,

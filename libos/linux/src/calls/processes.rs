@@ -41,7 +41,11 @@ fn exit_group(status: i32) -> Result<()> {
 }
 
 fn prlimit(process: i32, resource: u32, new: UserPtr<Limit>, old: UserPtr<Limit>) -> Result<()> {
-    let limits = &task::find_process(process)?.limits;
+    let process = task::find_process(process)?;
+    if !process.is_open_to_caller() {
+        return Err(Errno::EPERM);
+    }
+    let limits = &process.limits;
     let before = limits.get(resource)?;
     if let Some(limit) = new.read_unless_null()? {
         limits.set(resource, limit, task::credentials().is_root())?;
@@ -54,15 +58,20 @@ fn getrusage(whose: i32, to: UserPtr<rusage>) -> Result<()> {
     const CHILDREN: i32 = -1;
     let busy = match whose {
         SELF => sched::process_time(),
-        CHILDREN => return to.write(rusage::zeroed()),
+        CHILDREN => task::process().family.children_busy.get(),
         _ if whose == RUSAGE_THREAD as i32 => sched::thread_time(&task::thread()),
         _ => return Err(Errno::EINVAL),
     };
+    to.write(usage(busy))
+}
+
+/// The peak of memory is the whole guest's.
+pub fn usage(busy: time::Nanos) -> rusage {
     let mut usage = rusage::zeroed();
     let time = time::to_timeval(busy);
     (usage.ru_utime.tv_sec, usage.ru_utime.tv_usec) = (time.tv_sec, time.tv_usec);
-    usage.ru_maxrss = (memory::peak() >> 10) as i64;
-    to.write(usage)
+    usage.ru_maxrss = if busy == 0 { 0 } else { (memory::peak() >> 10) as i64 };
+    usage
 }
 
 fn prctl(option: u32, argument: u64) -> Result<u64> {
@@ -104,9 +113,6 @@ calls! {
     __NR_execve => |path, words, variables| execveat(AT_FDCWD, path, words, variables, 0),
     __NR_execveat => execveat,
     __NR_exit_group => exit_group,
-    // A guest has one process.
-    __NR_wait4 => |_: i32, _: UserPtr, _: u32, _: UserPtr| Err::<(), _>(Errno::ECHILD),
-    __NR_waitid => |_: i32, _: i32, _: UserPtr, _: u32| Err::<(), _>(Errno::ECHILD),
     __NR_prlimit64 => prlimit,
     __NR_getrlimit => |resource, old: UserPtr<Limit>| old.write(task::process().limits.get(resource)?),
     __NR_setrlimit => |resource, new: UserPtr<Limit>| new.read().and_then(|_| prlimit(0, resource, new, UserPtr::new(0))),

@@ -1,12 +1,17 @@
-//! Scheduling. There is one processor and one policy.
+//! Scheduling. A process has one processor, and there is one policy.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
-    PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE, SCHED_NORMAL, SCHED_RR, timespec,
+    PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE, SCHED_NORMAL, SCHED_RR,
+    timespec,
 };
 use solo5_abi::linux::TICK_NANOSECONDS;
 
+use crate::task::{self, Process};
 use crate::user::UserPtr;
-use crate::{Errno, Result, sched, task, time};
+use crate::{Errno, Result, sched, time};
 
 fn sched_yield() -> Result<()> {
     sched::yield_now();
@@ -58,23 +63,36 @@ fn sched_rr_get_interval(thread: i32, to: UserPtr<timespec>) -> Result<()> {
     to.write(time::to_timespec(TICK_NANOSECONDS))
 }
 
-fn getpriority(which: u32, who: i32) -> Result<i32> {
-    let process = match which {
-        PRIO_USER if who == 0 || who as u32 == task::credentials().user.real => task::process(),
-        PRIO_USER => return Err(Errno::ESRCH),
-        ..PRIO_USER => task::find_process(who)?,
+/// At least one.
+fn processes_named(which: u32, who: i32) -> Result<Vec<Rc<Process>>> {
+    let mut found = task::processes();
+    let or_own = |own: i32| if who == 0 { own } else { who };
+    match which {
+        PRIO_PROCESS => found = [task::find_process(who)?].into(),
+        PRIO_PGRP => found.retain(|process| process.group() == or_own(task::process().group())),
+        PRIO_USER => {
+            found.retain(|it| it.credentials().user.real as i32 == or_own(task::credentials().user.real as i32))
+        }
         _ => return Err(Errno::EINVAL),
-    };
-    Ok(20 - process.settings.nice.get())
+    }
+    if found.is_empty() { Err(Errno::ESRCH) } else { Ok(found) }
+}
+
+fn getpriority(which: u32, who: i32) -> Result<i32> {
+    Ok(processes_named(which, who)?.iter().map(|process| 20 - process.settings.nice.get()).fold(0, i32::max))
 }
 
 fn setpriority(which: u32, who: i32, nice: i32) -> Result<()> {
     let nice = nice.clamp(-20, 19);
-    if nice < 20 - getpriority(which, who)? && !task::credentials().is_root() {
-        return Err(Errno::EACCES);
-    }
-    task::process().settings.nice.set(nice);
-    Ok(())
+    processes_named(which, who)?.iter().try_for_each(|process| {
+        if !process.is_open_to_caller() {
+            return Err(Errno::EPERM);
+        } else if nice < process.settings.nice.get() && !task::credentials().is_root() {
+            return Err(Errno::EACCES);
+        }
+        process.settings.nice.set(nice);
+        Ok(())
+    })
 }
 
 calls! {

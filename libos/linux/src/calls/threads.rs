@@ -2,63 +2,13 @@
 
 use linux_raw_sys::general::*;
 
+use super::children::ADDRESSES_END;
 use super::lacking;
 use crate::arch::Bases;
 use crate::futex::Futex;
 use crate::time::{self, Deadline};
 use crate::user::UserPtr;
 use crate::{Errno, Result, task};
-
-/// Above this an address can't be loaded into a segment's base.
-const ADDRESSES_END: u64 = (1 << 47) - 4096;
-
-struct Cloning {
-    flags: u64,
-    stack: u64,
-    parent_id: UserPtr<i32>,
-    child_id: UserPtr<i32>,
-    thread_pointer: u64,
-}
-
-fn start_thread(number: u32, cloning: Cloning) -> Result<i32> {
-    const NEEDED: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
-    const OPTIONAL: u32 =
-        CLONE_SYSVSEM | CLONE_SETTLS | CLONE_PARENT_SETTID | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID | CLONE_DETACHED;
-    let has = |flag: u32| cloning.flags & u64::from(flag) != 0;
-    if !has(CLONE_THREAD) {
-        return lacking(number, ", for a new process,");
-    } else if cloning.flags & !u64::from(OPTIONAL | CLONE_IO | CSIGNAL) != NEEDED.into() {
-        return Err(Errno::EINVAL);
-    } else if has(CLONE_SETTLS) && cloning.thread_pointer >= ADDRESSES_END {
-        return Err(Errno::EPERM);
-    }
-    let child = task::clone_thread(cloning.stack, has(CLONE_SETTLS).then_some(cloning.thread_pointer))?;
-    for (flag, place) in [(CLONE_PARENT_SETTID, cloning.parent_id), (CLONE_CHILD_SETTID, cloning.child_id)] {
-        if has(flag) {
-            _ = place.write(child.id.get());
-        }
-    }
-    if has(CLONE_CHILD_CLEARTID) {
-        child.clear_on_exit.set(cloning.child_id.0);
-    }
-    Ok(child.id.get())
-}
-
-fn clone(flags: u32, stack: u64, parent_id: UserPtr<i32>, child_id: UserPtr<i32>, thread_pointer: u64) -> Result<i32> {
-    start_thread(__NR_clone, Cloning { flags: flags.into(), stack, parent_id, child_id, thread_pointer })
-}
-
-fn clone3(arguments: UserPtr<[u64; 8]>, size: usize) -> Result<i32> {
-    if size < CLONE_ARGS_SIZE_VER0 as usize {
-        return Err(Errno::EINVAL);
-    }
-    let [flags, _, child_id, parent_id, _, stack, stack_size, thread_pointer] = arguments.read()?;
-    let (parent_id, child_id) = (UserPtr::new(parent_id), UserPtr::new(child_id));
-    start_thread(
-        __NR_clone3,
-        Cloning { flags, stack: stack.wrapping_add(stack_size), parent_id, child_id, thread_pointer },
-    )
-}
 
 fn exit(status: i32) -> Result<()> {
     task::exit_thread(status as u8);
@@ -155,8 +105,8 @@ fn operate(word: UserPtr<u32>, encoded: u32) -> Result<bool> {
 
 /// A process's threads never run at once, so each already sees what the others have written.
 fn membarrier(command: u32) -> Result<u32> {
-    /// The global and the private barriers, and registering for them.
-    const COMMANDS: u32 = 0x1f;
+    /// The private barrier, and registering for it.
+    const COMMANDS: u32 = 0x18;
     match command {
         0 => Ok(COMMANDS),
         _ if command.is_power_of_two() && command & COMMANDS != 0 => Ok(0),
@@ -165,8 +115,6 @@ fn membarrier(command: u32) -> Result<u32> {
 }
 
 calls! {
-    __NR_clone => clone,
-    __NR_clone3 => clone3,
     __NR_exit => exit,
     __NR_set_tid_address => set_tid_address,
     __NR_arch_prctl => arch_prctl,

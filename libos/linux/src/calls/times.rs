@@ -40,7 +40,12 @@ fn time(to: UserPtr<i64>) -> Result<i64> {
 
 fn times(to: UserPtr<[u64; 4]>) -> Result<u64> {
     const CLOCK_TICK: u64 = 10 * MILLISECOND;
-    to.write_unless_null([sched::process_time() / CLOCK_TICK, 0, 0, 0])?;
+    to.write_unless_null([
+        sched::process_time() / CLOCK_TICK,
+        0,
+        task::process().family.children_busy.get() / CLOCK_TICK,
+        0,
+    ])?;
     Ok(time::monotonic() / CLOCK_TICK)
 }
 
@@ -108,7 +113,7 @@ fn timer_create(clock: i32, notice: UserPtr<Notice>, to: UserPtr<i32>) -> Result
             (None, Some((signal, Some(value))))
         }
         Some(Notice { how: SIGEV_THREAD_ID, signal: signal @ 1..=signal::LAST, value, thread: thread @ 1.. }) => {
-            (Some(Rc::downgrade(&task::find_thread(thread).or(Err(Errno::EINVAL))?)), Some((signal, Some(value))))
+            (Some(Rc::downgrade(&task::find_own_thread(thread).or(Err(Errno::EINVAL))?)), Some((signal, Some(value))))
         }
         Some(_) => return Err(Errno::EINVAL),
     };

@@ -10,7 +10,7 @@ use core::ops::Range;
 pub use harmless::make_executable;
 pub use sites::{count_trap, leave_patched_site, original_address};
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Patches {
     sites: sites::Sites,
     stubs: stubs::Stubs,

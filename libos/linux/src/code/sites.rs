@@ -25,7 +25,7 @@ const SYSCALL: [u8; 2] = [0x0f, 0x05];
 const STUB_RETURN: u64 = 23;
 
 /// A site is named by the address after its `syscall`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Sites {
     traps: RefCell<BTreeMap<u64, u32>>,
     /// For the sites whose `cmp` has moved: where to, and the other way round.

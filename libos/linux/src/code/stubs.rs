@@ -15,7 +15,7 @@ const CODE: u32 = PROT_READ | PROT_EXEC;
 pub const JUMP: usize = 5;
 
 /// What is left of each page of stubs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Stubs(RefCell<Vec<Range<u64>>>);
 
 /// Code for a known address.

@@ -8,7 +8,7 @@ use alloc::boxed::Box;
 use alloc::format;
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{AT_FDCWD, RLIMIT_STACK, SIGSEGV};
+use linux_raw_sys::general::{AT_FDCWD, RLIMIT_STACK, SIGCHLD, SIGSEGV};
 use solo5_abi::nabla::Registers;
 
 use crate::arch::Parked;
@@ -58,11 +58,15 @@ pub fn execute(mut command: Command) -> Result<()> {
 
     task::end_other_threads()?;
     let thread = task::thread();
+    task::release_futexes(&thread);
+    task::move_out()?;
     leave_old_program(&thread);
-    if let Err(error) = load(&thread, &command, program, interpreter) {
+    if let Err(error) = load(&thread, &command, program, interpreter)
+        && !thread.signals.is_ending()
+    {
         let advice = if error == Errno::ENOMEM { "; raise --mem" } else { "" };
         log!("{} could not be loaded: {error:?}{advice}", command.path.escape_ascii());
-        task::exit_process(128 + SIGSEGV as u8);
+        task::end_process(&thread.process, task::Ending::Killed(SIGSEGV));
     }
     Ok(())
 }
@@ -88,7 +92,8 @@ fn find_program(command: &mut Command) -> Result<Elf> {
 }
 
 fn leave_old_program(thread: &Thread) {
-    task::release_futexes(thread);
+    thread.process.family.has_executed.set(true);
+    thread.process.family.exit_signal.set(SIGCHLD);
     thread.id.set(thread.process.id);
     thread.process.memory.unmap(&EVERYTHING);
     signal::reset_for_exec(thread);
@@ -119,7 +124,9 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     thread.name.replace(name[..name.len().min(task::LONGEST_NAME)].into());
     let stack::Stack { pointer, arguments, environment, auxiliary } = stack;
-    thread.process.program.replace(Program { file: Some(program.file), arguments, environment, auxiliary });
+    let joined = |words: &[Vec<u8>]| words.iter().flat_map(|word| [&word[..], b"\0"]).collect::<Vec<_>>().concat();
+    let strings = [joined(&command.arguments), joined(&command.environment)].into();
+    thread.process.program.replace(Program { file: Some(program.file), arguments, environment, strings, auxiliary });
     let rip = linker.unwrap_or(loaded).entry;
     thread.frame.registers.set(Registers { rip, rsp: pointer, rflags: 0x202, ..Registers::default() });
     thread.frame.xmm.take();

@@ -92,6 +92,11 @@ impl Default for Context {
 }
 
 impl Context {
+    /// For a process that has ended, and should keep no removed folder in being.
+    pub fn forget_folders(&self) {
+        drop((self.root.take(), self.working_directory.take()));
+    }
+
     pub fn root(&self) -> Rc<Entry> {
         self.root.borrow().as_ref().unwrap_or(&tree().root).clone()
     }

@@ -5,7 +5,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{PAGE, Page};
+use super::{Inheritance, PAGE, Page};
 use crate::file::{OpenFile, Sharing};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +32,7 @@ pub struct Area {
     /// The file, and the offset of the area's start in it.
     pub file: Option<(Rc<OpenFile>, u64)>,
     pub label: &'static str,
+    pub inheritance: Inheritance,
 }
 
 impl Area {
@@ -66,13 +67,14 @@ impl Area {
             (file, other) => file.is_none() && other.is_none(),
         };
         let same_content = !matches!(self.content, Content::Pages(_)) && self.content == next.content;
-        let is_alike = (self.rights, self.sharing, self.label) == (next.rights, next.sharing, next.label);
+        let is_alike = (self.rights, self.sharing, self.label, self.inheritance)
+            == (next.rights, next.sharing, next.label, next.inheritance);
         self.range.end == next.range.start && same_content && same_file && is_alike
     }
 }
 
 /// By their starts. No two overlap.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Areas(BTreeMap<u64, Area>);
 
 impl Areas {
@@ -153,7 +155,7 @@ mod tests {
                 pages.fill(rights);
                 if let Some(rights) = rights {
                     let (content, sharing) = (Content::Reserved, Sharing::Private);
-                    areas.insert(Area { range, rights, content, sharing, file: None, label: "" });
+                    areas.insert(Area { range, rights, content, sharing, file: None, label: "", inheritance: Inheritance::Copy });
                 }
             }
             for (page, rights) in (0..).zip(model) {

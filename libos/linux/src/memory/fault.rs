@@ -82,7 +82,7 @@ impl AddressSpace {
                 name.escape_ascii(),
                 limit() >> 20
             );
-            task::exit_process(128 + SIGKILL as u8);
+            task::end_process(&task::process(), task::Ending::Killed(SIGKILL));
             Fault::OutOfMemory
         })
     }

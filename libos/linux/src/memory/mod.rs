@@ -2,6 +2,7 @@
 
 mod area;
 mod fault;
+mod fork;
 mod pages;
 mod remap;
 mod space;
@@ -9,6 +10,8 @@ mod space;
 use core::cell::Cell;
 
 pub use fault::{Access, Fault};
+pub(crate) use fork::clear_host;
+pub use fork::{Inheritance, ProcessMemory, is_here};
 pub use pages::Page;
 pub use space::{AddressSpace, Commit, EVERYTHING, Mapping, Place, READ_WRITE, Request};
 
@@ -67,11 +70,13 @@ pub fn on_shortage(reclaim: fn(usize)) {
 }
 
 fn charge(bytes: usize) -> Result<()> {
-    ensure_room(bytes)?;
+    ensure_room(bytes).map(|()| charge_unchecked(bytes))
+}
+
+fn charge_unchecked(bytes: usize) {
     let charged = &kernel().memory.charged;
     charged.set(charged.get() + bytes);
     kernel().memory.peak.set(peak());
-    Ok(())
 }
 
 fn refund(bytes: usize) {

@@ -31,6 +31,7 @@ impl AddressSpace {
                 file: last.file.clone().map(|(file, offset)| (file, offset + last.len())),
                 commit: Commit::Unchecked,
                 label: last.label,
+                inheritance: last.inheritance,
                 ..Request::anonymous(Place::Exactly(start), more, last.rights)
             }),
         };
@@ -64,7 +65,7 @@ impl AddressSpace {
             self.host_protect(&old, PROT_READ)?;
         }
         // SAFETY: both ranges are the program's.
-        unsafe { arch::copy_or_fault(new.start, old.start, moved.len() as usize) };
+        _ = super::is_here() && unsafe { arch::copy_or_fault(new.start, old.start, moved.len() as usize) };
         self.unmap(&old);
         let rights = moved.rights;
         self.record(Area { content: Content::Private, ..moved })?;

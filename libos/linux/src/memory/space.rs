@@ -11,7 +11,7 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_AS};
 use solo5_abi::linux::{ARENA, CODE_ARENA, SHARED_ARENA};
 
 use super::area::{Area, Areas, Content};
-use super::{PAGE, Page, USER_END, charge, ensure_room, refund};
+use super::{Inheritance, PAGE, Page, USER_END, charge, ensure_room, refund};
 use crate::file::{Backing, OpenFile, Sharing};
 use crate::platform::PageSource;
 use crate::user::{Sink, UserPtr};
@@ -35,7 +35,9 @@ pub struct AddressSpace {
     pub patches: code::Patches,
     /// An address at which a copy of ours needed a page that a file has yet to be asked for.
     pub(super) missed: Cell<Option<u64>>,
-    explained_writable_code: Cell<bool>,
+    pub(super) explained_writable_code: Cell<bool>,
+    /// No host process holds it.
+    pub(super) is_lost: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -66,11 +68,21 @@ pub struct Request {
     pub file: Option<(Rc<OpenFile>, u64)>,
     pub commit: Commit,
     pub label: &'static str,
+    pub inheritance: Inheritance,
 }
 
 impl Request {
     pub fn anonymous(place: Place, length: u64, rights: u32) -> Self {
-        Self { place, length, rights, sharing: Sharing::Private, file: None, commit: Commit::Checked, label: "" }
+        Self {
+            place,
+            length,
+            rights,
+            sharing: Sharing::Private,
+            file: None,
+            commit: Commit::Checked,
+            label: "",
+            inheritance: Inheritance::Copy,
+        }
     }
 }
 
@@ -89,6 +101,9 @@ pub struct Mapping {
 }
 
 pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource) -> Result<()> {
+    if !super::is_here() {
+        return Ok(());
+    }
     kernel().platform.map(range.clone(), rights, source).map_err(Errno::from)
 }
 
@@ -126,8 +141,8 @@ impl AddressSpace {
         }
         let start = self.choose(request.place, length, is_shared, rights)?;
         let range = start..start + length;
-        let Request { file, label, commit, .. } = request;
-        let area = Area { range: range.clone(), rights, content: Content::Reserved, sharing, file, label };
+        let Request { file, label, commit, inheritance, .. } = request;
+        let area = Area { range: range.clone(), rights, content: Content::Reserved, sharing, file, label, inheritance };
         self.unmap(&range);
         self.areas.borrow_mut().insert(area.clone());
         self.fill(area, backing, commit).inspect_err(|_| self.unmap(&range))?;
@@ -265,7 +280,9 @@ impl AddressSpace {
     }
 
     pub(super) fn host_protect(&self, range: &Range<u64>, rights: u32) -> Result<()> {
-        if rights & PROT_EXEC != 0 {
+        if !super::is_here() {
+            return Ok(());
+        } else if rights & PROT_EXEC != 0 {
             return code::make_executable(self, range, rights);
         }
         kernel().platform.protect(range.clone(), rights).map_err(Errno::from)
@@ -327,13 +344,13 @@ impl AddressSpace {
     /// `MADV_DONTNEED`: private memory goes back to zeroes, or to its file's bytes.
     pub fn discard(&self, range: &Range<u64>) -> Result<()> {
         for area in self.parts(range).into_iter().filter(|area| area.sharing == Sharing::Private && area.is_on_host()) {
-            let Area { range, rights, file, label, .. } = area;
+            let Area { range, rights, file, label, inheritance, .. } = area;
             let request = Request::anonymous(Place::Replacing(range.start), range.end - range.start, rights);
             if file.is_none() && rights != 0 && request.length < super::fault::least_grant() {
                 // The next touch would charge for it again, and split the table for little.
                 host_map(&range, rights, PageSource::Zeroes)?;
             } else {
-                self.map(Request { file, label, commit: Commit::OnTouch, ..request })?;
+                self.map(Request { file, label, inheritance, commit: Commit::OnTouch, ..request })?;
             }
         }
         self.ensure_mapped(range)

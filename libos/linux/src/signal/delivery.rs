@@ -2,7 +2,7 @@
 
 use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SI_KERNEL, SIGSEGV};
 
-use super::{DEFAULT, IGNORE, Info, bit, deliverable, frame, name, set_mask};
+use super::{DEFAULT, IGNORE, Info, STOPPING, bit, deliverable, frame, name, set_mask};
 use crate::task::{self, Thread};
 use crate::{Errno, arch, calls, log};
 
@@ -29,6 +29,9 @@ pub fn deliver(thread: &Thread, mut interrupted: Option<Interrupted>) -> bool {
         }
     }
     while !signals.is_ending() {
+        if task::wait_while_stopped() {
+            continue;
+        }
         let among = deliverable(thread);
         let Some(info) = signals.pending.take(among).or_else(|| shared.pending.take(among)) else {
             // No handler ran, so the program never learns of the interruption.
@@ -46,6 +49,9 @@ pub fn deliver(thread: &Thread, mut interrupted: Option<Interrupted>) -> bool {
         calls::trace_signal(&info);
         let action = shared.action(info.signal);
         if shared.ignores(info.signal) {
+            continue;
+        } else if action.handler == DEFAULT && STOPPING.contains(&info.signal) {
+            task::stop(&thread.process, info.signal);
             continue;
         } else if action.handler == DEFAULT {
             die(info.signal);
@@ -102,14 +108,15 @@ fn run_handler(thread: &Thread, info: Info) -> bool {
 }
 
 fn die(signal: u32) {
-    task::exit_process(128 + signal as u8);
+    task::end_process(&task::process(), task::Ending::Killed(signal));
 }
 
-/// The tender's report ends in a death by `SIGSEGV`. So for that signal, the instruction is left to fault once more.
+/// The tender's report ends in a death by `SIGSEGV`. So for that signal in the first process, the instruction is
+/// left to fault once more.
 fn die_of_fault(thread: &Thread, signal: u32) -> bool {
     let place = thread.process.memory.describe(thread.frame.registers.get().rip);
     log!("{} was killed by {} at {place}", thread.name.borrow().escape_ascii(), name(signal));
-    if signal != SIGSEGV || thread.frame.trap.get().signal != SIGSEGV as i32 {
+    if !thread.process.is_first() || signal != SIGSEGV || thread.frame.trap.get().signal != SIGSEGV as i32 {
         die(signal);
         return false;
     }

@@ -1,4 +1,4 @@
-//! Signals that other processes send the guest. They go to its first process.
+//! Signals that other processes send the guest. Each host process reads its own, for the process that it holds.
 
 use alloc::rc::Rc;
 
@@ -8,14 +8,13 @@ use super::signalfd::Record;
 use super::{Info, LAST, send_to_process};
 use crate::driver::{self, Driver, Interest};
 use crate::platform::Handles;
-use crate::task::{self, Process};
 use crate::user::Plain;
-use crate::{fs, kernel};
+use crate::{fs, host, kernel};
 
-struct HostSignals(Rc<Process>);
+struct HostSignals;
 
 pub fn listen_to_host() {
-    driver::register(Rc::new(HostSignals(task::process())));
+    driver::register(Rc::new(HostSignals));
 }
 
 impl Driver for HostSignals {
@@ -29,9 +28,11 @@ impl Driver for HostSignals {
         {
             if (record.signal as i32, record.code) == (RESIZE_SIGNAL, RESIZE_CODE) {
                 fs::terminal::resize_console((record.pointer >> 16) as u16, record.pointer as u16);
-            } else if (1..=LAST).contains(&record.signal) {
+            } else if (1..=LAST).contains(&record.signal)
+                && let Some(process) = host::this().owner.borrow().upgrade()
+            {
                 // As in a container, a sender outside has no process id.
-                _ = send_to_process(&self.0, Info::new(record.signal, record.code, [0, 0], record.pointer));
+                _ = send_to_process(&process, Info::new(record.signal, record.code, [0, 0], record.pointer));
             }
         }
     }

@@ -13,8 +13,8 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{
-    POLLIN, RLIMIT_SIGPENDING, SI_USER, SIGCHLD, SIGCONT, SIGKILL, SIGRTMIN, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU,
-    SIGURG, SIGWINCH,
+    POLLIN, RLIMIT_SIGPENDING, SA_NOCLDSTOP, SA_NOCLDWAIT, SI_USER, SIGCHLD, SIGCONT, SIGKILL, SIGRTMIN, SIGSTOP,
+    SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH,
 };
 
 pub use delivery::{Interrupted, deliver};
@@ -22,25 +22,18 @@ pub use frame::{AlternateStack, return_from_handler};
 pub use host::listen_to_host;
 pub use info::{Info, name};
 
-use crate::task::{self, Process, Thread};
+use crate::task::{self, Ending, Process, Thread};
 use crate::user::UserPtr;
 use crate::wait::WaitQueue;
-use crate::{Errno, Result, sched};
+use crate::{Errno, Result, kernel, sched};
 
 /// Bit `n - 1` stands for signal `n`.
 pub type SignalSet = u64;
 
 pub const LAST: u32 = 64;
 const UNBLOCKABLE: SignalSet = bit(SIGKILL) | bit(SIGSTOP);
-/// Nothing could continue a process that had stopped itself, so the signals that stop are among these.
-const IGNORED_BY_DEFAULT: SignalSet = bit(SIGCHLD)
-    | bit(SIGURG)
-    | bit(SIGWINCH)
-    | bit(SIGCONT)
-    | bit(SIGSTOP)
-    | bit(SIGTSTP)
-    | bit(SIGTTIN)
-    | bit(SIGTTOU);
+const IGNORED_BY_DEFAULT: SignalSet = bit(SIGCHLD) | bit(SIGURG) | bit(SIGWINCH) | bit(SIGCONT);
+const STOPPING: [u32; 4] = [SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU];
 const DEFAULT: u64 = 0;
 const IGNORE: u64 = 1;
 
@@ -58,6 +51,17 @@ pub struct Action {
     mask: SignalSet,
 }
 crate::plain!(Action);
+
+/// These are about the action for `SIGCHLD`.
+impl Action {
+    pub fn wants_news(&self, of_an_end: bool) -> bool {
+        self.handler != IGNORE && (of_an_end || self.flags & u64::from(SA_NOCLDSTOP) == 0)
+    }
+
+    pub fn wants_no_zombies(&self) -> bool {
+        self.handler == IGNORE || self.flags & u64::from(SA_NOCLDWAIT) != 0
+    }
+}
 
 impl Action {
     pub fn ignores(self) -> bool {
@@ -140,6 +144,10 @@ impl ThreadSignals {
         self.attention.get()
     }
 
+    pub fn ask_for_attention(&self) {
+        self.attention.set(true);
+    }
+
     pub fn is_ending(&self) -> bool {
         self.ending.get()
     }
@@ -156,6 +164,14 @@ impl ProcessSignals {
         self.actions.borrow().get(&signal).copied().unwrap_or_default()
     }
 
+    pub fn for_child(&self) -> Self {
+        Self { actions: self.actions.clone(), ..Self::default() }
+    }
+
+    pub fn forget_handlers(&self) {
+        self.actions.borrow_mut().retain(|_, action| action.handler == IGNORE);
+    }
+
     fn ignores(&self, signal: u32) -> bool {
         let handler = self.action(signal).handler;
         handler == IGNORE || (handler == DEFAULT && IGNORED_BY_DEFAULT & bit(signal) != 0)
@@ -169,16 +185,20 @@ pub fn set_action(signal: u32, action: Action) -> Result<()> {
     let process = task::process();
     process.signals.actions.borrow_mut().insert(signal, Action { mask: action.mask & !UNBLOCKABLE, ..action });
     if process.signals.ignores(signal) {
-        process.signals.pending.discard(signal);
-        process.threads.borrow().iter().for_each(|thread| thread.signals.pending.discard(signal));
+        discard(&process, signal);
     }
     Ok(())
+}
+
+fn discard(process: &Process, signal: u32) {
+    process.signals.pending.discard(signal);
+    process.threads.borrow().iter().for_each(|thread| thread.signals.pending.discard(signal));
 }
 
 /// Handlers don't outlive their program.
 pub fn reset_for_exec(thread: &Thread) {
     let signals = &thread.process.signals;
-    signals.actions.borrow_mut().retain(|_, action| action.handler == IGNORE);
+    signals.forget_handlers();
     signals.timers.delete_all();
     thread.signals.alternate_stack.take();
 }
@@ -240,21 +260,49 @@ pub fn choose_takers(process: &Process) {
     }
 }
 
+/// Does what a signal does as soon as it is sent. Returns whether it is still to be queued.
+fn strike(process: &Process, signal: u32, is_blocked: bool) -> bool {
+    if signal == SIGKILL {
+        task::end_process(process, Ending::Killed(SIGKILL));
+        return false;
+    } else if signal == SIGCONT {
+        STOPPING.into_iter().for_each(|signal| discard(process, signal));
+        task::resume(process);
+    } else if STOPPING.contains(&signal) {
+        discard(process, SIGCONT);
+        if signal == SIGSTOP || !is_blocked && process.signals.action(signal).handler == DEFAULT {
+            task::stop(process, signal);
+            return false;
+        }
+    }
+    is_blocked || !process.signals.ignores(signal)
+}
+
+fn announce(process: &Process) {
+    process.signals.arrivals.wake(POLLIN);
+    kernel().tasks.signal_arrivals.wake(POLLIN);
+}
+
 pub fn send_to_process(process: &Process, info: Info) -> Result<()> {
-    let is_blocked = || process.threads.borrow().first().is_some_and(|it| it.signals.blocked() & bit(info.signal) != 0);
-    if !process.signals.ignores(info.signal) || is_blocked() {
+    let Some(blocked) = process.threads.borrow().first().map(|it| it.signals.blocked()) else { return Ok(()) };
+    if strike(process, info.signal, blocked & bit(info.signal) != 0) {
         process.signals.pending.add(info, process.limits.current(RLIMIT_SIGPENDING))?;
-        process.signals.arrivals.wake(POLLIN);
+        announce(process);
         choose_takers(process);
     }
     Ok(())
 }
 
+/// Whoever its members belong to. `ESRCH` if it has none.
+pub fn send_to_group(group: i32, info: Info) -> Result<()> {
+    task::members(group).map(|member| send_to_process(&member, info)).fold(Err(Errno::ESRCH), Result::or)
+}
+
 pub fn send_to_thread(thread: &Rc<Thread>, info: Info) -> Result<()> {
     let is_blocked = thread.signals.blocked() & bit(info.signal) != 0;
-    if !thread.process.signals.ignores(info.signal) || is_blocked {
+    if strike(&thread.process, info.signal, is_blocked) {
         thread.signals.pending.add(info, thread.process.limits.current(RLIMIT_SIGPENDING))?;
-        thread.process.signals.arrivals.wake(POLLIN);
+        announce(&thread.process);
         if !is_blocked {
             alert(thread);
         }

@@ -1,17 +1,15 @@
 //! A file from which signals are read.
 
-use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use linux_raw_sys::general::{POLLIN, SI_TIMER};
+use linux_raw_sys::general::{POLLIN, SI_TIMER, SIGCHLD};
 
 use super::{Info, SignalSet};
 use crate::file::{File, OpenFile};
-use crate::task::Process;
 use crate::user::{Plain, Sink};
 use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result};
+use crate::{Errno, Result, kernel, task};
 
 /// Linux's `struct signalfd_siginfo`.
 #[derive(Clone, Copy, Default)]
@@ -38,6 +36,7 @@ impl From<Info> for Record {
         let record = Self { signal, errno, code, integer: value as i32, pointer: value, ..Self::default() };
         match code {
             SI_TIMER => Self { timer: source[0], overruns: source[1], ..record },
+            1.. if signal == SIGCHLD => Self { sender: source, status: value as i32, integer: 0, pointer: 0, ..record },
             _ => Self { sender: source, ..record },
         }
     }
@@ -45,7 +44,6 @@ impl From<Info> for Record {
 
 pub struct SignalFile {
     pub wanted: Cell<SignalSet>,
-    pub process: Rc<Process>,
 }
 
 impl File for SignalFile {
@@ -54,7 +52,7 @@ impl File for SignalFile {
         if room == 0 {
             return Err(Errno::EINVAL);
         }
-        self.process.signals.arrivals.retry_unless(open.is_nonblocking(), || {
+        task::process().signals.arrivals.retry_unless(open.is_nonblocking(), || {
             let signals = core::iter::from_fn(|| super::take(self.wanted.get())).take(room);
             match signals.map(|info| to.write(Record::from(info).as_bytes_mut())).sum() {
                 Ok(0) => Err(Errno::EAGAIN),
@@ -72,6 +70,6 @@ impl File for SignalFile {
     }
 
     fn wait_queue(&self) -> Option<&WaitQueue> {
-        Some(&self.process.signals.arrivals)
+        Some(&kernel().tasks.signal_arrivals)
     }
 }

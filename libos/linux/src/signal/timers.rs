@@ -138,6 +138,10 @@ impl Timers {
         self.get(id).map(|_| drop(self.0.borrow_mut().remove(&id)))
     }
 
+    pub fn clear(&self) {
+        self.0.take();
+    }
+
     /// All but those of `setitimer`.
     pub(super) fn delete_all(&self) {
         self.0.borrow_mut().retain(|&id, _| id < 0);

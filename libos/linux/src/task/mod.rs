@@ -1,28 +1,45 @@
 //! Threads and processes.
 
 mod credentials;
+mod family;
+mod fork;
 mod life;
 mod limits;
+pub mod pidfd;
 
+use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 pub use credentials::{Credentials, Ids};
+pub use family::*;
+pub use fork::*;
 pub use life::*;
 pub use limits::{Limit, Limits};
 
 use crate::file::OpenFile;
-use crate::kernel::local;
+use crate::time::{self, Nanos};
 use crate::wait::WaitQueue;
-use crate::{Errno, Result, arch, descriptors, fs, kernel, memory, sched, signal};
+use crate::{Errno, Result, arch, descriptors, fs, host, kernel, memory, sched, signal};
 
 pub const LONGEST_NAME: usize = 15;
+const FIRST_ID: i32 = 1;
 
 #[derive(Default)]
 pub struct Table {
     last_id: Cell<i32>,
     ids_wrapped: Cell<bool>,
+    /// By id, until they have been waited for.
+    processes: RefCell<BTreeMap<i32, Rc<Process>>>,
+    /// The first process has ended, and no more may begin.
+    is_closing: Cell<bool>,
+    /// Each reason why a fork fails is given once.
+    explained_refusal: Cell<bool>,
+    explained_limit: Cell<bool>,
+    explained_shortage: Cell<bool>,
+    /// Woken when any process is sent a signal: a signalfd reads those of whichever process uses it.
+    pub signal_arrivals: WaitQueue,
     pub host_name: RefCell<Vec<u8>>,
     pub domain_name: RefCell<Option<Vec<u8>>>,
 }
@@ -34,20 +51,61 @@ pub struct Process {
     /// The working directory and the umask.
     pub fs: fs::Context,
     pub limits: Limits,
-    pub memory: memory::AddressSpace,
+    pub memory: memory::ProcessMemory,
     pub program: RefCell<Program>,
     /// The program's threads, oldest first.
     pub threads: RefCell<Vec<Rc<Thread>>>,
     pub signals: signal::ProcessSignals,
     pub settings: Settings,
-    /// What it will exit with.
-    status: Cell<u8>,
+    pub family: Family,
+    pub born: Birthday,
+    /// Its processor time, up to the last turn of its threads.
+    pub busy: Cell<Nanos>,
+    /// How it will end.
+    status: Cell<Ending>,
+    is_exiting: Cell<bool>,
     thread_ended: WaitQueue,
-    pub(crate) run_queue: sched::RunQueue,
+    /// These stand in for its threads once they have ended; the first only until it has been waited for.
+    last_thread: RefCell<Option<Rc<Thread>>>,
+    last_credentials: RefCell<Rc<Credentials>>,
 }
 
-/// What a program sets and reads back, but which has nothing to act on in a guest.
-#[derive(Default)]
+/// On the monotonic clock.
+pub struct Birthday(pub Nanos);
+
+impl Default for Birthday {
+    fn default() -> Self {
+        Self(time::monotonic())
+    }
+}
+
+impl Process {
+    pub fn is_first(&self) -> bool {
+        self.id == FIRST_ID
+    }
+
+    /// Its oldest thread, or else its last.
+    pub fn leader(&self) -> Option<Rc<Thread>> {
+        self.threads.borrow().first().cloned().or_else(|| self.last_thread.borrow().clone())
+    }
+
+    pub fn credentials(&self) -> Rc<Credentials> {
+        self.threads.borrow().first().map_or(&self.last_credentials, |thread| &thread.credentials).borrow().clone()
+    }
+
+    /// Whether the current thread may see its files and its environment, and change its limits.
+    pub fn is_open_to_caller(&self) -> bool {
+        let (ours, Ids { real, effective, saved, .. }) = (credentials(), self.credentials().user);
+        self.id == process().id || ours.is_root() || [real, effective, saved] == [ours.user.effective; 3]
+    }
+
+    fn thread(&self, id: i32) -> Option<Rc<Thread>> {
+        self.threads.borrow().iter().find(|thread| thread.id.get() == id).cloned()
+    }
+}
+
+/// What a program sets and reads back. Most have nothing to act on in a guest.
+#[derive(Clone, Default)]
 pub struct Settings {
     pub nice: Cell<i32>,
     pub is_undumpable: Cell<bool>,
@@ -59,12 +117,14 @@ pub struct Settings {
 }
 
 /// What the process last executed.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Program {
     pub file: Option<Rc<OpenFile>>,
     /// Where the strings lie in the program's memory.
     pub arguments: core::ops::Range<u64>,
     pub environment: core::ops::Range<u64>,
+    /// A copy of both as they were at first, for other processes to read.
+    pub strings: Rc<[Vec<u8>; 2]>,
     pub auxiliary: Vec<[u64; 2]>,
 }
 
@@ -100,27 +160,42 @@ impl Thread {
 
 #[inline]
 pub fn thread() -> Rc<Thread> {
-    local().thread.borrow().clone().expect("a thread is running")
+    host::this().current.borrow().clone().expect("a thread is running")
 }
 
 #[inline]
 pub fn process() -> Rc<Process> {
-    local().thread.borrow().as_ref().expect("a thread is running").process.clone()
+    host::this().current.borrow().as_ref().expect("a thread is running").process.clone()
 }
 
 pub fn credentials() -> Rc<Credentials> {
     thread().credentials.borrow().clone()
 }
 
+/// By id, so the first comes first. Those that have ended are among them until they have been waited for.
+pub fn processes() -> Vec<Rc<Process>> {
+    kernel().tasks.processes.borrow().values().cloned().collect()
+}
+
+pub fn first_process() -> Rc<Process> {
+    kernel().tasks.processes.borrow()[&FIRST_ID].clone()
+}
+
 /// 0 is the current one.
 pub fn find_thread(id: i32) -> Result<Rc<Thread>> {
-    let found = || process().threads.borrow().iter().find(|thread| thread.id.get() == id).cloned();
-    if id == 0 { Ok(thread()) } else { found().ok_or(Errno::ESRCH) }
+    let anywhere = || kernel().tasks.processes.borrow().values().find_map(|process| process.thread(id));
+    if id == 0 { Ok(thread()) } else { process().thread(id).or_else(anywhere).ok_or(Errno::ESRCH) }
+}
+
+/// As [`find_thread`], in the current process alone.
+pub fn find_own_thread(id: i32) -> Result<Rc<Thread>> {
+    if id == 0 { Ok(thread()) } else { process().thread(id).ok_or(Errno::ESRCH) }
 }
 
 /// 0 is the current one. As on Linux, the id of any of its threads will do.
 pub fn find_process(id: i32) -> Result<Rc<Process>> {
-    if id == process().id { Ok(process()) } else { find_thread(id).map(|thread| thread.process.clone()) }
+    let found = kernel().tasks.processes.borrow().get(&id).cloned();
+    found.map_or_else(|| find_thread(id).map(|thread| thread.process.clone()), Ok)
 }
 
 fn new_id() -> i32 {
@@ -130,19 +205,24 @@ fn new_id() -> i32 {
     loop {
         ids_wrapped.set(ids_wrapped.get() || last_id.get() + 1 == IDS);
         last_id.set(last_id.get() % (IDS - 1) + 1);
-        if !ids_wrapped.get() || find_process(last_id.get()).is_err() {
-            return last_id.get();
+        let id = last_id.get();
+        let is_taken =
+            || find_process(id).is_ok() || processes().iter().any(|it| it.group() == id || it.session() == id);
+        if !ids_wrapped.get() || !is_taken() {
+            return id;
         }
     }
 }
 
 pub(crate) fn first_thread() -> Rc<Thread> {
-    let process = Rc::new(Process { id: new_id(), ..Process::default() });
+    let process = Rc::new(Process { id: new_id(), family: Family::of_leader(FIRST_ID), ..Process::default() });
+    register(&process);
+    host::this().owner.replace(Rc::downgrade(&process));
     let thread = Thread::new(process.id, process.clone(), Rc::default());
     process.threads.borrow_mut().push(thread.clone());
     thread
 }
 
 pub(crate) fn helper_thread() -> Rc<Thread> {
-    Thread::new(new_id(), process(), Rc::default())
+    Thread::new(new_id(), first_process(), Rc::default())
 }

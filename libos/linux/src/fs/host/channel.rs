@@ -111,7 +111,7 @@ impl Channel {
             let (deadline, ours) = (time::monotonic() + PATIENCE, self.handles());
             while !is_done()
                 && let left @ 1.. = deadline.saturating_sub(time::monotonic())
-                && kernel().platform.poll(left, !ours) & ours != 0
+                && kernel().platform.poll(left, !ours, None) & ours != 0
             {
                 self.advance();
             }

@@ -17,7 +17,7 @@ use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
 use crate::task::{self, Thread};
 use crate::user::{Sink, Source};
-use crate::{Errno, Result, descriptors};
+use crate::{Errno, Result};
 
 pub const PROC: Synthetic = Synthetic { name: "proc", magic: 0x9fa0, tables: &[system::PROC, process::ROWS] };
 pub const SYS: Synthetic = Synthetic { name: "sysfs", magic: 0x6265_6572, tables: &[system::SYS] };
@@ -50,6 +50,13 @@ struct Subject {
     descriptor: i32,
 }
 
+impl Subject {
+    /// The descriptor's, and whether it is closed on exec.
+    fn file(&self) -> Result<(Rc<OpenFile>, bool)> {
+        self.thread.process.descriptors.get(self.descriptor).ok_or(Errno::ENOENT)
+    }
+}
+
 /// An inode number, taken apart.
 #[derive(Clone, Copy, Default)]
 struct Node {
@@ -72,10 +79,15 @@ impl Node {
         row | u64::from(self.is_destination) << 8 | (self.descriptor as u64) << 9 | (self.thread as u64) << 31
     }
 
+    /// The ids of its process's threads.
+    fn threads(self) -> Vec<i32> {
+        let ids = |of: Subject| of.thread.process.threads.borrow().iter().map(|thread| thread.id.get()).collect();
+        self.subject().map(ids).unwrap_or_default()
+    }
+
     fn subject(self) -> Result<Subject> {
-        let find = || task::process().threads.borrow().iter().find(|thread| thread.id.get() == self.thread).cloned();
         // A process outlives its first thread.
-        let thread = find().or_else(|| (self.thread == 0 || self.thread == task::process().id).then(task::thread));
+        let thread = task::find_thread(self.thread).ok().or_else(|| task::find_process(self.thread).ok()?.leader());
         Ok(Subject { thread: thread.ok_or(Errno::ENOENT)?, descriptor: self.descriptor })
     }
 }
@@ -109,7 +121,10 @@ impl Synthetic {
 
     fn destination(&self, node: Node) -> Result<Option<Destination>> {
         match &self.row(node)?.1 {
-            Item::Jump(destination) => destination(&node.subject()?).map(Some),
+            Item::Jump(destination) => match node.subject()? {
+                of if of.thread.process.is_open_to_caller() => destination(&of).map(Some),
+                _ => Err(Errno::EACCES),
+            },
             _ => Ok(None),
         }
     }
@@ -119,10 +134,11 @@ impl Synthetic {
 fn numbered(node: Node, name: &str) -> Option<Vec<(i32, Node)>> {
     let of_thread = |thread| (thread, Node { thread, ..node });
     Some(match name {
-        PROCESS => [of_thread(task::process().id)].into(),
-        THREAD => task::process().threads.borrow().iter().map(|thread| of_thread(thread.id.get())).collect(),
+        PROCESS => task::processes().iter().map(|process| of_thread(process.id)).collect(),
+        THREAD => node.threads().into_iter().map(of_thread).collect(),
         DESCRIPTOR => {
-            descriptors::all().into_iter().map(|number| (number, Node { descriptor: number, ..node })).collect()
+            let numbers = node.subject().map(|of| of.thread.process.descriptors.all()).unwrap_or_default();
+            numbers.into_iter().map(|number| (number, Node { descriptor: number, ..node })).collect()
         }
         _ => return None,
     })
@@ -151,15 +167,18 @@ impl FileSystem for Synthetic {
         let (kind, permissions, links) = match item {
             _ if node.is_destination => (Kind::Socket, 0o777, 1),
             // Programs count their threads by this.
-            Item::Directory if path.ends_with("/task") => {
-                (Kind::Directory, 0o555, 2 + task::process().threads.borrow().len() as u32)
-            }
+            Item::Directory if path.ends_with("/task") => (Kind::Directory, 0o555, 2 + node.threads().len() as u32),
             Item::Directory => (Kind::Directory, 0o555, 2),
+            _ if ["/auxv", "/environ", "maps"].iter().any(|name| path.ends_with(name))
+                && !node.subject()?.thread.process.is_open_to_caller() =>
+            {
+                (Kind::Regular, 0o400, 1)
+            }
             Item::Text(_) | Item::Report(_) => (Kind::Regular, 0o444, 1),
             Item::Setting(..) => (Kind::Regular, 0o644, 1),
             Item::Link(_) | Item::Jump(_) => (Kind::Symlink, 0o777, 1),
         };
-        let owner = task::credentials();
+        let owner = node.subject()?.thread.credentials.borrow().clone();
         let (uid, gid) = if node.thread == 0 { (0, 0) } else { (owner.user.effective, owner.group.effective) };
         let [accessed, modified, changed] = [Timestamp::now(); 3];
         Ok(Attributes {
@@ -181,8 +200,11 @@ impl FileSystem for Synthetic {
         let is_plain = |text: &&str| *text == "0" || !text.starts_with(['0', '+', '-']);
         let number = str::from_utf8(name).ok().filter(is_plain).and_then(|text| text.parse::<i32>().ok());
         let found = self.children(Node::from_ino(directory))?.find_map(|(node, pattern)| match pattern {
-            DESCRIPTOR => number.filter(|&n| descriptors::get(n).is_ok()).map(|descriptor| Node { descriptor, ..node }),
-            PROCESS | THREAD => {
+            DESCRIPTOR => number
+                .map(|descriptor| Node { descriptor, ..node })
+                .filter(|it| it.subject().is_ok_and(|of| of.file().is_ok())),
+            THREAD => number.filter(|id| node.threads().contains(id)).map(|thread| Node { thread, ..node }),
+            PROCESS => {
                 number.map(|thread| Node { thread, ..node }).filter(|node| node.thread != 0 && node.subject().is_ok())
             }
             _ => (pattern.as_bytes() == name).then_some(node),

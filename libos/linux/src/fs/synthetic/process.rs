@@ -13,23 +13,24 @@ use super::system::TICK;
 use super::{Destination, Row, Subject};
 use crate::fs::inode::Mount;
 use crate::memory::{Mapping, PAGE_SIZE};
-use crate::task::{Ids, LONGEST_NAME};
+use crate::task::{self, Ids, LONGEST_NAME};
 use crate::user::UserPtr;
-use crate::{Errno, Result, descriptors, fs, sched};
+use crate::{Errno, Result, fs, sched};
 
 pub(super) const ROWS: &[Row] = &[
     ("%p", Directory),
     ("%p/auxv", Report(auxiliary_vector)),
     ("%p/cgroup", Text("0::/\n")),
-    ("%p/cmdline", Report(|of| strings(of.thread.process.program.borrow().arguments.clone()))),
+    ("%p/children", Report(children)),
+    ("%p/cmdline", Report(|of| strings(of, 0))),
     ("%p/comm", Setting(|of| [&of.thread.name.borrow()[..], b"\n"].concat(), rename)),
     ("%p/cwd", Jump(|of| Ok(Destination::Named(of.thread.process.fs.working_directory())))),
-    ("%p/environ", Report(|of| strings(of.thread.process.program.borrow().environment.clone()))),
+    ("%p/environ", Report(|of| strings(of, 1))),
     ("%p/exe", Jump(|of| of.thread.process.program.borrow().file.clone().map(Destination::Open).ok_or(Errno::ENOENT))),
     ("%p/fd", Directory),
-    ("%p/fd/%d", Jump(|of| descriptors::get(of.descriptor).map(Destination::Open).map_err(|_| Errno::ENOENT))),
+    ("%p/fd/%d", Jump(|of| Ok(Destination::Open(of.file()?.0)))),
     ("%p/fdinfo", Directory),
-    ("%p/fdinfo/%d", Report(|of| descriptor(of.descriptor).unwrap_or_default().into())),
+    ("%p/fdinfo/%d", Report(|of| descriptor(of).unwrap_or_default().into())),
     ("%p/limits", Report(limits)),
     ("%p/maps", Report(|of| of.thread.process.memory.mappings().iter().flat_map(mapping).collect())),
     ("%p/mountinfo", Report(mount_details)),
@@ -44,8 +45,13 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/task/%t", Directory),
 ];
 
-/// As they are now: a program may rewrite them to change its title.
-fn strings(range: Range<u64>) -> Vec<u8> {
+/// The arguments (0) or the environment (1). A program may rewrite them to change its title, which only it can see.
+fn strings(of: &Subject, which: usize) -> Vec<u8> {
+    let program = of.thread.process.program.borrow().clone();
+    if of.thread.process.id != task::process().id {
+        return program.strings[which].clone();
+    }
+    let range = [&program.arguments, &program.environment][which];
     UserPtr::new(range.start).read_vec((range.end - range.start) as usize).unwrap_or_default()
 }
 
@@ -58,9 +64,9 @@ fn rename(of: &Subject, name: &[u8]) -> Result<()> {
     Ok(())
 }
 
-fn descriptor(number: i32) -> Result<String> {
-    let open = descriptors::get(number)?;
-    let flags = open.flags.get() | if descriptors::closes_on_exec(number)? { O_CLOEXEC } else { 0 };
+fn descriptor(of: &Subject) -> Result<String> {
+    let (open, closes_on_exec) = of.file()?;
+    let flags = open.flags.get() | if closes_on_exec { O_CLOEXEC } else { 0 };
     let (position, stat) = (open.file.seek(0, SEEK_CUR).unwrap_or(0), open.file.stat()?);
     Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\nmnt_id:\t{}\nino:\t{}\n", stat.device, stat.inode))
 }
@@ -158,6 +164,19 @@ fn memory_in_pages(of: &Subject) -> Vec<u8> {
     format!("{} {1} 0 0 0 {1} 0\n", mapped / PAGE_SIZE as u64, charged / PAGE_SIZE as u64).into()
 }
 
+fn state(of: &Subject) -> &'static str {
+    match &of.thread.process {
+        process if process.ending().is_some() => "Z (zombie)",
+        process if process.is_stopped() => "T (stopped)",
+        _ if of.thread.context.is_asleep() => "S (sleeping)",
+        _ => "R (running)",
+    }
+}
+
+fn children(of: &Subject) -> Vec<u8> {
+    of.thread.process.children().iter().flat_map(|child| format!("{} ", child.id).into_bytes()).collect()
+}
+
 fn stat(of: &Subject) -> Vec<u8> {
     let (process, (mapped, charged)) = (&of.thread.process, memory(of));
     let program = process.program.borrow();
@@ -165,11 +184,14 @@ fn stat(of: &Subject) -> Vec<u8> {
     // By their numbers in proc(5).
     let mut fields = [0; 53];
     for (number, value) in [
-        (5, process.id as u64),
-        (6, process.id as u64),
-        (14, if is_first { sched::process_time() } else { sched::thread_time(&of.thread) } / TICK),
+        (4, process.parent_id() as u64),
+        (5, process.group() as u64),
+        (6, process.session() as u64),
+        (14, if is_first { sched::time_of(process) } else { sched::thread_time(&of.thread) } / TICK),
+        (16, process.family.children_busy.get() / TICK),
         (18, 20),
         (20, process.threads.borrow().len() as u64),
+        (22, process.born.0 / TICK),
         (23, mapped),
         (24, charged / PAGE_SIZE as u64),
         (25, process.limits.current(RLIMIT_RSS)),
@@ -182,7 +204,7 @@ fn stat(of: &Subject) -> Vec<u8> {
     ] {
         fields[number] = value;
     }
-    let mut rest = String::from(") R");
+    let mut rest = format!(") {}", &state(of)[..1]);
     fields[4..].iter().for_each(|value| _ = write!(rest, " {value}"));
     [format!("{} (", of.thread.id.get()).as_bytes(), &of.thread.name.borrow(), rest.as_bytes(), b"\n"].concat()
 }
@@ -196,10 +218,10 @@ fn status(of: &Subject) -> Vec<u8> {
     let lines = [
         ("Name", format!("{}", thread.name.borrow().escape_ascii())),
         ("Umask", format!("{:04o}", process.fs.umask.get())),
-        ("State", "R (running)".into()),
+        ("State", state(of).into()),
         ("Tgid", format!("{}", process.id)),
         ("Pid", format!("{}", thread.id.get())),
-        ("PPid", "0".into()),
+        ("PPid", format!("{}", process.parent_id())),
         ("TracerPid", "0".into()),
         ("Uid", ids(credentials.user)),
         ("Gid", ids(credentials.group)),

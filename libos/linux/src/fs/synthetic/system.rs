@@ -87,11 +87,11 @@ fn uptime(_: &Subject) -> Vec<u8> {
 }
 
 fn idle_ticks() -> u64 {
-    time::monotonic().saturating_sub(sched::process_time()) / TICK
+    time::monotonic().saturating_sub(sched::guest_time()) / TICK
 }
 
 fn statistics(_: &Subject) -> Vec<u8> {
-    let times = format!("{} 0 0 {} 0 0 0 0 0 0", sched::process_time() / TICK, idle_ticks());
+    let times = format!("{} 0 0 {} 0 0 0 0 0 0", sched::guest_time() / TICK, idle_ticks());
     let booted = time::wall().saturating_sub(time::monotonic()) / SECOND;
     let processes = task::process().threads.borrow().len();
     format!("cpu  {times}\ncpu0 {times}\nbtime {booted}\nprocesses {processes}\nprocs_running 1\nprocs_blocked 0\n")

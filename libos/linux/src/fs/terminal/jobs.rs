@@ -24,13 +24,13 @@ fn from_kernel(signal: u32) -> Info {
 
 impl Terminal {
     pub(super) fn is_controlling(&self) -> bool {
-        self.session.get() == 1
+        self.session.get() == task::process().session()
     }
 
     pub(super) fn signal_foreground(&self, signal: u32) {
         if self.foreground.get() != 0 {
             // The group may have ended.
-            _ = signal::send_to_process(&task::process(), from_kernel(signal));
+            _ = signal::send_to_group(self.foreground.get(), from_kernel(signal));
         }
     }
 
@@ -38,11 +38,11 @@ impl Terminal {
     pub(super) fn control(&self, force: bool) -> Result<()> {
         let process = task::process();
         let is_free = self.session.get() == 0 || force && task::credentials().is_root();
-        if process.id != 1 || !self.is_controlling() && (!is_free || controlling().is_some()) {
+        if process.id != process.session() || !self.is_controlling() && (!is_free || controlling().is_some()) {
             return Err(Errno::EPERM);
         }
         if self.session.replace(process.id) != process.id {
-            self.foreground.set(process.id);
+            self.foreground.set(process.group());
         }
         Ok(())
     }
@@ -60,7 +60,7 @@ impl Terminal {
 
     /// The foreground hears of it when the leader ends.
     pub(super) fn hang_up_session(&self) {
-        if let Some(leader) = [task::process()].into_iter().find(|process| process.id == self.session.get()) {
+        if let Some(leader) = task::processes().into_iter().find(|process| process.id == self.session.get()) {
             [SIGHUP, SIGCONT].into_iter().for_each(|signal| _ = signal::send_to_process(&leader, from_kernel(signal)));
         }
         self.release();
@@ -68,10 +68,10 @@ impl Terminal {
 
     pub(super) fn set_foreground(&self, group: i32) -> Result<()> {
         self.check_foreground(SIGTTOU).map_err(|error| if error == Errno::EIO { Errno::ENOTTY } else { error })?;
-        match [task::process()].into_iter().find(|process| process.id == group) {
+        match task::processes().into_iter().find(|process| process.group() == group) {
             _ if group < 0 => Err(Errno::EINVAL),
             None => Err(Errno::ESRCH),
-            Some(member) if member.id != self.session.get() => Err(Errno::EPERM),
+            Some(member) if member.session() != self.session.get() => Err(Errno::EPERM),
             Some(_) => {
                 self.foreground.set(group);
                 Ok(())
@@ -81,16 +81,16 @@ impl Terminal {
 
     /// Stops a group that uses its terminal from the background, with `signal`.
     pub(super) fn check_foreground(&self, signal: u32) -> Result<()> {
-        let (thread, group) = (task::thread(), 1);
+        let (thread, group) = (task::thread(), task::process().group());
         if !self.is_controlling() || self.foreground.get() == group {
             Ok(())
         } else if thread.signals.blocked() & signal::bit(signal) != 0 || thread.process.signals.action(signal).ignores()
         {
             if signal == SIGTTIN { Err(Errno::EIO) } else { Ok(()) }
-        } else if group == 1 {
+        } else if task::is_orphaned(group) {
             Err(Errno::EIO)
         } else {
-            signal::send_to_process(&thread.process, from_kernel(signal)).and(Err(Errno::RESTART))
+            signal::send_to_group(group, from_kernel(signal)).and(Err(Errno::RESTART))
         }
     }
 }

@@ -1,0 +1,209 @@
+//! Making threads and processes, and waiting for children.
+
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::*;
+
+use super::lacking;
+use super::processes::usage;
+use crate::signal::{self, Info};
+use crate::task::{self, Birth, Change, Process, Thread, pidfd};
+use crate::user::UserPtr;
+use crate::{Errno, Result, descriptors};
+
+/// Above this an address can't be loaded into a segment's base.
+pub const ADDRESSES_END: u64 = (1 << 47) - 4096;
+const FOR_ANY: u32 = CLONE_SYSVSEM
+    | CLONE_SETTLS
+    | CLONE_PARENT_SETTID
+    | CLONE_CHILD_SETTID
+    | CLONE_CHILD_CLEARTID
+    | CLONE_DETACHED
+    | CLONE_IO
+    | CLONE_UNTRACED;
+const NAMESPACES: u32 =
+    CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET;
+
+#[derive(Default)]
+struct Cloning {
+    flags: u64,
+    exit_signal: u64,
+    stack: u64,
+    thread_pointer: u64,
+    /// These three are addresses.
+    parent_id: u64,
+    child_id: u64,
+    pidfd: u64,
+}
+
+impl Cloning {
+    fn has(&self, flag: u32) -> bool {
+        self.flags & u64::from(flag) != 0
+    }
+
+    fn thread_pointer(&self) -> Option<u64> {
+        self.has(CLONE_SETTLS).then_some(self.thread_pointer)
+    }
+
+    fn thread(&self) -> Result<Rc<Thread>> {
+        const NEEDED: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
+        if self.flags & !u64::from(FOR_ANY) != NEEDED.into() {
+            return Err(Errno::EINVAL);
+        }
+        let child = task::clone_thread(self.stack, self.thread_pointer())?;
+        if self.has(CLONE_CHILD_SETTID) {
+            _ = UserPtr::new(self.child_id).write(child.id.get());
+        }
+        Ok(child)
+    }
+
+    fn process(&self, number: u32) -> Result<Rc<Thread>> {
+        let known = u64::from(FOR_ANY | CLONE_VM | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
+        if self.has(NAMESPACES) {
+            return Err(Errno::EPERM);
+        } else if self.exit_signal > signal::LAST.into() {
+            return Err(Errno::EINVAL);
+        } else if self.flags & !known != 0 || self.has(CLONE_VM) && !self.has(CLONE_VFORK) {
+            return lacking(number, ", for a process that shares more than a child of vfork,");
+        } else if self.has(CLONE_PIDFD) {
+            UserPtr::new(self.pidfd).write(descriptors::next_free(0)?)?;
+        }
+        let child = task::fork(&Birth {
+            borrows_memory: self.has(CLONE_VM),
+            stack: self.stack,
+            thread_pointer: self.thread_pointer(),
+            exit_signal: self.exit_signal as u32,
+            id_at: if self.has(CLONE_CHILD_SETTID) { self.child_id } else { 0 },
+        })?;
+        if self.flags & CLONE_CLEAR_SIGHAND != 0 {
+            child.process.signals.forget_handlers();
+        }
+        if self.has(CLONE_PIDFD) {
+            _ = UserPtr::new(self.pidfd).write(pidfd::open(child.process.clone(), 0).unwrap_or(-1));
+        }
+        Ok(child)
+    }
+
+    fn run(&self, number: u32) -> Result<i32> {
+        if self.thread_pointer().is_some_and(|address| address >= ADDRESSES_END) {
+            return Err(Errno::EPERM);
+        }
+        let child = if self.has(CLONE_THREAD) { self.thread() } else { self.process(number) }?;
+        let id = child.id.get();
+        if self.has(CLONE_PARENT_SETTID) {
+            _ = UserPtr::new(self.parent_id).write(id);
+        }
+        if self.has(CLONE_CHILD_CLEARTID) {
+            child.clear_on_exit.set(self.child_id);
+        }
+        if self.has(CLONE_VFORK) {
+            task::wait_for_memory(&child.process);
+        }
+        Ok(id)
+    }
+}
+
+fn clone(flags: u32, stack: u64, parent_id: u64, child_id: u64, thread_pointer: u64) -> Result<i32> {
+    let (flags, exit_signal) = ((flags & !CSIGNAL).into(), (flags & CSIGNAL).into());
+    Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd: parent_id }.run(__NR_clone)
+}
+
+fn clone3(arguments: UserPtr<[u64; 8]>, size: usize) -> Result<i32> {
+    if size < CLONE_ARGS_SIZE_VER0 as usize {
+        return Err(Errno::EINVAL);
+    }
+    let [flags, pidfd, child_id, parent_id, exit_signal, stack, stack_size, thread_pointer] = arguments.read()?;
+    let stack = stack.wrapping_add(stack_size);
+    Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd }.run(__NR_clone3)
+}
+
+fn fork(flags: u32) -> Result<i32> {
+    Cloning { flags: flags.into(), exit_signal: SIGCHLD.into(), ..Cloning::default() }.run(__NR_fork)
+}
+
+/// The first change among the children that are `wanted`. None if there is none yet, and the options say not to wait.
+fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) -> Result<Option<(Rc<Process>, Change)>> {
+    let parent = task::process();
+    let is_of_kind = |child: &Process| {
+        options & __WALL != 0 || (child.family.exit_signal.get() != SIGCHLD) == (options & __WCLONE != 0)
+    };
+    let is_asked = |change: &Change| match change {
+        Change::Ended(_) => options & WEXITED != 0,
+        Change::Stopped(_) => options & WSTOPPED != 0,
+        Change::Continued => options & WCONTINUED != 0,
+    };
+    let found = parent.family.children_changed.retry_unless(options & WNOHANG != 0, || {
+        let mut children = parent.children().into_iter().filter(|child| wanted(child) && is_of_kind(child)).peekable();
+        children.peek().ok_or(Errno::ECHILD)?;
+        children.find_map(|child| child.family.news.get().filter(is_asked).map(|it| (child, it))).ok_or(Errno::EAGAIN)
+    });
+    let (child, change) = match found {
+        Err(Errno::EAGAIN) => return Ok(None),
+        found => found?,
+    };
+    let busy = child.busy.get() + child.family.children_busy.get();
+    if options & WNOWAIT == 0 {
+        child.family.news.set(None);
+        if matches!(change, Change::Ended(_)) {
+            parent.family.children_busy.update(|sum| sum + busy);
+            task::reap(&child);
+        }
+    }
+    to.write_unless_null(usage(busy))?;
+    Ok(Some((child, change)))
+}
+
+const WHOSE: u32 = __WALL | __WCLONE | __WNOTHREAD;
+
+fn wait4(target: i32, status: UserPtr<u32>, options: u32, usage: UserPtr<rusage>) -> Result<i32> {
+    if options & !(WNOHANG | WUNTRACED | WCONTINUED | WHOSE) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let group = if target == 0 { task::process().group() } else { target.checked_neg().ok_or(Errno::ESRCH)? };
+    let wanted = |child: &Process| if target > 0 { child.id == target } else { target == -1 || child.group() == group };
+    let Some((child, change)) = wait(wanted, options | WEXITED, usage)? else { return Ok(0) };
+    status.write_unless_null(change.status()).map(|()| child.id)
+}
+
+fn waitid(kind: u32, id: i32, to: UserPtr<Info>, options: u32, usage: UserPtr<rusage>) -> Result<()> {
+    const CHANGES: u32 = WEXITED | WSTOPPED | WCONTINUED;
+    if options & !(WNOHANG | WNOWAIT | CHANGES | WHOSE) != 0 || options & CHANGES == 0 {
+        return Err(Errno::EINVAL);
+    }
+    let found = match (kind, id) {
+        (P_ALL, _) => wait(|_| true, options, usage)?,
+        (P_PID, 1..) => wait(|child| child.id == id, options, usage)?,
+        (P_PGID, 0..) => {
+            let group = if id == 0 { task::process().group() } else { id };
+            wait(|child| child.group() == group, options, usage)?
+        }
+        (P_PIDFD, 0..) => {
+            let open = descriptors::get(id)?;
+            let (process, hurry) = (pidfd::process_of(&open)?, if open.is_nonblocking() { WNOHANG } else { 0 });
+            let found = wait(|child| core::ptr::eq(child, &*process), options | hurry, usage)?;
+            if found.is_none() && options & WNOHANG == 0 {
+                return Err(Errno::EAGAIN);
+            }
+            found
+        }
+        _ => return Err(Errno::EINVAL),
+    };
+    to.write_unless_null(found.map(|(child, change)| change.info(&child)).unwrap_or_default())
+}
+
+fn pidfd_open(id: i32, flags: u32) -> Result<i32> {
+    if id <= 0 || flags & !O_NONBLOCK != 0 {
+        return Err(Errno::EINVAL);
+    }
+    pidfd::open(Some(task::find_process(id)?).filter(|process| process.id == id).ok_or(Errno::EINVAL)?, flags)
+}
+
+calls! {
+    __NR_clone => clone,
+    __NR_clone3 => clone3,
+    __NR_fork => || fork(0),
+    __NR_vfork => || fork(CLONE_VM | CLONE_VFORK),
+    __NR_wait4 => wait4,
+    __NR_waitid => waitid,
+    __NR_pidfd_open => pidfd_open,
+}

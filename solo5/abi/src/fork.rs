@@ -1,0 +1,35 @@
+//! What the tender adds to the [`linux`](crate::linux) ABI for a guest of several processes, under `linux-fork`.
+//!
+//! **Slots.** Each host process has a slot while it lives. The first has 0, and its `EXIT` ends them all.
+//!
+//! **Bells.** A process sleeps on one of [`BELLS`] bells, and others ring it. A bell rings until it is hushed. `POLL`
+//! takes the set of bells to watch, of at most one, as its third argument, and answers with [`BELL_RANG`]. The death of
+//! a process rings them all.
+//!
+//! **The lock.** The library OS keeps its lock in the first 32 bits of the shared memory, once it has read the
+//! launcher's message. If a process dies while [`LOCK_HOLDER`] of that word is its slot plus one, the guest is stopped.
+
+pub const BELLS: u32 = 15;
+/// The bit of handle 0, which is no device's.
+pub const BELL_RANG: u64 = 1;
+pub const LOCK_HOLDER: u32 = 0xffff;
+pub const MOST_PROCESSES: u32 = 4096;
+/// Added to the slot that [`call::FORK`] returns in the child.
+pub const IN_CHILD: u64 = 1 << 32;
+
+pub mod call {
+    /// `() -> the child's slot`, in both processes. The child has ticks and a stream of entropy of its own. `FAILED`
+    /// has the host's errno as its value. `INVALID` if the guest may not fork.
+    pub const FORK: u64 = 48;
+    /// `()`: frees the caller's slot, and ends it. Any other end of a process but the first is a death.
+    pub const LEAVE: u64 = 49;
+    /// `() -> slot` of a process that has died, which is free from then on. `AGAIN` if there is none.
+    pub const NEXT_DEATH: u64 = 50;
+    /// `(bell)`
+    pub const RING: u64 = 51;
+    /// `(bell)`
+    pub const HUSH: u64 = 52;
+    /// `() -> how many processes the guest may have at once`. `INVALID` if it wasn't asked to fork, and `FAILED`, with
+    /// an errno as the value, if the host refused the namespaces.
+    pub const PROCESS_LIMIT: u64 = 53;
+}
