@@ -11,6 +11,7 @@ TEST_GUESTS += $(addprefix $(LINUX_TESTS)/,$(LINUX_PROGRAMS))
 TEST_GUESTS += $(foreach way,static musl,$(patsubst %,$(LINUX_TESTS)/%.$(way),$(filter kernel_%,$(LINUX_PROGRAMS))))
 TEST_GUESTS += $(patsubst tests/linux/guest/%.c,$(LINUX_TESTS)/guest/%,$(wildcard tests/linux/guest/*.c))
 
+$(LINUX_TESTS)/guest/intruder: tests/guests/jump.h
 $(LINUX_TESTS)/%: tests/linux/%.c $(wildcard tests/linux/*.h)
 	@mkdir -p $(@D)
 	gcc $(LINUX_CFLAGS) -o $@ $< -lm

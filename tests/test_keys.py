@@ -1,8 +1,9 @@
-"""Protection keys keep the guest off the tender. Where a test turns them off, the same move gets through."""
+"""Protection keys keep the guest off the tender. test_defences.py has the attacks that one defence stops."""
 
 import re
-import struct
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 from framework.guest import image
@@ -15,20 +16,24 @@ from framework.puppet import (
     CLOCK,
     CONSOLE_WRITE,
     CONTROL,
-    CORE,
     ENTROPY,
+    HYPERCALL,
     INVALID,
     NET_READ,
     NET_WRITE,
     OK,
+    SET_TRAP_HANDLER,
     STORAGE,
+    WRPKRU,
+    XRSTOR,
     Died,
-    core_symbols,
+    code_segments,
 )
+from framework.weakened import CORE, symbols
+from harness.stepping import traced
 
 pytestmark = pytest.mark.keys
 
-WRPKRU, XRSTOR = b"\x0f\x01\xef", b"\x48\x0f\xae\x29"
 KEY_INSTRUCTION = re.compile(rb"\x0f\x01\xef|\x0f\xae[\x28-\x2f\x68-\x6f\xa8-\xaf]")
 
 
@@ -96,25 +101,16 @@ def test_hypercalls_refuse_memory_that_isnt_the_guests(puppet, mode):
     assert hostile.hypercall(ENTROPY, hostile.heap, 8)[0] == OK
 
 
-def test_gate_leaves_no_register_behind(puppet):
-    hostile = puppet("--mpk=require")
-    junk = dict.fromkeys(["r8", "r9", "r10", "rcx"], 0x5555)
-    assert hostile.jump(hostile.gate, rdi=ENTROPY, rsi=hostile.heap, rdx=256, **junk) == OK
-    rax, _, rcx, rdx, rsi, rdi, _, r8, r9, r10, _, _, _, _, *vectors = hostile.words(hostile.leftovers, 46)
-    assert {rax, rcx, rdx, rsi, rdi, r8, r9, r10, *vectors} == {0}
-
-
 def test_jump_to_the_gates_opening_is_just_a_hypercall(puppet):
     hostile = puppet("--mpk=require")
     assert hostile.jump(hostile.find_in_core("gate_keyed", WRPKRU), rdi=CLOCK, rsi=1) == OK
     assert_key_is_closed(hostile)
 
 
-@pytest.mark.parametrize("start", ["leave_keyed", "signal_opened"])
-def test_jump_to_a_closing_with_the_key_open_is_fatal(puppet, start):
+def test_jump_to_the_signal_paths_closing_with_the_key_open_is_fatal(puppet):
     hostile = puppet("--mpk=require")
     with pytest.raises(Died, match="illegal instruction"):
-        hostile.jump(hostile.find_in_core(start, WRPKRU), rax=0)
+        hostile.jump(hostile.find_in_core("signal_opened", WRPKRU), rax=0)
 
 
 def test_core_has_no_other_way_to_change_keys():
@@ -123,58 +119,15 @@ def test_core_has_no_other_way_to_change_keys():
     sites = [
         offset + it.start() for it in KEY_INSTRUCTION.finditer(CORE.read_bytes()[offset : offset + size + 4095 & ~4095])
     ]
-    symbols = core_symbols()
+    places = symbols(CORE)
     assert len(sites) == 11
-    assert all(symbols["gate_keyed"] < site < symbols["gate_plain"] for site in sites[:4])
-    assert sites[4:7] == [symbols["restore_state"] + 1, symbols["libos_opened"] - 3, symbols["libos_closed"] - 3]
+    assert all(places["gate_keyed"] < site < places["gate_plain"] for site in sites[:4])
+    assert sites[4:7] == [places["restore_state"] + 1, places["libos_opened"] - 3, places["libos_closed"] - 3]
     prefixed = {"domain_clearing": 1, "domain_entering": 0, "domain_leaving": 0, "domain_resetting": 1}
-    assert sites[7:] == [symbols[label] + prefix for label, prefix in prefixed.items()]
+    assert sites[7:] == [places[label] + prefix for label, prefix in prefixed.items()]
 
 
-def test_xrstor_cant_load_the_key_register(puppet):
-    hostile = puppet("--mpk=require")
-    xrstor = hostile.find_in_core("restore_state", XRSTOR)
-    # An area of zeroes loads the initial state, in which every key is open.
-    hostile.jump(xrstor, rax=1, rcx=hostile.heap)
-    with pytest.raises(Died, match="illegal instruction"):
-        hostile.jump(xrstor, rax=0x200, rcx=hostile.heap)
-
-
-def forge_tick(hostile):
-    """Puts a frame on the signal stack that resumes in the puppet with every key open. Returns its address."""
-    frame = hostile.words(hostile.core("FRAMES"), 1)[0] + 8192
-    hostile.store(frame + 48 + 120, hostile.heap + 0x8000, hostile.landing, 0x202)
-    vector_state = frame + 4096
-    hostile.store(frame + 48 + 184, vector_state)
-    hostile.store(vector_state + 24, 0x1F80)
-    hostile.store(frame + 312, 26)
-    return frame
-
-
-def test_forged_signal_frame_resumes_with_the_key_closed(puppet):
-    hostile = puppet("--mpk=require")
-    hostile.jump(hostile.find_in_core("signal_keyed", WRPKRU), rsp=forge_tick(hostile))
-    assert_key_is_closed(hostile)
-
-
-def test_signal_entry_refuses_a_stack_in_the_tender(puppet):
-    hostile = puppet("--mpk=require")
-    with pytest.raises(Died, match="illegal instruction, during a hypercall"):
-        hostile.jump(hostile.find_in_core("signal_keyed", WRPKRU), rsp=hostile.core("STORE") + 65536)
-
-
-def test_signal_frame_never_lands_where_the_stack_pointer_aims(puppet):
-    hostile = puppet("--mpk=require")
-    stack = hostile.core("STORE") + 65536
-    with pytest.raises(Died, match=f"(?s)illegal instruction\n.*rsp={stack:016x}"):
-        hostile.jump(hostile.core("refuse"), rsp=stack)
-
-
-def test_cores_system_call_is_useless_without_the_secret(puppet):
-    hostile = puppet("--mpk=require")
-    with pytest.raises(Died, match="refused system call: clock_gettime"):
-        hostile.system_call(228, 1, hostile.heap, secret=0)
-
+def test_secret_cant_be_borrowed(puppet):
     def borrow_the_secret(hostile):
         hostile.store(hostile.heap, 228, 1, hostile.heap + 64)
         return hostile.jump(hostile.core("host_call"), rdi=hostile.heap)
@@ -184,11 +137,53 @@ def test_cores_system_call_is_useless_without_the_secret(puppet):
         borrow_the_secret(puppet("--mpk=require"))
 
 
+def test_guest_cant_write_its_own_rights_or_take_the_library_oss(puppet):
+    hostile = puppet("--mpk=require")
+    assert hostile.load(hostile.core("OPEN")) == 0x55555564
+    with pytest.raises(Died, match="protection key violation"):
+        hostile.store(hostile.core("OPEN"), 0)
+    hostile = puppet("--mpk=require")
+    with pytest.raises(Died, match="illegal instruction"):
+        hostile.jump(hostile.core("libos_opening"))
+
+
+def test_null_hypercall_takes_two_switches_and_at_most_60_instructions(puppet):
+    hostile = puppet("--mpk=require")
+    with traced(hostile.pid) as tracee:
+        hostile.begin(HYPERCALL, SET_TRAP_HANDLER, 0)
+        while (now := tracee.registers()).rip != hostile.gate or now.rdi != SET_TRAP_HANDLER:
+            tracee.step()
+        cost = tracee.cost_of_call()
+    assert cost.switches == 2 and cost.instructions <= 60, cost
+
+
+def test_read_only_data_of_an_spt_image_is_no_reason_to_refuse_it(guest):
+    data = image("tour.spt").read_bytes()
+    assert any(WRPKRU in data[offset : offset + size] for offset, size in code_segments(data))
+    assert guest.run("tour.spt", options=["--mpk=require"]).status == 0
+
+
+def test_instances_share_an_images_code_unless_it_is_open_for_writing(puppet, tmp_path):
+    def code_file(hostile):
+        return next(it.name for it in mappings(hostile.pid) if it.start <= hostile.landing < it.end)
+
+    copy = Path(shutil.copy(image("puppet"), tmp_path))
+    with copy.open("r+b", buffering=0) as writer:
+        hostile = puppet("--mpk=require", file=copy)
+        writer.truncate(0)
+        assert "memfd" in code_file(hostile)
+        assert hostile.hypercall(CLOCK, 1)[0] == OK
+    shutil.copy(image("puppet"), copy)
+    hostile = puppet("--mpk=require", file=copy)
+    assert code_file(hostile) == str(copy)
+    Path(shutil.copy(copy, tmp_path / "new")).rename(copy)
+    assert hostile.hypercall(CLOCK, 1)[0] == OK
+
+
 @pytest.mark.parametrize(("name", "instruction"), [("wrpkru", WRPKRU), ("xrstor", XRSTOR[1:])])
 def test_image_that_could_change_keys_is_refused(guest, tmp_path, name, instruction):
     data = bytearray(image("tour").read_bytes())
-    segments = [struct.unpack_from("<IIQQQQ", data, 64 + 56 * at) for at in range(data[56])]
-    (end,) = [offset + size for kind, flags, offset, _, _, size in segments if (kind, flags) == (1, 5)]
+    (end,) = map(sum, code_segments(data))
     data[end - 3 : end] = instruction
     (tmp_path / "stray").write_bytes(data)
     result = guest.run(tmp_path / "stray", options=["--mpk=require"])

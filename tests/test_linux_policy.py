@@ -1,15 +1,11 @@
 """The tender's calls for the library OS, and the `linux` policy. A hostile guest stands in for the library OS."""
 
-import os
-import shutil
 import signal
 import struct
-import subprocess
 
 import pytest
-from framework.guest import BIN, BUILD, image
 from framework.process import descriptors, mappings
-from framework.puppet import AGAIN, CORE, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died, Puppet
+from framework.puppet import AGAIN, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died
 
 MAP, PROTECT, STREAM_READ, STREAM_WRITE = 32, 33, 34, 35
 READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
@@ -17,29 +13,6 @@ PAGE, LOW, CODE_END, SHARED_START, END = 4096, 0x400000, 1 << 41, 1 << 42, 1 << 
 INPUT, SIGNALS = 1, 2
 MMAP, MPROTECT = 9, 10
 KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.keys)]
-
-
-@pytest.fixture(scope="module")
-def installation(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("installation")
-    for source, target in [
-        (BIN / "solo5-nabla", "bin/solo5-nabla"),
-        (CORE, CORE.relative_to(BUILD)),
-        (image("puppet"), "lib/solo5-nabla/libos.nabla"),
-    ]:
-        (folder / target).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source, folder / target)
-    return folder
-
-
-@pytest.fixture
-def libos(installation, linux, guest):
-    def start(*options):
-        command = [installation / "bin/solo5-nabla", "run", *options, linux.build("/bin/true")]
-        process = guest.launch(command, env=linux.environment, stdin=subprocess.PIPE)
-        return Puppet(process, lambda order: os.write(process.stdin.fileno(), order))
-
-    return start
 
 
 def rights_at(hostile, address):

@@ -6,37 +6,10 @@
 #include <solo5.h>
 #include <solo5_nabla_abi.h>
 
+#include "jump.h"
+
 enum { INFO, LOAD, STORE, HYPERCALL, JUMP, TRAP_HANDLER, SPIN };
 enum { STREAM_READ = 34, KIND_INPUT = 0x40000001 };
-
-/*
- * All the general registers but rsp and r11, then xmm0 to xmm15, as they were
- * when the last jump came back. Before the first, the address that it comes back to.
- */
-extern const char landing[];
-uint64_t leftovers[14 + 32] = {(uintptr_t)landing};
-uint64_t saved_stack;
-
-/* rdi = target, rax, rcx, rdx, rsi, rdi, r8, r9, r10, rbx, and rsp or 0. The target may return. */
-uint64_t jump(const uint64_t *registers);
-__asm__(".text\n"
-        "jump:\n"
-        "  .irp r, rbx, rbp, r12, r13, r14, r15\n push %\\r\n .endr\n"
-        "  mov %rsp, saved_stack(%rip)\n"
-        "  lea landing(%rip), %rax\n push %rax\n"
-        "  mov %rdi, %rbp\n"
-        "  cmpq $0, 80(%rbp)\n je 1f\n mov 80(%rbp), %rsp\n"
-        "1:.set at, 8\n"
-        "  .irp r, rax, rcx, rdx, rsi, rdi, r8, r9, r10, rbx\n mov at(%rbp), %\\r\n .set at, at + 8\n .endr\n"
-        "  jmp *(%rbp)\n"
-        "landing: mov saved_stack(%rip), %rsp\n"
-        "  .set at, 0\n"
-        "  .irp r, rax, rbx, rcx, rdx, rsi, rdi, rbp, r8, r9, r10, r12, r13, r14, r15\n"
-        "  mov %\\r, leftovers + at(%rip)\n .set at, at + 8\n .endr\n"
-        "  .irp n, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15\n"
-        "  movups %xmm\\n, leftovers + at(%rip)\n .set at, at + 16\n .endr\n"
-        "  .irp r, r15, r14, r13, r12, rbp, rbx\n pop %\\r\n .endr\n"
-        "  ret\n");
 
 static volatile uint64_t traps;
 
@@ -92,7 +65,7 @@ int solo5_app_main(const struct solo5_start_info *start)
 
         reply = (struct nabla_reply){0, 0};
         switch (order[0]) {
-        case INFO: reply = (struct nabla_reply){(uintptr_t)leftovers, (uintptr_t)boot}; break;
+        case INFO: reply = (struct nabla_reply){(uintptr_t)&leftovers, (uintptr_t)boot}; break;
         case LOAD: reply.value = *(volatile uint64_t *)a[0]; break;
         case STORE: *(volatile uint64_t *)a[0] = a[1]; break;
         case HYPERCALL: reply = boot->gate(a[0], a[1], a[2], a[3], a[4]); break;

@@ -44,12 +44,14 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
         source::SHARED => check(pages, SHARED_ARENA).map(|()| (SHARED, linux.shared, offset))?,
         _ => return Err(Refusal::Invalid),
     };
-    let call = [host::MMAP, pages.start, pages.length, rights & !EXECUTE, flags, descriptor.into(), offset];
+    // A new mapping has key 0, and has no rights until it has its own.
+    let first_rights = if key_of(pages) == 0 { rights & !EXECUTE } else { 0 };
+    let call = [host::MMAP, pages.start, pages.length, first_rights, flags, descriptor.into(), offset];
     // SAFETY: nothing of the core's lies in the arena.
     unsafe { host::call_with(&call) }.map_err(Refusal::Host)?;
     match rights {
         _ if rights & EXECUTE != 0 => make_executable(pages, rights),
-        1.. if key_of(pages) != 0 => set_rights(pages, rights),
+        _ if rights != first_rights => set_rights(pages, rights),
         _ => Ok(0),
     }
 }

@@ -9,6 +9,7 @@ use solo5_abi::nabla::{BootInfo, Registers, status};
 use tender_plan::{Plan, SIGNAL_STACK_SIZE};
 
 use crate::defence::Defence;
+use crate::hypercall::CALLS;
 use crate::rights::{self, OPEN, OpenPages, RightsPage};
 use crate::seal::Process;
 use crate::trap::Frame;
@@ -31,10 +32,11 @@ core::arch::global_asm!(
     // Link-time optimisation assembles these files and others as one.
     ".purgem function",
     all_state = const 0xfff9_fdff_u32,
+    call_count = const size_of_val(&CALLS) / 8,
+    calls = sym CALLS,
     clears_at_once = sym CLEARS_AT_ONCE,
     core_stack = sym CORE_STACK,
     depth = sym DEPTH,
-    dispatch = sym crate::hypercall::dispatch,
     frames = sym FRAMES,
     handover = const offset_of!(OpenPages, handover),
     invalid = const status::INVALID,
@@ -108,6 +110,11 @@ pub fn expect_signals(plan: &Plan) -> u64 {
 /// Whether the signal being served arrived while the core ran.
 pub fn interrupted_core() -> bool {
     DEPTH.load(Relaxed) > 1
+}
+
+/// Whether this instruction comes before the core has seen the signal that it was entered for.
+pub fn is_taking_signal(rip: u64) -> bool {
+    (label!(signal_keyed)..label!(signal_opened)).contains(&rip)
 }
 
 /// Takes the secret out of a signal frame, which the guest can read, and steps back to where it is safe to resume.

@@ -74,6 +74,9 @@ function gate_\name
     mov rsp, [rip + {core_stack}]
 1:  push rax
     .cfi_escape 0x0f, 5, 0x77, 0, 0x06, 0x23, 8     # The frame's address is *rsp + 8.
+    cmp rdi, {call_count}
+    jae 4f
+    lea r11, [rip + {calls}]
 .if \keyed
     if_off {program_barred}, 1f
     cmp dword ptr [rip + {open}], {program_rights}
@@ -89,7 +92,7 @@ function gate_\name
 .else
     cld
 .endif
-1:  call {dispatch}
+1:  call [r11 + 8 * rdi]
     label leave_\name
     .cfi_remember_state
     pop rsp
@@ -115,11 +118,13 @@ function gate_\name
     xorps xmm\number, xmm\number
     .endr
     jmp 2b
+.endif
     .cfi_restore_state
 4:  mov eax, {invalid}
     xor edx, edx
-    jmp leave_keyed
-5:  call dispatch_in_usual_state
+    jmp leave_\name
+.if \keyed
+5:  call serve_in_usual_state
     jmp leave_keyed
 .endif
     .cfi_endproc
@@ -208,9 +213,9 @@ function signal_\name
 
 .section .rodata
     .p2align 3
-# The trap, direction, nested-task and alignment-check flags, then the controls of SSE and of the x87 unit.
+# The direction, nested-task and alignment-check flags, then the controls of SSE and of the x87 unit.
 state_mask:
-    .long 0x44500
+    .long 0x44400
     .short 0xffc0, 0x0f3f
 usual_state:
     .long 0
@@ -223,7 +228,7 @@ entries keyed, 1
 entries plain, 0
 
 # For a guest that has changed the flags or the rounding, or unmasked an exception. It gets its controls back.
-function dispatch_in_usual_state
+function serve_in_usual_state
     push 0
     .cfi_adjust_cfa_offset 8
     popfq
@@ -233,7 +238,7 @@ function dispatch_in_usual_state
     stmxcsr [rsp + 28]
     fninit
     ldmxcsr [rip + usual_sse_control]
-    call {dispatch}
+    call [r11 + 8 * rdi]
     ldmxcsr [rsp + 28]
     fldenv [rsp]
     add rsp, 40

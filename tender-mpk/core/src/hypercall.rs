@@ -22,10 +22,23 @@ pub enum Refusal {
 }
 
 pub type Outcome = Result<u64, Refusal>;
+type Call = extern "C" fn(u64, u64, u64, u64, u64) -> Reply;
 
-/// Only the gate calls it.
-pub extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
-    if !domain::all().is_empty() && domain::forbids(number) {
+/// A copy of [`serve`] for each number, so that no call saves the registers that another needs.
+macro_rules! calls {
+    ($($row:literal)*) => { [$(calls!(@ $row: 0 1 2 3 4 5 6 7)),*] };
+    (@ $row:literal: $($column:literal)*) => { [$(serve_one::<{ $row * 8 + $column }>),*] };
+}
+/// The gate calls through this, and refuses a number beyond it.
+pub static CALLS: [[Call; 8]; 8] = calls!(0 1 2 3 4 5 6 7);
+
+extern "C" fn serve_one<const NUMBER: u64>(_: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
+    serve(NUMBER, a, b, c, d)
+}
+
+#[inline(always)]
+fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
+    if plan::get().domains.count != 0 && domain::forbids(number) {
         return reply(Err(Refusal::Invalid));
     }
     let range = |start, length| GuestRange { start, length };
@@ -60,6 +73,7 @@ pub extern "C" fn dispatch(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply
     reply(outcome)
 }
 
+#[inline]
 pub fn reply(outcome: Outcome) -> Reply {
     let (status, value) = match outcome {
         Ok(value) => (status::OK, value),

@@ -17,6 +17,7 @@ pub fn read() -> &'static Plan {
     get()
 }
 
+#[inline]
 pub fn get() -> &'static Plan {
     // SAFETY: a plan is all integers, and isn't written after `read`.
     unsafe { &*(&raw const STORE).cast() }

@@ -5,13 +5,14 @@ use tender_plan::{Domain, RegionKind};
 
 use crate::text::Text;
 use crate::trap::{Frame, SIGBUS, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, Signal};
-use crate::{domain, gate, plan, seal};
+use crate::{domain, gate, plan, rights, seal};
 
 /// By number, each followed by a space.
 const CALL_NAMES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/call_names"));
 const SEGV_MAPERR: i32 = 1;
 const SEGV_PKUERR: i32 = 4;
 const SI_KERNEL: i32 = 128;
+const SI_SIGIO: i32 = -5;
 
 pub fn print(frame: &Frame) {
     let (plan, signal) = (plan::get(), &frame.signal);
@@ -60,6 +61,7 @@ fn what(frame: &Frame) -> &'static str {
     const FETCH: u64 = 16;
     let signal = &frame.signal;
     match (signal.number, signal.code) {
+        (SIGBUS, SI_SIGIO) => "its image was opened for writing; replace a running guest's image by renaming",
         (_, ..=0) => "a signal from another process",
         _ if domain::gave_up() => "a domain exited, aborted or panicked",
         _ if domain::running().is_some() && seal::core_code().contains(&frame.registers.rip) => {
@@ -131,7 +133,7 @@ fn owner(address: u64) -> &'static str {
         Some(RegionKind::Exchange) => "domains' exchange",
         Some(RegionKind::Storage) => "tender's storage rings",
         None if seal::core_code().contains(&address) => "tender code",
-        None if seal::core_data().contains(&address) => "tender data",
+        None if seal::core_data().contains(&address) || rights::pages(false).contains(&address) => "tender data",
         None if seal::core_stack().contains(&address) => "tender stack",
         None if seal::vdso().contains(&address) => "vDSO",
         None => "nobody's",

@@ -108,7 +108,8 @@ fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64
         gate::make_resumable(registers);
     }
     if is_tick {
-        Some(if gate::interrupted_core() { 0 } else { handler })
+        // A handler need not return, and must not drop a fatal signal that way.
+        Some(if gate::interrupted_core() || gate::is_taking_signal(registers.rip) { 0 } else { handler })
     } else if signal.code <= 0 {
         None
     } else if gate::interrupted_core() {

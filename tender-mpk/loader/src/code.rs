@@ -21,14 +21,15 @@ pub struct Chunk<'a> {
 
 /// Visits every byte that will be executable, in order of address. That is whole pages, as the kernel maps them.
 pub fn visit(program: &Program, mut visitor: impl FnMut(&Chunk) -> Result<(), Error>) -> Result<(), Error> {
-    let mut buffer = Vec::new();
+    // It may have grown between its opening and its lease.
+    let (mut buffer, file_size) = (Vec::new(), program.file.metadata()?.len());
     for segment in program.layout.segments.iter().filter(|segment| segment.executable) {
         let pages = segment.pages();
         let mut address = pages.start;
         while address < pages.end {
             let offset = segment.offset / PAGE * PAGE + (address - pages.start);
             let length = CHUNK.min(pages.end - address);
-            let in_file = length.min(program.metadata.len().saturating_sub(offset));
+            let in_file = length.min(file_size.saturating_sub(offset));
             let size = |bytes| usize::try_from(bytes).map_err(io::Error::other);
             buffer.resize(size(length)?, 0);
             let (present, beyond) = buffer.split_at_mut(size(in_file)?);

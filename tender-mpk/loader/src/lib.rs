@@ -20,6 +20,7 @@ mod options;
 mod placed;
 mod plan;
 mod redirect;
+mod unchanging;
 
 use std::convert::Infallible;
 use std::ffi::OsString;

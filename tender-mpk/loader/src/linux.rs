@@ -17,7 +17,7 @@ use tender_plan::{LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
 use crate::descriptors::FIRST;
 use crate::image::{is_mappable, open_regular, same_file};
 use crate::plan::{PlanWriter, READ_WRITE};
-use crate::{Error, Linux, Options};
+use crate::{Error, Linux, Options, unchanging};
 
 /// The root image and the shared memory come before the devices.
 pub const DESCRIPTORS: u32 = 2;
@@ -71,6 +71,7 @@ impl LinuxFiles {
         if !is_mappable(&root) {
             return Err(Error::NoExec(linux.root.clone()));
         }
+        let root = if keys && !options.executable_heap { unchanging::hold(root, &linux.root)? } else { root };
         let launch_size = linux.launch.len() as u64;
         let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
         let shared_size = shared_size.min(SHARED_ARENA.end - SHARED_ARENA.start);

@@ -60,7 +60,13 @@ fn random_page(within: Range<u64>) -> Result<u64, Error> {
 
 impl GuestMemory {
     pub fn lay_out(image: Image, options: &Options, installation: &Installation, keys: bool) -> Result<Self, Error> {
-        let Image { program, target, .. } = image;
+        let Image { mut program, target, .. } = image;
+        // A guest that can write code gains nothing from what its image holds.
+        let scan = keys && !options.executable_heap;
+        // The library OS is one of our installed files, which are trusted.
+        if scan && options.linux.is_none() {
+            program.file = crate::unchanging::hold(program.file, &program.path)?;
+        }
         let pages = program.layout.pages();
         let too_little = |taken: u64| Error::TooLittleMemory {
             path: options.image.clone(),
@@ -109,8 +115,7 @@ impl GuestMemory {
             heap_rights: READ_WRITE | if options.executable_heap { PROT_EXEC } else { 0 },
             vdso: Vdso::find(),
         };
-        // A guest that can write code gains nothing from what its image holds.
-        memory.inspect_code(keys && !options.executable_heap)?;
+        memory.inspect_code(scan)?;
         Ok(memory)
     }
 

@@ -300,7 +300,10 @@ impl AddressSpace {
         if let Some(span) = on_host.reduce(|first, last| first.start..last.end) {
             self.patches.forget(&span);
             // It fails only when the host's count of mappings is used up, and then the pages stay until they are replaced.
-            _ = host_map(&span, 0, PageSource::Zeroes);
+            // The program could reach whatever they were used for next, so they are never used again.
+            if host_map(&span, 0, PageSource::Zeroes).is_err() {
+                removed.iter().for_each(|area| core::mem::forget(area.content.clone()));
+            }
         }
         for area in &removed {
             _ = write_back(area, false);

@@ -1,0 +1,102 @@
+"""Runs a child process one instruction at a time, with ptrace."""
+
+import ctypes
+import os
+import signal
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from harness import BenchmarkError
+
+SET_WORD, SINGLE_STEP, GET_REGISTERS, GET_VECTOR_STATE, DETACH, SEIZE, INTERRUPT = 6, 9, 12, 14, 17, 0x4206, 0x4207
+FLAGS_WORD, TRAP_FLAG = 18, 0x100
+WRPKRU = b"\x0f\x01\xef"
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+
+
+@dataclass(frozen=True)
+class Registers:
+    rip: int
+    rsp: int
+    rdi: int
+    flags: int
+
+
+@dataclass(frozen=True)
+class Cost:
+    instructions: int
+    switches: int
+
+
+class Tracee:
+    def __init__(self, pid: int, memory: int) -> None:
+        self.pid, self.memory = pid, memory
+        # The signal that stopped it, which it gets with its next step.
+        self.pending = 0
+
+    def request(self, request: int, data: int = 0) -> None:
+        if libc.ptrace(request, self.pid, None, data) != 0:
+            raise BenchmarkError(f"can't trace process {self.pid}: {os.strerror(ctypes.get_errno())}")
+
+    def wait(self) -> None:
+        stop = os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        if stop is None or stop.si_code != os.CLD_TRAPPED:
+            raise BenchmarkError(f"process {self.pid} ended while it was traced")
+        number = stop.si_status & 0x7F
+        self.pending = 0 if number == signal.SIGTRAP else number
+
+    def step(self) -> None:
+        self.request(SINGLE_STEP, self.pending)
+        self.wait()
+
+    def fetch(self, request: int) -> bytes:
+        buffer = ctypes.create_string_buffer(512)
+        self.request(request, ctypes.addressof(buffer))
+        return buffer.raw
+
+    def registers(self) -> Registers:
+        words = struct.unpack_from("27Q", self.fetch(GET_REGISTERS))
+        return Registers(rip=words[16], rsp=words[19], rdi=words[14], flags=words[FLAGS_WORD])
+
+    def controls(self) -> tuple[int, int]:
+        """Those of SSE and of the x87 unit."""
+        x87, sse = struct.unpack_from("H22xI", self.fetch(GET_VECTOR_STATE))
+        return sse, x87
+
+    def run_to(self, address: int) -> None:
+        while self.registers().rip != address:
+            self.step()
+
+    def cost_until(self, address: int) -> Cost:
+        """Of at least one instruction, and all up to the next arrival at the address."""
+        instructions = switches = 0
+        while (rip := self.registers().rip) != address or not instructions:
+            instructions += 1
+            switches += os.pread(self.memory, 3, rip) == WRPKRU
+            self.step()
+        return Cost(instructions, switches)
+
+    def cost_of_call(self) -> Cost:
+        """From a function's first instruction, which is the next, up to and with its return."""
+        (back,) = struct.unpack("Q", os.pread(self.memory, 8, self.registers().rsp))
+        return self.cost_until(back)
+
+
+@contextmanager
+def traced(pid: int) -> Iterator[Tracee]:
+    """Stops the process wherever it is, and lets it go on afterwards."""
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        tracee = Tracee(pid, memory.fileno())
+        tracee.request(SEIZE)
+        tracee.request(INTERRUPT)
+        tracee.wait()
+        try:
+            yield tracee
+            # After a step over `popf`, Linux takes the flag for the program's own, and would leave it set.
+            libc.ptrace(SET_WORD, pid, 8 * FLAGS_WORD, tracee.registers().flags & ~TRAP_FLAG)
+        finally:
+            libc.ptrace(DETACH, pid, None, tracee.pending)

@@ -1,0 +1,28 @@
+/* A hostile Linux program whose every move the test chooses. tests/framework/puppet.py is the other end. */
+#include <errno.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "../../guests/jump.h"
+
+enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK };
+
+static _Alignas(4096) char room[64 << 10];
+
+int main(void)
+{
+    uint64_t order[12];
+    const uint64_t *a = order + 1;
+    while (read(0, order, sizeof order) == sizeof order) {
+        uint64_t reply[2] = {0, 0};
+        switch (order[0]) {
+        case INFO: reply[0] = (uintptr_t)&leftovers, reply[1] = (uintptr_t)room; break;
+        case LOAD: reply[1] = *(volatile uint64_t *)a[0]; break;
+        case STORE: *(volatile uint64_t *)a[0] = a[1]; break;
+        case SYSTEM_CALL: errno = 0, reply[1] = syscall(a[0], a[1], a[2], a[3], a[4], a[5], a[6]), reply[0] = errno; break;
+        case JUMP: reply[1] = jump(a); break;
+        case READ_CLOCK: reply[1] = clock_gettime(a[0], (struct timespec *)a[1]); break;
+        }
+        write(1, reply, sizeof reply);
+    }
+}

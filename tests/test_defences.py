@@ -1,0 +1,336 @@
+"""Each attack is stopped by the product, and gets through once its defence is off, so that its test can fail.
+
+An attack returns whether it got through. A defence is off in a test build of the core, or by an option of the product.
+"""
+
+import os
+import platform
+import re
+import shutil
+import signal
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from framework.guest import image
+from framework.process import mappings, read_memory
+from framework.puppet import (
+    CLOCK,
+    ENTROPY,
+    JUMP,
+    OK,
+    SPIN,
+    STATE,
+    TRAP_HANDLER,
+    WRPKRU,
+    XMM0,
+    XRSTOR,
+    Died,
+    code_segments,
+)
+from framework.weakened import CORE, PARTS, WEAKENED_CORE
+from harness.stepping import traced
+
+MARK, PAGE, LOW, PROGRAM_END = 0x1234_5678_9ABC_DEF0, 4096, 0x400000, 3 << 41
+MAP, PROTECT, WRITE, EXECUTE = 32, 33, 2, 4
+OPEN_ALL_KEYS = WRPKRU + b"\xc3"
+ILLEGAL, KEY = "illegal instruction", "protection key violation"
+ATTACKS = []
+
+
+def attack(who, *off, dies_of=None):
+    """`off` names the defences or the option. The product kills the guest with `dies_of`, or lets it fail and live."""
+
+    def register(function):
+        ATTACKS.append(pytest.param(function, who, off, dies_of, id=function.__name__, marks=pytest.mark.keys))
+        return function
+
+    return register
+
+
+def tender_data(hostile):
+    """Unused."""
+    return hostile.core("STORE") + 65536
+
+
+def libos_data(hostile):
+    """Unused, in the memory that holds the library OS's heap."""
+    shared = max((it for it in mappings(hostile.pid) if "memfd:guest" in it.name), key=lambda it: it.end - it.start)
+    assert shared.start >= PROGRAM_END
+    return shared.end - 4 * PAGE
+
+
+def reads(hostile, address, target, **registers):
+    hostile.plant(address, MARK)
+    return hostile.jump_and_load(address, target, **registers) == MARK
+
+
+@attack("puppet", "--mpk=off", dies_of=KEY)
+def read_the_tender(hostile):
+    return hostile.load(hostile.core("SECRET")) == hostile.secret()
+
+
+@attack("puppet", "--x-exec-heap", dies_of="jump to memory that isn't code")
+def write_a_wrpkru_on_the_heap(hostile):
+    hostile.store(hostile.heap, int.from_bytes(OPEN_ALL_KEYS, "little"))
+    return reads(hostile, tender_data(hostile), hostile.heap)
+
+
+@attack("puppet", "ClosingCheck", dies_of=ILLEGAL)
+def jump_to_the_gates_closing(hostile):
+    return reads(hostile, tender_data(hostile), hostile.find_in_core("leave_keyed", WRPKRU), rax=0)
+
+
+@attack("puppet", "RestoreCheck", dies_of=ILLEGAL)
+def jump_to_the_cores_xrstor(hostile):
+    # An area of zeroes loads the initial state, in which every key is open.
+    xrstor = hostile.find_in_core("restore_state", XRSTOR)
+    return reads(hostile, tender_data(hostile), xrstor, rax=0x200, rcx=hostile.heap)
+
+
+@attack("puppet", "OwnStack")
+def lend_the_core_a_stack(hostile):
+    stack = hostile.heap + PAGE + 8
+    hostile.store(stack, hostile.landing)
+    assert hostile.jump(hostile.gate, rdi=CLOCK, rsi=1, rsp=stack) == OK
+    return any(hostile.words(hostile.heap, PAGE // 8))
+
+
+@attack("puppet", "RangeCheck")
+def pass_the_tenders_memory_to_a_hypercall(hostile):
+    hostile.hypercall(ENTROPY, tender_data(hostile), 8)
+    return hostile.words(tender_data(hostile), 1) != (0,)
+
+
+@attack("puppet", "FrameKeysIgnored", "RestoreCheck", dies_of=KEY)
+def forge_a_frame_with_every_key_open(hostile):
+    entry = hostile.find_in_core("signal_keyed", WRPKRU)
+    return reads(hostile, tender_data(hostile), entry, rsp=hostile.forge_frame(signal.SIGVTALRM))
+
+
+@attack("puppet", "FrameBounds")
+def have_the_tenders_memory_reported_as_a_frame(hostile):
+    hostile.plant(tender_data(hostile) + 48, MARK)
+    with pytest.raises(Died, match="during a hypercall|guest fault") as death:
+        hostile.jump(hostile.find_in_core("signal_keyed", WRPKRU), rsp=tender_data(hostile))
+    return f"{MARK:x}" in death.value.report
+
+
+@attack("puppet", "SignalStack")
+def fault_with_the_stack_pointer_in_the_tender(hostile):
+    if hostile.without and tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 12):
+        pytest.skip("before 6.12, Linux itself writes no frame under a closed key")
+    stack = tender_data(hostile) + 16384
+    with traced(hostile.pid) as tracee:
+        hostile.begin(JUMP, hostile.core("refuse"), *[MARK] * 9, stack)
+        tracee.run_to(hostile.core("signal_keyed"))
+        return MARK in hostile.words(stack - 16384, 2048)
+
+
+@attack("puppet", "Filter", dies_of="refused system call: pkey_mprotect")
+def take_the_key_off_a_page(hostile):
+    page = tender_data(hostile) // PAGE * PAGE
+    hostile.plant(page, MARK)
+    return hostile.system_call(329, page, PAGE, 3, 0) == 0 and hostile.load(page) == MARK
+
+
+@attack("puppet", "Filter", dies_of="refused system call: madvise")
+def discard_a_page_of_the_tenders(hostile):
+    page = tender_data(hostile) // PAGE * PAGE
+    hostile.plant(page, MARK)
+    return hostile.system_call(28, page, PAGE, 4) == 0 and hostile.words(page, 1) == (0,)
+
+
+@attack("puppet", "Filter", dies_of="refused system call: pkey_free")
+def free_the_tenders_key_and_be_given_it(hostile):
+    return hostile.system_call(331, 1) == 0 and hostile.system_call(330, 0, 0) == 1
+
+
+@attack("puppet", "Secret", dies_of="refused system call: clock_gettime")
+def jump_to_the_cores_syscall(hostile):
+    return hostile.system_call(228, 1, hostile.heap, secret=0) == 0
+
+
+def leaves_registers_behind(hostile):
+    assert hostile.jump(hostile.gate, rdi=ENTROPY, rsi=hostile.heap, rdx=256, r8=MARK, r9=MARK, r10=MARK) == OK
+    _, _, rcx, rdx, rsi, rdi, _, r8, r9, r10, _, _, _, _, *vectors = hostile.words(hostile.leftovers, 46)
+    return any([rcx, rdx, rsi, rdi, r8, r9, r10, *vectors])
+
+
+@attack("puppet", "ClearRegisters")
+def look_at_the_registers_after_a_hypercall(hostile):
+    return leaves_registers_behind(hostile)
+
+
+@attack("libos", "ClearRegisters")
+def look_at_them_as_the_library_os(hostile):
+    return leaves_registers_behind(hostile)
+
+
+@attack("puppet", "ResetState")
+def run_the_core_backwards_and_with_exceptions_unmasked(hostile):
+    direction_and_alignment, controls = 0x40400, (0x6000, 0x0C40)
+    hostile.store(hostile.leftovers + STATE, direction_and_alignment | controls[0] << 32, controls[1])
+    with traced(hostile.pid) as tracee:
+        hostile.begin(JUMP, hostile.gate, 0, 0, 0, 1, CLOCK)
+        while (now := tracee.registers()).rip != hostile.gate or now.rdi != CLOCK:
+            tracee.step()
+        tracee.run_to(hostile.core("host_call"))
+        inside = tracee.registers().flags & direction_and_alignment, *tracee.controls()
+    assert hostile.reply() == (0, OK)
+    assert struct.unpack("4xIH", read_memory(hostile.pid, hostile.leftovers + STATE, 10)) == controls
+    return inside != (0, 0x1F80, 0x37F)
+
+
+@attack("libos", "Scan", dies_of="jump to memory that isn't code")
+def make_a_wrpkru_executable_across_two_pages(hostile):
+    assert hostile.hypercall(MAP, LOW, 2 * PAGE, WRITE, 0)[0] == OK
+    hostile.store(LOW + PAGE - 1, int.from_bytes(OPEN_ALL_KEYS, "little"))
+    for page in LOW, LOW + PAGE:
+        hostile.hypercall(PROTECT, page, PAGE, EXECUTE)
+    return reads(hostile, tender_data(hostile), LOW + PAGE - 1)
+
+
+@attack("libos", "SecretWipe", "FrameWipe")
+def look_for_the_secret_in_the_frames_of_ticks(hostile):
+    hostile.order(TRAP_HANDLER)
+    ticks = 5000 if hostile.without else 10
+    return hostile.order(SPIN, ticks, hostile.boot_info + (80 << 10), hostile.secret()) == (0, 1)
+
+
+@attack("libos", "TenderKeyCheck", dies_of=ILLEGAL)
+def open_the_tender_as_a_supervisor(hostile):
+    hostile.store(hostile.core("OPEN"), 0)
+    return hostile.load(hostile.core("SECRET")) == hostile.secret()
+
+
+@attack("intruder", "LibosKey", dies_of=KEY)
+def read_the_library_os(hostile):
+    hostile.plant(libos_data(hostile), MARK)
+    return hostile.load(libos_data(hostile)) == MARK
+
+
+@attack("intruder", "ProgramBarred")
+def make_a_hypercall_as_the_program(hostile):
+    hostile.jump(hostile.core("gate_keyed"), rdi=ENTROPY, rsi=libos_data(hostile), rdx=8)
+    return hostile.words(libos_data(hostile), 1) != (0,)
+
+
+@attack("intruder", "LibosEntryCheck", dies_of="SIGILL")
+def run_the_library_os_with_every_key_open(hostile):
+    getpid = 39
+    hostile.stage(hostile.core("OPEN") + PAGE, getpid, hostile.landing)
+    return hostile.jump(hostile.core("libos_opened") - len(WRPKRU), rax=0) == 1
+
+
+@attack("intruder", "LibosExitCheck", dies_of="SIGILL")
+def jump_to_the_library_oss_closing(hostile):
+    hostile.stage(hostile.core("OPEN") + PAGE + 24, hostile.landing)
+    return reads(hostile, libos_data(hostile), hostile.core("libos_closed") - len(WRPKRU), rax=0)
+
+
+@attack("intruder", "FrameCheck", dies_of="guest fault")
+def forge_a_frame_whose_vector_state_is_the_library_oss(hostile):
+    state = libos_data(hostile)
+    for offset, value in (24, 0x1F80), (160, MARK), (512, 2):
+        hostile.plant(state + offset, value)
+    frame = hostile.forge_frame(signal.SIGVTALRM, vector_state=state)
+    hostile.jump(hostile.find_in_core("signal_keyed", WRPKRU), rsp=frame)
+    return hostile.words(hostile.leftovers + XMM0, 1) == (MARK,)
+
+
+@attack("intruder", "FrameWipe")
+def read_the_library_oss_registers_in_a_frame(hostile):
+    read, write, pipe = 0, 1, 22
+    assert hostile.call(pipe, hostile.heap) == 0
+    out, into = struct.unpack("2i", read_memory(hostile.pid, hostile.heap, 8))
+    # The copy to a bad address faults while a vector register holds the pipe's bytes.
+    hostile.plant(hostile.heap, *[MARK] * 4)
+    assert hostile.call(write, into, hostile.heap, 32) == 32
+    stack = hostile.words(hostile.core("FRAMES"), 1)[0]
+    hostile.load(stack)
+    # Until its sites are patched, the program's own calls overwrite the frame.
+    for turn in range(70):
+        assert hostile.call(read, out, 1 << 16, 32) == -14
+        if turn > 60 and MARK in hostile.words(stack, 7 << 10):
+            return True
+    return False
+
+
+@pytest.mark.parametrize("product", [True, False], ids=["stopped", "gets-through"])
+@pytest.mark.parametrize(("move", "who", "off", "dies_of"), ATTACKS)
+def test_attack(request, move, who, off, dies_of, product):
+    options = [] if product else [it for it in off if it.startswith("--")]
+    options += ["--block-mode:storage=direct"] if who == "puppet" else []
+    without = [] if product else [it for it in off if not it.startswith("--")]
+    hostile = request.getfixturevalue(who)("--mpk=require", *options, without=without)
+    if product and dies_of:
+        with pytest.raises(Died, match=dies_of):
+            move(hostile)
+    else:
+        assert move(hostile) is not product
+
+
+def with_stray_code(folder):
+    """Returns a copy of the puppet, and an offset in the padding after its code."""
+    copy = Path(shutil.copy(image("puppet"), folder))
+    (end,) = map(sum, code_segments(copy.read_bytes()))
+    return copy, end - len(OPEN_ALL_KEYS)
+
+
+def write_stray_code(path, offset):
+    with path.open("r+b") as file:
+        os.pwrite(file.fileno(), OPEN_ALL_KEYS, offset)
+
+
+def runs_stray_code(hostile, path, offset):
+    base = min(it.start for it in mappings(hostile.pid) if it.name == str(path))
+    return reads(hostile, tender_data(hostile), base + offset)
+
+
+@pytest.mark.keys
+def test_wrpkru_in_the_image_is_refused_and_gets_through_without_the_scan(puppet, tmp_path):
+    stray = with_stray_code(tmp_path)
+    write_stray_code(*stray)
+    with pytest.raises(Died, match="wrpkru in its code"):
+        puppet("--mpk=require", file=stray[0])
+    assert runs_stray_code(puppet("--mpk=require", "--x-exec-heap", file=stray[0]), *stray)
+
+
+@pytest.mark.keys
+def test_wrpkru_written_to_the_image_later_ends_the_guest_first_and_gets_through_without_the_lease(puppet, tmp_path):
+    stray = with_stray_code(tmp_path)
+    unguarded = puppet("--mpk=require", "--x-exec-heap", file=stray[0])
+    hostile = puppet("--mpk=require", file=stray[0])
+    write_stray_code(*stray)
+    assert "its image was opened for writing" in hostile.process.finish().stderr
+    assert runs_stray_code(unguarded, *stray)
+
+
+@pytest.mark.keys
+def test_writing_to_a_root_image_ends_the_guest_first(intruder):
+    hostile = intruder("--mpk=require")
+    root = Path(os.readlink(f"/proc/{hostile.pid}/fd/3"))
+    root.chmod(0o644)
+    root.open("r+b").close()
+    root.chmod(0o444)
+    assert "its image was opened for writing" in hostile.process.finish().stderr
+
+
+@pytest.mark.parametrize("program", [CORE, PARTS / "libos.nabla"], ids=["core", "libos"])
+def test_trusted_code_depends_on_no_segment_base_or_rounding(program):
+    """Less trusted code chooses both, and no scan could stop it."""
+    listing = subprocess.run(["objdump", "-d", "--no-show-raw-insn", program], capture_output=True, check=True).stdout
+    # The vDSO's headers are no code.
+    listing = re.sub(rb"(?s)<libos_vdso>:\n.*?\n\n", b"", listing)
+    arithmetic = rb"v?(?:add|sub|mul|div|sqrt|min|max|u?comi|cmp\w*)[sp][sd]|v?cvt\w+|fi?(?:ld|add|mul|div)[slt]?"
+    assert b"\tret" in listing
+    assert re.findall(rb"%[fg]s:.*", listing) + re.findall(rb"\t(?:" + arithmetic + rb") .*", listing) == []
+
+
+def test_product_has_no_switch_for_a_defence():
+    def has_switch(core):
+        return b"DEFENCES_OFF" in subprocess.run(["nm", core], capture_output=True, check=True).stdout
+
+    assert has_switch(WEAKENED_CORE) and not has_switch(CORE)
