@@ -1,3 +1,5 @@
+include launcher/instances/build.mk
+
 PRODUCT += build/bin/solo5-nabla build/bin/solo5-spt build/bin/solo5-hvt
 
 # At a fixed address it has no pages to relocate, each time a guest starts.

@@ -5,8 +5,10 @@ mod doctor;
 mod explain;
 pub mod flag;
 mod guest;
+pub mod help;
 pub mod home;
 pub mod images;
+pub mod instance_options;
 pub mod linux;
 pub mod policy;
 mod programs;
@@ -24,10 +26,6 @@ use run_options::Request;
 use tender_loader::Shown;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
-const USAGE: &str = include_str!("usage.txt");
-const RUN_OPTIONS: &str = include_str!("run_options.txt");
-const IMAGE_OPTIONS: &str = include_str!("linux/options.txt");
-const BUILD_OPTIONS: &str = include_str!("build/options.txt");
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -81,7 +79,7 @@ pub fn print(text: &str) -> Result<u8, Error> {
 }
 
 pub fn help() -> Result<u8, Error> {
-    print(&format!("{USAGE}\n{RUN_OPTIONS}\n{IMAGE_OPTIONS}\n{BUILD_OPTIONS}"))
+    print(&help::text())
 }
 
 pub fn version() -> Result<u8, Error> {
@@ -89,7 +87,7 @@ pub fn version() -> Result<u8, Error> {
 }
 
 fn with_guest(words: &[OsString], then: impl FnOnce(Guest) -> Result<u8, Error>) -> Result<u8, Error> {
-    match run_options::parse(words)? {
+    match run_options::parse(&instance_options::unbundle(words))? {
         Request::Guest(settings) => then(Guest::find(*settings)?),
         Request::Help => help(),
         Request::Version => version(),
@@ -109,6 +107,9 @@ fn command(words: &[OsString]) -> Result<u8, Error> {
         match programs::exec(program, words)? {}
     }
     match command {
+        "run" if instance_options::ask_for_instance(&instance_options::unbundle(rest)) => {
+            match programs::exec(programs::INSTANCES, words)? {}
+        }
         "run" => with_guest(rest, |guest| match guest.start(words)? {}),
         "policy" => with_guest(after_json, |guest| print(&policy::show(&guest.rules()?, json))),
         "build" => build::Options::parse(rest)?.map_or_else(help, |options| build::build(&options).map(|()| 0)),
@@ -136,13 +137,14 @@ fn drop_in(name: &str, words: &[OsString]) -> Result<u8, Error> {
     match run_options::parse(&words[1..])? {
         Request::Guest(settings) => {
             let Settings { mut options, linux } = *settings;
+            instance_options::refuse(&words[1..])?;
             linux.refuse_for_file()?;
             // Under KVM a fault is the guest's to handle, and Solo5's bindings abort.
             options.fault_status = (name == "solo5-hvt" && options.dump_folder.is_none()).then_some(255);
             match tender_loader::run(&options, words)? {}
         }
         Request::Help => {
-            write!(io::stderr(), "usage: {name} [OPTIONS] [--] FILE [ARGS...]\n\n{RUN_OPTIONS}")?;
+            write!(io::stderr(), "usage: {name} [OPTIONS] [--] FILE [ARGS...]\n\n{}", help::RUN_OPTIONS)?;
             Ok(1)
         }
         Request::Version => {

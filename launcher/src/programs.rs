@@ -9,8 +9,29 @@ use tender_loader::Installation;
 
 use crate::{Error, cannot};
 
+pub const INSTANCES: &str = "solo5-nabla-instances";
+const INSTANCE_COMMANDS: &[&str] = &[
+    "attach",
+    "completion",
+    "container",
+    "create",
+    "inspect",
+    "kill",
+    "logs",
+    "port",
+    "prune",
+    "ps",
+    "restart",
+    "rm",
+    "start",
+    "stats",
+    "stop",
+    "volume",
+    "wait",
+];
+
 /// Each program in `lib/solo5-nabla`, with its commands.
-const PROGRAMS: &[(&str, &[&str])] = &[];
+const PROGRAMS: &[(&str, &[&str])] = &[(INSTANCES, INSTANCE_COMMANDS)];
 
 pub fn serving(command: &str) -> Option<&'static str> {
     PROGRAMS.iter().find(|(_, commands)| commands.contains(&command)).map(|(program, _)| *program)

@@ -7,7 +7,7 @@ use blk_client::Source;
 use tender_loader::{BlockOptions, Keys, NetOptions, NetSource};
 
 use crate::flag::{self, Flag, MIB};
-use crate::{Settings, linux, unlimited_memory};
+use crate::{Settings, instance_options, linux, unlimited_memory};
 
 /// Docker's least.
 const MIN_MEMORY: u64 = 6 * MIB;
@@ -34,7 +34,7 @@ pub fn next_flag<'a>(words: &mut &'a [OsString]) -> Option<Flag<'a>> {
             flag
         });
     }
-    Flag::next(words, &[linux::Options::WITH_VALUES, &["-m", "--memory"]].concat())
+    Flag::next(words, &[linux::Options::WITH_VALUES, instance_options::WITH_VALUES, &["-m", "--memory"]].concat())
 }
 
 /// An error is a whole message.
@@ -60,7 +60,7 @@ pub fn parse(mut words: &[OsString]) -> Result<Request, String> {
                 return Err(flag.bad("the guest is a process and needs no stub; use `gdb --args` or `gdb -p`"));
             }
             (option, _) if DEVICE_OPTIONS.contains(&option) => devices.add(flag)?,
-            (_, None) if linux.add(&flag)? => {}
+            (_, None) if instance_options::takes(&flag)? || linux.add(&flag)? => {}
             _ => return Err(flag.bad(flag::UNKNOWN)),
         }
     }

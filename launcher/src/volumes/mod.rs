@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use blk_client::{Device, Source, control};
 use folders::Folders;
 use libos_launch::MountKind;
-pub use mount::Mount;
+pub use mount::{MIN_SIZE, Mount, check_name};
 use tender_loader::{BlockOptions, Shown};
 
 use crate::home::{self, Scratch};
@@ -83,7 +83,7 @@ impl Mounts {
         let is_shared = socket.is_some() || env::var_os("SOLO5_BLKSERVER").is_some_and(|socket| !socket.is_empty());
         let place = match is_shared {
             true => Place::Server(control::socket_path(socket)),
-            false => Place::File(home::folder("volumes")?.join(format!("{}.ext4", mount.volume))),
+            false => Place::File(file_of(&mount.volume)?),
         };
         self.volumes.push(Volume { mount, device: format!("volume{index}"), place, owner });
         Ok(&self.volumes[index])
@@ -116,30 +116,33 @@ impl Volume {
 
     fn make_if_new(&self) -> Result<(), Error> {
         match &self.place {
-            Place::File(path) => self.make_file(path),
+            Place::File(path) => make_file(path, self.mount.size, self.owner),
             Place::Server(socket) => shared::make_if_new(socket, &self.mount, self.owner),
         }
     }
+}
 
-    fn make_file(&self, path: &Path) -> Result<(), Error> {
-        let mut start = [0; ext4::BLOCK];
-        match File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)) {
-            Ok(()) if ext4::starts(&start) => return Ok(()),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-            Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => return Err(cannot("read", path)(cause)),
-            _ => {
-                return Err(
-                    format!("{} is not an ext4 volume; move it away, or name another volume", Shown(path)).into()
-                );
-            }
+pub fn file_of(volume: &str) -> Result<PathBuf, Error> {
+    Ok(home::folder("volumes")?.join(format!("{volume}.ext4")))
+}
+
+/// One that exists is left as it is.
+pub fn make_file(path: &Path, size: Option<u64>, owner: (u32, u32)) -> Result<(), Error> {
+    let mut start = [0; ext4::BLOCK];
+    match File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)) {
+        Ok(()) if ext4::starts(&start) => return Ok(()),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+        Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => return Err(cannot("read", path)(cause)),
+        _ => {
+            return Err(format!("{} is not an ext4 volume; move it away, or name another volume", Shown(path)).into());
         }
-        let scratch = Scratch::new()?;
-        let new = ext4::make(&scratch, self.mount.size.unwrap_or(DEFAULT_SIZE), self.owner)?;
-        home::make_folder(&path.with_file_name(""))?;
-        // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.
-        match fs::hard_link(new, path).and_then(|()| home::sync_folder_of(path)) {
-            Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cannot("make", path)(cause)),
-            _ => Ok(()),
-        }
+    }
+    let scratch = Scratch::new()?;
+    let new = ext4::make(&scratch, size.unwrap_or(DEFAULT_SIZE), owner)?;
+    home::make_folder(&path.with_file_name(""))?;
+    // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.
+    match fs::hard_link(new, path).and_then(|()| home::sync_folder_of(path)) {
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cannot("make", path)(cause)),
+        _ => Ok(()),
     }
 }

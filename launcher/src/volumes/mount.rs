@@ -31,12 +31,7 @@ impl Mount {
     }
 
     fn volume(name: &[u8], path: &Path) -> Result<Self, &'static str> {
-        let is_name = (1..=63).contains(&name.len())
-            && name[0].is_ascii_alphanumeric()
-            && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
-        if !is_name {
-            return Err("a volume's name has 1 to 63 letters, digits and . _ -; a host's folder starts with / or .");
-        }
+        check_name(name)?;
         Ok(Self { volume: String::from_utf8_lossy(name).into(), path: mount_point(path)?, ..Self::default() })
     }
 
@@ -62,6 +57,15 @@ impl Mount {
         }
         Ok(mount)
     }
+}
+
+pub fn check_name(name: &[u8]) -> Result<(), &'static str> {
+    let is_name = (1..=63).contains(&name.len())
+        && name[0].is_ascii_alphanumeric()
+        && name.iter().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(byte));
+    is_name
+        .then_some(())
+        .ok_or("a volume's name has 1 to 63 letters, digits and . _ -; a host's folder starts with / or .")
 }
 
 fn mount_point(path: &Path) -> Result<PathBuf, &'static str> {

@@ -1,0 +1,162 @@
+//! Joins this command's streams, terminal and signals to a running instance.
+
+use std::io::{self, IsTerminal, Read, Write};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread;
+
+use clap::{ArgAction, Args};
+use launcher::Error;
+use nabla_terminal::{RawMode, Size};
+
+use crate::instance::Instance;
+use crate::log::{MAX_ENTRY, Stream};
+use crate::message::Message;
+use crate::record::Record;
+use crate::signal;
+use crate::store::Store;
+
+const CONTROL_P: u8 = 0x10;
+const CONTROL_Q: u8 = 0x11;
+const FORWARDED: [i32; 6] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTERM];
+
+#[derive(Args)]
+pub struct Attach {
+    /// Don't pass on this command's input
+    #[arg(long)]
+    no_stdin: bool,
+    /// Pass on the signals that this command gets
+    #[arg(long, action = ArgAction::Set, default_value_t = true, require_equals = true)]
+    sig_proxy: bool,
+    instance: String,
+}
+
+impl Attach {
+    pub fn run(self, store: &Store) -> Result<u8, Error> {
+        let instance = store.find(&self.instance)?;
+        Session { input: instance.record.interactive && !self.no_stdin, forward_signals: self.sig_proxy }
+            .join(&instance)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Session {
+    pub input: bool,
+    pub forward_signals: bool,
+}
+
+pub fn terminal_size() -> Option<Size> {
+    Size::of(io::stdout()).or_else(|| Size::of(io::stdin()))
+}
+
+/// The socket's sending side, which two threads share.
+struct Sender {
+    socket: Mutex<UnixStream>,
+    has_detached: AtomicBool,
+}
+
+impl Sender {
+    fn send(&self, message: &Message) -> io::Result<()> {
+        message.send(&self.socket.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl Session {
+    pub fn check(self, record: &Record) -> Result<(), String> {
+        let is_fit = !self.input || !record.terminal || io::stdin().is_terminal();
+        is_fit.then_some(()).ok_or_else(|| "the input device is not a TTY; leave out -t or -i".into())
+    }
+
+    pub fn join(self, instance: &Instance) -> Result<u8, Error> {
+        self.check(&instance.record)?;
+        let monitor = instance.connect().map_err(|_| instance.not_running())?;
+        Message::Attach.send(&monitor).map_err(|_| instance.not_running())?;
+        self.run(instance, monitor)
+    }
+
+    /// Returns the guest's status, or 0 if the user has detached.
+    pub fn run(self, instance: &Instance, monitor: UnixStream) -> Result<u8, Error> {
+        let failed = || instance.cannot("attach to");
+        let has_terminal = instance.record.terminal;
+        let socket = Mutex::new(monitor.try_clone().map_err(failed())?);
+        let sender = Arc::new(Sender { socket, has_detached: AtomicBool::new(false) });
+        let signals = [&FORWARDED[..], &[libc::SIGWINCH]].concat();
+        let signals = signal::Inbox::new(&signals).map_err(failed())?;
+        let raw_mode =
+            (self.input && has_terminal).then(|| RawMode::enter(io::stdin())).transpose().map_err(failed())?;
+        // So that the terminal is restored when the output's reader goes.
+        signal::set_ignored(libc::SIGPIPE, true);
+
+        let (guest, to_monitor, reader) = (instance.written_state().guest, sender.clone(), monitor.try_clone());
+        let reader = reader.map_err(failed())?;
+        let resize =
+            move |to: &Sender| _ = terminal_size().filter(|_| has_terminal).map(|it| to.send(&Message::Resize(it)));
+        resize(&sender);
+        thread::spawn(move || {
+            while let Ok(signal) = signals.next() {
+                match signal {
+                    libc::SIGWINCH => resize(&to_monitor),
+                    _ if self.forward_signals => _ = guest.as_ref().map(|guest| guest.signal(signal)),
+                    _ => {
+                        to_monitor.has_detached.store(true, Ordering::SeqCst);
+                        _ = reader.shutdown(Shutdown::Read);
+                    }
+                }
+            }
+        });
+        if self.input {
+            let sender = sender.clone();
+            thread::spawn(move || send_input(&sender, has_terminal));
+        }
+
+        let ending = print_output(&monitor);
+        drop(raw_mode);
+        match ending {
+            Ok(Some(status)) => Ok(status.to_le_bytes()[0]),
+            Ok(None) if sender.has_detached.load(Ordering::SeqCst) => Ok(0),
+            // The monitor has been killed, and the guest with it.
+            Ok(None) => Ok(instance.wait_for_end().status.to_le_bytes()[0]),
+            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(141),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+}
+
+/// Returns the guest's status, unless the connection ends first.
+pub fn print_output(monitor: &UnixStream) -> io::Result<Option<i32>> {
+    loop {
+        match Message::read(monitor) {
+            Ok(Message::Output(stream, bytes)) => write(stream, &bytes)?,
+            Ok(Message::Ended(status)) => return Ok(Some(status)),
+            Ok(_) => {}
+            Err(_) => return Ok(None),
+        }
+    }
+}
+
+pub fn write(stream: Stream, bytes: &[u8]) -> io::Result<()> {
+    match stream {
+        Stream::Output => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+        Stream::Errors => io::stderr().write_all(bytes),
+    }
+}
+
+/// On a terminal, Ctrl-P and then Ctrl-Q detach.
+fn send_input(sender: &Sender, has_terminal: bool) -> io::Result<()> {
+    let (mut buffer, mut holds_prefix) = (vec![0; MAX_ENTRY], false);
+    while let Ok(count @ 1..) = io::stdin().read(&mut buffer) {
+        let mut bytes = [&[CONTROL_P][..usize::from(holds_prefix)], &buffer[..count]].concat();
+        let keys = bytes.windows(2).position(|pair| pair == [CONTROL_P, CONTROL_Q]).filter(|_| has_terminal);
+        holds_prefix = has_terminal && bytes.last() == Some(&CONTROL_P);
+        bytes.truncate(keys.unwrap_or(bytes.len() - usize::from(holds_prefix)));
+        sender.send(&Message::Input(bytes))?;
+        if keys.is_some() {
+            sender.has_detached.store(true, Ordering::SeqCst);
+            sender.send(&Message::Detach)?;
+            return sender.socket.lock().unwrap_or_else(PoisonError::into_inner).shutdown(Shutdown::Read);
+        }
+    }
+    sender.send(&Message::EndOfInput)
+}

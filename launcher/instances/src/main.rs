@@ -1,0 +1,44 @@
+//! The commands for instances, which `solo5-nabla` hands over: `run -d`, `ps`, `logs`, `stop` and the rest.
+//!
+//! There is no daemon. An instance is a folder in the `store`, and while it runs, a guest and its `monitor`.
+
+mod attach;
+mod cli;
+mod control;
+mod instance;
+mod log;
+mod manual;
+mod message;
+mod monitor;
+mod names;
+mod options;
+mod process;
+mod record;
+mod restart;
+mod run;
+mod show;
+mod signal;
+mod state;
+mod store;
+mod time;
+mod volume;
+
+use std::process::ExitCode;
+
+use launcher::Error;
+
+fn main() -> ExitCode {
+    // `ps | head` should end quietly, and a guest would inherit the ignoring.
+    signal::set_ignored(libc::SIGPIPE, false);
+    let result = cli::serve(&std::env::args_os().collect::<Vec<_>>());
+    result.map_err(launcher::say).unwrap_or(1).into()
+}
+
+/// As Docker does, it goes on after one that fails, and then gives status 1.
+fn for_each<T>(items: impl IntoIterator<Item = T>, mut act: impl FnMut(T) -> Result<(), Error>) -> u8 {
+    (items.into_iter().filter_map(|item| act(item).map_err(launcher::say).err()).count() > 0).into()
+}
+
+fn print_line(text: impl std::fmt::Display) -> Result<(), Error> {
+    launcher::print(&format!("{text}\n")).map(drop)
+}

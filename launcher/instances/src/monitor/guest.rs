@@ -1,0 +1,117 @@
+//! Turns a process into an instance's guest, and tells the monitor how that went.
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::ffi::OsStringExt;
+
+use launcher::images::{Config, Image, LISTING_HINT, Name};
+use launcher::run_options::{self, Request};
+use launcher::{Error, Guest};
+use rustix::io::fcntl_dupfd_cloexec;
+use serde::{Deserialize, Serialize};
+
+use super::streams::{GuestEnds, Streams};
+use crate::instance::{IMAGE, Instance};
+use crate::process::Process;
+use crate::record::Word;
+use crate::state::Network;
+
+/// The loader gives the numbers below this to the guest's devices.
+const OUT_OF_THE_WAY: i32 = 400;
+
+/// The monitor's hold on one run of the guest.
+pub struct Run {
+    pub process: Process,
+    pub handle: OwnedFd,
+    pub streams: Streams,
+    reports: io::PipeReader,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Report {
+    Connected(Network),
+    Failed(String),
+}
+
+/// What the guest's process has of a [`Run`].
+pub struct Seed {
+    streams: GuestEnds,
+    /// The exec of the core closes it.
+    reports: File,
+}
+
+pub fn out_of_the_way(descriptor: impl AsFd) -> io::Result<File> {
+    Ok(fcntl_dupfd_cloexec(descriptor, OUT_OF_THE_WAY)?.into())
+}
+
+impl Run {
+    /// `sow` takes the seed to a process, and returns its pid.
+    pub fn new((streams, ends): (Streams, GuestEnds), sow: impl FnOnce(Seed) -> io::Result<i32>) -> io::Result<Self> {
+        let (reports, writer) = io::pipe()?;
+        let seed = Seed { streams: ends, reports: out_of_the_way(OwnedFd::from(writer))? };
+        let process = Process::find(sow(seed)?)?;
+        Ok(Self { handle: process.open()?, process, streams, reports })
+    }
+
+    /// Waits until the process is the guest, or has failed to become it.
+    pub fn outcome(&mut self) -> Result<Network, String> {
+        let (mut bytes, mut network) = (Vec::new(), Network::default());
+        self.reports.read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
+        for report in serde_json::Deserializer::from_slice(&bytes).into_iter().map_while(Result::ok) {
+            match report {
+                Report::Connected(connected) => network = connected,
+                Report::Failed(why) => return Err(why),
+            }
+        }
+        Ok(network)
+    }
+}
+
+impl Seed {
+    /// Returns only if it fails, which the monitor has then been told.
+    pub fn grow(self, instance: &Instance) -> Error {
+        let Self { streams, reports } = self;
+        let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
+        let attempt = || -> Result<Infallible, Error> {
+            let words: Vec<_> = instance.record.words.iter().map(Word::to_os_string).collect();
+            let mut guest = assemble(instance, &words)?;
+            streams.install(&mut guest).map_err(instance.cannot("start"))?;
+            report(Report::Connected(connect(&mut guest)?));
+            guest.start(&[&["solo5-nabla".into(), "run".into()], &words[..]].concat())
+        };
+        let Err(error) = attempt();
+        report(Report::Failed(error.to_string()));
+        error
+    }
+}
+
+fn assemble(instance: &Instance, words: &[OsString]) -> Result<Guest, Error> {
+    let record = &instance.record;
+    // If the folder has gone, only a relative path misses it, and is then named in the error.
+    _ = std::env::set_current_dir(record.folder.to_os_string());
+    // SAFETY: this process has one thread.
+    unsafe { std::env::set_var("SOLO5_BLKSERVER", record.storage_server.clone().unwrap_or_default().to_os_string()) };
+    let Request::Guest(mut settings) = run_options::parse(words)? else {
+        return Err(format!("the record of {} names no guest; remove it", instance.name).into());
+    };
+    settings.linux.process.from_flags = record.environment.iter().map(|it| it.to_os_string().into_vec()).collect();
+    let Some(name) = &record.image_name else { return Guest::of_file(*settings) };
+    Guest::of_image(open_image(instance, Name::require(name.as_ref())?)?, *settings)
+}
+
+fn open_image(instance: &Instance, name: Name) -> Result<Image, Error> {
+    let Ok(file) = File::open(instance.path(IMAGE)) else {
+        return Image::open(name.clone())?.ok_or_else(|| format!("the image {name} has gone; {LISTING_HINT}").into());
+    };
+    let config = Config::read(&file).map_err(|problem| format!("the image {name} {problem}"))?;
+    Ok(Image { name, file, config })
+}
+
+fn connect(guest: &mut Guest) -> Result<Network, Error> {
+    let network = guest.linux.as_ref().and_then(|linux| linux.launch.network.as_ref());
+    let address = network.and_then(|network| network.ipv4).map(|it| it.address.to_string());
+    Ok(Network { address, ports: Vec::new() })
+}

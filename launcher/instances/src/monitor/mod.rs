@@ -1,0 +1,226 @@
+//! The process that stays beside a running instance: it keeps its log and state, restarts it, and relays its streams.
+//!
+//! It is a fork of the command that started the instance, and the guest's parent. The guest dies with it.
+
+mod clients;
+mod guest;
+mod relay;
+mod streams;
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::time::{Duration, Instant};
+
+use clients::Client;
+pub use guest::{Run, out_of_the_way};
+use launcher::Error;
+use nabla_terminal::Size;
+use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+pub use streams::Streams;
+
+use crate::instance::{Instance, Intent, SOCKET};
+use crate::message::Message;
+use crate::record::Word;
+use crate::state::{Phase, State, UNKNOWN_STATUS};
+use crate::store::Store;
+use crate::time::Moment;
+use crate::{log, process, restart, signal};
+
+const SET_UP_FAILED: u8 = 1;
+
+/// How the starting command wants it.
+#[derive(Default)]
+pub struct Start {
+    /// The instance is removed if its guest can't be started.
+    pub is_new: bool,
+    /// The command gets the guest's output.
+    pub attach: bool,
+    /// The guest ends with the command.
+    pub own: bool,
+    pub size: Option<Size>,
+    /// The first run is a process that exists, and not the monitor's child.
+    pub adopt: Option<Run>,
+}
+
+struct Monitor<'a> {
+    instance: &'a Instance,
+    state: State,
+    log: log::Writer,
+    listener: Option<UnixListener>,
+    clients: Vec<Client>,
+    signals: signal::Inbox,
+    size: Option<Size>,
+    /// Nothing is to be restarted.
+    is_quitting: bool,
+}
+
+/// Starts a monitor. Its first message on the result says whether the guest has started. `unwanted` is dropped in the
+/// monitor and returned here.
+pub fn start<T>(store: &Store, instance: &Instance, how: Start, unwanted: T) -> Result<(UnixStream, T), Error> {
+    let (ours, theirs) = UnixStream::pair().map_err(instance.cannot("start"))?;
+    let mut kept = Some((ours, unwanted));
+    let work = || {
+        drop(kept.take());
+        if let Err(cause) = serve(store, instance, how, &theirs) {
+            _ = Message::Failed(instance.cannot("start")(cause).to_string()).send(&theirs);
+        }
+    };
+    process::fork_orphan(work).map_err(instance.cannot("start"))?;
+    Ok(kept.expect("only the monitor's copy is taken"))
+}
+
+fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -> io::Result<()> {
+    leave_caller(&instance.record.words)?;
+    let Some(lock) = instance.try_lock()? else { return Message::AlreadyRunning.send(starter) };
+    if !store.has(instance) {
+        return Err(io::Error::other("it has been removed"));
+    }
+    let mut monitor = Monitor::new(instance, how.size)?;
+    if monitor.state.guest.as_ref().is_some_and(|guest| guest.is_alive()) {
+        return Message::AlreadyRunning.send(starter);
+    }
+    instance.set_intent(Intent::Run)?;
+    let mut client = Client::new(starter.try_clone()?);
+    (client.is_attached, client.is_owner) = (how.attach, how.own);
+    monitor.clients.push(client);
+
+    let (last_word, remove) = match monitor.begin(how.adopt) {
+        Ok(run) => {
+            let status = monitor.supervise(run);
+            (Message::Ended(status), instance.is_disposable())
+        }
+        Err(why) => {
+            monitor.end(Phase::Exited, SET_UP_FAILED.into());
+            (Message::Failed(why), how.is_new)
+        }
+    };
+    _ = fs::remove_file(instance.path(SOCKET));
+    if remove {
+        _ = store.remove(instance);
+    }
+    // Whoever hears of the end finds the instance free.
+    drop(lock);
+    monitor.part(&last_word);
+    Ok(())
+}
+
+/// Lets go of all that the caller may be waiting on, but for descriptors that the command line names.
+fn leave_caller(words: &[Word]) -> io::Result<()> {
+    signal::reset_all();
+    signal::set_ignored(libc::SIGPIPE, true);
+    _ = rustix::thread::set_name(c"nabla-monitor");
+    std::env::set_current_dir("/")?;
+    let nothing = File::options().read(true).write(true).open("/dev/null")?;
+    dup2_stdin(&nothing).and(dup2_stdout(&nothing)).and(dup2_stderr(&nothing))?;
+    let is_named = |number: i32| {
+        let endings = [format!("@{number}"), format!("/fd/{number}")];
+        words.iter().any(|word| matches!(word, Word::Text(text) if endings.iter().any(|it| text.ends_with(it))))
+    };
+    let open = fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for number in open.filter(|number| *number > 2 && !is_named(*number)).collect::<Vec<i32>>() {
+        // SAFETY: every descriptor that this program opens is closed on exec, so nothing here owns one that isn't.
+        unsafe {
+            if libc::fcntl(number, libc::F_GETFD) == 0 {
+                libc::close(number);
+            }
+        }
+    }
+    Ok(())
+}
+
+impl<'a> Monitor<'a> {
+    fn new(instance: &'a Instance, size: Option<Size>) -> io::Result<Self> {
+        _ = fs::remove_file(instance.path(SOCKET));
+        let listener = UnixListener::bind(instance.path(SOCKET))?;
+        listener.set_nonblocking(true)?;
+        Ok(Self {
+            instance,
+            state: State { restarts: 0, ..instance.written_state() },
+            log: log::Writer::open(instance.path(""), instance.record.log)?,
+            listener: Some(listener),
+            clients: Vec::new(),
+            signals: signal::Inbox::new(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?,
+            size,
+            is_quitting: false,
+        })
+    }
+
+    fn fork_guest(&self) -> io::Result<Run> {
+        let (monitor, record) = (getpid(), &self.instance.record);
+        Run::new(Streams::new(record, self.size)?, |seed| {
+            process::fork(|| {
+                signal::reset_all();
+                _ = setsid();
+                if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() == Some(monitor) {
+                    seed.grow(self.instance);
+                }
+                SET_UP_FAILED
+            })
+        })
+    }
+
+    /// Returns once there is a guest, and tells the starting command. An error is a whole message.
+    fn begin(&mut self, adopted: Option<Run>) -> Result<Run, String> {
+        let (instance, is_adopted) = (self.instance, adopted.is_some());
+        let failed = |cause| instance.cannot("start")(cause).to_string();
+        let outcome = adopted.map_or_else(|| self.fork_guest(), Ok).map_err(failed).and_then(|mut run| {
+            // From here on `stop` can reach it, however long its set-up takes.
+            let (guest, started, error) = (Some(run.process.clone()), Moment::now(), String::new());
+            self.state = State { phase: Phase::Running, guest, started, error, status: 0, ..self.state.clone() };
+            let written = instance.write_state(&self.state).map_err(failed);
+            if is_adopted && written.is_ok() {
+                self.tell_all(&Message::Started);
+            }
+            self.state.network = written.and_then(|()| run.outcome()).inspect_err(|_| {
+                if !is_adopted && run.process.signal(libc::SIGKILL).is_ok() {
+                    run.process.exit_status(&run.handle);
+                }
+            })?;
+            _ = instance.write_state(&self.state);
+            self.tell_all(&Message::Started);
+            Ok(run)
+        });
+        outcome.inspect_err(|why| self.state.error.clone_from(why))
+    }
+
+    /// Returns the last guest's status.
+    fn supervise(&mut self, first: Run) -> i32 {
+        let (mut run, mut pause) = (Some(first), Duration::ZERO);
+        loop {
+            let began = Instant::now();
+            let status = run.map_or(SET_UP_FAILED.into(), |mut run| {
+                self.relay_until_end(&mut run);
+                run.process.exit_status(&run.handle).unwrap_or(UNKNOWN_STATUS)
+            });
+            if self.is_over() || !self.instance.record.restart.restarts(status, self.state.restarts) {
+                return self.end(Phase::Exited, status);
+            }
+            self.end(Phase::Restarting, status);
+            self.tell_all(&Message::Ended(status));
+            pause = restart::next_pause(pause, began.elapsed());
+            self.pause(pause);
+            if self.is_over() {
+                return self.end(Phase::Exited, status);
+            }
+            self.state.restarts += 1;
+            run = self.begin(None).ok();
+        }
+    }
+
+    fn is_over(&self) -> bool {
+        self.is_quitting || self.instance.intent() != Intent::Run
+    }
+
+    fn end(&mut self, phase: Phase, status: i32) -> i32 {
+        let finished = if self.state.phase == Phase::Restarting { self.state.finished } else { Moment::now() };
+        self.state = self.state.clone().ended(phase, status, finished);
+        _ = self.instance.write_state(&self.state);
+        status
+    }
+
+    fn tell_all(&mut self, message: &Message) {
+        self.clients.iter_mut().for_each(|client| client.tell(message));
+    }
+}

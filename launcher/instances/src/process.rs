@@ -1,0 +1,156 @@
+//! Processes of the host, known in a way that a reused pid can't confuse.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    /// In clock ticks since the boot.
+    start: u64,
+    boot: String,
+}
+
+/// `/proc/PID/stat`, from its third field on.
+pub struct Stat(String);
+
+impl Stat {
+    pub const PARENT: usize = 4;
+    /// Its own time as user and as system, and that of the children it has waited for.
+    pub const TIMES: [usize; 4] = [14, 15, 16, 17];
+    const START: usize = 22;
+    pub const RESIDENT_PAGES: usize = 24;
+    const EXIT_STATUS: usize = 52;
+
+    pub fn read(pid: i32) -> Option<Self> {
+        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        Some(Self(String::from_utf8_lossy(&bytes).rsplit_once(") ")?.1.into()))
+    }
+
+    /// Numbered as in proc(5).
+    pub fn field(&self, number: usize) -> u64 {
+        self.0.split_whitespace().nth(number - 3).and_then(|field| field.parse().ok()).unwrap_or(0)
+    }
+}
+
+fn boot() -> String {
+    fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
+}
+
+impl Process {
+    pub fn find(pid: i32) -> io::Result<Self> {
+        let stat = Stat::read(pid).ok_or_else(|| io::Error::other(format!("/proc has no process {pid}")))?;
+        Ok(Self { pid, start: stat.field(Stat::START), boot: boot() })
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        self.boot == boot()
+    }
+
+    fn stat(&self) -> Option<Stat> {
+        Stat::read(self.pid).filter(|stat| stat.field(Stat::START) == self.start && self.is_of_this_boot())
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.stat().is_some_and(|stat| !stat.0.starts_with(['Z', 'X']))
+    }
+
+    /// The descriptor becomes readable when the process ends.
+    pub fn open(&self) -> io::Result<OwnedFd> {
+        let gone = || io::Error::from_raw_os_error(libc::ESRCH);
+        let handle = pidfd_open(Pid::from_raw(self.pid.max(0)).ok_or_else(gone)?, PidfdFlags::empty())?;
+        self.stat().map(|_| handle).ok_or_else(gone)
+    }
+
+    /// A process that has ended needs no signal.
+    pub fn signal(&self, signal: i32) -> io::Result<()> {
+        // SAFETY: the call takes no pointer but the null one.
+        let send = |handle: OwnedFd| match unsafe {
+            libc::syscall(libc::SYS_pidfd_send_signal, handle.as_raw_fd(), signal, 0_usize, 0)
+        } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        };
+        match self.open().and_then(send) {
+            Err(cause) if cause.raw_os_error() == Some(libc::ESRCH) => Ok(()),
+            result => result,
+        }
+    }
+
+    /// The status, as a shell shows it, of a process that has ended. A child is reaped.
+    ///
+    /// Another's child shows it in `/proc` until its parent has waited. From Linux 6.15 on, `handle` keeps it after that.
+    pub fn exit_status(&self, handle: impl AsFd) -> Option<i32> {
+        let of_child = || Some(waitpid(Pid::from_raw(self.pid), WaitOptions::empty()).ok()??.1.as_raw());
+        let of_zombie = || self.stat()?.field(Stat::EXIT_STATUS).try_into().ok();
+        let status = ExitStatus::from_raw(of_child().or_else(of_zombie).or_else(|| kept_status(handle))?);
+        status.code().or(status.signal().map(|signal| 128 + signal))
+    }
+}
+
+fn kept_status(handle: impl AsFd) -> Option<i32> {
+    let wanted = libc::PIDFD_INFO_EXIT.into();
+    // SAFETY: zeroes are valid for the structure, whose size the request carries.
+    unsafe {
+        let mut information: libc::pidfd_info = std::mem::zeroed();
+        information.mask = wanted;
+        let result = libc::ioctl(handle.as_fd().as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut information);
+        (result == 0 && information.mask & wanted != 0).then_some(information.exit_code)
+    }
+}
+
+/// Runs `work` in a child, which then exits. This process must have one thread.
+pub fn fork(work: impl FnOnce() -> u8) -> io::Result<i32> {
+    // SAFETY: with one thread, the child's copy of this program is whole. It never returns to the caller's frames.
+    unsafe {
+        match libc::fork() {
+            -1 => Err(io::Error::last_os_error()),
+            0 => libc::_exit(work().into()),
+            child => Ok(child),
+        }
+    }
+}
+
+/// Runs `work` in a process that is nobody's child here, and out of reach of the terminal's signals.
+pub fn fork_orphan(work: impl FnOnce()) -> io::Result<()> {
+    let middle = fork(|| {
+        _ = rustix::process::setsid();
+        let orphan = fork(|| {
+            work();
+            0
+        });
+        orphan.is_err().into()
+    })?;
+    match waitpid(Pid::from_raw(middle), WaitOptions::empty()) {
+        Ok(Some((_, status))) if status.as_raw() != 0 => Err(io::Error::from_raw_os_error(libc::EAGAIN)),
+        // It fails only where SIGCHLD is ignored.
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn another_process_with_the_same_pid_is_left_alone() {
+        let mut child = Command::new("sleep").arg("100").spawn().unwrap();
+        let real = Process::find(child.id().cast_signed()).unwrap();
+        for earlier in
+            [Process { start: real.start - 1, ..real.clone() }, Process { boot: "other".into(), ..real.clone() }]
+        {
+            assert!(!earlier.is_alive());
+            earlier.signal(libc::SIGKILL).unwrap();
+        }
+        real.signal(libc::SIGTERM).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+    }
+}

@@ -1,0 +1,9 @@
+//! The commands that only look.
+
+pub mod filter;
+pub mod format;
+pub mod inspect;
+pub mod logs;
+pub mod port;
+pub mod ps;
+pub mod stats;

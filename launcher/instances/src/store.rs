@@ -1,0 +1,131 @@
+//! The folder of instances. Each appears and disappears by one rename, so a killed command leaves none half made.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+
+use launcher::{Error, cannot, home};
+use rustix::fs::{AtFlags, CWD, FlockOperation, flock, linkat};
+use tender_loader::Shown;
+
+use crate::instance::{self, IMAGE, Instance, RECORD};
+use crate::names;
+use crate::record::Record;
+use crate::state::{Phase, State};
+
+/// Where an instance is put together or taken apart, by whoever has the store's lock.
+const WORK: &str = ".work";
+
+pub struct Store {
+    path: PathBuf,
+}
+
+impl Store {
+    pub fn new() -> Result<Self, Error> {
+        let path = home::folder("instances")?;
+        Ok(Self { path: std::path::absolute(&path).map_err(cannot("find", &path))? })
+    }
+
+    /// Clears away what an earlier holder left.
+    fn lock(&self) -> io::Result<File> {
+        let lock = File::open(&self.path)?;
+        flock(&lock, FlockOperation::LockExclusive)?;
+        match fs::remove_dir_all(self.path.join(WORK)) {
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
+            _ => Ok(lock),
+        }
+    }
+
+    fn open(&self, name: &str) -> Option<Instance> {
+        names::is_valid(name).then(|| Instance::open(&self.path.join(name), name).ok())?
+    }
+
+    /// Whether it has not been removed.
+    pub fn has(&self, instance: &Instance) -> bool {
+        let identity = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
+        identity(fs::metadata(self.path.join(&instance.name))) == identity(instance.folder.metadata())
+    }
+
+    /// None if it has gone meanwhile. That is also where `--rm` is made good for a monitor that was killed.
+    fn look_at(&self, instance: Instance) -> Option<(Instance, State)> {
+        let state = instance.state();
+        if state.phase == Phase::Exited && instance.is_disposable() {
+            _ = instance.try_lock().map(|lock| lock.map(|_held| self.remove(&instance)));
+        }
+        self.has(&instance).then_some((instance, state))
+    }
+
+    /// Each is opened only when its turn comes, since there may be more than a process can have open.
+    pub fn all(&self) -> Result<impl Iterator<Item = (Instance, State)>, Error> {
+        Ok(self.names()?.into_iter().filter_map(|name| self.look_at(self.open(&name)?)))
+    }
+
+    fn names(&self) -> Result<Vec<String>, Error> {
+        match fs::read_dir(&self.path) {
+            Ok(entries) => Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect()),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
+            Err(cause) => Err(cannot("read", &self.path)(cause)),
+        }
+    }
+
+    /// By name, or by the start of an id.
+    pub fn try_find(&self, word: &str) -> Result<Option<Instance>, Error> {
+        if let Some(instance) = self.open(word.strip_prefix('/').unwrap_or(word)) {
+            return Ok(Some(instance));
+        }
+        let all = self.names()?.into_iter().filter_map(|name| self.open(&name));
+        let mut matches = all.filter(|instance| !word.is_empty() && instance.record.id.starts_with(word));
+        match (matches.next(), matches.next()) {
+            (found, None) => Ok(found),
+            _ => Err(format!("several instances have an id that starts with {word}; give more of it").into()),
+        }
+    }
+
+    pub fn find(&self, word: &str) -> Result<Instance, Error> {
+        self.try_find(word)?.ok_or_else(|| no_such(word))
+    }
+
+    pub fn create(&self, name: Option<&str>, record: &Record, image: Option<&File>) -> Result<Instance, Error> {
+        home::make_folder(&self.path)?;
+        if let Some((other, _)) = name.and_then(|name| self.look_at(self.open(name)?)) {
+            return Err(taken(&other.name));
+        }
+        let _turn = self.lock().map_err(cannot("lock", &self.path))?;
+        let is_free = |name: &str| self.path.join(name).symlink_metadata().is_err();
+        let name = match name {
+            Some(name) if !is_free(name) => return Err(taken(name)),
+            Some(name) => name.to_owned(),
+            None => names::invent(&record.id, is_free),
+        };
+        let (work, path) = (self.path.join(WORK), self.path.join(&name));
+        home::make_folder(&work)?;
+        // Where that fails, as across file systems, each start finds the image by its name.
+        _ = image.map(|image| linkat(CWD, home::lasting_path(image), CWD, work.join(IMAGE), AtFlags::SYMLINK_FOLLOW));
+        let finish = || {
+            instance::write_json(&work.join(RECORD), record)?.sync_all()?;
+            fs::rename(&work, &path)?;
+            Instance::open(&path, &name)
+        };
+        finish().map_err(cannot("make", &path))
+    }
+
+    /// The caller holds the instance's lock.
+    pub fn remove(&self, instance: &Instance) -> io::Result<()> {
+        let _turn = self.lock()?;
+        if self.has(instance) {
+            fs::rename(self.path.join(&instance.name), self.path.join(WORK))?;
+            // Another command may be making a file in it. The next holder of the lock tries again.
+            _ = fs::remove_dir_all(self.path.join(WORK));
+        }
+        Ok(())
+    }
+}
+
+pub fn no_such(word: &str) -> Error {
+    format!("No such container: {}; `solo5-nabla ps -a` lists them", Shown(word)).into()
+}
+
+fn taken(name: &str) -> Error {
+    format!("the name {name} is already in use; choose another, or free it with `solo5-nabla rm {name}`").into()
+}

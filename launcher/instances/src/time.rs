@@ -1,0 +1,113 @@
+//! Points in time, and how Docker writes and reads them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::{Deserialize, Serialize};
+
+/// Nanoseconds since 1970; 0 for never.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Moment(pub u64);
+
+impl From<SystemTime> for Moment {
+    fn from(time: SystemTime) -> Self {
+        Self(time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().try_into().unwrap_or(u64::MAX))
+    }
+}
+
+impl Moment {
+    pub fn now() -> Self {
+        SystemTime::now().into()
+    }
+
+    /// Such as "About a minute".
+    pub fn age(self) -> String {
+        span(Duration::from_nanos(Self::now().0.saturating_sub(self.0)).as_secs())
+    }
+}
+
+fn span(seconds: u64) -> String {
+    let (minutes, hours) = (seconds / 60, (seconds + 1800) / 3600);
+    match (seconds, hours / 24) {
+        (0, _) => "Less than a second".into(),
+        (1, _) => "1 second".into(),
+        (..60, _) => format!("{seconds} seconds"),
+        (..120, _) => "About a minute".into(),
+        (..3600, _) => format!("{minutes} minutes"),
+        (..5400, _) => "About an hour".into(),
+        (_, ..2) => format!("{hours} hours"),
+        (_, days @ ..14) => format!("{days} days"),
+        (_, days @ ..60) => format!("{} weeks", days / 7),
+        (_, days @ ..730) => format!("{} months", days / 30),
+        (_, days) => format!("{} years", days / 365),
+    }
+}
+
+impl fmt::Display for Moment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            0 => f.write_str("0001-01-01T00:00:00Z"),
+            nanoseconds => humantime::format_rfc3339_nanos(UNIX_EPOCH + Duration::from_nanos(nanoseconds)).fmt(f),
+        }
+    }
+}
+
+impl FromStr for Moment {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let unix = || UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(text.parse().ok()?).ok()?);
+        let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
+        let time = unix().or_else(|| date(text)).or_else(ago);
+        time.map(Self::from)
+            .ok_or("expected a time such as 2025-01-02T13:23:37Z, seconds since 1970, or an age such as 42m")
+    }
+}
+
+/// UTC, unless it ends with an offset.
+fn date(text: &str) -> Option<SystemTime> {
+    let utc = |text: &str| humantime::parse_rfc3339_weak(text).ok();
+    let Some(at) = text.rfind(['+', '-']).filter(|at| *at > "2025-01-02".len()) else {
+        return utc(text).or_else(|| utc(&format!("{text}T00:00:00")));
+    };
+    let (hours, minutes) = text[at + 1..].split_once(':')?;
+    let minutes = u64::from(hours.parse::<u8>().ok()?) * 60 + u64::from(minutes.parse::<u8>().ok()?);
+    let (local, offset) = (utc(&text[..at])?, Duration::from_secs(minutes * 60));
+    if text[at..].starts_with('+') { local.checked_sub(offset) } else { local.checked_add(offset) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_are_worded_as_docker_words_them() {
+        let day = 86400;
+        for (seconds, words) in [
+            (0, "Less than a second"),
+            (59, "59 seconds"),
+            (119, "About a minute"),
+            (3599, "59 minutes"),
+            (5400, "2 hours"),
+            (2 * day, "2 days"),
+            (59 * day, "8 weeks"),
+            (730 * day, "2 years"),
+        ] {
+            assert_eq!(span(seconds), words);
+        }
+    }
+
+    #[test]
+    fn a_time_is_read_in_each_form() {
+        for text in
+            ["86400", "1970-01-02", "1970-01-02T00:00:00Z", "1970-01-02T01:30:00+01:30", "1970-01-01T23:00:00-01:00"]
+        {
+            assert_eq!(text.parse(), Ok(Moment(86400 * 1_000_000_000)), "{text}");
+        }
+        assert_eq!("1h30m".parse::<Moment>().unwrap().age(), "2 hours");
+        for text in ["", "soon", "-1", "1e99", "1970-13-01", "1970-01-02T00:00:00+x"] {
+            assert!(text.parse::<Moment>().is_err(), "{text}");
+        }
+    }
+}
