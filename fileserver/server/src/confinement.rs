@@ -5,6 +5,7 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
 use blk_client::Shown;
 use landlock::{ABI, Access, AccessFs, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
@@ -14,12 +15,17 @@ use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
-use crate::{Failure, Wanted};
+use crate::Failure;
 
 /// It becomes the working directory, in which a descriptor's number is a path to its file.
 const DESCRIPTORS: &str = "/proc/self/fd";
 /// What root needs to act for any of the guest's users.
 const KEPT: CapabilitySet = CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
+
+pub struct Wanted {
+    pub path: PathBuf,
+    pub read_only: bool,
+}
 
 /// Returns each share's root.
 pub fn enter(wanted: &[Wanted]) -> Result<Vec<OwnedFd>, Failure> {
@@ -69,7 +75,7 @@ fn take_new_root() -> io::Result<()> {
 }
 
 /// A copy of the mounts at and below `path` that is attached nowhere, so that nothing is above it.
-fn detach(path: &std::path::Path, read_only: bool) -> io::Result<OwnedFd> {
+fn detach(path: &Path, read_only: bool) -> io::Result<OwnedFd> {
     let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
     let tree = open_tree(CWD, path, flags)?;
     let inert = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOEXEC;

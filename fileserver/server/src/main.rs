@@ -17,22 +17,17 @@ use std::convert::Infallible;
 use std::error::Error;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
 
 use blk_client::daemon;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+use crate::confinement::Wanted;
 use crate::owners::Owners;
 use crate::ring::Ring;
 use crate::service::Service;
 use crate::share::Share;
 
 type Failure = Box<dyn Error>;
-
-pub struct Wanted {
-    path: PathBuf,
-    read_only: bool,
-}
 
 fn main() {
     let Err(why) = serve();

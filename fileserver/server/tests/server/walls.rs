@@ -1,0 +1,60 @@
+//! What the kernel refuses a confined process that has stopped following the server's own checks.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat, openat};
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+use crate::client::{Host, LANDLOCK_CALLS, MOUNT_CALLS, take_away};
+use crate::confinement::{self, Wanted};
+
+fn in_child(action: impl FnOnce() -> bool) -> bool {
+    // SAFETY: glibc leaves its heap usable in the child, which takes no other lock and never returns.
+    match unsafe { libc::fork() } {
+        // SAFETY: always sound.
+        0 => unsafe { libc::_exit(i32::from(!catch_unwind(AssertUnwindSafe(action)).unwrap_or(false))) },
+        child => waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status() == Some(0),
+    }
+}
+
+fn is_held() -> bool {
+    let host = Host::new();
+    in_child(|| {
+        let wanted = [("rw", false), ("ro", true)].map(|(path, read_only)| Wanted { path: host.path(path), read_only });
+        let roots = confinement::enter(&wanted).unwrap();
+        let opens = |share: usize, path, flags| openat(&roots[share], path, flags, Mode::empty()).is_ok();
+        assert!(opens(0, "file", OFlags::RDWR) && opens(1, "file", OFlags::RDONLY));
+        let escapes = [
+            opens(0, "../outside/file", OFlags::RDONLY),
+            opens(0, "link", OFlags::RDONLY),
+            opens(0, "way-out/file", OFlags::RDONLY),
+            opens(1, "file", OFlags::WRONLY),
+            openat(CWD, "../status", OFlags::RDONLY, Mode::empty()).is_ok(),
+            mknodat(&roots[0], "null", FileType::CharacterDevice, Mode::RUSR, 0x103).is_ok(),
+        ];
+        escapes == [false; 6]
+    })
+}
+
+#[test]
+fn mounts_alone_hold_it() {
+    take_away(LANDLOCK_CALLS);
+    // SAFETY: the child has one thread.
+    let may_mount =
+        in_child(|| unsafe { libc::unshare(libc::CLONE_NEWNS) == 0 || libc::unshare(libc::CLONE_NEWUSER) == 0 });
+    if may_mount { assert!(is_held()) } else { eprintln!("skipped: this host allows no mount namespace") }
+}
+
+#[test]
+fn landlock_alone_holds_it() {
+    take_away(MOUNT_CALLS);
+    // SAFETY: this only asks for the version.
+    let version = unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, 0usize, 0usize, 1usize) };
+    if version > 0 { assert!(is_held()) } else { eprintln!("skipped: this kernel has no Landlock") }
+}
+
+#[test]
+fn without_either_it_is_not_held() {
+    take_away(&[MOUNT_CALLS, LANDLOCK_CALLS].concat());
+    assert!(!is_held());
+}
