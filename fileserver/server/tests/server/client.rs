@@ -149,6 +149,7 @@ impl Client {
         let mut statuses = Vec::new();
         while statuses.len() < 2 {
             let sleeps = self.ring.arm();
+            assert!(!sleeps || self.bell.rings_within(120), "the server hangs");
             self.ring.disarm(&self.bell, sleeps);
             self.ring.collect(&self.bell, 2, |_, completion| statuses.push(u64::from(completion.status)));
         }
