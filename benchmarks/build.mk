@@ -1,5 +1,7 @@
 $(eval $(call c_guest,build/tests/bench_block.nabla,benchmarks/guests/block.c tests/guests/console.h,benchmarks/guests/block.json))
 TEST_GUESTS += build/tests/bench_block.nabla
+$(eval $(call c_guest,build/tests/null_hypercall.nabla,benchmarks/guests/null_hypercall.c tests/guests/console.h,$(NO_DEVICES)))
+TEST_GUESTS += build/tests/null_hypercall.nabla
 
 .PHONY: bench
 BENCH := all

@@ -174,8 +174,7 @@ def run_the_core_backwards_and_with_exceptions_unmasked(hostile):
     hostile.store(hostile.leftovers + STATE, direction_and_alignment | controls[0] << 32, controls[1])
     with traced(hostile.pid) as tracee:
         hostile.begin(JUMP, hostile.gate, 0, 0, 0, 1, CLOCK)
-        while (now := tracee.registers()).rip != hostile.gate or now.rdi != CLOCK:
-            tracee.step()
+        hostile.run_to_hypercall(tracee, CLOCK)
         tracee.run_to(hostile.core("host_call"))
         inside = tracee.registers().flags & direction_and_alignment, *tracee.controls()
     assert hostile.reply() == (0, OK)

@@ -29,8 +29,8 @@ from framework.puppet import (
     Died,
     code_segments,
 )
-from framework.weakened import CORE, symbols
-from harness.stepping import traced
+from framework.weakened import CORE
+from harness.stepping import symbols, traced
 
 pytestmark = pytest.mark.keys
 
@@ -151,8 +151,7 @@ def test_null_hypercall_takes_two_switches_and_at_most_60_instructions(puppet):
     hostile = puppet("--mpk=require")
     with traced(hostile.pid) as tracee:
         hostile.begin(HYPERCALL, SET_TRAP_HANDLER, 0)
-        while (now := tracee.registers()).rip != hostile.gate or now.rdi != SET_TRAP_HANDLER:
-            tracee.step()
+        hostile.run_to_hypercall(tracee, SET_TRAP_HANDLER)
         cost = tracee.cost_of_call()
     assert cost.switches == 2 and cost.instructions <= 60, cost
 

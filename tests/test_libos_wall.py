@@ -6,8 +6,9 @@ import struct
 
 import pytest
 from framework.process import mappings, read_memory
-from framework.puppet import JUMP, WRPKRU, Died
-from framework.weakened import PARTS, symbols
+from framework.puppet import FORK, JUMP, LOAD, WRPKRU, Died
+from framework.weakened import PARTS
+from harness.stepping import symbols
 
 pytestmark = pytest.mark.keys
 
@@ -47,6 +48,25 @@ def test_program_cant_write_the_library_oss_statics(intruder, place):
     hostile = intruder("--mpk=require")
     with pytest.raises(Died, match="protection key violation"):
         hostile.store(in_libos(hostile, place) + 24, 0)
+
+
+def test_forked_child_is_behind_the_wall_and_dies_alone(intruder):
+    hostile = intruder("--mpk=require")
+    statics = in_libos(hostile, "CPU")
+    for attack, fate in [
+        ((LOAD, statics), signal.SIGSEGV),
+        ((JUMP, hostile.core("libos_closed") - len(WRPKRU)), signal.SIGILL),
+    ]:
+        assert hostile.order(FORK) == (0, 0)
+        assert hostile.call(39) > 1
+        assert hostile.call(318, statics, 8, 0) == -errno.EFAULT
+        is_parent, status = hostile.order(*attack)
+        assert (is_parent, status & 0x7F) == (1, fate)
+
+    assert hostile.order(FORK) == (0, 0)
+    frame = hostile.forge_frame(99)
+    assert hostile.order(JUMP, hostile.find_in_core("signal_keyed", WRPKRU), *[0] * 9, frame)[0] == 1
+    assert hostile.call(39) == 1
 
 
 def test_calls_refuse_the_library_oss_addresses(intruder):

@@ -1,21 +1,33 @@
-"""Runs a child process one instruction at a time, with ptrace."""
+"""Runs a child process to an address, or one instruction at a time, with ptrace."""
 
 import ctypes
+import functools
 import os
 import signal
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
-from harness import BenchmarkError
+from harness import BenchmarkError, output_of
 
-SET_WORD, SINGLE_STEP, GET_REGISTERS, GET_VECTOR_STATE, DETACH, SEIZE, INTERRUPT = 6, 9, 12, 14, 17, 0x4206, 0x4207
-FLAGS_WORD, TRAP_FLAG = 18, 0x100
+SET_WORD, CONTINUE, SINGLE_STEP, GET_REGISTERS, GET_VECTOR_STATE, DETACH = 6, 7, 9, 12, 14, 17
+SEIZE, INTERRUPT = 0x4206, 0x4207
+# Words of Linux's `struct user`.
+FLAGS_WORD, BREAKPOINT_WORD, BREAKPOINT_CONTROL_WORD = 18, 106, 113
+TRAP_FLAG = 0x100
 WRPKRU = b"\x0f\x01\xef"
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
+
+
+@functools.cache
+def symbols(program: Path) -> dict[str, int]:
+    """By the last part of each name."""
+    lines = output_of(["nm", "--demangle", program]).splitlines()
+    return {line[19:].split("::")[-1].split(".")[0]: int(line[:16], 16) for line in lines if line[0] != " "}
 
 
 @dataclass(frozen=True)
@@ -38,8 +50,8 @@ class Tracee:
         # The signal that stopped it, which it gets with its next step.
         self.pending = 0
 
-    def request(self, request: int, data: int = 0) -> None:
-        if libc.ptrace(request, self.pid, None, data) != 0:
+    def request(self, request: int, data: int = 0, word: int = 0) -> None:
+        if libc.ptrace(request, self.pid, 8 * word, data) != 0:
             raise BenchmarkError(f"can't trace process {self.pid}: {os.strerror(ctypes.get_errno())}")
 
     def wait(self) -> None:
@@ -68,8 +80,19 @@ class Tracee:
         return sse, x87
 
     def run_to(self, address: int) -> None:
+        """Runs at least one instruction, and stops at the next arrival at the address."""
+        self.step()
+        self.request(SET_WORD, address, BREAKPOINT_WORD)
+        self.request(SET_WORD, 1, BREAKPOINT_CONTROL_WORD)
         while self.registers().rip != address:
-            self.step()
+            self.forget_trap_flag()
+            self.request(CONTINUE, self.pending)
+            self.wait()
+        self.request(SET_WORD, 0, BREAKPOINT_CONTROL_WORD)
+
+    def forget_trap_flag(self) -> None:
+        """After a step over `popf`, Linux takes the flag for the program's own, and would leave it set."""
+        self.request(SET_WORD, self.registers().flags & ~TRAP_FLAG, FLAGS_WORD)
 
     def cost_until(self, address: int) -> Cost:
         """Of at least one instruction, and all up to the next arrival at the address."""
@@ -96,7 +119,6 @@ def traced(pid: int) -> Iterator[Tracee]:
         tracee.wait()
         try:
             yield tracee
-            # After a step over `popf`, Linux takes the flag for the program's own, and would leave it set.
-            libc.ptrace(SET_WORD, pid, 8 * FLAGS_WORD, tracee.registers().flags & ~TRAP_FLAG)
+            tracee.forget_trap_flag()
         finally:
             libc.ptrace(DETACH, pid, None, tracee.pending)

@@ -8,13 +8,14 @@ import struct
 import subprocess
 
 import pytest
+from harness.stepping import symbols
 
 from framework.guest import BUILD, PATIENCE, image
 from framework.process import mappings, read_memory
-from framework.weakened import CORE, WEAKENED_CORE, symbols
+from framework.weakened import CORE, WEAKENED_CORE
 
 INFO, LOAD, STORE, HYPERCALL, JUMP, TRAP_HANDLER, SPIN = range(7)
-READ_CLOCK = 5
+READ_CLOCK, FORK = 5, 6
 CONSOLE_WRITE, CLOCK, POLL, NET_READ, NET_WRITE, BLOCK_READ, BLOCK_WRITE, BLOCK_FLUSH, ENTROPY = range(1, 10)
 BLOCK_SUBMIT, BLOCK_COLLECT, SET_TRAP_HANDLER = 10, 11, 12
 OK, AGAIN, INVALID, FAILED = range(4)
@@ -84,6 +85,11 @@ class Puppet:
         self.store(self.leftovers + PROBE, address)
         self.jump(target, **registers)
         return self.words(self.leftovers + PROBED, 1)[0]
+
+    def run_to_hypercall(self, tracee, number):
+        tracee.run_to(self.gate)
+        while tracee.registers().rdi != number:
+            tracee.run_to(self.gate)
 
     def stage(self, address, *values):
         """These are stored just before the next jump."""

@@ -1,24 +1,17 @@
 """The `installed` fixture: an installation with a stand-in for the library OS, or a core that lacks some defences."""
 
-import functools
 import os
 import re
 import shutil
-import subprocess
 
 import pytest
+from harness.stepping import symbols
 
 from framework.guest import BIN, BUILD, ROOT
 
 PARTS = BUILD / "lib/solo5-nabla"
 CORE = PARTS / "solo5-nabla-core"
 WEAKENED_CORE = BUILD / "tests/weakened-core"
-
-
-@functools.cache
-def symbols(program):
-    lines = subprocess.check_output(["nm", "--demangle", program], text=True).splitlines()
-    return {line[19:].split("::")[-1].split(".")[0]: int(line[:16], 16) for line in lines if line[0] != " "}
 
 
 def defences():

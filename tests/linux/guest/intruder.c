@@ -1,11 +1,12 @@
 /* A hostile Linux program whose every move the test chooses. tests/framework/puppet.py is the other end. */
 #include <errno.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "../../guests/jump.h"
 
-enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK };
+enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK, FORK };
 
 static _Alignas(4096) char room[64 << 10];
 
@@ -22,6 +23,8 @@ int main(void)
         case SYSTEM_CALL: errno = 0, reply[1] = syscall(a[0], a[1], a[2], a[3], a[4], a[5], a[6]), reply[0] = errno; break;
         case JUMP: reply[1] = jump(a); break;
         case READ_CLOCK: reply[1] = clock_gettime(a[0], (struct timespec *)a[1]); break;
+        /* The child takes the orders until it ends, and then the parent answers with its status. */
+        case FORK: reply[0] = fork() > 0 && wait((int *)&reply[1]) > 0; break;
         }
         write(1, reply, sizeof reply);
     }
