@@ -21,3 +21,13 @@ $(LINUX_TESTS)/%.static: tests/linux/%.c $(wildcard tests/linux/*.h)
 $(LINUX_TESTS)/%.musl: tests/linux/%.c $(wildcard tests/linux/*.h)
 	@mkdir -p $(@D)
 	musl-gcc $(LINUX_CFLAGS) -o $@ $<
+
+# Libraries that hold the bytes of key instructions. As gold does, the last two have their constants among their code.
+TEST_GUESTS += $(patsubst %,$(LINUX_TESTS)/guest/%.so,key_bytes key_data key_data_near)
+$(LINUX_TESTS)/guest/key_bytes.so: tests/linux/guest/key_bytes.c
+$(LINUX_TESTS)/guest/key_data.so $(LINUX_TESTS)/guest/key_data_near.so: tests/linux/guest/key_data.c
+$(LINUX_TESTS)/guest/key_data%so: LINUX_CFLAGS += -Wl,-z,noseparate-code
+$(LINUX_TESTS)/guest/key_data_near.so: LINUX_CFLAGS += -DPADDING=1
+$(LINUX_TESTS)/guest/%.so:
+	@mkdir -p $(@D)
+	gcc $(LINUX_CFLAGS) -shared -fPIC -o $@ $^

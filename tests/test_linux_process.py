@@ -1,4 +1,4 @@
-"""What a Linux program meets only in a guest: its limits, its end, and the tender's scan of its code."""
+"""What a Linux program meets only in a guest: its limits, and its end."""
 
 import os
 import re
@@ -94,23 +94,6 @@ def test_missing_program_is_named(linux):
     result = linux.run(linux.build(FATE), "nothing")
     assert result.status == 127
     assert "nothing, or its interpreter, is not in the image" in result.stderr
-
-
-@pytest.mark.keys
-def test_accidental_key_instructions_are_rewritten(linux):
-    program = PROGRAMS / "key_bytes"
-    assert len(re.findall(rb"\x0f\x01\xef|\x0f\xae[\x28\x29]\0", program.read_bytes())) >= 4
-    result = linux.run(linux.build(program), options=["--mpk=require"])
-    assert result.stdout == subprocess.check_output([program], text=True), result.stderr
-
-
-@pytest.mark.keys
-def test_real_key_instruction_is_refused_with_file_and_offset(linux):
-    program = PROGRAMS / "key_instruction"
-    offset = program.read_bytes().index(b"\x0f\xae\x2f")
-    result = linux.run(linux.build(program), options=["--mpk=require"])
-    assert result.status != 0
-    assert f"{program}, offset {offset:#x} could change the protection keys" in result.stderr
 
 
 @pytest.mark.full

@@ -6,8 +6,9 @@ use core::ops::Range;
 use linux_raw_sys::general::PROT_READ;
 
 use super::decode::{self, Instruction, LONGEST, Relative};
+use super::sections;
 use super::stubs::{Code, JUMP};
-use crate::memory::AddressSpace;
+use crate::memory::{AddressSpace, PAGE};
 use crate::platform::MapError;
 use crate::user::UserPtr;
 use crate::{Errno, Result, kernel, log};
@@ -31,20 +32,49 @@ pub fn is_key_instruction(bytes: &[u8]) -> bool {
 
 pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32) -> Result<()> {
     let step = if kernel().machine.scans_code { PIECE } else { range.end - range.start };
-    for start in range.clone().step_by(step as usize) {
-        // A rewrite may reach back into the piece before, and leave a page of it only readable.
-        let mut piece = start..range.end.min(start + step);
-        while let Err(error) = kernel().platform.protect(piece.clone(), rights) {
-            let MapError::ForbiddenCode(address) = error else { return Err(error.into()) };
-            let Some(changed) = rewrite(space, address) else {
-                let place = space.describe(address);
-                log!("the code at {place} could change the protection keys; run it with --mpk=off or --x-exec-heap");
-                return Err(Errno::EACCES);
-            };
-            piece.start = piece.start.min(changed & !0xfff);
+    let mut piece = range.start..range.end.min(range.start + step);
+    // Pages of data that follow the piece, and stay without the right to run.
+    let mut skipped = 0..0;
+    while piece.start < range.end {
+        let address = match if piece.is_empty() { Ok(()) } else { kernel().platform.protect(piece.clone(), rights) } {
+            Ok(()) => {
+                let next = if skipped.start == piece.end { skipped.end } else { piece.end };
+                piece = next..range.end.min(next + step);
+                continue;
+            }
+            Err(MapError::ForbiddenCode(address)) => address,
+            Err(error) => return Err(error.into()),
+        };
+        let data = data_pages(space, address).map(|data| data.start.max(piece.start)..data.end.min(range.end));
+        match data {
+            Some(data) if data.start <= address && address + WRPKRU.len() as u64 <= data.end => {
+                kernel().platform.protect(data.clone(), PROT_READ)?;
+                (piece.end, skipped) = (data.start, data);
+            }
+            Some(_) => return Err(refuse(space, address)),
+            None => {
+                // A rewrite may reach back into the piece before, and leave a page of it only readable.
+                let changed = rewrite(space, address).ok_or_else(|| refuse(space, address))?;
+                piece.start = piece.start.min(changed & !(PAGE - 1));
+            }
         }
     }
     Ok(())
+}
+
+fn refuse(space: &AddressSpace, address: u64) -> Errno {
+    let place = space.describe(address);
+    log!("the code at {place} could change the protection keys; run it with --mpk=off or --x-exec-heap");
+    Errno::EACCES
+}
+
+/// If the address holds data, which must never be rewritten: the whole pages of data around it, which may be none.
+fn data_pages(space: &AddressSpace, address: u64) -> Option<Range<u64>> {
+    let ((mapping, _), (file, offset)) = (space.file_mapping(address)?, space.file_at(address)?);
+    let data = sections::data_around(&file, offset)?;
+    let start = address.saturating_sub(offset - data.start).max(mapping.start);
+    let end = address.saturating_add(data.end - offset).min(mapping.end);
+    Some(start.next_multiple_of(PAGE)..end & !(PAGE - 1))
 }
 
 /// Returns the address of the first changed byte. Code that a program made itself is left alone: it may change it again.

@@ -2,6 +2,7 @@
 
 mod decode;
 mod harmless;
+mod sections;
 mod sites;
 mod stubs;
 

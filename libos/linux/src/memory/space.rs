@@ -411,16 +411,17 @@ impl AddressSpace {
         self.areas.borrow().at(address).is_some_and(Area::is_on_host)
     }
 
+    /// The file that is mapped at the address, and the offset in it.
+    pub fn file_at(&self, address: u64) -> Option<(Rc<OpenFile>, u64)> {
+        let areas = self.areas.borrow();
+        let area = areas.at(address)?;
+        area.file.clone().map(|(file, offset)| (file, offset + (address - area.range.start)))
+    }
+
     /// An address for a message: as a file and an offset, if it has them.
     pub fn describe(&self, address: u64) -> String {
-        match self
-            .parts(&(address & !(PAGE - 1)..(address | (PAGE - 1)).saturating_add(1)))
-            .pop()
-            .and_then(|it| it.file)
-        {
-            Some((file, offset)) => {
-                format!("{}, offset {:#x}", file.file.name().escape_ascii(), offset + address % PAGE)
-            }
+        match self.file_at(address) {
+            Some((file, offset)) => format!("{}, offset {offset:#x}", file.file.name().escape_ascii()),
             None => format!("address {address:#x}"),
         }
     }
