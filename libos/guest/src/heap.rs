@@ -3,7 +3,7 @@
 use core::alloc::{GlobalAlloc, Layout};
 use core::cell::Cell;
 use core::ops::Range;
-use core::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
 struct Counted {
     heap: solo5::runtime::Heap,
@@ -27,6 +27,14 @@ pub unsafe fn create(memory: Range<u64>) {
     HEAP.0.store(counted, Relaxed);
 }
 
+static IS_SPENT: AtomicBool = AtomicBool::new(false);
+
+/// Whether an allocation has failed. The heap is larger than `--mem`, so the guest is then far beyond its limit.
+#[cfg(not(test))]
+pub fn is_spent() -> bool {
+    IS_SPENT.load(Relaxed)
+}
+
 pub fn used() -> usize {
     HEAP.count(0, 0).used.get()
 }
@@ -42,6 +50,7 @@ impl SharedHeap {
     fn check(&self, block: *mut u8, size: usize) -> *mut u8 {
         if block.is_null() {
             self.count(0, size);
+            IS_SPENT.store(true, Relaxed);
         }
         block
     }
@@ -62,7 +71,7 @@ unsafe impl GlobalAlloc for SharedHeap {
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the same contract.
         let moved = unsafe { self.count(size, 0).heap.realloc(block, layout, size) };
-        self.count(0, if moved.is_null() { size } else { layout.size() });
-        moved
+        self.count(0, if moved.is_null() { 0 } else { layout.size() });
+        self.check(moved, size)
     }
 }

@@ -26,6 +26,9 @@ pub fn die(why: impl Display, status: u8) -> ! {
 const _: () = {
     #[panic_handler]
     fn panic(info: &core::panic::PanicInfo) -> ! {
+        if crate::heap::is_spent() {
+            die("the guest was killed: its memory is used up; raise --mem", 137);
+        }
         die(format_args!("the library OS has a bug: {info}"), 255)
     }
 

@@ -7,7 +7,7 @@ use core::cell::{Cell, RefCell};
 use linux_raw_sys::general::{O_PATH, RLIMIT_NOFILE};
 
 use crate::file::OpenFile;
-use crate::{Errno, Result, task};
+use crate::{Errno, Result, memory, task};
 
 #[derive(Clone)]
 struct Slot {
@@ -55,8 +55,9 @@ pub fn capacity() -> usize {
     task::process().descriptors.slots.borrow().len().next_power_of_two().max(64)
 }
 
-/// The lowest free descriptor from `lowest` on, or `EMFILE`.
+/// The lowest free descriptor from `lowest` on, or `EMFILE`. `ENOMEM` if there is no room for another file.
 pub fn next_free(lowest: usize) -> Result<i32> {
+    memory::ensure_room_for_records(0)?;
     let process = task::process();
     let table = &process.descriptors;
     let slots = table.slots.borrow();
@@ -85,6 +86,9 @@ pub fn put(descriptor: i32, file: Rc<OpenFile>, close_on_exec: bool) -> Result<(
     let process = task::process();
     let mut slots = process.descriptors.slots.borrow_mut();
     if slots.len() <= index {
+        if slots.capacity() <= index {
+            memory::ensure_room_for_records(index * size_of::<Option<Slot>>())?;
+        }
         slots.resize(index + 1, None);
     }
     let old = slots[index].replace(Slot { file, close_on_exec });

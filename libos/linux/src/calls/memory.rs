@@ -5,7 +5,7 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 
 use crate::file::Sharing;
-use crate::memory::{Commit, Inheritance, PAGE, Place, Request, USER_END};
+use crate::memory::{self, Commit, Inheritance, PAGE, Place, Request, USER_END};
 use crate::user::UserPtr;
 use crate::{Errno, Result, descriptors, task};
 
@@ -18,6 +18,12 @@ fn whole_pages(length: usize) -> Option<u64> {
 fn pages(start: u64, length: usize) -> Result<Range<u64>> {
     let end = whole_pages(length).and_then(|length| start.checked_add(length));
     end.filter(|_| start.is_multiple_of(PAGE)).map(|end| start..end).ok_or(Errno::EINVAL)
+}
+
+/// For a change to a range. Only one inside a mapping adds to the table, so memory can always be given back whole.
+fn changed(range: Range<u64>) -> Result<Range<u64>> {
+    let is_short = memory::ensure_room_for_records(0).is_err();
+    if is_short && task::process().memory.is_cut_by(&range) { Err(Errno::ENOMEM) } else { Ok(range) }
 }
 
 fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, offset: u64) -> Result<u64> {
@@ -48,6 +54,7 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
             sharing = if rights & PROT_WRITE == 0 { Sharing::SharedReadOnly } else { return Err(error) };
         }
     }
+    memory::ensure_room_for_records(0)?;
     let space = &task::process().memory;
     let place = match flags {
         _ if flags & MAP_FIXED_NOREPLACE != 0 => Place::Exactly(address),
@@ -78,7 +85,7 @@ fn munmap(address: u64, length: usize) -> Result<()> {
     if range.is_empty() || range.end > 1 << 47 {
         return Err(Errno::EINVAL);
     }
-    task::process().memory.unmap(&range);
+    task::process().memory.unmap(&changed(range)?);
     Ok(())
 }
 
@@ -86,7 +93,7 @@ fn mprotect(address: u64, length: usize, rights: u32) -> Result<()> {
     if rights & !(RIGHTS | PROT_GROWSDOWN | PROT_SEM) != 0 {
         return Err(Errno::EINVAL);
     }
-    task::process().memory.protect(&pages(address, length)?, rights & RIGHTS)
+    task::process().memory.protect(&changed(pages(address, length)?)?, rights & RIGHTS)
 }
 
 fn mremap(address: u64, old_length: usize, length: usize, flags: u32, target: u64) -> Result<u64> {
@@ -104,11 +111,12 @@ fn mremap(address: u64, old_length: usize, length: usize, flags: u32, target: u6
         }
         _ => return Err(Errno::EINVAL),
     };
+    memory::ensure_room_for_records(0)?;
     task::process().memory.remap(old, length, destination)
 }
 
 fn madvise(address: u64, length: usize, advice: u32) -> Result<()> {
-    let (space, range) = (&task::process().memory, pages(address, length)?);
+    let (space, range) = (&task::process().memory, changed(pages(address, length)?)?);
     match advice {
         MADV_DONTNEED | MADV_FREE => space.discard(&range),
         MADV_DONTFORK => space.set_inheritance(&range, Inheritance::Nothing, |_| true),

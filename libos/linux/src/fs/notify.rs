@@ -50,8 +50,8 @@ struct Instance {
 impl Instance {
     fn report(&self, id: i32, mask: u32, cookie: u32, name: &[u8]) {
         let mut events = self.events.borrow_mut();
-        let event =
-            if events.len() < MOST_QUEUED { record(id, mask, cookie, name) } else { record(-1, IN_Q_OVERFLOW, 0, b"") };
+        let has_room = events.len() < MOST_QUEUED && memory::ensure_room_for_records(0).is_ok();
+        let event = if has_room { record(id, mask, cookie, name) } else { record(-1, IN_Q_OVERFLOW, 0, b"") };
         if events.back() != Some(&event) {
             events.push_back(event);
             self.queue.wake(POLLIN | POLLRDNORM);

@@ -63,6 +63,14 @@ pub fn ensure_room(bytes: usize) -> Result<()> {
     if bytes <= available() { Ok(()) } else { Err(Errno::ENOMEM) }
 }
 
+/// As [`ensure_room`], for our own records of what the program makes: descriptors, mappings, timers. They may exceed
+/// the limit a little, so that a program that has met it can still open a file to say so.
+pub fn ensure_room_for_records(bytes: usize) -> Result<()> {
+    const EXCESS: usize = 256 << 10;
+    let fits = || used().saturating_add(bytes) <= limit().saturating_add(EXCESS);
+    if fits() || ensure_room(bytes.max(EXCESS)).is_ok() || fits() { Ok(()) } else { Err(Errno::ENOMEM) }
+}
+
 /// Registers a cache's way to free about that many bytes. It is called from anywhere that memory is taken, a copy to
 /// the program included: it must not block, and must pass over what is borrowed.
 pub fn on_shortage(reclaim: fn(usize)) {

@@ -340,6 +340,11 @@ impl AddressSpace {
         Ok(())
     }
 
+    /// Whether an end of `range` lies inside an area.
+    pub fn is_cut_by(&self, range: &Range<u64>) -> bool {
+        [range.start, range.end].iter().any(|&at| self.areas.borrow().at(at).is_some_and(|it| it.range.start != at))
+    }
+
     pub fn ensure_mapped(&self, range: &Range<u64>) -> Result<()> {
         if self.areas.borrow().covers(range) { Ok(()) } else { Err(Errno::ENOMEM) }
     }

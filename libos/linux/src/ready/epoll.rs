@@ -120,6 +120,7 @@ impl Epoll {
         if inner.is_some_and(|inner| inner.0.depth(&self.0).is_none_or(|depth| depth + self.0.height() > DEEPEST)) {
             return Err(Errno::ELOOP);
         }
+        crate::memory::ensure_room_for_records(0)?;
         let mut items = self.0.items.borrow_mut();
         items
             .extract_if((descriptor, 0)..=(descriptor, usize::MAX), |_, item| item.file.strong_count() == 0)

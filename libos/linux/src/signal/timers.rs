@@ -119,11 +119,13 @@ impl Timers {
         thread: Option<Weak<Thread>>,
         signal: Option<(u32, Option<u64>)>,
     ) -> Result<i32> {
+        crate::memory::ensure_room_for_records(0)?;
         let mut timers = self.0.borrow_mut();
         if timers.len() as u64 >= task::process().limits.current(RLIMIT_SIGPENDING) {
             return Err(Errno::EAGAIN);
         }
-        let id = (0..).find(|id| !timers.contains_key(id)).ok_or(Errno::EAGAIN)?;
+        let after_last = timers.last_key_value().map_or(Some(0), |(last, _)| last.checked_add(1));
+        let id = after_last.or_else(|| (0..).find(|id| !timers.contains_key(id))).ok_or(Errno::EAGAIN)?.max(0);
         let info =
             signal.map(|(signal, value)| Info::new(signal, SI_TIMER, [id as u32, 0], value.unwrap_or(id as u64)));
         timers.insert(id, SignalTimer::new(clock, thread, info));

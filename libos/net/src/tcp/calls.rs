@@ -16,6 +16,7 @@ const LISTEN: u8 = 10;
 pub enum Push {
     Now,
     /// By the next [`Stack::flush`] or write to another socket. A reply's header, body and FIN then share a packet.
+    /// With `TCP_NODELAY` it is mostly `Now`.
     Soon,
     /// `MSG_MORE`.
     WithMore,
@@ -107,11 +108,17 @@ impl Stack {
 
     /// Queues up to `length` bytes.
     pub fn write(&mut self, id: SocketId, length: usize, push: Push, bytes: Bytes) -> Result<usize> {
-        if self.tcp.gathering != Some(id) {
+        if self.tcp.gathering.socket() != Some(id) {
             self.flush();
         }
+        self.tcp.gathering.end(self.link.now, true);
+        let may_gather = push == Push::Soon;
+        let push =
+            if may_gather && self.options(id).no_delay && !self.tcp.gathering.is_habit() { Push::Now } else { push };
         let outcome = self.drive(id, |connection, context| connection.write(context, length, push, bytes));
-        self.tcp.gathering = (outcome.is_some() && push == Push::Soon).then_some(id);
+        if outcome.is_some() && may_gather {
+            self.tcp.gathering.begin(id, self.link.now);
+        }
         self.run_loopback();
         outcome.unwrap_or(Err(Error::BrokenPipe))
     }
@@ -131,13 +138,13 @@ impl Stack {
 
     /// Whether [`flush`](Self::flush) has anything to do.
     pub fn is_gathering(&self) -> bool {
-        self.tcp.gathering.is_some()
+        self.tcp.gathering.socket().is_some()
     }
 
     /// Sends what [`Push::Soon`] has held back.
     pub fn flush(&mut self) {
         // The socket may have been closed and its number used again, which does no harm.
-        if let Some(id) = self.tcp.gathering.take().filter(|id| self.sockets.contains(id.0)) {
+        if let Some(id) = self.tcp.gathering.end(self.link.now, false).filter(|id| self.sockets.contains(id.0)) {
             self.drive(id, Connection::flush);
         }
     }

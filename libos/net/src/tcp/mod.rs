@@ -6,6 +6,7 @@
 mod calls;
 mod congestion;
 mod connection;
+mod gathering;
 mod input;
 mod output;
 mod receiver;

@@ -8,6 +8,7 @@ use hashbrown::HashMap;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 
 use super::connection::{Connection, Context, State};
+use super::gathering::Gathering;
 use super::segment::{self, Segment, number};
 use crate::events::{ALL, IN};
 use crate::link::{Packet, Problem};
@@ -53,13 +54,12 @@ pub struct Table {
     entries: HashMap<Ends, Entry, Secret>,
     /// With their expiries, the oldest first. They are cleared when others come, so they need no timer.
     time_waits: VecDeque<(Time, Ends)>,
-    /// The one connection whose data may be held back by [`Push::Soon`](super::Push::Soon).
-    pub(super) gathering: Option<SocketId>,
+    pub(super) gathering: Gathering,
 }
 
 impl Table {
     pub fn new(secret: Secret) -> Self {
-        Self { entries: HashMap::with_hasher(secret), time_waits: VecDeque::new(), gathering: None }
+        Self { entries: HashMap::with_hasher(secret), time_waits: VecDeque::new(), gathering: Gathering::default() }
     }
 
     pub fn knows(&self, ends: &Ends) -> bool {

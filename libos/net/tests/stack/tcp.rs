@@ -192,6 +192,23 @@ fn a_reply_and_its_fin_share_one_frame() {
 }
 
 #[test]
+fn with_no_delay_a_write_waits_only_while_the_next_has_always_come_at_once() {
+    let mut wire = Wire::plain();
+    let listener = wire.listen(1);
+    let [_, accepted] = wire.pair(listener, Family::V4);
+    wire.stacks[SERVER].set_options(accepted, libos_net::Options { no_delay: true, ..Default::default() });
+    let leaves_at_once = |wire: &mut Wire| {
+        let before = wire.outboxes[SERVER].0.borrow().len();
+        wire.write(SERVER, accepted, b".").unwrap();
+        wire.outboxes[SERVER].0.borrow().len() > before
+    };
+    assert_eq!((0..20).filter(|_| leaves_at_once(&mut wire)).count(), 16);
+    wire.stacks[SERVER].set_time(u64::from(u32::MAX) << 8);
+    wire.stacks[SERVER].flush();
+    assert!(leaves_at_once(&mut wire));
+}
+
+#[test]
 fn without_a_gateway_other_networks_are_unreachable() {
     let stack = &mut Wire::plain().stacks[CLIENT];
     let socket = stack.open(Family::V4, libos_net::Protocol::Tcp);

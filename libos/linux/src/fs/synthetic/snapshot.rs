@@ -5,11 +5,11 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{SEEK_END, SEEK_SET};
 
-use crate::Result;
 use crate::file::{File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::regular::seek_without_end;
 use crate::user::{Sink, Source};
+use crate::{Result, memory};
 
 /// The text is made by a read from the start, and later reads go on in the same text.
 pub struct Snapshot {
@@ -36,7 +36,7 @@ impl File for Snapshot {
         let inode = self.handle.inode();
         let text = match self.text.take() {
             Some(text) if offset > 0 => text,
-            _ => inode.filesystem().generate(inode.ino)?,
+            _ => memory::ensure_room_for_records(0).and_then(|()| inode.filesystem().generate(inode.ino))?,
         };
         let count = to.write(text.get(offset as usize..).unwrap_or_default());
         self.text.replace(Some(text));

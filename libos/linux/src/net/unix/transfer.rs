@@ -13,7 +13,7 @@ use crate::net::control::{Control, MOST_FILES};
 use crate::net::socket::{Incoming, Outgoing};
 use crate::ready::READABLE;
 use crate::user::{Sink, Source};
-use crate::{Errno, Result, task};
+use crate::{Errno, Result, memory, task};
 
 /// What a message counts for beyond its bytes.
 const OVERHEAD: usize = 512;
@@ -145,9 +145,8 @@ impl Unix {
             self.wait_for(&receiver);
             return Err(Errno::EAGAIN);
         }
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(length).map_err(|_| Errno::ENOBUFS)?;
-        bytes.resize(length, 0);
+        memory::ensure_room_for_records(length).or(Err(Errno::ENOBUFS))?;
+        let mut bytes = alloc::vec![0; length];
         data.read(&mut bytes)?;
         message.control.retain(|it| !matches!(it, Control::Files(_)));
         let sender = self.this.upgrade().ok_or(Errno::EBADF)?;
