@@ -9,3 +9,5 @@ build/bin/solo5-nabla: FORCE
 
 build/bin/solo5-spt build/bin/solo5-hvt: | build/bin/solo5-nabla
 	ln -sf solo5-nabla $@
+
+include launcher/oci/build.mk

@@ -58,6 +58,18 @@ pub fn say(message: impl Display) {
     _ = io::stderr().write_all(format!("solo5-nabla: {message}\n").as_bytes());
 }
 
+/// Otherwise a disk could be opened as descriptor 1, and get the console's output.
+pub fn open_missing_streams() {
+    for descriptor in 0..3 {
+        // SAFETY: neither call touches our memory, and `open` takes the lowest free number.
+        unsafe {
+            if libc::fcntl(descriptor, libc::F_GETFD) < 0 && libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) < 0 {
+                libc::_exit(1);
+            }
+        }
+    }
+}
+
 /// Returns the exit status, unless this process has become a guest.
 pub fn main(words: &[OsString]) -> u8 {
     let program = words.first().and_then(|word| Path::new(word).file_name()).unwrap_or_default().to_string_lossy();

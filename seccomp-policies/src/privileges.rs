@@ -1,7 +1,10 @@
 //! Gives up root and every capability.
 
-use std::fs;
+use std::fs::File;
+use std::io;
+use std::os::fd::BorrowedFd;
 
+use rustix::fs::{CWD, Mode, OFlags, openat, readlinkat};
 use rustix::io::Errno;
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -17,18 +20,25 @@ const NOBODY: u32 = 65534;
 /// Root becomes a user and group of this process's own, so that no other unprivileged process can signal or trace it.
 /// In a user namespace that lacks that id, it becomes `nobody`.
 pub fn give_up() -> Result<(), Error> {
-    leave_root().and_then(|()| clear_capabilities()).map_err(|errno| Error::Privileges(errno.into()))
+    give_up_with_proc(CWD, "/proc/")
 }
 
-fn leave_root() -> Result<(), Errno> {
+/// As [`give_up`], where the host's `/proc` is at `prefix` from `folder`.
+pub fn give_up_with_proc(folder: BorrowedFd, prefix: &str) -> Result<(), Error> {
+    leave_root(folder, prefix).and_then(|()| clear_capabilities()).map_err(|errno| Error::Privileges(errno.into()))
+}
+
+fn leave_root(folder: BorrowedFd, prefix: &str) -> Result<(), Errno> {
     if !process::getuid().is_root() && !process::geteuid().is_root() {
         return Ok(());
     }
     // A change of user clears this signal, which the caller may rely on.
     let on_parent_death = process::parent_process_death_signal()?;
-    let private = FIRST_PRIVATE_ID + process::getpid().as_raw_nonzero().get().unsigned_abs();
+    // In a container, `getpid` gives every guest the same number.
+    let on_host = readlinkat(folder, format!("{prefix}self"), []).ok().and_then(|pid| pid.to_str().ok()?.parse().ok());
+    let private = FIRST_PRIVATE_ID + on_host.unwrap_or_else(|| process::getpid().as_raw_pid().unsigned_abs());
     match become_user(private).or_else(|_| become_user(NOBODY)) {
-        Err(_) if root_is_an_ordinary_user() => Ok(()),
+        Err(_) if root_is_an_ordinary_user(folder, prefix) => Ok(()),
         result => result,
     }?;
     on_parent_death.map_or(Ok(()), |signal| process::set_parent_process_death_signal(Some(signal)))
@@ -42,12 +52,13 @@ fn become_user(id: u32) -> Result<(), Errno> {
 }
 
 /// True in a user namespace such as `unshare -r` makes for a user who isn't root.
-fn root_is_an_ordinary_user() -> bool {
+fn root_is_an_ordinary_user(folder: BorrowedFd, prefix: &str) -> bool {
     let maps_root_to_a_user = |line: &str| {
         let mut ids = line.split_whitespace();
         ids.next() == Some("0") && ids.next() != Some("0")
     };
-    fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.lines().any(maps_root_to_a_user))
+    let map = openat(folder, format!("{prefix}self/uid_map"), OFlags::CLOEXEC, Mode::empty()).map(File::from);
+    map.is_ok_and(|map| io::read_to_string(map).is_ok_and(|map| map.lines().any(maps_root_to_a_user)))
 }
 
 fn clear_capabilities() -> Result<(), Errno> {

@@ -6,6 +6,7 @@
 
 extern crate alloc;
 
+pub mod exec;
 mod wire;
 
 use alloc::string::String;
@@ -32,6 +33,10 @@ record! {
         pub group: u32,
         /// The supplementary groups.
         pub groups: Vec<u32>,
+        pub umask: Option<u32>,
+        /// Those that aren't named keep their defaults.
+        pub limits: Vec<Limit>,
+        pub read_only_root: bool,
         pub host_name: Vec<u8>,
         /// In bytes.
         pub memory_limit: u64,
@@ -119,13 +124,38 @@ record! {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+record! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Limit {
+        /// One of `RLIMIT_*`.
+        pub resource: u32,
+        pub current: u64,
+        pub maximum: u64,
+    }
+}
+
+record! {
+    /// The options are those of its root folder.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Tmpfs {
+        pub permissions: Option<u32>,
+        pub user: Option<u32>,
+        pub group: Option<u32>,
+        /// It starts with what the image has in that folder.
+        pub shows_image: bool,
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum MountKind {
     /// ext4, on a device of its own.
     #[default]
     Volume,
     /// The file server's share with this number.
     Host(u32),
+    Tmpfs(Tmpfs),
+    /// One file in memory, with these contents.
+    Copy(Vec<u8>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,18 +180,26 @@ impl core::error::Error for Error {}
 
 impl Launch {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = MAGIC.to_vec();
-        VERSION.put(&mut bytes);
-        self.put(&mut bytes);
-        bytes
+        encode(self)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Error> {
-        let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Error::Malformed)?;
-        match u32::take(&mut rest).ok_or(Error::Malformed)? {
-            VERSION => Self::take(&mut rest).filter(|_| rest.is_empty()).ok_or(Error::Malformed),
-            other => Err(Error::Version(other)),
-        }
+        decode(bytes)
+    }
+}
+
+fn encode(message: &impl Wire) -> Vec<u8> {
+    let mut bytes = MAGIC.to_vec();
+    VERSION.put(&mut bytes);
+    message.put(&mut bytes);
+    bytes
+}
+
+fn decode<Message: Wire>(bytes: &[u8]) -> Result<Message, Error> {
+    let mut rest = bytes.strip_prefix(&MAGIC).ok_or(Error::Malformed)?;
+    match u32::take(&mut rest).ok_or(Error::Malformed)? {
+        VERSION => Message::take(&mut rest).filter(|_| rest.is_empty()).ok_or(Error::Malformed),
+        other => Err(Error::Version(other)),
     }
 }
 
@@ -180,6 +218,9 @@ mod tests {
             user: 1000,
             group: 100,
             groups: vec![4, 27],
+            umask: Some(0o27),
+            limits: vec![Limit { resource: 7, current: 1024, maximum: u64::MAX }],
+            read_only_root: true,
             host_name: "web".into(),
             memory_limit: 5 << 32,
             trace: true,

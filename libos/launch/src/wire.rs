@@ -140,6 +140,14 @@ impl Wire for MountKind {
                 1u8.put(bytes);
                 share.put(bytes);
             }
+            Self::Tmpfs(settings) => {
+                2u8.put(bytes);
+                settings.put(bytes);
+            }
+            Self::Copy(contents) => {
+                3u8.put(bytes);
+                contents.put(bytes);
+            }
         }
     }
 
@@ -147,6 +155,8 @@ impl Wire for MountKind {
         match u8::take(bytes)? {
             0 => Some(Self::Volume),
             1 => Wire::take(bytes).map(Self::Host),
+            2 => Wire::take(bytes).map(Self::Tmpfs),
+            3 => Wire::take(bytes).map(Self::Copy),
             _ => None,
         }
     }

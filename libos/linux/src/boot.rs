@@ -1,15 +1,10 @@
 //! From the launcher's message to the program's first instruction.
 
 use alloc::format;
-use alloc::rc::Rc;
 use alloc::string::String;
-use alloc::vec::Vec;
 
-use linux_raw_sys::general::AT_FDCWD;
-
-use crate::exec::{self, Command};
+use crate::exec::{command, service};
 use crate::platform::{Machine, Platform};
-use crate::task::{Credentials, Ids};
 use crate::{Errno, arch, fs, kernel, log, memory, net, signal, task};
 
 /// As a shell gives them.
@@ -26,10 +21,10 @@ pub fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     if let Err(why) = fs::start().and_then(|()| net::start()) {
         give_up(why, 1);
     }
-    let (user, group) = (Ids::all(launch.user), Ids::all(launch.group));
-    task::thread().credentials.replace(Rc::new(Credentials { user, group, groups: launch.groups.clone() }));
+    command::become_user(launch.user, launch.group, &launch.groups);
+    service::listen();
 
-    if let Err(error) = execute_first() {
+    if let Err(error) = command::execute(&launch.arguments, &launch.environment) {
         let name = launch.arguments[0].escape_ascii();
         match error {
             Errno::ENOENT => give_up(
@@ -42,29 +37,6 @@ pub fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
         }
     }
     task::run_first_thread()
-}
-
-/// As `execvp` does.
-fn execute_first() -> Result<(), Errno> {
-    let launch = &kernel().machine.launch;
-    let name = &launch.arguments[0];
-    let search = launch.environment.iter().find_map(|variable| variable.strip_prefix(b"PATH="));
-    let paths: Vec<Vec<u8>> = if name.contains(&b'/') {
-        alloc::vec![name.clone()]
-    } else {
-        let folders = search.unwrap_or(b"/usr/local/bin:/usr/bin:/bin").split(|&byte| byte == b':');
-        folders.map(|folder| [if folder.is_empty() { b"." } else { folder }, b"/", name].concat()).collect()
-    };
-    let mut failure = Errno::ENOENT;
-    for path in paths {
-        let (arguments, environment) = (launch.arguments.clone(), launch.environment.clone());
-        match exec::execute(Command { directory: AT_FDCWD, path, flags: 0, arguments, environment }) {
-            Err(Errno::ENOENT | Errno::ENOTDIR) => {}
-            Err(Errno::EACCES) => failure = Errno::EACCES,
-            outcome => return outcome,
-        }
-    }
-    Err(failure)
 }
 
 fn give_up(why: String, status: u8) -> ! {

@@ -157,7 +157,8 @@ fn check(address: u64, length: usize) -> Result<()> {
 unsafe fn copy(to: u64, from: u64, length: usize) -> Result<()> {
     // SAFETY: the caller's promise.
     unsafe {
-        if !crate::memory::is_here() {
+        // A process without memory can still read a file into a buffer of ours, as it must to execute one.
+        if !crate::memory::is_here() && to.min(from) < crate::memory::USER_END {
             Err(Errno::EFAULT)
         } else if arch::copy_or_fault(to, from, length) {
             Ok(())

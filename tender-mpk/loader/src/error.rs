@@ -81,6 +81,8 @@ pub enum Error {
         Shown(path)
     )]
     DumpFolder { path: PathBuf, cause: io::Error },
+    #[error("can't give the guest an empty mount namespace: {0}; leave the mount namespace out of its configuration")]
+    EmptyRoot(io::Error),
     #[error("can't prepare the guest's process: {0}")]
     Prepare(#[from] io::Error),
     #[error(transparent)]

@@ -4,14 +4,15 @@ use std::convert::Infallible;
 use std::ffi::{CString, OsString};
 use std::fs::{self, File, Metadata, Permissions};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null;
 
 use rustix::fs::{Access, access};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
+use rustix::process::{Resource, Rlimit, chdir, getrlimit, pivot_root, setrlimit};
 use seccomp_policies::privileges;
 
 use crate::image::same_file;
@@ -22,13 +23,16 @@ pub struct Core {
     path: PathBuf,
     file: File,
     dump_folder: Option<PathBuf>,
+    empty_root: bool,
 }
 
 impl Core {
     pub fn open(installation: &Installation, options: &Options) -> Result<Self, Error> {
         let path = installation.part("solo5-nabla-core");
         match File::open(&path) {
-            Ok(file) => Ok(Self { path, file, dump_folder: options.dump_folder.clone() }),
+            Ok(file) => {
+                Ok(Self { path, file, dump_folder: options.dump_folder.clone(), empty_root: options.empty_root })
+            }
             Err(cause) => Err(Error::Core { path, cause }),
         }
     }
@@ -44,7 +48,13 @@ impl Core {
     pub fn become_its_user(&self) -> Result<(), Error> {
         let no_dumps = |cause| Error::DumpFolder { path: self.dump_folder.clone().unwrap_or_default(), cause };
         self.dump_folder.as_deref().map(enable_dumps).transpose().map_err(no_dumps)?;
-        privileges::give_up()?;
+        if self.empty_root {
+            let proc = File::open("/proc")?;
+            leave_hosts_files().map_err(Error::EmptyRoot)?;
+            privileges::give_up_with_proc(proc.as_fd(), "")?;
+        } else {
+            privileges::give_up()?;
+        }
         if self.dump_folder.is_some() {
             access(".", Access::WRITE_OK | Access::EXEC_OK).map_err(|errno| no_dumps(errno.into()))?;
         }
@@ -60,6 +70,20 @@ impl Core {
         unsafe { libc::fexecve(self.file.as_raw_fd(), arguments.as_ptr(), [null()].as_ptr()) };
         Err(Error::Core { path: self.path, cause: io::Error::last_os_error() })
     }
+}
+
+fn leave_hosts_files() -> io::Result<()> {
+    // SAFETY: it names no memory.
+    if unsafe { libc::unshare(libc::CLONE_NEWNS) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    // Any folder would do to mount it on, and every host has this one.
+    mount("empty", "/proc", "tmpfs", MountFlags::RDONLY, c"mode=555")?;
+    chdir("/proc")?;
+    // That leaves the old root on top of the new.
+    pivot_root(".", ".")?;
+    Ok(unmount(".", UnmountFlags::DETACH)?)
 }
 
 fn enable_dumps(folder: &Path) -> io::Result<()> {

@@ -74,6 +74,9 @@ pub struct Options {
     pub socket: Option<PathBuf>,
     /// Turns core dumps on, in this folder.
     pub dump_folder: Option<PathBuf>,
+    /// Leaves the guest in a mount namespace with nothing in it, which takes root. A tool that enters a container's
+    /// mounts, as `podman cp` does, would otherwise work on the host's files.
+    pub empty_root: bool,
     /// Exit with this status after a fault, instead of dying by the signal.
     pub fault_status: Option<u8>,
 }

@@ -105,7 +105,7 @@ fn write_usage(file: &Target, result: UserPtr<statfs>) -> Result<()> {
     if let Ok(entry) = file.entry() {
         usage = entry.inode.filesystem().usage()?;
         answer.f_fsid.val[0] = entry.inode.mount.device as i32;
-        answer.f_flags = if entry.inode.mount.read_only { ST_RDONLY } else { 0 };
+        answer.f_flags = if entry.inode.mount.read_only.get() { ST_RDONLY } else { 0 };
     }
     result.write(statfs {
         f_type: usage.magic as i64,

@@ -1,7 +1,10 @@
 //! Replaces a process's program.
 
+pub mod command;
 mod elf;
 mod script;
+pub mod service;
+mod session;
 mod stack;
 
 use alloc::boxed::Box;

@@ -21,7 +21,7 @@ pub struct Mount {
     pub filesystem: Rc<dyn FileSystem>,
     /// As `st_dev` has it.
     pub device: u64,
-    pub read_only: bool,
+    pub read_only: Cell<bool>,
     /// What `/proc/mounts` calls the device.
     pub source: Box<str>,
     /// Held while names change, and while one that isn't cached is looked up.
@@ -34,7 +34,7 @@ impl Mount {
         Rc::new(Self {
             filesystem,
             device,
-            read_only,
+            read_only: Cell::new(read_only),
             source: source.into(),
             naming: Mutex::default(),
             in_use: RefCell::default(),
@@ -79,7 +79,7 @@ impl Mount {
     }
 
     pub fn check_writable(&self) -> Result<()> {
-        if self.read_only { Err(Errno::EROFS) } else { Ok(()) }
+        if self.read_only.get() { Err(Errno::EROFS) } else { Ok(()) }
     }
 }
 

@@ -10,7 +10,7 @@ use linux_raw_sys::general::{O_CREAT, O_TRUNC, O_WRONLY};
 
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::FileSystem;
-use crate::fs::memory::MemoryFs;
+use crate::fs::memory::{MemoryFs, mounting};
 use crate::fs::naming::Wanted;
 use crate::fs::tree::{Entry, Tree};
 use crate::fs::walk::{Caller, Links, Path};
@@ -33,18 +33,22 @@ pub fn start() -> Result<(), String> {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
     for wanted in &kernel().machine.launch.mounts {
-        match wanted.kind {
+        match &wanted.kind {
             MountKind::Volume => volume::mount(wanted),
-            MountKind::Host(share) => host::mount(wanted, share),
+            MountKind::Host(share) => host::mount(wanted, *share),
+            MountKind::Tmpfs(settings) => mounting::tmpfs(wanted, settings),
+            MountKind::Copy(contents) => mounting::copy(wanted, contents),
         }?;
     }
     let streams = if kernel().machine.launch.terminal { terminal::start_console() } else { streams::start() };
     streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
 
     let folder = &kernel().machine.launch.working_folder;
-    make_directories(folder)
-        .and_then(|entry| task::process().fs.change_directory(entry))
-        .map_err(|error| format!("can't work in {} ({error:?}); choose another folder with -w", folder.escape_ascii()))
+    make_directories(folder).and_then(|entry| task::process().fs.change_directory(entry)).map_err(|error| {
+        format!("can't work in {} ({error:?}); choose another folder with -w", folder.escape_ascii())
+    })?;
+    tree().root.inode.mount.read_only.set(kernel().machine.launch.read_only_root);
+    Ok(())
 }
 
 pub(super) fn mount_system(root: MemoryFs) -> Result<()> {

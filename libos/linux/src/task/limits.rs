@@ -50,6 +50,12 @@ impl Limits {
         self.0.get(resource as usize).map(Cell::get).ok_or(Errno::EINVAL)
     }
 
+    /// For the host's own choice, which is cut down to what is possible.
+    pub fn impose(&self, resource: u32, limit: Limit) {
+        let maximum = limit.maximum.min(if resource == RLIMIT_NOFILE { MOST_DESCRIPTORS } else { UNLIMITED });
+        _ = self.set(resource, Limit { current: limit.current.min(maximum), maximum }, true);
+    }
+
     pub fn set(&self, resource: u32, limit: Limit, may_raise: bool) -> Result<()> {
         let old = self.get(resource)?;
         if limit.current > limit.maximum {

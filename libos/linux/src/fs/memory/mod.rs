@@ -6,6 +6,7 @@
 
 mod content;
 mod directory;
+pub mod mounting;
 mod node;
 
 use alloc::boxed::Box;

@@ -1,0 +1,104 @@
+"""The OCI runtime beside runc, crun and runsc: a container's start, and nginx under podman."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from harness import BIN, OURS, ROOT, Absent, Bench, BenchmarkError, Command, output_of
+from harness.archives import add_nginx, busybox_root, write_archive
+from harness.clients import Page, report_script, wrk
+from harness.enclosure import Enclosure, enclosure, why_not_here
+from harness.podman import LIMITS, podman
+from harness.runtimes import program
+from harness.servers import PATIENCE, accepts, contenders
+
+START = "busybox true, create to exit"
+START_TARGET = "at most runc"
+NGINX = "nginx under podman"
+# runsc's own network stack doesn't start in a nested namespace.
+RUNSC_FLAGS = ["network=host", "ignore-cgroups"]
+
+
+def write_bundle(bundle: Path, root: Path, *, limited: bool) -> Path:
+    """What `runc spec` writes, which has no seccomp profile."""
+    bundle.mkdir()
+    output_of([program("runc"), "spec", f"--bundle={bundle}"])
+    config = json.loads((bundle / "config.json").read_text())
+    config["root"]["path"] = str(root)
+    config["process"] |= {"args": ["/bin/true"], "terminal": False}
+    if limited:
+        config["linux"]["resources"] |= {"memory": {"limit": 256 << 20}, "pids": {"limit": 100}}
+        config["linux"]["cgroupsPath"] = "/timed"
+    else:
+        del config["linux"]["resources"]
+        config["mounts"] = [mount for mount in config["mounts"] if mount["type"] != "cgroup"]
+    (bundle / "config.json").write_text(json.dumps(config))
+    return bundle
+
+
+def start_time(host: Enclosure, runtime: Command, bundle: Path, runs: int) -> float:
+    """The median, in milliseconds. The first run, which packs our root, is left out."""
+    report, command = host.folder / "times.json", " ".join(map(str, [*runtime, "run", "--bundle", bundle, "timed"]))
+    timer = [program("hyperfine"), "--shell=none", "--warmup=1", f"--runs={runs}", f"--export-json={report}"]
+    output_of([*host.inside, *timer, command])
+    return float(json.loads(report.read_text())["results"][0]["median"]) * 1000
+
+
+def compare_starts(bench: Bench, host: Enclosure, root: Path) -> None:
+    def timed(bundle: Path, runtimes: dict[str, Command]) -> dict[str, Callable[[], float]]:
+        return {name: partial(start_time, host, words, bundle, bench.size(20, 2)) for name, words in runtimes.items()}
+
+    ours, runc, crun = BIN / "solo5-nabla-oci", program("runc"), program("crun")
+    bare: dict[str, Command] = {OURS: [ours], "runc": [runc], "crun": [crun, "--cgroup-manager=disabled"]}
+    bare["runsc"] = [program("runsc"), "--ignore-cgroups", "--network=none"]
+    if bench.quick:
+        del bare["runsc"]
+    bench.compare(START, "ms", timed(write_bundle(bench.scratch / "bare", root, limited=False), bare), target=START_TARGET)
+    limited = timed(write_bundle(bench.scratch / "limited", root, limited=True), {OURS: [ours], "runc": [runc], "crun": [crun]})
+    bench.compare(f"{START}, with a cgroup's limits", "ms", limited, target=START_TARGET)
+
+
+def start_nginx(host: Enclosure, runtime: str, number: int) -> str:
+    """Returns its address, on podman's bridge."""
+    address, core = f"10.88.0.{number}", str(min(os.sched_getaffinity(0)))
+    flags = [f"--runtime-flag={flag}" for flag in RUNSC_FLAGS if runtime == "runsc"]
+    options = ["--detach", f"--ip={address}", f"--cpuset-cpus={core}", *LIMITS]
+    output_of(["taskset", "-c", core, *podman(host, runtime), *flags, "run", *options, "box", "nginx"])
+    deadline = time.monotonic() + PATIENCE
+    while not accepts(address, 80):
+        if time.monotonic() > deadline:
+            raise BenchmarkError(f"nginx didn't start under {runtime}")
+        time.sleep(0.02)
+    return address
+
+
+def compare_nginx(bench: Bench, host: Enclosure, root: Path) -> None:
+    archive = write_archive(bench.scratch / "box.tar", "localhost/box:latest", [root, add_nginx(bench.scratch / "nginx")], [])
+    output_of([*podman(host), "load", "--quiet", "--input", archive])
+    addresses: dict[str, str | Absent] = {OURS: start_nginx(host, "solo5-nabla-oci", 10)}
+    for number, runtime in enumerate(["crun", "runsc"], 11):
+        try:
+            addresses[runtime] = Absent("left out by --quick") if bench.quick else start_nginx(host, runtime, number)
+        except BenchmarkError as error:
+            addresses[runtime] = Absent(" ".join(str(error).split()))
+    page = Page(80, "/", (ROOT / "unikernels/nginx/index.html").read_bytes())
+
+    def rate(address: str) -> float:
+        return wrk(page, bench.size(2, 1), report_script(bench.scratch), ["-c32"], address).rate
+
+    target = "at least 0.9 times crun and at least 4 times runsc"
+    bench.compare(NGINX, "requests/s", contenders(addresses, rate), target=target)
+
+
+def run(bench: Bench) -> None:
+    if why := why_not_here():
+        bench.compare(START, "ms", {OURS: Absent(why)})
+        return
+    root = busybox_root(bench.scratch / "root")
+    with enclosure(bench.scratch, hybrid=False, own_network=False) as host:
+        compare_starts(bench, host, root)
+        if bench.wants(NGINX):
+            compare_nginx(bench, host, root)

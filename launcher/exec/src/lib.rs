@@ -1,0 +1,58 @@
+//! Starts a process inside a running Linux guest.
+//!
+//! A sealed guest can't accept a connection. So it gets one more device, a socket, whose other end a relay holds: that
+//! listens in the guest's folder, and passes each client's packets on. [`libos_launch::exec`] has their format.
+
+mod client;
+mod relay;
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
+
+pub use client::Session;
+pub use libos_launch::exec::Request;
+pub use relay::offer;
+use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+use tender_loader::Shown;
+
+const SOCKET: &str = "exec";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the guest takes no exec; only a running Linux guest that may fork does")]
+    NotOffered,
+    #[error("the command and its environment take more than 4 MiB")]
+    TooLarge,
+    #[error("{}", Shown(.0))]
+    Refused(String),
+    #[error("the guest has ended, or has its limit of {} such processes", relay::MOST_CLIENTS)]
+    Gone,
+    #[error("can't talk to the guest: {0}")]
+    Host(#[from] io::Error),
+}
+
+impl Error {
+    /// As Docker exits when it can't start the command.
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Refused(why) if why.ends_with("not found in $PATH") || why.ends_with("no such file or directory") => {
+                127
+            }
+            Self::Refused(_) => 126,
+            _ => 1,
+        }
+    }
+}
+
+/// Makes a socket, and binds or connects it in `folder`, however long that path is.
+fn socket_in(
+    folder: &Path,
+    act: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
+) -> io::Result<OwnedFd> {
+    let folder = File::open(folder)?;
+    let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+    act(&socket, &SocketAddrUnix::new(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))?)?;
+    Ok(socket)
+}

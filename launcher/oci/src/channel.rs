@@ -1,0 +1,38 @@
+//! How the container's process and a command take turns. A turn ends with a line: empty, or what went wrong.
+
+use std::fmt::Display;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::net::UnixStream;
+
+use rustix::net::{SendFlags, send};
+
+use crate::Result;
+
+pub struct Channel(pub UnixStream);
+
+impl Channel {
+    /// If the other side is gone, the next [`Channel::wait`] says so.
+    pub fn proceed(&self) {
+        self.fail("");
+    }
+
+    pub fn fail(&self, why: impl Display) {
+        _ = send(&self.0, format!("{}\n", why.to_string().replace('\n', " ")).as_bytes(), SendFlags::NOSIGNAL);
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        match self.wait_or_end()? {
+            true => Ok(()),
+            false => {
+                Err("the container's process ended before it was ready; is its memory limit too low?".to_owned().into())
+            }
+        }
+    }
+
+    /// False if the other side has closed its end.
+    pub fn wait_or_end(&self) -> Result<bool> {
+        let mut line = String::new();
+        _ = BufReader::new((&self.0).take(1 << 20)).read_line(&mut line);
+        if line.trim().is_empty() { Ok(!line.is_empty()) } else { Err(line.trim().to_owned().into()) }
+    }
+}

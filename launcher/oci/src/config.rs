@@ -1,0 +1,236 @@
+//! The parts of a bundle's `config.json` that mean something for a guest. Others are passed over, as the specification
+//! demands of unknown ones.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, Serialize};
+use tender_loader::Shown;
+
+use crate::{Result, cannot};
+
+const LARGEST: u64 = 16 << 20;
+
+pub type Annotations = BTreeMap<String, String>;
+
+/// Go writes an empty list as `null`.
+fn or_empty<'de, D: Deserializer<'de>, T: Deserialize<'de> + Default>(from: D) -> Result<T, D::Error> {
+    Ok(Option::deserialize(from)?.unwrap_or_default())
+}
+
+/// Defines a struct whose every field may be absent or `null`.
+macro_rules! section {
+    ($($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $field:ident: $type:ty,)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Default, Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        pub struct $name { $($(#[$doc])* #[serde(default, deserialize_with = "or_empty")] pub $field: $type,)* }
+    )*};
+}
+
+section! {
+    Config {
+        oci_version: String,
+        root: Root,
+        process: Process,
+        hostname: String,
+        mounts: Vec<Mount>,
+        hooks: Hooks,
+        annotations: Annotations,
+        linux: Linux,
+    }
+    Root {
+        path: PathBuf,
+        readonly: bool,
+    }
+    #[derive(Serialize)]
+    Process {
+        terminal: bool,
+        console_size: Option<ConsoleSize>,
+        user: User,
+        args: Vec<String>,
+        env: Vec<String>,
+        cwd: String,
+        rlimits: Vec<Rlimit>,
+        oom_score_adj: Option<i32>,
+    }
+    #[derive(Copy, Serialize)]
+    ConsoleSize {
+        height: u16,
+        width: u16,
+    }
+    #[derive(Serialize)]
+    User {
+        uid: u32,
+        gid: u32,
+        umask: Option<u32>,
+        additional_gids: Vec<u32>,
+    }
+    #[derive(Serialize)]
+    Rlimit {
+        r#type: String,
+        soft: u64,
+        hard: u64,
+    }
+    Mount {
+        destination: PathBuf,
+        r#type: String,
+        source: PathBuf,
+        options: Vec<String>,
+    }
+    #[derive(Serialize)]
+    Hooks {
+        prestart: Vec<Hook>,
+        create_runtime: Vec<Hook>,
+        create_container: Vec<Hook>,
+        start_container: Vec<Hook>,
+        poststart: Vec<Hook>,
+        poststop: Vec<Hook>,
+    }
+    #[derive(Serialize)]
+    Hook {
+        path: PathBuf,
+        args: Vec<String>,
+        env: Vec<String>,
+        /// In seconds.
+        timeout: Option<u32>,
+    }
+    Linux {
+        namespaces: Vec<Namespace>,
+        uid_mappings: Vec<Mapping>,
+        gid_mappings: Vec<Mapping>,
+        cgroups_path: String,
+        resources: Resources,
+    }
+    Namespace {
+        r#type: String,
+        path: PathBuf,
+    }
+    Mapping {
+        #[serde(rename = "containerID")]
+        inside: u32,
+        #[serde(rename = "hostID")]
+        outside: u32,
+        size: u32,
+    }
+    /// As for runc, 0 is the same as absent, and -1 is no limit.
+    Resources {
+        memory: Memory,
+        cpu: Cpu,
+        pids: Pids,
+        unified: BTreeMap<String, String>,
+    }
+    Memory {
+        limit: i64,
+        reservation: i64,
+        /// With the memory.
+        swap: i64,
+    }
+    Cpu {
+        shares: u64,
+        quota: i64,
+        period: u64,
+        cpus: String,
+        mems: String,
+    }
+    Pids {
+        limit: i64,
+    }
+}
+
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
+    parse_json(File::open(path).map_err(cannot("open", path))?, path)
+}
+
+/// `name` is for messages.
+pub fn parse_json<T: DeserializeOwned>(file: File, name: &Path) -> Result<T> {
+    let mut bytes = Vec::with_capacity(32 << 10);
+    if file.take(LARGEST + 1).read_to_end(&mut bytes).map_err(cannot("read", name))? as u64 > LARGEST {
+        return Err(format!("{} is larger than the limit of 16 MiB", Shown(name)).into());
+    }
+    let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+    Ok(serde_json::from_slice(text)
+        .map_err(|cause| format!("{} is malformed: {}", Shown(name), Shown(cause.to_string())))?)
+}
+
+impl Config {
+    /// The host's paths come back absolute.
+    pub fn read(bundle: &Path) -> Result<Self> {
+        let path = bundle.join("config.json");
+        let mut config: Self = read_json(&path)?;
+        config.check().map_err(|problem| format!("{}: {problem}", Shown(&path)))?;
+        config.root.path = bundle.join(&config.root.path);
+        for mount in &mut config.mounts {
+            mount.source = bundle.join(&mount.source);
+            mount.destination = Path::new("/").join(&mount.destination);
+        }
+        Ok(config)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        if !self.oci_version.starts_with("1.") {
+            return Err(format!("ociVersion is '{}', and only version 1 is known", Shown(&self.oci_version)));
+        }
+        if self.root.path.as_os_str().is_empty() {
+            return Err("root.path is missing".into());
+        }
+        if self.hostname.len() > 64 {
+            return Err("hostname is longer than the 64 bytes that Linux allows".into());
+        }
+        if !self.hooks.start_container.is_empty() {
+            return Err("a startContainer hook would have to run in a guest that hasn't started; \
+                        use a createContainer hook, or the entry point"
+                .into());
+        }
+        self.process.check()
+    }
+
+    /// The container that only holds a pod's namespaces, as containerd, CRI-O and podman mark it.
+    pub fn is_sandbox(&self) -> bool {
+        let keys = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
+        keys.iter().any(|key| self.annotations.get(*key).is_some_and(|kind| kind == "sandbox"))
+    }
+}
+
+impl Process {
+    pub fn check(&self) -> Result<(), String> {
+        if !self.cwd.is_empty() && !self.cwd.starts_with('/') {
+            return Err(format!("the working folder '{}' is not an absolute path", Shown(&self.cwd)));
+        }
+        if let Some(text) = self.args.iter().chain(&self.env).find(|text| text.contains('\0')) {
+            return Err(format!("'{}' holds a zero byte, which no argument or variable can", Shown(text)));
+        }
+        match self.env.iter().find(|variable| variable.find('=').is_none_or(|at| at == 0)) {
+            Some(variable) => Err(format!("the variable '{}' is not NAME=VALUE", Shown(variable))),
+            None => Ok(()),
+        }
+    }
+
+    /// The last one counts.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.iter().rev().find_map(|variable| variable.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    pub fn working_folder(&self) -> &str {
+        if self.cwd.is_empty() { "/" } else { &self.cwd }
+    }
+}
+
+impl Mount {
+    pub fn has(&self, option: &str) -> bool {
+        self.options.iter().any(|it| it == option)
+    }
+
+    pub fn is_bind(&self) -> bool {
+        self.r#type == "bind" || self.has("bind") || self.has("rbind")
+    }
+
+    pub fn is_read_only(&self) -> bool {
+        let last = self.options.iter().rfind(|it| matches!(it.as_str(), "ro" | "rro" | "rw" | "rrw"));
+        last.is_some_and(|option| option.ends_with("ro"))
+    }
+}

@@ -1,0 +1,111 @@
+//! The commands that change a container that exists.
+
+use std::fs;
+use std::os::unix::net::UnixStream;
+
+use crate::channel::Channel;
+use crate::command_line::{Arguments, Globals};
+use crate::container::Status::{Created, Creating, Paused, Running, Stopped};
+use crate::container::{Container, START_SOCKET};
+use crate::log::Log;
+use crate::namespaces::JoinedNetwork;
+use crate::processes::{self, Identity};
+use crate::{Result, config, failed_to, hooks};
+
+/// How many seconds a killed guest gets to be gone.
+const PATIENCE: u32 = 30;
+
+pub fn start(container: &Container, log: &Log) -> Result<()> {
+    let guest = container.guest_if(&[Created], "start")?;
+    let socket = container.folder().join(START_SOCKET);
+    let connection = UnixStream::connect(&socket).map_err(failed_to("reach the container's process"))?;
+    // Of two at once, only one gets past this.
+    fs::remove_file(&socket).map_err(failed_to("start the container"))?;
+    if let Err(error) = Channel(connection).wait_or_end() {
+        guest.wait_for_end(PATIENCE);
+        return Err(error);
+    }
+    hooks::run_or_warn("poststart", &container.record.hooks.poststart, container, Running, log);
+    Ok(())
+}
+
+/// The guest's own processes and its helpers.
+pub fn members(container: &Container) -> Vec<Identity> {
+    let family = || container.record.guest.map(Identity::with_descendants);
+    container.record.cgroup.members().or_else(family).unwrap_or_default()
+}
+
+pub fn kill(globals: &Globals, arguments: &Arguments) -> Result<()> {
+    let container = Container::open(globals, arguments.leading_id()?)?;
+    let signal = arguments.operands.get(1).map_or(Ok(libc::SIGTERM), |word| processes::signal_number(word))?;
+    let everyone = arguments.has("--all");
+    // The library OS takes signals from outside through its first process alone, and the helpers must outlast it.
+    if everyone && signal == libc::SIGKILL {
+        return members(&container).into_iter().try_for_each(|member| member.signal(signal));
+    }
+    match container.guest_if(&[Created, Running, Paused], "signal") {
+        Ok(guest) if signal != 0 => guest.signal_guest(signal),
+        Err(error) if !everyone => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// A guest can't tell SIGSTOP from a freezer, and this needs no cgroup.
+pub fn pause(container: &mut Container, paused: bool) -> Result<()> {
+    let (from, action, signal) =
+        if paused { (Running, "pause", libc::SIGSTOP) } else { (Paused, "resume", libc::SIGCONT) };
+    container.guest_if(&[from], action)?;
+    // Until no more turn up: one may fork meanwhile.
+    let mut done = Vec::new();
+    while let fresh = members(container).into_iter().filter(|it| !done.contains(it)).collect::<Vec<_>>()
+        && !fresh.is_empty()
+    {
+        fresh.iter().try_for_each(|member| member.signal(signal))?;
+        done.extend(fresh);
+        if !paused {
+            break;
+        }
+    }
+    container.record.paused = paused;
+    container.save()
+}
+
+pub fn update(container: &Container, arguments: &Arguments) -> Result<()> {
+    let path = arguments.path("--resources").ok_or_else(|| "give the new limits with --resources FILE".to_owned())?;
+    container.guest_if(&[Created, Running, Paused], "update")?;
+    match &container.record.cgroup.limit(&config::read_json(path)?)?[..] {
+        [] => Ok(()),
+        unheld => Err(format!("container {} has no cgroup for {}", container.id, unheld.join(" or ")).into()),
+    }
+}
+
+pub fn delete(globals: &Globals, id: &str, force: bool) -> Result<()> {
+    let container = if force { Container::find(globals, id)? } else { Some(Container::open(globals, id)?) };
+    let Some(container) = container else { return Ok(()) };
+    match container.status() {
+        status @ (Creating | Running | Paused) if !force => {
+            Err(format!("container {id} is {}; kill it first, or add --force", status.name()).into())
+        }
+        Creating => container.record.creator.map_or(Ok(()), end).and_then(|()| destroy(&container, &globals.log)),
+        _ => destroy(&container, &globals.log),
+    }
+}
+
+fn end(process: Identity) -> Result<()> {
+    process.signal(libc::SIGKILL)?;
+    match process.wait_for_end(PATIENCE) {
+        true => Ok(()),
+        false => Err(format!("process {} is still there {PATIENCE} s after SIGKILL; try again", process.pid).into()),
+    }
+}
+
+pub fn destroy(container: &Container, log: &Log) -> Result<()> {
+    container.record.guest.map(end).transpose()?;
+    container.record.network.iter().for_each(JoinedNetwork::release);
+    container.record.cgroup.remove()?;
+    container.remove()?;
+    if container.record.guest.is_some() {
+        hooks::run_or_warn("poststop", &container.record.hooks.poststop, container, Stopped, log);
+    }
+    Ok(())
+}

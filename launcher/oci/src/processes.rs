@@ -1,0 +1,99 @@
+//! The host's processes: telling that one is still the same, signalling it, and finding its descendants.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::os::fd::OwnedFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use serde::{Deserialize, Serialize};
+use tender_loader::Shown;
+
+use crate::{Result, failed_to};
+
+/// From 1 up.
+const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \
+                       TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS";
+
+/// A process id alone may come to mean another process.
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize, Serialize)]
+pub struct Identity {
+    pub pid: i32,
+    /// In ticks since the host booted.
+    started: u64,
+}
+
+/// A process that hasn't ended, and its parent's id.
+fn look_at(pid: i32) -> Option<(Identity, i32)> {
+    let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let after_name = str::from_utf8(line.rsplit(|byte| *byte == b')').next()?).ok()?;
+    let fields: Vec<_> = after_name.split_whitespace().collect();
+    let identity = Identity { pid, started: fields.get(19)?.parse().ok()? };
+    (!matches!(fields[0], "Z" | "X")).then_some((identity, fields[1].parse().ok()?))
+}
+
+impl Identity {
+    pub fn of(pid: i32) -> Option<Self> {
+        look_at(pid).map(|(identity, _)| identity)
+    }
+
+    pub fn is_alive(self) -> bool {
+        Self::of(self.pid) == Some(self)
+    }
+
+    fn open(self) -> Option<OwnedFd> {
+        pidfd_open(Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok().filter(|_| self.is_alive())
+    }
+
+    /// One that has ended needs no signal.
+    pub fn signal(self, signal: i32) -> Result<()> {
+        // SAFETY: the signal is for another process, so none that libc reserves in this one is disturbed.
+        match self.open().map(|process| pidfd_send_signal(process, unsafe { Signal::from_raw_unchecked(signal) })) {
+            Some(Err(errno)) if errno != Errno::SRCH => Err(failed_to(&format!("signal process {}", self.pid))(errno)),
+            _ => Ok(()),
+        }
+    }
+
+    /// As [`Identity::signal`]. But Linux drops a signal that would end the first process of a PID namespace, and a
+    /// unikernel handles none, so there such a signal becomes SIGKILL.
+    pub fn signal_guest(self, signal: i32) -> Result<()> {
+        use libc::{SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH};
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).unwrap_or_default();
+        let holds = |name| u64::from_str_radix(field(name).trim(), 16).is_ok_and(|set| set >> (signal - 1) & 1 != 0);
+        let is_dropped = field("NSpid:").ends_with("\t1")
+            && !["SigBlk:", "SigCgt:", "SigIgn:"].into_iter().any(holds)
+            && ![SIGCHLD, SIGCONT, SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH].contains(&signal);
+        self.signal(if is_dropped { libc::SIGKILL } else { signal })
+    }
+
+    /// False if it is still there after that many seconds.
+    pub fn wait_for_end(self, seconds: u32) -> bool {
+        let Some(process) = self.open() else { return true };
+        let patience = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
+        poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&patience)) == Ok(1)
+    }
+
+    /// Itself first.
+    pub fn with_descendants(self) -> Vec<Self> {
+        let pids =
+            fs::read_dir("/proc").into_iter().flatten().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
+        let mut others: Vec<_> = pids.filter_map(look_at).collect();
+        let mut family: Vec<_> = others.extract_if(.., |(it, _)| *it == self).map(|(it, _)| it).collect();
+        let mut next = 0;
+        while let Some(&Self { pid, .. }) = family.get(next) {
+            family.extend(others.extract_if(.., |(_, parent)| *parent == pid).map(|(child, _)| child));
+            next += 1;
+        }
+        family
+    }
+}
+
+pub fn signal_number(word: &OsStr) -> Result<i32> {
+    let text = word.to_string_lossy().to_ascii_uppercase();
+    let name = text.strip_prefix("SIG").unwrap_or(&text);
+    let by_name = || SIGNALS.split_whitespace().zip(1..).find(|(known, _)| *known == name).map(|(_, number)| number);
+    let number = text.parse().ok().filter(|number| (0..=64).contains(number)).or_else(by_name);
+    Ok(number.ok_or_else(|| format!("'{}' is no signal; give a name such as TERM, or 0 to 64", Shown(word)))?)
+}

@@ -1,0 +1,72 @@
+//! `list`, `ps` and `features`.
+
+use std::fs;
+
+use serde_json::{Value, json};
+use tender_loader::Shown;
+
+use crate::command_line::{Arguments, Globals, Known};
+use crate::container::Container;
+use crate::{Result, SPECIFICATION, VERSION, guest, lifecycle, namespaces};
+
+pub const FORMAT: Known = &["--format", "-f", "="];
+
+fn wants_json(arguments: &Arguments) -> Result<bool> {
+    match arguments.all("--format").last() {
+        Some(format) if format == "json" => Ok(true),
+        Some(format) if format != "table" => Err(format!("--format {}: expected table or json", Shown(format)).into()),
+        _ => Ok(false),
+    }
+}
+
+pub fn list(globals: &Globals, arguments: &Arguments) -> Result<String> {
+    let entries = fs::read_dir(globals.root()).into_iter().flatten();
+    let mut ids: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
+    ids.sort();
+    let find = |id: &String| Container::find(globals, id).map_err(|error| globals.log.warn(error)).ok()?;
+    let containers = ids.iter().filter_map(find);
+    if arguments.has("--quiet") {
+        return Ok(containers.map(|container| format!("{}\n", Shown(container.id))).collect());
+    }
+    if wants_json(arguments)? {
+        return Ok(format!("{}\n", containers.map(|container| container.state()).collect::<Value>()));
+    }
+    let width = ids.iter().map(String::len).fold(2, usize::max);
+    let row = |[id, pid, status, bundle]: [&str; 4]| format!("{id:width$}   {pid:8} {status:9} {}\n", Shown(bundle));
+    let rows = containers.map(|container| container.state()).map(|state| {
+        let text = |key| state[key].as_str().unwrap_or_default();
+        row([&Shown(text("id")).to_string(), &state["pid"].to_string(), text("status"), text("bundle")])
+    });
+    Ok(row(["ID", "PID", "STATUS", "BUNDLE"]) + &rows.collect::<String>())
+}
+
+pub fn ps(container: &Container, arguments: &Arguments) -> Result<String> {
+    let pids = lifecycle::members(container).into_iter().map(|member| member.pid);
+    if wants_json(arguments)? {
+        return Ok(format!("{}\n", pids.collect::<Value>()));
+    }
+    let row = |pid| {
+        let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        format!("{pid:<8} {}\n", Shown(String::from_utf8_lossy(&words).replace('\0', " ").trim_end()))
+    };
+    Ok(format!("PID      CMD\n{}", pids.map(row).collect::<String>()))
+}
+
+pub fn features() -> Value {
+    let off = json!({"enabled": false});
+    json!({
+        "ociVersionMin": "1.0.0",
+        "ociVersionMax": SPECIFICATION,
+        "hooks": ["prestart", "createRuntime", "createContainer", "poststart", "poststop"],
+        "mountOptions": ["bind", "rbind", "ro", "rro", "rrw", "rw", "tmpcopyup"],
+        "linux": {
+            "namespaces": namespaces::KINDS.map(|(name, _)| name),
+            "capabilities": [],
+            "cgroup": {"v1": true, "v2": true, "systemd": false, "systemdUser": false, "rdma": false},
+            "seccomp": off, "apparmor": off, "selinux": off, "intelRdt": off,
+            "mountExtensions": {"idmap": off},
+        },
+        "potentiallyUnsafeConfigAnnotations": guest::WEAKENING_ANNOTATIONS,
+        "annotations": {"solo5-nabla.version": VERSION},
+    })
+}

@@ -1,0 +1,53 @@
+//! Sees through an overlay mount, so that a root is known by its image's layers without a look at their files.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+
+use crate::host_mounts::{HostMounts, unescape};
+
+#[derive(Debug, PartialEq)]
+pub enum Layer {
+    /// A layer of an image in an engine's store, which never changes.
+    Sealed(PathBuf),
+    /// The container's own, where the engine has put the same few files as in any other's.
+    Own(PathBuf),
+    /// Any other folder.
+    Plain(PathBuf),
+}
+
+/// From the top down. None unless `root` is the whole of an overlay whose layers we can see.
+pub fn of(root: &Path, mounts: &HostMounts) -> Option<Vec<Layer>> {
+    let status = statx(CWD, root, AtFlags::empty(), StatxFlags::MNT_ID | StatxFlags::CTIME).ok()?;
+    let mount = mounts.iter().find(|mount| mount.id == status.stx_mnt_id)?;
+    if mount.kind != "overlay" || mount.root != "/" || !status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
+        return None;
+    }
+    let values = |name| mount.options.split(',').filter_map(move |option| option.strip_prefix(name));
+    let upper = fs::canonicalize(unescape(values("upperdir=").next()?)).ok()?;
+    // The paths are as the mounter saw them. An overlay's top has the times of its upper folder.
+    let top = fs::metadata(&upper).ok()?;
+    if (top.ctime(), top.ctime_nsec()) != (status.stx_ctime.tv_sec, status.stx_ctime.tv_nsec.into()) {
+        return None;
+    }
+    let lower = |text| {
+        // With many layers, an engine names them from its store, two levels above the upper folder.
+        fs::canonicalize(upper.parent()?.parent()?.join(unescape(text))).ok().map(classify)
+    };
+    let lowers = values("lowerdir=").flat_map(|list| list.split(':')).chain(values("lowerdir+="));
+    let lowers: Vec<_> = lowers.filter(|text| !text.is_empty()).map(lower).collect::<Option<_>>()?;
+    Some([Layer::Own(upper)].into_iter().chain(lowers).collect())
+}
+
+/// Anyone may overlay a folder that goes on changing, as `podman run --rootfs DIR:O` does.
+fn classify(path: PathBuf) -> Layer {
+    let names: Vec<_> = path.iter().rev().take(3).map(|name| name.to_str().unwrap_or_default()).collect();
+    match names[..] {
+        ["diff", id, "overlay2"] if id.ends_with("-init") => Layer::Own(path),
+        ["diff", id, "overlay" | "overlay2"] if id.len() == 64 => Layer::Sealed(path),
+        ["fs", number, "snapshots"] if number.parse::<u64>().is_ok() => Layer::Sealed(path),
+        _ => Layer::Plain(path),
+    }
+}

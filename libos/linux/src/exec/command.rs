@@ -1,0 +1,43 @@
+//! Makes a process that has no parent into what the host asked for.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+
+use linux_raw_sys::general::AT_FDCWD;
+
+use super::Command;
+use crate::task::{self, Credentials, Ids, Limit};
+use crate::{Errno, Result, kernel};
+
+/// With the guest's limits and umask.
+pub fn become_user(user: u32, group: u32, groups: &[u32]) {
+    let (process, launch) = (task::process(), &kernel().machine.launch);
+    launch.umask.inspect(|mask| process.fs.umask.set(mask & 0o777));
+    for wanted in &launch.limits {
+        process.limits.impose(wanted.resource, Limit { current: wanted.current, maximum: wanted.maximum });
+    }
+    let (user, group) = (Ids::all(user), Ids::all(group));
+    task::thread().credentials.replace(Rc::new(Credentials { user, group, groups: groups.into() }));
+}
+
+/// As `execvp` does.
+pub fn execute(arguments: &[Vec<u8>], environment: &[Vec<u8>]) -> Result<()> {
+    let name = &arguments[0];
+    let search = environment.iter().find_map(|variable| variable.strip_prefix(b"PATH="));
+    let paths: Vec<Vec<u8>> = if name.contains(&b'/') {
+        alloc::vec![name.clone()]
+    } else {
+        let folders = search.unwrap_or(b"/usr/local/bin:/usr/bin:/bin").split(|&byte| byte == b':');
+        folders.map(|folder| [if folder.is_empty() { b"." } else { folder }, b"/", name].concat()).collect()
+    };
+    let mut failure = Errno::ENOENT;
+    for path in paths {
+        let (arguments, environment) = (arguments.to_vec(), environment.to_vec());
+        match super::execute(Command { directory: AT_FDCWD, path, flags: 0, arguments, environment }) {
+            Err(Errno::ENOENT | Errno::ENOTDIR) => {}
+            Err(Errno::EACCES) => failure = Errno::EACCES,
+            outcome => return outcome,
+        }
+    }
+    Err(failure)
+}

@@ -1,0 +1,256 @@
+"""solo5-nabla-oci, called directly: a container's life, its process, its mounts, hooks and refusals."""
+
+import fcntl
+import json
+import os
+import signal
+import struct
+import termios
+from pathlib import Path
+
+import pytest
+from framework.guest import wait_until
+from framework.oci import NAMESPACES, console_socket, read_until
+from framework.process import status
+from harness.enclosure import why_not_here
+
+
+def wait_for_stop(oci, name):
+    wait_until(lambda: oci.state(name)["status"] == "stopped", "the container's end")
+
+
+def bind(source, destination, *options):
+    return {"type": "bind", "source": str(source), "destination": destination, "options": ["rbind", *options]}
+
+
+def test_life_cycle(oci):
+    pid_file = oci.folder / "pid"
+    script = "trap 'echo leaving; exit' TERM; echo ready; sleep 1000 & wait"
+    name = oci.create("sh", "-c", script, options=["--pid-file", pid_file], annotations={"a": "b"})
+    state = oci.state(name)
+    assert (state["status"], state["pid"], state["annotations"]) == ("created", int(pid_file.read_text()), {"a": "b"})
+    assert state["bundle"] == str(oci.folder / name) and "ready" not in oci.output(name)
+    assert "already exists" in oci("create", "--bundle", state["bundle"], name).stderr
+
+    oci.must("start", name)
+    wait_until(lambda: "ready" in oci.output(name), "the script")
+    assert oci.state(name)["status"] == "running" and oci.state(name)["pid"] == state["pid"]
+    assert "which is running" in oci("start", name).stderr and "--force" in oci("delete", name).stderr
+    pids = json.loads(oci.must("ps", "--format", "json", name))
+    assert pids[0] == state["pid"] and len(pids) > 1
+    assert [it["id"] for it in json.loads(oci.must("list", "--format=json"))] == [name]
+
+    oci.must("kill", name, "sigterm")
+    wait_for_stop(oci, name)
+    assert "leaving" in oci.output(name) and "container not running" in oci("kill", name, "9").stderr
+    oci.must("delete", name)
+    assert "does not exist" in oci("state", name).stderr and oci("delete", name).status == 1
+    oci.must("delete", name, "--force")
+    assert not any(Path(f"/proc/{pid}/exe").exists() for pid in pids)
+
+
+def test_run_gives_the_status_and_passes_signals_on(oci):
+    assert oci.run("sh", "-c", "exit 7").status == 7
+    running = oci.launch("run", *oci.bundle("sh", "-c", "trap 'exit 3' USR1; echo ready; sleep 1000 & wait"))
+    running.expect("ready")
+    running.send_signal(signal.SIGUSR1)
+    assert running.finish().status == 3 and oci.must("list", "-q") == ""
+
+
+@pytest.mark.parametrize("is_started", [False, True])
+def test_guest_that_spins_is_stopped_by_sigterm(oci, is_started):
+    name = oci.create("sh", "-c", "echo ready; while :; do :; done")
+    if is_started:
+        oci.must("start", name)
+        wait_until(lambda: "ready" in oci.output(name), "the loop")
+    oci.must("kill", name)
+    wait_for_stop(oci, name)
+
+
+def test_pause_stops_every_process(oci):
+    name = oci.start("sh", "-c", "sleep 1000 & echo ready; wait")
+    wait_until(lambda: "ready" in oci.output(name), "the script")
+    pids = json.loads(oci.must("ps", "-f", "json", name))
+    for command, state, letter in ("pause", "paused", "T"), ("resume", "running", "S"):
+        oci.must(command, name)
+        assert oci.state(name)["status"] == state
+        wait_until(lambda letter=letter: all(status(pid)["State"][0] == letter for pid in pids), state)
+
+
+def test_process_gets_its_environment_user_folder_and_limits(oci):
+    values = ["A=two  words", "B=\"quoted\" 'too'", "C=x=y=z", "D=déjà vu", "E=", "F=$HOME\n`id`"]
+    assert oci.run("/bin/env", process={"env": values}).stdout == "\n".join([*values, "HOME=/root\n"])
+    process = {
+        "user": {"uid": 65534, "gid": 5, "additionalGids": [7, 8], "umask": 0o27},
+        "cwd": "/made/here",
+        "rlimits": [{"type": "RLIMIT_NOFILE", "soft": 77, "hard": 99}],
+    }
+    script = "id -u; id -G; umask; pwd; echo $HOME; ulimit -n; ulimit -Hn; hostname"
+    expected = ["65534", "5 7 8", "0027", "/made/here", "/nowhere", "77", "99", "web-1"]
+    assert oci.shell(script, process=process, hostname="web-1").splitlines() == expected
+
+
+def test_guest_is_sealed_in_namespaces_of_its_own_with_none_of_the_hosts_files(oci):
+    names = [oci.start("sh", "-c", "echo ready; exec sleep 1000") for _ in range(2)]
+    wait_until(lambda: all("ready" in oci.output(name) for name in names), "both guests")
+    pids = [oci.state(name)["pid"] for name in names]
+    for kind in "pid", "net", "ipc", "uts", "mnt":
+        assert len({os.readlink(f"/proc/{pid}/ns/{kind}") for pid in [*pids, "self"]}) == 3
+    for pid in pids:
+        assert os.listdir(f"/proc/{pid}/root") == []
+        assert len(Path(f"/proc/{pid}/mountinfo").read_text().splitlines()) == 1
+        assert status(pid)["Seccomp"] == "2"
+    if not why_not_here():
+        assert [int(status(pid)["Uid"].split()[0]) for pid in pids] == [0x70000000 + pid for pid in pids]
+
+
+def test_memory_limit_holds_and_zero_means_none(oci):
+    def total(limit):
+        linux = {"resources": {"memory": {"limit": limit}}}
+        words = oci.bundle("grep", "MemTotal", "/proc/meminfo", linux=linux)
+        return int(oci.must("--cgroup-manager=disabled", "run", *words).split()[1]) << 10
+
+    assert total(64 << 20) == 64 << 20
+    assert total(0) == total(-1) >= os.sysconf("SC_PHYS_PAGES") * 4096
+
+
+def test_process_limit_holds(oci):
+    script = "for i in 1 2 3 4 5 6; do sleep 1000 & echo $i; done"
+    words = oci.bundle("sh", "-c", script, linux={"resources": {"pids": {"limit": 4}}})
+    result = oci("--cgroup-manager=disabled", "run", *words)
+    assert result.stdout.split() == ["1", "2", "3"] and "can't fork" in result.stderr
+
+
+def test_mounts(oci, tmp_path):
+    (shared := tmp_path / "shared").mkdir()
+    (hosts := tmp_path / "hosts").write_text("10.1.1.1 db\n")
+    mounts = [
+        {"type": "proc", "source": "proc", "destination": "/proc"},
+        {"type": "tmpfs", "source": "tmpfs", "destination": "/scratch", "options": ["mode=750", "uid=9"]},
+        {"type": "tmpfs", "source": "tmpfs", "destination": "/guests", "options": ["tmpcopyup"]},
+        bind(shared, "/scratch/shared"),
+        bind(shared, "/kept", "ro"),
+        bind(hosts, "/etc/hosts"),
+    ]
+    script = """
+        stat -c '%a %u' /scratch; echo out >/scratch/shared/file; cat /kept/file
+        echo more >>/etc/hosts; cat /etc/hosts; touch /guests/new; echo /guests/*
+        for path in /kept/x /x /tmp/x; do touch $path 2>&1; done; true
+    """
+    assert oci.shell(script, mounts=mounts, root={"readonly": True}).splitlines() == [
+        "750 9",
+        "out",
+        "10.1.1.1 db",
+        "more",
+        "/guests/hello.nabla /guests/kv.nabla /guests/new",
+        *(f"touch: {path}: Read-only file system" for path in ("/kept/x", "/x", "/tmp/x")),
+    ]
+    assert (shared / "file").read_text() == "out\n"
+
+
+def test_program_is_found_through_links_and_mounts(oci, tmp_path):
+    (tools := tmp_path / "tools").mkdir()
+    (tools / "echo").symlink_to("../../bin/echo")
+    (tools / "escape").symlink_to("/usr/bin/python3")
+    changes = {"mounts": [bind(tools, "/opt/tools")], "process": {"env": ["PATH=/opt/tools"]}}
+    assert oci.run("echo", "found", **changes).stdout == "found\n"
+    assert "not found in $PATH" in oci.refusal("escape", **changes)
+
+
+def test_console_socket_gets_a_terminal_that_may_be_resized(oci):
+    script = 'while read -r line; do echo "$line: $(stty size) $(tty)"; done'
+    with console_socket(oci.folder / "console") as receive:
+        process = {"terminal": True, "consoleSize": {"height": 24, "width": 80}}
+        name = oci.start("sh", "-c", script, process=process, options=["--console-socket", oci.folder / "console"])
+        master = receive()
+        os.write(master, b"first\n")
+        assert "first: 24 80 /dev/" in read_until(master, "/dev/")
+        fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
+        wait_until(lambda: os.write(master, b"next\n") and "next: 50 132" in read_until(master, "/dev/"), "the new size")
+        assert oci.state(name)["status"] == "running"
+        os.write(master, b"\x03")
+        wait_for_stop(oci, name)
+
+
+def test_run_in_the_foreground_relays_a_terminal(oci):
+    assert oci.shell("test -t 0 && echo yes", process={"terminal": True}).endswith("yes\r\n")
+
+
+def test_hooks_run_in_order_with_the_state(oci):
+    def hook(step):
+        script = f'{{ echo $STEP $(readlink /proc/self/ns/net); cat; echo; }} >>"{oci.folder}/hooks"'
+        return [{"path": "/bin/sh", "args": ["sh", "-c", script], "env": [f"STEP={step}", "PATH=/usr/bin"]}]
+
+    steps = ["prestart", "createRuntime", "createContainer", "poststart", "poststop"]
+    assert json.loads(oci.must("features"))["hooks"] == steps
+    oci.shell("true", hooks={step: hook(step) for step in steps})
+    lines = (oci.folder / "hooks").read_text().splitlines()
+    states = [json.loads(line) for line in lines[1::2]]
+    assert [line.split()[0] for line in lines[::2]] == steps
+    assert [line.split()[1] != os.readlink("/proc/self/ns/net") for line in lines[::2]] == [0, 0, 1, 0, 0]
+    assert [state["status"] for state in states] == ["creating"] * 3 + ["running", "stopped"]
+    assert len({state["pid"] for state in states[:4]}) == 1 and states[0]["pid"] > 1
+
+
+@pytest.mark.parametrize(
+    ("command", "changes", "message"),
+    [
+        (["nothing"], {}, "'nothing' in the container: executable file not found in $PATH"),
+        (["/bin/nothing"], {}, "no such file or directory"),
+        (["/etc/passwd"], {}, "permission denied"),
+        (["\x1b[2J"], {}, r"'\u{1b}[2J'"),
+        ([], {}, "has no command"),
+        (["true"], {"ociVersion": "2.0.0"}, "only version 1"),
+        (["true"], {"root": {"path": "absent"}}, "can't read the root"),
+        (["true"], {"process": {"user": {"uid": -1}}}, "config.json is malformed"),
+        (["true"], {"process": {"env": ["A"]}}, "not NAME=VALUE"),
+        (["true"], {"process": {"cwd": "here"}}, "not an absolute path"),
+        (["true"], {"process": {"terminal": True}}, "give --console-socket"),
+        (["true"], {"process": {"rlimits": [{"type": "RLIMIT_X"}]}}, "no limit named 'RLIMIT_X'"),
+        (["true"], {"mounts": [bind("/absent", "/data")]}, "can't mount /absent"),
+        (["true"], {"mounts": [{"type": "nfs", "destination": "/data"}]}, "a guest has no 'nfs'"),
+        (["true"], {"linux": {"namespaces": [{"type": "network", "path": "/absent"}]}}, "can't open the namespace"),
+        (["true"], {"linux": {"namespaces": [{"type": "network", "path": "/dev/null"}]}}, "can't join the network"),
+        (["true"], {"linux": {"cgroupsPath": "/a/../.."}}, "without '..'"),
+        (["true"], {"annotations": {"solo5-nabla.mpk": "yes"}}, "expected auto or require or off"),
+        (["true"], {"hooks": {"prestart": [{"path": "/bin/ls", "args": ["ls", "/absent"]}]}}, "cannot access"),
+        (["true"], {"hooks": {"createContainer": [{"path": "/bin/false"}]}}, "hook /bin/false failed"),
+        (["true"], {"hooks": {"prestart": [{"path": "/bin/sleep", "args": ["", "99"], "timeout": 1}]}}, "than its 1 s"),
+    ],
+)
+def test_create_refuses(oci, command, changes, message):
+    assert message in oci.refusal(*command, **changes)
+
+
+@pytest.mark.parametrize("name", ["..", "a/b", "", "x" * 256])
+def test_id_is_no_path(oci, name):
+    assert "is no container's ID" in oci("delete", "--force", name).stderr
+
+
+def test_configuration_may_start_with_a_byte_order_mark(oci):
+    words = oci.bundle("echo", "read")
+    config = words[1] / "config.json"
+    config.write_bytes(b"\xef\xbb\xbf" + config.read_bytes().replace(b", ", b",\r\n"))
+    assert oci.must("run", *words) == "read\n"
+
+
+def test_killed_create_leaves_what_delete_removes(oci):
+    noted = oci.folder / "noted"
+    hook = {"path": "/bin/sh", "args": ["sh", "-c", f"cat >{noted}; kill -9 $PPID"]}
+    *words, name = oci.bundle("true", hooks={"prestart": [hook]})
+    # It returns once the container's process has closed its streams too.
+    assert oci("create", *words, name).status == 137
+    assert oci.state(name)["status"] == "stopped" and json.loads(noted.read_text())["id"] == name
+    oci.must("delete", name)
+
+
+def test_user_namespace_shows_owners_as_mapped(oci, tmp_path):
+    if why := why_not_here():
+        pytest.skip(why)
+    mapping = [{"containerID": 0, "hostID": 200000, "size": 65536}]
+    linux = {"namespaces": [*NAMESPACES, {"type": "user"}], "uidMappings": mapping, "gidMappings": mapping}
+    name = oci.start("sh", "-c", "stat -c 'owner %u' /etc/passwd; exec sleep 1000", linux=linux)
+    wait_until(lambda: "owner" in oci.output(name), "the script")
+    assert "owner 65534" in oci.output(name)
+    assert 200000 <= int(status(oci.state(name)["pid"])["Uid"].split()[0]) < 265536
+    assert oci.must("exec", name, "echo", "inside") == "inside\n"

@@ -1,0 +1,90 @@
+"""Real podman, with solo5-nabla-oci as its runtime."""
+
+import os
+import pty
+
+import pytest
+from framework.guest import PATIENCE, Guests, wait_until
+from framework.images import output_of, run
+from framework.oci import read_until
+from harness import podman as engine
+
+RUN = ["run", *engine.LIMITS]
+ONCE = [*RUN, "--rm", "--network=none"]
+
+
+@pytest.fixture(scope="module")
+def podman(engine_host, container_archive):
+    words = engine.podman(engine_host)
+    output_of(*words, "load", "--quiet", "--input", container_archive)
+    return [str(word) for word in words]
+
+
+def test_status_streams_and_environment(podman, tmp_path):
+    (tmp_path / "env").write_text("B=x=y 'z'\n")
+    options = ["-i", "-e", 'A=déjà "vu"', f"--env-file={tmp_path}/env", "--hostname=box"]
+    script = 'echo "$A" "$B" $(cat /etc/hostname -); echo error >&2; exit 7'
+    result = run([*podman, *ONCE, *options, "box", "sh", "-c", script], input=" in")
+    assert (result.returncode, result.stdout) == (7, "déjà \"vu\" x=y 'z' box in\n")
+    assert result.stderr.endswith("error\n")
+    result = run([*podman, *ONCE, "box", "nothing"])
+    assert result.returncode == 127 and "'nothing' in the container" in result.stderr
+
+
+def test_server_is_published_entered_restarted_and_stopped(podman, engine_host, tmp_path):
+    (tmp_path / "index.html").write_text("from the host\n")
+    options = ["-d", "--name=web", "-p", "8080:80", "-v", f"{tmp_path}:/srv/www", "--read-only", "--memory=64m"]
+    output_of(*podman, *RUN, *options, "box", "nginx")
+
+    def serves():
+        return run([*engine_host.inside, "curl", "-sm1", "http://127.0.0.1:8080/"]).stdout == "from the host\n"
+
+    wait_until(serves, "nginx")
+    result = run([*podman, "exec", "-e", "A=b", "web", "sh", "-c", "cat /proc/1/comm; echo $A >/srv/www/out; exit 3"])
+    assert (result.returncode, result.stdout, (tmp_path / "out").read_text()) == (3, "nginx\n", "b\n")
+    assert run([*podman, "exec", "web", "nothing"]).returncode == 127
+
+    # podman enters the container's mount namespace for this, where the host's files must not be.
+    assert run([*podman, "cp", f"{tmp_path}/out", f"web:{tmp_path}/copied"]).returncode != 0
+    assert not (tmp_path / "copied").exists()
+
+    output_of(*podman, "restart", "web")
+    wait_until(serves, "nginx after a restart")
+    output_of(*podman, "stop", f"--time={PATIENCE}", "web")
+    assert output_of(*podman, "inspect", "--format={{.State.ExitCode}}", "web") == "0\n"
+    output_of(*podman, "rm", "web")
+    assert output_of(*engine_host.inside, "solo5-nabla-oci", "list", "--quiet") == ""
+
+
+def test_terminal(podman):
+    master, slave = pty.openpty()
+    with Guests().launch([*podman, *ONCE, "-it", "box", "sh"], stdin=slave, stdout=slave, stderr=slave) as shell:
+        try:
+            read_until(master, "# ")
+            os.write(master, b"test -t 0 && echo $((6 * 7)); exit 5\r")
+            read_until(master, "42\r\n")
+            assert shell.wait(PATIENCE) == 5
+        finally:
+            shell.kill()
+            os.close(master)
+            os.close(slave)
+
+
+def test_program_that_outgrows_its_memory_ends(podman):
+    grow = "a=0123456789; while :; do a=$a$a; done"
+    result = run([*podman, *ONCE, "--memory=32m", "--memory-swap=32m", "box", "sh", "-c", grow])
+    assert result.returncode == 137 or "out of memory" in result.stderr
+
+
+def test_unikernel(podman):
+    assert output_of(*podman, *ONCE, "--cgroups=disabled", "box", "/guests/hello.nabla", "pod") == "Hello, pod!\n"
+
+
+@pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.full)])
+def test_image_is_stored_once_and_known_by_its_layers(podman, engine_host, count):
+    cache = engine_host.path("/var/cache/solo5-nabla/roots")
+    for path in cache.glob("*"):
+        path.unlink()
+    for _ in range(count):
+        output_of(*podman, *ONCE, "box", "true")
+    assert sorted(path.suffix for path in cache.glob("*.*")) == [".erofs", ".seen"]
