@@ -56,8 +56,12 @@ def compare_starts(bench: Bench, host: Enclosure, root: Path) -> None:
     bare["runsc"] = [program("runsc"), "--ignore-cgroups", "--network=none"]
     if bench.quick:
         del bare["runsc"]
-    bench.compare(START, "ms", timed(write_bundle(bench.scratch / "bare", root, limited=False), bare), target=START_TARGET)
-    limited = timed(write_bundle(bench.scratch / "limited", root, limited=True), {OURS: [ours], "runc": [runc], "crun": [crun]})
+    bench.compare(
+        START, "ms", timed(write_bundle(bench.scratch / "bare", root, limited=False), bare), target=START_TARGET
+    )
+    limited = timed(
+        write_bundle(bench.scratch / "limited", root, limited=True), {OURS: [ours], "runc": [runc], "crun": [crun]}
+    )
     bench.compare(f"{START}, with a cgroup's limits", "ms", limited, target=START_TARGET)
 
 
@@ -76,7 +80,9 @@ def start_nginx(host: Enclosure, runtime: str, number: int) -> str:
 
 
 def compare_nginx(bench: Bench, host: Enclosure, root: Path) -> None:
-    archive = write_archive(bench.scratch / "box.tar", "localhost/box:latest", [root, add_nginx(bench.scratch / "nginx")], [])
+    archive = write_archive(
+        bench.scratch / "box.tar", "localhost/box:latest", [root, add_nginx(bench.scratch / "nginx")], []
+    )
     output_of([*podman(host), "load", "--quiet", "--input", archive])
     addresses: dict[str, str | Absent] = {OURS: start_nginx(host, "solo5-nabla-oci", 10)}
     for number, runtime in enumerate(["crun", "runsc"], 11):

@@ -166,7 +166,9 @@ def test_console_socket_gets_a_terminal_that_may_be_resized(oci):
         os.write(master, b"first\n")
         assert "first: 24 80 /dev/" in read_until(master, "/dev/")
         fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
-        wait_until(lambda: os.write(master, b"next\n") and "next: 50 132" in read_until(master, "/dev/"), "the new size")
+        wait_until(
+            lambda: os.write(master, b"next\n") and "next: 50 132" in read_until(master, "/dev/"), "the new size"
+        )
         assert oci.state(name)["status"] == "running"
         os.write(master, b"\x03")
         wait_for_stop(oci, name)

@@ -111,7 +111,8 @@ def test_pod(cri, engine_host, tmp_path):
             "log_path": f"{name}{attempt}.log",
             "linux": {"resources": {"memory_limit_in_bytes": 128 << 20}},
         }
-        cri.StartContainer(id=(made := cri.CreateContainer(pod_sandbox_id=pod, config=container, sandbox_config=config).id))
+        made = cri.CreateContainer(pod_sandbox_id=pod, config=container, sandbox_config=config).id
+        cri.StartContainer(id=made)
         return made
 
     def serves():

@@ -98,7 +98,9 @@ def test_detached_with_a_terminal(oci, name):
         os.write(master, b"first\r")
         assert read_until(master, "/dev/pts/").startswith("first\r\nfirst: 5 60 /dev/pts/")
         fcntl.ioctl(master, termios.TIOCSWINSZ, struct.pack("4H", 50, 132, 0, 0))
-        wait_until(lambda: os.write(master, b"next\r") and "next: 50 132" in read_until(master, "/dev/"), "the new size")
+        wait_until(
+            lambda: os.write(master, b"next\r") and "next: 50 132" in read_until(master, "/dev/"), "the new size"
+        )
         os.kill(pid := int((oci.folder / "pid").read_text()), signal.SIGHUP)
         wait_until(lambda: not os.path.exists(f"/proc/{pid}/exe"), "the client's end")
 

@@ -106,7 +106,16 @@ def enclosure(folder: Path, *, hybrid: bool = True, own_network: bool = True) ->
         leaves = [top / "engine" for top in tops]
         unshare = ["unshare", *kinds, "--mount-proc"]
         # The cgroup namespace is rooted where its maker is, and version 2 wants no process left there.
-        words = [*joining(tops), *unshare, "--fork", "bash", "-c", f"{script}true || exit\n{SET_UP}", "bash", folder]
+        words = [
+            *joining(tops),
+            *unshare,
+            "--fork",
+            "bash",
+            "-c",
+            f"{script}true || exit\n{SET_UP}",
+            "bash",
+            str(folder),
+        ]
         holder = stack.enter_context(subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         assert holder.stdin and holder.stdout
         stack.callback(holder.stdin.close)

@@ -5,7 +5,6 @@ import json
 import os
 import select
 import socket
-import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -76,7 +75,9 @@ class Runtime:
         bundle.mkdir()
         process = {"args": command, "cwd": "/", "env": ["PATH=/bin:/usr/sbin"], "user": {"uid": 0, "gid": 0}}
         config = {"ociVersion": "1.0.2", "root": {"path": str(self.root)}, "process": process}
-        (bundle / "config.json").write_text(json.dumps(merged({**config, "linux": {"namespaces": NAMESPACES}}, changes)))
+        (bundle / "config.json").write_text(
+            json.dumps(merged({**config, "linux": {"namespaces": NAMESPACES}}, changes))
+        )
         return ["--bundle", bundle, bundle.name]
 
     def run(self, *command, **changes):
