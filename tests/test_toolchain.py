@@ -129,14 +129,15 @@ def test_running_an_image_from_the_shell_fails_cleanly(tool):
     tool("sh", "-c", '"$0"', image("hello"), status=127)
 
 
-def test_the_manuals_examples_work_with_an_installed_copy(tool, tmp_path):
+@pytest.mark.parametrize("page", ["unikernels", pytest.param("domains", marks=pytest.mark.full)])
+def test_the_manuals_examples_work_with_an_installed_copy(tool, tmp_path, page):
     prefix = tmp_path / "installed copy"
     tool("make", "-C", ROOT, "--assume-old=all", "install", f"PREFIX={prefix}")
     # The versions that the checkout was built with are the ones that cargo has at hand.
     (tool.folder / "Cargo.lock").write_text((ROOT / "Cargo.lock").read_text())
     variables = {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "CARGO_NET_OFFLINE": "true"}
     commands = 0
-    for kind, name, text in re.findall(r"```(\w+) ?(\S*)\n(.*?)```", (ROOT / "docs/unikernels.md").read_text(), re.S):
+    for kind, name, text in re.findall(r"```(\w+) ?(\S*)\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S):
         if name:
             (tool.folder / name).parent.mkdir(exist_ok=True)
             (tool.folder / name).write_text(text)
@@ -145,5 +146,5 @@ def test_the_manuals_examples_work_with_an_installed_copy(tool, tmp_path):
             result = tool("sh", "-c", command, **variables)
             assert (result.stdout, without_key_notice(result.stderr)) == (output, ""), command
             commands += 1
-    assert commands >= 9
-    assert (tool.folder / "disk.img").read_bytes()[63 * 4096] == 63
+    assert commands >= 8
+    assert page != "unikernels" or (tool.folder / "disk.img").read_bytes()[63 * 4096] == 63

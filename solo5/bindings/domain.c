@@ -51,6 +51,7 @@ static void start(struct solo5_domain *domain)
 static void stop(struct solo5_domain *domain)
 {
     void (*wipe)(void) = (void (*)(void))nabla_wipe;
+    domain->rights = domain->placement.rights;
     nabla_run_inside(domain, wipe, (uintptr_t)data_of(domain), data_size(domain));
     nabla_run_inside(domain, wipe, domain->placement.heap, domain->heap_size);
     nabla_run_inside(domain, wipe, domain->placement.stack, domain->stack_size);

@@ -9,7 +9,7 @@ use std::string::String;
 use std::{format, vec};
 
 use solo5_abi::nabla::{self, BlockCompletion, BlockRequest, BootInfo, Reply, call, clock, operation, status};
-use solo5_abi::{manifest, note};
+use solo5_abi::{domain, manifest, note};
 
 use crate::sys::{BlockInfo, NetInfo, StartInfo};
 
@@ -52,6 +52,11 @@ fn c_headers_match_the_rust_types() {
             gate, clock_gettime, command_line, manifest, heap_start, heap_size, stack_start, stack_size),
         layout!("nabla_manifest" = manifest::Header: version, entries),
         layout!("nabla_device" = manifest::Entry: name, kind, properties, token, attached),
+        layout!("solo5_domain" = domain::Domain:
+            rights, stack_top, thread_pointer, faults, data_start, data_end, stack_size, heap_size, placement, name),
+        equal("offsetof(struct solo5_domain_table, gate)", offset_of!(domain::Table, gate)),
+        equal("offsetof(struct solo5_domain_table, exchange)", offset_of!(domain::Table, exchange)),
+        equal("sizeof(struct solo5_domain_table)", offset_of!(domain::Table, data_size)),
         in_device("block.capacity", properties + offset_of!(manifest::Block, capacity)),
         in_device("block.block_size", properties + offset_of!(manifest::Block, block_size)),
         in_device("net.mac", properties + offset_of!(manifest::Net, mac)),
@@ -74,7 +79,8 @@ fn c_headers_match_the_rust_types() {
     ];
 
     let mut compiler = Command::new("cc")
-        .args(["-I../include", "-includesolo5_nabla.h", "-includesolo5_nabla_abi.h", "-fsyntax-only", "-xc", "-"])
+        .args(["-I../include", "-includesolo5_nabla.h", "-includesolo5_nabla_abi.h", "-includesolo5_domain.h"])
+        .args(["-fsyntax-only", "-xc", "-"])
         .stdin(Stdio::piped())
         .spawn()
         .unwrap();
