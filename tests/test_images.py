@@ -183,8 +183,8 @@ def test_damaged_or_newer_image_is_named(home):
     path = home / "images/app:latest.image"
     whole = path.read_bytes()
     path.chmod(0o644)
-    path.write_bytes(whole[:-12] + b"\x02\0\0\0" + whole[-8:])
-    assert_refused(nabla("run", "app"), "app:latest has format version 2")
+    path.write_bytes(whole[:-12] + b"\x03\0\0\0" + whole[-8:])
+    assert_refused(nabla("run", "app"), "app:latest has format version 3")
     path.write_bytes(whole[:-4096])
     assert_refused(nabla("run", "app"), "app:latest is damaged")
     assert nabla("rmi", "app").returncode == 0

@@ -53,6 +53,8 @@ pub fn build(options: &Options) -> Result<(), Error> {
 
     [config.passwd, config.group] = ["/etc/passwd", "/etc/group"].map(|path| read_text(&stage, path));
     User::find(config.user.as_deref().unwrap_or("0"), &config.passwd, &config.group)?;
+    let find = |path: &Path| Ok((stage.path_of(path)?.to_string_lossy().into(), stage.locate(path)?.is_file()));
+    config.sandbox = options.sandbox.clone().resolve(find)?;
     warn_unless_it_can_start(&stage, &config, &environment);
     images::store(&options.name, &pack(stage, &scratch)?, &config)
 }

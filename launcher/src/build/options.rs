@@ -7,11 +7,26 @@ use std::path::PathBuf;
 use tender_loader::Shown;
 
 use crate::flag::{self, Flag};
-use crate::images::Name;
+use crate::images::{Name, Sandbox};
 use crate::linux::ProcessOptions;
 
-const WITH_VALUES: &[&str] =
-    &["-t", "--tag", "--rootfs", "--program", "--copy", "-e", "--env", "--env-file", "-w", "--workdir", "-u", "--user"];
+const WITH_VALUES: &[&str] = &[
+    "-t",
+    "--tag",
+    "--rootfs",
+    "--program",
+    "--copy",
+    "-e",
+    "--env",
+    "--env-file",
+    "-w",
+    "--workdir",
+    "-u",
+    "--user",
+    "--sandbox-deny",
+    "--sandbox-withhold",
+    "--sandbox-children-of",
+];
 
 pub struct Options {
     pub name: Name,
@@ -20,6 +35,7 @@ pub struct Options {
     /// From the host, to the image.
     pub copies: Vec<(PathBuf, PathBuf)>,
     pub process: ProcessOptions,
+    pub sandbox: Sandbox,
     pub command: Vec<OsString>,
 }
 
@@ -27,7 +43,7 @@ impl Options {
     /// None asks for help.
     pub fn parse(all: &[OsString]) -> Result<Option<Self>, String> {
         let (mut name, mut rootfs, mut programs, mut copies) = (None, None, Vec::new(), Vec::new());
-        let (mut process, mut words) = (ProcessOptions::default(), all);
+        let (mut process, mut sandbox, mut words) = (ProcessOptions::default(), Sandbox::default(), all);
         while let Some(flag) = Flag::next(&mut words, WITH_VALUES) {
             match flag.option {
                 _ if flag.device.is_some() => return Err(flag.bad(flag::UNKNOWN)),
@@ -37,7 +53,7 @@ impl Options {
                 "-t" | "--tag" | "--rootfs" => return Err(flag.bad("the option is given twice; leave one out")),
                 "--program" => programs.push(flag.value()?.into()),
                 "--copy" => copies.push(split_copy(flag.value()?).ok_or_else(|| flag.bad("expected SRC:/DEST"))?),
-                _ if process.add(&flag)? => {}
+                _ if process.add(&flag)? || sandbox.add(&flag)? => {}
                 _ => return Err(flag.bad(flag::UNKNOWN)),
             }
         }
@@ -52,7 +68,7 @@ impl Options {
             return Err("the image would be empty; add --program, --rootfs or --copy".into());
         }
         let name = name.ok_or("name the image with -t NAME")?;
-        Ok(Some(Self { name, rootfs, programs, copies, process, command: words.to_vec() }))
+        Ok(Some(Self { name, rootfs, programs, copies, process, sandbox, command: words.to_vec() }))
     }
 }
 

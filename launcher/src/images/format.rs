@@ -9,6 +9,8 @@ use std::os::unix::fs::FileExt;
 use serde::{Deserialize, Serialize};
 
 const VERSION: u32 = 1;
+/// The same with a sandbox, which a program that knows only the first would pass over.
+const SANDBOXED_VERSION: u32 = 2;
 const MAGIC: &[u8; 8] = b"NABLAIMG";
 /// The length of the JSON with its spaces, [`VERSION`] and [`MAGIC`].
 const FOOTER: usize = 16;
@@ -23,6 +25,8 @@ pub struct Config {
     pub environment: Vec<String>,
     pub working_folder: Option<String>,
     pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<super::Sandbox>,
     /// The root's `/etc/passwd` and `/etc/group`, so that starting a guest needn't read the root.
     pub passwd: String,
     pub group: String,
@@ -32,7 +36,9 @@ pub struct Config {
 pub enum Unreadable {
     #[error("is damaged; build it again")]
     Damaged,
-    #[error("has format version {0}, and this solo5-nabla reads version {VERSION}; build it again")]
+    #[error(
+        "has format version {0}, and this solo5-nabla reads versions {VERSION} and {SANDBOXED_VERSION}; build it again"
+    )]
     Version(u32),
     #[error("can't be read: {0}")]
     Host(#[from] io::Error),
@@ -44,7 +50,8 @@ impl Config {
         bytes.resize((bytes.len() + FOOTER).next_multiple_of(PAGE) - FOOTER, b' ');
         let length = u32::try_from(bytes.len()).ok().filter(|length| *length <= MAX_CONFIG);
         let length = length.ok_or_else(|| io::Error::other("its settings and users take more than 64 MiB"))?;
-        bytes.extend([&length.to_le_bytes()[..], &VERSION.to_le_bytes(), MAGIC].concat());
+        let version = if self.sandbox.is_some() { SANDBOXED_VERSION } else { VERSION };
+        bytes.extend([&length.to_le_bytes()[..], &version.to_le_bytes(), MAGIC].concat());
         root.write_all_at(&bytes, root.metadata()?.len().next_multiple_of(PAGE as u64))
     }
 
@@ -55,7 +62,7 @@ impl Config {
         let [l0, l1, l2, l3, v0, v1, v2, v3, magic @ ..] = footer;
         let length = match u32::from_le_bytes([v0, v1, v2, v3]) {
             _ if magic != *MAGIC => return Err(Unreadable::Damaged),
-            VERSION => u32::from_le_bytes([l0, l1, l2, l3]),
+            VERSION | SANDBOXED_VERSION => u32::from_le_bytes([l0, l1, l2, l3]),
             other => return Err(Unreadable::Version(other)),
         };
         let start = end.checked_sub(length.into()).filter(|_| length <= MAX_CONFIG).ok_or(Unreadable::Damaged)?;

@@ -2,6 +2,7 @@
 
 mod format;
 mod name;
+mod sandbox;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -12,6 +13,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use blk_client::size::Size;
 pub use format::Config;
 pub use name::Name;
+pub use sandbox::Sandbox;
 use serde_json::json;
 use tender_loader::Shown;
 

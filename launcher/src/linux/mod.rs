@@ -15,7 +15,7 @@ use tender_loader::{Installation, MOST_PROCESSES};
 pub use user::User;
 
 use crate::flag::Flag;
-use crate::images::Image;
+use crate::images::{Image, Sandbox};
 use crate::volumes::{self, Mount};
 use crate::{Error, Guest, LinuxGuest, Settings};
 
@@ -140,6 +140,7 @@ impl Guest {
             host_name: host_name.into(),
             memory_limit: options.memory,
             trace: linux.trace,
+            sandbox: config.sandbox.as_ref().map(Sandbox::for_launch).transpose()?,
             terminal: false,
             network,
             mounts: volumes.launch(),

@@ -6,6 +6,7 @@
 
 extern crate alloc;
 
+mod calls;
 pub mod exec;
 mod wire;
 
@@ -14,11 +15,12 @@ use alloc::vec::Vec;
 use core::fmt;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+pub use calls::{CALL_NAMES, CallSet, UnknownCall};
 use wire::{Wire, record};
 
 pub const MAGIC: [u8; 8] = *b"NABLARUN";
 /// Goes up with every change to the fields.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 record! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -42,6 +44,7 @@ record! {
         pub memory_limit: u64,
         /// Print each system call on stderr.
         pub trace: bool,
+        pub sandbox: Option<ImageSandbox>,
         /// The standard streams are a terminal in raw mode, and the program is to see one.
         pub terminal: bool,
         /// None leaves only loopback.
@@ -64,6 +67,20 @@ record! {
         pub neighbours: Vec<Neighbour>,
         /// The link was made for this guest, so it needn't announce its addresses.
         pub is_new: bool,
+    }
+}
+
+record! {
+    /// What the image denies a program's children. Its paths have no links in them.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct ImageSandbox {
+        /// The programs whose children it is for. With none, it is for the first process's.
+        pub parents: Vec<Vec<u8>>,
+        pub denied: CallSet,
+        pub withholds_shared: bool,
+        pub withholds_environment: bool,
+        /// The files whose mappings a child doesn't get.
+        pub withheld_files: Vec<Vec<u8>>,
     }
 }
 
@@ -224,6 +241,7 @@ mod tests {
             host_name: "web".into(),
             memory_limit: 5 << 32,
             trace: true,
+            sandbox: Some(ImageSandbox { denied: CallSet([1, 2, 3, 4, 5, 6, 7, 8]), ..ImageSandbox::default() }),
             terminal: true,
             network: Some(Network {
                 device: "eth0".into(),

@@ -18,6 +18,9 @@ pub fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     memory::set_limit(launch.memory_limit as usize);
     kernel().tasks.host_name.replace(launch.host_name.clone());
     signal::listen_to_host();
+    if launch.sandbox.is_some() {
+        task::sandbox::warn_unless_enforced();
+    }
     if let Err(why) = fs::start().and_then(|()| net::start()) {
         give_up(why, 1);
     }

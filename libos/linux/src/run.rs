@@ -38,7 +38,8 @@ pub(crate) extern "C" fn on_event(event: Event) -> bool {
 fn call(thread: &Thread) -> Option<Interrupted> {
     let r = thread.frame.registers.get();
     let number = r.rax as u32;
-    let result = calls::dispatch(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9]);
+    let result =
+        calls::dispatch(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], thread.process.sandbox.denies(number));
     thread.frame.set_result(result.unwrap_or_else(Errno::to_register));
     match result {
         Err(error @ (Errno::RESTART | Errno::ALWAYS_RESTART | Errno::EINTR)) => Some(Interrupted { number, error }),

@@ -9,6 +9,7 @@ mod children;
 mod identity;
 mod memory;
 mod processes;
+mod sandbox;
 mod scheduling;
 mod signals;
 mod system;
@@ -98,9 +99,13 @@ pub struct State {
 }
 
 #[inline]
-pub fn dispatch(number: u32, arguments: &[u64; 6]) -> Result<u64> {
+pub fn dispatch(number: u32, arguments: &[u64; 6], is_denied: bool) -> Result<u64> {
     let call = TABLE.get(number as usize).copied().flatten();
-    let run = || call.map_or_else(|| absent(number), |call| (call.run)(arguments));
+    let run = || match call {
+        _ if is_denied => sandbox::deny(number),
+        Some(call) => (call.run)(arguments),
+        None => absent(number),
+    };
     if kernel().machine.launch.trace { trace::around(number, call, arguments, &run) } else { run() }
 }
 
@@ -134,7 +139,7 @@ mod tests {
     #[test]
     fn the_manual_lists_each_call_once_and_as_the_table_has_it() {
         let in_table = |wanted: bool| {
-            let calls = trace::NAMES.split_whitespace().zip(TABLE).filter(|(name, _)| *name != "-");
+            let calls = libos_launch::CALL_NAMES.split_whitespace().zip(TABLE).filter(|(name, _)| *name != "-");
             calls.filter(|(_, call)| call.is_some() == wanted).map(|(name, _)| name).collect::<BTreeSet<_>>()
         };
         let present = [documented("Full"), documented("Partial")].concat();

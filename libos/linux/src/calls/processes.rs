@@ -6,6 +6,7 @@ use core::cell::Cell;
 use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, CAP_LAST_CAP, RUSAGE_THREAD, rusage};
 use linux_raw_sys::prctl::*;
 
+use super::sandbox::{self, PR_NABLA_SANDBOX};
 use crate::exec::{self, Command};
 use crate::task::{self, Limit};
 use crate::user::{Plain, UserPtr, UserString};
@@ -74,7 +75,7 @@ pub fn usage(busy: time::Nanos) -> rusage {
     usage
 }
 
-fn prctl(option: u32, argument: u64) -> Result<u64> {
+fn prctl(option: u32, argument: u64, second: u64, third: u64) -> Result<u64> {
     let thread = task::thread();
     let settings = &thread.process.settings;
     let set = |setting: &Cell<bool>, to: bool| (argument <= 1).then(|| setting.set(to)).ok_or(Errno::EINVAL);
@@ -94,6 +95,7 @@ fn prctl(option: u32, argument: u64) -> Result<u64> {
         PR_SET_PDEATHSIG if argument <= signal::LAST.into() => settings.parent_death_signal.set(argument as u32),
         PR_GET_PDEATHSIG => UserPtr::new(argument).write(settings.parent_death_signal.get())?,
         PR_SET_NAME => drop(thread.name.replace(UserString(argument).read(task::LONGEST_NAME)?)),
+        PR_NABLA_SANDBOX => sandbox::control(argument, second, third)?,
         PR_GET_NAME => {
             let mut name = thread.name.borrow().clone();
             name.resize(task::LONGEST_NAME + 1, 0);

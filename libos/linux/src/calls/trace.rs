@@ -12,12 +12,10 @@ use crate::signal::{self, Info};
 use crate::user::{UserPtr, UserString};
 use crate::{Result, kernel, log, task};
 
-/// In the order of their numbers, with a dash for a number that has no call.
-pub const NAMES: &str = include_str!("names.txt");
 const SHOWN_BYTES: usize = 32;
 
 pub fn name(number: u32) -> Cow<'static, str> {
-    let name = NAMES.split_ascii_whitespace().nth(number as usize).filter(|name| *name != "-");
+    let name = libos_launch::CALL_NAMES.split_ascii_whitespace().nth(number as usize).filter(|name| *name != "-");
     name.map_or_else(|| format!("syscall_{number}").into(), Cow::from)
 }
 

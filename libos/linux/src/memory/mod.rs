@@ -6,6 +6,7 @@ mod fork;
 mod pages;
 mod remap;
 mod space;
+mod withhold;
 
 use core::cell::Cell;
 
@@ -14,6 +15,7 @@ pub(crate) use fork::clear_host;
 pub use fork::{Inheritance, ProcessMemory, is_here};
 pub use pages::Page;
 pub use space::{AddressSpace, Commit, EVERYTHING, Mapping, Place, READ_WRITE, Request};
+pub use withhold::Portion;
 
 use crate::{Errno, Result, kernel};
 

@@ -8,7 +8,7 @@ use linux_raw_sys::general::{RLIMIT_NPROC, SIGKILL};
 
 use super::family::{self, Family};
 use super::life::{STACK_COST, finish_thread, live};
-use super::{Ending, Process, Settings, Thread, new_id, processes};
+use super::{Ending, Process, Settings, Thread, new_id, processes, sandbox};
 use crate::host::{self, Host};
 use crate::memory::{self, ProcessMemory};
 use crate::platform::Forking;
@@ -99,6 +99,7 @@ impl Process {
                 parent_death_signal: Cell::new(0),
                 ..parent.settings.clone()
             },
+            sandbox: parent.sandbox.clone(),
             family: Family::of_child(parent, exit_signal),
             ..Self::default()
         }
@@ -119,6 +120,7 @@ pub fn fork(birth: &Birth) -> Result<Rc<Thread>> {
 
     let memory = if birth.borrows_memory { space.lend() } else { space.copy() };
     let process = Rc::new(Process::inherit(&parent.process, memory, birth.exit_signal));
+    let confinement = sandbox::confine_by_image(&parent.process, &process);
     let child = parent.copy(process.id, process.clone(), birth.stack, birth.thread_pointer);
     child.signals.alternate_stack.set(parent.signals.alternate_stack.get());
     family::register(&process);
@@ -129,6 +131,9 @@ pub fn fork(birth: &Birth) -> Result<Rc<Thread>> {
     let work = move || {
         if is_copy {
             task::process().memory.settle_in_child();
+            if confinement.is_some_and(|rules| sandbox::settle(rules).is_err()) {
+                task::exit_process(127);
+            }
         }
         _ = id_at.write_unless_null(task::process().id);
         live();

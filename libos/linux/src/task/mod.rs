@@ -6,6 +6,7 @@ mod fork;
 mod life;
 mod limits;
 pub mod pidfd;
+pub mod sandbox;
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -57,6 +58,7 @@ pub struct Process {
     pub threads: RefCell<Vec<Rc<Thread>>>,
     pub signals: signal::ProcessSignals,
     pub settings: Settings,
+    pub sandbox: sandbox::Sandbox,
     pub family: Family,
     pub born: Birthday,
     /// Its processor time, up to the last turn of its threads.
@@ -96,7 +98,8 @@ impl Process {
     /// Whether the current thread may see its files and its environment, and change its limits.
     pub fn is_open_to_caller(&self) -> bool {
         let (ours, Ids { real, effective, saved, .. }) = (credentials(), self.credentials().user);
-        self.id == process().id || ours.is_root() || [real, effective, saved] == [ours.user.effective; 3]
+        let is_ours = self.id == process().id || ours.is_root() || [real, effective, saved] == [ours.user.effective; 3];
+        is_ours && process().sandbox.reaches(&self.sandbox)
     }
 
     fn thread(&self, id: i32) -> Option<Rc<Thread>> {

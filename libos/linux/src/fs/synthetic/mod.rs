@@ -88,6 +88,8 @@ impl Node {
     fn subject(self) -> Result<Subject> {
         // A process outlives its first thread.
         let thread = task::find_thread(self.thread).ok().or_else(|| task::find_process(self.thread).ok()?.leader());
+        // Root passes the files' modes, so what lies outside the caller's sandbox isn't there at all.
+        let thread = thread.filter(|it| task::process().sandbox.reaches(&it.process.sandbox));
         Ok(Subject { thread: thread.ok_or(Errno::ENOENT)?, descriptor: self.descriptor })
     }
 }
@@ -134,7 +136,10 @@ impl Synthetic {
 fn numbered(node: Node, name: &str) -> Option<Vec<(i32, Node)>> {
     let of_thread = |thread| (thread, Node { thread, ..node });
     Some(match name {
-        PROCESS => task::processes().iter().map(|process| of_thread(process.id)).collect(),
+        PROCESS => {
+            let all = task::processes().into_iter().filter(|it| task::process().sandbox.reaches(&it.sandbox));
+            all.map(|process| of_thread(process.id)).collect()
+        }
         THREAD => node.threads().into_iter().map(of_thread).collect(),
         DESCRIPTOR => {
             let numbers = node.subject().map(|of| of.thread.process.descriptors.all()).unwrap_or_default();

@@ -1,0 +1,100 @@
+//! Takes from a process the memory that its sandbox doesn't give it.
+
+use core::ops::Range;
+
+use linux_raw_sys::general::PROT_WRITE;
+
+use super::area::Area;
+use super::space::host_map;
+use super::{AddressSpace, Commit, EVERYTHING, PAGE, Place, READ_WRITE, Request};
+use crate::file::{OpenFile, Sharing};
+use crate::platform::PageSource;
+use crate::user::{Sink, UserPtr};
+use crate::{Errno, Result};
+
+/// What becomes of a range. Private memory that none names is kept, and shared memory that none names is not.
+pub enum Portion {
+    Copy(Range<u64>),
+    Share(Range<u64>),
+    Zeroes(Range<u64>),
+    Nothing(Range<u64>),
+}
+
+fn is_shared(area: &Area) -> bool {
+    area.sharing != Sharing::Private
+}
+
+fn whole_pages(range: &Range<u64>) -> Range<u64> {
+    range.start & !(PAGE - 1)..range.end.next_multiple_of(PAGE)
+}
+
+impl AddressSpace {
+    /// The ranges end below [`super::USER_END`].
+    pub fn check_portions(&self, portions: &[Portion]) -> Result<()> {
+        portions.iter().try_for_each(|portion| {
+            let (range, is_fit): (_, fn(&Area) -> bool) = match portion {
+                Portion::Copy(range) => (range, |area| !is_shared(area)),
+                Portion::Zeroes(range) => (range, |area| !is_shared(area) && area.rights & PROT_WRITE != 0),
+                Portion::Share(range) | Portion::Nothing(range) if range.start % PAGE != 0 => {
+                    return Err(Errno::EINVAL);
+                }
+                Portion::Share(range) => (range, is_shared),
+                Portion::Nothing(range) => (range, |_| true),
+            };
+            self.ensure_mapped(range)?;
+            self.areas.borrow().overlapping(range).all(is_fit).then_some(()).ok_or(Errno::EINVAL)
+        })
+    }
+
+    /// They have been [checked](Self::check_portions).
+    pub fn keep_portions(&self, portions: &[Portion]) -> Result<()> {
+        let mut unnamed = super::area::Areas::default();
+        self.areas
+            .borrow()
+            .overlapping(&EVERYTHING)
+            .filter(|it| is_shared(it))
+            .for_each(|it| unnamed.insert(it.clone()));
+        for portion in portions {
+            match portion {
+                Portion::Copy(_) => {}
+                Portion::Share(range) => drop(unnamed.remove(&whole_pages(range))),
+                Portion::Zeroes(range) => self.wipe(range)?,
+                Portion::Nothing(range) => self.withhold(&whole_pages(range))?,
+            }
+        }
+        unnamed.overlapping(&EVERYTHING).try_for_each(|area| self.withhold(&area.range))
+    }
+
+    /// `is_withheld` is told whether a mapping is shared, and its file.
+    pub fn withhold_where(&self, is_withheld: impl Fn(bool, Option<&OpenFile>) -> bool) -> Result<()> {
+        let areas = self.parts(&EVERYTHING);
+        let mut chosen =
+            areas.iter().filter(|it| is_withheld(is_shared(it), it.file.as_ref().map(|(file, _)| &**file)));
+        chosen.try_for_each(|area| self.withhold(&area.range))
+    }
+
+    /// Unlike `unmap`, it fails if the host keeps the pages.
+    fn withhold(&self, range: &Range<u64>) -> Result<()> {
+        if !range.is_empty() {
+            host_map(range, 0, PageSource::Zeroes)?;
+            self.unmap(range);
+        }
+        Ok(())
+    }
+
+    /// Zeroes any bytes of private memory. Whole pages are replaced, so that none is copied for it.
+    pub fn wipe(&self, range: &Range<u64>) -> Result<()> {
+        let start = range.start.next_multiple_of(PAGE).min(range.end);
+        let end = (range.end & !(PAGE - 1)).max(start);
+        for edge in [range.start..start, end..range.end].into_iter().filter(|edge| !edge.is_empty()) {
+            let length = (edge.end - edge.start) as usize;
+            Sink::user(UserPtr::new(edge.start), length)?.write_zeroes(length)?;
+        }
+        if start < end {
+            self.withhold(&(start..end))?;
+            let request = Request::anonymous(Place::Replacing(start), end - start, READ_WRITE);
+            self.map(Request { commit: Commit::OnTouch, ..request })?;
+        }
+        Ok(())
+    }
+}
