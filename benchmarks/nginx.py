@@ -1,13 +1,14 @@
-"""Debian's nginx, in one process, under wrk."""
+"""Debian's nginx, in one process and with two workers, under wrk."""
 
 import random
-from dataclasses import dataclass
+import signal
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from harness import Bench
+from harness import OURS, Bench
 from harness.clients import Page, Service, record_service, report_script, wrk
-from harness.servers import Server, contenders, every_way, program
+from harness.servers import Server, as_guest, contenders, every_way, natively, program
 
 PORT = 8080
 CONFIGURATION = """
@@ -51,6 +52,7 @@ LOADS = [
     Load("nginx, 612 B, a new connection for each request", 612, "at least 0.8 times native", keep_alive=False),
     Load("nginx, 612 B, 4,000 connections", 612, "", connections=4000),
 ]
+WITH_WORKERS = Load("nginx, two workers, 612 B, keep-alive", 612, "at least 0.9 times native", connections=64)
 
 
 def page(size: int) -> Page:
@@ -74,7 +76,19 @@ def requests_per_second(load: Load, seconds: int, script: Path, address: str) ->
     return service(load, seconds, script, address).rate
 
 
+def with_workers(bench: Bench) -> None:
+    server = replace(make_server(bench.scratch / "workers"), cores=2, stop=signal.SIGTERM)
+    configuration = CONFIGURATION.replace("master_process off", "worker_processes 2")
+    (server.folder / "nginx.conf").write_text(configuration % PORT)
+    with as_guest(server) as guest, natively(server) as native:
+        measure = partial(service, WITH_WORKERS, bench.size(2, 1), report_script(bench.scratch))
+        samples = bench.take_turns(contenders({OURS: guest, "native": native}, measure))
+        record_service(bench, WITH_WORKERS.title, samples, WITH_WORKERS.target, latency=False)
+
+
 def run(bench: Bench) -> None:
+    if bench.wants(WITH_WORKERS.title):
+        with_workers(bench)
     loads = [load for load in LOADS if bench.wants(load.title)]
     if not loads:
         return

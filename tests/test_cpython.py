@@ -1,7 +1,7 @@
 """CPython's own regression tests, natively and in a guest.
 
-The cases that count are those that pass natively and start no process. cpython/known_failures.toml gives the cause of
-each that fails in a guest. `pytest -s` prints the counts.
+The cases that count are those that pass natively. cpython/known_failures.toml gives the cause of each that fails in a
+guest. `pytest -s` prints the counts.
 """
 
 import json
@@ -23,12 +23,16 @@ ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONDONTWRITEBYTEC
 # As root, the tests set the host name and the clock, and they leave processes behind. They must not be pid 1.
 CONFINED = ["unshare", "--uts", "--pid", "--mount-proc", "--kill-child", "sh", "-c", '"$@"; exit', "-"]
 CONFINED += ["setpriv", "--bounding-set=-sys_time", "--inh-caps=-all"]
+# Cases run these where the host has them.
+TOOLS = ["sh", "bash", "cat", "echo", "env", "false", "id", "ls", "sleep", "tar", "true", "unzip", "zip"]
+TOOLS = [path for name in TOOLS if os.path.exists(path := f"/bin/{name}")]
 LONGEST_RUN = 600
 # They mostly sleep.
 AT_ONCE = 10
 
 QUICK = ["os", "posix", "fileio", "fcntl", "mmap", "tempfile", "shutil", "pathlib", "select", "epoll"]
-SLOW = ["io", "signal", "socket", "selectors", "ssl", "threading", "queue", "poll", "time"]
+SLOW = ["io", "signal", "socket", "selectors", "ssl", "threading", "queue", "poll", "time", "subprocess"]
+SLOW += ["fork1", "wait3", "wait4"]
 SLOW += [f"asyncio.{path.stem}" for path in sorted(LIBRARY.glob("test/test_asyncio/test_*.py"))]
 # These two refuse to load anywhere but on Windows.
 SLOW = [name for name in SLOW if not name.startswith("asyncio.test_windows")]
@@ -63,7 +67,7 @@ def is_known(case):
 def image(images):
     files = ["/etc/services", "/etc/protocols", "/usr/lib/locale/C.utf8", "/usr/lib/ssl/openssl.cnf"]
     copy = {path: os.path.realpath(path) for path in files} | {"/run_cases.py": HERE / "run_cases.py"}
-    return images.build(PYTHON, LIBRARY, "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1", copy=copy)
+    return images.build(PYTHON, LIBRARY, "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1", *TOOLS, copy=copy)
 
 
 @pytest.mark.parametrize("names", [QUICK, pytest.param(SLOW, marks=pytest.mark.full)], ids=["quick", "slow"])

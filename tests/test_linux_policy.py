@@ -1,10 +1,13 @@
 """The tender's calls for the library OS, and the `linux` policy. A hostile guest stands in for the library OS."""
 
+import errno
+import os
 import signal
 import struct
 
 import pytest
-from framework.process import descriptors, mappings
+from framework.guest import wait_until
+from framework.process import descendants, descriptors, forks, is_alive, mappings, status
 from framework.puppet import AGAIN, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died
 
 MAP, PROTECT, STREAM_READ, STREAM_WRITE = 32, 33, 34, 35
@@ -12,6 +15,8 @@ READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
 PAGE, LOW, CODE_END, SHARED_START, END = 4096, 0x400000, 1 << 41, 1 << 42, 1 << 43
 INPUT, SIGNALS = 1, 2
 MMAP, MPROTECT = 9, 10
+FORK, LEAVE, RING, HUSH = 48, 49, 51, 52
+CLONE, FORK_FLAGS = 56, 0x100_0011
 KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.keys)]
 
 
@@ -117,3 +122,46 @@ def test_code_is_scanned_whichever_page_comes_first(libos, instruction):
                 assert hostile.hypercall(PROTECT, page, PAGE, EXECUTE) == outcome(address)
                 assert rights_at(hostile, page) == ("r-xp" if keys == "off" else "r--p")
         assert hostile.hypercall(MAP, 2 * LOW, PAGE, EXECUTE, 0)[0] == OK
+
+
+def fork_by(hostile, attempt):
+    """Returns whether there is a new puppet. From then on, any of them may take an order."""
+    has_forked = attempt()
+    if has_forked:
+        assert len(os.read(hostile.process.stdout.fileno(), 16)) == 16, "the other's reply"
+    return has_forked
+
+
+@pytest.mark.parametrize("keys", KEYS)
+def test_limit_on_processes_holds_against_a_hostile_guest_and_all_end_with_the_first(libos, keys):
+    hostile = libos(f"--mpk={keys}", "--pids-limit=6")
+
+    def attempt():
+        if keys == "off":
+            return hostile.system_call(CLONE, FORK_FLAGS, d=hostile.heap) != -errno.EAGAIN
+        return hostile.hypercall(FORK) != (FAILED, errno.EAGAIN)
+
+    assert [fork_by(hostile, attempt) for _ in range(8)] == [True] * 5 + [False] * 3
+    everyone = descendants(hostile.pid)
+    assert len(forks(hostile.pid)) == 5
+    for process in hostile.pid, *forks(hostile.pid), *(pid for pid, name in everyone.items() if name == "solo5-keeper"):
+        facts = status(process)
+        assert (facts["Seccomp"], int(facts["CapPrm"], 16), facts["NoNewPrivs"]) == ("2", 0, "1")
+    hostile.process.kill()
+    wait_until(lambda: not any(map(is_alive, everyone)), "the end of them all")
+
+
+def test_filter_alone_allows_only_a_plain_fork(libos):
+    new_user, shared_memory, shared_files, parent = 0x1000_0000, 0x100, 0x400, 0x8000
+    for flags in (
+        signal.SIGCHLD,
+        *(FORK_FLAGS | it for it in (new_user, shared_memory, shared_files, parent, 1 << 40)),
+    ):
+        with pytest.raises(Died, match="refused system call: clone"):
+            libos("--mpk=off").system_call(CLONE, flags)
+    with pytest.raises(Died, match="refused system call: clone"):
+        libos("--mpk=off", "--no-fork").system_call(CLONE, FORK_FLAGS)
+    assert libos("--no-fork").hypercall(FORK)[0] == INVALID
+    hostile = libos()
+    assert [hostile.hypercall(call, 15)[0] for call in (LEAVE, RING, HUSH)] == [INVALID] * 3
+    assert sorted(descriptors(hostile.pid))[6:] == list(range(239, 256))

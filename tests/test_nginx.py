@@ -2,12 +2,17 @@
 
 import filecmp
 import http.server
+import os
 import random
+import re
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from framework.guest import ROOT, wait_until
 from framework.images import curl, on_tap, output_of, wait_for_port, wrk
+from framework.process import forks, is_asleep
 
 MORE_SERVERS = """
 server {
@@ -120,3 +125,55 @@ def test_serves_100_mb_from_a_volume_larger_than_its_memory(linux, nginx, site, 
     if not either_way:
         assert_downloads("https://10.0.0.2/large", large, tmp_path, "--cacert", site / "certificate.pem")
     assert_stops_quietly(process)
+
+
+@pytest.fixture
+def master(linux, tap, tmp_path_factory):
+    """Starts it with a master and two workers, and returns once both run."""
+    stock = (ROOT / "unikernels/nginx/nginx.conf").read_text().replace("master_process off", "worker_processes 2")
+    stock = stock.replace("root /srv/www;", "root /srv/www; location /worker { return 200 $pid; }")
+    (configuration := tmp_path_factory.getbasetemp() / "workers.conf").write_text(stock)
+
+    def start(*options):
+        image = linux.from_recipe("nginx", f"--copy={configuration}:/etc/nginx/")
+        process = linux.start(image, "nginx", "-c", "/etc/nginx/workers.conf", options=[*on_tap(tap()), *options])
+        wait_for_port(process, "10.0.0.2", 80)
+        wait_until(lambda: len(forks(process.pid)) == 2, "the workers")
+        return process
+
+    return start
+
+
+def reload(process):
+    old = set(forks(process.pid))
+    process.send_signal(signal.SIGHUP)
+    wait_until(lambda: len(new := set(forks(process.pid))) == 2 and not new & old, "new workers")
+
+
+def test_reloads_under_load_without_a_failed_request(master, either_way):
+    process = master(*either_way)
+    with ThreadPoolExecutor() as pool:
+        for _ in range(2):
+            # A worker that is told to leave closes its idle connections, on Linux too, so the client keeps none.
+            load = pool.submit(wrk, "http://10.0.0.2/", "-HConnection: close")
+            while not load.done():
+                reload(process)
+            load.result()
+    assert int(curl("http://10.0.0.2/worker")) > 3
+    wrk("http://10.0.0.2/")
+    assert_stops_quietly(process)
+
+
+@pytest.mark.parametrize("keys", ["off", pytest.param("require", marks=pytest.mark.keys)])
+def test_replaces_a_worker_that_crashes(master, keys):
+    process = master(f"--mpk={keys}")
+    for fate in signal.SIGABRT, signal.SIGKILL:
+        for worker in forks(process.pid):
+            # A kill while it held the lock would stop the guest.
+            wait_until(lambda: all(map(is_asleep, forks(process.pid))), "the workers' rest")
+            os.kill(worker, fate)
+            wait_until(lambda worker=worker: len(set(forks(process.pid)) - {worker}) == 2, "a new worker")
+            assert "Hello from nginx" in curl("http://10.0.0.2/")
+    process.send_signal(signal.SIGQUIT)
+    result = process.finish()
+    assert (result.status, re.findall(r"exited on signal (\d+)", result.stderr)) == (0, ["6", "6", "9", "9"])

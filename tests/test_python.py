@@ -79,3 +79,34 @@ def test_asyncio_speaks_tls_while_threads_spin(linux, either_way):
     options = ["-e", "PEM=" + output_of("openssl", *request.split()), *either_way]
     result = linux.run(linux.from_recipe("python"), "python3", "-c", TOGETHER, options=options)
     assert (result.status, result.stdout, result.stderr) == (0, "[True, True, True]\n[True, True]\n", "")
+
+
+PROCESSES = """
+import multiprocessing, os, subprocess, sys
+
+def count(total):
+    for _ in range(200):
+        with total.get_lock():
+            total.value += 1
+
+if __name__ == "__main__":
+    shout = [sys.executable, "-c", "import sys; print(input().upper()); sys.exit(3)"]
+    result = subprocess.run(shout, input="hello", capture_output=True, text=True)
+    print(result.returncode, result.stdout, end="")
+    for method in "fork", "spawn", "forkserver":
+        context = multiprocessing.get_context(method)
+        with context.Pool(2) as pool:
+            sizes = pool.map(len, [bytes(size * 10_000) for size in range(20)])
+        total = context.Value("i")
+        counters = [context.Process(target=count, args=[total]) for _ in range(2)]
+        [counter.start() for counter in counters]
+        [counter.join() for counter in counters]
+        print(method, sum(sizes), total.value)
+"""
+
+
+def test_subprocess_and_multiprocessing(linux, either_way):
+    start = "import os, sys; open('/main.py', 'w').write(sys.argv[1]); os.execlp('python3', 'python3', '/main.py')"
+    result = linux.run(linux.from_recipe("python"), "python3", "-c", start, PROCESSES, options=either_way)
+    expected = "3 HELLO\n" + "".join(f"{method} 1900000 400\n" for method in ("fork", "spawn", "forkserver"))
+    assert (result.status, result.stdout, result.stderr) == (0, expected, "")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 from framework.blkserver import server_of
 from framework.guest import PATIENCE, wait_until
-from framework.images import assert_volume_is_clean, on_tap, output_of, wait_for_port
+from framework.images import assert_volume_is_clean, on_tap, output_of, read_from_volume, wait_for_port
 
 DEFAULT_SET = [
     "PING_INLINE",
@@ -134,3 +134,29 @@ def test_sigterm_shuts_it_down_cleanly(linux, redis):
     assert "needs_recovery" not in output_of("dumpe2fs", "-h", linux.volume("data"))
     redis(*DATA)
     assert ask("GET", "last") == "word"
+
+
+def test_saves_and_rewrites_in_the_background_under_load(linux, redis, tmp_path):
+    def persistence():
+        return dict(line.split(":") for line in ask("INFO", "persistence").split() if ":" in line)
+
+    process = redis(*DATA)
+    ask("EVAL", "for n = 1, 20000 do redis.call('SET', n, string.rep(n, 20)) end", 0)
+    with pushing(0) as push:
+        for command, running in ("BGSAVE", "rdb_bgsave_in_progress"), ("BGREWRITEAOF", "aof_rewrite_in_progress"):
+            push(10)
+            assert "started" in ask(command)
+            wait_until(lambda running=running: push(10) and persistence()[running] == "0", command)
+        acknowledged = push(10)
+    facts = persistence()
+    assert [facts[name] for name in ("rdb_last_bgsave_status", "aof_last_bgrewrite_status")] == ["ok", "ok"]
+    assert (facts["rdb_saves"], facts["aof_rewrites"]) == ("1", "1")
+    process.kill()
+    process.finish()
+
+    assert_volume_is_clean(linux.volume("data"))
+    (tmp_path / "dump.rdb").write_bytes(read_from_volume(linux.volume("data"), "dump.rdb"))
+    report = output_of("redis-check-rdb", tmp_path / "dump.rdb")
+    assert "RDB looks OK" in report and "20001 keys read" in report
+    redis(*DATA)
+    assert stored() >= acknowledged and ask("GET", "20000") == "20000" * 20

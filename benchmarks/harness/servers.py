@@ -1,6 +1,7 @@
 """Runs one Linux server in several ways, each behind a link of its own: as a guest, natively, and in containers."""
 
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -40,10 +41,14 @@ class Server:
     guest: Command = ()
     # Seconds for it to start.
     patience: float = PATIENCE
+    # The first so many. On a small host, the client's is among them.
+    cores: int = 1
+    # One that ends its workers too.
+    stop: signal.Signals = signal.SIGKILL
 
 
-def on_server_core(command: Command) -> Command:
-    return ["taskset", "-c", str(min(os.sched_getaffinity(0))), *command]
+def on_server_core(command: Command, cores: int = 1) -> Command:
+    return ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores])), *command]
 
 
 def on_client_core(command: Command) -> Command:
@@ -58,9 +63,10 @@ def ip(words: str, inside: Command = ()) -> None:
 def serving(command: Command, server: Server, address: str) -> Iterator[str]:
     """Yields the address once the server accepts connections."""
     log = server.folder.parent / f"{address}.log"
+    pinned = on_server_core(command, server.cores)
     with (
         log.open("w") as output,
-        subprocess.Popen(on_server_core(command), stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
+        subprocess.Popen(pinned, stdin=subprocess.DEVNULL, stdout=output, stderr=output) as process,
     ):
         try:
             deadline = time.monotonic() + server.patience
@@ -70,7 +76,7 @@ def serving(command: Command, server: Server, address: str) -> Iterator[str]:
                 time.sleep(0.02)
             yield address
         finally:
-            process.kill()
+            process.send_signal(server.stop)
 
 
 def accepts(address: str, port: int) -> bool:

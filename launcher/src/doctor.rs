@@ -41,7 +41,7 @@ impl Finding {
 type Check = fn() -> Result<String, String>;
 
 pub fn examine() -> Vec<Finding> {
-    let checks: [(_, _, Check); 11] = [
+    let checks: [(_, _, Check); 12] = [
         ("installation", Need::Required, installation),
         ("kernel", Need::Required, kernel),
         ("seccomp", Need::Required, seccomp),
@@ -49,6 +49,7 @@ pub fn examine() -> Vec<Finding> {
         ("protection keys", Need::Optional, keys),
         ("random addresses", Need::Optional, random_addresses),
         ("clock", Need::Optional, clock),
+        ("fork", Need::Optional, namespaces),
         ("taps", Need::Optional, taps),
         ("asynchronous I/O", Need::Optional, aio),
         ("processors", Need::Optional, processors),
@@ -67,6 +68,25 @@ pub fn show(findings: &[Finding], json: bool) -> String {
 
 fn verdict(good: bool, found: impl Into<String>, advice: impl Into<String>) -> Result<String, String> {
     if good { Ok(found.into()) } else { Err(advice.into()) }
+}
+
+/// As a guest's own user, since the rules for root differ.
+fn namespaces() -> Result<String, String> {
+    // SAFETY: this process has one thread, and the child only makes system calls and ends.
+    let is_allowed = unsafe {
+        let (child, mut status) = (libc::fork(), -1);
+        if child == 0 {
+            let is_user = seccomp_policies::privileges::give_up().is_ok();
+            libc::_exit((!is_user || libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWPID) != 0).into());
+        }
+        child > 0 && libc::waitpid(child, &raw mut status, 0) == child && status == 0
+    };
+    verdict(
+        is_allowed,
+        "user namespaces are allowed, so a Linux program can fork",
+        "user namespaces are forbidden, so a Linux program can't fork; see the sysctls user.max_user_namespaces, \
+         kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns",
+    )
 }
 
 fn setting(path: &str) -> String {

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 
 MARK = "@case "
 SECONDS_FOR_A_CASE = 60
-STARTS_A_PROCESS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen"}
 
 
 class Reporter(unittest.TestResult):
@@ -24,11 +23,6 @@ class Reporter(unittest.TestResult):
         # Cases close and replace the standard streams.
         self.output = os.dup(1)
         self.pid = os.getpid()
-        self.started_a_process = False
-        sys.addaudithook(self.audit)
-
-    def audit(self, event: str, _: object) -> None:
-        self.started_a_process |= event in STARTS_A_PROCESS
 
     def report(self, case: unittest.TestCase, outcome: str, detail: str = "") -> None:
         if os.getpid() == self.pid:
@@ -36,16 +30,13 @@ class Reporter(unittest.TestResult):
             os.write(self.output, line.encode())
 
     def startTest(self, test: unittest.TestCase) -> None:
-        self.started_a_process = False
         for found in (self.errors, self.failures, self.skipped):
             found.clear()
         self.report(test, "died")
         faulthandler.dump_traceback_later(SECONDS_FOR_A_CASE, exit=True)
 
     def stopTest(self, test: unittest.TestCase) -> None:
-        if self.started_a_process:
-            self.report(test, "started a process")
-        elif problems := self.errors + self.failures:
+        if problems := self.errors + self.failures:
             self.report(test, "failed", problems[0][1])
         elif self.skipped:
             self.report(test, "skipped", self.skipped[0][1])

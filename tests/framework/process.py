@@ -1,6 +1,8 @@
 """What /proc says of a guest's process."""
 
 import re
+import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,3 +47,40 @@ def read_memory(pid, address, size):
 def figures(output):
     """The lines that a test guest's `report` prints."""
     return {label: int(value) for label, value in re.findall(r"^(\w+) (\d+)$", output, re.MULTILINE)}
+
+
+def descendants(pid):
+    """Maps the id of each living descendant to its name."""
+    found = {}
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for child in filter(is_alive, map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                found |= {child: status(child)["Name"], **descendants(child)}
+    return found
+
+
+def forks(pid):
+    """The host's ids of a guest's processes, but for the first."""
+    return sorted(child for child, name in descendants(pid).items() if name == "solo5-nabla" and is_nested(child, pid))
+
+
+def is_nested(child, parent):
+    try:
+        return len(status(child)["NSpid"].split()) > len(status(parent)["NSpid"].split())
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def is_asleep(pid):
+    """Whether it has slept, unwoken, for a little while."""
+    before = status(pid)
+    time.sleep(0.05)
+    after = status(pid)
+    return after["State"][0] == "S" and before["voluntary_ctxt_switches"] == after["voluntary_ctxt_switches"]
+
+
+def is_alive(pid):
+    try:
+        return status(pid)["State"][0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
