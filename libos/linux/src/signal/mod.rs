@@ -164,6 +164,13 @@ impl ProcessSignals {
         self.actions.borrow().get(&signal).copied().unwrap_or_default()
     }
 
+    /// The signals that it has set to be ignored, and those that it has handlers for.
+    pub fn ignored_and_caught(&self) -> [SignalSet; 2] {
+        let actions = self.actions.borrow();
+        let those = |is: fn(u64) -> bool| actions.iter().filter(|(_, it)| is(it.handler)).map(|(&it, _)| bit(it)).sum();
+        [those(|handler| handler == IGNORE), those(|handler| handler > IGNORE)]
+    }
+
     pub fn for_child(&self) -> Self {
         Self { actions: self.actions.clone(), ..Self::default() }
     }

@@ -215,6 +215,7 @@ fn status(of: &Subject) -> Vec<u8> {
     let ids = |Ids { real, effective, saved, files }| format!("{real}\t{effective}\t{saved}\t{files}");
     let size = |bytes: u64| format!("{:>8} kB", bytes >> 10);
     let capabilities = format!("{:016x}", if credentials.is_root() { (1u64 << 41) - 1 } else { 0 });
+    let [ignored, caught] = process.signals.ignored_and_caught();
     let lines = [
         ("Name", format!("{}", thread.name.borrow().escape_ascii())),
         ("Umask", format!("{:04o}", process.fs.umask.get())),
@@ -231,6 +232,8 @@ fn status(of: &Subject) -> Vec<u8> {
         ("VmSwap", size(0)),
         ("Threads", format!("{}", process.threads.borrow().len())),
         ("SigBlk", format!("{:016x}", thread.signals.blocked())),
+        ("SigIgn", format!("{ignored:016x}")),
+        ("SigCgt", format!("{caught:016x}")),
         ("CapPrm", capabilities.clone()),
         ("CapEff", capabilities),
         ("Cpus_allowed", "1".into()),
