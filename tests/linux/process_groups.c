@@ -1,6 +1,7 @@
 /* Groups, sessions, orphans, stopping and continuing, pidfds, and what /proc says of another process. */
 #include "children.h"
 #include <poll.h>
+#include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
@@ -144,6 +145,26 @@ static void another_in_proc(void)
     status_of(child, 0);
 }
 
+/* Of two that wait for one event, one gets it. The end of the pipe wakes the other. */
+static void exclusive_waiters(void)
+{
+    int ends[2];
+    struct epoll_event event = {EPOLLIN | EPOLLEXCLUSIVE, {0}};
+    pipe(ends);
+    for (int count = 0; count < 2; count++) {
+        pid_t child = CHILD(int watch = epoll_create(1); close(ends[1]); epoll_ctl(watch, EPOLL_CTL_ADD, ends[0], &event);
+                            epoll_wait(watch, &event, 1, -1); _exit(event.events));
+        while (state_of(child) != 'S')
+            usleep(100);
+    }
+    write(ends[1], "x", 1);
+    SHOW(status_of(-1, 0) >> 8);
+    usleep(10000);
+    SHOW(waitpid(-1, 0, WNOHANG));
+    close(ends[1]);
+    SHOW(status_of(-1, 0) >> 8);
+}
+
 /* More than there are bells to wake them by. */
 static void a_crowd(void)
 {
@@ -177,6 +198,7 @@ int main(void)
     orphans();
     descriptors_for_processes();
     another_in_proc();
+    exclusive_waiters();
     a_crowd();
     return 0;
 }

@@ -15,6 +15,11 @@ pub type Events = u32;
 pub trait Watcher {
     /// The waker may have its own state borrowed: take note, wake others, and neither block nor call into the file.
     fn notify(&self, events: Events);
+
+    /// None, unless it shares a queue's events with others, of whom one is enough. Then, whether it will act on these now.
+    fn takes_alone(&self, _: Events) -> Option<bool> {
+        None
+    }
 }
 
 #[derive(Default)]
@@ -36,13 +41,21 @@ impl WaitQueue {
         self.watchers.borrow_mut().retain(|other| !other.ptr_eq(watcher));
     }
 
-    /// Tells every watcher. It doesn't switch threads.
+    pub fn is_watched(&self) -> bool {
+        self.watchers.borrow().iter().any(|watcher| watcher.strong_count() > 0)
+    }
+
+    /// Tells every watcher, but see [`Watcher::takes_alone`]. It doesn't switch threads.
     pub fn wake(&self, events: Events) {
+        let mut is_taken = false;
         for index in 0.. {
             let Some(watcher) = self.watchers.borrow().get(index).map(Weak::upgrade) else { break };
-            if let Some(watcher) = watcher {
-                watcher.notify(events);
+            let Some(watcher) = watcher else { continue };
+            match watcher.takes_alone(events) {
+                Some(_) if is_taken => continue,
+                takes => is_taken |= takes == Some(true),
             }
+            watcher.notify(events);
         }
     }
 

@@ -61,6 +61,12 @@ impl Watcher for Item {
             instance.queue.wake(READABLE);
         }
     }
+
+    fn takes_alone(&self, events: Events) -> Option<bool> {
+        let wanted = self.wanted.get().events;
+        let is_awaited = || self.instance.upgrade().is_some_and(|instance| instance.queue.is_watched());
+        (wanted & EPOLLEXCLUSIVE != 0 && events & ALWAYS == 0).then(|| events & wanted != 0 && is_awaited())
+    }
 }
 
 impl Item {
@@ -110,7 +116,6 @@ fn key(descriptor: i32, open: &Rc<OpenFile>) -> (i32, usize) {
 }
 
 impl Epoll {
-    /// Every instance that waits for an `EPOLLEXCLUSIVE` event gets it, which its contract of "one or more" allows.
     pub fn add(&self, descriptor: i32, open: &Rc<OpenFile>, event: Event) -> Result<()> {
         let inner = open.downcast::<Epoll>();
         let exclusive = EPOLLIN | EPOLLOUT | ALWAYS | EPOLLET | EPOLLWAKEUP | EPOLLEXCLUSIVE;
