@@ -10,8 +10,8 @@ use crate::run_options::next_flag;
 pub const WITH_VALUES: &[&str] =
     &["--name", "--restart", "-l", "--label", "--log-opt", "--stop-signal", "--stop-timeout", "--cidfile"];
 const SWITCHES: &[&str] = &["-d", "--detach", "-t", "--tty"];
-/// A guest that is no instance has the caller's input, and leaves nothing behind, as it is.
-const IMPLIED: &[&str] = &["-i", "--interactive", "--rm"];
+/// A guest that is no instance has the caller's input and leaves nothing behind as it is, and no guest needs an init.
+const IMPLIED: &[&str] = &["-i", "--interactive", "--rm", "--init"];
 const PORTS: &[&str] = &["-p", "--publish", "-P", "--publish-all"];
 
 /// Whether the option concerns the instance alone, and not its guest. The error is for a switch with a bad value.

@@ -15,6 +15,7 @@ const INSTANCE_COMMANDS: &[&str] = &[
     "completion",
     "container",
     "create",
+    "exec",
     "inspect",
     "kill",
     "logs",

@@ -18,6 +18,8 @@ use crate::record::Record;
 use crate::signal;
 use crate::store::Store;
 
+/// For a command that has no terminal of its own.
+pub const DEFAULT_SIZE: Size = Size { rows: 24, columns: 80 };
 const CONTROL_P: u8 = 0x10;
 const CONTROL_Q: u8 = 0x11;
 const FORWARDED: [i32; 6] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTERM];
@@ -51,6 +53,12 @@ pub fn terminal_size() -> Option<Size> {
     Size::of(io::stdout()).or_else(|| Size::of(io::stdin()))
 }
 
+/// A guest's terminal takes input only from another.
+pub fn check_input(has_input: bool, has_terminal: bool) -> Result<(), String> {
+    let is_fit = !has_input || !has_terminal || io::stdin().is_terminal();
+    is_fit.then_some(()).ok_or_else(|| "the input device is not a TTY; leave out -t or -i".into())
+}
+
 /// The socket's sending side, which two threads share.
 struct Sender {
     socket: Mutex<UnixStream>,
@@ -65,8 +73,7 @@ impl Sender {
 
 impl Session {
     pub fn check(self, record: &Record) -> Result<(), String> {
-        let is_fit = !self.input || !record.terminal || io::stdin().is_terminal();
-        is_fit.then_some(()).ok_or_else(|| "the input device is not a TTY; leave out -t or -i".into())
+        check_input(self.input, record.terminal)
     }
 
     pub fn join(self, instance: &Instance) -> Result<u8, Error> {
@@ -82,7 +89,9 @@ impl Session {
         let has_terminal = instance.record.terminal;
         let socket = Mutex::new(monitor.try_clone().map_err(failed())?);
         let sender = Arc::new(Sender { socket, has_detached: AtomicBool::new(false) });
-        let signals = [&FORWARDED[..], &[libc::SIGWINCH]].concat();
+        // One that `nohup` ignores would arrive even so, once it is blocked.
+        let signals: Vec<_> =
+            FORWARDED.into_iter().filter(|it| !signal::is_ignored(*it)).chain([libc::SIGWINCH]).collect();
         let signals = signal::Inbox::new(&signals).map_err(failed())?;
         let raw_mode =
             (self.input && has_terminal).then(|| RawMode::enter(io::stdin())).transpose().map_err(failed())?;

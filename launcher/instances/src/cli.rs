@@ -7,7 +7,7 @@ use launcher::Error;
 use tender_loader::Shown;
 
 use crate::store::Store;
-use crate::{attach, control, manual, run, show, volume};
+use crate::{attach, control, exec, manual, run, show, volume};
 
 #[derive(Parser)]
 #[command(name = "solo5-nabla", bin_name = "solo5-nabla", disable_help_subcommand = true)]
@@ -36,6 +36,8 @@ enum Command {
     Wait(control::Wait),
     /// Connect this terminal to a running instance
     Attach(attach::Attach),
+    /// Run a command inside a running instance
+    Exec(exec::Exec),
     /// Print all about instances, as JSON
     Inspect(show::inspect::Inspect),
     /// List an instance's published ports
@@ -76,6 +78,7 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Command::Restart(it) => it.restart(&Store::new()?),
         Command::Wait(it) => it.run(&Store::new()?),
         Command::Attach(it) => it.run(&Store::new()?),
+        Command::Exec(it) => it.run(&Store::new()?),
         Command::Inspect(it) => it.run(&Store::new()?),
         Command::Port(it) => it.run(&Store::new()?),
         Command::Stats(it) => it.run(&Store::new()?),

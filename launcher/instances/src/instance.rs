@@ -32,7 +32,7 @@ const LOCK: &str = "lock";
 const INTENTS: [(Intent, &str); 2] = [(Intent::Stop, "stopped"), (Intent::Restart, "restarting")];
 /// How long a monitor gets to write down what has just happened.
 const SETTLING: Duration = Duration::from_secs(10);
-const SHORT_ID: usize = 12;
+pub const SHORT_ID: usize = 12;
 pub const GLANCE: Duration = Duration::from_millis(2);
 
 pub struct Instance {

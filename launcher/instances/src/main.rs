@@ -2,9 +2,11 @@
 //!
 //! There is no daemon. An instance is a folder in the `store`, and while it runs, a guest and its `monitor`.
 
+mod assemble;
 mod attach;
 mod cli;
 mod control;
+mod exec;
 mod instance;
 mod log;
 mod manual;

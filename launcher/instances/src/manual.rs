@@ -66,7 +66,8 @@ fn completions(shell: Shell) -> String {
     };
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut all_commands(false), PROGRAM, &mut script);
-    String::from_utf8_lossy(&script).into_owned() + of_names
+    // clap_complete's script for bash takes the hyphen in our name for a subcommand in one of the two places.
+    String::from_utf8_lossy(&script).replace("solo5__subcmd__nabla", "solo5__nabla") + of_names
 }
 
 /// The shells' scripts have no form for an option that names a device, as `--net:NAME=TAP` does.

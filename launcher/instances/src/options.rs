@@ -7,15 +7,18 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use launcher::flag::{self, Flag};
+use launcher::images::Image;
 use launcher::run_options::{self, Request};
 use launcher::{Error, Guest, Settings, cannot, instance_options};
 
+use crate::instance::SHORT_ID;
 use crate::record::{Mount, Record, Summary, Word};
 use crate::restart::Policy;
 use crate::time::Moment;
 use crate::{log, names, signal};
 
 const DEFAULT_STOP_TIMEOUT: i64 = 10;
+pub const DEFAULT_TERMINAL: &str = "TERM=xterm";
 
 #[derive(Default)]
 pub struct Wanted {
@@ -31,7 +34,7 @@ impl Wanted {
     /// It changes nothing. The error within is the status of `--help` or `--version`, which have been served.
     pub fn parse(words: &[OsString]) -> Result<Result<Self, u8>, Error> {
         let words = instance_options::unbundle(words);
-        let settings = match run_options::parse(&words)? {
+        let mut settings = match run_options::parse(&words)? {
             Request::Guest(settings) => *settings,
             Request::Help => return launcher::help().map(Err),
             Request::Version => return launcher::version().map(Err),
@@ -46,8 +49,14 @@ impl Wanted {
             ..Record::default()
         };
         let mut wanted = Self { record, publishes_ports: instance_options::publish_ports(&words), ..Self::default() };
-        wanted.describe(settings)?;
+        let image = settings.image()?;
         wanted.read_flags(&words)?;
+        settings.linux.host_name.get_or_insert_with(|| wanted.record.id[..SHORT_ID].into());
+        let names_terminal = |image: &Image| image.config.environment.iter().any(|it| it.starts_with("TERM="));
+        if wanted.record.terminal && !image.as_ref().is_some_and(names_terminal) {
+            settings.linux.process.from_files.insert(0, DEFAULT_TERMINAL.into());
+        }
+        wanted.describe(settings, image)?;
         if wanted.record.auto_remove && wanted.record.restart != Policy::No {
             return Err("--rm and --restart conflict; leave one out".to_owned().into());
         }
@@ -55,7 +64,7 @@ impl Wanted {
         Ok(Ok(wanted))
     }
 
-    fn describe(&mut self, settings: Settings) -> Result<(), Error> {
+    fn describe(&mut self, settings: Settings, image: Option<Image>) -> Result<(), Error> {
         let text = |bytes: &Vec<u8>| String::from_utf8_lossy(bytes).into_owned();
         let (Settings { options, linux }, record) = (&settings, &mut self.record);
         let changes = linux.process.from_files.iter().chain(&linux.process.from_flags);
@@ -73,7 +82,7 @@ impl Wanted {
             mounts: linux.mounts.iter().map(mount).collect(),
             ..Summary::default()
         };
-        let guest = match settings.image()? {
+        let guest = match image {
             Some(image) => {
                 record.image_name = Some(image.name.to_string());
                 self.image = image.file.try_clone().ok();

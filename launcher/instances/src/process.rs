@@ -7,6 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -132,6 +133,13 @@ pub fn fork_orphan(work: impl FnOnce()) -> io::Result<()> {
         // It fails only where SIGCHLD is ignored.
         _ => Ok(()),
     }
+}
+
+/// Lets go of the caller's standard streams and working folder.
+pub fn close_streams() -> io::Result<()> {
+    std::env::set_current_dir("/")?;
+    let nothing = fs::File::options().read(true).write(true).open("/dev/null")?;
+    Ok(dup2_stdin(&nothing).and(dup2_stdout(&nothing)).and(dup2_stderr(&nothing))?)
 }
 
 #[cfg(test)]

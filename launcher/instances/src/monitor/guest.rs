@@ -1,22 +1,17 @@
 //! Turns a process into an instance's guest, and tells the monitor how that went.
 
 use std::convert::Infallible;
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStringExt;
 
-use launcher::images::{Config, Image, LISTING_HINT, Name};
-use launcher::run_options::{self, Request};
 use launcher::{Error, Guest};
 use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
 
 use super::streams::{GuestEnds, Streams};
-use crate::instance::{IMAGE, Instance};
+use crate::instance::Instance;
 use crate::process::Process;
-use crate::record::Word;
 use crate::state::Network;
 
 /// The loader gives the numbers below this to the guest's devices.
@@ -76,38 +71,18 @@ impl Seed {
         let Self { streams, reports } = self;
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
-            let words: Vec<_> = instance.record.words.iter().map(Word::to_os_string).collect();
-            let mut guest = assemble(instance, &words)?;
+            let mut guest = instance.guest(instance.settings()?)?;
             streams.install(&mut guest).map_err(instance.cannot("start"))?;
             report(Report::Connected(connect(&mut guest)?));
-            guest.start(&[&["solo5-nabla".into(), "run".into()], &words[..]].concat())
+            if guest.linux.as_ref().is_some_and(|linux| linux.processes > 1) {
+                guest.options.nets.push(nabla_exec::offer(&instance.path("")).map_err(instance.cannot("start"))?);
+            }
+            guest.start(&[vec!["solo5-nabla".into(), "run".into()], instance.words()].concat())
         };
         let Err(error) = attempt();
         report(Report::Failed(error.to_string()));
         error
     }
-}
-
-fn assemble(instance: &Instance, words: &[OsString]) -> Result<Guest, Error> {
-    let record = &instance.record;
-    // If the folder has gone, only a relative path misses it, and is then named in the error.
-    _ = std::env::set_current_dir(record.folder.to_os_string());
-    // SAFETY: this process has one thread.
-    unsafe { std::env::set_var("SOLO5_BLKSERVER", record.storage_server.clone().unwrap_or_default().to_os_string()) };
-    let Request::Guest(mut settings) = run_options::parse(words)? else {
-        return Err(format!("the record of {} names no guest; remove it", instance.name).into());
-    };
-    settings.linux.process.from_flags = record.environment.iter().map(|it| it.to_os_string().into_vec()).collect();
-    let Some(name) = &record.image_name else { return Guest::of_file(*settings) };
-    Guest::of_image(open_image(instance, Name::require(name.as_ref())?)?, *settings)
-}
-
-fn open_image(instance: &Instance, name: Name) -> Result<Image, Error> {
-    let Ok(file) = File::open(instance.path(IMAGE)) else {
-        return Image::open(name.clone())?.ok_or_else(|| format!("the image {name} has gone; {LISTING_HINT}").into());
-    };
-    let config = Config::read(&file).map_err(|problem| format!("the image {name} {problem}"))?;
-    Ok(Image { name, file, config })
 }
 
 fn connect(guest: &mut Guest) -> Result<Network, Error> {

@@ -7,7 +7,7 @@ mod guest;
 mod relay;
 mod streams;
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
@@ -17,7 +17,6 @@ pub use guest::{Run, out_of_the_way};
 use launcher::Error;
 use nabla_terminal::Size;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
-use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 pub use streams::Streams;
 
 use crate::instance::{Instance, Intent, SOCKET};
@@ -111,9 +110,7 @@ fn leave_caller(words: &[Word]) -> io::Result<()> {
     signal::reset_all();
     signal::set_ignored(libc::SIGPIPE, true);
     _ = rustix::thread::set_name(c"nabla-monitor");
-    std::env::set_current_dir("/")?;
-    let nothing = File::options().read(true).write(true).open("/dev/null")?;
-    dup2_stdin(&nothing).and(dup2_stdout(&nothing)).and(dup2_stderr(&nothing))?;
+    process::close_streams()?;
     let is_named = |number: i32| {
         let endings = [format!("@{number}"), format!("/fd/{number}")];
         words.iter().any(|word| matches!(word, Word::Text(text) if endings.iter().any(|it| text.ends_with(it))))

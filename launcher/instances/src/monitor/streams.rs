@@ -9,6 +9,7 @@ use nabla_terminal::{Discipline, Pty, Size};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
+use crate::attach::DEFAULT_SIZE;
 use crate::log::{MAX_ENTRY, Stream};
 use crate::record::Record;
 
@@ -61,7 +62,7 @@ impl Streams {
     }
 
     fn terminal(size: Option<Size>) -> io::Result<(Self, GuestEnds)> {
-        let Pty { master, slave } = Pty::open(size.unwrap_or(Size { rows: 24, columns: 80 }))?;
+        let Pty { master, slave } = Pty::open(size.unwrap_or(DEFAULT_SIZE))?;
         let master = without_blocking(master)?;
         let (outputs, input) = (vec![(Stream::Output, master.try_clone()?)], Some(master.try_clone()?));
         let theirs = GuestEnds { terminal: Some(slave), ..GuestEnds::default() };

@@ -107,7 +107,9 @@ impl Stats {
 
     fn row(&self, instance: &Instance, state: &State, before: &Sample, now: &Sample) -> Value {
         let pid = state.guest.as_ref().map(|guest| guest.pid);
-        let family = now.family(pid);
+        // The keeper and the other helpers have names of their own.
+        let mut family = now.family(pid);
+        family.retain(|(member, _)| name(*member) == pid.and_then(name));
         let seconds = now.ticks(pid).saturating_sub(before.ticks(pid)) as f64 / clock_ticks_per_second() as f64;
         let memory: u64 = family.iter().map(|(pid, stat)| memory(*pid, stat)).sum();
         let limit = if pid.is_some() { instance.record.summary.memory } else { 0 };
@@ -125,6 +127,10 @@ impl Stats {
             "PIDs": family.len().to_string(),
         })
     }
+}
+
+fn name(pid: i32) -> Option<String> {
+    fs::read_to_string(format!("/proc/{pid}/comm")).ok()
 }
 
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {

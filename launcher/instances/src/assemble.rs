@@ -1,0 +1,50 @@
+//! Turns an instance's record back into a guest.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::unix::ffi::OsStringExt;
+
+use launcher::images::{Config, Image, LISTING_HINT, Name};
+use launcher::run_options::{self, Request};
+use launcher::{Error, Guest, Settings};
+
+use crate::instance::{IMAGE, Instance};
+use crate::record::Word;
+
+impl Instance {
+    pub fn words(&self) -> Vec<OsString> {
+        self.record.words.iter().map(Word::to_os_string).collect()
+    }
+
+    /// It gives this process, which must have one thread, the working folder and storage server that `run` had.
+    pub fn settings(&self) -> Result<Settings, Error> {
+        let record = &self.record;
+        // If the folder has gone, only a relative path misses it, and is then named in the error.
+        _ = std::env::set_current_dir(record.folder.to_os_string());
+        let server = record.storage_server.clone().unwrap_or_default().to_os_string();
+        // SAFETY: there is one thread.
+        unsafe { std::env::set_var("SOLO5_BLKSERVER", server) };
+        let Request::Guest(mut settings) = run_options::parse(&self.words())? else {
+            return Err(format!("the record of {} names no guest; remove it", self.name).into());
+        };
+        settings.linux.process.from_files = record.environment.iter().map(|it| it.to_os_string().into_vec()).collect();
+        settings.linux.host_name = Some(record.summary.host_name.clone()).filter(|name| !name.is_empty());
+        Ok(*settings)
+    }
+
+    pub fn guest(&self, settings: Settings) -> Result<Guest, Error> {
+        match &self.record.image_name {
+            Some(name) => Guest::of_image(self.image(Name::require(name.as_ref())?)?, settings),
+            None => Guest::of_file(settings),
+        }
+    }
+
+    fn image(&self, name: Name) -> Result<Image, Error> {
+        let Ok(file) = File::open(self.path(IMAGE)) else {
+            let gone = format!("the image {name} has gone; {LISTING_HINT}");
+            return Ok(Image::open(name)?.ok_or(gone)?);
+        };
+        let config = Config::read(&file).map_err(|problem| format!("the image {name} {problem}"))?;
+        Ok(Image { name, file, config })
+    }
+}
