@@ -8,6 +8,7 @@ BARE := target/x86_64-unknown-linux-gnu/bare
 
 PRODUCT :=
 TEST_GUESTS :=
+RECIPES := $(addprefix unikernels/,recipe.sh nginx node python redis)
 
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
@@ -25,9 +26,10 @@ test-guests: $(TEST_GUESTS)
 
 # Whatever the umask: a guest that root starts runs the core as another user.
 install: all
-	install -d "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
+	install -d "$(DESTDIR)$(PREFIX)/share/solo5-nabla/recipes"
 	umask 022 && cp -RP --remove-destination $(wildcard build/bin build/lib build/include build/share) "$(DESTDIR)$(PREFIX)"
 	umask 022 && cp -R --remove-destination build/unikernels docs "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
+	umask 022 && cp -R --remove-destination $(RECIPES) "$(DESTDIR)$(PREFIX)/share/solo5-nabla/recipes"
 
 clean:
 	rm -rf build target

@@ -5,7 +5,13 @@ set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 name=${1:-${here##*/}}
 more=("${@:2}")
-PATH=$here/../../build/bin:$PATH
+# In the checkout, or else installed in PREFIX/share/solo5-nabla/recipes. `downloads` is for what a recipe fetches.
+# shellcheck disable=SC2034
+if [[ -e $here/../build.mk ]]; then
+    PATH=$here/../../build/bin:$PATH downloads=$here/../../build/debian
+else
+    PATH=$here/../../../../bin:$PATH downloads=${XDG_CACHE_HOME:-${HOME:-}/.cache}/solo5-nabla/debian
+fi
 
 # need PACKAGE FILE
 need() {
