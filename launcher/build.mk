@@ -11,3 +11,4 @@ build/bin/solo5-spt build/bin/solo5-hvt: | build/bin/solo5-nabla
 	ln -sf solo5-nabla $@
 
 include launcher/oci/build.mk
+include launcher/archive/build.mk launcher/network/build.mk

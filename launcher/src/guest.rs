@@ -12,7 +12,7 @@ use tender_loader::{Linux, Options, Shown};
 use crate::flag::{MAX_SIZE, MIB};
 use crate::images::{Image, LISTING_HINT, Name};
 use crate::volumes::Mounts;
-use crate::{Error, home, linux};
+use crate::{Error, connection, home, linux};
 
 const DEFAULT_MEMORY: u64 = 512 * MIB;
 const MAX_HVT_MEMORY: u64 = 4 << 30;
@@ -42,6 +42,7 @@ pub struct Guest {
     /// None for a unikernel's file.
     pub linux: Option<LinuxGuest>,
     pub(crate) volumes: Mounts,
+    pub(crate) network: connection::State,
 }
 
 pub struct LinuxGuest {
@@ -61,15 +62,22 @@ impl Guest {
         }
     }
 
-    pub fn of_file(Settings { options, linux }: Settings) -> Result<Self, Error> {
+    pub fn of_file(mut settings: Settings) -> Result<Self, Error> {
+        settings.linux.network.is_on_by_default = false;
+        Self::of_unikernel(settings, &[])
+    }
+
+    pub(crate) fn of_unikernel(Settings { options, linux }: Settings, exposed: &[String]) -> Result<Self, Error> {
         linux.refuse_for_file()?;
-        Ok(Self { options, linux: None, volumes: Mounts::default() })
+        let network = connection::State::for_unikernel(&linux.network, exposed, &options)?;
+        Ok(Self { options, linux: None, volumes: Mounts::default(), network })
     }
 
     /// Makes the volumes that are new, and becomes the guest. `title` is what the host's `ps` goes on showing.
     ///
     /// The process must have one thread. Its standard streams become the guest's.
-    pub fn start(self, title: &[OsString]) -> Result<Infallible, Error> {
+    pub fn start(mut self, title: &[OsString]) -> Result<Infallible, Error> {
+        self.connect()?;
         self.volumes.make_new()?;
         let mut options = self.for_loader();
         match tender_loader::run(&options, title) {
@@ -83,7 +91,9 @@ impl Guest {
 
     /// The rules that [`Guest::start`] would install.
     pub fn rules(&self) -> Result<Rules, Error> {
-        Ok(tender_loader::rules(&self.for_loader())?)
+        let mut options = self.for_loader();
+        options.nets.extend(self.network.future_device());
+        Ok(tender_loader::rules(&options)?)
     }
 
     fn for_loader(&self) -> Options {

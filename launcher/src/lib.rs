@@ -1,6 +1,7 @@
 //! The commands of `solo5-nabla`, and what its other programs share with it: [`Guest`] starts a guest in this process.
 
 mod build;
+mod connection;
 mod doctor;
 mod explain;
 pub mod flag;
@@ -21,6 +22,7 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+pub use connection::hosts;
 pub use guest::{Guest, LinuxGuest, Settings, unlimited_memory};
 use run_options::Request;
 use tender_loader::Shown;
@@ -125,15 +127,13 @@ fn command(words: &[OsString]) -> Result<u8, Error> {
         "run" => with_guest(rest, |guest| match guest.start(words)? {}),
         "policy" => with_guest(after_json, |guest| print(&policy::show(&guest.rules()?, json))),
         "build" => build::Options::parse(rest)?.map_or_else(help, |options| build::build(&options).map(|()| 0)),
-        "doctor" | "explain" | "images" | "rmi" if rest.iter().any(|word| word == "--help" || word == "-h") => help(),
-        "images" if after_json.is_empty() => print(&images::listing(json)?),
-        "rmi" => images::remove_all(rest),
+        "doctor" | "explain" if rest.iter().any(|word| word == "--help" || word == "-h") => help(),
         "doctor" if after_json.is_empty() => {
             let findings = doctor::examine();
             print(&doctor::show(&findings, json))?;
             Ok(findings.iter().any(doctor::Finding::is_fatal).into())
         }
-        name @ ("doctor" | "images") => Err(Error::Usage(format!("{name} takes no argument but --json"))),
+        "doctor" => Err(Error::Usage("doctor takes no argument but --json".into())),
         "explain" => print(&explain::explain(rest)?),
         "--help" | "-h" | "help" => help(),
         "--version" => version(),

@@ -16,6 +16,7 @@ const INSTANCE_COMMANDS: &[&str] = &[
     "container",
     "create",
     "exec",
+    "images",
     "inspect",
     "kill",
     "logs",
@@ -32,7 +33,8 @@ const INSTANCE_COMMANDS: &[&str] = &[
 ];
 
 /// Each program in `lib/solo5-nabla`, with its commands.
-const PROGRAMS: &[(&str, &[&str])] = &[(INSTANCES, INSTANCE_COMMANDS)];
+const PROGRAMS: &[(&str, &[&str])] =
+    &[(INSTANCES, INSTANCE_COMMANDS), ("solo5-nabla-archive", &["load", "pull", "rmi", "tag"])];
 
 pub fn serving(command: &str) -> Option<&'static str> {
     PROGRAMS.iter().find(|(_, commands)| commands.contains(&command)).map(|(program, _)| *program)

@@ -40,6 +40,7 @@ pub fn next_flag<'a>(words: &mut &'a [OsString]) -> Option<Flag<'a>> {
 /// An error is a whole message.
 pub fn parse(mut words: &[OsString]) -> Result<Request, String> {
     let Settings { mut options, mut linux } = Settings::default();
+    linux.network.is_on_by_default = true;
     let mut devices = DeviceFlags(BTreeMap::new());
     while let Some(flag) = next_flag(&mut words) {
         match (flag.option, flag.device) {

@@ -20,11 +20,17 @@ impl Meter {
     }
 
     pub fn show(&mut self, done: u64, total: u64) {
+        self.show_part(done, Some(total));
+    }
+
+    /// The whole may be unknown.
+    pub fn show_part(&mut self, done: u64, total: Option<u64>) {
         if self.last_shown.elapsed() < Duration::from_millis(if self.on_terminal { 100 } else { 1000 }) {
             return;
         }
-        let percent = u128::from(done) * 100 / u128::from(total.max(1));
-        let line = format!("{} {} of {} ({percent}%)", self.verb, Size(done), Size(total));
+        let share =
+            |total: u64| format!(" of {} ({}%)", Size(total), u128::from(done) * 100 / u128::from(total.max(1)));
+        let line = format!("{} {}{}", self.verb, Size(done), total.map(share).unwrap_or_default());
         if self.on_terminal {
             let _ = write!(io::stderr(), "\r{line}\x1b[K");
         } else {

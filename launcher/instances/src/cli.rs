@@ -46,6 +46,8 @@ enum Command {
     Stats(show::stats::Stats),
     /// Remove all stopped instances
     Prune(control::Prune),
+    /// List images
+    Images(show::images::Images),
     /// Make, list and remove volumes
     #[command(subcommand, arg_required_else_help = false)]
     Volume(volume::Volume),
@@ -84,6 +86,7 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Command::Stats(it) => it.run(&Store::new()?),
         Command::Prune(it) => it.run(&Store::new()?),
         Command::Volume(it) => it.run(&Store::new()?),
+        Command::Images(it) => it.run(),
         Command::Completion(it) => it.run(),
         Command::Manual(it) => it.run(),
     }

@@ -2,7 +2,13 @@
 
 pub mod container;
 mod guard;
+pub mod host;
+pub mod job;
+pub mod names;
+mod nat;
 mod netlink;
+mod ports;
+mod routed;
 mod routing;
 mod tap;
 mod traffic;
@@ -11,6 +17,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libos_launch::Network;
+pub use ports::{MOST_PORTS, Port, Protocol};
 use tender_loader::{NetOptions, NetSource, Wire};
 
 /// What the library OS calls its device.

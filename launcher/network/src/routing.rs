@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use libc::{IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MTU};
 use libos_launch::{Route, Subnet};
 
-use crate::netlink::{Attributes, Netlink, attribute, nest};
+use crate::netlink::{Attributes, CREATE, Netlink, attribute, nest};
 
 const IPV4: u8 = 2;
 const IPV6: u8 = 10;
@@ -101,6 +101,19 @@ impl Netlink {
         let mtu = attribute(IFLA_MTU, u32::from(mtu).to_ne_bytes());
         let queue = attribute(libc::IFLA_TXQLEN, queue.to_ne_bytes());
         self.change(libc::RTM_SETLINK, 0, &[link_header(index, UP), mtu, queue])
+    }
+
+    pub fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
+        let header = [[IPV4, prefix, 0, 0], index.to_ne_bytes()].concat();
+        self.change(libc::RTM_NEWADDR, CREATE, &[header, attribute(IFA_LOCAL, address.octets())])
+    }
+
+    /// Lets replies from this interface be translated back to the loopback address that the request came from.
+    pub fn route_loopback(&self, index: u32) -> io::Result<()> {
+        const SETTINGS: u16 = 1;
+        const ROUTE_LOCALNET: u16 = 26;
+        let settings = nest(IPV4.into(), &[nest(SETTINGS, &[attribute(ROUTE_LOCALNET, 1_u32.to_ne_bytes())])]);
+        self.change(libc::RTM_SETLINK, 0, &[link_header(index, 0), nest(libc::IFLA_AF_SPEC, &[settings])])
     }
 
     pub fn delete_interface(&self, index: u32) -> io::Result<()> {

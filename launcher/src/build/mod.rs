@@ -69,6 +69,7 @@ fn configure(options: &Options, programs: &[PathBuf], environment: &[Vec<u8>]) -
         command.extend(programs.iter().find(|program| program.is_file()).map(Into::into));
     }
     Ok(Config {
+        id: images::new_id()?,
         created: images::now(),
         command: command.into_iter().map(text).collect::<Result<_, _>>()?,
         environment: environment.iter().cloned().map(OsString::from_vec).map(text).collect::<Result<_, _>>()?,

@@ -31,8 +31,5 @@ pub fn add(stage: &Stage) -> Result<(), Error> {
     stage.add_text("/etc/group", GROUP)?;
     stage.add_text("/etc/nsswitch.conf", NSSWITCH)?;
     stage.add_text("/etc/hostname", &format!("{HOST_NAME}\n"))?;
-    stage.add_text(
-        "/etc/hosts",
-        &format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{HOST_NAME}\n"),
-    )
+    stage.add_text("/etc/hosts", &crate::hosts(HOST_NAME, &[]))
 }

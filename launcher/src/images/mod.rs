@@ -1,25 +1,25 @@
-//! The store of images, and the commands `images` and `rmi`.
+//! The store of images.
 
 mod format;
 mod name;
 mod sandbox;
+mod unikernel;
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use blk_client::size::Size;
 pub use format::Config;
 pub use name::Name;
 pub use sandbox::Sandbox;
-use serde_json::json;
-use tender_loader::Shown;
+pub use unikernel::Unikernel;
 
-use crate::{Error, cannot, home, say};
+use crate::{Error, cannot, home};
 
 const FOLDER: &str = "images";
+const SHORT_ID: usize = 12;
 pub const LISTING_HINT: &str = "`solo5-nabla images` lists them";
 
 pub struct Image {
@@ -36,24 +36,40 @@ pub fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs()
 }
 
+/// For an image that is built here.
+pub fn new_id() -> io::Result<String> {
+    let mut bytes = [0_u8; 32];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(bytes.map(|byte| format!("{byte:02x}")).concat())
+}
+
+/// A store that is missing, or is another user's, has no images.
+pub fn stored_name(name: &Name) -> Option<Name> {
+    let folder = home::folder(FOLDER).ok()?;
+    name.forms().into_iter().find(|form| folder.join(form.file_name()).exists())
+}
+
 impl Image {
-    /// A store that is missing, or is another user's, has no images.
+    /// The name may also be an ID, as long as `images` shows it or longer.
     pub fn open(name: Name) -> Result<Option<Self>, Error> {
-        let Ok(path) = path_of(&name) else { return Ok(None) };
-        let file = match File::open(&path) {
-            Ok(file) => file,
-            Err(_) if !path.exists() => return Ok(None),
-            Err(cause) => return Err(cannot("open", path)(cause)),
-        };
+        let id = if name.tag == "latest" { &name.repository } else { &format!("{name}") };
+        let by_id =
+            || if id.len() < SHORT_ID { Ok(None) } else { with_id(id.as_ref()).map(|it| it.into_iter().next()) };
+        stored_name(&name).map_or_else(by_id, |stored| Ok(Some(stored)))?.map(Self::open_stored).transpose()
+    }
+
+    fn open_stored(name: Name) -> Result<Self, Error> {
+        let path = path_of(&name)?;
+        let file = File::open(&path).map_err(cannot("open", path))?;
         let config = Config::read(&file).map_err(|problem| format!("the image {name} {problem}"))?;
-        Ok(Some(Self { name, file, config }))
+        Ok(Self { name, file, config })
     }
 }
 
 /// Turns the EROFS file at `root` into the image `name`.
 pub fn store(name: &Name, root: &Path, config: &Config) -> Result<(), Error> {
     home::make_folder(&home::folder(FOLDER)?)?;
-    let path = path_of(name)?;
+    let path = path_of(&name.familiar())?;
     let finish = || -> io::Result<()> {
         let file = File::options().write(true).open(root)?;
         config.append_to(&file)?;
@@ -65,23 +81,23 @@ pub fn store(name: &Name, root: &Path, config: &Config) -> Result<(), Error> {
     finish().map_err(cannot("write", &path))
 }
 
-/// As Docker does, it goes on after a name that fails.
-pub fn remove_all(words: &[OsString]) -> Result<u8, Error> {
-    let remove = |word: &OsString| -> Result<(), Error> {
-        let name = Name::require(word)?;
-        let path = path_of(&name)?;
-        fs::remove_file(&path).map_err(|cause| match cause.kind() {
-            ErrorKind::NotFound => format!("there is no image {name}; {LISTING_HINT}").into(),
-            _ => cannot("remove", &path)(cause),
-        })
-    };
-    if words.is_empty() {
-        return Err(format!("name the images to remove; {LISTING_HINT}").into());
-    }
-    Ok((words.iter().filter_map(|word| remove(word).err()).map(say).count() > 0).into())
+/// Both names then stand for one file. An image that had the new name loses it.
+pub fn add_name(stored: &Name, new: &Name) -> Result<(), Error> {
+    let (scratch, path) = (home::Scratch::new()?, path_of(&new.familiar())?);
+    let link = scratch.path.join("image");
+    fs::hard_link(path_of(stored)?, &link)
+        .and_then(|()| fs::rename(&link, &path))
+        .and_then(|()| home::sync_folder_of(&path))
+        .map_err(cannot("write", &path))
 }
 
-pub fn listing(json: bool) -> Result<String, Error> {
+pub fn remove(stored: &Name) -> Result<(), Error> {
+    let path = path_of(stored)?;
+    fs::remove_file(&path).map_err(cannot("remove", &path))
+}
+
+/// All that are stored, in order.
+pub fn names() -> Result<Vec<Name>, Error> {
     let folder = home::folder(FOLDER)?;
     let mut names: Vec<_> = match fs::read_dir(&folder) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
@@ -90,31 +106,19 @@ pub fn listing(json: bool) -> Result<String, Error> {
         }
     };
     names.sort();
-    let images = names.into_iter().filter_map(|name| Image::open(name).map_err(say).ok()?);
-    let images = images.map(|image| (image.file.metadata().map_or(0, |it| it.len()), image));
-    if json {
-        let entry = |(size, Image { name, config, .. })| {
-            json!({
-                "repository": name.repository, "tag": name.tag, "created": config.created, "size": size,
-                "command": config.command, "environment": config.environment,
-                "working_folder": config.working_folder, "user": config.user,
-            })
-        };
-        return Ok(format!("{:#}\n", images.map(entry).collect::<serde_json::Value>()));
-    }
-    let mut rows = vec![["REPOSITORY", "TAG", "CREATED", "SIZE", "COMMAND"].map(String::from)];
-    rows.extend(images.map(|(size, Image { name, config, .. })| {
-        let command = Shown(config.command.join(" ")).to_string();
-        [name.repository, name.tag, age(now().saturating_sub(config.created)), Size(size).to_string(), command]
-    }));
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0) + 3;
-    let line = |row: &[String; 5]| (0..4).map(|it| format!("{:1$}", row[it], width(it))).collect::<String>() + &row[4];
-    Ok(rows.iter().map(|row| line(row).trim_end().to_owned() + "\n").collect())
+    Ok(names)
 }
 
-fn age(seconds: u64) -> String {
-    let units = [(86400, "day"), (3600, "hour"), (60, "minute")];
-    let (length, unit) = units.into_iter().find(|(length, _)| seconds >= *length).unwrap_or((1, "second"));
-    let count = seconds / length;
-    format!("{count} {unit}{} ago", if count == 1 { "" } else { "s" })
+/// The names of the one image whose ID starts with `word`.
+pub fn with_id(word: &OsStr) -> Result<Vec<Name>, Error> {
+    let start = word.to_str().map(|text| text.trim_start_matches("sha256:")).unwrap_or_default();
+    if start.is_empty() || !start.bytes().all(|digit| digit.is_ascii_hexdigit()) {
+        return Ok(Vec::new());
+    }
+    let images = names()?.into_iter().filter_map(|name| Image::open_stored(name).ok());
+    let found: Vec<_> = images.filter(|it| it.config.id.starts_with(start)).map(|it| (it.config.id, it.name)).collect();
+    if found.iter().any(|(id, _)| *id != found[0].0) {
+        return Err(format!("several images have an ID that starts with {start}; give more of it").into());
+    }
+    Ok(found.into_iter().map(|(_, name)| name).collect())
 }

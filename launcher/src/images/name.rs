@@ -6,6 +6,7 @@ use std::fmt;
 use tender_loader::Shown;
 
 const MAX_LENGTH: usize = 240;
+const ID: &str = "sha256";
 const SUFFIX: &str = ".image";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,6 +46,28 @@ impl Name {
                 Shown(word)
             )
         })
+    }
+
+    /// An image without a name is stored under this.
+    pub fn of_id(id: &str) -> Self {
+        Self { repository: ID.into(), tag: id.into() }
+    }
+
+    pub fn is_id(&self) -> bool {
+        self.repository == ID && self.tag.len() == 64
+    }
+
+    /// Without what Docker leaves out for its own registry.
+    pub fn familiar(&self) -> Self {
+        let path = ["docker.io/", "index.docker.io/"].iter().find_map(|host| self.repository.strip_prefix(host));
+        let path = path.unwrap_or(&self.repository);
+        let repository = path.strip_prefix("library/").filter(|rest| !rest.contains('/')).unwrap_or(path).into();
+        Self { repository, tag: self.tag.clone() }
+    }
+
+    /// What it may be stored as, the likeliest first. podman calls what it builds `localhost/NAME`.
+    pub fn forms(&self) -> [Self; 3] {
+        [self.familiar(), self.clone(), Self { repository: format!("localhost/{}", self.repository), ..self.clone() }]
     }
 
     pub fn file_name(&self) -> String {

@@ -17,12 +17,14 @@ pub use user::User;
 use crate::flag::Flag;
 use crate::images::{Image, Sandbox};
 use crate::volumes::{self, Mount};
-use crate::{Error, Guest, LinuxGuest, Settings};
+use crate::{Error, Guest, LinuxGuest, Settings, connection, home};
 
 /// What `build` puts in `/etc/hosts`.
 pub const HOST_NAME: &str = "nabla";
 const DEFAULT_PROCESSES: u32 = 512;
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// With a published port, they say which address a unikernel has chosen.
+const ADDRESS_OPTIONS: [&str; 2] = ["--ip", "--gateway"];
 
 /// The options of `run` that only an image takes.
 #[derive(Default)]
@@ -55,6 +57,11 @@ impl Options {
         "--tap",
         "--ip",
         "--gateway",
+        "-p",
+        "--publish",
+        "--network",
+        "--dns",
+        "--add-host",
         "--entrypoint",
         "--pids-limit",
         "-h",
@@ -73,17 +80,20 @@ impl Options {
             "--entrypoint" => self.entrypoint = Some(flag.value_or_empty()?.into()),
             "-h" | "--hostname" => self.host_name = Some(flag.read("up to 64 letters, digits and . _ -", host_name)?),
             "-v" | "--volume" => self.mounts.push(Mount::parse(flag.value()?).map_err(|problem| flag.bad(problem))?),
+            _ if self.network.add_for_any_guest(flag)? => return Ok(true),
             _ if self.process.add(flag)? || self.network.add(flag)? => {}
             _ => return Ok(false),
         }
-        self.first_given.get_or_insert_with(|| flag.option.into());
+        if !ADDRESS_OPTIONS.contains(&flag.option) {
+            self.first_given.get_or_insert_with(|| flag.option.into());
+        }
         Ok(true)
     }
 
     pub fn refuse_for_file(&self) -> Result<(), String> {
         let refuse =
             |option| Err(format!("{option} is for an image of Linux programs, not a unikernel's file; leave it out"));
-        self.first_given.as_ref().map_or(Ok(()), refuse)
+        self.first_given.as_deref().or(self.network.unused_address()).map_or(Ok(()), refuse)
     }
 }
 
@@ -100,18 +110,30 @@ fn host_name(text: &str) -> Option<String> {
 impl Guest {
     /// `settings.options.image` is not looked at. It changes nothing.
     pub fn of_image(Image { name, file, config }: Image, settings: Settings) -> Result<Self, Error> {
-        let Settings { mut options, linux } = settings;
+        let Settings { mut options, mut linux } = settings;
+        let mut arguments: Vec<_> = options.arguments.drain(..).map(OsStringExt::into_vec).collect();
+        match linux.entrypoint.take() {
+            Some(program) if program.is_empty() => {}
+            Some(program) => arguments.insert(0, program.into_vec()),
+            None => {
+                if arguments.is_empty() {
+                    arguments.extend(config.command.into_iter().map(String::into_bytes));
+                }
+                arguments.splice(..0, config.entrypoint.into_iter().map(String::into_bytes));
+            }
+        }
+        if let Some(unikernel) = config.unikernel.filter(|it| arguments.first() == Some(&it.program.clone().into())) {
+            let copy = unikernel.copy_from(&file).map_err(|cause| format!("can't read the image {name}: {cause}"))?;
+            // It stays open until the exec.
+            options.image = home::lasting_path(Box::leak(Box::new(copy)));
+            options.arguments = arguments.drain(1..).map(OsString::from_vec).collect();
+            let guest = Self::of_unikernel(Settings { options, linux }, &config.exposed_ports);
+            return guest.map_err(|error| format!("the image {name} holds a unikernel: {error}").into());
+        }
         if !options.nets.is_empty() || !options.blocks.is_empty() || options.stack.is_some() {
             return Err(
                 format!("{name} is an image, which takes no --net, --block or --stack; use --tap and -v").into()
             );
-        }
-        let mut arguments: Vec<_> = options.arguments.drain(..).map(OsStringExt::into_vec).collect();
-        match linux.entrypoint {
-            Some(program) if program.is_empty() => {}
-            Some(program) => arguments.insert(0, program.into_vec()),
-            None if arguments.is_empty() => arguments.extend(config.command.into_iter().map(String::into_bytes)),
-            None => {}
         }
         if arguments.is_empty() {
             return Err(format!("the image {name} has no command; give one after its name").into());
@@ -127,7 +149,7 @@ impl Guest {
 
         let (nets, network) = linux.network.assemble()?.unzip();
         let volumes = volumes::locate(linux.mounts, options.socket.as_deref(), &user)?;
-        let launch = Launch {
+        let mut launch = Launch {
             arguments,
             environment,
             working_folder: working_folder.map_or("/".into(), OsStringExt::into_vec),
@@ -144,7 +166,9 @@ impl Guest {
             terminal: false,
             network,
             mounts: volumes.launch(),
+            files: Vec::new(),
         };
+        let network = connection::State::for_linux(&linux.network, &config.exposed_ports, &mut launch)?;
         options.nets.extend(nets);
         options.blocks.extend(volumes.blocks()?);
         let processes = match linux.pids_limit {
@@ -153,6 +177,6 @@ impl Guest {
             limit => limit.unwrap_or(DEFAULT_PROCESSES),
         };
         options.image = Installation::find()?.part("libos.nabla");
-        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file, processes }), volumes })
+        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file, processes }), volumes, network })
     }
 }

@@ -51,6 +51,17 @@ record! {
         pub network: Option<Network>,
         /// In the order to mount them: a folder comes before those inside it.
         pub mounts: Vec<Mount>,
+        /// Written into the root before anything is mounted.
+        pub files: Vec<SmallFile>,
+    }
+}
+
+record! {
+    /// Such as `/etc/resolv.conf`. It replaces whatever the image has there.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct SmallFile {
+        pub path: Vec<u8>,
+        pub bytes: Vec<u8>,
     }
 }
 
@@ -242,6 +253,7 @@ mod tests {
             memory_limit: 5 << 32,
             trace: true,
             sandbox: Some(ImageSandbox { denied: CallSet([1, 2, 3, 4, 5, 6, 7, 8]), ..ImageSandbox::default() }),
+            files: vec![SmallFile { path: "/etc/hosts".into(), bytes: "::1 a".into() }],
             terminal: true,
             network: Some(Network {
                 device: "eth0".into(),

@@ -19,7 +19,7 @@ pub struct Format {
     format: Option<String>,
     /// Print one JSON array
     #[arg(long, conflicts_with = "format")]
-    json: bool,
+    pub json: bool,
 }
 
 /// Each field of a row that has a heading, with that heading.

@@ -2,6 +2,7 @@
 
 pub mod filter;
 pub mod format;
+pub mod images;
 pub mod inspect;
 pub mod logs;
 pub mod port;

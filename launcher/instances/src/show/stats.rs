@@ -161,7 +161,7 @@ fn binary(bytes: u64) -> String {
     scaled(bytes, 1024, 4, ["B", "KiB", "MiB", "GiB", "TiB"])
 }
 
-fn decimal(bytes: u64) -> String {
+pub fn decimal(bytes: u64) -> String {
     scaled(bytes, 1000, 3, ["B", "kB", "MB", "GB", "TB"])
 }
 

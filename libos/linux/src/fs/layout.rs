@@ -32,6 +32,12 @@ pub fn start() -> Result<(), String> {
     mount_system(MemoryFs::over(image)).map_err(|error| {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
+    for file in &kernel().machine.launch.files {
+        // It may be a link that leads nowhere.
+        _ = Path::new(&file.path).and_then(|path| Caller::system().unlink(&path));
+        write_file(&file.path, &file.bytes)
+            .map_err(|error| format!("can't write {} ({error:?}); is it a folder?", file.path.escape_ascii()))?;
+    }
     for wanted in &kernel().machine.launch.mounts {
         match &wanted.kind {
             MountKind::Volume => volume::mount(wanted),

@@ -1,0 +1,76 @@
+//! `solo5-nabla pull`. skopeo does the talking, with its own settings for registries, logins and signatures.
+
+use std::ffi::OsString;
+use std::io;
+use std::net::Ipv4Addr;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use launcher::home::Scratch;
+use launcher::images::{Image, Name};
+use launcher::tool::find_program;
+use launcher::{Error, cannot, print};
+use rustix::process::{Signal, set_parent_process_death_signal};
+
+use crate::archive::Archive;
+use crate::compression::Allowance;
+use crate::digest::Digest;
+use crate::load::{self, Options};
+use crate::{manifest, naming, read_options};
+
+pub fn command(words: &[OsString]) -> Result<u8, Error> {
+    let (mut options, mut verifies) = (Options::default(), None);
+    let others = read_options(words, &["--max-size", "--platform"], |flag| {
+        if flag.option != "--tls-verify" {
+            return options.add(flag);
+        }
+        verifies = Some(flag.switch().or_else(|_| flag.choice(&[("true", true), ("false", false)]))?);
+        Ok(true)
+    })?;
+    let [word] = others[..] else { return Err("name one image to pull, as NAME[:TAG]".to_owned().into()) };
+    let text = word.to_string_lossy();
+    let text = text.trim_start_matches("docker://");
+    let pinned =
+        text.split_once('@').and_then(|(name, digest)| Some((name, Digest::try_from(digest.to_owned()).ok()?)));
+    let name = Name::require(pinned.as_ref().map_or(text, |(name, _)| name).as_ref())?;
+    let source = pinned.as_ref().map_or(name.to_string(), |(_, digest)| format!("{}@sha256:{digest}", name.repository));
+
+    let scratch = Scratch::new()?;
+    let (folder, root) = (scratch.path.join("download"), scratch.path.join("root"));
+    download(&source, &folder, verifies.or(is_on_loopback(&name).then_some(false)), &options)?;
+    let archive = Archive::Folder(folder);
+    let image = manifest::find(&archive).map_err(cannot("load", &source))?.remove(0);
+    let allowance = &mut Allowance::new(options.max_size);
+    let config = load::pack(&archive, image, &root, allowance, &options).map_err(cannot("load", &source))?;
+
+    // As in Docker, an image that is pulled by its digest gets no tag.
+    let names = if pinned.is_some() { Vec::new() } else { vec![name.clone()] };
+    let is_new = Image::open(name).ok().flatten().is_none_or(|old| old.config.id != config.id);
+    let name = naming::store(&names, &root, &config)?.remove(0);
+    let status = if is_new { "Downloaded newer image" } else { "Image is up to date" };
+    print(&if options.is_quiet { format!("{name}\n") } else { format!("Status: {status} for {source}\n{name}\n") })
+}
+
+/// Docker speaks plain HTTP to such a registry, too.
+fn is_on_loopback(name: &Name) -> bool {
+    let host = name.repository.split_once('/').and_then(|(registry, _)| registry.split(':').next());
+    host.is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|it: Ipv4Addr| it.is_loopback()))
+}
+
+fn download(source: &str, folder: &Path, verifies: Option<bool>, options: &Options) -> Result<(), Error> {
+    let skopeo = find_program("skopeo").ok_or_else(|| "pull needs skopeo; install the package skopeo".to_owned())?;
+    let mut destination = OsString::from("dir:");
+    destination.push(folder);
+    let mut command = Command::new(&skopeo);
+    command.args(["--override-os=linux", "--override-arch=amd64", "copy"]).args(options.is_quiet.then_some("--quiet"));
+    command.args(verifies.map(|verifies| format!("--src-tls-verify={verifies}")));
+    command.arg(format!("docker://{source}")).arg(destination).stdin(Stdio::null()).stdout(io::stderr());
+    // SAFETY: the closure makes one system call.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    if command.status().map_err(cannot("run", &skopeo))?.success() {
+        return Ok(());
+    }
+    Err(format!("can't pull {source}, for the reason that skopeo gives above; check the name, or use `skopeo login`")
+        .into())
+}

@@ -1,0 +1,66 @@
+//! A published UDP port. It answers from the address that it was asked on, which a host with several wouldn't choose.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use rustix::net::SocketAddrAny;
+use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
+
+pub struct Published {
+    pub socket: OwnedFd,
+    pub guest_port: u16,
+}
+
+#[derive(Clone, Copy)]
+pub struct Client {
+    pub address: SocketAddr,
+    /// The kernel's `PKTINFO` message, which has the same form for sending.
+    asked_on: ([u64; 8], usize),
+}
+
+fn header(name: (*mut libc::c_void, u32), data: &mut libc::iovec, control: &mut ([u64; 8], usize)) -> libc::msghdr {
+    libc::msghdr {
+        msg_name: name.0,
+        msg_namelen: name.1,
+        msg_iov: data,
+        msg_iovlen: 1,
+        msg_control: control.0.as_mut_ptr().cast(),
+        msg_controllen: control.1,
+        msg_flags: 0,
+    }
+}
+
+impl Published {
+    pub fn new(socket: OwnedFd, is_ipv4: bool, guest_port: u16) -> io::Result<Self> {
+        let (level, name) =
+            if is_ipv4 { (libc::IPPROTO_IP, libc::IP_PKTINFO) } else { (libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO) };
+        // SAFETY: it reads one int.
+        match unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, [1_i32].as_ptr().cast(), 4) } {
+            0 => Ok(Self { socket, guest_port }),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
+    pub fn receive(&self, buffer: &mut [u8]) -> Option<(usize, Client)> {
+        let (mut name, mut asked_on) = (SocketAddrStorage::zeroed(), ([0; 8], 64));
+        let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let mut message = header(((&raw mut name).cast(), 128), &mut data, &mut asked_on);
+        // SAFETY: it writes within the three buffers, and leaves a whole address in `name` if it succeeds.
+        let (length, address) = unsafe {
+            let length = usize::try_from(libc::recvmsg(self.socket.as_raw_fd(), &raw mut message, 0)).ok()?;
+            (length, SocketAddrAny::read(&raw const name, message.msg_namelen))
+        };
+        asked_on.1 = message.msg_controllen;
+        Some((length, Client { address: address.try_into().ok()?, asked_on }))
+    }
+
+    /// It may be lost, as any datagram.
+    pub fn answer(&self, Client { address, mut asked_on }: Client, payload: &[u8]) {
+        let name = address.as_any();
+        let mut data = libc::iovec { iov_base: payload.as_ptr().cast_mut().cast(), iov_len: payload.len() };
+        let message = header((name.as_ptr().cast_mut().cast(), name.addr_len()), &mut data, &mut asked_on);
+        // SAFETY: it only reads the three buffers.
+        unsafe { libc::sendmsg(self.socket.as_raw_fd(), &raw const message, 0) };
+    }
+}

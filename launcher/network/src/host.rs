@@ -1,0 +1,103 @@
+//! Connects a guest to the network of the host, with published ports and a way out.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use libos_launch::{Addressing, Network};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
+use rustix::rand::{GetRandomFlags, getrandom};
+use tender_loader::Wire;
+
+use crate::job::{Job, Segment};
+use crate::names::Resolver;
+use crate::{DEVICE, Error, Link, Port, cannot, ports, routed};
+
+/// The addresses that QEMU and slirp give.
+const LINUX: (Ipv4Addr, u8, Ipv4Addr) = (Ipv4Addr::new(10, 0, 2, 15), 24, Ipv4Addr::new(10, 0, 2, 2));
+/// Those of Solo5's and MirageOS's examples.
+const UNIKERNEL: (Ipv4Addr, u8) = (Ipv4Addr::new(10, 0, 0, 2), 24);
+const ETHERNET_MTU: u16 = 1500;
+/// The relay takes no fragments, so a Linux program's longest datagram is one frame.
+const RELAY_MTU: u16 = 65520;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Path {
+    Passt,
+    Tap,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Wanted {
+    /// `None` for the fastest that this host allows.
+    pub path: Option<Path>,
+    pub ports: Vec<Port>,
+    /// In place of the host's.
+    pub name_servers: Vec<IpAddr>,
+    /// A unikernel chooses its own address and gateway, and this says which.
+    pub address: Option<Addressing<Ipv4Addr>>,
+    pub is_unikernel: bool,
+}
+
+pub struct Connection {
+    pub link: Link,
+    pub ports: Vec<Port>,
+    pub resolv_conf: String,
+}
+
+/// All that it sets up ends with the calling process, which must have one thread.
+pub fn connect(wanted: &Wanted) -> Result<Connection, Error> {
+    let ports = ports::bind(&wanted.ports)?;
+    let resolver = Resolver::of_host(&wanted.name_servers);
+    let mut segment = segment(wanted, resolver.behind_gateway())?;
+    // A tap takes longer to make and to remove than a short command runs. And a unikernel's usual address may be in use
+    // on the host's own network.
+    let is_worth_a_tap = !ports.is_empty() && (!wanted.is_unikernel || wanted.address.is_some());
+    let link = match wanted.path {
+        Some(Path::Tap) => routed::connect(wanted, &mut segment, &ports)?,
+        None if is_worth_a_tap && routed::is_open() => {
+            let mut on_tap = segment;
+            let link = routed::connect(wanted, &mut on_tap, &ports);
+            link.inspect(|_| segment = on_tap).or_else(|_| relay(segment, wanted, &ports))?
+        }
+        _ => relay(segment, wanted, &ports)?,
+    };
+    let ports = ports.into_iter().map(|(port, _)| port).collect();
+    Ok(Connection { link, ports, resolv_conf: resolver.for_guest(segment.gateway) })
+}
+
+fn segment(wanted: &Wanted, name_server: IpAddr) -> Result<Segment, Error> {
+    let first_other = |address: Ipv4Addr, prefix: u8| {
+        let first = (address.to_bits() & !u32::MAX.unbounded_shr(prefix.into())) + 1;
+        (address, prefix, Ipv4Addr::from(first + u32::from(first == address.to_bits())))
+    };
+    let (guest, prefix, gateway) = match wanted.address {
+        Some(Addressing { address, prefix, gateway: Some(gateway) }) => (address, prefix, gateway),
+        Some(Addressing { address, prefix, gateway: None }) => first_other(address, prefix),
+        None if wanted.is_unikernel => first_other(UNIKERNEL.0, UNIKERNEL.1),
+        None => LINUX,
+    };
+    let mut mac = [2; 6];
+    getrandom(&mut mac[1..], GetRandomFlags::empty()).map_err(cannot("choose a MAC"))?;
+    let has_default_route = !wanted.is_unikernel || wanted.address.is_some_and(|it| it.gateway.is_some());
+    Ok(Segment { mac, mtu: ETHERNET_MTU, guest, prefix, gateway, name_server, has_default_route })
+}
+
+fn relay(mut segment: Segment, wanted: &Wanted, ports: &[(Port, OwnedFd)]) -> Result<Link, Error> {
+    // With a connected kind of socket, a guest whose helper was killed would be woken for ever.
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let (descriptor, far) =
+        socketpair(AddressFamily::UNIX, SocketType::DGRAM, flags, None).map_err(cannot("make a socket"))?;
+    _ = sockopt::set_socket_send_buffer_size(&descriptor, 1 << 20);
+    if !wanted.is_unikernel {
+        segment.mtu = RELAY_MTU;
+    }
+    Job { segment, frames: Some(far.as_raw_fd()) }.start(ports, &[])?;
+    Ok(Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings: segment.settings(), wire: Wire::Relay })
+}
+
+impl Segment {
+    pub(crate) fn settings(&self) -> Network {
+        let ipv4 = Some(Addressing { address: self.guest, prefix: self.prefix, gateway: Some(self.gateway) });
+        Network { device: DEVICE.into(), ipv4, is_new: true, ..Network::default() }
+    }
+}

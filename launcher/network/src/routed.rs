@@ -1,0 +1,85 @@
+//! Root's path: a tap of the guest's own, which the host's kernel routes and translates.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsFd, OwnedFd};
+
+use libos_launch::Route;
+
+use crate::host::Wanted;
+use crate::job::{Job, Segment};
+use crate::netlink::Netlink;
+use crate::tap::Tap;
+use crate::{Error, Link, Port, Protocol, cannot, nat};
+
+/// Set aside for benchmarks by RFC 2544, so no real host has one. Each guest gets a /30.
+const BLOCK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
+const GUESTS: u32 = 1 << 14;
+const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
+
+fn is_forwarding() -> bool {
+    fs::read(FORWARDING).is_ok_and(|setting| setting.starts_with(b"1"))
+}
+
+/// Whether the host already passes packets on, with no firewall that could stop ours.
+pub fn is_open() -> bool {
+    let has_old_firewall = || fs::read_to_string("/proc/net/ip_tables_names").is_ok_and(|all| all.contains("filter"));
+    is_forwarding() && nat::has_firewall().is_ok_and(|has| !has) && !has_old_firewall()
+}
+
+/// It sets the addresses of `segment`, unless the user chose them.
+pub fn connect(wanted: &Wanted, segment: &mut Segment, ports: &[(Port, OwnedFd)]) -> Result<Link, Error> {
+    if let Some((port, _)) = ports.iter().find(|(port, _)| port.protocol == Protocol::Udp && port.address.is_ipv6()) {
+        return Err(Error::Refused(format!("a tap can't carry {port}; use --network=passt")));
+    }
+    if segment.name_server.is_ipv6() {
+        return Err(Error::Refused("a tap can't reach a name server on IPv6; use --dns or --network=passt".into()));
+    }
+    let netlink = Netlink::open(None).map_err(cannot("open a netlink socket"))?;
+    let routes = netlink.routes().map_err(cannot("read the host's routes"))?;
+    let (number, tap) = open_tap(!wanted.is_unikernel)?;
+    if wanted.address.is_none() && !wanted.is_unikernel {
+        let network = BLOCK.to_bits() + 4 * number;
+        (segment.gateway, segment.guest, segment.prefix) = ((network + 1).into(), (network + 2).into(), 30);
+    }
+    if routes.iter().any(|(_, route)| overlaps(route, segment)) {
+        let Segment { guest, prefix, .. } = segment;
+        return Err(Error::Refused(format!("the host already has a route to {guest}/{prefix}; use --network=passt")));
+    }
+
+    let index = tap.index;
+    let link = tap.start(&netlink, segment.mac, segment.mtu, segment.settings())?;
+    netlink.add_address(index, segment.gateway, segment.prefix).map_err(cannot("give the tap its address"))?;
+    netlink.route_loopback(index).map_err(cannot("set the tap's route_localnet"))?;
+    let published: Vec<_> = ports.iter().map(|(port, _)| *port).collect();
+    let rules = nat::install(index, segment, &published).map_err(cannot("add the guest's rules to nftables"))?;
+    let own = netlink.addresses().map_err(cannot("read the host's addresses"))?;
+    let is_local = |address: Ipv4Addr| address.is_loopback() || own.iter().any(|(_, it)| it.address == address);
+    nat::forget_datagrams(&published, is_local).map_err(cannot("clear the published ports' old flows"))?;
+    // Whoever closes a tap last waits for the kernel to remove it, and that shouldn't delay the guest's exit status.
+    Job { segment: *segment, frames: None }.start(ports, &[rules.0.as_fd(), link.descriptor.as_fd()])?;
+    if !is_forwarding() {
+        fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
+        eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");
+    }
+    Ok(link)
+}
+
+/// The name settles who gets an address. It starts from the process's id, since the kernel remembers a dead guest's
+/// flows for a while.
+fn open_tap(offloads: bool) -> Result<(u32, Tap), Error> {
+    for number in (0..GUESTS).map(|step| (std::process::id() + step) % GUESTS) {
+        match Tap::open(&format!("nabla{number}"), offloads) {
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::EINVAL)) => {}
+            result => return Ok((number, result.map_err(cannot("make a tap with /dev/net/tun"))?)),
+        }
+    }
+    Err(Error::Refused(format!("{GUESTS} guests have a tap already; use --network=passt")))
+}
+
+/// Routes as wide as a VPN's two halves of the Internet don't count.
+fn overlaps(Route { to, .. }: &Route, segment: &Segment) -> bool {
+    let IpAddr::V4(address) = to.address else { return false };
+    to.prefix >= 8
+        && (address.to_bits() ^ segment.guest.to_bits()).leading_zeros() >= to.prefix.min(segment.prefix).into()
+}

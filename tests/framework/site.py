@@ -1,0 +1,117 @@
+"""The `site` fixture: a host with namespaces of its own, joined to an outside that has its own too."""
+
+import ctypes
+import os
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+from harness.namespace import CLONE_NEWNET
+
+from framework.guest import PATIENCE
+from framework.images import output_of
+
+HOST, OUTSIDE = "203.0.113.1", "203.0.113.2"
+
+
+class Machine:
+    """A network namespace and a mount namespace. `enter` goes before a command that is to run in them."""
+
+    def __init__(self, stack):
+        self.stack = stack
+        command = ["unshare", "--net", "--mount", "sh", "-c", "ip link set lo up && echo && exec cat"]
+        self.holder = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        assert self.holder.stdout.readline()
+        self.enter = ["nsenter", f"--target={self.holder.pid}", "--net", "--mount"]
+        self.namespace = Path(f"/proc/{self.holder.pid}/ns/net")
+
+    def shell(self, script):
+        return output_of(*self.enter, "sh", "-ec", script)
+
+    def open(self, kind=socket.SOCK_STREAM, family=socket.AF_INET, protocol=0):
+        def make():
+            with self.namespace.open() as namespace:
+                assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
+            return socket.socket(family, kind, protocol)
+
+        with ThreadPoolExecutor(1) as thread:
+            made = self.stack.enter_context(thread.submit(make).result())
+        made.settimeout(PATIENCE)
+        return made
+
+    def bound(self, address, port, kind=socket.SOCK_STREAM):
+        made = self.open(kind)
+        made.bind((address, port))
+        if kind == socket.SOCK_STREAM:
+            made.listen()
+        return made
+
+    def serve(self, address, port, answer):
+        """Answers each datagram, and each TCP client's first piece, with `answer(data, client's address, is_tcp)`."""
+        listener, datagrams = self.bound(address, port), self.bound(address, port, socket.SOCK_DGRAM)
+
+        def serve_tcp():
+            client, (source, _) = listener.accept()
+            with client:
+                client.sendall(answer(client.recv(4096), source, True))
+
+        def serve_udp():
+            data, source = datagrams.recvfrom(4096)
+            if source is None:
+                raise OSError("shut down")
+            datagrams.sendto(answer(data, source[0], False), source)
+
+        def repeat(step):
+            with suppress(OSError):
+                while True:
+                    step()
+
+        def stop(served, thread):
+            with suppress(OSError):
+                served.shutdown(socket.SHUT_RDWR)
+            thread.join()
+
+        for served, step in (listener, serve_tcp), (datagrams, serve_udp):
+            served.settimeout(None)
+            thread = threading.Thread(target=repeat, args=[step])
+            thread.start()
+            self.stack.callback(stop, served, thread)
+
+    def processes(self):
+        """The name of each live process in it, by id."""
+        found, ours = {}, os.readlink(self.namespace)
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.readlink(folder / "ns/net") == ours and int(folder.name) != self.holder.pid:
+                    found[int(folder.name)] = Path(os.readlink(folder / "exe")).name.split(".")[0]
+        return found
+
+    def state(self):
+        """All that a guest's network could leave behind."""
+        return self.shell("ls /proc/sys/net/ipv4/conf; ip -4 route; nft list ruleset"), self.processes()
+
+
+class Site:
+    def __init__(self, stack, folder):
+        self.host, self.outside = Machine(stack), Machine(stack)
+        self.resolv_conf = folder / "resolv.conf"
+        self.resolv_conf.write_text(f"nameserver {OUTSIDE}\n")
+        self.host.shell(f"""
+            mount --bind {self.resolv_conf} /etc/resolv.conf
+            echo 0 > /proc/sys/net/ipv4/ip_forward
+            ip link add eth0 type veth peer name eth0 netns {self.outside.holder.pid}
+            ip address add {HOST}/24 dev eth0
+            ip link set eth0 up
+            ip route add default via {OUTSIDE}
+        """)
+        self.outside.shell(f"ip address add {OUTSIDE}/24 dev eth0; ip link set eth0 up")
+
+
+@pytest.fixture
+def site(tmp_path):
+    with ExitStack() as stack:
+        yield Site(stack, tmp_path)

@@ -1,0 +1,78 @@
+/*
+ * peer serve PORT...      echoes TCP and UDP on each port. A datagram "who" gets the sender's address instead.
+ * peer tcp|udp HOST PORT  sends "hello", and prints the answer or the error.
+ * peer find NAME [tcp]    prints the name's address.
+ */
+#include <arpa/inet.h>
+#include <errno.h>
+#include <netdb.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+static char data[1 << 16];
+
+static void answer_datagram(int socket)
+{
+    struct sockaddr_in from;
+    socklen_t size = sizeof from;
+    ssize_t length = recvfrom(socket, data, sizeof data, 0, (struct sockaddr *)&from, &size);
+    if (length == 3 && !memcmp(data, "who", 3))
+        length = sprintf(data, "%s", inet_ntoa(from.sin_addr));
+    if (length >= 0)
+        sendto(socket, data, length, 0, (struct sockaddr *)&from, size);
+}
+
+static int serve(int ports, char **port)
+{
+    struct pollfd open[256];
+    int count = 0;
+    for (; count < 2 * ports; count++) {
+        struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(port[count / 2]))};
+        open[count] = (struct pollfd){socket(AF_INET, count % 2 ? SOCK_DGRAM : SOCK_STREAM, 0), POLLIN, 0};
+        if (bind(open[count].fd, (struct sockaddr *)&address, sizeof address) || (count % 2 == 0 && listen(open[count].fd, 64)))
+            return 1;
+    }
+    puts("ready");
+    fflush(stdout);
+    while (poll(open, count, -1) > 0) {
+        for (int at = count - 1; at >= 0; at--) {
+            if (!open[at].revents)
+                continue;
+            if (at >= 2 * ports) {
+                ssize_t length = read(open[at].fd, data, sizeof data);
+                if (length <= 0 || send(open[at].fd, data, length, MSG_NOSIGNAL) != length) {
+                    close(open[at].fd);
+                    open[at] = open[--count];
+                }
+            } else if (at % 2) {
+                answer_datagram(open[at].fd);
+            } else if (count < 256) {
+                open[count++] = (struct pollfd){accept(open[at].fd, NULL, NULL), POLLIN, 0};
+            }
+        }
+    }
+    return 1;
+}
+
+int main(int count, char **words)
+{
+    if (count >= 3 && !strcmp(words[1], "serve"))
+        return serve(count - 2, words + 2);
+    if (count < 3)
+        return 2;
+    int finds = !strcmp(words[1], "find");
+    if (finds && count > 3)
+        setenv("RES_OPTIONS", "use-vc", 1);
+    struct addrinfo *found, wanted = {.ai_family = AF_INET, .ai_socktype = *words[1] == 'u' ? SOCK_DGRAM : SOCK_STREAM};
+    if (getaddrinfo(words[2], finds ? NULL : words[3], &wanted, &found))
+        return puts("no such name"), 1;
+    if (finds)
+        return puts(inet_ntoa(((struct sockaddr_in *)found->ai_addr)->sin_addr)), 0;
+    int peer = socket(AF_INET, wanted.ai_socktype, 0);
+    if (connect(peer, found->ai_addr, found->ai_addrlen) || write(peer, "hello", 5) != 5 || read(peer, data, 100) < 0)
+        return puts(strerror(errno)), 1;
+    return puts(data), 0;
+}

@@ -1,0 +1,327 @@
+"""`load`, `pull`, `tag`, `images` and `rmi`."""
+
+import gzip
+import hashlib
+import io
+import json
+import lzma
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import tarfile
+import tempfile
+from pathlib import Path
+
+import pytest
+from framework.guest import BIN, BUILD, wait_until, without_key_notice
+from framework.images import nabla, output_of, wait_for_port
+
+BUSYBOX = Path(shutil.which("busybox"))
+MANIFEST, INDEX = "application/vnd.oci.image.manifest.v1+json", "application/vnd.oci.image.index.v1+json"
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SOLO5_NABLA_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+def succeed(*words, **how):
+    result = nabla(*map(str, words), **how)
+    assert result.returncode == 0, without_key_notice(result.stderr)
+    return result.stdout
+
+
+def refuse(*words, cause):
+    result = nabla(*words)
+    assert result.returncode == 1 and cause in result.stderr and "\033" not in result.stderr, result.stderr
+    assert succeed("images", "-q") == ""
+
+
+def entry(name, data=b"", **fields):
+    member = tarfile.TarInfo(name)
+    member.size, member.mode = len(data), 0o755
+    for key, value in fields.items():
+        setattr(member, key, value)
+    return member, data
+
+
+def tar(*entries):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w") as archive:
+        for member, data in entries:
+            archive.addfile(member, io.BytesIO(data))
+    return out.getvalue()
+
+
+def digest(data):
+    return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+class Layout:
+    def __init__(self, folder="layout"):
+        self.folder = Path(folder)
+        (self.folder / "blobs/sha256").mkdir(parents=True)
+        (self.folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
+
+    def blob(self, kind, data, **more):
+        data = data if isinstance(data, bytes) else json.dumps(data).encode()
+        (self.folder / "blobs" / digest(data).replace(":", "/")).write_bytes(data)
+        return {"mediaType": kind, "digest": digest(data), "size": len(data), **more}
+
+    def image(self, *layers, architecture="amd64", pack=gzip.compress, **config):
+        platform = {"os": "linux", "architecture": architecture}
+        root = {"type": "layers", "diff_ids": [digest(layer) for layer in layers]}
+        settings = {**platform, "created": "2020-01-02T03:04:05Z", "config": config, "rootfs": root}
+        manifest = {
+            "schemaVersion": 2,
+            "config": self.blob("application/vnd.oci.image.config.v1+json", settings),
+            "layers": [self.blob("application/vnd.oci.image.layer.v1.tar+gzip", pack(layer)) for layer in layers],
+        }
+        return self.blob(MANIFEST, manifest, platform=platform)
+
+    def finish(self, top, name="app"):
+        top = {**top, "annotations": {"org.opencontainers.image.ref.name": name} if name else {}}
+        (self.folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [top]}))
+        return self.folder
+
+
+def layout_of(*layers, **how):
+    layout = Layout()
+    return layout.finish(layout.image(*layers, **how))
+
+
+def base():
+    return tar(
+        entry("usr/bin/busybox", BUSYBOX.read_bytes()),
+        entry("bin", type=tarfile.SYMTYPE, linkname="usr/bin"),
+        entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nweb:x:70:71::/srv:/bin/sh\n"),
+        entry("etc/resolv.conf", type=tarfile.SYMTYPE, linkname="../run/gone/resolv.conf"),
+        entry("srv/gone", b"a deleted secret"),
+        entry("srv/old/file"),
+    )
+
+
+def example(folder):
+    top = tar(
+        entry("srv/.wh.gone"),
+        entry("srv/old/.wh..wh..opq"),
+        entry("srv/old/new", b"new\n", uid=70, gid=3_000_000, mode=0o4640, mtime=86400),
+        entry("srv/twin", type=tarfile.LNKTYPE, linkname="srv/old/new", uid=70, gid=3_000_000, mode=0o4640, mtime=86400),
+    )
+    layout = Layout(folder)
+    script = "busybox find . | busybox sort; busybox stat -c '%u:%g %a %h %Y' twin; busybox id -u; pwd; echo $A"
+    config = {"Env": ["A=é = b"], "User": "web", "WorkingDir": "/srv", "Labels": {"a": "\033[2J\x9b"}}
+    image = layout.image(base(), top, Entrypoint=["busybox", "sh", "-c"], Cmd=[script], StopSignal="SIGQUIT", **config)
+    return layout.finish(image)
+
+
+EXAMPLE_OUTPUT = ".\n./old\n./old/new\n./twin\n70:3000000 4640 2 86400\n70\n/srv\né = b\n"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return example(tmp_path_factory.mktemp("original") / "layout")
+
+
+def skopeo(*words):
+    output_of("skopeo", "--insecure-policy", "copy", "--quiet", *words)
+
+
+def test_settings_are_dockers(original, home):
+    assert succeed("load", original) == "Loaded image: app:latest\n"
+    assert succeed("run", "app") == EXAMPLE_OUTPUT
+    assert succeed("run", "app", "busybox cat old/new /etc/hostname") == "new\nnabla\n"
+    assert succeed("run", "--entrypoint", "busybox", "app", "grep", "-c", "^nameserver", "/etc/resolv.conf") != "0\n"
+    listed = succeed("images", "--json")
+    assert "\033" not in listed and "\x9b" not in listed
+    [image] = json.loads(listed)
+    assert (image["labels"], image["stop_signal"], image["created"]) == ({"a": "\033[2J\x9b"}, "SIGQUIT", 1577934245)
+    assert b"a deleted secret" not in (home / "images/app:latest.image").read_bytes()
+    output_of("fsck.erofs", "--extract", home / "images/app:latest.image")
+
+
+@pytest.mark.parametrize(
+    ("options", "target"),
+    [
+        ([], "docker-archive:redis.tar:docker.io/library/redis:latest"),
+        ([], "oci-archive:redis.tar"),
+        (["--dest-compress", "--dest-compress-format=zstd"], "oci-archive:redis.tar:latest"),
+        ([], "dir:redis.tar"),
+    ],
+)
+def test_what_skopeo_writes_loads(original, options, target):
+    skopeo(*options, f"oci:{original}", target)
+    assert succeed("load", "-i", "redis.tar") == "Loaded image: redis:latest\n"
+    assert succeed("run", "docker.io/library/redis") == EXAMPLE_OUTPUT
+
+
+def test_what_podman_saves_loads():
+    if os.stat("/").st_uid != 0:
+        pytest.skip("podman's store needs real users")
+    example("first")
+    # podman refuses a long path for its store.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        store = [f"--root={folder}/store", f"--runroot={folder}/run", f"--tmpdir={folder}/tmp", "--storage-driver=vfs"]
+        store += [f"--network-config-dir={folder}/net", "--cgroup-manager=cgroupfs", "--events-backend=none"]
+        for words in (
+            "pull oci:first",
+            "tag first docker.io/library/second:2",
+            "save --multi-image-archive -o both.tar first second:2",
+            "save --format=oci-archive -o oci.tar first",
+        ):
+            output_of("unshare", "--mount", "podman", *store, *words.split())
+    assert succeed("load", "both.tar") == "Loaded image: localhost/first:latest\nLoaded image: second:2\n"
+    assert succeed("run", "second:2") == EXAMPLE_OUTPUT
+    succeed("rmi", "first")
+    succeed("load", "oci.tar")
+    assert succeed("run", "first") == EXAMPLE_OUTPUT
+
+
+def zstd_in_frames(data):
+    skipped = struct.pack("<II", 0x184D2A50, 3) + b"abc"
+    return skipped.join(subprocess.check_output(["zstd", "-q"], input=part) for part in (data[:700], data[700:]))
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, lzma.compress, zstd_in_frames])
+def test_a_compressed_archive_loads_from_a_pipe(compress):
+    whole = subprocess.check_output(["tar", "-C", layout_of(tar(entry("a")), pack=zstd_in_frames), "-c", "."])
+    result = subprocess.run([BIN / "solo5-nabla", "load"], input=compress(whole), capture_output=True)
+    assert result.stdout == b"Loaded image: app:latest\n", result.stderr
+
+
+def test_attributes_arrive(home):
+    succeed("load", layout_of(tar(entry("a", b"data", pax_headers={"SCHILY.xattr.user.note": "one\ntwo"}))))
+    assert b"\4\1\7\0noteone\ntwo" in (home / "images/app:latest.image").read_bytes()
+
+
+def test_this_machines_platform_is_chosen():
+    layout = Layout()
+    images = [layout.image(tar(), architecture=name, Cmd=[name]) for name in ("arm64", "amd64")]
+    layout.finish(layout.blob(INDEX, {"manifests": images[:1]}))
+    refuse("load", "layout", cause="it has images for linux/arm64, and none for linux/amd64")
+    succeed("load", layout.finish(layout.blob(INDEX, {"manifests": images})))
+    assert json.loads(succeed("images", "--json"))[0]["command"] == ["amd64"]
+
+
+def test_every_blob_is_verified():
+    folder = layout_of(tar(entry("a", b"data")), pack=bytes)
+    for blob in (folder / "blobs/sha256").iterdir():
+        whole = blob.read_bytes()
+        blob.write_bytes(whole.replace(b"data", b"date") if b"data" in whole else whole + b" ")
+        refuse("load", "layout", cause=f"{blob.name} doesn't match its digest")
+        blob.write_bytes(whole)
+
+
+def test_nothing_is_written_outside_the_store(tmp_path):
+    (tmp_path / "victim").mkdir()
+    link = entry("out", type=tarfile.SYMTYPE, linkname=str(tmp_path / "victim"))
+    succeed("load", layout_of(tar(link, entry("out/a"), entry(f"{tmp_path}/victim/b"))))
+    assert list((tmp_path / "victim").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("entries", "cause"),
+    [
+        ([entry("a/../../\033b")], "leads out of the image's root"),
+        ([entry("a", type=tarfile.LNKTYPE, linkname="/etc/shadow")], "is no file of the image"),
+        ([entry("a", type=tarfile.SYMTYPE, linkname="a"), entry("a/b")], "loop of links"),
+        ([entry("a" * 256)], "longer than 255"),
+        ([entry("a", pax_headers={"comment": "a" * (1 << 20)})], "more than 1 MiB"),
+        ([entry("a", bytes(5 << 20))], "unpacks to more than 4 MiB; if it should, raise --max-size"),
+        ([entry(str(number), b"a") for number in range(1100)], "unpacks to more than 4 MiB"),
+    ],
+)
+def test_a_bad_layer_is_refused(home, entries, cause):
+    refuse("load", "--max-size=4M", layout_of(tar(*entries)), cause=cause)
+    assert list((home / "scratch").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "neither manifest.json nor index.json"),
+        (b"text\n" * 200, "not a tar file"),
+        (tar(entry("bin/sh")), "build --rootfs"),
+        (tar(entry("index.json", bytes(9000)))[:5000], "cut short"),
+        (tar(entry("manifest.json", b'[{"Config": "../../etc/passwd"}]')), "lacks the file"),
+        (gzip.compress(bytes(5 << 20)), "unpacks to more than"),
+    ],
+    ids=range(6),
+)
+def test_what_is_no_archive_is_refused(content, cause):
+    Path("a.tar").write_bytes(content)
+    refuse("load", "--max-size=4M", "a.tar", cause=cause)
+
+
+def test_a_slow_load_shows_progress():
+    command = [BIN / "solo5-nabla", "load"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, bufsize=0) as load:
+        os.set_blocking(load.stderr.fileno(), False)
+        wait_until(lambda: load.stdin.write(bytes(512)) and b"read " in (load.stderr.read() or b""), "progress")
+        load.kill()
+
+
+def test_names_come_and_go_as_in_docker():
+    layout = Layout()
+    layout.finish(layout.image(tar(entry("a"))), name=None)
+    succeed("load", "-t", "docker.io/library/app:1", "layout")
+    succeed("tag", "app:1", "example.org/team/app")
+    head, *rows = [line.split("  ") for line in succeed("images").splitlines()]
+    assert [word.strip() for word in head if word] == ["REPOSITORY", "TAG", "IMAGE ID", "CREATED", "SIZE"]
+    assert [row[0] for row in rows] == ["app", "example.org/team/app"]
+    whole = succeed("images", "-q", "--no-trunc", "app").strip()
+    assert (layout.folder / "blobs" / whole.replace(":", "/")).exists()
+    assert "has 2 names" in nabla("rmi", whole[7:11]).stderr
+    assert succeed("rmi", "app:1") == "Untagged: app:1\n"
+    assert succeed("rmi", whole[7:11]) == f"Untagged: example.org/team/app:latest\nDeleted: {whole}\n"
+
+
+def test_an_image_without_a_name_takes_none_from_another():
+    succeed("build", "-t", "layout", "--program", "/bin/true")
+    layout = Layout()
+    layout.finish(layout.image(base(), Cmd=["busybox", "echo", "loaded"]), name=None)
+    words = succeed("load", "layout").split()
+    assert words[:3] == ["Loaded", "image", "ID:"] and "<none>" in succeed("images")
+    assert (succeed("run", "layout"), succeed("run", words[3][7:19])) == ("", "loaded\n")
+
+
+def test_a_file_of_version_1_still_runs(home):
+    succeed("build", "-t", "app", "--program", "/bin/echo")
+    whole = (home / "images/app:latest.image").read_bytes()
+    old = {"created": 1, "command": ["/bin/echo", "old"], "environment": [], "working_folder": None, "user": None}
+    settings = json.dumps({**old, "passwd": "", "group": ""}).encode().ljust(4080)
+    footer = struct.pack("<II", 4080, 1) + b"NABLAIMG"
+    (home / "images/docker.io+library+old:1.image").write_bytes(whole[:-4096] + settings + footer)
+    assert succeed("run", "docker.io/library/old:1") == "old\n"
+    assert succeed("run", succeed("images", "-q", "docker.io/library/old").strip()) == "old\n"
+
+
+def test_an_image_of_a_unikernel_runs():
+    unikernel = entry("boot/hello", (BUILD / "unikernels/hello.nabla").read_bytes())
+    succeed("load", layout_of(tar(unikernel), Entrypoint=["/boot/hello"], Cmd=["image"]))
+    assert "image" in succeed("run", "app") and "caller" in succeed("run", "app", "caller")
+
+
+@pytest.fixture
+def registry(guest, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
+    Path("registry.yml").write_text(json.dumps({"version": 0.1, "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}}))
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    wait_for_port(guest.launch(["docker-registry", "serve", "registry.yml"], **quiet), "127.0.0.1", port)
+    return f"127.0.0.1:{port}"
+
+
+def test_pull_from_a_registry(original, registry):
+    name = f"{registry}/team/app"
+    refuse("pull", name, cause=f"can't pull {name}:latest")
+    skopeo("--dest-tls-verify=false", "--format=v2s2", "--digestfile=digest", f"oci:{original}", f"docker://{name}")
+    refuse("pull", "--tls-verify", name, cause="can't pull")
+    assert succeed("pull", name) == f"Status: Downloaded newer image for {name}:latest\n{name}:latest\n"
+    assert succeed("run", name) == EXAMPLE_OUTPUT
+    assert succeed("pull", "-q", f"{name}@{Path('digest').read_text()}") == succeed("images", "-q", "--no-trunc", name)

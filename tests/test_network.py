@@ -1,0 +1,333 @@
+"""`run -p`, outbound connections and DNS, by each path. Nothing here leaves the namespaces of `site`."""
+
+import json
+import os
+import random
+import shutil
+import signal
+import socket
+import struct
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from socket import SOCK_DGRAM, SOCK_STREAM, inet_aton
+
+import pytest
+from framework.guest import BIN, BUILD, image, wait_until
+from framework.site import HOST, OUTSIDE
+
+NOBODY = 65534
+both_paths = pytest.mark.parametrize("path", ["passt", "tap"])
+
+
+@pytest.fixture(scope="module")
+def peer(images, tmp_path_factory):
+    program = tmp_path_factory.mktemp("peer") / "peer"
+    source = Path(__file__).parent / "network/peer.c"
+    subprocess.run(["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, source], check=True)
+    return images.build(program, options=["-e", f"PATH={program.parent}"])
+
+
+class Host:
+    """Runs guests on the site's host, which forwards packets only for the path `tap`. Nothing names the path."""
+
+    def __init__(self, site, linux, peer, path):
+        self.linux, self.peer, self.path = linux, peer, path
+        self.command = [*site.host.enter, BIN / "solo5-nabla"]
+        site.host.shell(f"echo {int(path == 'tap')} > /proc/sys/net/ipv4/ip_forward")
+
+    def start(self, *words, **popen):
+        return self.linux.guests.launch([*self.command, *words], env=self.linux.environment, **popen)
+
+    def serve(self, *options, ports=(7,)):
+        server = self.start("run", *options, self.peer, "peer", "serve", *ports)
+        server.expect("ready")
+        return server
+
+    def ask(self, *words, options=()):
+        options = options or (["--network=tap"] if self.path == "tap" else [])
+        result = self.start("run", *options, self.peer, "peer", *words).finish()
+        assert result.stderr == ""
+        return result.stdout.strip()
+
+
+@pytest.fixture
+def path():
+    return "passt"
+
+
+@pytest.fixture
+def host(site, linux, peer, path):
+    return Host(site, linux, peer, path)
+
+
+def exchange(machine, address, port, data=b"hello", kind=SOCK_STREAM):
+    with machine.open(kind, socket.AF_INET6 if ":" in address else socket.AF_INET) as client:
+        client.connect((address, port))
+        client.sendall(data)
+        return client.recv(65536)
+
+
+def is_refused(machine, address, port):
+    with machine.open() as client:
+        return client.connect_ex((address, port)) != 0
+
+
+def name_server(found):
+    def answer(question, _, is_tcp):
+        question = question[2:] if is_tcp else question
+        record = struct.pack(">HHHIH", 0xC00C, 1, 1, 60, 4) + inet_aton(found)
+        reply = question[:2] + struct.pack(">5H", 0x8180, 1, 1, 0, 0) + question[12 : question.index(0, 12) + 5] + record
+        return struct.pack(">H", len(reply)) * is_tcp + reply
+
+    return answer
+
+
+@both_paths
+def test_published_ports_answer_on_every_address(site, host, path):
+    host.serve("-p", "8007:7", "-p", "80:7", "-p8007:7/udp", "--publish=9000-9001:8-9/udp", ports=[7, 8, 9])
+    assert ("nabla" in site.host.shell("ip link")) == (path == "tap")
+    for machine, address in (site.host, "127.0.0.1"), (site.host, "127.0.0.2"), (site.host, HOST), (site.outside, HOST):
+        for port, kind in (8007, SOCK_STREAM), (80, SOCK_STREAM), (8007, SOCK_DGRAM), (9001, SOCK_DGRAM):
+            assert exchange(machine, address, port, kind=kind) == b"hello", (address, port, kind)
+    assert exchange(site.host, "::1", 8007) == b"hello"
+    assert exchange(site.outside, HOST, 9000, b"who", SOCK_DGRAM) == OUTSIDE.encode()
+    assert exchange(site.host, "127.0.0.1", 8007, bytes(20000), SOCK_DGRAM) == bytes(20000)
+
+
+@both_paths
+def test_a_long_stream_arrives_whole(site, host):
+    host.serve("-p", "8007:7")
+    data = random.Random(1).randbytes(16 << 20)
+    with site.outside.open() as client, ThreadPoolExecutor(1) as sender:
+        client.connect((HOST, 8007))
+        sender.submit(client.sendall, data)
+        assert client.makefile("rb").read(len(data)) == data
+
+
+@both_paths
+def test_a_port_on_the_loopback_is_closed_to_the_outside(site, host):
+    host.serve("-p", "127.0.0.1:8007:7", "-p", "8008:7")
+    assert exchange(site.host, "127.0.0.1", 8007) == b"hello"
+    assert is_refused(site.outside, HOST, 8007)
+    site.outside.shell(f"""
+        echo 1 > /proc/sys/net/ipv4/conf/eth0/route_localnet
+        ip address del 127.0.0.1/8 dev lo
+        ip route add 127.0.0.1 via {HOST}
+    """)
+    with site.outside.open() as neighbour:
+        neighbour.setblocking(False)
+        neighbour.connect_ex(("127.0.0.1", 8007))
+        assert exchange(site.outside, HOST, 8008) == b"hello"
+        pytest.raises(OSError, neighbour.getpeername)
+
+
+@both_paths
+def test_a_guest_finds_and_calls_an_outside_host(site, host):
+    site.outside.serve(OUTSIDE, 53, name_server(OUTSIDE))
+    site.outside.serve(OUTSIDE, 7, lambda data, source, _: data + b" from " + source.encode())
+    for protocol in "tcp", "udp":
+        assert host.ask(protocol, "outside.test", 7) == f"hello from {HOST}"
+        assert host.ask(protocol, OUTSIDE, 9) == "Connection refused"
+
+
+@both_paths
+def test_a_name_server_on_the_hosts_loopback_is_reachable_and_nothing_else_there(site, host):
+    answer = name_server("192.0.2.7")
+    # As systemd-resolved, it answers only the loopback.
+    site.host.serve("127.0.0.53", 53, lambda data, source, tcp: answer(data, source, tcp) * source.startswith("127."))
+    site.host.serve("127.0.0.1", 7, lambda *_: b"secret")
+    site.resolv_conf.write_text("nameserver 127.0.0.53\n")
+    assert host.ask("find", "a.test") == host.ask("find", "a.test", "tcp") == "192.0.2.7"
+    options = [f"--network={host.path}", "--ip=10.77.0.2/24", "--gateway=10.77.0.1"]
+    for protocol in "tcp", "udp":
+        assert host.ask(protocol, "10.77.0.1", 7, options=options) == "Connection refused"
+
+
+def test_names_can_be_chosen_and_the_network_left_out(site, host):
+    site.host.serve("127.0.0.9", 53, name_server("192.0.2.9"))
+    assert host.ask("find", "a.test", options=["--dns", "127.0.0.9"]) == "192.0.2.9"
+    assert host.ask("find", "db", options=["--add-host", "db:192.0.2.5"]) == "192.0.2.5"
+    assert host.ask("tcp", OUTSIDE, 7, options=["--network=none"]) == "Network is unreachable"
+
+
+def test_a_silent_guest_starts_no_program_and_is_the_callers_process(site, host):
+    server = host.serve()
+    running = site.host.processes()
+    assert running[server.pid] == "solo5-nabla-core"
+    assert not {"passt", "solo5-nabla-network"} & set(running.values())
+    server.kill()
+    wait_until(lambda: not site.host.processes(), "the waiting helper's end")
+
+
+def test_ports_are_published_on_a_host_without_a_route(site, host):
+    site.host.shell("ip link delete eth0")
+    host.serve("-p", "8007:7")
+    assert exchange(site.host, "127.0.0.1", 8007) == b"hello"
+
+
+def test_a_host_with_a_firewall_gets_passt(site, linux, peer):
+    site.host.shell("nft 'add table inet f; add chain inet f f { type filter hook forward priority 0; policy drop; }'")
+    Host(site, linux, peer, "tap").serve("-p", "8007:7")
+    assert exchange(site.outside, HOST, 8007) == b"hello"
+
+
+@both_paths
+@pytest.mark.parametrize(("kind", "protocol"), [(SOCK_STREAM, "tcp"), (SOCK_DGRAM, "udp")])
+def test_a_port_in_use_fails_the_command_and_leaves_nothing(site, host, kind, protocol):
+    before = site.host.state()
+    site.host.bound("127.0.0.1", 8008, kind)
+    result = host.start("run", "-p", "8007:7", "-p", f"8008:7/{protocol}", host.peer).finish()
+    assert result.status != 0 and f"8008/{protocol}: address in use" in result.stderr
+    wait_until(lambda: site.host.state() == before, "a clean host")
+    assert json.loads(host.start("ps", "-a", "--json").finish().stdout) == []
+
+
+@both_paths
+@pytest.mark.parametrize("victim", ["solo5-nabla-core", "solo5-nabla-network"])
+def test_a_kill_leaves_nothing_and_the_port_can_be_taken_again(site, host, victim):
+    before = site.host.state()
+    steady_client = site.outside.open(SOCK_DGRAM)
+    for _ in range(2):
+        server = host.serve("-p", "8007:7", "-p", "8007:7/udp")
+        steady_client.sendto(b"hello", (HOST, 8007))
+        assert steady_client.recv(9) == b"hello"
+        assert exchange(site.host, "127.0.0.1", 8007) == b"hello"
+        running = site.host.processes()
+        for name in victim, "solo5-nabla-core":
+            for pid in [pid for pid in running if running[pid] == name]:
+                subprocess.run(["kill", "-9", str(pid)], capture_output=True)
+        server.finish()
+    wait_until(lambda: site.host.state() == before, "a clean host")
+
+
+def test_a_killed_passt_is_started_again(site, host):
+    host.serve("-p", "8007:7")
+    [first] = [pid for pid, name in site.host.processes().items() if name == "passt"]
+    os.kill(first, signal.SIGKILL)
+    wait_until(lambda: first not in site.host.processes() and not is_refused(site.host, HOST, 8007), "the port")
+    assert exchange(site.outside, HOST, 8007) == b"hello"
+
+
+@both_paths
+def test_a_unikernel_without_a_gateway_serves_the_outside(site, host, disk, path):
+    address = ["--ip=10.0.0.2/24"] * (path == "tap")
+    host.start("run", "-p", "6380:6379", *address, f"--block:storage={disk()}", image("kv")).expect("6379")
+    assert ("nabla" in site.host.shell("ip link")) == (path == "tap")
+    for machine, address in (site.outside, HOST), (site.host, "127.0.0.1"):
+        assert exchange(machine, address, 6380, b"PING\r\n") == b"+PONG\r\n"
+
+
+def test_a_user_who_is_not_root_publishes_and_calls_out(site, host, images):
+    if str(NOBODY) not in Path("/proc/self/uid_map").read_text() and "4294967295" not in Path("/proc/self/uid_map").read_text():
+        pytest.skip("the tests run as a user who isn't root, and can't become another")
+    site.outside.serve(OUTSIDE, 7, lambda data, *_: data)
+    site.host.shell("echo 1 > /proc/sys/net/ipv4/ip_forward")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        for part in "bin", "lib/solo5-nabla":
+            shutil.copytree(BUILD / part, f"{folder}/{part}", symlinks=True)
+        os.mkdir(f"{folder}/images")
+        shutil.copy(images.folder / f"images/{host.peer}:latest.image", f"{folder}/images")
+        os.chown(folder, NOBODY, NOBODY)
+        user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
+        host.command = [*site.host.enter, *user, "env", f"SOLO5_NABLA_HOME={folder}", f"{folder}/bin/solo5-nabla"]
+        assert host.ask("tcp", OUTSIDE, 7) == "hello"
+        assert "below 1024 take root" in host.start("run", "-p", "80:7", host.peer).finish().stderr
+        server = host.serve("-p", "8007:7", "-p", "8007:7/udp")
+        assert exchange(site.outside, HOST, 8007) == exchange(site.outside, HOST, 8007, kind=SOCK_DGRAM) == b"hello"
+        server.kill()
+        wait_until(lambda: not site.host.processes(), "the end of its processes")
+
+
+def checksum(data):
+    total = sum(struct.unpack(f">{len(data) // 2}H", data))
+    return struct.pack(">H", -total % 0xFFFF)
+
+
+class RawGuest:
+    """A guest whose frames the test writes."""
+
+    address, gateway = "10.77.0.2", "10.77.0.1"
+
+    def __init__(self, host, wire):
+        self.wire, descriptor = wire
+        network = [f"--network={host.path}", f"--ip={self.address}/24", f"--gateway={self.gateway}"]
+        host.start("run", *network, f"--net:control=@{descriptor}", image("net_bridge"), pass_fds=[descriptor])
+        self.mac = self.wire.recv(6)
+        question = b"\0\1\x08\0\6\4\0\1" + self.mac + inet_aton(self.address) + bytes(6) + inet_aton(self.gateway)
+        self.wire.send(b"\xff" * 6 + self.mac + b"\x08\x06" + question)
+        self.gateway_mac = self.wire.recv(2048)[6:12]
+
+    def send(self, protocol, to, payload, source=address):
+        head = struct.pack(">BBHIBB", 0x45, 0, 20 + len(payload), 0, 64, protocol)
+        ends = inet_aton(source) + inet_aton(to)
+        self.wire.send(self.gateway_mac + self.mac + b"\x08\0" + head + checksum(head + ends) + ends + payload)
+
+    def datagram(self, to, port, data, source_port=4000, **how):
+        self.send(17, to, struct.pack(">4H", source_port, port, 8 + len(data), 0) + data, **how)
+
+    def call(self, to, port):
+        head = struct.pack(">HHIIBBH", 4000, port, 1, 0, 0x50, 2, 1000)
+        pseudo = inet_aton(self.address) + inet_aton(to) + b"\0\6\0\x14"
+        self.send(6, to, head + checksum(pseudo + head) + bytes(2))
+
+    def wait_for_answer_from(self, address):
+        while self.wire.recv(2048)[26:30] != inet_aton(address):
+            pass
+
+
+def is_untouched(server):
+    server.setblocking(False)
+    with pytest.raises(BlockingIOError):
+        server.accept() if server.type == SOCK_STREAM else server.recv(1)
+    return True
+
+
+@both_paths
+def test_forged_frames_reach_neither_the_loopback_nor_the_outside(site, host, wire):
+    private = [site.host.bound("127.0.0.1", 7, kind) for kind in (SOCK_STREAM, SOCK_DGRAM)]
+    outside = site.outside.bound(OUTSIDE, 7, SOCK_DGRAM)
+    site.outside.bound(OUTSIDE, 7)
+    guest = RawGuest(host, wire)
+    for address in "127.0.0.1", "0.0.0.0", guest.gateway:
+        guest.call(address, 7)
+        guest.datagram(address, 7, b"forged")
+    guest.datagram(OUTSIDE, 7, b"forged", source="10.77.0.3")
+    guest.datagram(OUTSIDE, 7, b"honest")
+    assert outside.recv(100) == b"honest"
+    guest.call(OUTSIDE, 7)
+    guest.wait_for_answer_from(OUTSIDE)
+    assert all(map(is_untouched, private))
+
+
+@both_paths
+def test_a_guest_cannot_take_anothers_datagrams_or_reach_its_other_ports(site, host, wire):
+    host.serve("-p", "8007:7/udp", "--ip=10.78.0.2/24", ports=[7, 8])
+    outside = site.outside.bound(OUTSIDE, 7, SOCK_DGRAM)
+    guest = RawGuest(host, wire)
+    guest.datagram(OUTSIDE, 7, b"mine", source_port=8007)
+    assert outside.recv(100) == b"mine"
+    assert exchange(site.outside, HOST, 8007, kind=SOCK_DGRAM) == b"hello"
+    guest.datagram("10.78.0.2", 8, b"hidden")
+    guest.datagram(HOST, 8007, b"public")
+    while not (frame := guest.wire.recv(2048)).endswith(b"public"):
+        assert not frame.endswith(b"hidden")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("-p 80:x", "expected [[IP:]HOST:]GUEST"),
+        ("-p 1-3:1-2", "differ in length"),
+        ("-p 1-20000:1-20000", "at most 16384"),
+        ("-p 192.0.2.99:80:80", "name an address of this host"),
+        ("-p 80:80 --network=none", "no ports to publish"),
+        ("-p 80:80 --tap=tap0 --ip=10.0.0.2/24", "takes no -p"),
+        ("--network=host", "expected bridge"),
+        ("--add-host=a\033b:192.0.2.1", "NAME:ADDRESS"),
+    ],
+)
+def test_a_bad_option_is_named(linux, peer, options, message):
+    result = linux.run(peer, options=options.split(" "))
+    assert result.status != 0 and message in result.stderr and "\033" not in result.stderr
