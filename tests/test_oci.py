@@ -148,6 +148,13 @@ def test_mounts(oci, tmp_path):
     assert (shared / "file").read_text() == "out\n"
 
 
+def test_tmpfs_holds_no_more_than_its_size(oci):
+    mounts = [{"type": "tmpfs", "destination": "/small", "options": ["size=64k"]}]
+    fill = "head -c 99999 /dev/zero >/small/$name; stat -c %s /small/$name"
+    script = f"for name in a b; do {fill}; done; rm /small/a; name=c; {fill}; stat -fc '%b %a' /small"
+    assert oci.shell(script, mounts=mounts).split() == ["65536", "0", "65536", "16", "0"]
+
+
 def test_program_is_found_through_links_and_mounts(oci, tmp_path):
     (tools := tmp_path / "tools").mkdir()
     (tools / "echo").symlink_to("../../bin/echo")
@@ -246,9 +253,17 @@ def test_killed_create_leaves_what_delete_removes(oci):
     oci.must("delete", name)
 
 
-def test_user_namespace_shows_owners_as_mapped(oci, tmp_path):
-    if why := why_not_here():
-        pytest.skip(why)
+def test_user_who_is_not_root_runs_and_enters_a_container(public_oci):
+    oci, mapping = public_oci, [{"containerID": 0, "hostID": 54321, "size": 1}]
+    oci.inside = ["setpriv", "--reuid=54321", "--regid=54321", "--clear-groups"]
+    linux = {"namespaces": [*NAMESPACES, {"type": "user"}], "uidMappings": mapping, "gidMappings": mapping}
+    name = oci.start("sleep", "1000", linux={**linux, "resources": {"memory": {"limit": 64 << 20}}})
+    assert oci.must("exec", name, "sh", "-c", "id -u | cat") == "0\n"
+    assert "offers no cgroup for memory" in oci.log.read_text()
+
+
+def test_user_namespace_shows_owners_as_mapped(public_oci):
+    oci = public_oci
     mapping = [{"containerID": 0, "hostID": 200000, "size": 65536}]
     linux = {"namespaces": [*NAMESPACES, {"type": "user"}], "uidMappings": mapping, "gidMappings": mapping}
     name = oci.start("sh", "-c", "stat -c 'owner %u' /etc/passwd; exec sleep 1000", linux=linux)

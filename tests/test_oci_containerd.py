@@ -130,6 +130,7 @@ def test_pod(cri, engine_host, tmp_path):
                 start("sidecar", 0)
             with pytest.raises(grpc.RpcError, match="timeout 1s exceeded"):
                 cri.ExecSync(id=container, cmd=["sleep", "1000"], timeout=1)
+            wait_until(lambda it=container: b"sleep" not in cri.ExecSync(id=it, cmd=["ps"]).stdout, "its end")
             assert serves()
         cri.StopContainer(id=container, timeout=PATIENCE // 2)
         report = cri.ContainerStatus(id=container)

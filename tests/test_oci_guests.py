@@ -104,10 +104,16 @@ def test_unikernel_is_an_entry_point(oci):
     assert oci.must("run", *oci.bundle("/guests/hello.nabla", "OCI")) == "Hello, OCI!\n"
 
 
+def test_fault_ends_the_first_process_of_a_namespace_too(oci, tmp_path):
+    result = oci.run("/kernel", "illegal", root=root_of(tmp_path, image("fault")))
+    assert result.status == 139 and "illegal instruction" in result.stderr
+
+
 def test_unikernel_gets_the_address_and_a_mounted_disk(oci, network, disk):
     mounts = [{"type": "bind", "source": str(disk()), "destination": "/disks/storage"}]
     for request, answer in (b"SET k kept\r\n", b"+OK\r\n"), (b"GET k\r\n", b"$4\r\nkept\r\n"):
         name = oci.start("/guests/kv.nabla", linux=network[0], mounts=mounts)
+        oci.must("kill", name, "WINCH")
         with connect(6379) as connection:
             connection.sendall(request)
             assert connection.recv(100) == answer

@@ -76,6 +76,13 @@ def test_program_that_outgrows_its_memory_ends(podman):
     assert result.returncode == 137 or "out of memory" in result.stderr
 
 
+def test_pod(podman, engine_host):
+    output_of(*podman, "pod", "create", "--name=pod", "-p", "8081:80", "--infra-image=box", "--infra-command=/pause")
+    output_of(*podman, *RUN, "--detach", "--pod=pod", "box", "nginx")
+    wait_until(lambda: "nginx" in run([*engine_host.inside, "curl", "-sm1", "http://127.0.0.1:8081/"]).stdout, "nginx")
+    output_of(*podman, "pod", "rm", "--force", "pod")
+
+
 def test_unikernel(podman):
     assert output_of(*podman, *ONCE, "--cgroups=disabled", "box", "/guests/hello.nabla", "pod") == "Hello, pod!\n"
 

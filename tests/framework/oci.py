@@ -4,14 +4,18 @@ import itertools
 import json
 import os
 import select
+import shutil
 import socket
+import subprocess
+import tempfile
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from harness.archives import add_file, add_nginx, busybox_root, write_archive
 from harness.enclosure import enclosure, why_not_here
 
-from framework.guest import BIN, PATIENCE, Guests, image
+from framework.guest import BIN, BUILD, PATIENCE, Guests, image
 
 NAMESPACES = [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")]
 
@@ -52,6 +56,7 @@ def console_socket(path):
 class Runtime:
     def __init__(self, folder, root, cache, inside=()):
         self.folder, self.root, self.cache, self.inside = folder, root, cache, inside
+        self.program = BIN / "solo5-nabla-oci"
         self.log = folder / "log.json"
         self.guests = Guests()
         self.numbers = itertools.count()
@@ -59,7 +64,7 @@ class Runtime:
     def launch(self, *words, **popen):
         """Starts the runtime with these words, as `guest.launch` does."""
         flags = [f"--root={self.folder / 'state'}", "--cache", self.cache, "--log", self.log, "--log-format=json"]
-        return self.guests.launch([*self.inside, BIN / "solo5-nabla-oci", *flags, *words], **popen)
+        return self.guests.launch([*self.inside, self.program, *flags, *words], **popen)
 
     def __call__(self, *words, **popen):
         return self.launch(*words, **popen).finish()
@@ -128,6 +133,8 @@ def container_root(tmp_path_factory):
     root = busybox_root(tmp_path_factory.mktemp("container") / "root")
     for name in ("hello", "kv"):
         add_file(root, image(name), f"/guests/{name}.nabla")
+    (root / "pause").write_text("#!/bin/sh\nexec sleep 1000\n")
+    (root / "pause").chmod(0o755)
     return root
 
 
@@ -136,6 +143,22 @@ def oci(tmp_path, container_root):
     runtime = Runtime(tmp_path, container_root, container_root.with_name("cache"))
     yield runtime
     runtime.close()
+
+
+@pytest.fixture
+def public_oci(container_root):
+    """As `oci`, with all of its files, and a copy of the programs, where any user can reach them."""
+    if why := why_not_here():
+        pytest.skip(why)
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o777)
+        runtime = Runtime(folder, shutil.copytree(container_root, folder / "root", symlinks=True), folder / "cache")
+        for part in "bin/solo5-nabla-oci", "lib/solo5-nabla/solo5-nabla-core", "lib/solo5-nabla/libos.nabla":
+            add_file(folder, BUILD / part, part)
+        subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
+        runtime.program = folder / "bin/solo5-nabla-oci"
+        yield runtime
+        runtime.close()
 
 
 @pytest.fixture(scope="session")

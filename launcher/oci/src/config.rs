@@ -189,10 +189,12 @@ impl Config {
         self.process.check()
     }
 
-    /// The container that only holds a pod's namespaces, as containerd, CRI-O and podman mark it.
+    /// The container that only holds a pod's namespaces. containerd and CRI-O mark it; podman's has a known command.
     pub fn is_sandbox(&self) -> bool {
         let keys = ["io.kubernetes.cri.container-type", "io.kubernetes.cri-o.ContainerType"];
         keys.iter().any(|key| self.annotations.get(*key).is_some_and(|kind| kind == "sandbox"))
+            || self.process.args == ["/catatonit", "-P"]
+            || self.process.args == ["/pause"]
     }
 }
 

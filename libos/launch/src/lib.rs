@@ -163,9 +163,11 @@ record! {
 }
 
 record! {
-    /// The options are those of its root folder.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct Tmpfs {
+        /// In bytes.
+        pub size: Option<u64>,
+        /// These three are its root folder's.
         pub permissions: Option<u32>,
         pub user: Option<u32>,
         pub group: Option<u32>,

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use blk_client::size::Size;
 use launcher::volumes;
 use libos_launch::{MountKind, Tmpfs};
 use tender_loader::Shown;
@@ -80,5 +81,9 @@ fn tmpfs(mount: &Mount) -> Result<Tmpfs, &str> {
         option.map(|option| u32::from_str_radix(&option[name.len()..], radix).or(Err(option.as_str()))).transpose()
     };
     let (permissions, user, group) = (number("mode=", 8)?, number("uid=", 10)?, number("gid=", 10)?);
-    Ok(Tmpfs { permissions, user, group, shows_image: mount.has("tmpcopyup") })
+    // A share of the host's memory says little here, where the memory limit holds anyway.
+    let size = mount.options.iter().rfind(|option| option.starts_with("size=")).filter(|it| !it.ends_with('%'));
+    let size = size.map(|option| option["size=".len()..].parse::<Size>().or(Err(option.as_str()))).transpose()?;
+    let size = size.map(|size| size.0).filter(|bytes| *bytes != 0);
+    Ok(Tmpfs { size, permissions, user, group, shows_image: mount.has("tmpcopyup") })
 }

@@ -3,6 +3,7 @@
 use alloc::collections::BTreeMap;
 use alloc::collections::btree_map::Entry;
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use libos_erofs::Data;
 
@@ -43,6 +44,16 @@ impl Content {
         let in_image = self.image_pages();
         let beyond = if in_image == 0 { self.pages.len() } else { self.pages.range(in_image..).count() };
         (in_image + beyond as u64) * (PAGE / 512)
+    }
+
+    /// Those in memory.
+    pub fn page_count(&self) -> u64 {
+        self.pages.len() as u64
+    }
+
+    /// How many of these pages are not in memory.
+    pub fn missing(&self, pages: Range<u64>) -> u64 {
+        pages.end - pages.start - self.pages.range(pages).count() as u64
     }
 
     fn image_pages(&self) -> u64 {
@@ -98,7 +109,7 @@ impl Content {
     /// All or nothing.
     pub fn reserve(&mut self, start: u64, end: u64) -> Result<()> {
         let range = start / PAGE..end.div_ceil(PAGE);
-        super::check_room(((range.end - range.start) as usize - self.pages.range(range.clone()).count()) * PAGE_SIZE)?;
+        super::check_room(self.missing(range.clone()) as usize * PAGE_SIZE)?;
         range.into_iter().try_for_each(|index| self.page(index).map(drop))
     }
 

@@ -14,6 +14,7 @@ use alloc::collections::BTreeMap;
 use alloc::collections::btree_map::Entry;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
+use core::ops::Range;
 
 use libos_erofs::Image;
 
@@ -46,18 +47,28 @@ pub struct MemoryFs {
     root: Ino,
     nodes: RefCell<BTreeMap<Ino, Box<Node>>>,
     last_ino: Cell<Ino>,
+    /// How many pages its files may hold, if it has a limit of its own.
+    most_pages: Option<u64>,
+    pages: Cell<u64>,
 }
 
 impl MemoryFs {
     pub fn empty(permissions: u32) -> Self {
         let root = NewNode { kind: Kind::Directory, permissions, uid: 0, gid: 0, device: 0, target: &[] };
         let nodes = BTreeMap::from([(1, Box::new(Node::new(&root, 2, Timestamp::now())))]);
-        Self { image: None, root: 1, nodes: nodes.into(), last_ino: Cell::new(1) }
+        Self {
+            image: None,
+            root: 1,
+            nodes: nodes.into(),
+            last_ino: Cell::new(1),
+            most_pages: None,
+            pages: Cell::new(0),
+        }
     }
 
     pub fn over(image: Image<'static>) -> Self {
         let (root, last_ino) = (image_ino(image.root()), Cell::new(image_ino(u64::MAX)));
-        Self { image: Some(image), root, nodes: RefCell::default(), last_ino }
+        Self { image: Some(image), root, nodes: RefCell::default(), last_ino, most_pages: None, pages: Cell::new(0) }
     }
 
     fn original(&self, ino: Ino) -> Result<libos_erofs::Inode<'static>> {
@@ -84,9 +95,26 @@ impl MemoryFs {
     }
 
     fn edit<T>(&self, ino: Ino, change: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
-        match self.nodes.borrow_mut().entry(ino) {
-            Entry::Occupied(entry) => change(entry.into_mut()),
-            Entry::Vacant(entry) => change(entry.insert(Box::new(self.copy_of_original(ino)?))),
+        let mut nodes = self.nodes.borrow_mut();
+        let node = match nodes.entry(ino) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => entry.insert(Box::new(self.copy_of_original(ino)?)),
+        };
+        let before = node.pages();
+        let outcome = change(node);
+        self.pages.set(self.pages.get() + node.pages() - before);
+        outcome
+    }
+
+    fn pages_left(&self) -> u64 {
+        self.most_pages.map_or(u64::MAX, |most| most.saturating_sub(self.pages.get()))
+    }
+
+    fn check_size(&self, content: &Content, pages: Range<u64>) -> Result<()> {
+        if self.most_pages.is_some() && content.missing(pages) > self.pages_left() {
+            Err(Errno::ENOSPC)
+        } else {
+            Ok(())
         }
     }
 
@@ -165,6 +193,7 @@ impl FileSystem for MemoryFs {
 
     fn usage(&self) -> Result<Usage> {
         let (pages, free) = (memory::limit() as u64 / PAGE, memory::available().saturating_sub(SPARED) as u64 / PAGE);
+        let (pages, free) = (pages.min(self.most_pages.unwrap_or(pages)), free.min(self.pages_left()));
         let (magic, blocks, inodes) = match &self.image {
             Some(image) => (OVERLAY_MAGIC, image.size() as u64 / PAGE, image.inode_count()),
             None => (TMPFS_MAGIC, 0, 0),
@@ -203,7 +232,7 @@ impl FileSystem for MemoryFs {
         if let Entry::Occupied(entry) = self.nodes.borrow_mut().entry(ino)
             && entry.get().attributes.links == 0
         {
-            entry.remove();
+            self.pages.set(self.pages.get() - entry.remove().pages());
         }
     }
 
@@ -314,7 +343,9 @@ impl FileSystem for MemoryFs {
 
     fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation) -> Result<()> {
         self.edit_content(ino, |content| match how {
-            Allocation::Reserve => content.reserve(offset, offset + length),
+            Allocation::Reserve => self
+                .check_size(content, offset / PAGE..(offset + length).div_ceil(PAGE))
+                .and_then(|()| content.reserve(offset, offset + length)),
             Allocation::PunchHole => content.punch(offset, offset + length),
         })
     }
@@ -335,7 +366,9 @@ impl FileSystem for MemoryFs {
 
     fn share(&self, ino: Ino, index: u64) -> Result<Page> {
         self.edit(ino, |node| match &mut node.body {
-            Body::File(content) => content.page(index).cloned(),
+            Body::File(content) => {
+                self.check_size(content, index..index + 1).and_then(|()| content.page(index).cloned())
+            }
             _ => Err(Errno::ENODEV),
         })
     }

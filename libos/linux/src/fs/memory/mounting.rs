@@ -16,7 +16,8 @@ use crate::{Errno, Result, kernel};
 
 pub fn tmpfs(wanted: &Mount, settings: &Tmpfs) -> Result<(), String> {
     let shown = settings.shows_image.then(|| layer_over(&wanted.path)).flatten();
-    let memory = shown.unwrap_or_else(|| MemoryFs::empty(0o1777));
+    let most_pages = settings.size.map(|bytes| bytes.div_ceil(super::PAGE));
+    let memory = MemoryFs { most_pages, ..shown.unwrap_or_else(|| MemoryFs::empty(0o1777)) };
     let permissions = settings.permissions.map(|mode| mode & 0o7777);
     let change = Change { permissions, uid: settings.user, gid: settings.group, ..Change::default() };
     memory

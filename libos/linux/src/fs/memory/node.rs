@@ -69,6 +69,10 @@ impl Node {
         }
     }
 
+    pub fn pages(&self) -> u64 {
+        if let Body::File(content) = &self.body { content.page_count() } else { 0 }
+    }
+
     pub fn add_links(&mut self, count: i32, now: Timestamp) {
         self.attributes.links = self.attributes.links.saturating_add_signed(count);
         self.attributes.changed = now;
