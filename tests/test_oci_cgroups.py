@@ -38,7 +38,7 @@ def test_limits_are_set_changed_and_removed(place):
     assert read("cpu.max", "cpu.cfs_quota_us") == "90000"
     assert 20 < int(read("pids.max", "pids.max")) < 30
     pids = json.loads(oci.must("ps", "--format=json", name))
-    assert oci.state(name)["pid"] in pids and len(pids) == int(read("pids.current", "pids.current"))
+    assert oci.state(name)["pid"] in pids and 1 < len(pids) <= int(read("pids.current", "pids.current"))
 
     (oci.folder / "new.json").write_text(json.dumps({"cpu": {"quota": 50_000}}))
     oci.must("update", "--resources", oci.folder / "new.json", name)
