@@ -170,7 +170,8 @@ def look_at_them_as_the_library_os(hostile):
 
 @attack("puppet", "ResetState")
 def run_the_core_backwards_and_with_exceptions_unmasked(hostile):
-    direction_and_alignment, controls = 0x40400, (0x6000, 0x0C40)
+    # Left set, the alignment check can end the core before it has been looked at.
+    direction_and_alignment, controls = 0x400 if hostile.without else 0x40400, (0x6000, 0x0C40)
     hostile.store(hostile.leftovers + STATE, direction_and_alignment | controls[0] << 32, controls[1])
     with traced(hostile.pid) as tracee:
         hostile.begin(JUMP, hostile.gate, 0, 0, 0, 1, CLOCK)
