@@ -24,7 +24,7 @@ ON, OFF = "keys on", "keys off"
 MODES = {ON: "--mpk=require", OFF: "--mpk=off"}
 # The instruction after a `wrpkru`, and how many switches each arrival there stands for. A signal takes three at most.
 SWITCHES = {"gate_opened": 2, "libos_opened": 1, "libos_closed": 1, "signal_opened": 3}
-NO_KEYS = Absent("this host has no protection keys; `ci/lab -- benchmarks/run keys` gives the counts")
+NO_KEYS = Absent("this host has no protection keys; `ci/lab --cpus=1 -- benchmarks/run keys` counts")
 
 
 def why_not_counted() -> Absent | None:
@@ -54,15 +54,12 @@ def cost_of(command: Command, entry: str, *, whole_loop: bool) -> Cost:
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise BenchmarkError(f"{command[-2]} didn't start")
                 time.sleep(0.01)
-            address, costs = base + symbols(built(CORE))[entry], []
+            address = base + symbols(built(CORE))[entry]
             with traced(process.pid) as tracee:
-                # Past the guest's start-up, and then the least of a few, since a tick may fall into one.
+                # Past the guest's start-up.
                 for _ in range(10):
                     tracee.run_to(address)
-                for _ in range(3):
-                    tracee.run_to(address)
-                    costs.append(tracee.cost_until(address) if whole_loop else tracee.cost_of_call())
-            return min(costs, key=lambda cost: cost.instructions)
+                return tracee.cost_until(address) if whole_loop else tracee.cost_of_call()
         finally:
             process.kill()
 

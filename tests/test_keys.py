@@ -39,7 +39,7 @@ KEY_INSTRUCTION = re.compile(rb"\x0f\x01\xef|\x0f\xae[\x28-\x2f\x68-\x6f\xa8-\xa
 
 def tender_memory(hostile):
     areas = mappings(hostile.pid)
-    ring = next(it for it in areas if "memfd" in it.name)
+    ring = next(it for it in areas if it.rights == "rw-s")
     return {
         "tender data": hostile.core("STORE") + 65536,
         "tender stack": hostile.words(hostile.core("CORE_STACK"), 1)[0],

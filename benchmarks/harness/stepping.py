@@ -15,9 +15,9 @@ from harness import BenchmarkError, output_of
 SET_WORD, CONTINUE, SINGLE_STEP, GET_REGISTERS, GET_VECTOR_STATE, DETACH = 6, 7, 9, 12, 14, 17
 SEIZE, INTERRUPT = 0x4206, 0x4207
 # Words of Linux's `struct user`.
-FLAGS_WORD, BREAKPOINT_WORD, BREAKPOINT_CONTROL_WORD = 18, 106, 113
+RIP_WORD, FLAGS_WORD = 16, 18
 TRAP_FLAG = 0x100
-WRPKRU = b"\x0f\x01\xef"
+WRPKRU, PUSHF, INT3 = b"\x0f\x01\xef", b"\x9c", b"\xcc"
 
 libc = ctypes.CDLL(None, use_errno=True)
 libc.ptrace.argtypes = [ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p]
@@ -59,11 +59,17 @@ class Tracee:
         if stop is None or stop.si_code != os.CLD_TRAPPED:
             raise BenchmarkError(f"process {self.pid} ended while it was traced")
         number = stop.si_status & 0x7F
-        self.pending = 0 if number == signal.SIGTRAP else number
+        # The library OS's ticks are dropped: they can come faster than a tracer steps through their handler.
+        self.pending = 0 if number in (signal.SIGTRAP, signal.SIGVTALRM) else number
 
     def step(self) -> None:
-        self.request(SINGLE_STEP, self.pending)
-        self.wait()
+        before = self.registers()
+        while (now := self.registers()) == before:
+            self.request(SINGLE_STEP, self.pending)
+            self.wait()
+        if now.rip == before.rip + 1 and os.pread(self.memory, 1, before.rip) == PUSHF:
+            # Code that saw our trap flag would take another path.
+            os.pwrite(self.memory, struct.pack("Q", before.flags & ~TRAP_FLAG), now.rsp)
 
     def fetch(self, request: int) -> bytes:
         buffer = ctypes.create_string_buffer(512)
@@ -72,7 +78,7 @@ class Tracee:
 
     def registers(self) -> Registers:
         words = struct.unpack_from("27Q", self.fetch(GET_REGISTERS))
-        return Registers(rip=words[16], rsp=words[19], rdi=words[14], flags=words[FLAGS_WORD])
+        return Registers(rip=words[RIP_WORD], rsp=words[19], rdi=words[14], flags=words[FLAGS_WORD])
 
     def controls(self) -> tuple[int, int]:
         """Those of SSE and of the x87 unit."""
@@ -82,13 +88,19 @@ class Tracee:
     def run_to(self, address: int) -> None:
         """Runs at least one instruction, and stops at the next arrival at the address."""
         self.step()
-        self.request(SET_WORD, address, BREAKPOINT_WORD)
-        self.request(SET_WORD, 1, BREAKPOINT_CONTROL_WORD)
-        while self.registers().rip != address:
-            self.forget_trap_flag()
+        if self.registers().rip == address:
+            return
+        # Not a hardware breakpoint: for one, Linux patches its own code, which can crash it in the lab.
+        original = os.pread(self.memory, 1, address)
+        os.pwrite(self.memory, INT3, address)
+        self.forget_trap_flag()
+        while True:
             self.request(CONTINUE, self.pending)
             self.wait()
-        self.request(SET_WORD, 0, BREAKPOINT_CONTROL_WORD)
+            if self.registers().rip == address + 1:
+                break
+        os.pwrite(self.memory, original, address)
+        self.request(SET_WORD, address, RIP_WORD)
 
     def forget_trap_flag(self) -> None:
         """After a step over `popf`, Linux takes the flag for the program's own, and would leave it set."""
@@ -112,7 +124,7 @@ class Tracee:
 @contextmanager
 def traced(pid: int) -> Iterator[Tracee]:
     """Stops the process wherever it is, and lets it go on afterwards."""
-    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+    with open(f"/proc/{pid}/mem", "r+b", buffering=0) as memory:
         tracee = Tracee(pid, memory.fileno())
         tracee.request(SEIZE)
         tracee.request(INTERRUPT)

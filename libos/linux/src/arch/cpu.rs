@@ -14,8 +14,8 @@ use crate::memory::USER_END;
 
 /// The trap, direction, nested-task and alignment-check flags.
 pub const UNUSUAL_FLAGS: u64 = 0x4_4500;
-/// A program that passes through our code or the tender's is out of it long before this many ticks.
-const TICKS_OF_GRACE: u64 = 8;
+/// An honest program is out of our code and the tender's within this many ticks, even if each instruction takes one.
+const TICKS_OF_GRACE: u64 = 64;
 
 core::arch::global_asm!(
     include_str!("entry.s"),
