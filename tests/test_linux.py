@@ -13,7 +13,7 @@ PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel
 
 
 def skip_unless_the_host_can_run(name, folder):
-    if name == "files_permissions" and Path("/proc/self/uid_map").read_text().split()[2] == "1":
+    if name in ("files_permissions", "capabilities") and Path("/proc/self/uid_map").read_text().split()[2] == "1":
         pytest.skip("it acts as several users, and a test run that isn't root's has only one")
     if name == "files_xattrs":
         try:

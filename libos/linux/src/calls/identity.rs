@@ -1,8 +1,8 @@
-//! Process, user and group ids, and capabilities.
+//! Process, user and group ids.
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::{CAP_LAST_CAP, NGROUPS_MAX};
+use linux_raw_sys::general::{CAP_SETGID, CAP_SETUID, NGROUPS_MAX};
 
 use crate::task::{self, Credentials, Ids};
 use crate::user::UserPtr;
@@ -12,19 +12,25 @@ fn write_ids(ids: Ids, to: [UserPtr<u32>; 3]) -> Result<()> {
     to.iter().zip([ids.real, ids.effective, ids.saved]).try_for_each(|(to, id)| to.write(id))
 }
 
-fn change(edit: impl FnOnce(&mut Credentials, bool) -> Result<()>) -> Result<()> {
+/// `edit` is told whether the caller has the capability.
+fn change(capability: u32, edit: impl FnOnce(&mut Credentials, bool) -> Result<()>) -> Result<()> {
     let mut credentials = Credentials::clone(&task::credentials());
-    edit(&mut credentials, task::credentials().is_root())?;
+    edit(&mut credentials, task::credentials().can(capability))?;
     task::thread().credentials.replace(Rc::new(credentials));
     Ok(())
 }
 
 fn set_user(new: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<()> {
-    change(|credentials, is_root| new(credentials.user, is_root).map(|ids| credentials.user = ids))
+    change(CAP_SETUID, |credentials, is_root| {
+        let ids = new(credentials.user, is_root)?;
+        (credentials.user, credentials.capabilities) =
+            (ids, credentials.capabilities.after_change(credentials.user, ids));
+        Ok(())
+    })
 }
 
 fn set_group(new: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<()> {
-    change(|credentials, is_root| new(credentials.group, is_root).map(|ids| credentials.group = ids))
+    change(CAP_SETGID, |credentials, is_root| new(credentials.group, is_root).map(|ids| credentials.group = ids))
 }
 
 /// -1 leaves an id as it is.
@@ -58,7 +64,7 @@ fn getgroups(room: i32, list: UserPtr<u32>) -> Result<usize> {
 }
 
 fn setgroups(count: i32, list: UserPtr<u32>) -> Result<()> {
-    change(|credentials, is_root| {
+    change(CAP_SETGID, |credentials, is_root| {
         if !is_root {
             return Err(Errno::EPERM);
         } else if count as u32 > NGROUPS_MAX {
@@ -68,36 +74,6 @@ fn setgroups(count: i32, list: UserPtr<u32>) -> Result<()> {
         credentials.groups.sort_unstable();
         Ok(())
     })
-}
-
-/// The effective, permitted and inheritable sets, 32 capabilities at a time.
-type Capabilities = [u32; 3];
-
-/// As many as the header's version has.
-fn capabilities(header: UserPtr<[u32; 2]>) -> Result<alloc::vec::Vec<Capabilities>> {
-    const VERSIONS: [u32; 3] = [0x1998_0330, 0x2007_1026, 0x2008_0522];
-    let [version, thread] = header.read()?;
-    if !VERSIONS.contains(&version) {
-        header.cast().write(VERSIONS[2])?;
-        return Err(Errno::EINVAL);
-    }
-    let user = task::find_thread(thread as i32)?.credentials.borrow().user;
-    let words = [u32::MAX, (2 << (CAP_LAST_CAP - 32)) - 1].into_iter().take(if version == VERSIONS[0] { 1 } else { 2 });
-    Ok(words.map(|all| [user.effective == 0, user.has(0), false].map(|has| if has { all } else { 0 })).collect())
-}
-
-fn capget(header: UserPtr<[u32; 2]>, data: UserPtr<Capabilities>) -> Result<()> {
-    match capabilities(header) {
-        // A null pointer only asks for the version.
-        Ok(_) | Err(Errno::EINVAL) if data.is_null() => Ok(()),
-        sets => data.write_slice(&sets?),
-    }
-}
-
-/// Capabilities follow from the user id, so they can only be set to what they are.
-fn capset(header: UserPtr<[u32; 2]>, data: UserPtr<Capabilities>) -> Result<()> {
-    let sets = capabilities(header)?;
-    if data.read_vec(sets.len())? == sets { Ok(()) } else { Err(Errno::EPERM) }
 }
 
 calls! {
@@ -125,6 +101,4 @@ calls! {
     __NR_setfsgid => setfsgid,
     __NR_getgroups => getgroups,
     __NR_setgroups => setgroups,
-    __NR_capget => capget,
-    __NR_capset => capset,
 }

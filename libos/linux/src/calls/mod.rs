@@ -5,12 +5,14 @@ mod handler;
 mod trace;
 
 // Programs, memory, threads, signals and time
+mod capabilities;
 mod children;
 mod identity;
 mod memory;
 mod processes;
 mod sandbox;
 mod scheduling;
+mod segments;
 mod signals;
 mod system;
 mod threads;
@@ -45,11 +47,13 @@ use crate::{Errno, Result, kernel, log};
 
 const FAMILIES: &[&[Call]] = &[
     // Programs, memory, threads, signals and time
+    capabilities::CALLS,
     children::CALLS,
     identity::CALLS,
     memory::CALLS,
     processes::CALLS,
     scheduling::CALLS,
+    segments::CALLS,
     signals::CALLS,
     system::CALLS,
     threads::CALLS,
@@ -94,6 +98,7 @@ static TABLE: [Option<&Call>; COUNT] = {
 
 #[derive(Default)]
 pub struct State {
+    segments: segments::Table,
     /// What has been named as missing.
     named: RefCell<BTreeSet<u32>>,
 }

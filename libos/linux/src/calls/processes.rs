@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, CAP_LAST_CAP, RUSAGE_THREAD, rusage};
+use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, CAP_SYS_RESOURCE, RUSAGE_THREAD, rusage};
 use linux_raw_sys::prctl::*;
 
 use super::sandbox::{self, PR_NABLA_SANDBOX};
@@ -49,7 +49,7 @@ fn prlimit(process: i32, resource: u32, new: UserPtr<Limit>, old: UserPtr<Limit>
     let limits = &process.limits;
     let before = limits.get(resource)?;
     if let Some(limit) = new.read_unless_null()? {
-        limits.set(resource, limit, task::credentials().is_root())?;
+        limits.set(resource, limit, task::credentials().can(CAP_SYS_RESOURCE))?;
     }
     old.write_unless_null(before)
 }
@@ -82,13 +82,10 @@ fn prctl(option: u32, argument: u64, second: u64, third: u64) -> Result<u64> {
     match option {
         PR_GET_DUMPABLE => return Ok((!settings.is_undumpable.get()).into()),
         PR_GET_NO_NEW_PRIVS => return Ok(settings.has_no_new_privileges.get().into()),
-        PR_GET_KEEPCAPS => return Ok(settings.keeps_capabilities.get().into()),
         PR_GET_THP_DISABLE => return Ok(settings.refuses_huge_pages.get().into()),
-        PR_CAPBSET_READ if argument <= CAP_LAST_CAP.into() => return Ok(1),
-        PR_GET_SECCOMP | PR_GET_SECUREBITS => {}
+        PR_GET_SECCOMP => {}
         PR_SET_DUMPABLE => set(&settings.is_undumpable, argument == 0)?,
         PR_SET_NO_NEW_PRIVS if argument == 1 => set(&settings.has_no_new_privileges, true)?,
-        PR_SET_KEEPCAPS => set(&settings.keeps_capabilities, argument != 0)?,
         PR_SET_THP_DISABLE => settings.refuses_huge_pages.set(argument != 0),
         PR_SET_CHILD_SUBREAPER => settings.is_subreaper.set(argument != 0),
         PR_GET_CHILD_SUBREAPER => UserPtr::<u32>::new(argument).write(settings.is_subreaper.get().into())?,
@@ -101,7 +98,7 @@ fn prctl(option: u32, argument: u64, second: u64, third: u64) -> Result<u64> {
             name.resize(task::LONGEST_NAME + 1, 0);
             UserPtr::new(argument).write_slice(&name)?;
         }
-        _ => return Err(Errno::EINVAL),
+        _ => return super::capabilities::control(option, argument, second),
     }
     Ok(0)
 }

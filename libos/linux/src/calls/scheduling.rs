@@ -4,8 +4,8 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
-    PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE, SCHED_NORMAL, SCHED_RR,
-    timespec,
+    CAP_SYS_NICE, PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE,
+    SCHED_NORMAL, SCHED_RR, timespec,
 };
 use solo5_abi::linux::TICK_NANOSECONDS;
 
@@ -87,7 +87,7 @@ fn setpriority(which: u32, who: i32, nice: i32) -> Result<()> {
     processes_named(which, who)?.iter().try_for_each(|process| {
         if !process.is_open_to_caller() {
             return Err(Errno::EPERM);
-        } else if nice < process.settings.nice.get() && !task::credentials().is_root() {
+        } else if nice < process.settings.nice.get() && !task::credentials().can(CAP_SYS_NICE) {
             return Err(Errno::EACCES);
         }
         process.settings.nice.set(nice);

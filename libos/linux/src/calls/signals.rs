@@ -3,7 +3,8 @@
 use core::cell::Cell;
 
 use linux_raw_sys::general::{
-    O_CLOEXEC, O_NONBLOCK, O_RDWR, POLLIN, SI_TKILL, SI_USER, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SIGCONT, timespec,
+    CAP_KILL, O_CLOEXEC, O_NONBLOCK, O_RDWR, POLLIN, SI_TKILL, SI_USER, SIG_BLOCK, SIG_SETMASK, SIG_UNBLOCK, SIGCONT,
+    timespec,
 };
 
 use crate::file::OpenFile;
@@ -86,7 +87,11 @@ fn check_permission(target: &Process, signal: i32) -> Result<()> {
     let (caller, ours, theirs) = (task::process(), task::credentials(), target.credentials().user);
     let is_same_user = [ours.user.real, ours.user.effective].iter().any(|id| [theirs.real, theirs.saved].contains(id));
     let continues_job = signal == SIGCONT as i32 && caller.session() == target.session();
-    if caller.id == target.id || ours.is_root() || is_same_user || continues_job { Ok(()) } else { Err(Errno::EPERM) }
+    if caller.id == target.id || ours.can(CAP_KILL) || is_same_user || continues_job {
+        Ok(())
+    } else {
+        Err(Errno::EPERM)
+    }
 }
 
 fn send(process: &Process, signal: i32, info: Info) -> Result<()> {

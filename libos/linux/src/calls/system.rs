@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
+use linux_raw_sys::general::{CAP_SYS_ADMIN, GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
 
 use crate::user::{Plain, Sink, UserPtr};
 use crate::{Errno, Result, kernel, memory, task, time};
@@ -35,7 +35,7 @@ fn uname(to: UserPtr<[[u8; LONGEST_NAME + 1]; 6]>) -> Result<()> {
 
 fn read_name(name: UserPtr, length: usize) -> Result<Vec<u8>> {
     match length {
-        _ if !task::credentials().is_root() => Err(Errno::EPERM),
+        _ if !task::credentials().can(CAP_SYS_ADMIN) => Err(Errno::EPERM),
         ..=LONGEST_NAME => name.read_vec(length),
         _ => Err(Errno::EINVAL),
     }

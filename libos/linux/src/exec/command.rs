@@ -17,7 +17,7 @@ pub fn become_user(user: u32, group: u32, groups: &[u32]) {
         process.limits.impose(wanted.resource, Limit { current: wanted.current, maximum: wanted.maximum });
     }
     let (user, group) = (Ids::all(user), Ids::all(group));
-    task::thread().credentials.replace(Rc::new(Credentials { user, group, groups: groups.into() }));
+    task::thread().credentials.replace(Rc::new(Credentials::new(user, group, groups.into())));
 }
 
 /// As `execvp` does.

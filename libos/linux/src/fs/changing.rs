@@ -2,6 +2,8 @@
 
 use alloc::vec::Vec;
 
+use linux_raw_sys::general::{CAP_CHOWN, CAP_FSETID, CAP_SYS_ADMIN};
+
 use crate::fs::attributes::{Change, Kind};
 use crate::fs::inode::Inode;
 use crate::fs::permission::{GROUP_EXECUTE, Identity, READ, SET_GID, SET_UID, STICKY, WRITE};
@@ -23,7 +25,7 @@ impl Identity {
         if !self.acts_as_owner(inode) {
             return Err(Errno::EPERM);
         }
-        let forbidden = if self.is_root() || self.is_in_group(inode.ownership().gid) { 0 } else { SET_GID };
+        let forbidden = if self.can(CAP_FSETID) || self.is_in_group(inode.ownership().gid) { 0 } else { SET_GID };
         inode.change(&Change { permissions: Some(mode & 0o7777 & !forbidden), ..Change::default() })
     }
 
@@ -34,7 +36,7 @@ impl Identity {
         let owns = self.uid == old.uid;
         let allowed = uid.is_none_or(|uid| owns && uid == old.uid)
             && gid.is_none_or(|gid| owns && (gid == old.gid || self.is_in_group(gid)));
-        if !allowed && !self.is_root() {
+        if !allowed && !self.can(CAP_CHOWN) {
             return Err(Errno::EPERM);
         }
         let permissions = without_privileges(inode).filter(|_| self.acts_as_owner(inode));
@@ -55,7 +57,9 @@ impl Identity {
     /// A file whose content is changed by anyone but root stops being set-user-ID and set-group-ID.
     pub fn note_write(&self, inode: &Inode) -> Result<()> {
         match without_privileges(inode) {
-            permissions @ Some(_) if !self.is_root() => inode.change(&Change { permissions, ..Change::default() }),
+            permissions @ Some(_) if !self.can(CAP_FSETID) => {
+                inode.change(&Change { permissions, ..Change::default() })
+            }
             _ => Ok(()),
         }
     }
@@ -72,7 +76,7 @@ impl Identity {
             Err(Errno::EOPNOTSUPP) => Vec::new(),
             all => all?,
         };
-        let visible = all.into_iter().filter(|(name, _)| self.is_root() || !name.starts_with(b"trusted."));
+        let visible = all.into_iter().filter(|(name, _)| self.can(CAP_SYS_ADMIN) || !name.starts_with(b"trusted."));
         Ok(visible.flat_map(|(name, _)| name.into_iter().chain([0])).collect())
     }
 
@@ -90,8 +94,8 @@ impl Identity {
     fn check_extended(&self, inode: &Inode, name: &[u8], right: u32) -> Result<()> {
         let dot = name.iter().position(|&byte| byte == b'.').ok_or(Errno::EOPNOTSUPP)?;
         let allowed = match &name[..dot] {
-            b"trusted" => self.is_root(),
-            b"security" => right == READ || self.is_root(),
+            b"trusted" => self.can(CAP_SYS_ADMIN),
+            b"security" => right == READ || self.can(CAP_SYS_ADMIN),
             b"user" if matches!(inode.kind, Kind::Regular | Kind::Directory) => {
                 self.check(inode, right)?;
                 let is_sticky = inode.is_directory() && inode.ownership().permissions & STICKY != 0;

@@ -35,6 +35,8 @@ pub use handle::Handle;
 pub use layout::{mount, start, write_file};
 pub use open::open_executable;
 
+use linux_raw_sys::general::CAP_SYS_CHROOT;
+
 use self::attributes::Kind;
 use self::filesystem::NewNode;
 use self::inode::{Inode, Mount};
@@ -113,7 +115,7 @@ impl Context {
 
     pub fn change_root(&self, directory: Rc<Entry>) -> Result<()> {
         check_entering(&directory)?;
-        if !crate::task::credentials().is_root() {
+        if !crate::task::credentials().can(CAP_SYS_CHROOT) {
             return Err(Errno::EPERM);
         }
         self.root.replace(Some(directory));

@@ -2,7 +2,9 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::{IN_ATTRIB, IN_CREATE, IN_DELETE, IN_MOVE_SELF, IN_MOVED_FROM, IN_MOVED_TO};
+use linux_raw_sys::general::{
+    CAP_FSETID, CAP_MKNOD, IN_ATTRIB, IN_CREATE, IN_DELETE, IN_MOVE_SELF, IN_MOVED_FROM, IN_MOVED_TO,
+};
 
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::NewNode;
@@ -211,7 +213,7 @@ impl Caller {
     fn make_at(&self, place: &Place, wanted: &Wanted) -> Result<Rc<Entry>> {
         let directory = &place.directory.inode;
         self.identity.check(directory, WRITE | EXECUTE)?;
-        if matches!(wanted.kind, Kind::CharacterDevice | Kind::BlockDevice) && !self.identity.is_root() {
+        if matches!(wanted.kind, Kind::CharacterDevice | Kind::BlockDevice) && !self.identity.can(CAP_MKNOD) {
             return Err(Errno::EPERM);
         }
         let ino = directory.filesystem().create(directory.name(place.name), &self.new_node(directory, wanted))?;
@@ -228,7 +230,10 @@ impl Caller {
             gid = directory.ownership().gid;
             if kind == Kind::Directory {
                 permissions |= SET_GID;
-            } else if permissions & GROUP_EXECUTE != 0 && !self.identity.is_root() && !self.identity.is_in_group(gid) {
+            } else if permissions & GROUP_EXECUTE != 0
+                && !self.identity.can(CAP_FSETID)
+                && !self.identity.is_in_group(gid)
+            {
                 permissions &= !SET_GID;
             }
         }

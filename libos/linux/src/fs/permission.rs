@@ -1,10 +1,12 @@
-//! Who may do what to a file. User 0 has every capability, and the others none.
+//! Who may do what to a file.
 
 use alloc::rc::Rc;
 
+use linux_raw_sys::general::{CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER};
+
 use crate::fs::attributes::{Attributes, Kind};
 use crate::fs::inode::Inode;
-use crate::task::{self, Credentials};
+use crate::task::{self, Capabilities, Credentials};
 use crate::{Errno, Result};
 
 pub const READ: u32 = 4;
@@ -32,27 +34,34 @@ impl From<&Attributes> for Ownership {
 pub struct Identity {
     pub uid: u32,
     pub gid: u32,
+    capabilities: u64,
     credentials: Rc<Credentials>,
 }
 
 impl Identity {
     pub fn current() -> Self {
         let credentials = task::credentials();
-        Self { uid: credentials.user.files, gid: credentials.group.files, credentials }
+        Self {
+            uid: credentials.user.files,
+            gid: credentials.group.files,
+            capabilities: credentials.capabilities.effective,
+            credentials,
+        }
     }
 
     /// Whom `access` asks about.
     pub fn real() -> Self {
         let credentials = task::credentials();
-        Self { uid: credentials.user.real, gid: credentials.group.real, credentials }
+        let capabilities = if credentials.user.real == 0 { credentials.capabilities.permitted } else { 0 };
+        Self { uid: credentials.user.real, gid: credentials.group.real, capabilities, credentials }
     }
 
     pub fn root() -> Self {
-        Self { uid: 0, gid: 0, ..Self::current() }
+        Self { uid: 0, gid: 0, capabilities: Capabilities::ALL, ..Self::current() }
     }
 
-    pub fn is_root(&self) -> bool {
-        self.uid == 0
+    pub fn can(&self, capability: u32) -> bool {
+        self.capabilities >> capability & 1 != 0
     }
 
     pub fn is_in_group(&self, gid: u32) -> bool {
@@ -60,7 +69,7 @@ impl Identity {
     }
 
     pub fn acts_as_owner(&self, inode: &Inode) -> bool {
-        self.is_root() || inode.refresh_ownership().is_ok() && self.uid == inode.ownership().uid
+        self.can(CAP_FOWNER) || inode.refresh_ownership().is_ok() && self.uid == inode.ownership().uid
     }
 
     /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
@@ -68,20 +77,25 @@ impl Identity {
         if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
             inode.mount.check_writable()?;
         }
-        if !(self.is_root() && inode.is_directory()) {
-            inode.refresh_ownership()?;
+        if self.can(CAP_DAC_OVERRIDE) && (inode.is_directory() || rights & EXECUTE == 0) {
+            return Ok(());
         }
+        inode.refresh_ownership()?;
         let Ownership { permissions, uid, gid } = inode.ownership();
-        let granted = if self.is_root() {
-            if inode.is_directory() || permissions & 0o111 != 0 { READ | WRITE | EXECUTE } else { READ | WRITE }
-        } else if self.uid == uid {
+        let overridden = match inode.is_directory() {
+            _ if self.can(CAP_DAC_OVERRIDE) && permissions & 0o111 != 0 => READ | WRITE | EXECUTE,
+            _ if !self.can(CAP_DAC_READ_SEARCH) => 0,
+            true => READ | EXECUTE,
+            false => READ,
+        };
+        let granted = if self.uid == uid {
             permissions >> 6
         } else if self.is_in_group(gid) {
             permissions >> 3
         } else {
             permissions
         };
-        if rights & !granted == 0 { Ok(()) } else { Err(Errno::EACCES) }
+        if rights & !granted == 0 || rights & !overridden == 0 { Ok(()) } else { Err(Errno::EACCES) }
     }
 
     /// Whether the name that `victim` has in `directory` may be taken away.

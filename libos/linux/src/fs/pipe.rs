@@ -7,8 +7,8 @@ use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
 use linux_raw_sys::general::{
-    O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDNORM,
-    POLLWRNORM, SIGPIPE,
+    CAP_SYS_RESOURCE, O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR, POLLHUP, POLLIN, POLLOUT,
+    POLLRDNORM, POLLWRNORM, SIGPIPE,
 };
 
 use crate::file::{File, OpenFile};
@@ -188,7 +188,7 @@ impl PipeEnd {
 
     pub fn set_capacity(&self, bytes: u32) -> Result<usize> {
         let bytes = bytes.checked_next_power_of_two().ok_or(Errno::EINVAL)? as usize;
-        if bytes > MOST_BYTES.max(self.capacity()) && !task::credentials().is_root() {
+        if bytes > MOST_BYTES.max(self.capacity()) && !task::credentials().can(CAP_SYS_RESOURCE) {
             return Err(Errno::EPERM);
         }
         if bytes.div_ceil(PAGE_SIZE) < self.pipe.chunks.borrow().len() {

@@ -2,6 +2,7 @@
 
 use alloc::vec::Vec;
 
+use super::Capabilities;
 use crate::{Errno, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,17 +56,24 @@ pub struct Credentials {
     pub user: Ids,
     pub group: Ids,
     pub groups: Vec<u32>,
+    pub capabilities: Capabilities,
 }
 
 impl Credentials {
-    /// Root has every capability, and others have none.
-    pub fn is_root(&self) -> bool {
-        self.user.effective == 0
+    /// As after a change from root.
+    pub fn new(user: Ids, group: Ids, groups: Vec<u32>) -> Self {
+        Self { user, group, groups, capabilities: Capabilities::default().after_change(Ids::all(0), user) }
+    }
+
+    pub fn can(&self, capability: u32) -> bool {
+        self.capabilities.has(capability)
     }
 
     pub fn after_exec(&self) -> Self {
         let settle = |ids: Ids| Ids { saved: ids.effective, files: ids.effective, ..ids };
-        Self { user: settle(self.user), group: settle(self.group), groups: self.groups.clone() }
+        let may_gain = !super::process().settings.has_no_new_privileges.get();
+        let capabilities = self.capabilities.after_exec(self.user, may_gain);
+        Self { user: settle(self.user), group: settle(self.group), groups: self.groups.clone(), capabilities }
     }
 
     pub fn is_in_group(&self, group: u32) -> bool {

@@ -1,5 +1,6 @@
 //! Threads and processes.
 
+mod capabilities;
 mod credentials;
 mod family;
 mod fork;
@@ -13,11 +14,14 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
+pub use capabilities::Capabilities;
 pub use credentials::{Credentials, Ids};
 pub use family::*;
 pub use fork::*;
 pub use life::*;
 pub use limits::{Limit, Limits};
+
+use linux_raw_sys::general::CAP_SYS_PTRACE;
 
 use crate::file::OpenFile;
 use crate::time::{self, Nanos};
@@ -98,7 +102,8 @@ impl Process {
     /// Whether the current thread may see its files and its environment, and change its limits.
     pub fn is_open_to_caller(&self) -> bool {
         let (ours, Ids { real, effective, saved, .. }) = (credentials(), self.credentials().user);
-        let is_ours = self.id == process().id || ours.is_root() || [real, effective, saved] == [ours.user.effective; 3];
+        let is_ours =
+            self.id == process().id || ours.can(CAP_SYS_PTRACE) || [real, effective, saved] == [ours.user.effective; 3];
         is_ours && process().sandbox.reaches(&self.sandbox)
     }
 
@@ -113,7 +118,6 @@ pub struct Settings {
     pub nice: Cell<i32>,
     pub is_undumpable: Cell<bool>,
     pub has_no_new_privileges: Cell<bool>,
-    pub keeps_capabilities: Cell<bool>,
     pub is_subreaper: Cell<bool>,
     pub refuses_huge_pages: Cell<bool>,
     pub parent_death_signal: Cell<u32>,

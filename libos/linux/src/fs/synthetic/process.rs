@@ -214,7 +214,7 @@ fn status(of: &Subject) -> Vec<u8> {
     let credentials = thread.credentials.borrow();
     let ids = |Ids { real, effective, saved, files }| format!("{real}\t{effective}\t{saved}\t{files}");
     let size = |bytes: u64| format!("{:>8} kB", bytes >> 10);
-    let capabilities = format!("{:016x}", if credentials.is_root() { (1u64 << 41) - 1 } else { 0 });
+    let (capabilities, set) = (credentials.capabilities, |bits: u64| format!("{bits:016x}"));
     let [ignored, caught] = process.signals.ignored_and_caught();
     let lines = [
         ("Name", format!("{}", thread.name.borrow().escape_ascii())),
@@ -234,8 +234,11 @@ fn status(of: &Subject) -> Vec<u8> {
         ("SigBlk", format!("{:016x}", thread.signals.blocked())),
         ("SigIgn", format!("{ignored:016x}")),
         ("SigCgt", format!("{caught:016x}")),
-        ("CapPrm", capabilities.clone()),
-        ("CapEff", capabilities),
+        ("CapInh", set(capabilities.inheritable)),
+        ("CapPrm", set(capabilities.permitted)),
+        ("CapEff", set(capabilities.effective)),
+        ("CapBnd", set(capabilities.bounding)),
+        ("CapAmb", set(capabilities.ambient)),
         ("Cpus_allowed", "1".into()),
         ("Cpus_allowed_list", "0".into()),
     ];

@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::{SI_KERNEL, SIGCONT, SIGHUP, SIGTTIN, SIGTTOU};
+use linux_raw_sys::general::{CAP_SYS_ADMIN, SI_KERNEL, SIGCONT, SIGHUP, SIGTTIN, SIGTTOU};
 
 use super::{Terminal, all};
 use crate::signal::{self, Info};
@@ -37,7 +37,7 @@ impl Terminal {
     /// Gives it to the current process's session. Root may take it from another by `force`.
     pub(super) fn control(&self, force: bool) -> Result<()> {
         let process = task::process();
-        let is_free = self.session.get() == 0 || force && task::credentials().is_root();
+        let is_free = self.session.get() == 0 || force && task::credentials().can(CAP_SYS_ADMIN);
         if process.id != process.session() || !self.is_controlling() && (!is_free || controlling().is_some()) {
             return Err(Errno::EPERM);
         }

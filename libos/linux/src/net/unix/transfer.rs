@@ -5,6 +5,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
+use linux_raw_sys::general::CAP_SYS_ADMIN;
 use linux_raw_sys::net::{SCM_CREDENTIALS, SO_SNDBUF, SOCK_DGRAM, SOCK_STREAM, SOL_SOCKET};
 
 use super::{Identity, Unix, name};
@@ -91,7 +92,7 @@ fn enclosures(control: &[Control]) -> Result<(Vec<Rc<OpenFile>>, Identity)> {
                 let has = |ids: task::Ids, id| [ids.real, ids.effective, ids.saved].contains(&id);
                 let own =
                     identity[0] == process && has(credentials.user, identity[1]) && has(credentials.group, identity[2]);
-                if !own && !credentials.is_root() {
+                if !own && !credentials.can(CAP_SYS_ADMIN) {
                     return Err(Errno::EPERM);
                 }
             }
