@@ -1,4 +1,4 @@
-"""Debian's programs on a volume, through the ring, beside the same programs on a folder of the same disk.
+"""Debian's programs on a volume and on a shared folder, beside the same programs on a folder of the same disk.
 
 The volume is a file in the scratch folder, so both sides have the host's page cache, and both flush the same disk.
 """
@@ -6,12 +6,14 @@ The volume is a file in the scratch folder, so both sides have the host's page c
 import os
 import random
 import re
+from collections.abc import Callable
 from functools import partial
 
 import nginx
 import redis
-from harness import OURS, Bench, BenchmarkError, Command, output_of
+from harness import OURS, Bench, BenchmarkError, Command, Contender, output_of
 from harness.clients import RANDOM_PAGE, REPORT
+from harness.processes import start_time
 from harness.servers import Server, as_guest, contenders, launcher, natively, program, volume_path
 
 TARGET = "at least 0.7 times native"
@@ -70,6 +72,42 @@ def sysbench_fileio(bench: Bench) -> None:
         bench.compare(title, "operations/s", measures, target=TARGET)
 
 
+def host_folder(bench: Bench) -> None:
+    """Both sides work on the same files."""
+    (folder := bench.scratch / "shared").mkdir()
+    env, sysbench, busybox = map(program, ["env", "sysbench", "busybox"])
+    nabla = [env, *launcher(bench.scratch)[1:]]
+    fileio = [sysbench, "fileio", f"--file-total-size={bench.size(128, 4)}M", f"--file-num={bench.size(16, 2)}"]
+    rows = {f"on a shared folder, sysbench fileio, {title}": mode for title, mode, _ in SYSBENCH[: bench.size(3, 1)]}
+    copy = f"on a shared folder, copy and remove {(count := bench.size(2000, 10))} files of 4 KiB"
+    start = "start to exit with a shared folder"
+    if not any(map(bench.wants, [*rows, copy, start])):
+        return
+    output_of([*nabla, "build", "-t", "shared", f"--program={sysbench}", f"--program={busybox}"])
+    sharing = ["-v", f"{folder}:/data", "-w", "/data"]
+
+    def both(measure: Callable[[Command], float], *words: str) -> dict[str, Contender]:
+        guest = [*nabla, "run", "--x-exec-heap", *sharing, "shared", *words]
+        return {OURS: partial(measure, guest), "native": partial(measure, [env, "-C", folder, *words])}
+
+    output_of(["env", "-C", folder, *fileio, "prepare"])
+    for title, mode in rows.items():
+        words = [*fileio, f"--file-test-mode={mode}", "--time=1", "run"]
+        bench.compare(title, "operations/s", both(operations_per_second, *words))
+
+    (folder / "tree").mkdir()
+    for number in range(count):
+        (folder / "tree" / str(number)).write_bytes(bytes(4096))
+    script = f"{busybox} cp -a tree copy && {busybox} rm -r copy"
+    bench.compare(copy, "µs", both(partial(start_time, runs=1), busybox, "sh", "-c", script))
+
+    def starts(*options: str) -> Contender:
+        command = [*nabla, "run", *options, "shared", busybox, "true"]
+        return partial(start_time, command, bench.size(50, 1))
+
+    bench.compare(start, "µs", {OURS: starts(*sharing), "without the folder": starts()})
+
+
 def large_site(bench: Bench) -> None:
     pages, memory = bench.size(512, 40), bench.size(128, 32)
     load = nginx.Load(f"nginx, {pages} files of 1 MiB with --mem={memory}", MIB, TARGET)
@@ -98,3 +136,4 @@ def run(bench: Bench) -> None:
     durable_redis(bench)
     sysbench_fileio(bench)
     large_site(bench)
+    host_folder(bench)

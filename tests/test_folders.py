@@ -268,6 +268,13 @@ def test_threads_work_at_once_on_more_files_than_are_cached(python, shared):
     assert len(os.listdir(shared)) == 800
 
 
+def test_processes_share_the_folder_and_may_be_killed_at_any_point(busybox, shared):
+    work = "mkdir $n; for i in $(seq 20); do echo $i >$n/$i; done; cat $n/* | wc -l >>counts"
+    victims = "for n in 1 2 3; do (while :; do echo >>victim; ls; done >/dev/null) & usleep 20000; kill -9 $!; done"
+    result = busybox("sh", "-c", f"cd /data; for n in a b c d; do ({work}) & done; {victims}; wait")
+    assert (result.status, (shared / "counts").read_text().split()) == (0, ["20"] * 4), result.stderr
+
+
 def test_sync_waits_for_the_hosts_and_reports_its_failure(linux, shared):
     failing = [sys.executable, Path(__file__).parent / "framework/_failing_call.py", 74, 28]  # fsync, ENOSPC
     run = [BUILD / "bin/solo5-nabla", "run", "-v", f"{shared}:/data", linux.build(BUSYBOX)]

@@ -12,7 +12,7 @@ use landlock::{ABI, Access, AccessFs, PathBeneath, Ruleset, RulesetAttr, Ruleset
 use rustix::fs::{CWD, FileType, Mode, OFlags, fstat};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
-use rustix::process::{self, DumpableBehavior};
+use rustix::process::{self, DumpableBehavior, Pid, WaitOptions};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::Failure;
@@ -57,12 +57,11 @@ pub fn enter(wanted: &[Wanted]) -> Result<Vec<OwnedFd>, Failure> {
 /// Moves to a mount of nothing but our descriptors, if this process may make mounts or can get the right to.
 fn take_new_root() -> io::Result<()> {
     if !process::geteuid().is_root() {
-        let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
-        // SAFETY: neither flag touches descriptors, and there is one thread.
-        unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS) }?;
-        fs::write("/proc/self/setgroups", "deny")?;
-        fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
-        fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))?;
+        // There is no way back from a namespace whose ids can't be mapped, as under Ubuntu's AppArmor rules.
+        if !succeeds_in_child(enter_user_namespace) {
+            return Err(Errno::PERM.into());
+        }
+        enter_user_namespace()?;
     }
     if !thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_CHROOT) {
         return Err(Errno::PERM.into());
@@ -72,6 +71,28 @@ fn take_new_root() -> io::Result<()> {
     // Closing it would take the mount down.
     let _kept = descriptors.into_raw_fd();
     Ok(())
+}
+
+fn enter_user_namespace() -> io::Result<()> {
+    let (uid, gid) = (process::geteuid().as_raw(), process::getegid().as_raw());
+    // SAFETY: neither flag touches descriptors, and there is one thread.
+    unsafe { thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS) }?;
+    fs::write("/proc/self/setgroups", "deny")?;
+    fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
+}
+
+fn succeeds_in_child(action: fn() -> io::Result<()>) -> bool {
+    // SAFETY: there is one thread, and the child never returns. If the signal were ignored, there would be no status.
+    let child = unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        match libc::fork() {
+            0 => libc::_exit(i32::from(action().is_err())),
+            child => child,
+        }
+    };
+    let ended = (child > 0).then(|| process::waitpid(Pid::from_raw(child), WaitOptions::empty()).ok()?).flatten();
+    ended.is_some_and(|(_, status)| status.exit_status() == Some(0))
 }
 
 /// A copy of the mounts at and below `path` that is attached nowhere, so that nothing is above it.

@@ -1,9 +1,10 @@
 //! What the kernel refuses a confined process that has stopped following the server's own checks.
 
+use std::os::unix::fs::PermissionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat, openat};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{DumpableBehavior, Pid, Uid, WaitOptions, waitpid};
 
 use crate::client::{Host, LANDLOCK_CALLS, MOUNT_CALLS, take_away};
 use crate::confinement::{self, Wanted};
@@ -57,4 +58,21 @@ fn landlock_alone_holds_it() {
 fn without_either_it_is_not_held() {
     take_away(&[MOUNT_CALLS, LANDLOCK_CALLS].concat());
     assert!(!is_held());
+}
+
+#[test]
+fn a_user_whose_ids_cannot_be_mapped_stays_outside_a_namespace() {
+    let host = Host::new();
+    for folder in ["", "rw"] {
+        std::fs::set_permissions(host.path(folder), PermissionsExt::from_mode(0o777)).unwrap();
+    }
+    assert!(in_child(|| {
+        // It fails for a user who isn't root already.
+        _ = rustix::thread::set_thread_uid(Uid::from_raw(4001));
+        // From now on, only root can write our maps.
+        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        let roots = confinement::enter(&[Wanted { path: host.path("rw"), read_only: false }]).unwrap();
+        let made = openat(&roots[0], "new", OFlags::CREATE | OFlags::WRONLY, Mode::RUSR).unwrap();
+        rustix::fs::fstat(made).unwrap().st_uid != 65534
+    }));
 }
