@@ -16,8 +16,9 @@ def test_hoarding_meets_the_limit_as_an_error(linux, kind):
     assert re.fullmatch(r"\d+: (Cannot allocate memory|No buffer space available|No space left on device)\n", result.stdout)
 
 
-def test_hoarding_that_nothing_refuses_ends_the_guest_with_a_message(linux):
-    result = linux.run(linux.build(HOARD), HOARD, "signals", options=["--mem=12"])
+@pytest.mark.parametrize("kind", ["signals", "mapped_pages"])
+def test_hoarding_that_nothing_refuses_ends_the_guest_with_a_message(linux, kind):
+    result = linux.run(linux.build(HOARD), HOARD, kind, options=["--mem=12"])
     assert (result.status, "raise --mem" in result.stderr) == (137, True), result.stderr
 
 

@@ -102,6 +102,17 @@ static long high_descriptor(long turn)
     return turn == 0 ? dup2(0, (1 << 20) - 1) : (errno = 0, -1);
 }
 
+static long mapped_pages(long turn)
+{
+    static char *region;
+    if (turn == 0) {
+        int fd = open("sparse", O_RDWR | O_CREAT, 0600);
+        ftruncate(fd, 1 << 30);
+        region = mmap(NULL, 1 << 30, PROT_READ, MAP_SHARED, fd, 0);
+    }
+    return region[turn << 12];
+}
+
 int main(int argc, char **argv)
 {
 #define KIND(name) {#name, name}
@@ -109,7 +120,8 @@ int main(int argc, char **argv)
         const char *name;
         long (*take)(long turn);
     } kinds[] = {KIND(sockets), KIND(full_pipes), KIND(full_sockets), KIND(datagrams), KIND(interests), KIND(timers),
-        KIND(mappings), KIND(holes), KIND(events), KIND(reports), KIND(signals), KIND(high_descriptor)};
+        KIND(mappings), KIND(holes), KIND(events), KIND(reports), KIND(signals), KIND(high_descriptor),
+        KIND(mapped_pages)};
     setbuf(stdout, NULL);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 20, 1 << 20});
     setrlimit(RLIMIT_SIGPENDING, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});

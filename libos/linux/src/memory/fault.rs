@@ -8,7 +8,7 @@ use super::area::{Area, Content};
 use super::space::PAGES_AT_ONCE;
 use super::{AddressSpace, Commit, PAGE, available, limit};
 use crate::file::{Backing, Sharing};
-use crate::{log, task};
+use crate::{Errno, log, task};
 
 const LARGEST_GRANT: u64 = 2 << 20;
 
@@ -52,6 +52,13 @@ pub(super) fn least_grant() -> u64 {
     (limit() as u64 / 16384).next_power_of_two().clamp(64 << 10, LARGEST_GRANT)
 }
 
+fn out_of_memory() -> Fault {
+    let name = task::thread().name.borrow().clone();
+    log!("{} was killed: the guest's {} MiB of memory are used up; raise --mem", name.escape_ascii(), limit() >> 20);
+    task::end_process(&task::process(), task::Ending::Killed(SIGKILL));
+    Fault::OutOfMemory
+}
+
 impl AddressSpace {
     /// After `Ok`, the access is worth another try.
     pub fn resolve_fault(&self, address: u64, access: Access) -> Result<(), Fault> {
@@ -75,16 +82,9 @@ impl AddressSpace {
         let step = (behind / 4).min(available() as u64 / 8).min(LARGEST_GRANT);
         let end = (address + 1).max(start + step).next_multiple_of(least_grant());
         let page = address & !(PAGE - 1);
-        self.commit(area.part(&(start..end))).or_else(|_| self.commit(area.part(&(page..page + PAGE)))).map_err(|_| {
-            let name = task::thread().name.borrow().clone();
-            log!(
-                "{} was killed: the guest's {} MiB of memory are used up; raise --mem",
-                name.escape_ascii(),
-                limit() >> 20
-            );
-            task::end_process(&task::process(), task::Ending::Killed(SIGKILL));
-            Fault::OutOfMemory
-        })
+        self.commit(area.part(&(start..end)))
+            .or_else(|_| self.commit(area.part(&(page..page + PAGE))))
+            .map_err(|_| out_of_memory())
     }
 
     /// After a call has failed with `EFAULT`: fetches the page that it missed, and says whether to try again.
@@ -99,7 +99,10 @@ impl AddressSpace {
     pub(super) fn fetch_ahead(&self, range: &Range<u64>) {
         let end = range.end.min(range.start + (available() as u64 / 4).min(8 << 20));
         let mut address = range.start;
-        while address < end && (self.is_resident(address) || self.resolve_fault(address, Access::Read).is_ok()) {
+        let is_plentiful = || available() as u64 >= 8 * PAGES_AT_ONCE;
+        while address < end
+            && (self.is_resident(address) || is_plentiful() && self.resolve_fault(address, Access::Read).is_ok())
+        {
             address = self.areas.borrow().at(address).map_or(end, |area| area.range.end);
         }
     }
@@ -114,8 +117,10 @@ impl AddressSpace {
         }) {
             return Ok(());
         }
-        if let Ok(backing @ Backing::Pages(_)) = backing {
-            _ = self.fill(area, backing, Commit::Unchecked);
+        match backing {
+            Ok(backing @ Backing::Pages(_)) => _ = self.fill(area, backing, Commit::Unchecked),
+            Err(Errno::ENOMEM) => return Err(out_of_memory()),
+            _ => {}
         }
         if self.is_resident(address) { Ok(()) } else { Err(Fault::PastEndOfFile) }
     }
