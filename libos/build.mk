@@ -2,6 +2,7 @@ LIBOS := build/lib/solo5-nabla/libos.nabla
 PRODUCT += $(LIBOS)
 
 $(eval $(call rust_guest,$(LIBOS),libos-guest,$(NO_DEVICES)))
+$(LIBOS): private GUEST_CC := libos/link $(LIBOS) $(GUEST_CC)
 
 # The programs that tests/test_linux.py runs both natively and in a guest, each linked in the ways that it asks for.
 LINUX_TESTS := build/tests/linux
