@@ -336,7 +336,7 @@ def as_user(linux):
         subprocess.run(["chown", "-R", "4001:4001", top], check=True)
 
         def run(*args, user="0"):
-            options = ["-u", user, "-v", f"{top}/shared:/data"]
+            options = ["--network=none", "-u", user, "-v", f"{top}/shared:/data"]
             how = {"env": {"SOLO5_NABLA_HOME": name}, "user": 4001, "group": 4001, "extra_groups": [], "cwd": "/"}
             return linux.guests.launch([top / "bin/solo5-nabla", "run", *options, image, BUSYBOX, *args], **how).finish()
 

@@ -26,7 +26,7 @@ def test_hoarding_that_nothing_refuses_ends_the_guest_with_a_message(linux, kind
 @pytest.mark.parametrize("place", ["memory", "volume", "folder"])
 def test_random_calls_harm_only_their_maker(linux, tmp_path, place, seeds):
     mounts = {"memory": [], "volume": ["-v", "data:/empty:size=32M"], "folder": ["-v", f"{tmp_path}:/empty"]}[place]
-    options = ["--mem=64", "-w", "/empty", *mounts]
+    options = ["--network=none", "--mem=64", "-w", "/empty", *mounts]
     result = linux.run(linux.build(CHAOS), CHAOS, len(mounts) * 1000, seeds, options=options)
     assert result.status == 0, result.stdout[-20:] + result.stderr[-300:]
     assert "has ended" not in result.stderr
