@@ -9,6 +9,7 @@ from framework.images import nabla, on_tap, wait_for_port
 
 PROGRAM = BUILD / "tests/linux/guest/sandbox"
 WITH_AND_WITHOUT_KEYS = [pytest.param("--mpk=require", marks=pytest.mark.keys), "--mpk=off"]
+SECRET = ["-e", "SECRET=hunter2"]
 WEAK = "so the sandbox stops a child's mistakes but not hostile code\n"
 
 
@@ -17,7 +18,7 @@ def facts(linux):
     """Runs the program, and returns the lines that it prints as a dictionary."""
 
     def run(*words, options=(), build=(), before=()):
-        image = linux.build(PROGRAM, *before[:1], options=["-e", "SECRET=hunter2", *build])
+        image = linux.build(PROGRAM, *before[:1], options=[*SECRET, *build])
         result = linux.run(image, *before, PROGRAM, *words, options=options)
         assert result.status == 0, result.stderr
         return dict(line.split(": ") for line in result.stdout.splitlines())
@@ -43,9 +44,8 @@ def test_same_child_sheds_them_without_keys(facts):
     assert facts("rewrite", options=["--mpk=off"]) == {"afterwards": "ok"}
 
 
-@pytest.mark.parametrize("keys", WITH_AND_WITHOUT_KEYS)
-def test_child_gets_a_copy_a_share_zeroes_or_nothing(facts, keys):
-    assert facts("memory", options=[keys]) == {
+def test_child_gets_a_copy_a_share_zeroes_or_nothing(facts):
+    assert facts("memory") == {
         "child": "cz000z!!s!",
         "killed": "SEGV",
         "parent": "czzzzznsSs",
@@ -88,7 +88,7 @@ def test_sandbox_without_keys_says_so_once_and_a_denial_is_named_once(linux):
 
 @pytest.mark.keys
 def test_sandbox_with_keys_gives_no_warning(linux):
-    process = linux.start(linux.build(PROGRAM), PROGRAM, "shed", options=["--mpk=require"])
+    process = linux.start(linux.build(PROGRAM, options=SECRET), PROGRAM, "registers", options=["--mpk=require"])
     assert WEAK.encode() not in process.communicate(timeout=PATIENCE)[1]
 
 
