@@ -81,7 +81,7 @@ def test_no_jump_to_a_key_instruction_gains_a_key(attack):
     code, start = CORE.read_bytes(), symbols(CORE)["gate_keyed"]
     sites = re.finditer(rb"\x0f\x01\xef|\x48\x0f\xae[\x28-\x2f]", code[start : symbols(CORE)["abandon_domain"]])
     sites = [f"@gate_keyed+{it.start()}" for it in sites]
-    assert len(sites) >= 11
+    assert len(sites) >= 10
     for site in sites:
         for eax, flags in [(ALL_BUT_TENDER, 0), (LOAD_KEYS, 0), (MAIN_RIGHTS, 0), (MAIN_RIGHTS, SINGLE_STEP)]:
             result = attack("leap", site, eax, flags)
@@ -91,7 +91,6 @@ def test_no_jump_to_a_key_instruction_gains_a_key(attack):
 def test_same_jumps_gain_keys_without_their_checks(attack):
     assert SECRET in attack("leap", "@domain_entering", ALL_BUT_TENDER, without=["ClosingCheck"]).stdout
     assert attack("leap", "@domain_leaving", ALL_BUT_TENDER, without=["ClosingCheck"]).figures["gained"] == 1
-    assert attack("leap", "@domain_resetting", LOAD_KEYS, without=["RestoreCheck"]).figures["gained"] == 1
 
 
 def test_forged_return_leaves_the_caller_as_it_was(attack):

@@ -120,10 +120,10 @@ def test_core_has_no_other_way_to_change_keys():
         offset + it.start() for it in KEY_INSTRUCTION.finditer(CORE.read_bytes()[offset : offset + size + 4095 & ~4095])
     ]
     places = symbols(CORE)
-    assert len(sites) == 11
+    assert len(sites) == 10
     assert all(places["gate_keyed"] < site < places["gate_plain"] for site in sites[:4])
     assert sites[4:7] == [places["restore_state"] + 1, places["libos_opened"] - 3, places["libos_closed"] - 3]
-    prefixed = {"domain_clearing": 1, "domain_entering": 0, "domain_leaving": 0, "domain_resetting": 1}
+    prefixed = {"domain_clearing": 1, "domain_entering": 0, "domain_leaving": 0}
     assert sites[7:] == [places[label] + prefix for label, prefix in prefixed.items()]
 
 

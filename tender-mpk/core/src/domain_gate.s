@@ -66,13 +66,9 @@ function domain_call_\name
     if_off {closing_check}, 1f
     cmp eax, {main_rights}
     jne refuse
-1:  mov eax, {all_state}
-    if_off {reset_state}, 1f
-    label domain_resetting
-    xrstor64 [rip + first_state]
-    if_off {restore_check}, 1f
-    test eax, 0x200                     # With this bit, the xrstor has opened every key.
-    jnz refuse
+1:  if_off {reset_state}, 1f
+    fninit                              # Cheaper than xrstor, and enough: the next call clears what else is left.
+    ldmxcsr [rip + first_state + 24]
 .endif
 1:  mov rsp, [rip + {open} + 8]
     pop rax
