@@ -13,7 +13,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from framework.guest import image
+from framework.guest import ROOT, image
 from framework.process import mappings, read_memory
 from framework.puppet import (
     CLOCK,
@@ -29,7 +29,7 @@ from framework.puppet import (
     Died,
     code_segments,
 )
-from framework.weakened import CORE, PARTS, WEAKENED_CORE
+from framework.weakened import CORE, PARTS, WEAKENED_CORE, defences
 from harness.stepping import traced
 
 MARK, PAGE, LOW, PROGRAM_END = 0x1234_5678_9ABC_DEF0, 4096, 0x400000, 3 << 41
@@ -327,6 +327,11 @@ def test_trusted_code_depends_on_no_segment_base_or_rounding(program):
     arithmetic = rb"v?(?:add|sub|mul|div|sqrt|min|max|u?comi|cmp\w*)[sp][sd]|v?cvt\w+|fi?(?:ld|add|mul|div)[slt]?"
     assert b"\tret" in listing
     assert re.findall(rb"%[fg]s:.*", listing) + re.findall(rb"\t(?:" + arithmetic + rb") .*", listing) == []
+
+
+def test_every_defence_is_turned_off_by_some_test():
+    tests = "".join(path.read_text() for path in (ROOT / "tests").glob("test_*.py"))
+    assert [name for name in defences() if f'"{name}"' not in tests] == []
 
 
 def test_product_has_no_switch_for_a_defence():
