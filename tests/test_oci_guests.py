@@ -93,11 +93,19 @@ def test_interface_that_arrives_after_create_is_taken_at_start(oci):
         ip("link", "delete", "late")
 
 
-@pytest.mark.parametrize("namespaces", [[], [{"type": "network", "path": f"/proc/{os.getpid()}/ns/net"}]])
-def test_runtimes_own_interface_is_never_taken(oci, network, namespaces):
-    result = oci.run("ip", "address", linux={"namespaces": namespaces})
-    assert "127.0.0.1" in result.stdout and "10.77.0.1" not in result.stdout
-    assert "can't share the host's network" in result.stderr
+@pytest.mark.parametrize(
+    "namespaces", [[], [{"type": "pid"}, {"type": "mount"}, {"type": "network", "path": f"/proc/{os.getpid()}/ns/net"}]]
+)
+def test_with_the_hosts_network_it_connects_out_and_takes_no_interface(oci, network, namespaces):
+    with socket.create_server(("10.77.0.1", 0)) as server:
+        server.settimeout(PATIENCE)
+        script = f"ip address; nc 10.77.0.1 {server.getsockname()[1]}"
+        client = oci.launch("run", *oci.bundle("sh", "-c", script, linux={"namespaces": namespaces}), stdin=PIPE)
+        with server.accept()[0] as connection:
+            connection.sendall(b"reached\n")
+        seen = client.expect("reached")
+    assert "127.0.0.1" in seen and "10.77.0.1" not in seen
+    assert "can't share the host's network" in client.finish().stderr
 
 
 def test_unikernel_is_an_entry_point(oci):

@@ -58,7 +58,11 @@ pub fn environment_in(root: &Path, process: &Process) -> Vec<Vec<u8>> {
 }
 
 pub fn assemble(config: &Config, root: File, mut settings: Settings, link: Option<&Link>) -> Result<Guest> {
-    let (process, Mounts { shared, in_memory }) = (&config.process, Mounts::read(config)?);
+    let (process, Mounts { shared, mut in_memory }) = (&config.process, Mounts::read(config)?);
+    if settings.linux.network.is_on_by_default {
+        // The host's may name a server on its loopback. The launcher writes one that leads there.
+        in_memory.retain(|mount| mount.path != b"/etc/resolv.conf");
+    }
     settings.options.arguments = process.args.iter().map(Into::into).collect();
     settings.linux.host_name = Some(match config.hostname.as_str() {
         // In a pod, it comes with the sandbox's namespace.
@@ -73,6 +77,8 @@ pub fn assemble(config: &Config, root: File, mut settings: Settings, link: Optio
     guest.options.nets.extend(link.map(|link| link.device(DEVICE)));
     if let Some(linux) = &mut guest.linux {
         let launch = &mut linux.launch;
+        // `/etc/hosts` is the engine's to give.
+        launch.files.clear();
         launch.environment = environment(config);
         launch.groups.clone_from(&process.user.additional_gids);
         launch.umask = process.user.umask;

@@ -54,6 +54,7 @@ impl<'a> Plan<'a> {
         let kind = match Program::find(config, &view)? {
             Program::Unikernel(found) => Kind::Unikernel(Unikernel::new(found, config, &view)?),
             Program::Linux => {
+                settings.linux.network.is_on_by_default = !namespaces.has_network() && !config.is_sandbox();
                 linux::check(config)?;
                 Kind::Linux(root::packed(config, host, globals)?)
             }
@@ -80,9 +81,10 @@ impl<'a> Plan<'a> {
     /// The descriptors that the guest's options name stay open from here on.
     pub fn assemble(self) -> Result<Guest> {
         let link = self.link.map(|link| &*Box::leak(Box::new(link)));
-        if !self.has_own_network && !self.config.is_sandbox() {
+        if self.settings.linux.network.is_on_by_default {
             launcher::say(
-                "a guest can't share the host's network, so no port is reachable; give it a network of its own",
+                "a guest can't share the host's network: it can connect out, but none of its ports is reachable; \
+                 give it a network of its own",
             );
         }
         match self.kind {
