@@ -50,6 +50,10 @@ impl Wanted {
         };
         let mut wanted = Self { record, publishes_ports: instance_options::publish_ports(&words), ..Self::default() };
         let image = settings.image()?;
+        if let Some(Image { config, .. }) = &image {
+            wanted.record.labels.clone_from(&config.labels);
+            wanted.record.stop_signal = config.stop_signal.as_deref().and_then(signal::parse).unwrap_or(libc::SIGTERM);
+        }
         wanted.read_flags(&words)?;
         settings.linux.host_name.get_or_insert_with(|| wanted.record.id[..SHORT_ID].into());
         let names_terminal = |image: &Image| image.config.environment.iter().any(|it| it.starts_with("TERM="));

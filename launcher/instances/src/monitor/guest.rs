@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::streams::{GuestEnds, Streams};
 use crate::instance::Instance;
 use crate::process::Process;
-use crate::state::Network;
+use crate::state::{Network, Port};
 
 /// The loader gives the numbers below this to the guest's devices.
 const OUT_OF_THE_WAY: i32 = 400;
@@ -86,7 +86,7 @@ impl Seed {
 }
 
 fn connect(guest: &mut Guest) -> Result<Network, Error> {
-    let network = guest.linux.as_ref().and_then(|linux| linux.launch.network.as_ref());
-    let address = network.and_then(|network| network.ipv4).map(|it| it.address.to_string());
-    Ok(Network { address, ports: Vec::new() })
+    let ports = guest.connect()?.into_iter();
+    let ports = ports.map(|port| Port { guest: format!("{}/{}", port.guest, port.protocol), host: port.on_host() });
+    Ok(Network { ports: ports.collect(), address: guest.address().map(|address| address.to_string()) })
 }
