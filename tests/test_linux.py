@@ -51,6 +51,6 @@ def test_host_folder_agrees_with_linux(linux, tmp_path, tmp_path_factory, monkey
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("name", ["kernel_signals", "kernel_threads.static", "kernel_registers"])
+@pytest.mark.parametrize("name", ["kernel_signals", "kernel_threads.static", "kernel_registers", "kernel_fork.static"])
 def test_guest_agrees_with_linux_under_keys(linux, tmp_path, name):
     compare(linux, tmp_path, name, ["--mpk=require"])

@@ -89,7 +89,7 @@ def test_filter_alone_keeps_mappings_in_the_arena(libos):
 
 
 def test_signals_arrive_as_a_stream_and_nothing_else_is_open(libos):
-    hostile = libos("--no-fork")
+    hostile = libos("--no-fork", "--network=none")
     assert sorted(descriptors(hostile.pid)) == [1, 2, 3, 4, 5, 6]
     assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128)[0] == AGAIN
     hostile.process.send_signal(signal.SIGTERM)
@@ -164,4 +164,4 @@ def test_filter_alone_allows_only_a_plain_fork(libos):
     assert libos("--no-fork").hypercall(FORK)[0] == INVALID
     hostile = libos()
     assert [hostile.hypercall(call, 15)[0] for call in (LEAVE, RING, HUSH)] == [INVALID] * 3
-    assert sorted(descriptors(hostile.pid))[6:] == list(range(239, 256))
+    assert [number for number in sorted(descriptors(hostile.pid)) if number > 7] == list(range(239, 256))

@@ -84,8 +84,10 @@ pub fn sync_data(descriptor: u32) -> Result {
 pub fn poll(watches: &mut [Watch], nanoseconds: u64) -> Result {
     // The kernel writes the time left here, and so resumes the call after a SIGSTOP without `restart_syscall`.
     let mut timeout = [nanoseconds / NANOSECONDS, nanoseconds % NANOSECONDS];
+    // Without one, the kernel starts no timer.
+    let timeout = if nanoseconds == u64::MAX { 0 } else { timeout.as_mut_ptr() as u64 };
     // SAFETY: it writes within `watches` and `timeout`.
-    unsafe { call(271, watches.as_mut_ptr() as u64, watches.len() as u64, timeout.as_mut_ptr() as u64, 0) }
+    unsafe { call(271, watches.as_mut_ptr() as u64, watches.len() as u64, timeout, 0) }
 }
 
 /// Returns seconds and nanoseconds.
