@@ -63,7 +63,7 @@ def bulk(content: bytes) -> bytes:
 
 
 def write_until(stop: threading.Event, address: str) -> int:
-    """Returns how many writes were acknowledged. Each is also counted in redis, so one that is overwritten shows too."""
+    """Returns how many writes were acknowledged. redis counts them too, so losing an overwritten one shows."""
     done = 0
     with connection(address) as (client, replies):
         while not stop.wait(1 / BATCHES_PER_SECOND):
@@ -91,7 +91,7 @@ def page(number: int) -> Page:
 
 
 def read_until(stop: threading.Event, address: str, pages: int, seconds: int, script: Path) -> int:
-    """Returns about how many pages were served. wrk checks status and size; every page's bytes are checked in between."""
+    """Returns about how many pages were served. wrk checks status and size; the bytes are checked in between."""
     script.write_text(REPORT + RANDOM_PAGE % pages)
     served = 0.0
     while not stop.is_set():
@@ -158,7 +158,7 @@ def run(bench: Bench) -> None:
     seconds, pages = float(os.environ.get("SOAK_SECONDS") or bench.size(1200, 1)), bench.size(256, 4)
     store, stop = disks.Server(bench.scratch / "store.sock"), threading.Event()
     store.do("format", bench.scratch / "store", "--size", f"{bench.size(2048, 128)}M")
-    serve = [BIN / "solo5-blkserver", "serve", "--socket", store.socket, "--store", bench.scratch / "store"]
+    serve = [str(BIN / "solo5-blkserver"), "serve", f"--socket={store.socket}", f"--store={bench.scratch / 'store'}"]
     database = redis.make_server(bench.scratch / "redis", "appendonly yes", "appendfsync always", NO_REWRITE)
     volume = ["-v", f"redis:{database.folder / 'data'}:size={bench.size(1024, 32)}M"]
     database = replace(database, tap="redis", network="10.80.1", options=[MEMORY, f"--socket={store.socket}", *volume])

@@ -68,9 +68,10 @@ def publish(folder, report):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_publishing_replaces_only_the_table(tmp_path, report):
-    rest = "\nWords.\n\n<!-- figures: two -->\n\n| kept |\n\n<!-- plot: a | b -->\n![curve](curve.svg)\n"
-    (manual := tmp_path / "page.md").write_text("# Page\n\n<!-- figures: one -->\n\n| old |\n|---|\n" + rest)
+@pytest.mark.parametrize("old", ["", "\n| old |\n|---|\n"])
+def test_publishing_replaces_only_the_table(tmp_path, report, old):
+    rest = "\nWords.\n\n<!-- figures: two -->\n\n| kept |\n\n<!-- plot: curve.svg a | b -->\n"
+    (manual := tmp_path / "page.md").write_text("# Page\n\n<!-- figures: one -->\n" + old + rest)
     for _ in range(2):
         assert publish(tmp_path, report).returncode == 0
         assert manual.read_text() == (
@@ -78,6 +79,7 @@ def test_publishing_replaces_only_the_table(tmp_path, report):
             "| Work | Ours | Peers (our figure over theirs) | Target | Met |\n|---|---|---|---|---|\n"
             "| a \\| b | 20 ms (10 to 30) | native 40 (**0.50**); runsc absent | at most 0.4 times native | no |\n"
             + rest
+            + "![a | b](curve.svg)\n"
         )
     assert ElementTree.parse(tmp_path / "curve.svg").find("{*}polyline") is not None
 
