@@ -99,6 +99,10 @@ def measure(workload: Workload, job: Job, tracer: Tracer) -> dict[str, Any]:
     with ExitStack() as stack:
         running = {}
         for way, start in starters.items():
+            # redis stays in the folder that it started in, so each gets an empty one of its own.
+            if (data := workload.server.folder / "data").exists():
+                data.rename(data.with_name(f"before-{way}"))
+                data.mkdir()
             before = user_processes()
             address = stack.enter_context(start(workload.server))
             if isinstance(address, Absent):
