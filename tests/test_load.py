@@ -110,7 +110,9 @@ def example(folder):
         entry("srv/.wh.gone"),
         entry("srv/old/.wh..wh..opq"),
         entry("srv/old/new", b"new\n", uid=70, gid=3_000_000, mode=0o4640, mtime=86400),
-        entry("srv/twin", type=tarfile.LNKTYPE, linkname="srv/old/new", uid=70, gid=3_000_000, mode=0o4640, mtime=86400),
+        entry(
+            "srv/twin", type=tarfile.LNKTYPE, linkname="srv/old/new", uid=70, gid=3_000_000, mode=0o4640, mtime=86400
+        ),
     )
     layout = Layout(folder)
     script = "busybox find . | busybox sort; busybox stat -c '%u:%g %a %h %Y' twin; busybox id -u; pwd; echo $A"
@@ -311,7 +313,9 @@ def registry(guest, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-    Path("registry.yml").write_text(json.dumps({"version": 0.1, "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}}))
+    Path("registry.yml").write_text(
+        json.dumps({"version": 0.1, "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}})
+    )
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     wait_for_port(guest.launch(["docker-registry", "serve", "registry.yml"], **quiet), "127.0.0.1", port)
     return f"127.0.0.1:{port}"

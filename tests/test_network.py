@@ -78,7 +78,9 @@ def name_server(found):
     def answer(question, _, is_tcp):
         question = question[2:] if is_tcp else question
         record = struct.pack(">HHHIH", 0xC00C, 1, 1, 60, 4) + inet_aton(found)
-        reply = question[:2] + struct.pack(">5H", 0x8180, 1, 1, 0, 0) + question[12 : question.index(0, 12) + 5] + record
+        reply = (
+            question[:2] + struct.pack(">5H", 0x8180, 1, 1, 0, 0) + question[12 : question.index(0, 12) + 5] + record
+        )
         return struct.pack(">H", len(reply)) * is_tcp + reply
 
     return answer
@@ -220,7 +222,10 @@ def test_a_unikernel_without_a_gateway_serves_the_outside(site, host, disk, path
 
 
 def test_a_user_who_is_not_root_publishes_and_calls_out(site, host, images):
-    if str(NOBODY) not in Path("/proc/self/uid_map").read_text() and "4294967295" not in Path("/proc/self/uid_map").read_text():
+    if (
+        str(NOBODY) not in Path("/proc/self/uid_map").read_text()
+        and "4294967295" not in Path("/proc/self/uid_map").read_text()
+    ):
         pytest.skip("the tests run as a user who isn't root, and can't become another")
     site.outside.serve(OUTSIDE, 7, lambda data, *_: data)
     site.host.shell("echo 1 > /proc/sys/net/ipv4/ip_forward")

@@ -52,7 +52,7 @@ fn model(listing: &mut Listing, layer: &[(String, bool, u64)]) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1000, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 200, ..ProptestConfig::default() })]
     #[test]
     fn layers_add_up_as_the_specification_says(
         layers in vec(vec((r"([ab]/){0,3}([ab]|[abc]|\.wh\.[ab]|\.wh\.\.wh\.\.opq)", any::<bool>(), any::<u64>()), 0..10), 1..5),

@@ -13,6 +13,7 @@ use nabla_network::job::Segment;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::sockopt::set_socket_send_buffer_size;
+use rustix::net::{RecvFlags, recv};
 use tender_loader::Shown;
 
 use crate::Outcome;
@@ -67,7 +68,8 @@ impl Passt {
 
         let mut passt = Self { process, stream, writes: VecDeque::new(), read: Vec::new() };
         passt.send(&frames::ask_for_gateway(segment));
-        if passt.flush().and_then(|()| passt.receive(drop)).is_err() {
+        // Nothing is taken from the stream: a client's first frame may be there already, and passt won't repeat it.
+        if passt.flush().is_err() || recv(&passt.stream, &mut [0], RecvFlags::PEEK).map(|(length, _)| length) != Ok(1) {
             let (status, mut text) = (passt.process.wait()?, String::new());
             log.rewind().and_then(|()| log.read_to_string(&mut text))?;
             let last =
