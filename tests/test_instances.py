@@ -225,6 +225,19 @@ def test_relative_paths_are_those_of_run(docker, disk, tmp_path):
     assert "disk.img" in docker.state("a")["Error"]
 
 
+def test_relative_paths_name_nothing_once_the_folder_of_run_has_moved(docker, tools, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (tmp_path / "file").touch()
+    listing = (tools, "busybox", "ls", "/app")
+    docker("create", "--name=relative", "-v", ".:/app:ro", *listing, cwd=project)
+    docker("create", "--name=absolute", "-v", f"{tmp_path}:/app:ro", "-v", "new:/data", *listing, cwd=project)
+    project.rename(tmp_path / "moved")
+    docker.refuse("start", "-a", "relative", cause="the working folder is gone")
+    assert "file" in docker("start", "-a", "absolute").split()
+    (tmp_path / "moved").rename(project)
+    assert docker("start", "-a", "relative") == ""
+
+
 def test_inherited_network_device_reaches_a_background_guest(docker, wire):
     docker("run", "-d", "--name=a", f"--net:service=@{wire[1]}", image("tour-net"), "idle", pass_fds=[wire[1]])
     docker.await_log("a", "ready")

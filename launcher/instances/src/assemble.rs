@@ -1,7 +1,9 @@
 //! Turns an instance's record back into a guest.
 
+use std::env::set_current_dir;
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
+use std::io;
 use std::os::unix::ffi::OsStringExt;
 
 use launcher::images::{Config, Image, LISTING_HINT, Name};
@@ -19,8 +21,9 @@ impl Instance {
     /// It gives this process, which must have one thread, the working folder and storage server that `run` had.
     pub fn settings(&self) -> Result<Settings, Error> {
         let record = &self.record;
-        // If the folder has gone, only a relative path misses it, and is then named in the error.
-        _ = std::env::set_current_dir(record.folder.to_os_string());
+        if set_current_dir(record.folder.to_os_string()).is_err() {
+            self.enter_removed_folder().map_err(self.cannot("start"))?;
+        }
         let server = record.storage_server.clone().unwrap_or_default().to_os_string();
         // SAFETY: there is one thread.
         unsafe { std::env::set_var("SOLO5_BLKSERVER", server) };
@@ -30,6 +33,14 @@ impl Instance {
         settings.linux.process.from_files = record.environment.iter().map(|it| it.to_os_string().into_vec()).collect();
         settings.linux.host_name = Some(record.summary.host_name.clone()).filter(|name| !name.is_empty());
         Ok(*settings)
+    }
+
+    /// There a relative path is an error. In any other it would name the wrong thing: `-v .:/app` would share `/`.
+    fn enter_removed_folder(&self) -> io::Result<()> {
+        let folder = self.path("removed");
+        fs::create_dir_all(&folder)?;
+        set_current_dir(&folder)?;
+        fs::remove_dir(&folder)
     }
 
     pub fn guest(&self, settings: Settings) -> Result<Guest, Error> {

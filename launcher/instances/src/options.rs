@@ -42,7 +42,7 @@ impl Wanted {
         let record = Record {
             id: names::new_id().map_err(cannot("make", "an id"))?,
             created: Moment::now(),
-            folder: Word::new(env::current_dir().unwrap_or_else(|_| "/".into())),
+            folder: Word::new(env::current_dir().unwrap_or_default()),
             storage_server: settings.options.socket.clone().map(Word::new).or(storage_server().map(Word::new)),
             stop_signal: libc::SIGTERM,
             stop_timeout: DEFAULT_STOP_TIMEOUT,
