@@ -1,6 +1,7 @@
 """Protection domains as their authors use them. All of this holds without keys too, unless it is marked."""
 
 import re
+import signal
 import struct
 import subprocess
 
@@ -97,6 +98,30 @@ def test_report_names_the_domain_and_the_owner_and_explain_adds_the_line(guest):
     line = next(number for number, text in enumerate(source, 1) if "The line that explain finds" in text)
     explained = subprocess.check_output([BIN / "solo5-nabla", "explain"], input=result.stderr, text=True)
     assert re.fullmatch(rf".*violation, in domain worker\n  in store_inside at .*/domains.c:{line}\n", explained)
+
+
+SPINNING = """SOLO5_DOMAIN(busy, 4096, 4096);
+    SOLO5_DOMAIN_ENTRY(busy, spin, void) { solo5_console_write("inside", 6); for (;;); return 0; }
+    int solo5_app_main(const struct solo5_start_info *info) { solo5_domain_call(&spin); return 0; }"""
+
+
+@pytest.mark.parametrize("keys", WITH_AND_WITHOUT_KEYS)
+def test_signal_from_outside_ends_the_guest_and_not_just_the_running_domain(guest, link, keys):
+    process = guest.start(link(SPINNING), options=[keys])
+    process.expect("inside")
+    process.send_signal(signal.SIGSEGV)
+    result = process.finish()
+    assert (result.status, "the guest goes on" in result.stderr) == (139, False)
+
+
+@pytest.mark.keys
+def test_writing_to_the_image_ends_the_guest_while_a_domain_runs(guest, link):
+    file = link(SPINNING)
+    process = guest.start(file, options=["--mpk=require"])
+    process.expect("inside")
+    file.open("r+b").close()
+    result = process.finish()
+    assert (result.status, "its image was opened for writing" in result.stderr) == (139, True)
 
 
 def test_one_line_says_that_domains_arent_enforced():

@@ -18,7 +18,8 @@ pub fn print(frame: &Frame) {
     let (plan, signal) = (plan::get(), &frame.signal);
     let mut text = Text::new();
     let mut instruction = frame.registers.rip;
-    let raised = signal.code > 0;
+    let raised = signal.is_raised();
+    let stopped_domain = domain::running().filter(|_| raised);
 
     if signal.number == SIGSYS && raised {
         text.add("solo5-nabla: refused system call: ").add(call_name(signal));
@@ -29,7 +30,7 @@ pub fn print(frame: &Frame) {
         text.add("solo5-nabla: guest fault: ").add(what(frame));
     }
     text.add(if gate::interrupted_core() { ", during a hypercall\n" } else { "\n" });
-    if let Some(domain) = domain::running() {
+    if let Some(domain) = stopped_domain {
         text.add("  domain:      ").add(plan::array(domain.name)).add(" (stopped; the guest goes on)\n");
     }
 
@@ -42,7 +43,7 @@ pub fn print(frame: &Frame) {
     }
     text.add(")\n  image:       ").add(plan::array(plan.image_name));
     add_registers(&mut text, &frame.registers);
-    if plan.fault_status != 0 && domain::running().is_none() {
+    if plan.fault_status != 0 && stopped_domain.is_none() {
         text.add("solo5-nabla: ABORT: exiting with status ").decimal(plan.fault_status).add("\n");
     }
     text.print();

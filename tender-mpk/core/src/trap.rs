@@ -57,6 +57,11 @@ pub struct Signal {
 }
 
 impl Signal {
+    /// Whether the running code caused it. Any other, such as the lease's, is for the whole guest and not a domain.
+    pub fn is_raised(&self) -> bool {
+        self.code > 0
+    }
+
     pub fn is_64_bit_call(&self) -> bool {
         const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
         self.number == SIGSYS && self.architecture == AUDIT_ARCH_X86_64
@@ -82,7 +87,9 @@ pub unsafe extern "C" fn on_signal(place: *mut Frame, declined: u32) -> Next {
     let outcome = if declined == 0 && is_plausible(&frame) { decide(&mut frame, place as u64) } else { None };
     let Some(handler) = outcome else {
         report::print(&frame);
-        domain::fail_call();
+        if frame.signal.is_raised() {
+            domain::fail_call();
+        }
         die(&frame)
     };
     // SAFETY: as above.
@@ -110,7 +117,7 @@ fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64
     if is_tick {
         // A handler need not return, and must not drop a fatal signal that way.
         Some(if gate::interrupted_core() || gate::is_taking_signal(registers.rip) { 0 } else { handler })
-    } else if signal.code <= 0 {
+    } else if !signal.is_raised() {
         None
     } else if gate::interrupted_core() {
         (registers.rip == label!(peek_read)).then(|| registers.rip = label!(peek_done)).map(|()| 0)
