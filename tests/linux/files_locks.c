@@ -13,8 +13,11 @@ static int lock(int fd, int command, short type, off_t start, off_t length)
 
 static void show_obstacle(int fd, off_t at)
 {
-    struct flock found = {.l_type = F_WRLCK, .l_start = at, .l_len = 1};
+    struct flock found;
+    memset(&found, 0xaa, sizeof found);
+    found.l_type = F_WRLCK, found.l_whence = SEEK_SET, found.l_start = at, found.l_len = 1, found.l_pid = 0;
     fcntl(fd, F_OFD_GETLK, &found);
+    printf("padding %x %x, ", ((unsigned *)&found)[1], ((unsigned *)&found)[7]);
     printf("at %ld: type %d, %ld+%ld, pid %d\n", at, found.l_type, found.l_start, found.l_len,
            found.l_pid == getpid() ? 1 : found.l_pid);
 }

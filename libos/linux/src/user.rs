@@ -15,7 +15,8 @@ pub const MAX_TRANSFER: usize = 0x7fff_f000;
 /// A type that crosses to and from the program as it is.
 ///
 /// # Safety
-/// Every pattern of bits is a value of it.
+/// Every pattern of bits is a value of it. One that is written to the program names its padding as fields, or it would
+/// carry bytes of our stack there.
 pub unsafe trait Plain: Copy {
     fn zeroed() -> Self {
         // SAFETY: the trait's promise.

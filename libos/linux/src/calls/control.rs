@@ -5,7 +5,7 @@ use linux_raw_sys::general::{
     F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_OWNER_PGRP, F_OWNER_PID, F_OWNER_TID, F_RDLCK, F_SEAL_FUTURE_WRITE,
     F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX,
     F_SETPIPE_SZ, F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND, O_DIRECT,
-    O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET, flock,
+    O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
 };
 use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX};
 
@@ -16,7 +16,19 @@ use crate::fs::pipe::PipeEnd;
 use crate::user::UserPtr;
 use crate::{Errno, Result, descriptors, task};
 
-crate::plain!(flock);
+/// Linux's `struct flock`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Record {
+    kind: i16,
+    whence: i16,
+    padding: u32,
+    start: i64,
+    length: i64,
+    process: i32,
+    end_padding: u32,
+}
+crate::plain!(Record);
 
 fn fcntl(descriptor: i32, command: i32, argument: u64) -> Result<i64> {
     let (open, value) = (descriptors::get(descriptor)?, argument as u32);
@@ -94,20 +106,20 @@ fn add_seals(open: &OpenFile, seals: u32) -> Result<()> {
     Ok(())
 }
 
-fn lock_range(open: &OpenFile, command: u32, pointer: UserPtr<flock>) -> Result<()> {
+fn lock_range(open: &OpenFile, command: u32, pointer: UserPtr<Record>) -> Result<()> {
     let (request, handle) = (pointer.read()?, open.file.handle().ok_or(Errno::EINVAL)?);
     let (first, last) = range_of(open, &request)?;
     let owner = match command {
         F_GETLK | F_SETLK | F_SETLKW => Owner::Process(task::process().id),
-        _ if request.l_pid != 0 => return Err(Errno::EINVAL),
+        _ if request.process != 0 => return Err(Errno::EINVAL),
         _ => Owner::OpenFile(handle.id()),
     };
-    let kind = request.l_type as u32;
+    let kind = request.kind as u32;
     let lock = Lock { owner, exclusive: kind == F_WRLCK, first, last };
     match (command, kind) {
         (F_GETLK | F_OFD_GETLK, F_RDLCK | F_WRLCK) => {
             let obstacle = handle.inode().obstacle(&lock)?;
-            pointer.write(obstacle.map_or(flock { l_type: F_UNLCK as i16, ..request }, describe))
+            pointer.write(obstacle.map_or(Record { kind: F_UNLCK as i16, ..request }, |it| describe(it, request)))
         }
         (F_GETLK | F_OFD_GETLK, _) => Err(Errno::EINVAL),
         (_, F_RDLCK) if !open.is_readable() => Err(Errno::EBADF),
@@ -122,15 +134,15 @@ fn lock_range(open: &OpenFile, command: u32, pointer: UserPtr<flock>) -> Result<
 }
 
 /// The first and the last byte.
-fn range_of(open: &OpenFile, request: &flock) -> Result<(u64, u64)> {
-    let base = match request.l_whence as u32 {
+fn range_of(open: &OpenFile, request: &Record) -> Result<(u64, u64)> {
+    let base = match request.whence as u32 {
         SEEK_SET => 0,
         SEEK_CUR => open.file.seek(0, SEEK_CUR).unwrap_or(0),
         SEEK_END => open.file.stat()?.size,
         _ => return Err(Errno::EINVAL),
     };
-    let start = (base as i64).checked_add(request.l_start).ok_or(Errno::EOVERFLOW)?;
-    let (first, last) = match request.l_len {
+    let start = (base as i64).checked_add(request.start).ok_or(Errno::EOVERFLOW)?;
+    let (first, last) = match request.length {
         _ if start < 0 => return Err(Errno::EINVAL),
         0 => (start, i64::MAX),
         length @ 1.. => (start, start.checked_add(length - 1).ok_or(Errno::EOVERFLOW)?),
@@ -139,13 +151,14 @@ fn range_of(open: &OpenFile, request: &flock) -> Result<(u64, u64)> {
     if first < 0 { Err(Errno::EINVAL) } else { Ok((first as u64, last as u64)) }
 }
 
-fn describe(lock: Lock) -> flock {
-    flock {
-        l_type: if lock.exclusive { F_WRLCK } else { F_RDLCK } as i16,
-        l_whence: SEEK_SET as i16,
-        l_start: lock.first as i64,
-        l_len: if lock.last == Lock::END { 0 } else { (lock.last - lock.first + 1) as i64 },
-        l_pid: if let Owner::Process(id) = lock.owner { id } else { -1 },
+fn describe(lock: Lock, request: Record) -> Record {
+    Record {
+        kind: if lock.exclusive { F_WRLCK } else { F_RDLCK } as i16,
+        whence: SEEK_SET as i16,
+        start: lock.first as i64,
+        length: if lock.last == Lock::END { 0 } else { (lock.last - lock.first + 1) as i64 },
+        process: if let Owner::Process(id) = lock.owner { id } else { -1 },
+        ..request
     }
 }
 
