@@ -98,8 +98,9 @@ def test_calls_refuse_the_library_oss_addresses(intruder):
     assert -errno.EFAULT not in answers(room + PAGE).values()
     areas = libos_areas(hostile)
     assert len(areas) >= 4
-    for address in [areas[0].start, in_libos(hostile, "CPU"), PROGRAM_END - 2]:
-        assert {name: it for name, it in answers(address).items() if it >= 0} == {}
+    for address in [areas[0].start, in_libos(hostile, "CPU")]:
+        assert {name: it for name, it in answers(address).items() if it != -errno.EFAULT} == {}
+    assert {name: it for name, it in answers(PROGRAM_END - 2).items() if it >= 0} == {}
     assert {hostile.call(1, pipe, it.start, 8) for it in areas} == {-errno.EFAULT}
 
 
