@@ -63,7 +63,9 @@ def python(linux, shared):
 
     def start(*options):
         options = ["-v", f"{shared}:/data", "-w", "/data", *options]
-        process = linux.start(linux.from_recipe("python"), "python3", "-c", EVALUATOR, options=options, stdin=subprocess.PIPE)
+        process = linux.start(
+            linux.from_recipe("python"), "python3", "-c", EVALUATOR, options=options, stdin=subprocess.PIPE
+        )
 
         def begin(expression):
             process.stdin.write(f"{expression}\n".encode())
@@ -106,9 +108,15 @@ def test_large_files_cross_in_both_directions(busybox, shared):
 def test_folders_files_and_volumes_mount_inside_each_other(busybox, shared, tmp_path):
     for name in "hosts", "settings":
         (tmp_path / name).write_text(f"{name}\n")
-    mounts = [f"{tmp_path}/hosts:/etc/hosts", f"{tmp_path}/settings:/data/volume/settings:ro", "inner:/data/volume:size=16M"]
+    mounts = [
+        f"{tmp_path}/hosts:/etc/hosts",
+        f"{tmp_path}/settings:/data/volume/settings:ro",
+        "inner:/data/volume:size=16M",
+    ]
     mounts += [f"{tmp_path}/made:/data/volume/made:z", "/dev/null:/etc/group"]
-    script = "echo more >>/etc/hosts; echo new >/data/volume/made/new; exec cat /etc/hosts /data/volume/settings /etc/group"
+    script = (
+        "echo more >>/etc/hosts; echo new >/data/volume/made/new; exec cat /etc/hosts /data/volume/settings /etc/group"
+    )
     options = [f"--volume={mount}" for mount in mounts]
     result = busybox("sh", "-c", script.replace("exec", f"exec {BUSYBOX}"), options=options)
     assert (result.stdout, result.stderr) == ("hosts\nmore\nsettings\n", "")
@@ -144,7 +152,11 @@ def test_programs_and_libraries_run_from_a_folder(linux, shared):
 
 @pytest.mark.parametrize(
     ("mount", "complaint"),
-    [("{}/pipe:/pipe", "is a socket, pipe or device"), ("{}/file:/bin", "a file on a file"), ("{}/file/x:/x", "can't open")],
+    [
+        ("{}/pipe:/pipe", "is a socket, pipe or device"),
+        ("{}/file:/bin", "a file on a file"),
+        ("{}/file/x:/x", "can't open"),
+    ],
 )
 def test_what_cannot_be_mounted_is_named(busybox, shared, mount, complaint):
     os.mkfifo(shared / "pipe")
@@ -155,7 +167,9 @@ def test_what_cannot_be_mounted_is_named(busybox, shared, mount, complaint):
 
 def test_filter_gains_no_call(linux, shared):
     def calls(*options):
-        return json.loads(nabla("policy", "--json", *options, linux.build(BUSYBOX), env=linux.environment).stdout)["calls"]
+        return json.loads(nabla("policy", "--json", *options, linux.build(BUSYBOX), env=linux.environment).stdout)[
+            "calls"
+        ]
 
     assert calls("-v", f"{shared}:/data") == calls()
 
@@ -261,7 +275,8 @@ def test_shared_mapping_leaves_the_hosts_bytes_alone(python, shared):
 
 def test_threads_work_at_once_on_more_files_than_are_cached(python, shared):
     guest = python()
-    work = "lambda n: [(os.write(f := os.open(f'{n}-{i}', 65), b'x' * 70000), i or os.fsync(f), os.close(f)) for i in range(8)]"
+    each = "os.write(f := os.open(f'{n}-{i}', 65), b'x' * 70000), i or os.fsync(f), os.close(f)"
+    work = f"lambda n: [({each}) for i in range(8)]"
     guest(f"len(threads := [threading.Thread(target={work}, args=(n,)) for n in range(100)])")
     guest("[thread.start() for thread in threads], [thread.join() for thread in threads]")
     assert guest("sum(entry.stat().st_size for entry in os.scandir())") == 800 * 70000
@@ -328,17 +343,24 @@ def as_user(linux):
     """Runs busybox for a user who isn't root, from a copy of the programs that this user can reach."""
     with tempfile.TemporaryDirectory() as name:
         top, image = Path(name), linux.build(BUSYBOX)
-        for part in "bin/solo5-nabla", *(f"lib/solo5-nabla/{it}" for it in ("solo5-nabla-core", "libos.nabla", "fileserver")):
+        for part in (
+            "bin/solo5-nabla",
+            *(f"lib/solo5-nabla/{it}" for it in ("solo5-nabla-core", "libos.nabla", "fileserver")),
+        ):
             (top / part).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(BUILD / part, top / part)
-        shutil.copytree(linux.home / "images", top / "images", ignore=lambda _, names: [it for it in names if image not in it])
+        shutil.copytree(
+            linux.home / "images", top / "images", ignore=lambda _, names: [it for it in names if image not in it]
+        )
         (top / "shared").mkdir()
         subprocess.run(["chown", "-R", "4001:4001", top], check=True)
 
         def run(*args, user="0"):
             options = ["--network=none", "-u", user, "-v", f"{top}/shared:/data"]
             how = {"env": {"SOLO5_NABLA_HOME": name}, "user": 4001, "group": 4001, "extra_groups": [], "cwd": "/"}
-            return linux.guests.launch([top / "bin/solo5-nabla", "run", *options, image, BUSYBOX, *args], **how).finish()
+            return linux.guests.launch(
+                [top / "bin/solo5-nabla", "run", *options, image, BUSYBOX, *args], **how
+            ).finish()
 
         run.shared = top / "shared"
         yield run
@@ -358,7 +380,9 @@ def test_a_users_files_belong_to_the_guests_user(as_user):
 @pytest.mark.lab
 def test_folder_works_under_keys_and_the_kernel_confines_its_server(linux, shared):
     (shared / "in").write_text("from the host\n")
-    script = f"read -r line </data/in; echo $line >/data/out; echo ready; read -r _; exec {BUSYBOX} mv /data/out /data/in"
+    script = (
+        f"read -r line </data/in; echo $line >/data/out; echo ready; read -r _; exec {BUSYBOX} mv /data/out /data/in"
+    )
     options = ["--mpk=require", "-v", f"{shared}:/data"]
     process = linux.start(linux.build(BUSYBOX), BUSYBOX, "sh", "-c", script, options=options, stdin=subprocess.PIPE)
     process.expect("ready")

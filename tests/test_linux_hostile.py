@@ -13,7 +13,9 @@ KINDS = "sockets full_pipes full_sockets datagrams interests timers mappings hol
 def test_hoarding_meets_the_limit_as_an_error(linux, kind):
     result = linux.run(linux.build(HOARD), HOARD, kind, options=["--mem=12"])
     assert (result.status, result.stderr) == (0, "")
-    assert re.fullmatch(r"\d+: (Cannot allocate memory|No buffer space available|No space left on device)\n", result.stdout)
+    assert re.fullmatch(
+        r"\d+: (Cannot allocate memory|No buffer space available|No space left on device)\n", result.stdout
+    )
 
 
 @pytest.mark.parametrize("kind", ["signals", "mapped_pages"])
