@@ -1,5 +1,6 @@
 """`run -p`, outbound connections and DNS, by each path. Nothing here leaves the namespaces of `site`."""
 
+import contextlib
 import json
 import os
 import random
@@ -96,6 +97,21 @@ def test_published_ports_answer_on_every_address(site, host, path):
     assert exchange(site.host, "::1", 8007) == b"hello"
     assert exchange(site.outside, HOST, 9000, b"who", SOCK_DGRAM) == OUTSIDE.encode()
     assert exchange(site.host, "127.0.0.1", 8007, bytes(20000), SOCK_DGRAM) == bytes(20000)
+
+
+@both_paths
+def test_a_server_that_speaks_first_is_heard(site, host):
+    script = "echo ready; exec busybox nc -ll -p 25 -e busybox echo 220"
+    host.start("run", "-p", "8025:25", host.linux.build(shutil.which("busybox")), "busybox", "sh", "-c", script).expect(
+        "ready"
+    )
+
+    def greeting():
+        with site.outside.open() as client, contextlib.suppress(ConnectionError):
+            client.connect((HOST, 8025))
+            return client.recv(100)
+
+    assert wait_until(greeting, "the greeting") == b"220\n"
 
 
 @both_paths

@@ -15,6 +15,7 @@ const DHCP: u16 = 67;
 const ETHERNET: usize = 14;
 const IPV4: usize = 20;
 const UDP: usize = 8;
+const TCP: u8 = 20;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Fate<'a> {
@@ -69,6 +70,25 @@ pub fn from_guest<'a>(segment: &Segment, frame: &'a mut [u8]) -> Option<Fate<'a>
         }
         _ => None,
     }
+}
+
+/// The answer to a frame for passt, if that is a SYN-ACK. Debian 12's passt acknowledges one only with the client's
+/// first data, so a server that speaks first would never get its connection.
+pub fn end_of_handshake(segment: &Segment, frame: &[u8]) -> Option<Vec<u8>> {
+    let packet =
+        Ipv4Packet::new_checked(frame.get(ETHERNET..)?).ok().filter(|it| it.next_header() == IpProtocol::Tcp)?;
+    let theirs = TcpPacket::new_checked(packet.payload()).ok().filter(|it| it.syn() && it.ack())?;
+    let mut ours = TcpPacket::new_unchecked([0; TCP as usize]);
+    ours.set_src_port(theirs.dst_port());
+    ours.set_dst_port(theirs.src_port());
+    ours.set_seq_number(theirs.ack_number());
+    ours.set_ack_number(theirs.seq_number() + 1);
+    ours.set_header_len(TCP);
+    ours.set_ack(true);
+    // 64 KiB, in the units that passt's SYN has named.
+    ours.set_window_len(256);
+    ours.fill_checksum(&packet.dst_addr().into(), &packet.src_addr().into());
+    Some(for_guest(segment, &ipv4(packet.dst_addr(), packet.src_addr(), IpProtocol::Tcp, &ours.into_inner())))
 }
 
 /// False drops it.
@@ -194,6 +214,7 @@ mod tests {
             frame.resize(length, 0);
             from_passt(&SEGMENT, &mut frame.clone());
             if let Some(Fate::ToPasst(frame)) = from_guest(&SEGMENT, &mut frame) {
+                end_of_handshake(&SEGMENT, frame);
                 let packet = Ipv4Packet::new_checked(&frame[ETHERNET..]).unwrap();
                 let is_question = packet.dst_addr() == SEGMENT.name_server && packet.payload()[2..4] == [0, 53];
                 prop_assert!(is_question || !matches!(packet.dst_addr().octets(), [0 | 127, ..]));

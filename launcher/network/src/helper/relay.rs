@@ -125,6 +125,7 @@ impl Relay {
                 Some(Fate::ToPasst(frame)) => {
                     self.start_passt();
                     self.passt.iter_mut().for_each(|passt| passt.send(frame));
+                    frames::end_of_handshake(&self.segment, frame).into_iter().for_each(|frame| self.queue(frame));
                 }
             }
         }
