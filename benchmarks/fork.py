@@ -1,10 +1,13 @@
 """What several processes cost a Linux program: making one, starting a program, and talking through pipes."""
 
 import os
+from dataclasses import replace
 from functools import partial
 
+import nginx
 from harness import OURS, ROOT, Bench, Command, output_of
-from harness.servers import launcher, on_server_core
+from harness.clients import report_script
+from harness.servers import as_guest, launcher, on_server_core
 
 ROWS = [
     ("fork, exit and wait", "fork", 2000, "at most 1.5 times native"),
@@ -15,6 +18,17 @@ ROWS = [
 
 def microseconds(command: Command) -> float:
     return float(output_of(command))
+
+
+def unused(bench: Bench) -> None:
+    if not bench.wants(title := "nginx that could fork and doesn't, 612 B"):
+        return
+    server = nginx.make_server(bench.scratch / "nginx")
+    rate = partial(nginx.requests_per_second, nginx.LOADS[0], bench.size(2, 1), report_script(bench.scratch))
+    second = replace(server, tap="single", network="10.79.0")
+    with as_guest(server) as able, as_guest(second, ["--no-fork"]) as unable:
+        ways = {OURS: partial(rate, able), "--no-fork": partial(rate, unable)}
+        bench.compare(title, "requests/s", ways, target="at least 0.98 times --no-fork")
 
 
 def run(bench: Bench) -> None:
@@ -29,3 +43,4 @@ def run(bench: Bench) -> None:
         if len(os.sched_getaffinity(0)) > 1:
             free = {name: partial(microseconds, words) for name, words in commands.items()}
             bench.compare(f"{title}, on any core", "µs", free, target=target)
+    unused(bench)
