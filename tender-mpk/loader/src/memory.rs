@@ -100,11 +100,11 @@ impl GuestMemory {
             }
             (heap, stack, boot_area) = (pages.end..options.memory, options.memory..options.memory, SHIM_BOOT_AREA);
             let program = Program::open(&installation.part("solo5-nabla-compat"))?;
-            shim = Some(Placed { program, base: SHIM_BASE, patches: Vec::new() });
+            shim = Some(Placed { program, base: SHIM_BASE, patches: Vec::new(), may_fork: false });
         }
 
         let mut memory = Self {
-            image: Placed { program, base, patches: Vec::new() },
+            image: Placed { program, base, patches: Vec::new(), may_fork: crate::fork::is_wanted(options) },
             shim,
             trampolines: Vec::new(),
             target,

@@ -18,6 +18,7 @@ pub struct Placed {
     /// Added to each of its addresses.
     pub base: u64,
     pub patches: Vec<Patch>,
+    pub may_fork: bool,
 }
 
 impl Placed {
@@ -40,11 +41,15 @@ impl Placed {
         let patches: Vec<_> = self.patches.iter().filter(|patch| pages.contains(&patch.address)).collect();
         let rights =
             PROT_READ | if segment.writable { PROT_WRITE } else { 0 } | if segment.executable { PROT_EXEC } else { 0 };
-        let first_rights = if mapped_end < file_end || !patches.is_empty() { READ_WRITE } else { rights };
+        // A fork copies the page tables of a file's mapping only if one page is private. Else each child faults them in.
+        let owns_a_page = self.may_fork && segment.executable && mapped_end > start;
+        let first_rights =
+            if mapped_end < file_end || !patches.is_empty() || owns_a_page { READ_WRITE } else { rights };
 
         writer.map_file(start, mapped_end - start, first_rights, file, offset);
         writer.map_zeroes(mapped_end, end - mapped_end, first_rights);
         writer.read_file(mapped_end, file_end.saturating_sub(mapped_end), file, offset + (mapped_end - start));
+        writer.read_file(start, owns_a_page.into(), file, offset);
         for patch in patches {
             writer.write(patch.address, &patch.bytes);
         }

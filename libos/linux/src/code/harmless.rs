@@ -31,6 +31,7 @@ pub fn is_key_instruction(bytes: &[u8]) -> bool {
 }
 
 pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32) -> Result<()> {
+    space.patches.tallies.part_ways();
     let step = if kernel().machine.scans_code { PIECE } else { range.end - range.start };
     let mut piece = range.start..range.end.min(range.start + step);
     // Pages of data that follow the piece, and stay without the right to run.

@@ -48,13 +48,24 @@ impl Sites {
 }
 
 pub fn count_trap(thread: &Thread) {
-    let (space, registers) = (&thread.process.memory, thread.frame.registers.get());
+    let (space, site) = (&thread.process.memory, thread.frame.registers.get().rip);
+    space.patches.tallies.tell_parent(thread, site);
+    add_traps(space, site, 1);
+}
+
+/// Before a fork.
+pub fn count_childrens_traps(thread: &Thread) {
+    let space = &thread.process.memory;
+    space.patches.tallies.take(thread).into_iter().for_each(|(site, count)| add_traps(space, site, count));
+}
+
+fn add_traps(space: &AddressSpace, site: u64, more: u32) {
     let mut traps = space.patches.sites.traps.borrow_mut();
-    let count = traps.entry(registers.rip).or_default();
-    *count = count.saturating_add(1);
-    if *count == HOT {
+    let count = traps.entry(site).or_default();
+    let before = core::mem::replace(count, count.saturating_add(more));
+    if before < HOT && *count >= HOT {
         drop(traps);
-        patch(space, registers.rip);
+        patch(space, site);
     }
 }
 
@@ -66,7 +77,7 @@ fn patch(space: &AddressSpace, site: u64) -> Option<()> {
     let before = before.strip_suffix(&SYSCALL)?;
     // lea rcx, [the address to return to]; jmp libos_call
     let enter = |code: Code, back| Some(code.add(&[0x48, 0x8d, 0x0d]).distance(back, 0)?.far_jump(arch::call_entry()));
-    let Patches { sites, stubs } = &space.patches;
+    let Patches { sites, stubs, .. } = &space.patches;
 
     if let Some((start, length)) = long_instruction_before(&code, before.len()) {
         stubs.divert(space, site, rights, |stub| {

@@ -83,7 +83,7 @@ impl ProcessMemory {
             areas: RefCell::new(areas),
             floor: self.floor.clone(),
             heap: self.heap.clone(),
-            patches: self.patches.clone(),
+            patches: self.patches.for_child(),
             explained_writable_code: self.explained_writable_code.clone(),
             ..AddressSpace::default()
         };

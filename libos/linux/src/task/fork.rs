@@ -15,7 +15,7 @@ use crate::platform::Forking;
 use crate::sched::{self, Stack};
 use crate::time::{self, MILLISECOND};
 use crate::user::UserPtr;
-use crate::{Errno, Result, kernel, log, task};
+use crate::{Errno, Result, code, kernel, log, task};
 
 /// How a child differs from its parent.
 #[derive(Default)]
@@ -114,6 +114,7 @@ pub fn fork(birth: &Birth) -> Result<Rc<Thread>> {
     let host = if birth.borrows_memory {
         check_room(0).map(|()| parent.context.host())
     } else {
+        code::count_childrens_traps(&parent);
         new_host(|| check_room(space.inherited_bytes()))
     };
     let host = host.inspect_err(|_| stack.give_back())?;

@@ -36,6 +36,10 @@ impl Sandbox {
         self.number.get() != 0 && self.denied.borrow().has(call)
     }
 
+    pub fn number(&self) -> u64 {
+        self.number.get()
+    }
+
     /// Whether a process in this one may look into one in `other`, whose descriptors and environment it could take.
     pub fn reaches(&self, other: &Self) -> bool {
         self.number.get() == 0 || self.number == other.number
