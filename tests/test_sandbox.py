@@ -72,6 +72,10 @@ def test_one_process_cant_address_anothers_private_memory(facts, keys):
     assert facts("privacy", options=[keys]) == {"child": "e!", "mapped there": "0", "parent": "pp"} | refused
 
 
+def test_a_child_that_cant_open_files_cant_regain_their_memory(facts):
+    assert facts("regain") == {"attach": "EPERM", "grow": "EPERM", "parent attaches": "ok", "parent grows": "ok"}
+
+
 def test_sandbox_without_keys_says_so_once_and_a_denial_is_named_once(linux):
     def stderr(image, what, *options):
         command = [BIN / "solo5-nabla", "run", *options, image, PROGRAM, *what]

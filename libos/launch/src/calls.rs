@@ -7,7 +7,7 @@ pub const CALL_NAMES: &str = include_str!("call_names.txt");
 
 /// A call that is denied leaves its relatives, which do the same under other names. So each group is whole.
 const GROUPS: &[(&str, &str)] = &[
-    ("@open", "open creat openat openat2 open_by_handle_at open_tree open_tree_attr"),
+    ("@open", "open creat openat openat2 open_by_handle_at open_tree open_tree_attr shmat"),
     (
         "@paths",
         "stat lstat newfstatat statx statfs access faccessat faccessat2 readlink readlinkat truncate chdir chroot \

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -127,6 +128,20 @@ static void check_memory(void)
     dprintf(1, "after vfork: %c\n", peek(nothing));
 }
 
+static void regain(void)
+{
+    int file = memfd_create("file", 0), segment = shmget(IPC_PRIVATE, PAGE, 0600);
+    ftruncate(file, 2 * PAGE);
+    char *kept = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0);
+    close(file);
+    struct nabla_sandbox sandbox = denying("@open");
+    sandbox.memory = &(struct nabla_memory){kept, PAGE, NABLA_MEMORY_SHARE}, sandbox.memory_count = 1;
+    IN_CHILD(nabla_sandbox_fork(&sandbox), TRY("attach", (long)shmat(segment, NULL, 0));
+             TRY("grow", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE)));
+    TRY("parent attaches", (long)shmat(segment, NULL, 0));
+    TRY("parent grows", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE));
+}
+
 static int has_secret(const char *format, pid_t process)
 {
     char path[64], text[PAGE];
@@ -241,6 +256,8 @@ int main(int count, char **words)
         IN_CHILD(nabla_sandbox_fork(&sandbox), rewrite_denials(&sandbox, *how));
     } else if (strcmp(what, "memory") == 0) {
         check_memory();
+    } else if (strcmp(what, "regain") == 0) {
+        regain();
     } else if (strcmp(what, "proc") == 0) {
         check_proc(*how);
     } else if (strcmp(what, "privacy") == 0) {

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
+use linux_raw_sys::general::{__NR_openat, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content};
 use super::space::host_map;
@@ -21,6 +21,10 @@ impl AddressSpace {
         let kept = old.start..old.end.min(old.start.saturating_add(length));
         let more = length - (kept.end - kept.start);
         let last = self.parts(&kept).pop().ok_or(Errno::EINVAL)?;
+        // It would reach a part of the file that may have been withheld.
+        if more != 0 && last.file.is_some() && crate::task::process().sandbox.denies(__NR_openat) {
+            return Err(Errno::EPERM);
+        }
         if last.rights & PROT_WRITE != 0 && last.file.is_none() {
             ensure_room(more as usize)?;
         }
