@@ -112,6 +112,7 @@ def test_every_call_fails_once_the_server_is_gone(remote, disk, verb):
     guest = remote(path)
     supervisor, worker = server_of(path)
     os.kill(worker, signal.SIGSTOP)
+    wait_until(lambda: process_status(worker)["State"][0] == "T", "the worker to stop")
     guest.tell(verb, 0, 512)
     os.kill(supervisor, signal.SIGKILL)
     assert guest.answer()[0] == FAILED
