@@ -52,6 +52,13 @@ def test_volume_is_made_on_first_use_and_keeps_its_files(linux, busybox):
     assert_volume_is_clean(volume)
 
 
+def test_lost_and_found_is_listed_only_when_it_holds_something(busybox):
+    volume = ["-v", "data:/data"]
+    assert busybox("ls", "-A", "/data", options=volume) == ""
+    busybox("touch", "/data/lost+found/orphan", options=volume)
+    assert busybox("ls", "-A", "/data", options=volume) == "lost+found\n"
+
+
 def test_read_only_volume_refuses_writes_and_can_be_shared(linux, busybox):
     busybox("touch", "/data/note")
     options = ["-v", "data:/data:ro"]
@@ -209,7 +216,7 @@ def test_shared_volume_is_formatted_only_if_it_holds_nothing(linux, busybox, blk
     result = nabla("run", f"--socket={server.socket}", "-v", "used:/data", busybox.image, env=linux.environment)
     assert_refused(result, "'used' holds data that is not ext4")
     assert server.contents("used") == (tmp_path / "used").read_bytes()
-    assert busybox("ls", "/data", options=[f"--socket={server.socket}", "-v", "unfinished:/data"]) == "lost+found\n"
+    assert busybox("ls", "/data", options=[f"--socket={server.socket}", "-v", "unfinished:/data"]) == ""
 
 
 @pytest.mark.lab

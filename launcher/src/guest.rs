@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::ErrorKind;
+use std::path::Path;
 
 use libos_launch::Launch;
 use seccomp_policies::Rules;
@@ -57,7 +58,10 @@ impl Guest {
     /// An image wins over a file of the same name, since a program and its image often share one. It changes nothing.
     pub fn find(settings: Settings) -> Result<Self, Error> {
         match settings.image()? {
-            Some(image) => Self::of_image(image, settings),
+            Some(image) => {
+                settings.warn_of_unkept_data(&image);
+                Self::of_image(image, settings)
+            }
             None => Self::of_file(settings),
         }
     }
@@ -107,6 +111,16 @@ impl Guest {
 }
 
 impl Settings {
+    /// Docker would make a volume for each of these.
+    pub fn warn_of_unkept_data(&self, image: &Image) {
+        let is_kept = |folder: &&String| self.linux.mounts.iter().any(|it| Path::new(folder).starts_with(&it.path));
+        for folder in image.config.volumes.iter().filter(|it| !is_kept(it)).map(|it| Shown(it.as_str())) {
+            crate::say(format_args!(
+                "the image keeps data in {folder}, which ends with the guest; add -v NAME:{folder}"
+            ));
+        }
+    }
+
     /// None if the word after the options names a file.
     pub fn image(&self) -> Result<Option<Image>, Error> {
         let word = &self.options.image;

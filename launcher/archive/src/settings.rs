@@ -35,6 +35,7 @@ struct Process {
     labels: Option<BTreeMap<String, String>>,
     stop_signal: Option<String>,
     exposed_ports: Option<BTreeMap<String, IgnoredAny>>,
+    volumes: Option<BTreeMap<String, IgnoredAny>>,
 }
 
 impl Settings {
@@ -53,6 +54,7 @@ impl Settings {
             labels: process.labels.unwrap_or_default(),
             stop_signal: filled(process.stop_signal),
             exposed_ports: process.exposed_ports.unwrap_or_default().into_keys().collect(),
+            volumes: process.volumes.unwrap_or_default().into_keys().collect(),
             ..Config::default()
         }
     }

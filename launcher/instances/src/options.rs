@@ -90,6 +90,7 @@ impl Wanted {
             Some(image) => {
                 record.image_name = Some(image.name.to_string());
                 self.image = image.file.try_clone().ok();
+                settings.warn_of_unkept_data(&image);
                 Guest::of_image(image, settings)?
             }
             None => Guest::of_file(settings)?,

@@ -43,6 +43,8 @@ pub struct Config {
     pub stop_signal: Option<String>,
     /// Such as `80/tcp`.
     pub exposed_ports: Vec<String>,
+    /// The folders in which it keeps data that should last.
+    pub volumes: Vec<String>,
     pub unikernel: Option<Unikernel>,
 }
 

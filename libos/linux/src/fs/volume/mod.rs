@@ -81,6 +81,15 @@ impl Ext4 {
         self.volume.shrink(bytes);
     }
 
+    fn is_empty_directory(&self, ino: ext4::Ino) -> bool {
+        let mut is_empty = self.attributes(ino.into()).is_ok_and(|it| it.kind == Kind::Directory);
+        let mut look = |listed: ext4::Listed| {
+            is_empty &= matches!(listed.name, b"." | b"..");
+            is_empty
+        };
+        self.volume.list(ino, 0, &mut look).is_ok() && is_empty
+    }
+
     fn make(&self, name: Option<Name>, node: &NewNode) -> Result<Ino> {
         let NewNode { kind, permissions, uid, gid, device, target } = *node;
         let new = ext4::NewNode { mode: (kind.mode() | permissions) as u16, uid, gid, device: device as u32, target };
@@ -140,7 +149,9 @@ impl FileSystem for Ext4 {
 
     fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
         Ok(self.volume.list(directory as _, position, &mut |ext4::Listed { name, ino, kind, next }| {
-            take(Listed { name, ino: ino.into(), kind: Kind::from_mode(u32::from(kind) << 12), next })
+            // Programs such as PostgreSQL's `initdb` refuse a folder that isn't empty.
+            directory == self.root() && name == b"lost+found" && self.is_empty_directory(ino)
+                || take(Listed { name, ino: ino.into(), kind: Kind::from_mode(u32::from(kind) << 12), next })
         })?)
     }
 
