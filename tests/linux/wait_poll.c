@@ -107,9 +107,9 @@ static void timers(void)
     SHOW(take(fd));
     SHOW(timerfd_gettime(fd, &old) + old.it_value.tv_nsec);
 
-    puts("expiries since 2,500 s ago, one in each 1,000");
+    puts("expiries since long before the host was started");
     fd = timerfd_create(CLOCK_REALTIME, 0);
-    timerfd_settime(fd, TFD_TIMER_ABSTIME, &(struct itimerspec){{1000, 0}, {time(NULL) - 2500, 0}}, NULL);
+    timerfd_settime(fd, TFD_TIMER_ABSTIME, &(struct itimerspec){{100000000, 0}, {time(NULL) - 250000000, 0}}, NULL);
     SHOW(take(fd));
     SHOW(events_of(fd));
     timerfd_settime(fd, 0, &(struct itimerspec){{0, 1000000}, {0, 1000000}}, NULL);

@@ -30,9 +30,13 @@ pub fn after(span: Nanos) -> Deadline {
 }
 
 /// The monotonic time at which the wall clock will show `time`, unless it is set meanwhile.
-pub fn wall_to_monotonic(time: Nanos) -> Nanos {
+pub fn wall_to_monotonic(time: Nanos) -> i128 {
     let wall = wall();
-    monotonic().saturating_add(time).saturating_sub(wall)
+    i128::from(monotonic()) + i128::from(time) - i128::from(wall)
+}
+
+pub fn clamped(time: i128) -> Nanos {
+    time.max(0).try_into().unwrap_or(Nanos::MAX)
 }
 
 pub fn earliest(a: Deadline, b: Deadline) -> Deadline {

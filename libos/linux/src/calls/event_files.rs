@@ -52,9 +52,9 @@ fn timerfd_settime(descriptor: i32, flags: u32, new: UserPtr<itimerspec>, old: U
     let before = setting(timer);
     let first = match value {
         0 => None,
-        _ if flags & TFD_TIMER_ABSTIME == 0 => time::after(value),
+        _ if flags & TFD_TIMER_ABSTIME == 0 => time::after(value).map(Into::into),
         _ if timer.wall => Some(time::wall_to_monotonic(value)),
-        _ => Some(value),
+        _ => Some(value.into()),
     };
     timer.set(first, interval);
     old.write_unless_null(before)

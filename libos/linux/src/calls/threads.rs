@@ -61,7 +61,7 @@ fn futex(
     let futex = find(word)?;
     let time = || UserPtr::new(timeout).read_unless_null()?.map(time::from_timespec).transpose();
     let deadline = |is_wall: bool| -> Result<Deadline> {
-        Ok(time()?.map(|time| if is_wall { time::wall_to_monotonic(time) } else { time }))
+        Ok(time()?.map(|time| if is_wall { time::clamped(time::wall_to_monotonic(time)) } else { time }))
     };
     let is_wall = operation & FUTEX_CLOCK_REALTIME != 0;
     // Asked to wake none, Linux wakes one.

@@ -16,8 +16,8 @@ use crate::{Errno, Result};
 pub struct TimerFile {
     /// Absolute times are on the wall clock.
     pub wall: bool,
-    /// The first expiry that hasn't been read.
-    first: Cell<Deadline>,
+    /// The first expiry that hasn't been read. One from before the host's boot is negative.
+    first: Cell<Option<i128>>,
     interval: Cell<Nanos>,
     timer: Timer,
     queue: Rc<WaitQueue>,
@@ -36,10 +36,10 @@ impl TimerFile {
         }
     }
 
-    pub fn set(&self, first: Deadline, interval: Nanos) {
+    pub fn set(&self, first: Option<i128>, interval: Nanos) {
         self.first.set(first);
         self.interval.set(interval);
-        self.timer.set(first);
+        self.timer.set(first.map(time::clamped));
         if self.readiness() != 0 {
             self.timer.set(None);
             self.queue.wake(POLLIN);
@@ -54,13 +54,13 @@ impl TimerFile {
 
     /// How many are unread, and when the next will be.
     fn expiries(&self, now: Nanos) -> (u64, Deadline) {
-        match (self.first.get(), self.interval.get()) {
-            (Some(first), 0) if first <= now => (1, None),
-            (Some(first), interval) if first <= now => {
+        match (self.first.get(), i128::from(self.interval.get()), i128::from(now)) {
+            (Some(first), 0, now) if first <= now => (1, None),
+            (Some(first), interval, now) if first <= now => {
                 let count = (now - first) / interval + 1;
-                (count, Some(first.saturating_add(count.saturating_mul(interval))))
+                (time::clamped(count), Some(time::clamped(first + count * interval)))
             }
-            (first, _) => (0, first),
+            (first, ..) => (0, first.map(time::clamped)),
         }
     }
 }
@@ -72,7 +72,7 @@ impl File for TimerFile {
         }
         let expired = || Some(self.expiries(time::monotonic())).filter(|(count, _)| *count != 0).ok_or(Errno::EAGAIN);
         let (count, next) = self.queue.retry_unless(open.is_nonblocking(), expired)?;
-        self.set(next, self.interval.get());
+        self.set(next.map(Into::into), self.interval.get());
         to.write(&count.to_ne_bytes())
     }
 
@@ -85,7 +85,7 @@ impl File for TimerFile {
     }
 
     fn readiness(&self) -> Events {
-        if self.first.get().is_some_and(|first| first <= time::monotonic()) { POLLIN } else { 0 }
+        if self.first.get().is_some_and(|first| first <= time::monotonic().into()) { POLLIN } else { 0 }
     }
 
     fn wait_queue(&self) -> Option<&WaitQueue> {
