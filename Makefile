@@ -12,10 +12,21 @@ RECIPES := $(addprefix unikernels/,recipe.sh nginx node python redis)
 
 .DEFAULT_GOAL := all
 .DELETE_ON_ERROR:
-.PHONY: all test-guests install clean FORCE
+.PHONY: all test-guests host-programs install clean FORCE
 
 # $(call publish,FROM,TO) copies only what changed, so that what depends on TO isn't made again for nothing.
 publish = install -C -D -m 755 $(1) $(2)
+
+# $(eval $(call host_program,PACKAGE,TO)). One run of cargo builds them all, or it would build their libraries again for each.
+define host_program
+HOST_PACKAGES += $(1)
+PRODUCT += $(2)
+$(2): host-programs
+	@$$(call publish,$$(RELEASE)/$$(@F),$$@)
+endef
+
+host-programs:
+	$(CARGO) build --quiet --release $(HOST_PACKAGES:%=-p %)
 
 # solo5/ comes first: the others build guests with its toolchain.
 include $(wildcard solo5/build.mk) $(filter-out solo5/build.mk,$(wildcard */build.mk)) $(wildcard tests/guests/build.mk)

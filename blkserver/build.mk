@@ -1,11 +1,8 @@
-BLKSERVER := build/bin/solo5-blkserver build/lib/solo5-nabla/keeper
-BLKSERVER_UNIT := build/share/solo5-nabla/systemd/solo5-blkserver.service
-PRODUCT += $(BLKSERVER) $(BLKSERVER_UNIT)
+$(eval $(call host_program,solo5-blkserver,build/bin/solo5-blkserver))
+$(eval $(call host_program,tender-keeper,build/lib/solo5-nabla/keeper))
 
-$(BLKSERVER) &: FORCE
-	$(CARGO) build --quiet --release -p solo5-blkserver -p tender-keeper
-	@$(call publish,$(RELEASE)/solo5-blkserver,build/bin/solo5-blkserver)
-	@$(call publish,$(RELEASE)/keeper,build/lib/solo5-nabla/keeper)
+BLKSERVER_UNIT := build/share/solo5-nabla/systemd/solo5-blkserver.service
+PRODUCT += $(BLKSERVER_UNIT)
 
 $(BLKSERVER_UNIT): blkserver/solo5-blkserver.service
 	install -D -m 644 $< $@

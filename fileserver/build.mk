@@ -1,6 +1,1 @@
-FILESERVER := build/lib/solo5-nabla/fileserver
-PRODUCT += $(FILESERVER)
-
-$(FILESERVER): FORCE
-	$(CARGO) build --quiet --release -p solo5-fileserver
-	@$(call publish,$(RELEASE)/fileserver,$@)
+$(eval $(call host_program,solo5-fileserver,build/lib/solo5-nabla/fileserver))

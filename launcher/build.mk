@@ -11,4 +11,5 @@ build/bin/solo5-spt build/bin/solo5-hvt: | build/bin/solo5-nabla
 	ln -sf solo5-nabla $@
 
 include launcher/oci/build.mk
-include launcher/archive/build.mk launcher/network/build.mk
+$(eval $(call host_program,nabla-archive,build/lib/solo5-nabla/solo5-nabla-archive))
+$(eval $(call host_program,nabla-network,build/lib/solo5-nabla/solo5-nabla-network))
