@@ -1,13 +1,16 @@
 //! Finds the instructions that change the key register, for the loader and for the core.
 
+use core::arch::x86_64::{
+    _mm_and_si128, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_or_si128, _mm_set1_epi8, _mm_setzero_si128,
+};
+
+const STRIDE: usize = 64;
+
 /// The first `wrpkru` or `xrstor` at any offset, since a jump can land inside an instruction, and its name.
 pub fn find(bytes: &[u8]) -> Option<(usize, &'static str)> {
-    const STRIDE: usize = 64;
     let mut start = 0;
-    // Without a branch in it, the inner loop compiles to vector instructions.
-    while let Some(block) = bytes[start..].first_chunk::<{ STRIDE + 1 }>() {
-        let opens = |at: usize| (block[at] == 0x0f) & ((block[at + 1] == 0x01) | (block[at + 1] == 0xae));
-        if (0..STRIDE).fold(false, |any, at| any | opens(at))
+    while let Some(block) = bytes[start..].first_chunk() {
+        if may_hold_one(block)
             && let Some(found) = find_slowly(bytes, start, STRIDE)
         {
             return Some(found);
@@ -15,6 +18,22 @@ pub fn find(bytes: &[u8]) -> Option<(usize, &'static str)> {
         start += STRIDE;
     }
     find_slowly(bytes, start, STRIDE)
+}
+
+/// Whether the first two bytes of either are there. The launcher is built for size, so no loop is vectorised for it.
+fn may_hold_one(block: &[u8; STRIDE + 1]) -> bool {
+    // SAFETY: every x86-64 processor has SSE2, and the last load ends with the block.
+    unsafe {
+        let [escape, wrpkru, xrstor] = [0x0f_u8, 0x01, 0xae].map(|byte| _mm_set1_epi8(byte.cast_signed()));
+        let mut found = _mm_setzero_si128();
+        for at in (0..STRIDE).step_by(16) {
+            let first = _mm_loadu_si128(block.as_ptr().add(at).cast());
+            let second = _mm_loadu_si128(block.as_ptr().add(at + 1).cast());
+            let follows = _mm_or_si128(_mm_cmpeq_epi8(second, wrpkru), _mm_cmpeq_epi8(second, xrstor));
+            found = _mm_or_si128(found, _mm_and_si128(_mm_cmpeq_epi8(first, escape), follows));
+        }
+        _mm_movemask_epi8(found) != 0
+    }
 }
 
 /// Tries `count` offsets from `start`.
