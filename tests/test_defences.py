@@ -10,6 +10,8 @@ import shutil
 import signal
 import struct
 import subprocess
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -219,9 +221,13 @@ def make_a_hypercall_as_the_program(hostile):
 
 @attack("intruder", "LibosEntryCheck", dies_of="SIGILL")
 def run_the_library_os_with_every_key_open(hostile):
-    getpid = 39
-    hostile.stage(hostile.core("OPEN") + PAGE, getpid, hostile.landing)
-    return hostile.jump(hostile.core("libos_opened") - len(WRPKRU), rax=0) == 1
+    def enter():
+        getpid = 39
+        hostile.stage(hostile.core("OPEN") + PAGE, getpid, hostile.landing)
+        return hostile.jump(hostile.core("libos_opened") - len(WRPKRU), rax=0) == 1
+
+    # A tick just after the wrpkru starts the gate again, which makes an ordinary call of it.
+    return all(enter() for _ in range(4))
 
 
 @attack("intruder", "LibosExitCheck", dies_of="SIGILL")
@@ -258,18 +264,29 @@ def read_the_library_oss_registers_in_a_frame(hostile):
     return False
 
 
+def gets_through(move, start):
+    """A tick may undo what an attack has staged, or find keys open and end the guest. An attacker would try again."""
+    for _ in range(9):
+        with suppress(Died):
+            if move(start()):
+                return True
+    return move(start())
+
+
 @pytest.mark.parametrize("product", [True, False], ids=["stopped", "gets-through"])
 @pytest.mark.parametrize(("move", "who", "off", "dies_of"), ATTACKS)
 def test_attack(request, move, who, off, dies_of, product):
     options = [] if product else [it for it in off if it.startswith("--")]
     options += ["--block-mode:storage=direct"] if who == "puppet" else []
     without = [] if product else [it for it in off if not it.startswith("--")]
-    hostile = request.getfixturevalue(who)("--mpk=require", *options, without=without)
-    if product and dies_of:
+    start = partial(request.getfixturevalue(who), "--mpk=require", *options, without=without)
+    if not product:
+        assert gets_through(move, start)
+    elif dies_of:
         with pytest.raises(Died, match=dies_of):
-            move(hostile)
+            move(start())
     else:
-        assert move(hostile) is not product
+        assert move(start()) is False
 
 
 def with_stray_code(folder):

@@ -222,9 +222,14 @@ def test_a_kill_leaves_nothing_and_the_port_can_be_taken_again(site, host, victi
 
 def test_a_killed_passt_is_started_again(site, host):
     host.serve("-p", "8007:7")
-    [first] = [pid for pid, name in site.host.processes().items() if name == "passt"]
+
+    def passts():
+        return {pid for pid, name in site.host.processes().items() if name == "passt"}
+
+    [first] = passts()
     os.kill(first, signal.SIGKILL)
-    wait_until(lambda: first not in site.host.processes() and not is_refused(site.host, HOST, 8007), "the port")
+    # The first one's port outlives its entry in the list, but not the start of the next.
+    wait_until(lambda: passts() - {first} and not is_refused(site.host, HOST, 8007), "the port")
     assert exchange(site.outside, HOST, 8007) == b"hello"
 
 
