@@ -131,6 +131,8 @@ def test_secret_works_only_at_the_cores_instruction(puppet):
         (CLOCK_GETTIME, 2),
         (CLOCK_GETTIME, -5),
         (PPOLL, 0, 0, 0, 1),
+        (PPOLL, 0, 8),
+        (PPOLL, 0, 2**32 + 1),
         (0x40000000 + WRITE, 1),
         (9,),
         (10,),

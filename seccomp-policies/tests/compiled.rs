@@ -50,6 +50,7 @@ fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
         Subject::new("writable-code", "", arena),
         Subject::new("keyed-rights", "", arena),
         Subject::new("keyed-writable-code", "", arena),
+        Subject::new("watches", "", [("count", 8)]),
         Subject::new("stream", "", [("fd", 5)]),
         Subject::new("net", "", [("fd", 6)]),
         Subject::new("ring", "", [("kick", 7), ("wake", 8)]),

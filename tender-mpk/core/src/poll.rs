@@ -3,7 +3,7 @@
 use blk_ring::{Client, Doorbell};
 use solo5_abi::fork::BELL_RANG;
 use solo5_abi::manifest::MAX_ENTRIES;
-use tender_plan::{Device, DeviceKind};
+use tender_plan::{Device, DeviceKind, FAMILY_WATCHES};
 
 use crate::block::{Bell, Disk, Path};
 use crate::host::{self, POLLIN, Watch};
@@ -42,8 +42,8 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
     }
     let ready_disks = nanoseconds == 0 && any_is_ready();
 
-    let mut watches = [UNWATCHED; MAX_ENTRIES + 2];
-    let watches = &mut watches[..all.len() + if family::has_forked() { 2 } else { 0 }];
+    let mut watches = [UNWATCHED; MAX_ENTRIES + FAMILY_WATCHES];
+    let watches = &mut watches[..all.len() + if family::has_forked() { FAMILY_WATCHES } else { 0 }];
     watches[all.len()..].iter_mut().zip(family::watches(bells)).for_each(|(place, watch)| *place = watch);
     for (handle, device) in devices() {
         if is_watched_itself(device) {

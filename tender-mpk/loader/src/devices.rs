@@ -11,7 +11,7 @@ use solo5_abi::linux::{KIND_INPUT, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Properties};
 use solo5_image::DeviceKind as Declared;
 use tender_plan::compat::TOKEN_BASE;
-use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind};
+use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind, FAMILY_WATCHES};
 
 use crate::block::{self, Block};
 use crate::descriptors::{self, FIRST};
@@ -88,7 +88,7 @@ impl<'a> Wanted<'a> {
 
     /// What [`Devices::subjects`] will give.
     pub fn subjects(&self) -> Result<Vec<Subject>, Error> {
-        let mut subjects = Vec::new();
+        let mut subjects = vec![watches_subject(self.0.len())];
         for (want, first) in &self.0 {
             match want {
                 Want::Reserved(_) => {}
@@ -99,6 +99,10 @@ impl<'a> Wanted<'a> {
         }
         Ok(subjects)
     }
+}
+
+fn watches_subject(handles: usize) -> Subject {
+    Subject::new("watches", "devices", [("count", (handles + FAMILY_WATCHES + 1).next_power_of_two() as u64)])
 }
 
 fn stream_subject(kind: u32, descriptor: u32) -> Subject {
@@ -148,7 +152,7 @@ impl<'a> Devices<'a> {
             Attached::Net(options, _) => vec![net::subject(&options.name, *first)],
             Attached::Block(options, block) => options.subjects(*first, Some(block.geometry)),
         };
-        self.0.iter().flat_map(subjects).collect()
+        [watches_subject(self.0.len())].into_iter().chain(self.0.iter().flat_map(subjects)).collect()
     }
 
     /// Gives `before`, then the devices' descriptors, the numbers that the rules name, and returns the first number above them. The

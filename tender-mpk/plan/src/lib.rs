@@ -114,6 +114,8 @@ pub struct Fork {
     pub keeper_filter: Span<u64>,
 }
 
+/// What the core's sleep watches besides the handles, once the guest has forked. The filter bounds their sum.
+pub const FAMILY_WATCHES: usize = 2;
 /// The first of 16 eventfds. It is above every device's descriptor, and `linux-fork` names it.
 pub const FIRST_BELL: u32 = 240;
 
