@@ -5,8 +5,8 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use object::read::elf::{ElfFile64, FileHeader};
-use object::{LittleEndian, Object, ObjectSymbol};
+use object::read::elf::{ElfFile64, FileHeader, Sym};
+use object::{LittleEndian, Object, ObjectSection};
 
 use crate::{Error, Keys, Options};
 
@@ -95,8 +95,13 @@ impl Vdso {
             std::slice::from_raw_parts(std::ptr::from_ref(header).cast::<u8>(), size)
         };
         let file = ElfFile64::<LittleEndian>::parse(bytes).ok()?;
-        let symbol = file.dynamic_symbols().find(|symbol| symbol.name_bytes() == Ok(b"__vdso_clock_gettime"))?;
-        Some(Self { bytes, clock_gettime: symbol.address() })
+        // Asking for a symbol's name would run `cpuid`, which under a hypervisor takes a twentieth of a start.
+        let symbols = file.elf_dynamic_symbol_table();
+        let names = file.section_by_index(symbols.string_section()).ok()?.data().ok()?;
+        let name_at = |offset: u32| names.get(offset as usize..).unwrap_or_default();
+        let symbol =
+            symbols.iter().find(|it| name_at(it.st_name(LittleEndian)).starts_with(b"__vdso_clock_gettime\0"))?;
+        Some(Self { bytes, clock_gettime: symbol.st_value(LittleEndian) })
     }
 }
 
