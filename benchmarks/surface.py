@@ -51,6 +51,6 @@ def run(bench: Bench) -> None:
         samples = {way: Absent(it) if isinstance(it := results[way], str) else it for way in [*ways, HELPERS]}
         bench.record(f"{title}: system calls", "calls", each(samples, lambda it: len(it["calls"])), ratios=False)
         print(f"  ours are: {' '.join(sorted({call for it in results[OURS] for call in it['calls']}))}")
-        functions = each(samples, lambda it: it["functions"])
-        bench.record(f"{title}: kernel functions", "functions", functions, target=WORKLOADS[title][1])
+        functions, reached = each(samples, lambda it: it["functions"]), each(samples, lambda it: it["reached"])
+        bench.record(f"{title}: kernel functions", "functions", functions, target=WORKLOADS[title][1], details=reached)
         bench.record(f"{title}: with soft interrupts", "functions", each(samples, lambda it: it["with_soft"]))

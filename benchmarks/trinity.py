@@ -31,6 +31,7 @@ def record(bench: Bench, runs: Runs, ours: list[str], calls: int, *, aimed: bool
             {it: functions[it] for it in (name, *peers)},
             target=TARGETS[aimed] if name == NABLA else "",
             plot=plot if name == NABLA else None,
+            details=each(runs, lambda run: run["reached"]) if name == NABLA else None,
         )
     passed = each(runs, lambda run: run["passed"])
     bench.record(f"of {calls:,} {mode} calls, those that passed the filter", "calls", passed, ratios=False)

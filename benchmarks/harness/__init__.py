@@ -21,6 +21,7 @@ VERDICTS = {True: "yes", False: "no", None: "not known"}
 
 Command = Sequence[str | Path]
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class BenchmarkError(Exception):
@@ -86,8 +87,9 @@ class Bench:
         target: str = "",
         ratios: bool = True,
         plot: Plot | None = None,
+        details: Mapping[str, Sequence[object] | Absent] | None = None,
     ) -> None:
-        """Adds a row of samples that have been taken."""
+        """Adds a row of samples that have been taken. `details`, one for each sample, go into the JSON alone."""
         medians = {name: None if isinstance(it, Absent) else statistics.median(it) for name, it in samples.items()}
         met = is_met(target, unit, medians)
         print(f"\n{title}" + (f"  [target: {target}; met: {VERDICTS[met]}]" if target else ""))
@@ -100,6 +102,8 @@ class Bench:
                 continue
             median = statistics.median(values)
             results[name] = {"median": median, "samples": list(values)}
+            if details:
+                results[name]["details"] = details[name]
             line = f"  {name:<28} {figure(median):>10} {unit} {spread(values)}"
             if ratios and name != first and ours is not None and median:
                 results[name]["ratio"] = ours / median
@@ -110,7 +114,7 @@ class Bench:
         self.rows.append(row | ({"plot": asdict(plot)} if plot else {}))
 
 
-def each(samples: Mapping[str, list[T] | Absent], pick: Callable[[T], float]) -> dict[str, list[float] | Absent]:
+def each(samples: Mapping[str, list[T] | Absent], pick: Callable[[T], U]) -> dict[str, list[U] | Absent]:
     """One figure out of samples that hold several."""
     return {name: it if isinstance(it, Absent) else list(map(pick, it)) for name, it in samples.items()}
 

@@ -3,10 +3,13 @@
 import os
 import re
 import subprocess
+import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from harness import BenchmarkError, output_of
 
@@ -38,6 +41,25 @@ def set_to(name: str, value: object) -> None:
     (TRACEFS / name).write_text(str(value))
 
 
+def symbols(*search: str) -> list[tuple[int, str]]:
+    """There are a hundred thousand, too many for an emulated Python."""
+    lines = output_of(["env", "LC_ALL=C", "grep", *search, "/proc/kallsyms"], 600).splitlines()
+    return [(int(address, 16), name) for address, _, name, *_ in map(str.split, lines)]
+
+
+def name_functions(samples: list[dict[str, Any]]) -> None:
+    """Each sample's "reached" holds how often each address ran. This puts names for the addresses."""
+    with tempfile.NamedTemporaryFile("w") as wanted:
+        wanted.write("".join(f"{address:x}\n" for address in {it for sample in samples for it in sample["reached"]}))
+        wanted.flush()
+        names = dict(symbols("-F", "-f", wanted.name))
+    for sample in samples:
+        by_name = Counter[str]()
+        for address, hits in sample["reached"].items():
+            by_name[names.get(address, hex(address))] += hits
+        sample["reached"] = dict(by_name.most_common())
+
+
 class Tracer:
     def __init__(self, reader: Path) -> None:
         require_lab()
@@ -47,10 +69,8 @@ class Tracer:
         settings = {"tracing_on": 0, "buffer_size_kb": BUFFER_KILOBYTES, "trace_clock": "counter"}
         for name, value in {**settings, "options/function-fork": 1, "set_ftrace_pid": KTHREADD}.items():
             set_to(name, value)
-        # Of a hundred thousand symbols, these are all that are looked up.
         wanted = r" (__x64_sys_\w+|x64_sys_call|__secure_computing|exit_to_user_mode_prepare|signal_setup_done)$"
-        lines = map(str.split, output_of(["env", "LC_ALL=C", "grep", "-E", wanted, "/proc/kallsyms"], 600).splitlines())
-        self.addresses = {name: int(address, 16) for address, _, name in lines}
+        self.addresses = {name: address for address, name in symbols("-E", wanted)}
         self.system_calls = {
             address: name.removeprefix("__x64_sys_") for name, address in self.addresses.items() if "__x64" in name
         }

@@ -9,7 +9,7 @@ import shutil
 import signal
 import struct
 import tempfile
-from collections import ChainMap
+from collections import ChainMap, Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,7 +19,7 @@ from harness.namespace import CLONE_NEWNET
 from harness.servers import program
 
 from isolation import filters, lab
-from isolation.ftrace import TRACEFS, Trace, Tracer
+from isolation.ftrace import TRACEFS, Trace, Tracer, name_functions
 from isolation.scene import Cast, Scene
 from isolation.sealed import Sandbox
 
@@ -171,19 +171,19 @@ class Fuzzer:
     def run(self, sandboxes: list[Sandbox], seed: int, calls: int, *, aimed: bool) -> list[dict[str, Any]]:
         """For each sandbox: how many calls passed, and the call in which each function was first reached."""
         aims, options = self.plan(sandboxes, aimed=aimed)
-        made, passed, first_calls = 0, [0] * len(sandboxes), [dict[int, int]() for _ in sandboxes]
+        made, reached, first_calls = 0, [Counter[int]() for _ in sandboxes], [dict[int, int]() for _ in sandboxes]
         for own_seed in range(seed, 1000 * STARTS, 1000):
             self.write_job(sandboxes, aims, own_seed)
             if (trace := self.trace(sandboxes, [f"-s{own_seed}", *options], calls - made)) is None:
                 continue
             for function in trace.functions:
                 first_calls[function.group].setdefault(function.address, made + function.first_call)
-                if function.address == self.tracer.addresses["x64_sys_call"]:
-                    passed[function.group] += function.hits
+                reached[function.group][function.address] += function.hits
             if (made := made + trace.calls) == calls:
+                entry = self.tracer.addresses["x64_sys_call"]
                 return [
-                    {"passed": count, "first_calls": sorted(it.values())}
-                    for count, it in zip(passed, first_calls, strict=True)
+                    {"passed": hits[entry], "reached": hits, "first_calls": sorted(it.values())}
+                    for hits, it in zip(reached, first_calls, strict=True)
                 ]
         raise BenchmarkError(f"trinity made only {made} calls in {STARTS} starts: {self.log.read_bytes()[-500:]!r}")
 
@@ -212,6 +212,7 @@ def work(job: Job) -> list[dict[str, Any]]:
                 lab.progress(
                     f"{number} of {len(seeded)}: {name}, {'aimed' if aimed else 'random'}, seed {seed}: {counts}"
                 )
+    name_functions(results)
     return results
 
 

@@ -14,7 +14,7 @@ from harness import OURS, Absent, BenchmarkError, output_of
 from harness.servers import Server, as_guest, natively, under
 
 from isolation import lab
-from isolation.ftrace import Trace, Tracer
+from isolation.ftrace import Trace, Tracer, name_functions
 
 HELPERS = "our other processes"
 CONNECTIONS = 8
@@ -57,6 +57,13 @@ def ask(workload: Workload, address: str, requests: int) -> None:
                             raise BenchmarkError(f"a wrong reply from {address}: {reply[:300]!r}")
 
 
+def warm_up(workload: Workload, address: str, requests: int) -> None:
+    """What is done once isn't load: reading in the program, or patching the calls that each connection makes."""
+    for _ in range(requests // (CONNECTIONS * 5)):
+        ask(workload, address, CONNECTIONS)
+    ask(workload, address, requests)
+
+
 def user_processes() -> set[int]:
     found = set()
     for path in Path("/proc").glob("[0-9]*/stat"):
@@ -86,9 +93,9 @@ def as_guest_behind_a_link(server: Server) -> Iterator[str]:
 
 def summarise(trace: Trace, group: int, tracer: Tracer) -> dict[str, Any]:
     functions = [it for it in trace.functions if it.group == group]
-    own = {it.address for it in functions if not it.in_soft_interrupt}
+    own = {it.address: it.hits for it in functions if not it.in_soft_interrupt}
     calls = sorted(name for address, name in tracer.system_calls.items() if address in own)
-    return {"calls": calls, "functions": len(own), "with_soft": len({it.address for it in functions})}
+    return {"calls": calls, "functions": len(own), "reached": own, "with_soft": len({it.address for it in functions})}
 
 
 def measure(workload: Workload, job: Job, tracer: Tracer) -> dict[str, Any]:
@@ -108,8 +115,7 @@ def measure(workload: Workload, job: Job, tracer: Tracer) -> dict[str, Any]:
             if isinstance(address, Absent):
                 results[way] = address.why
                 continue
-            # What is done once, such as reading in the program, isn't load.
-            ask(workload, address, min(job.requests, 5 * CONNECTIONS))
+            warm_up(workload, address, job.requests)
             running[way], results[way] = (address, user_processes() - before), []
         with tracer.hooked():
             for _ in range(job.rounds):
@@ -142,6 +148,7 @@ def work(job: Job) -> dict[str, Any]:
     for number, (title, workload) in enumerate(job.workloads.items(), start=1):
         lab.progress(f"{number} of {len(job.workloads)}: {title}")
         results[title] = measure(workload, job, tracer)
+    name_functions([it for ways in results.values() for way in ways.values() if not isinstance(way, str) for it in way])
     return results
 
 

@@ -82,6 +82,12 @@ class Scene:
         run = [*launcher(self.folder), "run", "-i", *network, *mounts, *options]
         return [*run, "idle", "sh", "-c", "echo ready; read _"]
 
+    def seal_a_relay(self) -> None:
+        """It installs its filter when its first client comes."""
+        run = ["run", "-d", "-i", "--name=relayed", "--network=none", "idle", "sh", "-c", "read _"]
+        for words in (run, ["exec", "relayed", "sh", "-c", ":"]):
+            output_of([*launcher(self.folder), *words], PATIENCE)
+
     def sandboxes(self, cast: Cast) -> dict[str, Sandbox]:
         """Of several processes under one policy, the one that may do most."""
         commands = [self.solo5_guest(BIN / "solo5-nabla", "run")]
@@ -91,6 +97,7 @@ class Scene:
             output_of([BIN / "solo5-blkserver", "format", self.folder / "store", "--size=128M"], PATIENCE)
             self.start([BIN / "solo5-blkserver", "serve", server, f"--store={self.folder / 'store'}"], b"listening")
             commands += [self.linux_guest(), self.linux_guest(server, "--no-fork")]
+            self.seal_a_relay()
         guests = list(map(self.start, commands))
         ours = sorted(map(capture, sealed_processes()), key=lambda it: len(filters.aims(it.program)))
         found = {policy_of(sandbox, cast.policies): sandbox for sandbox in ours}
