@@ -172,7 +172,8 @@ class Fuzzer:
         """For each sandbox: how many calls passed, and the call in which each function was first reached."""
         aims, options = self.plan(sandboxes, aimed=aimed)
         made, reached, first_calls = 0, [Counter[int]() for _ in sandboxes], [dict[int, int]() for _ in sandboxes]
-        for own_seed in range(seed, 1000 * STARTS, 1000):
+        # Far apart, because trinity counts up from its seed for each new child.
+        for own_seed in ((seed * STARTS + start) * 1_000_000 for start in range(STARTS)):
             self.write_job(sandboxes, aims, own_seed)
             if (trace := self.trace(sandboxes, [f"-s{own_seed}", *options], calls - made)) is None:
                 continue
