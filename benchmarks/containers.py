@@ -2,12 +2,12 @@
 
 import json
 import os
+import shutil
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, OURS, ROOT, Absent, Bench, BenchmarkError, Command, output_of
+from harness import BIN, OURS, ROOT, Absent, Bench, BenchmarkError, Command, Contender, absence, output_of
 from harness.archives import add_nginx, busybox_root, write_archive
 from harness.clients import Page, report_script, wrk
 from harness.enclosure import Enclosure, enclosure, why_not_here
@@ -48,19 +48,23 @@ def start_time(host: Enclosure, runtime: Command, bundle: Path, runs: int) -> fl
 
 
 def compare_starts(bench: Bench, host: Enclosure, root: Path) -> None:
-    def timed(bundle: Path, runtimes: dict[str, Command]) -> dict[str, Callable[[], float]]:
-        return {name: partial(start_time, host, words, bundle, bench.size(20, 2)) for name, words in runtimes.items()}
+    def timed(bundle: Path, runtimes: dict[str, Command]) -> dict[str, Contender]:
+        def contender(name: str) -> Contender:
+            measure = partial(start_time, host, runtimes[name], bundle)
+            return (name != OURS and absence(partial(measure, 1))) or partial(measure, bench.size(20, 2))
 
-    ours, runc, crun = BIN / "solo5-nabla-oci", program("runc"), program("crun")
-    bare: dict[str, Command] = {OURS: [ours], "runc": [runc], "crun": [crun, "--cgroup-manager=disabled"]}
-    bare["runsc"] = [program("runsc"), "--ignore-cgroups", "--network=none"]
+        return {name: contender(name) for name in runtimes}
+
+    ours = BIN / "solo5-nabla-oci"
+    bare: dict[str, Command] = {OURS: [ours], "runc": ["runc"], "crun": ["crun", "--cgroup-manager=disabled"]}
+    bare["runsc"] = ["runsc", "--ignore-cgroups", "--network=none"]
     if bench.quick:
         del bare["runsc"]
     bench.compare(
         START, "ms", timed(write_bundle(bench.scratch / "bare", root, limited=False), bare), target=START_TARGET
     )
     limited = timed(
-        write_bundle(bench.scratch / "limited", root, limited=True), {OURS: [ours], "runc": [runc], "crun": [crun]}
+        write_bundle(bench.scratch / "limited", root, limited=True), {OURS: [ours], "runc": ["runc"], "crun": ["crun"]}
     )
     bench.compare(f"{START}, with a cgroup's limits", "ms", limited, target=START_TARGET)
 
@@ -100,7 +104,7 @@ def compare_nginx(bench: Bench, host: Enclosure, root: Path) -> None:
 
 
 def run(bench: Bench) -> None:
-    if why := why_not_here():
+    if why := why_not_here() or (not shutil.which("runc") and "runc, which writes the bundle, is missing"):
         bench.compare(START, "ms", {OURS: Absent(why)})
         return
     root = busybox_root(bench.scratch / "root")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import nginx
 import redis
-from harness import BIN, ROOT, Absent, Bench, BenchmarkError, Command, built, describe_host, each, output_of
+from harness import BIN, ROOT, Absent, Bench, BenchmarkError, Command, absence, built, describe_host, each, output_of
 from harness.clients import report_script
 from harness.servers import PATIENCE, Server, as_guest, launcher, natively, on_client_core, on_server_core, program
 from harness.stepping import Cost, symbols, traced
@@ -102,8 +102,7 @@ def switches_each(client: Command, requests: int) -> float:
 
 
 def why_no_breakpoints() -> Absent | None:
-    probe = subprocess.run([program("perf"), "stat", "--event=mem:0x1000:xu", "true"], capture_output=True, check=False)
-    return Absent("perf can't count breakpoints here; see kernel.perf_event_paranoid") if probe.returncode else None
+    return absence(lambda: output_of([program("perf"), "stat", "--event=mem:0x1000:xu", "true"]))
 
 
 def compare_server(

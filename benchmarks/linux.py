@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, OURS, ROOT, Absent, Bench, BenchmarkError, Command, Contender, output_of
+from harness import BIN, OURS, ROOT, Bench, Command, Contender, absence, output_of
 from harness.fleet import Nginxes, prepare_nginx
 from harness.runtimes import container
 from harness.servers import on_server_core
@@ -24,14 +24,6 @@ print((time.perf_counter() - start) * 1000)
 """
 START = "start to nginx's first reply"
 MEMORY = "memory for each of 50 idle nginx servers"
-
-
-def absence(trial: Callable[[], object]) -> Absent | None:
-    try:
-        trial()
-    except BenchmarkError as error:
-        return Absent(" ".join(str(error).split()))
-    return None
 
 
 def compare_output(

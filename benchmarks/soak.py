@@ -7,6 +7,7 @@ import json
 import os
 import random
 import socket
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -34,12 +35,15 @@ MEMORY = "--mem=48"
 NO_REWRITE = "auto-aof-rewrite-percentage 0"
 SAMPLES = 60
 
+Points = list[tuple[float, float]]
+
 
 @dataclass(frozen=True)
 class Usage:
     seconds: float
-    kilobytes: int
-    descriptors: int
+    # Of each process, by name.
+    kilobytes: dict[str, int]
+    descriptors: dict[str, int]
 
 
 def value(serial: int) -> bytes:
@@ -129,27 +133,46 @@ def lasting_processes(store: disks.Server) -> list[Path]:
 
 
 def watch(processes: list[Path], seconds: float, clients: list[Future[int]]) -> list[Usage]:
+    def memory(process: Path) -> int:
+        text = "".join((process / file).read_text() for file in ("smaps_rollup", "status"))
+        # Not its share of files, which goes with what else runs on the host.
+        return kilobytes(text, "Pss_Anon|RssShmem|VmPTE")
+
     start, usages = time.monotonic(), []
+    names = {f"{(it / 'comm').read_text().strip()} {it.name}": it for it in processes}
     for number in range(1, SAMPLES + 1):
         # A client ends early only if it has failed.
         for client in wait(clients, start + seconds * number / SAMPLES - time.monotonic(), FIRST_COMPLETED).done:
             client.result()
-        text = "".join((process / file).read_text() for process in processes for file in ("smaps_rollup", "status"))
-        descriptors = sum(len(os.listdir(process / "fd")) for process in processes)
-        usages.append(Usage(time.monotonic() - start, kilobytes(text, "Pss|VmPTE"), descriptors))
+        descriptors = {name: len(os.listdir(it / "fd")) for name, it in names.items()}
+        usages.append(Usage(time.monotonic() - start, {name: memory(it) for name, it in names.items()}, descriptors))
     return usages
 
 
-def record_growth(bench: Bench, title: str, unit: str, points: list[tuple[float, float]], allowed: float) -> None:
-    quarter = len(points) // 4
-    samples = {OURS: [y for _, y in points[-quarter:]], "second quarter": [y for _, y in points[quarter : 2 * quarter]]}
-    target = f"at most {allowed:g} times second quarter"
+def quarters(points: Points) -> tuple[list[float], list[float]]:
+    """The second and the last. In the first, the caches fill."""
+    values, quarter = [value for _, value in points], len(points) // 4
+    return values[quarter : 2 * quarter], values[-quarter:]
+
+
+def record_growth(
+    bench: Bench, title: str, unit: str, samples: list[tuple[float, dict[str, int]]], allowed: float
+) -> None:
+    """Each process is judged alone, or a large one would hide a small one's growth."""
+    lines = {name: [(seconds, float(it[name])) for seconds, it in samples] for name in samples[0][1]}
+    before, after = quarters([(seconds, sum(it.values())) for seconds, it in samples])
     bench.record(
-        f"soak, {title} in the last quarter", unit, samples, target=target, plot=Plot("seconds", {OURS: [points]})
+        f"soak, {title} in the last quarter",
+        unit,
+        {OURS: after, "second quarter": before},
+        target=f"at most {allowed:g} times second quarter",
+        plot=Plot("seconds", {name: [points] for name, points in lines.items()}),
     )
-    # The quick size ends while the caches are still filling.
-    if not bench.rows[-1]["met"] and not bench.quick:
-        raise BenchmarkError(f"{title} grew")
+    for name, points in lines.items():
+        first, last = map(statistics.median, quarters(points))
+        # The quick size ends while the caches are still filling.
+        if last > first * allowed and not bench.quick:
+            raise BenchmarkError(f"the {title} of {name} grew from {first:,.0f} to {last:,.0f} {unit}")
 
 
 def run(bench: Bench) -> None:
@@ -164,10 +187,11 @@ def run(bench: Bench) -> None:
     database = replace(database, tap="redis", network="10.80.1", options=[MEMORY, f"--socket={store.socket}", *volume])
     database = with_image(database)
 
-    with running(serve, "listening") as server, ThreadPoolExecutor() as pool:
+    with running(serve, "listening") as server:
         # It has a line for each kill.
         threading.Thread(target=list, args=[server.stdout], daemon=True).start()
-        with as_guest(site_server(bench.scratch, store, pages)) as site, as_guest(database) as address:
+        nginx_server = site_server(bench.scratch, store, pages)
+        with as_guest(nginx_server) as site, as_guest(database) as address, ThreadPoolExecutor() as pool:
             processes = lasting_processes(store)
             reader = pool.submit(read_until, stop, site, pages, bench.size(10, 1), bench.scratch / "random.lua")
             writer = pool.submit(write_until, stop, address)

@@ -114,6 +114,15 @@ class Bench:
         self.rows.append(row | ({"plot": asdict(plot)} if plot else {}))
 
 
+def absence(trial: Callable[[], object]) -> Absent | None:
+    """Tries a peer once."""
+    try:
+        trial()
+    except BenchmarkError as error:
+        return Absent(" ".join(str(error).split()))
+    return None
+
+
 def each(samples: Mapping[str, list[T] | Absent], pick: Callable[[T], U]) -> dict[str, list[U] | Absent]:
     """One figure out of samples that hold several."""
     return {name: it if isinstance(it, Absent) else list(map(pick, it)) for name, it in samples.items()}

@@ -165,7 +165,7 @@ class Nginxes(Fleet):
     def __init__(self, way: str, folder: Path, *, settle: bool = False) -> None:
         super().__init__(settle=settle)
         self.way, self.folder = way, folder
-        # When a link comes up, Linux walks all IPv6 routes. For a tap that is in the timed start, and for a veth before.
+        # Linux walks all IPv6 routes when a link comes up, which a tap does in the timed start, and a veth before it.
         if (setting := Path("/proc/sys/net/ipv6/conf/default/disable_ipv6")).exists():
             setting.write_text("1")
         self.log = self.enter_context((folder.parent / "idle.log").open("w+"))

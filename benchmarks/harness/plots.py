@@ -2,11 +2,13 @@
 
 import math
 from html import escape
+from textwrap import shorten
 from typing import Any
 
 from harness import figure, ratio, spread
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a5195", "#8c564b", "#777777", "#222222"]
+COLOURS += ["#b00020", "#7f9a00", "#1a237e"]
 WIDTH = 900
 LINE = 22
 
@@ -35,7 +37,8 @@ def bars(row: dict[str, Any]) -> str:
         top = number * LINE
         parts.append(text(left - 8, top + 15, name, "end"))
         if "absent" in result:
-            parts.append(text(left, top + 15, f"absent: {result['absent']}", colour="#666666"))
+            why = text(left, top + 15, shorten(f"absent: {result['absent']}", 100), colour="#666666")
+            parts.append(f"<g><title>{escape(result['absent'])}</title>{why}</g>")
             continue
         median, samples, colour = result["median"], result["samples"], "#b8b8b8" if number else COLOURS[5]
         parts.append(
