@@ -69,6 +69,14 @@ def test_doctor_says_what_is_lacking_and_the_way_out():
         assert advice in findings[check][1]
 
 
+def test_doctor_names_the_package_of_a_missing_program():
+    assert doctor(BIN)[1]["programs"][0] == "ok"
+    hide = f'mount --bind /dev/null {shutil.which("passt")} && exec "$@"'
+    status, findings = doctor(BIN, before=["unshare", "--mount", "sh", "-c", hide, "sh"])
+    assert status == 0
+    assert findings["programs"] == ("lacking", "passt is missing; install the package passt, for a guest's network")
+
+
 def test_doctor_fails_a_broken_installation(prefix):
     assert doctor(prefix / "bin")[1]["installation"] == ("ok", str(prefix / "bin"))
     core = prefix / "lib/solo5-nabla/solo5-nabla-core"

@@ -6,6 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::json;
 use tender_loader::{Installation, Shown};
 
+use crate::tool::{MKE2FS, MKFS_EROFS, PASST, SKOPEO};
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
     Required,
@@ -41,7 +43,7 @@ impl Finding {
 type Check = fn() -> Result<String, String>;
 
 pub fn examine() -> Vec<Finding> {
-    let checks: [(_, _, Check); 12] = [
+    let checks: [(_, _, Check); 13] = [
         ("installation", Need::Required, installation),
         ("kernel", Need::Required, kernel),
         ("seccomp", Need::Required, seccomp),
@@ -50,6 +52,7 @@ pub fn examine() -> Vec<Finding> {
         ("random addresses", Need::Optional, random_addresses),
         ("clock", Need::Optional, clock),
         ("fork", Need::Optional, namespaces),
+        ("programs", Need::Optional, programs),
         ("taps", Need::Optional, taps),
         ("asynchronous I/O", Need::Optional, aio),
         ("processors", Need::Optional, processors),
@@ -155,6 +158,13 @@ fn clock() -> Result<String, String> {
             "with the clock source '{source}', each reading takes a trap; boot with clocksource=tsc if it is stable"
         ),
     )
+}
+
+fn programs() -> Result<String, String> {
+    let uses = [(MKFS_EROFS, "images"), (MKE2FS, "volumes"), (PASST, "a guest's network"), (SKOPEO, "pull")];
+    let missing: Vec<_> =
+        uses.iter().filter_map(|(tool, why)| Some(format!("{}, for {why}", tool.find().err()?))).collect();
+    verdict(missing.is_empty(), "those for images, volumes, a guest's network and pull", missing.join(". "))
 }
 
 fn taps() -> Result<String, String> {

@@ -1,4 +1,4 @@
-//! Runs the programs that make file systems.
+//! Finds the programs that we rely on, and runs those that make file systems.
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -16,6 +16,8 @@ use crate::{Error, cannot};
 
 pub const MKFS_EROFS: Tool = Tool { name: "mkfs.erofs", package: "erofs-utils" };
 pub const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
+pub const PASST: Tool = Tool { name: "passt", package: "passt" };
+pub const SKOPEO: Tool = Tool { name: "skopeo", package: "skopeo" };
 
 pub struct Tool {
     name: &'static str,

@@ -2,6 +2,7 @@
 //! closes. On that stream each frame follows its length, in 4 big-endian bytes.
 
 use std::collections::VecDeque;
+use std::env;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Seek, Write};
 use std::net::SocketAddr;
@@ -62,6 +63,9 @@ impl Passt {
         command.args(ports.iter().map(|(host, guest)| format!("--tcp-ports={}/{}:{guest}", host.ip(), host.port())));
         let process = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(log.try_clone()?).spawn();
         let process = process.map_err(|cause| {
+            // A folder of PATH that is closed to us makes a missing program's error "permission denied".
+            let is_there = env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|it| it.join("passt").exists());
+            let cause = if cause.kind() == ErrorKind::PermissionDenied && !is_there { io::Error::from_raw_os_error(libc::ENOENT) } else { cause };
             format!("can't run passt, which the guest's TCP needs: {cause}; install the package passt, or use --network=none")
         })?;
         drop(theirs);
