@@ -75,7 +75,7 @@ def compare_hvt_starts(bench: Bench, runs: int) -> None:
 
     has_kvm = os.access("/dev/kvm", os.R_OK | os.W_OK)
     theirs = upstream("tenders/hvt/solo5-hvt") if has_kvm else Absent("it needs /dev/kvm")
-    bench.compare("hvt: start to exit", "µs", {OURS: starts(BIN / "solo5-hvt"), "solo5-hvt": starts(theirs)})
+    bench.compare_closely("hvt: start to exit", "µs", {OURS: starts(BIN / "solo5-hvt"), "solo5-hvt": starts(theirs)})
 
 
 def run(bench: Bench) -> None:
@@ -97,9 +97,9 @@ def run(bench: Bench) -> None:
         target="at least 4 times solo5-spt",
     )
 
-    tour, runs = built("tests/tour.spt"), bench.size(400, 3)
+    tour, runs = built("tests/tour.spt"), bench.size(10, 3)
     start = under_both(lambda tender: start_time([*tender, tour, "say", "hello"], runs))
-    bench.compare("spt: start to exit", "µs", start, target="at most solo5-spt")
+    bench.compare_closely("spt: start to exit", "µs", start, target="at most solo5-spt")
 
     compare_pings(bench, {OURS: [BIN / "solo5-spt"], "solo5-spt": theirs if isinstance(theirs, Absent) else [theirs]})
 

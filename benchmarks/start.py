@@ -53,9 +53,9 @@ def run(bench: Bench) -> None:
             "static native program": partial(measure, [native, *plain]),
         }
 
-    runs = bench.size(400, 3)
+    runs = bench.size(10, 3)
     hello: list[Command] = [[built("unikernels/hello.nabla")], [str(spt_hello), "--solo5:quiet", "Hello_Solo5"], []]
-    bench.compare(
+    bench.compare_closely(
         "hello, start to exit",
         "µs",
         beside_peers(lambda command: start_time(command, runs), *hello),

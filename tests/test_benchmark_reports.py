@@ -1,5 +1,6 @@
 """What is made of samples: verdicts, the page, and the manual's tables."""
 
+import itertools
 import json
 import subprocess
 from xml.etree import ElementTree
@@ -53,6 +54,13 @@ def test_contenders_take_turns(tmp_path):
     order = []
     contenders = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
     assert Bench(tmp_path, quick=False, rounds=2, only="").take_turns(contenders) == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_brief_work_takes_many_turns_for_each_sample(tmp_path):
+    clock, bench = itertools.count(), Bench(tmp_path, quick=False, rounds=2, only="")
+    bench.compare_closely("brief", "ms", {"a": clock.__next__, "b": clock.__next__, "c": Absent("no")})
+    results = bench.rows[0]["results"]
+    assert (results["a"]["samples"], results["b"]["samples"], results["c"]) == ([39, 119], [40, 120], {"absent": "no"})
 
 
 def test_page_gives_spread_command_and_hardware(report):

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -66,6 +66,18 @@ class Bench:
         """Each contender returns one sample. The first is ours, and each ratio is its median over a peer's."""
         if self.wants(title):
             self.record(title, unit, self.take_turns(contenders), target=target)
+
+    def compare_closely(self, title: str, unit: str, contenders: Mapping[str, Contender], *, target: str = "") -> None:
+        """For brief work, which the host's changes of pace would decide. A sample is the median of many turns."""
+        if self.wants(title):
+            brief = replace(self, rounds=self.size(40, 1))
+            rounds = [brief.take_turns(contenders) for _ in range(self.rounds)]
+
+            def medians(name: str) -> list[float]:
+                return [statistics.median(turns) for it in rounds if not isinstance(turns := it[name], Absent)]
+
+            samples = {name: it if isinstance(it, Absent) else medians(name) for name, it in contenders.items()}
+            self.record(title, unit, samples, target=target)
 
     def take_turns(
         self, contenders: Mapping[str, Callable[[], T] | Absent], rounds: int | None = None
