@@ -5,7 +5,7 @@ use solo5_image::PAGE;
 use tender_plan::compat::{HVT_PORTS, HVT_STUB};
 use tender_plan::key_instruction;
 
-use super::{Patch, Redirection, jump};
+use super::{Patch, Redirection, find_all, jump};
 use crate::code::Chunk;
 
 const TRAMPOLINE_SIZE: usize = 32;
@@ -21,7 +21,7 @@ pub struct Sites(Vec<(u64, [u8; 5])>);
 
 impl Sites {
     pub fn search(&mut self, chunk: &Chunk) {
-        for at in memchr::memmem::find_iter(chunk.bytes, b"\x05\0\0\xef").filter_map(|at| at.checked_sub(2)) {
+        for at in find_all(chunk.bytes, b"\x05\0\0\xef").filter_map(|at| at.checked_sub(2)) {
             if let Some(&load @ [0xba, low, high, ..]) = chunk.bytes[at..].first_chunk::<5>()
                 && HVT_PORTS.contains(&u16::from_le_bytes([low, high]).into())
                 && self.0.len() < MAX_SITES

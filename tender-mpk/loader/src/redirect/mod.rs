@@ -5,6 +5,7 @@
 mod hvt;
 mod spt;
 
+use memchr::arch::x86_64::sse2::packedpair::Finder;
 use solo5_abi::note::Target;
 use tender_plan::key_instruction;
 
@@ -53,6 +54,20 @@ impl Sites {
     }
 }
 
+/// Where two or more bytes occur. `memmem` would first run `cpuid`, which is slow under a hypervisor.
+fn find_all<'a>(code: &'a [u8], wanted: &'a [u8]) -> impl Iterator<Item = usize> + 'a {
+    let (finder, mut from) = (Finder::new(wanted), 0);
+    std::iter::from_fn(move || {
+        let rest = &code[from..];
+        let at = match finder.filter(|it| rest.len() >= it.min_haystack_len()) {
+            Some(finder) => finder.find(rest, wanted),
+            None => rest.windows(wanted.len()).position(|it| it == wanted),
+        }? + from;
+        from = at + wanted.len();
+        Some(at)
+    })
+}
+
 fn jump(from: u64, to: u64) -> Option<[u8; 5]> {
     let [a, b, c, d] = i32::try_from(to.wrapping_sub(from + 5).cast_signed()).ok()?.to_le_bytes();
     Some([0xe9, a, b, c, d])
@@ -70,6 +85,15 @@ impl Patch {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn bytes_are_found_at_every_distance_from_either_end() {
+        for (before, between, after) in (0..40 * 40 * 40).map(|it| (it % 40, it / 40 % 40, it / 1600)) {
+            let gaps = [before, between, after].map(|length| vec![0x0f; length]);
+            let found: Vec<_> = find_all(&gaps.join(&b"\x0f\x05"[..]), b"\x0f\x05").collect();
+            assert_eq!(found, [before, before + 2 + between]);
+        }
+    }
 
     #[test]
     fn no_patch_holds_an_instruction_that_changes_the_keys() {

@@ -2,7 +2,7 @@
 
 use tender_plan::compat::{SPT_STUBS, STUB_SIZE};
 
-use super::Patch;
+use super::{Patch, find_all};
 use crate::code::Chunk;
 
 /// Solo5 has one small function for each call, and compilers align functions so.
@@ -16,7 +16,7 @@ pub struct Sites([Vec<u64>; SPT_STUBS.len()]);
 
 impl Sites {
     pub fn search(&mut self, chunk: &Chunk) {
-        for at in memchr::memmem::find_iter(chunk.bytes, b"\x0f\x05") {
+        for at in find_all(chunk.bytes, b"\x0f\x05") {
             let start = at / ALIGNMENT * ALIGNMENT;
             let function = &chunk.bytes[start..chunk.bytes.len().min(start + ALIGNMENT)];
             if let Some(stub) = recognise(function).and_then(|call| SPT_STUBS.iter().position(|it| *it == call)) {
