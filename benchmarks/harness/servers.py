@@ -113,7 +113,8 @@ def as_guest(server: Server, options: Command = ()) -> Iterator[str]:
     ip(f"tuntap add dev {server.tap} mode tap user {os.getuid()}")
     try:
         ip(f"address add {server.network}.1/24 dev {server.tap}")
-        ip(f"link set {server.tap} up")
+        # As long as on the taps that the launcher makes. The default drops frames of 4,000 connections.
+        ip(f"link set {server.tap} txqueuelen 4096 up")
         with serving(run, server, f"{server.network}.2") as address:
             yield address
     finally:
