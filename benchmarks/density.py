@@ -10,6 +10,15 @@ from harness import BIN, OURS, Absent, Bench, Plot, built, each, upstream
 from harness.fleet import Cost, Greeters, Nginxes, prepare_nginx
 
 
+def last_ones(count: int) -> int:
+    return min(count, max(10, count // 10))
+
+
+def touch_memory(instances: int) -> None:
+    """A hypervisor backs a page when it is first used, which would slow whichever instances came to need new ones."""
+    _ = b"x" * (min(6 * instances, 600) << 20)
+
+
 @dataclass(frozen=True)
 class Growth:
     # Of each instance, in milliseconds.
@@ -18,8 +27,7 @@ class Growth:
     costs: dict[int, Cost]
 
     def start_at(self, count: int) -> float:
-        """The median of the last tenth, or of ten at least."""
-        return statistics.median(self.starts[:count][-max(10, count // 10) :])
+        return statistics.median(self.starts[:count][-last_ones(count) :])
 
     def curve(self) -> list[tuple[float, float]]:
         step = max(1, len(self.starts) // 50)
@@ -31,6 +39,8 @@ def grow(make_fleet: Callable[[], Greeters | Nginxes], counts: list[int]) -> Gro
     with make_fleet() as fleet:
         for count in counts:
             while len(growth.starts) < count:
+                if count - len(growth.starts) == last_ones(count):
+                    touch_memory(last_ones(count))
                 growth.starts.append(fleet.add() * 1000)
             growth.costs[count] = fleet.cost()
     return growth
