@@ -40,6 +40,8 @@ install: all
 	install -d "$(DESTDIR)$(PREFIX)/share/solo5-nabla/recipes"
 	umask 022 && cp -RP --remove-destination $(wildcard build/bin build/lib build/include build/share) "$(DESTDIR)$(PREFIX)"
 	umask 022 && cp -R --remove-destination build/unikernels docs "$(DESTDIR)$(PREFIX)/share/solo5-nabla"
+	sed -i 's|\.\./solo5/include/|../../../include/solo5/|g; s|\.\./libos/include/|../../../include/|g' \
+		"$(DESTDIR)$(PREFIX)/share/solo5-nabla/docs/"*.md
 	umask 022 && cp -R --remove-destination $(RECIPES) "$(DESTDIR)$(PREFIX)/share/solo5-nabla/recipes"
 
 clean:

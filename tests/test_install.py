@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -49,6 +50,13 @@ def test_installed_drop_in_names_run_solo5_images_without_the_build(guest, disk,
         result = guest.run(copy, "increment", options=[f"--block:storage={storage}"], command=command)
         assert (result.status, result.stderr) == (0, "")
     assert storage.read_bytes() == b"\2" * 512
+
+
+def test_installed_manual_links_to_installed_files(prefix):
+    manual = prefix / "share/solo5-nabla/docs"
+    links = {link for page in manual.glob("*.md") for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())}
+    assert any(link.endswith("/solo5.h") for link in links)
+    assert [link for link in links if not (manual / link).is_file()] == []
 
 
 def test_doctor_describes_this_host():
