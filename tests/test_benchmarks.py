@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,8 @@ import soak
 from framework.guest import ROOT
 from harness import Bench, BenchmarkError
 from harness.clients import Page, report_script, wrk
+from harness.processes import wait_until_quiet
+from harness.servers import contenders
 
 NAMES = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py") if "\ndef run(" in path.read_text())
 
@@ -35,6 +38,17 @@ def test_benchmark_that_takes_too_long_is_ended_and_the_next_runs(tmp_path):
     report = json.loads((tmp_path / "figures.json").read_text())
     assert report["failures"] == {"soak": "it took more than 8 s; --timeout allows more"}
     assert report["benchmarks"]["start"]
+
+
+def test_turn_waits_for_the_last_servers_backlog(tmp_path):
+    work = "import sys, time\nprint(flush=True)\nwhile time.process_time() < 1: pass\nopen(sys.argv[1], 'w')\ninput()"
+    command = ["sh", "-c", '"$@"; true', "sh", sys.executable, "-c", work, tmp_path / "done"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        server.stdout.readline()
+        with pytest.raises(BenchmarkError, match="still busy"):
+            wait_until_quiet(patience=0.05)
+        assert contenders({"next": "address"}, lambda _: (tmp_path / "done").exists())["next"]()
+        server.communicate(b"\n")
 
 
 def test_wrong_bytes_under_load_fail_the_run(tmp_path):

@@ -6,7 +6,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness import BenchmarkError, Command
@@ -61,3 +61,27 @@ def private_kilobytes(pid: int) -> int:
 
 def processor_seconds(pid: int) -> float:
     return sum(int(path.read_text().split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+
+
+def run_times(pid: int) -> dict[str, int]:
+    """In nanoseconds, for each thread of a process and of its descendants."""
+    times = {}
+    # Any of them may end meanwhile.
+    with suppress(FileNotFoundError, ProcessLookupError):
+        for task in Path(f"/proc/{pid}/task").iterdir():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                times[task.name] = int((task / "schedstat").read_text().split()[0])
+                for child in (task / "children").read_text().split():
+                    times |= run_times(int(child))
+    return times
+
+
+def wait_until_quiet(patience: float = PATIENCE) -> None:
+    """Until all that this process has started takes under a tenth of a core."""
+    deadline, after = time.monotonic() + patience, run_times(os.getpid())
+    while time.monotonic() < deadline:
+        time.sleep(0.1)
+        before, after = after, run_times(os.getpid())
+        if sum(spent - before.get(task, 0) for task, spent in after.items() if task != str(os.getpid())) < 10_000_000:
+            return
+    raise BenchmarkError(f"a server is still busy {patience:g} s after its turn")

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness import BIN, OURS, Absent, BenchmarkError, Command, output_of
+from harness.processes import wait_until_quiet
 from harness.runtimes import container
 from harness.runtimes import program as program
 
@@ -176,4 +177,9 @@ def every_way(server: Server) -> Iterator[Addresses]:
 
 
 def contenders(addresses: Addresses, measure: Callable[[str], T]) -> dict[str, Callable[[], T] | Absent]:
-    return {name: it if isinstance(it, Absent) else partial(measure, it) for name, it in addresses.items()}
+    def turn(address: str) -> T:
+        # They share a core, and a slow one works through its backlog for seconds after its client has gone.
+        wait_until_quiet()
+        return measure(address)
+
+    return {name: it if isinstance(it, Absent) else partial(turn, it) for name, it in addresses.items()}
