@@ -3,6 +3,7 @@
 use crate::{MILLISECOND, Time};
 
 /// Congestion avoidance since the last loss.
+#[derive(Clone)]
 struct Epoch {
     start: Time,
     /// Milliseconds from the start until the curve is back at the peak.
@@ -11,6 +12,7 @@ struct Epoch {
     reno: usize,
 }
 
+#[derive(Clone)]
 pub struct Congestion {
     pub window: usize,
     pub threshold: usize,

@@ -122,6 +122,9 @@ impl Connection {
             sender.largest_window = sender.largest_window.max(window);
         }
         sender.acknowledge(context.pool, acknowledged, &segment.sack_ranges, bare, now);
+        if progress {
+            sender.round_trip.keep_backoffs(self.backoffs);
+        }
         if progress || reopened {
             (self.backoffs, self.probed) = (0, false);
             self.restart_send_timer(now);

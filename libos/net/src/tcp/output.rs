@@ -63,13 +63,16 @@ impl Connection {
         }
     }
 
+    /// Whether the send timer's next expiry is a tail loss probe.
+    fn may_probe(&self) -> bool {
+        self.sender.outstanding() != 0 && !self.probed && self.backoffs == 0 && !self.sender.round_trip.has_probed
+    }
+
     pub(super) fn restart_send_timer(&mut self, now: Time) {
         let sender = &self.sender;
         self.timers.send = match sender.outstanding() {
             0 if sender.unsent() == 0 || sender.window_end > sender.sent => NEVER,
-            outstanding if outstanding != 0 && !self.probed => {
-                now + sender.round_trip.probe_timeout(outstanding <= sender.segment)
-            }
+            outstanding if self.may_probe() => now + sender.round_trip.probe_timeout(outstanding <= sender.segment),
             _ => now + sender.round_trip.timeout(self.backoffs),
         };
         if self.backoffs == 0 && !self.probed {
@@ -170,7 +173,7 @@ impl Connection {
             self.backoffs += 1;
             return self.send_syn(context);
         }
-        if self.sender.outstanding() != 0 && !self.probed {
+        if self.may_probe() {
             self.probed = true;
             if let Some(span) = self.sender.probe() {
                 self.send_span(context, span);

@@ -1,5 +1,6 @@
 //! The outgoing half of a connection: what to send next, and what was lost.
 
+use alloc::boxed::Box;
 use alloc::collections::VecDeque;
 use core::ops::Range;
 
@@ -26,6 +27,17 @@ struct Recovery {
     /// The next retransmission doesn't wait for the congestion window.
     urgent: bool,
     after_timeout: bool,
+    doubt: Option<Box<Doubt>>,
+}
+
+/// A time-out with no other sign of a loss. Perhaps the path has only become slower (after RFC 5682).
+struct Doubt {
+    /// As it was before.
+    congestion: Congestion,
+    /// The end of the one segment that a time-out sends again.
+    first_end: usize,
+    /// When an acknowledgement let more than that be sent again.
+    answered: Option<Time>,
 }
 
 /// The bytes of a write.
@@ -99,7 +111,7 @@ impl Sender {
             recovery: None,
             congestion: Congestion::new(segment),
             limited_until: 0,
-            round_trip: RoundTrip::default(),
+            round_trip: RoundTrip::UNKNOWN,
             timed: None,
             retransmissions: 0,
         }
@@ -314,6 +326,7 @@ impl Sender {
         if let Some((_, left)) = self.timed.take_if(|(end, _)| *end <= position) {
             self.round_trip.add(now - left);
         }
+        self.settle_doubt(position, now);
         if self.acknowledged < self.limited_until && self.recovery.as_ref().is_none_or(|it| it.after_timeout) {
             self.congestion.grow(position - self.acknowledged, self.segment, now);
         }
@@ -337,6 +350,18 @@ impl Sender {
         }
     }
 
+    /// Takes a time-out back if the peer acknowledges what no second copy can have brought it yet.
+    fn settle_doubt(&mut self, position: usize, now: Time) {
+        let Some(recovery) = &mut self.recovery else { return };
+        let Some(mut doubt) = recovery.doubt.take() else { return };
+        if position <= doubt.first_end {
+            doubt.answered.get_or_insert(now);
+            recovery.doubt = Some(doubt);
+        } else if doubt.answered.is_none_or(|since| now - since < self.round_trip.shortest / 2) {
+            (self.congestion, self.recovery) = (doubt.congestion, None);
+        }
+    }
+
     fn detect_losses(&mut self) {
         if self.received.is_empty() && self.duplicates == 0 {
             return;
@@ -344,7 +369,7 @@ impl Sender {
         let highest = self.received.end().unwrap_or(0);
         match &mut self.recovery {
             Some(recovery) => {
-                recovery.lost_end = recovery.lost_end.max(highest);
+                (recovery.lost_end, recovery.doubt) = (recovery.lost_end.max(highest), None);
                 if highest > recovery.mark {
                     (recovery.resent, recovery.mark) = (self.acknowledged, self.sent);
                 }
@@ -364,11 +389,13 @@ impl Sender {
             self.congestion.shrink(self.segment);
         }
         let (until, resent) = (self.sent, self.acknowledged);
-        self.recovery = Some(Recovery { until, lost_end, resent, mark: until, urgent: true, after_timeout });
+        let doubt = self.recovery.take().and_then(|earlier| earlier.doubt);
+        self.recovery = Some(Recovery { until, lost_end, resent, mark: until, urgent: true, after_timeout, doubt });
     }
 
     /// Acknowledgements have stopped early. Returns a segment to send again, so that the answer shows what is missing.
     pub fn probe(&mut self) -> Option<Range<usize>> {
+        self.round_trip.has_probed = true;
         match (&mut self.recovery, self.received.end()) {
             (Some(recovery), _) => {
                 (recovery.resent, recovery.urgent) = (self.acknowledged, true);
@@ -385,8 +412,13 @@ impl Sender {
 
     /// All that is outstanding counts as lost. The peer may have dropped even what it said it had.
     pub fn time_out(&mut self) {
+        let is_only_sign = self.recovery.is_none() && self.received.is_empty() && self.duplicates == 0;
+        let (congestion, first_end) = (self.congestion.clone(), self.acknowledged + self.segment);
         (self.received, self.duplicates) = (Ranges::default(), 0);
         self.recover(self.sent, true);
+        if let Some(recovery) = self.recovery.as_mut().filter(|_| is_only_sign) {
+            recovery.doubt = Some(Box::new(Doubt { congestion, first_end, answered: None }));
+        }
         self.congestion.restart(self.segment);
     }
 
@@ -394,6 +426,7 @@ impl Sender {
     pub fn shorten_segments(&mut self, segment: usize) {
         if segment < self.segment {
             self.segment = segment;
+            self.recovery.iter_mut().for_each(|recovery| recovery.doubt = None);
             self.recover(self.sent, false);
         }
     }

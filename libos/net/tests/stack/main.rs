@@ -1,5 +1,6 @@
 //! Two stacks on a simulated wire, with simulated time. tests/test_libos_network.py runs the stack against Linux's.
 
+mod delay;
 mod hostile;
 mod tcp;
 mod udp;
