@@ -15,17 +15,19 @@ mod options;
 mod pages;
 mod ports;
 mod ranges;
+mod router;
 mod sockets;
 mod stack;
 mod tcp;
 mod udp;
 
-pub use link::{Device, Interface, LONGEST_FRAME, Subnet};
+pub use link::{Device, Envelope, Interface, LONGEST_FRAME, Packet, Subnet};
 pub use loan::Loan;
 pub use options::Options;
+pub use router::FAREWELL;
 pub use sockets::{Family, Protocol};
-pub use stack::{SocketId, Stack};
-pub use tcp::{Bytes, Info, Push};
+pub use stack::{Ends, SocketId, Stack};
+pub use tcp::{Bytes, Call, Info, Progress, Push, Relayed};
 pub use udp::{Datagram, Overrides};
 
 /// Nanoseconds on a monotonic clock.

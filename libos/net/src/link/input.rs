@@ -44,7 +44,7 @@ impl Link {
             }
             EthernetProtocol::Unknown(_) => return None,
         };
-        if !self.is_for_us(envelope.destination) || self.is_forged(&envelope) {
+        if !self.is_router && (!self.is_for_us(envelope.destination) || self.is_forged(&envelope)) {
             return None;
         }
         let Some(piece) = piece else {

@@ -19,7 +19,7 @@ pub use input::{Packet, quoted};
 pub use output::Transport;
 
 /// The bytes of `struct virtio_net_hdr`.
-const OFFLOAD_HEADER: usize = 10;
+pub const OFFLOAD_HEADER: usize = 10;
 const ETHERNET_HEADER: usize = 14;
 const IPV4_HEADER: usize = 20;
 const IPV6_HEADER: usize = 40;
@@ -123,6 +123,8 @@ pub enum Problem {
 pub struct Link {
     pub now: Time,
     pub interface: Interface,
+    /// It takes packets for any address.
+    pub is_router: bool,
     device: Option<Box<dyn Device>>,
     neighbours: neighbours::Neighbours,
     fragments: fragments::Fragments,
@@ -147,6 +149,7 @@ impl Link {
         Self {
             now: 0,
             interface: Interface::default(),
+            is_router: false,
             device: None,
             neighbours: neighbours::Neighbours::default(),
             fragments: fragments::Fragments::default(),

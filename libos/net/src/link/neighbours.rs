@@ -174,7 +174,9 @@ impl Link {
         else {
             return;
         };
-        let asks_for_us = operation == ArpOperation::Request && self.owns(ours.into());
+        // A host asks for its own address to learn whether another has it.
+        let is_behind_us = self.is_router && ours != theirs && !theirs.is_unspecified();
+        let asks_for_us = operation == ArpOperation::Request && (self.owns(ours.into()) || is_behind_us);
         if asks_for_us {
             self.send_arp(ArpOperation::Reply, ours, theirs, mac);
         }

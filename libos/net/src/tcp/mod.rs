@@ -10,6 +10,7 @@ mod gathering;
 mod input;
 mod output;
 mod receiver;
+mod relayed;
 mod round_trip;
 mod segment;
 mod sender;
@@ -17,6 +18,7 @@ mod table;
 
 pub use calls::{Info, Push};
 pub use connection::Connection;
+pub use relayed::{Call, Progress, Relayed};
 pub use sender::Bytes;
 pub use table::{Listener, Table};
 

@@ -99,10 +99,15 @@ impl Receiver {
         }
     }
 
+    /// Up to `length` unread bytes.
+    pub fn pieces(&self, length: usize) -> impl Iterator<Item = &[u8]> {
+        self.buffer.pieces(0, length.min(self.unread()))
+    }
+
     /// Shows unread bytes to `sink`, which returns how many it took, until it takes less than it is shown.
     pub fn show(&self, length: usize, sink: &mut dyn FnMut(&[u8]) -> usize) -> usize {
         let mut done = 0;
-        for piece in self.buffer.pieces(0, length.min(self.unread())) {
+        for piece in self.pieces(length) {
             let taken = sink(piece);
             done += taken;
             if taken < piece.len() {

@@ -67,7 +67,11 @@ impl Table {
     }
 
     pub(super) fn is_live(&self, ends: &Ends) -> bool {
-        matches!(self.entries.get(ends), Some(Entry::Live(_)))
+        self.live(ends).is_some()
+    }
+
+    pub(super) fn live(&self, ends: &Ends) -> Option<SocketId> {
+        if let Entry::Live(id) = self.entries.get(ends)? { Some(*id) } else { None }
     }
 
     fn remember(&mut self, ends: Ends, remains: Remains, now: Time) {

@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::net::IpAddr;
 
-use libos_net::{Device, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet};
+use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
 
 use crate::driver::{self, Driver, Interest};
@@ -178,6 +178,12 @@ impl Driver for Network {
     fn finish(&self) {
         let start = time::monotonic();
         let (mut least, mut since) = (usize::MAX, start);
+        // The network server then takes all that is left, however slow the peers.
+        if self.look(|stack| stack.undelivered()) != 0
+            && let Some(device) = self.device.borrow().clone().filter(|device| device.has_offloads())
+        {
+            _ = device.send(&FAREWELL);
+        }
         while let left @ 1.. = self.look(|stack| stack.undelivered()) {
             let now = time::monotonic();
             if left < least {
