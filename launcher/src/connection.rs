@@ -10,7 +10,7 @@ use nabla_network::{DEVICE, Port};
 use solo5_image::{DeviceKind, Notes};
 use tender_loader::{NetOptions, NetSource, Options};
 
-use crate::linux::{HOST_NAME, NetworkOptions};
+use crate::linux::NetworkOptions;
 use crate::{Error, Guest};
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub(crate) enum State {
 }
 
 /// The text of `/etc/hosts`.
-pub fn hosts(host_name: &str, others: &[(String, IpAddr)]) -> String {
+fn hosts(host_name: &str, others: &[(String, IpAddr)]) -> String {
     let others: String = others.iter().map(|(name, address)| format!("{address}\t{name}\n")).collect();
     format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n{others}127.0.1.1\t{host_name}\n")
 }
@@ -34,9 +34,10 @@ fn add_file(launch: &mut Launch, path: &str, text: String) {
 
 impl State {
     pub(crate) fn for_linux(network: &NetworkOptions, exposed: &[String], launch: &mut Launch) -> Result<Self, Error> {
-        if !network.hosts.is_empty() || launch.host_name != HOST_NAME.as_bytes() {
-            add_file(launch, "/etc/hosts", hosts(&String::from_utf8_lossy(&launch.host_name), &network.hosts));
-        }
+        // An image's own are those of the machine that built it.
+        let host_name = String::from_utf8_lossy(&launch.host_name).into_owned();
+        add_file(launch, "/etc/hosts", hosts(&host_name, &network.hosts));
+        add_file(launch, "/etc/hostname", host_name + "\n");
         let wanted = network.wanted(exposed, false)?;
         if wanted.is_none() && !network.name_servers.is_empty() {
             let lines = network.name_servers.iter().map(|server| format!("nameserver {server}\n"));

@@ -22,7 +22,6 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-pub use connection::hosts;
 pub use guest::{Guest, LinuxGuest, Settings, unlimited_memory};
 use run_options::Request;
 use tender_loader::Shown;

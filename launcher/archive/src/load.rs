@@ -6,15 +6,14 @@ use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use blk_client::Shown;
 use blk_client::progress::Meter;
 use blk_client::size::Size;
 use launcher::flag::Flag;
 use launcher::home::Scratch;
 use launcher::images::{Config, Name, Unikernel};
-use launcher::linux::{DEFAULT_PATH, HOST_NAME, environment};
-use launcher::{Error, cannot, hosts, print};
-use nabla_pack::{Attributes, Content, Extent, Writer};
+use launcher::linux::{DEFAULT_PATH, environment};
+use launcher::{Error, cannot, print};
+use nabla_pack::{Content, Extent, Writer};
 use sha2::{Digest as _, Sha256};
 
 use crate::archive::Archive;
@@ -22,7 +21,6 @@ use crate::compression::{Allowance, Compression, Watched};
 use crate::digest::Digest;
 use crate::layer::Root;
 use crate::manifest::{self, Found, Layer};
-use crate::members::{Kind, Member};
 use crate::{naming, read_options};
 
 const LONGEST_USER_LIST: u64 = 8 << 20;
@@ -131,7 +129,6 @@ pub fn pack(
         read_layer(archive, layer, allowance, &mut progress, unpack)
             .map_err(|cause| io::Error::new(cause.kind(), format!("layer {number}: {cause}")))?;
     }
-    add_host_files(&mut root, &mut writer)?;
 
     let mut config = image.settings.into_config(&image.id);
     for (path, text) in [("/etc/passwd", &mut config.passwd), ("/etc/group", &mut config.group)] {
@@ -179,17 +176,6 @@ fn read_layer(
 
 fn file_at(root: &Root, path: &str) -> Option<Extent> {
     if let Content::File(extent) = root.find(path.as_bytes())?.content { Some(extent) } else { None }
-}
-
-/// Docker gives each container these, so an image's own are absent, empty, or those of the machine that built it.
-fn add_host_files(root: &mut Root, writer: &mut Writer) -> io::Result<()> {
-    for (path, text) in [("etc/hosts", hosts(HOST_NAME, &[])), ("etc/hostname", format!("{HOST_NAME}\n"))] {
-        let attributes = Attributes { permissions: 0o644, ..Attributes::default() };
-        let member = Member { path: path.into(), kind: Kind::File, attributes, size: text.len() as u64 };
-        let extent = writer.add(text.as_bytes(), member.size)?;
-        root.add(member, extent).map_err(|problem| crate::invalid(format!("{} {problem}", Shown(path))))?;
-    }
-    Ok(())
 }
 
 fn find_unikernel(root: &Root, config: &Config, image: &File) -> Option<Unikernel> {

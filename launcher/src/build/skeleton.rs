@@ -2,7 +2,6 @@
 
 use super::stage::Stage;
 use crate::Error;
-use crate::linux::HOST_NAME;
 
 const FOLDERS: [(&str, u32); 8] = [
     ("/dev", 0o755),
@@ -29,7 +28,5 @@ pub fn add(stage: &Stage) -> Result<(), Error> {
     stage.add_link("/var/run".as_ref(), "/run".as_ref())?;
     stage.add_text("/etc/passwd", PASSWD)?;
     stage.add_text("/etc/group", GROUP)?;
-    stage.add_text("/etc/nsswitch.conf", NSSWITCH)?;
-    stage.add_text("/etc/hostname", &format!("{HOST_NAME}\n"))?;
-    stage.add_text("/etc/hosts", &crate::hosts(HOST_NAME, &[]))
+    stage.add_text("/etc/nsswitch.conf", NSSWITCH)
 }
