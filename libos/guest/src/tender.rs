@@ -89,6 +89,11 @@ impl Platform for Tender {
         read_clock(clock::WALL)
     }
 
+    fn processor_time(&self) -> Nanos {
+        const CLOCK_PROCESS_CPUTIME_ID: u64 = 2;
+        hypercall(call::CLOCK, [CLOCK_PROCESS_CPUTIME_ID, 0, 0, 0]).expect("the host has a clock")
+    }
+
     fn entropy(&self, buffer: &mut [u8]) {
         solo5::entropy(buffer);
     }

@@ -15,6 +15,8 @@ pub type Handles = u64;
 pub trait Platform {
     fn monotonic(&self) -> Nanos;
     fn wall(&self) -> Nanos;
+    /// How much of it this host process has had. It costs a host call.
+    fn processor_time(&self) -> Nanos;
     fn entropy(&self, buffer: &mut [u8]);
     /// Sleeps until a device that isn't `ignored` is ready, the bell rings, or the time is up.
     fn poll(&self, timeout: Nanos, ignored: Handles, bell: Option<u32>) -> Handles;

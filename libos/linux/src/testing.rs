@@ -12,6 +12,21 @@ struct Host {
     random: Cell<u64>,
 }
 
+thread_local! {
+    static USED: Cell<Nanos> = const { Cell::new(0) };
+    static BOOTED: Cell<Nanos> = const { Cell::new(1_700_000_000 * SECOND) };
+}
+
+/// Lets time pass in which the current thread has the processor.
+pub fn compute(time: Nanos) {
+    crate::kernel().platform.poll(time, 0, None);
+    USED.set(USED.get() + time);
+}
+
+pub fn set_wall_clock(to: Nanos) {
+    BOOTED.set(to - crate::time::monotonic());
+}
+
 pub fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(5);
     proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
@@ -34,7 +49,11 @@ impl Platform for Host {
     }
 
     fn wall(&self) -> Nanos {
-        self.now.get() + 1_700_000_000 * SECOND
+        self.now.get() + BOOTED.get()
+    }
+
+    fn processor_time(&self) -> Nanos {
+        USED.get()
     }
 
     fn entropy(&self, buffer: &mut [u8]) {
