@@ -104,9 +104,10 @@ def slow_device(nvme):
     subprocess.run(["dmsetup", "remove", "--noudevsync", "--retry", "slow"], check=True)
 
 
-def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(slow_device, remote):
+@pytest.mark.parametrize("victim", [0, 1], ids=["supervisor", "worker"])
+def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(slow_device, remote, victim):
     guest, block = remote(slow_device), Path("/sys/block", slow_device.name)
-    _, worker = server_of(slow_device)
+    server = server_of(slow_device)
     seen = []
 
     def writes():
@@ -117,11 +118,35 @@ def test_a_write_is_not_replayed_while_the_dead_workers_own_is_in_flight(slow_de
 
     guest.tell("write", 0, 4096, 1)
     wait_until(lambda: writes()[1], "the write to start")
-    os.kill(worker, signal.SIGKILL)
+    os.kill(server[victim], signal.SIGKILL)
     wait_until(lambda: writes()[0] == 2, "the write and its replay")
     assert guest.answer()[0] == OK and max(in_flight for _, in_flight in seen) == 1
     guest.exit()
     wait_until(lambda: not holders(slow_device), "the server to end")
+
+
+def fail_write_back(path, image):
+    """Takes the disk from under `path`, which is on a mount of `image`."""
+    loop = subprocess.run(["findmnt", "-no", "SOURCE", path.parent], capture_output=True, text=True).stdout.strip()
+    os.truncate(image, 4096)
+    subprocess.run(["losetup", "--set-capacity", loop], check=True)
+    with path.open("rb") as file, pytest.raises(OSError):
+        os.fdatasync(file.fileno())
+
+
+def test_a_failed_write_back_is_not_forgotten_with_the_private_server_that_saw_it(remote, disk, tmp_path):
+    (tmp_path / "mount").mkdir()
+    image = disk(32 * MIB)
+    with mounted(image, tmp_path / "mount"):
+        path = disk(name="mount/file")
+        guest = remote(path)
+        assert (guest.write(0, 4096, 1), guest.flush(), guest.write(0, 4096, 2)) == (OK, OK, OK)
+        fail_write_back(path, image)
+        assert guest.flush() == FAILED
+        os.kill(server_of(path)[0], signal.SIGKILL)
+        assert guest.flush() == FAILED
+        guest.exit()
+        wait_until(lambda: not holders(path), "the server to end")
 
 
 def test_a_failed_write_back_is_not_forgotten_with_the_worker_that_saw_it(blkserver, remote, disk, tmp_path):
@@ -133,11 +158,7 @@ def test_a_failed_write_back_is_not_forgotten_with_the_worker_that_saw_it(blkser
         server = blkserver(store=store)
         guest = remote(server.create("v", "1M"), server=server)
         assert guest.write(0, 4096, 1) == OK
-        loop = subprocess.run(["findmnt", "-no", "SOURCE", store.parent], capture_output=True, text=True).stdout.strip()
-        os.truncate(image, 4096)
-        subprocess.run(["losetup", "--set-capacity", loop], check=True)
-        with store.open("rb") as file, pytest.raises(OSError):
-            os.fdatasync(file.fileno())
+        fail_write_back(store, image)
         worker = server.worker()
         server.kill_worker()
         wait_until(lambda: not process_status(worker) and server.status()["store"]["flush_failed"], "the news")

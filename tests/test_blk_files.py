@@ -56,7 +56,7 @@ def test_the_guest_holds_no_disk_and_has_no_child_and_nothing_outlives_it(remote
 def test_the_worker_is_confined_in_every_thread(remote, disk):
     path = disk()
     assert remote(path).write(0, 512, 1) == OK
-    _, worker = server_of(path)
+    _, worker, _ = server_of(path)
     threads = [process_status(thread) for thread in os.listdir(f"/proc/{worker}/task")]
     assert [(it["Seccomp"], it["NoNewPrivs"], int(it["CapPrm"], 16)) for it in threads] == [("2", "1", 0)] * 2
     uid_map = Path("/proc/self/uid_map").read_text().split()
@@ -76,7 +76,7 @@ def test_the_callers_pipes_close_with_the_guest_though_the_worker_is_stuck(remot
     path = disk()
     guest = remote(path)
     assert guest.write(0, 512, 1) == OK
-    _, worker = server_of(path)
+    _, worker, _ = server_of(path)
     os.kill(worker, signal.SIGSTOP)
     try:
         guest.exit()
@@ -85,13 +85,25 @@ def test_the_callers_pipes_close_with_the_guest_though_the_worker_is_stuck(remot
         os.kill(worker, signal.SIGCONT)
 
 
-def test_a_private_worker_is_replaced_unnoticed(remote, disk):
+@pytest.mark.parametrize("option", [[], ["--block-cache:disk=off"]], ids=["cached", "uncached"])
+def test_a_private_worker_and_its_supervisor_are_replaced_unnoticed(remote, disk, option):
+    path = disk()
+    guest = remote(path, *option).start_churn(1)
+    for turn in range(10):
+        supervisor, worker, _ = server_of(path)
+        os.kill(supervisor if turn % 2 else worker, signal.SIGKILL)
+        wait_until(lambda old=worker: old not in holders(path), "the worker to end")
+    guest.end_churn()
+    assert guest.exit().stderr == ""
+    wait_until(lambda: not holders(path), "the server to end")
+
+
+def test_a_guest_works_on_without_its_keeper(remote, disk):
     path = disk()
     guest = remote(path).start_churn(1)
-    for _ in range(5):
-        _, worker = server_of(path)
-        os.kill(worker, signal.SIGKILL)
-        wait_until(lambda old=worker: old not in holders(path), "the worker to end")
+    *_, keeper = server_of(path)
+    os.kill(keeper, signal.SIGKILL)
+    wait_until(lambda: keeper not in holders(path), "the keeper to end")
     guest.end_churn()
 
 
@@ -107,13 +119,14 @@ def test_stopping_and_continuing_any_process_disturbs_nothing(remote, disk):
 
 
 @pytest.mark.parametrize("verb", ["read", "write", "flush", "discard", "read_without_sleep"])
-def test_every_call_fails_once_the_server_is_gone(remote, disk, verb):
+def test_every_call_fails_once_the_server_and_its_keeper_are_gone(remote, disk, verb):
     path = disk()
     guest = remote(path)
-    supervisor, worker = server_of(path)
+    supervisor, worker, keeper = server_of(path)
     os.kill(worker, signal.SIGSTOP)
     wait_until(lambda: process_status(worker)["State"][0] == "T", "the worker to stop")
     guest.tell(verb, 0, 512)
+    os.kill(keeper, signal.SIGKILL)
     os.kill(supervisor, signal.SIGKILL)
     assert guest.answer()[0] == FAILED
     assert guest.ask(verb, 0, 512)[0] == FAILED

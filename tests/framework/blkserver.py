@@ -64,9 +64,14 @@ def holders(path):
 
 
 def server_of(path):
-    """The supervisor's and the worker's pid."""
-    pids = wait_until(lambda: len(found := holders(path)) == 2 and found, "the server")
-    return sorted(pids, key=lambda pid: process_status(pid)["Name"] == "blkworker")
+    """The pids of a private server's supervisor, worker and keeper."""
+
+    def whole():
+        named = {process_status(pid).get("Name"): pid for pid in holders(path)}
+        pids = [named.get(name) for name in ("solo5-blkserver", "blkworker", "blkkeeper")]
+        return all(pids) and pids
+
+    return wait_until(whole, "the server")
 
 
 def wakeups(pid):

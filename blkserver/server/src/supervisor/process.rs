@@ -11,13 +11,14 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use blk_client::channel::Channel;
 use blk_client::lock::Range;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::futex;
 
+use super::Supervisor;
 use super::disk::reopen;
 use crate::ledger::Ledger;
 use crate::orders::{Order, Report};
@@ -91,6 +92,21 @@ impl Worker {
         }
         let status = self.child.try_wait()?;
         Ok(if self.fence.holder(ledger)?.is_none() { status } else { None })
+    }
+}
+
+impl Supervisor {
+    /// For a fork of this supervisor that was killed: waits until the fences of all its workers have fallen, and clears
+    /// what they left in the ledger.
+    pub fn await_orphaned_workers(&self) -> io::Result<()> {
+        let every_fence = Range { start: 0, length: 0, shared: false };
+        while every_fence.holder(&self.ledger_memory)?.is_some() {
+            thread::sleep(Duration::from_millis(1));
+        }
+        self.ledger.pulse.store(0, Relaxed);
+        self.ledger.promised.take();
+        self.ledger.at_hand.take();
+        Ok(())
     }
 }
 

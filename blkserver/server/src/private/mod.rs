@@ -1,5 +1,7 @@
 //! The server that `--block:NAME=FILE` starts. It is handed open, locked files, and ends with its guest.
 
+mod keeper;
+
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
@@ -8,6 +10,7 @@ use anyhow::{Context, Result};
 use blk_client::control::{Limits, PrivateDisk};
 use blk_client::daemon;
 
+use self::keeper::Keeper;
 use crate::extents::Extents;
 use crate::orders::View;
 use crate::supervisor::{Disk, Event, OWN_PROGRAM, Supervisor, Tenant};
@@ -24,14 +27,18 @@ pub fn serve() -> Result<()> {
         supervisor.add(Tenant { label, disk, view, ends: ends.into(), visitor: None }, Limits::default());
     }
     let null = File::options().write(true).open("/dev/null").context("/dev/null")?;
+    let keeper = Keeper::new(&supervisor).context("can't open a disk again")?;
     // Each worker is this program run again, which only root can do if it was installed for root alone.
     if fs::metadata(OWN_PROGRAM)?.permissions().mode() & 0o001 != 0 {
         seccomp_policies::privileges::give_up()?;
     }
+    let Some(mut keeper) = keeper.run(&supervisor)? else { return Ok(()) };
     supervisor.run(|event| {
-        if event == Event::GuestsGone {
+        match event {
             // The caller may be waiting for the end of this pipe, while a slow disk is still finishing.
-            let _ = rustix::stdio::dup2_stderr(&null);
+            Event::GuestsGone => _ = rustix::stdio::dup2_stderr(&null),
+            Event::FlushFailed => keeper.report_failed_flushes(),
+            Event::Empty => {}
         }
         event != Event::Empty
     })
