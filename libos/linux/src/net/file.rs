@@ -123,6 +123,10 @@ impl File for SocketFile {
         Some(&self.0.common().queue)
     }
 
+    fn descriptor_closed(&self, _: i32) {
+        self.0.descriptor_closed();
+    }
+
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
         let answer = match request {
             FIONREAD => self.0.unread()?,

@@ -30,7 +30,7 @@ const KINDS: u32 = 11;
 pub struct State {
     /// Made on first use.
     network: OnceCell<Rc<inet::Network>>,
-    abstract_names: unix::AbstractNames,
+    unix: unix::State,
     last_inode: Cell<u64>,
 }
 

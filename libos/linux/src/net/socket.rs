@@ -53,6 +53,9 @@ pub trait Socket {
         self.common().set_option(name, value)
     }
 
+    /// One descriptor is about to go.
+    fn descriptor_closed(&self) {}
+
     /// The last descriptor is gone.
     fn close(&self) {}
 }

@@ -1,9 +1,10 @@
 //! Unix sockets: streams, datagrams and sequenced packets. Here they are connected; `transfer` moves their data.
 
+mod garbage;
 mod name;
 mod transfer;
 
-use alloc::collections::VecDeque;
+use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
@@ -12,14 +13,12 @@ use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP, POLLWRBAND};
 use linux_raw_sys::net::{AF_UNIX, AF_UNSPEC, SOCK_DGRAM, SOCK_RAW, SOCK_SEQPACKET, SOCK_STREAM};
 use linux_raw_sys::net::{SO_ACCEPTCONN, SO_ERROR, SO_PASSCRED, SO_PEERCRED, SOL_SOCKET};
 
-pub use name::AbstractNames;
-
 use super::options::{self, number};
 use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
 use crate::ready::{READABLE, WRITABLE};
 use crate::user::{Sink, Source};
 use crate::wait::Events;
-use crate::{Errno, Result, task};
+use crate::{Errno, Result, kernel, task};
 
 /// Wakes every watcher, whatever it waits for.
 const ANYTHING: Events = 0;
@@ -30,6 +29,18 @@ type Identity = [u32; 3];
 fn effective_identity() -> Identity {
     let credentials = task::credentials();
     [task::process().id as u32, credentials.user.effective, credentials.group.effective]
+}
+
+#[derive(Default)]
+pub struct State {
+    /// Those that aren't closed, by inode.
+    sockets: RefCell<BTreeMap<u64, Weak<Unix>>>,
+    abstract_names: name::AbstractNames,
+    collector: garbage::Collector,
+}
+
+fn by_inode(inode: u64) -> Option<Rc<Unix>> {
+    kernel().net.unix.sockets.borrow().get(&inode)?.upgrade()
 }
 
 struct Listener {
@@ -44,6 +55,8 @@ pub struct Unix {
     name: RefCell<name::Name>,
     claim: Cell<Option<name::Claim>>,
     listener: RefCell<Option<Listener>>,
+    /// The inode of the listener that has yet to accept it.
+    queued_on: Cell<Option<u64>>,
     /// It stays after the peer has closed, for its name. Closing breaks the cycle.
     peer: RefCell<Option<Rc<Unix>>>,
     /// The peer's when it connected, or a listener's own.
@@ -68,12 +81,13 @@ impl Unix {
     }
 
     fn with(common: Common) -> Rc<Self> {
-        Rc::new_cyclic(|this| Self {
+        let socket = Rc::new_cyclic(|this| Self {
             this: this.clone(),
             common,
             name: RefCell::default(),
             claim: Cell::new(None),
             listener: RefCell::new(None),
+            queued_on: Cell::new(None),
             peer: RefCell::new(None),
             peer_identity: Cell::new(None),
             inbox: transfer::Inbox::default(),
@@ -82,7 +96,9 @@ impl Unix {
             writing_shut: Cell::new(false),
             closed: Cell::new(false),
             error: Cell::new(None),
-        })
+        });
+        kernel().net.unix.sockets.borrow_mut().insert(socket.common.inode, socket.this.clone());
+        socket
     }
 
     pub fn pair(kind: u32, protocol: u32) -> Result<[Rc<Self>; 2]> {
@@ -150,6 +166,7 @@ impl Unix {
         let accepted = Self::with(server.common.inherit());
         accepted.name.replace(server.name.borrow().clone());
         self.join(&accepted, server.peer_identity.get());
+        accepted.queued_on.set(Some(server.common.inode));
         listener.queue.push_back(accepted);
         server.common.queue.wake(READABLE);
         self.common.queue.wake(WRITABLE);
@@ -159,6 +176,7 @@ impl Unix {
     /// Closes the socket. With `abruptly`, or unread data, its peer gets `ECONNRESET`.
     fn end(&self, abruptly: bool) {
         self.closed.set(true);
+        kernel().net.unix.sockets.borrow_mut().remove(&self.common.inode);
         self.claim.take();
         if let Some(peer) = self.peer.take().filter(|_| self.has_connections()) {
             if abruptly || !self.inbox.is_empty() {
@@ -226,6 +244,7 @@ impl Socket for Unix {
         let accepted = self.listener.borrow_mut().as_mut().ok_or(Errno::EINVAL)?.queue.pop_front();
         let accepted = accepted.ok_or(if self.reading_shut.get() { Errno::EINVAL } else { Errno::EAGAIN })?;
         self.wake_waiting();
+        accepted.queued_on.set(None);
         let peer = accepted.peer_name()?;
         Ok((accepted, peer))
     }
@@ -292,7 +311,12 @@ impl Socket for Unix {
         }
     }
 
+    fn descriptor_closed(&self) {
+        garbage::collect(Some(self.common.inode));
+    }
+
     fn close(&self) {
         self.end(false);
+        garbage::collect(None);
     }
 }

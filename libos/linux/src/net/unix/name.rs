@@ -31,7 +31,7 @@ pub enum Claim {
 impl Drop for Claim {
     fn drop(&mut self) {
         if let Self::Abstract(key) = self {
-            kernel().net.abstract_names.borrow_mut().remove(key);
+            kernel().net.unix.abstract_names.borrow_mut().remove(key);
         }
     }
 }
@@ -54,7 +54,7 @@ pub fn claim(name: &[u8], socket: &Rc<Unix>) -> Result<Claim> {
         return Ok(Claim::Path(fs::bind_socket(name, socket)?));
     }
     let key = (socket.common.kind, name.to_vec());
-    let mut names = kernel().net.abstract_names.borrow_mut();
+    let mut names = kernel().net.unix.abstract_names.borrow_mut();
     if names.contains_key(&key) {
         return Err(Errno::EADDRINUSE);
     }
@@ -64,7 +64,7 @@ pub fn claim(name: &[u8], socket: &Rc<Unix>) -> Result<Claim> {
 
 /// An abstract name of five hexadecimal digits that is free.
 pub fn invent(socket: &Unix) -> Result<Vec<u8>> {
-    let names = kernel().net.abstract_names.borrow();
+    let names = kernel().net.unix.abstract_names.borrow();
     let mut candidates = (0..1 << 20).map(|n| format!("\0{:05x}", (socket.common.inode + n) & 0xf_ffff).into_bytes());
     candidates.find(|name| !names.contains_key(&(socket.common.kind, name.clone()))).ok_or(Errno::ENOSPC)
 }
@@ -73,7 +73,7 @@ pub fn invent(socket: &Unix) -> Result<Vec<u8>> {
 pub fn find(address: &[u8], kind: u32) -> Result<Rc<Unix>> {
     let socket = match decode(address)? {
         [] => return Err(Errno::EINVAL),
-        name @ [0, ..] => kernel().net.abstract_names.borrow().get(&(kind, name.to_vec())).and_then(Weak::upgrade),
+        name @ [0, ..] => kernel().net.unix.abstract_names.borrow().get(&(kind, name.to_vec())).and_then(Weak::upgrade),
         path => Some(fs::find_socket::<Unix>(path)?),
     };
     let socket = socket.filter(|socket| !socket.closed.get()).ok_or(Errno::ECONNREFUSED)?;

@@ -5,10 +5,10 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::CAP_SYS_ADMIN;
+use linux_raw_sys::general::{CAP_SETGID, CAP_SETUID, CAP_SYS_ADMIN};
 use linux_raw_sys::net::{SCM_CREDENTIALS, SO_SNDBUF, SOCK_DGRAM, SOCK_STREAM, SOL_SOCKET};
 
-use super::{Identity, Unix, name};
+use super::{Identity, Unix, garbage, name};
 use crate::file::OpenFile;
 use crate::net::control::{Control, MOST_FILES};
 use crate::net::socket::{Incoming, Outgoing};
@@ -57,8 +57,22 @@ impl Inbox {
     }
 
     pub fn clear(&self) {
+        let mut files = Vec::new();
+        self.give_up_files(&mut files);
         self.charged.set(0);
         self.messages.take();
+        garbage::discard(files);
+    }
+
+    /// Returns how many messages it went through.
+    pub fn for_each_file(&self, mut visit: impl FnMut(&Rc<OpenFile>)) -> usize {
+        let messages = self.messages.borrow();
+        messages.iter().for_each(|message| message.files.borrow().iter().for_each(&mut visit));
+        messages.len()
+    }
+
+    pub fn give_up_files(&self, to: &mut Vec<Rc<OpenFile>>) {
+        self.messages.borrow().iter().for_each(|message| to.append(&mut message.files.borrow_mut()));
     }
 
     fn get(&self, index: usize) -> Option<Rc<Message>> {
@@ -79,7 +93,7 @@ impl Inbox {
     }
 }
 
-/// The files and the identity that a message carries. Only root may pose as another.
+/// The files and the identity that a message carries. Posing as another takes a capability.
 fn enclosures(control: &[Control]) -> Result<(Vec<Rc<OpenFile>>, Identity)> {
     let (credentials, process) = (task::credentials(), task::process().id as u32);
     let (mut files, mut identity) = (Vec::new(), [process, credentials.user.real, credentials.group.real]);
@@ -89,10 +103,12 @@ fn enclosures(control: &[Control]) -> Result<(Vec<Rc<OpenFile>>, Identity)> {
             Control::Plain((SOL_SOCKET, SCM_CREDENTIALS), data) => {
                 let (&[a, b, c], []) = data.as_chunks() else { return Err(Errno::EINVAL) };
                 identity = [a, b, c].map(u32::from_ne_bytes);
-                let has = |ids: task::Ids, id| [ids.real, ids.effective, ids.saved].contains(&id);
-                let own =
-                    identity[0] == process && has(credentials.user, identity[1]) && has(credentials.group, identity[2]);
-                if !own && !credentials.can(CAP_SYS_ADMIN) {
+                let claims = [
+                    (identity[0] == process, CAP_SYS_ADMIN),
+                    (credentials.user.has(identity[1]), CAP_SETUID),
+                    (credentials.group.has(identity[2]), CAP_SETGID),
+                ];
+                if claims.into_iter().any(|(is_true, capability)| !is_true && !credentials.can(capability)) {
                     return Err(Errno::EPERM);
                 }
             }
@@ -151,6 +167,7 @@ impl Unix {
         data.read(&mut bytes)?;
         message.control.retain(|it| !matches!(it, Control::Files(_)));
         let sender = self.this.upgrade().ok_or(Errno::EBADF)?;
+        garbage::note(&receiver, &files);
         receiver.inbox.push(Message { bytes, taken: Cell::new(0), files: RefCell::new(files), identity, sender });
         receiver.common.queue.wake(READABLE);
         if !self.has_ample_room_in(&receiver) {
