@@ -4,7 +4,8 @@ use linux_raw_sys::general::{
     CLOCK_BOOTTIME, CLOCK_BOOTTIME_ALARM, CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_REALTIME_ALARM,
 };
 use linux_raw_sys::general::{
-    EFD_SEMAPHORE, O_CLOEXEC, O_NONBLOCK, O_RDWR, TFD_SETTIME_FLAGS, TFD_TIMER_ABSTIME, itimerspec,
+    EFD_SEMAPHORE, O_CLOEXEC, O_NONBLOCK, O_RDWR, TFD_SETTIME_FLAGS, TFD_TIMER_ABSTIME, TFD_TIMER_CANCEL_ON_SET,
+    itimerspec,
 };
 
 use crate::file::{File, OpenFile};
@@ -37,7 +38,7 @@ fn timerfd_create(clock: u32, flags: u32) -> Result<i32> {
 }
 
 fn setting(timer: &TimerFile) -> itimerspec {
-    let (remaining, interval) = timer.get();
+    let (remaining, interval) = timer.0.get();
     itimerspec { it_value: time::to_timespec(remaining), it_interval: time::to_timespec(interval) }
 }
 
@@ -50,13 +51,12 @@ fn timerfd_settime(descriptor: i32, flags: u32, new: UserPtr<itimerspec>, old: U
     let open = descriptors::get(descriptor)?;
     let timer = open.downcast::<TimerFile>().ok_or(Errno::EINVAL)?;
     let before = setting(timer);
-    let first = match value {
-        0 => None,
-        _ if flags & TFD_TIMER_ABSTIME == 0 => time::after(value).map(Into::into),
-        _ if timer.wall => Some(time::wall_to_monotonic(value)),
-        _ => Some(value.into()),
-    };
-    timer.set(first, interval);
+    let first = Some(value).filter(|&value| value != 0);
+    match (flags & TFD_TIMER_ABSTIME, timer.0.wall) {
+        (0, _) => timer.0.set(first.and_then(time::after).map(Into::into), interval),
+        (_, true) => timer.0.set_on_wall(first, interval, flags & TFD_TIMER_CANCEL_ON_SET != 0),
+        (_, false) => timer.0.set(first.map(Into::into), interval),
+    }
     old.write_unless_null(before)
 }
 

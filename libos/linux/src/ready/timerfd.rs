@@ -1,53 +1,108 @@
 //! timerfd: a timer to wait for.
 
-use alloc::rc::Rc;
+use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::Cell;
 
 use linux_raw_sys::general::POLLIN;
 
 use crate::file::{File, OpenFile};
-use crate::time::{self, Deadline, Nanos, Timer};
+use crate::time::{self, Deadline, MILLISECOND, Nanos, SECOND, Timer};
 use crate::user::Sink;
 use crate::wait::{Events, WaitQueue};
 use crate::{Errno, Result};
 
+/// Nothing tells us when the host's clock is set, so a timer on the wall clock looks this often.
+const CLOCK_CHECK: Nanos = SECOND;
+/// A smaller change may be only the time between reading the two clocks.
+const SMALLEST_STEP: Nanos = MILLISECOND;
+
+/// How far the wall clock is ahead of the monotonic one. Only setting it changes that.
+fn wall_lead() -> i128 {
+    loop {
+        let (before, wall, after) = (time::monotonic(), time::wall(), time::monotonic());
+        if after - before < SMALLEST_STEP / 2 {
+            return i128::from(wall) - i128::from(after);
+        }
+    }
+}
+
+pub struct TimerFile(pub Rc<Schedule>);
+
 /// Expiries are counted when they are read, so a short interval costs nothing while nobody reads.
-pub struct TimerFile {
+pub struct Schedule {
     /// Absolute times are on the wall clock.
     pub wall: bool,
     /// The first expiry that hasn't been read. One from before the host's boot is negative.
     first: Cell<Option<i128>>,
     interval: Cell<Nanos>,
+    /// While it is set to a time on the wall clock: that clock's [lead](wall_lead) when last seen.
+    lead: Cell<Option<i128>>,
+    /// `TFD_TIMER_CANCEL_ON_SET`, and whether that has happened since the last read.
+    cancels: Cell<bool>,
+    is_cancelled: Cell<bool>,
     timer: Timer,
-    queue: Rc<WaitQueue>,
+    queue: WaitQueue,
 }
 
 impl TimerFile {
     pub fn new(wall: bool) -> Self {
-        let queue = Rc::new(WaitQueue::default());
-        let woken = queue.clone();
-        Self {
-            wall,
-            first: Cell::new(None),
-            interval: Cell::new(0),
-            timer: Timer::new(move || woken.wake(POLLIN)),
-            queue,
+        Self(Rc::new_cyclic(|this: &Weak<Schedule>| {
+            let this = this.clone();
+            let timer = Timer::new(move || this.upgrade().into_iter().for_each(|it| it.wake_or_wait()));
+            let (first, interval, lead, cancels, is_cancelled, queue) = Default::default();
+            Schedule { wall, first, interval, lead, cancels, is_cancelled, timer, queue }
+        }))
+    }
+}
+
+impl Schedule {
+    pub fn set(&self, first: Option<i128>, interval: Nanos) {
+        self.start(first, interval, None, false);
+    }
+
+    pub fn set_on_wall(&self, first: Option<Nanos>, interval: Nanos, cancels: bool) {
+        let lead = wall_lead();
+        self.start(first.map(|time| i128::from(time) - lead), interval, Some(lead), cancels);
+    }
+
+    fn start(&self, first: Option<i128>, interval: Nanos, lead: Option<i128>, cancels: bool) {
+        self.first.set(first);
+        self.interval.set(interval);
+        self.lead.set(lead);
+        self.cancels.set(cancels);
+        self.is_cancelled.set(false);
+        self.wake_or_wait();
+    }
+
+    fn wake_or_wait(&self) {
+        if self.is_ready() {
+            self.timer.set(None);
+            return self.queue.wake(POLLIN);
+        }
+        let follows_clock = self.lead.get().is_some() && (self.first.get().is_some() || self.cancels.get());
+        let check = follows_clock.then_some(CLOCK_CHECK).and_then(time::after);
+        self.timer.set(time::earliest(self.first.get().map(time::clamped), check));
+    }
+
+    fn follow_clock(&self) {
+        let Some(before) = self.lead.get() else { return };
+        let step = wall_lead() - before;
+        if step.abs() >= SMALLEST_STEP.into() {
+            self.lead.set(Some(before + step));
+            self.first.set(self.first.get().map(|first| first - step));
+            self.is_cancelled.set(self.cancels.get());
         }
     }
 
-    pub fn set(&self, first: Option<i128>, interval: Nanos) {
-        self.first.set(first);
-        self.interval.set(interval);
-        self.timer.set(first.map(time::clamped));
-        if self.readiness() != 0 {
-            self.timer.set(None);
-            self.queue.wake(POLLIN);
-        }
+    fn is_ready(&self) -> bool {
+        self.follow_clock();
+        self.is_cancelled.get() || self.first.get().is_some_and(|first| first <= time::monotonic().into())
     }
 
     /// The time to the next expiry, or 0, and the interval.
     pub fn get(&self) -> (Nanos, Nanos) {
+        self.follow_clock();
         let now = time::monotonic();
         (self.expiries(now).1.map_or(0, |next| next - now), self.interval.get())
     }
@@ -70,10 +125,14 @@ impl File for TimerFile {
         if to.remaining() < size_of::<u64>() {
             return Err(Errno::EINVAL);
         }
-        let expired = || Some(self.expiries(time::monotonic())).filter(|(count, _)| *count != 0).ok_or(Errno::EAGAIN);
-        let (count, next) = self.queue.retry_unless(open.is_nonblocking(), expired)?;
-        self.set(next.map(Into::into), self.interval.get());
-        to.write(&count.to_ne_bytes())
+        let schedule = &self.0;
+        schedule
+            .queue
+            .retry_unless(open.is_nonblocking(), || schedule.is_ready().then_some(()).ok_or(Errno::EAGAIN))?;
+        let ((count, next), is_cancelled) = (schedule.expiries(time::monotonic()), schedule.is_cancelled.take());
+        schedule.first.set(next.map(Into::into));
+        schedule.wake_or_wait();
+        if is_cancelled { Err(Errno::ECANCELED) } else { to.write(&count.to_ne_bytes()) }
     }
 
     fn seek(&self, _: i64, _: u32) -> Result<u64> {
@@ -85,10 +144,35 @@ impl File for TimerFile {
     }
 
     fn readiness(&self) -> Events {
-        if self.first.get().is_some_and(|first| first <= time::monotonic().into()) { POLLIN } else { 0 }
+        if self.0.is_ready() { POLLIN } else { 0 }
     }
 
     fn wait_queue(&self) -> Option<&WaitQueue> {
-        Some(&self.queue)
+        Some(&self.0.queue)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: Nanos = 3600 * SECOND;
+
+    /// Waits for a timer that is due in two hours, after the clock has been put forward by one.
+    fn read_after_step(cancels: bool) -> (Result<usize>, Nanos) {
+        let (file, start) = (TimerFile::new(true), time::monotonic());
+        // It was set while the clock showed an hour less.
+        file.0.start(Some((start + 2 * HOUR).into()), 0, Some(wall_lead()), cancels);
+        file.0.lead.set(Some(wall_lead() - i128::from(HOUR)));
+        crate::sched::sleep_uninterruptibly(time::after(2 * CLOCK_CHECK));
+        assert_eq!(file.0.is_cancelled.get(), cancels);
+        let open = OpenFile::new(file, 0);
+        (open.file.read(&open, &mut Sink::slice(&mut [0; 8])), time::monotonic() - start)
+    }
+
+    #[test]
+    fn a_timer_on_the_wall_clock_follows_it_or_is_cancelled_when_it_is_set() {
+        assert_eq!(read_after_step(false), (Ok(8), HOUR));
+        assert_eq!(read_after_step(true), (Err(Errno::ECANCELED), 2 * CLOCK_CHECK));
     }
 }
