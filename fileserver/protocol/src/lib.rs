@@ -20,7 +20,7 @@ pub use field::Field;
 use field::{choice, records};
 
 /// Goes up with every change. [`Operation::Root`], and the start of a [`Reply`], never change.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 /// Room for a name and a link's text.
 pub const LONGEST_REQUEST: usize = 8 << 10;
 pub const REPLY_SIZE: usize = 128;
@@ -65,7 +65,7 @@ choice! {
         /// The last writer has closed the file.
         6 => Close,
         /// The payload is as many [`Listed`] as fit; none at the end.
-        7 => List { position: u64 },
+        7 => List { position: u64, keeps_time: bool },
         8 => ReadLink,
         /// `target` is a symbolic link's text.
         9 => Create { name: Name<'a>, new: New, target: &'a [u8] },
@@ -74,8 +74,8 @@ choice! {
         12 => Remove { name: Name<'a> },
         13 => Rename { name: Name<'a>, directory: u64, new_name: Name<'a>, collision: Collision },
         14 => Change { change: Change },
-        /// Fills the reply's room.
-        15 => Read { offset: u64 },
+        /// Fills the reply's room. `keeps_time`, here and in a listing, is `O_NOATIME`.
+        15 => Read { offset: u64, keeps_time: bool },
         /// Without an offset, appends. The value is the number of bytes written.
         16 => Write { offset: Option<u64> },
         17 => Truncate { size: u64 },
@@ -147,6 +147,7 @@ records! {
         pub accessed: Time,
         pub modified: Time,
         pub changed: Time,
+        pub created: Option<Time>,
     }
 
     pub struct New {
@@ -198,6 +199,11 @@ records! {
         pub cookie: u32,
         pub name: &'a [u8],
     }
+}
+
+impl Time {
+    /// In a [`Change`], the host's present: Linux's `UTIME_NOW`.
+    pub const NOW: Self = Self { seconds: 0, nanoseconds: (1 << 30) - 1 };
 }
 
 impl Operation<'_> {

@@ -34,7 +34,8 @@ impl Share {
         if matches!(node.kind, FileType::CharacterDevice | FileType::BlockDevice) {
             return Err(Errno::PERM);
         }
-        if uid.is_some() || gid.is_some() {
+        // `chown` to no owner in particular still sets the time of the last change.
+        if uid.is_some() || gid.is_some() || change == Change::default() {
             self.owners.set(node, uid, gid)?;
         }
         if let Some(mode) = mode {

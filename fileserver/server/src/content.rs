@@ -32,8 +32,8 @@ impl Node {
         writes.then(|| self.writer().map(drop)).transpose().map(drop)
     }
 
-    pub fn read(&mut self, offset: u64, room: &mut [u8]) -> Result<usize> {
-        io::pread(self.reader()?, room, offset)
+    pub fn read(&mut self, offset: u64, keeps_time: bool, room: &mut [u8]) -> Result<usize> {
+        io::pread(self.reader_for(keeps_time)?, room, offset)
     }
 
     /// Without an offset it appends, in one step with the host's own appends.

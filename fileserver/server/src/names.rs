@@ -28,9 +28,9 @@ impl Share {
         Ok(self.number(status.st_dev, status.st_ino))
     }
 
-    pub fn list(&mut self, directory: u64, position: u64, room: usize) -> Result<Vec<u8>> {
+    pub fn list(&mut self, directory: u64, position: u64, keeps_time: bool, room: usize) -> Result<Vec<u8>> {
         let node = self.node_mut(directory)?;
-        let (device, reader) = (node.status()?.st_dev, node.reader()?.clone());
+        let (device, reader) = (node.device(), node.reader_for(keeps_time)?.clone());
         fs::seek(&reader, SeekFrom::Start(position))?;
         let (mut buffer, mut listing) = ([MaybeUninit::uninit(); 8 << 10], Vec::new());
         let mut entries = RawDir::new(&reader, &mut buffer);
@@ -89,7 +89,7 @@ impl Share {
     pub fn link(&self, directory: u64, name: Name, file: u64) -> Result<()> {
         let node = self.node(file)?;
         let is_device = matches!(node.kind, FileType::CharacterDevice | FileType::BlockDevice);
-        if is_device || node.status()?.st_mode & SET_ID != 0 {
+        if is_device || u32::from(node.status()?.stx_mode) & SET_ID != 0 {
             return Err(Errno::PERM);
         }
         fs::linkat(CWD, node.path(), &self.node(directory)?.file, name.text(), AtFlags::SYMLINK_FOLLOW)

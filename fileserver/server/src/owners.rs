@@ -3,7 +3,7 @@
 use std::fs;
 use std::io;
 
-use rustix::fs::{AtFlags, Gid, Stat, Uid, XattrFlags, chownat, getxattr, removexattr, setxattr};
+use rustix::fs::{AtFlags, Gid, Statx, Uid, XattrFlags, chownat, getxattr, removexattr, setxattr};
 use rustix::io::{Errno, Result};
 use rustix::process::geteuid;
 
@@ -28,10 +28,10 @@ impl Owners {
         Ok(if is_root { Self::Real } else { Self::Lent { host: geteuid().as_raw(), guest } })
     }
 
-    pub fn of(self, node: &Node, status: &Stat) -> (u32, u32) {
+    pub fn of(self, node: &Node, status: &Statx) -> (u32, u32) {
         match self {
-            Self::Real => (status.st_uid, status.st_gid),
-            Self::Lent { host, guest } if status.st_uid == host => recorded(node).unwrap_or(guest),
+            Self::Real => (status.stx_uid, status.stx_gid),
+            Self::Lent { host, guest } if status.stx_uid == host => recorded(node).unwrap_or(guest),
             Self::Lent { .. } => (NOBODY, NOBODY),
         }
     }
@@ -46,9 +46,12 @@ impl Owners {
         let status = node.status()?;
         let old = self.of(node, &status);
         match (uid.unwrap_or(old.0), gid.unwrap_or(old.1)) {
-            _ if status.st_uid != host => Err(Errno::PERM),
+            new if new == old && (status.stx_uid == host || uid.or(gid).is_none()) => {
+                chownat(&node.file, c"", None, None, AtFlags::EMPTY_PATH)
+            }
+            _ if status.stx_uid != host => Err(Errno::PERM),
             // Only files and directories can have a record, and `chown -R` shouldn't fail over a link.
-            new if new == old || !node.has_content() => Ok(()),
+            _ if !node.has_content() => Ok(()),
             new if new == guest => removexattr(node.path(), RECORD),
             (uid, gid) => setxattr(node.path(), RECORD, format!("1:{uid}:{gid}").as_bytes(), XattrFlags::empty())
                 .map_err(|error| if error == Errno::OPNOTSUPP { Errno::PERM } else { error }),

@@ -73,7 +73,7 @@ impl Service {
             Usage => carrying(&encoded(Some(share.usage(node)?)), room)?,
             Open { reads, writes } => share.node_mut(node)?.prepare(reads, writes).map(done)?,
             Close => share.node_mut(node).map(|node| node.writer = None).map(done)?,
-            List { position } => carrying(&share.list(node, position, space)?, room)?,
+            List { position, keeps_time } => carrying(&share.list(node, position, keeps_time, space)?, room)?,
             ReadLink => carrying(&share.read_link(node)?, room)?,
             Create { name, new, target } => described(share.create(node, name, new, target)?),
             CreateUnnamed { new } => described(share.create_unnamed(node, new)?),
@@ -83,7 +83,7 @@ impl Service {
                 share.rename((node, name), (directory, new_name), collision).map(done)?
             }
             Change { change } => described(share.change(node, change).and_then(|()| share.attributes(node))?),
-            Read { offset } => of_length(share.node_mut(node)?.read(offset, room)?),
+            Read { offset, keeps_time } => of_length(share.node_mut(node)?.read(offset, keeps_time, room)?),
             Write { offset } => {
                 let count = share.node_mut(node)?.write(offset, payload)?;
                 let attributes = offset.is_none().then(|| share.attributes(node).ok()).flatten();

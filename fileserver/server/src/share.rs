@@ -7,7 +7,10 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 
 use file_protocol::{Attributes, Time};
-use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, fstat, openat2, statat};
+use rustix::fs::{
+    AtFlags, CWD, FileType, Mode, OFlags, ResolveFlags, Stat, Statx, StatxFlags, StatxTimestamp, fstat, makedev,
+    openat2, statat, statx,
+};
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
@@ -20,6 +23,10 @@ fn identity(status: &Stat) -> Identity {
     (status.st_dev, status.st_ino)
 }
 
+fn status_of(file: &OwnedFd) -> Result<Statx> {
+    statx(file, c"", AtFlags::EMPTY_PATH, StatxFlags::BASIC_STATS | StatxFlags::BTIME)
+}
+
 pub struct Node {
     /// Opened with `O_PATH`.
     pub file: OwnedFd,
@@ -29,14 +36,20 @@ pub struct Node {
     /// For a directory: how far below the root it was last seen.
     depth: usize,
     pub reader: Option<Arc<OwnedFd>>,
+    /// Opened with `O_NOATIME`.
+    unnoticed_reader: Option<Arc<OwnedFd>>,
     pub writer: Option<Arc<OwnedFd>>,
     /// Holds the locks of `fcntl`.
     pub locker: Option<OwnedFd>,
 }
 
 impl Node {
-    pub fn status(&self) -> Result<Stat> {
-        fstat(&self.file)
+    pub fn status(&self) -> Result<Statx> {
+        status_of(&self.file)
+    }
+
+    pub fn device(&self) -> u64 {
+        self.identity.0
     }
 
     pub fn path(&self) -> DecInt {
@@ -59,6 +72,16 @@ impl Node {
             None => self.open(OFlags::RDONLY).map(Arc::new).or_else(|error| self.writer.clone().ok_or(error))?,
         };
         Ok(self.reader.insert(reader))
+    }
+
+    /// One that leaves the access time alone, if it `keeps_time`.
+    pub fn reader_for(&mut self, keeps_time: bool) -> Result<&Arc<OwnedFd>> {
+        if !keeps_time {
+            return self.reader();
+        }
+        let reader = self.unnoticed_reader.take();
+        let reader = reader.map_or_else(|| self.open(OFlags::RDONLY | OFlags::NOATIME).map(Arc::new), Ok)?;
+        Ok(self.unnoticed_reader.insert(reader))
     }
 
     pub fn writer(&mut self) -> Result<&Arc<OwnedFd>> {
@@ -114,10 +137,11 @@ impl Share {
     }
 
     fn adopt(&mut self, file: OwnedFd, depth: usize) -> Result<Attributes> {
-        let status = fstat(&file)?;
-        let (number, identity) = (self.number(status.st_dev, status.st_ino), identity(&status));
-        let (kind, references) = (FileType::from_raw_mode(status.st_mode), 0);
-        let new = Node { file, kind, identity, references, depth, reader: None, writer: None, locker: None };
+        let status = status_of(&file)?;
+        let identity = (makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_ino);
+        let (number, kind) = (self.number(identity.0, identity.1), FileType::from_raw_mode(status.stx_mode.into()));
+        let (references, reader, unnoticed_reader, writer, locker) = Default::default();
+        let new = Node { file, kind, identity, references, depth, reader, unnoticed_reader, writer, locker };
         let node = self.nodes.entry(number).or_insert(new);
         if node.identity != identity {
             return Err(Errno::OVERFLOW);
@@ -162,19 +186,20 @@ impl Share {
     }
 }
 
-fn describe(node: u64, status: &Stat, (uid, gid): (u32, u32)) -> Attributes {
-    let time = |seconds, nanoseconds| Time { seconds, nanoseconds: u32::try_from(nanoseconds).unwrap_or(0) };
+fn describe(node: u64, status: &Statx, (uid, gid): (u32, u32)) -> Attributes {
+    let time = |it: StatxTimestamp| Time { seconds: it.tv_sec, nanoseconds: it.tv_nsec };
     Attributes {
         node,
-        mode: status.st_mode,
-        links: u32::try_from(status.st_nlink).unwrap_or(u32::MAX),
+        mode: status.stx_mode.into(),
+        links: status.stx_nlink,
         uid,
         gid,
-        size: status.st_size.cast_unsigned(),
-        blocks: status.st_blocks.cast_unsigned(),
-        device: status.st_rdev,
-        accessed: time(status.st_atime, status.st_atime_nsec),
-        modified: time(status.st_mtime, status.st_mtime_nsec),
-        changed: time(status.st_ctime, status.st_ctime_nsec),
+        size: status.stx_size,
+        blocks: status.stx_blocks,
+        device: makedev(status.stx_rdev_major, status.stx_rdev_minor),
+        accessed: time(status.stx_atime),
+        modified: time(status.stx_mtime),
+        changed: time(status.stx_ctime),
+        created: (status.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(status.stx_btime)),
     }
 }

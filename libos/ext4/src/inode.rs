@@ -40,6 +40,7 @@ pub struct Attributes {
     pub accessed: Time,
     pub modified: Time,
     pub changed: Time,
+    pub created: Time,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -171,6 +172,13 @@ impl Node {
         self.write(disk, dirt)
     }
 
+    /// Writes it after a change to nothing but its times.
+    pub fn write_times(&mut self, disk: &mut Disk, changed: Option<Time>) -> Result<()> {
+        let raw = &mut self.raw;
+        (raw.changed, raw.changed_extra) = changed.map_or((raw.changed, raw.changed_extra), encode_time);
+        self.write(disk, Dirt::Times)
+    }
+
     pub fn kind(&self) -> u16 {
         self.raw.mode >> 12
     }
@@ -209,6 +217,7 @@ impl Node {
             accessed: decode_time(raw.accessed, raw.accessed_extra),
             modified: decode_time(raw.modified, raw.modified_extra),
             changed: decode_time(raw.changed, raw.changed_extra),
+            created: decode_time(raw.created, raw.created_extra),
         }
     }
 

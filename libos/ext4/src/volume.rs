@@ -4,7 +4,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 
-use crate::cache::{CHUNK, Cache};
+use crate::cache::{CHUNK, Cache, Dirt};
 use crate::directory::{self, Listed};
 use crate::disk::Disk;
 use crate::file::MAX_SIZE;
@@ -12,7 +12,7 @@ use crate::inode::{Attributes, Change, NewNode, Node};
 use crate::journal::Journal;
 use crate::names::{Name, Tree};
 use crate::queue::{Queue, Ticket};
-use crate::{BLOCK_BYTES, Error, Host, Ino, Loan, Result};
+use crate::{BLOCK_BYTES, Error, Host, Ino, Loan, Result, Time};
 
 const MOST_READ_AHEAD: usize = 1 << 20;
 const READ_AROUND: u64 = 512 << 10;
@@ -298,6 +298,14 @@ impl Volume {
         })
     }
 
+    /// Sets the times in `change`, and the time of the last change only if it is given.
+    pub fn set_times(&self, ino: Ino, change: &Change, changed: Option<Time>) -> Result<()> {
+        self.change_node(ino, |node, disk| {
+            node.apply(change);
+            node.write_times(disk, changed)
+        })
+    }
+
     pub fn lookup(&self, name: Name) -> Result<Ino> {
         self.inspect(name.directory, |directory, disk| directory.find(disk, name.name))
     }
@@ -386,7 +394,7 @@ impl Volume {
         while !blocks.is_empty() {
             blocks.start += self.change_node(ino, |node, disk| node.reserve_some(disk, blocks.clone()))?;
         }
-        Ok(())
+        self.change_node(ino, |node, disk| node.write_modified(disk, Dirt::Times))
     }
 
     pub fn punch(&self, ino: Ino, offset: u64, length: u64) -> Result<()> {

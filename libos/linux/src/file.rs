@@ -118,6 +118,8 @@ pub struct Stat {
     pub accessed: Timestamp,
     pub modified: Timestamp,
     pub changed: Timestamp,
+    /// Not every file system keeps it.
+    pub created: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

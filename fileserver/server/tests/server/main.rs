@@ -60,7 +60,9 @@ fn no_link_is_followed() {
     assert_eq!(client.at(WRITABLE, "way-out", create("new")), Err(Errno::NOTDIR));
     assert_eq!(client.at(WRITABLE, "", create("link")), Err(Errno::EXIST));
     let marks = SetExtended { name: b"user.mark" };
-    for operation in [Read { offset: 0 }, Write { offset: None }, Truncate { size: 0 }, mode(0o777), marks] {
+    for operation in
+        [Read { offset: 0, keeps_time: false }, Write { offset: None }, Truncate { size: 0 }, mode(0o777), marks]
+    {
         assert!(client.at(WRITABLE, "link", operation).is_err(), "{operation:?}");
     }
     let (time, link) = (Some(protocol::Time { seconds: 1, nanoseconds: 0 }), client.find(WRITABLE, "link").unwrap());
@@ -94,8 +96,12 @@ fn a_folder_that_the_host_moves_out_is_out_of_reach() {
     let [root, inner] = ["", "folder/inner"].map(|path| client.find(WRITABLE, path).unwrap());
     fs::rename(host.path("rw/folder"), host.path("outside/moved")).unwrap();
     fs::write(host.path("outside/moved/inner/later"), client::SECRET).unwrap();
-    for operation in [Lookup { name: name("later") }, List { position: 0 }, Remove { name: name("later") }, mode(0o777)]
-    {
+    for operation in [
+        Lookup { name: name("later") },
+        List { position: 0, keeps_time: false },
+        Remove { name: name("later") },
+        mode(0o777),
+    ] {
         assert_eq!(client.ask(WRITABLE, inner, operation), Err(Errno::NOENT));
     }
     let rename =
@@ -110,7 +116,7 @@ fn a_folder_that_the_host_moves_out_is_out_of_reach() {
 #[test]
 fn a_single_file_gives_no_way_to_its_folder_and_shares_none_to_each_other() {
     let (_host, mut client) = unconfined();
-    assert_eq!(client.at(SINGLE_FILE, "", Read { offset: 0 }).unwrap(), b"single");
+    assert_eq!(client.at(SINGLE_FILE, "", Read { offset: 0, keeps_time: false }).unwrap(), b"single");
     assert_eq!(client.find(SINGLE_FILE, "outside"), Err(Errno::NOTDIR));
     let node = client.find(READ_ONLY, "file").unwrap();
     assert_eq!(client.ask(WRITABLE, node, Write { offset: None }), Err(Errno::STALE));

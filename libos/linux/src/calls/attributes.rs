@@ -4,8 +4,8 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
-    AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, IN_ATTRIB, UTIME_NOW, UTIME_OMIT, XATTR_CREATE, XATTR_NAME_MAX,
-    XATTR_REPLACE, XATTR_SIZE_MAX, timespec, timeval,
+    AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, IN_ACCESS, IN_ATTRIB, IN_MODIFY, UTIME_NOW, UTIME_OMIT, XATTR_CREATE,
+    XATTR_NAME_MAX, XATTR_REPLACE, XATTR_SIZE_MAX, timespec, timeval,
 };
 
 use super::names::{check_flags, target};
@@ -62,8 +62,14 @@ fn set_times(directory: i32, path: UserString, times: Option<[timespec; 2]>, fla
         Ok(nanoseconds @ 0..1_000_000_000) => Ok(Some(Timestamp { seconds: time.tv_sec, nanoseconds })),
         _ => Err(Errno::EINVAL),
     });
-    let change = Change { accessed: accessed?, modified: modified?, ..Change::default() };
-    Identity::current().change_times(&entry.inode, &change, are_both(UTIME_NOW)).inspect(|()| entry.notify(IN_ATTRIB))
+    let change =
+        Change { accessed: accessed?, modified: modified?, is_touch: are_both(UTIME_NOW), ..Change::default() };
+    let event = match (change.accessed, change.modified) {
+        (Some(_), None) => IN_ACCESS,
+        (None, Some(_)) => IN_MODIFY,
+        _ => IN_ATTRIB,
+    };
+    Identity::current().change_times(&entry.inode, &change).inspect(|()| entry.notify(event))
 }
 
 fn utimensat(directory: i32, path: UserString, times: UserPtr<[timespec; 2]>, flags: u32) -> Result<()> {

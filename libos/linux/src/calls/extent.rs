@@ -26,7 +26,11 @@ fn truncate(path: UserString, size: i64) -> Result<()> {
     let (size, caller) = (unsigned(size)?, Caller::current());
     let entry = caller.resolve(&at(AT_FDCWD, path)?, Links::Follow)?;
     match entry.inode.kind {
-        Kind::Regular => caller.identity.check(&entry.inode, WRITE).and_then(|()| entry.truncate(size)),
+        Kind::Regular => {
+            caller.identity.check(&entry.inode, WRITE)?;
+            entry.inode.check_not_running()?;
+            entry.truncate(size)
+        }
         Kind::Directory => Err(Errno::EISDIR),
         _ => Err(Errno::EINVAL),
     }

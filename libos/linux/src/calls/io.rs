@@ -78,7 +78,7 @@ fn preadv2(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64,
     let flags = status_flags(&open, flags)?;
     match open.downcast::<PipeEnd>() {
         _ if to.remaining() == 0 && offset.is_none() => Ok(0),
-        Some(pipe) if offset.is_none() => pipe.read_unless(flags & O_NONBLOCK != 0, &mut to),
+        Some(pipe) if offset.is_none() => pipe.read_with(flags, &mut to),
         _ => End { open: &open, offset }.read(&mut to),
     }
 }

@@ -4,7 +4,8 @@ use core::ops::Range;
 
 use linux_raw_sys::general::*;
 
-use crate::file::Sharing;
+use crate::file::{File, Sharing};
+use crate::fs::regular::RegularFile;
 use crate::memory::{self, Commit, Inheritance, PAGE, Place, Request, USER_END};
 use crate::user::UserPtr;
 use crate::{Errno, Result, descriptors, task};
@@ -67,6 +68,11 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
         _ if flags & MAP_NORESERVE != 0 => Commit::Unchecked,
         _ => Commit::Checked,
     };
+    if let Some((open, handle)) =
+        file.as_ref().and_then(|open| Some(open).zip(open.downcast::<RegularFile>()?.handle()))
+    {
+        handle.inode().note_access(open.flags.get());
+    }
     let file = file.map(|file| (file, offset));
     space.map(Request {
         place,

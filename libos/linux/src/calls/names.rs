@@ -89,6 +89,7 @@ fn readlinkat(directory: i32, path: UserString, buffer: UserPtr, size: i32) -> R
     let Some(link) = link.entry().ok().filter(|entry| entry.inode.kind == Kind::Symlink) else {
         return Err(if path.read(1)?.is_empty() { Errno::ENOENT } else { Errno::EINVAL });
     };
+    link.inode.note_access(0);
     let mut text = link.inode.filesystem().read_link(link.inode.ino)?;
     text.truncate(size as usize);
     buffer.write_slice(&text).map(|()| text.len())
@@ -99,7 +100,7 @@ fn list(descriptor: i32, buffer: UserPtr, size: u32, finish: fn(&mut [u8], &[u8]
     const HEADER: usize = 18;
     let open = descriptors::usable(descriptor)?;
     let (mut records, mut is_too_small) = (Vec::new(), false);
-    open.downcast::<Listing>().ok_or(Errno::ENOTDIR)?.list(|Listed { name, ino, kind, next }| {
+    open.downcast::<Listing>().ok_or(Errno::ENOTDIR)?.list(&open, |Listed { name, ino, kind, next }| {
         let (start, length) = (records.len(), (HEADER + name.len() + 2).next_multiple_of(8));
         if start + length > MOST_LISTED.min(size as usize) {
             is_too_small = start == 0;

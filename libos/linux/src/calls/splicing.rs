@@ -145,10 +145,11 @@ fn tee(from: i32, to: i32, length: usize, flags: u32) -> Result<usize> {
 fn vmsplice(descriptor: i32, vector: UserPtr<Segment>, count: usize, flags: u32) -> Result<usize> {
     let (nonblocking, open) = (is_nonblocking(flags)?, descriptors::get(descriptor)?);
     let (pipe, segments) = (open.downcast::<PipeEnd>().ok_or(Errno::EBADF)?, read_segments(vector, count)?);
+    let flags = if nonblocking { O_NONBLOCK } else { 0 };
     if open.is_writable() {
-        pipe.write_with(if nonblocking { O_NONBLOCK } else { 0 }, &mut Source::segments(&segments)?)
+        pipe.write_with(flags, &mut Source::segments(&segments)?)
     } else {
-        pipe.read_unless(nonblocking, &mut Sink::segments(&segments)?)
+        pipe.read_with(flags, &mut Sink::segments(&segments)?)
     }
 }
 

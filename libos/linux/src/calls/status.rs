@@ -2,7 +2,7 @@
 
 use linux_raw_sys::general::{
     AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_NO_AUTOMOUNT, AT_STATX_SYNC_TYPE, AT_SYMLINK_NOFOLLOW, NAME_MAX,
-    STATX__RESERVED, STATX_BASIC_STATS, STATX_MNT_ID, stat, statfs, statx,
+    STATX__RESERVED, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, stat, statfs, statx,
 };
 
 use super::names::{check_flags, target};
@@ -19,7 +19,7 @@ crate::plain!(stat, statx, statfs);
 
 const ST_RDONLY: i64 = 1;
 const ST_VALID: i64 = 0x20;
-const ST_NOATIME: i64 = 0x400;
+const ST_RELATIME: i64 = 0x1000;
 const ANONYMOUS_MAGIC: u64 = 0x0904_1934;
 
 fn find(directory: i32, path: UserString, flags: u32) -> Result<Stat> {
@@ -68,7 +68,7 @@ fn extended_stat(directory: i32, path: UserString, flags: u32, mask: u32, result
     let found = find(directory, path, flags)?;
     let split = |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00) as u32);
     let mut answer = statx {
-        stx_mask: STATX_BASIC_STATS | STATX_MNT_ID,
+        stx_mask: STATX_BASIC_STATS | STATX_MNT_ID | found.created.map_or(0, |_| STATX_BTIME),
         stx_blksize: PAGE_SIZE as u32,
         stx_nlink: found.links,
         stx_uid: found.uid,
@@ -82,9 +82,9 @@ fn extended_stat(directory: i32, path: UserString, flags: u32, mask: u32, result
     };
     (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
     (answer.stx_rdev_major, answer.stx_rdev_minor) = split(found.special_device);
-    let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime];
+    let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime, &mut answer.stx_btime];
     for (field, Timestamp { seconds, nanoseconds }) in
-        fields.into_iter().zip([found.accessed, found.modified, found.changed])
+        fields.into_iter().zip([found.accessed, found.modified, found.changed, found.created.unwrap_or_default()])
     {
         (field.tv_sec, field.tv_nsec) = (seconds, nanoseconds);
     }
@@ -117,7 +117,7 @@ fn write_usage(file: &Target, result: UserPtr<statfs>) -> Result<()> {
         f_files: usage.inodes as i64,
         f_ffree: usage.free_inodes as i64,
         f_namelen: NAME_MAX.into(),
-        f_flags: answer.f_flags | ST_VALID | ST_NOATIME,
+        f_flags: answer.f_flags | ST_VALID | ST_RELATIME,
         ..answer
     })
 }

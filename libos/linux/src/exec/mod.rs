@@ -121,7 +121,9 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
 
     let loaded = program.load(space, base)?;
     space.heap.set((loaded.end, loaded.end));
-    let linker = interpreter.map(|interpreter| interpreter.load(space, 0)).transpose()?;
+    let linker = interpreter.as_ref().map(|interpreter| interpreter.load(space, 0)).transpose()?;
+    // Only the program itself is kept from writers while it runs.
+    interpreter.as_ref().and_then(|interpreter| interpreter.file.file.handle()).inspect(|it| it.give_up_role());
     let stack = stack::build(top, command, &loaded, linker.as_ref().map_or(0, |linker| linker.bias))?;
 
     let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();

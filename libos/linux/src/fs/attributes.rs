@@ -44,6 +44,7 @@ pub struct Attributes {
     pub accessed: Timestamp,
     pub modified: Timestamp,
     pub changed: Timestamp,
+    pub created: Option<Timestamp>,
 }
 
 /// The attributes to set.
@@ -54,6 +55,16 @@ pub struct Change {
     pub gid: Option<u32>,
     pub accessed: Option<Timestamp>,
     pub modified: Option<Timestamp>,
+    /// Both times are the present, which anyone who may write to the file may ask for.
+    pub is_touch: bool,
+}
+
+/// The times to set, and no others.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Times {
+    pub accessed: Option<Timestamp>,
+    pub modified: Option<Timestamp>,
+    pub changed: Option<Timestamp>,
 }
 
 /// What `statfs` reports. Blocks are of 4 KiB.

@@ -44,14 +44,22 @@ impl Identity {
     }
 
     /// Whoever may write to a file may set both of its times to the present, and only its owner to anything else.
-    pub fn change_times(&self, inode: &Inode, times: &Change, to_present: bool) -> Result<()> {
+    pub fn change_times(&self, inode: &Inode, times: &Change) -> Result<()> {
         inode.mount.check_writable()?;
-        match (self.acts_as_owner(inode), to_present) {
+        match (self.acts_as_owner(inode), times.is_touch) {
             (true, _) => {}
             (false, true) => self.check(inode, WRITE)?,
             (false, false) => return Err(Errno::EPERM),
         }
         inode.change(times)
+    }
+
+    /// `O_NOATIME` is for a file's owner.
+    pub fn check_keeping_access_time(&self, inode: &Inode) -> Result<()> {
+        if !self.acts_as_owner(inode) {
+            return Err(Errno::EPERM);
+        }
+        inode.folder().map_or(Ok(()), |folder| folder.check_keeping_access_time(inode.ino))
     }
 
     /// A file whose content is changed by anyone but root stops being set-user-ID and set-group-ID.

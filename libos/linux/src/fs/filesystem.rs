@@ -11,7 +11,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
 use crate::fs::host::Folder;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
@@ -98,6 +98,10 @@ pub trait FileSystem {
     /// Sets `changed` too.
     fn change(&self, ino: Ino, change: &Change) -> Result<()> {
         Err(Errno::EPERM)
+    }
+    /// For what the VFS sees and the file system doesn't, such as a read. No sync of data alone need wait for it.
+    fn set_times(&self, ino: Ino, times: Times) -> Result<()> {
+        Ok(())
     }
     /// Nothing refers to `ino` any more. This, and not `remove`, frees an inode that has no links.
     fn release(&self, ino: Ino) {}

@@ -3,7 +3,7 @@
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{IN_CLOSE_NOWRITE, IN_CLOSE_WRITE, IN_OPEN, O_ACCMODE, O_PATH, O_RDONLY};
 
@@ -38,19 +38,55 @@ pub struct Handle {
     pub entry: Rc<Entry>,
     /// What watchers hear of the last close.
     closing: u32,
+    role: Cell<Role>,
+}
+
+/// A file that is open for writing can't be executed, and one that is being executed can't be written.
+#[derive(Clone, Copy)]
+enum Role {
+    Neither,
+    Writer,
+    Runner,
 }
 
 impl Handle {
     /// `flags` are `open`'s.
     pub fn new(entry: Rc<Entry>, flags: u32) -> Self {
         let closing = match flags & (O_PATH | O_ACCMODE) {
-            O_PATH => return Self { entry, closing: 0 },
+            O_PATH => return Self { entry, closing: 0, role: Cell::new(Role::Neither) },
             O_RDONLY => IN_CLOSE_NOWRITE,
             _ => IN_CLOSE_WRITE,
         };
         entry.inode.folder().inspect(|folder| folder.note_opening(entry.inode.ino, closing == IN_CLOSE_WRITE));
         entry.notify(IN_OPEN);
-        Self { entry, closing }
+        Self { entry, closing, role: Cell::new(Role::Neither) }
+    }
+
+    /// Keeps the file from being executed.
+    pub(super) fn become_writer(&self) -> Result<()> {
+        self.inode().check_not_running()?;
+        self.inode().writers.update(|count| count + 1);
+        self.role.set(Role::Writer);
+        Ok(())
+    }
+
+    /// Keeps the file from being written.
+    pub(super) fn become_runner(&self) -> Result<()> {
+        if self.inode().writers.get() > 0 {
+            return Err(Errno::ETXTBSY);
+        }
+        self.inode().runners.update(|count| count + 1);
+        self.role.set(Role::Runner);
+        Ok(())
+    }
+
+    /// It keeps nobody out any more.
+    pub fn give_up_role(&self) {
+        match self.role.replace(Role::Neither) {
+            Role::Neither => {}
+            Role::Writer => self.inode().writers.update(|count| count - 1),
+            Role::Runner => self.inode().runners.update(|count| count - 1),
+        }
     }
 
     pub fn inode(&self) -> &Rc<Inode> {
@@ -113,6 +149,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
+        self.give_up_role();
         self.unlock_all(Owner::OpenFile(self.id()));
         self.unlock_all(Owner::Flock(self.id()));
         self.inode().folder().inspect(|folder| folder.note_closing(self.inode().ino, self.closing == IN_CLOSE_WRITE));

@@ -14,6 +14,7 @@ use crate::fs::host::{Folder, Lease};
 use crate::fs::locks::Locks;
 use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
+use crate::time::Nanos;
 use crate::wait::Mutex;
 use crate::{Errno, Result};
 
@@ -62,6 +63,9 @@ impl Mount {
             may_get_first_link: Cell::new(false),
             seals: Cell::new(None),
             writing: Mutex::default(),
+            writers: Cell::new(0),
+            runners: Cell::new(0),
+            access_time_holds_until: Cell::new(0),
         });
         // A number in a volatile file system may come to mean another file.
         if !self.filesystem.is_volatile() {
@@ -101,6 +105,11 @@ pub struct Inode {
     pub seals: Cell<Option<u32>>,
     /// Held while the content or the size changes.
     pub(super) writing: Mutex<()>,
+    /// How many open files may write to it, and how many are programs that run. Each kind keeps the other out.
+    pub(super) writers: Cell<usize>,
+    pub(super) runners: Cell<usize>,
+    /// Until then, or until it changes, a read needn't look at its times.
+    pub(super) access_time_holds_until: Cell<Nanos>,
 }
 
 impl Inode {
@@ -112,15 +121,45 @@ impl Inode {
         self.filesystem().as_folder()
     }
 
+    pub(super) fn is_in_folder(&self) -> bool {
+        self.lease.get().is_some()
+    }
+
     pub fn attributes(&self) -> Result<Attributes> {
         self.filesystem().attributes(self.ino)
     }
 
     pub fn stat(&self) -> Result<Stat> {
-        let Attributes { kind, permissions, links, uid, gid, size, blocks, device, accessed, modified, changed } =
-            self.attributes()?;
+        let Attributes {
+            kind,
+            permissions,
+            links,
+            uid,
+            gid,
+            size,
+            blocks,
+            device,
+            accessed,
+            modified,
+            changed,
+            created,
+        } = self.attributes()?;
         let (mode, special_device, device, inode) = (kind.mode() | permissions, device, self.mount.device, self.ino);
-        Ok(Stat { device, inode, mode, links, uid, gid, special_device, size, blocks, accessed, modified, changed })
+        Ok(Stat {
+            device,
+            inode,
+            mode,
+            links,
+            uid,
+            gid,
+            special_device,
+            size,
+            blocks,
+            accessed,
+            modified,
+            changed,
+            created,
+        })
     }
 
     pub fn size(&self) -> Result<u64> {
@@ -146,9 +185,14 @@ impl Inode {
         self.kind == Kind::Directory
     }
 
+    pub fn check_not_running(&self) -> Result<()> {
+        if self.runners.get() == 0 { Ok(()) } else { Err(Errno::ETXTBSY) }
+    }
+
     /// Checks nobody's rights.
     pub fn change(&self, change: &Change) -> Result<()> {
         self.filesystem().change(self.ino, change)?;
+        self.note_change();
         self.ownership.set(Ownership::from(&self.attributes()?));
         Ok(())
     }

@@ -2,6 +2,8 @@
 
 use core::cell::Cell;
 
+use linux_raw_sys::general::IN_ACCESS;
+
 use crate::file::{File, OpenFile};
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::Listed;
@@ -24,11 +26,13 @@ impl Listing {
     }
 
     /// Hands over entries until `take` returns false. That one comes first the next time.
-    pub fn list(&self, mut take: impl FnMut(Listed) -> bool) -> Result<()> {
+    pub fn list(&self, open: &OpenFile, mut take: impl FnMut(Listed) -> bool) -> Result<()> {
         let entry = &self.handle.entry;
         if entry.is_removed() {
             return Err(Errno::ENOENT);
         }
+        entry.inode.note_access(open.flags.get());
+        entry.notify(IN_ACCESS);
         let mut take = |listed: Listed| take(listed).then(|| self.position.set(listed.next)).is_some();
         let parent = if entry.is_mount_root() { entry.clone() } else { entry.parent() };
         for (next, name, ino) in [(1, &b"."[..], entry.inode.ino), (DOTS, b"..", parent.inode.ino)] {

@@ -22,6 +22,7 @@ mod synthetic;
 pub mod terminal;
 #[cfg(test)]
 mod tests;
+mod times;
 pub mod transfer;
 pub mod tree;
 mod volume;

@@ -6,8 +6,8 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{
-    IN_ALL_EVENTS, IN_DELETE_SELF, IN_EXCL_UNLINK, IN_IGNORED, IN_ISDIR, IN_MASK_ADD, IN_MASK_CREATE, IN_ONESHOT,
-    IN_Q_OVERFLOW, POLLIN, POLLRDNORM,
+    IN_ALL_EVENTS, IN_ATTRIB, IN_DELETE_SELF, IN_EXCL_UNLINK, IN_IGNORED, IN_ISDIR, IN_MASK_ADD, IN_MASK_CREATE,
+    IN_MODIFY, IN_ONESHOT, IN_Q_OVERFLOW, POLLIN, POLLRDNORM,
 };
 
 use crate::file::{File, OpenFile};
@@ -83,6 +83,7 @@ pub(super) fn new_cookie() -> u32 {
 impl Inode {
     /// Tells those who watch this inode. `name` is that of a file in it, or empty.
     pub(super) fn notify(&self, mask: u32, cookie: u32, name: &[u8]) {
+        self.note_change();
         self.notify_unless(0, mask, cookie, name);
     }
 
@@ -116,6 +117,9 @@ impl Entry {
     /// Tells those who watch the file, and those who watch its directory.
     #[inline]
     pub fn notify(self: &Rc<Self>, event: u32) {
+        if event & (IN_MODIFY | IN_ATTRIB) != 0 {
+            self.inode.note_change();
+        }
         if kernel().fs.notify.instances.get() == 0 {
             return;
         }

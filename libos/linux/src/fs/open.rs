@@ -72,7 +72,10 @@ impl Caller {
         if writes != 0 && entry.inode.filesystem().is_volatile() && entry.inode.ownership().permissions & 0o200 == 0 {
             return Err(Errno::EACCES);
         }
-        if flags & O_NOATIME != 0 && !self.identity.acts_as_owner(&entry.inode) { Err(Errno::EPERM) } else { Ok(()) }
+        if flags & O_NOATIME != 0 {
+            self.identity.check_keeping_access_time(&entry.inode)?;
+        }
+        if writes == 0 { Ok(()) } else { entry.inode.check_not_running() }
     }
 
     /// What an `*at` call's descriptor, path, `AT_EMPTY_PATH` and `AT_SYMLINK_NOFOLLOW` name.
@@ -130,7 +133,12 @@ fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
     let (handle, flags) = (Handle::new(entry, asked), asked & KEPT_FLAGS | O_LARGEFILE);
     Ok(match handle.inode().kind {
         Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(Snapshot::new(handle), flags),
-        Kind::Regular => OpenFile::new(RegularFile::new(handle), flags),
+        Kind::Regular => {
+            if matches!(asked & O_ACCMODE, O_WRONLY | O_RDWR) {
+                handle.become_writer()?;
+            }
+            OpenFile::new(RegularFile::new(handle), flags)
+        }
         Kind::Directory => OpenFile::new(Listing::new(handle), flags),
         Kind::CharacterDevice => devices::open(handle, flags, asked)?,
         Kind::Fifo => match handle.inode().endpoint() {
@@ -142,6 +150,7 @@ fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
 }
 
 /// Opens a regular file that the caller may execute, for reading, as `execveat` finds it. `flags` are `AT_*`.
+/// Nobody can write to it while it is open.
 pub fn open_executable(directory: i32, path: &[u8], flags: u32) -> Result<Rc<OpenFile>> {
     let caller = Caller::current();
     let entry = caller.target(directory, path.into(), flags)?.entry().map_err(|_| Errno::EACCES)?.clone();
@@ -150,14 +159,18 @@ pub fn open_executable(directory: i32, path: &[u8], flags: u32) -> Result<Rc<Ope
         Kind::Regular => caller.identity.check(&entry.inode, EXECUTE)?,
         _ => return Err(Errno::EACCES),
     }
-    open_entry(entry, O_RDONLY)
+    let open = open_entry(entry, O_RDONLY)?;
+    open.file.handle().map_or(Ok(()), Handle::become_runner)?;
+    Ok(open)
 }
 
 /// `memfd_create`.
 pub fn open_memory_file(name: &[u8], permissions: u32, allows_seals: bool) -> Result<Rc<OpenFile>> {
     let inode = fs::anonymous_inode(Kind::Regular, permissions)?;
     inode.seals.set(Some(if allows_seals { 0 } else { F_SEAL_SEAL }));
-    open_entry(Entry::unnamed(inode, Some(fs::tree().root.clone()), &[b"memfd:", name].concat()), O_RDWR)
+    let entry = Entry::unnamed(inode, Some(fs::tree().root.clone()), &[b"memfd:", name].concat());
+    // As on Linux, it can be executed while this descriptor is open.
+    Ok(OpenFile::new(RegularFile::new(Handle::new(entry, O_RDWR)), O_RDWR | O_LARGEFILE))
 }
 
 /// What `O_PATH` opens. Closing it leaves POSIX locks alone.

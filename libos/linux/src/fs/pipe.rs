@@ -7,8 +7,8 @@ use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
 use linux_raw_sys::general::{
-    CAP_SYS_RESOURCE, O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR, POLLHUP, POLLIN, POLLOUT,
-    POLLRDNORM, POLLWRNORM, SIGPIPE,
+    CAP_SYS_RESOURCE, IN_ACCESS, IN_MODIFY, O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR,
+    POLLHUP, POLLIN, POLLOUT, POLLRDNORM, POLLWRNORM, SIGPIPE,
 };
 
 use crate::file::{File, OpenFile};
@@ -138,6 +138,8 @@ pub struct PipeEnd {
     pipe: Rc<Pipe>,
     reads: bool,
     writes: bool,
+    /// It is a FIFO. Linux doesn't keep the times of other pipes.
+    is_named: bool,
     /// A FIFO that was opened before any writer isn't hung up until one has come and gone.
     writers_before: Option<u64>,
 }
@@ -149,7 +151,8 @@ impl PipeEnd {
         handle.inode().set_endpoint(&pipe);
         let writers_before = (pipe.writers.open.get() == 0).then(|| pipe.writers.ever_opened.get());
         let (reads, writes) = (flags & O_ACCMODE != O_WRONLY, flags & O_ACCMODE != O_RDONLY);
-        let end = Self { handle, pipe, reads, writes, writers_before };
+        let is_named = !fs::is_anonymous(handle.inode());
+        let end = Self { handle, pipe, reads, writes, is_named, writers_before };
         for side in end.sides() {
             side.open.set(side.open.get() + 1);
             side.ever_opened.set(side.ever_opened.get() + 1);
@@ -180,6 +183,24 @@ impl PipeEnd {
 
     fn sides(&self) -> impl Iterator<Item = &Side> {
         self.reads.then_some(&self.pipe.readers).into_iter().chain(self.writes.then_some(&self.pipe.writers))
+    }
+
+    fn note_read(&self, count: usize, flags: u32) {
+        if count > 0 {
+            if self.is_named {
+                self.handle.inode().note_access(flags);
+            }
+            self.handle.entry.notify(IN_ACCESS);
+        }
+    }
+
+    fn note_written(&self, count: usize) {
+        if count > 0 {
+            if self.is_named {
+                self.handle.inode().mark_modified();
+            }
+            self.handle.entry.notify(IN_MODIFY);
+        }
     }
 
     pub fn capacity(&self) -> usize {
@@ -251,12 +272,15 @@ impl PipeEnd {
         moved
     }
 
-    pub fn read_unless(&self, nonblocking: bool, to: &mut Sink) -> Result<usize> {
+    /// `flags` are an open file's.
+    pub fn read_with(&self, flags: u32, to: &mut Sink) -> Result<usize> {
         if to.remaining() == 0 {
             return Ok(0);
         }
-        self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
-        self.pipe.drain(to.remaining(), |chunk| chunk.page.read(chunk.range.clone(), to))
+        self.pipe.queue.retry_unless(flags & O_NONBLOCK != 0, || self.pipe.has_data())?;
+        self.pipe
+            .drain(to.remaining(), |chunk| chunk.page.read(chunk.range.clone(), to))
+            .inspect(|&count| self.note_read(count, flags))
     }
 
     /// `flags` are an open file's.
@@ -277,6 +301,7 @@ impl PipeEnd {
             pipe.push(Chunk { page, range: 0..count, is_packet });
             Ok(count)
         })
+        .inspect(|&count| self.note_written(count))
     }
 }
 
@@ -284,7 +309,7 @@ impl File for PipeEnd {
     by_handle!();
 
     fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
-        self.read_unless(open.is_nonblocking(), to)
+        self.read_with(open.flags.get(), to)
     }
 
     fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {

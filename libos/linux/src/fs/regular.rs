@@ -34,9 +34,15 @@ impl RegularFile {
         Self { handle, position: Mutex::new(0) }
     }
 
-    pub fn lend(&self, offset: u64, length: usize) -> Result<Loan> {
+    /// A read that copies nothing.
+    pub fn lend(&self, open: &OpenFile, offset: u64, length: usize) -> Result<Loan> {
         let inode = self.handle.inode();
-        inode.filesystem().lend(inode.ino, offset, length)
+        inode.note_access(open.flags.get());
+        let loan = inode.filesystem().lend(inode.ino, offset, length)?;
+        if !loan.bytes().is_empty() {
+            self.handle.entry.notify(IN_ACCESS);
+        }
+        Ok(loan)
     }
 
     /// Returns the count, and the offset after it. As on Linux, `O_APPEND` overrides even `pwrite`'s offset.
@@ -87,9 +93,12 @@ impl File for RegularFile {
         self.read_at(open, to, *position).inspect(|&count| *position += count as u64)
     }
 
-    fn read_at(&self, _: &OpenFile, to: &mut Sink, offset: u64) -> Result<usize> {
+    fn read_at(&self, open: &OpenFile, to: &mut Sink, offset: u64) -> Result<usize> {
         check_range(offset, to.remaining())?;
         let inode = self.handle.inode();
+        if to.remaining() > 0 {
+            inode.note_access(open.flags.get());
+        }
         let count = inode.filesystem().read(inode.ino, offset, to)?;
         if count > 0 {
             self.handle.entry.notify(IN_ACCESS);

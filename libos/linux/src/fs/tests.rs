@@ -71,7 +71,7 @@ fn write_at(open: &OpenFile, bytes: &[u8], offset: u64) -> Result<usize> {
 
 fn next_name(directory: &OpenFile) -> Result<Option<String>> {
     let mut name = None;
-    directory.downcast::<Listing>().ok_or(Errno::ENOTDIR)?.list(|entry| {
+    directory.downcast::<Listing>().ok_or(Errno::ENOTDIR)?.list(directory, |entry| {
         name.is_none().then(|| name = Some(String::from_utf8_lossy(entry.name).into_owned())).is_some()
     })?;
     Ok(name)

@@ -78,7 +78,7 @@ impl End<'_> {
 
     fn lend(self, length: usize) -> Result<Loan> {
         match (self.open.downcast::<RegularFile>(), self.offset) {
-            (Some(file), Some(offset)) => file.lend(offset, length),
+            (Some(file), Some(offset)) => file.lend(self.open, offset, length),
             _ => self.read_page(length).map(|(page, count)| Loan::Page(page, 0..count)),
         }
     }

@@ -44,6 +44,8 @@ struct Node {
     is_writable: bool,
     /// How many open files may write to it.
     writers: usize,
+    /// The last to start reading it had `O_NOATIME`.
+    keeps_access_time: bool,
 }
 
 pub struct Folder {
@@ -91,7 +93,8 @@ fn convert(it: protocol::Attributes) -> Result<Attributes> {
     let protocol::Attributes { links, uid, gid, size, blocks, device, .. } = it;
     let (kind, permissions) = (Kind::from_mode(it.mode).ok_or(Errno::EIO)?, it.mode & 0o7777);
     let [accessed, modified, changed] = [it.accessed, it.modified, it.changed].map(time);
-    Ok(Attributes { kind, permissions, links, uid, gid, size, blocks, device, accessed, modified, changed })
+    let created = it.created.map(time);
+    Ok(Attributes { kind, permissions, links, uid, gid, size, blocks, device, accessed, modified, changed, created })
 }
 
 impl Folder {
@@ -124,7 +127,15 @@ impl Folder {
         let answer = self.server.channel.call(Request { share: self.share, node, operation }, fill, room)?;
         if let Some(found) = answer.reply.attributes {
             let (attributes, learned) = (convert(found)?, (self.lease(), changes));
-            let new = Node { references: 0, attributes, learned, is_readable: false, is_writable: false, writers: 0 };
+            let new = Node {
+                references: 0,
+                attributes,
+                learned,
+                is_readable: false,
+                is_writable: false,
+                writers: 0,
+                keeps_access_time: false,
+            };
             let mut nodes = self.nodes.borrow_mut();
             let node = nodes.entry(found.node).or_insert(new);
             (node.attributes, node.learned) = (attributes, learned);
@@ -155,6 +166,24 @@ impl Folder {
         })
     }
 
+    /// The host sets the access time, as its own mount has it, when the server reads.
+    pub(super) fn note_access(&self, ino: Ino, keeps_time: bool) {
+        _ = self.with_node(ino, |node| {
+            node.keeps_access_time = keeps_time;
+            if !keeps_time && node.attributes.is_access_time_due(Timestamp::now()) {
+                node.learned.0 = 0;
+            }
+        });
+    }
+
+    /// The host too allows `O_NOATIME` only to a file's owner.
+    pub(super) fn check_keeping_access_time(&self, ino: Ino) -> Result<()> {
+        match self.ask(ino, Operation::Read { offset: 0, keeps_time: true }, 0) {
+            Err(Errno::EPERM) => Err(Errno::EPERM),
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn note_opening(&self, ino: Ino, writes: bool) {
         _ = self.with_node(ino, |node| node.writers += usize::from(writes));
     }
@@ -182,7 +211,8 @@ impl Folder {
     }
 
     fn read_once(&self, ino: Ino, offset: u64, length: usize) -> Result<Answer> {
-        self.ask(ino, Operation::Read { offset }, length)
+        let keeps_time = self.with_node(ino, |node| node.keeps_access_time)?;
+        self.ask(ino, Operation::Read { offset, keeps_time }, length)
     }
 
     /// Returns how much of the start of `from` was written, and the offset after it.

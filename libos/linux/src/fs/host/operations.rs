@@ -8,7 +8,7 @@ use file_protocol::{self as protocol, Collision, Field, New, Operation, Time, ea
 use super::mapped::{EVERY_PAGE, pages_of};
 use super::{Folder, STEP, checked};
 use crate::file::Timestamp;
-use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
 use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
 use crate::fs::transfer::in_steps;
 use crate::memory::{PAGE_SIZE, Page};
@@ -71,11 +71,18 @@ impl FileSystem for Folder {
     }
 
     fn change(&self, ino: Ino, change: &Change) -> Result<()> {
-        let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
-        let Change { permissions, uid, gid, accessed, modified } = *change;
+        let Change { permissions, uid, gid, accessed, modified, is_touch } = *change;
+        let time =
+            |Timestamp { seconds, nanoseconds }| if is_touch { Time::NOW } else { Time { seconds, nanoseconds } };
         let change =
             protocol::Change { permissions, uid, gid, accessed: accessed.map(time), modified: modified.map(time) };
         self.ask(ino, Operation::Change { change }, 0).map(drop)
+    }
+
+    /// The host can't be told to set an access time alone.
+    fn set_times(&self, ino: Ino, times: Times) -> Result<()> {
+        let Some(now) = times.modified else { return Ok(()) };
+        self.change(ino, &Change { modified: Some(now), is_touch: true, ..Change::default() })
     }
 
     fn release(&self, ino: Ino) {
@@ -91,8 +98,9 @@ impl FileSystem for Folder {
     fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
         let [theirs, ours] = END_POSITIONS;
         let mut position = if position == ours { theirs } else { position };
+        let keeps_time = self.with_node(directory, |node| node.keeps_access_time)?;
         loop {
-            let answer = self.ask(directory, Operation::List { position }, LISTED_AT_ONCE)?;
+            let answer = self.ask(directory, Operation::List { position, keeps_time }, LISTED_AT_ONCE)?;
             if answer.payload().is_empty() {
                 return Ok(());
             }

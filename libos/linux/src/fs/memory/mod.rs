@@ -22,7 +22,7 @@ use self::content::{Content, PAGE};
 use self::directory::Directory;
 use self::node::{Body, Node, image_attributes, image_error, image_ino};
 use crate::file::Timestamp;
-use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
 use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
 use crate::fs::transfer::in_steps;
 use crate::memory::{self, PAGE_SIZE, Page};
@@ -221,9 +221,22 @@ impl FileSystem for MemoryFs {
                 gid: change.gid.unwrap_or(old.gid),
                 accessed: change.accessed.unwrap_or(old.accessed),
                 modified: change.modified.unwrap_or(old.modified),
-                changed: Timestamp::now(),
+                changed: change.modified.filter(|_| change.is_touch).unwrap_or_else(Timestamp::now),
                 ..*old
             };
+            Ok(())
+        })
+    }
+
+    fn set_times(&self, ino: Ino, times: Times) -> Result<()> {
+        // As in Docker's overlay, a read doesn't copy a file of the image up.
+        if times.modified.is_none() && !self.nodes.borrow().contains_key(&ino) {
+            return Ok(());
+        }
+        self.edit(ino, |Node { attributes: it, .. }| {
+            it.accessed = times.accessed.unwrap_or(it.accessed);
+            it.modified = times.modified.unwrap_or(it.modified);
+            it.changed = times.changed.unwrap_or(it.changed);
             Ok(())
         })
     }

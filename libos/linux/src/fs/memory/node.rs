@@ -40,8 +40,20 @@ impl Node {
             _ => Body::Empty,
         };
         let (size, accessed, modified, changed) = (target.len() as u64, now, now, now);
-        let attributes =
-            Attributes { kind, permissions, links, uid, gid, size, blocks: 0, device, accessed, modified, changed };
+        let attributes = Attributes {
+            kind,
+            permissions,
+            links,
+            uid,
+            gid,
+            size,
+            blocks: 0,
+            device,
+            accessed,
+            modified,
+            changed,
+            created: Some(now),
+        };
         Self { attributes, body, extended: Vec::new() }
     }
 
@@ -98,6 +110,7 @@ pub fn image_attributes(inode: &Inode) -> Result<Attributes> {
         accessed: time,
         modified: time,
         changed: time,
+        created: Some(time),
     })
 }
 

@@ -198,6 +198,7 @@ impl FileSystem for Synthetic {
             accessed,
             modified,
             changed,
+            created: None,
         })
     }
 

@@ -3,7 +3,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{ICANON, POLLERR, POLLHUP, SIGTTIN, SIGTTOU, TOSTOP};
+use linux_raw_sys::general::{ICANON, IN_ACCESS, IN_MODIFY, POLLERR, POLLHUP, SIGTTIN, SIGTTOU, TOSTOP};
 
 use super::Terminal;
 use crate::file::{File, OpenFile};
@@ -20,6 +20,7 @@ const STEP: usize = 4096;
 /// Hands the bytes to `take`, a step at a time, and waits whenever that takes none.
 fn feed(
     terminal: &Terminal,
+    handle: &Handle,
     open: &OpenFile,
     from: &mut Source,
     take: impl Fn(&[u8]) -> Result<usize>,
@@ -31,6 +32,14 @@ fn feed(
             || take(&buffer[..length]).and_then(|count| if count == 0 { Err(Errno::EAGAIN) } else { Ok(count) });
         terminal.queue.retry_unless(open.is_nonblocking(), attempt).inspect(|&count| from.skip(count))
     })
+    .inspect(|&count| note_use(handle, count, IN_MODIFY))
+}
+
+fn note_use(handle: &Handle, count: usize, event: u32) {
+    if count > 0 {
+        handle.inode().note_terminal_use(event == IN_MODIFY);
+        handle.entry.notify(event);
+    }
 }
 
 fn events(is_readable: bool, is_writable: bool) -> Events {
@@ -61,12 +70,12 @@ impl File for Master {
             // Taken first, because the copy may block.
             terminal.line.borrow_mut().output.drain(..bytes.len());
             terminal.changed();
-            to.write(&bytes)
+            to.write(&bytes).inspect(|&count| note_use(&self.handle, count, IN_ACCESS))
         })
     }
 
     fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
-        feed(&self.terminal, open, from, |keys| Ok(self.terminal.receive(keys)))
+        feed(&self.terminal, &self.handle, open, from, |keys| Ok(self.terminal.receive(keys)))
     }
 
     fn readiness(&self) -> Events {
@@ -105,7 +114,7 @@ impl Slave {
         let bytes = terminal.line.borrow().peek().ok_or(Errno::EAGAIN)?;
         terminal.line.borrow_mut().consume(bytes.len().min(to.remaining()));
         terminal.changed();
-        to.write(&bytes)
+        to.write(&bytes).inspect(|&count| note_use(&self.handle, count, IN_ACCESS))
     }
 }
 
@@ -142,7 +151,7 @@ impl File for Slave {
         if terminal.line.borrow().has(TOSTOP) {
             terminal.check_foreground(SIGTTOU)?;
         }
-        feed(terminal, open, from, |bytes| {
+        feed(terminal, &self.handle, open, from, |bytes| {
             if terminal.has_hung_up.get() {
                 return Err(Errno::EIO);
             } else if !terminal.line.borrow().takes_output() {

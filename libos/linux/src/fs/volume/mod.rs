@@ -16,7 +16,7 @@ use linux_raw_sys::general::EXT4_SUPER_MAGIC;
 use self::device::{Device, VolumeDriver};
 use self::mapped::{MappedPages, WHOLE_FILE};
 use crate::file::Timestamp;
-use crate::fs::attributes::{Attributes, Change, Kind, Usage};
+use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
 use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
 use crate::fs::transfer::in_steps;
 use crate::memory::{self, PAGE_SIZE, Page};
@@ -126,15 +126,22 @@ impl FileSystem for Ext4 {
             accessed: time(it.accessed),
             modified: time(it.modified),
             changed: time(it.changed),
+            created: Some(time(it.created)),
         })
     }
 
     fn change(&self, ino: Ino, change: &Change) -> Result<()> {
         let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
-        let Change { permissions, uid, gid, accessed, modified } = *change;
+        let Change { permissions, uid, gid, accessed, modified, .. } = *change;
         let permissions = permissions.map(|bits| bits as u16);
         let change = ext4::Change { permissions, uid, gid, accessed: accessed.map(time), modified: modified.map(time) };
         Ok(self.volume.set_attributes(ino as _, &change)?)
+    }
+
+    fn set_times(&self, ino: Ino, times: Times) -> Result<()> {
+        let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
+        let [accessed, modified, changed] = [times.accessed, times.modified, times.changed].map(|it| it.map(time));
+        Ok(self.volume.set_times(ino as _, &ext4::Change { accessed, modified, ..ext4::Change::default() }, changed)?)
     }
 
     fn release(&self, ino: Ino) {

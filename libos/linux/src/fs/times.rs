@@ -1,0 +1,73 @@
+//! The times that the use of a file sets. Those of a change to a file's content or attributes are its file system's to set.
+
+use linux_raw_sys::general::O_NOATIME;
+
+use crate::file::Timestamp;
+use crate::fs::attributes::{Attributes, Times};
+use crate::fs::inode::Inode;
+use crate::host;
+use crate::time::SECOND;
+
+const SECONDS_IN_DAY: i64 = 24 * 60 * 60;
+/// Linux moves a terminal's times in steps of this many seconds, so that they don't show when each key was pressed.
+const TERMINAL_STEP: i64 = 8;
+
+impl Attributes {
+    /// The rule of `relatime`: a read counts if it is the first since a change, or the first for a day.
+    pub(super) fn is_access_time_due(&self, now: Timestamp) -> bool {
+        self.accessed <= self.modified.max(self.changed)
+            || now.seconds.saturating_sub(self.accessed.seconds) >= SECONDS_IN_DAY
+    }
+}
+
+/// As on Linux, a time that can't be stored doesn't fail the call that set it.
+impl Inode {
+    /// The file is about to be read, listed, mapped or followed. `flags` are the open file's.
+    #[inline]
+    pub fn note_access(&self, flags: u32) {
+        let keeps_time = flags & O_NOATIME != 0;
+        if self.is_in_folder() {
+            self.folder().inspect(|folder| folder.note_access(self.ino, keeps_time));
+        } else if !keeps_time && self.access_time_holds_until.get() <= host::this().turn_start.get() {
+            self.review_access_time();
+        }
+    }
+
+    #[cold]
+    fn review_access_time(&self) {
+        self.access_time_holds_until.set(host::this().turn_start.get() + SECOND);
+        if self.mount.read_only.get() || self.filesystem().is_volatile() {
+            return;
+        }
+        let now = Timestamp::now();
+        if self.attributes().is_ok_and(|attributes| attributes.is_access_time_due(now)) {
+            _ = self.filesystem().set_times(self.ino, Times { accessed: Some(now), ..Times::default() });
+        }
+    }
+
+    /// One of its times has moved, so the next read may count.
+    #[inline]
+    pub(super) fn note_change(&self) {
+        self.access_time_holds_until.set(0);
+    }
+
+    /// For a write that the file system doesn't see.
+    pub fn mark_modified(&self) {
+        if !self.mount.read_only.get() {
+            let now = Some(Timestamp::now());
+            _ = self.filesystem().set_times(self.ino, Times { accessed: None, modified: now, changed: now });
+            self.note_change();
+        }
+    }
+
+    /// `w` tells from these how long a terminal has been idle.
+    pub(super) fn note_terminal_use(&self, wrote: bool) {
+        let (Ok(old), now) = (self.attributes(), Timestamp::now()) else { return };
+        let last = if wrote { old.modified } else { old.accessed };
+        if last.seconds / TERMINAL_STEP != now.seconds / TERMINAL_STEP {
+            let now = Some(Timestamp { nanoseconds: 0, ..now });
+            let times = Times { accessed: now.filter(|_| !wrote), modified: now.filter(|_| wrote), changed: None };
+            _ = self.filesystem().set_times(self.ino, times);
+        }
+    }
+}
