@@ -13,7 +13,7 @@ PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel
 
 
 def skip_unless_the_host_can_run(name, folder):
-    if name in ("files_permissions", "capabilities") and Path("/proc/self/uid_map").read_text().split()[2] == "1":
+    if name in ("files_permissions", "capabilities", "set_user_id") and Path("/proc/self/uid_map").read_text().split()[2] == "1":
         pytest.skip("it acts as several users, and a test run that isn't root's has only one")
     if name == "files_xattrs":
         try:
@@ -29,7 +29,7 @@ def compare(linux, tmp_path, name, options=()):
     native = subprocess.run([program], cwd=tmp_path, timeout=PATIENCE, **how)
     assert (native.returncode, bool(native.stdout)) == (0, True), native.stdout + native.stderr
 
-    inside = linux.run(linux.build(program), options=["-w", "/empty", *options])
+    inside = linux.run(linux.build(program), options=["-w", "/empty", "--cap-add=ALL", *options])
     assert inside.stdout.splitlines() == native.stdout.splitlines(), inside.stderr
     assert inside.status == 0, inside.stderr
 

@@ -7,7 +7,7 @@ use blk_client::Source;
 use tender_loader::{BlockOptions, Keys, NetOptions, NetSource};
 
 use crate::flag::{self, Flag, MIB};
-use crate::{Settings, instance_options, linux, unlimited_memory};
+use crate::{Settings, instance_options, linux, unlimited_memory, volumes};
 
 /// Docker's least.
 const MIN_MEMORY: u64 = 6 * MIB;
@@ -66,6 +66,7 @@ pub fn parse(mut words: &[OsString]) -> Result<Request, String> {
         }
     }
     (options.nets, options.blocks) = devices.assemble()?;
+    volumes::arrange(&mut linux.mounts)?;
     options.image = words.split_off_first().ok_or("name a unikernel's file or an image after the options")?.into();
     options.arguments = words.to_vec();
     Ok(Request::Guest(Box::new(Settings { options, linux })))

@@ -41,17 +41,20 @@ impl Rules {
             let conditions: Vec<_> = rule.conditions.iter().map(compare).collect();
             context.add_rule_conditional(ScmpAction::Allow, ScmpSyscall::from_name(rule.call)?, &conditions)?;
         }
+        Filter::export(&context)
+    }
+}
 
+impl Filter {
+    pub fn export(context: &ScmpFilterContext) -> Result<Self, Error> {
         // libseccomp 2.5 exports only to a descriptor.
         let mut file = File::from(memfd_create("filter", MemfdFlags::CLOEXEC).map_err(|e| Error::Export(e.into()))?);
         context.export_bpf(&file)?;
         let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map_err(Error::Export)?;
-        Ok(Filter(bytes))
+        Ok(Self(bytes))
     }
-}
 
-impl Filter {
     /// The instructions, each a `struct sock_filter`.
     pub fn bytes(&self) -> &[u8] {
         &self.0

@@ -18,6 +18,12 @@ from harness.enclosure import enclosure, why_not_here
 from framework.guest import BIN, BUILD, PATIENCE, Guests, image
 
 NAMESPACES = [{"type": kind} for kind in ("pid", "network", "ipc", "uts", "mount")]
+# Those that podman gives.
+CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+
+
+def capabilities(names, sets=("bounding", "effective", "permitted")):
+    return {which: [f"CAP_{name}" for name in names.split()] for which in sets}
 
 
 def merged(base, changes):
@@ -79,6 +85,7 @@ class Runtime:
         bundle = self.folder / f"c{next(self.numbers)}"
         bundle.mkdir()
         process = {"args": command, "cwd": "/", "env": ["PATH=/bin:/usr/sbin"], "user": {"uid": 0, "gid": 0}}
+        process["capabilities"] = capabilities(CAPABILITIES)
         config = {"ociVersion": "1.0.2", "root": {"path": str(self.root)}, "process": process}
         (bundle / "config.json").write_text(
             json.dumps(merged({**config, "linux": {"namespaces": NAMESPACES}}, changes))

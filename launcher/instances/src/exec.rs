@@ -37,6 +37,9 @@ pub struct Exec {
     /// The working folder [default: the instance's]
     #[arg(short, long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// Give it every capability
+    #[arg(long)]
+    privileged: bool,
     /// The instance, and then the command
     #[arg(value_names = ["INSTANCE", "COMMAND"], num_args = 2.., required = true, trailing_var_arg = true)]
     words: Vec<OsString>,
@@ -75,6 +78,7 @@ impl Exec {
             return Err("-w: expected an absolute path".to_owned().into());
         }
         let mut settings = instance.settings()?;
+        settings.linux.restrictions.capabilities.is_privileged |= self.privileged;
         let process = &mut settings.linux.process;
         process.from_flags = changes;
         process.user = self.user.clone().or(process.user.take());
@@ -92,6 +96,9 @@ impl Exec {
             user: launch.user,
             group: launch.group,
             groups: launch.groups,
+            privileges: launch.privileges,
+            umask: launch.umask,
+            limits: launch.limits,
             terminal: self.tty,
         })
     }

@@ -54,7 +54,7 @@ impl Wanted {
             wanted.record.labels.clone_from(&config.labels);
             wanted.record.stop_signal = config.stop_signal.as_deref().and_then(signal::parse).unwrap_or(libc::SIGTERM);
         }
-        wanted.read_flags(&words)?;
+        wanted.read_flags(&words, settings.linux.restrictions.profile_in_one_word())?;
         settings.linux.host_name.get_or_insert_with(|| wanted.record.id[..SHORT_ID].into());
         let names_terminal = |image: &Image| image.config.environment.iter().any(|it| it.starts_with("TERM="));
         if wanted.record.terminal && !image.as_ref().is_some_and(names_terminal) {
@@ -83,7 +83,7 @@ impl Wanted {
             command: options.arguments.iter().map(|word| word.to_string_lossy().into()).collect(),
             user: linux.process.user.clone().unwrap_or_default(),
             memory: options.memory,
-            mounts: linux.mounts.iter().map(mount).collect(),
+            mounts: linux.mounts.iter().filter(|it| it.in_guest.is_none()).map(mount).collect(),
             ..Summary::default()
         };
         let guest = match image {
@@ -108,7 +108,9 @@ impl Wanted {
         Ok(())
     }
 
-    fn read_flags(&mut self, mut words: &[OsString]) -> Result<(), String> {
+    /// A seccomp profile is recorded whole, since its file may change or go.
+    fn read_flags(&mut self, mut words: &[OsString], profile: Option<String>) -> Result<(), String> {
+        self.record.words.extend(profile.map(Word::new));
         loop {
             let before = words;
             let Some(flag) = run_options::next_flag(&mut words) else {
@@ -116,7 +118,9 @@ impl Wanted {
                 return Ok(());
             };
             self.add(&flag)?;
-            if !["-e", "--env", "--env-file"].contains(&flag.option) {
+            let is_profile =
+                flag.option == "--security-opt" && flag.value()?.as_encoded_bytes().starts_with(b"seccomp");
+            if !is_profile && !["-e", "--env", "--env-file"].contains(&flag.option) {
                 self.record.words.extend(before[..before.len() - words.len()].iter().map(Word::new));
             }
         }

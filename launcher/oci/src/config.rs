@@ -1,12 +1,13 @@
-//! The parts of a bundle's `config.json` that mean something for a guest. Others are passed over, as the specification
-//! demands of unknown ones.
+//! A bundle's `config.json`. Unknown fields are passed over, as the specification demands, and so are those that have
+//! nothing to act on in a guest, which docs/containers.md lists.
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use serde::de::DeserializeOwned;
+use launcher::linux::seccomp::Profile;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 use tender_loader::Shown;
 
@@ -37,6 +38,7 @@ section! {
         root: Root,
         process: Process,
         hostname: String,
+        domainname: String,
         mounts: Vec<Mount>,
         hooks: Hooks,
         annotations: Annotations,
@@ -56,6 +58,32 @@ section! {
         cwd: String,
         rlimits: Vec<Rlimit>,
         oom_score_adj: Option<i32>,
+        capabilities: Option<Capabilities>,
+        no_new_privileges: bool,
+        apparmor_profile: String,
+        selinux_label: String,
+        scheduler: Option<Scheduler>,
+        io_priority: Option<IoPriority>,
+        #[serde(rename = "execCPUAffinity")]
+        exec_cpu_affinity: BTreeMap<String, String>,
+    }
+    #[derive(Serialize)]
+    Capabilities {
+        bounding: Vec<String>,
+        effective: Vec<String>,
+        permitted: Vec<String>,
+        inheritable: Vec<String>,
+        ambient: Vec<String>,
+    }
+    #[derive(PartialEq, Serialize)]
+    Scheduler {
+        policy: String,
+        nice: i32,
+    }
+    #[derive(PartialEq, Serialize)]
+    IoPriority {
+        class: String,
+        priority: u8,
     }
     #[derive(Copy, Serialize)]
     ConsoleSize {
@@ -80,6 +108,8 @@ section! {
         r#type: String,
         source: PathBuf,
         options: Vec<String>,
+        uid_mappings: Vec<Mapping>,
+        gid_mappings: Vec<Mapping>,
     }
     #[derive(Serialize)]
     Hooks {
@@ -104,6 +134,28 @@ section! {
         gid_mappings: Vec<Mapping>,
         cgroups_path: String,
         resources: Resources,
+        seccomp: Option<Profile>,
+        masked_paths: Vec<String>,
+        readonly_paths: Vec<String>,
+        sysctl: BTreeMap<String, String>,
+        devices: Vec<Device>,
+        personality: Personality,
+        net_devices: BTreeMap<String, IgnoredAny>,
+        time_offsets: BTreeMap<String, IgnoredAny>,
+        intel_rdt: Option<IgnoredAny>,
+        memory_policy: Option<IgnoredAny>,
+    }
+    Device {
+        path: String,
+        r#type: String,
+        major: u32,
+        minor: u32,
+        file_mode: Option<u32>,
+        uid: u32,
+        gid: u32,
+    }
+    Personality {
+        domain: String,
     }
     Namespace {
         r#type: String,
@@ -178,8 +230,13 @@ impl Config {
         if self.root.path.as_os_str().is_empty() {
             return Err("root.path is missing".into());
         }
-        if self.hostname.len() > 64 {
-            return Err("hostname is longer than the 64 bytes that Linux allows".into());
+        for (field, name) in [("hostname", &self.hostname), ("domainname", &self.domainname)] {
+            if name.len() > 64 {
+                return Err(format!("{field} is longer than the 64 bytes that Linux allows"));
+            }
+        }
+        if let Some(field) = self.field_without_counterpart() {
+            return Err(format!("a guest has nothing like {field}; leave it out"));
         }
         if !self.hooks.start_container.is_empty() {
             return Err("a startContainer hook would have to run in a guest that hasn't started; \
@@ -187,6 +244,21 @@ impl Config {
                 .into());
         }
         self.process.check()
+    }
+
+    fn field_without_counterpart(&self) -> Option<&'static str> {
+        let Linux { personality, net_devices, time_offsets, intel_rdt, memory_policy, .. } = &self.linux;
+        let maps_ids =
+            |it: &Mount| it.has("idmap") || it.has("ridmap") || it.uid_mappings.len() + it.gid_mappings.len() > 0;
+        let fields = [
+            ("a personality other than LINUX", !["", "LINUX"].contains(&personality.domain.as_str())),
+            ("linux.netDevices", !net_devices.is_empty()),
+            ("linux.timeOffsets", !time_offsets.is_empty()),
+            ("linux.intelRdt", intel_rdt.is_some()),
+            ("linux.memoryPolicy", memory_policy.is_some()),
+            ("a mount's idmap", self.mounts.iter().any(maps_ids)),
+        ];
+        fields.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
     }
 
     /// The container that only holds a pod's namespaces. containerd and CRI-O mark it; podman's has a known command.
@@ -206,10 +278,33 @@ impl Process {
         if let Some(text) = self.args.iter().chain(&self.env).find(|text| text.contains('\0')) {
             return Err(format!("'{}' holds a zero byte, which no argument or variable can", Shown(text)));
         }
+        self.check_labels()?;
         match self.env.iter().find(|variable| variable.find('=').is_none_or(|at| at == 0)) {
             Some(variable) => Err(format!("the variable '{}' is not NAME=VALUE", Shown(variable))),
             None => Ok(()),
         }
+    }
+
+    /// An engine's own profile and labels keep a container from the host's kernel and files, as the guest's walls do.
+    fn check_labels(&self) -> Result<(), String> {
+        const PROFILES: [&str; 6] = [
+            "unconfined",
+            "containers-default",
+            "docker-default",
+            "cri-containerd.apparmor.d",
+            "crio-default",
+            "nerdctl-default",
+        ];
+        const TYPES: [&str; 6] =
+            ["container_t", "container_init_t", "container_kvm_t", "spc_t", "container_runtime_t", "unconfined_t"];
+        let (profile, label) = (&self.apparmor_profile, &self.selinux_label);
+        if !profile.is_empty() && !PROFILES.iter().any(|known| profile.starts_with(known)) {
+            return Err(format!("a guest has no AppArmor to enforce the profile '{}'; leave it out", Shown(profile)));
+        }
+        if !label.is_empty() && !label.split(':').nth(2).is_some_and(|kind| TYPES.contains(&kind)) {
+            return Err(format!("a guest has no SELinux to enforce the label '{}'; leave it out", Shown(label)));
+        }
+        Ok(())
     }
 
     /// The last one counts.

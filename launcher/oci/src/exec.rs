@@ -28,7 +28,6 @@ pub const OPTIONS: [Known; 12] = [
     &["--user", "-u", "="],
     &["--additional-gids", "-g", "="],
     &["--preserve-fds", "="],
-    // In a guest, no program gains privileges anyway.
     &["--no-new-privs"],
     &["--cap", "-c", "="],
 ];
@@ -47,6 +46,9 @@ pub fn exec(globals: &Globals, arguments: &Arguments) -> Result<u8> {
         arguments: process.args.iter().cloned().map(Into::into).collect(),
         environment: guest::environment_in(&container.record.rootfs, &process),
         working_folder: process.working_folder().into(),
+        privileges: guest::privileges(&process),
+        umask: process.user.umask,
+        limits: guest::limits(&process)?,
         user: process.user.uid,
         group: process.user.gid,
         groups: process.user.additional_gids,
@@ -73,7 +75,25 @@ fn describe(container: &Container, arguments: &Arguments) -> Result<Process> {
             Process { args, terminal: false, ..container.record.process.clone() }
         }
     };
+    let first = &container.record.process;
+    let differs = |it: &Process| {
+        it.scheduler.is_some() && it.scheduler != first.scheduler
+            || it.io_priority.is_some() && it.io_priority != first.io_priority
+    };
+    if differs(&process) || !process.exec_cpu_affinity.is_empty() {
+        return Err("a guest's processes share one scheduler, ioPriority and CPU affinity; leave them out"
+            .to_owned()
+            .into());
+    }
     process.terminal |= arguments.has("--tty");
+    process.no_new_privileges |= arguments.has("--no-new-privs");
+    let sets = process.capabilities.get_or_insert_with(|| first.capabilities.clone().unwrap_or_default());
+    for name in arguments.all("--cap").map(text) {
+        let name = name?;
+        for set in [&mut sets.bounding, &mut sets.effective, &mut sets.permitted, &mut sets.ambient] {
+            set.push(name.clone());
+        }
+    }
     for variable in arguments.all("--env") {
         process.env.push(text(variable)?);
     }

@@ -11,7 +11,7 @@ use rustix::io::fcntl_dupfd_cloexec;
 use crate::channel::Channel;
 use crate::config::Config;
 use crate::container::{Container, Status};
-use crate::guest::Plan;
+use crate::guest::{self, Plan};
 use crate::namespaces::Namespaces;
 use crate::processes::Identity;
 use crate::{Result, failed_to, hooks};
@@ -44,7 +44,9 @@ impl Init<'_> {
     fn prepare(&mut self, creator: &Channel, is_in_unified: bool) -> Result<()> {
         self.container.record.cgroup.join(is_in_unified)?;
         creator.wait()?;
+        guest::schedule(&self.config.process)?;
         self.namespaces.enter(self.config)?;
+        self.plan.apply_sysctls()?;
         rustix::process::setsid().map_err(failed_to("start a session"))?;
         reset_signals();
         creator.proceed();

@@ -1,8 +1,11 @@
 //! Turns `run IMAGE` into the library OS, its devices and its message.
 
+pub mod capabilities;
 pub mod environment;
 mod network;
 mod process;
+pub mod restrictions;
+pub mod seccomp;
 mod user;
 
 use std::ffi::OsString;
@@ -11,6 +14,7 @@ use std::os::unix::ffi::OsStringExt;
 use libos_launch::Launch;
 pub use network::NetworkOptions;
 pub use process::ProcessOptions;
+use restrictions::RestrictionOptions;
 use tender_loader::{Installation, MOST_PROCESSES};
 pub use user::User;
 
@@ -31,6 +35,8 @@ const ADDRESS_OPTIONS: [&str; 2] = ["--ip", "--gateway"];
 pub struct Options {
     pub process: ProcessOptions,
     pub network: NetworkOptions,
+    pub restrictions: RestrictionOptions,
+    /// In the order to mount them.
     pub mounts: Vec<Mount>,
     pub trace: bool,
     pub no_fork: bool,
@@ -66,6 +72,11 @@ impl Options {
         "--pids-limit",
         "-h",
         "--hostname",
+        "--tmpfs",
+        "--cap-add",
+        "--cap-drop",
+        "--security-opt",
+        "--ulimit",
     ];
 
     /// False if the option is not one of these.
@@ -80,8 +91,9 @@ impl Options {
             "--entrypoint" => self.entrypoint = Some(flag.value_or_empty()?.into()),
             "-h" | "--hostname" => self.host_name = Some(flag.read("up to 64 letters, digits and . _ -", host_name)?),
             "-v" | "--volume" => self.mounts.push(Mount::parse(flag.value()?).map_err(|problem| flag.bad(problem))?),
+            "--tmpfs" => self.mounts.push(Mount::parse_tmpfs(flag.value()?).map_err(|it| flag.bad(&it.to_string()))?),
             _ if self.network.add_for_any_guest(flag)? => return Ok(true),
-            _ if self.process.add(flag)? || self.network.add(flag)? => {}
+            _ if self.process.add(flag)? || self.network.add(flag)? || self.restrictions.add(flag)? => {}
             _ => return Ok(false),
         }
         if !ADDRESS_OPTIONS.contains(&flag.option) {
@@ -156,9 +168,12 @@ impl Guest {
             user: user.id,
             group: user.group,
             groups: user.groups,
+            privileges: linux.restrictions.privileges(user.id),
+            restrictions: linux.restrictions.restrictions()?,
             umask: None,
-            limits: Vec::new(),
-            read_only_root: false,
+            limits: linux.restrictions.limits,
+            read_only_root: linux.restrictions.read_only_root,
+            domain_name: None,
             host_name: host_name.into(),
             memory_limit: options.memory,
             trace: linux.trace,
@@ -167,6 +182,7 @@ impl Guest {
             network,
             mounts: volumes.launch(),
             files: Vec::new(),
+            devices: Vec::new(),
         };
         let network = connection::State::for_linux(&linux.network, &config.exposed_ports, &mut launch)?;
         options.nets.extend(nets);

@@ -4,6 +4,7 @@ mod ext4;
 mod folders;
 mod mount;
 mod shared;
+mod tmpfs;
 
 use std::env;
 use std::fs::{self, File};
@@ -15,7 +16,7 @@ use std::path::{Path, PathBuf};
 use blk_client::{Device, Source, control};
 use folders::Folders;
 use libos_launch::MountKind;
-pub use mount::{MIN_SIZE, Mount, check_name};
+pub use mount::{MIN_SIZE, Mount, arrange, check_name};
 use tender_loader::{BlockOptions, Shown};
 
 use crate::home::{self, Scratch};
@@ -43,30 +44,26 @@ enum Place {
 /// All that a guest mounts.
 #[derive(Default)]
 pub struct Mounts {
-    /// A folder comes before those inside it.
     in_order: Vec<libos_launch::Mount>,
     volumes: Vec<Volume>,
     folders: Folders,
 }
 
-/// It changes nothing.
-pub fn locate(mut mounts: Vec<Mount>, socket: Option<&Path>, user: &User) -> Result<Mounts, Error> {
-    mounts.sort_by(|one, other| one.path.cmp(&other.path));
-    if let Some(twice) = mounts.windows(2).find(|pair| pair[0].path == pair[1].path) {
-        return Err(format!("two volumes are mounted on {}; leave one out", Shown(&twice[0].path)).into());
-    }
+/// They are mounted in this order. It changes nothing.
+pub fn locate(mounts: Vec<Mount>, socket: Option<&Path>, user: &User) -> Result<Mounts, Error> {
     let owner = (user.id, user.group);
     let mut all = Mounts { folders: Folders::new(owner), ..Mounts::default() };
-    for mount in mounts {
-        let (path, read_only) = (mount.path.as_os_str().as_bytes().into(), mount.read_only);
-        let (kind, device, volume) = match &mount.host {
-            Some(host) => (all.folders.add(host, read_only)?, folders::DEVICE.into(), Shown(host).to_string()),
-            None => {
+    for mut mount in mounts {
+        let (path, read_only, flags) = (mount.path.as_os_str().as_bytes().into(), mount.read_only, mount.flags);
+        let (kind, device, volume) = match (mount.in_guest.take(), &mount.host) {
+            (Some(kind), _) => (kind, String::new(), "tmpfs".into()),
+            (_, Some(host)) => (all.folders.add(host, read_only)?, folders::DEVICE.into(), Shown(host).to_string()),
+            (None, None) => {
                 let volume = all.add_volume(mount, socket, owner)?;
                 (MountKind::Volume, volume.device.clone(), volume.mount.volume.clone())
             }
         };
-        all.in_order.push(libos_launch::Mount { kind, device, volume, path, read_only });
+        all.in_order.push(libos_launch::Mount { kind, device, volume, path, read_only, flags });
     }
     Ok(all)
 }

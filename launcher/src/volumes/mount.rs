@@ -4,21 +4,26 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
+use libos_launch::{MountFlags, MountKind};
+use tender_loader::Shown;
+
 use crate::flag::{self, MIB};
 
 /// A smaller one has no room for a journal and files.
 pub const MIN_SIZE: u64 = 16 * MIB;
 /// Docker takes these for a host's folder. They say what holds anyway, or set labels that no guest is checked against.
-const WITHOUT_EFFECT: [&str; 9] =
-    ["z", "Z", "cached", "delegated", "consistent", "private", "rprivate", "nosuid", "nodev"];
+const WITHOUT_EFFECT: [&str; 7] = ["z", "Z", "cached", "delegated", "consistent", "private", "rprivate"];
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Mount {
-    /// Empty for a folder or file of the host.
+    /// Empty for any other kind.
     pub volume: String,
     pub host: Option<PathBuf>,
+    /// A kind that needs no device, such as a tmpfs.
+    pub in_guest: Option<MountKind>,
     pub path: PathBuf,
     pub read_only: bool,
+    pub flags: MountFlags,
     /// For a volume that has to be made.
     pub size: Option<u64>,
 }
@@ -46,16 +51,30 @@ impl Mount {
         for option in parts.next().map(String::from_utf8_lossy).iter().flat_map(|options| options.split(',')) {
             match option.strip_prefix("size=") {
                 _ if option == "ro" || option == "rw" => mount.read_only = option == "ro",
+                _ if mount.flags.apply(option) => {}
                 _ if mount.host.is_some() && WITHOUT_EFFECT.contains(&option) => {}
-                _ if mount.host.is_some() => return Err("after the path, expected ro or rw"),
+                _ if mount.host.is_some() => return Err("after the path, expected ro or rw, noexec, nosuid or nodev"),
                 Some(size) => {
                     let size = flag::size(size).filter(|size| *size >= MIN_SIZE);
                     mount.size = Some(size.ok_or("expected a size from 16M to 8T")?);
                 }
-                None => return Err("after the path, expected ro, rw or size=SIZE, with commas between"),
+                None => {
+                    return Err(
+                        "after the path, expected ro, rw or size=SIZE, noexec, nosuid or nodev, with commas between",
+                    );
+                }
             }
         }
         Ok(mount)
+    }
+}
+
+/// For a command line, where the order says nothing: a folder comes before those inside it.
+pub fn arrange(mounts: &mut [Mount]) -> Result<(), String> {
+    mounts.sort_by(|one, other| one.path.cmp(&other.path));
+    match mounts.windows(2).find(|pair| pair[0].path == pair[1].path) {
+        Some(twice) => Err(format!("two volumes are mounted on {}; leave one out", Shown(&twice[0].path))),
+        None => Ok(()),
     }
 }
 
@@ -68,7 +87,7 @@ pub fn check_name(name: &[u8]) -> Result<(), &'static str> {
         .ok_or("a volume's name has 1 to 63 letters, digits and . _ -; a host's folder starts with / or .")
 }
 
-fn mount_point(path: &Path) -> Result<PathBuf, &'static str> {
+pub(super) fn mount_point(path: &Path) -> Result<PathBuf, &'static str> {
     let path: PathBuf = path.components().collect();
     let is_plain =
         path.is_absolute() && path.parent().is_some() && path.components().all(|it| it != Component::ParentDir);
@@ -81,9 +100,10 @@ mod tests {
 
     #[test]
     fn a_mount_has_a_volume_a_path_and_options() {
-        let wanted =
-            Mount { volume: "db.1".into(), host: None, path: "/var/lib".into(), read_only: true, size: Some(2 << 30) };
-        assert_eq!(Mount::parse("db.1://var/./lib/:ro,size=2G".as_ref()), Ok(wanted));
+        let flags = MountFlags { noexec: true, ..MountFlags::default() };
+        let (volume, path) = ("db.1".into(), "/var/lib".into());
+        let wanted = Mount { volume, path, read_only: true, flags, size: Some(2 << 30), ..Mount::default() };
+        assert_eq!(Mount::parse("db.1://var/./lib/:ro,nodev,noexec,dev,size=2G".as_ref()), Ok(wanted));
         for text in [
             "db",
             "db:",

@@ -6,6 +6,7 @@
 use alloc::vec::Vec;
 
 use crate::wire::{Wire, record};
+use crate::{Limit, Privileges};
 
 /// Its name in the manifest, where it is a network device.
 pub const DEVICE: &str = "exec";
@@ -19,7 +20,7 @@ pub const WINDOW: usize = 4;
 pub const LARGEST_REQUEST: usize = 4 << 20;
 
 record! {
-    /// The fields are as in [`crate::Launch`], whose limits and umask hold here too.
+    /// The fields are as in [`crate::Launch`], whose restrictions hold here too.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Request {
         pub arguments: Vec<Vec<u8>>,
@@ -29,6 +30,10 @@ record! {
         pub user: u32,
         pub group: u32,
         pub groups: Vec<u32>,
+        pub privileges: Privileges,
+        /// Where these two say nothing, the guest's hold.
+        pub umask: Option<u32>,
+        pub limits: Vec<Limit>,
         /// Gives it a terminal of its own in place of three pipes.
         pub terminal: bool,
     }

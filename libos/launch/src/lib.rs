@@ -8,6 +8,7 @@ extern crate alloc;
 
 mod calls;
 pub mod exec;
+mod restrictions;
 mod wire;
 
 use alloc::string::String;
@@ -16,11 +17,14 @@ use core::fmt;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use calls::{CALL_NAMES, CallSet, UnknownCall};
+pub use restrictions::{DeviceNode, MountFlags, Privileges, Restrictions, Seccomp};
 use wire::{Wire, record};
 
 pub const MAGIC: [u8; 8] = *b"NABLARUN";
 /// Goes up with every change to the fields.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
+/// The Linux whose interface the library OS has, as `uname` gives it.
+pub const RELEASE: &str = "6.1.0-nabla";
 
 record! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,11 +39,14 @@ record! {
         pub group: u32,
         /// The supplementary groups.
         pub groups: Vec<u32>,
+        pub privileges: Privileges,
+        pub restrictions: Restrictions,
         pub umask: Option<u32>,
         /// Those that aren't named keep their defaults.
         pub limits: Vec<Limit>,
         pub read_only_root: bool,
         pub host_name: Vec<u8>,
+        pub domain_name: Option<Vec<u8>>,
         /// In bytes.
         pub memory_limit: u64,
         /// Print each system call on stderr.
@@ -49,10 +56,11 @@ record! {
         pub terminal: bool,
         /// None leaves only loopback.
         pub network: Option<Network>,
-        /// In the order to mount them: a folder comes before those inside it.
+        /// In the order to mount them.
         pub mounts: Vec<Mount>,
         /// Written into the root before anything is mounted.
         pub files: Vec<SmallFile>,
+        pub devices: Vec<DeviceNode>,
     }
 }
 
@@ -149,6 +157,7 @@ record! {
         /// An absolute path. It is made if it is missing.
         pub path: Vec<u8>,
         pub read_only: bool,
+        pub flags: MountFlags,
     }
 }
 
@@ -163,7 +172,7 @@ record! {
 }
 
 record! {
-    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct Tmpfs {
         /// In bytes.
         pub size: Option<u64>,
@@ -186,6 +195,8 @@ pub enum MountKind {
     Tmpfs(Tmpfs),
     /// One file in memory, with these contents.
     Copy(Vec<u8>),
+    /// Nothing new: what the library OS has mounted there, such as `/proc`, gets the flags.
+    Own,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -248,6 +259,14 @@ mod tests {
             user: 1000,
             group: 100,
             groups: vec![4, 27],
+            privileges: Privileges { bounding: 1 << 40, no_new_privileges: true, ..Privileges::default() },
+            restrictions: Restrictions {
+                seccomp: Some(Seccomp { verdicts: vec![None, Some(1)], program: vec![6] }),
+                masked_paths: vec!["/proc/kcore".into()],
+                ..Restrictions::default()
+            },
+            domain_name: Some("example".into()),
+            devices: vec![DeviceNode { path: "/dev/fuse".into(), ..DeviceNode::default() }],
             umask: Some(0o27),
             limits: vec![Limit { resource: 7, current: 1024, maximum: u64::MAX }],
             read_only_root: true,
@@ -276,6 +295,7 @@ mod tests {
                 volume: "data".into(),
                 path: "/data".into(),
                 read_only: true,
+                flags: MountFlags { noexec: true, ..MountFlags::default() },
             }],
         }
     }

@@ -148,6 +148,7 @@ impl Wire for MountKind {
                 3u8.put(bytes);
                 contents.put(bytes);
             }
+            Self::Own => 4u8.put(bytes),
         }
     }
 
@@ -157,6 +158,7 @@ impl Wire for MountKind {
             1 => Wire::take(bytes).map(Self::Host),
             2 => Wire::take(bytes).map(Self::Tmpfs),
             3 => Wire::take(bytes).map(Self::Copy),
+            4 => Some(Self::Own),
             _ => None,
         }
     }

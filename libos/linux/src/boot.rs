@@ -17,6 +17,7 @@ pub fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     let launch = &kernel().machine.launch;
     memory::set_limit(launch.memory_limit as usize);
     kernel().tasks.host_name.replace(launch.host_name.clone());
+    kernel().tasks.domain_name.replace(launch.domain_name.clone());
     signal::listen_to_host();
     if launch.sandbox.is_some() {
         task::sandbox::warn_unless_enforced();
@@ -24,7 +25,9 @@ pub fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     if let Err(why) = fs::start().and_then(|()| net::start()) {
         give_up(why, 1);
     }
-    command::become_user(launch.user, launch.group, &launch.groups);
+    if let Err(error) = command::become_user(launch.user, launch.group, &launch.groups, &launch.privileges) {
+        give_up(format!("can't apply the seccomp profile ({error:?})"), 1);
+    }
     service::listen();
 
     if let Err(error) = command::execute(&launch.arguments, &launch.environment) {
@@ -35,7 +38,14 @@ pub fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
                 NOT_FOUND,
             ),
             Errno::ENOEXEC => give_up(format!("{name} is no x86-64 Linux program or #! script"), CANNOT_EXECUTE),
-            Errno::EACCES => give_up(format!("{name} may not be executed; check its permissions"), CANNOT_EXECUTE),
+            Errno::EACCES => give_up(
+                format!("{name} may not be executed; check its permissions, and its mount for noexec"),
+                CANNOT_EXECUTE,
+            ),
+            Errno::EPERM => give_up(
+                format!("{name} needs a capability that the guest lacks; add it with --cap-add"),
+                CANNOT_EXECUTE,
+            ),
             _ => give_up(format!("{name} can't be executed: {error:?}"), CANNOT_EXECUTE),
         }
     }

@@ -37,6 +37,7 @@ pub mod platform;
 pub mod ready;
 mod run;
 pub mod sched;
+mod seccomp;
 pub mod signal;
 pub mod task;
 #[cfg(test)]
@@ -47,7 +48,6 @@ pub mod wait;
 
 pub use errno::{Errno, Result};
 pub use kernel::kernel;
+pub use libos_launch::RELEASE;
 
-/// The Linux whose interface this is, as `uname` gives it.
-pub const RELEASE: &str = "6.1.0-nabla";
 pub const VERSION: &str = "#1 solo5-nabla";

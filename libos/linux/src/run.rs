@@ -7,7 +7,7 @@ use crate::arch::{self, Event, Trap};
 use crate::memory::{Access, Fault};
 use crate::signal::{self, Interrupted};
 use crate::task::{self, Thread};
-use crate::{Errno, calls, code, kernel, sched};
+use crate::{Errno, calls, code, kernel, sched, seccomp};
 
 /// Returns false when the thread has ended. The lock is held from its first event on, but while the program runs.
 pub(crate) extern "C" fn on_event(event: Event) -> bool {
@@ -38,6 +38,10 @@ pub(crate) extern "C" fn on_event(event: Event) -> bool {
 fn call(thread: &Thread) -> Option<Interrupted> {
     let r = thread.frame.registers.get();
     let number = r.rax as u32;
+    if let Some(result) = seccomp::refusal(thread, number) {
+        thread.frame.set_result(result);
+        return None;
+    }
     let result =
         calls::dispatch(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], thread.process.sandbox.denies(number));
     thread.frame.set_result(result.unwrap_or_else(Errno::to_register));

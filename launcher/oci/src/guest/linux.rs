@@ -2,34 +2,81 @@
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use launcher::images::{self, Image, Name};
-use launcher::linux::User;
+use launcher::linux::{User, capabilities, restrictions};
 use launcher::{Guest, Settings};
-use libos_launch::Limit;
+use libos_launch::{DeviceNode, Limit, Privileges, Restrictions};
 use nabla_network::{DEVICE, Link};
 use tender_loader::Shown;
 
-use super::mounts::{self, Mounts};
+use super::mounts;
 use super::view::View;
 use crate::Result;
-use crate::config::{Config, Process, Rlimit, Root};
-
-/// From 0 up.
-const RESOURCES: &str =
-    "CPU FSIZE DATA STACK CORE RSS NPROC NOFILE MEMLOCK AS LOCKS SIGPENDING MSGQUEUE NICE RTPRIO RTTIME";
+use crate::config::{Config, Device, Process, Rlimit, Root};
 
 /// So that `create` fails, and not `start`.
-pub fn check(config: &Config) -> Result<()> {
-    config.process.rlimits.iter().try_for_each(|it| limit(it).map(drop))?;
-    Mounts::read(config).map(drop)
+pub fn check(config: &Config) -> Result<Restrictions> {
+    let Config { process, linux, .. } = config;
+    limits(process)?;
+    mounts::read(config)?;
+    linux.devices.iter().try_for_each(|it| device(it).map(drop))?;
+    let seccomp = linux.seccomp.as_ref().map(|profile| profile.compile(privileges(process).bounding)).transpose();
+    let paths = |all: &[String]| all.iter().map(|path| Path::new("/").join(path).into_os_string().into_vec()).collect();
+    Ok(Restrictions {
+        seccomp: seccomp.map_err(|problem| format!("can't use the seccomp profile: {problem}"))?,
+        read_only_paths: paths(&linux.readonly_paths),
+        masked_paths: paths(&linux.masked_paths),
+        ..Restrictions::default()
+    })
+}
+
+/// As for runc, a process has no capability that isn't listed. The specification has an unknown one passed over.
+pub fn privileges(process: &Process) -> Privileges {
+    let sets = process.capabilities.clone().unwrap_or_default();
+    let set = |names: &[String]| {
+        let unknown = |name| launcher::say(format_args!("a guest has no capability '{}' to give", Shown(name)));
+        names.iter().fold(0, |set, name| {
+            set | capabilities::bit(name).unwrap_or_else(|| {
+                unknown(name.clone());
+                0
+            })
+        })
+    };
+    Privileges {
+        bounding: set(&sets.bounding),
+        effective: set(&sets.effective),
+        permitted: set(&sets.permitted),
+        inheritable: set(&sets.inheritable),
+        ambient: set(&sets.ambient),
+        no_new_privileges: process.no_new_privileges,
+    }
+}
+
+fn device(Device { path, r#type, major, minor, file_mode, uid, gid }: &Device) -> Result<DeviceNode> {
+    let kind = match r#type.as_str() {
+        "c" | "u" => libc::S_IFCHR,
+        "b" => libc::S_IFBLK,
+        "p" => libc::S_IFIFO,
+        _ => {
+            return Err(
+                format!("the device {} is of type '{}'; expected c, b, u or p", Shown(path), Shown(r#type)).into()
+            );
+        }
+    };
+    let (mode, number) = (kind | file_mode.unwrap_or(0o666) & 0o7777, rustix::fs::makedev(*major, *minor));
+    Ok(DeviceNode { path: path.as_str().into(), mode, number, user: *uid, group: *gid })
+}
+
+pub fn limits(process: &Process) -> Result<Vec<Limit>> {
+    process.rlimits.iter().map(limit).collect()
 }
 
 fn limit(Rlimit { r#type, soft, hard }: &Rlimit) -> Result<Limit> {
-    let found = RESOURCES.split(' ').zip(0..).find(|(name, _)| r#type.strip_prefix("RLIMIT_") == Some(name));
-    match found {
-        Some((_, resource)) if soft <= hard => Ok(Limit { resource, current: *soft, maximum: *hard }),
+    match r#type.strip_prefix("RLIMIT_").and_then(restrictions::resource) {
+        Some(resource) if soft <= hard => Ok(Limit { resource, current: *soft, maximum: *hard }),
         Some(_) => Err(format!("the soft limit of {} is above its hard limit; lower it", Shown(r#type)).into()),
         None => Err(format!("there is no limit named '{}'; leave it out", Shown(r#type)).into()),
     }
@@ -57,11 +104,17 @@ pub fn environment_in(root: &Path, process: &Process) -> Vec<Vec<u8>> {
     })
 }
 
-pub fn assemble(config: &Config, root: File, mut settings: Settings, link: Option<&Link>) -> Result<Guest> {
-    let (process, Mounts { shared, mut in_memory }) = (&config.process, Mounts::read(config)?);
+pub fn assemble(
+    config: &Config,
+    root: File,
+    restrictions: Restrictions,
+    mut settings: Settings,
+    link: Option<&Link>,
+) -> Result<Guest> {
+    let (process, mut mounts) = (&config.process, mounts::read(config)?);
     if settings.linux.network.is_on_by_default {
         // The host's may name a server on its loopback. The launcher writes one that leads there.
-        in_memory.retain(|mount| mount.path != b"/etc/resolv.conf");
+        mounts.retain(|mount| mount.in_guest.is_none() || mount.path != Path::new("/etc/resolv.conf"));
     }
     settings.options.arguments = process.args.iter().map(Into::into).collect();
     settings.linux.host_name = Some(match config.hostname.as_str() {
@@ -71,7 +124,7 @@ pub fn assemble(config: &Config, root: File, mut settings: Settings, link: Optio
     });
     settings.linux.process.working_folder = Some(process.working_folder().into());
     settings.linux.process.user = Some(format!("{}:{}", process.user.uid, process.user.gid));
-    settings.linux.mounts = shared;
+    settings.linux.mounts = mounts;
     let name = Name::require("container".as_ref())?;
     let mut guest = Guest::of_image(Image { name, file: root, config: images::Config::default() }, settings)?;
     guest.options.nets.extend(link.map(|link| link.device(DEVICE)));
@@ -82,12 +135,14 @@ pub fn assemble(config: &Config, root: File, mut settings: Settings, link: Optio
         launch.environment = environment(config);
         launch.groups.clone_from(&process.user.additional_gids);
         launch.umask = process.user.umask;
-        launch.limits = process.rlimits.iter().map(limit).collect::<Result<_>>()?;
+        launch.limits = limits(process)?;
+        launch.privileges = privileges(process);
+        launch.restrictions = restrictions;
         launch.terminal = process.terminal;
         launch.network = link.map(|link| link.settings.clone());
         launch.read_only_root = config.root.readonly;
-        launch.mounts.extend(in_memory);
-        mounts::sort(&mut launch.mounts);
+        launch.domain_name = Some(config.domainname.clone().into_bytes()).filter(|name| !name.is_empty());
+        launch.devices = config.linux.devices.iter().map(device).collect::<Result<_>>()?;
     }
     Ok(guest)
 }

@@ -1,5 +1,6 @@
 //! What a container runs: a Linux program on the library OS, or a Solo5 unikernel.
 
+mod host;
 mod linux;
 mod mounts;
 mod program;
@@ -10,9 +11,11 @@ mod view;
 use std::fs::File;
 
 use blk_client::size::Size;
+pub use host::schedule;
 use launcher::flag::{MAX_SIZE, MIB};
 use launcher::{Guest, Settings};
-pub use linux::environment_in;
+use libos_launch::Restrictions;
+pub use linux::{environment_in, limits, privileges};
 use nabla_network::Link;
 use program::Program;
 use tender_loader::{Keys, MOST_PROCESSES, Shown};
@@ -31,7 +34,7 @@ pub const WEAKENING_ANNOTATIONS: [&str; 2] = [KEYS, EXECUTABLE_HEAP];
 
 enum Kind {
     /// With its packed root.
-    Linux(File),
+    Linux(File, Restrictions),
     Unikernel(Unikernel),
 }
 
@@ -52,24 +55,34 @@ impl<'a> Plan<'a> {
         settings.options.empty_root = namespaces.has_mounts();
         let view = View::new(config);
         let kind = match Program::find(config, &view)? {
+            // A unikernel makes no Linux calls, and has no users or paths, so the restrictions have nothing to act on.
             Program::Unikernel(found) => Kind::Unikernel(Unikernel::new(found, config, &view)?),
             Program::Linux => {
                 settings.linux.network.is_on_by_default = !namespaces.has_network() && !config.is_sandbox();
-                linux::check(config)?;
-                Kind::Linux(root::packed(config, host, globals)?)
+                let restrictions = linux::check(config)?;
+                Kind::Linux(root::packed(config, host, globals)?, restrictions)
             }
         };
         Ok(Self { config, kind, settings, has_own_network: namespaces.has_network(), link: None })
     }
 
     pub fn is_linux(&self) -> bool {
-        matches!(self.kind, Kind::Linux(_))
+        matches!(self.kind, Kind::Linux(..))
+    }
+
+    /// For the container's process, once it is in its namespaces.
+    pub fn apply_sysctls(&mut self) -> Result<()> {
+        let port = host::first_unprivileged_port(self.config, self.has_own_network)?;
+        if let Kind::Linux(_, restrictions) = &mut self.kind {
+            restrictions.first_unprivileged_port = port.into();
+        }
+        Ok(())
     }
 
     /// For the container's process. A pod's sandbox leaves the interface to the container that follows it.
     pub fn take_network(&mut self) -> Result<()> {
         let (is_wanted, offloads) = match &self.kind {
-            Kind::Linux(_) => (!self.config.is_sandbox(), true),
+            Kind::Linux(..) => (!self.config.is_sandbox(), true),
             Kind::Unikernel(unikernel) => (unikernel.has_network(), false),
         };
         if is_wanted && self.has_own_network && self.link.is_none() {
@@ -88,7 +101,7 @@ impl<'a> Plan<'a> {
             );
         }
         match self.kind {
-            Kind::Linux(root) => linux::assemble(self.config, root, self.settings, link),
+            Kind::Linux(root, restrictions) => linux::assemble(self.config, root, restrictions, self.settings, link),
             Kind::Unikernel(unikernel) => unikernel.assemble(self.settings, link),
         }
     }

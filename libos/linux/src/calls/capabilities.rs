@@ -1,12 +1,11 @@
 //! Capabilities.
 
-use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{CAP_LAST_CAP, CAP_SETPCAP};
 use linux_raw_sys::prctl::*;
 
-use crate::task::{self, Capabilities, Credentials};
+use crate::task::{self, Capabilities, SecureBit};
 use crate::user::UserPtr;
 use crate::{Errno, Result};
 
@@ -14,8 +13,7 @@ use crate::{Errno, Result};
 type Part = [u32; 3];
 
 fn replace(capabilities: Capabilities) {
-    let credentials = Credentials { capabilities, ..Credentials::clone(&task::credentials()) };
-    task::thread().credentials.replace(Rc::new(credentials));
+    task::thread().change_credentials(|it| it.capabilities = capabilities);
 }
 
 /// How many parts its version has, and the thread.
@@ -52,19 +50,23 @@ fn capset(header: UserPtr<[u32; 2]>, data: UserPtr<Part>) -> Result<()> {
 
 /// Their part of `prctl`. Any other option is `EINVAL`.
 pub fn control(option: u32, first: u64, second: u64) -> Result<u64> {
-    const KEEP_CAPS_BIT: u64 = 1 << 4;
+    const KEEP_CAPS: u8 = SecureBit::KeepCaps as u8;
     let mut it = task::credentials().capabilities;
     let bit = |number: u64| (number <= CAP_LAST_CAP.into()).then(|| 1u64 << number).ok_or(Errno::EINVAL);
     match (option, u32::try_from(first).unwrap_or(u32::MAX)) {
-        (PR_GET_KEEPCAPS, _) => return Ok(it.outlast_root.into()),
-        (PR_GET_SECUREBITS, _) => return Ok(if it.outlast_root { KEEP_CAPS_BIT } else { 0 }),
+        (PR_GET_KEEPCAPS, _) => return Ok(it.is_set(SecureBit::KeepCaps).into()),
+        (PR_GET_SECUREBITS, _) => return Ok(it.secure_bits.into()),
         (PR_CAPBSET_READ, _) => return Ok((it.bounding & bit(first)? != 0).into()),
         (PR_CAP_AMBIENT, PR_CAP_AMBIENT_IS_SET) => return Ok((it.ambient & bit(second)? != 0).into()),
-        (PR_SET_KEEPCAPS, 0 | 1) => it.outlast_root = first == 1,
+        (PR_SET_KEEPCAPS, 0 | 1) if it.secure_bits & KEEP_CAPS << 1 != 0 => return Err(Errno::EPERM),
+        (PR_SET_KEEPCAPS, 0) => it.secure_bits &= !KEEP_CAPS,
+        (PR_SET_KEEPCAPS, 1) => it.secure_bits |= KEEP_CAPS,
         (PR_CAPBSET_DROP | PR_SET_SECUREBITS, _) if !it.has(CAP_SETPCAP) => return Err(Errno::EPERM),
-        (PR_SET_SECUREBITS, _) if first & !KEEP_CAPS_BIT == 0 => it.outlast_root = first != 0,
+        (PR_SET_SECUREBITS, _) => it = it.with_secure_bits(first.try_into().or(Err(Errno::EPERM))?)?,
         (PR_CAPBSET_DROP, _) => it.bounding &= !bit(first)?,
-        (PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE) if it.permitted & it.inheritable & bit(second)? == 0 => {
+        (PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE)
+            if it.permitted & it.inheritable & bit(second)? == 0 || it.is_set(SecureBit::NoAmbientRaise) =>
+        {
             return Err(Errno::EPERM);
         }
         (PR_CAP_AMBIENT, PR_CAP_AMBIENT_RAISE) => it.ambient |= bit(second)?,

@@ -1,7 +1,5 @@
 //! Process, user and group ids.
 
-use alloc::rc::Rc;
-
 use linux_raw_sys::general::{CAP_SETGID, CAP_SETUID, NGROUPS_MAX};
 
 use crate::task::{self, Credentials, Ids};
@@ -16,7 +14,7 @@ fn write_ids(ids: Ids, to: [UserPtr<u32>; 3]) -> Result<()> {
 fn change(capability: u32, edit: impl FnOnce(&mut Credentials, bool) -> Result<()>) -> Result<()> {
     let mut credentials = Credentials::clone(&task::credentials());
     edit(&mut credentials, task::credentials().can(capability))?;
-    task::thread().credentials.replace(Rc::new(credentials));
+    task::thread().change_credentials(|old| *old = credentials);
     Ok(())
 }
 

@@ -12,6 +12,7 @@ mod memory;
 mod processes;
 mod sandbox;
 mod scheduling;
+mod seccomp;
 mod segments;
 mod signals;
 mod system;
@@ -41,7 +42,7 @@ use core::cell::RefCell;
 
 use handler::Call;
 pub use handler::{Argument, Kind};
-pub use trace::trace_signal;
+pub use trace::{name, trace_refusal, trace_signal};
 
 use crate::{Errno, Result, kernel, log};
 
@@ -53,6 +54,7 @@ const FAMILIES: &[&[Call]] = &[
     memory::CALLS,
     processes::CALLS,
     scheduling::CALLS,
+    seccomp::CALLS,
     segments::CALLS,
     signals::CALLS,
     system::CALLS,

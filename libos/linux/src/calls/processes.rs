@@ -43,7 +43,7 @@ fn exit_group(status: i32) -> Result<()> {
 
 fn prlimit(process: i32, resource: u32, new: UserPtr<Limit>, old: UserPtr<Limit>) -> Result<()> {
     let process = task::find_process(process)?;
-    if !process.is_open_to_caller() {
+    if !process.is_callers_or(CAP_SYS_RESOURCE) {
         return Err(Errno::EPERM);
     }
     let limits = &process.limits;
@@ -81,11 +81,14 @@ fn prctl(option: u32, argument: u64, second: u64, third: u64) -> Result<u64> {
     let set = |setting: &Cell<bool>, to: bool| (argument <= 1).then(|| setting.set(to)).ok_or(Errno::EINVAL);
     match option {
         PR_GET_DUMPABLE => return Ok((!settings.is_undumpable.get()).into()),
-        PR_GET_NO_NEW_PRIVS => return Ok(settings.has_no_new_privileges.get().into()),
+        PR_GET_NO_NEW_PRIVS => return Ok(task::credentials().no_new_privileges.into()),
         PR_GET_THP_DISABLE => return Ok(settings.refuses_huge_pages.get().into()),
-        PR_GET_SECCOMP => {}
+        PR_GET_SECCOMP => return Ok(task::credentials().seccomp_mode().into()),
+        PR_SET_SECCOMP => _ = super::seccomp::set_mode(argument, second)?,
         PR_SET_DUMPABLE => set(&settings.is_undumpable, argument == 0)?,
-        PR_SET_NO_NEW_PRIVS if argument == 1 => set(&settings.has_no_new_privileges, true)?,
+        PR_SET_NO_NEW_PRIVS if [argument, second, third] == [1, 0, 0] => {
+            thread.change_credentials(|it| it.no_new_privileges = true)
+        }
         PR_SET_THP_DISABLE => settings.refuses_huge_pages.set(argument != 0),
         PR_SET_CHILD_SUBREAPER => settings.is_subreaper.set(argument != 0),
         PR_GET_CHILD_SUBREAPER => UserPtr::<u32>::new(argument).write(settings.is_subreaper.get().into())?,

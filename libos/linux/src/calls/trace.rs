@@ -10,7 +10,7 @@ use linux_raw_sys::general::*;
 use super::handler::{Call, Kind};
 use crate::signal::{self, Info};
 use crate::user::{UserPtr, UserString};
-use crate::{Result, kernel, log, task};
+use crate::{Errno, Result, kernel, log, task};
 
 const SHOWN_BYTES: usize = 32;
 
@@ -43,6 +43,14 @@ pub fn around(number: u32, call: Option<&Call>, arguments: &[u64; 6], run: &dyn 
 pub fn trace_signal(info: &Info) {
     if kernel().machine.launch.trace {
         print(format_args!("--- {} {{si_code={}}} ---", signal::name(info.signal), info.code));
+    }
+}
+
+/// For a call that a seccomp filter has stopped.
+pub fn trace_refusal(number: u32, error: Option<Errno>) {
+    if kernel().machine.launch.trace {
+        let outcome = error.map_or("?".into(), |error| format!("-1 {error:?}"));
+        print(format_args!("{}(...) = {outcome} (seccomp)", name(number)));
     }
 }
 

@@ -3,21 +3,36 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
+use libos_launch::Privileges;
 use linux_raw_sys::general::AT_FDCWD;
 
 use super::Command;
+use crate::seccomp::Filter;
 use crate::task::{self, Credentials, Ids, Limit};
 use crate::{Errno, Result, kernel};
 
-/// With the guest's limits and umask.
-pub fn become_user(user: u32, group: u32, groups: &[u32]) {
-    let (process, launch) = (task::process(), &kernel().machine.launch);
-    launch.umask.inspect(|mask| process.fs.umask.set(mask & 0o777));
-    for wanted in &launch.limits {
+/// With the guest's limits, umask and seccomp profile.
+pub fn become_user(user: u32, group: u32, groups: &[u32], privileges: &Privileges) -> Result<()> {
+    let launch = &kernel().machine.launch;
+    impose(launch.umask, &launch.limits);
+    task::thread().credentials.replace(Rc::new(Credentials {
+        user: Ids::all(user),
+        group: Ids::all(group),
+        groups: groups.into(),
+        capabilities: privileges.into(),
+        no_new_privileges: privileges.no_new_privileges,
+        filter: launch.restrictions.seccomp.as_ref().map(Filter::of_profile).transpose()?.map(Rc::new),
+        is_secure: false,
+    }));
+    Ok(())
+}
+
+pub fn impose(umask: Option<u32>, limits: &[libos_launch::Limit]) {
+    let process = task::process();
+    umask.inspect(|mask| process.fs.umask.set(mask & 0o777));
+    for wanted in limits {
         process.limits.impose(wanted.resource, Limit { current: wanted.current, maximum: wanted.maximum });
     }
-    let (user, group) = (Ids::all(user), Ids::all(group));
-    task::thread().credentials.replace(Rc::new(Credentials::new(user, group, groups.into())));
 }
 
 /// As `execvp` does.

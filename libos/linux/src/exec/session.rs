@@ -107,7 +107,9 @@ impl Session {
 
     /// On the new process's thread.
     fn become_program(&self, request: &Request) -> Result<Streams, String> {
-        command::become_user(request.user, request.group, &request.groups);
+        command::become_user(request.user, request.group, &request.groups, &request.privileges)
+            .map_err(|error| format!("can't apply the seccomp profile ({error:?})"))?;
+        command::impose(request.umask, &request.limits);
         let streams = if request.terminal { self.open_terminal() } else { open_pipes() };
         let streams = streams.map_err(|error| format!("can't open the standard streams ({error:?})"))?;
         let folder = &request.working_folder;
@@ -219,6 +221,7 @@ fn cause(error: Errno) -> String {
     match error {
         Errno::ENOENT => "no such file or directory".into(),
         Errno::EACCES => "permission denied".into(),
+        Errno::EPERM => "operation not permitted".into(),
         Errno::ENOEXEC => "it is no x86-64 Linux program or #! script".into(),
         _ => format!("{error:?}"),
     }

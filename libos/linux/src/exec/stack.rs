@@ -55,7 +55,7 @@ pub fn build(top: u64, command: &Command, program: &Loaded, interpreter_base: u6
         (AT_EUID, user.effective.into()),
         (AT_GID, group.real.into()),
         (AT_EGID, group.effective.into()),
-        (AT_SECURE, (user.real != user.effective || group.real != group.effective).into()),
+        (AT_SECURE, credentials.is_secure.into()),
         (AT_RANDOM, base),
         (AT_HWCAP2, HWCAP2_FSGSBASE),
         (AT_EXECFN, base + path),

@@ -44,6 +44,7 @@ pub fn start() -> Result<(), String> {
             MountKind::Host(share) => host::mount(wanted, *share),
             MountKind::Tmpfs(settings) => mounting::tmpfs(wanted, settings),
             MountKind::Copy(contents) => mounting::copy(wanted, contents),
+            MountKind::Own => Ok(()),
         }?;
     }
     let streams = if kernel().machine.launch.terminal { terminal::start_console() } else { streams::start() };

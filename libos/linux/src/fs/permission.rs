@@ -52,7 +52,7 @@ impl Identity {
     /// Whom `access` asks about.
     pub fn real() -> Self {
         let credentials = task::credentials();
-        let capabilities = if credentials.user.real == 0 { credentials.capabilities.permitted } else { 0 };
+        let capabilities = credentials.capabilities.of_real_user(credentials.user.real);
         Self { uid: credentials.user.real, gid: credentials.group.real, capabilities, credentials }
     }
 

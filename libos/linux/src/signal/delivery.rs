@@ -19,12 +19,12 @@ pub fn deliver(thread: &Thread, mut interrupted: Option<Interrupted>) -> bool {
     if interrupted.is_none() {
         restore_mask(thread);
     }
-    if let Some((signal, code, address)) = signals.fault.take().filter(|_| !signals.is_ending()) {
+    if let Some(info @ Info { signal, .. }) = signals.fault.take().filter(|_| !signals.is_ending()) {
         let handler = shared.action(signal).handler;
         if matches!(handler, DEFAULT | IGNORE) || signals.blocked() & bit(signal) != 0 {
             return die_of_fault(thread, signal);
         }
-        if !run_handler(thread, Info::of_fault(signal, code, address)) {
+        if !run_handler(thread, info) {
             return die_of_fault(thread, signal);
         }
     }

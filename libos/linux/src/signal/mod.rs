@@ -128,7 +128,7 @@ pub struct ThreadSignals {
     chosen: Cell<bool>,
     ending: Cell<bool>,
     /// The fault that the last instruction raised.
-    fault: Cell<Option<(u32, i32, u64)>>,
+    fault: Cell<Option<Info>>,
     pub alternate_stack: Cell<AlternateStack>,
     /// Any of the above may call for something to be done before the program goes on.
     attention: Cell<bool>,
@@ -324,8 +324,13 @@ pub fn raise(signal: u32) {
 
 /// The current thread's last instruction faulted.
 pub fn fault(signal: u32, code: i32, address: u64) {
+    force(Info::of_fault(signal, code, address));
+}
+
+/// Sends the current thread a signal that kills its process unless it is handled at once.
+pub fn force(info: Info) {
     let signals = &task::thread().signals;
-    signals.fault.set(Some((signal, code, address)));
+    signals.fault.set(Some(info));
     signals.attention.set(true);
 }
 

@@ -1,8 +1,12 @@
-//! Who a thread is.
+//! Who a thread is, and what that lets it do to other processes.
 
+use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use super::Capabilities;
+use linux_raw_sys::general::{CAP_SYS_NICE, CAP_SYS_PTRACE};
+
+use super::{Capabilities, FileCapabilities, Process, SecureBit, Thread, credentials, process};
+use crate::seccomp::Filter;
 use crate::{Errno, Result};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,32 +55,128 @@ impl Ids {
     }
 }
 
-#[derive(Clone, Debug, Default)]
+/// What a program's file gives to whoever executes it.
+#[derive(Clone, Copy, Default)]
+pub struct Grant {
+    pub user: Option<u32>,
+    pub group: Option<u32>,
+    pub capabilities: Option<FileCapabilities>,
+}
+
+#[derive(Clone, Default)]
 pub struct Credentials {
     pub user: Ids,
     pub group: Ids,
     pub groups: Vec<u32>,
     pub capabilities: Capabilities,
+    pub no_new_privileges: bool,
+    pub filter: Option<Rc<Filter>>,
+    /// `AT_SECURE`: its program started with more rights than whoever chose its environment has.
+    pub is_secure: bool,
 }
 
 impl Credentials {
-    /// As after a change from root.
-    pub fn new(user: Ids, group: Ids, groups: Vec<u32>) -> Self {
-        Self { user, group, groups, capabilities: Capabilities::default().after_change(Ids::all(0), user) }
-    }
-
     pub fn can(&self, capability: u32) -> bool {
         self.capabilities.has(capability)
     }
 
+    /// One of `SECCOMP_MODE_*`.
+    pub fn seccomp_mode(&self) -> u32 {
+        self.filter.as_ref().map_or(0, |filter| filter.mode())
+    }
+
     pub fn after_exec(&self) -> Self {
-        let settle = |ids: Ids| Ids { saved: ids.effective, files: ids.effective, ..ids };
-        let may_gain = !super::process().settings.has_no_new_privileges.get();
-        let capabilities = self.capabilities.after_exec(self.user, may_gain);
-        Self { user: settle(self.user), group: settle(self.group), groups: self.groups.clone(), capabilities }
+        self.for_program(Grant::default()).expect("only a file's capabilities can be out of reach")
+    }
+
+    /// What `execve` makes of them.
+    pub fn for_program(&self, grant: Grant) -> Result<Self> {
+        let settle = |ids: Ids, effective| Ids { real: ids.real, ..Ids::all(effective) };
+        let granted =
+            |ids: Ids, id: Option<u32>| settle(ids, id.filter(|_| !self.no_new_privileges).unwrap_or(ids.effective));
+        let (mut user, mut group) = (granted(self.user, grant.user), granted(self.group, grant.group));
+        let changes_id = user.effective != self.user.effective || !self.is_in_group(group.effective);
+
+        let old = self.capabilities;
+        let (mut permitted, is_effective) = old.earned(grant.capabilities, user)?;
+        if self.no_new_privileges && (changes_id || permitted & !old.permitted != 0) {
+            (user, group) = (Ids::all(user.real), Ids::all(group.real));
+            permitted &= old.permitted;
+        }
+        let ambient = if changes_id || grant.capabilities.is_some() { 0 } else { old.ambient };
+        permitted |= ambient;
+        let effective = if is_effective { permitted } else { ambient };
+        let secure_bits = old.secure_bits & !(SecureBit::KeepCaps as u8);
+        let capabilities = Capabilities { effective, permitted, ambient, secure_bits, ..old };
+
+        let is_raised = user.real != 0 && (is_effective || permitted != ambient);
+        let is_secure = changes_id || is_raised || user.real != user.effective || group.real != group.effective;
+        Ok(Self { user, group, capabilities, is_secure, ..self.clone() })
     }
 
     pub fn is_in_group(&self, group: u32) -> bool {
         self.group.files == group || self.groups.contains(&group)
+    }
+
+    /// Whether its real, effective and saved ids are all these.
+    fn is_wholly(&self, user: u32, group: u32) -> bool {
+        [(self.user, user), (self.group, group)]
+            .iter()
+            .all(|(ids, id)| [ids.real, ids.effective, ids.saved] == [*id; 3])
+    }
+}
+
+impl Thread {
+    /// A process that comes to act as someone else may know secrets, so it stops being dumpable.
+    pub fn change_credentials(&self, edit: impl FnOnce(&mut Credentials)) {
+        let old = self.credentials.borrow().clone();
+        let mut new = Credentials::clone(&old);
+        edit(&mut new);
+        let acting = |it: &Credentials| [it.user.effective, it.user.files, it.group.effective, it.group.files];
+        if acting(&new) != acting(&old) || new.capabilities.permitted & !old.capabilities.permitted != 0 {
+            self.process.settings.is_undumpable.set(true);
+            self.process.settings.parent_death_signal.set(0);
+        }
+        self.credentials.replace(Rc::new(new));
+    }
+
+    /// `new` is from [`Credentials::for_program`].
+    pub fn take_programs_credentials(&self, new: Credentials) {
+        let (settings, old) = (&self.process.settings, self.credentials.borrow().clone());
+        settings.is_undumpable.set(old.user.real != old.user.effective || old.group.real != old.group.effective);
+        if new.is_secure {
+            settings.parent_death_signal.set(0);
+        }
+        self.change_credentials(|old| *old = new);
+    }
+}
+
+impl Process {
+    /// `allows` gets the current thread's credentials and this process's. The capability makes up for its refusal.
+    fn admits_caller(&self, capability: u32, allows: impl FnOnce(&Credentials, &Credentials) -> bool) -> bool {
+        let (caller, ours) = (process(), credentials());
+        let is_admitted = self.id == caller.id || ours.can(capability) || allows(&ours, &self.credentials());
+        is_admitted && caller.sandbox.reaches(&self.sandbox)
+    }
+
+    /// Whether the current thread may see its files, its mappings and its environment.
+    pub fn is_open_to_caller(&self) -> bool {
+        self.admits_caller(CAP_SYS_PTRACE, |ours, theirs| {
+            theirs.is_wholly(ours.user.files, ours.group.files)
+                && theirs.capabilities.permitted & !ours.capabilities.effective == 0
+                && !self.settings.is_undumpable.get()
+        })
+    }
+
+    /// Whether it runs wholly as the current thread's real user and group, or that has the capability.
+    pub fn is_callers_or(&self, capability: u32) -> bool {
+        self.admits_caller(capability, |ours, theirs| theirs.is_wholly(ours.user.real, ours.group.real))
+    }
+
+    pub fn may_be_rescheduled_by_caller(&self) -> bool {
+        self.admits_caller(CAP_SYS_NICE, |ours, theirs| {
+            [theirs.user.real, theirs.user.effective].contains(&ours.user.effective)
+                && theirs.capabilities.permitted & !ours.capabilities.permitted == 0
+        })
     }
 }

@@ -14,14 +14,12 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-pub use capabilities::Capabilities;
-pub use credentials::{Credentials, Ids};
+pub use capabilities::{Capabilities, FileCapabilities, SecureBit};
+pub use credentials::{Credentials, Grant, Ids};
 pub use family::*;
 pub use fork::*;
 pub use life::*;
 pub use limits::{Limit, Limits};
-
-use linux_raw_sys::general::CAP_SYS_PTRACE;
 
 use crate::file::OpenFile;
 use crate::time::{self, Nanos};
@@ -99,14 +97,6 @@ impl Process {
         self.threads.borrow().first().map_or(&self.last_credentials, |thread| &thread.credentials).borrow().clone()
     }
 
-    /// Whether the current thread may see its files and its environment, and change its limits.
-    pub fn is_open_to_caller(&self) -> bool {
-        let (ours, Ids { real, effective, saved, .. }) = (credentials(), self.credentials().user);
-        let is_ours =
-            self.id == process().id || ours.can(CAP_SYS_PTRACE) || [real, effective, saved] == [ours.user.effective; 3];
-        is_ours && process().sandbox.reaches(&self.sandbox)
-    }
-
     fn thread(&self, id: i32) -> Option<Rc<Thread>> {
         self.threads.borrow().iter().find(|thread| thread.id.get() == id).cloned()
     }
@@ -117,7 +107,6 @@ impl Process {
 pub struct Settings {
     pub nice: Cell<i32>,
     pub is_undumpable: Cell<bool>,
-    pub has_no_new_privileges: Cell<bool>,
     pub is_subreaper: Cell<bool>,
     pub refuses_huge_pages: Cell<bool>,
     pub parent_death_signal: Cell<u32>,

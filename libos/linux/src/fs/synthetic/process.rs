@@ -239,6 +239,9 @@ fn status(of: &Subject) -> Vec<u8> {
         ("CapEff", set(capabilities.effective)),
         ("CapBnd", set(capabilities.bounding)),
         ("CapAmb", set(capabilities.ambient)),
+        ("NoNewPrivs", format!("{}", u8::from(credentials.no_new_privileges))),
+        ("Seccomp", format!("{}", credentials.seccomp_mode())),
+        ("Seccomp_filters", format!("{}", credentials.filter.as_ref().map_or(0, |it| it.chain().count()))),
         ("Cpus_allowed", "1".into()),
         ("Cpus_allowed_list", "0".into()),
     ];

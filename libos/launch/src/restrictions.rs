@@ -1,0 +1,81 @@
+//! What the user holds a guest's programs to.
+
+use alloc::vec::Vec;
+
+use crate::wire::{Wire, record};
+
+record! {
+    /// What a process has before it executes its program. Each set has a bit for each capability.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Privileges {
+        pub bounding: u64,
+        pub effective: u64,
+        pub permitted: u64,
+        pub inheritable: u64,
+        pub ambient: u64,
+        pub no_new_privileges: bool,
+    }
+}
+
+record! {
+    /// Those that hold for every process of the guest.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Restrictions {
+        pub seccomp: Option<Seccomp>,
+        /// These two are applied after the mounts, in this order. A path that leads nowhere is passed over.
+        pub read_only_paths: Vec<Vec<u8>>,
+        pub masked_paths: Vec<Vec<u8>>,
+        /// Binding a port below this one takes `CAP_NET_BIND_SERVICE`.
+        pub first_unprivileged_port: u32,
+    }
+}
+
+record! {
+    /// A seccomp profile. Its verdicts are Linux's `SECCOMP_RET_*`.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Seccomp {
+        /// By the call's number.
+        pub verdicts: Vec<Option<u32>>,
+        /// Classic BPF, a word for each instruction. It judges the calls that have no verdict above.
+        pub program: Vec<u64>,
+    }
+}
+
+record! {
+    /// As mount(8) has them.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct MountFlags {
+        pub noexec: bool,
+        pub nosuid: bool,
+        pub nodev: bool,
+        pub nosymfollow: bool,
+    }
+}
+
+impl MountFlags {
+    /// Each with whether it is set.
+    pub fn named(&mut self) -> [(&'static str, &mut bool); 4] {
+        let Self { nosuid, nodev, noexec, nosymfollow } = self;
+        [("nosuid", nosuid), ("nodev", nodev), ("noexec", noexec), ("nosymfollow", nosymfollow)]
+    }
+
+    /// Takes an option such as `noexec` or `exec`. False if it is none of these.
+    pub fn apply(&mut self, option: &str) -> bool {
+        let found = self.named().into_iter().find(|(name, _)| option == *name || option == &name["no".len()..]);
+        found.map(|(name, flag)| *flag = option == name).is_some()
+    }
+}
+
+record! {
+    /// A node for the guest's `/dev`. No device of the host is behind it.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct DeviceNode {
+        pub path: Vec<u8>,
+        /// With the bits of its kind.
+        pub mode: u32,
+        /// As `st_rdev` has it.
+        pub number: u64,
+        pub user: u32,
+        pub group: u32,
+    }
+}
