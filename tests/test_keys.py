@@ -162,21 +162,18 @@ def test_read_only_data_of_an_spt_image_is_no_reason_to_refuse_it(guest):
     assert guest.run("tour.spt", options=["--mpk=require"]).status == 0
 
 
-def test_instances_share_an_images_code_unless_it_is_open_for_writing(puppet, tmp_path):
-    def code_file(hostile):
-        return next(it.name for it in mappings(hostile.pid) if it.start <= hostile.landing < it.end)
-
-    copy = Path(shutil.copy(image("puppet"), tmp_path))
+def test_copy_that_is_open_for_writing_is_not_shared(puppet, tmp_path):
+    file = Path(shutil.copy(image("puppet"), tmp_path))
+    first = puppet("--mpk=require", file=file)
+    copy = Path(first.code_file())
+    first.process.kill()
+    first.process.wait()
+    copy.chmod(0o600)
     with copy.open("r+b", buffering=0) as writer:
-        hostile = puppet("--mpk=require", file=copy)
+        hostile = puppet("--mpk=require", file=file)
         writer.truncate(0)
-        assert "memfd" in code_file(hostile)
+        assert "memfd" in hostile.code_file()
         assert hostile.hypercall(CLOCK, 1)[0] == OK
-    shutil.copy(image("puppet"), copy)
-    hostile = puppet("--mpk=require", file=copy)
-    assert code_file(hostile) == str(copy)
-    Path(shutil.copy(copy, tmp_path / "new")).rename(copy)
-    assert hostile.hypercall(CLOCK, 1)[0] == OK
 
 
 @pytest.mark.parametrize(("name", "instruction"), [("wrpkru", WRPKRU), ("xrstor", XRSTOR[1:])])

@@ -114,6 +114,10 @@ class Puppet:
         """Read from outside, as are the next three."""
         return struct.unpack(f"{count}Q", read_memory(self.pid, address, 8 * count))
 
+    def code_file(self):
+        """The file from which the guest's code is mapped."""
+        return next(it.name for it in mappings(self.pid) if it.start <= self.landing < it.end)
+
     def core(self, symbol):
         return self.core_base + self.symbols[symbol]
 

@@ -5,6 +5,7 @@
 mod block;
 mod boot;
 mod code;
+mod copies;
 mod descriptors;
 mod devices;
 mod domains;
@@ -44,8 +45,12 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     net::claim_inherited(options)?;
     let installation = Installation::find()?;
     let keys = host::choose_keys(options.keys)?;
-    let image = Image::open(&options.image)?;
+    let mut image = Image::open(&options.image)?;
     let wanted = Wanted::choose(&image, options)?;
+    // The library OS is one of our installed files, which are replaced only by renaming.
+    if options.linux.is_none() {
+        copies::detach(&mut image.program)?;
+    }
     let mut memory = GuestMemory::lay_out(image, options, &installation, keys)?;
     let command_line = boot::command_line(&options.arguments)?;
     let mut linux = options.linux.as_ref().map(|linux| LinuxFiles::open(linux, options, keys)).transpose()?;

@@ -10,19 +10,24 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
 
 use crate::Error;
 
+const SEALS: SealFlags = SealFlags::WRITE.union(SealFlags::GROW).union(SealFlags::SHRINK).union(SealFlags::SEAL);
+
 /// Returns a file with the same bytes that nothing untrusted can change under a running guest.
 pub fn hold(file: File, path: &Path) -> Result<File, Error> {
+    if fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS)) {
+        return Ok(file);
+    }
     let held = match lease(&file) {
         Ok(()) => return Ok(file),
         // Somebody has it open for writing.
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => sealed_copy(file),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => sealed_copy(&file),
         // It is somebody else's, or its file system has no leases.
         Err(_) if is_protected(&file) => return Ok(file),
-        Err(_) => sealed_copy(file),
+        Err(_) => sealed_copy(&file),
     };
     held.map_err(|cause| Error::Open { path: path.into(), cause })
 }
@@ -50,10 +55,10 @@ fn is_protected(file: &File) -> bool {
     })
 }
 
-fn sealed_copy(mut file: File) -> io::Result<File> {
+pub fn sealed_copy(mut file: &File) -> io::Result<File> {
     let mut copy = File::from(memfd_create("image", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
     file.rewind()?;
     io::copy(&mut file, &mut copy)?;
-    fcntl_add_seals(&copy, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
+    fcntl_add_seals(&copy, SEALS)?;
     Ok(copy)
 }

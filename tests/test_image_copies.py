@@ -1,0 +1,76 @@
+"""A unikernel runs from a copy of its file, so nothing that is done to the file reaches a running guest."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from framework.guest import image
+
+
+@pytest.fixture
+def copies(tmp_path, monkeypatch):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
+    return tmp_path / f"tmp/solo5-nabla-{os.geteuid()}"
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.write(b"\xcc" * path.stat().st_size)
+
+
+@pytest.mark.parametrize(
+    "act",
+    [lambda path: subprocess.run(["touch", path], check=True), overwrite, lambda path: os.truncate(path, 0)],
+    ids=["touch", "overwrite", "truncate"],
+)
+def test_guest_runs_on_whatever_is_done_to_its_file(puppet, either_way, copies, tmp_path, act):
+    path = Path(shutil.copy(image("puppet"), tmp_path))
+    hostile = puppet(*either_way, file=path)
+    before = hostile.load(hostile.landing)
+    act(path)
+    assert hostile.load(hostile.landing) == before
+
+
+def test_instances_share_one_copy(puppet, copies):
+    (copy,) = {puppet().code_file() for _ in range(2)}
+    assert Path(copy).parents[1] == copies and copies.stat().st_mode & 0o777 == 0o700
+
+
+def test_next_start_runs_the_file_as_it_is_then(guest, copies, tmp_path):
+    path = Path(shutil.copy(image("hello"), tmp_path))
+    greeting = guest.run(path).stdout
+    assert "Hello" in greeting
+    path.write_bytes(path.read_bytes().replace(b"Hell", b"Jell"))
+    assert guest.run(path).stdout == greeting.replace("Hell", "Jell")
+
+
+def test_copy_of_a_file_that_has_just_changed_is_compared_with_it(guest, copies, tmp_path):
+    """A second change within one step of the file system's clock would leave the times as they were."""
+    path = Path(shutil.copy(image("hello"), tmp_path))
+    greeting = guest.run(path).stdout
+    (copy,) = copies.glob("*/*")
+    copy.chmod(0o600)
+    copy.write_bytes(path.read_bytes().replace(b"Hell", b"Jell"))
+    os.utime(copy, ns=(path.stat().st_ctime_ns,) * 2)
+    assert guest.run(path).stdout == greeting
+
+
+def test_old_copies_are_removed(guest, copies):
+    copies.mkdir(0o700)
+    for age in range(70):
+        (copies / str(age)).mkdir()
+        os.utime(copies / str(age), (1000 - age,) * 2)
+    assert guest.run("hello").status == 0
+    assert {it.name for it in copies.iterdir() if it.name.isdigit()} == {str(age) for age in range(63)}
+
+
+@pytest.mark.parametrize(
+    "plant", [lambda it: it.symlink_to(it.parent), lambda it: (it.mkdir(), it.chmod(0o777))], ids=["link", "open"]
+)
+def test_folder_that_others_could_write_is_not_used(puppet, copies, plant):
+    plant(copies)
+    assert puppet().code_file().startswith("/memfd:image")
+    assert not list(copies.glob("*/*.nabla"))
