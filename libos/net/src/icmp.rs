@@ -5,7 +5,7 @@ use core::net::IpAddr;
 use smoltcp::wire::{IpProtocol, checksum};
 
 use crate::link::{Bounce, Envelope, Link, Packet, Problem, Transport, header_length, quoted};
-use crate::{Error, field};
+use crate::{Error, Report, field};
 
 const HEADER: usize = 8;
 /// An error is no longer than every link can carry.
@@ -24,11 +24,13 @@ pub fn receive(link: &mut Link, packet: &Packet) -> Option<()> {
         (IpAddr::V4(_), 3, 0) | (IpAddr::V6(_), 1, 0) => Problem::Failed(Error::NetworkUnreachable),
         (IpAddr::V4(_), 3, 4) | (IpAddr::V6(_), 2, _) => Problem::TooBig(u16::from_be_bytes([rest[2], rest[3]]).into()),
         (IpAddr::V4(_), 3 | 11, _) | (IpAddr::V6(_), 1 | 3, _) => Problem::Failed(Error::HostUnreachable),
+        (IpAddr::V6(_), 130, _) => return link.receive_query(packet),
         (IpAddr::V6(_), ..) => return link.receive_discovery(envelope, message),
         _ => return None,
     };
-    let (ours, head) = quoted(body).filter(|(ours, _)| ours.source == envelope.destination)?;
-    link.bounces.push(Bounce { envelope: ours, head, problem });
+    let (ours, head, rest) = quoted(body).filter(|(ours, ..)| ours.source == envelope.destination)?;
+    let report = Report { from: envelope.source, kind, code };
+    link.bounces.push(Bounce { envelope: ours, head, rest: rest.into(), problem, report });
     Some(())
 }
 

@@ -8,9 +8,12 @@
 
 extern crate alloc;
 
+mod failures;
 mod icmp;
 mod link;
+mod listing;
 mod loan;
+mod multicast;
 mod options;
 mod pages;
 mod ports;
@@ -21,9 +24,11 @@ mod stack;
 mod tcp;
 mod udp;
 
-pub use link::{Device, Envelope, Interface, LONGEST_FRAME, Packet, Subnet};
+pub use failures::{Failure, Report};
+pub use link::{Device, Envelope, Interface, LONGEST_FRAME, Packet, Subnet, Traffic, Via};
+pub use listing::Listed;
 pub use loan::Loan;
-pub use options::Options;
+pub use options::{MtuDiscovery, Options, PerFamily};
 pub use router::FAREWELL;
 pub use sockets::{Family, Protocol};
 pub use stack::{Ends, SocketId, Stack};
@@ -40,11 +45,16 @@ const SECOND: Time = 1000 * MILLISECOND;
 /// Linux's `POLL*` bits.
 pub mod events {
     pub const IN: u32 = 0x1;
+    pub const PRI: u32 = 0x2;
     pub const OUT: u32 = 0x4;
     pub const ERR: u32 = 0x8;
     pub const HUP: u32 = 0x10;
+    /// The peer has announced urgent data. It is only ever an event, never a state.
+    pub const RDBAND: u32 = 0x80;
     pub const RDHUP: u32 = 0x2000;
-    pub const ALL: u32 = IN | OUT | ERR | HUP | RDHUP;
+    /// The program itself has shut the socket down.
+    pub const SHUT: u32 = IN | OUT | HUP | RDHUP;
+    pub const ALL: u32 = SHUT | ERR;
 }
 
 /// Numbered as Linux's errno.
@@ -53,8 +63,10 @@ pub mod events {
 pub enum Error {
     WouldBlock = 11,
     Denied = 13,
+    NoDevice = 19,
     Invalid = 22,
     BrokenPipe = 32,
+    WrongProtocol = 71,
     NoDestination = 89,
     TooLong = 90,
     NotSupported = 95,

@@ -1,6 +1,39 @@
 //! The socket options that change what the stack does.
 
-use crate::{SECOND, Time};
+use core::net::IpAddr;
+
+use crate::{SECOND, Time, Via};
+
+/// An IPv6 socket has IPv4's options too, for its IPv4 peers.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PerFamily<T> {
+    pub v4: T,
+    pub v6: T,
+}
+
+impl<T: Copy> PerFamily<T> {
+    fn both(value: T) -> Self {
+        Self { v4: value, v6: value }
+    }
+
+    pub fn of(&self, address: IpAddr) -> T {
+        if address.is_ipv4() { self.v4 } else { self.v6 }
+    }
+}
+
+/// What becomes of a packet that is too long for its path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MtuDiscovery {
+    /// Routers may cut any packet up.
+    Dont,
+    /// A datagram is cut up, and a stream's segments get shorter.
+    #[default]
+    Want,
+    /// A datagram is refused.
+    Do,
+    /// As `Do`, but only the interface's MTU counts.
+    Probe,
+}
 
 /// An accepted socket starts with its listener's.
 #[derive(Clone, Debug)]
@@ -28,6 +61,24 @@ pub struct Options {
     /// How long sent data may stay unacknowledged.
     pub user_timeout: Option<Time>,
     pub syn_retries: u32,
+    /// How long a listener keeps a connection from the program while it has brought no data.
+    pub defer_accept: Time,
+    /// A write waits while this much hasn't been sent.
+    pub unsent_limit: Option<usize>,
+    /// An urgent byte stays in the stream.
+    pub urgent_inline: bool,
+    /// Binding to port 0 leaves the choice of a port until it is needed.
+    pub bind_without_port: bool,
+    /// No IPv4 packet goes through a gateway.
+    pub dont_route: bool,
+    /// Every ICMP error is told, and a datagram socket queues them.
+    pub receive_errors: PerFamily<bool>,
+    pub mtu_discovery: PerFamily<MtuDiscovery>,
+    pub multicast_via: PerFamily<Option<Via>>,
+    /// Our own sockets hear what this one sends to a group.
+    pub multicast_loop: PerFamily<bool>,
+    /// It also hears the groups that only other sockets have joined.
+    pub multicast_all: PerFamily<bool>,
 }
 
 impl Default for Options {
@@ -53,6 +104,16 @@ impl Default for Options {
             keep_count: 9,
             user_timeout: None,
             syn_retries: 6,
+            defer_accept: 0,
+            unsent_limit: None,
+            urgent_inline: false,
+            bind_without_port: false,
+            dont_route: false,
+            receive_errors: PerFamily::default(),
+            mtu_discovery: PerFamily::default(),
+            multicast_via: PerFamily::default(),
+            multicast_loop: PerFamily::both(true),
+            multicast_all: PerFamily::both(true),
         }
     }
 }

@@ -3,11 +3,11 @@
 use alloc::boxed::Box;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use crate::events::{ERR, HUP, IN, OUT};
+use crate::events::{ERR, HUP, IN, OUT, SHUT};
 use crate::stack::{Ends, SocketId, Stack};
 use crate::tcp::{Connection, Listener};
 use crate::udp::Datagrams;
-use crate::{Error, NEVER, Options, Result, Time};
+use crate::{Error, NEVER, Options, Result, Time, Via};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -26,7 +26,7 @@ pub enum Role {
     Fresh,
     Listener(Listener),
     Stream(Box<Connection>),
-    Datagrams(Datagrams),
+    Datagrams(Box<Datagrams>),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -67,7 +67,7 @@ impl Stack {
     pub fn open(&mut self, family: Family, protocol: Protocol) -> SocketId {
         let role = match protocol {
             Protocol::Tcp => Role::Fresh,
-            Protocol::Udp => Role::Datagrams(Datagrams::default()),
+            Protocol::Udp => Role::Datagrams(Box::default()),
         };
         let any: IpAddr = match family {
             Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
@@ -96,7 +96,10 @@ impl Stack {
         }
         match socket.role {
             Role::Stream(mut connection) => connection.release(&mut self.pool),
-            Role::Datagrams(datagrams) => self.pool.refund(datagrams.charged),
+            Role::Datagrams(datagrams) => {
+                self.pool.refund(datagrams.charged);
+                datagrams.groups.into_iter().for_each(|(via, group)| self.link.leave(via, group));
+            }
             Role::Fresh | Role::Listener(_) => {}
         }
     }
@@ -122,7 +125,11 @@ impl Stack {
         if socket.holds_port || matches!(&socket.role, Role::Stream(connection) if !connection.is_closed()) {
             return Err(Error::Invalid);
         }
-        self.take_port(id, address, None)?;
+        if address.port() == 0 && socket.options.bind_without_port {
+            self.sockets[id.0].local = address;
+        } else {
+            self.take_port(id, address, None)?;
+        }
         self.sockets[id.0].bound = address;
         Ok(())
     }
@@ -136,7 +143,9 @@ impl Stack {
     }
 
     /// The ends of a conversation with `remote`. The local port is 0 if the socket has none yet.
-    pub(crate) fn route(&self, id: SocketId, mut remote: SocketAddr) -> Result<Ends> {
+    ///
+    /// `via` is the interface for a group, if it isn't the socket's own.
+    pub(crate) fn route(&self, id: SocketId, mut remote: SocketAddr, via: Option<Via>) -> Result<Ends> {
         let socket = &self.sockets[id.0];
         let bound = socket.local.ip();
         if remote.is_ipv4() && bound.is_ipv6() && (socket.options.v6_only || !bound.is_unspecified()) {
@@ -151,11 +160,20 @@ impl Stack {
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => remote.set_ip(Ipv6Addr::LOCALHOST.into()),
             _ => {}
         }
-        let usual = self.link.source_for(remote.ip())?;
-        if bound.is_loopback() && !self.link.is_local(remote.ip()) {
-            return Err(Error::Invalid);
-        }
-        let source = if self.link.is_local(bound) { bound } else { usual };
+        let via = via.or(socket.options.multicast_via.of(remote.ip())).unwrap_or(Via::of(bound));
+        let source = match remote.ip() {
+            group if group.is_multicast() && via == Via::Loopback && bound.is_loopback() => bound,
+            IpAddr::V4(group) if group.is_multicast() && via == Via::Loopback => Ipv4Addr::LOCALHOST.into(),
+            IpAddr::V6(group) if group.is_multicast() && via == Via::Loopback => Ipv6Addr::LOCALHOST.into(),
+            ip @ IpAddr::V4(_) if socket.options.dont_route && self.link.needs_gateway(ip) => {
+                return Err(Error::NetworkUnreachable);
+            }
+            ip => match self.link.source_for(ip)? {
+                _ if bound.is_loopback() && !self.link.is_local(ip) => return Err(Error::Invalid),
+                _ if self.link.is_local(bound) => bound,
+                usual => usual,
+            },
+        };
         Ok(Ends { local: SocketAddr::new(source, if socket.holds_port { socket.local.port() } else { 0 }), remote })
     }
 
@@ -180,7 +198,7 @@ impl Stack {
     }
 
     pub fn shutdown(&mut self, id: SocketId, reading: bool, writing: bool) -> Result<()> {
-        self.events.push_back((id, crate::events::ALL));
+        self.events.push_back((id, SHUT));
         let outcome = match &mut self.sockets[id.0].role {
             Role::Fresh => Err(Error::NotConnected),
             Role::Datagrams(datagrams) => datagrams.shutdown(reading, writing),
@@ -207,6 +225,11 @@ impl Stack {
         }
     }
 
+    /// `IP_MTU`.
+    pub fn path_mtu(&self, id: SocketId) -> Result<usize> {
+        Ok(self.link.path_mtu(self.peer_address(id)?.ip()))
+    }
+
     /// `SO_ERROR`.
     pub fn take_error(&mut self, id: SocketId) -> Option<Error> {
         self.sockets[id.0].error.take()
@@ -230,7 +253,7 @@ impl Stack {
         match &self.sockets[id.0].role {
             Role::Fresh => Ok(0),
             Role::Listener(_) => Err(Error::Invalid),
-            Role::Stream(connection) => Ok(connection.unread()),
+            Role::Stream(connection) => Ok(connection.unread_before_mark(self.options(id))),
             Role::Datagrams(datagrams) => Ok(datagrams.queue.front().map_or(0, |first| first.bytes.len())),
         }
     }

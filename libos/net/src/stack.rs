@@ -138,7 +138,7 @@ impl Stack {
             if let Some((envelope, payload)) = self.link.looped.pop_front() {
                 self.deliver(&Packet { envelope, payload: payload.into(), checked: true });
             } else if let Some(bounce) = self.link.bounces.pop() {
-                self.deliver_bounce(&bounce);
+                self.deliver_bounce(bounce);
             } else {
                 return;
             }
@@ -149,11 +149,12 @@ impl Stack {
         _ = match packet.envelope.protocol {
             IpProtocol::Tcp => self.receive_segment(packet),
             IpProtocol::Udp => self.receive_datagram(packet),
+            IpProtocol::Igmp => self.link.receive_query(packet),
             _ => icmp::receive(&mut self.link, packet),
         };
     }
 
-    fn deliver_bounce(&mut self, bounce: &Bounce) {
+    fn deliver_bounce(&mut self, bounce: Bounce) {
         let [a, b, c, d, sequence @ ..] = bounce.head;
         let ends = Ends {
             local: SocketAddr::new(bounce.envelope.source, u16::from_be_bytes([a, b])),
@@ -161,7 +162,7 @@ impl Stack {
         };
         match bounce.envelope.protocol {
             IpProtocol::Tcp => self.bounce_segment(&ends, u32::from_be_bytes(sequence), bounce.problem),
-            IpProtocol::Udp => self.bounce_datagram(&ends, bounce.problem),
+            IpProtocol::Udp => self.bounce_datagram(&ends, bounce),
             _ => {}
         }
     }

@@ -6,11 +6,11 @@ use core::net::{IpAddr, SocketAddr};
 
 use smoltcp::wire::{IpProtocol, UdpPacket};
 
-use crate::events::{ALL, HUP, IN, OUT, RDHUP};
-use crate::link::{Envelope, Packet, Problem, Transport};
+use crate::events::{ERR, HUP, IN, OUT, RDHUP};
+use crate::link::{Envelope, Packet, Transport, header_length};
 use crate::sockets::{Protocol, Role};
 use crate::stack::{Ends, SocketId, Stack};
-use crate::{Error, Result, field, icmp};
+use crate::{Error, Failure, MtuDiscovery, Result, Via, field, icmp};
 
 const HEADER: usize = 8;
 const RECEIVE_BUFFER: usize = 212_992;
@@ -21,6 +21,8 @@ const OVERHEAD: usize = 256;
 pub struct Datagram {
     pub source: SocketAddr,
     pub destination: IpAddr,
+    /// Our address for an answer, which is the destination unless that is a group.
+    pub local: IpAddr,
     pub hop_limit: u8,
     pub traffic_class: u8,
     pub bytes: Vec<u8>,
@@ -33,13 +35,20 @@ pub struct Overrides {
     pub source: Option<IpAddr>,
     pub hop_limit: Option<u8>,
     pub traffic_class: Option<u8>,
+    /// The interface, if it goes to a group.
+    pub via: Option<Via>,
+    pub dont_route: bool,
 }
 
 #[derive(Default)]
 pub struct Datagrams {
     pub peer: Option<SocketAddr>,
     pub queue: VecDeque<Datagram>,
+    pub failures: VecDeque<Failure>,
+    /// For both queues.
     pub charged: usize,
+    pub drops: u64,
+    pub groups: Vec<(Via, IpAddr)>,
     reading_shut: bool,
     writing_shut: bool,
 }
@@ -53,17 +62,18 @@ impl Datagrams {
     }
 
     pub fn poll(&self) -> u32 {
-        match (self.reading_shut, self.writing_shut) {
+        let ready = match (self.reading_shut, self.writing_shut) {
             (true, true) => OUT | IN | RDHUP | HUP,
             (true, false) => OUT | IN | RDHUP,
             _ if self.queue.is_empty() => OUT,
             _ => OUT | IN,
-        }
+        };
+        ready | if self.failures.is_empty() { 0 } else { ERR }
     }
 }
 
 impl Stack {
-    fn datagrams(&mut self, id: SocketId) -> Result<&mut Datagrams> {
+    pub(crate) fn datagrams(&mut self, id: SocketId) -> Result<&mut Datagrams> {
         match &mut self.sockets[id.0].role {
             Role::Datagrams(datagrams) => Ok(datagrams),
             _ => Err(Error::NotSupported),
@@ -71,17 +81,19 @@ impl Stack {
     }
 
     /// Also gives the socket a port if it has none.
-    fn route_datagram(&mut self, id: SocketId, remote: SocketAddr) -> Result<Ends> {
+    fn route_datagram(&mut self, id: SocketId, remote: SocketAddr, via: Option<Via>) -> Result<Ends> {
         if !self.sockets[id.0].holds_port {
             self.take_port(id, self.sockets[id.0].bound, None)?;
         }
-        let ends = self.route(id, remote)?;
+        let ends = self.route(id, remote, via)?;
         if self.link.is_broadcast(remote.ip()) && !self.options(id).broadcast { Err(Error::Denied) } else { Ok(ends) }
     }
 
     pub(crate) fn connect_datagrams(&mut self, id: SocketId, remote: SocketAddr) -> Result<()> {
-        let ends = self.route_datagram(id, remote)?;
-        self.sockets[id.0].local = ends.local;
+        let ends = self.route_datagram(id, remote, None)?;
+        if !self.link.is_group(self.local_address(id).ip()) {
+            self.sockets[id.0].local = ends.local;
+        }
         self.datagrams(id)?.peer = Some(ends.remote);
         Ok(())
     }
@@ -97,15 +109,16 @@ impl Stack {
             return Err(Error::Invalid);
         }
         let remote = to.or(self.datagrams(id)?.peer).ok_or(Error::NoDestination)?;
-        let Ends { local, remote } = self.route_datagram(id, remote)?;
+        let Ends { local, remote } = self.route_datagram(id, remote, overrides.via)?;
+        if overrides.dont_route && remote.is_ipv4() && self.link.needs_gateway(remote.ip()) {
+            return Err(Error::NetworkUnreachable);
+        }
         let source = overrides.source.filter(|it| !it.is_unspecified()).unwrap_or(local.ip());
         if source.is_ipv4() != remote.is_ipv4() || !self.link.is_local(source) {
             return Err(Error::Invalid);
         }
         let length = HEADER + bytes.len();
-        if length > if remote.is_ipv4() { 65515 } else { 65535 } {
-            return Err(Error::TooLong);
-        }
+        self.check_length(id, remote, length)?;
         if let Some(error) = self.take_error(id) {
             return Err(error);
         }
@@ -127,6 +140,22 @@ impl Stack {
         Ok(())
     }
 
+    fn check_length(&mut self, id: SocketId, destination: SocketAddr, length: usize) -> Result<()> {
+        let ip = destination.ip();
+        let longest = match self.options(id).mtu_discovery.of(ip) {
+            MtuDiscovery::Do => self.link.path_mtu(ip) - header_length(ip),
+            MtuDiscovery::Probe => self.link.mtu(ip) - header_length(ip),
+            _ if ip.is_ipv4() => 65515,
+            _ => 65535,
+        };
+        if length <= longest {
+            return Ok(());
+        }
+        let (error, mtu) = (Error::TooLong, self.link.path_mtu(ip));
+        self.queue_failure(id, Failure { error, destination, report: None, mtu, bytes: Vec::new() });
+        Err(error)
+    }
+
     /// `None` if there is none and reading is shut down.
     pub fn take_datagram(&mut self, id: SocketId, peek: bool) -> Result<Option<Datagram>> {
         if let Some(error) = self.take_error(id) {
@@ -137,8 +166,7 @@ impl Stack {
             return if datagrams.reading_shut { Ok(None) } else { Err(Error::WouldBlock) };
         };
         if !peek {
-            datagrams.charged -= datagram.bytes.len() + OVERHEAD;
-            self.pool.refund(datagram.bytes.len() + OVERHEAD);
+            self.refund(id, &datagram.bytes);
         }
         Ok(Some(datagram))
     }
@@ -151,13 +179,17 @@ impl Stack {
         }
         let source = SocketAddr::new(source, udp.src_port());
         let ends = Ends { local: SocketAddr::new(destination, udp.dst_port()), remote: source };
-        let datagram = || Datagram { source, destination, hop_limit, traffic_class, bytes: udp.payload().to_vec() };
+        let datagram =
+            |local| Datagram { source, destination, local, hop_limit, traffic_class, bytes: udp.payload().to_vec() };
         if self.link.is_group(destination) {
-            for (_, id) in self.takers(Protocol::Udp, &ends).collect::<Vec<_>>() {
-                self.queue_datagram(id, datagram());
+            let (via, local) = (Via::of(source.ip()), self.link.source_for(source.ip()));
+            let local = local.or_else(|_| self.link.source_for(destination)).unwrap_or(destination);
+            let hearers = self.takers(Protocol::Udp, &ends).filter(|&(_, id)| self.hears(id, via, destination));
+            for (_, id) in hearers.collect::<Vec<_>>() {
+                self.queue_datagram(id, datagram(local));
             }
         } else if let Some(id) = self.best_taker(Protocol::Udp, &ends) {
-            self.queue_datagram(id, datagram());
+            self.queue_datagram(id, datagram(destination));
         } else {
             icmp::refuse(&mut self.link, packet);
         }
@@ -165,26 +197,31 @@ impl Stack {
     }
 
     fn queue_datagram(&mut self, id: SocketId, datagram: Datagram) {
-        let limit = if self.pool.is_spent() { 0 } else { self.options(id).receive_buffer.unwrap_or(RECEIVE_BUFFER) };
-        let cost = datagram.bytes.len() + OVERHEAD;
-        if let Ok(datagrams) = self.datagrams(id)
-            && datagrams.charged <= limit
-        {
-            datagrams.charged += cost;
+        if let Some(datagrams) = self.charge(id, &datagram.bytes) {
             datagrams.queue.push_back(datagram);
-            self.pool.charge(cost);
             self.events.push_back((id, IN));
+        } else if let Ok(datagrams) = self.datagrams(id) {
+            datagrams.drops += 1;
         }
     }
 
-    /// As on Linux, only a connected socket hears of it, and only of a closed port.
-    pub(crate) fn bounce_datagram(&mut self, ends: &Ends, problem: Problem) {
-        if let Problem::Failed(Error::Refused) = problem
-            && let Some(id) = self.best_taker(Protocol::Udp, ends)
-            && self.peer_address(id).is_ok()
-        {
-            self.sockets[id.0].error = Some(Error::Refused);
-            self.events.push_back((id, ALL));
+    /// Takes room in the socket's buffer for something that is about to be queued. `None` if it has none.
+    pub(crate) fn charge(&mut self, id: SocketId, bytes: &[u8]) -> Option<&mut Datagrams> {
+        let limit = if self.pool.is_spent() { 0 } else { self.options(id).receive_buffer.unwrap_or(RECEIVE_BUFFER) };
+        match &mut self.sockets[id.0].role {
+            Role::Datagrams(datagrams) if datagrams.charged <= limit => {
+                datagrams.charged += bytes.len() + OVERHEAD;
+                self.pool.charge(bytes.len() + OVERHEAD);
+                Some(datagrams)
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn refund(&mut self, id: SocketId, bytes: &[u8]) {
+        if let Ok(datagrams) = self.datagrams(id) {
+            datagrams.charged -= bytes.len() + OVERHEAD;
+            self.pool.refund(bytes.len() + OVERHEAD);
         }
     }
 }

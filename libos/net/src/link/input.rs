@@ -7,7 +7,7 @@ use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv
 
 use super::fragments::Piece;
 use super::neighbours::solicited_node;
-use super::{Envelope, IPV4_HEADER, IPV6_HEADER, Link};
+use super::{Envelope, IPV4_HEADER, IPV6_HEADER, Link, Via};
 
 /// `VIRTIO_NET_HDR_F_NEEDS_CSUM` and `DATA_VALID`: the packet never crossed a wire, or the host has checked it.
 const CHECKED_BY_HOST: u8 = 1 | 2;
@@ -31,6 +31,7 @@ impl Packet<'_> {
 impl Link {
     pub fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<Packet<'a>> {
         let (offload, frame) = frame.split_at_checked(self.ethernet_offset())?;
+        self.received.count(frame.len());
         let frame = EthernetFrame::new_checked(frame).ok()?;
         if frame.dst_addr().is_unicast() && frame.dst_addr().0 != self.interface.mac {
             return None;
@@ -63,7 +64,7 @@ impl Link {
         let asks_for = |ours| matches!(ours, IpAddr::V6(ours) if destination == solicited_node(ours));
         self.owns(destination)
             || self.is_broadcast(destination)
-            || destination == ALL_NODES
+            || self.is_member(Via::Ethernet, destination)
             || self.interface.subnets.iter().any(|subnet| asks_for(subnet.address))
     }
 
@@ -73,7 +74,7 @@ impl Link {
         self.is_local(source)
             || self.is_group(source)
             || source.to_canonical() != source
-            || (source.is_unspecified() && envelope.protocol != IpProtocol::Icmpv6)
+            || (source.is_unspecified() && !matches!(envelope.protocol, IpProtocol::Icmpv6 | IpProtocol::Igmp))
     }
 }
 
@@ -122,7 +123,7 @@ fn ipv6_envelope(packet: &Ipv6Packet<&[u8]>) -> Envelope {
 }
 
 /// The start of the packet that an ICMP error quotes.
-pub fn quoted(bytes: &[u8]) -> Option<(Envelope, [u8; 8])> {
+pub fn quoted(bytes: &[u8]) -> Option<(Envelope, [u8; 8], &[u8])> {
     let (envelope, header) = match bytes.first()? >> 4 {
         4 => {
             let packet = Ipv4Packet::new_unchecked(bytes.get(..IPV4_HEADER)?);
@@ -131,5 +132,6 @@ pub fn quoted(bytes: &[u8]) -> Option<(Envelope, [u8; 8])> {
         6 => (ipv6_envelope(&Ipv6Packet::new_unchecked(bytes.get(..IPV6_HEADER)?)), IPV6_HEADER),
         _ => return None,
     };
-    Some((envelope, *bytes.get(header..)?.first_chunk()?))
+    let (head, rest) = bytes.get(header..)?.split_first_chunk()?;
+    Some((envelope, *head, rest))
 }

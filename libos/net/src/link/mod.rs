@@ -1,9 +1,11 @@
 //! Everything below TCP and UDP: addresses, routes, loopback, IP and Ethernet.
 
 mod fragments;
+mod groups;
 mod input;
 mod neighbours;
 mod output;
+mod paths;
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
@@ -14,7 +16,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::wire::{IpCidr, IpProtocol, checksum};
 
-use crate::{Error, Options, Result, Time};
+use crate::{Error, MtuDiscovery, Options, Report, Result, Time};
 pub use input::{Packet, quoted};
 pub use output::Transport;
 
@@ -33,6 +35,34 @@ pub const LONGEST_FRAME: usize = HEADROOM + LONGEST_PAYLOAD;
 pub trait Device {
     /// May drop the frame.
     fn transmit(&mut self, frame: &[u8]);
+}
+
+/// One of the two interfaces.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Via {
+    Loopback,
+    Ethernet,
+}
+
+impl Via {
+    /// The one that carries packets from this address.
+    pub fn of(source: IpAddr) -> Self {
+        if source.is_loopback() { Self::Loopback } else { Self::Ethernet }
+    }
+}
+
+/// What has crossed an interface in one direction.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Traffic {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+impl Traffic {
+    fn count(&mut self, bytes: usize) {
+        self.packets += 1;
+        self.bytes += bytes as u64;
+    }
 }
 
 /// One of our addresses, and the length of its network's prefix.
@@ -79,16 +109,25 @@ pub struct Envelope {
     pub protocol: IpProtocol,
     pub hop_limit: u8,
     pub traffic_class: u8,
+    pub dont_fragment: bool,
+    /// Sent to a group, it also goes to our own members.
+    pub loops: bool,
 }
 
 impl Envelope {
     pub fn new(source: IpAddr, destination: IpAddr, protocol: IpProtocol) -> Self {
-        Self { source, destination, protocol, hop_limit: 64, traffic_class: 0 }
+        Self { source, destination, protocol, hop_limit: 64, traffic_class: 0, dont_fragment: false, loops: false }
     }
 
     pub fn with(self, options: &Options) -> Self {
         let hop_limit = if self.destination.is_multicast() { options.multicast_hop_limit } else { options.hop_limit };
-        Self { hop_limit, traffic_class: options.traffic_class, ..self }
+        let dont_fragment = match options.mtu_discovery.of(self.destination) {
+            MtuDiscovery::Dont => false,
+            MtuDiscovery::Want => self.protocol == IpProtocol::Tcp,
+            MtuDiscovery::Do | MtuDiscovery::Probe => true,
+        };
+        let loops = options.multicast_loop.of(self.destination);
+        Self { hop_limit, traffic_class: options.traffic_class, dont_fragment, loops, ..self }
     }
 
     /// The checksum's share for the addresses. ICMP on IPv4 has none.
@@ -110,7 +149,10 @@ pub struct Bounce {
     pub envelope: Envelope,
     /// The packet's ports, and TCP's sequence number.
     pub head: [u8; 8],
+    /// As much as is known of what followed the head.
+    pub rest: Vec<u8>,
     pub problem: Problem,
+    pub report: Report,
 }
 
 #[derive(Clone, Copy)]
@@ -126,14 +168,19 @@ pub struct Link {
     /// It takes packets for any address.
     pub is_router: bool,
     device: Option<Box<dyn Device>>,
-    neighbours: neighbours::Neighbours,
+    pub neighbours: neighbours::Neighbours,
     fragments: fragments::Fragments,
+    groups: groups::Groups,
+    paths: paths::Paths,
     /// Packets are built here, with the payload at [`HEADROOM`].
     frame: Vec<u8>,
     /// For the next packet that may be fragmented.
     identifier: u16,
     pub looped: VecDeque<(Envelope, Vec<u8>)>,
     pub bounces: Vec<Bounce>,
+    pub received: Traffic,
+    pub sent: Traffic,
+    pub sent_to_self: Traffic,
 }
 
 pub fn header_length(address: IpAddr) -> usize {
@@ -153,10 +200,15 @@ impl Link {
             device: None,
             neighbours: neighbours::Neighbours::default(),
             fragments: fragments::Fragments::default(),
+            groups: groups::Groups::default(),
+            paths: paths::Paths::default(),
             frame: Vec::new(),
             identifier,
             looped: VecDeque::new(),
             bounces: Vec::new(),
+            received: Traffic::default(),
+            sent: Traffic::default(),
+            sent_to_self: Traffic::default(),
         }
     }
 
@@ -209,6 +261,10 @@ impl Link {
             return Some(gateway.unwrap_or(destination));
         }
         self.interface.gateways.iter().copied().find(|gateway| gateway.is_ipv4() == destination.is_ipv4())
+    }
+
+    pub fn needs_gateway(&self, destination: IpAddr) -> bool {
+        !self.is_local(destination) && self.next_hop(destination) != Some(destination)
     }
 
     /// The address that packets to `destination` come from, unless a socket is bound to another.

@@ -6,8 +6,8 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetProtocol, IpProtocol};
 
-use super::{Bounce, Envelope, HEADROOM, Link, Problem, Transport};
-use crate::{Error, NEVER, SECOND, Time};
+use super::{Bounce, ETHERNET_HEADER, Envelope, HEADROOM, Link, Problem, Transport, header_length};
+use crate::{Error, NEVER, Report, SECOND, Time};
 
 const MOST_NEIGHBOURS: usize = 1024;
 /// For all the frames that wait for an answer.
@@ -50,7 +50,23 @@ impl Default for Neighbours {
     }
 }
 
+impl Held {
+    /// As on Linux, it looks like an ICMP error from ourselves.
+    fn bounce(mut self, ethernet_offset: usize) -> Bounce {
+        let Self { envelope, head, .. } = self;
+        let (kind, code) = if envelope.source.is_ipv4() { (3, 1) } else { (1, 3) };
+        let headers = ethernet_offset + ETHERNET_HEADER + header_length(envelope.source) + head.len();
+        let rest = self.frame.split_off(headers.min(self.frame.len()));
+        let report = Report { from: envelope.source, kind, code };
+        Bounce { envelope, head, rest, problem: Problem::Failed(Error::HostUnreachable), report }
+    }
+}
+
 impl Neighbours {
+    pub fn known(&self) -> impl Iterator<Item = (IpAddr, [u8; 6])> {
+        self.table.iter().filter_map(|(&address, neighbour)| Some((address, neighbour.mac?)))
+    }
+
     pub fn find(&mut self, address: IpAddr, now: Time) -> Option<[u8; 6]> {
         let neighbour = self.table.get_mut(&address)?;
         if neighbour.asking.is_none() && now > neighbour.heard + FRESH {
@@ -95,14 +111,14 @@ impl Link {
         if self.neighbours.deadline > self.now {
             return;
         }
-        let mut due = Vec::new();
+        let (mut due, offset) = (Vec::new(), self.ethernet_offset());
         self.neighbours.deadline = NEVER;
         self.neighbours.table.retain(|&address, neighbour| {
             let Some((next, asked)) = &mut neighbour.asking else { return true };
             if *next <= self.now && *asked == QUESTIONS {
-                for Held { frame, envelope, head } in neighbour.held.drain(..) {
-                    self.neighbours.held_bytes -= frame.len();
-                    self.bounces.push(Bounce { envelope, head, problem: Problem::Failed(Error::HostUnreachable) });
+                for held in neighbour.held.drain(..) {
+                    self.neighbours.held_bytes -= held.frame.len();
+                    self.bounces.push(held.bounce(offset));
                 }
                 return false;
             }
@@ -157,6 +173,7 @@ impl Link {
         for Held { mut frame, .. } in core::mem::replace(neighbour, known).held {
             self.neighbours.held_bytes -= frame.len();
             frame[offset..offset + 6].copy_from_slice(&mac);
+            self.sent.count(frame.len() - offset);
             if let Some(device) = &mut self.device {
                 device.transmit(&frame);
             }

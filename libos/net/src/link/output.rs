@@ -5,7 +5,8 @@ use core::ops::Range;
 
 use smoltcp::wire::{EthernetAddress, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
 
-use super::{ETHERNET_HEADER, Envelope, FRAGMENT_HEADER, HEADROOM, Link, OFFLOAD_HEADER, header_length};
+use super::groups::group_mac;
+use super::{ETHERNET_HEADER, Envelope, FRAGMENT_HEADER, HEADROOM, Link, OFFLOAD_HEADER, Via, header_length};
 use crate::field;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -35,10 +36,17 @@ impl Link {
     pub fn send(&mut self, envelope: &Envelope, length: usize, transport: Transport) {
         let payload = HEADROOM..HEADROOM + length;
         let looped = self.is_local(envelope.destination);
-        if looped || self.is_broadcast(envelope.destination) {
+        let (via, is_multicast) = (Via::of(envelope.source), envelope.destination.is_multicast());
+        if looped || via == Via::Loopback {
+            self.sent_to_self.count(header_length(envelope.source) + length);
+        }
+        if looped
+            || self.is_broadcast(envelope.destination)
+            || is_multicast && (envelope.loops || via == Via::Loopback) && self.is_member(via, envelope.destination)
+        {
             self.looped.push_back((*envelope, self.frame[payload.clone()].to_vec()));
         }
-        if looped || envelope.source.is_loopback() {
+        if looped || via == Via::Loopback || is_multicast && envelope.hop_limit == 0 {
             return;
         }
 
@@ -60,8 +68,9 @@ impl Link {
         };
         self.frame[checksum..checksum + 2].copy_from_slice(&sum.to_be_bytes());
 
-        let room = self.interface.mtu - header_length(envelope.source);
-        if length <= room || matches!(transport, Transport::Tcp { .. }) {
+        let is_whole = envelope.dont_fragment || matches!(transport, Transport::Tcp { .. });
+        let room = if is_whole { length } else { self.path_mtu(envelope.destination) - header_length(envelope.source) };
+        if length <= room {
             return self.send_packet(envelope, payload, None, offload);
         }
         // Each fragment's headers overwrite the end of the one before, which has gone.
@@ -85,14 +94,7 @@ impl Link {
         let (start, kind) = self.prepend_ip(envelope, payload.clone(), fragment);
         let mac = match hop {
             _ if self.is_broadcast(hop) => Some([0xff; 6]),
-            IpAddr::V4(group) if group.is_multicast() => {
-                let [_, a, b, c] = group.octets();
-                Some([1, 0, 0x5e, a & 0x7f, b, c])
-            }
-            IpAddr::V6(group) if group.is_multicast() => {
-                let [.., a, b, c, d] = group.octets();
-                Some([0x33, 0x33, a, b, c, d])
-            }
+            _ if hop.is_multicast() => Some(group_mac(hop)),
             _ => match self.interface.neighbours.iter().find(|(address, _)| *address == hop) {
                 Some((_, mac)) => Some(*mac),
                 None => self.neighbours.find(hop, self.now),
@@ -116,7 +118,7 @@ impl Link {
         let mut start = payload.start - header_length(envelope.source);
         match (envelope.source, envelope.destination) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                let whole = envelope.protocol == IpProtocol::Tcp;
+                let whole = envelope.dont_fragment;
                 if fragment.is_none() && !whole {
                     self.identifier = self.identifier.wrapping_add(1);
                 }
@@ -190,6 +192,7 @@ impl Link {
     }
 
     pub(super) fn transmit(&mut self, frame: Range<usize>) {
+        self.sent.count(frame.len() - self.ethernet_offset());
         if let Some(device) = &mut self.device {
             device.transmit(&self.frame[frame]);
         }

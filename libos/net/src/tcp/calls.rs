@@ -20,6 +20,8 @@ pub enum Push {
     Soon,
     /// `MSG_MORE`.
     WithMore,
+    /// `MSG_OOB`: at once, and the last byte is urgent.
+    Urgent,
 }
 
 /// For `TCP_INFO` and its like. Sizes are in bytes.
@@ -86,7 +88,7 @@ impl Stack {
             }
             _ => return Err(Error::Connected),
         }
-        let mut ends = self.route(id, remote)?;
+        let mut ends = self.route(id, remote, None)?;
         if self.link.is_group(remote.ip()) {
             return Err(Error::NetworkUnreachable);
         }
@@ -134,6 +136,12 @@ impl Stack {
         let outcome = self.drive(id, |connection, context| connection.read(context, length, peek, sink));
         self.run_loopback();
         outcome.unwrap_or(Err(Error::NotConnected))
+    }
+
+    /// `TCP_QUICKACK`: no acknowledgement is delayed until the program writes again.
+    pub fn hurry_acknowledgements(&mut self, id: SocketId) {
+        self.drive(id, |connection, _| connection.is_hurried = true);
+        self.acknowledge(id);
     }
 
     /// Whether [`flush`](Self::flush) has anything to do.

@@ -2,8 +2,9 @@
 
 use super::receiver::Receiver;
 use super::sender::{Bytes, Sender};
+use super::urgent::Mark;
 use super::{LONGEST_BURST, Push, segment};
-use crate::events::{ALL, HUP, IN, OUT, RDHUP};
+use crate::events::{ALL, HUP, IN, OUT, PRI, RDHUP};
 use crate::link::{Link, header_length};
 use crate::pages::Pool;
 use crate::stack::Ends;
@@ -63,6 +64,10 @@ pub struct Connection {
     pub(super) reading_shut: bool,
     /// The program found no room to write, and wants to hear when there is some.
     pub(super) starved: bool,
+    /// No acknowledgement is delayed.
+    pub(super) is_hurried: bool,
+    /// The peer's urgent byte, until the program has read past it.
+    pub(super) mark: Option<Mark>,
     /// How the latest write asked to be sent.
     pub(super) push: Push,
     pub(super) sender: Sender,
@@ -93,6 +98,8 @@ impl Connection {
             connecting: state == State::SynSent,
             reading_shut: false,
             starved: false,
+            is_hurried: false,
+            mark: None,
             push: Push::Now,
             sender: Sender::new(first, options.max_segment.map_or(fits, |most| most.min(fits))),
             receiver: Receiver::new(),
@@ -127,7 +134,7 @@ impl Connection {
         send.min(acknowledge).min(uncork).min(silence)
     }
 
-    fn has_read_end(&self) -> bool {
+    pub(super) fn has_read_end(&self) -> bool {
         self.reading_shut || self.receiver.is_finished() || self.is_closed()
     }
 
@@ -141,14 +148,15 @@ impl Connection {
         }
         let writable = self.has_write_end() || self.sender.is_writable(options, pool);
         self.starved |= !writable;
-        let readable = self.unread() >= options.receive_low_water.min(self.receiver.capacity(options) / 2);
+        let unread = self.unread() - usize::from(self.would_skip_mark(options));
+        let readable = unread >= options.receive_low_water.min(self.receiver.capacity(options) / 2);
         let reading = match (self.has_read_end(), self.has_write_end()) {
             (true, true) => IN | RDHUP | HUP,
             (true, false) => IN | RDHUP,
             _ if readable => IN,
             _ => 0,
         };
-        reading | if writable { OUT } else { 0 }
+        reading | if writable { OUT } else { 0 } | if self.has_urgent_byte() { PRI } else { 0 }
     }
 
     pub(super) fn write(
@@ -169,7 +177,9 @@ impl Connection {
         }
         let mut done = 0;
         // A burst goes as soon as it is whole, while its bytes are still in the cache.
-        self.push = Push::Soon;
+        // What is gathered would count as unsent, though nothing holds it up.
+        let may_gather = context.options.unsent_limit.is_none();
+        (self.push, self.is_hurried) = (if may_gather { Push::Soon } else { Push::Now }, false);
         while done < length {
             let asked = self.sender.room(context.options, context.pool).min(length - done).min(LONGEST_BURST);
             let written = match self.sender.append(context.pool, asked, &mut bytes) {
@@ -187,9 +197,12 @@ impl Connection {
             self.output(context);
         }
         let blocked = self.starved && done < length;
-        self.push = if blocked || push == Push::Soon && self.looped { Push::Now } else { push };
+        self.push = if blocked || push == Push::Soon && (self.looped || !may_gather) { Push::Now } else { push };
         if self.push == Push::WithMore || context.options.cork {
             self.timers.uncork = self.timers.uncork.min(context.link.now + LONGEST_CORK);
+        }
+        if push == Push::Urgent && done != 0 {
+            self.send_urgently(context);
         }
         self.output(context);
         if done == 0 && blocked { Err(Error::WouldBlock) } else { Ok(done) }
@@ -202,16 +215,17 @@ impl Connection {
         peek: bool,
         sink: &mut dyn FnMut(&[u8]) -> usize,
     ) -> Result<usize> {
-        if self.unread() == 0 {
+        let (length, skipped) = if self.mark.is_some() { self.reach_mark(context, length, peek) } else { (length, 0) };
+        if self.unread() == skipped {
             return match context.error.take_if(|_| !self.receiver.is_finished()) {
                 Some(error) => Err(error),
                 None if self.has_read_end() => Ok(0),
                 None => Err(Error::WouldBlock),
             };
         }
-        let done = self.receiver.show(length, sink);
+        let done = self.receiver.show(skipped, length, sink);
         if !peek {
-            self.receiver.consume(context.pool, done);
+            self.consume(context, done);
             if self.is_connected() && self.receiver.has_news(context.options, context.pool, self.sender.segment) {
                 self.send_acknowledgement(context);
             }
@@ -278,7 +292,10 @@ impl Connection {
         if before.cork && !now.cork || now.no_delay && !before.no_delay {
             self.uncork(context);
         }
-        if now.send_buffer != before.send_buffer || now.receive_low_water != before.receive_low_water {
+        if now.send_buffer != before.send_buffer
+            || now.unsent_limit != before.unsent_limit
+            || now.receive_low_water != before.receive_low_water
+        {
             context.events |= IN | OUT;
         }
         self.watch_silence(context);

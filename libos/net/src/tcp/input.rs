@@ -6,7 +6,7 @@ use super::congestion::Congestion;
 use super::connection::{Connection, Context, State};
 use super::segment::{self, Segment, number};
 use super::{LARGEST_BUFFER, ORIGIN};
-use crate::events::{ALL, IN, OUT};
+use crate::events::{ALL, IN, OUT, PRI};
 use crate::link::{Problem, header_length};
 use crate::{Error, MILLISECOND, NEVER, Time};
 
@@ -71,6 +71,11 @@ impl Connection {
             (_, Some(acknowledged)) if self.state == State::SynReceived && acknowledged != ORIGIN + 1 => {
                 segment::refuse(context.link, &self.ends, segment);
             }
+            // At the end of the wait our SYN goes again, and the peer's answer to that is taken.
+            (_, Some(acknowledged)) if segment.is_empty() && self.is_deferred(context) => {
+                self.sender.measure(acknowledged, context.link.now);
+                self.timers.send = self.stalled_since + context.options.defer_accept;
+            }
             (_, Some(acknowledged))
                 if acknowledged > self.sender.sent
                     || acknowledged + self.sender.largest_window < self.sender.acknowledged => {}
@@ -81,6 +86,13 @@ impl Connection {
                 }
             }
         }
+    }
+
+    /// Whether `TCP_DEFER_ACCEPT` keeps a handshake from ending without data.
+    fn is_deferred(&self, context: &Context) -> bool {
+        self.state == State::SynReceived
+            && !self.connecting
+            && context.link.now - self.stalled_since < context.options.defer_accept
     }
 
     fn input_syn_sent(&mut self, context: &mut Context, segment: &Segment, acknowledged: Option<usize>) {
@@ -129,10 +141,7 @@ impl Connection {
             (self.backoffs, self.probed) = (0, false);
             self.restart_send_timer(now);
         }
-        if self.starved && self.sender.is_writable(context.options, context.pool) {
-            self.starved = false;
-            context.events |= OUT;
-        }
+        self.tell_of_room(context);
 
         match (self.state, self.sender.is_fin_acknowledged()) {
             (State::SynSent | State::SynReceived, _) => {
@@ -163,7 +172,7 @@ impl Connection {
         }
         self.receiver.accept(context.pool, position, segment.payload, segment.control == TcpControl::Fin);
         if self.receiver.arrived > before {
-            context.events |= IN;
+            context.events |= IN | if self.has_urgent_byte() { PRI } else { 0 };
         }
 
         let ordinary =
@@ -172,6 +181,7 @@ impl Connection {
         let lag = self.receiver.arrived.saturating_sub(self.receiver.acknowledged);
         let urgent = !ordinary
             || self.looped
+            || self.is_hurried
             || lag > self.sender.segment
             || self.receiver.arrived + self.sender.segment > self.receiver.offered_end;
         self.timers.acknowledge = self.timers.acknowledge.min(context.link.now + ACKNOWLEDGEMENT_DELAY);
@@ -198,6 +208,9 @@ impl Connection {
         match problem {
             _ if !(self.sender.acknowledged..self.sender.sent).contains(&position) => {}
             Problem::Failed(error) if self.is_greeting() => self.fail(context, Some(error)),
+            Problem::Failed(error) if context.options.receive_errors.of(self.ends.remote.ip()) => {
+                (*context.error, context.events) = (Some(error), ALL);
+            }
             Problem::TooBig(mtu) if self.is_connected() => {
                 self.sender
                     .shorten_segments(mtu.max(SMALLEST_PATH) - header_length(self.ends.remote.ip()) - segment::HEADER);

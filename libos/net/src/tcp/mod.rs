@@ -15,6 +15,7 @@ mod round_trip;
 mod segment;
 mod sender;
 mod table;
+mod urgent;
 
 pub use calls::{Info, Push};
 pub use connection::Connection;

@@ -8,6 +8,7 @@ use super::connection::{Connection, Context, State};
 use super::segment::{self, Data, Segment};
 use super::sender::Tail;
 use super::{LONGEST_BURST, ORIGIN, Push};
+use crate::events::OUT;
 use crate::{Error, NEVER, SECOND, Time, field};
 
 /// Linux's `tcp_retries2`, `tcp_orphan_retries`, `tcp_synack_retries` and `tcp_fin_timeout`.
@@ -23,6 +24,7 @@ impl Connection {
             context,
             match self.push {
                 Push::Soon => Tail::Gathering,
+                Push::Urgent => Tail::Now,
                 _ if context.options.cork && self.timers.uncork != NEVER => Tail::Corked,
                 Push::WithMore => Tail::Corked,
                 Push::Now if context.options.no_delay => Tail::Now,
@@ -50,16 +52,28 @@ impl Connection {
         }
         let was_idle = self.sender.outstanding() == 0;
         let segment = self.sender.segment;
-        let burst = if self.looped || context.link.interface.offloads {
-            LONGEST_BURST - LONGEST_BURST % segment
-        } else {
-            segment
-        };
+        // A device would give each segment of a burst the same urgent pointer.
+        let burst =
+            if self.looped || context.link.interface.offloads && self.sender.urgent_end <= self.sender.acknowledged {
+                LONGEST_BURST - LONGEST_BURST % segment
+            } else {
+                segment
+            };
         while let Some(span) = self.sender.next(tail, burst, context.link.now) {
             self.send_span(context, span);
         }
         if self.timers.send == NEVER || was_idle && self.sender.outstanding() != 0 {
             self.restart_send_timer(context.link.now);
+        }
+        if context.options.unsent_limit.is_some() {
+            self.tell_of_room(context);
+        }
+    }
+
+    pub(super) fn tell_of_room(&mut self, context: &mut Context) {
+        if self.starved && self.sender.is_writable(context.options, context.pool) {
+            self.starved = false;
+            context.events |= OUT;
         }
     }
 
@@ -98,7 +112,8 @@ impl Connection {
         };
         let header = self.header(context, control, span.start);
         let fill = |into: &mut [u8]| self.sender.copy(span.start, into);
-        let data = Data { length: span.end.min(data_end) - span.start, segment: self.sender.segment, fill };
+        let urgent = self.sender.urgent_end.saturating_sub(span.start);
+        let data = Data { length: span.end.min(data_end) - span.start, segment: self.sender.segment, urgent, fill };
         segment::send(context.link, &self.ends, context.options, &header, data);
     }
 
@@ -131,7 +146,9 @@ impl Connection {
         if self.sender.selective && self.receiver.has_gaps() {
             header.sack_ranges = self.receiver.selective_acknowledgements();
         }
-        segment::send_empty(context.link, &self.ends, context.options, &header);
+        // A pointer that is cut short would name the wrong byte.
+        let urgent = Some(self.sender.urgent_end.saturating_sub(position)).filter(|&it| it <= u16::MAX.into());
+        segment::send(context.link, &self.ends, context.options, &header, segment::nothing(urgent.unwrap_or(0)));
     }
 
     pub(super) fn send_reset(&mut self, context: &mut Context) {

@@ -14,7 +14,7 @@ pub struct Receiver {
     pub scale: u8,
     buffer: Buffer,
     /// The position of the buffer's start: the program has read all before it.
-    read: usize,
+    pub read: usize,
     /// All data before it has arrived.
     pub arrived: usize,
     /// What has arrived beyond that, and a position in the latest of it.
@@ -104,10 +104,10 @@ impl Receiver {
         self.buffer.pieces(0, length.min(self.unread()))
     }
 
-    /// Shows unread bytes to `sink`, which returns how many it took, until it takes less than it is shown.
-    pub fn show(&self, length: usize, sink: &mut dyn FnMut(&[u8]) -> usize) -> usize {
+    /// Shows the unread bytes from `offset` on to `sink`, which returns how many it took, until it takes less than it is shown.
+    pub fn show(&self, offset: usize, length: usize, sink: &mut dyn FnMut(&[u8]) -> usize) -> usize {
         let mut done = 0;
-        for piece in self.pieces(length) {
+        for piece in self.buffer.pieces(offset, length.min(self.unread() - offset)) {
             let taken = sink(piece);
             done += taken;
             if taken < piece.len() {

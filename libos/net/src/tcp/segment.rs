@@ -46,6 +46,12 @@ pub fn parse<'a>(packet: &'a Packet) -> Option<Segment<'a>> {
     packet.is_intact(packet.payload.len()).then_some(segment)
 }
 
+/// Of a packet that [`parse`] has taken. 0 if it has none.
+pub fn urgent_pointer(packet: &Packet) -> u16 {
+    let bytes = TcpPacket::new_unchecked(&*packet.payload);
+    if bytes.urg() { bytes.urgent_at() } else { 0 }
+}
+
 /// A segment without data or options.
 pub fn bare(
     ends: &Ends,
@@ -73,7 +79,13 @@ pub fn bare(
 pub struct Data<F> {
     pub length: usize,
     pub segment: usize,
+    /// How far it is to the end of the urgent data, or 0.
+    pub urgent: usize,
     pub fill: F,
+}
+
+pub fn nothing(urgent: usize) -> Data<impl FnOnce(&mut [u8])> {
+    Data { length: 0, segment: 0, urgent, fill: |_: &mut [u8]| {} }
 }
 
 pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, data: Data<impl FnOnce(&mut [u8])>) {
@@ -82,13 +94,18 @@ pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, 
     let (head, body) = link.payload(header + data.length).split_at_mut(header);
     head.fill(0);
     let (source, destination) = (envelope.source.into(), envelope.destination.into());
-    segment.emit(&mut TcpPacket::new_unchecked(head), &source, &destination, &ChecksumCapabilities::ignored());
+    let mut head = TcpPacket::new_unchecked(head);
+    segment.emit(&mut head, &source, &destination, &ChecksumCapabilities::ignored());
+    if data.urgent != 0 {
+        head.set_urg(true);
+        head.set_urgent_at(crate::field(data.urgent));
+    }
     (data.fill)(body);
     link.send(&envelope, header + data.length, Transport::Tcp { header, segment: data.segment });
 }
 
 pub fn send_empty(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment) {
-    send(link, ends, options, segment, Data { length: 0, segment: 0, fill: |_: &mut [u8]| {} });
+    send(link, ends, options, segment, nothing(0));
 }
 
 /// Answers a segment that belongs to no connection.

@@ -88,6 +88,8 @@ pub struct Sender {
     /// The end of the segment that is being timed, and when it left.
     timed: Option<(usize, Time)>,
     pub retransmissions: u32,
+    /// The end of the latest urgent data.
+    pub urgent_end: usize,
 }
 
 impl Sender {
@@ -114,6 +116,7 @@ impl Sender {
             round_trip: RoundTrip::UNKNOWN,
             timed: None,
             retransmissions: 0,
+            urgent_end: 0,
         }
     }
 
@@ -144,12 +147,16 @@ impl Sender {
 
     /// How many more bytes the program may write.
     pub fn room(&self, options: &Options, pool: &Pool) -> usize {
+        if options.unsent_limit.is_some_and(|limit| self.unsent() >= limit) {
+            return 0;
+        }
         self.capacity(options).min(pool.allowance()).saturating_sub(self.queued())
     }
 
     /// As on Linux, once a third of the buffer is free.
     pub fn is_writable(&self, options: &Options, pool: &Pool) -> bool {
         self.room(options, pool) > self.queued() / 2
+            && options.unsent_limit.is_none_or(|limit| 2 * self.unsent() < limit)
     }
 
     /// Takes up to `length` bytes. `None` if no memory is left.
@@ -322,10 +329,15 @@ impl Sender {
         self.detect_losses();
     }
 
-    fn advance(&mut self, pool: &mut Pool, position: usize, now: Time) {
+    /// The peer has acknowledged all before `position`.
+    pub fn measure(&mut self, position: usize, now: Time) {
         if let Some((_, left)) = self.timed.take_if(|(end, _)| *end <= position) {
             self.round_trip.add(now - left);
         }
+    }
+
+    fn advance(&mut self, pool: &mut Pool, position: usize, now: Time) {
+        self.measure(position, now);
         self.settle_doubt(position, now);
         if self.acknowledged < self.limited_until && self.recovery.as_ref().is_none_or(|it| it.after_timeout) {
             self.congestion.grow(position - self.acknowledged, self.segment, now);

@@ -74,6 +74,11 @@ impl Table {
         if let Entry::Live(id) = self.entries.get(ends)? { Some(*id) } else { None }
     }
 
+    pub fn in_time_wait(&self, now: Time) -> impl Iterator<Item = &Ends> {
+        let is_waiting = move |entry: &Entry| matches!(entry, Entry::TimeWait(remains) if remains.expiry > now);
+        self.entries.iter().filter(move |(_, entry)| is_waiting(entry)).map(|(ends, _)| ends)
+    }
+
     fn remember(&mut self, ends: Ends, remains: Remains, now: Time) {
         while let Some(&(expiry, old)) = self.time_waits.front()
             && (expiry <= now || self.time_waits.len() >= MOST_TIME_WAITS)
@@ -182,7 +187,7 @@ impl Stack {
             remote: SocketAddr::new(packet.envelope.source, segment.src_port),
         };
         match self.tcp.entries.get(&ends) {
-            Some(&Entry::Live(id)) => self.receive_for(id, &segment),
+            Some(&Entry::Live(id)) => self.receive_for(id, &segment, segment::urgent_pointer(packet)),
             Some(&Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
                 self.receive_late(&ends, remains, &segment)
             }
@@ -192,7 +197,7 @@ impl Stack {
         Some(())
     }
 
-    fn receive_for(&mut self, id: SocketId, segment: &Segment) {
+    fn receive_for(&mut self, id: SocketId, segment: &Segment, urgent_pointer: u16) {
         // While the queue is full a handshake can't end. Our SYN goes again later, and so does the peer's answer.
         if let Owner::Greeting(listener, _) = self.sockets[id.0].owner
             && matches!(&self.sockets[listener.0].role, Role::Listener(listener) if listener.is_full())
@@ -200,7 +205,12 @@ impl Stack {
         {
             return;
         }
-        self.drive(id, |connection, context| connection.input(context, segment));
+        self.drive(id, |connection, context| {
+            if urgent_pointer != 0 {
+                connection.input_urgent_pointer(context, segment, urgent_pointer);
+            }
+            connection.input(context, segment);
+        });
     }
 
     fn receive_late(&mut self, ends: &Ends, remains: Remains, segment: &Segment) {

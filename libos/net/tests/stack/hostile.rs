@@ -31,6 +31,11 @@ fn record(wire: &mut Wire) -> (SocketId, Vec<Vec<u8>>) {
         wire.write(CLIENT, client, &[1; 3000]).unwrap();
         wire.write(SERVER, ours, &[2; 3000]).unwrap();
         accepted.push(ours);
+        let group = if family == Family::V4 { "239.1.2.3" } else { "ff15::7" }.parse().unwrap();
+        for stack in &mut wire.stacks {
+            let member = stack.open(family, Protocol::Udp);
+            stack.join(member, None, group).unwrap();
+        }
         for (side, to) in [(CLIENT, server(family)), (SERVER, SocketAddr::new(host(CLIENT, family), 9))] {
             let socket = wire.stacks[side].open(family, Protocol::Udp);
             wire.stacks[side].send_datagram(socket, Some(to), Default::default(), &[3; 2000]).unwrap();
@@ -96,6 +101,8 @@ proptest! {
             tcp.set_seq_number(smoltcp::wire::TcpSeqNumber(tcp.seq_number().0.wrapping_add(sequence)));
             tcp.set_ack_number(smoltcp::wire::TcpSeqNumber(base.wrapping_add(acknowledged)));
             tcp.set_fin(flags == 0);
+            tcp.set_urg(flags % 4 == 1);
+            tcp.set_urgent_at(window >> (flags / 2));
             tcp.set_window_len(window >> (flags % 17).min(15));
             vouch_for(&mut frame);
             wire.stacks[SERVER].receive(&frame);
@@ -104,7 +111,9 @@ proptest! {
                 2 => drop(wire.read(SERVER, accepted, &mut vec![])),
                 3 => wire.pass(SECOND / 4),
                 4 if flags < 4 => drop(wire.stacks[SERVER].shutdown(accepted, false, true)),
-                _ => {}
+                5 => drop(wire.stacks[SERVER].take_urgent_byte(accepted, false)),
+                6 => drop(wire.stacks[SERVER].read(accepted, length, true, &mut |piece| piece.len())),
+                _ => drop(wire.stacks[SERVER].poll(accepted)),
             }
         }
         wire.stacks[SERVER].close(accepted);

@@ -2,6 +2,8 @@
 
 mod delay;
 mod hostile;
+mod multicast;
+mod options;
 mod tcp;
 mod udp;
 mod wire;

@@ -75,6 +75,7 @@ impl Inet {
             keep_count: tcp(TCP_KEEPCNT),
             user_timeout: Some(Nanos::from(tcp(TCP_USER_TIMEOUT)) * MILLISECOND).filter(|&limit| limit != 0),
             syn_retries: tcp(TCP_SYNCNT),
+            ..Options::default()
         }
     }
 }

@@ -1,0 +1,150 @@
+//! The options whose effect shows only on a wire.
+
+use std::net::SocketAddr;
+
+use libos_net::{Bytes, Error, Family, MtuDiscovery, Options, Overrides, PerFamily, Protocol, Push, events};
+use smoltcp::wire::{IpProtocol, Ipv4Packet};
+
+use crate::wire::{CLIENT, SECOND, SERVER, Wire, host, server};
+
+const ERRORS: PerFamily<bool> = PerFamily { v4: true, v6: true };
+
+#[test]
+fn a_deferred_connection_is_accepted_with_its_first_data_or_when_the_time_is_up() {
+    let mut wire = Wire::plain();
+    let listener = wire.listen(4);
+    wire.stacks[SERVER].set_options(listener, Options { defer_accept: 127 * SECOND, ..Options::default() });
+    let [talker, _silent] = [(); 2].map(|()| wire.dial(Family::V4, server(Family::V4)));
+    let accepted_after = |wire: &mut Wire, seconds| {
+        wire.pass(seconds * SECOND);
+        std::iter::from_fn(|| wire.stacks[SERVER].accept(listener).ok()).count()
+    };
+    assert_eq!(accepted_after(&mut wire, 10), 0);
+    wire.write(CLIENT, talker, b"request").unwrap();
+    assert_eq!([1, 110, 10].map(|seconds| accepted_after(&mut wire, seconds)), [1, 0, 1]);
+}
+
+#[test]
+fn a_limit_on_unsent_data_holds_the_writer_back_and_loses_nothing() {
+    for limit in [1, 16384] {
+        let mut wire = Wire::plain();
+        let listener = wire.listen(1);
+        let sockets = wire.pair(listener, Family::V4);
+        let options = Options { unsent_limit: Some(limit), ..Options::default() };
+        wire.stacks[CLIENT].set_options(sockets[CLIENT], options.clone());
+        while wire.write(CLIENT, sockets[CLIENT], &[0; 1460]).is_ok() {}
+        assert!((limit..limit + 1460).contains(&wire.stacks[CLIENT].info(sockets[CLIENT]).unsent));
+        assert_eq!(wire.stacks[CLIENT].poll(sockets[CLIENT]), 0);
+
+        let sockets = wire.pair(listener, Family::V4);
+        wire.stacks[CLIENT].set_options(sockets[CLIENT], options);
+        wire.exchange(sockets, 300_000);
+    }
+}
+
+#[test]
+fn a_hurried_acknowledgement_is_not_delayed() {
+    let mut wire = Wire::plain();
+    let listener = wire.listen(1);
+    let [client, accepted] = wire.pair(listener, Family::V4);
+    let unacknowledged = |wire: &mut Wire, bytes| {
+        wire.write(CLIENT, client, bytes).unwrap();
+        wire.settle();
+        wire.stacks[CLIENT].info(client).queued
+    };
+    assert_eq!(unacknowledged(&mut wire, b"x"), 1);
+    wire.stacks[SERVER].hurry_acknowledgements(accepted);
+    assert_eq!([b"", &b"y"[..]].map(|bytes| unacknowledged(&mut wire, bytes)), [0, 0]);
+}
+
+#[test]
+fn an_urgent_byte_behind_much_data_is_found_despite_losses() {
+    for offloads in [false, true] {
+        let mut wire = Wire::new(offloads, 64 << 20, 0);
+        let listener = wire.listen(1);
+        let [client, accepted] = wire.pair(listener, Family::V4);
+        wire.faults.loss = 30;
+        assert_eq!(wire.write(CLIENT, client, &[1; 200_000]), Ok(200_000));
+        let mut source = |into: &mut [u8]| std::io::Read::read(&mut &b"!"[..], into).unwrap();
+        wire.stacks[CLIENT].write(client, 1, Push::Urgent, Bytes::Copied(&mut source)).unwrap();
+        wire.write(CLIENT, client, &[1; 10]).unwrap();
+        let mut read = vec![];
+        while wire.stacks[SERVER].poll(accepted) & events::PRI == 0 {
+            _ = wire.read(SERVER, accepted, &mut read);
+            assert!(wire.step());
+        }
+        assert_eq!(wire.stacks[SERVER].take_urgent_byte(accepted, false), Ok(Some(b'!')));
+        wire.pass(10 * SECOND);
+        while wire.read(SERVER, accepted, &mut read).is_ok() {}
+        assert!(read == [1; 200_010]);
+    }
+}
+
+#[test]
+fn a_silent_neighbour_is_an_error_only_for_who_asks() {
+    let mut wire = Wire::plain();
+    let nobody: SocketAddr = "10.0.0.9:53".parse().unwrap();
+    let stack = &mut wire.stacks[CLIENT];
+    let [asking, other] = [(); 2].map(|()| stack.open(Family::V4, Protocol::Udp));
+    stack.set_options(asking, Options { receive_errors: ERRORS, ..Options::default() });
+    for socket in [asking, other] {
+        stack.send_datagram(socket, Some(nobody), Default::default(), b"question").unwrap();
+    }
+    wire.pass(5 * SECOND);
+    let stack = &mut wire.stacks[CLIENT];
+    assert_eq!([asking, other].map(|socket| stack.poll(socket) & events::ERR), [events::ERR, 0]);
+    let failure = stack.take_failure(asking).unwrap();
+    assert_eq!(
+        (failure.error, failure.destination, &*failure.bytes),
+        (Error::HostUnreachable, nobody, &b"question"[..])
+    );
+    assert_eq!((stack.poll(asking), stack.buffered()), (events::OUT, 0));
+}
+
+#[test]
+fn a_path_s_mtu_is_learnt_and_then_refuses_or_cuts_a_datagram() {
+    let mut wire = Wire::plain();
+    let [client, listener] = wire.stacks.each_mut().map(|stack| stack.open(Family::V4, Protocol::Udp));
+    wire.stacks[SERVER].bind(listener, server(Family::V4)).unwrap();
+    wire.stacks[CLIENT].connect(client, server(Family::V4)).unwrap();
+    let send = |wire: &mut Wire, v4, length| {
+        let options = Options { mtu_discovery: PerFamily { v4, v6: v4 }, receive_errors: ERRORS, ..Options::default() };
+        wire.stacks[CLIENT].set_options(client, options);
+        wire.stacks[CLIENT].send_datagram(client, None, Default::default(), &vec![0; length])?;
+        wire.tape = Some(vec![]);
+        wire.settle();
+        Ok(Vec::from_iter(wire.tape.take().unwrap().into_iter().filter(|frame| frame[12..14] == [8, 0])))
+    };
+    assert_eq!(send(&mut wire, MtuDiscovery::Do, 1473), Err(Error::TooLong));
+    assert_eq!(wire.stacks[CLIENT].take_failure(client).unwrap().mtu, 1500);
+    let frame = send(&mut wire, MtuDiscovery::Do, 1472).unwrap().remove(0);
+    assert!(Ipv4Packet::new_unchecked(&frame[14..]).dont_frag());
+
+    let ([ours, router], too_big) = ([CLIENT, SERVER].map(|side| host(side, Family::V4)), [3, 4, 0, 0, 0, 0, 4, 0]);
+    wire.stacks[SERVER].send_as(router, ours, IpProtocol::Icmp, [&too_big, &frame[14..100]]);
+    wire.settle();
+    assert_eq!(wire.stacks[CLIENT].take_failure(client).unwrap().mtu, 1024);
+    assert_eq!(wire.stacks[CLIENT].path_mtu(client), Ok(1024));
+    let frames = [MtuDiscovery::Probe, MtuDiscovery::Want, MtuDiscovery::Do]
+        .map(|it| send(&mut wire, it, 1400).map(|it| it.len()));
+    assert_eq!(frames, [Ok(1), Ok(2), Err(Error::TooLong)]);
+}
+
+#[test]
+fn without_routing_only_neighbours_are_reached() {
+    let mut wire = Wire::plain();
+    let stack = &mut wire.stacks[CLIENT];
+    let mut interface = stack.interface().unwrap().clone();
+    interface.gateways.push(host(SERVER, Family::V4));
+    stack.attach(interface, Box::new(wire.outboxes[CLIENT].clone()));
+    let (far, socket) = ("10.1.0.1:80".parse().unwrap(), stack.open(Family::V4, Protocol::Udp));
+    let mut send =
+        |to, dont_route| stack.send_datagram(socket, Some(to), Overrides { dont_route, ..Default::default() }, b"");
+    assert_eq!(
+        [send(far, false), send(server(Family::V4), true), send(far, true)],
+        [Ok(()), Ok(()), Err(Error::NetworkUnreachable)]
+    );
+    let stream = stack.open(Family::V4, Protocol::Tcp);
+    stack.set_options(stream, Options { dont_route: true, ..Options::default() });
+    assert_eq!(stack.connect(stream, far), Err(Error::NetworkUnreachable));
+}
