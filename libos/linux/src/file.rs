@@ -3,12 +3,13 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::any::Any;
-use core::cell::Cell;
+use core::cell::{Cell, OnceCell};
 
 use linux_raw_sys::general::{O_ACCMODE, O_NONBLOCK, O_PATH, O_RDONLY, O_RDWR, O_WRONLY, POLLIN, POLLOUT};
 use linux_raw_sys::general::{POLLRDNORM, POLLWRNORM};
 
 use crate::memory::Page;
+use crate::ready::sigio::Notifier;
 use crate::time::Nanos;
 use crate::user::{Sink, Source};
 use crate::wait::{Events, WaitQueue};
@@ -59,6 +60,16 @@ pub trait File: Any {
     /// Woken at each event, such as more bytes, even if the readiness stays the same: edge-triggered `epoll` counts on
     /// it. A file without one is always ready, and `epoll` refuses it.
     fn wait_queue(&self) -> Option<&WaitQueue> {
+        None
+    }
+
+    /// The events that `O_ASYNC` turns into signals. By default only a pipe has any.
+    fn signal_queue(&self) -> Option<&WaitQueue> {
+        self.wait_queue().filter(|_| self.handle().is_some())
+    }
+
+    /// Who gets those signals if the program names nobody. A group is negative.
+    fn usual_owner(&self) -> Option<i32> {
         None
     }
 
@@ -139,14 +150,13 @@ impl Timestamp {
 pub struct OpenFile<F: ?Sized = dyn File> {
     /// The access mode and the status flags, as `F_GETFL` gives them.
     pub flags: Cell<u32>,
-    /// As `F_SETOWN` set it.
-    pub owner: Cell<i32>,
+    pub notifier: OnceCell<Rc<Notifier>>,
     pub file: F,
 }
 
 impl OpenFile {
     pub fn new(file: impl File, flags: u32) -> Rc<Self> {
-        Rc::new(OpenFile { flags: Cell::new(flags), owner: Cell::new(0), file })
+        Rc::new(OpenFile { flags: Cell::new(flags), notifier: OnceCell::new(), file })
     }
 
     /// The file, if it is of this kind.

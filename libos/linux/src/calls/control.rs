@@ -2,10 +2,10 @@
 
 use linux_raw_sys::general::{
     F_ADD_SEALS, F_DUPFD, F_DUPFD_CLOEXEC, F_GET_SEALS, F_GETFD, F_GETFL, F_GETLK, F_GETOWN, F_GETOWN_EX, F_GETPIPE_SZ,
-    F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_OWNER_PGRP, F_OWNER_PID, F_OWNER_TID, F_RDLCK, F_SEAL_FUTURE_WRITE,
-    F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX,
-    F_SETPIPE_SZ, F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND, O_DIRECT,
-    O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
+    F_GETSIG, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SEAL_FUTURE_WRITE, F_SEAL_GROW, F_SEAL_SEAL,
+    F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX, F_SETPIPE_SZ, F_SETSIG,
+    F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND, O_DIRECT, O_NOATIME,
+    O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
 };
 use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX};
 
@@ -13,6 +13,7 @@ use crate::file::OpenFile;
 use crate::fs::locks::{Lock, Owner};
 use crate::fs::permission::Identity;
 use crate::fs::pipe::PipeEnd;
+use crate::ready::sigio;
 use crate::user::UserPtr;
 use crate::{Errno, Result, descriptors, task};
 
@@ -43,32 +44,27 @@ fn fcntl(descriptor: i32, command: i32, argument: u64) -> Result<i64> {
         F_GETFD => descriptors::closes_on_exec(descriptor).map(i64::from),
         F_SETFD => descriptors::set_close_on_exec(descriptor, value & FD_CLOEXEC != 0).map(|()| 0),
         F_GETFL => Ok(open.flags.get().into()),
-        command => control(&*descriptors::usable(descriptor)?, command, argument),
+        command => control(&*descriptors::usable(descriptor)?, descriptor, command, argument),
     }
 }
 
 /// The commands that don't work with `O_PATH`.
-fn control(open: &OpenFile, command: u32, argument: u64) -> Result<i64> {
+fn control(open: &OpenFile, descriptor: i32, command: u32, argument: u64) -> Result<i64> {
     let (pipe, value) = (open.downcast::<PipeEnd>().ok_or(Errno::EBADF), argument as u32);
     match command {
-        F_GETOWN => return Ok(open.owner.get().into()),
+        F_GETOWN => return Ok(sigio::signed_owner(open).into()),
+        F_GETSIG => return Ok(sigio::signal(open).into()),
         F_GETPIPE_SZ => return Ok(pipe?.capacity() as i64),
         F_SETPIPE_SZ => return Ok(pipe?.set_capacity(value)? as i64),
         F_GET_SEALS => {
             return open.file.handle().and_then(|h| h.inode().seals.get()).map(i64::from).ok_or(Errno::EINVAL);
         }
         F_ADD_SEALS => add_seals(open, value)?,
-        F_SETFL => set_status(open, value)?,
-        F_SETOWN => open.owner.set(value as i32),
-        F_GETOWN_EX => {
-            let kind = if open.owner.get() < 0 { F_OWNER_PGRP } else { F_OWNER_PID };
-            UserPtr::new(argument).write([kind, open.owner.get().unsigned_abs()])?;
-        }
-        F_SETOWN_EX => match UserPtr::<[u32; 2]>::new(argument).read()? {
-            [F_OWNER_TID | F_OWNER_PID, id] => open.owner.set(id as i32),
-            [F_OWNER_PGRP, id] => open.owner.set((id as i32).wrapping_neg()),
-            _ => return Err(Errno::EINVAL),
-        },
+        F_SETFL => set_status(open, descriptor, value)?,
+        F_SETOWN => sigio::set_signed_owner(open, value as i32)?,
+        F_GETOWN_EX => UserPtr::new(argument).write(sigio::owner(open))?,
+        F_SETOWN_EX => sigio::set_owner(open, UserPtr::new(argument).read()?)?,
+        F_SETSIG => sigio::set_signal(open, value)?,
         F_GETLK | F_SETLK | F_SETLKW | F_OFD_GETLK | F_OFD_SETLK | F_OFD_SETLKW => {
             lock_range(open, command, UserPtr::new(argument))?;
         }
@@ -77,18 +73,18 @@ fn control(open: &OpenFile, command: u32, argument: u64) -> Result<i64> {
     Ok(0)
 }
 
-fn set_status(open: &OpenFile, flags: u32) -> Result<()> {
+fn set_status(open: &OpenFile, descriptor: i32, flags: u32) -> Result<()> {
     let is_strange = open.file.handle().is_some_and(|handle| !Identity::current().acts_as_owner(handle.inode()));
     if flags & !open.flags.get() & O_NOATIME != 0 && is_strange {
         return Err(Errno::EPERM);
     }
-    set_flags(open, O_APPEND | O_NONBLOCK | O_DIRECT | O_NOATIME | FASYNC, flags);
+    set_flags(open, O_APPEND | O_NONBLOCK | O_DIRECT | O_NOATIME, flags);
+    // As on Linux, a file that can't signal is left without the flag, and that is no error.
+    _ = sigio::set_async(open, descriptor, flags & FASYNC != 0);
     Ok(())
 }
 
 fn set_flags(open: &OpenFile, which: u32, flags: u32) {
-    // Only a file that has events can signal them.
-    let which = if open.file.wait_queue().is_some() { which } else { which & !FASYNC };
     open.flags.set(open.flags.get() & !which | flags & which);
 }
 
@@ -177,12 +173,11 @@ fn lock_file(descriptor: i32, operation: u32) -> Result<()> {
 
 fn ioctl(descriptor: i32, request: u32, argument: u64) -> Result<usize> {
     let open = descriptors::usable(descriptor)?;
+    let is_on = || UserPtr::<i32>::new(argument).read().map(|value| value != 0);
     match request {
         FIOCLEX | FIONCLEX => descriptors::set_close_on_exec(descriptor, request == FIOCLEX)?,
-        FIONBIO | FIOASYNC => {
-            let flag = if request == FIONBIO { O_NONBLOCK } else { FASYNC };
-            set_flags(&open, flag, if UserPtr::<i32>::new(argument).read()? == 0 { 0 } else { flag });
-        }
+        FIONBIO => set_flags(&open, O_NONBLOCK, if is_on()? { O_NONBLOCK } else { 0 }),
+        FIOASYNC => sigio::set_async(&open, descriptor, is_on()?)?,
         _ => return open.file.ioctl(&open, request, argument),
     }
     Ok(0)

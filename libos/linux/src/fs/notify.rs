@@ -183,6 +183,10 @@ impl File for Inotify {
         if self.0.events.borrow().is_empty() { 0 } else { POLLIN | POLLRDNORM }
     }
 
+    fn signal_queue(&self) -> Option<&WaitQueue> {
+        self.wait_queue()
+    }
+
     fn wait_queue(&self) -> Option<&WaitQueue> {
         Some(&self.0.queue)
     }

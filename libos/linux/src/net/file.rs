@@ -123,6 +123,10 @@ impl File for SocketFile {
         Some(&self.0.common().queue)
     }
 
+    fn signal_queue(&self) -> Option<&WaitQueue> {
+        self.wait_queue()
+    }
+
     fn descriptor_closed(&self, _: i32) {
         self.0.descriptor_closed();
     }

@@ -2,6 +2,7 @@
 
 pub mod epoll;
 pub mod eventfd;
+pub mod sigio;
 pub mod timerfd;
 
 use alloc::rc::Rc;

@@ -3,13 +3,16 @@
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use linux_raw_sys::general::{POLLIN, SI_TIMER, SIGCHLD};
+use linux_raw_sys::general::{NSIGPOLL, POLLIN, SI_SIGIO, SI_TIMER, SIGCHLD};
 
 use super::{Info, SignalSet};
 use crate::file::{File, OpenFile};
+use crate::ready::sigio::WITH_OWN_CODES;
 use crate::user::{Plain, Sink};
 use crate::wait::{Events, WaitQueue};
 use crate::{Errno, Result, kernel, task};
+
+const LAST_POLL_CODE: i32 = NSIGPOLL as i32;
 
 /// Linux's `struct signalfd_siginfo`.
 #[derive(Clone, Copy, Default)]
@@ -37,6 +40,9 @@ impl From<Info> for Record {
         match code {
             SI_TIMER => Self { timer: source[0], overruns: source[1], ..record },
             1.. if signal == SIGCHLD => Self { sender: source, status: value as i32, integer: 0, pointer: 0, ..record },
+            SI_SIGIO | 1..=LAST_POLL_CODE if code == SI_SIGIO || !WITH_OWN_CODES.contains(&signal) => {
+                Self { band: source[0], descriptor: value as i32, integer: 0, pointer: 0, ..record }
+            }
             _ => Self { sender: source, ..record },
         }
     }

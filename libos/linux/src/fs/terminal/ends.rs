@@ -67,6 +67,9 @@ impl File for Master {
             if bytes.is_empty() && to.remaining() != 0 {
                 return Err(if terminal.slaves.get() == Some(0) { Errno::EIO } else { Errno::EAGAIN });
             }
+            if !terminal.line.borrow().takes_output() {
+                terminal.slave_signals.wake(WRITABLE);
+            }
             // Taken first, because the copy may block.
             terminal.line.borrow_mut().output.drain(..bytes.len());
             terminal.changed();
@@ -86,6 +89,14 @@ impl File for Master {
 
     fn wait_queue(&self) -> Option<&WaitQueue> {
         Some(&self.terminal.queue)
+    }
+
+    fn signal_queue(&self) -> Option<&WaitQueue> {
+        Some(&self.terminal.master_signals)
+    }
+
+    fn usual_owner(&self) -> Option<i32> {
+        Some(self.terminal.usual_owner())
     }
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
@@ -112,6 +123,9 @@ impl Slave {
         }
         terminal.check_foreground(SIGTTIN)?;
         let bytes = terminal.line.borrow().peek().ok_or(Errno::EAGAIN)?;
+        if !terminal.line.borrow().takes_input() {
+            terminal.master_signals.wake(WRITABLE);
+        }
         terminal.line.borrow_mut().consume(bytes.len().min(to.remaining()));
         terminal.changed();
         to.write(&bytes).inspect(|&count| note_use(&self.handle, count, IN_ACCESS))
@@ -158,6 +172,7 @@ impl File for Slave {
                 return Ok(0);
             }
             bytes.iter().for_each(|&byte| terminal.line.borrow_mut().show(byte));
+            terminal.master_signals.wake(READABLE);
             terminal.changed();
             Ok(bytes.len())
         })
@@ -173,6 +188,14 @@ impl File for Slave {
 
     fn wait_queue(&self) -> Option<&WaitQueue> {
         Some(&self.terminal.queue)
+    }
+
+    fn signal_queue(&self) -> Option<&WaitQueue> {
+        Some(&self.terminal.slave_signals)
+    }
+
+    fn usual_owner(&self) -> Option<i32> {
+        Some(self.terminal.usual_owner())
     }
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {

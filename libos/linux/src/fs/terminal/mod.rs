@@ -14,7 +14,7 @@ use core::cell::{Cell, RefCell};
 
 pub use console::{resize_console, start_console};
 pub use jobs::on_leader_exit;
-use linux_raw_sys::general::{O_NOCTTY, O_RDWR, SIGWINCH};
+use linux_raw_sys::general::{O_NOCTTY, O_RDWR, POLLIN, SIGWINCH};
 
 use self::discipline::Discipline;
 use self::ends::{Master, Slave};
@@ -52,6 +52,9 @@ pub struct Terminal {
     size: Cell<[u16; 4]>,
     /// For both ends.
     queue: WaitQueue,
+    /// For `O_ASYNC`, each end hears only of what the other has done.
+    master_signals: WaitQueue,
+    slave_signals: WaitQueue,
     /// The session that it controls, or 0, and that session's foreground group.
     session: Cell<i32>,
     foreground: Cell<i32>,
@@ -85,19 +88,40 @@ impl Terminal {
             Change { uid: Some(owner), gid: Some(TTY_GROUP), permissions: Some(0o620), ..Change::default() };
         node.inode.change(&ownership)?;
         let (line, size, queue, session, foreground, slaves, has_hung_up) = Default::default();
+        let (master_signals, slave_signals) = Default::default();
         let is_locked = Cell::new(!is_console);
-        let terminal =
-            Self { number, node, line, size, queue, session, foreground, slaves, is_locked, has_hung_up, is_console };
+        let terminal = Self {
+            number,
+            node,
+            line,
+            size,
+            queue,
+            master_signals,
+            slave_signals,
+            session,
+            foreground,
+            slaves,
+            is_locked,
+            has_hung_up,
+            is_console,
+        };
         Ok(state().terminals.borrow_mut().entry(number).or_insert(Rc::new(terminal)).clone())
     }
 
     /// Takes keys from the master while there is room, and returns how many.
     fn receive(&self, keys: &[u8]) -> usize {
+        let shown = self.line.borrow().output.len();
         let taken = keys.iter().take_while(|_| self.line.borrow().takes_input()).map(|&key| {
             let signal = self.line.borrow_mut().receive(key);
             signal.into_iter().for_each(|signal| self.signal_foreground(signal));
         });
         let count = taken.count();
+        if count != 0 && self.line.borrow().is_readable() {
+            self.slave_signals.wake(POLLIN);
+        }
+        if self.line.borrow().output.len() > shown {
+            self.master_signals.wake(POLLIN);
+        }
         self.changed();
         count
     }
@@ -107,6 +131,11 @@ impl Terminal {
             console::show(&mut self.line.borrow_mut());
         }
         self.queue.wake(0);
+    }
+
+    /// The foreground group, or else the caller.
+    fn usual_owner(&self) -> i32 {
+        if self.foreground.get() == 0 { task::process().id } else { -self.foreground.get() }
     }
 
     fn resize(&self, size: [u16; 4]) {
