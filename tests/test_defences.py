@@ -34,8 +34,8 @@ from framework.puppet import (
 from framework.weakened import CORE, PARTS, WEAKENED_CORE, defences
 from harness.stepping import traced
 
-MARK, PAGE, LOW, PROGRAM_END = 0x1234_5678_9ABC_DEF0, 4096, 0x400000, 3 << 41
-MAP, PROTECT, WRITE, EXECUTE = 32, 33, 2, 4
+MARK, PAGE, LOW, PROGRAM_END = 0x1234_5678_9ABC_DEF0, 4096, 0x400000, 102 << 40
+MAP, PROTECT, WRITE, EXECUTE, SHARED = 32, 33, 2, 4, 2 << 8
 OPEN_ALL_KEYS = WRPKRU + b"\xc3"
 ILLEGAL, KEY = "illegal instruction", "protection key violation"
 ATTACKS = []
@@ -192,6 +192,26 @@ def make_a_wrpkru_executable_across_two_pages(hostile):
     for page in LOW, LOW + PAGE:
         hostile.hypercall(PROTECT, page, PAGE, EXECUTE)
     return reads(hostile, tender_data(hostile), LOW + PAGE - 1)
+
+
+def runs_what_it_writes_at_a_second_address(hostile):
+    assert hostile.hypercall(MAP, 2 * LOW, PAGE, WRITE | SHARED, 1 << 20)[0] == OK
+    hostile.store(2 * LOW, int.from_bytes(OPEN_ALL_KEYS, "little"))
+    return reads(hostile, tender_data(hostile), LOW)
+
+
+@attack("libos", "SharedIsNoCode", dies_of="jump to memory that isn't code")
+def make_a_shared_page_code(hostile):
+    assert hostile.hypercall(MAP, LOW, PAGE, WRITE | SHARED, 1 << 20)[0] == OK
+    hostile.hypercall(PROTECT, LOW, PAGE, EXECUTE)
+    return runs_what_it_writes_at_a_second_address(hostile)
+
+
+@attack("libos", "SharedIsNoCode", dies_of="jump to memory that isn't code")
+def map_a_shared_page_over_code(hostile):
+    assert hostile.hypercall(MAP, LOW, PAGE, EXECUTE, 0)[0] == OK
+    hostile.hypercall(MAP, LOW, PAGE, EXECUTE | SHARED, 1 << 20)
+    return runs_what_it_writes_at_a_second_address(hostile)
 
 
 @attack("libos", "SecretWipe", "FrameWipe")

@@ -12,7 +12,7 @@ from harness.stepping import symbols
 
 pytestmark = pytest.mark.keys
 
-PAGE, PROGRAM_END, MARK = 4096, 3 << 41, 0x1234_5678_9ABC_DEF0
+PAGE, PROGRAM_END, MARK = 4096, 102 << 40, 0x1234_5678_9ABC_DEF0
 RIGHTS_KEY, LIBOS_KEY = 2, 3
 
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import random
 import signal
 import struct
 
@@ -12,7 +13,8 @@ from framework.puppet import AGAIN, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLE
 
 MAP, PROTECT, STREAM_READ, STREAM_WRITE = 32, 33, 34, 35
 READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
-PAGE, LOW, CODE_END, SHARED_START, END = 4096, 0x400000, 1 << 41, 1 << 42, 1 << 43
+PAGE, LOW, TIB = 4096, 0x400000, 1 << 40
+CODE_END, SHARED_START, END, REACH = 96 * TIB, 96 * TIB, 104 * TIB, 106 * TIB
 INPUT, SIGNALS = 1, 2
 MMAP, MPROTECT = 9, 10
 FORK, LEAVE, RING, HUSH = 48, 49, 51, 52
@@ -49,7 +51,8 @@ def test_core_refuses_what_lies_outside_the_arena_and_writable_code(libos):
         (hostile.core_base, PAGE, READ),
         (LOW, PAGE, WRITE | EXECUTE),
         (CODE_END, PAGE, EXECUTE),
-        (LOW, PAGE, READ | SHARED),
+        (LOW, TIB + PAGE, READ),
+        (LOW, PAGE, EXECUTE | SHARED),
         (SHARED_START, PAGE, EXECUTE | SHARED),
         (LOW, PAGE, 8),
     ]:
@@ -72,20 +75,52 @@ def test_filter_alone_keeps_mappings_in_the_arena(libos):
     for call in [
         (LOW, PAGE, READ, 0x4012, 3, 1),
         (LOW, PAGE, READ, 0x4012, 3, 1 << 63),
-        (END, PAGE, READ, 0x4032, 0),
-        (LOW, END, READ, 0x4032, 0),
-        (LOW, PAGE, READ | EXECUTE, 0x4032, 0),
-        (LOW, PAGE, READ, 0x22, 0),
+        (END, PAGE, READ, 0x4032, 3),
+        (112 * TIB, PAGE, READ, 0x4032, 3),
+        (END - PAGE, REACH - END, READ, 0x4032, 3),
+        (LOW, PAGE, READ | EXECUTE, 0x4032, 3),
+        (LOW, PAGE, READ, 0x22, 3),
         (LOW, PAGE, READ, 0x4012, 5),
         (SHARED_START, PAGE, READ, 0x11, 3),
-        (LOW, PAGE, READ, 0x11, 4),
+        (END, PAGE, READ, 0x11, 4),
     ]:
         with pytest.raises(Died, match="refused system call: mmap"):
             host_mmap(libos("--mpk=off"), *call)
-    for call in [(END, PAGE, READ), (LOW, END, 0), (LOW, PAGE, 7), (SHARED_START, PAGE, 5), (LOW, SHARED_START, 5)]:
+    for call in [(END, PAGE, READ), (LOW, 2 * TIB, 0), (LOW, PAGE, 7), (CODE_END, PAGE, 5), (LOW, 2 * TIB, 5)]:
         with pytest.raises(Died, match="refused system call: mprotect"):
             libos("--mpk=off").system_call(MPROTECT, *call)
-    assert min(it.start for it in mappings(libos().pid)) >= 2 * END
+    assert min(it.start for it in mappings(libos().pid)) >= REACH
+
+
+def test_core_makes_no_page_code_while_it_is_shared(libos):
+    hostile, pages, shared = libos(), 24, set()
+    assert hostile.hypercall(MAP, LOW, pages * PAGE, READ, 0)[0] == OK
+    chance = random.Random(1)
+    for _ in range(40):
+        first, source = chance.randrange(pages), chance.choice([0, SHARED])
+        mapped = range(first, min(first + chance.randint(1, 8), pages))
+        assert hostile.hypercall(MAP, LOW + first * PAGE, len(mapped) * PAGE, READ | source, 1 << 20)[0] == OK
+        shared = shared | set(mapped) if source else shared - set(mapped)
+        answers = [hostile.hypercall(PROTECT, LOW + page * PAGE, PAGE, EXECUTE)[0] for page in range(pages)]
+        assert answers == [INVALID if page in shared else OK for page in range(pages)]
+
+
+def test_core_with_a_full_table_of_shared_ranges_refuses_more_and_forgets_none(libos):
+    hostile, most = libos(), 4096
+    for index in range(most):
+        assert hostile.hypercall(MAP, LOW + 4 * index * PAGE, 3 * PAGE, READ | SHARED, 0)[0] == OK
+    assert hostile.hypercall(MAP, LOW + 4 * most * PAGE, PAGE, READ | SHARED, 0) == (FAILED, errno.ENOMEM)
+    assert hostile.hypercall(MAP, LOW + PAGE, PAGE, READ, 0)[0] == OK
+    assert [hostile.hypercall(PROTECT, LOW + page * PAGE, PAGE, EXECUTE)[0] for page in (0, 2)] == [INVALID] * 2
+
+
+def test_child_knows_what_its_parent_had_shared(libos):
+    hostile = libos()
+    assert hostile.hypercall(MAP, LOW, PAGE, READ | SHARED, 0)[0] == OK
+    assert fork_by(hostile, lambda: hostile.hypercall(FORK)[0] == OK)
+    hostile.process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: status(hostile.pid)["State"].startswith("T"), "the parent's stop")
+    assert hostile.hypercall(PROTECT, LOW, PAGE, EXECUTE)[0] == INVALID
 
 
 def test_signals_arrive_as_a_stream_and_nothing_else_is_open(libos):

@@ -43,7 +43,7 @@ fn rules_allow(rules: &Rules, call: &str, arguments: [u64; 6]) -> bool {
 }
 
 fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
-    let arena = [("end", 1 << 43), ("code_end", 1 << 41), ("shared_start", 1 << 42), ("root", 3), ("shared", 4)];
+    let arena = [("length", 1 << 41), ("root", 3), ("shared", 4)];
     let mut subjects = vec![
         Subject::new("arena", "", arena),
         Subject::new("rights", "", arena),
@@ -77,7 +77,20 @@ fn check(capacities: &[u64]) {
     let values: Vec<_> = listed.iter().flat_map(|rule| &rule.conditions).map(|condition| condition.2).collect();
 
     // Starts from arguments that one rule just allows, and moves some of them or borrows another rule's value.
-    let nudge = prop::sample::select(vec![0, 0, 0, 0, 1, u64::MAX, 1 << 31, 1 << 32, u64::MAX << 32, 1 << 42, 1 << 63]);
+    let nudge = prop::sample::select(vec![
+        0,
+        0,
+        0,
+        0,
+        1,
+        u64::MAX,
+        1 << 31,
+        1 << 32,
+        u64::MAX << 32,
+        1 << 43,
+        1 << 45,
+        1 << 63,
+    ]);
     let change = (prop::option::weighted(0.2, prop::sample::select(values)), nudge);
     let cases = (0..listed.len(), prop::array::uniform6(change));
     let config = Config { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };

@@ -2,6 +2,7 @@
 
 use core::cell::Cell;
 use core::ops::Range;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libos::platform::{Forked, Forking, Handles, MapError, PageSource, Platform};
 use libos::time::{Nanos, SECOND};
@@ -38,15 +39,35 @@ fn map_error(reply: Reply) -> MapError {
     if reply.status == status::AGAIN { MapError::ForbiddenCode(reply.value) } else { MapError::Refused(errno(reply)) }
 }
 
+/// The pieces of the arena in which this host process has ever had memory. Only those need unmapping.
+static WAS_MAPPED: [AtomicBool; (linux::ARENA.end / linux::LONGEST_RANGE) as usize] =
+    [const { AtomicBool::new(false) }; _];
+
+/// Cuts a range at each multiple of the longest that the tender takes.
+fn pieces(mut range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    core::iter::from_fn(move || {
+        let piece = range.start..range.end.min((range.start + 1).next_multiple_of(linux::LONGEST_RANGE));
+        range.start = piece.end;
+        (!piece.is_empty()).then_some(piece)
+    })
+}
+
 pub fn map(range: Range<u64>, rights: u64, from: PageSource) -> Result<(), MapError> {
     let (source, offset) = match from {
         PageSource::Zeroes => (source::ZEROES, 0),
         PageSource::Root(offset) => (source::ROOT, offset),
         PageSource::Shared(offset) => (source::SHARED, offset),
     };
-    hypercall(linux::call::MAP, [range.start, range.end - range.start, rights | source, offset])
-        .map(drop)
-        .map_err(map_error)
+    for piece in pieces(range.clone()) {
+        let was_mapped = &WAS_MAPPED[(piece.start / linux::LONGEST_RANGE) as usize];
+        if was_mapped.load(Relaxed) || rights != 0 || from != PageSource::Zeroes {
+            was_mapped.store(true, Relaxed);
+            let arguments =
+                [piece.start, piece.end - piece.start, rights | source, offset + (piece.start - range.start)];
+            hypercall(linux::call::MAP, arguments).map_err(map_error)?;
+        }
+    }
+    Ok(())
 }
 
 fn read_clock(clock: u64) -> Nanos {
@@ -117,8 +138,10 @@ impl Platform for Tender {
     }
 
     fn protect(&self, range: Range<u64>, rights: u32) -> Result<(), MapError> {
-        let arguments = [range.start, range.end - range.start, rights.into(), 0];
-        hypercall(linux::call::PROTECT, arguments).map(drop).map_err(map_error)
+        pieces(range).try_for_each(|piece| {
+            let arguments = [piece.start, piece.end - piece.start, rights.into(), 0];
+            hypercall(linux::call::PROTECT, arguments).map(drop).map_err(map_error)
+        })
     }
 
     fn new_stack(&self) -> Result<u64> {

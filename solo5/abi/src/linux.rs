@@ -22,15 +22,20 @@ use core::ops::Range;
 
 use crate::nabla::BootInfo;
 
+const TIB: u64 = 1 << 40;
 /// The addresses that [`call::MAP`] and [`call::PROTECT`] work on. At the start, none is mapped. The guest's image,
-/// heap and stack lie above.
-pub const ARENA: Range<u64> = 0x1_0000..1 << 43;
+/// heap and stack lie above [`ARENA_REACH`].
+pub const ARENA: Range<u64> = 0x1_0000..104 * TIB;
+/// No call's range may be longer.
+pub const LONGEST_RANGE: u64 = TIB;
+/// The filter bounds an address and a length, but not their sum. This is above any sum that it allows.
+pub const ARENA_REACH: u64 = ARENA.end + 2 * LONGEST_RANGE;
 /// The program's addresses end here, and the library OS's begin. No call's range may cross it.
-pub const PROGRAM_END: u64 = 3 << 41;
-/// Only these can be executable.
-pub const CODE_ARENA: Range<u64> = ARENA.start..1 << 41;
-/// Only these can map [`source::SHARED`]. So no code has a second, writable address.
-pub const SHARED_ARENA: Range<u64> = 1 << 42..ARENA.end;
+pub const PROGRAM_END: u64 = 102 * TIB;
+/// Only these can be executable, and not while they map [`source::SHARED`]. So no code has a second, writable address.
+pub const CODE_ARENA: Range<u64> = ARENA.start..96 * TIB;
+/// The most separate ranges of [`CODE_ARENA`] that map [`source::SHARED`] in one process. One more gets `ENOMEM`.
+pub const MOST_SHARED_RANGES: usize = 4096;
 
 /// [`source::SHARED`] has this much more than [`LinuxInfo::shared_size`], for the library OS's stacks.
 pub const SHARED_STACKS: u64 = 65 << 30;

@@ -1,21 +1,21 @@
-//! Maps and protects a Linux program's memory. No page becomes executable without a scan.
+//! Maps and protects a Linux program's memory. No page becomes executable without a scan, or while it is shared.
 
 use core::ops::Range;
 
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
-use solo5_abi::linux::{ARENA, CODE_ARENA, PROGRAM_END, SHARED_ARENA, source};
+use solo5_abi::linux::{ARENA, CODE_ARENA, LONGEST_RANGE, PROGRAM_END, source};
 use tender_plan::{LIBOS_KEY, key_instruction};
 
 use crate::defence::Defence;
 use crate::hypercall::{Outcome, Refusal};
 use crate::memory::GuestRange;
-use crate::{gate, host, plan};
+use crate::{aliases, gate, host, plan};
 
 const PAGE: u64 = 4096;
 const RIGHTS: u64 = READ | WRITE | EXECUTE;
 
 fn check(pages: GuestRange, within: Range<u64>) -> Result<(), Refusal> {
-    let whole_pages = (pages.start | pages.length).is_multiple_of(PAGE) && pages.length != 0;
+    let whole_pages = (pages.start | pages.length).is_multiple_of(PAGE) && (1..=LONGEST_RANGE).contains(&pages.length);
     let inside = within.contains(&pages.start) && pages.length <= within.end - pages.start;
     if whole_pages && inside { Ok(()) } else { Err(Refusal::Invalid) }
 }
@@ -38,10 +38,11 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
     const ANONYMOUS: u64 = 0x20;
     const SHARED: u64 = 0x11;
     let (linux, rights) = (&plan::get().linux, check_rights(pages, how & RIGHTS)?);
+    // Linux ignores the descriptor of anonymous memory, so one rule of the filter does for both private sources.
     let (flags, descriptor, offset) = match how & !RIGHTS {
-        source::ZEROES => (PRIVATE | ANONYMOUS, u32::MAX, 0),
+        source::ZEROES => (PRIVATE | ANONYMOUS, linux.root, 0),
         source::ROOT => (PRIVATE, linux.root, offset),
-        source::SHARED => check(pages, SHARED_ARENA).map(|()| (SHARED, linux.shared, offset))?,
+        source::SHARED => aliases::add(pages).map(|()| (SHARED, linux.shared, offset))?,
         _ => return Err(Refusal::Invalid),
     };
     // A new mapping has key 0, and has no rights until it has its own.
@@ -49,6 +50,9 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
     let call = [host::MMAP, pages.start, pages.length, first_rights, flags, descriptor.into(), offset];
     // SAFETY: nothing of the core's lies in the arena.
     unsafe { host::call_with(&call) }.map_err(Refusal::Host)?;
+    if flags != SHARED {
+        aliases::remove(pages);
+    }
     match rights {
         _ if rights & EXECUTE != 0 => make_executable(pages, rights),
         _ if rights != first_rights => set_rights(pages, rights),
@@ -76,6 +80,9 @@ fn scans() -> bool {
 
 /// If there is to be a scan, the pages are read-only.
 fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
+    if aliases::has_any(pages) && Defence::SharedIsNoCode.is_on() {
+        return Err(Refusal::Invalid);
+    }
     if scans() {
         let (start, end) = (pages.start, pages.start + pages.length);
         // The neighbours are code, or may have become so by a check like this one.

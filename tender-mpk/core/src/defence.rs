@@ -20,6 +20,7 @@ pub enum Defence {
     Secret,
     SecretWipe,
     Scan,
+    SharedIsNoCode,
     ClearRegisters,
     ResetState,
     LibosKey,

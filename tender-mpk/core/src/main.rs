@@ -5,6 +5,7 @@
 #![no_std]
 #![no_main]
 
+mod aliases;
 mod arena;
 mod block;
 mod debugger;

@@ -4,7 +4,7 @@ use core::arch::asm;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use solo5_abi::linux::{TICK_NANOSECONDS, TICK_SIGNAL};
+use solo5_abi::linux::{ARENA_REACH, TICK_NANOSECONDS, TICK_SIGNAL};
 use tender_plan::{PROLOGUE_LENGTH, Plan, RIGHTS_KEY, SIGNAL_STACK_SIZE, Step, TENDER_KEY};
 
 use crate::defence::Defence;
@@ -116,6 +116,10 @@ unsafe fn require(call: u64, [a, b, c, d]: [u64; 4], why: &str) {
 
 pub fn follow_steps(plan: &Plan) {
     const PR_SET_NAME: u64 = 15;
+    let ours = [core_code().start, core_stack().start, vdso().start];
+    if plan.linux.enabled != 0 && ours.iter().any(|address| (1..ARENA_REACH).contains(address)) {
+        give_up("the host has put the tender among a Linux program's addresses; set vm.legacy_va_layout to 0", None);
+    }
     // SAFETY: the kernel reads the name. The loader is trusted, and its mappings replace none.
     unsafe {
         require(157, [PR_SET_NAME, c"solo5-nabla".as_ptr() as u64, 0, 0], "can't name the process");

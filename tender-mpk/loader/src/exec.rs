@@ -24,15 +24,20 @@ pub struct Core {
     file: File,
     dump_folder: Option<PathBuf>,
     empty_root: bool,
+    has_arena: bool,
 }
 
 impl Core {
     pub fn open(installation: &Installation, options: &Options) -> Result<Self, Error> {
         let path = installation.part("solo5-nabla-core");
         match File::open(&path) {
-            Ok(file) => {
-                Ok(Self { path, file, dump_folder: options.dump_folder.clone(), empty_root: options.empty_root })
-            }
+            Ok(file) => Ok(Self {
+                path,
+                file,
+                dump_folder: options.dump_folder.clone(),
+                empty_root: options.empty_root,
+                has_arena: options.linux.is_some(),
+            }),
             Err(cause) => Err(Error::Core { path, cause }),
         }
     }
@@ -64,6 +69,9 @@ impl Core {
     pub fn exec(self, plan: File, title: &[OsString]) -> Result<Infallible, Error> {
         const { assert!(tender_plan::DESCRIPTOR == 0) };
         rustix::stdio::dup2_stdin(plan)?;
+        if self.has_arena {
+            crate::linux::keep_core_high()?;
+        }
         let words: Vec<_> = title.iter().filter_map(|word| CString::new(word.as_bytes()).ok()).collect();
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([null()]).collect();
         // SAFETY: both lists end with a null pointer.

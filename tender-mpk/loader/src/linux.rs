@@ -8,8 +8,9 @@ use std::os::unix::fs::FileExt;
 
 use libc::c_int;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use seccomp_policies::Subject;
-use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LinuxInfo, SHARED_ARENA, SHARED_STACKS, TICK_SIGNAL, feature};
+use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LONGEST_RANGE, LinuxInfo, SHARED_STACKS, TICK_SIGNAL, feature};
 use solo5_abi::nabla::BootInfo;
 use solo5_image::PAGE;
 use tender_plan::{LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
@@ -32,17 +33,31 @@ pub struct LinuxFiles {
 }
 
 pub fn subjects(options: &Options, keys: bool) -> Vec<Subject> {
-    let arena = [
-        ("end", ARENA.end),
-        ("code_end", CODE_ARENA.end),
-        ("shared_start", SHARED_ARENA.start),
-        ("root", FIRST.into()),
-        ("shared", (FIRST + 1).into()),
-    ];
+    // The policy spells out the arena's three parts.
+    const { assert!(CODE_ARENA.end == 96 << 40 && ARENA.end == 104 << 40) };
+    let arena = [("length", 2 * LONGEST_RANGE), ("root", FIRST.into()), ("shared", (FIRST + 1).into())];
     let kinds =
         if keys { ["arena", "keyed-rights", "keyed-writable-code"] } else { ["arena", "rights", "writable-code"] };
     let kinds = &kinds[..if options.executable_heap { 3 } else { 2 }];
     kinds.iter().map(|kind| Subject::new(kind, "memory", arena)).collect()
+}
+
+/// Has Linux put the core near the top of the address space, far above the arena. It would lie lower under a large limit
+/// on the stack, or in the legacy layout.
+pub fn keep_core_high() -> io::Result<()> {
+    const MOST_STACK: u64 = 128 << 20;
+    let stack = getrlimit(Resource::Stack);
+    if stack.current.is_none_or(|current| current > MOST_STACK) {
+        setrlimit(Resource::Stack, Rlimit { current: Some(MOST_STACK), ..stack })?;
+    }
+    // SAFETY: neither call names memory.
+    unsafe {
+        let persona = libc::personality(0xffff_ffff);
+        if persona > 0 && persona & libc::ADDR_COMPAT_LAYOUT != 0 {
+            libc::personality((persona & !libc::ADDR_COMPAT_LAYOUT).unsigned_abs().into());
+        }
+    }
+    Ok(())
 }
 
 /// Puts the library OS's own memory under its key, as `solo5_abi::linux` describes.
@@ -74,7 +89,7 @@ impl LinuxFiles {
         let root = if keys && !options.executable_heap { unchanging::hold(root, &linux.root)? } else { root };
         let launch_size = linux.launch.len() as u64;
         let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
-        let shared_size = shared_size.min(SHARED_ARENA.end - SHARED_ARENA.start);
+        let shared_size = shared_size.min(LONGEST_RANGE);
         let shared = File::from(memfd_create("guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         shared.set_len(shared_size + SHARED_STACKS)?;
         shared.write_all_at(&linux.launch, 0)?;

@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use libc::{PROT_EXEC, PROT_READ, c_int};
-use solo5_abi::linux::ARENA;
+use solo5_abi::linux::{ARENA, ARENA_REACH};
 use solo5_abi::nabla::BootInfo;
 use solo5_abi::note::Target;
 use solo5_image::{PAGE, Segment};
@@ -28,10 +28,12 @@ const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.
 const LEAST_HEAP: u64 = 512 << 10;
 const STACK_GUARD: u64 = 64 * MIB;
-/// Above any image with a fixed address and all that the `linux` policy lets a guest map. With the largest memory on
-/// top, it is clear of where Linux puts the core: near 128 TiB, or below 22 TiB after `ulimit -s unlimited`, or from
-/// 42 TiB in its legacy layout.
-const RANDOM_BASES: Range<u64> = 3 * ARENA.end..4 * ARENA.end;
+/// Above any image with a fixed address. With the largest memory on top, it is clear of where Linux puts the core: near
+/// 128 TiB, or below 22 TiB after `ulimit -s unlimited`, or from 42 TiB in its legacy layout.
+const RANDOM_BASES: Range<u64> = 24 << 40..32 << 40;
+/// For the library OS, its storage and then its image lie between the arena's reach and the core, which is above 111 TiB.
+const LINUX_STORAGE_BASES: Range<u64> = ARENA_REACH..ARENA_REACH + (1 << 40);
+const LINUX_BASES: Range<u64> = LINUX_STORAGE_BASES.end + (64 << 30)..LINUX_STORAGE_BASES.end + (2 << 40);
 const RANDOM_GAPS: Range<u64> = PAGE..1 << 30;
 const STORAGE_BASES: Range<u64> = 0x4000_0000_0000..0x5000_0000_0000;
 const TRAMPOLINES: u64 = 0x1_0000;
@@ -72,6 +74,8 @@ impl GuestMemory {
             path: options.image.clone(),
             needed: (taken + LEAST_HEAP).div_ceil(MIB),
         };
+        let [bases, storage_bases] =
+            if options.linux.is_some() { [LINUX_BASES, LINUX_STORAGE_BASES] } else { [RANDOM_BASES, STORAGE_BASES] };
         let (mut base, mut shim) = (0, None);
         let (heap, stack, boot_area);
         if target == Target::Nabla {
@@ -80,7 +84,7 @@ impl GuestMemory {
             let spare = options.memory.checked_sub(taken + least_stack + LEAST_HEAP);
             let spare = spare.ok_or_else(|| too_little(taken + least_stack))?;
             let stack_size = options.stack.unwrap_or_else(|| (spare / 8 / PAGE * PAGE).clamp(least_stack, 8 * MIB));
-            let mut end = random_page(RANDOM_BASES)?;
+            let mut end = random_page(bases)?;
             if program.layout.position_independent {
                 base = end;
                 end += pages.end;
@@ -111,7 +115,7 @@ impl GuestMemory {
             heap,
             stack,
             boot_area,
-            storage: random_page(STORAGE_BASES)?,
+            storage: random_page(storage_bases)?,
             heap_rights: READ_WRITE | if options.executable_heap { PROT_EXEC } else { 0 },
             vdso: Vdso::find(),
         };

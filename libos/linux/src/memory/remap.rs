@@ -43,7 +43,7 @@ impl AddressSpace {
         if !matches!(destination, Some(Place::Replacing(_))) && extend(kept.end).is_ok() {
             return Ok(old.start);
         }
-        let is_shared = last.sharing != Sharing::Private && old.start >= solo5_abi::linux::SHARED_ARENA.start;
+        let is_shared = last.sharing != Sharing::Private && old.start >= solo5_abi::linux::CODE_ARENA.end;
         let start = self.choose(destination.ok_or(Errno::ENOMEM)?, length, is_shared, last.rights)?;
         self.unmap(&(start..start + length));
         extend(start + length - more)?;

@@ -8,7 +8,7 @@ use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_AS};
-use solo5_abi::linux::{ARENA, CODE_ARENA, SHARED_ARENA};
+use solo5_abi::linux::{ARENA, CODE_ARENA};
 
 use super::area::{Area, Areas, Content};
 use super::{Inheritance, PAGE, Page, USER_END, charge, ensure_room, refund};
@@ -168,10 +168,10 @@ impl AddressSpace {
         if limit != u64::MAX && size() + more > limit { Err(Errno::ENOMEM) } else { Ok(()) }
     }
 
-    /// The tender keeps code and shared memory in different parts of the arena.
+    /// Where no code can be, the tender needn't keep track of shared memory.
     pub(super) fn choose(&self, place: Place, length: u64, is_shared: bool, rights: u32) -> Result<u64> {
         let allowed = match () {
-            () if is_shared => SHARED_ARENA.start..USER_END,
+            () if is_shared && matches!(place, Place::Hint(_)) => CODE_ARENA.end..USER_END,
             () if rights & PROT_EXEC != 0 => CODE_ARENA,
             () => EVERYTHING,
         };
@@ -370,7 +370,7 @@ impl AddressSpace {
     }
 
     pub fn write_back_all(&self) {
-        _ = self.sync(&(SHARED_ARENA.start..USER_END), false);
+        _ = self.sync(&EVERYTHING, false);
     }
 
     /// Moves the end of the heap if it can, and returns where the end is.
