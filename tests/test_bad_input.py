@@ -39,7 +39,7 @@ def altered(tmp_path):
     ("options", "cause"),
     [
         (["--mem=0"], "--mem=0: expected a size"),
-        (["--mem=1.5G"], "expected a size"),
+        (["--mem=1,5G"], "expected a size"),
         (["--mem=99999999999999999999"], "expected a size"),
         (["--mem", "64"], "needs a value"),
         (["--mem=1", "--stack=1", "--block:storage=disk.img"], "give it --mem=2"),

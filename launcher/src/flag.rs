@@ -5,6 +5,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
+use blk_client::size::Size;
 use tender_loader::Shown;
 
 pub const MIB: u64 = 1 << 20;
@@ -91,29 +92,16 @@ impl<'a> Flag<'a> {
     }
 }
 
-/// Every unit is a power of two, as Docker has it.
+/// Mebibytes, unless it has a unit. It is rounded up to whole ones.
 pub fn size(text: &str) -> Option<u64> {
-    let (number, unit) = text.split_at(text.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(text.len()));
-    let unit = match unit.to_ascii_lowercase().as_str() {
-        "" | "m" | "mb" | "mib" => MIB,
-        "g" | "gb" | "gib" => MIB << 10,
-        "t" | "tb" | "tib" => MIB << 20,
-        _ => return None,
-    };
-    number.parse::<u64>().ok()?.checked_mul(unit).filter(|size| (1..=MAX_SIZE).contains(size))
+    Some(Size::parse(text, MIB).ok()?.0)
+        .filter(|size| (MIB..=MAX_SIZE).contains(size))
+        .map(|it| it.next_multiple_of(MIB))
 }
 
-/// As Docker's `--memory` has it: bytes, unless it has a unit, and maybe with a fraction.
+/// As Docker's `--memory` has it: bytes, unless it has a unit.
 pub fn bytes(text: &str) -> Option<u64> {
-    let (number, unit) = text.split_at(text.find(|it: char| it.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let prefix = unit.strip_suffix("ib").filter(|it| !it.is_empty()).or(unit.strip_suffix('b')).unwrap_or(&unit);
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits = [whole, fraction].concat();
-    let scaled: u64 = digits.parse().ok().filter(|_| digits.bytes().all(|digit| digit.is_ascii_digit()))?;
-    let bytes = (u128::from(scaled) << (10 * power)).div_ceil(10_u128.checked_pow(fraction.len().try_into().ok()?)?);
-    bytes.try_into().ok().filter(|bytes| *bytes <= MAX_SIZE)
+    Some(text.parse::<Size>().ok()?.0).filter(|bytes| *bytes <= MAX_SIZE)
 }
 
 #[cfg(test)]
@@ -126,7 +114,8 @@ mod tests {
         {
             assert_eq!(size(text), Some(mebibytes * MIB), "{text}");
         }
-        for text in ["", "0", "0G", "-1", "+1", "1.5G", "G", "1K", "1 G", "9T", "18446744073709551615", "١"] {
+        assert_eq!(["1.5g", "1.5", "2048k"].map(size), [1536, 2, 2].map(|it| Some(it * MIB)));
+        for text in ["", "0", "0G", "-1", "+1", "0.5", "G", "1K", "9T", "18446744073709551615", "١"] {
             assert_eq!(size(text), None, "{text}");
         }
     }
@@ -136,7 +125,7 @@ mod tests {
         for (text, size) in [("0", 0), ("7", 7), ("7b", 7), ("2k", 2048), ("64MiB", 64 << 20), ("1.5G", 3 << 29)] {
             assert_eq!(bytes(text), Some(size), "{text}");
         }
-        for text in ["", ".", "g", "-1", "+1", "1.2.3", "1ib", "1 g", "9t", "99999999999999999999"] {
+        for text in ["", ".", "g", "-1", "+1", "1.2.3", "1ib", "9t", "99999999999999999999"] {
             assert_eq!(bytes(text), None, "{text}");
         }
     }

@@ -21,7 +21,7 @@ use std::time::Duration;
 
 use backing::Backing;
 use control::{Attach, Keep, PrivateDisk};
-pub use error::{Error, Shown};
+pub use error::{Error, Shown, is_hidden};
 use ring::Ends;
 pub use session::Session;
 
