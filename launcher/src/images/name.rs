@@ -23,18 +23,19 @@ impl Name {
             part.starts_with(|it: char| it.is_ascii_alphanumeric())
                 && part.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
         };
-        // Only a registry's name, which comes first, has a port.
-        let parts = repository.split('/').enumerate();
-        let valid = parts.clone().all(|(index, part)| match part.split_once(':') {
-            Some((host, port)) => {
-                index == 0
-                    && repository.contains('/')
-                    && is_word(host)
-                    && port.parse::<u16>().is_ok_and(|_| is_word(port))
-            }
-            None => is_word(part),
-        });
-        let valid = valid && is_word(tag) && !repository.contains(|it: char| it.is_ascii_uppercase());
+        let is_registry = |part: &str| {
+            let (host, port) = part.rsplit_once(':').filter(|_| !part.ends_with(']')).unwrap_or((part, "0"));
+            let address = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            address
+                .map_or(is_word(host), |it| !it.is_empty() && it.chars().all(|it| it.is_ascii_hexdigit() || it == ':'))
+                && port.parse::<u16>().is_ok_and(|_| is_word(port))
+        };
+        // Only a registry's name, which comes first, has a port or capitals.
+        let (registry, path) = repository.split_once('/').map_or((None, repository), |(host, path)| (Some(host), path));
+        let valid = registry.is_none_or(is_registry)
+            && path.split('/').all(is_word)
+            && !path.contains(|it: char| it.is_ascii_uppercase())
+            && is_word(&tag.replace('_', "0"));
         (valid && repository.len() + 1 + tag.len() <= MAX_LENGTH)
             .then(|| Self { repository: repository.into(), tag: tag.into() })
     }
@@ -91,9 +92,9 @@ mod tests {
 
     #[test]
     fn names_are_dockers_and_come_back_from_their_files() {
-        for (text, whole) in
-            [("redis", "redis:latest"), ("a/b.c:V1", "a/b.c:V1"), ("host:5000/a", "host:5000/a:latest")]
-        {
+        let plain = [("redis", "redis:latest"), ("a/b.c:V1", "a/b.c:V1"), ("host:5000/a", "host:5000/a:latest")];
+        let rare = ["a:_x", "a:_", "Example.ORG/a__b:1", "[::1]:5000/a:1", "[fd00::1]/a:1"].map(|text| (text, text));
+        for (text, whole) in plain.into_iter().chain(rare) {
             let name = Name::parse(text.as_ref()).unwrap();
             assert_eq!(name.to_string(), whole);
             assert_eq!(Name::of_file(name.file_name().as_ref()), Some(name));
@@ -102,9 +103,25 @@ mod tests {
 
     #[test]
     fn a_path_is_no_name() {
-        for text in
-            ["", "./a", "/a", "../a", "a/../b", "a//b", "a/", "A", "a:", "a:b:c", "a+b", "-a", "a\n", &"a".repeat(234)]
-        {
+        for text in [
+            "",
+            "./a",
+            "/a",
+            "../a",
+            "a/../b",
+            "a//b",
+            "a/",
+            "A",
+            "a/B",
+            "a:.",
+            "[/a",
+            "a:",
+            "a:b:c",
+            "a+b",
+            "-a",
+            "a\n",
+            &"a".repeat(234),
+        ] {
             assert_eq!(Name::parse(text.as_ref()), None, "{text}");
         }
     }

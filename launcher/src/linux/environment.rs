@@ -1,5 +1,6 @@
 //! Environment variables, from `-e` and `--env-file`.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
@@ -34,14 +35,25 @@ pub fn change(entry: &[u8]) -> Option<Vec<u8>> {
 }
 
 pub fn apply(environment: &mut Vec<Vec<u8>>, changes: impl IntoIterator<Item = Vec<u8>>) {
-    for change in changes {
-        match (environment.iter().position(|entry| name(entry) == name(&change)), change.contains(&b'=')) {
-            (Some(index), true) => environment[index] = change,
-            (Some(index), false) => drop(environment.remove(index)),
-            (None, true) => environment.push(change),
-            (None, false) => {}
+    let all: Vec<_> = environment.drain(..).chain(changes).collect();
+    environment
+        .extend(last_values(all.iter().map(|entry| (name(entry), entry.contains(&b'=').then_some(entry)))).cloned());
+}
+
+/// Each key's last value, at the place of its first. None takes the key out.
+fn last_values<K: Ord, V>(changes: impl Iterator<Item = (K, Option<V>)>) -> impl Iterator<Item = V> {
+    let (mut values, mut places) = (Vec::new(), BTreeMap::new());
+    for (key, value) in changes {
+        let place = places.entry(key).or_insert(values.len());
+        match values.get_mut(*place) {
+            Some(old @ Some(_)) => *old = value,
+            _ => {
+                *place = values.len();
+                values.push(value);
+            }
         }
     }
+    values.into_iter().flatten()
 }
 
 pub fn read_file(path: &Path) -> Result<Changes, String> {
@@ -96,6 +108,10 @@ fn as_utf8(bytes: &[u8]) -> Result<Vec<u8>, String> {
 
 #[cfg(test)]
 mod tests {
+    use std::cmp::Ordering;
+    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::Ordering::Relaxed;
+
     use super::*;
 
     #[test]
@@ -122,6 +138,31 @@ mod tests {
         for line in ["export A=b", "A = b", "=b", "A=\0", "\"A=b\""] {
             assert!(parse(format!("OK=1\n{line}").as_bytes()).unwrap_err().starts_with("line 2"), "{line}");
         }
+    }
+
+    #[test]
+    fn many_variables_take_few_comparisons_each() {
+        static COMPARISONS: AtomicUsize = AtomicUsize::new(0);
+        #[derive(Eq)]
+        struct Key(usize);
+        impl Ord for Key {
+            fn cmp(&self, other: &Self) -> Ordering {
+                COMPARISONS.fetch_add(1, Relaxed);
+                self.0.cmp(&other.0)
+            }
+        }
+        impl PartialOrd for Key {
+            fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+        impl PartialEq for Key {
+            fn eq(&self, other: &Self) -> bool {
+                self.cmp(other).is_eq()
+            }
+        }
+        assert!(last_values((0..20_000).map(|number| (Key(number), Some(number)))).eq(0..20_000));
+        assert!(COMPARISONS.load(Relaxed) < 20_000 * 64);
     }
 
     #[test]

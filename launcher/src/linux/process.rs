@@ -27,7 +27,11 @@ impl ProcessOptions {
                 self.working_folder = Some(flag.value()?.into())
             }
             "-w" | "--workdir" => return Err(flag.bad("expected an absolute path")),
-            "-u" | "--user" => self.user = Some(flag.read("USER or USER:GROUP", |text| Some(text.into()))?),
+            "-u" | "--user" => {
+                let text = flag.value_or_empty()?.to_str().ok_or_else(|| flag.bad("expected USER or USER:GROUP"))?;
+                // As in Docker, an empty one leaves the image's.
+                self.user = (!text.is_empty()).then(|| text.into());
+            }
             _ => return Ok(false),
         }
         Ok(true)

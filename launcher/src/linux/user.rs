@@ -24,17 +24,21 @@ impl User {
     pub fn find(wanted: &str, passwd: &str, groups: &str) -> Result<Self, String> {
         let missing = |name, file| format!("the image's {file} has no '{}'; give a number", Shown(name));
         let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
+        let user = if user.is_empty() { "0" } else { user };
         let account = rows(passwd).find_map(|row| match row[..] {
-            [name, _, id, group, _, home, ..]
-                if name == user || number(user).is_some_and(|it| number(id) == Some(it)) =>
-            {
-                Some((name, number(id)?, number(group)?, home))
-            }
+            // A number is never a name, even where an account has one for its name.
+            [name, _, id, group, ..] if number(user).map_or(name == user, |it| number(id) == Some(it)) => Some((
+                name,
+                number(id)?,
+                number(group)?,
+                row.get(5).copied().filter(|it| !it.is_empty()).unwrap_or("/"),
+            )),
             _ => None,
         });
         let nameless = || number(user).map(|id| ("", id, 0, "/"));
         let (name, id, own_group, home) = account.or_else(nameless).ok_or_else(|| missing(user, "/etc/passwd"))?;
-        let groups = rows(groups).filter_map(|row| Some((row[0], number(row.get(2)?)?, *row.get(3)?)));
+        let groups =
+            rows(groups).filter_map(|row| Some((row[0], number(row.get(2)?)?, row.get(3).copied().unwrap_or(""))));
         let (group, others): (_, Vec<_>) = if group.is_empty() {
             let is_member = |members: &str| !name.is_empty() && members.split(',').any(|member| member == name);
             (own_group, groups.filter(|it| it.1 != own_group && is_member(it.2)).map(|it| it.1).collect())
@@ -60,9 +64,12 @@ mod tests {
         assert_eq!(find("ann"), user(7, &[8, 33], "/home/ann"));
         assert_eq!(find("7"), find("ann"));
         assert_eq!(find("ann:web"), user(7, &[33], "/home/ann"));
+        assert_eq!(find(":5"), user(0, &[5], "/"));
+        assert_eq!(find("ann:"), find("ann"));
+        assert_eq!(User::find("7:g", "7:x:1:1\nb:x:7:2::\n", "g:x:3"), user(7, &[3], "/"));
         assert_eq!(find("1000"), user(1000, &[0], "/"));
         assert_eq!(find("1000:50"), user(1000, &[50], "/"));
-        for wanted in ["bo", "ann:staff", "-1", "4294967295", ":8"] {
+        for wanted in ["bo", "ann:staff", "-1", "4294967295"] {
             assert!(find(wanted).is_err(), "{wanted}");
         }
     }
