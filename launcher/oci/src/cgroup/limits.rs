@@ -21,17 +21,17 @@ pub fn settings(resources: &Resources, is_unified: bool) -> Vec<(&str, String)> 
         let swap = if memory.swap > 0 {
             Some((memory.swap - memory.limit.max(0)).max(0).to_string())
         } else {
-            limit(memory.swap)
+            // Lifting the limit on memory lifts that on both together, as in version 1.
+            limit(if memory.swap == 0 { memory.limit.min(0) } else { memory.swap })
         };
         let period = if cpu.period == 0 { 100_000 } else { cpu.period };
-        // From 2..=262144 to 1..=10000.
-        let weight = (cpu.shares != 0).then(|| (1 + (cpu.shares.clamp(2, 262_144) - 2) * 9999 / 262_142).to_string());
+        let quota = limit(cpu.quota).or((cpu.period != 0).then(|| none.into()));
         all.extend([
             ("memory.max", limit(memory.limit)),
             ("memory.swap.max", swap),
             ("memory.low", limit(memory.reservation)),
-            ("cpu.weight", weight),
-            ("cpu.max", limit(cpu.quota).map(|quota| format!("{quota} {period}"))),
+            ("cpu.weight", (cpu.shares != 0).then(|| weight(cpu.shares).to_string())),
+            ("cpu.max", quota.map(|quota| format!("{quota} {period}"))),
         ]);
         all.extend(unified.iter().map(|(file, value)| (file.as_str(), Some(value.clone()))));
     } else {
@@ -49,6 +49,12 @@ pub fn settings(resources: &Resources, is_unified: bool) -> Vec<(&str, String)> 
     all.into_iter().filter_map(|(file, value)| Some((file, value?))).collect()
 }
 
+/// As runc and crun have it: a curve through the least, the default and the most of each version.
+fn weight(shares: u64) -> f64 {
+    let bits = (shares.clamp(2, 262_144) as f64).log2();
+    10_f64.powf((bits - 1.0) * (bits + 126.0) / 612.0).ceil()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -61,12 +67,17 @@ mod tests {
     #[test]
     fn version_2_counts_swap_apart_and_has_its_own_weights() {
         let json = r#"{"memory": {"limit": 100, "swap": 150}, "cpu": {"shares": 1024, "quota": 5000}}"#;
-        assert_eq!(unified(json), "memory.max=100;memory.swap.max=50;cpu.weight=39;cpu.max=5000 100000;");
+        assert_eq!(unified(json), "memory.max=100;memory.swap.max=50;cpu.weight=100;cpu.max=5000 100000;");
+        assert_eq!([1, 2, 102, 512, 2048, 262_144, u64::MAX].map(weight), [1.0, 1.0, 17.0, 59.0, 174.0, 1e4, 1e4]);
+        assert_eq!(unified(r#"{"cpu": {"period": 5000}}"#), "cpu.max=max 5000;");
     }
 
     #[test]
     fn zero_sets_nothing_and_minus_one_lifts_a_limit() {
         assert_eq!(unified(r#"{"memory": {"limit": 0}, "pids": {"limit": 0}, "cpu": null}"#), "");
-        assert_eq!(unified(r#"{"memory": {"limit": -1}, "pids": {"limit": -1}}"#), "pids.max=max;memory.max=max;");
+        assert_eq!(
+            unified(r#"{"memory": {"limit": -1}, "pids": {"limit": -1}}"#),
+            "pids.max=max;memory.max=max;memory.swap.max=max;"
+        );
     }
 }
