@@ -73,13 +73,14 @@ def test_ps_filters_and_formats(docker, tools):
     assert json.loads(docker("ps", "--format=json"))["State"] == "running"
     template = '{{.State.Running}} {{index .Config.Labels "tier"}} {{join .Args "+"}} {{json .Args}}'
     assert docker("inspect", "-f", template, "web") == 'true front sleep+1000 ["sleep","1000"]'
+    assert docker("inspect", "-f", "{{.Config.Cmd}}", "web") == "[busybox sleep 1000]"
     docker.refuse("inspect", "-f", "{{.State.Colour}}", "web", cause="no field Colour")
     docker("container", "prune", "-f")
     assert docker.names("-a") == ["web"]
 
 
 def test_no_escape_code_reaches_the_terminal(docker, tools, tmp_path):
-    codes = "\x1b]0;title\x07\x9b2J\x7f\r\n\tend"
+    codes = "\x1b]0;title\x07\x9b2J\x7f\r\n\t\u202e\u2066\u2028end"
     options = ["-l", f"{codes}={codes}", "-e", f"A={codes}", "-v", f"{tmp_path}/{codes}:/{codes}"]
     docker("create", "--name=a", *options, tools, codes)
     everything = "{{.Names}} {{.Labels}} {{.Mounts}} {{.Command}}"

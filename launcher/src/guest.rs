@@ -89,8 +89,21 @@ impl Guest {
                 options.memory = MAX_HVT_MEMORY;
                 Ok(tender_loader::run(&options, title)?)
             }
-            result => Ok(result?),
+            result => result.map_err(|error| self.in_users_words(error)),
         }
+    }
+
+    /// The loader speaks of devices and their options, and an image's user has named neither.
+    fn in_users_words(&self, error: tender_loader::Error) -> Error {
+        let mounts = self.linux.iter().flat_map(|linux| &linux.launch.mounts);
+        if let tender_loader::Error::Block(blk_client::Error::InUseByGuest { holder, device, .. }) = &error
+            && let Some(mount) = mounts.into_iter().find(|mount| mount.device == *device)
+        {
+            let volume = &mount.volume;
+            return format!("the volume '{volume}' is in use by {holder}; stop it, or mount it with :ro in both")
+                .into();
+        }
+        error.into()
     }
 
     /// The rules that [`Guest::start`] would install.

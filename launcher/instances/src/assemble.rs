@@ -2,7 +2,7 @@
 
 use std::env::set_current_dir;
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::os::unix::ffi::OsStringExt;
 
@@ -10,7 +10,8 @@ use launcher::images::{Config, Image, LISTING_HINT, Name};
 use launcher::run_options::{self, Request};
 use launcher::{Error, Guest, Settings};
 
-use crate::instance::{IMAGE, Instance};
+use crate::instance::Instance;
+use crate::kept_image;
 use crate::record::Word;
 
 impl Instance {
@@ -51,7 +52,7 @@ impl Instance {
     }
 
     fn image(&self, name: Name) -> Result<Image, Error> {
-        let Ok(file) = File::open(self.path(IMAGE)) else {
+        let Ok(file) = kept_image::open(&self.path("")) else {
             let gone = format!("the image {name} has gone; {LISTING_HINT}");
             return Ok(Image::open(name)?.ok_or(gone)?);
         };

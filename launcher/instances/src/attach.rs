@@ -98,7 +98,7 @@ impl Session {
         // So that the terminal is restored when the output's reader goes.
         signal::set_ignored(libc::SIGPIPE, true);
 
-        let (guest, to_monitor, reader) = (instance.written_state().guest, sender.clone(), monitor.try_clone());
+        let (guest, to_monitor, reader) = (instance.live_guest(), sender.clone(), monitor.try_clone());
         let reader = reader.map_err(failed())?;
         let resize =
             move |to: &Sender| _ = terminal_size().filter(|_| has_terminal).map(|it| to.send(&Message::Resize(it)));

@@ -10,9 +10,10 @@ use launcher::Error;
 use tender_loader::Shown;
 
 use crate::attach::{self, Session};
+use crate::errand::{Errand, Line};
 use crate::instance::{GLANCE, Instance, Intent};
 use crate::message::Message;
-use crate::process::Process;
+use crate::process::{self, Process};
 use crate::restart::Policy;
 use crate::show::filter::{self, Filter};
 use crate::state::{Phase, State};
@@ -25,7 +26,7 @@ const MONITOR_PATIENCE: Duration = Duration::from_secs(10);
 /// Returns the connection to the new monitor; None if the instance was running already.
 pub fn start(store: &Store, instance: &Instance, how: monitor::Start) -> Result<Option<UnixStream>, Error> {
     instance.require_whole()?;
-    await_start(instance, monitor::start(store, instance, how, ())?.0)
+    await_start(instance, monitor::start(store, instance, how, || {})?)
 }
 
 pub fn await_start(instance: &Instance, monitor: UnixStream) -> Result<Option<UnixStream>, Error> {
@@ -44,7 +45,7 @@ fn stop(instance: &Instance, intent: Intent, signal: i32, seconds: i64) -> Resul
     let is_past = |limit: Duration| began.elapsed() >= limit;
     let patience = u64::try_from(seconds).map_or(Duration::MAX, Duration::from_secs);
     loop {
-        let (holder, guest) = (instance.holder(), instance.written_state().guest.filter(Process::is_alive));
+        let (holder, guest) = (instance.holder(), instance.live_guest());
         if holder.is_none() && guest.is_none() {
             return Ok(());
         }
@@ -66,18 +67,6 @@ fn stop(instance: &Instance, intent: Intent, signal: i32, seconds: i64) -> Resul
         }
         thread::sleep((began.elapsed() / 8).clamp(GLANCE, 25 * GLANCE));
     }
-}
-
-/// Acts on all at once, so that their time-outs don't add up, and prints each word that it has acted on.
-fn together(store: &Store, words: &[String], act: impl Fn(&str, Option<Instance>) -> Result<bool, Error> + Sync) -> u8 {
-    let one = |word: &String| store.try_find(word).and_then(|instance| act(word, instance));
-    let results = words.chunks(64).flat_map(|words| {
-        thread::scope(|scope| {
-            let threads: Vec<_> = words.iter().map(|word| scope.spawn(|| one(word))).collect();
-            threads.into_iter().map(|thread| thread.join().expect("a panic aborts")).collect::<Vec<_>>()
-        })
-    });
-    for_each(words.iter().zip(results), |(word, acted)| if acted? { print_line(word) } else { Ok(()) })
 }
 
 fn read_signal(text: &str) -> Result<i32, String> {
@@ -113,7 +102,7 @@ impl Start {
             self.instances = store.all()?.filter(is_due).map(|(instance, _)| instance.name).collect();
         }
         Ok(for_each(&self.instances, |word| {
-            start_in_background(store, &store.find(word)?).and_then(|()| print_line(word))
+            start_in_background(store, &store.find(word)?, &mut None).and_then(|()| print_line(word))
         }))
     }
 
@@ -130,9 +119,11 @@ impl Start {
     }
 }
 
-fn start_in_background(store: &Store, instance: &Instance) -> Result<(), Error> {
+fn start_in_background(store: &Store, instance: &Instance, line: &mut Line) -> Result<(), Error> {
     if !instance.state().phase.is_active() {
-        start(store, instance, monitor::Start::default())?;
+        instance.require_whole()?;
+        let monitor = monitor::start(store, instance, monitor::Start::default(), || *line = None)?;
+        await_start(instance, monitor)?;
     }
     Ok(())
 }
@@ -156,16 +147,23 @@ impl Stop {
     }
 
     pub fn stop(self, store: &Store) -> Result<u8, Error> {
-        Ok(together(store, &self.instances, |word, instance| {
-            self.stop_one(&instance.ok_or_else(|| store::no_such(word))?, Intent::Stop).map(|()| true)
-        }))
+        let begin = |word: &String| {
+            let instance = store.find(word)?;
+            Errand::start(&instance, |_| self.stop_one(&instance, Intent::Stop))
+        };
+        // Many at once, so that their time-outs don't add up.
+        let errands = self.instances.chunks(64).flat_map(|words| words.iter().map(begin).collect::<Vec<_>>());
+        Ok(for_each(errands.zip(&self.instances), |(errand, word)| errand?.finish().and_then(|()| print_line(word))))
     }
 
     pub fn restart(self, store: &Store) -> Result<u8, Error> {
         Ok(for_each(&self.instances, |word| {
             let instance = store.find(word)?;
-            self.stop_one(&instance, Intent::Restart)?;
-            start_in_background(store, &instance).and_then(|()| print_line(word))
+            let work = |line: &mut Line| {
+                self.stop_one(&instance, Intent::Restart)?;
+                start_in_background(store, &instance, line)
+            };
+            Errand::start(&instance, work)?.finish().and_then(|()| print_line(word))
         }))
     }
 }
@@ -205,6 +203,7 @@ pub struct Wait {
 
 impl Wait {
     pub fn run(self, store: &Store) -> Result<u8, Error> {
+        process::raise_descriptor_limit();
         // Each is joined before the first is waited for, since --rm may take a later one meanwhile.
         let join = |word: &String| store.find(word).map(|instance| (instance.connect().ok(), instance));
         Ok(for_each(self.instances.iter().map(join).collect::<Vec<_>>(), |joined| {
@@ -238,10 +237,11 @@ impl Remove {
 }
 
 fn remove(store: &Store, instance: &Instance, force: bool) -> Result<(), Error> {
+    let began = Instant::now();
     while store.has(instance) {
         if force {
             stop(instance, Intent::Stop, libc::SIGKILL, 0)?;
-        } else if instance.state().phase.is_active() {
+        } else if instance.state().phase.is_active() || began.elapsed() > MONITOR_PATIENCE {
             return Err(format!("{} is running; stop it first, or use `rm -f`", instance.name).into());
         }
         match instance.try_lock() {

@@ -15,23 +15,27 @@ use rustix::io::Errno;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::message::Message;
+use crate::process::Process;
 use crate::record::Record;
-use crate::state::{Phase, State};
+use crate::state::{Phase, State, UNKNOWN_STATUS};
+use crate::state_file;
 use crate::time::Moment;
 
-/// Of all the folder's files.
-const VERSION: u32 = 1;
+/// Of the record and the state.
+pub const VERSION: u32 = 1;
 pub const RECORD: &str = "record.json";
 const STATE: &str = "state.json";
-/// A hard link to the image, which so outlasts `rmi` and `build`.
-pub const IMAGE: &str = "image";
 pub const SOCKET: &str = "socket";
 /// Whoever holds its lock may start the guest, write the state, or remove the folder.
-const LOCK: &str = "lock";
-/// Empty files, each there from its command to the next start.
-const INTENTS: [(Intent, &str); 2] = [(Intent::Stop, "stopped"), (Intent::Restart, "restarting")];
+pub const LOCK: &str = "lock";
+/// The names of one empty file. Unlike making a file, renaming it takes no room.
+const INTENTS: [(Intent, &str); 3] =
+    [(Intent::Stop, "stopped"), (Intent::Restart, "restarting"), (Intent::Run, "started")];
 /// How long a monitor gets to write down what has just happened.
 const SETTLING: Duration = Duration::from_secs(10);
+/// A monitor doesn't answer while its guest is set up, by when the file will do.
+const ANSWERING: Duration = Duration::from_millis(200);
 pub const SHORT_ID: usize = 12;
 pub const GLANCE: Duration = Duration::from_millis(2);
 
@@ -66,7 +70,7 @@ pub fn write_json(path: &Path, contents: &impl Serialize) -> io::Result<File> {
     Ok(file)
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     let Versioned::<serde_json::Value> { version, contents } = serde_json::from_slice(&fs::read(path)?)?;
     if version != VERSION {
         let problem = format!("it has format version {version}, and this solo5-nabla reads version {VERSION}");
@@ -133,7 +137,7 @@ impl Instance {
 
     /// As it was last written, which may be out of date.
     pub fn written_state(&self) -> State {
-        match read_json(&self.path(STATE)) {
+        match state_file::read(&self.path(STATE)) {
             Ok(state) => state,
             Err(cause) if cause.kind() == ErrorKind::NotFound => State::default(),
             // It isn't synced, so a power cut can leave it empty.
@@ -146,18 +150,33 @@ impl Instance {
     }
 
     pub fn write_state(&self, state: &State) -> io::Result<()> {
-        let new = self.path("state.new");
-        write_json(&new, state)?;
-        fs::rename(new, self.path(STATE))
+        state_file::write(&self.path(STATE), state)
+    }
+
+    /// From the monitor's memory, which no full disk or damaged file affects.
+    fn ask_state(&self) -> Option<State> {
+        let monitor = self.connect().ok()?;
+        monitor.set_read_timeout(Some(ANSWERING)).and_then(|()| Message::AskState.send(&monitor)).ok()?;
+        loop {
+            if let Message::State(state) = Message::read(&monitor).ok()? {
+                return Some(*state);
+            }
+        }
+    }
+
+    /// The guest's process, if it is alive. Unlike [`Self::state`], it doesn't wait for the monitor to settle.
+    pub fn live_guest(&self) -> Option<Process> {
+        state_file::read(&self.path(STATE)).ok().or_else(|| self.ask_state())?.guest.filter(Process::is_alive)
     }
 
     /// As it is. While the monitor is between two states, this waits for the next.
     pub fn state(&self) -> State {
-        let deadline = Instant::now() + SETTLING;
+        let (deadline, is_up) =
+            (Instant::now() + SETTLING, |it: &State| it.guest.as_ref().is_some_and(Process::is_alive));
         loop {
             let had_holder = self.holder().is_some();
             let state = self.written_state();
-            if state.guest.as_ref().is_some_and(|guest| guest.is_alive()) {
+            if is_up(&state) {
                 return state;
             }
             if !had_holder && self.holder().is_none() {
@@ -167,8 +186,14 @@ impl Instance {
                     let state = again.abandoned(self.last_written());
                     return State { phase: if self.damage.is_some() { Phase::Dead } else { state.phase }, ..state };
                 }
-            } else if state.phase == Phase::Restarting || Instant::now() > deadline {
+            } else if state.phase == Phase::Restarting {
                 return state;
+            } else if let Some(told) = self.ask_state().filter(|it| is_up(it) || it.phase == Phase::Restarting) {
+                return told;
+            } else if Instant::now() > deadline {
+                // The monitor is stuck, so it has not reaped its guest.
+                let Some(guest) = state.guest.clone() else { return state };
+                return state.ended(Phase::Exited, guest.zombie_status().unwrap_or(UNKNOWN_STATUS), Moment::now());
             }
             thread::sleep(GLANCE);
         }
@@ -189,13 +214,11 @@ impl Instance {
     }
 
     pub fn set_intent(&self, wanted: Intent) -> io::Result<()> {
-        INTENTS.into_iter().try_for_each(|(intent, file)| {
-            let path = self.path(file);
-            match if intent == wanted { File::create(path).map(drop) } else { fs::remove_file(path) } {
-                Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
-                result => result,
-            }
-        })
+        let path = INTENTS.into_iter().find(|(intent, _)| *intent == wanted).map(|(_, file)| self.path(file));
+        let path = path.expect("each has a name");
+        let unless_gone = |cause: io::Error| if cause.kind() == ErrorKind::NotFound { Ok(()) } else { Err(cause) };
+        INTENTS.into_iter().try_for_each(|(_, file)| fs::rename(self.path(file), &path).or_else(unless_gone))?;
+        if path.exists() { Ok(()) } else { File::create(path).map(drop).or_else(unless_gone) }
     }
 
     /// Whether `--rm` is to take it, now that it has ended.

@@ -6,8 +6,10 @@ mod assemble;
 mod attach;
 mod cli;
 mod control;
+mod errand;
 mod exec;
 mod instance;
+mod kept_image;
 mod log;
 mod manual;
 mod message;
@@ -21,10 +23,12 @@ mod run;
 mod show;
 mod signal;
 mod state;
+mod state_file;
 mod store;
 mod time;
 mod volume;
 
+use std::path::absolute;
 use std::process::ExitCode;
 
 use launcher::Error;
@@ -32,6 +36,11 @@ use launcher::Error;
 fn main() -> ExitCode {
     // `ps | head` should end quietly, and a guest would inherit the ignoring.
     signal::set_ignored(libc::SIGPIPE, false);
+    // A monitor and its guest each work in another folder.
+    if let Some(home) = launcher::home::folder("").ok().filter(|it| it.is_relative()).and_then(|it| absolute(it).ok()) {
+        // SAFETY: there is one thread.
+        unsafe { std::env::set_var("SOLO5_NABLA_HOME", home) };
+    }
     let result = cli::serve(&std::env::args_os().collect::<Vec<_>>());
     result.map_err(launcher::say).unwrap_or(1).into()
 }

@@ -7,6 +7,7 @@ use nabla_terminal::Size;
 use rustix::net::{SendFlags, send};
 
 use crate::log::Stream;
+use crate::state::State;
 
 const HEADER: usize = 5;
 const MAX_LENGTH: usize = 1 << 20;
@@ -19,6 +20,7 @@ pub enum Message {
     Output(Stream, Vec<u8>),
     /// With this status. Nothing follows.
     Ended(i32),
+    State(Box<State>),
 
     /// Asks for the guest's output.
     Attach,
@@ -27,6 +29,7 @@ pub enum Message {
     Input(Vec<u8>),
     EndOfInput,
     Resize(Size),
+    AskState,
 }
 
 impl Message {
@@ -42,6 +45,8 @@ impl Message {
             Self::Input(bytes) => (9, bytes),
             Self::EndOfInput => (10, &[]),
             Self::Resize(Size { rows, columns }) => (11, &[rows.to_le_bytes(), columns.to_le_bytes()].concat()),
+            Self::AskState => (12, &[]),
+            Self::State(state) => (13, &serde_json::to_vec(state).unwrap_or_default()),
         };
         let body = &body[..body.len().min(MAX_LENGTH)];
         [&[kind], &body.len().to_le_bytes()[..4], body].concat()
@@ -69,6 +74,8 @@ impl Message {
             (11, &[a, b, c, d]) => {
                 Self::Resize(Size { rows: u16::from_le_bytes([a, b]), columns: u16::from_le_bytes([c, d]) })
             }
+            (12, _) => Self::AskState,
+            (13, state) => Self::State(serde_json::from_slice(state).map_err(|_| ErrorKind::InvalidData)?),
             _ => return Err(ErrorKind::InvalidData.into()),
         })
     }

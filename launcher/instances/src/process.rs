@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
+use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, WaitOptions, getrlimit, pidfd_open, setrlimit, waitpid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
@@ -88,11 +88,19 @@ impl Process {
     ///
     /// Another's child shows it in `/proc` until its parent has waited. From Linux 6.15 on, `handle` keeps it after that.
     pub fn exit_status(&self, handle: impl AsFd) -> Option<i32> {
-        let of_child = || Some(waitpid(Pid::from_raw(self.pid), WaitOptions::empty()).ok()??.1.as_raw());
-        let of_zombie = || self.stat()?.field(Stat::EXIT_STATUS).try_into().ok();
-        let status = ExitStatus::from_raw(of_child().or_else(of_zombie).or_else(|| kept_status(handle))?);
-        status.code().or(status.signal().map(|signal| 128 + signal))
+        let of_child = || shell_status(waitpid(Pid::from_raw(self.pid), WaitOptions::empty()).ok()??.1.as_raw());
+        of_child().or_else(|| self.zombie_status()).or_else(|| shell_status(kept_status(handle)?))
     }
+
+    /// Of a process that has ended, and that its parent has yet to wait for.
+    pub fn zombie_status(&self) -> Option<i32> {
+        shell_status(self.stat()?.field(Stat::EXIT_STATUS).try_into().ok()?)
+    }
+}
+
+fn shell_status(raw: i32) -> Option<i32> {
+    let status = ExitStatus::from_raw(raw);
+    status.code().or(status.signal().map(|signal| 128 + signal))
 }
 
 fn kept_status(handle: impl AsFd) -> Option<i32> {
@@ -133,6 +141,12 @@ pub fn fork_orphan(work: impl FnOnce()) -> io::Result<()> {
         // It fails only where SIGCHLD is ignored.
         _ => Ok(()),
     }
+}
+
+/// For a command that holds each of many instances open, and starts no guest that would inherit the limit.
+pub fn raise_descriptor_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
 /// Lets go of the caller's standard streams and working folder.

@@ -63,8 +63,10 @@ pub struct Mount {
 }
 
 impl Record {
-    pub fn uses_volume(&self, name: &str) -> bool {
-        self.storage_server.is_none() && self.summary.mounts.iter().any(|mount| mount.source == name)
+    /// The names of those of its volumes that are files in the home.
+    pub fn volume_files(&self) -> impl Iterator<Item = &str> {
+        let sources = self.summary.mounts.iter().map(|mount| mount.source.as_str());
+        sources.filter(|source| self.storage_server.is_none() && !source.starts_with('/'))
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::BorrowedFd;
 
 use launcher::{Error, cannot};
-use rustix::stdio::{dup2_stderr, dup2_stdin, stderr, stdout};
+use rustix::fs::{FileType, fstat, makedev};
+use rustix::stdio::{dup2_stderr, dup2_stdin, stderr, stdin, stdout};
 
 use crate::attach::{self, Session};
 use crate::instance::Instance;
@@ -17,10 +18,11 @@ use crate::store::Store;
 use crate::{control, print_line, process};
 
 pub fn create(words: &[OsString]) -> Result<u8, Error> {
-    match Wanted::parse(words)? {
-        Ok(wanted) => print_line(make(&Store::new()?, &wanted)?.record.id).map(|()| 0),
-        Err(status) => Ok(status),
-    }
+    let wanted = match Wanted::parse(words)? {
+        Ok(wanted) => wanted,
+        Err(status) => return Ok(status),
+    };
+    print_line(make(&Store::new()?, &wanted)?.record.id).map(|()| 0)
 }
 
 pub fn run(words: &[OsString]) -> Result<u8, Error> {
@@ -35,11 +37,16 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
     }
     let instance = make(&store, &wanted)?;
     let forget_id_file = |_: &Error| _ = wanted.id_file.as_ref().map(fs::remove_file);
+    let is_relayed = record.terminal || wanted.publishes_ports;
     if wanted.detach {
         control::start(&store, &instance, Start { is_new: true, ..Start::default() }).inspect_err(forget_id_file)?;
         print_line(&record.id).map(|()| 0)
-    } else if record.terminal || wanted.publishes_ports {
-        let how = Start { is_new: true, attach: true, own: true, size: attach::terminal_size(), adopt: None };
+    } else if is_relayed || !can_lag(stdout()) || !can_lag(stderr()) {
+        // Where the output alone calls for a relay, the guest still has this command's input.
+        let input =
+            (!is_relayed).then(|| stdin().try_clone_to_owned()).transpose().map_err(instance.cannot("start"))?;
+        let session = Session { input: session.input && is_relayed, ..session };
+        let how = Start { is_new: true, attach: true, own: true, size: attach::terminal_size(), adopt: None, input };
         let monitor = control::start(&store, &instance, how).inspect_err(forget_id_file)?;
         session.run(&instance, monitor.ok_or_else(|| started_by_another(&instance))?)
     } else {
@@ -60,25 +67,29 @@ fn started_by_another(instance: &Instance) -> Error {
     format!("another command has started {} meanwhile; use `solo5-nabla attach`", instance.name).into()
 }
 
+/// Whether output may reach it just after the command has ended. The reader of a file can't wait for that, and a write
+/// that fails there, as on a full disk, must show in the command's status.
+fn can_lag(stream: BorrowedFd) -> bool {
+    fstat(stream).is_ok_and(|it| match FileType::from_raw_mode(it.st_mode) {
+        FileType::Fifo | FileType::Socket => true,
+        FileType::CharacterDevice => it.st_rdev == makedev(1, 3) || stream.is_terminal(),
+        _ => false,
+    })
+}
+
 /// This process is the guest, and the monitor only watches it. A third process passes the output on to the caller.
-///
-/// That may finish just after the guest, which only the reader of a file can't wait for. So a file is written directly.
 fn become_guest(store: &Store, instance: &Instance) -> Result<u8, Error> {
     let failed = || instance.cannot("start");
-    let is_stream = |it: &File| it.metadata().is_ok_and(|it| !it.is_file() && !it.file_type().is_block_device());
-    let (output, errors) = (monitor::out_of_the_way(stdout()), monitor::out_of_the_way(stderr()));
-    let (output, errors) = (output.map_err(failed())?, errors.map_err(failed())?);
-    let logged = [(Stream::Output, &output), (Stream::Errors, &errors)].into_iter().filter(|(_, it)| is_stream(it));
-
+    let mut errors = Some(monitor::out_of_the_way(stderr()).map_err(failed())?);
     let mut seed = None;
-    let run = Streams::pipes(logged.map(|(stream, _)| stream)).and_then(|pipes| {
+    let run = Streams::pipes([Stream::Output, Stream::Errors]).and_then(|pipes| {
         Run::new(pipes, |sown| {
             seed = Some(sown);
             Ok(std::process::id().cast_signed())
         })
     });
-    let how = Start { is_new: true, attach: true, own: true, size: None, adopt: Some(run.map_err(failed())?) };
-    let (monitor, (mut seed, _, errors)) = monitor::start(store, instance, how, (seed, output, errors))?;
+    let how = Start { is_new: true, attach: true, own: true, adopt: Some(run.map_err(failed())?), ..Start::default() };
+    let monitor = monitor::start(store, instance, how, || (seed, errors) = (None, None))?;
     let monitor = control::await_start(instance, monitor)?.ok_or_else(|| started_by_another(instance))?;
     let pass_on = || {
         drop(seed.take());
@@ -88,6 +99,6 @@ fn become_guest(store: &Store, instance: &Instance) -> Result<u8, Error> {
     process::fork_orphan(pass_on).map_err(failed())?;
     drop(monitor);
     let error = seed.expect("only the orphan's copy is taken").grow(instance);
-    dup2_stderr(errors).map_err(io::Error::from)?;
+    errors.map(dup2_stderr).transpose().map_err(io::Error::from)?;
     Err(error)
 }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::log::Gap;
 use crate::process::Process;
 use crate::time::Moment;
 
@@ -36,6 +37,8 @@ pub struct State {
     pub finished: Moment,
     pub restarts: u32,
     pub network: Network,
+    /// Output that the log had no room for, until it has room to say so itself.
+    pub lost_output: Option<Gap>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,40 +1,48 @@
 //! The folder of instances. Each appears and disappears by one rename, so a killed command leaves none half made.
 
+use std::cell::OnceCell;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use launcher::{Error, cannot, home};
-use rustix::fs::{AtFlags, CWD, FlockOperation, flock, linkat};
+use rustix::fs::{FlockOperation, flock};
 use tender_loader::Shown;
 
-use crate::instance::{self, IMAGE, Instance, RECORD};
-use crate::names;
+use crate::instance::{self, Instance, LOCK, RECORD};
 use crate::record::Record;
 use crate::state::{Phase, State};
+use crate::{kept_image, names};
 
 /// Where an instance is put together or taken apart, by whoever has the store's lock.
 const WORK: &str = ".work";
 
 pub struct Store {
     path: PathBuf,
+    /// Each id with its name, in order. It is read once, however many ids a command names.
+    ids: OnceCell<Vec<(String, String)>>,
 }
 
 impl Store {
     pub fn new() -> Result<Self, Error> {
         let path = home::folder("instances")?;
-        Ok(Self { path: std::path::absolute(&path).map_err(cannot("find", &path))? })
+        Ok(Self { path: std::path::absolute(&path).map_err(cannot("find", &path))?, ids: OnceCell::new() })
     }
 
     /// Clears away what an earlier holder left.
     fn lock(&self) -> io::Result<File> {
         let lock = File::open(&self.path)?;
         flock(&lock, FlockOperation::LockExclusive)?;
-        match fs::remove_dir_all(self.path.join(WORK)) {
+        match self.clear_work() {
             Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cause),
             _ => Ok(lock),
         }
+    }
+
+    fn clear_work(&self) -> io::Result<()> {
+        kept_image::release(&self.path.join(WORK));
+        fs::remove_dir_all(self.path.join(WORK))
     }
 
     fn open(&self, name: &str) -> Option<Instance> {
@@ -69,13 +77,25 @@ impl Store {
         }
     }
 
+    fn ids(&self) -> Result<&[(String, String)], Error> {
+        if let Some(ids) = self.ids.get() {
+            return Ok(ids);
+        }
+        let all = self.names()?.into_iter().filter_map(|name| self.open(&name));
+        let mut ids: Vec<_> = all.map(|instance| (instance.record.id, instance.name)).collect();
+        ids.sort();
+        Ok(self.ids.get_or_init(|| ids))
+    }
+
     /// By name, or by the start of an id.
     pub fn try_find(&self, word: &str) -> Result<Option<Instance>, Error> {
         if let Some(instance) = self.open(word.strip_prefix('/').unwrap_or(word)) {
             return Ok(Some(instance));
         }
-        let all = self.names()?.into_iter().filter_map(|name| self.open(&name));
-        let mut matches = all.filter(|instance| !word.is_empty() && instance.record.id.starts_with(word));
+        let (ids, fits) = (self.ids()?, |id: &str| !word.is_empty() && id.starts_with(word));
+        let listed = ids[ids.partition_point(|(id, _)| id.as_str() < word)..].iter().take_while(|(id, _)| fits(id));
+        // Since then, it may have gone, and left its name to another.
+        let mut matches = listed.filter_map(|(_, name)| self.open(name)).filter(|it| fits(&it.record.id));
         match (matches.next(), matches.next()) {
             (found, None) => Ok(found),
             _ => Err(format!("several instances have an id that starts with {word}; give more of it").into()),
@@ -100,14 +120,15 @@ impl Store {
         };
         let (work, path) = (self.path.join(WORK), self.path.join(&name));
         home::make_folder(&work)?;
-        // Where that fails, as across file systems, each start finds the image by its name.
-        _ = image.map(|image| linkat(CWD, home::lasting_path(image), CWD, work.join(IMAGE), AtFlags::SYMLINK_FOLLOW));
         let finish = || {
+            image.map(|image| kept_image::keep(image, &work, &record.id)).transpose()?;
+            // So that `rm` needs no room for it.
+            File::options().write(true).create_new(true).mode(0o600).open(work.join(LOCK))?;
             instance::write_json(&work.join(RECORD), record)?.sync_all()?;
             fs::rename(&work, &path)?;
             Instance::open(&path, &name)
         };
-        finish().map_err(cannot("make", &path))
+        finish().inspect_err(|_| _ = self.clear_work()).map_err(cannot("make", &path))
     }
 
     /// The caller holds the instance's lock.
@@ -116,7 +137,7 @@ impl Store {
         if self.has(instance) {
             fs::rename(self.path.join(&instance.name), self.path.join(WORK))?;
             // Another command may be making a file in it. The next holder of the lock tries again.
-            _ = fs::remove_dir_all(self.path.join(WORK));
+            _ = self.clear_work();
         }
         Ok(())
     }

@@ -57,7 +57,11 @@ impl FromStr for Moment {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let unix = || UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(text.parse().ok()?).ok()?);
+        let unix = || {
+            let (seconds, fraction) = text.split_once('.').unwrap_or((text, ""));
+            let nanoseconds = format!("{fraction:0<9}").get(..9)?.parse().ok()?;
+            UNIX_EPOCH.checked_add(Duration::new(seconds.parse().ok()?, nanoseconds))
+        };
         let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
         let time = unix().or_else(|| date(text)).or_else(ago);
         time.map(Self::from)
@@ -65,16 +69,20 @@ impl FromStr for Moment {
     }
 }
 
-/// UTC, unless it ends with an offset.
+/// UTC, unless it ends with an offset. It may stop after the day, the hour or the minute.
 fn date(text: &str) -> Option<SystemTime> {
-    let utc = |text: &str| humantime::parse_rfc3339_weak(text).ok();
-    let Some(at) = text.rfind(['+', '-']).filter(|at| *at > "2025-01-02".len()) else {
-        return utc(text).or_else(|| utc(&format!("{text}T00:00:00")));
-    };
-    let (hours, minutes) = text[at + 1..].split_once(':')?;
+    const FIRST_MOMENT: &str = "1970-01-01T00:00:00";
+    const DAY: usize = "1970-01-01".len();
+    let (time, zone) = text.split_at(text.rfind(['+', '-', 'Z']).filter(|at| *at >= DAY).unwrap_or(text.len()));
+    let omitted = if [DAY, DAY + 3, DAY + 6].contains(&time.len()) { &FIRST_MOMENT[time.len()..] } else { "" };
+    let time = humantime::parse_rfc3339_weak(&format!("{time}{omitted}")).ok()?;
+    if matches!(zone, "" | "Z") {
+        return Some(time);
+    }
+    let (hours, minutes) = zone.strip_prefix(['+', '-'])?.split_once(':')?;
     let minutes = u64::from(hours.parse::<u8>().ok()?) * 60 + u64::from(minutes.parse::<u8>().ok()?);
-    let (local, offset) = (utc(&text[..at])?, Duration::from_secs(minutes * 60));
-    if text[at..].starts_with('+') { local.checked_sub(offset) } else { local.checked_add(offset) }
+    let offset = Duration::from_secs(minutes * 60);
+    if zone.starts_with('+') { time.checked_sub(offset) } else { time.checked_add(offset) }
 }
 
 #[cfg(test)]
@@ -100,13 +108,14 @@ mod tests {
 
     #[test]
     fn a_time_is_read_in_each_form() {
-        for text in
-            ["86400", "1970-01-02", "1970-01-02T00:00:00Z", "1970-01-02T01:30:00+01:30", "1970-01-01T23:00:00-01:00"]
-        {
+        let whole = ["86400", "1970-01-02T00:00:00Z", "1970-01-02T01:30:00+01:30", "1970-01-01T23:00:00.0-01:00"];
+        let short = ["1970-01-02", "1970-01-02Z", "1970-01-02-00:00", "1970-01-02T00", "1970-01-02T00:00"];
+        for text in whole.into_iter().chain(short).chain(["1970-01-02T02+02:00", "1970-01-02 00:00Z"]) {
             assert_eq!(text.parse(), Ok(Moment(86400 * 1_000_000_000)), "{text}");
         }
-        assert_eq!("1h30m".parse::<Moment>().unwrap().age(), "2 hours");
-        for text in ["", "soon", "-1", "1e99", "1970-13-01", "1970-01-02T00:00:00+x"] {
+        assert_eq!("1790000000.000000001".parse(), Ok(Moment(1_790_000_000_000_000_001)));
+        assert_eq!(["1h30m", "1.5h"].map(|text| text.parse::<Moment>().unwrap().age()), ["2 hours"; 2]);
+        for text in ["", "soon", "-1", "1e99", "1970-13-01", "1970-01", "1970-01-02T0", "1970-01-02T00:00:00+x"] {
             assert!(text.parse::<Moment>().is_err(), "{text}");
         }
     }

@@ -1,10 +1,13 @@
 //! `volume`, for the volumes that are files in the home.
 
+use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use blk_client::lock::Range;
 use clap::{Args, Subcommand};
@@ -12,7 +15,8 @@ use launcher::{Error, cannot, flag, home, volumes};
 use serde_json::{Value, json};
 use tender_loader::Shown;
 
-use crate::instance::GLANCE;
+use crate::instance::{GLANCE, Instance};
+use crate::record::Record;
 use crate::show::filter::name_matches;
 use crate::show::format::{Format, Headings};
 use crate::show::inspect::Inspect;
@@ -72,6 +76,8 @@ pub struct List {
     format: Format,
 }
 
+/// How long a volume's helpers get to finish with it after their guest has ended.
+const LETTING_GO: Duration = Duration::from_secs(30);
 /// A random name has this many hexadecimal digits.
 const RANDOM_NAME: usize = 48;
 
@@ -82,13 +88,14 @@ impl Volume {
                 "SOLO5_BLKSERVER is set, so volumes are that server's; use `solo5-blkserver volume`, or unset it";
             return Err(advice.to_owned().into());
         }
+        let users = Users { store, instances: OnceCell::new() };
         match self {
             Self::Create(it) => it.run(),
-            Self::Ls(it) => it.run(store),
+            Self::Ls(it) => it.run(&users),
             Self::Inspect(it) => it.print(describe),
             Self::Rm { force, names } => Ok(for_each(&names, |name| match describe(name) {
                 Err(_) if force => Ok(()),
-                found => found.and_then(|_| remove(store, name)),
+                found => found.and_then(|_| remove(&users, name)),
             })),
             Self::Prune { all, force } => {
                 let which = if all { "all volumes" } else { "the volumes with random names" };
@@ -96,8 +103,8 @@ impl Volume {
                     return Ok(0);
                 }
                 let is_random = |name: &str| name.len() == RANDOM_NAME && name.bytes().all(|it| it.is_ascii_hexdigit());
-                let unused = |name: &String| (all || is_random(name)) && matches!(user(store, name), Ok(None));
-                Ok(for_each(existing()?.into_iter().filter(unused), |name| remove(store, &name)))
+                let unused = |name: &String| (all || is_random(name)) && matches!(users.of(name), Ok(None));
+                Ok(for_each(existing()?.into_iter().filter(unused), |name| remove(&users, &name)))
             }
         }
     }
@@ -123,13 +130,13 @@ impl Create {
 }
 
 impl List {
-    fn run(self, store: &Store) -> Result<u8, Error> {
+    fn run(self, users: &Users) -> Result<u8, Error> {
         let mut names = existing()?;
         for filter in &self.filter {
             match filter.split_once('=') {
                 Some(("name", pattern)) => names.retain(|name| name_matches(pattern, name)),
                 Some(("dangling", it @ ("true" | "1" | "false" | "0"))) => {
-                    names.retain(|name| matches!(user(store, name), Ok(None)) == matches!(it, "true" | "1"));
+                    names.retain(|name| matches!(users.of(name), Ok(None)) == matches!(it, "true" | "1"));
                 }
                 _ => return Err(format!("--filter {}: expected name=PART or dangling=true", Shown(filter)).into()),
             }
@@ -166,14 +173,38 @@ fn describe(name: &str) -> Result<Value, Error> {
     }))
 }
 
-/// An instance that has the volume, running or not, or else a guest that is no instance.
-fn user(store: &Store, name: &str) -> Result<Option<String>, Error> {
-    if let Some((instance, _)) = store.all()?.find(|(instance, _)| instance.record.uses_volume(name)) {
-        return Ok(Some(format!("the instance {}; remove that first", instance.name)));
+struct Users<'a> {
+    store: &'a Store,
+    /// By volume, an instance that has it. They are read once, however many volumes a command names.
+    instances: OnceCell<HashMap<String, String>>,
+}
+
+impl Users<'_> {
+    /// An instance that has the volume, running or not, or else a guest that is no instance.
+    fn of(&self, name: &str) -> Result<Option<String>, Error> {
+        if self.instances.get().is_none() {
+            let pairs = |(it, _): (Instance, _)| -> Vec<_> {
+                it.record.volume_files().map(|volume| (volume.to_owned(), it.name.clone())).collect()
+            };
+            _ = self.instances.set(self.store.all()?.flat_map(pairs).collect());
+        }
+        match self.instances.get().and_then(|instances| instances.get(name)) {
+            Some(instance) => Ok(Some(format!("the instance {instance}; remove that first"))),
+            None => holder(name),
+        }
     }
+}
+
+/// Returns once the files hold all that a guest which has ended wrote to them.
+pub fn await_release(record: &Record) {
+    record.volume_files().for_each(|name| _ = holder(name));
+}
+
+fn holder(name: &str) -> Result<Option<String>, Error> {
     let path = path(name)?;
     let file = File::open(&path).map_err(cannot("open", &path))?;
-    for _ in 0..5000 {
+    let began = Instant::now();
+    while began.elapsed() < LETTING_GO {
         match Range::disk(false).holder(&file).map_err(cannot("lock", &path))? {
             // Its storage server is about to let go.
             Some(holder) if holder.has_ended() => thread::sleep(GLANCE),
@@ -183,8 +214,8 @@ fn user(store: &Store, name: &str) -> Result<Option<String>, Error> {
     Ok(Some("a storage server that is slow to end; try again".into()))
 }
 
-fn remove(store: &Store, name: &str) -> Result<(), Error> {
-    if let Some(user) = user(store, name)? {
+fn remove(users: &Users, name: &str) -> Result<(), Error> {
+    if let Some(user) = users.of(name)? {
         return Err(format!("the volume {name} is in use by {user}").into());
     }
     let path = path(name)?;

@@ -9,6 +9,7 @@ mod streams;
 
 use std::fs;
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,7 @@ use crate::record::Word;
 use crate::state::{Phase, State, UNKNOWN_STATUS};
 use crate::store::Store;
 use crate::time::Moment;
-use crate::{log, process, restart, signal};
+use crate::{log, process, restart, signal, volume};
 
 const SET_UP_FAILED: u8 = 1;
 
@@ -41,6 +42,8 @@ pub struct Start {
     pub size: Option<Size>,
     /// The first run is a process that exists, and not the monitor's child.
     pub adopt: Option<Run>,
+    /// The first run's input, in place of what the record says.
+    pub input: Option<OwnedFd>,
 }
 
 struct Monitor<'a> {
@@ -55,13 +58,14 @@ struct Monitor<'a> {
     is_quitting: bool,
 }
 
-/// Starts a monitor. Its first message on the result says whether the guest has started. `unwanted` is dropped in the
-/// monitor and returned here.
-pub fn start<T>(store: &Store, instance: &Instance, how: Start, unwanted: T) -> Result<(UnixStream, T), Error> {
+/// Starts a monitor. Its first message on the result says whether the guest has started. The monitor calls `let_go`
+/// first, to close what it must not keep open.
+pub fn start(store: &Store, instance: &Instance, how: Start, let_go: impl FnOnce()) -> Result<UnixStream, Error> {
     let (ours, theirs) = UnixStream::pair().map_err(instance.cannot("start"))?;
-    let mut kept = Some((ours, unwanted));
+    let mut kept = Some(ours);
     let work = || {
         drop(kept.take());
+        let_go();
         if let Err(cause) = serve(store, instance, how, &theirs) {
             _ = Message::Failed(instance.cannot("start")(cause).to_string()).send(&theirs);
         }
@@ -85,7 +89,7 @@ fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -
     (client.is_attached, client.is_owner) = (how.attach, how.own);
     monitor.clients.push(client);
 
-    let (last_word, remove) = match monitor.begin(how.adopt) {
+    let (last_word, remove) = match monitor.begin(how.adopt, how.input) {
         Ok(run) => {
             let status = monitor.supervise(run);
             (Message::Ended(status), instance.is_disposable())
@@ -144,9 +148,9 @@ impl<'a> Monitor<'a> {
         })
     }
 
-    fn fork_guest(&self) -> io::Result<Run> {
+    fn fork_guest(&self, input: Option<OwnedFd>) -> io::Result<Run> {
         let (monitor, record) = (getpid(), &self.instance.record);
-        Run::new(Streams::new(record, self.size)?, |seed| {
+        Run::new(Streams::new(record, self.size, input)?, |seed| {
             process::fork(|| {
                 signal::reset_all();
                 _ = setsid();
@@ -159,10 +163,10 @@ impl<'a> Monitor<'a> {
     }
 
     /// Returns once there is a guest, and tells the starting command. An error is a whole message.
-    fn begin(&mut self, adopted: Option<Run>) -> Result<Run, String> {
+    fn begin(&mut self, adopted: Option<Run>, input: Option<OwnedFd>) -> Result<Run, String> {
         let (instance, is_adopted) = (self.instance, adopted.is_some());
         let failed = |cause| instance.cannot("start")(cause).to_string();
-        let outcome = adopted.map_or_else(|| self.fork_guest(), Ok).map_err(failed).and_then(|mut run| {
+        let outcome = adopted.map_or_else(|| self.fork_guest(input), Ok).map_err(failed).and_then(|mut run| {
             // From here on `stop` can reach it, however long its set-up takes.
             let (guest, started, error) = (Some(run.process.clone()), Moment::now(), String::new());
             self.state = State { phase: Phase::Running, guest, started, error, status: 0, ..self.state.clone() };
@@ -170,12 +174,15 @@ impl<'a> Monitor<'a> {
             if is_adopted && written.is_ok() {
                 self.tell_all(&Message::Started);
             }
-            self.state.network = written.and_then(|()| run.outcome()).inspect_err(|_| {
+            let connected = written.and_then(|()| run.outcome()).and_then(|network| {
+                self.state.network = network;
+                instance.write_state(&self.state).map_err(failed)
+            });
+            connected.inspect_err(|_| {
                 if !is_adopted && run.process.signal(libc::SIGKILL).is_ok() {
                     run.process.exit_status(&run.handle);
                 }
             })?;
-            _ = instance.write_state(&self.state);
             self.tell_all(&Message::Started);
             Ok(run)
         });
@@ -191,6 +198,7 @@ impl<'a> Monitor<'a> {
                 self.relay_until_end(&mut run);
                 run.process.exit_status(&run.handle).unwrap_or(UNKNOWN_STATUS)
             });
+            volume::await_release(&self.instance.record);
             if self.is_over() || !self.instance.record.restart.restarts(status, self.state.restarts) {
                 return self.end(Phase::Exited, status);
             }
@@ -202,7 +210,7 @@ impl<'a> Monitor<'a> {
                 return self.end(Phase::Exited, status);
             }
             self.state.restarts += 1;
-            run = self.begin(None).ok();
+            run = self.begin(None, None).ok();
         }
     }
 

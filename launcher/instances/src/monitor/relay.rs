@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Client, Monitor, Run};
-use crate::log::MAX_ENTRY;
+use crate::log::{Gap, MAX_ENTRY, Stream};
 use crate::message::Message;
+use crate::time::Moment;
 
 /// More reads than it takes to empty a pipe or a terminal. A helper that outlives the guest could write for ever.
 const LAST_READS: usize = 256;
@@ -47,12 +48,29 @@ impl Monitor<'_> {
         let pieces = run.streams.read();
         let had_some = !pieces.is_empty();
         for (stream, bytes) in pieces {
-            // A full disk costs the log its entries, and the guest nothing.
-            _ = self.log.append(stream, &bytes);
+            self.keep(stream, &bytes);
             let message = Message::Output(stream, bytes);
             self.clients.iter_mut().filter(|client| client.is_attached).for_each(|client| client.tell(&message));
         }
         had_some
+    }
+
+    /// A full disk costs the log its entries, and the guest nothing.
+    fn keep(&mut self, stream: Stream, bytes: &[u8]) {
+        if self.mark_lost_output()
+            && let Err(cause) = self.log.append(stream, bytes)
+        {
+            self.state.lost_output = Some(Gap { since: Moment::now(), cause: cause.to_string() });
+            _ = self.instance.write_state(&self.state);
+        }
+    }
+
+    /// False while the log has no room to say that it has lost some.
+    fn mark_lost_output(&mut self) -> bool {
+        if self.state.lost_output.take_if(|gap| self.log.mark(gap).is_ok()).is_some() {
+            _ = self.instance.write_state(&self.state);
+        }
+        self.state.lost_output.is_none()
     }
 
     /// Waits for something to do, and does it. True if the guest has ended.
@@ -75,9 +93,13 @@ impl Monitor<'_> {
         let events: Vec<_> = waits.iter().map(PollFd::revents).collect();
         let (of_clients, others) = events.split_at(self.clients.len());
 
-        let requests = self.clients.iter_mut().zip(of_clients).flat_map(|(client, events)| client.serve(*events));
-        for request in requests.collect::<Vec<_>>() {
-            self.obey(request, run.as_deref_mut());
+        for (client, events) in of_clients.iter().enumerate() {
+            for request in self.clients[client].serve(*events) {
+                match request {
+                    Message::AskState => self.tell_state(client),
+                    _ => self.obey(request, run.as_deref_mut()),
+                }
+            }
         }
         let is_signalled = !others[0].is_empty() && self.signals.next().is_ok();
         let has_lost_owner = self.clients.iter().any(|client| client.is_owner && client.is_done());
@@ -96,6 +118,12 @@ impl Monitor<'_> {
             self.pass_on_output(run);
         }
         !others[1].is_empty()
+    }
+
+    /// A command asks when the file is of no use to it, so that is written again.
+    fn tell_state(&mut self, client: usize) {
+        _ = self.instance.write_state(&self.state);
+        self.clients[client].tell(&Message::State(self.state.clone().into()));
     }
 
     fn obey(&mut self, request: Message, run: Option<&mut Run>) {

@@ -39,12 +39,14 @@ fn without_blocking(end: impl Into<OwnedFd>) -> io::Result<File> {
 }
 
 impl Streams {
-    pub fn new(record: &Record, size: Option<Size>) -> io::Result<(Self, GuestEnds)> {
+    pub fn new(record: &Record, size: Option<Size>, input: Option<OwnedFd>) -> io::Result<(Self, GuestEnds)> {
         if record.terminal {
             return Self::terminal(size);
         }
         let (mut ours, mut theirs) = Self::pipes([Stream::Output, Stream::Errors])?;
-        if record.interactive {
+        if input.is_some() {
+            theirs.pipes[0] = input;
+        } else if record.interactive {
             let (reader, writer) = io::pipe()?;
             (ours.input, theirs.pipes[0]) = (Some(without_blocking(writer)?), Some(reader.into()));
         }

@@ -1,14 +1,15 @@
 //! `logs`.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::thread;
 use std::time::Duration;
 
 use clap::Args;
 use launcher::Error;
+use tender_loader::Shown;
 
 use crate::attach;
-use crate::log::{Entry, Reader};
+use crate::log::{Entry, Gap, MAX_ENTRY, Reader, Stream};
 use crate::store::Store;
 use crate::time::Moment;
 
@@ -53,10 +54,10 @@ impl<'a> Lines<'a> {
         Self { options, to_skip, skipped: 0, current: [None; 2] }
     }
 
-    fn shown_of(&mut self, Entry { stream, time, bytes }: &Entry) -> Vec<u8> {
+    fn shown_of(&mut self, stream: Stream, time: Moment, bytes: &[u8]) -> Vec<u8> {
         let Logs { since, until, timestamps, .. } = self.options;
-        let is_in_time = since.is_none_or(|since| *time >= since) && until.is_none_or(|until| *time < until);
-        let (current, mut shown) = (&mut self.current[*stream as usize - 1], Vec::new());
+        let is_in_time = since.is_none_or(|since| time >= since) && until.is_none_or(|until| time < until);
+        let (current, mut shown) = (&mut self.current[stream as usize - 1], Vec::new());
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             let is_shown = current.unwrap_or(is_in_time && self.skipped == self.to_skip);
             if current.is_none() && is_shown && *timestamps {
@@ -68,32 +69,93 @@ impl<'a> Lines<'a> {
         }
         shown
     }
+
+    fn take(&mut self, entry: Entry, printer: &mut Printer) -> io::Result<()> {
+        match entry {
+            Entry::Text { stream, time, bytes } => printer.add(stream, &self.shown_of(stream, time, &bytes)),
+            Entry::Gap(gap) => self.take_gap(&gap, printer),
+        }
+    }
+
+    fn take_gap(&mut self, Gap { since, cause }: &Gap, printer: &mut Printer) -> io::Result<()> {
+        // What comes next is not the rest of those lines.
+        for (stream, current) in [Stream::Output, Stream::Errors].into_iter().zip(std::mem::take(&mut self.current)) {
+            printer.add(stream, if current == Some(true) { b"\n" } else { b"" })?;
+        }
+        if self.skipped < self.to_skip || self.options.until.is_some_and(|until| *since >= until) {
+            return Ok(());
+        }
+        let when = if *since == Moment::default() { String::new() } else { format!(", from {since} on") };
+        let warning = format!("solo5-nabla: the log has lost output here{when}: {}\n", Shown(cause));
+        printer.add(Stream::Errors, warning.as_bytes())
+    }
+}
+
+/// Joins the lines of one stream into few writes, and keeps the order between the two.
+#[derive(Default)]
+struct Printer {
+    stream: Option<Stream>,
+    bytes: Vec<u8>,
+}
+
+impl Printer {
+    fn add(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        if !bytes.is_empty() && (self.stream != Some(stream) || self.bytes.len() >= MAX_ENTRY) {
+            self.flush()?;
+            self.stream = Some(stream);
+        }
+        self.bytes.extend(bytes);
+        Ok(())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.stream.map_or(Ok(()), |stream| attach::write(stream, &std::mem::take(&mut self.bytes)))
+    }
 }
 
 impl Logs {
     pub fn run(self, store: &Store) -> Result<u8, Error> {
         let instance = store.find(&self.instance)?;
         instance.require_whole()?;
+        let failed = || instance.cannot("read the log of");
         // Asked before each reading, so that the last one has the guest's last words.
-        let has_more = || instance.state().phase.is_active() && self.until.is_none_or(|until| Moment::now() < until);
-        let mut goes_on = has_more() && self.follow;
-        let mut log = Reader::open(instance.path(""));
+        let mut state = instance.state();
+        let (mut log, mut printer) = (Reader::open(instance.path("")).map_err(failed())?, Printer::default());
         let mut all = Lines::new(&self, u64::MAX);
         if self.tail != u64::MAX {
-            log.by_ref().for_each(|entry| _ = all.shown_of(&entry));
+            while let Some(entry) = log.read().map_err(failed())? {
+                all.take(entry, &mut printer)?;
+            }
             log.rewind();
         }
         let mut lines = Lines::new(&self, all.skipped.saturating_sub(self.tail));
+        // A gap that the log has no room for is told of at once, and not again when it has.
+        let mut foretold = None;
         loop {
-            log.by_ref().try_for_each(|entry| attach::write(entry.stream, &lines.shown_of(&entry)))?;
+            log.is_complete = !state.phase.is_active();
+            let goes_on = self.follow && !log.is_complete && self.until.is_none_or(|until| Moment::now() < until);
+            let mut unmarked = state.lost_output.filter(|gap| Some(gap) != foretold.as_ref());
+            while let Some(entry) = log.read().map_err(failed())? {
+                if let Entry::Gap(gap) = &entry {
+                    unmarked.take_if(|it| it == gap);
+                    if foretold.as_ref() == Some(gap) {
+                        continue;
+                    }
+                }
+                lines.take(entry, &mut printer)?;
+            }
+            if let Some(gap) = unmarked {
+                lines.take_gap(foretold.insert(gap), &mut printer)?;
+            }
+            printer.flush()?;
             if !goes_on {
                 return Ok(0);
             }
-            if !log.catch_up() {
+            if !log.catch_up().map_err(failed())? {
                 thread::sleep(LOOK_EVERY);
             }
-            goes_on = has_more();
-            log.catch_up();
+            state = instance.state();
+            log.catch_up().map_err(failed())?;
         }
     }
 }

@@ -8,3 +8,4 @@ pub mod logs;
 pub mod port;
 pub mod ps;
 pub mod stats;
+mod template;

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use super::format::{Format, Headings};
 use crate::instance::Instance;
-use crate::process::Stat;
+use crate::process::{self, Stat};
 use crate::state::State;
 use crate::store::Store;
 
@@ -55,13 +55,17 @@ pub struct Stats {
 struct Sample {
     time: Instant,
     processes: HashMap<i32, Stat>,
+    children: HashMap<u64, Vec<i32>>,
 }
 
 impl Sample {
     fn take() -> Self {
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        Self { time: Instant::now(), processes: pids.filter_map(|pid| Some((pid, Stat::read(pid)?))).collect() }
+        let (time, mut children) = (Instant::now(), HashMap::<_, Vec<_>>::new());
+        let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, Stat::read(pid)?))).collect();
+        processes.iter().for_each(|(pid, stat)| children.entry(stat.field(Stat::PARENT)).or_default().push(*pid));
+        Self { time, processes, children }
     }
 
     /// The process and its descendants.
@@ -69,9 +73,8 @@ impl Sample {
         let mut family: Vec<_> = head.and_then(|pid| Some((pid, self.processes.get(&pid)?))).into_iter().collect();
         for index in 0..self.processes.len() {
             let Some(&(parent, _)) = family.get(index) else { break };
-            let children =
-                self.processes.iter().filter(|(_, it)| it.field(Stat::PARENT) == u64::from(parent.unsigned_abs()));
-            family.extend(children.map(|(pid, stat)| (*pid, stat)));
+            let children = self.children.get(&parent.unsigned_abs().into()).into_iter().flatten();
+            family.extend(children.map(|pid| (*pid, &self.processes[pid])));
         }
         family
     }
@@ -83,6 +86,7 @@ impl Sample {
 
 impl Stats {
     pub fn run(self, store: &Store) -> Result<u8, Error> {
+        process::raise_descriptor_limit();
         let named = self.instances.iter().map(|word| store.find(word)).collect::<Result<Vec<_>, _>>()?;
         let streams = !self.no_stream && io::stdout().is_terminal();
         let mut before = Sample::take();
