@@ -22,7 +22,7 @@ def run(bench: Bench) -> None:
     server = with_image(nginx.make_server(bench.scratch / "nginx"))
     start = [*launcher(bench.scratch), "run"]
     ways = {
-        f"-p by {path}": [*start, f"--network={path}", f"-p{server.port}:{server.port}"] for path in ("tap", "passt")
+        f"-p by {path}": [*start, f"--network={path}", f"-p{server.port}:{server.port}"] for path in ("tap", "server")
     }
     commands = {name: [*words, server.guest[-1]] for name, words in ways.items()} | {"native": [*server.command]}
     with ExitStack() as stack:

@@ -5,9 +5,6 @@ import json
 import os
 import random
 import shutil
-import signal
-import socket
-import struct
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -15,76 +12,16 @@ from pathlib import Path
 from socket import SOCK_DGRAM, SOCK_STREAM, inet_aton
 
 import pytest
-from framework.guest import BIN, BUILD, image, wait_until
+from framework.guest import BUILD, image, wait_until
+from framework.hosting import Host, RawGuest, both_paths, exchange, is_untouched, name_server
 from framework.site import HOST, OUTSIDE
 
 NOBODY = 65534
-both_paths = pytest.mark.parametrize("path", ["passt", "tap"])
-
-
-@pytest.fixture(scope="module")
-def peer(images, tmp_path_factory):
-    program = tmp_path_factory.mktemp("peer") / "peer"
-    source = Path(__file__).parent / "network/peer.c"
-    subprocess.run(["cc", "-O2", "-Wall", "-Wextra", "-Werror", "-o", program, source], check=True)
-    return images.build(program, options=["-e", f"PATH={program.parent}"])
-
-
-class Host:
-    """Runs guests on the site's host, which forwards packets only for the path `tap`. Nothing names the path."""
-
-    def __init__(self, site, linux, peer, path):
-        self.linux, self.peer, self.path = linux, peer, path
-        self.command = [*site.host.enter, BIN / "solo5-nabla"]
-        site.host.shell(f"echo {int(path == 'tap')} > /proc/sys/net/ipv4/ip_forward")
-
-    def start(self, *words, **popen):
-        return self.linux.guests.launch([*self.command, *words], env=self.linux.environment, **popen)
-
-    def serve(self, *options, ports=(7,)):
-        server = self.start("run", *options, self.peer, "peer", "serve", *ports)
-        server.expect("ready")
-        return server
-
-    def ask(self, *words, options=()):
-        options = options or (["--network=tap"] if self.path == "tap" else [])
-        result = self.start("run", *options, self.peer, "peer", *words).finish()
-        assert result.stderr == ""
-        return result.stdout.strip()
-
-
-@pytest.fixture
-def path():
-    return "passt"
-
-
-@pytest.fixture
-def host(site, linux, peer, path):
-    return Host(site, linux, peer, path)
-
-
-def exchange(machine, address, port, data=b"hello", kind=SOCK_STREAM):
-    with machine.open(kind, socket.AF_INET6 if ":" in address else socket.AF_INET) as client:
-        client.connect((address, port))
-        client.sendall(data)
-        return client.recv(65536)
 
 
 def is_refused(machine, address, port):
     with machine.open() as client:
         return client.connect_ex((address, port)) != 0
-
-
-def name_server(found):
-    def answer(question, _, is_tcp):
-        question = question[2:] if is_tcp else question
-        record = struct.pack(">HHHIH", 0xC00C, 1, 1, 60, 4) + inet_aton(found)
-        reply = (
-            question[:2] + struct.pack(">5H", 0x8180, 1, 1, 0, 0) + question[12 : question.index(0, 12) + 5] + record
-        )
-        return struct.pack(">H", len(reply)) * is_tcp + reply
-
-    return answer
 
 
 @both_paths
@@ -158,7 +95,7 @@ def test_a_name_server_on_the_hosts_loopback_is_reachable_and_nothing_else_there
     site.host.serve("127.0.0.1", 7, lambda *_: b"secret")
     site.resolv_conf.write_text("nameserver 127.0.0.53\n")
     assert host.ask("find", "a.test") == host.ask("find", "a.test", "tcp") == "192.0.2.7"
-    options = [f"--network={host.path}", "--ip=10.77.0.2/24", "--gateway=10.77.0.1"]
+    options = [f"--network={host.path}", "--ip=10.77.0.2/24", "--gateway=10.77.0.1", "--allow-host"]
     for protocol in "tcp", "udp":
         assert host.ask(protocol, "10.77.0.1", 7, options=options) == "Connection refused"
 
@@ -174,7 +111,7 @@ def test_a_silent_guest_starts_no_program_and_is_the_callers_process(site, host)
     server = host.serve()
     running = site.host.processes()
     assert running[server.pid] == "solo5-nabla-core"
-    assert not {"passt", "solo5-nabla-network"} & set(running.values())
+    assert "solo5-netserver" not in running.values()
     server.kill()
     wait_until(lambda: not site.host.processes(), "the waiting helper's end")
 
@@ -185,7 +122,7 @@ def test_ports_are_published_on_a_host_without_a_route(site, host):
     assert exchange(site.host, "127.0.0.1", 8007) == b"hello"
 
 
-def test_a_host_with_a_firewall_gets_passt(site, linux, peer):
+def test_a_host_with_a_firewall_gets_the_server(site, linux, peer):
     site.host.shell("nft 'add table inet f; add chain inet f f { type filter hook forward priority 0; policy drop; }'")
     Host(site, linux, peer, "tap").serve("-p", "8007:7")
     assert exchange(site.outside, HOST, 8007) == b"hello"
@@ -203,7 +140,7 @@ def test_a_port_in_use_fails_the_command_and_leaves_nothing(site, host, kind, pr
 
 
 @both_paths
-@pytest.mark.parametrize("victim", ["solo5-nabla-core", "solo5-nabla-network"])
+@pytest.mark.parametrize("victim", ["solo5-nabla-core", "solo5-netserver"])
 def test_a_kill_leaves_nothing_and_the_port_can_be_taken_again(site, host, victim):
     before = site.host.state()
     steady_client = site.outside.open(SOCK_DGRAM)
@@ -218,19 +155,6 @@ def test_a_kill_leaves_nothing_and_the_port_can_be_taken_again(site, host, victi
                 subprocess.run(["kill", "-9", str(pid)], capture_output=True)
         server.finish()
     wait_until(lambda: site.host.state() == before, "a clean host")
-
-
-def test_a_killed_passt_is_started_again(site, host):
-    host.serve("-p", "8007:7")
-
-    def passts():
-        return {pid for pid, name in site.host.processes().items() if name == "passt"}
-
-    [first] = passts()
-    os.kill(first, signal.SIGKILL)
-    # The first one's port outlives its entry in the list, but not the start of the next.
-    wait_until(lambda: passts() - {first} and not is_refused(site.host, HOST, 8007), "the port")
-    assert exchange(site.outside, HOST, 8007) == b"hello"
 
 
 @both_paths
@@ -266,56 +190,12 @@ def test_a_user_who_is_not_root_publishes_and_calls_out(site, host, images):
         wait_until(lambda: not site.host.processes(), "the end of its processes")
 
 
-def checksum(data):
-    total = sum(struct.unpack(f">{len(data) // 2}H", data))
-    return struct.pack(">H", -total % 0xFFFF)
-
-
-class RawGuest:
-    """A guest whose frames the test writes."""
-
-    address, gateway = "10.77.0.2", "10.77.0.1"
-
-    def __init__(self, host, wire):
-        self.wire, descriptor = wire
-        network = [f"--network={host.path}", f"--ip={self.address}/24", f"--gateway={self.gateway}"]
-        host.start("run", *network, f"--net:control=@{descriptor}", image("net_bridge"), pass_fds=[descriptor])
-        self.mac = self.wire.recv(6)
-        question = b"\0\1\x08\0\6\4\0\1" + self.mac + inet_aton(self.address) + bytes(6) + inet_aton(self.gateway)
-        self.wire.send(b"\xff" * 6 + self.mac + b"\x08\x06" + question)
-        self.gateway_mac = self.wire.recv(2048)[6:12]
-
-    def send(self, protocol, to, payload, source=address):
-        head = struct.pack(">BBHIBB", 0x45, 0, 20 + len(payload), 0, 64, protocol)
-        ends = inet_aton(source) + inet_aton(to)
-        self.wire.send(self.gateway_mac + self.mac + b"\x08\0" + head + checksum(head + ends) + ends + payload)
-
-    def datagram(self, to, port, data, source_port=4000, **how):
-        self.send(17, to, struct.pack(">4H", source_port, port, 8 + len(data), 0) + data, **how)
-
-    def call(self, to, port):
-        head = struct.pack(">HHIIBBH", 4000, port, 1, 0, 0x50, 2, 1000)
-        pseudo = inet_aton(self.address) + inet_aton(to) + b"\0\6\0\x14"
-        self.send(6, to, head + checksum(pseudo + head) + bytes(2))
-
-    def wait_for_answer_from(self, address):
-        while self.wire.recv(2048)[26:30] != inet_aton(address):
-            pass
-
-
-def is_untouched(server):
-    server.setblocking(False)
-    with pytest.raises(BlockingIOError):
-        server.accept() if server.type == SOCK_STREAM else server.recv(1)
-    return True
-
-
 @both_paths
 def test_forged_frames_reach_neither_the_loopback_nor_the_outside(site, host, wire):
     private = [site.host.bound("127.0.0.1", 7, kind) for kind in (SOCK_STREAM, SOCK_DGRAM)]
     outside = site.outside.bound(OUTSIDE, 7, SOCK_DGRAM)
     site.outside.bound(OUTSIDE, 7)
-    guest = RawGuest(host, wire)
+    guest = RawGuest(host, wire, "--allow-host")
     for address in "127.0.0.1", "0.0.0.0", guest.gateway:
         guest.call(address, 7)
         guest.datagram(address, 7, b"forged")
@@ -331,7 +211,7 @@ def test_forged_frames_reach_neither_the_loopback_nor_the_outside(site, host, wi
 def test_a_guest_cannot_take_anothers_datagrams_or_reach_its_other_ports(site, host, wire):
     host.serve("-p", "8007:7/udp", "--ip=10.78.0.2/24", ports=[7, 8])
     outside = site.outside.bound(OUTSIDE, 7, SOCK_DGRAM)
-    guest = RawGuest(host, wire)
+    guest = RawGuest(host, wire, "--allow-host")
     guest.datagram(OUTSIDE, 7, b"mine", source_port=8007)
     assert outside.recv(100) == b"mine"
     assert exchange(site.outside, HOST, 8007, kind=SOCK_DGRAM) == b"hello"
@@ -339,6 +219,49 @@ def test_a_guest_cannot_take_anothers_datagrams_or_reach_its_other_ports(site, h
     guest.datagram(HOST, 8007, b"public")
     while not (frame := guest.wire.recv(2048)).endswith(b"public"):
         assert not frame.endswith(b"hidden")
+
+
+def test_the_server_is_one_confined_process_under_either_name(site, host):
+    host.serve("--network=passt", "-p", "8007:7")
+    assert exchange(site.outside, HOST, 8007) == b"hello"
+    [server] = [pid for pid, name in site.host.processes().items() if name == "solo5-netserver"]
+    status = Path(f"/proc/{server}/status").read_text()
+    assert {"Seccomp:\t2", "Threads:\t1", "CapPrm:\t" + "0" * 16} <= set(status.splitlines())
+
+
+@both_paths
+def test_the_longest_datagram_passes_both_ways(site, host):
+    host.serve("-p", "8007:7/udp")
+    data = random.Random(1).randbytes(65507)
+    assert exchange(site.outside, HOST, 8007, data, SOCK_DGRAM) == data
+
+
+def test_a_unikernel_gets_its_address_by_dhcp(host, wire):
+    guest = RawGuest(host, wire)
+
+    def ask(kind, options=b""):
+        head = b"\1\1\6\0abcd" + bytes(20) + guest.mac + bytes(202) + bytes([99, 130, 83, 99, 53, 1, kind])
+        guest.datagram("255.255.255.255", 67, head + options + b"\xff", source_port=68, source="0.0.0.0")
+        reply = guest.wire.recv(2048)[42:]
+        found, rest = {}, reply[240:]
+        while rest[0] != 255:
+            found[rest[0]], rest = rest[2 : 2 + rest[1]], rest[2 + rest[1] :]
+        assert reply[:8] == b"\2\1\6\0abcd"
+        return found[53][0], reply[16:20], found.get(1), found.get(3), found.get(6)
+
+    address, gateway = inet_aton(guest.address), inet_aton(guest.gateway)
+    lease = address, inet_aton("255.255.255.0"), gateway, gateway
+    assert ask(1) == (2, *lease)
+    assert ask(3, b"\x32\4" + address) == (5, *lease)
+    assert ask(3, b"\x32\4" + inet_aton("10.77.0.9"))[0] == 6
+
+
+def test_a_ping_goes_out_where_the_host_allows_it(site, host, wire):
+    guest = RawGuest(host, wire)
+    assert guest.ping(guest.gateway)
+    assert not guest.ping(OUTSIDE)
+    site.host.allow_ping()
+    assert guest.ping(OUTSIDE)
 
 
 @pytest.mark.parametrize(

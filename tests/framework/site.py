@@ -81,6 +81,11 @@ class Machine:
             thread.start()
             self.stack.callback(stop, served, thread)
 
+    def allow_ping(self):
+        """For every group that this user namespace has."""
+        first, _, count = map(int, Path("/proc/self/gid_map").read_text().split()[-3:])
+        self.shell(f"echo 0 {min(first + count, 1 << 31) - 1} > /proc/sys/net/ipv4/ping_group_range")
+
     def processes(self):
         """The name of each live process in it, by id."""
         found, ours = {}, os.readlink(self.namespace)

@@ -8,8 +8,7 @@ use libos_launch::{Addressing, Neighbour, Network, Route, Subnet};
 use tender_loader::Shown;
 
 use crate::guard::MOST_ADDRESSES;
-use crate::netlink::Netlink;
-use crate::routing::Interface;
+use crate::routing::{Interface, Routing};
 use crate::tap::{GUARD, Tap};
 use crate::{DEVICE, Error, Link, cannot};
 
@@ -24,7 +23,7 @@ const REDIRECT: &str = "join the tap to the container's interface with the kerne
 
 /// `None` if the namespace has only loopback. Only the library OS understands `offloads`.
 pub fn attach(offloads: bool) -> Result<Option<Link>, Error> {
-    let netlink = Netlink::open(None).map_err(cannot(READ))?;
+    let netlink = Routing::open().map_err(cannot(READ))?;
     let interfaces = netlink.interfaces().map_err(cannot(READ))?;
     let addresses = netlink.addresses().map_err(cannot(READ))?;
     let Some((interface, mac)) = choose(&interfaces, &addresses)? else { return Ok(None) };
@@ -43,7 +42,7 @@ pub fn attach(offloads: bool) -> Result<Option<Link>, Error> {
 
 /// Gives the interface back to the namespace once its guest has ended. While a guest runs there, it does nothing.
 pub fn release() -> Result<(), Error> {
-    let netlink = Netlink::open(None).map_err(cannot(READ))?;
+    let netlink = Routing::open().map_err(cannot(READ))?;
     let interfaces = netlink.interfaces().map_err(cannot(READ))?;
     if !interfaces.iter().any(|it| it.name == TAP)
         && let Ok(Some((interface, _))) = choose(&interfaces, &netlink.addresses().map_err(cannot(READ))?)
@@ -71,7 +70,7 @@ fn choose<'a>(all: &'a [Interface], addresses: &[(u32, Subnet)]) -> Result<Optio
     }))
 }
 
-fn open_tap(netlink: &Netlink, interfaces: &[Interface], offloads: bool) -> Result<Tap, Error> {
+fn open_tap(netlink: &Routing, interfaces: &[Interface], offloads: bool) -> Result<Tap, Error> {
     let mut opened = Tap::open(TAP, offloads);
     // Something else has its name.
     if opened.as_ref().is_err_and(|cause| cause.raw_os_error() == Some(libc::EINVAL))
@@ -85,7 +84,7 @@ fn open_tap(netlink: &Netlink, interfaces: &[Interface], offloads: bool) -> Resu
     })
 }
 
-fn describe(netlink: &Netlink, interface: &Interface, addresses: Vec<(u32, Subnet)>) -> Result<Network, Error> {
+fn describe(netlink: &Routing, interface: &Interface, addresses: Vec<(u32, Subnet)>) -> Result<Network, Error> {
     fn on<T>(interface: &Interface, all: Vec<(u32, T)>) -> Vec<T> {
         all.into_iter().filter(|(index, _)| *index == interface.index).map(|(_, it)| it).collect()
     }

@@ -4,25 +4,25 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libos_launch::{Addressing, Network};
+use net_job::{Access, Job, Segment};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tender_loader::Wire;
 
-use crate::job::{Job, Segment};
 use crate::names::Resolver;
-use crate::{DEVICE, Error, Link, Port, cannot, ports, routed};
+use crate::{DEVICE, Error, Link, Port, cannot, ports, routed, server};
 
 /// The addresses that QEMU and slirp give.
 const LINUX: (Ipv4Addr, u8, Ipv4Addr) = (Ipv4Addr::new(10, 0, 2, 15), 24, Ipv4Addr::new(10, 0, 2, 2));
 /// Those of Solo5's and MirageOS's examples.
 const UNIKERNEL: (Ipv4Addr, u8) = (Ipv4Addr::new(10, 0, 0, 2), 24);
 const ETHERNET_MTU: u16 = 1500;
-/// The relay takes no fragments, so a Linux program's longest datagram is one frame.
-const RELAY_MTU: u16 = 65520;
+/// A frame costs the same two system calls however long it is.
+const SERVER_MTU: u16 = 65520;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Path {
-    Passt,
+    Server,
     Tap,
 }
 
@@ -33,6 +33,8 @@ pub struct Wanted {
     pub ports: Vec<Port>,
     /// In place of the host's.
     pub name_servers: Vec<IpAddr>,
+    /// Opens the host's own addresses to the guest.
+    pub allows_host: bool,
     /// A unikernel chooses its own address and gateway, and this says which.
     pub address: Option<Addressing<Ipv4Addr>>,
     pub is_unikernel: bool,
@@ -49,17 +51,18 @@ pub fn connect(wanted: &Wanted) -> Result<Connection, Error> {
     let ports = ports::bind(&wanted.ports)?;
     let resolver = Resolver::of_host(&wanted.name_servers);
     let mut segment = segment(wanted, resolver.behind_gateway())?;
+    let access = Access { allows_host: wanted.allows_host, name_servers: resolver.in_reach() };
     // A tap takes longer to make and to remove than a short command runs. And a unikernel's usual address may be in use
     // on the host's own network.
     let is_worth_a_tap = !ports.is_empty() && (!wanted.is_unikernel || wanted.address.is_some());
     let link = match wanted.path {
-        Some(Path::Tap) => routed::connect(wanted, &mut segment, &ports)?,
+        Some(Path::Tap) => routed::connect(wanted, &mut segment, &access, &ports)?,
         None if is_worth_a_tap && routed::is_open() => {
             let mut on_tap = segment;
-            let link = routed::connect(wanted, &mut on_tap, &ports);
-            link.inspect(|_| segment = on_tap).or_else(|_| relay(segment, wanted, &ports))?
+            let link = routed::connect(wanted, &mut on_tap, &access, &ports);
+            link.inspect(|_| segment = on_tap).or_else(|_| through_server(segment, access, &ports))?
         }
-        _ => relay(segment, wanted, &ports)?,
+        _ => through_server(segment, access, &ports)?,
     };
     let ports = ports.into_iter().map(|(port, _)| port).collect();
     Ok(Connection { link, ports, resolv_conf: resolver.for_guest(segment.gateway) })
@@ -79,25 +82,27 @@ fn segment(wanted: &Wanted, name_server: IpAddr) -> Result<Segment, Error> {
     let mut mac = [2; 6];
     getrandom(&mut mac[1..], GetRandomFlags::empty()).map_err(cannot("choose a MAC"))?;
     let has_default_route = !wanted.is_unikernel || wanted.address.is_some_and(|it| it.gateway.is_some());
-    Ok(Segment { mac, mtu: ETHERNET_MTU, guest, prefix, gateway, name_server, has_default_route })
+    // Only the library OS understands them.
+    let offloads = !wanted.is_unikernel;
+    Ok(Segment { mac, mtu: ETHERNET_MTU, offloads, guest, prefix, gateway, name_server, has_default_route })
 }
 
-fn relay(mut segment: Segment, wanted: &Wanted, ports: &[(Port, OwnedFd)]) -> Result<Link, Error> {
-    // With a connected kind of socket, a guest whose helper was killed would be woken for ever.
+fn through_server(mut segment: Segment, access: Access, ports: &[(Port, OwnedFd)]) -> Result<Link, Error> {
+    // With a connected kind of socket, a guest whose server was killed would be woken for ever.
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (descriptor, far) =
         socketpair(AddressFamily::UNIX, SocketType::DGRAM, flags, None).map_err(cannot("make a socket"))?;
     _ = sockopt::set_socket_send_buffer_size(&descriptor, 1 << 20);
-    if !wanted.is_unikernel {
-        segment.mtu = RELAY_MTU;
+    if segment.offloads {
+        segment.mtu = SERVER_MTU;
     }
-    Job { segment, frames: Some(far.as_raw_fd()) }.start(ports, &[])?;
-    Ok(Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings: segment.settings(), wire: Wire::Relay })
+    let link = net_job::Link::Frames([far.as_raw_fd(), descriptor.as_raw_fd()], access);
+    server::start(&Job { segment, link }, ports)?;
+    let wire = if segment.offloads { Wire::RelayWithOffloads } else { Wire::Relay };
+    Ok(Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings: settings(&segment), wire })
 }
 
-impl Segment {
-    pub(crate) fn settings(&self) -> Network {
-        let ipv4 = Some(Addressing { address: self.guest, prefix: self.prefix, gateway: Some(self.gateway) });
-        Network { device: DEVICE.into(), ipv4, is_new: true, ..Network::default() }
-    }
+pub(crate) fn settings(segment: &Segment) -> Network {
+    let ipv4 = Some(Addressing { address: segment.guest, prefix: segment.prefix, gateway: Some(segment.gateway) });
+    Network { device: DEVICE.into(), ipv4, is_new: true, ..Network::default() }
 }

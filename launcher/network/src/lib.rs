@@ -3,13 +3,12 @@
 pub mod container;
 mod guard;
 pub mod host;
-pub mod job;
 pub mod names;
 mod nat;
-mod netlink;
 mod ports;
 mod routed;
 mod routing;
+mod server;
 mod tap;
 mod traffic;
 
@@ -17,7 +16,8 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libos_launch::Network;
-pub use ports::{MOST_PORTS, Port, Protocol};
+pub use net_job::Protocol;
+pub use ports::{MOST_PORTS, Port};
 use tender_loader::{NetOptions, NetSource, Wire};
 
 /// What the library OS calls its device.

@@ -45,6 +45,12 @@ impl Resolver {
         *best.expect("there is a default")
     }
 
+    /// Those that the guest asks directly.
+    pub fn in_reach(&self) -> Vec<Ipv4Addr> {
+        let ipv4 = |server: &IpAddr| if let IpAddr::V4(address) = server { Some(*address) } else { None };
+        self.servers.iter().filter(|server| !is_out_of_reach(server)).filter_map(ipv4).collect()
+    }
+
     pub fn for_guest(&self, gateway: Ipv4Addr) -> String {
         let behind = self.behind_gateway();
         let seen = |server: &IpAddr| match is_out_of_reach(server) {

@@ -3,8 +3,9 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
-use crate::job::Segment;
-use crate::netlink::{ACKNOWLEDGE, Attributes, CREATE, EXCLUSIVE, Netlink, attribute, message, nest, text};
+use nabla_netlink::{ACKNOWLEDGE, Attributes, CREATE, EXCLUSIVE, Netlink, attribute, message, nest, text};
+use net_job::{Access, DNS, Segment};
+
 use crate::{Port, Protocol};
 
 const PREFIX: &str = "solo5-nabla-";
@@ -30,6 +31,9 @@ const SOURCE: u32 = 12;
 const DESTINATION: u32 = 16;
 const FROM_INTERFACE: u32 = 4;
 const TO_INTERFACE: u32 = 5;
+const TRANSPORT: u32 = 16;
+const STATE: u32 = 0;
+const INVALID: u32 = 1;
 const DROP: i32 = 0;
 const ACCEPT: i32 = 1;
 const JUMP: i32 = -3;
@@ -67,21 +71,29 @@ fn has_loopback(offset: u32) -> Steps {
     has_bytes(1, offset, &[127])
 }
 
+fn meta(key: u32) -> Steps {
+    expression("meta", &[number(1, 1), number(2, key)])
+}
+
 fn has_meta(key: u32, bytes: &[u8]) -> Steps {
-    compare(expression("meta", &[number(1, 1), number(2, key)]), true, bytes)
+    compare(meta(key), true, bytes)
 }
 
 fn is_for_port(protocol: Protocol, port: u16) -> Steps {
-    const TRANSPORT: u32 = 16;
     let protocol = if protocol == Protocol::Tcp { 6 } else { 17 };
     [has_meta(TRANSPORT, &[protocol]), has_bytes(2, 2, &port.to_be_bytes())].concat()
 }
 
-fn is_for_this_host() -> Steps {
+/// `kind` is an `RTN_` number, as the host's routes have it when the packet comes.
+fn is_for(is_so: bool, kind: u8) -> Steps {
     const ADDRESS_TYPE: u32 = 3;
     const OF_DESTINATION: u32 = 2;
     let load = expression("fib", &[number(1, 1), number(2, ADDRESS_TYPE), number(3, OF_DESTINATION)]);
-    compare(load, true, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+    compare(load, is_so, &u32::from(kind).to_ne_bytes())
+}
+
+fn is_for_this_host() -> Steps {
+    is_for(true, libc::RTN_LOCAL)
 }
 
 fn is_tracked_as(key: u32, any_of: u32) -> Steps {
@@ -101,9 +113,35 @@ fn translate(end: u32, address: Ipv4Addr, port: Option<u16>) -> Steps {
     [load(1, &address.octets()), load_port, expression("nat", &fields)].concat()
 }
 
+/// Judges the guest's packets as it addressed them, before any translation.
+fn access_rules(tap: u32, segment: &Segment, access: &Access) -> Vec<Vec<Steps>> {
+    const DIRECTION: u32 = 1;
+    const REPLY: u8 = 1;
+    const LINK_LOCAL: [u8; 2] = [169, 254];
+    const RESET: u32 = 1;
+    const PORT_UNREACHABLE: u8 = 3;
+    let is_reply = compare(expression("ct", &[number(1, 1), number(2, DIRECTION)]), true, &[REPLY]);
+    let mut rules = vec![
+        vec![compare(meta(FROM_INTERFACE), false, &tap.to_ne_bytes()), verdict(ACCEPT, None)],
+        vec![is_reply, verdict(ACCEPT, None)],
+        // Such a packet would leave untranslated.
+        vec![is_tracked_as(STATE, INVALID), verdict(DROP, None)],
+    ];
+    for &server in access.name_servers.iter().chain([&segment.gateway]) {
+        for protocol in [Protocol::Tcp, Protocol::Udp] {
+            rules.push(vec![is_for_port(protocol, DNS), has_address(DESTINATION, server), verdict(ACCEPT, None)]);
+        }
+    }
+    // The host listens to broadcasts and multicasts too.
+    let host = (!access.allows_host).then(|| is_for(false, libc::RTN_UNICAST));
+    for closed in [has_bytes(1, DESTINATION, &LINK_LOCAL)].into_iter().chain(host) {
+        rules.push(vec![closed.clone(), has_meta(TRANSPORT, &[6]), expression("reject", &[number(1, RESET)])]);
+        rules.push(vec![closed, expression("reject", &[number(1, 0), attribute(2, [PORT_UNREACHABLE])])]);
+    }
+    rules
+}
+
 fn rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<(&'static str, Vec<Steps>)> {
-    const STATE: u32 = 0;
-    const INVALID: u32 = 1;
     const ESTABLISHED_OR_RELATED: u32 = 6;
     const STATUS: u32 = 2;
     const PUBLISHED: u32 = 32;
@@ -117,8 +155,6 @@ fn rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<(&'static str, Vec<
         ("local", vec![is_for_this_host(), verdict(JUMP, Some("ports"))]),
         ("leaving", vec![has_address(SOURCE, segment.guest), masquerade()]),
         ("leaving", vec![to_tap(), from_client, masquerade()]),
-        // Such a packet would leave untranslated.
-        ("passing", vec![from_tap(), is_tracked_as(STATE, INVALID), verdict(DROP, None)]),
         ("passing", vec![to_tap(), is_tracked_as(STATE, ESTABLISHED_OR_RELATED), verdict(ACCEPT, None)]),
         ("passing", vec![to_tap(), is_tracked_as(STATUS, PUBLISHED), verdict(ACCEPT, None)]),
         ("passing", vec![to_tap(), verdict(DROP, None)]),
@@ -127,7 +163,7 @@ fn rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<(&'static str, Vec<
     ];
     if let IpAddr::V4(server) = segment.name_server {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
-            let question = [from_tap(), has_address(DESTINATION, segment.gateway), is_for_port(protocol, 53)].concat();
+            let question = [from_tap(), has_address(DESTINATION, segment.gateway), is_for_port(protocol, DNS)].concat();
             rules.insert(0, ("questions", vec![question, translate(DESTINATION, server, None)]));
         }
     }
@@ -141,9 +177,11 @@ fn rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<(&'static str, Vec<
 }
 
 /// Returns the socket that owns the table.
-pub fn install(tap: u32, segment: &Segment, ports: &[Port]) -> io::Result<Netlink> {
+pub fn install(tap: u32, segment: &Segment, access: &Access, ports: &[Port]) -> io::Result<Netlink> {
     const OWNED: u32 = 2;
-    const CHAINS: [(&str, &str, u32, i32); 6] = [
+    const CHAINS: [(&str, &str, u32, i32); 7] = [
+        // After the flow is known, and before it is translated.
+        ("access", "filter", PREROUTING, -150),
         // Before another guest's port 53 on all addresses.
         ("questions", "nat", PREROUTING, -101),
         ("arriving", "nat", PREROUTING, -100),
@@ -158,7 +196,8 @@ pub fn install(tap: u32, segment: &Segment, ports: &[Port]) -> io::Result<Netlin
         let hook = nest(HOOK, &[number(1, hook), number(2, priority.cast_unsigned())]);
         changes.push((NEW_CHAIN, 0, [text(3, name), hook, text(7, kind)].concat()));
     }
-    for (chain, steps) in rules(tap, segment, ports) {
+    let access = access_rules(tap, segment, access).into_iter().map(|steps| ("access", steps));
+    for (chain, steps) in access.chain(rules(tap, segment, ports)) {
         changes.push((NEW_RULE, APPEND, [text(2, chain), nest(4, &steps)].concat()));
     }
 

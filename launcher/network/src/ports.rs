@@ -11,19 +11,12 @@ use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Error, Protocol};
 
 pub const MOST_PORTS: usize = 16384;
 /// The last guest's helper takes a moment to notice that guest's end.
 const PATIENCE: Duration = Duration::from_millis(500);
 const FORM: &str = "expected [[IP:]HOST:]GUEST[/tcp|/udp], such as 8080:80 or 127.0.0.1:5000-5009:5000-5009/udp";
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Protocol {
-    Tcp,
-    Udp,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Port {
@@ -34,12 +27,6 @@ pub struct Port {
     pub protocol: Protocol,
     #[serde(skip)]
     last_to_try: u16,
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Tcp { "tcp" } else { "udp" })
-    }
 }
 
 impl fmt::Display for Port {

@@ -2,15 +2,15 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use libos_launch::Route;
+use net_job::{Access, Job, Segment, TAP_PREFIX};
 
-use crate::host::Wanted;
-use crate::job::{Job, Segment};
-use crate::netlink::Netlink;
+use crate::host::{Wanted, settings};
+use crate::routing::Routing;
 use crate::tap::Tap;
-use crate::{Error, Link, Port, Protocol, cannot, nat};
+use crate::{Error, Link, Port, Protocol, cannot, nat, server};
 
 /// Set aside for benchmarks by RFC 2544, so no real host has one. Each guest gets a /30.
 const BLOCK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
@@ -28,36 +28,43 @@ pub fn is_open() -> bool {
 }
 
 /// It sets the addresses of `segment`, unless the user chose them.
-pub fn connect(wanted: &Wanted, segment: &mut Segment, ports: &[(Port, OwnedFd)]) -> Result<Link, Error> {
+pub fn connect(
+    wanted: &Wanted,
+    segment: &mut Segment,
+    access: &Access,
+    ports: &[(Port, OwnedFd)],
+) -> Result<Link, Error> {
     if let Some((port, _)) = ports.iter().find(|(port, _)| port.protocol == Protocol::Udp && port.address.is_ipv6()) {
-        return Err(Error::Refused(format!("a tap can't carry {port}; use --network=passt")));
+        return Err(Error::Refused(format!("a tap can't carry {port}; use --network=server")));
     }
     if segment.name_server.is_ipv6() {
-        return Err(Error::Refused("a tap can't reach a name server on IPv6; use --dns or --network=passt".into()));
+        return Err(Error::Refused("a tap can't reach a name server on IPv6; use --dns or --network=server".into()));
     }
-    let netlink = Netlink::open(None).map_err(cannot("open a netlink socket"))?;
+    let netlink = Routing::open().map_err(cannot("open a netlink socket"))?;
     let routes = netlink.routes().map_err(cannot("read the host's routes"))?;
-    let (number, tap) = open_tap(!wanted.is_unikernel)?;
+    let (number, tap) = open_tap(segment.offloads)?;
     if wanted.address.is_none() && !wanted.is_unikernel {
         let network = BLOCK.to_bits() + 4 * number;
         (segment.gateway, segment.guest, segment.prefix) = ((network + 1).into(), (network + 2).into(), 30);
     }
     if routes.iter().any(|(_, route)| overlaps(route, segment)) {
         let Segment { guest, prefix, .. } = segment;
-        return Err(Error::Refused(format!("the host already has a route to {guest}/{prefix}; use --network=passt")));
+        return Err(Error::Refused(format!("the host already has a route to {guest}/{prefix}; use --network=server")));
     }
 
     let index = tap.index;
-    let link = tap.start(&netlink, segment.mac, segment.mtu, segment.settings())?;
+    let link = tap.start(&netlink, segment.mac, segment.mtu, settings(segment))?;
     netlink.add_address(index, segment.gateway, segment.prefix).map_err(cannot("give the tap its address"))?;
     netlink.route_loopback(index).map_err(cannot("set the tap's route_localnet"))?;
     let published: Vec<_> = ports.iter().map(|(port, _)| *port).collect();
-    let rules = nat::install(index, segment, &published).map_err(cannot("add the guest's rules to nftables"))?;
+    let rules =
+        nat::install(index, segment, access, &published).map_err(cannot("add the guest's rules to nftables"))?;
     let own = netlink.addresses().map_err(cannot("read the host's addresses"))?;
     let is_local = |address: Ipv4Addr| address.is_loopback() || own.iter().any(|(_, it)| it.address == address);
     nat::forget_datagrams(&published, is_local).map_err(cannot("clear the published ports' old flows"))?;
     // Whoever closes a tap last waits for the kernel to remove it, and that shouldn't delay the guest's exit status.
-    Job { segment: *segment, frames: None }.start(ports, &[rules.0.as_fd(), link.descriptor.as_fd()])?;
+    let held = vec![rules.0.as_raw_fd(), link.descriptor.as_raw_fd()];
+    server::start(&Job { segment: *segment, link: net_job::Link::Tap(held) }, ports)?;
     if !is_forwarding() {
         fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
         eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");
@@ -69,12 +76,12 @@ pub fn connect(wanted: &Wanted, segment: &mut Segment, ports: &[(Port, OwnedFd)]
 /// flows for a while.
 fn open_tap(offloads: bool) -> Result<(u32, Tap), Error> {
     for number in (0..GUESTS).map(|step| (std::process::id() + step) % GUESTS) {
-        match Tap::open(&format!("nabla{number}"), offloads) {
+        match Tap::open(&format!("{TAP_PREFIX}{number}"), offloads) {
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::EINVAL)) => {}
             result => return Ok((number, result.map_err(cannot("make a tap with /dev/net/tun"))?)),
         }
     }
-    Err(Error::Refused(format!("{GUESTS} guests have a tap already; use --network=passt")))
+    Err(Error::Refused(format!("{GUESTS} guests have a tap already; use --network=server")))
 }
 
 /// Routes as wide as a VPN's two halves of the Internet don't count.

@@ -5,8 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use libc::{IFA_ADDRESS, IFA_LOCAL, IFLA_ADDRESS, IFLA_IFNAME, IFLA_INFO_KIND, IFLA_LINKINFO, IFLA_MTU};
 use libos_launch::{Route, Subnet};
-
-use crate::netlink::{Attributes, CREATE, Netlink, attribute, nest};
+use nabla_netlink::{Attributes, CREATE, Netlink, attribute, nest};
 
 const IPV4: u8 = 2;
 const IPV6: u8 = 10;
@@ -34,7 +33,13 @@ fn link_header(index: u32, raised: u32) -> Vec<u8> {
     [0, index, raised, raised].map(u32::to_ne_bytes).concat()
 }
 
-impl Netlink {
+pub struct Routing(pub Netlink);
+
+impl Routing {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(None).map(Self)
+    }
+
     pub fn interfaces(&self) -> io::Result<Vec<Interface>> {
         let read = |body: &Vec<u8>| {
             let (&[_, _, h0, h1, i0, i1, i2, i3, flags, ..], rest) = body.split_first_chunk::<16>()?;
@@ -49,7 +54,7 @@ impl Netlink {
                 mtu: found.number(IFLA_MTU)?,
             })
         };
-        Ok(self.dump(libc::RTM_GETLINK, &[0; 16])?.iter().filter_map(read).collect())
+        Ok(self.0.dump(libc::RTM_GETLINK, &[0; 16])?.iter().filter_map(read).collect())
     }
 
     /// Each with its interface's index. IPv6's link-local ones are left out.
@@ -60,7 +65,7 @@ impl Netlink {
             let is_link_local = matches!(address, IpAddr::V6(address) if address.is_unicast_link_local());
             (!is_link_local).then_some((u32::from_ne_bytes(index), Subnet { address, prefix }))
         };
-        Ok(self.dump(libc::RTM_GETADDR, &[0; 8])?.iter().filter_map(read).collect())
+        Ok(self.0.dump(libc::RTM_GETADDR, &[0; 8])?.iter().filter_map(read).collect())
     }
 
     /// The main table, each with its interface's index. Of two routes to one network, the preferred comes first.
@@ -77,7 +82,7 @@ impl Netlink {
             let route = Route { to, gateway: found.get(libc::RTA_GATEWAY).and_then(address) };
             Some((found.number(libc::RTA_OIF)?, route))
         };
-        Ok(self.dump(libc::RTM_GETROUTE, &[0; 12])?.iter().filter_map(read).collect())
+        Ok(self.0.dump(libc::RTM_GETROUTE, &[0; 12])?.iter().filter_map(read).collect())
     }
 
     /// The neighbours on an interface whose MAC was set by hand, since they answer no question.
@@ -88,7 +93,7 @@ impl Netlink {
                 (u32::from_ne_bytes([i0, i1, i2, i3]) == interface && state & PERMANENT != 0).then_some(rest)?;
             Some((address(Attributes(found).get(libc::NDA_DST)?)?, Attributes(found).array(libc::NDA_LLADDR)?))
         };
-        Ok(self.dump(libc::RTM_GETNEIGH, &[0; 12])?.iter().filter_map(read).collect())
+        Ok(self.0.dump(libc::RTM_GETNEIGH, &[0; 12])?.iter().filter_map(read).collect())
     }
 
     /// Brings a tap up, with room for `queue` frames. The host gets no IPv6 address on it, and so stays silent.
@@ -97,15 +102,15 @@ impl Netlink {
         const NONE: u8 = 1;
         let silent = nest(libc::IFLA_AF_SPEC, &[nest(IPV6.into(), &[attribute(ADDRESS_GENERATION, [NONE])])]);
         // This fails on a host without IPv6.
-        _ = self.change(libc::RTM_SETLINK, 0, &[link_header(index, 0), silent]);
+        _ = self.0.change(libc::RTM_SETLINK, 0, &[link_header(index, 0), silent]);
         let mtu = attribute(IFLA_MTU, u32::from(mtu).to_ne_bytes());
         let queue = attribute(libc::IFLA_TXQLEN, queue.to_ne_bytes());
-        self.change(libc::RTM_SETLINK, 0, &[link_header(index, UP), mtu, queue])
+        self.0.change(libc::RTM_SETLINK, 0, &[link_header(index, UP), mtu, queue])
     }
 
     pub fn add_address(&self, index: u32, address: Ipv4Addr, prefix: u8) -> io::Result<()> {
         let header = [[IPV4, prefix, 0, 0], index.to_ne_bytes()].concat();
-        self.change(libc::RTM_NEWADDR, CREATE, &[header, attribute(IFA_LOCAL, address.octets())])
+        self.0.change(libc::RTM_NEWADDR, CREATE, &[header, attribute(IFA_LOCAL, address.octets())])
     }
 
     /// Lets replies from this interface be translated back to the loopback address that the request came from.
@@ -113,10 +118,10 @@ impl Netlink {
         const SETTINGS: u16 = 1;
         const ROUTE_LOCALNET: u16 = 26;
         let settings = nest(IPV4.into(), &[nest(SETTINGS, &[attribute(ROUTE_LOCALNET, 1_u32.to_ne_bytes())])]);
-        self.change(libc::RTM_SETLINK, 0, &[link_header(index, 0), nest(libc::IFLA_AF_SPEC, &[settings])])
+        self.0.change(libc::RTM_SETLINK, 0, &[link_header(index, 0), nest(libc::IFLA_AF_SPEC, &[settings])])
     }
 
     pub fn delete_interface(&self, index: u32) -> io::Result<()> {
-        self.change(libc::RTM_DELLINK, 0, &[link_header(index, 0)])
+        self.0.change(libc::RTM_DELLINK, 0, &[link_header(index, 0)])
     }
 }

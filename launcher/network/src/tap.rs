@@ -7,7 +7,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use libos_launch::Network;
 use tender_loader::Wire;
 
-use crate::netlink::Netlink;
+use crate::routing::Routing;
 use crate::{Error, Link, cannot, guard};
 
 /// Frames that may wait for the guest. A thousand connections can each send one at once.
@@ -29,12 +29,12 @@ impl Tap {
         if unsafe { libc::ioctl(descriptor.as_raw_fd(), libc::TUNSETPERSIST, 0_u64) } != 0 {
             return Err(io::Error::last_os_error());
         }
-        let socket = Netlink::open(None)?;
-        Ok(Self { index: rustix::net::netdevice::name_to_index(&socket.0, name)?, descriptor, offloads })
+        let socket = Routing::open()?;
+        Ok(Self { index: rustix::net::netdevice::name_to_index(&socket.0.0, name)?, descriptor, offloads })
     }
 
     /// Brings it up for a guest that may send only as `mac` and the addresses in `settings`.
-    pub fn start(self, netlink: &Netlink, mac: [u8; 6], mtu: u16, settings: Network) -> Result<Link, Error> {
+    pub fn start(self, netlink: &Routing, mac: [u8; 6], mtu: u16, settings: Network) -> Result<Link, Error> {
         let addresses: Vec<IpAddr> = settings.subnets().map(|subnet| subnet.address).collect();
         netlink
             .judge(self.index, GUARD, &guard::program(mac, &addresses))

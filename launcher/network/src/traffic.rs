@@ -2,7 +2,9 @@
 
 use std::io;
 
-use crate::netlink::{CREATE, EXCLUSIVE, Netlink, REPLACE, attribute, nest, text};
+use nabla_netlink::{CREATE, EXCLUSIVE, REPLACE, attribute, nest, text};
+
+use crate::routing::Routing;
 
 const KIND: u16 = 1;
 const OPTIONS: u16 = 2;
@@ -23,32 +25,32 @@ fn filter_header(interface: u32, place: u16) -> Vec<u8> {
     header(interface, 0, INGRESS_FILTERS, u32::from(place) << 16 | u32::from(ALL_PROTOCOLS.to_be()))
 }
 
-impl Netlink {
+impl Routing {
     /// A tap has a queue of its own, so one in front of it only costs a lock.
     pub fn remove_queue(&self, interface: u32) -> io::Result<()> {
-        self.change(libc::RTM_NEWQDISC, CREATE | REPLACE, &[header(interface, 0, ROOT, 0), text(KIND, "noqueue")])
+        self.0.change(libc::RTM_NEWQDISC, CREATE | REPLACE, &[header(interface, 0, ROOT, 0), text(KIND, "noqueue")])
     }
 
     /// Replaces whatever has that place.
     fn add_filter(&self, interface: u32, place: u16, kind: &str, options: &[Vec<u8>]) -> io::Result<()> {
         let ingress = [header(interface, INGRESS_HANDLE, INGRESS, 0), text(KIND, "ingress")];
-        match self.change(libc::RTM_NEWQDISC, CREATE | EXCLUSIVE, &ingress) {
+        match self.0.change(libc::RTM_NEWQDISC, CREATE | EXCLUSIVE, &ingress) {
             Err(cause) if cause.kind() == io::ErrorKind::AlreadyExists => _ = self.delete_filter(interface, place),
             result => result?,
         }
         let filter = [filter_header(interface, place), text(KIND, kind), nest(OPTIONS, options)];
-        self.change(libc::RTM_NEWTFILTER, CREATE | EXCLUSIVE, &filter)
+        self.0.change(libc::RTM_NEWTFILTER, CREATE | EXCLUSIVE, &filter)
     }
 
     fn delete_filter(&self, interface: u32, place: u16) -> io::Result<()> {
-        self.change(libc::RTM_DELTFILTER, 0, &[header(interface, 0, INGRESS_FILTERS, u32::from(place) << 16)])
+        self.0.change(libc::RTM_DELTFILTER, 0, &[header(interface, 0, INGRESS_FILTERS, u32::from(place) << 16)])
     }
 
     /// With the last filter, the hook for filters goes too.
     pub fn remove_filter(&self, interface: u32, place: u16) -> io::Result<()> {
         let outcome = self.delete_filter(interface, place);
-        if self.dump(libc::RTM_GETTFILTER, &header(interface, 0, INGRESS_FILTERS, 0))?.is_empty() {
-            _ = self.change(libc::RTM_DELQDISC, 0, &[header(interface, 0, INGRESS, 0), text(KIND, "ingress")]);
+        if self.0.dump(libc::RTM_GETTFILTER, &header(interface, 0, INGRESS_FILTERS, 0))?.is_empty() {
+            _ = self.0.change(libc::RTM_DELQDISC, 0, &[header(interface, 0, INGRESS, 0), text(KIND, "ingress")]);
         }
         outcome
     }

@@ -21,6 +21,7 @@ enum Mode {
 pub struct NetworkOptions {
     /// An image for which no option says otherwise is connected to the host's network.
     pub is_on_by_default: bool,
+    pub allows_host: bool,
     mode: Option<Mode>,
     ports: Vec<Port>,
     publishes_all: bool,
@@ -73,15 +74,18 @@ impl NetworkOptions {
                 }
             }
             "-P" | "--publish-all" => self.publishes_all = flag.switch()?,
+            // Its name in the first release, which stored instances still have.
+            "--network" if flag.value()? == "passt" => self.mode = Some(Mode::Host(Some(Path::Server))),
             "--network" => {
                 self.mode = Some(flag.choice(&[
                     ("bridge", Mode::Host(None)),
                     ("default", Mode::Host(None)),
-                    ("passt", Mode::Host(Some(Path::Passt))),
+                    ("server", Mode::Host(Some(Path::Server))),
                     ("tap", Mode::Host(Some(Path::Tap))),
                     ("none", Mode::None),
                 ])?);
             }
+            "--allow-host" => self.allows_host = flag.switch()?,
             "--dns" => self.name_servers.push(flag.read("an address", |text| text.parse().ok())?),
             _ => return Ok(false),
         }
@@ -155,7 +159,8 @@ impl NetworkOptions {
         if address.is_some_and(|it| !(8..=30).contains(&it.prefix)) {
             return Err("without --tap, the prefix of --ip is from 8 to 30".into());
         }
-        Ok(Some(Wanted { path, ports, name_servers: self.name_servers.clone(), address, is_unikernel }))
+        let (name_servers, allows_host) = (self.name_servers.clone(), self.allows_host);
+        Ok(Some(Wanted { path, ports, name_servers, allows_host, address, is_unikernel }))
     }
 
     fn settings(&self) -> Result<Network, String> {

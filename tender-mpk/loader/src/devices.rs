@@ -181,7 +181,10 @@ impl<'a> Devices<'a> {
     /// The set of handles whose frames have an offload header.
     pub fn offloads(&self) -> u64 {
         let bit = |((device, _), handle): (&(Attached, u32), u32)| {
-            u64::from(matches!(device, Attached::Net(_, net) if net.wire == Wire::TapWithOffloads)) << handle
+            u64::from(matches!(
+                device,
+                Attached::Net(_, Net { wire: Wire::TapWithOffloads | Wire::RelayWithOffloads, .. })
+            )) << handle
         };
         self.0.iter().zip(0..).map(bit).sum()
     }
@@ -221,7 +224,7 @@ impl<'a> Devices<'a> {
                 Attached::Reserved(_) => Device::default(),
                 Attached::Stream(..) => Device { kind: DeviceKind::Stream, descriptor, ..Device::default() },
                 Attached::Net(_, net) => {
-                    let wake = (net.wire == Wire::Relay).into();
+                    let wake = matches!(net.wire, Wire::Relay | Wire::RelayWithOffloads).into();
                     Device { kind: DeviceKind::Net, descriptor, wake, ..Device::default() }
                 }
                 Attached::Block(options, block) => {

@@ -30,6 +30,7 @@ pub enum Wire {
     TapWithOffloads,
     /// A socket with little room, whose reader never stalls. A write waits for room rather than lose its frame.
     Relay,
+    RelayWithOffloads,
 }
 
 #[derive(Clone, Debug)]

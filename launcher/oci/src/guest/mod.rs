@@ -59,6 +59,8 @@ impl<'a> Plan<'a> {
             Program::Unikernel(found) => Kind::Unikernel(Unikernel::new(found, config, &view)?),
             Program::Linux => {
                 settings.linux.network.is_on_by_default = !namespaces.has_network() && !config.is_sandbox();
+                // Whoever asks for the host's network means its addresses too.
+                settings.linux.network.allows_host = true;
                 let restrictions = linux::check(config)?;
                 Kind::Linux(root::packed(config, host, globals)?, restrictions)
             }

@@ -4,8 +4,9 @@ use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use rustix::net::SocketAddrAny;
 use rustix::net::addr::{SocketAddrArg, SocketAddrStorage};
+use rustix::net::sockopt::socket_domain;
+use rustix::net::{AddressFamily, SocketAddrAny};
 
 pub struct Published {
     pub socket: OwnedFd,
@@ -32,7 +33,8 @@ fn header(name: (*mut libc::c_void, u32), data: &mut libc::iovec, control: &mut 
 }
 
 impl Published {
-    pub fn new(socket: OwnedFd, is_ipv4: bool, guest_port: u16) -> io::Result<Self> {
+    pub fn new(socket: OwnedFd, guest_port: u16) -> io::Result<Self> {
+        let is_ipv4 = socket_domain(&socket)? == AddressFamily::INET;
         let (level, name) =
             if is_ipv4 { (libc::IPPROTO_IP, libc::IP_PKTINFO) } else { (libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO) };
         // SAFETY: it reads one int.

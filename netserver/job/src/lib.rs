@@ -1,0 +1,72 @@
+//! What the launcher tells `solo5-netserver` of a guest. The server's arguments are a [`Job`], and a [`Listener`] for
+//! each published port, in JSON.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::RawFd;
+
+use serde::{Deserialize, Serialize};
+
+pub const PROGRAM: &str = "solo5-netserver";
+/// The server's first descriptor is the guest's pidfd. On its second it writes this, or why it couldn't start.
+pub const READY: &str = "\0";
+/// The name of a guest's tap is this and a number.
+pub const TAP_PREFIX: &str = "nabla";
+pub const DNS: u16 = 53;
+
+/// The guest's link, on which it is alone with its gateway.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Segment {
+    pub mac: [u8; 6],
+    pub mtu: u16,
+    /// Frames start with a virtio header, and TCP's have no checksum.
+    pub offloads: bool,
+    pub guest: Ipv4Addr,
+    pub prefix: u8,
+    pub gateway: Ipv4Addr,
+    /// Gets what is sent to the gateway's port 53.
+    pub name_server: IpAddr,
+    /// If not, every client must seem to be the gateway.
+    pub has_default_route: bool,
+}
+
+/// The exceptions to the rule that a guest calls neither the host's own addresses nor link-local ones.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Access {
+    /// Opens the host's own addresses, but for the loopback's and link-local ones.
+    pub allows_host: bool,
+    /// Their port 53 is open, wherever they are.
+    pub name_servers: Vec<Ipv4Addr>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum Link {
+    /// The server's end of the socket for frames, and the guest's. It keeps that open too, since Linux drops the
+    /// datagrams that wait in a socket when a send finds its peer closed, and those are the guest's last words.
+    Frames([RawFd; 2], Access),
+    /// The kernel carries the guest's traffic, for as long as these stay open.
+    Tap(Vec<RawFd>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Job {
+    pub segment: Segment,
+    pub link: Link,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Tcp { "tcp" } else { "udp" })
+    }
+}
+
+/// A bound socket of the host's, and the guest's port that it leads to.
+#[derive(Serialize, Deserialize)]
+pub struct Listener(pub Protocol, pub RawFd, pub u16);

@@ -1,0 +1,273 @@
+//! Property tests with hostile frames. Every address leads to the test's own sockets on the loopback.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::os::unix::net::UnixDatagram;
+use std::rc::Rc;
+
+use libos_net::FAREWELL;
+use net_job::Segment;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use proptest::test_runner::RngSeed;
+use smoltcp::phy::ChecksumCapabilities;
+use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, TcpSeqNumber};
+
+use crate::gateway::Gateway;
+use crate::guest::{GATEWAY_MAC, udp_header};
+use crate::poller::Poller;
+use crate::reach::{Reach, Refusal};
+use crate::service::{MILLISECOND, SECOND, Service};
+
+pub const SEGMENT: Segment = Segment {
+    mac: [2; 6],
+    mtu: 1500,
+    offloads: false,
+    guest: Ipv4Addr::new(10, 0, 2, 15),
+    prefix: 24,
+    gateway: Ipv4Addr::new(10, 0, 2, 2),
+    name_server: IpAddr::V4(Ipv4Addr::new(127, 0, 0, 53)),
+    has_default_route: true,
+};
+const OPEN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const CLOSED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+const ETHERNET: usize = 14;
+const FIN: u8 = 1;
+const SYN: u8 = 2;
+const RST: u8 = 4;
+const ACK: u8 = 16;
+/// The guest has this many ports, from 1 up, that hostile frames use.
+const PORTS: u16 = 3;
+
+fn frame(dst_addr: Ipv4Addr, next_header: IpProtocol, payload: &[u8]) -> Vec<u8> {
+    let mut frame = [&GATEWAY_MAC[..], &SEGMENT.mac, &[8, 0], &[0; 20], payload].concat();
+    let header = Ipv4Repr { src_addr: SEGMENT.guest, dst_addr, next_header, payload_len: payload.len(), hop_limit: 64 };
+    header.emit(&mut Ipv4Packet::new_unchecked(&mut frame[ETHERNET..]), &ChecksumCapabilities::ignored());
+    frame
+}
+
+fn segment(to: Ipv4Addr, port: u16, [ours, theirs]: [u32; 2], flags: u8, window: u16, data: &[u8]) -> Vec<u8> {
+    let words = [u32::from(port) << 16 | 80, ours, theirs, 5 << 28 | u32::from(flags) << 16 | u32::from(window), 0];
+    frame(to, IpProtocol::Tcp, &[words.map(u32::to_be_bytes).as_flattened(), data].concat())
+}
+
+fn datagram(to: Ipv4Addr, port: u16, payload: &[u8]) -> Vec<u8> {
+    frame(to, IpProtocol::Udp, &[&udp_header(68, port, payload.len()), payload].concat())
+}
+
+fn dhcp_discover() -> Vec<u8> {
+    let message = [&[1, 1, 6, 0][..], &[0; 232], &[99, 130, 83, 99, 53, 1, 1, 255]].concat();
+    datagram(Ipv4Addr::BROADCAST, 67, &message)
+}
+
+struct Bench {
+    gateway: Gateway,
+    poller: Poller,
+    wire: UnixDatagram,
+    listener: TcpListener,
+    peers: Vec<TcpStream>,
+    _datagrams: UdpSocket,
+    /// For each of the guest's ports: its next sequence number, and the gateway's.
+    numbers: [[u32; 2]; PORTS as usize + 2],
+    now: u64,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let (wire, frames) = UnixDatagram::pair().unwrap();
+        [&wire, &frames].into_iter().for_each(|it| it.set_nonblocking(true).unwrap());
+        let (listener, datagrams) = loop {
+            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+            if let Ok(datagrams) = UdpSocket::bind(listener.local_addr().unwrap()) {
+                break (listener, datagrams);
+            }
+        };
+        listener.set_nonblocking(true).unwrap();
+        let ours = listener.local_addr().unwrap();
+        let reach: Reach = Rc::new(move |to: SocketAddrV4| (*to.ip() == OPEN).then_some(ours).ok_or(Refusal::Closed));
+        let poller = Poller::new().unwrap();
+        let gateway = Gateway::new(SEGMENT, frames.into(), Vec::new(), reach, &poller).unwrap();
+        let numbers = Default::default();
+        Self { gateway, poller, wire, listener, peers: Vec::new(), _datagrams: datagrams, numbers, now: 0 }
+    }
+
+    /// Returns the frames for the guest, each of which must be for it alone.
+    fn turn(&mut self) -> Vec<Vec<u8>> {
+        for (token, flags) in self.poller.wait(&mut Vec::new(), Some(Default::default())).unwrap() {
+            self.gateway.notice(token, flags);
+        }
+        self.gateway.work(self.now).unwrap();
+        while let Ok((peer, _)) = self.listener.accept() {
+            peer.set_nonblocking(true).unwrap();
+            self.peers.push(peer);
+        }
+        let (mut frames, mut buffer) = (Vec::new(), [0; 2048]);
+        while let Ok(length) = self.wire.recv(&mut buffer) {
+            assert!(length <= ETHERNET + usize::from(SEGMENT.mtu));
+            frames.push(buffer[..length].to_vec());
+            if buffer[12..ETHERNET] != [8, 0] {
+                continue;
+            }
+            let packet = Ipv4Packet::new_checked(&buffer[ETHERNET..length]).unwrap();
+            assert!(packet.dst_addr() == SEGMENT.guest || packet.dst_addr().is_broadcast());
+            assert!(packet.verify_checksum() && !packet.src_addr().is_loopback());
+            if packet.next_header() == IpProtocol::Tcp {
+                let tcp = TcpPacket::new_checked(packet.payload()).unwrap();
+                assert!(tcp.verify_checksum(&packet.src_addr().into(), &packet.dst_addr().into()));
+                assert!(tcp.rst() || packet.src_addr() != CLOSED, "a false accept");
+                if let Some(numbers) = self.numbers.get_mut(usize::from(tcp.dst_port())) {
+                    let wire = |number: TcpSeqNumber| number.0.cast_unsigned();
+                    *numbers = [wire(tcp.ack_number()), wire(tcp.seq_number() + tcp.segment_len())];
+                }
+            }
+        }
+        frames
+    }
+
+    fn send(&mut self, mut frame: Vec<u8>) -> Vec<Vec<u8>> {
+        // A wrong checksum would hide every other change.
+        if let Some(Ok(mut packet)) = frame.get_mut(ETHERNET..).map(Ipv4Packet::new_checked) {
+            packet.fill_checksum();
+        }
+        self.wire.send(&frame).unwrap();
+        [self.turn(), self.turn()].concat()
+    }
+
+    fn connect(&mut self, port: u16) {
+        let number = usize::from(port);
+        self.numbers[number] = [0; 2];
+        self.send(segment(OPEN, port, [7, 0], SYN, 9000, &[]));
+        while self.numbers[number][0] != 8 {
+            self.turn();
+        }
+        self.send(segment(OPEN, port, self.numbers[number], ACK, 9000, &[]));
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// With how far its numbers are off.
+    Segment {
+        to: Ipv4Addr,
+        port: u16,
+        flags: u8,
+        off: [i32; 2],
+        window: u16,
+        length: usize,
+    },
+    Frame(Vec<u8>),
+    Wait(u64),
+    PeerWrites(Index, usize),
+    PeerCloses(Index),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let to = || select(&[OPEN, OPEN, OPEN, CLOSED, SEGMENT.gateway, SEGMENT.guest, Ipv4Addr::LOCALHOST][..]);
+    let off = || prop_oneof![4 => Just(0), 2 => -2..3, 1 => any::<i32>()];
+    let flags = prop_oneof![4 => select(&[ACK, ACK, ACK | FIN, SYN, RST][..]), 1 => any::<u8>()];
+    let bytes = || prop::collection::vec(any::<u8>(), 0..80);
+    let arp = [&[0xff; 6][..], &SEGMENT.mac, &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1], &[2; 20]].concat();
+    let other = prop_oneof![
+        select(vec![arp, dhcp_discover(), FAREWELL.to_vec()]),
+        (to(), select(&[0, 53, 67][..]), bytes()).prop_map(|(to, port, bytes)| datagram(to, port, &bytes)),
+        (to(), bytes()).prop_map(|(to, bytes)| frame(to, IpProtocol::Icmp, &[&[8, 0][..], &bytes].concat())),
+        bytes(),
+    ];
+    prop_oneof![
+        6 => (to(), 1..=PORTS, flags, [off(), off()], select(&[0, 1, 9000][..]), select(&[0, 1, 1400][..]))
+            .prop_map(|(to, port, flags, off, window, length)| Step::Segment { to, port, flags, off, window, length }),
+        4 => other.prop_map(Step::Frame),
+        1 => select(&[MILLISECOND, SECOND, 70 * SECOND][..]).prop_map(Step::Wait),
+        2 => (any::<Index>(), 1..20_000_usize).prop_map(|(peer, length)| Step::PeerWrites(peer, length)),
+        1 => any::<Index>().prop_map(Step::PeerCloses),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, ..ProptestConfig::default() })]
+    #[test]
+    fn hostile_frames_harm_no_other_connection_and_leave_nothing(
+        steps in prop::collection::vec((step(), prop::collection::vec(any::<(Index, u8)>(), 0..2)), 0..60),
+    ) {
+        let mut bench = Bench::new();
+        bench.connect(PORTS + 1);
+        let mut bystander = bench.peers.pop().unwrap();
+        let numbers = bench.numbers[usize::from(PORTS + 1)];
+        (1..PORTS).for_each(|port| bench.connect(port));
+        for (step, changes) in steps {
+            let mut frame = match step {
+                Step::Segment { to, port, flags, off, window, length } => {
+                    let numbers = [0, 1].map(|it| bench.numbers[usize::from(port)][it].wrapping_add_signed(off[it]));
+                    segment(to, port, numbers, flags, window, &vec![0; length])
+                }
+                Step::Frame(frame) => frame,
+                Step::Wait(time) => {
+                    bench.now += time;
+                    Vec::new()
+                }
+                Step::PeerWrites(peer, length) if !bench.peers.is_empty() => {
+                    _ = peer.get_mut(&mut bench.peers).write(&vec![0; length]);
+                    Vec::new()
+                }
+                Step::PeerCloses(peer) if !bench.peers.is_empty() => {
+                    bench.peers.swap_remove(peer.index(bench.peers.len()));
+                    Vec::new()
+                }
+                _ => continue,
+            };
+            let headers = frame.len().min(64);
+            for (at, byte) in changes.into_iter().filter(|_| headers != 0) {
+                frame[at.index(headers)] = byte;
+            }
+            bench.send(frame);
+        }
+
+        bench.send(segment(OPEN, PORTS + 1, numbers, ACK | FIN, 9000, b"still here"));
+        let mut heard = String::new();
+        bystander.set_nonblocking(false).unwrap();
+        bystander.read_to_string(&mut heard).unwrap();
+        prop_assert_eq!(heard, "still here");
+
+        bench.gateway.lose_guest(bench.now);
+        bench.now += 1000 * SECOND;
+        bench.turn();
+        prop_assert_eq!(bench.gateway.connections(), 0);
+    }
+}
+
+#[test]
+fn a_guest_that_ignores_its_window_is_not_buffered_without_end() {
+    let mut bench = Bench::new();
+    bench.connect(1);
+    let (data, mut last) = (vec![0; 60_000], 0);
+    while bench.numbers[1][0] != last {
+        last = bench.numbers[1][0];
+        assert!(last < 64 << 20);
+        bench.send(segment(OPEN, 1, bench.numbers[1], ACK, 9000, &data));
+    }
+}
+
+#[test]
+fn a_connection_that_the_guest_has_forgotten_is_found_and_closed() {
+    let mut bench = Bench::new();
+    bench.connect(1);
+    bench.send(segment(OPEN, 1, bench.numbers[1], ACK | FIN, 9000, b"last"));
+    bench.now += 70 * SECOND;
+    assert_eq!(bench.turn().len(), 1);
+    bench.send(segment(OPEN, 1, bench.numbers[1], RST, 0, &[]));
+    assert_eq!(bench.gateway.connections(), 0);
+    assert_eq!(std::io::read_to_string(&bench.peers[0]).unwrap(), "last");
+}
+
+#[test]
+fn a_paused_guest_keeps_its_connections() {
+    let mut bench = Bench::new();
+    bench.connect(1);
+    bench.peers[0].write_all(b"for later").unwrap();
+    for _ in 0..100 {
+        bench.now += 200 * SECOND;
+        bench.turn();
+    }
+    assert_eq!(bench.peers[0].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
+    assert_eq!(bench.gateway.connections(), 1);
+}
