@@ -60,12 +60,12 @@ def test_exec_has_its_own_capabilities_and_limits_and_the_containers_profile(box
     limit = {"type": "RLIMIT_NOFILE", "soft": 70, "hard": 70}
     name = box.start("sleep", "1000", process={"rlimits": [limit]}, linux={"seccomp": profile})
     script = f"try chown /tmp name x {MKDIR} 0; ulimit -n; grep NoNewPrivs /proc/self/status | cut -f2"
-    assert box.must("exec", name, "sh", "-c", script).split() == "ok EPERM EPERM 70 0".split()
+    assert box.must("exec", name, "sh", "-c", script).split() == ["ok", "EPERM", "EPERM", "70", "0"]
     words = ["exec", "--cap=CAP_SYS_ADMIN", "--no-new-privs", name, "sh", "-c", script]
-    assert box.must(*words).split() == "ok ok EPERM 70 1".split()
+    assert box.must(*words).split() == ["ok", "ok", "EPERM", "70", "1"]
     process = {"args": ["/bin/sh", "-c", script], "capabilities": {}, "rlimits": [limit | {"soft": 60}]}
     (tmp_path / "process.json").write_text(json.dumps(process))
-    assert box.must("exec", "-p", tmp_path / "process.json", name).split() == "EPERM EPERM EPERM 60 0".split()
+    assert box.must("exec", "-p", tmp_path / "process.json", name).split() == ["EPERM", "EPERM", "EPERM", "60", "0"]
 
 
 def test_seccomp_profile_judges_calls_and_arguments(box):
@@ -84,10 +84,72 @@ def test_seccomp_profile_judges_calls_and_arguments(box):
     profile = {"defaultAction": "SCMP_ACT_ERRNO", "defaultErrnoRet": 33, "syscalls": rules}
     script = f"""try {MKDIR} 0 {UMASK} 1 {UMASK} 3 {UMASK} 2 {UMASK} 0x100000001 {GETPGID} 0x11f {GETPGID} 0
         try {GETPPID} 0 {CLONE3} 0 chroot /; echo $?"""
-    assert (
-        box.shell(script, linux={"seccomp": profile}).split()
-        == "EDOM ok EDOM ok EDOM ERANGE EDOM ok ENOSYS 159".split()
-    )
+    assert box.shell(script, linux={"seccomp": profile}).split() == [
+        "EDOM",
+        "ok",
+        "EDOM",
+        "ok",
+        "EDOM",
+        "ERANGE",
+        "EDOM",
+        "ok",
+        "ENOSYS",
+        "159",
+    ]
+
+
+def test_mounts_are_made_in_order_through_links(box, tmp_path):
+    (source := tmp_path / "secrets").mkdir()
+    (source / "token").write_text("seen\n")
+    mounts = [tmpfs("/var/run"), bind(source, "/run/secrets")]
+    assert box.shell("cat /run/secrets/token /var/run/secrets/token", mounts=mounts) == "seen\nseen\n"
+    assert box.shell("ls /run", mounts=mounts[::-1]) == ""
+    # The tmpfs hides only the link, and not where that led.
+    assert box.shell("cat /run/token; ls /var", mounts=[bind(source, "/var/run"), tmpfs("/var")]) == "seen\n"
+
+
+def test_mounts_have_their_flags_and_sizes(box, tmp_path):
+    shutil.copy(box.root / "bin/try", tmp_path)
+    mounts = [
+        bind(tmp_path, "/a", "rnoexec"),
+        bind(tmp_path, "/b", "noexec", "exec"),
+        tmpfs("/dev/shm", "nosuid", "noexec", "nodev", "size=8k"),
+        {"destination": "/proc", "type": "proc", "options": ["ro"]},
+    ]
+    script = """try exec /a/try map /b/try flags /dev/shm write /proc/self/comm
+        head -c 20000 /dev/zero >/dev/shm/f; stat -c %s /dev/shm/f"""
+    assert box.shell(script, mounts=mounts).split() == ["EACCES", "ok", "ok", "EROFS", "8192"]
+
+
+def test_read_only_paths_cant_be_changed(box):
+    linux = {"readonlyPaths": ["/srv/app", "/etc/passwd", "/m", "/proc/sys", "/nowhere"]}
+    script = """try write code write /srv/app/new chown . write /etc/passwd write /m/new
+        try read code write /srv/app/cache/new write /srv/new write /etc/group read /proc/sys/kernel/ostype
+        ln code ../link || mv /srv/app /srv/other || echo kept"""
+    output = box.shell(script, linux=linux, process={"cwd": "/srv/app"}, mounts=[tmpfs("/srv/app/cache"), tmpfs("/m")])
+    assert output.split() == ["EROFS"] * 5 + ["ok"] * 5 + ["kept"]
+
+
+def test_masked_paths_show_nothing(box):
+    masked = ["/srv/keys", "/srv/app/secret", "/proc/meminfo", "/proc/sys/kernel/ostype", "/sys/kernel", "/proc/kcore"]
+    script = """cat /srv/app/secret /proc/meminfo /proc/sys/kernel/ostype; ls /srv/keys /sys/kernel | grep -v :
+        rm /srv/app/secret || try write /srv/keys/new read /proc/sys/kernel/osrelease"""
+    linux = {"maskedPaths": masked, "readonlyPaths": ["/proc/sys", "/srv"]}
+    assert box.shell(script, linux=linux).split() == ["EROFS", "ok"]
+
+
+def test_file_can_be_bound_in_proc(box, tmp_path):
+    (source := tmp_path / "uptime").write_text("1 2\n")
+    assert box.shell("cat /proc/uptime", mounts=[bind(source, "/proc/uptime")]) == "1 2\n"
+
+
+def test_devices_are_nodes_without_the_hosts_drivers(box):
+    devices = [
+        {"path": "/dev/sink", "type": "c", "major": 1, "minor": 3, "fileMode": 0o640, "gid": 6},
+        {"path": "/dev/net/tun", "type": "c", "major": 10, "minor": 200},
+    ]
+    output = box.shell("stat -c '%a %g' /dev/sink; try write /dev/sink read /dev/net/tun", linux={"devices": devices})
+    assert output.split() == ["640", "6", "ok", "ENXIO"]
 
 
 def test_names_and_priorities_are_as_given(box):

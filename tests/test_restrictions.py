@@ -53,7 +53,7 @@ def test_root_without_capabilities_is_kept_from_others_files_and_processes(shell
 
 def test_limits_and_read_only_root_arrive(shell):
     script = "ulimit -Sn; ulimit -Hn; try write /tmp/f write /run/f write /dev/shm/f"
-    assert shell(script, "--ulimit", "nofile=50:60", "--read-only", "--tmpfs=/run") == "50 60 EROFS ok ok".split()
+    assert shell(script, "--ulimit", "nofile=50:60", "--read-only", "--tmpfs=/run") == ["50", "60", "EROFS", "ok", "ok"]
 
 
 PROFILE = {
@@ -86,7 +86,13 @@ def test_instance_keeps_its_restrictions_for_restarts_and_exec(linux, image, tmp
     try:
         assert docker.attempt("start", "box").status == 0
         script = f"{ATTEMPT} {MKDIR} 0 chown /tmp; ulimit -n; busybox grep NoNewPrivs /proc/self/status"
-        assert docker("exec", "box", "busybox", "sh", "-c", script).split() == "EDOM EPERM 50 NoNewPrivs: 1".split()
+        assert docker("exec", "box", "busybox", "sh", "-c", script).split() == [
+            "EDOM",
+            "EPERM",
+            "50",
+            "NoNewPrivs:",
+            "1",
+        ]
         assert docker("exec", "--privileged", "box", ATTEMPT, "chown", "/tmp") == "ok"
     finally:
         docker("rm", "--force", "box")
@@ -107,3 +113,26 @@ def test_instance_keeps_its_restrictions_for_restarts_and_exec(linux, image, tmp
 )
 def test_restriction_that_cant_be_held_is_refused(linux, image, option, cause):
     Commands(linux.guests, linux.home).refuse("run", option, image, "busybox", "true", cause=cause)
+
+
+@pytest.mark.parametrize("kind", ["volume", "folder", "tmpfs"])
+def test_noexec_and_nosymfollow_hold_on_any_mount(shell, tmp_path, kind):
+    mount = {"volume": "-vdata:/m:", "folder": f"-v{tmp_path}:/m:", "tmpfs": "--tmpfs=/m:"}[kind]
+    script = f"""cd /m; busybox cp {ATTEMPT} p; busybox ln -sf p link
+        try read p read link access p map p exec ./p"""
+    assert shell(script, f"{mount}noexec,nosymfollow") == ["ok", "ELOOP", "EACCES", "EPERM", "EACCES"]
+    assert shell(script, f"{mount}exec") == ["ok"] * 4
+
+
+@pytest.mark.parametrize("mount", ["-vdata:/m:", "--tmpfs=/m:exec,"])
+def test_nosuid_nodev_and_no_new_privileges_hold(shell, mount):
+    script = f"""cd /m; busybox rm -f *; busybox cp {ATTEMPT} p; busybox chown 7 p; busybox chmod 4755 p
+        try mknod null read null; ./p chroot /"""
+    assert shell(script, f"{mount}suid,dev") == ["ok", "ok", "EPERM"]
+    assert shell(script, f"{mount}nosuid,nodev") == ["ok", "EACCES", "ok"]
+    assert shell(script, f"{mount}suid,dev", "--security-opt=no-new-privileges") == ["ok", "ok", "ok"]
+
+
+def test_programs_see_a_mounts_flags(shell):
+    words = shell("try flags /m flags /; busybox grep ' /m ' /proc/mounts", "--tmpfs=/m")
+    assert words[:2] == ["ok", "EDOM"]

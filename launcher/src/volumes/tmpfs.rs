@@ -10,10 +10,10 @@ use tender_loader::Shown;
 
 use super::mount::{Mount, mount_point};
 
-/// They are about disks, access times, the host's mounts and labels, and how the host's kernel keeps pages.
-const WITHOUT_EFFECT: &str = "defaults sync async dirsync atime noatime diratime nodiratime relatime norelatime \
-    strictatime nostrictatime lazytime nolazytime iversion noiversion mand nomand silent loud private rprivate shared \
-    rshared slave rslave unbindable runbindable context huge mpol inode32 inode64 notmpcopyup";
+/// They are about disks, the host's mounts and labels, and how the host's kernel keeps pages. A guest has only `relatime`.
+const WITHOUT_EFFECT: &str = "defaults sync async dirsync relatime norelatime strictatime nostrictatime lazytime \
+    nolazytime iversion noiversion mand nomand silent loud private rprivate shared rshared slave rslave unbindable \
+    runbindable context huge mpol inode32 inode64 notmpcopyup";
 
 #[derive(Debug, thiserror::Error)]
 pub enum TmpfsError {

@@ -49,14 +49,27 @@ record! {
         pub nosuid: bool,
         pub nodev: bool,
         pub nosymfollow: bool,
+        pub noatime: bool,
+        pub nodiratime: bool,
     }
 }
 
 impl MountFlags {
-    /// Each with whether it is set.
-    pub fn named(&mut self) -> [(&'static str, &mut bool); 4] {
-        let Self { nosuid, nodev, noexec, nosymfollow } = self;
-        [("nosuid", nosuid), ("nodev", nodev), ("noexec", noexec), ("nosymfollow", nosymfollow)]
+    fn named(&mut self) -> [(&'static str, &mut bool); 6] {
+        let Self { nosuid, nodev, noexec, nosymfollow, noatime, nodiratime } = self;
+        [
+            ("nosuid", nosuid),
+            ("nodev", nodev),
+            ("noexec", noexec),
+            ("noatime", noatime),
+            ("nodiratime", nodiratime),
+            ("nosymfollow", nosymfollow),
+        ]
+    }
+
+    /// The names of those that are set.
+    pub fn options(mut self) -> Vec<&'static str> {
+        self.named().into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()
     }
 
     /// Takes an option such as `noexec` or `exec`. False if it is none of these.

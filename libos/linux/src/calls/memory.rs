@@ -43,6 +43,8 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
     if let Some(file) = &file {
         if !file.is_readable() {
             return Err(Errno::EACCES);
+        } else if rights & PROT_EXEC != 0 && file.is_on_noexec_mount() {
+            return Err(Errno::EPERM);
         } else if offset.saturating_add(length) > i64::MAX as u64 {
             return Err(Errno::EOVERFLOW);
         }

@@ -1,5 +1,6 @@
 //! Asking about files and file systems.
 
+use libos_launch::MountFlags;
 use linux_raw_sys::general::{
     AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_NO_AUTOMOUNT, AT_STATX_SYNC_TYPE, AT_SYMLINK_NOFOLLOW, NAME_MAX,
     STATX__RESERVED, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, stat, statfs, statx,
@@ -8,6 +9,7 @@ use linux_raw_sys::general::{
 use super::names::{check_flags, target};
 use crate::file::{Stat, Timestamp};
 use crate::fs::attributes::Usage;
+use crate::fs::inode::Mount;
 use crate::fs::open::Target;
 use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
 use crate::fs::walk::Caller;
@@ -17,9 +19,7 @@ use crate::{Errno, Result, descriptors};
 
 crate::plain!(stat, statx, statfs);
 
-const ST_RDONLY: i64 = 1;
 const ST_VALID: i64 = 0x20;
-const ST_RELATIME: i64 = 0x1000;
 const ANONYMOUS_MAGIC: u64 = 0x0904_1934;
 
 fn find(directory: i32, path: UserString, flags: u32) -> Result<Stat> {
@@ -99,13 +99,29 @@ fn faccessat2(directory: i32, path: UserString, rights: u32, flags: u32) -> Resu
     caller.identity.check(&caller.target(directory, path.read_path()?, flags)?.entry()?.inode, rights)
 }
 
+/// Linux's `ST_*`.
+fn mount_flags(mount: &Mount) -> i64 {
+    let MountFlags { noexec, nosuid, nodev, nosymfollow, noatime, nodiratime } = mount.flags.get();
+    let bits = [
+        (mount.read_only.get(), 0),
+        (nosuid, 1),
+        (nodev, 2),
+        (noexec, 3),
+        (noatime, 10),
+        (nodiratime, 11),
+        (!noatime, 12),
+        (nosymfollow, 13),
+    ];
+    bits.into_iter().map(|(is_set, bit)| i64::from(is_set) << bit).sum()
+}
+
 fn write_usage(file: &Target, result: UserPtr<statfs>) -> Result<()> {
     let mut answer = statfs::zeroed();
     let mut usage = Usage { magic: ANONYMOUS_MAGIC, ..Usage::default() };
     if let Ok(entry) = file.entry() {
         usage = entry.inode.filesystem().usage()?;
         answer.f_fsid.val[0] = entry.inode.mount.device as i32;
-        answer.f_flags = if entry.inode.mount.read_only.get() { ST_RDONLY } else { 0 };
+        answer.f_flags = mount_flags(&entry.inode.mount);
     }
     result.write(statfs {
         f_type: usage.magic as i64,
@@ -117,7 +133,7 @@ fn write_usage(file: &Target, result: UserPtr<statfs>) -> Result<()> {
         f_files: usage.inodes as i64,
         f_ffree: usage.free_inodes as i64,
         f_namelen: NAME_MAX.into(),
-        f_flags: answer.f_flags | ST_VALID | ST_RELATIME,
+        f_flags: answer.f_flags | ST_VALID,
         ..answer
     })
 }

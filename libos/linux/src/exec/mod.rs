@@ -58,12 +58,17 @@ pub fn execute(mut command: Command) -> Result<()> {
     if size > room_for_arguments() {
         return Err(Errno::E2BIG);
     }
+    let grant = program.file.file.handle().map(|handle| handle.inode().grant()).transpose()?.unwrap_or_default();
+    task::credentials().for_program(grant)?;
 
     task::end_other_threads()?;
+    // Until now, another thread could still give this one a seccomp filter.
+    let credentials = task::credentials().for_program(grant)?;
     let thread = task::thread();
     task::release_futexes(&thread);
     task::move_out()?;
     leave_old_program(&thread);
+    thread.take_programs_credentials(credentials);
     if let Err(error) = load(&thread, &command, program, interpreter)
         && !thread.signals.is_ending()
     {
@@ -105,8 +110,6 @@ fn leave_old_program(thread: &Thread) {
             _ = descriptors::close(descriptor);
         }
     }
-    let credentials = task::credentials().after_exec();
-    thread.credentials.replace(credentials.into());
 }
 
 fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<Elf>) -> Result<()> {

@@ -2,11 +2,12 @@
 
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{CAP_CHOWN, CAP_FSETID, CAP_SYS_ADMIN};
+use linux_raw_sys::general::{CAP_CHOWN, CAP_FSETID, CAP_SETFCAP, CAP_SYS_ADMIN};
 
 use crate::fs::attributes::{Change, Kind};
 use crate::fs::inode::Inode;
 use crate::fs::permission::{GROUP_EXECUTE, Identity, READ, SET_GID, SET_UID, STICKY, WRITE};
+use crate::fs::privileges::{self, CAPABILITIES};
 use crate::{Errno, Result};
 
 /// What `setxattr` demands of the attribute beforehand.
@@ -36,10 +37,14 @@ impl Identity {
         let owns = self.uid == old.uid;
         let allowed = uid.is_none_or(|uid| owns && uid == old.uid)
             && gid.is_none_or(|gid| owns && (gid == old.gid || self.is_in_group(gid)));
-        if !allowed && !self.can(CAP_CHOWN) {
+        // Clearing those bits is a change of mode.
+        let permissions = without_privileges(inode);
+        if !allowed && !self.can(CAP_CHOWN) || permissions.is_some() && !self.acts_as_owner(inode) {
             return Err(Errno::EPERM);
         }
-        let permissions = without_privileges(inode).filter(|_| self.acts_as_owner(inode));
+        if !inode.is_directory() {
+            inode.lose_capabilities()?;
+        }
         inode.change(&Change { permissions, uid, gid, ..Change::default() })
     }
 
@@ -62,7 +67,7 @@ impl Identity {
         inode.folder().map_or(Ok(()), |folder| folder.check_keeping_access_time(inode.ino))
     }
 
-    /// A file whose content is changed by anyone but root stops being set-user-ID and set-group-ID.
+    /// A file whose content is changed without `CAP_FSETID` stops being set-user-ID and set-group-ID.
     pub fn note_write(&self, inode: &Inode) -> Result<()> {
         match without_privileges(inode) {
             permissions @ Some(_) if !self.can(CAP_FSETID) => {
@@ -91,6 +96,10 @@ impl Identity {
     /// `None` removes it.
     pub fn set_extended(&self, inode: &Inode, name: &[u8], value: Option<&[u8]>, expected: Expectation) -> Result<()> {
         inode.mount.check_writable()?;
+        if name == CAPABILITIES {
+            value.map(privileges::parse).transpose()?;
+            inode.may_have_capabilities.set(true);
+        }
         self.check_extended(inode, name, WRITE)?;
         match inode.filesystem().extended(inode.ino)?.iter().any(|(other, _)| other == name) {
             true if expected.absent => Err(Errno::EEXIST),
@@ -103,7 +112,7 @@ impl Identity {
         let dot = name.iter().position(|&byte| byte == b'.').ok_or(Errno::EOPNOTSUPP)?;
         let allowed = match &name[..dot] {
             b"trusted" => self.can(CAP_SYS_ADMIN),
-            b"security" => right == READ || self.can(CAP_SYS_ADMIN),
+            b"security" => right == READ || self.can(if name == CAPABILITIES { CAP_SETFCAP } else { CAP_SYS_ADMIN }),
             b"user" if matches!(inode.kind, Kind::Regular | Kind::Directory) => {
                 self.check(inode, right)?;
                 let is_sticky = inode.is_directory() && inode.ownership().permissions & STICKY != 0;

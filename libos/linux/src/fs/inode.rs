@@ -7,6 +7,8 @@ use alloc::vec::Vec;
 use core::any::Any;
 use core::cell::{Cell, RefCell};
 
+use libos_launch::MountFlags;
+
 use crate::file::Stat;
 use crate::fs::attributes::{Attributes, Change, Kind};
 use crate::fs::filesystem::{FileSystem, Ino, Name};
@@ -23,6 +25,9 @@ pub struct Mount {
     /// As `st_dev` has it.
     pub device: u64,
     pub read_only: Cell<bool>,
+    pub flags: Cell<MountFlags>,
+    /// The mount that this one is a view of.
+    original: Option<Rc<Mount>>,
     /// What `/proc/mounts` calls the device.
     pub source: Box<str>,
     /// Held while names change, and while one that isn't cached is looked up.
@@ -32,14 +37,37 @@ pub struct Mount {
 
 impl Mount {
     pub fn new(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool) -> Rc<Self> {
-        Rc::new(Self {
+        Rc::new(Self::unshared(filesystem, device, source, read_only))
+    }
+
+    fn unshared(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool) -> Self {
+        Self {
             filesystem,
             device,
             read_only: Cell::new(read_only),
+            flags: Cell::default(),
+            original: None,
             source: source.into(),
             naming: Mutex::default(),
             in_use: RefCell::default(),
-        })
+        }
+    }
+
+    /// Another mount of the same files, as a bind mount is.
+    pub(super) fn read_only_view(self: &Rc<Self>) -> Rc<Self> {
+        let view = Self::unshared(self.filesystem.clone(), self.device, &self.source, true);
+        Rc::new(Self { flags: self.flags.clone(), original: Some(self.clone()), ..view })
+    }
+
+    /// As `/proc/mounts` gives them.
+    pub fn options(&self) -> alloc::string::String {
+        let (access, flags) = (if self.read_only.get() { "ro" } else { "rw" }, self.flags.get());
+        [access]
+            .into_iter()
+            .chain(flags.options())
+            .chain((!flags.noatime).then_some("relatime"))
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     pub fn inode(self: &Rc<Self>, ino: Ino) -> Result<Rc<Inode>> {
@@ -47,6 +75,7 @@ impl Mount {
             return Ok(inode);
         }
         let attributes = self.filesystem.attributes(ino)?;
+        let original = self.original.as_ref().map(|mount| mount.inode(ino)).transpose()?;
         // That may have blocked.
         if let Some(inode) = self.in_use(ino) {
             return Ok(inode);
@@ -63,6 +92,8 @@ impl Mount {
             may_get_first_link: Cell::new(false),
             seals: Cell::new(None),
             writing: Mutex::default(),
+            may_have_capabilities: Cell::new(true),
+            original,
             writers: Cell::new(0),
             runners: Cell::new(0),
             access_time_holds_until: Cell::new(0),
@@ -108,6 +139,10 @@ pub struct Inode {
     /// How many open files may write to it, and how many are programs that run. Each kind keeps the other out.
     pub(super) writers: Cell<usize>,
     pub(super) runners: Cell<usize>,
+    /// So that only a first write has to look for them.
+    pub(super) may_have_capabilities: Cell<bool>,
+    /// In a view, the same file in the original mount, which tells the file system when it is no longer in use.
+    original: Option<Rc<Inode>>,
     /// Until then, or until it changes, a read needn't look at its times.
     pub(super) access_time_holds_until: Cell<Nanos>,
 }
@@ -215,6 +250,8 @@ impl Inode {
 impl Drop for Inode {
     fn drop(&mut self) {
         self.mount.in_use.borrow_mut().remove(&self.ino);
-        self.filesystem().release(self.ino);
+        if self.original.is_none() {
+            self.filesystem().release(self.ino);
+        }
     }
 }

@@ -5,16 +5,16 @@ use alloc::rc::Rc;
 use alloc::string::String;
 
 use libos_erofs::Image;
-use libos_launch::MountKind;
+use libos_launch::{DeviceNode, MountKind};
 use linux_raw_sys::general::{O_CREAT, O_TRUNC, O_WRONLY};
 
-use crate::fs::attributes::Kind;
+use crate::fs::attributes::{Change, Kind};
 use crate::fs::filesystem::FileSystem;
 use crate::fs::memory::{MemoryFs, mounting};
 use crate::fs::naming::Wanted;
 use crate::fs::tree::{Entry, Tree};
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{devices, host, streams, synthetic, terminal, tree, volume};
+use crate::fs::{devices, host, restricting, streams, synthetic, terminal, tree, volume};
 use crate::user::Source;
 use crate::{Errno, Result, kernel, task};
 
@@ -38,22 +38,29 @@ pub fn start() -> Result<(), String> {
         write_file(&file.path, &file.bytes)
             .map_err(|error| format!("can't write {} ({error:?}); is it a folder?", file.path.escape_ascii()))?;
     }
+    for node in &kernel().machine.launch.devices {
+        make_device(node).map_err(|error| format!("can't make the device {} ({error:?})", node.path.escape_ascii()))?;
+    }
     for wanted in &kernel().machine.launch.mounts {
         match &wanted.kind {
             MountKind::Volume => volume::mount(wanted),
             MountKind::Host(share) => host::mount(wanted, *share),
             MountKind::Tmpfs(settings) => mounting::tmpfs(wanted, settings),
             MountKind::Copy(contents) => mounting::copy(wanted, contents),
-            MountKind::Own => Ok(()),
+            MountKind::Own => continue,
         }?;
+        restricting::set_flags(wanted);
     }
     let streams = if kernel().machine.launch.terminal { terminal::start_console() } else { streams::start() };
     streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
 
     let folder = &kernel().machine.launch.working_folder;
-    make_directories(folder).and_then(|entry| task::process().fs.change_directory(entry)).map_err(|error| {
-        format!("can't work in {} ({error:?}); choose another folder with -w", folder.escape_ascii())
-    })?;
+    let cant_work =
+        |error| format!("can't work in {} ({error:?}); choose another folder with -w", folder.escape_ascii());
+    make_directories(folder).map_err(cant_work)?;
+    restricting::apply(&kernel().machine.launch)?;
+    // That may have covered the folder.
+    make_directories(folder).and_then(|entry| task::process().fs.change_directory(entry)).map_err(cant_work)?;
     tree().root.inode.mount.read_only.set(kernel().machine.launch.read_only_root);
     Ok(())
 }
@@ -110,13 +117,34 @@ fn make(path: &[u8], wanted: &Wanted) -> Result<()> {
     Caller::system().make(&Path::new(path)?, wanted).map(drop)
 }
 
-/// As `mkdir -p`.
+/// One that the guest has already stays as it is.
+fn make_device(node: &DeviceNode) -> Result<()> {
+    make_parent(&node.path)?;
+    let kind = Kind::from_mode(node.mode).ok_or(Errno::EINVAL)?;
+    match Caller::system()
+        .make(&Path::new(&node.path)?, &Wanted { device: node.number, ..Wanted::new(kind, node.mode) })
+    {
+        Err(Errno::EEXIST) => Ok(()),
+        made => made?.inode.change(&Change { uid: Some(node.user), gid: Some(node.group), ..Change::default() }),
+    }
+}
+
+/// As `mkdir -p`, but it also makes what a link that leads nowhere names.
 fn make_directories(path: &[u8]) -> Result<Rc<Entry>> {
-    for end in (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/')) {
-        match make(&path[..end], &Wanted::new(Kind::Directory, 0o755)) {
-            Ok(()) | Err(Errno::EEXIST) => {}
-            Err(error) => return Err(error),
+    make_along(&Path::new(path)?)
+}
+
+/// A chain of links is short, or else it gives `ELOOP`, so this recurses little.
+fn make_along(path: &Path) -> Result<Rc<Entry>> {
+    let (system, text) = (Caller::system(), &path.text);
+    for end in (1..=text.len()).filter(|&end| text.get(end).is_none_or(|&byte| byte == b'/')) {
+        let part = Path { start: path.start.clone(), text: text[..end].into() };
+        if system.resolve(&part, Links::Follow).err() == Some(Errno::ENOENT) {
+            match system.resolve(&part, Links::Keep) {
+                Ok(link) => make_along(&Path::of_link(&link)?)?,
+                Err(_) => system.make(&part, &Wanted::new(Kind::Directory, 0o755))?,
+            };
         }
     }
-    Caller::system().resolve(&Path::new(path)?, Links::Follow)
+    system.resolve(path, Links::Follow)
 }

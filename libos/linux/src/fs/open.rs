@@ -66,6 +66,9 @@ impl Caller {
         match entry.inode.kind {
             Kind::Symlink => return Err(Errno::ELOOP),
             Kind::Directory if writes != 0 || flags & O_CREAT != 0 => return Err(Errno::EISDIR),
+            Kind::CharacterDevice | Kind::BlockDevice if entry.inode.mount.flags.get().nodev => {
+                return Err(Errno::EACCES);
+            }
             _ => self.identity.check(&entry.inode, reads | writes)?,
         }
         // Not even root can write what the library OS only reports.

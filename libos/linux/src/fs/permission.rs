@@ -77,6 +77,9 @@ impl Identity {
         if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
             inode.mount.check_writable()?;
         }
+        if rights & EXECUTE != 0 && inode.kind == Kind::Regular && inode.mount.flags.get().noexec {
+            return Err(Errno::EACCES);
+        }
         if self.can(CAP_DAC_OVERRIDE) && (inode.is_directory() || rights & EXECUTE == 0) {
             return Ok(());
         }

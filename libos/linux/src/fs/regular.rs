@@ -200,6 +200,7 @@ impl Inode {
     }
 
     fn note_write(&self) -> Result<()> {
+        self.lose_capabilities()?;
         if self.ownership().permissions & 0o6000 == 0 { Ok(()) } else { Identity::current().note_write(self) }
     }
 }

@@ -27,16 +27,21 @@ impl Inode {
     pub fn note_access(&self, flags: u32) {
         let keeps_time = flags & O_NOATIME != 0;
         if self.is_in_folder() {
-            self.folder().inspect(|folder| folder.note_access(self.ino, keeps_time));
+            self.folder().inspect(|folder| folder.note_access(self.ino, keeps_time || self.mount_keeps_time()));
         } else if !keeps_time && self.access_time_holds_until.get() <= host::this().turn_start.get() {
             self.review_access_time();
         }
     }
 
+    fn mount_keeps_time(&self) -> bool {
+        let flags = self.mount.flags.get();
+        flags.noatime || flags.nodiratime && self.is_directory()
+    }
+
     #[cold]
     fn review_access_time(&self) {
         self.access_time_holds_until.set(host::this().turn_start.get() + SECOND);
-        if self.mount.read_only.get() || self.filesystem().is_volatile() {
+        if self.mount.read_only.get() || self.mount_keeps_time() || self.filesystem().is_volatile() {
             return;
         }
         let now = Timestamp::now();

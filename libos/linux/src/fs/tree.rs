@@ -196,6 +196,12 @@ impl Tree {
         }
         let name = covered.name();
         let root = Entry::new(root, None, name.clone());
+        // A volatile file system's names aren't kept, and a walk must find those that lead here.
+        for folder in
+            covered.ancestry().skip(1).take_while(|it| it.inode.filesystem().is_volatile() && !it.is_mount_root())
+        {
+            folder.join(&folder.parent(), folder.name());
+        }
         covered.remove();
         root.join(&covered.parent(), name);
         self.mounts.borrow_mut().push(root);

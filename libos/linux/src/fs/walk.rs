@@ -47,6 +47,9 @@ impl Path {
 
     /// Where a symbolic link's text leads.
     pub(super) fn of_link(link: &Rc<Entry>) -> Result<Self> {
+        if link.inode.mount.flags.get().nosymfollow {
+            return Err(Errno::ELOOP);
+        }
         link.inode.note_access(0);
         Ok(Self { start: link.parent(), text: link.inode.filesystem().read_link(link.inode.ino)? })
     }

@@ -85,10 +85,6 @@ impl Credentials {
         self.filter.as_ref().map_or(0, |filter| filter.mode())
     }
 
-    pub fn after_exec(&self) -> Self {
-        self.for_program(Grant::default()).expect("only a file's capabilities can be out of reach")
-    }
-
     /// What `execve` makes of them.
     pub fn for_program(&self, grant: Grant) -> Result<Self> {
         let settle = |ids: Ids, effective| Ids { real: ids.real, ..Ids::all(effective) };

@@ -34,12 +34,16 @@ fn layer_over(path: &[u8]) -> Option<MemoryFs> {
     is_images.then_some(layer)
 }
 
+/// A file system that is one file.
+pub fn single(kind: Kind, permissions: u32, device: u64) -> MemoryFs {
+    let mut memory = MemoryFs::empty(0);
+    memory.root = memory.add_node(&NewNode { kind, permissions, uid: 0, gid: 0, device, target: &[] }, 1);
+    memory
+}
+
 pub fn copy(wanted: &Mount, contents: &[u8]) -> Result<(), String> {
     let mount = || {
-        let mut memory = MemoryFs::empty(0);
-        let file = NewNode { kind: Kind::Regular, permissions: 0o644, uid: 0, gid: 0, device: 0, target: &[] };
-        memory.root = memory.add_node(&file, 1);
-        fs::mount(&wanted.path, Rc::new(memory), "tmpfs", false)?;
+        fs::mount(&wanted.path, Rc::new(single(Kind::Regular, 0o644, 0)), "tmpfs", false)?;
         fs::write_file(&wanted.path, contents)?;
         Caller::system().resolve(&Path::new(&wanted.path)?, Links::Follow)
     };
