@@ -10,10 +10,12 @@ from framework.guest import BUILD, PATIENCE, ROOT
 NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("*.c"))
 # The C libraries differ most in how they start, and use memory, threads and signals.
 PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel_") for way in ("static", "musl")]
+SEVERAL_USERS = {"files_permissions", "capabilities", "set_user_id", "process_limits", "process_settings"}
+SEVERAL_USERS |= {"ipc_messages", "ipc_posix_queues", "ipc_semaphores"}
 
 
 def skip_unless_the_host_can_run(name, folder):
-    if name in ("files_permissions", "capabilities", "set_user_id") and Path("/proc/self/uid_map").read_text().split()[2] == "1":
+    if name in SEVERAL_USERS and Path("/proc/self/uid_map").read_text().split()[2] == "1":
         pytest.skip("it acts as several users, and a test run that isn't root's has only one")
     if name == "files_xattrs":
         try:

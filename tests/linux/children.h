@@ -1,6 +1,7 @@
 /* For programs that make children. Process ids differ between Linux and a guest, so none is printed. */
 #include "check.h"
 #include <fcntl.h>
+#include <grp.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -50,4 +51,24 @@ static inline siginfo_t take_signal(int signal)
     sigaddset(&set, signal);
     sigwaitinfo(&set, &info);
     return info;
+}
+
+/* Gives up root, for ids that nothing else on the host has: some limits count all that a user does. */
+static inline void become_stranger(void)
+{
+    int id = 50000 + getpid() % 10000;
+    if (setgroups(0, NULL) != 0 || setgid(id) != 0 || setuid(id) != 0)
+        abort();
+}
+
+static inline void wait_until_asleep(pid_t child)
+{
+    char path[32], state = 0;
+    sprintf(path, "/proc/%d/stat", child);
+    while (state != 'S') {
+        FILE *file = fopen(path, "r");
+        fscanf(file, "%*d %*s %c", &state);
+        fclose(file);
+        usleep(200);
+    }
 }

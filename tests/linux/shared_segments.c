@@ -1,9 +1,7 @@
 /* System V's shared memory. Each segment is removed again: natively, they are the host's. */
-#include "check.h"
+#include "ipc.h"
 
-#include <sys/mman.h>
 #include <sys/shm.h>
-#include <sys/wait.h>
 
 static void show_segment(int id)
 {
@@ -38,6 +36,13 @@ int main(void)
     wait(NULL);
     SHOW(second[0]);
     SHOW(shmctl(id, IPC_SET, &(struct shmid_ds){.shm_perm = {.uid = geteuid(), .gid = getegid(), .mode = 0640}}));
+    show_row("/proc/sysvipc/shm", id, 22, 27);
+    struct shm_info summary;
+    int highest = shmctl(0, SHM_INFO, (void *)&summary), found = 0;
+    SHOW(summary.used_ids >= 1 && summary.shm_tot >= 245 && summary.shm_rss >= 2);
+    for (int index = 0; index <= highest; index++)
+        found += shmctl(index, SHM_STAT, &(struct shmid_ds){0}) == id;
+    SHOW(found);
 
     SHOW(shmctl(id, IPC_RMID, NULL));
     SHOW(shmget(key, 100, 0));

@@ -7,14 +7,18 @@ pub const CALL_NAMES: &str = include_str!("call_names.txt");
 
 /// A call that is denied leaves its relatives, which do the same under other names. So each group is whole.
 const GROUPS: &[(&str, &str)] = &[
-    ("@open", "open creat openat openat2 open_by_handle_at open_tree open_tree_attr shmat"),
+    (
+        "@open",
+        "open creat openat openat2 open_by_handle_at open_tree open_tree_attr shmat mq_open msgget msgsnd msgrcv msgctl \
+         semget semop semtimedop semctl",
+    ),
     (
         "@paths",
         "stat lstat newfstatat statx statfs access faccessat faccessat2 readlink readlinkat truncate chdir chroot \
          rename renameat renameat2 mkdir mkdirat rmdir link linkat unlink unlinkat symlink symlinkat mknod mknodat \
          chmod fchmodat fchmodat2 chown lchown fchownat utime utimes futimesat utimensat setxattr lsetxattr setxattrat \
          getxattr lgetxattr getxattrat listxattr llistxattr listxattrat removexattr lremovexattr removexattrat \
-         file_getattr file_setattr inotify_add_watch name_to_handle_at",
+         file_getattr file_setattr inotify_add_watch name_to_handle_at mq_unlink",
     ),
     ("@exec", "execve execveat"),
     ("@fork", "fork vfork clone clone3"),

@@ -6,38 +6,61 @@ use linux_raw_sys::general::{
     CLOCK_BOOTTIME, CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, CLOCK_MONOTONIC_RAW, CLOCK_PROCESS_CPUTIME_ID,
     CLOCK_REALTIME, CLOCK_REALTIME_COARSE, CLOCK_TAI, CLOCK_THREAD_CPUTIME_ID,
 };
+use solo5_abi::linux::TICK_NANOSECONDS;
 
+use crate::sched::usage::{self, Usage};
 use crate::task::{self, Process, Thread};
-use crate::time::{self, Nanos};
-use crate::{Errno, Result, sched};
+use crate::time::{self, Deadline, Nanos};
+use crate::{Errno, Result};
 
 #[derive(Clone)]
 pub enum Clock {
     Wall,
     Monotonic,
-    /// Processor time is the time for which a thread had its turn.
-    Process,
-    OtherProcess(Weak<Process>),
-    Thread(Weak<Thread>),
+    Process(Weak<Process>, Counted),
+    Thread(Weak<Thread>, Counted),
+}
+
+/// Which processor time a clock counts.
+#[derive(Clone, Copy)]
+pub enum Counted {
+    All,
+    User,
+}
+
+impl Counted {
+    fn of(self, usage: Usage) -> Nanos {
+        match self {
+            Self::All => usage.total(),
+            Self::User => usage.user,
+        }
+    }
 }
 
 impl Clock {
     pub fn from_id(id: i32) -> Result<Self> {
         // A negative id holds the complement of a process's or a thread's, above three bits for its kind.
         const PER_THREAD: i32 = 4;
-        let owner = !(id >> 3);
-        let of_thread = |thread: Rc<Thread>| Self::Thread(Rc::downgrade(&thread));
+        const USER_TIME: i32 = 1;
+        let (owner, counted) = (!(id >> 3), if id < 0 && id & 3 == USER_TIME { Counted::User } else { Counted::All });
+        let of_thread = |thread: Rc<Thread>| Self::Thread(Rc::downgrade(&thread), counted);
+        let of_process = |process: Rc<Process>| Self::Process(Rc::downgrade(&process), counted);
         match id as u32 {
             CLOCK_REALTIME | CLOCK_REALTIME_COARSE | CLOCK_TAI => Ok(Self::Wall),
             CLOCK_MONOTONIC | CLOCK_MONOTONIC_COARSE | CLOCK_MONOTONIC_RAW | CLOCK_BOOTTIME => Ok(Self::Monotonic),
-            CLOCK_PROCESS_CPUTIME_ID => Ok(Self::Process),
+            CLOCK_PROCESS_CPUTIME_ID => Ok(of_process(task::process())),
             CLOCK_THREAD_CPUTIME_ID => Ok(of_thread(task::thread())),
             _ if id >= 0 || id & 3 == 3 => Err(Errno::EINVAL),
             _ if id & PER_THREAD != 0 => task::find_own_thread(owner).map(of_thread).or(Err(Errno::EINVAL)),
-            _ => match task::find_process(owner).or(Err(Errno::EINVAL))? {
-                other if other.id != task::process().id => Ok(Self::OtherProcess(Rc::downgrade(&other))),
-                _ => Ok(Self::Process),
-            },
+            _ => task::find_process(owner).map(of_process).or(Err(Errno::EINVAL)),
+        }
+    }
+
+    /// As [`Self::from_id`], for a timer or a sleep.
+    pub fn to_wait_on(id: i32) -> Result<Self> {
+        match id as u32 {
+            CLOCK_REALTIME_COARSE | CLOCK_MONOTONIC_COARSE | CLOCK_MONOTONIC_RAW => Err(Errno::EOPNOTSUPP),
+            _ => Self::from_id(id),
         }
     }
 
@@ -45,13 +68,27 @@ impl Clock {
         match self {
             Self::Wall => time::wall(),
             Self::Monotonic => time::monotonic(),
-            Self::Process => sched::process_time(),
-            Self::OtherProcess(process) => process.upgrade().map_or(0, |process| sched::time_of(&process)),
-            Self::Thread(thread) => thread.upgrade().map_or(0, |thread| sched::thread_time(&thread)),
+            Self::Process(process, counted) => process.upgrade().map_or(0, |it| counted.of(usage::of_process(&it))),
+            Self::Thread(thread, counted) => thread.upgrade().map_or(0, |it| counted.of(usage::of_thread(&it))),
         }
     }
 
-    pub fn is_processor_time(&self) -> bool {
-        matches!(self, Self::Process | Self::OtherProcess(_) | Self::Thread(_))
+    /// The clock to measure a span on. Setting the wall clock makes none longer or shorter.
+    pub fn for_spans(&self) -> Self {
+        if matches!(self, Self::Wall) { Self::Monotonic } else { self.clone() }
+    }
+
+    /// When to look at it again, to see it gain this much.
+    pub fn next_look(&self, left: Nanos) -> Deadline {
+        time::after(match self {
+            Self::Wall => left.min(time::WALL_PATIENCE),
+            Self::Monotonic => left,
+            Self::Process(..) | Self::Thread(..) => left.max(TICK_NANOSECONDS),
+        })
+    }
+
+    /// Whether it runs only while that process does.
+    pub fn is_time_of(&self, process: &Weak<Process>) -> bool {
+        matches!(self, Self::Thread(..)) || matches!(self, Self::Process(owner, _) if owner.ptr_eq(process))
     }
 }

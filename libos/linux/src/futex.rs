@@ -1,4 +1,5 @@
-//! Futexes. No other thread runs between reading a word and going to sleep on it.
+//! Futexes. Nobody can wake one between our reading its word and going to sleep on it, but the program in another
+//! process may change the word at any time.
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -7,10 +8,11 @@ use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{FUTEX_OWNER_DIED, FUTEX_TID_MASK, FUTEX_WAITERS, ROBUST_LIST_LIMIT};
 
+use crate::memory::Access;
 use crate::task::{self, Thread};
 use crate::time::Deadline;
 use crate::user::UserPtr;
-use crate::{Errno, Result, kernel, sched};
+use crate::{Errno, Result, arch, kernel, sched};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
@@ -74,13 +76,14 @@ impl Futex {
         taken
     }
 
-    pub fn wait(self, expected: u32, bits: u32, deadline: Deadline) -> Result<()> {
+    pub fn wait(self, expected: u32, bits: u32, deadline: impl Fn() -> Deadline) -> Result<()> {
         if self.word.read()? != expected {
             return Err(Errno::EAGAIN);
         }
         let waiter = Rc::new(Waiter { thread: task::thread(), bits, place: Cell::new(None) });
         self.enqueue(waiter.clone());
         while let Some(place) = waiter.place.get() {
+            let deadline = deadline();
             if let Err(error) = sched::sleep(deadline) {
                 kernel().futexes.waiters.borrow_mut().remove(&place);
                 return Err(if deadline.is_some() { error.without_restart() } else { error });
@@ -97,30 +100,46 @@ impl Futex {
         self.dequeue(count, u32::MAX).into_iter().map(|waiter| to.enqueue(waiter)).count()
     }
 
-    /// Takes a priority-inheriting lock if it is free. All threads have one priority, so there is none to inherit.
-    pub fn try_lock(self) -> Result<()> {
-        let (word, id) = (self.word.read()?, task::thread().id.get() as u32);
-        match word & FUTEX_TID_MASK {
-            0 => self.word.write(word | id),
-            owner if owner == id => Err(Errno::EDEADLK),
-            owner if task::find_thread(owner as i32).is_err() => self.word.write(FUTEX_OWNER_DIED | FUTEX_WAITERS | id),
-            _ => Err(Errno::EAGAIN),
+    /// Changes the word in one step, and returns what it was.
+    pub fn update(self, change: impl Fn(u32) -> u32) -> Result<u32> {
+        loop {
+            let (expected, mut old) = (self.word.read()?, 0);
+            // SAFETY: reading it has shown that the word is the program's.
+            if !unsafe { arch::swap_or_fault(self.word.0, expected, change(expected), &mut old) } {
+                task::process().memory.resolve_fault(self.word.0, Access::Write).or(Err(Errno::EFAULT))?;
+            } else if old == expected {
+                return Ok(old);
+            }
         }
     }
 
-    pub fn lock(self, deadline: Deadline) -> Result<()> {
-        loop {
-            match self.try_lock() {
-                Err(Errno::EAGAIN) => {}
-                outcome => return outcome,
-            }
-            let word = self.word.read()? | FUTEX_WAITERS;
-            self.word.write(word)?;
-            self.wait(word, u32::MAX, deadline).map_err(|error| match error {
-                Errno::EINTR | Errno::RESTART => Errno::ALWAYS_RESTART,
-                error => error,
-            })?;
+    /// Takes a priority-inheriting lock if it is free, and else sets `marks` in its word and returns that.
+    /// No thread has a real-time priority, so there is none to inherit.
+    fn take_or_mark(self, marks: u32) -> Result<Option<u32>> {
+        let id = task::thread().id.get() as u32;
+        let taken = |word: u32| match word & FUTEX_TID_MASK {
+            0 => Some(word | id),
+            owner => task::find_thread(owner as i32).is_err().then_some(FUTEX_OWNER_DIED | FUTEX_WAITERS | id),
+        };
+        match self.update(|word| taken(word).unwrap_or(word | marks))? {
+            old if old & FUTEX_TID_MASK == id => Err(Errno::EDEADLK),
+            old => Ok(taken(old).is_none().then_some(old | marks)),
         }
+    }
+
+    pub fn try_lock(self) -> Result<()> {
+        self.take_or_mark(0)?.map_or(Ok(()), |_| Err(Errno::EAGAIN))
+    }
+
+    pub fn lock(self, deadline: impl Fn() -> Deadline) -> Result<()> {
+        while let Some(word) = self.take_or_mark(FUTEX_WAITERS)? {
+            match self.wait(word, u32::MAX, &deadline) {
+                Ok(()) | Err(Errno::EAGAIN) => {}
+                Err(Errno::EINTR | Errno::RESTART) => return Err(Errno::ALWAYS_RESTART),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
     }
 
     pub fn unlock(self) -> Result<()> {
@@ -139,10 +158,8 @@ pub fn release_robust_list(head: u64, owner: i32) {
     // An entry's lowest bit marks a priority-inheriting lock.
     let release = |entry: u64| -> Result<()> {
         let futex = Futex::shared(UserPtr::new((entry & !1).wrapping_add(offset)))?;
-        let word = futex.word.read()?;
-        if word & FUTEX_TID_MASK == owner as u32 {
-            futex.word.write(word & FUTEX_WAITERS | FUTEX_OWNER_DIED)?;
-        }
+        let is_ours = |word: u32| word & FUTEX_TID_MASK == owner as u32;
+        futex.update(|word| if is_ours(word) { word & FUTEX_WAITERS | FUTEX_OWNER_DIED } else { word })?;
         futex.wake(usize::MAX, u32::MAX);
         Ok(())
     };

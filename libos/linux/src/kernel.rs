@@ -7,7 +7,7 @@ use alloc::boxed::Box;
 use core::cell::Cell;
 
 use crate::platform::{Machine, Platform};
-use crate::{calls, driver, fs, futex, host, memory, net, sched, task, time};
+use crate::{calls, driver, fs, futex, host, ipc, memory, net, sched, task, time};
 
 pub struct Kernel {
     pub platform: &'static dyn Platform,
@@ -17,6 +17,7 @@ pub struct Kernel {
     pub fs: fs::State,
     pub(crate) futexes: futex::Table,
     pub(crate) hosts: host::Hosts,
+    pub(crate) ipc: ipc::State,
     pub(crate) lock: host::Lock,
     pub memory: memory::State,
     pub net: net::State,
@@ -84,6 +85,7 @@ pub fn create(platform: &'static dyn Platform, machine: Machine) {
         fs: Default::default(),
         futexes: Default::default(),
         hosts: Default::default(),
+        ipc: Default::default(),
         lock: host::Lock,
         memory: Default::default(),
         net: Default::default(),

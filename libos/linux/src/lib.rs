@@ -29,6 +29,7 @@ pub mod file;
 pub mod fs;
 mod futex;
 mod host;
+mod ipc;
 pub mod kernel;
 pub mod log;
 pub mod memory;

@@ -21,8 +21,9 @@ pub(crate) extern "C" fn on_event(event: Event) -> bool {
         Event::Trapped => trap(&thread, thread.frame.trap.get()),
     };
     if arch::take_tick() {
+        sched::on_tick(&thread);
+        // Only now, so that no other thread runs before this one has taken the signals.
         signal::timers::on_tick(&thread.process);
-        sched::on_tick();
     }
     if (thread.signals.need_attention() || interrupted.is_some()) && !signal::deliver(&thread, interrupted) {
         return false;

@@ -16,6 +16,8 @@ pub type Deadline = Option<Nanos>;
 pub const MICROSECOND: Nanos = 1_000;
 pub const MILLISECOND: Nanos = 1_000_000;
 pub const SECOND: Nanos = 1_000_000_000;
+/// The unit of `times`, and of the times in `/proc`.
+pub const CLOCK_TICK: Nanos = 10 * MILLISECOND;
 
 pub fn monotonic() -> Nanos {
     kernel().platform.monotonic()
@@ -29,10 +31,12 @@ pub fn after(span: Nanos) -> Deadline {
     Some(monotonic().saturating_add(span))
 }
 
-/// The monotonic time at which the wall clock will show `time`, unless it is set meanwhile.
-pub fn wall_to_monotonic(time: Nanos) -> i128 {
-    let wall = wall();
-    i128::from(monotonic()) + i128::from(time) - i128::from(wall)
+/// The host doesn't tell us when its wall clock is set. Whatever depends on that looks again after this long.
+pub const WALL_PATIENCE: Nanos = SECOND;
+
+/// When to wake for a time on the wall clock. It is past only once that time has come: until then, ask again.
+pub fn on_wall(time: Nanos) -> Deadline {
+    after(time.saturating_sub(wall()).min(WALL_PATIENCE))
 }
 
 pub fn clamped(time: i128) -> Nanos {

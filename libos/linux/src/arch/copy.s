@@ -1,9 +1,11 @@
 # libos_copy   System V: rdi = to, rsi = from, rdx = length; al = 1.
-#              It pushes nothing, so the trap handler sends a fault before libos_copy_fault there, and al = 0.
+# libos_swap   System V: rdi = a word, esi = what is expected there, edx = what replaces it, rcx = where to store what
+#              was there; al = 1.
+#              They push nothing, so the trap handler sends a fault before libos_copy_fault there, and al = 0.
 
 .section .text.libos_copy, "ax"
-.globl libos_copy, libos_copy_fault
-.hidden libos_copy, libos_copy_fault
+.globl libos_copy, libos_swap, libos_copy_fault
+.hidden libos_copy, libos_swap, libos_copy_fault
 .type libos_copy, @function
 libos_copy:
     .cfi_startproc
@@ -36,6 +38,10 @@ libos_copy:
     mov al, [rsi + rdx]
     mov [rdi + rdx], al
     jmp 5b
+libos_swap:
+    mov eax, esi
+    lock cmpxchg [rdi], edx
+    mov [rcx], eax
 6:  mov eax, 1
     ret
 libos_copy_fault:

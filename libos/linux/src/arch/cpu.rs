@@ -133,6 +133,8 @@ struct Cpu {
     /// Where the last copy faulted.
     copy_fault: AtomicU64,
     inside: AtomicBool,
+    /// What `inside` was at the last tick.
+    tick_was_inside: AtomicBool,
     /// The next fault is the tender's to report.
     dying: AtomicBool,
 }
@@ -146,6 +148,7 @@ static CPU: Cpu = Cpu {
     ticks_missed: AtomicU64::new(0),
     copy_fault: AtomicU64::new(0),
     inside: AtomicBool::new(true),
+    tick_was_inside: AtomicBool::new(false),
     dying: AtomicBool::new(false),
 };
 
@@ -183,6 +186,10 @@ pub fn take_tick() -> bool {
     PUBLIC.tick.load(Relaxed) && PUBLIC.tick.swap(false, Relaxed)
 }
 
+pub fn tick_was_inside() -> bool {
+    CPU.tick_was_inside.load(Relaxed)
+}
+
 pub fn copy_fault_address() -> u64 {
     CPU.copy_fault.load(Relaxed)
 }
@@ -202,6 +209,7 @@ pub unsafe extern "C" fn on_trap(signal: i32, code: i32, context: &mut SignalCon
     if signal == TICK_SIGNAL {
         let missed = if PUBLIC.tick.swap(true, Relaxed) { CPU.ticks_missed.load(Relaxed) } else { 0 };
         CPU.ticks_missed.store(missed + u64::from(from_program), Relaxed);
+        CPU.tick_was_inside.store(CPU.inside.load(Relaxed), Relaxed);
         let is_hiding = from_program != 0 && missed >= TICKS_OF_GRACE;
         if rip >= USER_END && !is_hiding || dying {
             return true;

@@ -12,6 +12,9 @@ unsafe extern "C" {
     /// Returns false if either range faults. They don't overlap.
     #[link_name = "libos_copy"]
     pub fn copy_or_fault(to: u64, from: u64, length: usize) -> bool;
+    /// Stores `new` if the word is `expected`, in one step, and leaves what it was in `old`. Returns false if it faults.
+    #[link_name = "libos_swap"]
+    pub fn swap_or_fault(word: u64, expected: u32, new: u32, old: &mut u32) -> bool;
     /// Leaves this stack's pointer in `save`, and goes on where `resume` was saved.
     #[link_name = "libos_switch"]
     pub fn switch_stacks(save: *mut u64, resume: u64);

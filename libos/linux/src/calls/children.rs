@@ -5,10 +5,12 @@ use alloc::rc::Rc;
 use linux_raw_sys::general::*;
 
 use super::lacking;
-use super::processes::usage;
+use super::resources;
+use crate::ipc::semaphores;
+use crate::memory::PAGE_SIZE;
 use crate::signal::{self, Info};
 use crate::task::{self, Birth, Change, Process, Thread, pidfd};
-use crate::user::UserPtr;
+use crate::user::{Plain, UserPtr};
 use crate::{Errno, Result, descriptors};
 
 /// Above this an address can't be loaded into a segment's base.
@@ -96,8 +98,11 @@ impl Cloning {
         if self.has(CLONE_CHILD_CLEARTID) {
             child.clear_on_exit.set(self.child_id);
         }
+        if self.has(CLONE_SYSVSEM) {
+            child.semaphore_undo.replace(Some(semaphores::undo()));
+        }
         if self.has(CLONE_VFORK) {
-            task::wait_for_memory(&child.process);
+            task::wait_for_program(&child.process, self.has(CLONE_VM));
         }
         Ok(id)
     }
@@ -108,11 +113,31 @@ fn clone(flags: u32, stack: u64, parent_id: u64, child_id: u64, thread_pointer: 
     Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd: parent_id }.run(__NR_clone)
 }
 
-fn clone3(arguments: UserPtr<[u64; 8]>, size: usize) -> Result<i32> {
+/// Reads a structure of which the caller may know fewer fields or more. Those that we don't know must be zero.
+pub fn read_extensible<T: Plain>(from: UserPtr, size: usize) -> Result<T> {
+    let (mut value, bytes) = (T::zeroed(), if size <= PAGE_SIZE { from.read_vec(size) } else { Err(Errno::E2BIG) }?);
+    let (known, rest) = bytes.split_at(size.min(size_of::<T>()));
+    value.as_bytes_mut()[..known.len()].copy_from_slice(known);
+    if rest.iter().all(|&byte| byte == 0) { Ok(value) } else { Err(Errno::E2BIG) }
+}
+
+fn clone3(arguments: UserPtr<u8>, size: usize) -> Result<i32> {
     if size < CLONE_ARGS_SIZE_VER0 as usize {
         return Err(Errno::EINVAL);
     }
-    let [flags, pidfd, child_id, parent_id, exit_signal, stack, stack_size, thread_pointer] = arguments.read()?;
+    let [flags, pidfd, child_id, parent_id, exit_signal, stack, stack_size, thread_pointer, ids, id_count, _group] =
+        read_extensible::<[u64; 11]>(arguments, size)?;
+    let is_thread = flags & u64::from(CLONE_THREAD) != 0;
+    if flags & u64::from(CLONE_DETACHED) != 0
+        || is_thread && exit_signal != 0
+        || (stack == 0) != (stack_size == 0)
+        || (ids == 0) != (id_count == 0)
+    {
+        return Err(Errno::EINVAL);
+    } else if id_count != 0 {
+        // Nobody may choose a child's id.
+        return Err(Errno::EPERM);
+    }
     let stack = stack.wrapping_add(stack_size);
     Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd }.run(__NR_clone3)
 }
@@ -123,9 +148,10 @@ fn fork(flags: u32) -> Result<i32> {
 
 /// The first change among the children that are `wanted`. None if there is none yet, and the options say not to wait.
 fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) -> Result<Option<(Rc<Process>, Change)>> {
-    let parent = task::process();
+    let (parent, thread) = (task::process(), task::thread());
     let is_of_kind = |child: &Process| {
-        options & __WALL != 0 || (child.family.exit_signal.get() != SIGCHLD) == (options & __WCLONE != 0)
+        (options & __WALL != 0 || (child.family.exit_signal.get() != SIGCHLD) == (options & __WCLONE != 0))
+            && (options & __WNOTHREAD == 0 || child.is_child_of(&thread))
     };
     let is_asked = |change: &Change| match change {
         Change::Ended(_) => options & WEXITED != 0,
@@ -141,15 +167,15 @@ fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) ->
         Err(Errno::EAGAIN) => return Ok(None),
         found => found?,
     };
-    let busy = child.busy.get() + child.family.children_busy.get();
+    let usage = child.account.booked() + child.family.children_usage.get();
     if options & WNOWAIT == 0 {
         child.family.news.set(None);
         if matches!(change, Change::Ended(_)) {
-            parent.family.children_busy.update(|sum| sum + busy);
+            parent.family.children_usage.update(|sum| sum + usage);
             task::reap(&child);
         }
     }
-    to.write_unless_null(usage(busy))?;
+    to.write_unless_null(resources::describe(usage))?;
     Ok(Some((child, change)))
 }
 

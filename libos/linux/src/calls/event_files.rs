@@ -1,7 +1,7 @@
 //! eventfd and timerfd.
 
 use linux_raw_sys::general::{
-    CLOCK_BOOTTIME, CLOCK_BOOTTIME_ALARM, CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_REALTIME_ALARM,
+    CAP_WAKE_ALARM, CLOCK_BOOTTIME, CLOCK_BOOTTIME_ALARM, CLOCK_MONOTONIC, CLOCK_REALTIME, CLOCK_REALTIME_ALARM,
 };
 use linux_raw_sys::general::{
     EFD_SEMAPHORE, O_CLOEXEC, O_NONBLOCK, O_RDWR, TFD_SETTIME_FLAGS, TFD_TIMER_ABSTIME, TFD_TIMER_CANCEL_ON_SET,
@@ -12,7 +12,7 @@ use crate::file::{File, OpenFile};
 use crate::ready::eventfd::Counter;
 use crate::ready::timerfd::TimerFile;
 use crate::user::UserPtr;
-use crate::{Errno, Result, descriptors, time};
+use crate::{Errno, Result, descriptors, task, time};
 
 fn open(file: impl File, flags: u32) -> Result<i32> {
     if flags & !(O_CLOEXEC | O_NONBLOCK) != 0 {
@@ -31,6 +31,7 @@ fn eventfd2(count: u32, flags: u32) -> Result<i32> {
 
 fn timerfd_create(clock: u32, flags: u32) -> Result<i32> {
     match clock {
+        CLOCK_REALTIME_ALARM | CLOCK_BOOTTIME_ALARM if !task::credentials().can(CAP_WAKE_ALARM) => Err(Errno::EPERM),
         CLOCK_REALTIME | CLOCK_REALTIME_ALARM => open(TimerFile::new(true), flags),
         CLOCK_MONOTONIC | CLOCK_BOOTTIME | CLOCK_BOOTTIME_ALARM => open(TimerFile::new(false), flags),
         _ => Err(Errno::EINVAL),

@@ -8,12 +8,13 @@ mod trace;
 mod capabilities;
 mod children;
 mod identity;
+mod ipc;
 mod memory;
 mod processes;
+mod resources;
 mod sandbox;
 mod scheduling;
 mod seccomp;
-mod segments;
 mod signals;
 mod system;
 mod threads;
@@ -51,11 +52,12 @@ const FAMILIES: &[&[Call]] = &[
     capabilities::CALLS,
     children::CALLS,
     identity::CALLS,
+    ipc::CALLS,
     memory::CALLS,
     processes::CALLS,
+    resources::CALLS,
     scheduling::CALLS,
     seccomp::CALLS,
-    segments::CALLS,
     signals::CALLS,
     system::CALLS,
     threads::CALLS,
@@ -100,7 +102,6 @@ static TABLE: [Option<&Call>; COUNT] = {
 
 #[derive(Default)]
 pub struct State {
-    segments: segments::Table,
     /// What has been named as missing.
     named: RefCell<BTreeSet<u32>>,
 }

@@ -1,18 +1,16 @@
-//! A process's program, its end, its limits and its settings.
+//! A process's program, its end and its settings.
 
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, CAP_SYS_RESOURCE, RUSAGE_THREAD, rusage};
+use linux_raw_sys::general::{AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW};
 use linux_raw_sys::prctl::*;
 
 use super::sandbox::{self, PR_NABLA_SANDBOX};
 use crate::exec::{self, Command};
-use crate::task::{self, Limit};
-use crate::user::{Plain, UserPtr, UserString};
-use crate::{Errno, Result, memory, sched, signal, time};
-
-crate::plain!(rusage);
+use crate::task::{self};
+use crate::user::{UserPtr, UserString};
+use crate::{Errno, Result, signal};
 
 fn read_strings(list: UserPtr<u64>, room: &mut usize) -> Result<Vec<Vec<u8>>> {
     let mut strings = Vec::new();
@@ -39,40 +37,6 @@ fn execveat(directory: i32, path: UserString, words: UserPtr<u64>, variables: Us
 fn exit_group(status: i32) -> Result<()> {
     task::exit_process(status as u8);
     Ok(())
-}
-
-fn prlimit(process: i32, resource: u32, new: UserPtr<Limit>, old: UserPtr<Limit>) -> Result<()> {
-    let process = task::find_process(process)?;
-    if !process.is_callers_or(CAP_SYS_RESOURCE) {
-        return Err(Errno::EPERM);
-    }
-    let limits = &process.limits;
-    let before = limits.get(resource)?;
-    if let Some(limit) = new.read_unless_null()? {
-        limits.set(resource, limit, task::credentials().can(CAP_SYS_RESOURCE))?;
-    }
-    old.write_unless_null(before)
-}
-
-fn getrusage(whose: i32, to: UserPtr<rusage>) -> Result<()> {
-    const SELF: i32 = 0;
-    const CHILDREN: i32 = -1;
-    let busy = match whose {
-        SELF => sched::process_time(),
-        CHILDREN => task::process().family.children_busy.get(),
-        _ if whose == RUSAGE_THREAD as i32 => sched::thread_time(&task::thread()),
-        _ => return Err(Errno::EINVAL),
-    };
-    to.write(usage(busy))
-}
-
-/// The peak of memory is the whole guest's.
-pub fn usage(busy: time::Nanos) -> rusage {
-    let mut usage = rusage::zeroed();
-    let time = time::to_timeval(busy);
-    (usage.ru_utime.tv_sec, usage.ru_utime.tv_usec) = (time.tv_sec, time.tv_usec);
-    usage.ru_maxrss = if busy == 0 { 0 } else { (memory::peak() >> 10) as i64 };
-    usage
 }
 
 fn prctl(option: u32, argument: u64, second: u64, third: u64) -> Result<u64> {
@@ -115,10 +79,6 @@ calls! {
     __NR_execve => |path, words, variables| execveat(AT_FDCWD, path, words, variables, 0),
     __NR_execveat => execveat,
     __NR_exit_group => exit_group,
-    __NR_prlimit64 => prlimit,
-    __NR_getrlimit => |resource, old: UserPtr<Limit>| old.write(task::process().limits.get(resource)?),
-    __NR_setrlimit => |resource, new: UserPtr<Limit>| new.read().and_then(|_| prlimit(0, resource, new, UserPtr::new(0))),
-    __NR_getrusage => getrusage,
     __NR_prctl => prctl,
     __NR_personality => personality,
 }

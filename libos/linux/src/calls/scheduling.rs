@@ -1,17 +1,34 @@
-//! Scheduling. A process has one processor, and there is one policy.
+//! Scheduling. A process has one processor, and no time is set aside for real-time policies.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
-    CAP_SYS_NICE, PRIO_PGRP, PRIO_PROCESS, PRIO_USER, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO, SCHED_IDLE,
-    SCHED_NORMAL, SCHED_RR, timespec,
+    CAP_SYS_NICE, PRIO_PGRP, PRIO_PROCESS, PRIO_USER, RLIMIT_NICE, SCHED_BATCH, SCHED_DEADLINE, SCHED_FIFO,
+    SCHED_FLAG_KEEP_PARAMS, SCHED_FLAG_KEEP_POLICY, SCHED_FLAG_RESET_ON_FORK, SCHED_IDLE, SCHED_NORMAL,
+    SCHED_RESET_ON_FORK, SCHED_RR, timespec,
 };
 use solo5_abi::linux::TICK_NANOSECONDS;
 
-use crate::task::{self, Process};
-use crate::user::UserPtr;
+use super::children::read_extensible;
+use crate::memory::PAGE_SIZE;
+use crate::sched::Priority;
+use crate::task::{self, Thread};
+use crate::user::{Plain, UserPtr};
 use crate::{Errno, Result, sched, time};
+
+/// The first version of Linux's `struct sched_attr`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Attributes {
+    size: u32,
+    policy: u32,
+    flags: u64,
+    nice: i32,
+    real_time_priority: i32,
+    deadline_times: [u64; 3],
+}
+crate::plain!(Attributes);
 
 fn sched_yield() -> Result<()> {
     sched::yield_now();
@@ -27,7 +44,7 @@ fn sched_getaffinity(thread: i32, size: usize, mask: UserPtr<u64>) -> Result<usi
 }
 
 fn sched_setaffinity(thread: i32, size: usize, mask: UserPtr) -> Result<()> {
-    task::find_thread(thread)?;
+    check_owner(&*task::find_thread(thread)?)?;
     if size != 0 && mask.read()? & 1 != 0 { Ok(()) } else { Err(Errno::EINVAL) }
 }
 
@@ -36,8 +53,17 @@ fn getcpu(processor: UserPtr<u32>, node: UserPtr<u32>) -> Result<()> {
     node.write_unless_null(0)
 }
 
-fn check_thread(id: i32) -> Result<()> {
-    if id < 0 { Err(Errno::EINVAL) } else { task::find_thread(id).map(drop) }
+fn find(id: i32) -> Result<Rc<Thread>> {
+    if id < 0 { Err(Errno::EINVAL) } else { task::find_thread(id) }
+}
+
+fn check_owner(thread: &Thread) -> Result<()> {
+    if thread.process.may_be_rescheduled_by_caller() { Ok(()) } else { Err(Errno::EPERM) }
+}
+
+/// Whether the thread's nice value may be lowered to this.
+fn may_have(thread: &Thread, nice: i32) -> bool {
+    (20 - nice) as u64 <= thread.process.limits.current(RLIMIT_NICE) || task::credentials().can(CAP_SYS_NICE)
 }
 
 /// The lowest and the highest.
@@ -49,50 +75,105 @@ fn priorities(policy: u32) -> Result<(i32, i32)> {
     }
 }
 
-fn sched_setscheduler(thread: i32, policy: u32, priority: UserPtr<i32>) -> Result<()> {
-    check_thread(thread)?;
-    let (lowest, highest) = priorities(policy)?;
-    if !priority.read_unless_null()?.is_some_and(|priority| (lowest..=highest).contains(&priority)) {
+fn schedule(thread: &Thread, new: Priority, real_time_priority: i32) -> Result<()> {
+    let ((lowest, highest), old) = (priorities(new.policy)?, thread.context.priority.get());
+    if !(lowest..=highest).contains(&real_time_priority) {
         return Err(Errno::EINVAL);
     }
-    if policy == SCHED_NORMAL { Ok(()) } else { Err(Errno::EPERM) }
+    check_owner(thread)?;
+    let gains = new.nice < old.nice || old.policy == SCHED_IDLE && new.policy != SCHED_IDLE;
+    if !matches!(new.policy, SCHED_NORMAL | SCHED_BATCH | SCHED_IDLE)
+        || gains && !may_have(thread, new.nice)
+        || old.resets_on_fork && !new.resets_on_fork && !task::credentials().can(CAP_SYS_NICE)
+    {
+        return Err(Errno::EPERM);
+    }
+    thread.context.priority.set(new);
+    Ok(())
+}
+
+/// Without a policy, it is `sched_setparam`.
+fn set_scheduler(thread: i32, policy: Option<u32>, priority: UserPtr<i32>) -> Result<()> {
+    let (priority, thread) = (priority.read_unless_null()?.ok_or(Errno::EINVAL)?, find(thread)?);
+    let old = thread.context.priority.get();
+    let with =
+        |it| Priority { policy: it & !SCHED_RESET_ON_FORK, resets_on_fork: it & SCHED_RESET_ON_FORK != 0, ..old };
+    schedule(&thread, policy.map_or(old, with), priority)
+}
+
+fn sched_getscheduler(thread: i32) -> Result<u32> {
+    let Priority { policy, resets_on_fork, .. } = find(thread)?.context.priority.get();
+    Ok(policy | if resets_on_fork { SCHED_RESET_ON_FORK } else { 0 })
+}
+
+fn sched_setattr(thread: i32, from: UserPtr<u32>, flags: u32) -> Result<()> {
+    const KNOWN: u32 = SCHED_FLAG_RESET_ON_FORK | SCHED_FLAG_KEEP_POLICY | SCHED_FLAG_KEEP_PARAMS;
+    let size = from.read_unless_null()?.filter(|_| flags == 0).ok_or(Errno::EINVAL)? as usize;
+    let wanted: Attributes = match size {
+        0 => from.cast().read(),
+        _ if size < size_of::<Attributes>() => Err(Errno::E2BIG),
+        _ => read_extensible(from.cast(), size),
+    }?;
+    if wanted.flags & !u64::from(KNOWN) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let (thread, has) = (find(thread)?, |flag: u32| wanted.flags & u64::from(flag) != 0);
+    let mut new = thread.context.priority.get();
+    if !has(SCHED_FLAG_KEEP_POLICY) {
+        (new.policy, new.resets_on_fork) = (wanted.policy, has(SCHED_FLAG_RESET_ON_FORK));
+    }
+    if !has(SCHED_FLAG_KEEP_PARAMS) && new.policy != SCHED_IDLE {
+        new.nice = wanted.nice.clamp(-20, 19);
+    }
+    schedule(&thread, new, if has(SCHED_FLAG_KEEP_PARAMS) { 0 } else { wanted.real_time_priority })
+}
+
+fn sched_getattr(thread: i32, to: UserPtr<Attributes>, room: u32, flags: u32) -> Result<()> {
+    if to.is_null() || flags != 0 || !(size_of::<Attributes>()..=PAGE_SIZE).contains(&(room as usize)) {
+        return Err(Errno::EINVAL);
+    }
+    let Priority { nice, policy, resets_on_fork } = find(thread)?.context.priority.get();
+    let flags = if resets_on_fork { SCHED_FLAG_RESET_ON_FORK.into() } else { 0 };
+    to.write(Attributes { size: size_of::<Attributes>() as u32, policy, flags, nice, ..Attributes::zeroed() })
 }
 
 fn sched_rr_get_interval(thread: i32, to: UserPtr<timespec>) -> Result<()> {
-    check_thread(thread)?;
+    find(thread)?;
     to.write(time::to_timespec(TICK_NANOSECONDS))
 }
 
-/// At least one.
-fn processes_named(which: u32, who: i32) -> Result<Vec<Rc<Process>>> {
-    let mut found = task::processes();
+/// At least one. As on Linux, a nice value is a thread's, and `PRIO_PROCESS` names a thread.
+fn threads_named(which: u32, who: i32) -> Result<Vec<Rc<Thread>>> {
     let or_own = |own: i32| if who == 0 { own } else { who };
-    match which {
-        PRIO_PROCESS => found = [task::find_process(who)?].into(),
-        PRIO_PGRP => found.retain(|process| process.group() == or_own(task::process().group())),
-        PRIO_USER => {
-            found.retain(|it| it.credentials().user.real as i32 == or_own(task::credentials().user.real as i32))
+    let (group, user) = (or_own(task::process().group()), or_own(task::credentials().user.real as i32) as u32);
+    let found: Vec<_> = match which {
+        PRIO_PROCESS => {
+            task::find_thread(who).ok().or_else(|| task::find_process(who).ok()?.leader()).into_iter().collect()
         }
+        PRIO_PGRP => task::threads().into_iter().filter(|it| it.process.group() == group).collect(),
+        PRIO_USER => task::threads().into_iter().filter(|it| it.credentials.borrow().user.real == user).collect(),
         _ => return Err(Errno::EINVAL),
-    }
+    };
     if found.is_empty() { Err(Errno::ESRCH) } else { Ok(found) }
 }
 
 fn getpriority(which: u32, who: i32) -> Result<i32> {
-    Ok(processes_named(which, who)?.iter().map(|process| 20 - process.settings.nice.get()).fold(0, i32::max))
+    Ok(threads_named(which, who)?.iter().map(|thread| 20 - thread.context.priority.get().nice).fold(0, i32::max))
 }
 
+/// A refusal for one thread doesn't spare the others.
 fn setpriority(which: u32, who: i32, nice: i32) -> Result<()> {
     let nice = nice.clamp(-20, 19);
-    processes_named(which, who)?.iter().try_for_each(|process| {
-        if !process.is_open_to_caller() {
-            return Err(Errno::EPERM);
-        } else if nice < process.settings.nice.get() && !task::credentials().can(CAP_SYS_NICE) {
+    let set = |thread: &Rc<Thread>| {
+        check_owner(thread)?;
+        let old = thread.context.priority.get();
+        if nice < old.nice && !may_have(thread, nice) {
             return Err(Errno::EACCES);
         }
-        process.settings.nice.set(nice);
+        thread.context.priority.set(Priority { nice, ..old });
         Ok(())
-    })
+    };
+    threads_named(which, who)?.iter().map(set).filter(Result::is_err).last().unwrap_or(Ok(()))
 }
 
 calls! {
@@ -100,10 +181,12 @@ calls! {
     __NR_sched_getaffinity => sched_getaffinity,
     __NR_sched_setaffinity => sched_setaffinity,
     __NR_getcpu => getcpu,
-    __NR_sched_getscheduler => |thread| check_thread(thread).map(|()| SCHED_NORMAL),
-    __NR_sched_setscheduler => sched_setscheduler,
-    __NR_sched_getparam => |thread, priority: UserPtr<i32>| check_thread(thread).and_then(|()| priority.write(0)),
-    __NR_sched_setparam => |thread, priority| sched_setscheduler(thread, SCHED_NORMAL, priority),
+    __NR_sched_getscheduler => sched_getscheduler,
+    __NR_sched_setscheduler => |thread, policy, priority| set_scheduler(thread, Some(policy), priority),
+    __NR_sched_getparam => |thread, priority: UserPtr<i32>| find(thread).and_then(|_| priority.write(0)),
+    __NR_sched_setparam => |thread, priority| set_scheduler(thread, None, priority),
+    __NR_sched_getattr => sched_getattr,
+    __NR_sched_setattr => sched_setattr,
     __NR_sched_get_priority_min => |policy| Ok(priorities(policy)?.0),
     __NR_sched_get_priority_max => |policy| Ok(priorities(policy)?.1),
     __NR_sched_rr_get_interval => sched_rr_get_interval,

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use linux_raw_sys::general::{CAP_SYS_ADMIN, GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
 
 use crate::user::{Plain, Sink, UserPtr};
-use crate::{Errno, Result, kernel, memory, task, time};
+use crate::{Errno, Result, kernel, memory, sched, task, time};
 
 const LONGEST_NAME: usize = 64;
 
@@ -44,9 +44,10 @@ fn read_name(name: UserPtr, length: usize) -> Result<Vec<u8>> {
 fn sysinfo(to: UserPtr<Summary>) -> Result<()> {
     to.write(Summary {
         uptime: time::monotonic() / time::SECOND,
+        loads: sched::load::averages(),
         total_memory: memory::limit(),
         free_memory: memory::available(),
-        threads: task::process().threads.borrow().len(),
+        threads: task::threads().len().min(u16::MAX.into()),
         memory_unit: 1,
         ..Summary::zeroed()
     })

@@ -6,7 +6,7 @@ use super::children::ADDRESSES_END;
 use super::lacking;
 use crate::arch::Bases;
 use crate::futex::Futex;
-use crate::time::{self, Deadline};
+use crate::time;
 use crate::user::UserPtr;
 use crate::{Errno, Result, task};
 
@@ -45,7 +45,8 @@ fn set_robust_list(head: u64, size: usize) -> Result<()> {
 }
 
 fn get_robust_list(thread: i32, head: UserPtr<u64>, size: UserPtr<usize>) -> Result<()> {
-    head.write(task::find_thread(thread)?.robust_list.get())?;
+    let thread = Some(task::find_thread(thread)?).filter(|it| it.process.is_open_to_caller()).ok_or(Errno::EPERM)?;
+    head.write(thread.robust_list.get())?;
     size.write(ROBUST_HEAD_SIZE)
 }
 
@@ -60,16 +61,18 @@ fn futex(
     let find = if operation & FUTEX_PRIVATE_FLAG != 0 { Futex::private } else { Futex::shared };
     let futex = find(word)?;
     let time = || UserPtr::new(timeout).read_unless_null()?.map(time::from_timespec).transpose();
-    let deadline = |is_wall: bool| -> Result<Deadline> {
-        Ok(time()?.map(|time| if is_wall { time::clamped(time::wall_to_monotonic(time)) } else { time }))
-    };
+    let deadline = |is_wall: bool| time().map(|time| move || if is_wall { time.and_then(time::on_wall) } else { time });
     let is_wall = operation & FUTEX_CLOCK_REALTIME != 0;
     // Asked to wake none, Linux wakes one.
     let [count, second_count] = [value, timeout as u32].map(|count| (count as i32).max(1) as usize);
     match operation & !(FUTEX_PRIVATE_FLAG | FUTEX_CLOCK_REALTIME) {
         FUTEX_WAIT_BITSET | FUTEX_WAKE_BITSET if third == 0 => return Err(Errno::EINVAL),
-        FUTEX_WAIT => futex.wait(value, u32::MAX, time()?.and_then(time::after))?,
+        FUTEX_WAIT => {
+            let deadline = time()?.and_then(time::after);
+            futex.wait(value, u32::MAX, || deadline)?;
+        }
         FUTEX_WAIT_BITSET => futex.wait(value, third, deadline(is_wall)?)?,
+        command if is_wall && command != FUTEX_LOCK_PI2 => return Err(Errno::ENOSYS),
         FUTEX_WAKE => return Ok(futex.wake(count, u32::MAX)),
         FUTEX_WAKE_BITSET => return Ok(futex.wake(count, third)),
         FUTEX_REQUEUE | FUTEX_CMP_REQUEUE if (value as i32) < 0 || (timeout as i32) < 0 => return Err(Errno::EINVAL),
@@ -80,7 +83,7 @@ fn futex(
         }
         FUTEX_WAKE_OP => {
             let other = find(other)?;
-            let second_count = if operate(other.word, third)? { second_count } else { 0 };
+            let second_count = if operate(other, third)? { second_count } else { 0 };
             return Ok(futex.wake(count, u32::MAX) + other.wake(second_count, u32::MAX));
         }
         FUTEX_LOCK_PI => futex.lock(deadline(true)?)?,
@@ -93,25 +96,31 @@ fn futex(
 }
 
 /// Changes the word as `FUTEX_WAKE_OP` encodes it, and returns whether its old value passes the comparison.
-fn operate(word: UserPtr<u32>, encoded: u32) -> Result<bool> {
+fn operate(futex: Futex, encoded: u32) -> Result<bool> {
     let (operand, bound) = ((encoded as i32) << 8 >> 20, (encoded as i32) << 20 >> 20);
     let operand = if encoded >> 28 & FUTEX_OP_OPARG_SHIFT != 0 { 1 << (operand & 31) } else { operand };
-    let old = word.read()? as i32;
-    let new = [operand, old.wrapping_add(operand), old | operand, old & !operand, old ^ operand];
-    word.write(*new.get(encoded as usize >> 28 & 7).ok_or(Errno::ENOSYS)? as u32)?;
+    let changes: [fn(i32, i32) -> i32; 5] = [|_, b| b, i32::wrapping_add, |a, b| a | b, |a, b| a & !b, |a, b| a ^ b];
+    let change = changes.get(encoded as usize >> 28 & 7).ok_or(Errno::ENOSYS)?;
+    let old = futex.update(|old| change(old as i32, operand) as u32)? as i32;
     let passes = [old == bound, old != bound, old < bound, old <= bound, old > bound, old >= bound];
     passes.get(encoded as usize >> 24 & 15).copied().ok_or(Errno::ENOSYS)
 }
 
 /// A process's threads never run at once, so each already sees what the others have written.
-fn membarrier(command: u32) -> Result<u32> {
-    /// The private barrier, and registering for it.
-    const COMMANDS: u32 = 0x18;
-    match command {
-        0 => Ok(COMMANDS),
-        _ if command.is_power_of_two() && command & COMMANDS != 0 => Ok(0),
-        _ => Err(Errno::EINVAL),
+fn membarrier(command: u32, flags: u32) -> Result<u32> {
+    const QUERY: u32 = 0;
+    const PRIVATE_EXPEDITED: u32 = 8;
+    const REGISTER: u32 = 16;
+    let process = task::process();
+    let is_registered = &process.settings.is_registered_for_barriers;
+    match (command, flags) {
+        (QUERY, 0) => return Ok(PRIVATE_EXPEDITED | REGISTER),
+        (REGISTER, 0) => is_registered.set(true),
+        (PRIVATE_EXPEDITED, 0) if is_registered.get() => {}
+        (PRIVATE_EXPEDITED, 0) => return Err(Errno::EPERM),
+        _ => return Err(Errno::EINVAL),
     }
+    Ok(0)
 }
 
 calls! {

@@ -3,13 +3,15 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::{
-    CLOCK_MONOTONIC, ITIMER_REAL, SIGALRM, SIGEV_NONE, SIGEV_SIGNAL, SIGEV_THREAD, SIGEV_THREAD_ID, TIMER_ABSTIME,
-    timespec, timeval,
+    CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME_COARSE, CLOCK_THREAD_CPUTIME_ID, ITIMER_REAL, SIGALRM,
+    SIGEV_NONE, SIGEV_SIGNAL, SIGEV_THREAD, SIGEV_THREAD_ID, TIMER_ABSTIME, timespec, timeval,
 };
+use solo5_abi::linux::TICK_NANOSECONDS;
 
 use crate::clock::Clock;
-use crate::signal::timers::Setting;
-use crate::time::{self, MILLISECOND, SECOND};
+use crate::sched::usage;
+use crate::signal::timers::{Notice, Setting};
+use crate::time::{self, CLOCK_TICK, SECOND};
 use crate::user::UserPtr;
 use crate::{Errno, Result, sched, signal, task};
 
@@ -19,7 +21,9 @@ fn clock_gettime(clock: i32, to: UserPtr<timespec>) -> Result<()> {
 
 fn clock_getres(clock: i32, to: UserPtr<timespec>) -> Result<()> {
     Clock::from_id(clock)?;
-    to.write_unless_null(time::to_timespec(1))
+    // The vDSO reads the host's coarse clocks, whose step is a tick on most hosts.
+    let is_coarse = matches!(clock as u32, CLOCK_REALTIME_COARSE | CLOCK_MONOTONIC_COARSE);
+    to.write_unless_null(time::to_timespec(if is_coarse { TICK_NANOSECONDS } else { 1 }))
 }
 
 /// The wall clock is the host's.
@@ -39,23 +43,19 @@ fn time(to: UserPtr<i64>) -> Result<i64> {
 }
 
 fn times(to: UserPtr<[u64; 4]>) -> Result<u64> {
-    const CLOCK_TICK: u64 = 10 * MILLISECOND;
-    to.write_unless_null([
-        sched::process_time() / CLOCK_TICK,
-        0,
-        task::process().family.children_busy.get() / CLOCK_TICK,
-        0,
-    ])?;
+    let (own, children) = (usage::of_process(&task::process()), task::process().family.children_usage.get());
+    to.write_unless_null([own.user, own.system, children.user, children.system].map(|time| time / CLOCK_TICK))?;
     Ok(time::monotonic() / CLOCK_TICK)
 }
 
-fn clock_nanosleep(clock: i32, flags: u32, time: UserPtr<timespec>, remainder: UserPtr<timespec>) -> Result<()> {
-    let (clock, time) = (Clock::from_id(clock)?, time::from_timespec(time.read()?)?);
+fn clock_nanosleep(id: i32, flags: u32, time: UserPtr<timespec>, remainder: UserPtr<timespec>) -> Result<()> {
+    let (clock, time) = (Clock::to_wait_on(id)?, time::from_timespec(time.read()?)?);
     let is_absolute = flags & TIMER_ABSTIME != 0;
     let clock = match clock {
-        Clock::Thread(_) => return Err(Errno::EINVAL),
-        Clock::Wall if !is_absolute => Clock::Monotonic,
-        clock => clock,
+        _ if id == CLOCK_THREAD_CPUTIME_ID as i32 => return Err(Errno::EOPNOTSUPP),
+        Clock::Thread(thread, _) if thread.ptr_eq(&Rc::downgrade(&task::thread())) => return Err(Errno::EINVAL),
+        clock if is_absolute => clock,
+        clock => clock.for_spans(),
     };
     let end = if is_absolute { time } else { clock.now().saturating_add(time) };
     // Programs sleep for no time to let other threads run.
@@ -63,7 +63,7 @@ fn clock_nanosleep(clock: i32, flags: u32, time: UserPtr<timespec>, remainder: U
         sched::yield_now();
     }
     while let left @ 1.. = end.saturating_sub(clock.now()) {
-        if sched::sleep(time::after(left)) == Err(Errno::RESTART) {
+        if sched::sleep(clock.next_look(left)) == Err(Errno::RESTART) {
             if !is_absolute {
                 remainder.write_unless_null(time::to_timespec(left))?;
             }
@@ -94,17 +94,6 @@ fn alarm(seconds: u32) -> Result<u64> {
     Ok(((left + SECOND / 2) / SECOND).max((left != 0).into()))
 }
 
-/// The start of Linux's `struct sigevent`.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Notice {
-    value: u64,
-    signal: u32,
-    how: u32,
-    thread: i32,
-}
-crate::plain!(Notice);
-
 fn timer_create(clock: i32, notice: UserPtr<Notice>, to: UserPtr<i32>) -> Result<()> {
     let (thread, signal) = match notice.read_unless_null()? {
         None => (None, Some((SIGALRM, None))),
@@ -118,7 +107,7 @@ fn timer_create(clock: i32, notice: UserPtr<Notice>, to: UserPtr<i32>) -> Result
         Some(_) => return Err(Errno::EINVAL),
     };
     let timers = &task::process().signals.timers;
-    let id = timers.create(Clock::from_id(clock)?, thread, signal)?;
+    let id = timers.create(Clock::to_wait_on(clock)?, thread, signal)?;
     to.write(id).inspect_err(|_| _ = timers.delete(id))
 }
 

@@ -47,6 +47,7 @@ pub(crate) struct Host {
     /// It is on its private stack, so any of its threads could go on elsewhere.
     pub is_aside: Cell<bool>,
     pub turn_start: Cell<Nanos>,
+    pub meter: sched::usage::Meter,
     rest: sleep::Rest,
 }
 

@@ -4,7 +4,7 @@ pub mod control;
 mod file;
 mod inet;
 mod interfaces;
-mod netlink;
+pub mod netlink;
 mod options;
 mod socket;
 mod unix;

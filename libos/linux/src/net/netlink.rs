@@ -3,6 +3,7 @@
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::any::Any;
 use core::cell::{Cell, RefCell};
 use core::net::IpAddr;
 
@@ -10,8 +11,10 @@ use libos_net::Subnet;
 use linux_raw_sys::net::{AF_INET, AF_INET6, AF_NETLINK, SOCK_DGRAM, SOCK_RAW};
 use linux_raw_sys::netlink::*;
 
+use super::file::SocketFile;
 use super::interfaces::{self, Interface, LOOPBACK, QUEUE_LENGTH};
 use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
+use crate::file::OpenFile;
 use crate::ready::{READABLE, WRITABLE};
 use crate::user::{Sink, Source};
 use crate::wait::Events;
@@ -40,7 +43,20 @@ fn port_of(address: &[u8]) -> Result<u32> {
     }
 }
 
+pub fn of(open: &OpenFile) -> Result<&Netlink> {
+    let socket: &dyn Any = &*open.downcast::<SocketFile>().ok_or(Errno::ENOTSOCK)?.0;
+    socket.downcast_ref().ok_or(Errno::EINVAL)
+}
+
 impl Netlink {
+    /// A datagram from the kernel that answers no request.
+    pub fn deliver(&self, bytes: Vec<u8>) {
+        if crate::memory::ensure_room_for_records(0).is_ok() {
+            self.answers.borrow_mut().push_back(bytes);
+            self.common.queue.wake(READABLE);
+        }
+    }
+
     pub fn new(kind: u32, protocol: u32) -> Result<Rc<Self>> {
         match (kind, protocol) {
             (SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE) => Ok(Rc::new(Self {

@@ -14,7 +14,7 @@ use crate::{Errno, Result, kernel, task};
 
 /// Addresses are `struct sockaddr`s. Only `connect` and `close` may block; the others give `EAGAIN`.
 #[allow(unused_variables)]
-pub trait Socket {
+pub trait Socket: core::any::Any {
     fn common(&self) -> &Common;
     fn bind(&self, address: &[u8]) -> Result<()>;
     fn connect(&self, address: &[u8], patience: Patience) -> Result<()>;

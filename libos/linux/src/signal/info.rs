@@ -31,6 +31,12 @@ impl Info {
         Self { signal, ..self }
     }
 
+    /// A child's user and system time.
+    pub fn with_times(mut self, times: [u64; 2]) -> Self {
+        self.rest[..2].copy_from_slice(&times);
+        self
+    }
+
     pub fn from_caller(signal: u32, code: i32) -> Self {
         Self::new(signal, code, [task::process().id as u32, task::credentials().user.real], 0)
     }

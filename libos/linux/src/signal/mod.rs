@@ -13,8 +13,8 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{
-    POLLIN, RLIMIT_SIGPENDING, SA_NOCLDSTOP, SA_NOCLDWAIT, SI_USER, SIGCHLD, SIGCONT, SIGKILL, SIGRTMIN, SIGSTOP,
-    SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH,
+    POLLIN, RLIMIT_SIGPENDING, SA_NOCLDSTOP, SA_NOCLDWAIT, SI_TIMER, SI_USER, SIGCHLD, SIGCONT, SIGKILL, SIGRTMIN,
+    SIGSTOP, SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGWINCH,
 };
 
 pub use delivery::{Interrupted, deliver};
@@ -22,7 +22,7 @@ pub use frame::{AlternateStack, return_from_handler};
 pub use host::listen_to_host;
 pub use info::{Info, name};
 
-use crate::task::{self, Ending, Process, Thread};
+use crate::task::{self, Charge, Ending, Process, Thread};
 use crate::user::UserPtr;
 use crate::wait::WaitQueue;
 use crate::{Errno, Result, kernel, sched};
@@ -72,21 +72,19 @@ impl Action {
 #[derive(Default)]
 struct Pending {
     set: Cell<SignalSet>,
-    queue: RefCell<Vec<Info>>,
+    queue: RefCell<Vec<(Info, Option<Charge>)>>,
 }
 
 impl Pending {
-    fn add(&self, info: Info, limit: u64) -> Result<()> {
-        let signal = info.signal;
-        let mut queue = self.queue.borrow_mut();
-        if self.set.get() & bit(signal) != 0 {
-            if signal < SIGRTMIN {
-                return Ok(());
-            } else if queue.len() as u64 >= limit {
-                return Err(Errno::EAGAIN);
-            }
+    /// Real-time signals count against `RLIMIT_SIGPENDING`. Beyond it, those that can't fail are merged as others are.
+    fn add(&self, info: Info, receiver: &Process) -> Result<()> {
+        let (signal, is_real_time) = (info.signal, info.signal >= SIGRTMIN);
+        let charge = is_real_time.then(|| Charge::new(receiver, RLIMIT_SIGPENDING, 1)).flatten();
+        if is_real_time && charge.is_none() && info.code < 0 && info.code != SI_TIMER {
+            return Err(Errno::EAGAIN);
+        } else if charge.is_some() || self.set.get() & bit(signal) == 0 {
+            self.queue.borrow_mut().push((info, charge));
         }
-        queue.push(info);
         self.set.set(self.set.get() | bit(signal));
         Ok(())
     }
@@ -95,16 +93,21 @@ impl Pending {
     fn take(&self, among: SignalSet) -> Option<Info> {
         let signal = core::num::NonZero::new(self.set.get() & among)?.trailing_zeros() + 1;
         let mut queue = self.queue.borrow_mut();
-        let index = queue.iter().position(|info| info.signal == signal)?;
-        let info = queue.remove(index);
-        if !queue[index..].iter().any(|info| info.signal == signal) {
+        let index = queue.iter().position(|(info, _)| info.signal == signal)?;
+        let (info, _) = queue.remove(index);
+        if !queue[index..].iter().any(|(info, _)| info.signal == signal) {
             self.set.set(self.set.get() & !bit(signal));
         }
         Some(info)
     }
 
+    fn clear(&self) {
+        self.queue.take();
+        self.set.set(0);
+    }
+
     fn discard(&self, signal: u32) {
-        self.queue.borrow_mut().retain(|info| info.signal != signal);
+        self.queue.borrow_mut().retain(|(info, _)| info.signal != signal);
         self.set.set(self.set.get() & !bit(signal));
     }
 }
@@ -139,6 +142,10 @@ impl ThreadSignals {
         self.blocked.get()
     }
 
+    pub fn pending(&self) -> SignalSet {
+        self.pending.set.get()
+    }
+
     #[inline]
     pub fn need_attention(&self) -> bool {
         self.attention.get()
@@ -171,6 +178,10 @@ impl ProcessSignals {
         [those(|handler| handler == IGNORE), those(|handler| handler > IGNORE)]
     }
 
+    pub fn pending(&self) -> SignalSet {
+        self.pending.set.get()
+    }
+
     pub fn for_child(&self) -> Self {
         Self { actions: self.actions.clone(), ..Self::default() }
     }
@@ -186,11 +197,14 @@ impl ProcessSignals {
 }
 
 pub fn set_action(signal: u32, action: Action) -> Result<()> {
+    /// A program learns which flags are known by reading them back.
+    const KNOWN_FLAGS: u64 = 0xdc00_0807;
     if bit(signal) & UNBLOCKABLE != 0 {
         return Err(Errno::EINVAL);
     }
     let process = task::process();
-    process.signals.actions.borrow_mut().insert(signal, Action { mask: action.mask & !UNBLOCKABLE, ..action });
+    let action = Action { mask: action.mask & !UNBLOCKABLE, flags: action.flags & KNOWN_FLAGS, ..action };
+    process.signals.actions.borrow_mut().insert(signal, action);
     if process.signals.ignores(signal) {
         discard(&process, signal);
     }
@@ -200,6 +214,13 @@ pub fn set_action(signal: u32, action: Action) -> Result<()> {
 fn discard(process: &Process, signal: u32) {
     process.signals.pending.discard(signal);
     process.threads.borrow().iter().for_each(|thread| thread.signals.pending.discard(signal));
+}
+
+/// For a process that has ended: its timers and signals give their places back.
+pub fn forget_all(last: &Thread) {
+    last.process.signals.timers.clear();
+    last.process.signals.pending.clear();
+    last.signals.pending.clear();
 }
 
 /// Handlers don't outlive their program.
@@ -293,9 +314,23 @@ fn announce(process: &Process) {
 pub fn send_to_process(process: &Process, info: Info) -> Result<()> {
     let Some(blocked) = process.threads.borrow().first().map(|it| it.signals.blocked()) else { return Ok(()) };
     if strike(process, info.signal, blocked & bit(info.signal) != 0) {
-        process.signals.pending.add(info, process.limits.current(RLIMIT_SIGPENDING))?;
+        process.signals.pending.add(info, process)?;
         announce(process);
         choose_takers(process);
+    }
+    Ok(())
+}
+
+/// Sends the current process a signal that its processor time has earned. A profiler needs the thread that runs to take it.
+fn send_to_running(info: Info) -> Result<()> {
+    let thread = task::thread();
+    if thread.signals.blocked() & bit(info.signal) != 0 || thread.signals.is_ending() {
+        return send_to_process(&thread.process, info);
+    } else if strike(&thread.process, info.signal, false) {
+        thread.process.signals.pending.add(info, &thread.process)?;
+        announce(&thread.process);
+        thread.signals.chosen.set(true);
+        alert(&thread);
     }
     Ok(())
 }
@@ -308,7 +343,7 @@ pub fn send_to_group(group: i32, info: Info) -> Result<()> {
 pub fn send_to_thread(thread: &Rc<Thread>, info: Info) -> Result<()> {
     let is_blocked = thread.signals.blocked() & bit(info.signal) != 0;
     if strike(&thread.process, info.signal, is_blocked) {
-        thread.signals.pending.add(info, thread.process.limits.current(RLIMIT_SIGPENDING))?;
+        thread.signals.pending.add(info, &thread.process)?;
         announce(&thread.process);
         if !is_blocked {
             alert(thread);

@@ -1,4 +1,4 @@
-//! Timers that send signals: those of `setitimer` and of `timer_create`.
+//! Timers that send signals: those of `setitimer` and of `timer_create`, and the limit on processor time.
 
 use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
@@ -6,11 +6,11 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use linux_raw_sys::general::{ITIMER_PROF, ITIMER_REAL, ITIMER_VIRTUAL, RLIMIT_SIGPENDING, SI_KERNEL, SI_TIMER};
-use linux_raw_sys::general::{SIGALRM, SIGPROF, SIGVTALRM};
+use linux_raw_sys::general::{RLIMIT_CPU, SIGALRM, SIGKILL, SIGPROF, SIGVTALRM, SIGXCPU};
 
-use super::{Info, bit, send_to_process, send_to_thread};
-use crate::clock::Clock;
-use crate::task::{self, Process, Thread};
+use super::{Info, bit, send_to_process, send_to_running, send_to_thread};
+use crate::clock::{Clock, Counted};
+use crate::task::{self, Charge, Limit, Process, Thread};
 use crate::time::{self, Nanos, Timer};
 use crate::{Errno, Result};
 
@@ -25,26 +25,42 @@ pub struct Setting {
     pub value: Nanos,
 }
 
+/// The start of Linux's `struct sigevent`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Notice {
+    pub value: u64,
+    pub signal: u32,
+    pub how: u32,
+    pub thread: i32,
+}
+crate::plain!(Notice);
+
 pub struct SignalTimer {
-    pub clock: Clock,
+    clock: Clock,
+    is_absolute: Cell<bool>,
     process: Weak<Process>,
     thread: Option<Weak<Thread>>,
     signal: Option<Info>,
-    /// On its own clock.
+    /// As [`Self::now`] counts.
     due: Cell<Option<Nanos>>,
     interval: Cell<Nanos>,
     /// How often it has rung since its signal was last taken, and what that signal said.
     rings: Cell<u64>,
     pub overruns: Cell<i32>,
     alarm: Timer,
+    /// Its signal's place in the queue.
+    _charge: Option<Charge>,
 }
 
 impl SignalTimer {
-    fn new(clock: Clock, thread: Option<Weak<Thread>>, signal: Option<Info>) -> Rc<Self> {
+    fn new(clock: Clock, thread: Option<Weak<Thread>>, signal: Option<Info>, charge: Option<Charge>) -> Rc<Self> {
         Rc::new_cyclic(|this: &Weak<Self>| {
             let this = this.clone();
             Self {
                 clock,
+                is_absolute: Cell::new(false),
+                _charge: charge,
                 process: Rc::downgrade(&task::process()),
                 thread,
                 signal,
@@ -57,15 +73,20 @@ impl SignalTimer {
         })
     }
 
+    fn now(&self) -> Nanos {
+        if self.is_absolute.get() { self.clock.now() } else { self.clock.for_spans().now() }
+    }
+
     pub fn get(&self) -> Setting {
-        let value = self.due.get().map_or(0, |due| due.saturating_sub(self.clock.now()).max(time::MICROSECOND));
+        let value = self.due.get().map_or(0, |due| due.saturating_sub(self.now()).max(time::MICROSECOND));
         Setting { interval: self.interval.get(), value }
     }
 
     /// Returns the old setting.
     pub fn set(&self, setting: Setting, is_absolute: bool) -> Setting {
         let old = self.get();
-        let start = if is_absolute { 0 } else { self.clock.now() };
+        self.is_absolute.set(is_absolute);
+        let start = if is_absolute { 0 } else { self.now() };
         self.due.set((setting.value != 0).then(|| start.saturating_add(setting.value)));
         self.interval.set(if setting.value != 0 { setting.interval } else { 0 });
         self.check();
@@ -75,15 +96,19 @@ impl SignalTimer {
     fn check(&self) {
         /// A timer with a shorter interval rings for several at once, so that the program gets to run.
         const SHORTEST_WAIT: Nanos = 20 * time::MICROSECOND;
-        let now = self.clock.now();
+        let now = self.now();
         if let Some(due) = self.due.get().filter(|&due| due <= now) {
             let interval = self.interval.get();
             let rings = (now - due).checked_div(interval).unwrap_or(0) + 1;
             self.due.set((interval != 0).then(|| due.saturating_add(rings * interval)));
             self.ring(rings);
         }
-        let wait = self.due.get().filter(|_| !self.clock.is_processor_time()).map(|due| (due - now).max(SHORTEST_WAIT));
-        self.alarm.set(wait.and_then(time::after));
+        let due = self.due.get().filter(|_| !self.follows_ticks());
+        self.alarm.set(due.and_then(|due| self.clock.next_look((due - now).max(SHORTEST_WAIT))));
+    }
+
+    fn follows_ticks(&self) -> bool {
+        self.clock.is_time_of(&self.process)
     }
 
     fn ring(&self, rings: u64) {
@@ -95,6 +120,7 @@ impl SignalTimer {
         _ = match &thread {
             _ if is_queued => Ok(()),
             Some(thread) => thread.as_ref().map_or(Ok(()), |thread| send_to_thread(thread, info)),
+            None if self.follows_ticks() => send_to_running(info),
             None => send_to_process(&process, info),
         };
     }
@@ -102,13 +128,14 @@ impl SignalTimer {
 
 impl Timers {
     pub fn interval_timer(&self, which: u32) -> Result<Rc<SignalTimer>> {
+        let own_time = |counted| Clock::Process(Rc::downgrade(&task::process()), counted);
         let (clock, signal) = match which {
             ITIMER_REAL => (Clock::Monotonic, SIGALRM),
-            ITIMER_VIRTUAL => (Clock::Process, SIGVTALRM),
-            ITIMER_PROF => (Clock::Process, SIGPROF),
+            ITIMER_VIRTUAL => (own_time(Counted::User), SIGVTALRM),
+            ITIMER_PROF => (own_time(Counted::All), SIGPROF),
             _ => return Err(Errno::EINVAL),
         };
-        let make = || SignalTimer::new(clock, None, Some(Info::new(signal, SI_KERNEL as i32, [0, 0], 0)));
+        let make = || SignalTimer::new(clock, None, Some(from_kernel(signal)), None);
         Ok(self.0.borrow_mut().entry(-1 - which as i32).or_insert_with(make).clone())
     }
 
@@ -121,14 +148,12 @@ impl Timers {
     ) -> Result<i32> {
         crate::memory::ensure_room_for_records(0)?;
         let mut timers = self.0.borrow_mut();
-        if timers.len() as u64 >= task::process().limits.current(RLIMIT_SIGPENDING) {
-            return Err(Errno::EAGAIN);
-        }
+        let charge = Charge::new(&task::process(), RLIMIT_SIGPENDING, 1).ok_or(Errno::EAGAIN)?;
         let after_last = timers.last_key_value().map_or(Some(0), |(last, _)| last.checked_add(1));
         let id = after_last.or_else(|| (0..).find(|id| !timers.contains_key(id))).ok_or(Errno::EAGAIN)?.max(0);
         let info =
             signal.map(|(signal, value)| Info::new(signal, SI_TIMER, [id as u32, 0], value.unwrap_or(id as u64)));
-        timers.insert(id, SignalTimer::new(clock, thread, info));
+        timers.insert(id, SignalTimer::new(clock, thread, info, Some(charge)));
         Ok(id)
     }
 
@@ -159,10 +184,25 @@ impl Timers {
     }
 }
 
-/// Timers of processor time are looked at here.
+fn from_kernel(signal: u32) -> Info {
+    Info::new(signal, SI_KERNEL as i32, [0, 0], 0)
+}
+
+/// Looks at the current process's timers of processor time, and at its limit.
 pub fn on_tick(process: &Process) {
     let timers = process.signals.timers.0.borrow();
-    let running: Vec<_> = timers.values().filter(|timer| timer.clock.is_processor_time()).cloned().collect();
+    let is_running = |timer: &&Rc<SignalTimer>| timer.follows_ticks() && timer.due.get().is_some();
+    let running: Vec<_> = timers.values().filter(is_running).cloned().collect();
     drop(timers);
     running.iter().for_each(|timer| timer.check());
+
+    let Ok(Limit { current, maximum }) = process.limits.get(RLIMIT_CPU) else { return };
+    let seconds = process.account.booked().total() / time::SECOND;
+    if seconds >= maximum {
+        _ = send_to_running(from_kernel(SIGKILL));
+    } else if seconds >= current {
+        // As on Linux, this is how the signal comes once in each further second.
+        process.limits.impose(RLIMIT_CPU, Limit { current: current + 1, maximum });
+        _ = send_to_running(from_kernel(SIGXCPU));
+    }
 }

@@ -8,9 +8,10 @@ use linux_raw_sys::general::{
     CLD_CONTINUED, CLD_EXITED, CLD_KILLED, CLD_STOPPED, POLLIN, SI_KERNEL, SI_USER, SIGCHLD, SIGCONT, SIGHUP, SIGSTOP,
 };
 
-use super::{Process, find_process, first_process, processes};
+use super::{Process, Thread, find_process, first_process, processes};
+use crate::sched::usage::Usage;
 use crate::signal::{self, Info};
-use crate::time::Nanos;
+use crate::time::CLOCK_TICK;
 use crate::wait::WaitQueue;
 use crate::{Errno, Result, kernel, sched, task};
 
@@ -76,6 +77,8 @@ pub struct Session {
 pub struct Family {
     /// None for the first process, and those started from outside.
     parent: RefCell<Weak<Process>>,
+    /// The thread of its parent's that made it, or that has taken it over.
+    pub parent_thread: RefCell<Weak<Thread>>,
     /// Oldest first, until they have been waited for.
     children: RefCell<Vec<Rc<Process>>>,
     group: Cell<i32>,
@@ -92,8 +95,8 @@ pub struct Family {
     /// Woken when it ends, and when it gives back the memory that `vfork` lent it.
     pub changed: WaitQueue,
     pub children_changed: WaitQueue,
-    /// The processor time of the descendants that have been waited for.
-    pub children_busy: Cell<Nanos>,
+    /// That of the descendants that have been waited for.
+    pub children_usage: Cell<Usage>,
 }
 
 impl Family {
@@ -105,6 +108,7 @@ impl Family {
     pub(super) fn of_child(parent: &Rc<Process>, exit_signal: u32) -> Self {
         Self {
             parent: RefCell::new(Rc::downgrade(parent)),
+            parent_thread: RefCell::new(Rc::downgrade(&task::thread())),
             group: parent.family.group.clone(),
             session: parent.family.session.clone(),
             exit_signal: Cell::new(exit_signal),
@@ -126,6 +130,10 @@ impl Process {
 
     pub fn parent_id(&self) -> i32 {
         self.parent().map_or(0, |parent| parent.id)
+    }
+
+    pub fn is_child_of(&self, thread: &Thread) -> bool {
+        core::ptr::eq(self.family.parent_thread.borrow().as_ptr(), thread)
     }
 
     pub fn children(&self) -> Vec<Rc<Process>> {
@@ -218,12 +226,31 @@ fn tell_parent(process: &Process, change: Change) {
     let (action, signal) =
         (parent.signals.action(SIGCHLD), if has_ended { process.family.exit_signal.get() } else { SIGCHLD });
     if signal != 0 && (signal != SIGCHLD || action.wants_news(has_ended)) {
-        _ = signal::send_to_process(&parent, change.info(process).with_signal(signal));
+        let Usage { user, system, .. } = process.account.booked();
+        let info = change.info(process).with_signal(signal).with_times([user, system].map(|it| it / CLOCK_TICK));
+        _ = signal::send_to_process(&parent, info);
     }
     if has_ended && signal == SIGCHLD && action.wants_no_zombies() {
         reap(process);
     }
     parent.family.children_changed.wake(0);
+}
+
+/// The thread that was its parent has ended.
+fn pass_on(child: &Process, heir: &Process) {
+    child.family.parent_thread.replace(heir.leader().as_ref().map_or(Weak::new(), Rc::downgrade));
+    if let signal @ 1.. = child.settings.parent_death_signal.get() {
+        _ = signal::send_to_process(child, Info::from_caller(signal, SI_USER as i32));
+    }
+}
+
+/// Gives a thread's children to one that lives on.
+pub(super) fn leave_children(thread: &Thread) {
+    let process = &thread.process;
+    for child in process.children().iter().filter(|child| child.is_child_of(thread) && !process.is_exiting.get()) {
+        pass_on(child, process);
+        process.family.children_changed.wake(0);
+    }
 }
 
 /// The last step of a process other than the first.
@@ -238,10 +265,9 @@ pub(super) fn announce_end(process: &Rc<Process>) {
         child.family.parent.replace(Rc::downgrade(&heir));
         child.family.exit_signal.set(SIGCHLD);
         heir.family.children.borrow_mut().push(child.clone());
-        match (child.ending(), child.settings.parent_death_signal.get()) {
-            (Some(ending), _) => tell_parent(&child, Change::Ended(ending)),
-            (None, 0) => {}
-            (None, signal) => _ = signal::send_to_process(&child, Info::from_caller(signal, SI_USER as i32)),
+        pass_on(&child, &heir);
+        if let Some(ending) = child.ending() {
+            tell_parent(&child, Change::Ended(ending));
         }
     }
     for group in anchored {

@@ -4,7 +4,7 @@ use alloc::boxed::Box;
 use alloc::rc::Rc;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::{RLIMIT_NPROC, SIGKILL};
+use linux_raw_sys::general::{CAP_SYS_ADMIN, CAP_SYS_RESOURCE, RLIMIT_NPROC, SIGKILL};
 
 use super::family::{self, Family};
 use super::life::{STACK_COST, finish_thread, live};
@@ -54,13 +54,22 @@ fn check_count() -> Result<()> {
     if table.is_closing.get() || table.processes.borrow().len() >= limit { Err(Errno::EAGAIN) } else { Ok(()) }
 }
 
+/// `RLIMIT_NPROC` counts a user's threads, and those of its processes that have yet to be waited for.
+pub(super) fn check_user_limit() -> Result<()> {
+    let (caller, limit) = (task::credentials(), task::process().limits.current(RLIMIT_NPROC));
+    if limit == u64::MAX || caller.user.real == 0 || caller.can(CAP_SYS_RESOURCE) || caller.can(CAP_SYS_ADMIN) {
+        return Ok(());
+    }
+    let of_user = processes().into_iter().filter(|it| it.credentials().user.real == caller.user.real);
+    let count: usize = of_user.map(|process| process.threads.borrow().len().max(1)).sum();
+    if (count as u64) < limit { Ok(()) } else { Err(Errno::EAGAIN) }
+}
+
 /// `copied` is how many bytes of private memory the child gets.
 fn check_room(copied: usize) -> Result<()> {
-    let (thread, user) = (task::thread(), task::credentials().user.real);
     check_count()?;
-    let limit = thread.process.limits.current(RLIMIT_NPROC);
-    let of_user = || processes().iter().filter(|it| it.credentials().user.real == user).count() as u64;
-    if thread.signals.is_ending() || user != 0 && limit != u64::MAX && of_user() >= limit {
+    check_user_limit()?;
+    if task::thread().signals.is_ending() {
         return Err(Errno::EAGAIN);
     }
     memory::ensure_room(copied + STACK_COST).inspect_err(|_| {
@@ -144,10 +153,11 @@ pub fn fork(birth: &Birth) -> Result<Rc<Thread>> {
 }
 
 /// Holds the parent of a `vfork` until the child has executed a program or ended.
-pub fn wait_for_memory(child: &Process) {
+pub fn wait_for_program(child: &Process, has_lent: bool) {
     let (thread, watcher) = (task::thread(), crate::wait::current_watcher());
     child.family.changed.add(watcher.clone());
-    while child.memory.is_borrowed() {
+    let is_underway = || !child.family.has_executed.get() && child.ending().is_none() && !thread.signals.is_ending();
+    while child.memory.is_borrowed() || !has_lent && is_underway() {
         // The memory goes with its owner, and so must the child.
         if thread.signals.is_ending() {
             task::end_process(child, Ending::Killed(SIGKILL));
@@ -168,6 +178,8 @@ pub(crate) fn move_out() -> Result<()> {
         sched::move_to(host);
         memory::clear_host();
     }
+    // For a parent that waits without having lent its memory.
+    thread.process.family.changed.wake(0);
     Ok(())
 }
 

@@ -23,6 +23,7 @@ impl Thread {
         let child = Self::new(id, process, self.credentials.borrow().clone());
         child.name.replace(self.name.borrow().clone());
         child.signals.inherit(&self.signals);
+        child.context.priority.set(self.context.priority.get().for_child());
         child.frame.registers.set(self.frame.registers.get());
         child.frame.xmm.set(self.frame.xmm.get());
         child.frame.update(|registers| {
@@ -41,6 +42,7 @@ impl Thread {
 /// Makes a thread like the current one, which returns 0 from the current call. It runs once the caller blocks.
 pub fn clone_thread(stack: u64, thread_pointer: Option<u64>) -> Result<Rc<Thread>> {
     let parent = thread();
+    super::fork::check_user_limit()?;
     memory::ensure_room(STACK_COST).map_err(|_| Errno::EAGAIN)?;
     let own_stack = Stack::take_mapped()?;
     let child = parent.copy(new_id(), parent.process.clone(), stack, thread_pointer);
@@ -67,8 +69,10 @@ pub(crate) fn finish_thread() {
     let thread = thread();
     let process = &thread.process;
     release_futexes(&thread);
+    thread.semaphore_undo.take();
     process.threads.borrow_mut().retain(|other| !Rc::ptr_eq(other, &thread));
     if !process.threads.borrow().is_empty() {
+        family::leave_children(&thread);
         process.thread_ended.wake(0);
         return signal::choose_takers(process);
     }
@@ -80,7 +84,7 @@ pub(crate) fn finish_thread() {
         exit_guest(process.status.get().shell_status());
     }
     signal::stop_interrupting(&thread);
-    process.signals.timers.clear();
+    signal::forget_all(&thread);
     process.memory.give_up();
     process.family.changed.wake(0);
     process.program.take();
@@ -89,6 +93,7 @@ pub(crate) fn finish_thread() {
     if process.session() == process.id {
         fs::terminal::on_leader_exit(process.id);
     }
+    sched::usage::settle();
     family::announce_end(process);
 }
 

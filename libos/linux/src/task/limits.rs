@@ -3,7 +3,8 @@
 use core::cell::Cell;
 
 use linux_raw_sys::general::{
-    RLIM_NLIMITS, RLIMIT_CORE, RLIMIT_MEMLOCK, RLIMIT_NOFILE, RLIMIT_SIGPENDING, RLIMIT_STACK,
+    RLIM_NLIMITS, RLIMIT_CORE, RLIMIT_MEMLOCK, RLIMIT_MSGQUEUE, RLIMIT_NICE, RLIMIT_NOFILE, RLIMIT_RTPRIO,
+    RLIMIT_SIGPENDING, RLIMIT_STACK,
 };
 
 use crate::{Errno, Result};
@@ -30,7 +31,9 @@ impl Default for Limits {
             let (current, maximum) = match resource as u32 {
                 RLIMIT_STACK => (8 << 20, UNLIMITED),
                 RLIMIT_CORE => (0, UNLIMITED),
-                RLIMIT_MEMLOCK => (0, 0),
+                RLIMIT_MEMLOCK => (8 << 20, 8 << 20),
+                RLIMIT_MSGQUEUE => (819_200, 819_200),
+                RLIMIT_NICE | RLIMIT_RTPRIO => (0, 0),
                 RLIMIT_NOFILE => (1 << 16, MOST_DESCRIPTORS),
                 RLIMIT_SIGPENDING => (1 << 14, 1 << 14),
                 _ => (UNLIMITED, UNLIMITED),

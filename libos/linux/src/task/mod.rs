@@ -7,7 +7,9 @@ mod fork;
 mod life;
 mod limits;
 pub mod pidfd;
+mod quota;
 pub mod sandbox;
+pub mod title;
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
@@ -20,11 +22,12 @@ pub use family::*;
 pub use fork::*;
 pub use life::*;
 pub use limits::{Limit, Limits};
+pub use quota::Charge;
 
 use crate::file::OpenFile;
 use crate::time::{self, Nanos};
 use crate::wait::WaitQueue;
-use crate::{Errno, Result, arch, descriptors, fs, host, kernel, memory, sched, signal};
+use crate::{Errno, Result, arch, descriptors, fs, host, ipc, kernel, memory, sched, signal};
 
 pub const LONGEST_NAME: usize = 15;
 const FIRST_ID: i32 = 1;
@@ -35,6 +38,7 @@ pub struct Table {
     ids_wrapped: Cell<bool>,
     /// By id, until they have been waited for.
     processes: RefCell<BTreeMap<i32, Rc<Process>>>,
+    quotas: quota::Quotas,
     /// The first process has ended, and no more may begin.
     is_closing: Cell<bool>,
     /// Each reason why a fork fails is given once.
@@ -63,8 +67,7 @@ pub struct Process {
     pub sandbox: sandbox::Sandbox,
     pub family: Family,
     pub born: Birthday,
-    /// Its processor time, up to the last turn of its threads.
-    pub busy: Cell<Nanos>,
+    pub account: sched::usage::Account,
     /// How it will end.
     status: Cell<Ending>,
     is_exiting: Cell<bool>,
@@ -102,11 +105,11 @@ impl Process {
     }
 }
 
-/// What a program sets and reads back. Most have nothing to act on in a guest.
+/// What a program sets with `prctl`.
 #[derive(Clone, Default)]
 pub struct Settings {
-    pub nice: Cell<i32>,
     pub is_undumpable: Cell<bool>,
+    pub is_registered_for_barriers: Cell<bool>,
     pub is_subreaper: Cell<bool>,
     pub refuses_huge_pages: Cell<bool>,
     pub parent_death_signal: Cell<u32>,
@@ -135,6 +138,7 @@ pub struct Thread {
     pub credentials: RefCell<Rc<Credentials>>,
     pub name: RefCell<Vec<u8>>,
     pub signals: signal::ThreadSignals,
+    pub(crate) semaphore_undo: RefCell<Option<Rc<ipc::semaphores::Undo>>>,
     pub(crate) context: sched::Context,
 }
 
@@ -149,6 +153,7 @@ impl Thread {
             credentials: RefCell::new(credentials),
             name: RefCell::default(),
             signals: Default::default(),
+            semaphore_undo: RefCell::new(None),
             context: sched::Context::new(this),
         })
     }
@@ -171,6 +176,15 @@ pub fn credentials() -> Rc<Credentials> {
 /// By id, so the first comes first. Those that have ended are among them until they have been waited for.
 pub fn processes() -> Vec<Rc<Process>> {
     kernel().tasks.processes.borrow().values().cloned().collect()
+}
+
+/// The program's threads, in all processes.
+pub fn threads() -> Vec<Rc<Thread>> {
+    kernel().tasks.processes.borrow().values().flat_map(|process| process.threads.borrow().clone()).collect()
+}
+
+pub fn last_id() -> i32 {
+    kernel().tasks.last_id.get()
 }
 
 pub fn first_process() -> Rc<Process> {

@@ -132,6 +132,11 @@ impl Synthetic {
     }
 }
 
+/// Whether the file tells of a process's memory, which the caller may not see whatever rights it has to files.
+fn is_withheld(path: &str, of: &Subject) -> bool {
+    ["/auxv", "/environ", "maps"].iter().any(|name| path.ends_with(name)) && !of.thread.process.is_open_to_caller()
+}
+
 /// The nodes that a name in the table stands for, each with its number. None if it stands for itself.
 fn numbered(node: Node, name: &str) -> Option<Vec<(i32, Node)>> {
     let of_thread = |thread| (thread, Node { thread, ..node });
@@ -174,17 +179,17 @@ impl FileSystem for Synthetic {
             // Programs count their threads by this.
             Item::Directory if path.ends_with("/task") => (Kind::Directory, 0o555, 2 + node.threads().len() as u32),
             Item::Directory => (Kind::Directory, 0o555, 2),
-            _ if ["/auxv", "/environ", "maps"].iter().any(|name| path.ends_with(name))
-                && !node.subject()?.thread.process.is_open_to_caller() =>
-            {
-                (Kind::Regular, 0o400, 1)
-            }
+            _ if is_withheld(path, &node.subject()?) => (Kind::Regular, 0o400, 1),
             Item::Text(_) | Item::Report(_) => (Kind::Regular, 0o444, 1),
             Item::Setting(..) => (Kind::Regular, 0o644, 1),
             Item::Link(_) | Item::Jump(_) => (Kind::Symlink, 0o777, 1),
         };
-        let owner = node.subject()?.thread.credentials.borrow().clone();
-        let (uid, gid) = if node.thread == 0 { (0, 0) } else { (owner.user.effective, owner.group.effective) };
+        let thread = node.subject()?.thread;
+        let is_hidden =
+            thread.process.settings.is_undumpable.get() && !matches!(item, Item::Directory | Item::Setting(..));
+        let owner = thread.credentials.borrow().clone();
+        let (uid, gid) =
+            if node.thread == 0 || is_hidden { (0, 0) } else { (owner.user.effective, owner.group.effective) };
         let [accessed, modified, changed] = [Timestamp::now(); 3];
         Ok(Attributes {
             kind,
@@ -267,7 +272,9 @@ impl FileSystem for Synthetic {
 
     fn generate(&self, ino: Ino) -> Result<Vec<u8>> {
         let node = Node::from_ino(ino);
-        match &self.row(node)?.1 {
+        let (path, item) = self.row(node)?;
+        match item {
+            _ if node.subject().is_ok_and(|of| is_withheld(path, &of)) => Err(Errno::EACCES),
             Item::Text(text) => Ok(text.as_bytes().into()),
             Item::Report(report) | Item::Setting(report, _) => Ok(report(&node.subject().map_err(|_| Errno::ESRCH)?)),
             _ => Err(Errno::EINVAL),

@@ -9,23 +9,23 @@ use core::ops::Range;
 use linux_raw_sys::general::{O_CLOEXEC, PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_RSS, SEEK_CUR};
 
 use super::Item::{Directory, Jump, Report, Setting, Text};
-use super::system::TICK;
 use super::{Destination, Row, Subject};
 use crate::fs::inode::Mount;
 use crate::memory::{Mapping, PAGE_SIZE};
+use crate::sched::usage;
 use crate::task::{self, Ids, LONGEST_NAME};
-use crate::user::UserPtr;
-use crate::{Errno, Result, fs, sched};
+use crate::time::CLOCK_TICK;
+use crate::{Errno, Result, fs};
 
 pub(super) const ROWS: &[Row] = &[
     ("%p", Directory),
     ("%p/auxv", Report(auxiliary_vector)),
     ("%p/cgroup", Text("0::/\n")),
     ("%p/children", Report(children)),
-    ("%p/cmdline", Report(|of| strings(of, 0))),
+    ("%p/cmdline", Report(|of| task::title::command_line(&of.thread.process))),
     ("%p/comm", Setting(|of| [&of.thread.name.borrow()[..], b"\n"].concat(), rename)),
     ("%p/cwd", Jump(|of| Ok(Destination::Named(of.thread.process.fs.working_directory())))),
-    ("%p/environ", Report(|of| strings(of, 1))),
+    ("%p/environ", Report(|of| task::title::environment(&of.thread.process))),
     ("%p/exe", Jump(|of| of.thread.process.program.borrow().file.clone().map(Destination::Open).ok_or(Errno::ENOENT))),
     ("%p/fd", Directory),
     ("%p/fd/%d", Jump(|of| Ok(Destination::Open(of.file()?.0)))),
@@ -45,21 +45,14 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/task/%t", Directory),
 ];
 
-/// The arguments (0) or the environment (1). A program may rewrite them to change its title, which only it can see.
-fn strings(of: &Subject, which: usize) -> Vec<u8> {
-    let program = of.thread.process.program.borrow().clone();
-    if of.thread.process.id != task::process().id {
-        return program.strings[which].clone();
-    }
-    let range = [&program.arguments, &program.environment][which];
-    UserPtr::new(range.start).read_vec((range.end - range.start) as usize).unwrap_or_default()
-}
-
 fn auxiliary_vector(of: &Subject) -> Vec<u8> {
     of.thread.process.program.borrow().auxiliary.iter().flatten().flat_map(|word| word.to_le_bytes()).collect()
 }
 
 fn rename(of: &Subject, name: &[u8]) -> Result<()> {
+    if of.thread.process.id != task::process().id {
+        return Err(Errno::EINVAL);
+    }
     of.thread.name.replace(name.iter().copied().take_while(|&byte| byte != 0).take(LONGEST_NAME).collect());
     Ok(())
 }
@@ -174,29 +167,39 @@ fn state(of: &Subject) -> &'static str {
 }
 
 fn children(of: &Subject) -> Vec<u8> {
-    of.thread.process.children().iter().flat_map(|child| format!("{} ", child.id).into_bytes()).collect()
+    let children = of.thread.process.children().into_iter().filter(|child| child.is_child_of(&of.thread));
+    children.flat_map(|child| format!("{} ", child.id).into_bytes()).collect()
 }
 
 fn stat(of: &Subject) -> Vec<u8> {
     let (process, (mapped, charged)) = (&of.thread.process, memory(of));
-    let program = process.program.borrow();
-    let is_first = of.thread.id.get() == process.id;
+    let (program, priority) = (process.program.borrow(), of.thread.context.priority.get());
+    let own = if of.thread.id.get() == process.id { usage::of_process(process) } else { usage::of_thread(&of.thread) };
+    let (children, [ignored, caught]) = (process.family.children_usage.get(), process.signals.ignored_and_caught());
     // By their numbers in proc(5).
     let mut fields = [0; 53];
     for (number, value) in [
         (4, process.parent_id() as u64),
         (5, process.group() as u64),
         (6, process.session() as u64),
-        (14, if is_first { sched::time_of(process) } else { sched::thread_time(&of.thread) } / TICK),
-        (16, process.family.children_busy.get() / TICK),
-        (18, 20),
+        (14, own.user / CLOCK_TICK),
+        (15, own.system / CLOCK_TICK),
+        (16, children.user / CLOCK_TICK),
+        (17, children.system / CLOCK_TICK),
+        (18, (20 + priority.nice) as u64),
+        (19, priority.nice as u64),
         (20, process.threads.borrow().len() as u64),
-        (22, process.born.0 / TICK),
+        (22, process.born.0 / CLOCK_TICK),
         (23, mapped),
         (24, charged / PAGE_SIZE as u64),
         (25, process.limits.current(RLIMIT_RSS)),
         (28, program.arguments.start),
+        (31, of.thread.signals.pending()),
         (32, of.thread.signals.blocked()),
+        (33, ignored),
+        (34, caught),
+        (38, process.family.exit_signal.get().into()),
+        (41, priority.policy.into()),
         (48, program.arguments.start),
         (49, program.arguments.end),
         (50, program.environment.start),
@@ -205,7 +208,9 @@ fn stat(of: &Subject) -> Vec<u8> {
         fields[number] = value;
     }
     let mut rest = format!(") {}", &state(of)[..1]);
-    fields[4..].iter().for_each(|value| _ = write!(rest, " {value}"));
+    for (number, value) in fields.into_iter().enumerate().skip(4) {
+        _ = if number == 19 { write!(rest, " {}", value as i64) } else { write!(rest, " {value}") };
+    }
     [format!("{} (", of.thread.id.get()).as_bytes(), &of.thread.name.borrow(), rest.as_bytes(), b"\n"].concat()
 }
 
@@ -216,6 +221,7 @@ fn status(of: &Subject) -> Vec<u8> {
     let size = |bytes: u64| format!("{:>8} kB", bytes >> 10);
     let (capabilities, set) = (credentials.capabilities, |bits: u64| format!("{bits:016x}"));
     let [ignored, caught] = process.signals.ignored_and_caught();
+    let used = usage::of_thread(thread);
     let lines = [
         ("Name", format!("{}", thread.name.borrow().escape_ascii())),
         ("Umask", format!("{:04o}", process.fs.umask.get())),
@@ -231,6 +237,8 @@ fn status(of: &Subject) -> Vec<u8> {
         ("VmRSS", size(charged)),
         ("VmSwap", size(0)),
         ("Threads", format!("{}", process.threads.borrow().len())),
+        ("SigPnd", set(thread.signals.pending())),
+        ("ShdPnd", set(process.signals.pending())),
         ("SigBlk", format!("{:016x}", thread.signals.blocked())),
         ("SigIgn", format!("{ignored:016x}")),
         ("SigCgt", format!("{caught:016x}")),
@@ -244,6 +252,8 @@ fn status(of: &Subject) -> Vec<u8> {
         ("Seccomp_filters", format!("{}", credentials.filter.as_ref().map_or(0, |it| it.chain().count()))),
         ("Cpus_allowed", "1".into()),
         ("Cpus_allowed_list", "0".into()),
+        ("voluntary_ctxt_switches", format!("{}", used.waits)),
+        ("nonvoluntary_ctxt_switches", format!("{}", used.preemptions)),
     ];
     lines.into_iter().flat_map(|(name, value)| format!("{name}:\t{value}\n").into_bytes()).collect()
 }

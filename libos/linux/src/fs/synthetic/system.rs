@@ -8,8 +8,10 @@ use core::fmt::Write;
 
 use super::Item::{Directory, Link, Report, Text};
 use super::{Row, Subject};
-use crate::time::{self, MILLISECOND, SECOND};
-use crate::{RELEASE, VERSION, kernel, memory, sched, task};
+use crate::ipc::{messages, posix, segments, semaphores};
+use crate::sched::{load, usage};
+use crate::time::{self, CLOCK_TICK, SECOND};
+use crate::{RELEASE, VERSION, kernel, memory, task};
 
 pub(super) const PROC: &[Row] = &[
     ("", Directory),
@@ -18,7 +20,7 @@ pub(super) const PROC: &[Row] = &[
     ("mounts", Link(|_| b"self/mounts".into())),
     ("cpuinfo", Report(processor)),
     ("filesystems", Text("nodev\tsysfs\nnodev\ttmpfs\nnodev\tproc\nnodev\toverlay\n\text4\n")),
-    ("loadavg", Text("0.00 0.00 0.00 1/1 1\n")),
+    ("loadavg", Report(load_averages)),
     ("meminfo", Report(memory_use)),
     ("stat", Report(statistics)),
     ("uptime", Report(uptime)),
@@ -26,11 +28,23 @@ pub(super) const PROC: &[Row] = &[
     ("sys", Directory),
     ("sys/fs", Directory),
     ("sys/fs/file-max", Text("9223372036854775807\n")),
+    ("sys/fs/mqueue", Directory),
+    ("sys/fs/mqueue/msg_default", Report(|_| line(posix::MOST_MESSAGES))),
+    ("sys/fs/mqueue/msg_max", Report(|_| line(posix::MOST_MESSAGES))),
+    ("sys/fs/mqueue/msgsize_default", Report(|_| line(posix::LONGEST))),
+    ("sys/fs/mqueue/msgsize_max", Report(|_| line(posix::LONGEST))),
+    ("sys/fs/mqueue/queues_max", Report(|_| line(posix::MOST_QUEUES))),
     ("sys/fs/nr_open", Text("1048576\n")),
     ("sys/fs/pipe-max-size", Report(|_| format!("{}\n", crate::fs::pipe::MOST_BYTES).into())),
     ("sys/kernel", Directory),
     ("sys/kernel/cap_last_cap", Text("40\n")),
+    // With these two, Linux dumps no core either.
+    ("sys/kernel/core_pattern", Text("\n")),
+    ("sys/kernel/core_uses_pid", Text("0\n")),
     ("sys/kernel/hostname", Report(|_| [&kernel().tasks.host_name.borrow()[..], b"\n"].concat())),
+    ("sys/kernel/msgmax", Report(|_| line(messages::LONGEST))),
+    ("sys/kernel/msgmnb", Report(|_| line(messages::USUAL_CAPACITY))),
+    ("sys/kernel/msgmni", Report(|_| line(messages::MOST_QUEUES))),
     ("sys/kernel/ngroups_max", Text("65536\n")),
     ("sys/kernel/osrelease", Report(|_| format!("{RELEASE}\n").into())),
     ("sys/kernel/ostype", Text("Linux\n")),
@@ -39,6 +53,10 @@ pub(super) const PROC: &[Row] = &[
     ("sys/kernel/random/boot_id", Report(|_| kernel().fs.boot_id.get_or_init(new_uuid).clone())),
     ("sys/kernel/random/entropy_avail", Text("256\n")),
     ("sys/kernel/random/uuid", Report(|_| new_uuid())),
+    ("sys/kernel/sem", Report(|_| line(semaphores::LIMITS.map(|limit| format!("{limit}")).join("\t")))),
+    ("sys/kernel/shmall", Report(|_| line(segments::LARGEST))),
+    ("sys/kernel/shmmax", Report(|_| line(segments::LARGEST))),
+    ("sys/kernel/shmmni", Report(|_| line(segments::MOST_SEGMENTS))),
     ("sys/net", Directory),
     ("sys/net/core", Directory),
     ("sys/net/core/somaxconn", Text("4096\n")),
@@ -47,6 +65,10 @@ pub(super) const PROC: &[Row] = &[
     ("sys/vm/mmap_min_addr", Text("65536\n")),
     // A reservation costs nothing until it is used.
     ("sys/vm/overcommit_memory", Text("1\n")),
+    ("sysvipc", Directory),
+    ("sysvipc/msg", Report(|_| messages::report().into())),
+    ("sysvipc/sem", Report(|_| semaphores::report().into())),
+    ("sysvipc/shm", Report(|_| segments::report().into())),
 ];
 
 pub(super) const SYS: &[Row] = &[
@@ -71,8 +93,19 @@ pub(super) const SYS: &[Row] = &[
     ("kernel/mm/transparent_hugepage/enabled", Text("always madvise [never]\n")),
 ];
 
-/// The unit of times in `/proc`.
-pub(super) const TICK: u64 = 10 * MILLISECOND;
+fn line(value: impl core::fmt::Display) -> Vec<u8> {
+    format!("{value}\n").into()
+}
+
+fn running_threads() -> usize {
+    task::threads().iter().filter(|thread| !thread.context.is_asleep()).count()
+}
+
+fn load_averages(_: &Subject) -> Vec<u8> {
+    let hundredths = load::averages().map(|average| (average * 100 + load::ONE / 2) / load::ONE);
+    let averages = hundredths.map(|it| format!("{}.{:02}", it / 100, it % 100)).join(" ");
+    line(format_args!("{averages} {}/{} {}", running_threads(), task::threads().len(), task::last_id()))
+}
 
 fn memory_use(_: &Subject) -> Vec<u8> {
     let (total, free) = (memory::limit(), memory::available());
@@ -82,20 +115,21 @@ fn memory_use(_: &Subject) -> Vec<u8> {
 }
 
 fn uptime(_: &Subject) -> Vec<u8> {
-    let (up, idle) = (time::monotonic() / TICK, idle_ticks());
+    let (up, idle) = (time::monotonic() / CLOCK_TICK, idle_ticks());
     format!("{}.{:02} {}.{:02}\n", up / 100, up % 100, idle / 100, idle % 100).into()
 }
 
 fn idle_ticks() -> u64 {
-    time::monotonic().saturating_sub(sched::guest_time()) / TICK
+    time::monotonic().saturating_sub(usage::of_guest().total()) / CLOCK_TICK
 }
 
 fn statistics(_: &Subject) -> Vec<u8> {
-    let times = format!("{} 0 0 {} 0 0 0 0 0 0", sched::guest_time() / TICK, idle_ticks());
+    let used = usage::of_guest();
+    let times = format!("{} 0 {} {} 0 0 0 0 0 0", used.user / CLOCK_TICK, used.system / CLOCK_TICK, idle_ticks());
     let booted = time::wall().saturating_sub(time::monotonic()) / SECOND;
-    let processes = task::process().threads.borrow().len();
-    format!("cpu  {times}\ncpu0 {times}\nbtime {booted}\nprocesses {processes}\nprocs_running 1\nprocs_blocked 0\n")
-        .into()
+    let (switches, made, running) = (used.waits + used.preemptions, task::last_id(), running_threads());
+    let counts = format!("ctxt {switches}\nbtime {booted}\nprocesses {made}\nprocs_running {running}\nprocs_blocked 0");
+    line(format_args!("cpu  {times}\ncpu0 {times}\n{counts}"))
 }
 
 fn new_uuid() -> Vec<u8> {

@@ -3,15 +3,23 @@
 //! There is no idle thread. The last one to block waits for the devices: on its own stack until the guest has forked,
 //! and from then on aside, on the host process's private stack.
 
+pub mod load;
+mod priority;
+pub mod usage;
+
 use alloc::boxed::Box;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
+pub use priority::Priority;
+pub(crate) use usage::begin_turn;
+use usage::{Account, end_turn};
+
 use crate::driver::Interest;
 use crate::host::{self, Host};
 use crate::kernel::local;
-use crate::task::{self, Process, Thread};
+use crate::task::{self, Thread};
 use crate::time::{self, Deadline, Nanos, Timer};
 use crate::wait::{Events, Watcher};
 use crate::{Errno, Result, arch, kernel, signal};
@@ -20,8 +28,8 @@ use crate::{Errno, Result, arch, kernel, signal};
 pub struct State {
     /// Those of threads that have ended.
     spare_stacks: RefCell<Vec<Stack>>,
-    /// How long all turns so far have taken.
-    busy: Cell<Nanos>,
+    account: Account,
+    load: load::Load,
     /// A thread that is woken now has a device to thank.
     is_serving: Cell<bool>,
 }
@@ -45,7 +53,10 @@ pub struct Context {
     start: RefCell<Option<Box<dyn FnOnce()>>>,
     /// Only the program's threads have it.
     pub parked: RefCell<Option<Box<arch::Parked>>>,
-    busy: Cell<Nanos>,
+    pub priority: Cell<Priority>,
+    debt: priority::Debt,
+    account: Account,
+    place_in_meter: Cell<usize>,
     alarm: Timer,
     this: Weak<Thread>,
 }
@@ -60,7 +71,10 @@ impl Context {
             stack_pointer: Cell::new(0),
             start: RefCell::new(None),
             parked: RefCell::new(None),
-            busy: Cell::new(0),
+            priority: Cell::default(),
+            debt: Default::default(),
+            account: Account::default(),
+            place_in_meter: Cell::new(0),
             alarm: Timer::new(move || thread.upgrade().iter().for_each(|thread| wake(thread))),
             this: this.clone(),
         }
@@ -70,7 +84,7 @@ impl Context {
         self.host.borrow().clone().expect("the thread has started, and not ended")
     }
 
-    fn is_here(&self) -> bool {
+    pub(crate) fn is_here(&self) -> bool {
         self.host.borrow().as_deref().is_some_and(|host| core::ptr::eq(host, host::this()))
     }
 
@@ -126,6 +140,7 @@ pub fn sleep_uninterruptibly(deadline: Deadline) {
     let thread = task::thread();
     thread.context.alarm.set(deadline);
     thread.context.asleep.set(true);
+    usage::note(&thread, |turns| turns.waits += 1);
     run_next(thread.context.stack_pointer.as_ptr());
     thread.context.alarm.set(None);
 }
@@ -139,8 +154,14 @@ pub fn yield_now() {
 }
 
 /// After each tick of processor time.
-pub(crate) fn on_tick() {
-    end_turn();
+pub(crate) fn on_tick(thread: &Rc<Thread>) {
+    usage::count_tick(thread, arch::tick_was_inside());
+    let rivals = host::this().run_queue.borrow().iter().map(|rival| rival.context.priority.get().weight()).max();
+    if let Some(greatest_weight) = rivals {
+        thread.context.debt.incur(thread.context.priority.get(), greatest_weight);
+        usage::note(thread, |turns| turns.preemptions += 1);
+    }
+    usage::settle();
     if host::has_company() {
         host::appoint_watcher();
     }
@@ -179,43 +200,6 @@ fn drive(may_sleep: impl Fn() -> bool, in_vain: bool) {
     kernel.timers.ring_due(now);
 }
 
-pub(crate) fn begin_turn() -> Nanos {
-    let now = time::monotonic();
-    host::this().turn_start.set(now);
-    now
-}
-
-/// Books the time since the turn began, and begins another.
-fn end_turn() -> Nanos {
-    let (thread, start) = (task::thread(), host::this().turn_start.get());
-    let now = begin_turn();
-    for busy in [&kernel().sched.busy, &thread.process.busy, &thread.context.busy] {
-        busy.set(busy.get() + (now - start));
-    }
-    now
-}
-
-/// For how long all processes have been running.
-pub fn guest_time() -> Nanos {
-    end_turn();
-    kernel().sched.busy.get()
-}
-
-/// For how long the current process has been running.
-pub fn process_time() -> Nanos {
-    time_of(&task::process())
-}
-
-pub fn time_of(process: &Process) -> Nanos {
-    end_turn();
-    process.busy.get()
-}
-
-pub fn thread_time(thread: &Thread) -> Nanos {
-    end_turn();
-    thread.context.busy.get()
-}
-
 /// Returns when the current thread has its turn again, which may be in another host process.
 fn run_next(save: *mut u64) {
     if host::this().run_queue.borrow().is_empty() && host::go_aside(save, idle) {
@@ -244,9 +228,14 @@ pub(crate) extern "C" fn idle() -> ! {
 fn wait_for_thread() -> Rc<Thread> {
     let (queue, mut in_vain) = (&host::this().run_queue, false);
     loop {
-        if let Some(next) = queue.borrow_mut().pop_front() {
-            return next;
+        let mut ready = queue.borrow_mut();
+        while let Some(next) = ready.pop_front() {
+            if !next.context.debt.passes(next.context.priority.get(), !ready.is_empty()) {
+                return next;
+            }
+            ready.push_back(next);
         }
+        drop(ready);
         drive(|| queue.borrow().is_empty(), in_vain);
         in_vain = true;
     }
@@ -328,7 +317,8 @@ pub(crate) fn start(thread: &Rc<Thread>, stack: Stack, host: Rc<Host>, work: Box
 /// The caller becomes the first thread.
 pub(crate) fn start_first(thread: &Rc<Thread>) {
     arrive(thread, host::first(), false);
-    begin_turn();
+    kernel().sched.load.start(time::monotonic());
+    usage::start();
 }
 
 fn arrive(thread: &Rc<Thread>, host: Rc<Host>, is_queued: bool) {

@@ -1,0 +1,229 @@
+//! System V's message queues.
+
+use alloc::collections::VecDeque;
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+
+use linux_raw_sys::general::CAP_SYS_RESOURCE;
+
+use super::line::Line;
+use super::table::{IPC_INFO, IPC_NOWAIT, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
+use crate::fs::permission::{READ, WRITE};
+use crate::user::{Plain, UserPtr};
+use crate::{Errno, Result, kernel, memory, task};
+
+/// Linux's `kernel.msgmax`, `kernel.msgmnb` and `kernel.msgmni`.
+pub const LONGEST: usize = 8192;
+pub const USUAL_CAPACITY: usize = 16384;
+pub const MOST_QUEUES: i32 = 32000;
+const MSG_NOERROR: u32 = 0o10000;
+const MSG_EXCEPT: u32 = 0o20000;
+const MSG_COPY: u32 = 0o40000;
+const MSG_STAT: i32 = 11;
+const MSG_INFO: i32 = 12;
+const MSG_STAT_ANY: i32 = 13;
+
+/// Linux's `struct msqid64_ds`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Status {
+    permissions: Permissions,
+    sent_at: i64,
+    received_at: i64,
+    changed_at: i64,
+    bytes: usize,
+    messages: usize,
+    capacity: usize,
+    last_sender: i32,
+    last_receiver: i32,
+    unused: [u64; 2],
+}
+crate::plain!(Status);
+
+struct Message {
+    kind: i64,
+    text: Vec<u8>,
+    sender: i32,
+}
+
+/// What a receiver asks for.
+struct Wish {
+    kind: i64,
+    room: usize,
+    flags: u32,
+    process: i32,
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    messages: RefCell<VecDeque<Rc<Message>>>,
+    bytes: Cell<usize>,
+    /// It limits both the bytes and the number of messages.
+    capacity: Cell<usize>,
+    /// When, and by which process.
+    last_sent: Cell<(i64, i32)>,
+    last_received: Cell<(i64, i32)>,
+    senders: Line<Rc<Message>>,
+    receivers: Line<Wish, Rc<Message>>,
+}
+
+fn queues() -> &'static Table<Queue> {
+    &kernel().ipc.queues
+}
+
+impl Queue {
+    fn put(&self, message: &Rc<Message>) -> Result<()> {
+        let (mut messages, bytes) = (self.messages.borrow_mut(), self.bytes.get() + message.text.len());
+        if bytes.max(messages.len() + 1) > self.capacity.get() {
+            return Err(Errno::EAGAIN);
+        }
+        messages.push_back(message.clone());
+        self.bytes.set(bytes);
+        self.last_sent.set((now(), message.sender));
+        Ok(())
+    }
+
+    fn take(&self, wish: &Wish) -> Result<Rc<Message>> {
+        let mut messages = self.messages.borrow_mut();
+        let mut kinds = messages.iter().map(|message| message.kind).zip(0..);
+        let found = match wish.kind {
+            _ if wish.flags & MSG_COPY != 0 => kinds.nth(wish.kind as usize),
+            0 => kinds.next(),
+            ..0 => kinds.min().filter(|&(kind, _)| kind <= wish.kind.saturating_neg()),
+            _ => kinds.find(|&(kind, _)| (kind == wish.kind) == (wish.flags & MSG_EXCEPT == 0)),
+        };
+        let (_, index) = found.ok_or(Errno::EAGAIN)?;
+        let message = messages[index].clone();
+        if message.text.len() > wish.room && wish.flags & MSG_NOERROR == 0 {
+            return Err(Errno::E2BIG);
+        } else if wish.flags & MSG_COPY == 0 {
+            messages.remove(index);
+            self.bytes.update(|bytes| bytes - message.text.len());
+            self.last_received.set((now(), wish.process));
+        }
+        Ok(message)
+    }
+
+    fn serve(&self) {
+        while self.receivers.serve(|wish| self.take(wish)) || self.senders.serve(|message| self.put(message)) {}
+    }
+}
+
+pub fn open(key: i32, flags: u32) -> Result<i32> {
+    let make = || Ok(Queue { capacity: Cell::new(USUAL_CAPACITY), ..Queue::default() });
+    queues().open(key, flags, MOST_QUEUES, |_| true, make)
+}
+
+/// A message is its kind, and then its text.
+pub fn send(id: i32, from: UserPtr<i64>, length: usize, flags: u32) -> Result<()> {
+    let kind = from.read()?;
+    if length > LONGEST || kind < 1 {
+        return Err(Errno::EINVAL);
+    }
+    memory::ensure_room(length + size_of::<Message>())?;
+    let message = Rc::new(Message { kind, text: from.at(1).cast().read_vec(length)?, sender: task::process().id });
+    let queue = queues().get(id, WRITE)?;
+    match queue.put(&message) {
+        Err(Errno::EAGAIN) if flags & IPC_NOWAIT == 0 => {
+            queue.senders.wait(message, || None).map_err(Errno::without_restart)
+        }
+        outcome => outcome.inspect(|()| queue.serve()),
+    }
+}
+
+pub fn receive(id: i32, to: UserPtr<i64>, room: usize, kind: i64, flags: u32) -> Result<usize> {
+    if room > isize::MAX as usize || flags & MSG_COPY != 0 && flags & (MSG_EXCEPT | IPC_NOWAIT) != IPC_NOWAIT {
+        return Err(Errno::EINVAL);
+    }
+    let (queue, wish) = (queues().get(id, READ)?, Wish { kind, room, flags, process: task::process().id });
+    let message = match queue.take(&wish) {
+        Err(Errno::EAGAIN) if flags & IPC_NOWAIT != 0 => Err(Errno::ENOMSG),
+        Err(Errno::EAGAIN) => queue.receivers.wait(wish, || None).map_err(Errno::without_restart),
+        outcome => outcome,
+    }?;
+    let text = &message.text[..message.text.len().min(room)];
+    let copied = to.write(message.kind).and_then(|()| to.at(1).cast().write_slice(text));
+    if copied.is_err() && flags & MSG_COPY == 0 {
+        // The call is made again if the buffer lies in a file's page that had yet to be read.
+        queue.bytes.update(|bytes| bytes + message.text.len());
+        queue.messages.borrow_mut().push_front(message.clone());
+    }
+    queue.serve();
+    copied.map(|()| text.len())
+}
+
+fn status(queue: &Object<Queue>) -> Status {
+    let ((sent_at, last_sender), (received_at, last_receiver)) = (queue.last_sent.get(), queue.last_received.get());
+    Status {
+        permissions: queue.permissions.get(),
+        sent_at,
+        received_at,
+        changed_at: queue.changed_at.get(),
+        bytes: queue.bytes.get(),
+        messages: queue.messages.borrow().len(),
+        capacity: queue.capacity.get(),
+        last_sender,
+        last_receiver,
+        ..Status::zeroed()
+    }
+}
+
+/// Linux's `struct msginfo`, three of whose fields depend on the command.
+fn write_summary([pool, map, total]: [usize; 3], to: u64) -> Result<i32> {
+    /// Linux's `MSGSSZ` and `MSGSEG`, which describe nothing.
+    const SEGMENTS: [usize; 2] = [16, 0xffff];
+    let summary = [pool, map, LONGEST, USUAL_CAPACITY, MOST_QUEUES as usize, SEGMENTS[0], total, SEGMENTS[1]];
+    UserPtr::new(to).write(summary.map(|it| it.min(i32::MAX as usize) as i32)).map(|()| queues().highest_index())
+}
+
+pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
+    let write_status = |queue: Rc<Object<Queue>>| UserPtr::new(buffer).write(status(&queue)).map(|()| queue.id);
+    match command {
+        _ if id < 0 => Err(Errno::EINVAL),
+        IPC_INFO => {
+            write_summary([MOST_QUEUES as usize * USUAL_CAPACITY / 1024, USUAL_CAPACITY, USUAL_CAPACITY], buffer)
+        }
+        MSG_INFO => {
+            let sum = |of: fn(Status) -> usize| queues().all().iter().map(|queue| of(status(queue))).sum();
+            write_summary([sum(|_| 1), sum(|it| it.messages), sum(|it| it.bytes)], buffer)
+        }
+        IPC_STAT => write_status(queues().get(id, READ)?).and(Ok(0)),
+        MSG_STAT => write_status(queues().readable_at(id)?),
+        MSG_STAT_ANY => write_status(queues().at(id)?),
+        IPC_SET => {
+            let (Status { permissions, capacity, .. }, queue) = (UserPtr::new(buffer).read()?, queues().owned(id)?);
+            if capacity > USUAL_CAPACITY && !task::credentials().can(CAP_SYS_RESOURCE) {
+                return Err(Errno::EPERM);
+            }
+            queue.set_permissions(permissions)?;
+            queue.capacity.set(capacity);
+            queue.serve();
+            Ok(0)
+        }
+        IPC_RMID => {
+            let queue = queues().owned(id)?;
+            queues().remove(&queue);
+            queue.senders.dismiss();
+            queue.receivers.dismiss();
+            Ok(0)
+        }
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+/// `/proc/sysvipc/msg`
+pub fn report() -> String {
+    let head = "       key      msqid perms      cbytes       qnum lspid lrpid   uid   gid  cuid  cgid      stime      \
+                rtime      ctime\n";
+    queues().all().iter().fold(head.into(), |mut report, queue| {
+        let Status {
+            permissions, bytes, messages, last_sender, last_receiver, sent_at, received_at, changed_at, ..
+        } = status(queue);
+        let (Permissions { key, mode, .. }, id) = (permissions, queue.id);
+        report += &format!("{key:10} {id:10}  {mode:4o}  {bytes:10} {messages:10} {last_sender:5} {last_receiver:5}");
+        report + &format!("{} {sent_at:10} {received_at:10} {changed_at:10}\n", permissions.columns())
+    })
+}

@@ -1,0 +1,21 @@
+//! System V's shared memory, semaphores and message queues, and POSIX's message queues.
+
+mod line;
+pub mod messages;
+pub mod posix;
+pub mod segments;
+pub mod semaphores;
+mod table;
+
+use core::cell::Cell;
+
+use table::Table;
+
+#[derive(Default)]
+pub struct State {
+    names: posix::Names,
+    queues_made: Cell<u64>,
+    queues: Table<messages::Queue>,
+    segments: Table<segments::Segment>,
+    sets: Table<semaphores::Set>,
+}

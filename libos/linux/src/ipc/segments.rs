@@ -1,0 +1,206 @@
+//! System V's shared memory. A segment is a file in memory that has a number in place of a name.
+
+use alloc::format;
+use alloc::rc::{Rc, Weak};
+use alloc::string::String;
+use core::cell::Cell;
+
+use linux_raw_sys::general::PROT_READ;
+
+use super::table::{IPC_INFO, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
+use crate::file::{OpenFile, Sharing};
+use crate::fs::permission::{READ, WRITE};
+use crate::memory::{self, Mapping, PAGE, Place, READ_WRITE, Request};
+use crate::user::{Plain, UserPtr};
+use crate::{Errno, Result, fs, kernel, task};
+
+/// Linux's `kernel.shmmni`, and both its `kernel.shmmax` and its `kernel.shmall`.
+pub const MOST_SEGMENTS: i32 = 4096;
+pub const LARGEST: u64 = u64::MAX - (1 << 24);
+const SHM_DEST: u32 = 0o1000;
+const SHM_HUGETLB: u32 = 0o4000;
+const SHM_RDONLY: u32 = 0o10000;
+const SHM_RND: u32 = 0o20000;
+const SHM_REMAP: u32 = 0o40000;
+const SHM_EXEC: u32 = 0o100000;
+const SHM_LOCK: i32 = 11;
+const SHM_UNLOCK: i32 = 12;
+const SHM_STAT: i32 = 13;
+const SHM_INFO: i32 = 14;
+const SHM_STAT_ANY: i32 = 15;
+
+/// Linux's `struct shmid64_ds`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Status {
+    permissions: Permissions,
+    size: u64,
+    attached_at: i64,
+    detached_at: i64,
+    changed_at: i64,
+    creator_process: i32,
+    last_process: i32,
+    attachments: usize,
+    unused: [u64; 2],
+}
+crate::plain!(Status);
+
+pub(super) struct Segment {
+    size: u64,
+    creator_process: i32,
+    last_process: Cell<i32>,
+    attached_at: Cell<i64>,
+    detached_at: Cell<i64>,
+    file: Weak<OpenFile>,
+    /// After its removal, only mappings hold the file.
+    held: Cell<Option<Rc<OpenFile>>>,
+}
+
+fn segments() -> &'static Table<Segment> {
+    let table = &kernel().ipc.segments;
+    table.all().iter().filter(|segment| segment.file.strong_count() == 0).for_each(|segment| table.remove(segment));
+    table
+}
+
+impl Segment {
+    fn new(key: i32, size: u64, flags: u32) -> Result<Self> {
+        if size == 0 || size > LARGEST {
+            return Err(Errno::EINVAL);
+        } else if size > memory::limit() as u64 || flags & SHM_HUGETLB != 0 {
+            return Err(Errno::ENOMEM);
+        }
+        let file = fs::open::open_memory_file(format!("SYSV{key:08x}").as_bytes(), 0o600, false)?;
+        let inode = file.file.handle().ok_or(Errno::EINVAL)?.inode();
+        inode.filesystem().truncate(inode.ino, size.next_multiple_of(PAGE))?;
+        Ok(Self {
+            size,
+            creator_process: task::process().id,
+            last_process: Cell::new(0),
+            attached_at: Cell::new(0),
+            detached_at: Cell::new(0),
+            file: Rc::downgrade(&file),
+            held: Cell::new(Some(file)),
+        })
+    }
+
+    /// The address of the attachment that the mapping is a part of, if it is one of this segment.
+    fn attachment(&self, mapping: &Mapping) -> Option<u64> {
+        let (mapped, offset) = mapping.file.as_ref()?;
+        Rc::downgrade(mapped).ptr_eq(&self.file).then(|| mapping.range.start.wrapping_sub(*offset))
+    }
+
+    fn resident_bytes(&self) -> u64 {
+        self.file.upgrade().and_then(|open| open.file.stat().ok()).map_or(0, |stat| stat.blocks * 512)
+    }
+}
+
+pub fn open(key: i32, size: u64, flags: u32) -> Result<i32> {
+    segments().open(key, flags, MOST_SEGMENTS, |segment| size <= segment.size, || Segment::new(key, size, flags))
+}
+
+pub fn attach(id: i32, address: u64, flags: u32) -> Result<u64> {
+    let address = if flags & SHM_RND == 0 { address } else { address & !(PAGE - 1) };
+    let place = match (address, flags & SHM_REMAP) {
+        (0, 0) => Place::Hint(0),
+        _ if address == 0 || !address.is_multiple_of(PAGE) => return Err(Errno::EINVAL),
+        (_, 0) => Place::Exactly(address),
+        _ => Place::Replacing(address),
+    };
+    let (needed, rights, sharing) = match flags & (SHM_RDONLY | SHM_EXEC) {
+        0 => (READ | WRITE, READ_WRITE, Sharing::Shared),
+        SHM_RDONLY => (READ, PROT_READ, Sharing::SharedReadOnly),
+        _ => return Err(Errno::EACCES),
+    };
+    memory::ensure_room_for_records(0)?;
+    let segment = segments().get(id, needed)?;
+    let (file, size) = (segment.file.upgrade(), segment.size);
+    let anonymous = Request::anonymous(place, size.next_multiple_of(PAGE), rights);
+    let start = task::process().memory.map(Request { sharing, file: file.map(|file| (file, 0)), ..anonymous });
+    let start = start.map_err(|error| if error == Errno::EEXIST { Errno::EINVAL } else { error })?;
+    segment.attached_at.set(now());
+    segment.last_process.set(task::process().id);
+    Ok(start)
+}
+
+pub fn detach(address: u64) -> Result<()> {
+    let process = task::process();
+    let mappings = process.memory.mappings();
+    let is_part = |segment: &Segment, mapping: &Mapping| segment.attachment(mapping) == Some(address);
+    let segment = segments().all().into_iter().find(|segment| mappings.iter().any(|it| is_part(segment, it)));
+    let segment = segment.ok_or(Errno::EINVAL)?;
+    segment.detached_at.set(now());
+    segment.last_process.set(process.id);
+    mappings.iter().filter(|it| is_part(&segment, it)).for_each(|part| process.memory.unmap(&part.range));
+    Ok(())
+}
+
+fn status(segment: &Object<Segment>) -> Status {
+    let mappings = task::processes().into_iter().flat_map(|process| process.memory.mappings());
+    Status {
+        permissions: segment.permissions.get(),
+        size: segment.size,
+        attached_at: segment.attached_at.get(),
+        detached_at: segment.detached_at.get(),
+        changed_at: segment.changed_at.get(),
+        creator_process: segment.creator_process,
+        last_process: segment.last_process.get(),
+        attachments: mappings.filter(|it| segment.attachment(it) == Some(it.range.start)).count(),
+        ..Status::zeroed()
+    }
+}
+
+pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
+    let table = segments();
+    let write_status = |segment: Rc<Object<Segment>>| UserPtr::new(buffer).write(status(&segment)).map(|()| segment.id);
+    let write_summary = |words: &[u64]| UserPtr::new(buffer).write_slice(words).map(|()| table.highest_index());
+    let sum = |of: fn(&Segment) -> u64| table.all().iter().map(|segment| of(segment)).sum();
+    match command {
+        _ if id < 0 => Err(Errno::EINVAL),
+        // Linux's `struct shminfo64`, and its `struct shm_info`.
+        IPC_INFO => write_summary(&[LARGEST, 1, MOST_SEGMENTS as u64, MOST_SEGMENTS as u64, LARGEST, 0, 0, 0, 0]),
+        SHM_INFO => write_summary(&[
+            sum(|_| 1),
+            sum(|it| it.size.div_ceil(PAGE)),
+            sum(|it| it.resident_bytes() / PAGE),
+            0,
+            0,
+            0,
+        ]),
+        IPC_STAT => write_status(table.get(id, READ)?).and(Ok(0)),
+        SHM_STAT => write_status(table.readable_at(id)?),
+        SHM_STAT_ANY => write_status(table.at(id)?),
+        IPC_SET => {
+            let Status { permissions, .. } = UserPtr::new(buffer).read()?;
+            table.owned(id)?.set_permissions(permissions).and(Ok(0))
+        }
+        IPC_RMID => {
+            let segment = table.owned(id)?;
+            table.make_private(&segment);
+            segment.permissions.update(|mut permissions| {
+                permissions.mode |= SHM_DEST;
+                permissions
+            });
+            segment.held.take();
+            Ok(0)
+        }
+        // The host may swap any page out.
+        SHM_LOCK => table.owned(id).and(Err(Errno::EPERM)),
+        SHM_UNLOCK => table.owned(id).and(Ok(0)),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
+/// `/proc/sysvipc/shm`
+pub fn report() -> String {
+    let head = "       key      shmid perms                  size  cpid  lpid nattch   uid   gid  cuid  cgid      atime      \
+                dtime      ctime                   rss                  swap\n";
+    segments().all().iter().fold(head.into(), |mut report, segment| {
+        let it @ Status { permissions, size, creator_process, last_process, attachments, .. } = status(segment);
+        let (Permissions { key, mode, .. }, id) = (permissions, segment.id);
+        report +=
+            &format!("{key:10} {id:10}  {mode:4o} {size:21} {creator_process:5} {last_process:5}  {attachments:5}");
+        report +=
+            &format!("{} {:10} {:10} {:10}", permissions.columns(), it.attached_at, it.detached_at, it.changed_at);
+        report + &format!(" {:21} {:21}\n", segment.resident_bytes(), 0)
+    })
+}

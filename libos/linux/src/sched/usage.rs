@@ -1,0 +1,183 @@
+//! Processor time.
+//!
+//! Only the host knows how much of it a host process has had, and asking is a host call. So turns are timed by the
+//! monotonic clock, and at each tick, or when somebody asks, the host's figure is shared out in their proportions.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{Cell, RefCell};
+use core::ops::Add;
+
+use crate::task::{self, Process, Thread};
+use crate::time::{self, MILLISECOND, Nanos};
+use crate::{host, kernel};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// In the program.
+    pub user: Nanos,
+    /// In the library OS, and below it.
+    pub system: Nanos,
+    /// How often a thread has blocked, and how often a tick has ended its turn.
+    pub waits: u64,
+    pub preemptions: u64,
+}
+
+impl Usage {
+    pub fn total(self) -> Nanos {
+        self.user + self.system
+    }
+}
+
+impl Add for Usage {
+    type Output = Self;
+
+    fn add(self, more: Self) -> Self {
+        Self {
+            user: self.user + more.user,
+            system: self.system + more.system,
+            waits: self.waits + more.waits,
+            preemptions: self.preemptions + more.preemptions,
+        }
+    }
+}
+
+/// That of a thread, a process or the guest.
+#[derive(Default)]
+pub struct Account {
+    booked: Cell<Usage>,
+    /// How many ticks found the program running, and how many the library OS.
+    ticks: Cell<[u64; 2]>,
+}
+
+impl Account {
+    /// Up to the last tick of its host process. See [`of_process`] for the time up to now.
+    pub fn booked(&self) -> Usage {
+        self.booked.get()
+    }
+
+    /// The time is split so that the two sums approach the proportion of the ticks, and neither falls.
+    fn book(&self, time: Nanos, turns: &Turns) {
+        /// No tick comes while the host works for us, but in the program one comes at least this often.
+        const LONGEST_TICK: Nanos = 10 * MILLISECOND;
+        let (old, [in_program, inside]) = (self.booked.get(), self.ticks.get());
+        let total = old.total() + time;
+        let fair = part(total, inside, in_program + inside).max(total.saturating_sub((in_program + 1) * LONGEST_TICK));
+        let system = fair.saturating_sub(old.system).min(time);
+        self.booked
+            .set(old + Usage { user: time - system, system, waits: turns.waits, preemptions: turns.preemptions });
+    }
+}
+
+fn part(of: Nanos, share: u64, whole: u64) -> Nanos {
+    (u128::from(of) * u128::from(share) / u128::from(whole.max(1))) as Nanos
+}
+
+/// What a thread has done on a host process since that last settled.
+#[derive(Default)]
+pub(super) struct Turns {
+    length: Nanos,
+    pub waits: u64,
+    pub preemptions: u64,
+}
+
+/// A host process's.
+#[derive(Default)]
+pub struct Meter {
+    /// The host's figure when it last settled.
+    settled: Cell<Nanos>,
+    unsettled: RefCell<Vec<(Rc<Thread>, Turns)>>,
+}
+
+/// Leaves out what the first host process did before it became the guest.
+pub(super) fn start() {
+    host::this().meter.settled.set(kernel().platform.processor_time());
+    begin_turn();
+}
+
+pub(crate) fn begin_turn() -> Nanos {
+    let now = time::monotonic();
+    host::this().turn_start.set(now);
+    now
+}
+
+pub(super) fn note(thread: &Rc<Thread>, change: impl FnOnce(&mut Turns)) {
+    let (mut unsettled, place) = (host::this().meter.unsettled.borrow_mut(), &thread.context.place_in_meter);
+    if !unsettled.get(place.get()).is_some_and(|(it, _)| Rc::ptr_eq(it, thread)) {
+        place.set(unsettled.len());
+        unsettled.push((thread.clone(), Turns::default()));
+    }
+    change(&mut unsettled[place.get()].1);
+}
+
+/// Notes the time since the turn began, and begins another.
+pub(super) fn end_turn() -> Nanos {
+    let start = host::this().turn_start.get();
+    let now = begin_turn();
+    note(&task::thread(), |turns| turns.length += now - start);
+    now
+}
+
+fn accounts(thread: &Thread) -> [&Account; 3] {
+    [&kernel().sched.account, &thread.process.account, &thread.context.account]
+}
+
+/// Books all that this host process has used.
+pub(crate) fn settle() {
+    let (now, host) = (end_turn(), host::this());
+    let figure = kernel().platform.processor_time();
+    let (used, unsettled) = (figure.saturating_sub(host.meter.settled.replace(figure)), host.meter.unsettled.take());
+    let whole = unsettled.iter().map(|(_, turns)| turns.length).sum();
+    for (thread, turns) in &unsettled {
+        accounts(thread).iter().for_each(|account| account.book(part(used, turns.length, whole), turns));
+    }
+    kernel().sched.load.add(whole * (1 + host.run_queue.borrow().len() as u64), now);
+}
+
+pub(super) fn count_tick(thread: &Thread, was_inside: bool) {
+    for Account { ticks, .. } in accounts(thread) {
+        ticks.update(|[in_program, inside]| [in_program + u64::from(!was_inside), inside + u64::from(was_inside)]);
+    }
+}
+
+pub fn of_guest() -> Usage {
+    settle();
+    kernel().sched.account.booked()
+}
+
+pub fn of_process(process: &Process) -> Usage {
+    settle();
+    process.account.booked()
+}
+
+pub fn of_thread(thread: &Thread) -> Usage {
+    settle();
+    thread.context.account.booked()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::time::SECOND;
+
+    #[test]
+    fn time_is_split_as_the_ticks_fell_and_neither_sum_falls() {
+        let account = Account::default();
+        let book = |time, ticks| {
+            account.ticks.set(ticks);
+            account.book(time, &Turns::default());
+            (account.booked().user, account.booked().system)
+        };
+        assert_eq!(book(100, [0, 0]), (100, 0));
+        assert_eq!(book(20, [0, 1]), (100, 20));
+        assert_eq!(book(280, [3, 1]), (300, 100));
+        assert_eq!(book(10, [99, 1]), (310, 100));
+    }
+
+    #[test]
+    fn time_in_which_the_host_ran_something_else_does_not_count() {
+        crate::testing::compute(SECOND);
+        kernel().platform.poll(5 * SECOND, 0, None);
+        assert_eq!(of_process(&task::process()).total(), SECOND);
+    }
+}
