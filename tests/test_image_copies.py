@@ -42,9 +42,9 @@ def test_instances_share_one_copy(puppet, copies):
 def test_next_start_runs_the_file_as_it_is_then(guest, copies, tmp_path):
     path = Path(shutil.copy(image("hello"), tmp_path))
     greeting = guest.run(path).stdout
-    assert "Hello" in greeting
-    path.write_bytes(path.read_bytes().replace(b"Hell", b"Jell"))
-    assert guest.run(path).stdout == greeting.replace("Hell", "Jell")
+    assert "world" in greeting
+    path.write_bytes(path.read_bytes().replace(b"orld", b"orms"))
+    assert guest.run(path).stdout == greeting.replace("orld", "orms")
 
 
 def test_copy_of_a_file_that_has_just_changed_is_compared_with_it(guest, copies, tmp_path):
@@ -53,7 +53,7 @@ def test_copy_of_a_file_that_has_just_changed_is_compared_with_it(guest, copies,
     greeting = guest.run(path).stdout
     (copy,) = copies.glob("*/*")
     copy.chmod(0o600)
-    copy.write_bytes(path.read_bytes().replace(b"Hell", b"Jell"))
+    copy.write_bytes(path.read_bytes().replace(b"orld", b"orms"))
     os.utime(copy, ns=(path.stat().st_ctime_ns,) * 2)
     assert guest.run(path).stdout == greeting
 
