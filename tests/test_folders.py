@@ -38,6 +38,7 @@ for line in sys.stdin:
         print(repr(errno.errorcode[error.errno]), flush=True)
 """
 IN_MODIFY, IN_CLOSE_WRITE, IN_MOVED_TO, IN_CREATE, IN_DELETE_SELF, IN_IGNORED = 2, 8, 0x80, 0x100, 0x400, 0x8000
+IN_Q_OVERFLOW = 0x4000
 needs_users = pytest.mark.skipif(
     Path("/proc/self/uid_map").read_text().split()[2] == "1", reason="a test run that isn't root's has only one user"
 )
@@ -82,14 +83,14 @@ def python(linux, shared):
     return start
 
 
-def server_of(folder):
-    """The process id of the server that shares it, while there is one."""
+def server_of(folder, name="fileserver"):
+    """The process id of the server that shares it, while there is one; or by its name, that of the keeper."""
     for entry in Path("/proc").glob("[0-9]*"):
         try:
-            words = (entry / "cmdline").read_bytes().split(b"\0")
+            words, comm = (entry / "cmdline").read_bytes().split(b"\0"), (entry / "comm").read_text()
         except OSError:
             continue
-        if words[0].endswith(b"/fileserver") and b"rw:" + bytes(folder) in words:
+        if comm == f"{name}\n" and b"rw:" + bytes(folder) in words:
             return int(entry.name)
     return None
 
@@ -314,16 +315,71 @@ def test_idle_server_lets_go_of_files_sleeps_and_ends_with_its_guest(python, sha
 
     wait_until(sleeps, "the server to sleep")
     guest.process.kill()
-    wait_until(lambda: not server_of(shared), "the server's end")
+    wait_until(lambda: not server_of(shared) and not server_of(shared, "filekeeper"), "the server's end")
     assert (shared / "file").read_text() == "kept"
 
 
-def test_death_of_the_server_gives_errors(python, shared):
+def kill_server(folder):
+    os.kill(server := wait_until(lambda: server_of(folder), "a server"), signal.SIGKILL)
+    wait_until(lambda: server_of(folder) != server, "the server's end")
+
+
+def test_open_files_locks_and_watches_outlast_a_killed_server(python, shared):
+    guest = python()
+    guest("(gone := open('gone', 'w+b', buffering=0)).write(b'still '), os.unlink('gone')")
+    guest("fcntl.flock(whole := open('whole', 'w'), fcntl.LOCK_EX), fcntl.lockf(part := open('part', 'w'), 2)")
+    guest(f"libc.inotify_add_watch(queue := libc.inotify_init(), b'.', {IN_CREATE})")
+    os.kill(server_of(shared), signal.SIGSTOP)
+    guest.begin("gone.write(b'here')")
+    kill_server(shared)
+    assert [guest(), guest("os.pread(gone.fileno(), 99, 0)"), guest("events(queue, 1)")] == [
+        4,
+        b"still here",
+        [(IN_Q_OVERFLOW, "")],
+    ]
+    with (shared / "whole").open("w") as whole, (shared / "part").open("w") as part:
+        locks, how = [(fcntl.flock, whole), (fcntl.lockf, part)], fcntl.LOCK_EX | fcntl.LOCK_NB
+        assert not any(can_lock(*lock, how) for lock in locks)
+        guest("whole.close(), part.close()")
+        wait_until(lambda: all(can_lock(*lock, how) for lock in locks), "the locks' release")
+    (shared / "new").touch()
+    assert guest("events(queue, 1)") == [(IN_CREATE, "new")]
+    assert "host folders" not in guest.process.finish().stderr
+
+
+def test_each_call_takes_effect_once_however_often_the_server_is_killed(linux, shared):
+    program = BUILD / "tests/linux/guest/once"
+    process = linux.start(linux.build(program), options=["-v", f"{shared}:/data", "-w", "/data"])
+    process.expect("ready")
+    for _ in range(150):
+        size = (shared / "log").stat().st_size
+        wait_until(lambda size=size: process.poll() is not None or (shared / "log").stat().st_size > size, "a turn")
+        if process.poll() is None:
+            kill_server(shared)
+    server = wait_until(lambda: process.poll() is not None or server_of(shared), "a server")
+    if os.access(f"/proc/{server}/fd", os.R_OK):
+        (shared / "pause").touch()
+        process.expect("paused")
+        wait_until(lambda: len(descriptors(server)) < 20, "its files to be let go")
+    (shared / "stop").touch()
+    result = process.finish()
+    assert result.status == 0, result.stdout + result.stderr
+    turns = (shared / "log").read_text().split()
+    assert turns == [str(turn) for turn in range(len(turns))]
+
+
+@pytest.mark.parametrize("how", ["crash", "with its keeper"])
+def test_death_of_a_server_that_is_not_replaced_gives_errors(python, shared, how):
     guest = python()
     guest("(file := open('file', 'wb', buffering=0)).name, os.chdir('/')")
     os.kill(server := server_of(shared), signal.SIGSTOP)
     guest.begin("file.write(b'lost')")
-    os.kill(server, signal.SIGKILL)
+    if how == "crash":
+        os.kill(server, signal.SIGSYS)
+        os.kill(server, signal.SIGCONT)
+    else:
+        os.kill(server_of(shared, "filekeeper"), signal.SIGKILL)
+        os.kill(server, signal.SIGKILL)
     assert [guest(), guest("os.fsync(file)"), guest("os.listdir('/data')")] == ["EIO"] * 3
     result = guest.process.finish()
     assert (result.status, result.stderr.count("the server of host folders has ended")) == (0, 1)

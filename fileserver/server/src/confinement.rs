@@ -4,7 +4,8 @@
 
 use std::fs;
 use std::io;
-use std::os::fd::{AsRawFd, IntoRawFd, OwnedFd};
+use std::mem::forget;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use blk_client::Shown;
@@ -27,9 +28,15 @@ pub struct Wanted {
     pub read_only: bool,
 }
 
-/// Returns each share's root.
-pub fn enter(wanted: &[Wanted]) -> Result<Vec<OwnedFd>, Failure> {
-    let has_mounts = take_new_root().is_ok();
+/// The part of the confinement that each server inherits from its keeper.
+pub struct Confinement {
+    has_mounts: bool,
+}
+
+/// Also returns each share's root.
+pub fn enter(wanted: &[Wanted]) -> Result<(Confinement, Vec<OwnedFd>), Failure> {
+    // Closing the first mount would be slow.
+    let has_mounts = gain_right_to_mount().and_then(|()| detach(DESCRIPTORS.as_ref(), true)).map(forget).is_ok();
     let open = |Wanted { path, read_only }: &Wanted| {
         let root = match has_mounts {
             true => detach(path, *read_only),
@@ -38,10 +45,7 @@ pub fn enter(wanted: &[Wanted]) -> Result<Vec<OwnedFd>, Failure> {
         root.map_err(|cause| format!("can't open {}: {cause}", Shown(path)))
     };
     let roots = wanted.iter().map(open).collect::<Result<Vec<_>, _>>()?;
-    match has_mounts {
-        true => process::chroot(".")?,
-        false => process::chdir(DESCRIPTORS).map_err(|cause| format!("{DESCRIPTORS}: {cause}; mount /proc"))?,
-    }
+    process::chdir("/")?;
     if !restrict_paths(wanted, &roots)? && !has_mounts {
         eprintln!(
             "solo5-nabla: this host allows neither Landlock nor a mount namespace, \
@@ -49,13 +53,27 @@ pub fn enter(wanted: &[Wanted]) -> Result<Vec<OwnedFd>, Failure> {
         );
     }
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    let permitted = thread::capabilities(None)?.permitted & (KEPT | CapabilitySet::FSETID);
-    set_capabilities(permitted, KEPT)?;
-    Ok(roots)
+    let for_the_root = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_CHROOT;
+    let permitted = thread::capabilities(None)?.permitted & (KEPT | CapabilitySet::FSETID | for_the_root);
+    set_capabilities(permitted, permitted)?;
+    Ok((Confinement { has_mounts }, roots))
 }
 
-/// Moves to a mount of nothing but our descriptors, if this process may make mounts or can get the right to.
-fn take_new_root() -> io::Result<()> {
+impl Confinement {
+    /// The rest, for a server: its root becomes a mount of nothing but its descriptors. Closing the result would take
+    /// that mount down.
+    pub fn complete(self) -> Result<Option<OwnedFd>, Failure> {
+        let descriptors = self.has_mounts.then(|| detach(DESCRIPTORS.as_ref(), true)).transpose()?;
+        match &descriptors {
+            Some(descriptors) => process::fchdir(descriptors).and_then(|()| process::chroot("."))?,
+            None => process::chdir(DESCRIPTORS).map_err(|cause| format!("{DESCRIPTORS}: {cause}; mount /proc"))?,
+        }
+        set_capabilities(thread::capabilities(None)?.permitted & (KEPT | CapabilitySet::FSETID), KEPT)?;
+        Ok(descriptors)
+    }
+}
+
+fn gain_right_to_mount() -> io::Result<()> {
     if !process::geteuid().is_root() {
         // There is no way back from a namespace whose ids can't be mapped, as under Ubuntu's AppArmor rules.
         if !succeeds_in_child(enter_user_namespace) {
@@ -63,14 +81,11 @@ fn take_new_root() -> io::Result<()> {
         }
         enter_user_namespace()?;
     }
-    if !thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_CHROOT) {
-        return Err(Errno::PERM.into());
+    if thread::capabilities(None)?.effective.contains(CapabilitySet::SYS_CHROOT) {
+        Ok(())
+    } else {
+        Err(Errno::PERM.into())
     }
-    let descriptors = detach(DESCRIPTORS.as_ref(), true)?;
-    process::fchdir(&descriptors)?;
-    // Closing it would take the mount down.
-    let _kept = descriptors.into_raw_fd();
-    Ok(())
 }
 
 fn enter_user_namespace() -> io::Result<()> {

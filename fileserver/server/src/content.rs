@@ -9,6 +9,9 @@ use rustix::io::{self, ReadWriteFlags, Result};
 
 use crate::share::Node;
 
+/// As an offset, it has the kernel move the descriptor's position.
+const OWN_POSITION: u64 = u64::MAX;
+
 /// A sync, which takes long enough to be left to another thread.
 pub enum Flush {
     Data(Arc<OwnedFd>),
@@ -40,8 +43,17 @@ impl Node {
     pub fn write(&mut self, offset: Option<u64>, bytes: &[u8]) -> Result<usize> {
         match offset {
             Some(offset) => io::pwrite(self.writer()?, bytes, offset),
-            None => io::pwritev2(self.writer()?, &[IoSlice::new(bytes)], 0, ReadWriteFlags::APPEND),
+            None => io::pwritev2(self.writer()?, &[IoSlice::new(bytes)], OWN_POSITION, ReadWriteFlags::APPEND),
         }
+    }
+
+    /// After this, [`Self::write_position`] shows how far an append got.
+    pub fn seek_to_end(&mut self) -> Result<u64> {
+        fs::seek(self.writer()?, SeekFrom::End(0))
+    }
+
+    pub fn write_position(&self) -> Result<u64> {
+        fs::tell(self.writer.as_ref().ok_or(io::Errno::BADF)?)
     }
 
     /// For a change that may come without an open file, and so without a close.

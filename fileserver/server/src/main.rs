@@ -5,9 +5,13 @@
 mod attributes;
 mod confinement;
 mod content;
+mod journal;
+mod keeper;
 mod locks;
 mod names;
 mod owners;
+mod recovery;
+mod replay;
 mod ring;
 mod service;
 mod share;
@@ -16,12 +20,16 @@ mod watches;
 use std::convert::Infallible;
 use std::error::Error;
 use std::ffi::{OsStr, OsString};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
 use blk_client::daemon;
+use blk_client::ring::Mapping;
+use blk_ring::RING_SIZE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::confinement::Wanted;
+use crate::journal::{Journal, MOST_DESCRIPTORS};
 use crate::owners::Owners;
 use crate::ring::Ring;
 use crate::service::Service;
@@ -39,13 +47,22 @@ fn serve() -> Result<Infallible, Failure> {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     let (user, wanted) = parse(&words).ok_or("it is for solo5-nabla to start")?;
     // SAFETY: nothing has been opened yet.
-    let ends = daemon::take_ring(&unsafe { daemon::inherit_channel() })?;
+    let ends = &*Box::leak(Box::new(daemon::take_ring(&unsafe { daemon::inherit_channel() })?));
+    let memory = Box::leak(Box::new(Mapping::new(&ends.ring, RING_SIZE)?));
     prepare_process()?;
-    let owners = Owners::new(user)?;
-    let roots = confinement::enter(&wanted)?;
+    let (owners, journal) = (Owners::new(user)?, Journal::new()?);
+    let (confinement, roots) = confinement::enter(&wanted)?;
+    keeper::run()?;
+
+    let own_root = confinement.complete()?;
+    // What an earlier server left is read only under the filter.
+    let ring = Ring::seal(memory, ends)?;
+    let mut in_use = vec![libc::STDOUT_FILENO, libc::STDERR_FILENO];
+    in_use.extend(ends.as_fds().map(|it| it.as_raw_fd()));
+    in_use.extend(roots.iter().chain(&own_root).map(AsRawFd::as_raw_fd));
     let shares = roots.into_iter().zip(&wanted).map(|(root, wanted)| Share::new(root, wanted.read_only, owners));
-    let service = Service::new(shares.collect::<Result<_, _>>()?);
-    Ring::seal(ends)?.serve(service)
+    // SAFETY: those are all that have an owner.
+    ring.serve(unsafe { Service::new(shares.collect::<Result<_, _>>()?, journal, &in_use) })
 }
 
 fn parse(words: &[OsString]) -> Option<((u32, u32), Vec<Wanted>)> {
@@ -65,7 +82,7 @@ fn prepare_process() -> Result<(), Failure> {
     rustix::process::umask(rustix::fs::Mode::empty());
     // SAFETY: ignoring a signal is always sound. A write past `ulimit -f` then fails with EFBIG.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
-    let most = getrlimit(Resource::Nofile).maximum;
+    let most = getrlimit(Resource::Nofile).maximum.map(|most| most.min(MOST_DESCRIPTORS as u64));
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 

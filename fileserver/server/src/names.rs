@@ -10,7 +10,7 @@ use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags
 use rustix::io::{Errno, Result};
 
 use crate::attributes::{SET_ID, check_mode};
-use crate::share::{Share, reopen};
+use crate::share::{Share, identity_of, reopen};
 
 impl Share {
     fn open_name(&self, directory: u64, name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
@@ -63,7 +63,16 @@ impl Share {
             FileType::Fifo | FileType::Socket => fs::mknodat(parent, name.text(), kind, mode, 0),
             _ => Err(Errno::PERM),
         }?;
+        self.finish_creating(directory, name, new, Vec::new())
+    }
+
+    /// For a name that has just been made. If it is a regular file's, the first of `open` that is that file made it.
+    pub fn finish_creating(&mut self, directory: u64, name: Name, new: New, open: Vec<OwnedFd>) -> Result<Attributes> {
         let made = self.look_up(directory, name)?;
+        let node = self.node_mut(made.node)?;
+        if node.kind == FileType::RegularFile && node.writer.is_none() {
+            node.writer = open.into_iter().find(|file| identity_of(file) == Ok(node.identity)).map(Arc::new);
+        }
         self.give(made, new)
     }
 

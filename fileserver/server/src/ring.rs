@@ -6,7 +6,6 @@ use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::{slice, thread};
 
 use blk_client::ring::{Ends, Mapping};
-use blk_ring::RING_SIZE;
 use blk_ring::pace::{self, Pacer};
 use blk_ring::server::{Bounds, Outcome, Request, Server, Ticket};
 use file_protocol::{Field, LONGEST_REQUEST, REPLY_SIZE, Reply};
@@ -48,27 +47,33 @@ impl View {
         Self { server: unsafe { Server::resume(memory.start(), bounds) }, ends, scratch: Vec::new() }
     }
 
-    fn reply(&mut self, to: &Half, reply: Reply) {
+    fn reply(&mut self, asked: Ticket, to: &Half, reply: Reply) {
         self.scratch.clear();
         reply.put(&mut self.scratch);
         self.scratch.resize(REPLY_SIZE, 0);
         // SAFETY: only a read of at least that size becomes a call's second half.
         unsafe { to.data.copy_from_nonoverlapping(self.scratch.as_ptr(), REPLY_SIZE) };
+        // The guest needs both, so only the second wakes it.
+        self.server.complete(asked, Outcome::Done);
         self.complete(to.ticket, Outcome::Done);
     }
 
     fn complete(&self, ticket: Ticket, outcome: Outcome) {
         self.server.complete(ticket, outcome);
         if self.server.control().client.needs_waking() {
-            // If the socket is full, it is ringing already.
-            _ = send(&self.ends.wake, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            self.wake();
         }
+    }
+
+    fn wake(&self) {
+        // If the socket is full, it is ringing already.
+        _ = send(&self.ends.wake, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 }
 
 pub struct Ring {
     view: View,
-    flushes: SyncSender<(Flush, Half)>,
+    flushes: SyncSender<(Flush, Ticket, Half)>,
     /// A call's first half, and how much of it precedes the payload.
     asked: Option<(Half, usize)>,
     /// Completes when there are events.
@@ -78,9 +83,7 @@ pub struct Ring {
 
 impl Ring {
     /// Starts the thread that flushes, and puts both threads under the filter.
-    pub fn seal(ends: Ends) -> Result<Self, Failure> {
-        let memory = &*Box::leak(Box::new(Mapping::new(&ends.ring, RING_SIZE)?));
-        let ends = &*Box::leak(Box::new(ends));
+    pub fn seal(memory: &'static Mapping, ends: &'static Ends) -> Result<Self, Failure> {
         let filter = &*Box::leak(Box::new(FILESERVER.rules(&[])?.compile(Refusal::Kill)?));
         let (flushes, to_flush) = sync_channel(MOST_FLUSHES);
         // SAFETY: always sound. A second heap would read /sys, and map 128 MiB.
@@ -95,6 +98,8 @@ impl Ring {
 
     pub fn serve(mut self, mut service: Service) -> Result<Infallible, Failure> {
         let (mut pacer, mut last_look) = (Pacer::default(), 0);
+        // An earlier server may have been killed between an answer and its wake-up.
+        self.view.wake();
         loop {
             if let Some((ticket, request)) = self.view.server.take() {
                 self.take(ticket, request.ok(), &mut service);
@@ -124,6 +129,8 @@ impl Ring {
             (Some((asked, head)), Some(Request::Read { length: length @ REPLY_SIZE.., data, .. })) => {
                 self.call(&asked, head, Half { ticket, data, length }, service);
             }
+            // An earlier server wrote the reply, and was killed between the two halves.
+            (None, Some(Request::Read { .. })) if ticket.replayed => self.view.complete(ticket, Outcome::Done),
             (None, Some(Request::Discard { .. })) if self.bell.is_none() => self.bell = Some(ticket),
             (asked, _) => {
                 asked.inspect(|(asked, _)| self.view.complete(asked.ticket, Outcome::Invalid));
@@ -148,13 +155,11 @@ impl Ring {
                     slice::from_raw_parts_mut(reply.data.add(REPLY_SIZE), reply.length - REPLY_SIZE),
                 )
             };
-            service.answer(&self.request, payload, room)
+            service.answer(asked.ticket.sequence, &self.request, payload, room)
         };
-        // The guest needs both, so only the second wakes it.
-        self.view.server.complete(asked.ticket, Outcome::Done);
         match answer {
-            Answer::Now(answer) => self.view.reply(&reply, answer),
-            Answer::After(flush) => self.flushes.send((flush, reply)).expect("the thread never ends"),
+            Answer::Now(answer) => self.view.reply(asked.ticket, &reply, answer),
+            Answer::After(flush) => self.flushes.send((flush, asked.ticket, reply)).expect("the thread never ends"),
         }
     }
 
@@ -208,8 +213,8 @@ impl Ring {
     }
 }
 
-fn flush(mut view: View, flushes: &Receiver<(Flush, Half)>) {
-    for (flush, reply) in flushes {
-        view.reply(&reply, flush.carry_out().map_or_else(refusal, |()| Reply::default()));
+fn flush(mut view: View, flushes: &Receiver<(Flush, Ticket, Half)>) {
+    for (flush, asked, reply) in flushes {
+        view.reply(asked, &reply, flush.carry_out().map_or_else(refusal, |()| Reply::default()));
     }
 }

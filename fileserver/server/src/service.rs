@@ -1,11 +1,15 @@
 //! From a request to its reply. The request is a private copy, and holds whatever the guest likes.
 
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+
 use file_protocol::{Attributes, Field, Operation, Reply, Request, VERSION};
 use rustix::io::{Errno, Result};
 
 use crate::content::Flush;
+use crate::journal::{Attempt, Journal};
 use crate::share::Share;
 use crate::watches::{Echo, Watches};
+use crate::{recovery, replay};
 
 pub enum Answer {
     Now(Reply),
@@ -15,6 +19,9 @@ pub enum Answer {
 pub struct Service {
     shares: Vec<Share>,
     pub watches: Watches,
+    journal: &'static Journal,
+    /// What an earlier server opened for the call over which it was killed.
+    strays: Vec<OwnedFd>,
 }
 
 pub fn refusal(error: Errno) -> Reply {
@@ -24,8 +31,19 @@ pub fn refusal(error: Errno) -> Reply {
 }
 
 impl Service {
-    pub fn new(shares: Vec<Share>) -> Self {
-        Self { shares, watches: Watches::default() }
+    /// Goes on where the journal's last server stopped, if there was one.
+    ///
+    /// # Safety
+    /// Nothing in this process owns a descriptor but those that are `in_use`.
+    pub unsafe fn new(mut shares: Vec<Share>, journal: &'static Journal, in_use: &[RawFd]) -> Self {
+        let (mut watches, mut strays) = (Watches::default(), Vec::new());
+        if !journal.is_empty() {
+            // SAFETY: the caller's promise.
+            strays = unsafe { recovery::take_over(journal, in_use, &mut shares, &mut watches) };
+            strays.retain(|_| journal.is_unfinished());
+        }
+        in_use.iter().for_each(|descriptor| journal.cover(*descriptor));
+        Self { shares, watches, journal, strays }
     }
 
     pub fn gather_events(&mut self) {
@@ -33,7 +51,7 @@ impl Service {
     }
 
     /// `payload` and `room` are in the ring. They are only copied to and from.
-    pub fn answer(&mut self, mut request: &[u8], payload: &[u8], room: &mut [u8]) -> Answer {
+    pub fn answer(&mut self, sequence: u64, mut request: &[u8], payload: &[u8], room: &mut [u8]) -> Answer {
         let Some(request) = Request::take(&mut request).filter(|it| (it.share as usize) < self.shares.len()) else {
             return Answer::Now(refusal(Errno::INVAL));
         };
@@ -43,9 +61,52 @@ impl Service {
             self.gather_events();
             Echo::of(&request, &mut self.shares[request.share as usize])
         });
-        let answer = self.carry_out(request, payload, room);
+        let answer = self.carry_out_once(sequence, request, payload, room);
         echo.inspect(|echo| self.watches.gather(&self.shares, Some(echo)));
         answer.unwrap_or_else(|error| Answer::Now(refusal(error)))
+    }
+
+    fn carry_out_once(&mut self, sequence: u64, request: Request, payload: &[u8], room: &mut [u8]) -> Result<Answer> {
+        let (journal, index) = (self.journal, request.share);
+        let attempt = journal.begin(sequence);
+        if attempt == Attempt::Overtaken {
+            let is_sync = matches!(request.operation, Operation::Sync { .. } | Operation::SyncAll);
+            return if is_sync { self.carry_out(request, payload, room) } else { Err(Errno::INVAL) };
+        }
+        let undone = journal.earlier_references().filter(|(share, ..)| *share == index);
+        let (share, strays) = (&mut self.shares[index as usize], std::mem::take(&mut self.strays));
+        if let Some((_, number, references)) = undone
+            && let Ok(node) = share.node_mut(number)
+        {
+            node.references = references;
+        }
+        let file_of = |number| Some((number, share.node(number).ok()?.file.as_raw_fd()));
+        let touched = [Some(request.node), undone.map(|(_, number, _)| number)].map(|it| it.and_then(file_of));
+        let outcome = (attempt == Attempt::Again).then(|| replay::outcome(journal, share, request, payload, strays));
+        let answer = match outcome.flatten() {
+            Some(outcome) => outcome.map(Answer::Now),
+            None => self.carry_out(request, payload, room),
+        };
+        if let Some((_, number, 0)) = undone {
+            // The first attempt may have made a file without a name, of which the guest never heard.
+            _ = self.shares[index as usize].release(number, 0);
+        }
+        for (number, file) in touched.into_iter().flatten() {
+            if !self.save(index, number) {
+                journal.forget(file);
+            }
+        }
+        if let Ok(Answer::Now(Reply { attributes: Some(found), .. })) = answer {
+            self.save(index, found.node);
+        }
+        journal.finish();
+        answer
+    }
+
+    /// False if there is no such node.
+    fn save(&self, share: u32, number: u64) -> bool {
+        let saved = self.shares[share as usize].save(share, number, self.watches.covers((share, number)));
+        saved.map(|saved| self.journal.save(saved)).is_some()
     }
 
     fn carry_out(&mut self, request: Request, payload: &[u8], room: &mut [u8]) -> Result<Answer> {
@@ -57,6 +118,9 @@ impl Service {
         }
         if !matches!(operation, Root { .. } | Release { .. } | Attributes | Unlock { .. } | Events) {
             share.check_inside(node)?;
+        }
+        if operation.is_change() {
+            replay::prepare(self.journal, share, request);
         }
         let read_only = share.read_only;
         let reply = match operation {
@@ -85,9 +149,8 @@ impl Service {
             Change { change } => described(share.change(node, change).and_then(|()| share.attributes(node))?),
             Read { offset, keeps_time } => of_length(share.node_mut(node)?.read(offset, keeps_time, room)?),
             Write { offset } => {
-                let count = share.node_mut(node)?.write(offset, payload)?;
-                let attributes = offset.is_none().then(|| share.attributes(node).ok()).flatten();
-                Reply { attributes, ..valued(count as u64) }
+                let count = share.node_mut(node)?.write(offset, payload)? as u64;
+                if offset.is_none() { appended(share, node, count) } else { valued(count) }
             }
             Truncate { size } => share.node(node)?.truncate(size).map(done)?,
             Allocate { offset, length, punches } => {
@@ -116,7 +179,12 @@ fn done((): ()) -> Reply {
     Reply::default()
 }
 
-fn described(attributes: Attributes) -> Reply {
+/// The size tells the guest where the end is now.
+pub fn appended(share: &Share, node: u64, count: u64) -> Reply {
+    Reply { attributes: share.attributes(node).ok(), ..valued(count) }
+}
+
+pub fn described(attributes: Attributes) -> Reply {
     Reply { attributes: Some(attributes), ..Reply::default() }
 }
 

@@ -3,7 +3,7 @@
 //! Each is held by a descriptor and never by a path, so no rename or link that comes later changes what it means.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use file_protocol::{Attributes, Time};
@@ -14,6 +14,7 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
+use crate::journal::Saved;
 use crate::owners::Owners;
 
 /// A device and an inode number.
@@ -21,6 +22,10 @@ type Identity = (u64, u64);
 
 fn identity(status: &Stat) -> Identity {
     (status.st_dev, status.st_ino)
+}
+
+pub fn identity_of(file: &OwnedFd) -> Result<Identity> {
+    fstat(file).map(|status| identity(&status))
 }
 
 fn status_of(file: &OwnedFd) -> Result<Statx> {
@@ -31,8 +36,8 @@ pub struct Node {
     /// Opened with `O_PATH`.
     pub file: OwnedFd,
     pub kind: FileType,
-    identity: Identity,
-    references: u64,
+    pub identity: Identity,
+    pub references: u64,
     /// For a directory: how far below the root it was last seen.
     depth: usize,
     pub reader: Option<Arc<OwnedFd>>,
@@ -148,6 +153,33 @@ impl Share {
         }
         node.references += 1;
         Ok(describe(number, &status, self.owners.of(node, &status)))
+    }
+
+    /// What the journal is to keep of a node.
+    pub fn save(&self, share: u32, number: u64, is_watched: bool) -> Option<Saved> {
+        let Node { file, identity, references, reader, unnoticed_reader, writer, locker, .. } =
+            self.nodes.get(&number)?;
+        let opened = [reader.as_deref(), unnoticed_reader.as_deref(), writer.as_deref(), locker.as_ref()];
+        let opened = opened.map(|file| file.map_or(-1, AsRawFd::as_raw_fd));
+        let (file, identity, references) = (file.as_raw_fd(), *identity, *references);
+        Some(Saved { share, number, identity, references, is_watched, file, opened })
+    }
+
+    /// The reverse. `take` gives the descriptor of a number, if that is still the node's file.
+    pub fn restore(&mut self, saved: &Saved, mut take: impl FnMut(RawFd) -> Option<OwnedFd>) -> Option<()> {
+        let Saved { number, identity: identity @ (device, inode), references, opened, .. } = *saved;
+        let file = if number == self.root { self.nodes.remove(&number)?.file } else { take(saved.file)? };
+        let kind = FileType::from_raw_mode(fstat(&file).ok()?.st_mode);
+        let [reader, unnoticed_reader, writer, locker] = opened.map(take);
+        let [reader, unnoticed_reader, writer] = [reader, unnoticed_reader, writer].map(|file| file.map(Arc::new));
+        // A file that its maker may not open is read through its writer.
+        let (reader, writer) = if opened[0] == opened[2] { (reader.clone(), reader) } else { (reader, writer) };
+        let index = usize::from(u16::try_from((number ^ inode).rotate_left(16)).ok()?);
+        self.devices.resize(self.devices.len().max(index + 1), u64::MAX);
+        self.devices[index] = device;
+        let node = Node { file, kind, identity, references, depth: 0, reader, unnoticed_reader, writer, locker };
+        self.nodes.insert(number, node);
+        Some(())
     }
 
     /// True if that was the node's end.

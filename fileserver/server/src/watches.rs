@@ -78,6 +78,15 @@ impl Watches {
         !self.ids.is_empty()
     }
 
+    pub fn covers(&self, place: Place) -> bool {
+        self.ids.contains_key(&place)
+    }
+
+    /// Tells the guest, as inotify does, that it has missed events.
+    pub fn report_loss(&mut self) {
+        self.queue(OVERFLOW);
+    }
+
     pub fn has_events(&self) -> bool {
         !self.queued.is_empty()
     }
@@ -112,7 +121,7 @@ impl Watches {
         while let Ok(heard) = reader.next() {
             let (mask, name) = (heard.events(), heard.file_name().unwrap_or_default().to_bytes());
             if mask.contains(ReadFlags::QUEUE_OVERFLOW) {
-                self.queue(OVERFLOW);
+                self.report_loss();
             }
             let event = |(share, node)| Event { share, node, mask: mask.bits(), cookie: heard.cookie(), name };
             let mut events: Vec<_> = self.places(heard.wd()).map(event).collect();
