@@ -28,13 +28,16 @@ static void show_reads(const char *who, int fd, size_t size)
     puts("");
 }
 
+static int input_modes = IUTF8, output_modes;
+
 static void type(const char *keys, int on, int off, size_t size)
 {
     struct termios modes;
     openpty(&master, &slave, NULL, NULL, NULL);
     tcgetattr(slave, &modes);
     modes.c_lflag = (modes.c_lflag | on) & ~off;
-    modes.c_iflag |= IUTF8;
+    modes.c_iflag |= input_modes;
+    modes.c_oflag |= output_modes;
     tcsetattr(slave, TCSANOW, &modes);
     SHOW(write(master, keys, strlen(keys)));
     /* It can be readable before the last key has arrived. */
@@ -59,6 +62,44 @@ static void editing(void)
     type("kept\3too\n", NOFLSH, 0, 256);
     type("a\177\r\n\4", 0, ICANON, 256);
     type("\3\32\n", 0, ISIG | ECHOCTL, 256);
+}
+
+static void rare_modes(void)
+{
+    type("abé\177\177c\177\177d e\27\25f\n", ECHOPRT, 0, 256);
+    type("a\177\3\r", EXTPROC, 0, 256);
+    type("\4", EXTPROC, 0, 256);
+    input_modes = IUCLC | PARMRK;
+    type("aB\377\n", 0, 0, 256);
+    input_modes = 0, output_modes = OLCUC;
+    type("aB\n", 0, 0, 256);
+}
+
+static void lines_and_flow(void)
+{
+    struct termios modes;
+    /* The kernel's termios2, whose header doesn't go with the C library's. */
+    unsigned newer[11];
+    openpty(&master, &slave, NULL, NULL, NULL);
+    tcgetattr(slave, &modes);
+    cfmakeraw(&modes);
+    cfsetspeed(&modes, B115200);
+    modes.c_cflag = (modes.c_cflag & ~(CSIZE | CREAD)) | CS7 | PARENB;
+    tcsetattr(slave, TCSANOW, &modes);
+    SHOW(ioctl(slave, _IOR('T', 0x2a, newer), newer));
+    printf("%o %u %u\n", newer[2] & (CSIZE | CREAD | PARENB), newer[9], newer[10]);
+
+    fcntl(slave, F_SETFL, O_NONBLOCK);
+    fcntl(master, F_SETFL, O_NONBLOCK);
+    tcgetattr(slave, &modes);
+    SHOW(tcflow(slave, TCOOFF) ?: tcsetattr(slave, TCSANOW, &modes) ?: write(slave, "a", 1));
+    SHOW(tcflow(slave, TCOON) ?: write(slave, "b", 1));
+    SHOW(tcflow(master, TCOOFF) ?: write(master, "c", 1));
+    SHOW(tcflow(master, TCOON) ?: write(master, "d", 1));
+    SHOW(events(master, 5000) + events(slave, 5000));
+    SHOW(tcflush(master, TCIFLUSH) ?: tcflow(master, TCIOFF) ?: usleep(20000));
+    show_reads("program", slave, 256);
+    show_reads("screen", master, 256);
 }
 
 static void modes_and_sizes(void)
@@ -115,6 +156,8 @@ static void opening_and_closing(void)
 int main(void)
 {
     editing();
+    rare_modes();
+    lines_and_flow();
     modes_and_sizes();
     opening_and_closing();
 }

@@ -26,6 +26,7 @@ impl Terminal {
     pub(super) fn master_ioctl(self: &Rc<Self>, request: u32, argument: u64) -> Result<usize> {
         let unread = self.line.borrow().output.len() as i32;
         match request {
+            TCFLSH | TCXONC => self.control_master_flow(request, argument as u32).map(|()| 0),
             TIOCGPTN => answer(argument, self.number as u32),
             TIOCSPTLCK => UserPtr::<i32>::new(argument).read().map(|lock| self.is_locked.set(lock != 0)).map(|()| 0),
             TIOCGPTPEER => {
@@ -40,6 +41,21 @@ impl Terminal {
             TIOCGPGRP => answer(argument, self.foreground.get()),
             _ => self.ioctl(request, argument),
         }
+    }
+
+    /// The master's input is the slave's output, and the other way round.
+    fn control_master_flow(&self, request: u32, action: u32) -> Result<()> {
+        let keys = self.line.borrow().settings().c_cc;
+        match (request, action) {
+            (TCFLSH, TCIFLUSH | TCIOFLUSH) => self.line.borrow_mut().output.clear(),
+            (TCFLSH, TCOFLUSH) => {}
+            (TCXONC, TCOOFF | TCOON) => self.line.borrow_mut().keys_are_suspended = action == TCOOFF,
+            (TCXONC, TCIOFF) => _ = self.receive(&[keys[VSTOP as usize]]),
+            (TCXONC, TCION) => _ = self.receive(&[keys[VSTART as usize]]),
+            _ => return Err(Errno::EINVAL),
+        }
+        self.changed();
+        Ok(())
     }
 
     pub(super) fn slave_ioctl(&self, request: u32, argument: u64) -> Result<usize> {
@@ -79,7 +95,7 @@ impl Terminal {
             }
             (TIOCSWINSZ, _) => self.resize(UserPtr::new(argument).read()?),
             (TCFLSH, TCIFLUSH | TCIOFLUSH) => self.line.borrow_mut().discard_input(),
-            (TCXONC, action @ (TCOOFF | TCOON)) => self.line.borrow_mut().is_stopped = action == TCOOFF,
+            (TCXONC, action @ (TCOOFF | TCOON)) => self.line.borrow_mut().suspend(action == TCOOFF),
             (TCXONC, TCIOFF) => self.line.borrow_mut().show(settings.c_cc[VSTOP as usize]),
             (TCXONC, TCION) => self.line.borrow_mut().show(settings.c_cc[VSTART as usize]),
             (TCFLSH, TCOFLUSH) | (TCSBRK | TCSBRKP, _) => {}

@@ -4,14 +4,30 @@ use alloc::collections::VecDeque;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
-    B38400, CREAD, CS8, ECHO, ECHOCTL, ECHOE, ECHOK, ECHOKE, ECHONL, ICANON, ICRNL, IEXTEN, IGNCR, INLCR, ISIG, ISTRIP,
-    IUTF8, IXANY, IXON, NOFLSH, OCRNL, ONLCR, ONLRET, ONOCR, OPOST, SIGINT, SIGQUIT, SIGTSTP, TABDLY, VEOF, VEOL,
-    VEOL2, VERASE, VINTR, VKILL, VLNEXT, VMIN, VQUIT, VREPRINT, VSTART, VSTOP, VSUSP, VTIME, VWERASE, XTABS, termios2,
+    B38400, CBAUD, CBAUDEX, CREAD, CS8, CSIZE, ECHO, ECHOCTL, ECHOE, ECHOK, ECHOKE, ECHONL, ECHOPRT, EXTPROC, IBSHIFT,
+    ICANON, ICRNL, IEXTEN, IGNCR, INLCR, ISIG, ISTRIP, IUCLC, IUTF8, IXANY, IXON, NOFLSH, OCRNL, OLCUC, ONLCR, ONLRET,
+    ONOCR, OPOST, PARENB, PARMRK, SIGINT, SIGQUIT, SIGTSTP, TABDLY, VEOF, VEOL, VEOL2, VERASE, VINTR, VKILL, VLNEXT,
+    VMIN, VQUIT, VREPRINT, VSTART, VSTOP, VSUSP, VTIME, VWERASE, XTABS, termios2,
 };
 
 /// Both as on Linux. A line may have one byte more: its end.
 const MOST_INPUT: usize = 4095;
 const MOST_OUTPUT: usize = 64 << 10;
+
+/// What the codes of `CBAUD` stand for, and then those with `CBAUDEX`.
+const SPEEDS: [u32; 31] = [
+    0, 50, 75, 110, 134, 150, 200, 300, 600, 1200, 1800, 2400, 4800, 9600, 19_200, 38_400, 57_600, 115_200, 230_400,
+    460_800, 500_000, 576_000, 921_600, 1_000_000, 1_152_000, 1_500_000, 2_000_000, 2_500_000, 3_000_000, 3_500_000,
+    4_000_000,
+];
+
+/// `CBAUDEX` alone says that the speed is `given` as a number.
+fn speed(code: u32, given: u32) -> u32 {
+    match code & CBAUD {
+        CBAUDEX => given,
+        code => SPEEDS[(code & !CBAUDEX) as usize + if code & CBAUDEX == 0 { 0 } else { 15 }],
+    }
+}
 
 pub struct Discipline {
     settings: termios2,
@@ -24,8 +40,14 @@ pub struct Discipline {
     next_is_literal: bool,
     pub output: VecDeque<u8>,
     column: usize,
-    /// By Ctrl-S.
+    /// By Ctrl-S, or by `tcflow`.
     pub is_stopped: bool,
+    /// By `tcflow`, which no key undoes.
+    is_suspended: bool,
+    /// By `tcflow` on the master.
+    pub keys_are_suspended: bool,
+    /// With `ECHOPRT`, erased characters are shown between `\` and `/`.
+    is_erasing: bool,
 }
 
 impl Default for Discipline {
@@ -51,6 +73,9 @@ impl Default for Discipline {
             output,
             column: 0,
             is_stopped: false,
+            is_suspended: false,
+            keys_are_suspended: false,
+            is_erasing: false,
         }
     }
 }
@@ -60,14 +85,38 @@ impl Discipline {
         self.settings
     }
 
-    pub fn change(&mut self, settings: termios2) {
-        let was_canonical = self.has(ICANON);
+    pub fn change(&mut self, mut settings: termios2) {
+        let was_canonical = self.is_canonical();
+        // A pseudo-terminal has no other kind of line, and says so.
+        settings.c_cflag = settings.c_cflag & !(CSIZE | PARENB) | CS8 | CREAD;
+        settings.c_ospeed = speed(settings.c_cflag, settings.c_ospeed);
+        settings.c_ispeed = match settings.c_cflag >> IBSHIFT & CBAUD {
+            0 => settings.c_ospeed,
+            code => speed(code, settings.c_ispeed),
+        };
         self.settings = settings;
-        self.is_stopped &= settings.c_iflag & IXON != 0;
-        if was_canonical != self.has(ICANON) {
+        if settings.c_iflag & IXON == 0 {
+            self.resume();
+        }
+        if was_canonical != self.is_canonical() {
             self.input.extend(self.typed.drain(..).map(Some));
             self.lines = (!was_canonical && !self.input.is_empty()).then_some(self.input.len()).into_iter().collect();
-            self.next_is_literal = false;
+            (self.next_is_literal, self.is_erasing) = (false, false);
+        }
+    }
+
+    /// With `EXTPROC`, whoever holds the master edits the lines.
+    fn is_canonical(&self) -> bool {
+        self.has(ICANON) && !self.has(EXTPROC)
+    }
+
+    fn resume(&mut self) {
+        self.is_stopped = self.is_suspended;
+    }
+
+    pub fn suspend(&mut self, is_suspended: bool) {
+        if core::mem::replace(&mut self.is_suspended, is_suspended) != is_suspended {
+            self.resume();
         }
     }
 
@@ -87,19 +136,27 @@ impl Discipline {
 
     /// A line that is too long loses its tail, but can still be edited and ended.
     pub fn takes_input(&self) -> bool {
-        self.input.len() + self.typed.len() < MOST_INPUT || self.has(ICANON) && self.input.is_empty()
+        let has_room = self.input.len() + self.typed.len() < MOST_INPUT || self.is_canonical() && self.input.is_empty();
+        has_room && !self.keys_are_suspended
     }
 
     /// Takes a byte from the keyboard. Returns the signal that it stands for, if any.
     pub fn receive(&mut self, mut byte: u8) -> Option<u32> {
         let modes = self.settings.c_iflag;
         byte &= if modes & ISTRIP != 0 { 0x7f } else { 0xff };
+        if modes & IUCLC != 0 && self.has(IEXTEN) {
+            byte.make_ascii_lowercase();
+        }
+        if self.has(EXTPROC) {
+            self.input.push_back(Some(byte));
+            return None;
+        }
         if core::mem::take(&mut self.next_is_literal) {
             self.add(byte);
             return None;
         }
         if modes & IXON != 0 && (self.is(byte, VSTART) || self.is(byte, VSTOP)) {
-            self.is_stopped = !self.is(byte, VSTART);
+            self.is_stopped = self.is_suspended || !self.is(byte, VSTART);
             return None;
         }
         let signals = [(VINTR, SIGINT), (VQUIT, SIGQUIT), (VSUSP, SIGTSTP)];
@@ -108,11 +165,13 @@ impl Discipline {
                 self.discard_input();
                 self.output.clear();
             }
-            self.is_stopped = false;
+            self.resume();
             self.echo(byte);
             return Some(signal);
         }
-        self.is_stopped &= modes & IXANY == 0;
+        if modes & IXANY != 0 {
+            self.resume();
+        }
         match byte {
             b'\r' if modes & IGNCR != 0 => {}
             b'\r' if modes & ICRNL != 0 && !self.has(ICANON) => {
@@ -143,8 +202,10 @@ impl Discipline {
             self.kill(byte);
         } else if is_extended(VLNEXT) {
             self.next_is_literal = true;
+            self.finish_erasing();
             self.echo_plainly(if self.has(ECHOCTL) { b"^\x08" } else { b"" });
         } else if is_extended(VREPRINT) && self.has(ECHO) {
+            self.finish_erasing();
             self.echo(byte);
             self.show(b'\n');
             self.typed_from_column = self.column;
@@ -165,14 +226,18 @@ impl Discipline {
     }
 
     fn add(&mut self, byte: u8) {
+        self.finish_erasing();
         if self.typed.is_empty() {
             self.typed_from_column = self.column;
         }
         self.echo(byte);
-        if !self.has(ICANON) {
-            self.input.push_back(Some(byte));
-        } else if self.typed.len() < MOST_INPUT {
-            self.typed.push(byte);
+        // `PARMRK` would mark an error with this byte.
+        for _ in 0..=u8::from(byte == 0xff && self.settings.c_iflag & PARMRK != 0) {
+            if !self.has(ICANON) {
+                self.input.push_back(Some(byte));
+            } else if self.typed.len() < MOST_INPUT {
+                self.typed.push(byte);
+            }
         }
     }
 
@@ -199,8 +264,18 @@ impl Discipline {
         let Some(at) = self.typed.iter().rposition(|&byte| !self.is_continuation(byte)) else {
             return self.typed.clear();
         };
-        let erased = self.typed[at];
-        self.typed.truncate(at);
+        let character = self.typed.split_off(at);
+        let erased = character[0];
+        if self.has(ECHO | ECHOPRT) {
+            if !core::mem::replace(&mut self.is_erasing, true) {
+                self.show(b'\\');
+            }
+            character.into_iter().for_each(|byte| self.echo(byte));
+            if self.typed.is_empty() {
+                self.finish_erasing();
+            }
+            return;
+        }
         if self.is(key, VERASE) && !self.has(ECHOE) {
             return self.echo(key);
         }
@@ -212,12 +287,19 @@ impl Discipline {
         }
     }
 
+    fn finish_erasing(&mut self) {
+        if self.has(ECHO) && core::mem::take(&mut self.is_erasing) {
+            self.show(b'/');
+        }
+    }
+
     fn kill(&mut self, key: u8) {
         if self.has(ECHOE | ECHOK | ECHOKE) {
             while !self.typed.is_empty() {
                 self.erase(key);
             }
         } else if !core::mem::take(&mut self.typed).is_empty() {
+            self.finish_erasing();
             self.echo(key);
             self.echo_plainly(if self.has(ECHOK) { b"\n" } else { b"" });
         }
@@ -245,6 +327,7 @@ impl Discipline {
     pub fn show(&mut self, byte: u8) {
         let modes = if self.settings.c_oflag & OPOST != 0 { self.settings.c_oflag } else { 0 };
         let next_stop = self.column_after(self.column, b'\t');
+        let byte = if modes & OLCUC != 0 { byte.to_ascii_uppercase() } else { byte };
         let (bytes, column): (&[u8], _) = match byte {
             _ if self.output.len() >= 2 * MOST_OUTPUT => return,
             b'\n' if modes & ONLCR != 0 => (b"\r\n", 0),
@@ -264,7 +347,7 @@ impl Discipline {
     }
 
     pub fn discard_input(&mut self) {
-        (self.input, self.lines, self.typed, self.next_is_literal) = Default::default();
+        (self.input, self.lines, self.typed, self.next_is_literal, self.is_erasing) = Default::default();
     }
 
     /// How many bytes wait to be read.
@@ -282,12 +365,21 @@ impl Discipline {
 
     /// What the next read would give, if there is any input. That is nothing at all after a lone Ctrl-D.
     pub fn peek(&self) -> Option<Vec<u8>> {
+        if self.is_lone_end_of_file() {
+            return Some(Vec::new());
+        }
         let length = self.lines.front().copied().unwrap_or(self.input.len());
         (length != 0).then(|| self.input.range(..length).flatten().copied().collect())
     }
 
+    /// How a master that edits the lines itself passes on Ctrl-D.
+    fn is_lone_end_of_file(&self) -> bool {
+        self.has(ICANON | EXTPROC) && self.input == [Some(self.settings.c_cc[VEOF as usize])]
+    }
+
     /// A read has taken this many of the bytes that [`Self::peek`] gave.
     pub fn consume(&mut self, mut count: usize) {
+        count += usize::from(self.is_lone_end_of_file());
         let length = self.lines.front().copied().unwrap_or(self.input.len());
         let taken = self.input.range(..length).take_while(|byte| {
             let fits = byte.is_none() || count != 0;
@@ -324,7 +416,7 @@ mod tests {
                 }
                 it.consume(it.peek().map_or(0, |bytes| bytes.len().min(wanted.into())));
                 prop_assert!(it.input.len() + it.typed.len() <= MOST_INPUT + 1);
-                prop_assert!(!it.has(ICANON) || it.lines.iter().sum::<usize>() == it.input.len());
+                prop_assert!(!it.is_canonical() || it.lines.iter().sum::<usize>() == it.input.len());
             }
             (0..=MOST_INPUT).for_each(|_| it.consume(it.peek().map_or(0, |bytes| bytes.len())));
             prop_assert_eq!(it.peek(), None);
