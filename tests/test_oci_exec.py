@@ -50,7 +50,7 @@ def test_streams_of_several_at_once_arrive_whole(oci, name, tmp_path):
 def test_input_that_is_not_read_does_not_hurt_the_guest(oci, name):
     with open("/dev/zero") as endless:
         assert oci.must("exec", name, "sh", "-c", "exec <&-; sleep 0.05; echo done", stdin=endless) == "done\n"
-    assert oci.must("exec", name, "sh", "-c", "yes & sleep 1000 & echo") and oci.state(name)["status"] == "running"
+    assert oci.must("exec", name, "sh", "-c", "sleep 1000 >&- 2>&- & echo") and oci.state(name)["status"] == "running"
 
 
 @pytest.mark.parametrize(

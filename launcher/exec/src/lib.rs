@@ -11,7 +11,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
-pub use client::Session;
+pub use client::{Linger, Session};
 pub use libos_launch::exec::Request;
 pub use relay::offer;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};

@@ -3,16 +3,20 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::Args;
 use launcher::Error;
 use launcher::linux::environment;
-use nabla_exec::{Request, Session};
+use nabla_exec::{Linger, Request, Session};
 
 use crate::instance::Instance;
 use crate::options::DEFAULT_TERMINAL;
 use crate::store::Store;
 use crate::{attach, process};
+
+/// As in Docker, a command that leaves a daemon behind still returns.
+const LINGER: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Exec {
@@ -54,9 +58,9 @@ impl Exec {
         let size = attach::terminal_size().unwrap_or(attach::DEFAULT_SIZE);
         let status = Session::start(&instance.path(""), &self.request(&instance)?, size).and_then(|session| {
             if !self.detach {
-                return session.attend(has_input);
+                return session.attend(has_input, Linger::For(LINGER));
             }
-            process::fork_orphan(|| _ = process::close_streams().map(|()| session.attend(false)))?;
+            process::fork_orphan(|| _ = process::close_streams().map(|()| session.attend(false, Linger::UntilClosed)))?;
             Ok(0)
         });
         Ok(status.unwrap_or_else(|error| {

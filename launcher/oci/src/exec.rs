@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use nabla_exec::{Request, Session};
+use nabla_exec::{Linger, Request, Session};
 use nabla_terminal::{Discipline, Size};
 use tender_loader::Shown;
 
@@ -61,7 +61,7 @@ pub fn exec(globals: &Globals, arguments: &Arguments) -> Result<u8> {
         return detach(session, terminal, pid_file);
     }
     announce(pid_file, std::process::id())?;
-    attend(session, terminal)
+    attend(session, terminal, Linger::UntilClosed)
 }
 
 fn describe(container: &Container, arguments: &Arguments) -> Result<Process> {
@@ -115,12 +115,12 @@ fn announce(pid_file: Option<&Path>, pid: impl ToString) -> Result<()> {
     pid_file.map_or(Ok(()), |path| replace_file(path, pid.to_string().as_bytes()))
 }
 
-fn attend(session: Session, terminal: Option<OwnedFd>) -> Result<u8> {
+fn attend(session: Session, terminal: Option<OwnedFd>, linger: Linger) -> Result<u8> {
     terminal
         .map(|it| nabla_terminal::adopt(it, Discipline::Host))
         .transpose()
         .map_err(failed_to("take the terminal"))?;
-    Ok(session.attend(true).map_err(|error| error.to_string())?)
+    Ok(session.attend(true, linger).map_err(|error| error.to_string())?)
 }
 
 /// Returns in both processes.
@@ -133,7 +133,7 @@ fn detach(session: Session, terminal: Option<OwnedFd>, pid_file: Option<&Path>) 
             drop(parents);
             _ = rustix::process::setsid();
             // Nobody would know of us if the pid file can't be written.
-            if Channel(childs).wait_or_end()? { attend(session, terminal) } else { Ok(1) }
+            if Channel(childs).wait_or_end()? { attend(session, terminal, Linger::InBackground) } else { Ok(1) }
         }
         child => {
             announce(pid_file, child)?;

@@ -64,6 +64,8 @@ pub enum ToGuest<'a> {
         rows: u16,
         columns: u16,
     },
+    /// Nobody reads this stream any more: 1 is stdout, and 2 is stderr.
+    ReaderGone(u8),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,8 +76,10 @@ pub enum FromGuest<'a> {
     Output(&'a [u8]),
     Errors(&'a [u8]),
     InputTaken,
-    /// With the status that a shell would show.
+    /// The process has ended, with the status that a shell would show, and nothing more follows.
     Ended(u8),
+    /// Before that, if others hold its streams open: its own output has been sent, and theirs follows.
+    Exited(u8),
 }
 
 impl<'a> ToGuest<'a> {
@@ -88,6 +92,7 @@ impl<'a> ToGuest<'a> {
             Self::OutputTaken => [4].into(),
             Self::Signal(number) => [5, number].into(),
             Self::Resize { rows, columns } => [&[6][..], &rows.to_le_bytes(), &columns.to_le_bytes()].concat(),
+            Self::ReaderGone(stream) => [7, stream].into(),
         }
     }
 
@@ -100,6 +105,7 @@ impl<'a> ToGuest<'a> {
             [4] => Self::OutputTaken,
             [5, number] => Self::Signal(number),
             [6, a, b, c, d] => Self::Resize { rows: u16::from_le_bytes([a, b]), columns: u16::from_le_bytes([c, d]) },
+            [7, stream] => Self::ReaderGone(stream),
             _ => return None,
         })
     }
@@ -114,6 +120,7 @@ impl<'a> FromGuest<'a> {
             Self::Errors(bytes) => (3, bytes),
             Self::InputTaken => (4, &[]),
             Self::Ended(status) => (5, core::slice::from_ref(status)),
+            Self::Exited(status) => (6, core::slice::from_ref(status)),
         };
         [&session.to_le_bytes()[..], &[kind], rest].concat()
     }
@@ -127,6 +134,7 @@ impl<'a> FromGuest<'a> {
             [3, ref bytes @ ..] => Self::Errors(bytes),
             [4] => Self::InputTaken,
             [5, status] => Self::Ended(status),
+            [6, status] => Self::Exited(status),
             _ => return None,
         })
     }

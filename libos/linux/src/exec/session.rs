@@ -36,6 +36,8 @@ pub struct Session {
     on_their_way: Cell<usize>,
     size: Cell<Option<(u16, u16)>>,
     has_hung_up: Cell<bool>,
+    /// The set of those of descriptors 1 and 2 that the client can't pass on any more.
+    unread: Cell<u8>,
     /// Woken when any of those changes.
     news: WaitQueue,
 }
@@ -50,8 +52,8 @@ struct Streams {
 
 impl Session {
     pub fn new(number: u32, device: Rc<dyn NetDevice>) -> Self {
-        let (request, process, outcome, input, on_their_way, size, has_hung_up, news) = Default::default();
-        Self { number, device, request, process, outcome, input, on_their_way, size, has_hung_up, news }
+        let (request, process, outcome, input, on_their_way, size, has_hung_up, unread, news) = Default::default();
+        Self { number, device, request, process, outcome, input, on_their_way, size, has_hung_up, unread, news }
     }
 
     /// It doesn't block.
@@ -68,6 +70,7 @@ impl Session {
             ToGuest::OutputTaken => self.on_their_way.set(self.on_their_way.get().saturating_sub(1)),
             ToGuest::Signal(number) => self.signal(number.into()),
             ToGuest::Resize { rows, columns } => self.size.set(Some((rows, columns))),
+            ToGuest::ReaderGone(stream) => self.unread.update(|set| set | 1 << (stream & 3)),
             ToGuest::HangUp => {
                 self.has_hung_up.set(true);
                 self.signal(SIGKILL);
@@ -137,7 +140,7 @@ impl Session {
         self.size.take().inspect(|&(rows, columns)| terminal::resize(master, rows, columns));
     }
 
-    /// On a thread of its own, until the process has ended and its output is sent.
+    /// On a thread of its own, until the process has ended and nobody is left to write to its streams.
     fn attend(&self, process: &Process) {
         self.news.add(current_watcher());
         process.family.changed.add(current_watcher());
@@ -154,21 +157,34 @@ impl Session {
             end.file.wait_queue().inspect(|queue| queue.add(current_watcher()));
         }
 
-        let (mut buffer, mut since_end) = (alloc::vec![0; PIECE], 0);
+        let (mut buffer, mut since_end, mut has_told) = (alloc::vec![0; PIECE], 0, false);
         while !self.has_hung_up.get() {
             streams.terminal.as_ref().inspect(|master| self.resize(master));
+            self.close_unread(&mut streams);
             let ending = process.ending();
             let has_fed = self.feed(&mut streams.input);
             let has_room = self.on_their_way.get() < WINDOW;
-            let sent = if has_room { self.drain(&mut streams.outputs, &mut buffer) } else { 0 };
+            let sent = if has_room { self.drain(&mut streams.outputs, &mut buffer, ending.is_some()) } else { 0 };
             since_end += ending.map_or(0, |_| sent);
             match ending {
-                Some(ending) if has_room && sent == 0 || since_end > LAST_BYTES => {
+                Some(ending) if streams.outputs.iter().all(Option::is_none) => {
                     return self.send(FromGuest::Ended(ending.shell_status()));
+                }
+                Some(ending) if !has_told && (has_room && sent == 0 || since_end > LAST_BYTES) => {
+                    has_told = true;
+                    self.send(FromGuest::Exited(ending.shell_status()));
                 }
                 _ if sent == 0 && !has_fed => sched::sleep_uninterruptibly(None),
                 _ => {}
             }
+        }
+    }
+
+    /// Their writers get `SIGPIPE`.
+    fn close_unread(&self, streams: &mut Streams) {
+        let unread = self.unread.take();
+        for (number, end) in (1..).zip(&mut streams.outputs) {
+            end.take_if(|_| unread >> number & 1 != 0).inspect(|end| terminal::note_unread(end));
         }
     }
 
@@ -192,7 +208,7 @@ impl Session {
     }
 
     /// Returns how many bytes it sent: up to a packet of each stream.
-    fn drain(&self, ends: &mut [Option<Rc<OpenFile>>; 2], buffer: &mut [u8]) -> usize {
+    fn drain(&self, ends: &mut [Option<Rc<OpenFile>>; 2], buffer: &mut [u8], has_ended: bool) -> usize {
         let mut sent = 0;
         for (index, end) in ends.iter_mut().enumerate() {
             match end.as_ref().map(|end| end.file.read(end, &mut Sink::slice(buffer))) {
@@ -203,6 +219,8 @@ impl Session {
                     sent += count;
                 }
                 Some(Ok(0)) => *end = None,
+                // Nobody has the terminal open, but a process that runs may open it again.
+                Some(Err(Errno::EIO)) if has_ended => *end = None,
                 _ => {}
             }
         }

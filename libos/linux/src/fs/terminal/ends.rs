@@ -3,7 +3,7 @@
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{ICANON, IN_ACCESS, IN_MODIFY, POLLERR, POLLHUP, SIGTTIN, SIGTTOU, TOSTOP};
+use linux_raw_sys::general::{ICANON, IN_ACCESS, IN_MODIFY, POLLERR, POLLHUP, SIGPIPE, SIGTTIN, SIGTTOU, TOSTOP};
 
 use super::Terminal;
 use crate::file::{File, OpenFile};
@@ -13,7 +13,7 @@ use crate::ready::{READABLE, WRITABLE};
 use crate::time::{self, SECOND};
 use crate::user::{Sink, Source};
 use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result};
+use crate::{Errno, Result, signal};
 
 const STEP: usize = 4096;
 
@@ -168,7 +168,10 @@ impl File for Slave {
         feed(terminal, &self.handle, open, from, |bytes| {
             if terminal.has_hung_up.get() {
                 return Err(Errno::EIO);
-            } else if !terminal.line.borrow().takes_output() {
+            } else if terminal.has_lost_reader.get() {
+                signal::raise(SIGPIPE);
+                return Err(Errno::EPIPE);
+            } else if !terminal.takes_output() {
                 return Ok(0);
             }
             bytes.iter().for_each(|&byte| terminal.line.borrow_mut().show(byte));
@@ -182,7 +185,7 @@ impl File for Slave {
         let line = self.terminal.line.borrow();
         match self.terminal.has_hung_up.get() {
             true => READABLE | WRITABLE | POLLERR | POLLHUP,
-            false => events(line.is_readable(), line.takes_output()),
+            false => events(line.is_readable(), self.terminal.takes_output() || self.terminal.has_lost_reader.get()),
         }
     }
 

@@ -62,6 +62,8 @@ pub struct Terminal {
     slaves: Cell<Option<usize>>,
     is_locked: Cell<bool>,
     has_hung_up: Cell<bool>,
+    /// What it shows went into a pipe on the host, whose reader has gone.
+    has_lost_reader: Cell<bool>,
     /// Its master is the host's standard streams.
     is_console: bool,
 }
@@ -87,7 +89,7 @@ impl Terminal {
         let ownership =
             Change { uid: Some(owner), gid: Some(TTY_GROUP), permissions: Some(0o620), ..Change::default() };
         node.inode.change(&ownership)?;
-        let (line, size, queue, session, foreground, slaves, has_hung_up) = Default::default();
+        let (line, size, queue, session, foreground, slaves, has_hung_up, has_lost_reader) = Default::default();
         let (master_signals, slave_signals) = Default::default();
         let is_locked = Cell::new(!is_console);
         let terminal = Self {
@@ -103,6 +105,7 @@ impl Terminal {
             slaves,
             is_locked,
             has_hung_up,
+            has_lost_reader,
             is_console,
         };
         Ok(state().terminals.borrow_mut().entry(number).or_insert(Rc::new(terminal)).clone())
@@ -136,6 +139,17 @@ impl Terminal {
     /// The foreground group, or else the caller.
     fn usual_owner(&self) -> i32 {
         if self.foreground.get() == 0 { task::process().id } else { -self.foreground.get() }
+    }
+
+    /// The console keeps nothing but the rest of one write, so that little is lost if the guest is killed.
+    fn takes_output(&self) -> bool {
+        let line = self.line.borrow();
+        line.takes_output() && (!self.is_console || line.output.is_empty())
+    }
+
+    fn lose_reader(&self) {
+        self.has_lost_reader.set(true);
+        self.queue.wake(0);
     }
 
     fn resize(&self, size: [u16; 4]) {
@@ -197,6 +211,11 @@ pub fn open_pair() -> Result<(Rc<OpenFile>, Rc<OpenFile>)> {
 
 pub fn resize(master: &OpenFile, rows: u16, columns: u16) {
     master.downcast::<Master>().into_iter().for_each(|master| master.terminal.resize([rows, columns, 0, 0]));
+}
+
+/// From now on its writers fail as those of a pipe without a reader do.
+pub fn note_unread(master: &OpenFile) {
+    master.downcast::<Master>().into_iter().for_each(|master| master.terminal.lose_reader());
 }
 
 /// Makes it the controlling terminal of the current process, which leads a session.
