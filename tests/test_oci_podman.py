@@ -87,11 +87,26 @@ def test_unikernel(podman):
     assert output_of(*podman, *ONCE, "--cgroups=disabled", "box", "/guests/hello.nabla", "pod") == "Hello, pod!\n"
 
 
+def stored(host):
+    """The packed roots and the links to them, wherever they are."""
+    return {path for path in host.folder.rglob("?" * 64 + ".*") if path.suffix in (".erofs", ".seen")}
+
+
 @pytest.mark.parametrize("count", [3, pytest.param(20, marks=pytest.mark.full)])
 def test_image_is_stored_once_and_known_by_its_layers(podman, engine_host, count):
-    cache = engine_host.path("/var/cache/solo5-nabla/roots")
-    for path in cache.glob("*"):
+    for path in stored(engine_host):
         path.unlink()
     for _ in range(count):
         output_of(*podman, *ONCE, "box", "true")
-    assert sorted(path.suffix for path in cache.glob("*.*")) == [".erofs", ".seen"]
+    assert sorted(path.suffix for path in stored(engine_host)) == [".erofs", ".seen"]
+
+
+@pytest.mark.parametrize("driver", ["overlay", pytest.param("vfs", marks=pytest.mark.full)])
+def test_packed_root_goes_with_its_image(podman, engine_host, container_archive, driver):
+    podman = [*podman, f"--storage-driver={driver}", f"--root=/var/lib/{driver}", f"--runroot=/run/{driver}"]
+    before = stored(engine_host)
+    output_of(*podman, "load", "--quiet", "--input", container_archive)
+    output_of(*podman, *RUN, "--network=none", "box", "true")
+    assert stored(engine_host) > before
+    output_of(*podman, "rmi", "--all", "--force")
+    assert stored(engine_host) == before

@@ -43,6 +43,8 @@ section! {
         hooks: Hooks,
         annotations: Annotations,
         linux: Linux,
+        /// The folder that it was read from, whatever the file says.
+        bundle: PathBuf,
     }
     Root {
         path: PathBuf,
@@ -215,6 +217,7 @@ impl Config {
         let path = bundle.join("config.json");
         let mut config: Self = read_json(&path)?;
         config.check().map_err(|problem| format!("{}: {problem}", Shown(&path)))?;
+        config.bundle = bundle.into();
         config.root.path = bundle.join(&config.root.path);
         for mount in &mut config.mounts {
             mount.source = bundle.join(&mount.source);

@@ -9,28 +9,36 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use launcher::{flag, home};
-use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::fs::{Access, AtFlags, CWD, access, linkat};
 use tender_loader::Shown;
 
 use crate::command_line::{Globals, variable};
 use crate::{Result, cannot, namespaces};
 
 const DEFAULT_LIMIT: u64 = 20 << 30;
+/// Containers of one image differ only in the mount points that their engine has made.
+const MOST_ROOTS_OF_AN_IMAGE: usize = 8;
 const MOST_LINKS: usize = 1000;
 
 pub struct Cache {
     folder: PathBuf,
     /// In bytes.
     pub limit: u64,
+    most_roots: usize,
 }
 
 impl Cache {
-    pub fn new(globals: &Globals) -> Result<Self> {
+    /// `owner` is a folder that an engine removes when the root is of no more use.
+    pub fn new(globals: &Globals, owner: Option<PathBuf>) -> Result<Self> {
+        let chosen = globals.cache.clone().or_else(|| variable("SOLO5_NABLA_CACHE"));
+        // An engine may have further stores that are read-only.
+        let owned = owner.filter(|it| chosen.is_none() && access(it, Access::WRITE_OK).is_ok());
+        let most_roots = if owned.is_some() { MOST_ROOTS_OF_AN_IMAGE } else { usize::MAX };
         let usual = || match namespaces::is_hosts_root() {
             true => Some("/var/cache".into()),
             false => variable("XDG_CACHE_HOME").or_else(|| Some(std::env::home_dir()?.join(".cache"))),
         };
-        let folder = (globals.cache.clone().or_else(|| variable("SOLO5_NABLA_CACHE")))
+        let folder = (chosen.or(owned.map(|it| it.join("solo5-nabla"))))
             .or_else(|| Some(variable("SOLO5_NABLA_HOME")?.join("roots")))
             .or_else(|| Some(usual()?.join("solo5-nabla/roots")))
             .ok_or_else(|| "there is no folder for packed roots; give --cache, or set HOME".to_owned())?;
@@ -40,7 +48,7 @@ impl Cache {
                 .ok_or_else(|| format!("SOLO5_NABLA_CACHE_SIZE is '{}'; give a size such as 20G", Shown(&text)))?,
             (None, None) => DEFAULT_LIMIT,
         };
-        Ok(Self { folder, limit })
+        Ok(Self { folder, limit, most_roots })
     }
 
     pub fn open(&self, key: &str) -> Option<File> {
@@ -102,12 +110,12 @@ impl Cache {
         _ = symlink(format!("{key}.erofs"), self.folder.join(format!("{quick_key}.seen")));
     }
 
-    /// Keeps the roots that were used last, as far as they fit in `room`.
+    /// Keeps the roots that were used last, as far as they fit in `room` and leave a place for one more.
     fn trim(&self, room: u64) {
         let mut used = 0;
-        for (path, size) in self.newest_first("erofs") {
+        for (age, (path, size)) in self.newest_first("erofs").into_iter().enumerate() {
             used += size;
-            if used > room {
+            if used > room || age + 1 >= self.most_roots {
                 _ = fs::remove_file(path);
             }
         }

@@ -41,6 +41,23 @@ pub fn of(root: &Path, mounts: &HostMounts) -> Option<Vec<Layer>> {
     Some([Layer::Own(upper)].into_iter().chain(lowers).collect())
 }
 
+/// The folder that an engine removes along with the root's image. None for a root that lies in no engine's store.
+pub fn owner(root: &Path, bundle: &Path, layers: &[Layer]) -> Option<PathBuf> {
+    let sealed = |layer: &Layer| if let Layer::Sealed(path) = layer { path.parent().map(Into::into) } else { None };
+    // podman also lists a container's layers in a file, for fuse-overlayfs as for the kernel's.
+    let listed = || {
+        let container = root.parent().filter(|_| root.ends_with("merged"))?;
+        let list = fs::read_to_string(container.join("lower")).ok()?;
+        sealed(&classify(fs::canonicalize(container.parent()?.join(list.split(':').next()?)).ok()?))
+    };
+    // With the driver vfs, each container has a copy of its image, and a folder that goes with that.
+    let copied = || {
+        let store = root.parent().filter(|it| it.ends_with("vfs/dir"))?.parent()?.parent()?;
+        bundle.starts_with(store.join("vfs-containers")).then(|| bundle.into())
+    };
+    layers.iter().find_map(sealed).or_else(listed).or_else(copied)
+}
+
 /// Anyone may overlay a folder that goes on changing, as `podman run --rootfs DIR:O` does.
 fn classify(path: PathBuf) -> Layer {
     let names: Vec<_> = path.iter().rev().take(3).map(|name| name.to_str().unwrap_or_default()).collect();

@@ -18,8 +18,9 @@ use crate::namespaces::inside;
 use crate::{Result, cannot};
 
 pub fn packed(config: &Config, mounts: &HostMounts, globals: &Globals) -> Result<File> {
-    let (cache, root, linux) = (Cache::new(globals)?, &config.root.path, &config.linux);
+    let (root, linux) = (&config.root.path, &config.linux);
     let layers = layers::of(root, mounts).unwrap_or_else(|| vec![Layer::Plain(root.clone())]);
+    let cache = Cache::new(globals, layers::owner(root, &config.bundle, &layers))?;
     let sighting = recognise(&layers, linux)?;
     if let Some(file) = cache.open_seen(&sighting.key()) {
         return Ok(file);
