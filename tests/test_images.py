@@ -91,7 +91,7 @@ def test_rootfs_keeps_modes_links_and_its_own_users(home):
     build("--rootfs", "root", "--program", BUSYBOX)
     assert run("app", "busybox", "stat", "-Lc", "%a %h %Y", "/link") == "4710 2 1500000000\n"
     assert "HOME=/home/ann\n" in run("-u", "ann", "app", "busybox", "env")
-    assert list((home / "scratch").iterdir()) == []
+    assert list((home / "images/.scratch").iterdir()) == []
 
 
 def test_copy_follows_dockers_rules(home):
@@ -110,6 +110,34 @@ def test_links_in_a_rootfs_lead_nowhere_outside_it(home, tmp_path):
     build("--rootfs", "root", "--copy", f"{write('new', 'image')}:/absolute/file")
     assert (list(outside.parent.iterdir()), outside.read_text()) == ([outside], "host")
     assert (extract(home) / outside.relative_to("/")).read_text() == "image"
+
+
+def test_longest_name_is_taken_and_a_longer_one_is_named():
+    write(f"root/{'n' * 255}", "long")
+    build("--rootfs", "root", "--program", BUSYBOX)
+    assert run("app", "busybox", "cat", "n" * 255) == "long"
+    assert_refused(nabla("build", "-t", "app", "--copy", f"{BUSYBOX}:/{'n' * 256}"), f"{'n' * 256}: File name too long")
+
+
+def test_work_of_a_build_grows_no_faster_than_the_depth():
+    def calls(depth):
+        output_of("mkdir", "-p", f"{depth}/{'d/' * depth}")
+        Path(f"{depth}/{'d/' * depth}file").write_text("deep")
+        output_of(
+            "strace", "-fo", "trace", BIN / "solo5-nabla", "build", "-tapp", f"--rootfs={depth}", "--program=busybox"
+        )
+        return Path("trace").read_text().count("\n")
+
+    assert calls(100) * 8 >= calls(800)
+    assert run("app", "busybox", "cat", f"{'d/' * 800}file") == "deep"
+
+
+def test_sizes_may_have_fractions(home):
+    build("--program", BUSYBOX)
+    total = ["app", "busybox", "head", "-n1", "/proc/meminfo"]
+    assert run("--mem=1.5g", "-v", "v:/d:size=0.25g", *total) == run("-m", "1.5g", *total) == run("--mem=1536", *total)
+    assert (home / "volumes/v.ext4").stat().st_size == 256 << 20
+    assert_refused(nabla("load", "--max-size=1.5k", input="x" * 2000), "more than 1.5 KiB")
 
 
 def test_command_that_cannot_start_is_warned_of():
@@ -153,17 +181,16 @@ def test_image_in_use_can_be_rebuilt_and_removed(guest):
 
 def test_killed_build_keeps_the_old_image_and_the_next_clears_up(home, guest):
     build("--program", BUSYBOX)
-    write("tools/mkfs.erofs", f"#!/bin/sh\necho $$ >{Path.cwd()}/pid\nexec sleep 1000\n", 0o755)
-    slow = {**os.environ, "PATH": f"{Path.cwd()}/tools"}
-    builder = guest.launch([BIN / "solo5-nabla", "build", "-t", "app", "--program", "/bin/true"], env=slow)
-    wait_until(Path("pid").exists, "the packing")
+    stopping = ["strace", "-o", "trace", "--trace=fsync", "--inject=fsync:signal=STOP"]
+    builder = guest.launch([*stopping, BIN / "solo5-nabla", "build", "-t", "app", "--program", "/bin/true"])
+    wait_until(lambda: Path("trace").exists() and "stopped by" in Path("trace").read_text(), "the packing")
     build("--program", "/bin/true", name="meanwhile")
-    assert len(list((home / "scratch").iterdir())) == 1
-    builder.send_signal(signal.SIGKILL)
+    assert len(list((home / "images/.scratch").iterdir())) == 1
+    os.kill(int(Path(f"/proc/{builder.pid}/task/{builder.pid}/children").read_text()), signal.SIGKILL)
     builder.finish()
     assert run("app", "busybox", "echo", "old") == "old\n"
     build("--program", "/bin/true")
-    assert list((home / "scratch").iterdir()) == []
+    assert list((home / "images/.scratch").iterdir()) == []
 
 
 def test_listing_and_removal():

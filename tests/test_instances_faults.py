@@ -22,7 +22,7 @@ class SmallHome(Commands):
 
     def __init__(self, guests, home):
         super().__init__(guests, home)
-        mounts = "for it in instances; do mkdir $it; mount -t tmpfs -o size=24m,nr_inodes=64 x $it; done"
+        mounts = "for it in instances images volumes; do mkdir $it; mount -t tmpfs -o size=24m,nr_inodes=64 x $it; done"
         words = ["unshare", "--mount", "sh", "-ec", f"{mounts}; echo ready; read _"]
         self.holder = guests.launch(words, cwd=home, stdin=subprocess.PIPE)
         self.holder.expect("ready")
@@ -99,6 +99,15 @@ def test_log_says_where_a_full_disk_cost_it_lines(small):
     assert small.attempt("logs", "a").stderr.count(LOST) == follower.finish().stdout.count(LOST) + 1 == 2
 
 
+def test_images_and_volumes_may_have_file_systems_of_their_own(small):
+    small("tag", "tools", "other")
+    small("run", "--name=a", "-v", "v:/d:size=16m", "other", "dash", "-c", "echo more >>/d/f; busybox cat /d/f")
+    small("rmi", "tools", "other")
+    assert small("start", "-a", "a") == "more\nmore"
+    small("rm", "a")
+    assert [it for it in (small.inside / "images").rglob("*") if it.is_file()] == []
+
+
 def test_damaged_byte_in_a_log_costs_one_line(docker, tools):
     docker("run", "--name=a", *QUIET, tools, "busybox", "seq", "100", "999")
     docker("wait", "a")
@@ -168,6 +177,18 @@ def test_interrupted_command_is_seen_through(docker, tools, command):
     wait_until(lambda: docker.names() == (["a"] if command == "restart" else []), "the command's effect")
 
 
+@pytest.mark.parametrize("command", ["create", "run"])
+def test_start_refuses_a_volume_that_has_gone(docker, linux, tools, command):
+    docker(command, "--name=a", "-v", "v:/d:size=16m", tools, "busybox", "true")
+    docker("wait", "a")
+    linux.volume("v").rename(docker.home / "away")
+    for _ in range(2):
+        docker.refuse("start", "a", cause="the volume 'v' has gone")
+    assert docker("volume", "ls", "-q") == ""
+    (docker.home / "away").rename(linux.volume("v"))
+    docker("start", "-a", "a")
+
+
 def test_busy_volume_is_named_as_it_was_typed(docker, tools):
     docker("run", "-d", "--name=a", "-v", "v:/d:size=16m", tools, *SLEEP)
     message = f"the volume 'v' is in use by process {docker.state('a')['Pid']}; stop it, or mount it with :ro in both"
@@ -193,7 +214,7 @@ def test_output_to_a_file_is_logged_too(docker, tools, tmp_path):
     assert ((tmp_path / "out").read_text(), docker.attempt("logs", "a").stdout) == ("passed\n", "passed\n")
 
 
-@pytest.mark.parametrize("command", ["inspect", "wait", "rm", "volume rm"])
+@pytest.mark.parametrize("command", ["inspect", "wait", "rm", "volume rm", "rmi"])
 def test_work_grows_no_faster_than_the_names_given(images, tools, tmp_path, command):
     def files_opened(count):
         docker = Commands(Guests(), home := tmp_path / str(count))

@@ -83,7 +83,7 @@ class Layout:
         }
         return self.blob(MANIFEST, manifest, platform=platform)
 
-    def finish(self, top, name="app"):
+    def finish(self, top, name="app:latest"):
         top = {**top, "annotations": {"org.opencontainers.image.ref.name": name} if name else {}}
         (self.folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [top]}))
         return self.folder
@@ -217,6 +217,49 @@ def test_this_machines_platform_is_chosen():
     assert json.loads(succeed("images", "--json"))[0]["command"] == ["amd64"]
 
 
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_what_else_an_index_lists_is_passed_over(is_nested):
+    layout = Layout()
+    absent = {"mediaType": MANIFEST, "digest": digest(b"absent"), "size": 6}
+    artifact = {"config": layout.blob("application/vnd.example.config", b"\0"), "layers": []}
+    entries = [
+        absent,
+        {**absent, "digest": "sha512:" + "0" * 128, "platform": {"os": "linux", "architecture": "arm64"}},
+        layout.blob("application/xml", b"<xml/>"),
+        layout.blob(MANIFEST, artifact),
+        layout.blob(MANIFEST, {"config": {"digest": digest(b"absent")}, "layers": []}),
+    ]
+
+    def load(*entries):
+        index = {"manifests": [layout.blob(INDEX, {"manifests": entries})] if is_nested else entries}
+        (layout.folder / "index.json").write_text(json.dumps(index))
+        return "load", "layout"
+
+    refuse(*load(*entries), cause=f"lacks the file blobs/sha256/{absent['digest'][7:]}")
+    assert succeed(*load(*entries, layout.image(tar(entry("a"))))) == "Loaded image: layout:latest\n"
+
+
+@pytest.mark.parametrize("tag", ["alpine", "_7"])
+def test_a_bare_reference_is_a_tag(tag):
+    succeed("build", "-t", "alpine", "--program", "/bin/true")
+    mine, layout = succeed("images", "-q", "alpine"), Layout("redis.tar")
+    assert succeed("load", layout.finish(layout.image(tar()), name=tag)) == f"Loaded image: redis:{tag}\n"
+    assert succeed("load", layout.finish(layout.image(tar()), name=f"x/alpine@{digest(b'')}")).count("ID: ") == 1
+    assert succeed("images", "-q", "alpine") == mine
+
+
+def test_a_digest_names_an_image():
+    layout = Layout()
+    manifest = layout.image(base(), Cmd=["busybox", "id"], User=":5")
+    succeed("load", layout.finish(index := layout.blob(INDEX, {"manifests": [manifest]})))
+    for name in f"app@{manifest['digest']}", f"docker.io/library/app:any@{index['digest']}":
+        assert succeed("run", name).startswith("uid=0(root) gid=5")
+    for name in f"app@{digest(b'')}", f"other@{index['digest']}":
+        assert f"there is no image {name}" in nabla("run", name).stderr
+    succeed("tag", f"app@{index['digest']}", "other")
+    assert succeed("rmi", f"app@{index['digest']}") == "Untagged: app:latest\n"
+
+
 def test_every_blob_is_verified():
     folder = layout_of(tar(entry("a", b"data")), pack=bytes)
     for blob in (folder / "blobs/sha256").iterdir():
@@ -247,7 +290,7 @@ def test_nothing_is_written_outside_the_store(tmp_path):
 )
 def test_a_bad_layer_is_refused(home, entries, cause):
     refuse("load", "--max-size=4M", layout_of(tar(*entries)), cause=cause)
-    assert list((home / "scratch").iterdir()) == []
+    assert list((home / "images/.scratch").iterdir()) == []
 
 
 @pytest.mark.parametrize(
@@ -314,6 +357,7 @@ def test_an_image_of_a_unikernel_runs():
     unikernel = entry("boot/hello", (BUILD / "unikernels/hello.nabla").read_bytes())
     succeed("load", layout_of(tar(unikernel), Entrypoint=["/boot/hello"], Cmd=["image"]))
     assert "image" in succeed("run", "app") and "caller" in succeed("run", "app", "caller")
+    assert nabla("run", "--block:disk=/dev/null", "app").stderr.startswith("solo5-nabla: the image app:latest ")
 
 
 @pytest.fixture
@@ -336,4 +380,16 @@ def test_pull_from_a_registry(original, registry):
     refuse("pull", "--tls-verify", name, cause="can't pull")
     assert succeed("pull", name) == f"Status: Downloaded newer image for {name}:latest\n{name}:latest\n"
     assert succeed("run", name) == EXAMPLE_OUTPUT
-    assert succeed("pull", "-q", f"{name}@{Path('digest').read_text()}") == succeed("images", "-q", "--no-trunc", name)
+    pinned, whole_id = f"{name}@{Path('digest').read_text()}", succeed("images", "-q", "--no-trunc", name)
+    succeed("rmi", pinned)
+    assert succeed("pull", "-q", pinned) == whole_id
+    assert succeed("run", pinned) == EXAMPLE_OUTPUT
+
+
+def test_a_pulled_tag_is_also_known_by_the_digest_of_its_index(registry):
+    layout, name = Layout(), f"{registry}/app"
+    manifests = [layout.image(base(), architecture=it, Cmd=["busybox", "echo", it]) for it in ("arm64", "amd64")]
+    layout.finish(layout.blob(INDEX, {"schemaVersion": 2, "mediaType": INDEX, "manifests": manifests}))
+    skopeo("--all", "--dest-tls-verify=false", "--digestfile=digest", "oci:layout", f"docker://{name}")
+    succeed("pull", name)
+    assert succeed("run", f"{name}@{Path('digest').read_text()}") == "amd64\n"

@@ -132,6 +132,17 @@ def test_unikernel_gets_the_address_and_a_mounted_disk(oci, network, disk):
     assert "needs a disk named 'storage'" in oci.refusal("/guests/kv.nabla")
 
 
+def test_advice_is_what_the_user_of_an_engine_can_follow(oci, guest, disk, tmp_path):
+    busy = disk()
+    guest.start("tour-disk", "idle", options=[f"--block:storage={busy}"]).expect("ready")
+    mounts = [{"type": "bind", "source": str(busy), "destination": "/disks/storage"}]
+    root = root_of(tmp_path, image("tour-disk"))
+    said = oci.run("/kernel", root=root, mounts=mounts, linux={"namespaces": []}).stderr
+    assert "the disk 'storage' is in use by " in said and "mount it read-only in both" in said
+    said = oci.run("true", linux={"resources": {"memory": {"limit": 1 << 20}}}).stderr
+    assert "--mem" not in said and "libos" not in said
+
+
 @pytest.mark.parametrize("hypervisor", ["spt", "hvt"])
 @pytest.mark.parametrize("where", ["annotations", "encoded annotations", "file"])
 def test_urunc_image(oci, tmp_path, hypervisor, where):

@@ -11,9 +11,9 @@ use seccomp_policies::Rules;
 use tender_loader::{Linux, Options, Shown};
 
 use crate::flag::{MAX_SIZE, MIB};
-use crate::images::{Image, LISTING_HINT, Name};
+use crate::images::{Image, LISTING_HINT, Name, Pinned};
 use crate::volumes::Mounts;
-use crate::{Error, connection, home, linux};
+use crate::{Error, Wording, connection, home, linux};
 
 const DEFAULT_MEMORY: u64 = 512 * MIB;
 const MAX_HVT_MEMORY: u64 = 4 << 30;
@@ -42,7 +42,8 @@ pub struct Guest {
     pub options: Options,
     /// None for a unikernel's file.
     pub linux: Option<LinuxGuest>,
-    pub(crate) volumes: Mounts,
+    pub volumes: Mounts,
+    pub wording: Wording,
     pub(crate) network: connection::State,
 }
 
@@ -74,7 +75,7 @@ impl Guest {
     pub(crate) fn of_unikernel(Settings { options, linux }: Settings, exposed: &[String]) -> Result<Self, Error> {
         linux.refuse_for_file()?;
         let network = connection::State::for_unikernel(&linux.network, exposed, &options)?;
-        Ok(Self { options, linux: None, volumes: Mounts::default(), network })
+        Ok(Self { options, linux: None, volumes: Mounts::default(), wording: Wording::default(), network })
     }
 
     /// Makes the volumes that are new, and becomes the guest. `title` is what the host's `ps` goes on showing.
@@ -84,33 +85,19 @@ impl Guest {
         self.connect()?;
         self.volumes.make_new()?;
         let mut options = self.for_loader();
-        match tender_loader::run(&options, title) {
-            Err(tender_loader::Error::HvtMemory(_)) if options.memory == unlimited_memory() => {
-                options.memory = MAX_HVT_MEMORY;
-                Ok(tender_loader::run(&options, title)?)
-            }
-            result => result.map_err(|error| self.in_users_words(error)),
+        let Err(mut error) = tender_loader::run(&options, title);
+        if matches!(error, tender_loader::Error::HvtMemory(_)) && options.memory == unlimited_memory() {
+            options.memory = MAX_HVT_MEMORY;
+            Err(error) = tender_loader::run(&options, title);
         }
-    }
-
-    /// The loader speaks of devices and their options, and an image's user has named neither.
-    fn in_users_words(&self, error: tender_loader::Error) -> Error {
-        let mounts = self.linux.iter().flat_map(|linux| &linux.launch.mounts);
-        if let tender_loader::Error::Block(blk_client::Error::InUseByGuest { holder, device, .. }) = &error
-            && let Some(mount) = mounts.into_iter().find(|mount| mount.device == *device)
-        {
-            let volume = &mount.volume;
-            return format!("the volume '{volume}' is in use by {holder}; stop it, or mount it with :ro in both")
-                .into();
-        }
-        error.into()
+        Err(self.wording.apply(error, self.linux.as_ref().map_or(&[], |linux| &linux.launch.mounts)))
     }
 
     /// The rules that [`Guest::start`] would install.
     pub fn rules(&self) -> Result<Rules, Error> {
         let mut options = self.for_loader();
         options.nets.extend(self.network.future_device());
-        Ok(tender_loader::rules(&options)?)
+        tender_loader::rules(&options).map_err(|error| self.wording.apply(error, &[]))
     }
 
     fn for_loader(&self) -> Options {
@@ -137,6 +124,9 @@ impl Settings {
     /// None if the word after the options names a file.
     pub fn image(&self) -> Result<Option<Image>, Error> {
         let word = &self.options.image;
+        if let Some(pinned) = Pinned::parse(word.as_os_str()) {
+            return Image::open_pinned(&pinned).map(Some);
+        }
         let Some(name) = Name::parse(word.as_os_str()) else { return Ok(None) };
         if let Some(image) = Image::open(name)? {
             return Ok(Some(image));

@@ -34,22 +34,22 @@ pub fn lasting_path(file: &File) -> PathBuf {
     format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }
 
-/// A private folder for unfinished work, on the same file system as the finished. One that a killed process left is
-/// removed when the next is made.
+/// A private folder for unfinished work. One that a killed process left is removed when the next is made.
 pub struct Scratch {
     pub path: PathBuf,
     _lock: File,
 }
 
 impl Scratch {
-    pub fn new() -> Result<Self, Error> {
+    /// It lies inside the home's folder `name`, which may be a file system of its own.
+    pub fn new(name: &str) -> Result<Self, Error> {
         use rustix::fs::FlockOperation::{LockExclusive, NonBlockingLockExclusive};
         let lock = |path: &Path, how| -> io::Result<File> {
             let folder = File::open(path)?;
             rustix::fs::flock(&folder, how)?;
             Ok(folder)
         };
-        let all = folder("scratch")?;
+        let all = folder(name)?.join(".scratch");
         make_folder(&all)?;
         let all = fs::canonicalize(&all).map_err(cannot("find", &all))?;
         // Otherwise another's new folder could be taken for abandoned before it is locked.

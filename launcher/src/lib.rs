@@ -16,6 +16,7 @@ mod programs;
 pub mod run_options;
 pub mod tool;
 pub mod volumes;
+mod wording;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -25,6 +26,7 @@ use std::path::{Path, PathBuf};
 pub use guest::{Guest, LinuxGuest, Settings, unlimited_memory};
 use run_options::Request;
 use tender_loader::Shown;
+pub use wording::Wording;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -9,8 +9,7 @@ use std::path::Path;
 use blk_client::progress::Meter;
 use blk_client::size::Size;
 use launcher::flag::Flag;
-use launcher::home::Scratch;
-use launcher::images::{Config, Name, Unikernel};
+use launcher::images::{self, Config, Name, Unikernel};
 use launcher::linux::{DEFAULT_PATH, environment};
 use launcher::{Error, cannot, print};
 use nabla_pack::{Content, Extent, Writer};
@@ -85,7 +84,7 @@ pub fn command(words: &[OsString]) -> Result<u8, Error> {
     };
     let failed = || cannot("load", path.unwrap_or("the standard input".as_ref()));
     let file = path.map_or_else(|| io::stdin().as_fd().try_clone_to_owned().map(File::from), File::open);
-    let (file, scratch) = (file.map_err(failed())?, Scratch::new()?);
+    let (file, scratch) = (file.map_err(failed())?, images::scratch()?);
     let archive = match path.filter(|path| path.is_dir()) {
         Some(folder) => Archive::Folder(folder.into()),
         None => Archive::of_file(file, &scratch, &options).map_err(failed())?,
@@ -103,7 +102,7 @@ pub fn command(words: &[OsString]) -> Result<u8, Error> {
     }
     for (config, root, given) in packed {
         let names = if tags.is_empty() { naming::choose(&given, path, &config.id) } else { tags.clone() };
-        for name in naming::store(&names, &root, &config)? {
+        for name in naming::store(&names, &root, config)? {
             print(&format!("Loaded image{}: {name}\n", if name.is_id() { " ID" } else { "" }))?;
         }
     }
@@ -131,6 +130,7 @@ pub fn pack(
     }
 
     let mut config = image.settings.into_config(&image.id);
+    config.digests = image.digests.iter().map(Digest::to_string).collect();
     for (path, text) in [("/etc/passwd", &mut config.passwd), ("/etc/group", &mut config.group)] {
         let bytes = writer.read(file_at(&root, path).unwrap_or_default(), LONGEST_USER_LIST)?;
         *text = String::from_utf8_lossy(&bytes).into();

@@ -1,7 +1,7 @@
 //! Finds the images for this machine in an archive of Docker's, an OCI layout, or a folder of skopeo's.
 
 use std::collections::BTreeMap;
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 
 use blk_client::Shown;
 use serde::Deserialize;
@@ -16,11 +16,33 @@ const LONGEST_DOCUMENT: u64 = 16 << 20;
 const MOST_DOCUMENTS: usize = 4096;
 const MOST_LAYERS: usize = 1024;
 const DEEPEST_INDEX: usize = 8;
-const NAMES: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+const IMAGE_NAME: &str = "io.containerd.image.name";
+const REFERENCE: &str = "org.opencontainers.image.ref.name";
+/// What a descriptor may point to. The specification says to pass over any other type.
+const DOCUMENT_TYPES: [&str; 4] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
+const SETTINGS_TYPES: [&str; 3] = [
+    "application/vnd.oci.image.config.v1+json",
+    "application/vnd.docker.container.image.v1+json",
+    // Some early releases of Docker pushed this.
+    "application/octet-stream",
+];
+
+/// What an archive calls an image.
+#[derive(Clone, PartialEq, Eq)]
+pub enum Given {
+    Name(String),
+    Tag(String),
+}
 
 pub struct Found {
-    /// As the archive writes them.
-    pub names: Vec<String>,
+    pub names: Vec<Given>,
+    /// Of the manifest, and of the indexes that lead to it.
+    pub digests: Vec<Digest>,
     pub id: Digest,
     pub settings: Settings,
     pub layers: Vec<Layer>,
@@ -50,10 +72,30 @@ struct Document {
 }
 
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Descriptor {
-    digest: Digest,
+    media_type: Option<String>,
+    /// Another platform's may be of a kind that we can't check.
+    digest: String,
     platform: Option<Platform>,
     annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Descriptor {
+    fn digest(&self) -> io::Result<Digest> {
+        Digest::try_from(self.digest.clone()).map_err(invalid)
+    }
+
+    fn may_be(&self, types: &[&str]) -> bool {
+        self.media_type.as_deref().is_none_or(|it| it.is_empty() || types.contains(&it))
+    }
+
+    /// A reference is a tag, unless it has the marks of a whole name.
+    fn name(&self) -> Option<Given> {
+        let annotation = |key| self.annotations.as_ref()?.get(key).cloned();
+        let reference = |text: String| if text.contains(['/', ':']) { Given::Name(text) } else { Given::Tag(text) };
+        annotation(IMAGE_NAME).map(Given::Name).or_else(|| annotation(REFERENCE).map(reference))
+    }
 }
 
 #[derive(Clone, Default, Deserialize)]
@@ -79,11 +121,16 @@ pub fn find(archive: &Archive) -> io::Result<Vec<Found>> {
         let bytes = search.read("manifest.json")?;
         found = match json(&bytes).trim_ascii_start() {
             [b'[', ..] => search.docker(parse(&bytes, "manifest.json")?)?,
-            _ => search.choose(parse(&bytes, "manifest.json")?, 0)?.into_iter().collect(),
+            _ => search.choose(&bytes, "manifest.json", 0)?.into_iter().collect(),
         };
     }
     if has_index && found.is_empty() {
         found = search.layout()?;
+    } else if has_index {
+        // Docker writes both, and only the index has digests.
+        for indexed in search.layout().unwrap_or_default() {
+            found.iter_mut().filter(|it| it.id == indexed.id).for_each(|it| it.digests.clone_from(&indexed.digests));
+        }
     }
     search.others.sort();
     search.others.dedup();
@@ -136,7 +183,8 @@ impl Search<'_> {
             let digits = config.trim_end_matches(".json").rsplit(['/', ':']).next().and_then(Digest::of_digits);
             let layers = layers.into_iter().flatten().map(|file| (file, None)).collect();
             let image = self.image(&config, digits.as_ref(), layers)?;
-            found.extend(image.map(|image| Found { names: repo_tags.unwrap_or_default(), ..image }));
+            let names = repo_tags.into_iter().flatten().map(Given::Name).collect();
+            found.extend(image.map(|image| Found { names, ..image }));
         }
         Ok(found)
     }
@@ -144,45 +192,81 @@ impl Search<'_> {
     /// Entries of one name, or of none, are one image for several platforms, or several images without a name.
     fn layout(&mut self) -> io::Result<Vec<Found>> {
         let index: Document = parse(&self.read("index.json")?, "index.json")?;
-        let mut found: Vec<Found> = Vec::new();
+        let (mut found, mut lacking) = (Vec::<Found>::new(), Vec::new());
+        let has = |found: &[Found], name: &Option<Given>| {
+            found.iter().any(|it| name.as_ref().is_none_or(|name| it.names.contains(name)))
+        };
         for entry in plainest_first(index.manifests) {
-            let name = NAMES.iter().find_map(|key| entry.annotations.as_ref()?.get(*key)).cloned();
-            if name.as_ref().is_some_and(|name| found.iter().any(|it| it.names.contains(name))) {
+            let name = entry.name();
+            if name.is_some() && has(&found, &name) {
                 continue;
             }
-            let Some(mut image) = self.follow(&entry, 0)? else { continue };
-            match found.iter_mut().find(|it| it.id == image.id) {
-                Some(same) => same.names.extend(name),
-                None => {
-                    image.names.extend(name);
-                    found.push(image);
+            let mut image = match self.follow(&entry, 0) {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                    lacking.push((name, cause));
+                    continue;
                 }
+                Ok(None) => continue,
+                Ok(Some(image)) => image,
+                Err(cause) => return Err(cause),
+            };
+            image.names.extend(name);
+            match found.iter_mut().find(|it| it.id == image.id) {
+                Some(same) => {
+                    same.names.extend(image.names);
+                    same.digests.extend(image.digests);
+                }
+                None => found.push(image),
             }
         }
-        Ok(found)
+        // A layout may leave out blobs. That matters only where it leaves a name without an image.
+        lacking.into_iter().find(|(name, _)| !has(&found, name)).map_or(Ok(found), |(_, cause)| Err(cause))
     }
 
     fn follow(&mut self, entry: &Descriptor, depth: usize) -> io::Result<Option<Found>> {
-        if entry.platform.as_ref().is_some_and(|platform| !self.is_ours(platform)) {
+        if !entry.may_be(&DOCUMENT_TYPES) || entry.platform.as_ref().is_some_and(|platform| !self.is_ours(platform)) {
             return Ok(None);
         }
         if depth > DEEPEST_INDEX {
             return Err(invalid(format!("its indexes lie more than {DEEPEST_INDEX} deep")));
         }
-        let name = self.blob(&entry.digest);
+        let digest = entry.digest()?;
+        let name = self.blob(&digest);
         let bytes = self.read(&name)?;
-        entry.digest.check(&Digest::of(&bytes))?;
-        self.choose(parse(&bytes, &name)?, depth)
+        digest.check(&Digest::of(&bytes))?;
+        self.choose(&bytes, &name, depth)
     }
 
-    fn choose(&mut self, document: Document, depth: usize) -> io::Result<Option<Found>> {
-        let Some(config) = document.config else {
-            let mut images = plainest_first(document.manifests).into_iter().map(|entry| self.follow(&entry, depth + 1));
-            return images.find_map(Result::transpose).transpose();
+    fn choose(&mut self, bytes: &[u8], name: &str, depth: usize) -> io::Result<Option<Found>> {
+        let Document { manifests, config, layers } = parse(bytes, name)?;
+        let mut image = match config {
+            Some(config) if config.may_be(&SETTINGS_TYPES) => self.of_manifest(&config, layers.unwrap_or_default())?,
+            Some(_) => None,
+            None => self.first_of(manifests, depth + 1)?,
         };
-        let layers = document.layers.into_iter().flatten().take(MOST_LAYERS + 1);
-        let layers = layers.map(|it| (self.blob(&it.digest), Some(it.digest))).collect();
-        self.image(&self.blob(&config.digest), Some(&config.digest), layers)
+        image.iter_mut().for_each(|image| image.digests.push(Digest::of(bytes)));
+        Ok(image)
+    }
+
+    /// The first image for this machine that has all its blobs.
+    fn first_of(&mut self, entries: Option<Vec<Descriptor>>, depth: usize) -> io::Result<Option<Found>> {
+        let mut lack = None;
+        for entry in plainest_first(entries) {
+            match self.follow(&entry, depth) {
+                Ok(None) => {}
+                Err(cause) if cause.kind() == ErrorKind::NotFound => _ = lack.get_or_insert(cause),
+                outcome => return outcome,
+            }
+        }
+        lack.map_or(Ok(None), Err)
+    }
+
+    fn of_manifest(&mut self, config: &Descriptor, layers: Vec<Descriptor>) -> io::Result<Option<Found>> {
+        let digests = layers.iter().take(MOST_LAYERS + 1).map(Descriptor::digest).collect::<io::Result<Vec<_>>>()?;
+        let (files, digest) = (digests.into_iter().map(|it| (self.blob(&it), Some(it))).collect(), config.digest()?);
+        let image = self.image(&self.blob(&digest), Some(&digest), files)?;
+        image.iter().flat_map(|it| &it.layers).try_for_each(|layer| self.archive.open(&layer.file).map(drop))?;
+        Ok(image)
     }
 
     fn image(
@@ -205,7 +289,7 @@ impl Search<'_> {
             return Err(invalid("an image's manifest and its settings disagree on the number of layers"));
         }
         let layers = files.into_iter().zip(unpacked).map(|((file, stored), unpacked)| Layer { file, stored, unpacked });
-        Ok(Some(Found { names: Vec::new(), id, layers: layers.collect(), settings }))
+        Ok(Some(Found { names: Vec::new(), digests: Vec::new(), id, layers: layers.collect(), settings }))
     }
 }
 

@@ -2,13 +2,12 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use launcher::home::Scratch;
-use launcher::images::{Image, Name};
+use launcher::images::{self, Image, Name, Pinned};
 use launcher::tool::find_program;
 use launcher::{Error, cannot, print};
 use rustix::process::{Signal, set_parent_process_death_signal};
@@ -31,31 +30,48 @@ pub fn command(words: &[OsString]) -> Result<u8, Error> {
     let [word] = others[..] else { return Err("name one image to pull, as NAME[:TAG]".to_owned().into()) };
     let text = word.to_string_lossy();
     let text = text.trim_start_matches("docker://");
-    let pinned =
-        text.split_once('@').and_then(|(name, digest)| Some((name, Digest::try_from(digest.to_owned()).ok()?)));
-    let name = Name::require(pinned.as_ref().map_or(text, |(name, _)| name).as_ref())?;
-    let source = pinned.as_ref().map_or(name.to_string(), |(_, digest)| format!("{}@sha256:{digest}", name.repository));
+    let pinned = Pinned::parse(text.as_ref());
+    let name = pinned.as_ref().map_or_else(|| Name::require(text.as_ref()), |it| Ok(it.name.clone()))?;
+    let source = pinned.as_ref().map_or(name.to_string(), Pinned::to_string);
+    let verifies = verifies.or(is_on_loopback(&name).then_some(false));
 
-    let scratch = Scratch::new()?;
+    let scratch = images::scratch()?;
     let (folder, root) = (scratch.path.join("download"), scratch.path.join("root"));
-    download(&source, &folder, verifies.or(is_on_loopback(&name).then_some(false)), &options)?;
+    download(&source, &folder, verifies, &options)?;
     let archive = Archive::Folder(folder);
     let image = manifest::find(&archive).map_err(cannot("load", &source))?.remove(0);
     let allowance = &mut Allowance::new(options.max_size);
-    let config = load::pack(&archive, image, &root, allowance, &options).map_err(cannot("load", &source))?;
+    let mut config = load::pack(&archive, image, &root, allowance, &options).map_err(cannot("load", &source))?;
+    let index =
+        pinned.as_ref().map(|it| it.digest.clone()).or_else(|| index_digest(&source, verifies, &config.digests));
+    config.digests.extend(index);
 
     // As in Docker, an image that is pulled by its digest gets no tag.
     let names = if pinned.is_some() { Vec::new() } else { vec![name.clone()] };
-    let is_new = Image::open(name).ok().flatten().is_none_or(|old| old.config.id != config.id);
-    let name = naming::store(&names, &root, &config)?.remove(0);
+    let old = pinned.as_ref().map_or_else(|| Image::open(name).ok().flatten(), |it| Image::open_pinned(it).ok());
+    let is_new = old.is_none_or(|old| old.config.id != config.id);
+    let name = naming::store(&names, &root, config)?.remove(0);
     let status = if is_new { "Downloaded newer image" } else { "Image is up to date" };
     print(&if options.is_quiet { format!("{name}\n") } else { format!("Status: {status} for {source}\n{name}\n") })
 }
 
 /// Docker speaks plain HTTP to such a registry, too.
 fn is_on_loopback(name: &Name) -> bool {
-    let host = name.repository.split_once('/').and_then(|(registry, _)| registry.split(':').next());
-    host.is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|it: Ipv4Addr| it.is_loopback()))
+    let host = name.repository.split_once('/').and_then(|(registry, _)| match registry.strip_prefix('[') {
+        Some(address) => address.split(']').next(),
+        None => registry.split(':').next(),
+    });
+    host.is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()))
+}
+
+/// The digest that a registry shows for a tag is that of its index, of which skopeo copies only one of `manifests`.
+fn index_digest(source: &str, verifies: Option<bool>, manifests: &[String]) -> Option<String> {
+    let mut command = Command::new(find_program("skopeo")?);
+    command.args(["inspect", "--raw"]).args(verifies.map(|verifies| format!("--tls-verify={verifies}")));
+    let index = command.arg(format!("docker://{source}")).output().ok().filter(|it| it.status.success())?.stdout;
+    // The tag may have moved on meanwhile.
+    let lists = |manifest: &String| String::from_utf8_lossy(&index).contains(manifest);
+    manifests.iter().any(lists).then(|| Digest::of(&index).to_string())
 }
 
 fn download(source: &str, folder: &Path, verifies: Option<bool>, options: &Options) -> Result<(), Error> {

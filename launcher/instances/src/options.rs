@@ -28,6 +28,7 @@ pub struct Wanted {
     pub publishes_ports: bool,
     pub id_file: Option<PathBuf>,
     pub image: Option<File>,
+    pub volumes: launcher::volumes::Mounts,
 }
 
 impl Wanted {
@@ -95,6 +96,7 @@ impl Wanted {
             }
             None => Guest::of_file(settings)?,
         };
+        self.volumes = guest.volumes;
         record.summary = match guest.linux.map(|linux| linux.launch) {
             Some(launch) => Summary {
                 command: launch.arguments.iter().map(text).collect(),

@@ -25,6 +25,8 @@ pub struct Record {
     pub storage_server: Option<Word>,
     /// The image's whole name. None for a unikernel's file.
     pub image_name: Option<String>,
+    /// Its volumes were made with it. Otherwise its first start makes them.
+    pub has_volumes: bool,
     pub terminal: bool,
     pub interactive: bool,
     /// The end of an attached command's input is the end of the guest's.

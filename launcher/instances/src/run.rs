@@ -18,10 +18,12 @@ use crate::store::Store;
 use crate::{control, print_line, process};
 
 pub fn create(words: &[OsString]) -> Result<u8, Error> {
-    let wanted = match Wanted::parse(words)? {
+    let mut wanted = match Wanted::parse(words)? {
         Ok(wanted) => wanted,
         Err(status) => return Ok(status),
     };
+    wanted.volumes.make_new()?;
+    wanted.record.has_volumes = true;
     print_line(make(&Store::new()?, &wanted)?.record.id).map(|()| 0)
 }
 
@@ -98,7 +100,7 @@ fn become_guest(store: &Store, instance: &Instance) -> Result<u8, Error> {
     };
     process::fork_orphan(pass_on).map_err(failed())?;
     drop(monitor);
-    let error = seed.expect("only the orphan's copy is taken").grow(instance);
+    let error = seed.expect("only the orphan's copy is taken").grow(instance, true);
     errors.map(dup2_stderr).transpose().map_err(io::Error::from)?;
     Err(error)
 }

@@ -14,7 +14,7 @@ use crate::container::{Container, Status};
 use crate::guest::{self, Plan};
 use crate::namespaces::Namespaces;
 use crate::processes::Identity;
-use crate::{Result, failed_to, hooks};
+use crate::{Result, advice, failed_to, hooks};
 
 /// Above all that the loader hands to a guest.
 const SPARE_DESCRIPTOR: i32 = 200;
@@ -76,6 +76,7 @@ impl Init<'_> {
         if guest.linux.as_ref().is_some_and(|linux| linux.processes > 1) {
             guest.options.nets.push(nabla_exec::offer(&folder).map_err(failed_to("prepare for `exec`"))?);
         }
+        guest.wording.reword = Some(advice::reword);
         guest.start(&["solo5-nabla-oci", "guest", &self.container.id].map(Into::into))
     }
 }

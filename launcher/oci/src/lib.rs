@@ -1,5 +1,6 @@
 //! An OCI runtime whose containers are guests. docs/containers.md says what each part of a configuration comes to.
 
+mod advice;
 mod cgroup;
 mod channel;
 mod command_line;

@@ -36,13 +36,22 @@ impl<'a> Writer<'a> {
 
     /// Stores `size` bytes of `data`.
     pub fn add(&mut self, data: impl Read, size: u64) -> io::Result<Extent> {
-        if io::copy(&mut data.take(size), &mut self.out)? != size {
-            return Err(io::Error::new(io::ErrorKind::UnexpectedEof, "a file is shorter than it was said to be"));
-        }
+        let extent = Some(self.add_all(data.take(size))?).filter(|extent| extent.size == size);
+        extent.ok_or_else(|| io::Error::new(io::ErrorKind::UnexpectedEof, "a file is shorter than it was said to be"))
+    }
+
+    /// Stores `data` up to its end.
+    pub fn add_all(&mut self, mut data: impl Read) -> io::Result<Extent> {
+        let size = io::copy(&mut data, &mut self.out)?;
         self.out.write_all(&ZEROS[..fit(size.next_multiple_of(PAGE) - size, "padding")?])?;
         let extent = Extent { offset: if size == 0 { 0 } else { self.length }, size };
         self.length += size.next_multiple_of(PAGE);
         Ok(extent)
+    }
+
+    /// Makes all that was stored readable from the file.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.out.flush()
     }
 
     /// What was stored at `extent`, up to `most` bytes of it.

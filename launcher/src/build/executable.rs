@@ -2,7 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -34,17 +34,24 @@ pub struct Elf {
 
 impl Executable {
     pub fn read(path: &Path) -> io::Result<Self> {
-        let (file, mut start) = (File::open(path)?, Vec::new());
-        (&file).take(FIRST_LINE).read_to_end(&mut start)?;
-        Ok(if start.starts_with(&elf::ELFMAG) {
-            Elf::parse(&ReadCache::new(file)).map_or(Self::Foreign, Self::Elf)
+        let file = File::open(path)?;
+        let size = file.metadata()?.len();
+        Ok(Self::within(file, 0, size))
+    }
+
+    pub fn within(file: File, offset: u64, size: u64) -> Self {
+        let file = ReadCache::new(file);
+        let data = file.range(offset, size);
+        let start = data.read_bytes_at(0, size.min(FIRST_LINE)).unwrap_or_default();
+        if start.starts_with(&elf::ELFMAG) {
+            Elf::parse(data).map_or(Self::Foreign, Self::Elf)
         } else if let Some(rest) = start.strip_prefix(b"#!") {
             let line = rest.split(|byte| *byte == b'\n').next().unwrap_or_default();
             let words = line.split(|byte| b" \t".contains(byte)).filter(|word| !word.is_empty());
             Self::Script(words.map(|word| OsStr::from_bytes(word).into()).collect())
         } else {
             Self::Data
-        })
+        }
     }
 }
 

@@ -8,55 +8,55 @@ mod programs;
 mod skeleton;
 mod stage;
 
-use std::ffi::{OsStr, OsString};
-use std::fs;
+use std::ffi::OsString;
+use std::fs::File;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use blk_client::progress::Meter;
 use executable::{Elf, Executable};
 pub use options::Options;
 use programs::Programs;
 use stage::{Owner, Stage};
 use tender_loader::Shown;
 
-use crate::home::Scratch;
 use crate::images::{self, Config};
 use crate::linux::{DEFAULT_PATH, User, environment};
-use crate::tool::MKFS_EROFS;
-use crate::{Error, say};
+use crate::{Error, cannot, say};
 
 pub fn build(options: &Options) -> Result<(), Error> {
-    MKFS_EROFS.find()?;
     let programs = options.programs.iter().map(|word| programs::locate(word)).collect::<Result<Vec<_>, _>>()?;
     let mut environment = Vec::new();
     options.process.change_environment(&mut environment);
     let mut config = configure(options, &programs, &environment)?;
 
-    let scratch = Scratch::new()?;
-    let mut stage = Stage::new(scratch.path.join("root"))?;
+    let scratch = images::scratch()?;
+    let image = scratch.path.join("image");
+    let file = File::options().read(true).write(true).create_new(true).open(&image).map_err(cannot("make", &image))?;
+    let mut stage = Stage::new(&file, &image)?;
     if let Some(rootfs) = &options.rootfs {
         if rootfs.is_file() {
             return Err(format!("--rootfs needs a folder, and {} is a file; unpack it first", Shown(rootfs)).into());
         }
-        stage.copy(rootfs, "/".as_ref(), Owner::AsOnHost)?;
+        // Any other user could only have given the files to that same user.
+        let owner = if rustix::process::geteuid().is_root() { Owner::AsOnHost } else { Owner::Root };
+        stage.copy(rootfs, "/".as_ref(), owner)?;
     }
-    skeleton::add(&stage)?;
+    skeleton::add(&mut stage)?;
     let mut adding = Programs::new(&mut stage, environment::value(&environment, "LD_LIBRARY_PATH").unwrap_or_default());
     programs.iter().try_for_each(|program| adding.add(program))?;
     for (source, path) in &options.copies {
-        let is_folder = path.as_os_str().as_bytes().ends_with(b"/") || stage.locate(path)?.is_dir();
+        let is_folder = path.as_os_str().as_bytes().ends_with(b"/") || stage.has_folder(path);
         let name = source.file_name().filter(|_| is_folder && !source.is_dir());
         stage.copy(source, &name.map_or(path.clone(), |name| path.join(name)), Owner::Root)?;
     }
 
-    [config.passwd, config.group] = ["/etc/passwd", "/etc/group"].map(|path| read_text(&stage, path));
+    (config.passwd, config.group) = (stage.read_text("/etc/passwd")?, stage.read_text("/etc/group")?);
     User::find(config.user.as_deref().unwrap_or("0"), &config.passwd, &config.group)?;
-    let find = |path: &Path| Ok((stage.path_of(path)?.to_string_lossy().into(), stage.locate(path)?.is_file()));
+    let find = |path: &Path| Ok((stage.path_of(path)?.to_string_lossy().into(), stage.has_file(path)));
     config.sandbox = options.sandbox.clone().resolve(find)?;
-    warn_unless_it_can_start(&stage, &config, &environment);
-    images::store(&options.name, &pack(stage, &scratch)?, &config)
+    warn_unless_it_can_start(&mut stage, &config, &environment);
+    stage.finish()?;
+    images::store(&options.name, &image, &config)
 }
 
 fn configure(options: &Options, programs: &[PathBuf], environment: &[Vec<u8>]) -> Result<Config, Error> {
@@ -79,13 +79,8 @@ fn configure(options: &Options, programs: &[PathBuf], environment: &[Vec<u8>]) -
     })
 }
 
-fn read_text(stage: &Stage, path: &str) -> String {
-    let bytes = stage.locate(path).ok().filter(|place| place.is_file()).and_then(|place| fs::read(place).ok());
-    String::from_utf8_lossy(&bytes.unwrap_or_default()).into()
-}
-
 /// Only a warning, since the command may be on a volume.
-fn warn_unless_it_can_start(stage: &Stage, config: &Config, environment: &[Vec<u8>]) {
+fn warn_unless_it_can_start(stage: &mut Stage, config: &Config, environment: &[Vec<u8>]) {
     let Some(command) = config.command.first() else { return };
     let folders = match command.contains('/') {
         true => vec![config.working_folder.as_deref().unwrap_or("/").into()],
@@ -93,11 +88,10 @@ fn warn_unless_it_can_start(stage: &Stage, config: &Config, environment: &[Vec<u
             libraries::folders(environment::value(environment, "PATH").unwrap_or(DEFAULT_PATH.as_bytes()), "/".as_ref())
         }
     };
-    let find = |path: &Path| stage.locate(path).ok().filter(|place| place.is_file());
-    let lacking = match folders.iter().find_map(|folder| find(&folder.join(command))).map(|it| Executable::read(&it)) {
+    let lacking = match folders.iter().find_map(|folder| stage.executable(&folder.join(command))) {
         None => Some(command.into()),
-        Some(Ok(Executable::Elf(Elf { interpreter, .. }))) => interpreter.filter(|path| find(path).is_none()),
-        Some(Ok(Executable::Script(words))) => words.first().map(PathBuf::from).filter(|path| find(path).is_none()),
+        Some(Executable::Elf(Elf { interpreter, .. })) => interpreter.filter(|path| !stage.has_file(path)),
+        Some(Executable::Script(words)) => words.first().map(PathBuf::from).filter(|path| !stage.has_file(path)),
         Some(_) => None,
     };
     if let Some(lacking) = lacking {
@@ -106,17 +100,4 @@ fn warn_unless_it_can_start(stage: &Stage, config: &Config, environment: &[Vec<u
             Shown(lacking)
         ));
     }
-}
-
-/// Makes an EROFS file in which each file's data is whole pages, so that the tender can map it.
-fn pack(stage: Stage, scratch: &Scratch) -> Result<PathBuf, Error> {
-    let (size, packed) = (stage.copied, scratch.path.join("image"));
-    let root = stage.finish()?;
-    let mut words = ["--quiet", "-Enoinline_data", "-x-1", "--preserve-mtime"].map(OsStr::new).to_vec();
-    words.extend((!rustix::process::geteuid().is_root()).then_some(OsStr::new("--all-root")));
-    words.extend([packed.as_os_str(), root.as_os_str()]);
-    let mut meter = Meter::new("packed");
-    MKFS_EROFS
-        .run(&words, scratch, || meter.show(packed.metadata().map_or(0, |it| it.blocks() * 512).min(size), size))?;
-    Ok(packed)
 }

@@ -19,8 +19,8 @@ use crate::{Error, cannot, say};
 /// glibc loads it by itself, to cancel a thread or end one with `pthread_exit`.
 const UNWINDER: &str = "libgcc_s.so.1";
 
-pub struct Programs<'a> {
-    stage: &'a mut Stage,
+pub struct Programs<'a, 'b> {
+    stage: &'a mut Stage<'b>,
     /// The image's `LD_LIBRARY_PATH`.
     library_path: Vec<PathBuf>,
     /// The paths that have been brought in.
@@ -34,8 +34,8 @@ pub fn locate(word: &Path) -> Result<PathBuf, Error> {
     path.metadata().and_then(|_| path::absolute(&path)).map_err(cannot("find the program", word))
 }
 
-impl<'a> Programs<'a> {
-    pub fn new(stage: &'a mut Stage, library_path: &[u8]) -> Self {
+impl<'a, 'b> Programs<'a, 'b> {
+    pub fn new(stage: &'a mut Stage<'b>, library_path: &[u8]) -> Self {
         Self { stage, library_path: libraries::folders(library_path, "/".as_ref()), done: HashSet::new() }
     }
 
@@ -59,7 +59,7 @@ impl<'a> Programs<'a> {
 
     /// Copies `path` and the links on the way to it. Returns its real path, unless it has been copied before.
     fn mirror(&mut self, path: &Path) -> Result<Option<PathBuf>, Error> {
-        let real = links::resolve("/".as_ref(), path, |link, target| self.stage.add_link(link, target))?;
+        let real = links::resolve(path, |it| fs::read_link(it).ok(), |link, target| self.stage.add_link(link, target))?;
         // A `--rootfs` may have a folder where the host has a link, and then the path leads elsewhere.
         let place = self.stage.path_of(path)?;
         if !self.done.insert(place.clone()) {
@@ -111,7 +111,7 @@ impl<'a> Programs<'a> {
             loaded.extend(interpreter.file_name().map(Into::into));
             self.mirror(interpreter)?;
             let index = if libc == Libc::Musl { libraries::MUSL_PATH } else { libraries::CACHE };
-            if Path::new(index).is_file() && !self.stage.locate(index)?.exists() {
+            if Path::new(index).is_file() && !self.stage.has_file(index) {
                 self.mirror(index.as_ref())?;
             }
         }

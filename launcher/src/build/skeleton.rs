@@ -3,7 +3,7 @@
 use super::stage::Stage;
 use crate::Error;
 
-const FOLDERS: [(&str, u32); 8] = [
+const FOLDERS: [(&str, u16); 8] = [
     ("/dev", 0o755),
     ("/proc", 0o555),
     ("/sys", 0o555),
@@ -23,7 +23,7 @@ nobody:x:65534:65534:nobody:/nonexistent:/usr/sbin/nologin
 const GROUP: &str = "root:x:0:\ndaemon:x:1:\nwww-data:x:33:\nnogroup:x:65534:\n";
 const NSSWITCH: &str = "passwd: files\ngroup: files\nhosts: files dns\nservices: files\nprotocols: files\n";
 
-pub fn add(stage: &Stage) -> Result<(), Error> {
+pub fn add(stage: &mut Stage) -> Result<(), Error> {
     FOLDERS.iter().try_for_each(|(path, mode)| stage.add_folder(path, *mode))?;
     stage.add_link("/var/run".as_ref(), "/run".as_ref())?;
     stage.add_text("/etc/passwd", PASSWD)?;

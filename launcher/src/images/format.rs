@@ -36,6 +36,9 @@ pub struct Config {
     pub group: String,
     /// 64 hexadecimal digits: Docker's ID for an image that was loaded.
     pub id: String,
+    /// Of the manifests and indexes that are known to lead to it, as `id` is written.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<String>,
     /// Goes before `command`, or before the words that replace that.
     pub entrypoint: Vec<String>,
     pub labels: BTreeMap<String, String>,

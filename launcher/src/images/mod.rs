@@ -1,18 +1,21 @@
 //! The store of images.
 
+mod catalog;
 mod format;
 mod name;
+mod reference;
 mod sandbox;
 mod unikernel;
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+pub use catalog::Catalog;
 pub use format::Config;
 pub use name::Name;
+pub use reference::Pinned;
 pub use sandbox::Sandbox;
 pub use unikernel::Unikernel;
 
@@ -30,6 +33,11 @@ pub struct Image {
 
 fn path_of(name: &Name) -> Result<PathBuf, Error> {
     Ok(home::folder(FOLDER)?.join(name.file_name()))
+}
+
+/// For images that are being made.
+pub fn scratch() -> Result<home::Scratch, Error> {
+    home::Scratch::new(FOLDER)
 }
 
 pub fn now() -> u64 {
@@ -53,9 +61,15 @@ impl Image {
     /// The name may also be an ID, as long as `images` shows it or longer.
     pub fn open(name: Name) -> Result<Option<Self>, Error> {
         let id = if name.tag == "latest" { &name.repository } else { &format!("{name}") };
-        let by_id =
-            || if id.len() < SHORT_ID { Ok(None) } else { with_id(id.as_ref()).map(|it| it.into_iter().next()) };
+        let by_id = || match id.len() >= SHORT_ID && catalog::id_digits(id.as_ref()).is_some() {
+            true => Catalog::read()?.with_id(id.as_ref()).map(|names| names.into_iter().next()),
+            false => Ok(None),
+        };
         stored_name(&name).map_or_else(by_id, |stored| Ok(Some(stored)))?.map(Self::open_stored).transpose()
+    }
+
+    pub fn open_pinned(pinned: &Pinned) -> Result<Self, Error> {
+        Self::open_stored(pinned.find(&Catalog::read()?)?.remove(0))
     }
 
     fn open_stored(name: Name) -> Result<Self, Error> {
@@ -68,7 +82,6 @@ impl Image {
 
 /// Turns the EROFS file at `root` into the image `name`.
 pub fn store(name: &Name, root: &Path, config: &Config) -> Result<(), Error> {
-    home::make_folder(&home::folder(FOLDER)?)?;
     let path = path_of(&name.familiar())?;
     let finish = || -> io::Result<()> {
         let file = File::options().write(true).open(root)?;
@@ -83,7 +96,7 @@ pub fn store(name: &Name, root: &Path, config: &Config) -> Result<(), Error> {
 
 /// Both names then stand for one file. An image that had the new name loses it.
 pub fn add_name(stored: &Name, new: &Name) -> Result<(), Error> {
-    let (scratch, path) = (home::Scratch::new()?, path_of(&new.familiar())?);
+    let (scratch, path) = (scratch()?, path_of(&new.familiar())?);
     let link = scratch.path.join("image");
     fs::hard_link(path_of(stored)?, &link)
         .and_then(|()| fs::rename(&link, &path))
@@ -107,18 +120,4 @@ pub fn names() -> Result<Vec<Name>, Error> {
     };
     names.sort();
     Ok(names)
-}
-
-/// The names of the one image whose ID starts with `word`.
-pub fn with_id(word: &OsStr) -> Result<Vec<Name>, Error> {
-    let start = word.to_str().map(|text| text.trim_start_matches("sha256:")).unwrap_or_default();
-    if start.is_empty() || !start.bytes().all(|digit| digit.is_ascii_hexdigit()) {
-        return Ok(Vec::new());
-    }
-    let images = names()?.into_iter().filter_map(|name| Image::open_stored(name).ok());
-    let found: Vec<_> = images.filter(|it| it.config.id.starts_with(start)).map(|it| (it.config.id, it.name)).collect();
-    if found.iter().any(|(id, _)| *id != found[0].0) {
-        return Err(format!("several images have an ID that starts with {start}; give more of it").into());
-    }
-    Ok(found.into_iter().map(|(_, name)| name).collect())
 }

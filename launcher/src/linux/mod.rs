@@ -21,9 +21,9 @@ pub use user::User;
 use crate::flag::Flag;
 use crate::images::{Image, Sandbox};
 use crate::volumes::{self, Mount};
-use crate::{Error, Guest, LinuxGuest, Settings, connection, home};
+use crate::{Error, Guest, LinuxGuest, Settings, Wording, connection, home};
 
-/// What `build` puts in `/etc/hosts`.
+/// That of a guest without a name.
 pub const HOST_NAME: &str = "nabla";
 const DEFAULT_PROCESSES: u32 = 512;
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -140,7 +140,9 @@ impl Guest {
             options.image = home::lasting_path(Box::leak(Box::new(copy)));
             options.arguments = arguments.drain(1..).map(OsString::from_vec).collect();
             let guest = Self::of_unikernel(Settings { options, linux }, &config.exposed_ports);
-            return guest.map_err(|error| format!("the image {name} holds a unikernel: {error}").into());
+            let mut guest = guest.map_err(|error| format!("the image {name} holds a unikernel: {error}"))?;
+            guest.wording.names.push((guest.options.image.clone(), format!("the image {name}")));
+            return Ok(guest);
         }
         if !options.nets.is_empty() || !options.blocks.is_empty() || options.stack.is_some() {
             return Err(
@@ -193,6 +195,9 @@ impl Guest {
             limit => limit.unwrap_or(DEFAULT_PROCESSES),
         };
         options.image = Installation::find()?.part("libos.nabla");
-        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file, processes }), volumes, network })
+        let names =
+            [(options.image.clone(), "the guest".into()), (home::lasting_path(&file), format!("the image {name}"))];
+        let wording = Wording { names: names.into(), reword: None };
+        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file, processes }), volumes, wording, network })
     }
 }

@@ -94,6 +94,21 @@ impl Mounts {
         Ok(self.volumes.iter().map(Volume::block).chain(self.folders.block()?).collect())
     }
 
+    /// For a guest that has had its volumes before, and must not get an empty one in place of its data.
+    pub fn require_existing(&self) -> Result<(), Error> {
+        for Volume { mount: Mount { volume, .. }, place, .. } in &self.volumes {
+            let (exists, place, command) = match place {
+                Place::File(path) => (path.try_exists().map_err(cannot("open", path))?, path, "solo5-nabla"),
+                Place::Server(socket) => (shared::exists(socket, volume)?, socket, "solo5-blkserver"),
+            };
+            if !exists {
+                let advice = format!("put it back, or make an empty one with `{command} volume create`");
+                return Err(format!("the volume '{volume}' has gone from {}; {advice}", Shown(place)).into());
+            }
+        }
+        Ok(())
+    }
+
     /// Makes the volumes and the host's folders that don't exist yet.
     pub fn make_new(&self) -> Result<(), Error> {
         self.folders.make_new()?;
@@ -134,7 +149,7 @@ pub fn make_file(path: &Path, size: Option<u64>, owner: (u32, u32)) -> Result<()
             return Err(format!("{} is not an ext4 volume; move it away, or name another volume", Shown(path)).into());
         }
     }
-    let scratch = Scratch::new()?;
+    let scratch = Scratch::new("volumes")?;
     let new = ext4::make(&scratch, size.unwrap_or(DEFAULT_SIZE), owner)?;
     home::make_folder(&path.with_file_name(""))?;
     // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.

@@ -42,12 +42,12 @@ pub fn make_if_new(socket: &Path, mount: &Mount, owner: (u32, u32)) -> Result<()
     if !first.starts_with(UNFINISHED) && !disk.is_blank().map_err(failed)? {
         return Err(format!("the volume '{name}' holds data that is not ext4; name another, or remove it").into());
     }
-    let scratch = Scratch::new()?;
+    let scratch = Scratch::new("volumes")?;
     let new = ext4::make(&scratch, disk.size, owner)?;
     File::open(new).and_then(|new| disk.fill_from(&new)).map_err(failed)
 }
 
-fn exists(socket: &Path, name: &str) -> Result<bool, Error> {
+pub fn exists(socket: &Path, name: &str) -> Result<bool, Error> {
     let server = control::ask(socket, &Request::Status, &[])?;
     let mut found = false;
     while let Reply::Volume(volume) = control::reply(&server)? {

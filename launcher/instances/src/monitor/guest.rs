@@ -67,11 +67,14 @@ impl Run {
 
 impl Seed {
     /// Returns only if it fails, which the monitor has then been told.
-    pub fn grow(self, instance: &Instance) -> Error {
+    pub fn grow(self, instance: &Instance, is_first: bool) -> Error {
         let Self { streams, reports } = self;
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
             let mut guest = instance.guest(instance.settings()?)?;
+            if instance.record.has_volumes || !is_first {
+                guest.volumes.require_existing()?;
+            }
             streams.install(&mut guest).map_err(instance.cannot("start"))?;
             report(Report::Connected(connect(&mut guest)?));
             if guest.linux.as_ref().is_some_and(|linux| linux.processes > 1) {

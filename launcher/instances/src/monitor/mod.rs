@@ -155,7 +155,7 @@ impl<'a> Monitor<'a> {
                 signal::reset_all();
                 _ = setsid();
                 if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() == Some(monitor) {
-                    seed.grow(self.instance);
+                    seed.grow(self.instance, self.state.phase == Phase::Created);
                 }
                 SET_UP_FAILED
             })

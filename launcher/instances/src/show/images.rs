@@ -5,7 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::fs::MetadataExt;
 
 use clap::Args;
-use launcher::images::{self, Image, Name};
+use launcher::images::{self, Catalog, Image, Name, Pinned};
 use launcher::{Error, say};
 use serde_json::{Value, json};
 
@@ -62,6 +62,10 @@ impl Images {
 }
 
 fn keep_named(names: &mut Vec<Name>, word: &OsStr) -> Result<(), Error> {
+    if let Some(pinned) = Pinned::parse(word) {
+        *names = pinned.find(&Catalog::read()?).unwrap_or_default();
+        return Ok(());
+    }
     let wanted = Name::require(word)?;
     let has_tag = word.as_encoded_bytes().ends_with(format!(":{}", wanted.tag).as_bytes());
     let forms = wanted.forms();
@@ -82,6 +86,7 @@ fn settings(image @ Image { name, config, .. }: &Image) -> Value {
     let [repository, tag] = shown(name);
     json!({
         "repository": repository, "tag": tag, "id": format!("sha256:{}", config.id), "created": config.created,
+        "digests": config.digests.iter().map(|digest| format!("sha256:{digest}")).collect::<Vec<_>>(),
         "size": size(image), "entrypoint": config.entrypoint, "command": config.command,
         "environment": config.environment, "working_folder": config.working_folder, "user": config.user,
         "labels": config.labels, "stop_signal": config.stop_signal, "exposed_ports": config.exposed_ports,

@@ -60,7 +60,12 @@ impl Unikernel {
     }
 
     pub fn assemble(self, mut settings: Settings, link: Option<&Link>) -> Result<Guest> {
-        let keep = |file: File| home::lasting_path(Box::leak(Box::new(file)));
+        let mut names = Vec::new();
+        let mut keep = |file: File, name: String| {
+            let path = home::lasting_path(Box::leak(Box::new(file)));
+            names.push((path.clone(), name));
+            path
+        };
         let options = &mut settings.options;
         if let Some(device) = &self.net {
             let name = Shown(&self.name);
@@ -82,15 +87,17 @@ impl Unikernel {
         options.arguments.extend(self.arguments.into_iter().map(Into::into));
         options.blocks.extend(self.disks.into_iter().map(|(name, Found { file, is_read_only, .. })| BlockOptions {
             device: Device {
+                source: Source::File(keep(file, format!("the disk '{name}'"))),
                 name,
-                source: Source::File(keep(file)),
                 sector_size: None,
                 read_only: is_read_only,
                 uncached: false,
             },
             direct: false,
         }));
-        options.image = keep(self.file);
-        Guest::of_file(settings)
+        options.image = keep(self.file, Shown(&self.name).to_string());
+        let mut guest = Guest::of_file(settings)?;
+        guest.wording.names = names;
+        Ok(guest)
     }
 }
