@@ -73,7 +73,8 @@ def test_one_process_cant_address_anothers_private_memory(facts, keys):
 
 
 def test_a_child_that_cant_open_files_cant_regain_their_memory(facts):
-    assert facts("regain") == {"attach": "EPERM", "grow": "EPERM", "parent attaches": "ok", "parent grows": "ok"}
+    denied = dict.fromkeys(["attach", "look at a queue", "grow"], "EPERM")
+    assert facts("regain") == denied | {"parent attaches": "ok", "parent grows": "ok"}
 
 
 def test_sandbox_without_keys_says_so_once_and_a_denial_is_named_once(linux):

@@ -7,6 +7,7 @@
 #include <pthread.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <sys/msg.h>
 #include <sys/shm.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -131,12 +132,14 @@ static void check_memory(void)
 static void regain(void)
 {
     int file = memfd_create("file", 0), segment = shmget(IPC_PRIVATE, PAGE, 0600);
+    int queue = msgget(IPC_PRIVATE, 0600);
     ftruncate(file, 2 * PAGE);
     char *kept = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, file, 0);
     close(file);
     struct nabla_sandbox sandbox = denying("@open");
     sandbox.memory = &(struct nabla_memory){kept, PAGE, NABLA_MEMORY_SHARE}, sandbox.memory_count = 1;
     IN_CHILD(nabla_sandbox_fork(&sandbox), TRY("attach", (long)shmat(segment, NULL, 0));
+             TRY("look at a queue", msgctl(queue, IPC_STAT, &(struct msqid_ds){0}));
              TRY("grow", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE)));
     TRY("parent attaches", (long)shmat(segment, NULL, 0));
     TRY("parent grows", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE));
@@ -167,8 +170,8 @@ static void check_proc(int is_sandboxed)
 {
     int kept = memfd_create("kept", 0);
     write(kept, "hunter2", 7);
-    memset(getenv("SECRET"), 0, 7);
-    IN_CHILD(is_sandboxed ? nabla_sandbox_fork(&(struct nabla_sandbox){0}) : fork(), pry(kept));
+    IN_CHILD(is_sandboxed ? nabla_sandbox_fork(&(struct nabla_sandbox){0}) : fork(),
+             memset(getenv("SECRET"), 0, is_sandboxed ? 7 : 0); pry(kept));
 }
 
 /* The parent maps and fills memory only once the child exists, and tells it where. */
@@ -200,7 +203,7 @@ static void check_privacy(void)
 /* Looks through the library OS's heap for the set of denied calls, and empties it. */
 static void rewrite_denials(const struct nabla_sandbox *sandbox, int through_calls)
 {
-    char *heap = (char *)((6ul << 40) + (65ul << 30) + (1 << 20));
+    char *heap = (char *)((102ul << 40) + (65ul << 30) + (1 << 20));
     if (through_calls) {
         int ends[2];
         pipe(ends);
