@@ -8,7 +8,6 @@ use core::cell::{Cell, OnceCell};
 use linux_raw_sys::general::{O_ACCMODE, O_NONBLOCK, O_PATH, O_RDONLY, O_RDWR, O_WRONLY, POLLIN, POLLOUT};
 use linux_raw_sys::general::{POLLRDNORM, POLLWRNORM};
 
-use crate::memory::Page;
 use crate::ready::sigio::Notifier;
 use crate::time::Nanos;
 use crate::user::{Sink, Source};
@@ -77,14 +76,9 @@ pub trait File: Any {
         Err(Errno::ENOTTY)
     }
 
-    /// What `mmap` puts at these whole pages of the file. The access mode has been checked.
-    fn backing(&self, offset: u64, length: u64, sharing: Sharing) -> Result<Backing> {
+    /// What `mmap` makes of it. The access mode has been checked.
+    fn backing(&self) -> Result<Backing> {
         Err(Errno::ENODEV)
-    }
-
-    /// For `msync`, and the end of a shared mapping that could be written: the program may have changed these pages.
-    fn mapping_written(&self, offset: u64, length: u64, sync: bool) -> Result<()> {
-        Ok(())
     }
 
     /// The process closed one of its descriptors for this file, which ends its POSIX locks.
@@ -99,17 +93,12 @@ pub enum Sharing {
     Shared,
 }
 
+#[derive(PartialEq, Eq)]
 pub enum Backing {
     /// As anonymous memory.
     Zeroes,
-    /// The range starts at this page-aligned `offset` of the root image, and the file has `length` bytes from there.
-    /// Not for [`Sharing::Shared`].
-    Root { offset: u64, length: u64 },
-    /// The file's own pages, for a shared mapping, as far as the file reaches. When the program touches a page beyond
-    /// them, the file is asked again.
-    Pages(Vec<Page>),
-    /// A copy, made with [`File::read_at`]. Not for [`Sharing::Shared`].
-    Copy,
+    /// The content of its [handle](File::handle)'s inode.
+    Inode,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -20,8 +20,8 @@ enum Key {
         process: i32,
         address: u64,
     },
-    /// An offset in the shared memory.
-    Shared(u64),
+    /// See [`crate::memory::AddressSpace::shared_place`].
+    Shared((usize, u64)),
 }
 
 /// A futex, and a turn in its queue.
@@ -55,7 +55,7 @@ impl Futex {
     /// One that every mapping of its page has in common.
     pub fn shared(word: UserPtr<u32>) -> Result<Self> {
         let private = Self::private(word)?;
-        Ok(task::process().memory.shared_offset(word.0)?.map_or(private, |at| Self { word, key: Key::Shared(at) }))
+        Ok(task::process().memory.shared_place(word.0)?.map_or(private, |at| Self { word, key: Key::Shared(at) }))
     }
 
     fn enqueue(self, waiter: Rc<Waiter>) {

@@ -35,6 +35,7 @@ pub(crate) struct Local {
     pub errand: host::Errand,
     /// See [`memory::is_here`].
     pub has_memory: Cell<bool>,
+    pub fetched_span: memory::Span,
 }
 
 impl Local {
@@ -45,6 +46,7 @@ impl Local {
             standing: host::Standing::new(),
             errand: host::Errand::new(),
             has_memory: Cell::new(true),
+            fetched_span: memory::Span::new(),
         }
     }
 }

@@ -4,7 +4,7 @@ use linux_raw_sys::general::{BUS_ADRERR, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGSE
 use solo5_abi::linux::TICK_SIGNAL;
 
 use crate::arch::{self, Event, Trap};
-use crate::memory::{Access, Fault};
+use crate::memory::{self, Access, Fault};
 use crate::signal::{self, Interrupted};
 use crate::task::{self, Thread};
 use crate::{Errno, calls, code, kernel, sched, seccomp};
@@ -43,14 +43,12 @@ fn call(thread: &Thread) -> Option<Interrupted> {
         thread.frame.set_result(result);
         return None;
     }
-    let result =
-        calls::dispatch(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], thread.process.sandbox.denies(number));
+    let result = memory::serve_call(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], |arguments| {
+        calls::dispatch(number, arguments, thread.process.sandbox.denies(number))
+    });
     thread.frame.set_result(result.unwrap_or_else(Errno::to_register));
     match result {
         Err(error @ (Errno::RESTART | Errno::ALWAYS_RESTART | Errno::EINTR)) => Some(Interrupted { number, error }),
-        Err(Errno::EFAULT) if thread.process.memory.fetch_missed() => {
-            Some(Interrupted { number, error: Errno::ALWAYS_RESTART })
-        }
         _ => None,
     }
 }

@@ -6,7 +6,7 @@ use core::mem::MaybeUninit;
 
 use linux_raw_sys::general::{self, PATH_MAX, UIO_MAXIOV};
 
-use crate::memory::{Access, PAGE_SIZE, USER_END};
+use crate::memory::{self, Access, PAGE_SIZE, USER_END};
 use crate::{Errno, Result, arch};
 
 /// The most that one call reads or writes, as on Linux.
@@ -176,13 +176,14 @@ unsafe fn copy(to: u64, from: u64, length: usize) -> Result<()> {
 #[cold]
 unsafe fn copy_after_fault(to: u64, from: u64, length: usize) -> Result<()> {
     let space = &crate::task::process().memory;
-    // All but the last few bytes before the fault have been copied.
-    let progress =
-        |address: u64| [to, from].iter().map(|start| address.wrapping_sub(*start)).find(|&at| at < length as u64);
     loop {
         let address = arch::copy_fault_address();
-        let done = progress(address).ok_or(Errno::EFAULT)?.saturating_sub(PAGE_SIZE as u64);
-        space.resolve_fault(address, Access::Copy).or(Err(Errno::EFAULT))?;
+        let mut sides = [(to, Access::Write), (from, Access::Read)].into_iter();
+        let (start, access) =
+            sides.find(|(start, _)| address.wrapping_sub(*start) < length as u64).ok_or(Errno::EFAULT)?;
+        space.resolve_copy_fault(address..start + length as u64, access).or(Err(Errno::EFAULT))?;
+        // All but the last few bytes before the fault have been copied.
+        let done = (address - start).saturating_sub(PAGE_SIZE as u64);
         // SAFETY: the caller's promise.
         if unsafe { arch::copy_or_fault(to + done, from + done, length - done as usize) } {
             return Ok(());
@@ -231,6 +232,16 @@ impl<'a> Cursor<'a> {
         Ok(Self { current: Segment::default(), rest, remaining: total.min(MAX_TRANSFER) })
     }
 
+    /// Fetches what the first bytes need of mapped files, which may block. A copy can't: its caller has state borrowed.
+    #[inline]
+    fn prepared(mut self, access: Access) -> Self {
+        memory::prepare_transfer(access, |done, fetch| {
+            _ = self.advance(done, |_, _, _| Ok(()));
+            _ = self.clone().advance(usize::MAX, |address, _, length| fetch(address..address + length as u64));
+        });
+        self
+    }
+
     /// Passes over up to `length` bytes, calling `each(address, bytes before, length)`. A failure moves nothing.
     #[inline]
     fn advance(&mut self, length: usize, mut each: impl FnMut(u64, usize, usize) -> Result<()>) -> Result<usize> {
@@ -258,14 +269,15 @@ pub struct Source<'a>(Cursor<'a>);
 pub struct Sink<'a>(Cursor<'a>);
 
 macro_rules! transfer {
-    ($type:ident, $slice:ty) => {
+    ($type:ident, $slice:ty, $access:expr) => {
         impl<'a> $type<'a> {
+            /// It may block, as may [`Self::segments`].
             pub fn user(buffer: UserPtr, length: usize) -> Result<Self> {
-                check(buffer.0, length).map(|()| Self(Cursor::one(buffer.0, length)))
+                check(buffer.0, length).map(|()| Self(Cursor::one(buffer.0, length).prepared($access)))
             }
 
             pub fn segments(segments: &'a [Segment]) -> Result<Self> {
-                Cursor::many(segments).map(Self)
+                Cursor::many(segments).map(|cursor| Self(cursor.prepared($access)))
             }
 
             pub fn slice(bytes: $slice) -> Self {
@@ -288,8 +300,8 @@ macro_rules! transfer {
         }
     };
 }
-transfer!(Source, &'a [u8]);
-transfer!(Sink, &'a mut [u8]);
+transfer!(Source, &'a [u8], Access::Read);
+transfer!(Sink, &'a mut [u8], Access::Write);
 
 impl Source<'_> {
     /// Gives `action` a source of several slices of our own.

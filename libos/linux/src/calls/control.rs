@@ -95,7 +95,7 @@ fn add_seals(open: &OpenFile, seals: u32) -> Result<()> {
     if !open.is_writable() || old & F_SEAL_SEAL != 0 {
         return Err(Errno::EPERM);
     }
-    if seals & !old & F_SEAL_WRITE != 0 && inode.filesystem().is_mapped(inode.ino) {
+    if seals & !old & F_SEAL_WRITE != 0 && crate::memory::is_mapped_for_stores(inode) {
         return Err(Errno::EBUSY);
     }
     inode.seals.set(Some(old | seals));

@@ -1,16 +1,33 @@
 //! Mappings.
 
+use alloc::rc::Rc;
 use core::ops::Range;
 
 use linux_raw_sys::general::*;
 
-use crate::file::{File, Sharing};
+use crate::file::{File, OpenFile, Sharing};
 use crate::fs::regular::RegularFile;
-use crate::memory::{self, Commit, Inheritance, PAGE, Place, Request, USER_END};
+use crate::memory::{self, Access, Commit, Inheritance, Locking, Move, PAGE, Place, Request, Traits, USER_END};
 use crate::user::UserPtr;
-use crate::{Errno, Result, descriptors, task};
+use crate::{Errno, Result, descriptors, fs, task};
 
 const RIGHTS: u32 = PROT_READ | PROT_WRITE | PROT_EXEC;
+/// What `MAP_SHARED_VALIDATE` takes. `MAP_SYNC` needs a kind of disk that we lack.
+const KNOWN_FLAGS: u32 = MAP_TYPE
+    | MAP_FIXED
+    | MAP_ANONYMOUS
+    | MAP_32BIT
+    | MAP_ABOVE4G
+    | MAP_GROWSDOWN
+    | MAP_DENYWRITE
+    | MAP_EXECUTABLE
+    | MAP_LOCKED
+    | MAP_NORESERVE
+    | MAP_POPULATE
+    | MAP_NONBLOCK
+    | MAP_STACK
+    | MAP_HUGETLB
+    | MAP_UNINITIALIZED;
 
 fn whole_pages(length: usize) -> Option<u64> {
     (length as u64).checked_next_multiple_of(PAGE)
@@ -33,10 +50,15 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
     if length == 0 || !offset.is_multiple_of(PAGE) || (is_fixed && !address.is_multiple_of(PAGE)) {
         return Err(Errno::EINVAL);
     }
+    let is_plain = file.is_none() && flags & MAP_TYPE == MAP_PRIVATE;
+    if flags & MAP_HUGETLB != 0 && file.is_some() || flags & MAP_GROWSDOWN != 0 && !is_plain {
+        return Err(Errno::EINVAL);
+    }
     let length = whole_pages(length).filter(|_| flags & MAP_HUGETLB == 0).ok_or(Errno::ENOMEM)?;
     let mut sharing = match flags & MAP_TYPE {
         MAP_PRIVATE => Sharing::Private,
-        MAP_SHARED_VALIDATE if flags & MAP_SYNC != 0 => return Err(Errno::EOPNOTSUPP),
+        MAP_SHARED_VALIDATE if file.is_none() => return Err(Errno::EINVAL),
+        MAP_SHARED_VALIDATE if flags & !KNOWN_FLAGS != 0 => return Err(Errno::EOPNOTSUPP),
         MAP_SHARED | MAP_SHARED_VALIDATE => Sharing::Shared,
         _ => return Err(Errno::EINVAL),
     };
@@ -75,17 +97,31 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
     {
         handle.inode().note_access(open.flags.get());
     }
-    let file = file.map(|file| (file, offset));
-    space.map(Request {
-        place,
-        length,
-        rights: rights & RIGHTS,
-        sharing,
-        file,
-        commit,
-        label: "",
-        inheritance: Inheritance::Copy,
-    })
+    let file = match file {
+        Some(file) => Some((file, offset)),
+        None if sharing == Sharing::Shared && (rights == 0 || flags & MAP_NORESERVE != 0) => Some((zeroes(length)?, 0)),
+        None => None,
+    };
+    let traits = Traits {
+        is_stack: flags & (MAP_STACK | MAP_GROWSDOWN) != 0,
+        grows_down: flags & MAP_GROWSDOWN != 0,
+        is_locked: flags & MAP_LOCKED != 0,
+        ..Traits::default()
+    };
+    let start =
+        space.map(Request { place, length, rights: rights & RIGHTS, sharing, file, commit, label: "", traits })?;
+    if traits.is_locked || flags & (MAP_POPULATE | MAP_NONBLOCK) == MAP_POPULATE {
+        space.populate_if_room(&(start..start + length));
+    }
+    Ok(start)
+}
+
+/// For anonymous shared memory that is only reserved. A file's pages are made when they are touched.
+fn zeroes(length: u64) -> Result<Rc<OpenFile>> {
+    let file = fs::open::open_memory_file(b"zero", 0o600, false)?;
+    let inode = file.file.handle().ok_or(Errno::EINVAL)?.inode();
+    inode.filesystem().truncate(inode.ino, length)?;
+    Ok(file)
 }
 
 fn munmap(address: u64, length: usize) -> Result<()> {
@@ -101,32 +137,47 @@ fn mprotect(address: u64, length: usize, rights: u32) -> Result<()> {
     if rights & !(RIGHTS | PROT_GROWSDOWN | PROT_SEM) != 0 {
         return Err(Errno::EINVAL);
     }
-    task::process().memory.protect(&changed(pages(address, length)?)?, rights & RIGHTS)
+    let (space, mut range) = (&task::process().memory, pages(address, length)?);
+    if rights & PROT_GROWSDOWN != 0 && !range.is_empty() {
+        range.start = space.stack_bottom(address)?;
+    }
+    space.protect(&changed(range)?, rights & RIGHTS)
 }
 
 fn mremap(address: u64, old_length: usize, length: usize, flags: u32, target: u64) -> Result<u64> {
     let (old, length) = (pages(address, old_length)?, pages(0, length)?.end);
-    let destination = match flags {
-        _ if length == 0 || length > USER_END => return Err(Errno::EINVAL),
-        0 => None,
-        MREMAP_MAYMOVE => Some(Place::Hint(0)),
-        _ if flags == MREMAP_MAYMOVE | MREMAP_FIXED => {
-            let new = pages(target, length as usize)?;
-            if new.start < old.end && old.start < new.end {
-                return Err(Errno::EINVAL);
-            }
-            Some(Place::Replacing(target))
+    let (is_fixed, leaves) = (flags & MREMAP_FIXED != 0, flags & MREMAP_DONTUNMAP != 0);
+    if is_fixed || leaves {
+        let new = pages(target, length as usize)?;
+        if new.start < old.end && old.start < new.end || leaves && old.end - old.start != length {
+            return Err(Errno::EINVAL);
         }
+    }
+    let how = match flags & !(MREMAP_FIXED | MREMAP_DONTUNMAP) {
+        _ if length == 0 || length > USER_END => return Err(Errno::EINVAL),
+        0 if flags == 0 => Move::Never,
+        MREMAP_MAYMOVE if leaves => {
+            Move::LeavingEmpty(if is_fixed { Place::Replacing(target) } else { Place::Hint(target) })
+        }
+        MREMAP_MAYMOVE if is_fixed => Move::To(target),
+        MREMAP_MAYMOVE => Move::IfNeeded,
         _ => return Err(Errno::EINVAL),
     };
     memory::ensure_room_for_records(0)?;
-    task::process().memory.remap(old, length, destination)
+    task::process().memory.remap(old, length, how)
 }
 
 fn madvise(address: u64, length: usize, advice: u32) -> Result<()> {
     let (space, range) = (&task::process().memory, changed(pages(address, length)?)?);
     match advice {
-        MADV_DONTNEED | MADV_FREE => space.discard(&range),
+        MADV_DONTNEED | MADV_FREE | MADV_REMOVE | MADV_COLD | MADV_PAGEOUT if space.has_locked(&range) => {
+            Err(Errno::EINVAL)
+        }
+        MADV_FREE if !space.is_anonymous(&range) => Err(Errno::EINVAL),
+        MADV_DONTNEED | MADV_DONTNEED_LOCKED | MADV_FREE => space.discard(&range),
+        MADV_REMOVE => space.punch_hole(&range),
+        MADV_POPULATE_READ => space.populate(&range, Access::Read),
+        MADV_POPULATE_WRITE => space.populate(&range, Access::Write),
         MADV_DONTFORK => space.set_inheritance(&range, Inheritance::Nothing, |_| true),
         MADV_DOFORK => space.set_inheritance(&range, Inheritance::Copy, |old| old == Inheritance::Nothing),
         MADV_WIPEONFORK => space.set_inheritance(&range, Inheritance::Zeroes, |old| old != Inheritance::Nothing),
@@ -142,7 +193,11 @@ fn msync(address: u64, length: usize, flags: u32) -> Result<()> {
     if flags & !(MS_ASYNC | MS_SYNC | MS_INVALIDATE) != 0 || flags & (MS_ASYNC | MS_SYNC) == MS_ASYNC | MS_SYNC {
         return Err(Errno::EINVAL);
     }
-    task::process().memory.sync(&pages(address, length)?, flags & MS_SYNC != 0)
+    let (space, range) = (&task::process().memory, pages(address, length)?);
+    if flags & MS_INVALIDATE != 0 && space.has_locked(&range) {
+        return Err(Errno::EBUSY);
+    }
+    space.sync(&range, flags & MS_SYNC != 0)
 }
 
 fn mincore(address: u64, length: usize, vector: UserPtr) -> Result<()> {
@@ -152,9 +207,29 @@ fn mincore(address: u64, length: usize, vector: UserPtr) -> Result<()> {
     pages.try_for_each(|(index, page)| vector.at(index).write(space.is_resident(page).into()))
 }
 
-/// The host may swap any page out, so none can be locked. This is Linux's answer at an `RLIMIT_MEMLOCK` of 0.
-fn refuse_to_lock() -> Result<()> {
-    Err(Errno::EPERM)
+/// The pages that hold any of these bytes.
+fn pages_around(address: u64, length: usize) -> Result<Range<u64>> {
+    changed(pages(address & !(PAGE - 1), length.checked_add((address % PAGE) as usize).ok_or(Errno::EINVAL)?)?)
+}
+
+fn locking(on_fault: bool) -> Locking {
+    if on_fault { Locking::OnFault } else { Locking::AtOnce }
+}
+
+fn mlock2(address: u64, length: usize, flags: u32) -> Result<()> {
+    if flags & !MLOCK_ONFAULT != 0 {
+        return Err(Errno::EINVAL);
+    }
+    task::process().memory.lock(&pages_around(address, length)?, locking(flags != 0))
+}
+
+fn mlockall(flags: u32) -> Result<()> {
+    if flags & (MCL_CURRENT | MCL_FUTURE) == 0 || flags & !(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT) != 0 {
+        return Err(Errno::EINVAL);
+    }
+    let [present, future] =
+        [MCL_CURRENT, MCL_FUTURE].map(|it| (flags & it != 0).then(|| locking(flags & MCL_ONFAULT != 0)));
+    task::process().memory.lock_all(present, future)
 }
 
 calls! {
@@ -166,11 +241,11 @@ calls! {
     __NR_madvise => madvise,
     __NR_msync => msync,
     __NR_mincore => mincore,
-    __NR_mlock => |_: u64, _: usize| refuse_to_lock(),
-    __NR_mlock2 => |_: u64, _: usize, _: u32| refuse_to_lock(),
-    __NR_mlockall => |_: u32| refuse_to_lock(),
-    __NR_munlock => |start: u64, length: usize| task::process().memory.ensure_mapped(&(start..start.saturating_add(length as u64))),
-    __NR_munlockall => || Ok(()),
+    __NR_mlock => |address, length| mlock2(address, length, 0),
+    __NR_mlock2 => mlock2,
+    __NR_mlockall => mlockall,
+    __NR_munlock => |address, length| task::process().memory.unlock(&pages_around(address, length)?),
+    __NR_munlockall => || task::process().memory.unlock_all(),
     // As on a processor without keys.
     __NR_pkey_alloc => |_: u32, _: u32| Err::<(), _>(Errno::ENOSPC),
     __NR_pkey_free => |_: i32| Err::<(), _>(Errno::EINVAL),

@@ -21,6 +21,8 @@ use crate::user::UserPtr;
 /// A patch costs as much as a dozen traps, and a page that other instances no longer share.
 const HOT: u32 = 48;
 const SYSCALL: [u8; 2] = [0x0f, 0x05];
+/// How far from a site we look for jumps to it.
+const NEARBY: u64 = 16 << 10;
 /// Where a stub's own `syscall` ends.
 const STUB_RETURN: u64 = 23;
 
@@ -70,6 +72,7 @@ fn add_traps(space: &AddressSpace, site: u64, more: u32) {
 }
 
 fn patch(space: &AddressSpace, site: u64) -> Option<()> {
+    space.fetch_code(&(site.saturating_sub(NEARBY)..site + NEARBY));
     let (mapping, rights) = space.file_mapping(site - 2).filter(|(_, rights)| *rights == PROT_READ | PROT_EXEC)?;
     let window = mapping.start.max(site - 128)..mapping.end.min(site + LONGEST as u64);
     let code = UserPtr::new(window.start).read_vec((window.end - window.start) as usize).ok()?;
@@ -118,7 +121,6 @@ fn long_instruction_before(code: &[u8], mut end: usize) -> Option<(usize, usize)
 
 /// Whether a jump nearby leads to `target`. It errs towards yes.
 fn is_branch_target(mapping: &Range<u64>, target: u64) -> Option<bool> {
-    const NEARBY: u64 = 16 << 10;
     let start = mapping.start.max(target - NEARBY);
     let code = UserPtr::<u8>::new(start).read_vec((mapping.end.min(target + NEARBY) - start) as usize).ok()?;
     let aims_there = |at: usize| {

@@ -18,6 +18,7 @@ const ET_DYN: u16 = 3;
 const EM_X86_64: u16 = 62;
 const PT_LOAD: u32 = 1;
 const PT_INTERP: u32 = 3;
+const PT_GNU_STACK: u32 = 0x6474_e551;
 /// As on Linux: 64 KiB of them.
 const MOST_SEGMENTS: u16 = 1170;
 
@@ -129,6 +130,10 @@ impl Elf {
         read_exactly(&self.file, segment.offset, &mut path)?;
         path.truncate(path.iter().position(|&byte| byte == 0).ok_or(Errno::ENOEXEC)?);
         Ok(Some(path))
+    }
+
+    pub fn wants_executable_stack(&self) -> bool {
+        self.segments.iter().any(|segment| segment.kind == PT_GNU_STACK && segment.rights() & PROT_EXEC != 0)
     }
 
     /// One that can lie anywhere goes to `hint`, if that is free.

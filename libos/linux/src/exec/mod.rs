@@ -11,12 +11,12 @@ use alloc::boxed::Box;
 use alloc::format;
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{AT_FDCWD, RLIMIT_STACK, SIGCHLD, SIGSEGV};
+use linux_raw_sys::general::{AT_FDCWD, PROT_EXEC, RLIMIT_STACK, SIGCHLD, SIGSEGV};
 use solo5_abi::nabla::Registers;
 
 use crate::arch::Parked;
-use crate::memory::{Commit, EVERYTHING, PAGE, Place, READ_WRITE, Request};
-use crate::task::{self, Program, Thread};
+use crate::memory::{Commit, EVERYTHING, PAGE, Place, READ_WRITE, Request, Traits};
+use crate::task::{self, Limit, Program, Thread};
 use crate::user::Sink;
 use crate::{Errno, Result, descriptors, fs, kernel, log, signal};
 use elf::Elf;
@@ -25,8 +25,13 @@ use elf::Elf;
 const MOST_SCRIPTS: usize = 5;
 pub const LONGEST_ARGUMENT: usize = 128 << 10;
 /// A program that can lie anywhere goes a random way above this. Its heap follows it, then the stack, then mappings.
-const BASE: u64 = 1 << 40;
-const ROOM_FOR_HEAP: u64 = 16 << 30;
+/// AddressSanitizer needs the first 16 TiB for its shadow.
+const BASE: u64 = 17 << 40;
+const ROOM_FOR_HEAP: u64 = 256 << 30;
+/// As on Linux, the stack starts with this much beyond the arguments. It grows as it is used.
+const FIRST_STACK: u64 = 128 << 10;
+/// A program that gains rights doesn't take a larger limit from its caller.
+const MOST_SECURE_STACK: u64 = 8 << 20;
 
 pub struct Command {
     /// These three are as for `execveat`.
@@ -37,13 +42,16 @@ pub struct Command {
     pub environment: Vec<Vec<u8>>,
 }
 
-fn stack_size() -> u64 {
-    task::process().limits.current(RLIMIT_STACK).clamp(512 << 10, 4 << 30) & !(PAGE - 1)
-}
-
 /// How many bytes the arguments and the environment may take, with their pointers.
 pub fn room_for_arguments() -> usize {
-    (stack_size() as usize / 4).min(6 << 20)
+    (task::process().limits.current(RLIMIT_STACK) / 4).clamp(128 << 10, 6 << 20) as usize
+}
+
+impl Command {
+    /// What its strings take of the stack, with their pointers.
+    fn size(&self) -> usize {
+        self.arguments.iter().chain(&self.environment).map(|text| text.len() + 9).sum()
+    }
 }
 
 /// On success, the current thread goes back to the new program, or ends if that turned out not to fit.
@@ -54,8 +62,7 @@ pub fn execute(mut command: Command) -> Result<()> {
     let program = find_program(&mut command)?;
     let open_interpreter = |path: Vec<u8>| Elf::open(fs::open_executable(AT_FDCWD, &path, 0)?).or(Err(Errno::ELIBBAD));
     let interpreter = program.interpreter()?.map(open_interpreter).transpose()?;
-    let size: usize = command.arguments.iter().chain(&command.environment).map(|text| text.len() + 9).sum();
-    if size > room_for_arguments() {
+    if command.size() > room_for_arguments() {
         return Err(Errno::E2BIG);
     }
     let grant = program.file.file.handle().map(|handle| handle.inode().grant()).transpose()?.unwrap_or_default();
@@ -119,8 +126,17 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     let base = BASE + (u64::from(u16::from_le_bytes(random)) << 21) + (1 << 20);
     let top = base + ROOM_FOR_HEAP - (512 << 10);
     space.floor.set(top);
-    let request = Request::anonymous(Place::Exactly(top - stack_size()), stack_size(), READ_WRITE);
-    space.map(Request { commit: Commit::OnTouch, label: "[stack]", ..request })?;
+    if task::credentials().is_secure {
+        let limit = thread.process.limits.get(RLIMIT_STACK)?;
+        thread.process.limits.impose(RLIMIT_STACK, Limit { current: limit.current.min(MOST_SECURE_STACK), ..limit });
+    }
+    let allowed = thread.process.limits.current(RLIMIT_STACK) & !(PAGE - 1);
+    let strings = (command.size() + command.path.len()) as u64;
+    let size = (strings + FIRST_STACK).min(allowed).max(strings + PAGE).next_multiple_of(PAGE);
+    let rights = READ_WRITE | if program.wants_executable_stack() { PROT_EXEC } else { 0 };
+    let traits = Traits { is_stack: true, grows_down: true, ..Traits::default() };
+    let request = Request::anonymous(Place::Exactly(top - size), size, rights);
+    space.map(Request { commit: Commit::OnTouch, label: "[stack]", traits, ..request })?;
 
     let loaded = program.load(space, base)?;
     space.heap.set((loaded.end, loaded.end));

@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use crate::file::{Backing, File, OpenFile, Sharing};
+use crate::file::{Backing, File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::terminal;
 use crate::fs::transfer::in_steps;
@@ -81,7 +81,7 @@ impl File for Device {
         Ok(0)
     }
 
-    fn backing(&self, _: u64, _: u64, _: Sharing) -> Result<Backing> {
+    fn backing(&self) -> Result<Backing> {
         if self.behaviour == Behaviour::Zero { Ok(Backing::Zeroes) } else { Err(Errno::ENODEV) }
     }
 }

@@ -181,18 +181,22 @@ pub trait FileSystem {
     fn image_offset(&self, ino: Ino) -> Option<u64> {
         None
     }
-    /// For a shared mapping: the page at `index`, which is inside the file. `read` and `write` must go on using that
-    /// page for as long as it [`is_shared`](Page::is_shared).
-    fn share(&self, ino: Ino, index: u64) -> Result<Page> {
+    /// Whether a file's pages have nowhere else to be, so that none is ever saved or dropped, and no call on one blocks.
+    fn is_in_memory(&self) -> bool {
+        false
+    }
+    /// For a shared mapping: the pages at these indices, which are inside the file. `read` and `write` must go on using
+    /// each for as long as it [`is_shared`](Page::is_shared).
+    fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
         Err(Errno::ENODEV)
     }
-    /// The program may have written to these pages through a mapping.
-    fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+    /// The program is about to be let store to these shared pages. It must not block.
+    fn expect_stores(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
         Ok(())
     }
-    /// Whether any of the file's pages is in a mapping. Only sealing asks.
-    fn is_mapped(&self, ino: Ino) -> bool {
-        false
+    /// The program may have stored to these pages. They stay shared until this has succeeded.
+    fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+        Ok(())
     }
 
     /// Every extended attribute, as its whole name and its value.

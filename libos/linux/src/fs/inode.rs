@@ -16,6 +16,7 @@ use crate::fs::host::{Folder, Lease};
 use crate::fs::locks::Locks;
 use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
+use crate::memory::MappedFile;
 use crate::time::Nanos;
 use crate::wait::Mutex;
 use crate::{Errno, Result};
@@ -92,6 +93,7 @@ impl Mount {
             may_get_first_link: Cell::new(false),
             seals: Cell::new(None),
             writing: Mutex::default(),
+            mapped: MappedFile::default(),
             may_have_capabilities: Cell::new(true),
             original,
             writers: Cell::new(0),
@@ -136,6 +138,7 @@ pub struct Inode {
     pub seals: Cell<Option<u32>>,
     /// Held while the content or the size changes.
     pub(super) writing: Mutex<()>,
+    pub mapped: MappedFile,
     /// How many open files may write to it, and how many are programs that run. Each kind keeps the other out.
     pub(super) writers: Cell<usize>,
     pub(super) runners: Cell<usize>,

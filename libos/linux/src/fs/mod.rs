@@ -10,6 +10,7 @@ pub mod inode;
 mod layout;
 pub mod listing;
 pub mod locks;
+mod mapping;
 mod memory;
 pub mod naming;
 pub mod notify;

@@ -7,22 +7,19 @@ use linux_raw_sys::general::{
     RLIMIT_FSIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET, SIGXFSZ,
 };
 
-use crate::file::{Backing, File, OpenFile, Sharing};
+use crate::file::{Backing, File, OpenFile};
 use crate::fs::filesystem::{Allocation, Loan};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::inode::Inode;
 use crate::fs::permission::Identity;
 use crate::fs::transfer::answer_unread;
 use crate::fs::tree::Entry;
-use crate::memory::PAGE_SIZE;
 use crate::user::{Sink, Source};
 use crate::wait::Mutex;
-use crate::{Errno, Result, signal, task};
+use crate::{Errno, Result, memory, signal, task};
 
 const LARGEST_FILE: u64 = i64::MAX as u64;
 const WRITE_SEALS: u32 = F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
-/// A shared mapping is given this many pages at a time, so that a large file costs what is used of it.
-const PAGES_AT_ONCE: usize = 64;
 
 pub struct RegularFile {
     handle: Handle,
@@ -65,6 +62,7 @@ impl RegularFile {
             Some(folder) => folder.write_or_append(inode.ino, None, from)?,
             None => inode.filesystem().write(inode.ino, offset, from).map(|count| (count, offset + count as u64))?,
         };
+        memory::note_written(inode, end.saturating_sub(count as u64)..end);
         drop(writing);
         self.handle.entry.notify(IN_MODIFY);
         if flags & O_DSYNC != 0 {
@@ -134,27 +132,8 @@ impl File for RegularFile {
         )
     }
 
-    fn backing(&self, offset: u64, length: u64, sharing: Sharing) -> Result<Backing> {
-        let inode = self.handle.inode();
-        let (filesystem, size) = (inode.filesystem(), inode.size()?);
-        if sharing != Sharing::Shared
-            && let Some(start) = filesystem.image_offset(inode.ino)
-        {
-            return Ok(Backing::Root { offset: start + offset, length: size.saturating_sub(offset) });
-        }
-        if sharing == Sharing::Private {
-            return Ok(Backing::Copy);
-        }
-        let indices = offset / PAGE_SIZE as u64..size.min(offset.saturating_add(length)).div_ceil(PAGE_SIZE as u64);
-        let pages = indices.take(PAGES_AT_ONCE).map(|index| filesystem.share(inode.ino, index)).collect::<Result<_>>();
-        pages.map(Backing::Pages).map_err(|error| if error == Errno::ENOSPC { Errno::ENOMEM } else { error })
-    }
-
-    fn mapping_written(&self, offset: u64, length: u64, sync: bool) -> Result<()> {
-        let inode = self.handle.inode();
-        let pages = offset / PAGE_SIZE as u64..offset.saturating_add(length).div_ceil(PAGE_SIZE as u64);
-        inode.filesystem().mark_written(inode.ino, pages)?;
-        if sync { inode.filesystem().sync(Some(inode.ino), true) } else { Ok(()) }
+    fn backing(&self) -> Result<Backing> {
+        Ok(Backing::Inode)
     }
 }
 
@@ -165,6 +144,7 @@ impl Entry {
         let _writing = inode.writing.lock();
         inode.check_resize(size)?;
         inode.note_write()?;
+        memory::prepare_truncation(inode, size);
         inode.filesystem().truncate(inode.ino, size).inspect(|()| self.notify(IN_MODIFY))
     }
 
@@ -180,6 +160,9 @@ impl Entry {
             inode.check_resize(offset + length)?;
         }
         inode.note_write()?;
+        if how != Allocation::Reserve {
+            memory::note_hole(inode, offset..offset + length);
+        }
         inode.filesystem().allocate(inode.ino, offset, length, how)?;
         self.notify(IN_MODIFY);
         if grows { inode.filesystem().truncate(inode.ino, offset + length) } else { Ok(()) }

@@ -14,7 +14,7 @@ use super::locks::{Lock, Locks, Owner};
 use super::memory::MemoryFs;
 use super::naming::Collision;
 use super::*;
-use crate::file::{Backing, OpenFile, Sharing};
+use crate::file::OpenFile;
 use crate::user::{Sink, Source};
 use crate::{memory, sched};
 
@@ -90,12 +90,13 @@ fn check<T: Strategy>(cases: u32, inputs: T, test: impl Fn(T::Value)) {
 fn a_write_to_the_image_copies_one_page_and_shows_under_every_name() {
     start();
     let (reader, before) = (open("/dir/twin", O_RDONLY).unwrap(), memory::used());
-    assert!(matches!(reader.file.backing(0, 4096, Sharing::Private), Ok(Backing::Root { length: 10_000, .. })));
+    let inode = reader.file.handle().unwrap().inode();
+    assert!(inode.filesystem().image_offset(inode.ino).is_some());
     write_at(&open("/data", O_WRONLY).unwrap(), b"new", 5000).unwrap();
     let mut expected = original();
     expected[5000..5003].copy_from_slice(b"new");
     assert_eq!((content(&reader), memory::used() - before), (expected, memory::PAGE_SIZE));
-    assert!(matches!(reader.file.backing(0, 4096, Sharing::Private), Ok(Backing::Copy)));
+    assert_eq!(inode.filesystem().image_offset(inode.ino), None);
 }
 
 #[test]

@@ -64,8 +64,11 @@ impl Lock {
     #[inline]
     pub fn acquire(&self) {
         let mark = local().standing.mark.get();
-        if mark != 0 && self.word().compare_exchange(0, mark, Acquire, Relaxed).is_err() {
-            self.wait(mark);
+        if mark != 0 {
+            if self.word().compare_exchange(0, mark, Acquire, Relaxed).is_err() {
+                self.wait(mark);
+            }
+            super::this().stale.catch_up();
         }
     }
 

@@ -48,6 +48,7 @@ pub(crate) struct Host {
     pub is_aside: Cell<bool>,
     pub turn_start: Cell<Nanos>,
     pub meter: sched::usage::Meter,
+    pub stale: crate::memory::Stale,
     rest: sleep::Rest,
 }
 
@@ -70,6 +71,10 @@ pub(crate) fn begin() {
 
 pub(crate) fn first() -> Rc<Host> {
     kernel().hosts.all.borrow()[0].clone()
+}
+
+pub(crate) fn all() -> Vec<Rc<Host>> {
+    kernel().hosts.all.borrow().clone()
 }
 
 fn forking() -> &'static dyn Forking {

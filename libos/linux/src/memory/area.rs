@@ -5,22 +5,39 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+
 use super::{Inheritance, PAGE, Page};
 use crate::file::{OpenFile, Sharing};
+use crate::fs::inode::Inode;
+use crate::kernel;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Content {
     /// Zeroes that nobody has touched. They aren't mapped on the host, and cost nothing.
     Reserved,
+    /// A part of a file that has yet to be fetched, or lies beyond its end. Nor is that mapped on the host.
+    Absent,
     /// The process's own, and charged.
     Private,
-    /// The root image's pages. Charged once they have been writable.
-    Root {
-        charged: bool,
-    },
-    Pages(Vec<Page>),
-    /// Beyond the end of the file, or beyond the pages that it has given so far.
-    PastEnd,
+    /// The root image's pages, in which the file begins at `start`. They are charged once the host lets stores through.
+    Root { start: u64, charged: bool },
+    /// Charged pages of the root image, whose file has changed. They are closed until the process has looked which of
+    /// them it has stored to.
+    Doubtful { start: u64 },
+    /// A charged copy of the file's bytes, which the process hasn't stored to.
+    Copy,
+    /// The pages of a file, or of anonymous shared memory. A file hears of the first store, so that one faults.
+    Pages { pages: Vec<Page>, takes_stores: bool },
+}
+
+/// What the program has said about a mapping, apart from its rights.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Traits {
+    pub inheritance: Inheritance,
+    pub is_stack: bool,
+    pub grows_down: bool,
+    pub is_locked: bool,
 }
 
 #[derive(Clone)]
@@ -32,7 +49,26 @@ pub struct Area {
     /// The file, and the offset of the area's start in it.
     pub file: Option<(Rc<OpenFile>, u64)>,
     pub label: &'static str,
-    pub inheritance: Inheritance,
+    pub traits: Traits,
+}
+
+pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    let start = a.start.max(b.start);
+    start..a.end.min(b.end).max(start)
+}
+
+/// The least range that holds both.
+pub fn hull(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
+    match (a.is_empty(), b.is_empty()) {
+        (true, _) => b.clone(),
+        (_, true) => a.clone(),
+        _ => a.start.min(b.start)..a.end.max(b.end),
+    }
+}
+
+/// The pages that hold any of these bytes.
+pub fn whole_pages(bytes: &Range<u64>) -> Range<u64> {
+    bytes.start & !(PAGE - 1)..bytes.end.saturating_add(PAGE - 1) & !(PAGE - 1)
 }
 
 impl Area {
@@ -42,34 +78,98 @@ impl Area {
 
     /// The bytes that it holds of the account. [`Page`]s hold their own.
     pub fn charged(&self) -> u64 {
-        if matches!(self.content, Content::Private | Content::Root { charged: true }) { self.len() } else { 0 }
+        match self.content {
+            Content::Private | Content::Copy | Content::Doubtful { .. } | Content::Root { charged: true, .. } => {
+                self.len()
+            }
+            _ => 0,
+        }
     }
 
     pub fn is_on_host(&self) -> bool {
-        !matches!(self.content, Content::Reserved | Content::PastEnd)
+        !matches!(self.content, Content::Reserved | Content::Absent)
+    }
+
+    /// Whether it shows a file's bytes as they were, and so must go when they change.
+    pub fn is_copy(&self) -> bool {
+        matches!(self.content, Content::Copy | Content::Root { .. })
+    }
+
+    pub fn takes_stores(&self) -> bool {
+        matches!(self.content, Content::Pages { takes_stores: true, .. })
+    }
+
+    /// Whether it is a stack that the program takes for executable, and the host doesn't.
+    pub fn emulates_code(&self) -> bool {
+        const BOTH: u32 = PROT_WRITE | PROT_EXEC;
+        self.traits.is_stack && self.rights & BOTH == BOTH && !kernel().machine.writable_code
+    }
+
+    /// The program's rights, less those whose use we must hear of.
+    pub fn host_rights(&self) -> u32 {
+        match self.content {
+            Content::Reserved | Content::Absent | Content::Doubtful { .. } => 0,
+            Content::Copy | Content::Root { charged: false, .. } | Content::Pages { takes_stores: false, .. }
+                if self.rights & PROT_WRITE != 0 =>
+            {
+                self.rights & !PROT_WRITE | PROT_READ
+            }
+            _ if self.emulates_code() => self.rights & !PROT_EXEC,
+            _ => self.rights,
+        }
+    }
+
+    pub fn inode(&self) -> Option<&Rc<Inode>> {
+        self.file.as_ref()?.0.file.handle().map(|handle| handle.inode())
+    }
+
+    /// The bytes of its file that it maps.
+    pub fn offsets(&self) -> Range<u64> {
+        self.file.as_ref().map_or(0..0, |(_, offset)| *offset..offset + self.len())
+    }
+
+    /// Where it maps any of these bytes of its file.
+    pub fn addresses_of(&self, offsets: &Range<u64>) -> Range<u64> {
+        let own = self.offsets();
+        let part = overlap(&own, offsets);
+        if part.is_empty() {
+            return self.range.start..self.range.start;
+        }
+        self.range.start + (part.start - own.start)..self.range.start + (part.end - own.start)
+    }
+
+    pub fn with(&self, content: Content) -> Self {
+        Self { range: self.range.clone(), content, file: self.file.clone(), ..*self }
     }
 
     /// A copy of the part that lies in `range`.
     pub fn part(&self, range: &Range<u64>) -> Self {
-        let range = range.start.max(self.range.start)..range.end.min(self.range.end);
+        let range = overlap(range, &self.range);
         let index = |address| ((address - self.range.start) / PAGE) as usize;
-        let content = match &self.content {
-            Content::Pages(pages) => Content::Pages(pages[index(range.start)..index(range.end)].to_vec()),
-            other => other.clone(),
+        let content = match self.content {
+            Content::Pages { ref pages, takes_stores } => {
+                Content::Pages { pages: pages[index(range.start)..index(range.end)].to_vec(), takes_stores }
+            }
+            ref other => other.clone(),
         };
         let file = self.file.clone().map(|(file, offset)| (file, offset + (range.start - self.range.start)));
         Self { range, content, file, ..*self }
     }
 
-    fn is_continued_by(&self, next: &Self) -> bool {
+    /// Whether the program sees the two as one mapping.
+    pub fn is_one_with(&self, next: &Self) -> bool {
         let same_file = match (&self.file, &next.file) {
             (Some((file, offset)), Some((other, next))) => Rc::ptr_eq(file, other) && offset + self.len() == *next,
             (file, other) => file.is_none() && other.is_none(),
         };
-        let same_content = !matches!(self.content, Content::Pages(_)) && self.content == next.content;
-        let is_alike = (self.rights, self.sharing, self.label, self.inheritance)
-            == (next.rights, next.sharing, next.label, next.inheritance);
-        self.range.end == next.range.start && same_content && same_file && is_alike
+        self.range.end == next.range.start
+            && same_file
+            && (self.rights, self.sharing, self.traits) == (next.rights, next.sharing, next.traits)
+            && self.label == next.label
+    }
+
+    fn is_continued_by(&self, next: &Self) -> bool {
+        !matches!(self.content, Content::Pages { .. }) && self.content == next.content && self.is_one_with(next)
     }
 }
 
@@ -85,6 +185,11 @@ impl Areas {
     pub fn overlapping(&self, range: &Range<u64>) -> impl Iterator<Item = &Area> + use<'_> {
         let first = self.at(range.start).filter(|_| !range.is_empty()).map_or(range.start, |area| area.range.start);
         self.0.range(first..range.end.max(first)).map(|(_, area)| area)
+    }
+
+    /// The nearest areas on either side of an address that none holds.
+    pub fn around(&self, address: u64) -> (Option<&Area>, Option<&Area>) {
+        (self.0.range(..address).next_back().map(|(_, it)| it), self.0.range(address..).next().map(|(_, it)| it))
     }
 
     pub fn covers(&self, range: &Range<u64>) -> bool {
@@ -155,7 +260,7 @@ mod tests {
                 pages.fill(rights);
                 if let Some(rights) = rights {
                     let (content, sharing) = (Content::Reserved, Sharing::Private);
-                    areas.insert(Area { range, rights, content, sharing, file: None, label: "", inheritance: Inheritance::Copy });
+                    areas.insert(Area { range, rights, content, sharing, file: None, label: "", traits: Traits::default() });
                 }
             }
             for (page, rights) in (0..).zip(model) {

@@ -5,7 +5,7 @@ use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell, RefCell};
 use core::ops::{Deref, Range};
 
-use super::area::{Area, Areas, Content};
+use super::area::{Area, Areas, Content, Traits};
 use super::space::host_map;
 use super::{AddressSpace, EVERYTHING, charge_unchecked};
 use crate::file::Sharing;
@@ -60,24 +60,39 @@ impl ProcessMemory {
         Self { lent: self.in_use().clone().into(), is_lodger: Cell::new(true), ..Self::default() }
     }
 
-    /// How much of the account [`Self::copy`] takes. We can't see which pages the host goes on sharing, so all count.
+    /// How much of the account [`Self::copy`] will take. If that doesn't fit, pages of files are dropped first.
     pub(crate) fn inherited_bytes(&self) -> usize {
+        if self.bytes_for_child() > super::available() {
+            super::evict::unmap_all();
+        }
+        self.bytes_for_child()
+    }
+
+    /// We can't see which pages the host goes on sharing, so all count.
+    fn bytes_for_child(&self) -> usize {
         let areas = self.areas.borrow();
-        areas.overlapping(&EVERYTHING).filter(|it| it.inheritance == Inheritance::Copy).map(Area::charged).sum::<u64>()
-            as usize
+        areas
+            .overlapping(&EVERYTHING)
+            .filter(|it| it.traits.inheritance == Inheritance::Copy)
+            .map(Area::charged)
+            .sum::<u64>() as usize
     }
 
     /// For the child of a fork, whose host process has just been made.
     pub(crate) fn copy(&self) -> Self {
-        charge_unchecked(self.inherited_bytes());
+        charge_unchecked(self.bytes_for_child());
         let mut areas: Areas = self.areas.borrow().clone();
         let mut withheld = Vec::new();
-        for area in self.areas.borrow().overlapping(&EVERYTHING).filter(|it| it.inheritance != Inheritance::Copy) {
+        let differs = |it: &&Area| it.traits.inheritance != Inheritance::Copy || it.traits.is_locked;
+        for area in self.areas.borrow().overlapping(&EVERYTHING).filter(differs) {
             areas.remove(&area.range);
-            withheld.push(area.range.clone());
-            if area.inheritance == Inheritance::Zeroes {
-                areas.insert(Area { content: Content::Reserved, ..area.clone() });
+            let unlocked = Area { traits: Traits { is_locked: false, ..area.traits }, ..area.clone() };
+            match area.traits.inheritance {
+                Inheritance::Copy => areas.insert(unlocked),
+                Inheritance::Zeroes => areas.insert(unlocked.with(Content::Reserved)),
+                Inheritance::Nothing => {}
             }
+            withheld.extend((area.traits.inheritance != Inheritance::Copy).then(|| area.range.clone()));
         }
         let own = AddressSpace {
             areas: RefCell::new(areas),
@@ -108,6 +123,7 @@ impl ProcessMemory {
 
     /// From here on it is an empty one, in a host process of its own.
     pub(crate) fn become_own(&self) {
+        self.visits.forget();
         self.is_lodger.set(false);
         self.own.is_lost.set(false);
     }
@@ -137,11 +153,11 @@ impl AddressSpace {
         to: Inheritance,
         applies: impl Fn(Inheritance) -> bool,
     ) -> Result<()> {
-        for area in self.parts(range).into_iter().filter(|area| applies(area.inheritance)) {
+        for area in self.parts(range).filter(|area| applies(area.traits.inheritance)) {
             if to == Inheritance::Zeroes && (area.file.is_some() || area.sharing != Sharing::Private) {
                 return Err(Errno::EINVAL);
             }
-            self.record(Area { inheritance: to, ..area })?;
+            self.record(Area { traits: Traits { inheritance: to, ..area.traits }, ..area })?;
         }
         self.ensure_mapped(range)
     }
@@ -155,5 +171,6 @@ pub fn is_here() -> bool {
 
 /// Removes what a new host process has of the memory of the one that it was forked from.
 pub(crate) fn clear_host() {
+    local().fetched_span.clear();
     host_map(&EVERYTHING, 0, PageSource::Zeroes).expect("the host can unmap");
 }

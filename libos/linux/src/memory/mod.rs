@@ -1,20 +1,39 @@
 //! Memory, and its account against `--mem`: the program's private memory, [`Page`]s, and our own heap.
 
 mod area;
+mod evict;
 mod fault;
+mod file;
+mod follow;
 mod fork;
+mod listing;
+mod lock;
 mod pages;
+mod place;
 mod remap;
 mod space;
+mod stack;
+mod stale;
+mod stores;
+mod visit;
 mod withhold;
 
 use core::cell::Cell;
 
+pub use area::Traits;
 pub use fault::{Access, Fault};
+pub use follow::{MappedFile, is_mapped_for_stores, note_hole, note_written, prepare_truncation};
 pub(crate) use fork::clear_host;
 pub use fork::{Inheritance, ProcessMemory, is_here};
+pub use listing::Mapping;
+pub use lock::Locking;
 pub use pages::Page;
-pub use space::{AddressSpace, Commit, EVERYTHING, Mapping, Place, READ_WRITE, Request};
+pub use place::Place;
+pub use remap::Move;
+pub use space::{AddressSpace, Commit, EVERYTHING, READ_WRITE, Request};
+pub(crate) use stale::Stale;
+pub use stores::save_all;
+pub(crate) use visit::{Span, prepare_transfer, serve_call};
 pub use withhold::Portion;
 
 use crate::{Errno, Result, kernel};
@@ -32,6 +51,7 @@ pub struct State {
     peak: Cell<usize>,
     pages: pages::Pool,
     reclaimers: core::cell::RefCell<alloc::vec::Vec<fn(usize)>>,
+    unsaved: stores::Unsaved,
 }
 
 pub fn set_limit(bytes: usize) {
@@ -58,11 +78,19 @@ pub fn available() -> usize {
 /// is counted but never refuses.
 pub fn ensure_room(bytes: usize) -> Result<()> {
     if bytes > available() && bytes <= limit() {
-        for reclaim in kernel().memory.reclaimers.borrow().iter() {
-            reclaim(bytes.saturating_sub(available()));
+        shrink_caches(bytes);
+        if bytes > available() {
+            evict::evict(bytes);
         }
     }
     if bytes <= available() { Ok(()) } else { Err(Errno::ENOMEM) }
+}
+
+/// Tries to make that many bytes available.
+fn shrink_caches(bytes: usize) {
+    for reclaim in kernel().memory.reclaimers.borrow().iter() {
+        reclaim(bytes.saturating_sub(available()));
+    }
 }
 
 /// As [`ensure_room`], for our own records of what the program makes: descriptors, mappings, timers. They may exceed

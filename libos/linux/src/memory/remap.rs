@@ -1,26 +1,57 @@
 //! `mremap`. The tender can't move pages, so private memory that must move is copied.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use linux_raw_sys::general::{__NR_openat, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content};
-use super::space::host_map;
-use super::{AddressSpace, Commit, Place, READ_WRITE, Request, ensure_room};
+use super::fault::page_of;
+use super::space::{host_map, length_of};
+use super::{AddressSpace, Commit, Place, READ_WRITE, Request, ensure_room, stores};
 use crate::file::Sharing;
+use crate::kernel::local;
 use crate::platform::PageSource;
 use crate::{Errno, Result, arch};
 
 /// So much at most exists twice during a move.
 const STEP: u64 = 4 << 20;
 
+#[derive(Clone, Copy)]
+pub enum Move {
+    Never,
+    IfNeeded,
+    To(u64),
+    /// `MREMAP_DONTUNMAP`: the old addresses stay mapped, and private pages there are as if never touched.
+    LeavingEmpty(Place),
+}
+
 impl AddressSpace {
-    /// Without a `destination` it stays where it is. With a hint for one, it moves only if it must.
-    pub fn remap(&self, old: Range<u64>, length: u64, destination: Option<Place>) -> Result<u64> {
-        self.ensure_mapped(&old).or(Err(Errno::EFAULT))?;
+    /// An empty `old` asks for a second mapping of shared memory.
+    pub fn remap(&self, old: Range<u64>, length: u64, how: Move) -> Result<u64> {
+        // Nothing blocks until the table is whole again.
+        let mut removed = Vec::new();
+        let outcome = self.remap_deferring(old, length, how, &mut removed);
+        stores::let_go(removed);
+        outcome
+    }
+
+    fn remap_deferring(&self, mut old: Range<u64>, length: u64, mut how: Move, removed: &mut Vec<Area>) -> Result<u64> {
+        let first = self.parts(&page_of(old.start)).next().ok_or(Errno::EFAULT)?;
+        if old.is_empty() {
+            how = Move::LeavingEmpty(match how {
+                _ if first.sharing == Sharing::Private => return Err(Errno::EINVAL),
+                Move::Never => return Err(Errno::ENOMEM),
+                Move::To(start) => Place::Replacing(start),
+                _ => Place::Hint(0),
+            });
+            // A file gives the rest again. Anonymous memory has only the pages that are mapped.
+            old = if first.file.is_some() { first.range } else { old.start..old.start.saturating_add(length) };
+        }
         let kept = old.start..old.end.min(old.start.saturating_add(length));
-        let more = length - (kept.end - kept.start);
-        let last = self.parts(&kept).pop().ok_or(Errno::EINVAL)?;
+        self.ensure_mapped(&kept).or(Err(Errno::EFAULT))?;
+        let more = length - length_of(&kept);
+        let last = self.part_at(kept.end - 1, &page_of(kept.end - 1));
         // It would reach a part of the file that may have been withheld.
         if more != 0 && last.file.is_some() && crate::task::process().sandbox.denies(__NR_openat) {
             return Err(Errno::EPERM);
@@ -35,44 +66,67 @@ impl AddressSpace {
                 file: last.file.clone().map(|(file, offset)| (file, offset + last.len())),
                 commit: Commit::Unchecked,
                 label: last.label,
-                inheritance: last.inheritance,
+                traits: last.traits,
                 ..Request::anonymous(Place::Exactly(start), more, last.rights)
             }),
         };
-        self.unmap(&(kept.end..old.end));
-        if !matches!(destination, Some(Place::Replacing(_))) && extend(kept.end).is_ok() {
-            return Ok(old.start);
+        removed.append(&mut self.take_out(&(kept.end..old.end)));
+        let place = match how {
+            Move::To(start) => Place::Replacing(start),
+            Move::LeavingEmpty(place) => place,
+            _ => match (extend(kept.end), how) {
+                (Ok(_), _) => return Ok(old.start),
+                (Err(Errno::EAGAIN), _) => return Err(Errno::EAGAIN),
+                (_, Move::Never) => return Err(Errno::ENOMEM),
+                _ => Place::Hint(0),
+            },
+        };
+        let start = self.choose(place, length, last.sharing, last.rights)?;
+        let leaves = matches!(how, Move::LeavingEmpty(_));
+        if leaves {
+            self.check_limits(&Area { range: start..start + length, ..last.with(Content::Reserved) })?;
         }
-        let is_shared = last.sharing != Sharing::Private && old.start >= solo5_abi::linux::CODE_ARENA.end;
-        let start = self.choose(destination.ok_or(Errno::ENOMEM)?, length, is_shared, last.rights)?;
-        self.unmap(&(start..start + length));
+        removed.append(&mut self.take_out(&(start..start + length)));
         extend(start + length - more)?;
-        for area in self.parts(&kept) {
-            let step = if area.charged() == 0 { area.len() } else { STEP };
-            for from in area.range.clone().step_by(step as usize) {
-                self.move_area(area.part(&(from..from + step)), from - old.start + start)?;
+        let mut from = kept.start;
+        while let Some(area) = self.parts(&(from..kept.end)).next() {
+            if let Content::Doubtful { .. } = area.content {
+                self.settle_doubt(from)?;
+                continue;
             }
+            let area = if area.charged() == 0 { area } else { area.part(&(area.range.start..area.range.start + STEP)) };
+            from = area.range.end;
+            self.move_area(&area, area.range.start - old.start + start, leaves)?;
         }
         Ok(start)
     }
 
-    fn move_area(&self, area: Area, start: u64) -> Result<()> {
-        let (old, new) = (area.range.clone(), start..start + area.len());
-        let moved = Area { range: new.clone(), ..area };
-        if !matches!(moved.content, Content::Private | Content::Root { .. }) {
-            self.map_pages(moved)?;
-            self.unmap(&old);
+    fn move_area(&self, area: &Area, start: u64, leaves: bool) -> Result<()> {
+        let (old, new) = (&area.range, start..start + area.len());
+        let moved = Area { range: new.clone(), ..area.clone() };
+        let vacate = || match area.content {
+            _ if !leaves => drop(self.take_out(old)),
+            Content::Reserved | Content::Absent | Content::Pages { .. } => {}
+            _ => _ = self.empty(area),
+        };
+        if area.file.is_some() {
+            local().fetched_span.extend(&new);
+        }
+        if !matches!(area.content, Content::Private | Content::Root { charged: true, .. }) {
+            self.map_pages(if area.file.is_some() { moved.with(Content::Absent) } else { moved })?;
+            vacate();
             return Ok(());
         }
         host_map(&new, READ_WRITE, PageSource::Zeroes)?;
-        if moved.rights == 0 {
-            self.host_protect(&old, PROT_READ)?;
+        if area.rights == 0 {
+            self.host_protect(old, PROT_READ)?;
         }
         // SAFETY: both ranges are the program's.
-        _ = super::is_here() && unsafe { arch::copy_or_fault(new.start, old.start, moved.len() as usize) };
-        self.unmap(&old);
-        let rights = moved.rights;
-        self.record(Area { content: Content::Private, ..moved })?;
+        _ = super::is_here() && unsafe { arch::copy_or_fault(new.start, old.start, area.len() as usize) };
+        vacate();
+        let moved = moved.with(Content::Private);
+        let rights = moved.host_rights();
+        self.record(moved)?;
         if rights == READ_WRITE { Ok(()) } else { self.host_protect(&new, rights) }
     }
 }

@@ -1,29 +1,26 @@
 //! A process's address space: making, changing and removing mappings.
 
-use alloc::format;
 use alloc::rc::Rc;
-use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
-use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_AS};
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_AS, RLIMIT_DATA};
 use solo5_abi::linux::{ARENA, CODE_ARENA};
 
-use super::area::{Area, Areas, Content};
-use super::{Inheritance, PAGE, Page, USER_END, charge, ensure_room, refund};
+use super::area::{Area, Areas, Content, Traits, overlap};
+use super::evict::Recency;
+use super::visit::Visits;
+use super::{Locking, PAGE, Page, Place, USER_END, charge, ensure_room, refund, stores};
 use crate::file::{Backing, OpenFile, Sharing};
+use crate::kernel::local;
 use crate::platform::PageSource;
-use crate::user::{Sink, UserPtr};
 use crate::{Errno, Result, code, kernel, log, task};
 
 pub const EVERYTHING: Range<u64> = ARENA.start..USER_END;
 pub const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
 /// Anonymous memory up to this size is charged when it is asked for, which saves a trap. More is charged as it is used.
 const CHARGED_AT_ONCE: u64 = 2 << 20;
-
-/// How much of a shared mapping a file is asked for at a time: the whole may be larger than memory.
-pub(super) const PAGES_AT_ONCE: u64 = 256 << 10;
 
 #[derive(Default)]
 pub struct AddressSpace {
@@ -33,20 +30,14 @@ pub struct AddressSpace {
     /// The start and the end of the heap of `brk`.
     pub heap: Cell<(u64, u64)>,
     pub patches: code::Patches,
-    /// An address at which a copy of ours needed a page that a file has yet to be asked for.
-    pub(super) missed: Cell<Option<u64>>,
+    pub(super) visits: Visits,
+    pub(super) recency: Recency,
+    pub(super) last_store: stores::LastStore,
+    /// As `mlockall` has asked.
+    pub(super) future_locking: Cell<Option<Locking>>,
     pub(super) explained_writable_code: Cell<bool>,
     /// No host process holds it.
     pub(super) is_lost: Cell<bool>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Place {
-    /// Here if that is free, and else anywhere.
-    Hint(u64),
-    Replacing(u64),
-    /// Here, or `EEXIST`.
-    Exactly(u64),
 }
 
 /// When anonymous memory counts against the limit.
@@ -68,7 +59,7 @@ pub struct Request {
     pub file: Option<(Rc<OpenFile>, u64)>,
     pub commit: Commit,
     pub label: &'static str,
-    pub inheritance: Inheritance,
+    pub traits: Traits,
 }
 
 impl Request {
@@ -81,23 +72,9 @@ impl Request {
             file: None,
             commit: Commit::Checked,
             label: "",
-            inheritance: Inheritance::Copy,
+            traits: Traits::default(),
         }
     }
-}
-
-/// A line of `/proc/self/maps`.
-pub struct Mapping {
-    pub range: Range<u64>,
-    /// `PROT_*`
-    pub rights: u32,
-    pub shared: bool,
-    /// The file, and the offset in it.
-    pub file: Option<(Rc<OpenFile>, u64)>,
-    /// `[stack]`, `[heap]` or nothing.
-    pub label: &'static str,
-    /// How many of its bytes count against `--mem`.
-    pub charged: u64,
 }
 
 pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource) -> Result<()> {
@@ -107,53 +84,62 @@ pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource) -> R
     kernel().platform.map(range.clone(), rights, source).map_err(Errno::from)
 }
 
+/// Whether `RLIMIT_DATA` counts it.
+fn is_data(area: &Area) -> bool {
+    area.sharing == Sharing::Private && area.rights & PROT_WRITE != 0 && !area.traits.grows_down
+}
+
 impl AddressSpace {
-    pub fn map(&self, mut request: Request) -> Result<u64> {
-        let Request { length, rights, sharing, .. } = request;
+    pub fn map(&self, request: Request) -> Result<u64> {
+        let Request { place, length, rights, sharing, mut file, commit, label, mut traits } = request;
         if length > USER_END {
             return Err(Errno::ENOMEM);
         }
-        self.check_rights(rights)?;
-        self.check_size(length)?;
-        let backing = match &request.file {
-            Some((file, offset)) if sharing == Sharing::Private => file.file.backing(*offset, length, sharing)?,
-            Some((file, offset)) => file.file.backing(*offset, length.min(PAGES_AT_ONCE), sharing)?,
-            None => Backing::Zeroes,
-        };
-        let backing = match backing {
-            Backing::Zeroes if sharing == Sharing::Shared => {
-                ensure_room(length as usize)?;
-                request.file = None;
-                Backing::Pages((0..length / PAGE).map(|_| Page::new()).collect::<Result<_>>()?)
-            }
-            Backing::Zeroes => {
-                request.file = None;
-                if rights & PROT_WRITE != 0 && request.commit == Commit::Checked {
-                    ensure_room(length as usize)?;
-                }
-                Backing::Zeroes
-            }
-            other => other,
-        };
-        let is_shared = matches!(backing, Backing::Pages(_));
-        if is_shared && rights & PROT_EXEC != 0 {
+        if file.as_ref().map(|(file, _)| file.file.backing()).transpose()? == Some(Backing::Zeroes) {
+            file = None;
+        }
+        // Only a file has a way to refuse stores.
+        let sharing = if file.is_none() && sharing == Sharing::SharedReadOnly { Sharing::Private } else { sharing };
+        traits.is_stack &= file.is_none() && sharing == Sharing::Private;
+        traits.is_locked |= self.future_locking.get().is_some();
+        self.check_rights(rights, traits)?;
+        if sharing == Sharing::Shared && rights & PROT_EXEC != 0 {
             return Err(Errno::EPERM);
         }
-        let start = self.choose(request.place, length, is_shared, rights)?;
-        let range = start..start + length;
-        let Request { file, label, commit, inheritance, .. } = request;
-        let area = Area { range: range.clone(), rights, content: Content::Reserved, sharing, file, label, inheritance };
-        self.unmap(&range);
-        self.areas.borrow_mut().insert(area.clone());
-        self.fill(area, backing, commit).inspect_err(|_| self.unmap(&range))?;
-        if is_shared {
-            self.fetch_ahead(&range);
+        let start = self.choose(place, length, sharing, rights)?;
+        let content = if file.is_some() { Content::Absent } else { Content::Reserved };
+        let area = Area { range: start..start + length, rights, content, sharing, file, label, traits };
+        self.check_limits(&area)?;
+        let is_checked = sharing == Sharing::Shared || rights & PROT_WRITE != 0 && commit == Commit::Checked;
+        if area.file.is_none() && is_checked {
+            ensure_room(length as usize)?;
         }
-        Ok(start)
+        let replaced = self.take_out(&area.range);
+        self.areas.borrow_mut().insert(area.clone());
+        let outcome = self.fill(&area, commit).inspect_err(|_| self.unmap(&area.range));
+        stores::let_go(replaced);
+        if outcome.is_ok() && self.future_locking.get() == Some(Locking::AtOnce) {
+            self.populate_if_room(&area.range);
+        }
+        outcome.map(|()| start)
     }
 
-    fn check_rights(&self, rights: u32) -> Result<()> {
-        if rights & PROT_WRITE == 0 || rights & PROT_EXEC == 0 || kernel().machine.writable_code {
+    /// Puts memory under a new area, unless that can wait for the first touch.
+    fn fill(&self, area: &Area, commit: Commit) -> Result<()> {
+        if area.file.is_some() {
+            self.begin_file(area)
+        } else if area.sharing == Sharing::Shared {
+            let pages = (0..area.len() / PAGE).map(|_| Page::new()).collect::<Result<_>>()?;
+            self.map_pages(area.with(Content::Pages { pages, takes_stores: true }))
+        } else if area.rights == 0 || area.len() > CHARGED_AT_ONCE || commit == Commit::OnTouch {
+            Ok(())
+        } else {
+            self.commit(area.clone())
+        }
+    }
+
+    fn check_rights(&self, rights: u32, traits: Traits) -> Result<()> {
+        if rights & PROT_WRITE == 0 || rights & PROT_EXEC == 0 || traits.is_stack || kernel().machine.writable_code {
             return Ok(());
         }
         if !self.explained_writable_code.replace(true) {
@@ -162,92 +148,39 @@ impl AddressSpace {
         Err(Errno::EACCES)
     }
 
-    fn check_size(&self, more: u64) -> Result<()> {
-        let limit = task::process().limits.current(RLIMIT_AS);
-        let size = || self.areas.borrow().overlapping(&EVERYTHING).map(Area::len).sum::<u64>();
-        if limit != u64::MAX && size() + more > limit { Err(Errno::ENOMEM) } else { Ok(()) }
+    /// The bytes of the areas that `counts`, if all of `range` were to count too.
+    pub(super) fn size_with(&self, range: &Range<u64>, counts: impl Fn(&Area) -> bool) -> u64 {
+        let outside = |area: &Area| area.len() - length_of(&overlap(&area.range, range));
+        self.areas.borrow().overlapping(&EVERYTHING).filter(|it| counts(it)).map(outside).sum::<u64>()
+            + length_of(range)
     }
 
-    /// Where no code can be, the tender needn't keep track of shared memory.
-    pub(super) fn choose(&self, place: Place, length: u64, is_shared: bool, rights: u32) -> Result<u64> {
-        let allowed = match () {
-            () if is_shared && matches!(place, Place::Hint(_)) => CODE_ARENA.end..USER_END,
-            () if rights & PROT_EXEC != 0 => CODE_ARENA,
-            () => EVERYTHING,
-        };
-        let areas = self.areas.borrow();
-        let (Place::Hint(start) | Place::Replacing(start) | Place::Exactly(start)) = place;
-        let wanted = start..start.saturating_add(length);
-        let is_allowed = allowed.start <= start && wanted.end <= allowed.end;
-        let is_free = || areas.overlapping(&wanted).next().is_none();
-        match place {
-            // Private memory may be made code later, so a hint that would rule that out is passed over.
-            Place::Hint(_) if is_allowed && (is_shared || wanted.end <= CODE_ARENA.end) && is_free() => Ok(start),
-            Place::Hint(_) => {
-                areas.find_free(self.floor.get().max(allowed.start)..allowed.end, length).ok_or(Errno::ENOMEM)
-            }
-            _ if start < EVERYTHING.start => Err(Errno::EPERM),
-            _ if !is_allowed => Err(Errno::ENOMEM),
-            Place::Exactly(_) if !is_free() => Err(Errno::EEXIST),
-            _ => Ok(start),
-        }
+    fn check_limit(&self, resource: u32, new: &Area, counts: impl Fn(&Area) -> bool) -> Result<()> {
+        let limit = task::process().limits.current(resource);
+        let exceeds = limit != u64::MAX && counts(new) && self.size_with(&new.range, counts) > limit;
+        if exceeds { Err(Errno::ENOMEM) } else { Ok(()) }
     }
 
-    /// Puts the backing under an area that is in the table, and not yet on the host.
-    pub(super) fn fill(&self, area: Area, backing: Backing, commit: Commit) -> Result<()> {
-        let (start, rights) = (area.range.start, area.rights);
-        let size = match &backing {
-            Backing::Zeroes if rights == 0 || area.len() > CHARGED_AT_ONCE || commit == Commit::OnTouch => {
-                return Ok(());
-            }
-            Backing::Zeroes => return self.commit(area),
-            Backing::Root { length, .. } => *length,
-            Backing::Pages(pages) => pages.len() as u64 * PAGE,
-            Backing::Copy => {
-                area.file.as_ref().map_or(Ok(0), |(file, at)| file.file.stat().map(|it| it.size.saturating_sub(*at)))?
-            }
-        };
-        let end = start + size.min(area.len()).next_multiple_of(PAGE);
-        if end < area.range.end {
-            self.record(Area { content: Content::PastEnd, ..area.part(&(end..area.range.end)) })?;
+    /// Fails if the process's resource limits leave no room for the area.
+    pub(super) fn check_limits(&self, new: &Area) -> Result<()> {
+        if new.traits.is_locked {
+            self.check_lock(&new.range).map_err(|error| if error == Errno::ENOMEM { Errno::EAGAIN } else { error })?;
         }
-        if end == start {
-            return Ok(());
-        }
-        let area = area.part(&(start..end));
-        match backing {
-            Backing::Root { offset, .. } => {
-                self.record(Area { content: Content::Root { charged: rights & PROT_WRITE != 0 }, ..area })?;
-                let data_rights = if rights & PROT_EXEC != 0 { PROT_READ } else { rights };
-                host_map(&(start..end), data_rights, PageSource::Root(offset))?;
-                if rights == data_rights {
-                    return Ok(());
-                }
-            }
-            Backing::Pages(mut pages) => {
-                pages.truncate(((end - start) / PAGE) as usize);
-                return self.map_pages(Area { content: Content::Pages(pages), ..area });
-            }
-            _ => {
-                let file = area.file.clone();
-                self.commit(Area { rights: READ_WRITE, ..area.clone() })?;
-                self.record(Area { content: Content::Private, ..area })?;
-                let mut to = Sink::user(UserPtr::new(start), (end - start) as usize)?;
-                let (file, mut offset) = file.ok_or(Errno::ENODEV)?;
-                while let read @ 1.. = file.file.read_at(&file, &mut to, offset)? {
-                    offset += read as u64;
-                }
-            }
-        }
-        self.host_protect(&(start..end), rights)
+        self.check_limit(RLIMIT_AS, new, |_| true)?;
+        self.check_limit(RLIMIT_DATA, new, is_data)
     }
 
+    /// Its range isn't on the host yet.
     pub(super) fn map_pages(&self, area: Area) -> Result<()> {
-        if let Content::Pages(pages) = &area.content {
+        if let Content::Pages { pages, .. } = &area.content {
             let mut start = area.range.start;
             for run in pages.chunk_by(|page, next| page.offset() + PAGE == next.offset()) {
                 let end = start + run.len() as u64 * PAGE;
-                host_map(&(start..end), area.rights, PageSource::Shared(run[0].offset()))?;
+                host_map(&(start..end), area.host_rights(), PageSource::Shared(run[0].offset())).inspect_err(|_| {
+                    if start != area.range.start {
+                        unmap_on_host(&(area.range.start..start), core::slice::from_ref(&area));
+                    }
+                })?;
                 start = end;
             }
         }
@@ -256,15 +189,15 @@ impl AddressSpace {
 
     /// Charges for an area's zeroes, and maps them.
     pub(super) fn commit(&self, area: Area) -> Result<()> {
-        let (range, rights) = (area.range.clone(), area.rights);
-        self.record(Area { content: Content::Private, ..area.clone() })?;
-        host_map(&range, rights, PageSource::Zeroes).inspect_err(|_| _ = self.record(area))
+        let new = area.with(Content::Private);
+        let rights = new.host_rights();
+        self.record(new)?;
+        host_map(&area.range.clone(), rights, PageSource::Zeroes).inspect_err(|_| _ = self.record(area))
     }
 
     /// Replaces what the table has for the area's range, and settles the account.
     pub(super) fn record(&self, area: Area) -> Result<()> {
-        let part =
-            |old: &Area| old.charged().min(old.range.end.min(area.range.end) - old.range.start.max(area.range.start));
+        let part = |old: &Area| old.charged().min(length_of(&overlap(&old.range, &area.range)));
         let held: u64 = self.areas.borrow().overlapping(&area.range).map(part).sum();
         match area.charged().checked_sub(held) {
             Some(0) => {}
@@ -279,6 +212,19 @@ impl AddressSpace {
         Ok(())
     }
 
+    /// Puts `new` in the place of `old`, whose pages it keeps.
+    pub(super) fn change(&self, old: &Area, new: Area) -> Result<()> {
+        let rights = new.host_rights();
+        self.record(new)?;
+        if rights == old.host_rights() {
+            return Ok(());
+        }
+        self.host_protect(&old.range, rights).inspect_err(|_| {
+            _ = self.host_protect(&old.range, old.host_rights());
+            _ = self.record(old.clone());
+        })
+    }
+
     pub(super) fn host_protect(&self, range: &Range<u64>, rights: u32) -> Result<()> {
         if !super::is_here() {
             return Ok(());
@@ -288,54 +234,67 @@ impl AddressSpace {
         kernel().platform.protect(range.clone(), rights).map_err(Errno::from)
     }
 
-    /// Copies of the parts of areas that lie in `range`.
-    pub(super) fn parts(&self, range: &Range<u64>) -> Vec<Area> {
-        self.areas.borrow().overlapping(range).map(|area| area.part(range)).collect()
+    /// Copies of the parts of areas that lie in `range`. Each is read only when its turn comes, since blocking and
+    /// taking memory both change the table.
+    pub(super) fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = Area> + use<'_> {
+        let mut rest = range.clone();
+        core::iter::from_fn(move || {
+            let area = self.areas.borrow().overlapping(&rest).next()?.part(&rest);
+            rest.start = area.range.end;
+            Some(area)
+        })
     }
 
     pub fn unmap(&self, range: &Range<u64>) {
+        let removed = self.take_out(range);
+        if *range == EVERYTHING {
+            self.visits.clear();
+            self.future_locking.take();
+            if super::is_here() {
+                local().fetched_span.clear();
+            }
+        }
+        stores::let_go(removed);
+    }
+
+    /// The half of [`Self::unmap`] that doesn't block. [`stores::let_go`] is the other.
+    pub(super) fn take_out(&self, range: &Range<u64>) -> Vec<Area> {
         let removed = self.areas.borrow_mut().remove(range);
         refund(removed.iter().map(Area::charged).sum::<u64>() as usize);
         let on_host = removed.iter().filter(|area| area.is_on_host()).map(|area| area.range.clone());
         if let Some(span) = on_host.reduce(|first, last| first.start..last.end) {
             self.patches.forget(&span);
-            // It fails only when the host's count of mappings is used up, and then the pages stay until they are replaced.
-            // The program could reach whatever they were used for next, so they are never used again.
-            if host_map(&span, 0, PageSource::Zeroes).is_err() {
-                removed.iter().for_each(|area| core::mem::forget(area.content.clone()));
-            }
+            unmap_on_host(&span, &removed);
         }
-        for area in &removed {
-            _ = write_back(area, false);
-        }
+        removed
     }
 
     pub fn protect(&self, range: &Range<u64>, rights: u32) -> Result<()> {
-        self.check_rights(rights)?;
         self.ensure_mapped(range)?;
-        for area in self.parts(range) {
-            let is_shared = matches!(area.content, Content::Pages(_));
+        for area in self.parts(range).filter(|area| area.rights != rights) {
+            self.check_rights(rights, area.traits)?;
+            let mut new = Area { rights, ..area.clone() };
+            let is_shared = area.sharing == Sharing::Shared || matches!(area.content, Content::Pages { .. });
             if (rights & PROT_WRITE != 0 && area.sharing == Sharing::SharedReadOnly)
                 || (rights & PROT_EXEC != 0 && (is_shared || area.range.end > CODE_ARENA.end))
+                || (rights & PROT_EXEC != 0 && area.file.as_ref().is_some_and(|(file, _)| file.is_on_noexec_mount()))
             {
                 return Err(Errno::EACCES);
             }
-            let mut new = Area { rights, ..area.clone() };
-            if let Content::Root { charged } = &mut new.content {
-                *charged |= rights & PROT_WRITE != 0;
+            if !is_data(&area) {
+                self.check_limit(RLIMIT_DATA, &new, is_data)?;
             }
-            let is_small = range.end - range.start <= CHARGED_AT_ONCE;
-            if area.content == Content::Reserved && area.rights == 0 && rights != 0 && is_small {
-                self.commit(new)?;
-            } else if area.rights != rights {
-                self.record(new)?;
-                if area.is_on_host() {
-                    self.host_protect(&area.range, rights).inspect_err(|_| {
-                        _ = self.host_protect(&area.range, area.rights);
-                        _ = self.record(area.clone());
-                    })?;
+            match area.content {
+                Content::Reserved if area.rights == 0 && length_of(range) <= CHARGED_AT_ONCE => {
+                    self.commit(new)?;
+                    continue;
                 }
+                Content::Root { start, charged: false } => new.content = super::file::root_content(&new, start),
+                // Our patches would be lost with a copy that is no longer code, and so can be dropped.
+                Content::Copy if area.rights & PROT_EXEC != 0 => new.content = Content::Private,
+                _ => {}
             }
+            self.change(&area, new)?;
         }
         Ok(())
     }
@@ -351,26 +310,22 @@ impl AddressSpace {
 
     /// `MADV_DONTNEED`: private memory goes back to zeroes, or to its file's bytes.
     pub fn discard(&self, range: &Range<u64>) -> Result<()> {
-        for area in self.parts(range).into_iter().filter(|area| area.sharing == Sharing::Private && area.is_on_host()) {
-            let Area { range, rights, file, label, inheritance, .. } = area;
-            let request = Request::anonymous(Place::Replacing(range.start), range.end - range.start, rights);
-            if file.is_none() && rights != 0 && request.length < super::fault::least_grant() {
+        for area in self.parts(range).filter(|area| area.sharing == Sharing::Private && area.is_on_host()) {
+            if area.file.is_none() && area.rights != 0 && area.len() < super::fault::least_grant() {
                 // The next touch would charge for it again, and split the table for little.
-                host_map(&range, rights, PageSource::Zeroes)?;
+                host_map(&area.range, area.host_rights(), PageSource::Zeroes)?;
             } else {
-                self.map(Request { file, label, inheritance, commit: Commit::OnTouch, ..request })?;
+                self.empty(&area)?;
             }
         }
         self.ensure_mapped(range)
     }
 
-    pub fn sync(&self, range: &Range<u64>, wait: bool) -> Result<()> {
-        self.parts(range).iter().try_for_each(|area| write_back(area, wait))?;
-        self.ensure_mapped(range)
-    }
-
-    pub fn write_back_all(&self) {
-        _ = self.sync(&EVERYTHING, false);
+    /// Takes the memory from under an area of the current process's.
+    pub(super) fn empty(&self, area: &Area) -> Result<()> {
+        host_map(&area.range, 0, PageSource::Zeroes)?;
+        self.patches.forget(&area.range);
+        self.record(area.with(if area.file.is_some() { Content::Absent } else { Content::Reserved }))
     }
 
     /// Moves the end of the heap if it can, and returns where the end is.
@@ -390,80 +345,16 @@ impl AddressSpace {
         self.heap.set((start, wanted));
         wanted
     }
-
-    /// Where the address lies in the shared memory, if it does.
-    pub fn shared_offset(&self, address: u64) -> Result<Option<u64>> {
-        let areas = self.areas.borrow();
-        let area = areas.at(address).ok_or(Errno::EFAULT)?;
-        let Content::Pages(pages) = &area.content else { return Ok(None) };
-        Ok(Some(pages[((address - area.range.start) / PAGE) as usize].offset() + address % PAGE))
-    }
-
-    /// The whole mapping around the address, and its rights, if it is a private one of a file's bytes.
-    pub fn file_mapping(&self, address: u64) -> Option<(Range<u64>, u32)> {
-        let areas = self.areas.borrow();
-        let area =
-            areas.at(address).filter(|it| it.file.is_some() && it.sharing == Sharing::Private && it.is_on_host())?;
-        Some((area.range.clone(), area.rights))
-    }
-
-    pub fn find_free(&self, within: Range<u64>, length: u64) -> Option<u64> {
-        self.areas.borrow().find_free(within, length)
-    }
-
-    /// For each page, whether it is backed by memory.
-    pub fn is_resident(&self, address: u64) -> bool {
-        self.areas.borrow().at(address).is_some_and(Area::is_on_host)
-    }
-
-    /// The file that is mapped at the address, and the offset in it.
-    pub fn file_at(&self, address: u64) -> Option<(Rc<OpenFile>, u64)> {
-        let areas = self.areas.borrow();
-        let area = areas.at(address)?;
-        area.file.clone().map(|(file, offset)| (file, offset + (address - area.range.start)))
-    }
-
-    /// An address for a message: as a file and an offset, if it has them.
-    pub fn describe(&self, address: u64) -> String {
-        match self.file_at(address) {
-            Some((file, offset)) => format!("{}, offset {offset:#x}", file.file.name().escape_ascii()),
-            None => format!("address {address:#x}"),
-        }
-    }
-
-    pub fn mappings(&self) -> Vec<Mapping> {
-        let mut mappings: Vec<Mapping> = Vec::new();
-        for area in self.areas.borrow().overlapping(&EVERYTHING) {
-            let (rights, shared, label) = (area.rights, area.sharing != Sharing::Private, area.label);
-            let charged = if matches!(area.content, Content::Pages(_)) { area.len() } else { area.charged() };
-            let is_continued = |last: &Mapping| {
-                (last.range.end, last.rights, last.label) == (area.range.start, rights, label)
-                    && !(last.shared || shared || last.file.is_some() || area.file.is_some())
-            };
-            // What has been touched of a mapping, and what hasn't, is one line.
-            if let Some(last) = mappings.last_mut().filter(|last| is_continued(last)) {
-                last.range.end = area.range.end;
-                last.charged += charged;
-            } else {
-                mappings.push(Mapping {
-                    range: area.range.clone(),
-                    rights,
-                    shared,
-                    file: area.file.clone(),
-                    label,
-                    charged,
-                });
-            }
-        }
-        mappings
-    }
 }
 
-fn write_back(area: &Area, wait: bool) -> Result<()> {
-    match &area.file {
-        Some((file, offset)) if area.sharing == Sharing::Shared && area.is_on_host() => {
-            file.file.mapping_written(*offset, area.len(), wait)
-        }
-        _ => Ok(()),
+pub(super) fn length_of(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}
+
+/// It fails only when the host's count of mappings is used up, and then the pages stay until they are replaced. The
+/// program could reach whatever they were used for next, so they are never used again.
+fn unmap_on_host(span: &Range<u64>, areas: &[Area]) {
+    if host_map(span, 0, PageSource::Zeroes).is_err() {
+        areas.iter().for_each(|area| core::mem::forget(area.content.clone()));
     }
 }

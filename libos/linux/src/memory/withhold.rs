@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use linux_raw_sys::general::PROT_WRITE;
 
-use super::area::Area;
+use super::area::{Area, whole_pages};
 use super::space::host_map;
 use super::{AddressSpace, Commit, EVERYTHING, PAGE, Place, READ_WRITE, Request};
 use crate::file::{OpenFile, Sharing};
@@ -22,10 +22,6 @@ pub enum Portion {
 
 fn is_shared(area: &Area) -> bool {
     area.sharing != Sharing::Private
-}
-
-fn whole_pages(range: &Range<u64>) -> Range<u64> {
-    range.start & !(PAGE - 1)..range.end.next_multiple_of(PAGE)
 }
 
 impl AddressSpace {
@@ -67,9 +63,8 @@ impl AddressSpace {
 
     /// `is_withheld` is told whether a mapping is shared, and its file.
     pub fn withhold_where(&self, is_withheld: impl Fn(bool, Option<&OpenFile>) -> bool) -> Result<()> {
-        let areas = self.parts(&EVERYTHING);
         let mut chosen =
-            areas.iter().filter(|it| is_withheld(is_shared(it), it.file.as_ref().map(|(file, _)| &**file)));
+            self.parts(&EVERYTHING).filter(|it| is_withheld(is_shared(it), it.file.as_ref().map(|(file, _)| &**file)));
         chosen.try_for_each(|area| self.withhold(&area.range))
     }
 

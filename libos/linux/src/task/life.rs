@@ -164,7 +164,7 @@ fn end_other_processes() {
 pub fn wind_down() {
     signal::stop_interrupting(&thread());
     end_other_processes();
-    process().memory.write_back_all();
+    memory::save_all();
     descriptors::close_all();
     kernel().drivers.finish();
 }

@@ -1,14 +1,14 @@
 //! The pages of a host's file that are in shared mappings.
 //!
-//! Each has a twin with the bytes that the host last had. Only where they differ has the program written, and only
-//! that is sent, so a mapping never undoes what the host wrote elsewhere in the page.
+//! One that may be stored to has a twin with the bytes that the host last had. Only where they differ has the program
+//! written, and only that is sent, so a mapping never undoes what the host wrote elsewhere in the page.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::ops::Range;
 
-use super::Folder;
+use super::{Folder, STEP};
 use crate::fs::filesystem::Ino;
 use crate::memory::{PAGE, PAGE_SIZE, Page};
 use crate::user::Source;
@@ -19,14 +19,20 @@ pub const EVERY_PAGE: Range<u64> = 0..u64::MAX;
 #[derive(Clone)]
 struct Pair {
     mapped: Page,
-    twin: Page,
+    twin: Option<Page>,
 }
 
+type Bytes = [u8; PAGE_SIZE];
+
 impl Pair {
-    /// The program may write to the first at any time, from another process.
-    fn with_bytes<T>(&self, action: impl FnOnce(&mut [u8; PAGE_SIZE], &mut [u8; PAGE_SIZE]) -> T) -> T {
+    /// The program may write to the first at any time, from another process, if there is a second.
+    fn with_bytes<T>(&self, action: impl FnOnce(&mut Bytes, Option<&mut Bytes>) -> T) -> T {
         // SAFETY: they are two pages that we hold, and no action blocks or depends on a byte's staying as it is.
-        unsafe { action(&mut *self.mapped.as_ptr(), &mut *self.twin.as_ptr()) }
+        unsafe { action(&mut *self.mapped.as_ptr(), self.twin.as_ref().map(|twin| &mut *twin.as_ptr())) }
+    }
+
+    fn is_unsent(&self) -> bool {
+        self.with_bytes(|mapped, twin| twin.is_some_and(|twin| mapped != twin))
     }
 }
 
@@ -50,18 +56,19 @@ impl MappedPages {
     }
 
     /// Calls `change` with each page's part of `bytes`: in the page, in its twin, and how far into `bytes` that is.
-    fn change(&self, ino: Ino, bytes: Range<u64>, change: impl Fn(&mut [u8], &mut [u8], usize)) {
+    fn change(&self, ino: Ino, bytes: Range<u64>, change: impl Fn(&mut [u8], Option<&mut [u8]>, usize)) {
         for (index, pair) in self.within(ino, pages_of(bytes.start, bytes.end - bytes.start)) {
             let (first, start) = (index * PAGE, bytes.start.max(index * PAGE));
             let part = (start - first) as usize..(bytes.end.min(first + PAGE) - first) as usize;
             let skip = (start - bytes.start) as usize;
-            pair.with_bytes(|mapped, twin| change(&mut mapped[part.clone()], &mut twin[part], skip));
+            pair.with_bytes(|mapped, twin| change(&mut mapped[part.clone()], twin.map(|twin| &mut twin[part]), skip));
         }
     }
 
     /// The host has these bytes now. What the program has written and not yet sent stays.
     pub fn learn(&self, ino: Ino, offset: u64, bytes: &[u8]) {
         self.change(ino, offset..offset + bytes.len() as u64, |mapped, twin, skip| {
+            let Some(twin) = twin else { return mapped.copy_from_slice(&bytes[skip..][..mapped.len()]) };
             for ((mapped, twin), &new) in mapped.iter_mut().zip(twin).zip(&bytes[skip..]) {
                 if *twin != new {
                     if *mapped == *twin {
@@ -78,13 +85,14 @@ impl MappedPages {
         self.change(ino, bytes, |mapped, twin, skip| {
             let mut from = from.clone();
             from.skip(skip);
+            let Some(twin) = twin else { return from.read(mapped).map_or((), drop) };
             _ = from.read(twin);
             mapped.copy_from_slice(twin);
         });
     }
 
     pub fn zero(&self, ino: Ino, bytes: Range<u64>) {
-        self.change(ino, bytes, |mapped, twin, _| [mapped, twin].into_iter().for_each(|part| part.fill(0)));
+        self.change(ino, bytes, |mapped, twin, _| twin.into_iter().chain([mapped]).for_each(|part| part.fill(0)));
     }
 
     pub fn forget(&self, ino: Ino) {
@@ -94,26 +102,42 @@ impl MappedPages {
     /// Drops those that have left every mapping, and have been sent.
     pub fn shrink(&self) {
         if let Ok(mut pages) = self.0.try_borrow_mut() {
-            pages.retain(|_, pair| pair.mapped.is_shared() || pair.with_bytes(|mapped, twin| mapped != twin));
+            pages.retain(|_, pair| pair.mapped.is_shared() || pair.is_unsent());
         }
+    }
+
+    /// Gives each its twin. They are in a mapping.
+    pub fn expect_stores(&self, ino: Ino, indices: Range<u64>) -> Result<()> {
+        for (index, pair) in self.within(ino, indices).into_iter().filter(|(_, pair)| pair.twin.is_none()) {
+            let pair = Pair { twin: Some(Page::new()?), ..pair };
+            pair.with_bytes(|mapped, twin| twin.map(|twin| *twin = *mapped));
+            self.0.borrow_mut().insert((ino, index), pair);
+        }
+        Ok(())
     }
 }
 
 impl Folder {
-    pub(super) fn map_page(&self, ino: Ino, index: u64) -> Result<Page> {
-        let known = self.mapped.0.borrow().get(&(ino, index)).cloned();
-        let pair = known.map_or_else(|| Ok::<_, Errno>(Pair { mapped: Page::new()?, twin: Page::new()? }), Ok)?;
-        let answer = self.read_once(ino, index * PAGE, PAGE_SIZE)?;
-        // Another thread may have come first during the read.
-        let page = self.mapped.0.borrow_mut().entry((ino, index)).or_insert(pair).mapped.clone();
-        self.mapped.learn(ino, index * PAGE, answer.payload());
-        Ok(page)
+    pub(super) fn map_pages(&self, ino: Ino, indices: Range<u64>) -> Result<Vec<Page>> {
+        let mut pages = Vec::new();
+        for first in indices.clone().step_by(STEP / PAGE_SIZE) {
+            let step = first..indices.end.min(first + (STEP / PAGE_SIZE) as u64);
+            let answer = self.read_once(ino, first * PAGE, (step.end - first) as usize * PAGE_SIZE)?;
+            for index in step {
+                let known = self.mapped.0.borrow().get(&(ino, index)).cloned();
+                let pair = known.map_or_else(|| Page::new().map(|mapped| Pair { mapped, twin: None }), Ok)?;
+                pages.push(pair.mapped.clone());
+                self.mapped.0.borrow_mut().insert((ino, index), pair);
+            }
+            self.mapped.learn(ino, first * PAGE, answer.payload());
+        }
+        Ok(pages)
     }
 
     /// Sends what the program has written to these pages.
     pub(super) fn save(&self, ino: Ino, indices: Range<u64>) -> Result<()> {
         for (index, pair) in self.mapped.within(ino, indices) {
-            if pair.with_bytes(|mapped, twin| mapped == twin) {
+            if !pair.is_unsent() {
                 continue;
             }
             // Two threads that both saved a page could leave the older bytes on the host.
@@ -122,6 +146,7 @@ impl Folder {
             let answer = self.read_once(ino, index * PAGE, PAGE_SIZE)?;
             self.mapped.learn(ino, index * PAGE, answer.payload());
             let changed = pair.with_bytes(|mapped, twin| {
+                let twin = twin?;
                 let differs = |at: &usize| mapped[*at] != twin[*at];
                 let mut in_file = 0..answer.payload().len();
                 let first = in_file.find(differs)?;
@@ -134,7 +159,7 @@ impl Folder {
                 let (count, _) = self.write_once(ino, Some(index * PAGE + start as u64), &from)?;
                 from.skip(Some(count).filter(|count| *count != 0).ok_or(Errno::EIO)?);
             }
-            pair.with_bytes(|_, twin| twin[first..][..bytes.len()].copy_from_slice(&bytes));
+            pair.with_bytes(|_, twin| twin.map(|twin| twin[first..][..bytes.len()].copy_from_slice(&bytes)));
         }
         Ok(())
     }

@@ -195,8 +195,12 @@ impl FileSystem for Folder {
         self.ask(node, operation, 0).map(drop)
     }
 
-    fn share(&self, ino: Ino, index: u64) -> Result<Page> {
-        self.map_page(ino, index)
+    fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
+        self.map_pages(ino, pages)
+    }
+
+    fn expect_stores(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+        self.mapped.expect_stores(ino, pages)
     }
 
     fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {

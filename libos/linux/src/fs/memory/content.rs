@@ -78,10 +78,6 @@ impl Content {
         }
     }
 
-    pub fn is_mapped(&self) -> bool {
-        self.pages.values().any(Page::is_shared)
-    }
-
     /// Makes the page if there is none.
     pub fn page(&mut self, index: u64) -> Result<&Page> {
         let original = self.image_run(index * PAGE);

@@ -118,6 +118,16 @@ impl MemoryFs {
         }
     }
 
+    /// Makes the page if there is none.
+    fn page(&self, ino: Ino, index: u64) -> Result<Page> {
+        self.edit(ino, |node| match &mut node.body {
+            Body::File(content) => {
+                self.check_size(content, index..index + 1).and_then(|()| content.page(index).cloned())
+            }
+            _ => Err(Errno::ENODEV),
+        })
+    }
+
     fn edit_content<T>(&self, ino: Ino, change: impl FnOnce(&mut Content) -> Result<T>) -> Result<T> {
         self.edit(ino, |node| {
             let Body::File(content) = &mut node.body else { return Err(Errno::EINVAL) };
@@ -339,7 +349,7 @@ impl FileSystem for MemoryFs {
     fn write(&self, ino: Ino, offset: u64, from: &mut Source) -> Result<usize> {
         let written = in_steps(from.remaining(), |done| {
             let position = offset + done as u64;
-            self.share(ino, position / PAGE)?.write(position as usize % PAGE_SIZE..PAGE_SIZE, from)
+            self.page(ino, position / PAGE)?.write(position as usize % PAGE_SIZE..PAGE_SIZE, from)
         })?;
         self.edit_content(ino, |content| {
             content.size = content.size.max(offset + written as u64);
@@ -377,17 +387,12 @@ impl FileSystem for MemoryFs {
         (data.tail.is_empty() && data.len() == self.original(ino).ok()?.data.len()).then_some(data.offset as u64)
     }
 
-    fn share(&self, ino: Ino, index: u64) -> Result<Page> {
-        self.edit(ino, |node| match &mut node.body {
-            Body::File(content) => {
-                self.check_size(content, index..index + 1).and_then(|()| content.page(index).cloned())
-            }
-            _ => Err(Errno::ENODEV),
-        })
+    fn is_in_memory(&self) -> bool {
+        true
     }
 
-    fn is_mapped(&self, ino: Ino) -> bool {
-        self.inspect_content(ino, |content| Ok(content.is_mapped())) == Ok(true)
+    fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
+        pages.map(|index| self.page(ino, index)).collect()
     }
 
     fn extended(&self, ino: Ino) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {

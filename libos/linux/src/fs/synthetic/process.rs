@@ -113,6 +113,7 @@ fn mapping_details(of: &Subject) -> Vec<u8> {
             ("Private_Dirty:", private),
             ("AnonHugePages:", 0),
             ("Swap:", 0),
+            ("Locked:", if one.traits.is_locked { one.charged } else { 0 }),
         ] {
             report.extend(format!("{name:<16}{:>8} kB\n", bytes >> 10).bytes());
         }
@@ -219,6 +220,10 @@ fn status(of: &Subject) -> Vec<u8> {
     let credentials = thread.credentials.borrow();
     let ids = |Ids { real, effective, saved, files }| format!("{real}\t{effective}\t{saved}\t{files}");
     let size = |bytes: u64| format!("{:>8} kB", bytes >> 10);
+    let mappings = process.memory.mappings();
+    let size_of_all = |counts: fn(&&Mapping) -> bool| {
+        size(mappings.iter().filter(counts).map(|one| one.range.end - one.range.start).sum())
+    };
     let (capabilities, set) = (credentials.capabilities, |bits: u64| format!("{bits:016x}"));
     let [ignored, caught] = process.signals.ignored_and_caught();
     let used = usage::of_thread(thread);
@@ -234,7 +239,10 @@ fn status(of: &Subject) -> Vec<u8> {
         ("Gid", ids(credentials.group)),
         ("Groups", credentials.groups.iter().map(|group| format!("{group}")).collect::<Vec<_>>().join(" ")),
         ("VmSize", size(mapped)),
+        ("VmLck", size_of_all(|one| one.traits.is_locked)),
         ("VmRSS", size(charged)),
+        ("VmData", size_of_all(|one| !one.shared && one.rights & PROT_WRITE != 0 && !one.traits.grows_down)),
+        ("VmStk", size_of_all(|one| one.traits.grows_down)),
         ("VmSwap", size(0)),
         ("Threads", format!("{}", process.threads.borrow().len())),
         ("SigPnd", set(thread.signals.pending())),

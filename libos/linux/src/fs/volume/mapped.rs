@@ -1,5 +1,5 @@
 //! The pages of a volume's files that are in shared mappings. While a page is here, it is the truth, and the volume
-//! gets its bytes at `msync`, `fsync`, `munmap` and exit.
+//! gets its bytes at `fsync`, and whenever the mappings save their stores.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
@@ -35,15 +35,17 @@ impl MappedPages {
         files
     }
 
-    pub fn share(&self, volume: &Volume, ino: Ino, index: u64) -> Result<Page> {
-        if let Some(page) = self.0.borrow().get(&(ino, index)) {
-            return Ok(page.clone());
-        }
-        let page = Page::new()?;
-        let loan = volume.read(ino, index * PAGE, PAGE_SIZE)?;
-        page.write(0..PAGE_SIZE, &mut Source::slice(&loan.buffer[loan.range]))?;
-        // Another thread may have come first during the read.
-        Ok(self.0.borrow_mut().entry((ino, index)).or_insert(page).clone())
+    pub fn share(&self, volume: &Volume, ino: Ino, indices: Range<u64>) -> Result<Vec<Page>> {
+        let known = |index| self.0.borrow().get(&(ino, index)).cloned();
+        let fetch = |index| {
+            let page = Page::new()?;
+            // Asking for all of the rest makes one request to the disk of it.
+            let loan = volume.read(ino, index * PAGE, (indices.end - index) as usize * PAGE_SIZE)?;
+            page.write(0..PAGE_SIZE, &mut Source::slice(&loan.buffer[loan.range]))?;
+            // Another thread may have come first during the read.
+            Ok(self.0.borrow_mut().entry((ino, index)).or_insert(page).clone())
+        };
+        indices.clone().map(|index| known(index).map_or_else(|| fetch(index), Ok)).collect()
     }
 
     /// Writes those that differ from the volume. The host doesn't tell us which the program has written.

@@ -260,8 +260,8 @@ impl FileSystem for Ext4 {
         Ok(self.volume.sync(data_only)?)
     }
 
-    fn share(&self, ino: Ino, index: u64) -> Result<Page> {
-        self.mapped.share(&self.volume, ino as _, index)
+    fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
+        self.mapped.share(&self.volume, ino as _, pages)
     }
 
     fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {

@@ -1,0 +1,130 @@
+//! Drops pages of mapped files when memory is short. A hand goes round each address space, and takes what can be
+//! fetched again.
+
+use core::cell::{Cell, RefCell};
+use core::ops::Range;
+
+use linux_raw_sys::general::PROT_EXEC;
+
+use super::area::{Area, Content, overlap};
+use super::file::largest_window;
+use super::space::length_of;
+use super::stale::{Holder, holders, wait_for_holders};
+use super::{EVERYTHING, available, limit, shrink_caches, stores};
+
+/// One instruction may need this many pages at once.
+const RECENT: usize = 6;
+
+#[derive(Default)]
+pub struct Recency {
+    /// What the last faults got, the latest first. It isn't dropped.
+    windows: RefCell<[Range<u64>; RECENT]>,
+    hand: Cell<u64>,
+}
+
+impl Recency {
+    pub fn note(&self, window: &Range<u64>) {
+        let mut windows = self.windows.borrow_mut();
+        if windows[0] != *window {
+            windows.rotate_right(1);
+            windows[0] = window.clone();
+        }
+    }
+
+    /// The length of a recent window that ends at this address, or 0.
+    pub fn length_before(&self, address: u64) -> u64 {
+        self.windows.borrow().iter().find(|window| window.end == address).map_or(0, length_of)
+    }
+}
+
+/// Code stays, since we may have patched it. The pages of a file in memory have nowhere else to be.
+fn frees_memory(area: &Area) -> bool {
+    match area.content {
+        _ if area.traits.is_locked || area.takes_stores() => false,
+        Content::Copy => area.rights & PROT_EXEC == 0,
+        Content::Pages { .. } => area.inode().is_some_and(|inode| !inode.filesystem().is_in_memory()),
+        _ => false,
+    }
+}
+
+impl Holder {
+    fn bytes_to_free(&self) -> u64 {
+        let Ok(areas) = self.space().areas.try_borrow_mut() else { return 0 };
+        areas.overlapping(&EVERYTHING).filter(|area| frees_memory(area)).map(Area::len).sum()
+    }
+
+    /// Takes about that many bytes of the areas that are `chosen`.
+    fn sweep(&self, mut bytes: u64, chosen: fn(&Area) -> bool) {
+        let (space, hand) = (self.space(), self.space().recency.hand.get());
+        let mut in_use = space.visits.held();
+        in_use.extend(space.recency.windows.borrow().iter().cloned());
+        for mut rest in [hand..EVERYTHING.end, 0..hand] {
+            while bytes != 0 {
+                let Ok(areas) = space.areas.try_borrow_mut() else { return };
+                let Some(area) = areas.overlapping(&rest).find(|it| chosen(it)) else { break };
+                let mut range = overlap(&area.range, &rest);
+                range.end = range.end.min(range.start + largest_window());
+                if let Some(used) = in_use.iter().find(|used| used.contains(&range.start)) {
+                    rest.start = used.end;
+                    continue;
+                }
+                range.end = in_use.iter().map(|it| it.start).filter(|it| *it > range.start).fold(range.end, u64::min);
+                let area = area.part(&range);
+                drop(areas);
+                self.withdraw(area);
+                self.alert();
+                bytes = bytes.saturating_sub(length_of(&range));
+                rest.start = range.end;
+                space.recency.hand.set(range.end);
+            }
+        }
+    }
+}
+
+fn bytes_to_free() -> u64 {
+    holders().map(|holder| holder.bytes_to_free()).sum()
+}
+
+/// Tries to make that many bytes available, and some more, so that it is seldom called. It doesn't block.
+pub(super) fn evict(bytes: usize) {
+    // A page is free only once it has left every mapping, so one round may not do.
+    for _ in 0..4 {
+        let total = if bytes > available() { bytes_to_free() } else { 0 };
+        if total == 0 {
+            return;
+        }
+        let wanted = (bytes.saturating_sub(available()) + limit() / 32) as u128;
+        for holder in holders() {
+            holder.sweep((wanted * u128::from(holder.bytes_to_free())).div_ceil(total.into()) as u64, frees_memory);
+        }
+        shrink_caches(0);
+    }
+}
+
+/// Before a fetch. Under pressure, mappings get up to half of memory at the cost of the caches, and keep a quarter. An
+/// eighth stays free, for a volume to read ahead in.
+pub(super) fn make_room(bytes: u64) {
+    let wanted = (bytes as usize).saturating_add(limit() / 8);
+    if available() >= wanted {
+        return;
+    }
+    let mapped = bytes_to_free() as usize;
+    if mapped < limit() / 2 {
+        shrink_caches(wanted + limit() / 32);
+    }
+    if mapped > limit() / 4 {
+        evict(wanted);
+    }
+    if super::ensure_room(bytes as usize).is_err() {
+        stores::save_all();
+        evict(bytes as usize);
+        wait_for_holders();
+    }
+}
+
+/// Takes all that can be fetched again from this host process, whether or not that frees memory.
+pub(super) fn unmap_all() {
+    let chosen =
+        |area: &Area| frees_memory(area) || matches!(area.content, Content::Pages { .. }) && area.file.is_some();
+    holders().filter(Holder::is_this).for_each(|holder| holder.sweep(u64::MAX, chosen));
+}

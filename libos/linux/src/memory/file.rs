@@ -1,0 +1,185 @@
+//! Fetches the pages of mapped files when they are touched.
+//!
+//! What a file still has in the root image is mapped from there. Otherwise a shared mapping gets the file's own pages,
+//! and a private one gets a copy, so that code never has a second address. [`super::follow`] keeps copies true.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+
+use super::area::{Area, Content, hull, overlap};
+use super::fault::{LARGEST_GRANT, least_grant};
+use super::space::{host_map, length_of};
+use super::{Access, AddressSpace, EVERYTHING, PAGE, READ_WRITE, evict, limit, stores};
+use crate::file::Sharing;
+use crate::fs::filesystem::Loan;
+use crate::fs::inode::Inode;
+use crate::kernel::local;
+use crate::platform::PageSource;
+use crate::{Errno, Result, arch, kernel};
+
+/// A private mapping of the image up to this size, such as a program's data, is charged as soon as it is writable,
+/// which saves a trap for each page. A larger one is charged as it is stored to.
+const WRITABLE_AT_ONCE: u64 = 16 << 20;
+
+/// For an area that is mapped from the root image, in which its file begins at `start`.
+pub(super) fn root_content(area: &Area, start: u64) -> Content {
+    let is_small = area.len() <= WRITABLE_AT_ONCE.min(limit() as u64 / 8);
+    Content::Root { start, charged: area.rights & PROT_WRITE != 0 && area.sharing == Sharing::Private && is_small }
+}
+
+/// The most that is fetched at a time.
+pub(super) fn largest_window() -> u64 {
+    (limit() as u64 / 64).next_multiple_of(PAGE).clamp(least_grant(), LARGEST_GRANT)
+}
+
+/// Code that is scanned may have to be rewritten, which takes the bytes around it. So it comes in one piece.
+fn comes_whole(area: &Area) -> bool {
+    area.rights & PROT_EXEC != 0 && kernel().machine.scans_code
+}
+
+impl AddressSpace {
+    /// For a new area. Only the image, which costs nothing, and code that may be refused are mapped at once.
+    pub(super) fn begin_file(&self, area: &Area) -> Result<()> {
+        let inode = area.inode().ok_or(Errno::ENODEV)?;
+        inode.mapped.note_mapping();
+        if let Some((start, length)) = inode.image_run(area.offsets().start) {
+            self.map_root(&area.part(&(area.range.start..area.range.start.saturating_add(length))), start)?;
+            if inode.filesystem().image_offset(inode.ino).is_some() {
+                return Ok(());
+            }
+        }
+        local().fetched_span.extend(&area.range);
+        match if comes_whole(area) { self.touch(&area.range, |_| Some(Access::Read)) } else { Ok(()) } {
+            Err(super::Fault::OutOfMemory) => Err(Errno::ENOMEM),
+            Err(super::Fault::Forbidden) => Err(Errno::EACCES),
+            _ => Ok(()),
+        }
+    }
+
+    fn map_root(&self, area: &Area, start: u64) -> Result<()> {
+        let new = area.with(root_content(area, start));
+        let rights = new.host_rights();
+        let data_rights = if rights & PROT_EXEC != 0 { PROT_READ } else { rights };
+        area.inode().inspect(|inode| inode.mapped.note_copy(&area.offsets()));
+        self.record(new)?;
+        host_map(&area.range, data_rights, PageSource::Root(start + area.offsets().start))
+            .and_then(|()| if rights == data_rights { Ok(()) } else { self.host_protect(&area.range, rights) })
+            .inspect_err(|_| self.abandon(area))
+    }
+
+    /// After a failure on the way to mapping it.
+    fn abandon(&self, area: &Area) {
+        _ = host_map(&area.range, 0, PageSource::Zeroes);
+        _ = self.record(area.with(Content::Absent));
+    }
+
+    /// The addresses to deal with at a fault in the first of `pages`, which is `page`. Faults in a row get ever more.
+    pub(super) fn window(&self, page: &Area, pages: &Range<u64>) -> Range<u64> {
+        let address = page.range.start;
+        let before = (page.offsets().start % least_grant()).min(address);
+        let around = address - before..address - before + least_grant();
+        let ahead = length_of(pages).max(2 * self.recency.length_before(address)).min(largest_window());
+        hull(&around, &(address..address + ahead))
+    }
+
+    /// What lies in `window` of the area at `page`, if that is still as `page` was before we blocked.
+    pub(super) fn still(&self, page: &Area, window: &Range<u64>) -> Option<Area> {
+        let now = self.parts(&page.range).next()?;
+        let ((file, offset), (old_file, old_offset)) = now.file.as_ref().zip(page.file.as_ref())?;
+        let is_same = Rc::ptr_eq(file, old_file)
+            && (offset, now.rights, now.sharing) == (old_offset, page.rights, page.sharing)
+            && now.content == page.content;
+        is_same.then(|| self.part_at(page.range.start, window))
+    }
+
+    /// For `page`, which is absent and the first of `pages`. After `Ok` the caller looks at the table again.
+    pub(super) fn fetch(&self, page: Area, pages: &Range<u64>, access: Access) -> Result<()> {
+        let inode = page.inode().ok_or(Errno::ENODEV)?;
+        local().fetched_span.extend(&page.range);
+        let _content = inode.hold_content();
+        let size = inode.size()?;
+        let in_file = size.checked_sub(page.offsets().start).filter(|left| *left != 0).ok_or(Errno::ENXIO)?;
+        let in_file = 0..page.range.start.saturating_add(in_file.next_multiple_of(PAGE));
+        let is_shared = page.sharing != Sharing::Private;
+        if !(is_shared && access == Access::Write)
+            && let Some((start, length)) = inode.image_run(page.offsets().start)
+        {
+            let run = page.range.start..page.range.start.saturating_add(length);
+            return self.still(&page, &run).map_or(Ok(()), |area| self.map_root(&area, start));
+        }
+        let wanted = if comes_whole(&page) { EVERYTHING } else { self.window(&page, pages) };
+        let fetch = |window: &Range<u64>| {
+            let Some(area) = self.still(&page, window) else { return Ok(()) };
+            evict::make_room(area.len());
+            self.recency.note(&area.range);
+            if is_shared && page.rights & PROT_EXEC == 0 {
+                self.share(inode, &page, &area)
+            } else {
+                self.copy(inode, &page, &area)
+            }
+        };
+        match fetch(&overlap(&wanted, &in_file)) {
+            Err(error) if error != Errno::EACCES && !comes_whole(&page) => {
+                // It may be the host's count of mappings that is used up.
+                if error == Errno::ENOMEM {
+                    evict::unmap_all();
+                }
+                fetch(&page.range)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn is_unchanged(&self, page: &Area, area: &Area) -> bool {
+        self.still(page, &area.range).is_some_and(|now| now.range == area.range)
+    }
+
+    fn share(&self, inode: &Inode, page: &Area, area: &Area) -> Result<()> {
+        let offsets = area.offsets();
+        let pages = inode.filesystem().share(inode.ino, offsets.start / PAGE..offsets.end / PAGE)?;
+        if !self.is_unchanged(page, area) {
+            return Ok(());
+        }
+        self.map_pages(self.part_at(page.range.start, &area.range).with(Content::Pages { pages, takes_stores: false }))
+    }
+
+    fn copy(&self, inode: &Inode, page: &Area, area: &Area) -> Result<()> {
+        let (offsets, mut loans, mut done) = (area.offsets(), Vec::<Loan>::new(), 0);
+        // So the next store through a shared mapping faults, and takes this copy away again.
+        stores::stop(inode, &offsets);
+        while done < area.len() {
+            let loan = inode.filesystem().lend(inode.ino, offsets.start + done, (area.len() - done) as usize)?;
+            if loan.bytes().is_empty() {
+                break;
+            }
+            done += loan.bytes().len() as u64;
+            loans.push(loan);
+        }
+        // The host has cut a file in one of its folders short.
+        if offsets.start + done <= page.offsets().start {
+            return Err(Errno::ENXIO);
+        } else if !self.is_unchanged(page, area) {
+            return Ok(());
+        }
+        let fetched = area.range.start..area.range.start + done.next_multiple_of(PAGE);
+        let area = self.part_at(page.range.start, &fetched).with(Content::Copy);
+        inode.mapped.note_copy(&offsets);
+        self.record(area.clone())?;
+        host_map(&area.range, READ_WRITE, PageSource::Zeroes).inspect_err(|_| self.abandon(&area))?;
+        let mut to = area.range.start;
+        for bytes in loans.iter().map(Loan::bytes).filter(|_| super::is_here()) {
+            // SAFETY: the destination is the program's, and has just been mapped.
+            unsafe { arch::copy_or_fault(to, bytes.as_ptr() as u64, bytes.len()) };
+            to += bytes.len() as u64;
+        }
+        self.host_protect(&area.range, area.host_rights()).inspect_err(|_| self.abandon(&area))
+    }
+
+    /// Before code in the range is read to be patched.
+    pub fn fetch_code(&self, range: &Range<u64>) {
+        _ = self.touch(range, |area| (area.file.is_some() && area.rights & PROT_EXEC != 0).then_some(Access::Read));
+    }
+}

@@ -1,0 +1,96 @@
+/* System calls read and write mapped pages that nobody has touched, and lose nothing over it. */
+#include "files.h"
+
+#include <linux/futex.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+enum { PAGE = 4096, MIB = 1 << 20, SIZE = 6 * MIB, RW = PROT_READ | PROT_WRITE };
+
+static int original;
+
+static char *fresh(int fd, int sharing)
+{
+    return mmap(NULL, SIZE, RW, sharing, fd, 0);
+}
+
+static int empty_file(const char *path)
+{
+    int fd = file_with(path, "");
+    ftruncate(fd, SIZE);
+    return fd;
+}
+
+static int is_original(const char *bytes)
+{
+    return memcmp(bytes, fresh(original, MAP_PRIVATE), SIZE) == 0;
+}
+
+static void large_buffers(int sharing)
+{
+    int copy = file_with("copy", ""), target = empty_file("target");
+    SHOW(write(copy, fresh(original, sharing), SIZE));
+    SHOW(is_original(fresh(copy, sharing)));
+    char *from = fresh(original, sharing), *to = fresh(target, sharing);
+    SHOW(ftruncate(copy, 0) + pwritev(copy, (struct iovec[]){{from, 3 * MIB + 1}, {from + 3 * MIB + 1, 3 * MIB - 1}}, 2, 5));
+    SHOW(pread(copy, to, SIZE, 5));
+    SHOW(is_original(to) * 10 + is_original(fresh(target, MAP_PRIVATE)));
+
+    int pair[2];
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    if (fork() == 0)
+        _exit(send(pair[0], fresh(original, sharing), SIZE, 0) != SIZE);
+    close(pair[0]);
+    to = fresh(empty_file("received"), sharing);
+    SHOW(recv(pair[1], to, SIZE, MSG_WAITALL));
+    SHOW(is_original(to));
+    int *status = (int *)(fresh(original, MAP_PRIVATE) + MIB);
+    SHOW((wait(status) > 0) * 10 + *status);
+}
+
+static void small_arguments(int sharing)
+{
+    int fd = empty_file("small"), pair[2];
+    pwrite(fd, "small", 6, 2 * MIB - 2);
+    char *bytes = fresh(fd, sharing);
+    SHOW(stat(bytes + 2 * MIB - 2, (struct stat *)(bytes + 3 * MIB - 8)));
+    SHOW(((struct stat *)(bytes + 3 * MIB - 8))->st_size);
+
+    socketpair(AF_UNIX, SOCK_DGRAM, 0, pair);
+    SHOW(send(pair[0], "datagram", 8, 0));
+    SHOW(recvmsg(pair[1], &(struct msghdr){.msg_iov = &(struct iovec){bytes + 4 * MIB, 100}, .msg_iovlen = 1}, MSG_DONTWAIT));
+    puts(bytes + 4 * MIB);
+    SHOW(syscall(SYS_futex, bytes + 5 * MIB, FUTEX_WAIT, 1, NULL));
+    if (fork() == 0)
+        _exit(execv("/proc/self/exe", (char *[]){"again", fresh(fd, sharing) + 2 * MIB - 2, NULL}));
+    wait(NULL);
+}
+
+/* The sleeper's mapping and the waker's have only the file in common. */
+static void futex_in_a_file(void)
+{
+    int fd = empty_file("futex"), status;
+    if (fork() == 0)
+        _exit(syscall(SYS_futex, fresh(fd, MAP_SHARED) + MIB, FUTEX_WAIT, 0, NULL));
+    char *word = (char *)mmap(NULL, PAGE, PROT_READ, MAP_SHARED, fd, MIB);
+    while (syscall(SYS_futex, word, FUTEX_WAKE, 1) == 0)
+        usleep(200);
+    SHOW((wait(&status) > 0) * 10 + status);
+}
+
+int main(int count, char **words)
+{
+    if (count > 1)
+        return puts(words[1]) < 0;
+    static unsigned numbers[SIZE / 4];
+    for (unsigned i = 0; i < SIZE / 4; i++)
+        numbers[i] = i;
+    original = file_with("original", "");
+    SHOW(write(original, numbers, SIZE));
+    for (int i = 0; i < 2; i++) {
+        large_buffers(i ? MAP_SHARED : MAP_PRIVATE);
+        small_arguments(i ? MAP_SHARED : MAP_PRIVATE);
+    }
+    futex_in_a_file();
+}
