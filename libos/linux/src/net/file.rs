@@ -5,19 +5,22 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{POLLERR, POLLRDHUP, S_IFSOCK, SIGPIPE};
-use linux_raw_sys::ioctl::{FIONREAD, SIOCATMARK, TIOCOUTQ};
+use linux_raw_sys::ioctl::{FIOGETOWN, FIONREAD, FIOSETOWN, SIOCATMARK, SIOCGPGRP, SIOCSPGRP, TIOCOUTQ};
 use linux_raw_sys::net::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_NOSIGNAL, MSG_OOB, MSG_WAITALL};
 
 use super::control::Control;
 use super::interfaces;
 use super::socket::{Incoming, Outgoing, Patience, Socket};
 use crate::file::{File, OpenFile, Stat};
+use crate::ready::sigio;
 use crate::user::{Sink, Source, UserPtr};
 use crate::wait::{Events, WaitQueue};
 use crate::{Errno, Result, signal};
 
 /// The device number of Linux's sockfs.
 const DEVICE: u64 = 8;
+const MSG_FASTOPEN: u32 = 0x2000_0000;
+const SIOCOUTQNSD: u32 = 0x894b;
 
 pub struct SocketFile(pub Rc<dyn Socket>);
 
@@ -40,13 +43,19 @@ impl SocketFile {
     }
 
     pub fn send(&self, open: &OpenFile, data: &mut Source, mut message: Outgoing) -> Result<usize> {
-        if message.flags & MSG_OOB != 0 {
+        let (common, patience) = (self.0.common(), self.patience_to_send(open, message.flags));
+        if message.flags & MSG_OOB != 0 && !common.is_tcp() {
             return Err(Errno::EOPNOTSUPP);
         }
-        let (common, patience) = (self.0.common(), self.patience_to_send(open, message.flags));
+        // As on Linux when the server has given no cookie, the data follows an ordinary handshake.
+        if message.flags & MSG_FASTOPEN != 0 && common.is_tcp() {
+            self.0.connect(message.name.as_deref().unwrap_or_default(), patience)?;
+        }
+        let note = |error: &Errno| common.was_full.set(common.was_full.get() || *error == Errno::EAGAIN);
         let mut done = 0;
         loop {
-            match patience.retry(&common.queue, || self.unless_failing(done, || self.0.send(data, &mut message))) {
+            let attempt = || self.unless_failing(done, || self.0.send(data, &mut message));
+            match patience.retry(&common.queue, attempt).inspect_err(note) {
                 Ok(sent) if sent == 0 || data.remaining() == 0 || !common.is_stream() => return Ok(done + sent),
                 Ok(sent) => done += sent,
                 Err(_) if done != 0 => return Ok(done),
@@ -61,9 +70,10 @@ impl SocketFile {
 
     pub fn receive(&self, open: &OpenFile, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
         let (common, patience) = (self.0.common(), self.patience_to_receive(open, message.flags));
-        if message.flags & (MSG_OOB | MSG_ERRQUEUE) != 0 {
-            // There is never urgent data, nor a queued error.
-            return Err(if message.flags & MSG_OOB != 0 { Errno::EINVAL } else { Errno::EAGAIN });
+        match message.flags & (MSG_OOB | MSG_ERRQUEUE) {
+            0 => {}
+            MSG_OOB => return self.0.receive_urgent(room, message),
+            _ => return self.0.receive_failure(room, message),
         }
         let enough = match message.flags & MSG_WAITALL {
             _ if !common.is_stream() || patience == Patience::None => 0,
@@ -83,7 +93,8 @@ impl SocketFile {
                 Ok(received) => done += received,
                 Err(error) => return if done == 0 { Err(error) } else { Ok(done) },
             }
-            if done >= enough || message.peeks() || message.control.iter().any(|it| matches!(it, Control::Files(_))) {
+            let has_files = || message.control.iter().any(|it| matches!(it, Control::Files(_)));
+            if done >= enough || message.peeks() || has_files() || self.0.is_at_mark() {
                 return Ok(done);
             }
         }
@@ -131,13 +142,16 @@ impl File for SocketFile {
         self.0.descriptor_closed();
     }
 
-    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
+    fn ioctl(&self, open: &OpenFile, request: u32, argument: u64) -> Result<usize> {
         let answer = match request {
-            FIONREAD => self.0.unread()?,
-            TIOCOUTQ => self.0.undelivered(),
-            SIOCATMARK if self.0.common().is_stream() => 0,
+            FIONREAD => self.0.unread()? as i32,
+            TIOCOUTQ => self.0.undelivered() as i32,
+            SIOCOUTQNSD => self.0.unsent()? as i32,
+            SIOCATMARK if self.0.common().is_stream() => self.0.is_at_mark().into(),
+            FIOGETOWN | SIOCGPGRP => sigio::signed_owner(open),
+            FIOSETOWN | SIOCSPGRP => return sigio::set_signed_owner(open, UserPtr::new(argument).read()?).map(|()| 0),
             _ => return interfaces::ioctl(request, UserPtr::new(argument)).map(|()| 0),
         };
-        UserPtr::new(argument).write(answer as i32).map(|()| 0)
+        UserPtr::new(argument).write(answer).map(|()| 0)
     }
 }

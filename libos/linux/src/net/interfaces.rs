@@ -4,7 +4,7 @@ use alloc::vec;
 use alloc::vec::Vec;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use libos_net::Subnet;
+use libos_net::{Subnet, Traffic, Via};
 use linux_raw_sys::ioctl::*;
 use linux_raw_sys::net::AF_INET;
 
@@ -20,12 +20,14 @@ pub const ETHERNET: u32 = 2;
 const WORKING: u32 = 0x1 | 0x40 | 0x1_0000;
 const IFF_BROADCAST: u32 = 0x2;
 const IFF_LOOPBACK: u32 = 0x8;
+const IFF_MULTICAST: u32 = 0x1000;
 const ARPHRD_ETHER: u16 = 1;
 const ARPHRD_LOOPBACK: u16 = 772;
 pub const QUEUE_LENGTH: u32 = 1000;
 
 pub struct Interface {
     pub index: u32,
+    pub via: Via,
     pub name: &'static str,
     pub flags: u32,
     /// `ARPHRD_*`.
@@ -33,12 +35,46 @@ pub struct Interface {
     pub mac: [u8; 6],
     pub mtu: u32,
     pub subnets: Vec<Subnet>,
-    pub gateways: Vec<IpAddr>,
+    pub routes: Vec<Route>,
+}
+
+/// Its address has no bits beyond the prefix.
+pub struct Route {
+    pub to: Subnet,
+    pub gateway: Option<IpAddr>,
+}
+
+pub fn index_of(via: Via) -> u32 {
+    if via == Via::Loopback { LOOPBACK } else { ETHERNET }
+}
+
+pub fn netmask(prefix: u8) -> Ipv4Addr {
+    Ipv4Addr::from_bits(!(0xffff_ffffu64 >> prefix) as u32)
+}
+
+/// The default routes first.
+fn routes(interface: &libos_net::Interface) -> Vec<Route> {
+    let defaults = interface.gateways.iter().map(|&address| (Subnet { address, prefix: 0 }, Some(address)));
+    let direct = interface.subnets.iter().map(|&subnet| (subnet, None));
+    let route = |(Subnet { address, prefix }, gateway)| {
+        let address = match address {
+            IpAddr::V4(ip) => (ip & netmask(prefix)).into(),
+            IpAddr::V6(ip) => (ip & Ipv6Addr::from_bits(!u128::MAX.unbounded_shr(prefix.into()))).into(),
+        };
+        Route { to: Subnet { address, prefix }, gateway }
+    };
+    defaults.chain(interface.routes.iter().copied()).chain(direct).map(route).collect()
+}
+
+/// The addresses on `eth0` whose MACs are known.
+pub fn neighbours() -> Vec<(IpAddr, [u8; 6])> {
+    network().look(|stack| stack.neighbours())
 }
 
 pub fn all() -> Vec<Interface> {
     let loopback = Interface {
         index: LOOPBACK,
+        via: Via::Loopback,
         name: "lo",
         flags: WORKING | IFF_LOOPBACK,
         hardware: ARPHRD_LOOPBACK,
@@ -48,17 +84,18 @@ pub fn all() -> Vec<Interface> {
             Subnet { address: Ipv4Addr::LOCALHOST.into(), prefix: 8 },
             Subnet { address: Ipv6Addr::LOCALHOST.into(), prefix: 128 },
         ],
-        gateways: Vec::new(),
+        routes: Vec::new(),
     };
     let ethernet = network().look(|stack| stack.interface().cloned()).map(|it| Interface {
         index: ETHERNET,
+        via: Via::Ethernet,
         name: "eth0",
-        flags: WORKING | IFF_BROADCAST,
+        flags: WORKING | IFF_BROADCAST | IFF_MULTICAST,
         hardware: ARPHRD_ETHER,
         mac: it.mac,
         mtu: it.mtu as u32,
+        routes: routes(&it),
         subnets: it.subnets,
-        gateways: it.gateways,
     });
     [loopback].into_iter().chain(ethernet).collect()
 }
@@ -82,6 +119,21 @@ struct List {
 crate::plain!(Request, List);
 
 impl Interface {
+    /// What it has received and sent.
+    pub fn traffic(&self) -> [Traffic; 2] {
+        network().look(|stack| stack.traffic(self.via))
+    }
+
+    /// The multicast groups that sockets have joined, each with their number.
+    pub fn groups(&self) -> Vec<(IpAddr, usize)> {
+        network().look(|stack| stack.groups(self.via))
+    }
+
+    /// The MAC that reaches everyone.
+    pub fn everyone(&self) -> [u8; 6] {
+        [if self.index == LOOPBACK { 0 } else { 0xff }; 6]
+    }
+
     fn answer(&self, value: &[u8]) -> Request {
         let mut request = Request::default();
         request.name[..self.name.len()].copy_from_slice(self.name.as_bytes());
@@ -117,9 +169,7 @@ pub fn ioctl(request: u32, argument: UserPtr<Request>) -> Result<()> {
         SIOCGIFTXQLEN => number(|_| QUEUE_LENGTH)?,
         SIOCGIFHWADDR => named().map(|it| it.answer(&[&it.hardware.to_ne_bytes()[..], &it.mac].concat()))?,
         SIOCGIFADDR | SIOCGIFDSTADDR => named()?.answer_address(|subnet| subnet.address)?,
-        SIOCGIFNETMASK => {
-            named()?.answer_address(|subnet| Ipv4Addr::from_bits(!(0xffff_ffffu64 >> subnet.prefix) as u32).into())?
-        }
+        SIOCGIFNETMASK => named()?.answer_address(|subnet| netmask(subnet.prefix).into())?,
         SIOCGIFBRDADDR => {
             named()?.answer_address(|subnet| broadcast(subnet).unwrap_or(Ipv4Addr::UNSPECIFIED).into())?
         }

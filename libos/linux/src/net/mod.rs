@@ -3,7 +3,7 @@
 pub mod control;
 mod file;
 mod inet;
-mod interfaces;
+pub mod interfaces;
 pub mod netlink;
 mod options;
 mod socket;
@@ -15,8 +15,10 @@ use core::cell::{Cell, OnceCell};
 use linux_raw_sys::net::{AF_INET, AF_INET6, AF_MAX, AF_NETLINK, AF_UNIX};
 
 pub use file::SocketFile;
+pub use inet::address::as_v6;
 pub use inet::{flush, receive_if_busy, start};
 pub use socket::{Incoming, Outgoing, Socket};
+pub use unix::list as list_unix;
 
 use crate::{Errno, Result};
 

@@ -1,4 +1,6 @@
 //! As much of rtnetlink as lists interfaces, addresses and routes: for `getifaddrs`, `getaddrinfo` and `ip`.
+//!
+//! A `sock_diag` socket answers as Linux does without that module, which sends `ss` to `/proc/net`.
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
@@ -12,7 +14,7 @@ use linux_raw_sys::net::{AF_INET, AF_INET6, AF_NETLINK, SOCK_DGRAM, SOCK_RAW};
 use linux_raw_sys::netlink::*;
 
 use super::file::SocketFile;
-use super::interfaces::{self, Interface, LOOPBACK, QUEUE_LENGTH};
+use super::interfaces::{self, Interface, LOOPBACK, QUEUE_LENGTH, Route};
 use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
 use crate::file::OpenFile;
 use crate::ready::{READABLE, WRITABLE};
@@ -53,13 +55,13 @@ impl Netlink {
     pub fn deliver(&self, bytes: Vec<u8>) {
         if crate::memory::ensure_room_for_records(0).is_ok() {
             self.answers.borrow_mut().push_back(bytes);
-            self.common.queue.wake(READABLE);
+            self.announce();
         }
     }
 
     pub fn new(kind: u32, protocol: u32) -> Result<Rc<Self>> {
         match (kind, protocol) {
-            (SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE) => Ok(Rc::new(Self {
+            (SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE | NETLINK_SOCK_DIAG) => Ok(Rc::new(Self {
                 common: Common::new(AF_NETLINK, kind, protocol),
                 port: Cell::new(0),
                 answers: RefCell::default(),
@@ -67,6 +69,11 @@ impl Netlink {
             (SOCK_RAW | SOCK_DGRAM, _) => Err(Errno::EPROTONOSUPPORT),
             _ => Err(Errno::ESOCKTNOSUPPORT),
         }
+    }
+
+    fn announce(&self) {
+        self.common.queue.wake(READABLE);
+        self.common.signals.wake(READABLE);
     }
 
     fn take_port(&self, wanted: u32) {
@@ -90,14 +97,15 @@ impl Netlink {
             .concat()
         };
         let mut answers = self.answers.borrow_mut();
-        match dump(kind, body.first().copied().unwrap_or(0)).filter(|_| flags & NLM_F_DUMP != 0) {
+        let is_routing = self.common.protocol == NETLINK_ROUTE;
+        match dump(kind, body.first().copied().unwrap_or(0)).filter(|_| is_routing && flags & NLM_F_DUMP != 0) {
             Some((kind, bodies)) => {
                 let list: Vec<u8> = bodies.iter().flat_map(|body| message(kind, NLM_F_MULTI, body)).collect();
                 answers
                     .extend([list, message(NLMSG_DONE, NLM_F_MULTI, &[0; 4])].into_iter().filter(|it| !it.is_empty()));
             }
             None => {
-                let error = -i32::from(Errno::EOPNOTSUPP.0);
+                let error = -i32::from(if is_routing { Errno::EOPNOTSUPP } else { Errno::ENOENT }.0);
                 answers.push_back(message(NLMSG_ERROR, 0, &[&error.to_ne_bytes()[..], header].concat()));
             }
         }
@@ -113,7 +121,7 @@ fn dump(request: u16, family: u8) -> Option<(u32, Vec<Vec<u8>>)> {
             (RTM_NEWADDR, all.iter().flat_map(|it| it.subnets.iter().map(|subnet| address(it, subnet))).collect())
         }
         _ if request == RTM_GETROUTE as u16 => {
-            (RTM_NEWROUTE, all.iter().filter(|it| it.index != LOOPBACK).flat_map(routes).collect())
+            (RTM_NEWROUTE, all.iter().flat_map(|it| it.routes.iter().map(|to| route(it, to))).collect())
         }
         _ => return None,
     };
@@ -142,7 +150,12 @@ fn link(it: &Interface) -> Vec<u8> {
     attribute(&mut body, IFLA_TXQLEN as u32, &QUEUE_LENGTH.to_ne_bytes());
     attribute(&mut body, IFLA_OPERSTATE as u32, &[if it.index == LOOPBACK { 0 } else { OPERATIONAL }]);
     attribute(&mut body, IFLA_ADDRESS as u32, &it.mac);
-    attribute(&mut body, IFLA_BROADCAST as u32, &[if it.index == LOOPBACK { 0 } else { 0xff }; 6]);
+    attribute(&mut body, IFLA_BROADCAST as u32, &it.everyone());
+    let [received, sent] = it.traffic();
+    let mut counts = [0; size_of::<rtnl_link_stats64>() / 8];
+    counts[..4].copy_from_slice(&[received.packets, sent.packets, received.bytes, sent.bytes]);
+    attribute(&mut body, IFLA_STATS64 as u32, counts.map(u64::to_ne_bytes).as_flattened());
+    attribute(&mut body, IFLA_STATS as u32, counts.map(|count| (count as u32).to_ne_bytes()).as_flattened());
     body
 }
 
@@ -165,26 +178,19 @@ fn address(it: &Interface, subnet: &Subnet) -> Vec<u8> {
     body
 }
 
-fn routes(it: &Interface) -> Vec<Vec<u8>> {
-    let route = |kind: rtattr_type_t, ip, prefix: Option<u8>, scope: rt_scope_t| {
-        let (family, mut bytes) = family_and_bytes(ip);
-        for bit in prefix.map_or(0..0, |prefix| usize::from(prefix)..8 * bytes.len()) {
-            bytes[bit / 8] &= !(0x80 >> (bit % 8));
-        }
-        let (table, protocol) = (rt_class_t::RT_TABLE_MAIN as u8, RTPROT_BOOT as u8);
-        let mut body =
-            [family, prefix.unwrap_or(0), 0, 0, table, protocol, scope as u8, RTN_UNICAST as u8, 0, 0, 0, 0].to_vec();
-        attribute(&mut body, kind as u32, &bytes);
-        attribute(&mut body, rtattr_type_t::RTA_OIF as u32, &it.index.to_ne_bytes());
-        body
-    };
-    let defaults =
-        it.gateways.iter().map(|&ip| route(rtattr_type_t::RTA_GATEWAY, ip, None, rt_scope_t::RT_SCOPE_UNIVERSE));
-    let direct = it
-        .subnets
-        .iter()
-        .map(|it| route(rtattr_type_t::RTA_DST, it.address, Some(it.prefix), rt_scope_t::RT_SCOPE_LINK));
-    defaults.chain(direct).collect()
+fn route(it: &Interface, Route { to, gateway }: &Route) -> Vec<u8> {
+    let (family, bytes) = family_and_bytes(to.address);
+    let scope = if gateway.is_some() { rt_scope_t::RT_SCOPE_UNIVERSE } else { rt_scope_t::RT_SCOPE_LINK };
+    let (table, protocol) = (rt_class_t::RT_TABLE_MAIN as u8, RTPROT_BOOT as u8);
+    let mut body = [family, to.prefix, 0, 0, table, protocol, scope as u8, RTN_UNICAST as u8, 0, 0, 0, 0].to_vec();
+    if to.prefix != 0 {
+        attribute(&mut body, rtattr_type_t::RTA_DST as u32, &bytes);
+    }
+    if let Some(gateway) = gateway {
+        attribute(&mut body, rtattr_type_t::RTA_GATEWAY as u32, &family_and_bytes(*gateway).1);
+    }
+    attribute(&mut body, rtattr_type_t::RTA_OIF as u32, &it.index.to_ne_bytes());
+    body
 }
 
 impl Socket for Netlink {
@@ -227,7 +233,7 @@ impl Socket for Netlink {
                 return Err(Errno::ENOBUFS);
             }
             self.answer(header, body);
-            self.common.queue.wake(READABLE);
+            self.announce();
             rest = rest.get(HEADER + body.len().next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(bytes.len())

@@ -3,15 +3,17 @@
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::timeval;
+use linux_raw_sys::general::{CAP_NET_ADMIN, CAP_NET_RAW, timeval};
 use linux_raw_sys::net::*;
 
 use super::socket::Common;
 use crate::time::{self, Nanos};
-use crate::{Errno, Result};
+use crate::{Errno, Result, task};
 
 /// A level and a number.
 pub type Name = (u32, u32);
+
+pub const UDP_CORK: u32 = 1;
 
 /// Linux's `rmem_default` and `wmem_default`.
 const BUFFER: i32 = 212_992;
@@ -29,13 +31,16 @@ enum Values {
     Buffer(i32),
     /// 0 counts as 1.
     Count,
+    /// Seconds, rounded up to when a SYN would be sent again.
+    Retries,
 }
 
 /// With the default.
 fn describe(name: Name) -> Option<(Values, i32)> {
-    use Values::{Between, Buffer, Count, Flag, Optional};
+    use Values::{Between, Buffer, Count, Flag, Optional, Retries};
     Some(match name {
         (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_KEEPALIVE | SO_BROADCAST | SO_PASSCRED) => (Flag, 0),
+        (SOL_SOCKET, SO_DONTROUTE | SO_OOBINLINE) | (SOL_UDP, UDP_CORK) => (Flag, 0),
         (SOL_SOCKET, SO_SNDBUF) => (Buffer(4608), BUFFER),
         (SOL_SOCKET, SO_RCVBUF) => (Buffer(2304), BUFFER),
         (SOL_SOCKET, SO_RCVLOWAT) => (Count, 1),
@@ -46,20 +51,24 @@ fn describe(name: Name) -> Option<(Values, i32)> {
         (SOL_TCP, TCP_KEEPCNT) => (Between(1, 127), 9),
         (SOL_TCP, TCP_SYNCNT) => (Between(1, 127), 6),
         (SOL_TCP, TCP_USER_TIMEOUT) => (Between(0, i32::MAX), 0),
+        (SOL_TCP, TCP_DEFER_ACCEPT) => (Retries, 0),
+        (SOL_TCP, TCP_NOTSENT_LOWAT) => (Between(i32::MIN, i32::MAX), 0),
+        (SOL_TCP, TCP_QUICKACK) => (Flag, 1),
         (SOL_IP, IP_TTL) => (Optional(1, 255), 64),
         (SOL_IPV6, IPV6_UNICAST_HOPS) => (Optional(0, 255), 64),
         (SOL_IP, IP_MULTICAST_TTL) | (SOL_IPV6, IPV6_MULTICAST_HOPS) => (Optional(0, 255), 1),
         (SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS) => (Optional(0, 255), 0),
         (SOL_IP, IP_PKTINFO | IP_RECVTTL | IP_RECVTOS) => (Flag, 0),
         (SOL_IPV6, IPV6_V6ONLY | IPV6_RECVPKTINFO | IPV6_RECVHOPLIMIT | IPV6_RECVTCLASS) => (Flag, 0),
-
-        // These are kept, and change nothing.
-        (SOL_SOCKET, SO_DEBUG | SO_DONTROUTE | SO_OOBINLINE) => (Flag, 0),
-        (SOL_SOCKET, SO_PRIORITY | SO_MARK) | (SOL_TCP, TCP_NOTSENT_LOWAT) => (Between(i32::MIN, i32::MAX), 0),
-        (SOL_TCP, TCP_QUICKACK) | (SOL_IP, IP_MULTICAST_LOOP) | (SOL_IPV6, IPV6_MULTICAST_LOOP) => (Flag, 1),
-        (SOL_TCP, TCP_DEFER_ACCEPT | TCP_FASTOPEN) => (Between(0, i32::MAX), 0),
-        (SOL_IP, IP_RECVERR | IP_BIND_ADDRESS_NO_PORT) | (SOL_IPV6, IPV6_RECVERR) => (Flag, 0),
+        (SOL_IP, IP_MULTICAST_LOOP | IP_MULTICAST_ALL) | (SOL_IPV6, IPV6_MULTICAST_ALL) => (Flag, 1),
+        (SOL_IPV6, IPV6_MULTICAST_LOOP) => (Between(0, 1), 1),
+        (SOL_IP, IP_RECVERR | IP_BIND_ADDRESS_NO_PORT) | (SOL_IPV6, IPV6_RECVERR | IPV6_DONTFRAG) => (Flag, 0),
         (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => (Between(0, 5), 1),
+
+        // These change nothing on Linux either, without queueing rules, a firewall, or Fast Open allowed for servers.
+        (SOL_SOCKET, SO_DEBUG) => (Flag, 0),
+        (SOL_SOCKET, SO_PRIORITY | SO_MARK) => (Between(i32::MIN, i32::MAX), 0),
+        (SOL_TCP, TCP_FASTOPEN) => (Between(0, i32::MAX), 0),
         _ => return None,
     })
 }
@@ -107,11 +116,28 @@ impl Settings {
             Values::Between(..) | Values::Optional(..) => return Err(Errno::EINVAL),
             Values::Buffer(least) => Some(least.max(2 * LARGEST_BUFFER.min(value as u32) as i32)),
             Values::Count => Some((value as u32).clamp(1, i32::MAX as u32) as i32),
+            Values::Retries => (0..256).scan(0, next_retry).find(|&seconds| seconds >= value).or(Some(value)),
         };
         let mut numbers = self.numbers.borrow_mut();
         numbers.retain(|(other, _)| *other != name);
         numbers.extend(value.map(|value| (name, value)));
         Ok(())
+    }
+}
+
+/// Moves on to the time of a SYN's next copy, and returns the one before.
+fn next_retry(seconds: &mut i32, _: u32) -> Option<i32> {
+    Some(core::mem::replace(seconds, *seconds + (*seconds + 1).min(120)))
+}
+
+fn check_privilege(name: Name, value: i32) -> Result<()> {
+    let can = |capability| task::credentials().can(capability);
+    match name {
+        (SOL_SOCKET, SO_DEBUG) if value != 0 && !can(CAP_NET_ADMIN) => Err(Errno::EACCES),
+        (SOL_SOCKET, SO_PRIORITY) if (0..=6).contains(&value) => Ok(()),
+        (SOL_SOCKET, SO_PRIORITY | SO_MARK) if !can(CAP_NET_RAW) && !can(CAP_NET_ADMIN) => Err(Errno::EPERM),
+        (SOL_SOCKET, SO_SNDBUFFORCE | SO_RCVBUFFORCE) if !can(CAP_NET_ADMIN) => Err(Errno::EPERM),
+        _ => Ok(()),
     }
 }
 
@@ -136,12 +162,13 @@ fn write_timeout(timeout: Nanos) -> Result<Vec<u8>> {
 }
 
 impl Common {
-    fn has_level(&self, level: u32) -> bool {
+    pub fn has_level(&self, level: u32) -> bool {
         match level {
             SOL_SOCKET => true,
             SOL_IP => matches!(self.family, AF_INET | AF_INET6),
             SOL_IPV6 => self.family == AF_INET6,
             SOL_TCP => self.has_level(SOL_IP) && self.is_stream(),
+            SOL_UDP => self.has_level(SOL_IP) && !self.is_stream(),
             _ => false,
         }
     }
@@ -174,6 +201,7 @@ impl Common {
             ((SOL_IP, _), &[byte]) => byte.into(),
             _ => i32::from_ne_bytes(integers::<4, 1>(value)?[0]),
         };
+        check_privilege(name, number)?;
         match name {
             (SOL_SOCKET, SO_LINGER) => {
                 let [on, seconds] = integers(value)?.map(i32::from_ne_bytes);

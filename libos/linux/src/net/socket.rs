@@ -2,8 +2,10 @@
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::cell::Cell;
 
-use linux_raw_sys::net::{MSG_PEEK, MSG_TRUNC, SOCK_STREAM};
+use linux_raw_sys::general::POLLOUT;
+use linux_raw_sys::net::{MSG_PEEK, MSG_TRUNC, SOCK_STREAM, SOL_TCP};
 
 use super::control::Control;
 use super::options::{Name, Settings};
@@ -37,12 +39,33 @@ pub trait Socket: core::any::Any {
     /// A stream takes what it has room for. Control messages that have gone are taken out of `message`.
     fn send(&self, data: &mut Source, message: &mut Outgoing) -> Result<usize>;
     fn receive(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize>;
+
+    /// `MSG_OOB`. It never waits.
+    fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+        Err(Errno::EOPNOTSUPP)
+    }
+
+    /// `MSG_ERRQUEUE`. It never waits.
+    fn receive_failure(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+        Err(Errno::EAGAIN)
+    }
+
+    /// `SIOCATMARK`.
+    fn is_at_mark(&self) -> bool {
+        false
+    }
+
     fn readiness(&self) -> Events;
     /// `FIONREAD`.
     fn unread(&self) -> Result<usize>;
     /// `SIOCOUTQ`: written, and still on its way.
     fn undelivered(&self) -> usize {
         0
+    }
+
+    /// `SIOCOUTQNSD`.
+    fn unsent(&self) -> Result<usize> {
+        Err(Errno::ENOTTY)
     }
 
     fn option(&self, name: Name) -> Result<Vec<u8>> {
@@ -69,6 +92,10 @@ pub struct Common {
     /// The user and the group.
     pub owner: (u32, u32),
     pub queue: Rc<WaitQueue>,
+    /// Woken with one event at a time, and only for what the program didn't do itself: see [`crate::ready::sigio`].
+    pub signals: WaitQueue,
+    /// A write has found no room since that was last signalled.
+    pub was_full: Cell<bool>,
     pub settings: Settings,
 }
 
@@ -77,7 +104,8 @@ impl Common {
         let (last, credentials) = (&kernel().net.last_inode, task::credentials());
         last.set(last.get() + 1);
         let owner = (credentials.user.files, credentials.group.files);
-        Self { family, kind, protocol, inode: last.get(), owner, queue: Rc::default(), settings: Settings::default() }
+        let (queue, signals, was_full, settings) = Default::default();
+        Self { family, kind, protocol, inode: last.get(), owner, queue, signals, was_full, settings }
     }
 
     /// For a connection that this listener accepts.
@@ -87,6 +115,16 @@ impl Common {
 
     pub fn is_stream(&self) -> bool {
         self.kind == SOCK_STREAM
+    }
+
+    pub fn is_tcp(&self) -> bool {
+        self.protocol == SOL_TCP
+    }
+
+    pub fn signal_room(&self) {
+        if self.was_full.take() {
+            self.signals.wake(POLLOUT);
+        }
     }
 }
 

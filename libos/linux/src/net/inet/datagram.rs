@@ -1,19 +1,33 @@
 //! UDP's messages, and their control messages.
 
+use alloc::boxed::Box;
 use alloc::vec::Vec;
-use core::net::IpAddr;
+use core::net::{IpAddr, SocketAddr};
 
-use libos_net::{Datagram, Overrides};
+use libos_net::{Datagram, Failure, Overrides, Via};
 use linux_raw_sys::net::*;
 
+use super::multicast::find_interface;
 use super::{Inet, address, network};
 use crate::net::control::Control;
-use crate::net::interfaces::{ETHERNET, LOOPBACK};
-use crate::net::socket::{Incoming, Outgoing};
+use crate::net::interfaces::index_of;
+use crate::net::options::UDP_CORK;
+use crate::net::socket::{Incoming, Outgoing, Socket};
 use crate::user::{Sink, Source};
-use crate::{Errno, Result};
+use crate::{Errno, Result, memory};
 
 const LONGEST: usize = 65535;
+/// `SO_EE_ORIGIN_*`.
+const FROM_OURSELVES: u8 = 1;
+const FROM_ICMP: u8 = 2;
+const FROM_ICMP6: u8 = 3;
+
+/// A datagram that `MSG_MORE` or `UDP_CORK` keeps open. Its first part says where it goes.
+pub struct Corked {
+    to: Option<SocketAddr>,
+    overrides: Overrides,
+    bytes: Vec<u8>,
+}
 
 /// An `int` from 0 to 255, or -1 for the socket's own setting.
 fn byte(data: &[u8]) -> Result<Option<u8>> {
@@ -29,9 +43,12 @@ fn overrides(control: &[Control]) -> Result<Overrides> {
     for message in control {
         let Control::Plain(name, data) = message else { continue };
         match (*name, data.as_slice()) {
-            ((SOL_IP, IP_PKTINFO), &[_, _, _, _, a, b, c, d, _, _, _, _]) => chosen.source = Some([a, b, c, d].into()),
+            ((SOL_IP, IP_PKTINFO), &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
+                (chosen.source, chosen.via) = (Some([a, b, c, d].into()), find_interface([i, j, k, l], [0; 4])?);
+            }
             ((SOL_IPV6, IPV6_PKTINFO), _) if data.len() >= 20 => {
                 chosen.source = data.first_chunk::<16>().map(|ip| IpAddr::from(*ip).to_canonical());
+                chosen.via = find_interface(data.as_chunks().0[4], [0; 4])?;
             }
             ((SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_HOPLIMIT), _) => chosen.hop_limit = byte(data)?,
             ((SOL_IP, IP_TOS), &[class]) => chosen.traffic_class = Some(class),
@@ -49,9 +66,52 @@ impl Inet {
             return Err(Errno::EMSGSIZE);
         }
         let to = message.name.as_deref().map(|name| self.peer(name)).transpose()?;
-        let (overrides, bytes) = (overrides(&message.control)?, data.read_to_vec()?);
-        network().act(|stack| stack.send_datagram(self.id, to, overrides, &bytes))?;
-        Ok(bytes.len())
+        let overrides = Overrides { dont_route: message.flags & MSG_DONTROUTE != 0, ..overrides(&message.control)? };
+        let bytes = data.read_to_vec()?;
+        let length = bytes.len();
+        let mut datagram = Corked { to, overrides, bytes };
+        if let Some(start) = self.corked.take() {
+            datagram = Corked { bytes: [start.bytes, datagram.bytes].concat(), ..*start };
+        }
+        if message.flags & MSG_MORE == 0 && !self.common.settings.is_on((SOL_UDP, UDP_CORK)) {
+            return self.send_whole(&datagram).map(|()| length);
+        }
+        if datagram.bytes.len() > LONGEST {
+            return Err(Errno::EMSGSIZE);
+        }
+        if datagram.to.is_none() && self.peer_name().is_err() {
+            return Err(Errno::EDESTADDRREQ);
+        }
+        memory::ensure_room_for_records(datagram.bytes.len()).or(Err(Errno::ENOBUFS))?;
+        self.corked.set(Some(Box::new(datagram)));
+        Ok(length)
+    }
+
+    fn send_whole(&self, Corked { to, overrides, bytes }: &Corked) -> Result<()> {
+        Ok(network().act(|stack| stack.send_datagram(self.id, *to, *overrides, bytes))?)
+    }
+
+    pub(super) fn send_corked(&self) -> Result<()> {
+        self.corked.take().map_or(Ok(()), |datagram| self.send_whole(&datagram))
+    }
+
+    /// The control message is a `struct sock_extended_err`, and the address of whoever reported the error.
+    pub(super) fn receive_bounced(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+        let Failure { error, destination, report, mtu, bytes } =
+            network().look(|stack| stack.take_failure(self.id)).ok_or(Errno::EAGAIN)?;
+        message.name = self.encode(destination);
+        let (cause, reporter) = match report {
+            None => ([FROM_OURSELVES, 0, 0, 0], alloc::vec![0; message.name.len()]),
+            Some(it) => {
+                let origin = if it.from.is_ipv4() { FROM_ICMP } else { FROM_ICMP6 };
+                ([origin, it.kind, it.code, 0], self.encode((it.from, 0).into()))
+            }
+        };
+        let details = [(error as u32).to_ne_bytes(), cause, (mtu as u32).to_ne_bytes(), [0; 4]];
+        let name = if self.common.family == AF_INET { (SOL_IP, IP_RECVERR) } else { (SOL_IPV6, IPV6_RECVERR) };
+        message.control.push(Control::Plain(name, [details.as_flattened(), &reporter].concat()));
+        (message.outcome, message.flags) = (MSG_ERRQUEUE, message.flags & !MSG_TRUNC);
+        message.take_datagram(&bytes, room)
     }
 
     pub(super) fn receive_datagram(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
@@ -71,11 +131,11 @@ impl Inet {
                 messages.push(Control::Plain((level, kind), parts.concat()));
             }
         };
-        let interface = if datagram.destination.is_loopback() { LOOPBACK } else { ETHERNET }.to_ne_bytes();
+        let interface = index_of(Via::of(datagram.local)).to_ne_bytes();
         let [hops, class] = [datagram.hop_limit, datagram.traffic_class].map(|it| i32::from(it).to_ne_bytes());
         offer(SOL_IPV6, IPV6_RECVPKTINFO, IPV6_PKTINFO, &[&address::as_v6(datagram.destination).octets(), &interface]);
-        if let IpAddr::V4(destination) = datagram.destination {
-            offer(SOL_IP, IP_PKTINFO, IP_PKTINFO, &[&interface, &destination.octets(), &destination.octets()]);
+        if let (IpAddr::V4(local), IpAddr::V4(destination)) = (datagram.local, datagram.destination) {
+            offer(SOL_IP, IP_PKTINFO, IP_PKTINFO, &[&interface, &local.octets(), &destination.octets()]);
             offer(SOL_IP, IP_RECVTTL, IP_TTL, &[&hops]);
             offer(SOL_IP, IP_RECVTOS, IP_TOS, &[&[datagram.traffic_class]]);
         } else {

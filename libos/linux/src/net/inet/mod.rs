@@ -2,15 +2,19 @@
 
 pub mod address;
 mod datagram;
+mod multicast;
 mod network;
 mod options;
 
+use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
+use core::cell::Cell;
 use core::net::{Ipv4Addr, SocketAddr};
 
 use libos_net::{Bytes, Error, Family, Loan, Protocol, Push, SocketId};
-use linux_raw_sys::net::{AF_INET, AF_UNSPEC, MSG_MORE, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
+use linux_raw_sys::general::CAP_NET_BIND_SERVICE;
+use linux_raw_sys::net::{AF_INET, AF_UNSPEC, MSG_MORE, MSG_OOB, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use linux_raw_sys::net::{SOL_TCP, SOL_UDP};
 
 pub use network::{Network, flush, network, receive_if_busy, start};
@@ -19,7 +23,7 @@ use super::options::Name;
 use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
 use crate::user::{Sink, Source};
 use crate::wait::Events;
-use crate::{Errno, Result, kernel, time};
+use crate::{Errno, Result, kernel, task, time};
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
@@ -30,6 +34,8 @@ impl From<Error> for Errno {
 pub struct Inet {
     common: Common,
     id: SocketId,
+    multicast: Cell<multicast::Choice>,
+    corked: Cell<Option<Box<datagram::Corked>>>,
 }
 
 /// Tells a copy that faulted before it moved anything from one that had nothing to move.
@@ -54,8 +60,9 @@ impl Inet {
     }
 
     fn adopt(common: Common, id: SocketId) -> Rc<Self> {
-        network().direct_events(id, Some(common.queue.clone()));
-        Rc::new(Self { common, id })
+        let socket = Rc::new(Self { common, id, multicast: Cell::default(), corked: Cell::default() });
+        network().direct_events(id, Some(socket.common.queue.clone()));
+        socket
     }
 
     /// An IPv6 datagram socket takes IPv4's addresses too.
@@ -99,6 +106,11 @@ impl Socket for Inet {
             }
             (family, _) => address::decode(family, bytes)?,
         };
+        let is_privileged =
+            (1..kernel().machine.launch.restrictions.first_unprivileged_port).contains(&address.port().into());
+        if is_privileged && !task::credentials().can(CAP_NET_BIND_SERVICE) {
+            return Err(Errno::EACCES);
+        }
         Ok(network().look(|stack| stack.bind(self.id, address))?)
     }
 
@@ -146,7 +158,11 @@ impl Socket for Inet {
         if !self.common.is_stream() {
             return self.send_datagram(data, message);
         }
-        let push = if message.flags & MSG_MORE != 0 { Push::WithMore } else { Push::Soon };
+        let push = match message.flags & (MSG_MORE | MSG_OOB) {
+            0 => Push::Soon,
+            MSG_MORE => Push::WithMore,
+            _ => Push::Urgent,
+        };
         if let Some(loan) = loan_of(data, message).filter(|loan| !loan.is_empty()) {
             let sent = network().act(|stack| stack.write(self.id, loan.len(), push, Bytes::Lent(loan)))?;
             data.skip(sent);
@@ -174,6 +190,23 @@ impl Socket for Inet {
         unless_faulted(outcome, fault)
     }
 
+    fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+        if !self.common.is_stream() {
+            return Err(Errno::EOPNOTSUPP);
+        }
+        let byte = network().look(|stack| stack.take_urgent_byte(self.id, message.peeks()))?;
+        message.outcome = byte.map_or(0, |_| MSG_OOB);
+        message.take_datagram(byte.as_slice(), room)
+    }
+
+    fn receive_failure(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+        self.receive_bounced(room, message)
+    }
+
+    fn is_at_mark(&self) -> bool {
+        network().look(|stack| stack.is_at_mark(self.id))
+    }
+
     fn readiness(&self) -> Events {
         network::widen(network().look(|stack| stack.poll(self.id)))
     }
@@ -184,6 +217,10 @@ impl Socket for Inet {
 
     fn undelivered(&self) -> usize {
         network().look(|stack| stack.info(self.id)).queued
+    }
+
+    fn unsent(&self) -> Result<usize> {
+        self.common.is_stream().then(|| network().look(|stack| stack.info(self.id)).unsent).ok_or(Errno::ENOTTY)
     }
 
     fn option(&self, name: Name) -> Result<Vec<u8>> {

@@ -2,11 +2,11 @@
 
 use alloc::vec::Vec;
 
-use libos_net::{Info, Options};
+use libos_net::{Info, MtuDiscovery, Options, PerFamily};
 use linux_raw_sys::net::*;
 
-use super::{Inet, network};
-use crate::net::options::{Name, number};
+use super::{Inet, multicast, network};
+use crate::net::options::{Name, UDP_CORK, number};
 use crate::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::{Errno, Result};
 
@@ -25,6 +25,12 @@ impl Inet {
             (SOL_TCP, TCP_MAXSEG) if info.segment != 0 => number(info.segment),
             (SOL_TCP, TCP_INFO) if self.common.is_stream() => Ok(tcp_info(&info)),
             (SOL_TCP, TCP_CONGESTION) if self.common.is_stream() => Ok(CONGESTION_CONTROL.into()),
+            (SOL_IP, IP_MTU) | (SOL_IPV6, IPV6_MTU) if self.common.has_level(name.0) => {
+                number(network().look(|stack| stack.path_mtu(self.id))?)
+            }
+            (SOL_IP, IP_MULTICAST_IF) | (SOL_IPV6, IPV6_MULTICAST_IF) if self.common.has_level(name.0) => {
+                Ok(self.multicast_interface(name.0))
+            }
             // No packet has IP options. sshd asks.
             (SOL_IP, IP_OPTIONS) => Ok(Vec::new()),
             _ => self.common.option(name),
@@ -43,9 +49,23 @@ impl Inet {
             {
                 return Err(Errno::EINVAL);
             }
+            _ if !self.common.has_level(name.0) => return Err(Errno::ENOPROTOOPT),
+            _ if multicast::is_membership(name) => return self.change_membership(name, value),
+            (SOL_IP, IP_MULTICAST_IF) | (SOL_IPV6, IPV6_MULTICAST_IF) => {
+                self.choose_multicast_interface(name.0, value)?
+            }
             _ => self.common.set_option(name, value)?,
         }
         network().act(|stack| stack.set_options(self.id, self.stack_options()));
+        match (name, self.common.settings.is_on(name)) {
+            ((SOL_TCP, TCP_QUICKACK), true) => network().act(|stack| stack.hurry_acknowledgements(self.id)),
+            ((SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR), false) => {
+                network().look(|stack| stack.forget_failures(self.id));
+            }
+            // As on Linux, the option is set even if the datagram can't go.
+            ((SOL_UDP, UDP_CORK), false) => _ = self.send_corked(),
+            _ => {}
+        }
         Ok(())
     }
 
@@ -54,6 +74,15 @@ impl Inet {
         let size = |name| settings.chosen(name).map(|size| size as usize);
         let either = |v6, v4| settings.chosen((SOL_IPV6, v6)).unwrap_or_else(|| settings.get((SOL_IP, v4))) as u8;
         let tcp = |name| settings.get((SOL_TCP, name)) as u32;
+        let flags = |v4, v6| PerFamily { v4: settings.is_on((SOL_IP, v4)), v6: settings.is_on((SOL_IPV6, v6)) };
+        // IPv6 has the same numbers.
+        let discovery = |name @ (level, _)| match settings.get(name) as u32 {
+            IP_PMTUDISC_DO => MtuDiscovery::Do,
+            IP_PMTUDISC_PROBE | IP_PMTUDISC_INTERFACE => MtuDiscovery::Probe,
+            _ if level == SOL_IPV6 && settings.is_on((SOL_IPV6, IPV6_DONTFRAG)) => MtuDiscovery::Do,
+            IP_PMTUDISC_WANT => MtuDiscovery::Want,
+            _ => MtuDiscovery::Dont,
+        };
         Options {
             reuse_address: settings.is_on((SOL_SOCKET, SO_REUSEADDR)),
             reuse_port: settings.is_on((SOL_SOCKET, SO_REUSEPORT)),
@@ -75,7 +104,19 @@ impl Inet {
             keep_count: tcp(TCP_KEEPCNT),
             user_timeout: Some(Nanos::from(tcp(TCP_USER_TIMEOUT)) * MILLISECOND).filter(|&limit| limit != 0),
             syn_retries: tcp(TCP_SYNCNT),
-            ..Options::default()
+            defer_accept: Nanos::from(tcp(TCP_DEFER_ACCEPT)) * SECOND,
+            unsent_limit: Some(tcp(TCP_NOTSENT_LOWAT) as usize).filter(|&limit| limit != 0),
+            urgent_inline: settings.is_on((SOL_SOCKET, SO_OOBINLINE)),
+            bind_without_port: settings.is_on((SOL_IP, IP_BIND_ADDRESS_NO_PORT)),
+            dont_route: settings.is_on((SOL_SOCKET, SO_DONTROUTE)),
+            receive_errors: flags(IP_RECVERR, IPV6_RECVERR),
+            mtu_discovery: PerFamily {
+                v4: discovery((SOL_IP, IP_MTU_DISCOVER)),
+                v6: discovery((SOL_IPV6, IPV6_MTU_DISCOVER)),
+            },
+            multicast_via: self.multicast.get().via,
+            multicast_loop: flags(IP_MULTICAST_LOOP, IPV6_MULTICAST_LOOP),
+            multicast_all: flags(IP_MULTICAST_ALL, IPV6_MULTICAST_ALL),
         }
     }
 }

@@ -9,7 +9,7 @@ use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::{POLLERR, POLLHUP, POLLRDHUP, POLLWRBAND};
+use linux_raw_sys::general::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLWRBAND};
 use linux_raw_sys::net::{AF_UNIX, AF_UNSPEC, SOCK_DGRAM, SOCK_RAW, SOCK_SEQPACKET, SOCK_STREAM};
 use linux_raw_sys::net::{SO_ACCEPTCONN, SO_ERROR, SO_PASSCRED, SO_PEERCRED, SOL_SOCKET};
 
@@ -41,6 +41,28 @@ pub struct State {
 
 fn by_inode(inode: u64) -> Option<Rc<Unix>> {
     kernel().net.unix.sockets.borrow().get(&inode)?.upgrade()
+}
+
+/// For `/proc/net/unix`.
+pub struct Listed {
+    pub inode: u64,
+    pub kind: u32,
+    pub is_listening: bool,
+    pub is_connected: bool,
+    pub is_accepted: bool,
+    pub name: name::Name,
+}
+
+pub fn list() -> Vec<Listed> {
+    let describe = |socket: Rc<Unix>| Listed {
+        inode: socket.common.inode,
+        kind: socket.common.kind,
+        is_listening: socket.listener.borrow().is_some(),
+        is_connected: socket.peer().is_some(),
+        is_accepted: socket.queued_on.get().is_none(),
+        name: socket.name.borrow().clone(),
+    };
+    kernel().net.unix.sockets.borrow().values().filter_map(Weak::upgrade).map(describe).collect()
 }
 
 struct Listener {
@@ -126,6 +148,11 @@ impl Unix {
         self.common.settings.is_on((SOL_SOCKET, SO_PASSCRED))
     }
 
+    /// One that passes credentials gets a name before it talks, if it has none.
+    fn name_for_credentials(&self) -> Result<()> {
+        if self.passes_credentials() { self.bind(&name::encode(&[])) } else { Ok(()) }
+    }
+
     /// A datagram socket that is connected hears only from its peer.
     fn hears(&self, sender: &Self) -> bool {
         self.peer().is_none_or(|peer| core::ptr::eq(&*peer, sender))
@@ -139,7 +166,23 @@ impl Unix {
     }
 
     fn wake_waiting(&self) {
-        self.waiting.take().iter().filter_map(Weak::upgrade).for_each(|socket| socket.common.queue.wake(WRITABLE));
+        for socket in self.waiting.take().iter().filter_map(Weak::upgrade) {
+            socket.common.queue.wake(WRITABLE);
+            socket.common.signal_room();
+        }
+    }
+
+    fn announce_arrival(&self) {
+        self.common.queue.wake(READABLE);
+        self.common.signals.wake(POLLIN);
+    }
+
+    /// The peer has shut down or closed.
+    fn shut_by_peer(&self, reading: bool, writing: bool) {
+        self.shut(reading, writing);
+        if reading {
+            self.common.signals.wake(if writing { POLLHUP } else { POLLIN });
+        }
     }
 
     fn shut(&self, reading: bool, writing: bool) {
@@ -168,7 +211,7 @@ impl Unix {
         self.join(&accepted, server.peer_identity.get());
         accepted.queued_on.set(Some(server.common.inode));
         listener.queue.push_back(accepted);
-        server.common.queue.wake(READABLE);
+        server.announce_arrival();
         self.common.queue.wake(WRITABLE);
         Ok(())
     }
@@ -182,7 +225,7 @@ impl Unix {
             if abruptly || !self.inbox.is_empty() {
                 peer.error.set(Some(Errno::ECONNRESET));
             }
-            peer.shut(true, true);
+            peer.shut_by_peer(true, true);
         }
         self.listener
             .take()
@@ -212,6 +255,7 @@ impl Socket for Unix {
     }
 
     fn connect(&self, address: &[u8], patience: Patience) -> Result<()> {
+        self.name_for_credentials()?;
         if self.has_connections() {
             return patience.retry(&self.common.queue, || self.connect_stream(address));
         }
@@ -252,7 +296,7 @@ impl Socket for Unix {
     fn shutdown(&self, reading: bool, writing: bool) -> Result<()> {
         self.shut(reading, writing);
         if let Some(peer) = self.peer().filter(|_| self.has_connections()) {
-            peer.shut(writing, reading);
+            peer.shut_by_peer(writing, reading);
         }
         Ok(())
     }

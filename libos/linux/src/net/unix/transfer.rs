@@ -12,7 +12,6 @@ use super::{Identity, Unix, garbage, name};
 use crate::file::OpenFile;
 use crate::net::control::{Control, MOST_FILES};
 use crate::net::socket::{Incoming, Outgoing};
-use crate::ready::READABLE;
 use crate::user::{Sink, Source};
 use crate::{Errno, Result, memory, task};
 
@@ -151,6 +150,9 @@ impl Unix {
         if let Some(error) = (!stream).then(|| self.error.take()).flatten() {
             return Err(error);
         }
+        if !stream {
+            self.name_for_credentials()?;
+        }
         let receiver = self.receiver(message.name.as_deref())?;
         let length = match data.remaining() {
             0 if stream => return Ok(0),
@@ -169,7 +171,7 @@ impl Unix {
         let sender = self.this.upgrade().ok_or(Errno::EBADF)?;
         garbage::note(&receiver, &files);
         receiver.inbox.push(Message { bytes, taken: Cell::new(0), files: RefCell::new(files), identity, sender });
-        receiver.common.queue.wake(READABLE);
+        receiver.announce_arrival();
         if !self.has_ample_room_in(&receiver) {
             self.wait_for(&receiver);
         }
