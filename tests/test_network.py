@@ -224,8 +224,7 @@ def test_a_guest_cannot_take_anothers_datagrams_or_reach_its_other_ports(site, h
 def test_the_server_is_one_confined_process_under_either_name(site, host):
     host.serve("--network=passt", "-p", "8007:7")
     assert exchange(site.outside, HOST, 8007) == b"hello"
-    [server] = [pid for pid, name in site.host.processes().items() if name == "solo5-netserver"]
-    status = Path(f"/proc/{server}/status").read_text()
+    status = Path(f"/proc/{site.host.network_server()}/status").read_text()
     assert {"Seccomp:\t2", "Threads:\t1", "CapPrm:\t" + "0" * 16} <= set(status.splitlines())
 
 

@@ -1,8 +1,11 @@
 """What a guest may call. The host is a namespace of the test's own, and nothing is sent to a link-local address."""
 
+import os
+import signal
 from socket import SOCK_DGRAM, SOCK_STREAM
 
 import pytest
+from framework.guest import wait_until
 from framework.hosting import Host, RawGuest, both_paths, exchange, is_untouched, name_server
 from framework.site import HOST, OUTSIDE
 
@@ -38,6 +41,15 @@ def test_an_address_that_the_host_gains_is_closed_even_to_an_open_flow(site, hos
     guest.datagram(OUTSIDE, 7, b"last")
     assert outside.recv(9) == b"last"
     assert all(map(is_untouched, private))
+
+
+@pytest.mark.parametrize("path", ["tap"])
+def test_the_host_stays_closed_when_the_server_is_killed(site, host, wire):
+    guest, server = RawGuest(host, wire), site.host.network_server()
+    os.kill(server, signal.SIGKILL)
+    wait_until(lambda: server not in site.host.processes(), "its end")
+    assert not guest.ping(HOST)
+    assert guest.ping(OUTSIDE)
 
 
 @both_paths

@@ -1,5 +1,7 @@
 """TCP through the network server. The path `native` runs the same program without a guest, to show what Linux does."""
 
+import os
+import signal
 import socket
 import struct
 import time
@@ -195,7 +197,31 @@ def test_a_stream_that_a_kill_has_cut_does_not_end_cleanly(site, talk):
     wait_until(lambda: not site.host.processes(), "the server's end")
 
 
-@as_on_linux
+def test_a_guest_whose_server_dies_with_it_waits_for_a_slow_peer(site, talk):
+    """As in a container, the guest is the first process of a PID namespace."""
+    talk.host.command[-1:-1] = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+    connection = talk.connect("fill")
+    count, _ = talk.result("fill")
+    time.sleep(0.5)
+    assert read_all(connection) == (pattern(count), "done")
+    assert talk.program.finish().status == 0
+
+
+def test_an_idle_connection_of_a_killed_guest_ends_cleanly(talk):
+    connection = talk.connect("write:10", "wait")
+    assert connection.recv(10) == pattern(10)
+    time.sleep(0.2)
+    talk.program.kill()
+    assert read_all(connection) == (b"", "done")
+
+
+@pytest.mark.parametrize("way", ["out", "in"])
+def test_a_killed_server_resets_its_connections(site, talk):
+    connection = talk.connect("wait")
+    os.kill(site.host.network_server(), signal.SIGKILL)
+    assert read_all(connection) == (b"", RESET)
+
+
 def test_keep_alive_holds_a_silent_peer_and_finds_a_lost_one(site, talk):
     connection = talk.connect("keep-alive", "read")
     # The guest gives up after three seconds without an answer.
@@ -207,7 +233,7 @@ def test_keep_alive_holds_a_silent_peer_and_finds_a_lost_one(site, talk):
 
 def test_an_idle_connection_never_wakes_the_server(site, talk):
     talk.connect("wait")
-    [server] = [pid for pid, name in site.host.processes().items() if name == "solo5-netserver"]
+    server = site.host.network_server()
 
     def is_asleep():
         before = Path(f"/proc/{server}/schedstat").read_text()

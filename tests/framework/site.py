@@ -95,6 +95,10 @@ class Machine:
                     found[int(folder.name)] = Path(os.readlink(folder / "exe")).name.split(".")[0]
         return found
 
+    def network_server(self):
+        [pid] = [pid for pid, name in self.processes().items() if name == "solo5-netserver"]
+        return pid
+
     def state(self):
         """All that a guest's network could leave behind."""
         return self.shell("ls /proc/sys/net/ipv4/conf; ip -4 route; nft list ruleset"), self.processes()

@@ -6,6 +6,7 @@
  * fill           writes until that has been impossible for a while, and prints how much
  * flood          writes until it fails
  * read           up to the end or an error
+ * urgent         waits for an urgent byte, and sends it back as one
  * shut, close, reset
  * keep-alive     with all times at one second
  * wait           for a line on stdin
@@ -83,6 +84,9 @@ static int perform(const char *step, long *count)
     }
     if (!strcmp(step, "read"))
         return take(count);
+    if (!strcmp(step, "urgent"))
+        return poll(&(struct pollfd){peer, POLLPRI, 0}, 1, -1) != 1 || recv(peer, buffer, 1, MSG_OOB) != 1 ||
+               send(peer, buffer, 1, MSG_OOB) != 1;
     if (!strcmp(step, "shut"))
         return shutdown(peer, SHUT_WR);
     if (!strcmp(step, "close"))

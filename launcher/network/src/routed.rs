@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use libos_launch::Route;
 use net_job::{Access, Job, Segment, TAP_PREFIX};
@@ -65,6 +65,8 @@ pub fn connect(
     // Whoever closes a tap last waits for the kernel to remove it, and that shouldn't delay the guest's exit status.
     let held = vec![rules.0.as_raw_fd(), link.descriptor.as_raw_fd()];
     server::start(&Job { segment: *segment, link: net_job::Link::Tap(held) }, ports)?;
+    // The tap outlasts a server that is killed, and so must the rules that keep the guest off the host.
+    server::hold(rules.0.as_fd()).map_err(cannot("start a process to hold the guest's rules"))?;
     if !is_forwarding() {
         fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
         eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");

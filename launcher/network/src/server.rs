@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -63,13 +63,7 @@ fn become_server(
         Link::Tap(held) => held.clone(),
     };
     kept.extend(ports.iter().map(|(_, socket)| socket.as_raw_fd()));
-    kept.sort_unstable();
-    let mut first = 3;
-    for number in kept.iter().map(|number| number.cast_unsigned()).chain([u32::MAX]) {
-        // SAFETY: this process uses none of them again.
-        unsafe { libc::syscall(libc::SYS_close_range, first, number - 1, 0) };
-        first = number.saturating_add(1);
-    }
+    close_all_but(3, &mut kept);
     // SAFETY: those that are kept are open.
     let borrow = |number| unsafe { BorrowedFd::borrow_raw(number) };
     if is_lazy && let Link::Frames([frames, _], _) = job.link {
@@ -86,4 +80,36 @@ fn become_server(
         command.arg(serde_json::to_string(&Listener(port.protocol, socket.as_raw_fd(), port.guest))?);
     }
     Err(command.exec())
+}
+
+/// Keeps `descriptor` open until the guest ends, in a process that does nothing else.
+pub fn hold(descriptor: BorrowedFd) -> io::Result<()> {
+    let guest = pidfd_open(getpid(), PidfdFlags::empty())?;
+    // SAFETY: a process that is about to become a guest has one thread.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        0 => {
+            _ = setsid();
+            close_all_but(0, &mut [guest.as_raw_fd(), descriptor.as_raw_fd()]);
+            // If this fails, so does the server's start.
+            if seccomp_policies::privileges::give_up().is_ok() {
+                _ = retry_on_intr(|| poll(&mut [PollFd::new(&guest, PollFlags::IN)], None));
+            }
+            // SAFETY: it doesn't return.
+            unsafe { libc::_exit(0) }
+        }
+        _ => Ok(()),
+    }
+}
+
+/// For a forked child. It leaves those below `first` alone.
+fn close_all_but(mut first: u32, kept: &mut [RawFd]) {
+    kept.sort_unstable();
+    for number in kept.iter().map(|number| number.cast_unsigned()).chain([u32::MAX]) {
+        if number > first {
+            // SAFETY: this process uses none of them again.
+            unsafe { libc::syscall(libc::SYS_close_range, first, number - 1, 0) };
+        }
+        first = first.max(number.saturating_add(1));
+    }
 }

@@ -9,7 +9,8 @@ use smoltcp::wire::IpProtocol;
 use crate::link::{Envelope, OFFLOAD_HEADER, Packet, Transport};
 use crate::stack::Stack;
 
-/// Tells a router that its guest is about to end. It is only an offload header, which a tap refuses.
+/// A guest that is about to end sends this to its router, which sends it back once the guest may go. It is only an
+/// offload header, which a tap refuses.
 pub const FAREWELL: [u8; OFFLOAD_HEADER] = [0; OFFLOAD_HEADER];
 
 impl Stack {

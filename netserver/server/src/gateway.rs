@@ -5,11 +5,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use libos_net::{FAREWELL, LONGEST_FRAME, Packet, Relayed, Time};
+use libos_net::{Device, FAREWELL, LONGEST_FRAME, Packet, Relayed, Time};
 use net_job::Segment;
 use rustix::event::epoll::EventFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{RecvFlags, recv};
+use rustix::process::{Pid, getppid};
 use smoltcp::wire::{DHCP_CLIENT_PORT, DHCP_SERVER_PORT, IpProtocol, UdpPacket};
 
 use crate::datagrams::Datagrams;
@@ -39,6 +40,10 @@ pub struct Gateway {
     has_frames: bool,
     has_datagrams: bool,
     waits_for_room: bool,
+    /// The guest waits for the answer before it ends.
+    has_farewell: bool,
+    /// The guest is the first process of our PID namespace, as in a container, so Linux kills us when it ends.
+    dies_with_guest: bool,
     /// When the connections of an ended guest are next looked at.
     next_look: Time,
     buffer: Vec<u8>,
@@ -67,6 +72,8 @@ impl Gateway {
             has_frames: false,
             has_datagrams: false,
             waits_for_room: false,
+            has_farewell: false,
+            dies_with_guest: getppid() == Some(Pid::INIT),
             next_look: 0,
             buffer: vec![0; LONGEST_FRAME],
         })
@@ -89,6 +96,7 @@ impl Gateway {
 
     fn take_frame(&mut self, frame: &[u8], now: Time) -> Option<()> {
         if frame == FAREWELL {
+            self.has_farewell = true;
             self.streams.take_over();
         }
         // Memory corrupts no packet, and the host makes new checksums.
@@ -177,6 +185,9 @@ impl Service for Gateway {
         let next_sweep = datagrams.forget_idle(now);
         self.guest.stack.run_timers();
         self.streams.work(&mut self.guest, now);
+        if std::mem::take(&mut self.has_farewell) && (!self.dies_with_guest || self.streams.are_handed_on()) {
+            self.outbox.transmit(&FAREWELL);
+        }
         if self.outbox.flush() == self.waits_for_room {
             self.waits_for_room = !self.waits_for_room;
             self.poller.watch_room(&self.frames, Token::Frames, self.waits_for_room)?;

@@ -47,7 +47,7 @@ fn frame(dst_addr: Ipv4Addr, next_header: IpProtocol, payload: &[u8]) -> Vec<u8>
 }
 
 fn segment(to: Ipv4Addr, port: u16, [ours, theirs]: [u32; 2], flags: u8, window: u16, data: &[u8]) -> Vec<u8> {
-    let words = [u32::from(port) << 16 | 80, ours, theirs, 5 << 28 | u32::from(flags) << 16 | u32::from(window), 0];
+    let words = [u32::from(port) << 16 | 80, ours, theirs, 5 << 28 | u32::from(flags) << 16 | u32::from(window), 1];
     frame(to, IpProtocol::Tcp, &[words.map(u32::to_be_bytes).as_flattened(), data].concat())
 }
 
@@ -105,7 +105,7 @@ impl Bench {
         while let Ok(length) = self.wire.recv(&mut buffer) {
             assert!(length <= ETHERNET + usize::from(SEGMENT.mtu));
             frames.push(buffer[..length].to_vec());
-            if buffer[12..ETHERNET] != [8, 0] {
+            if length < ETHERNET || buffer[12..ETHERNET] != [8, 0] {
                 continue;
             }
             let packet = Ipv4Packet::new_checked(&buffer[ETHERNET..length]).unwrap();

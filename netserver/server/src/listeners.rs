@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 
 use libos_net::{NEVER, Time};
 use rustix::io::Errno;
-use rustix::net::sockopt::set_tcp_nodelay;
 use rustix::net::{SocketFlags, acceptfrom_with};
 
+use crate::peer;
 use crate::poller::{Poller, Token};
 use crate::service::{MILLISECOND, Service};
 
@@ -35,8 +35,7 @@ impl Listeners {
     pub fn new(sockets: Vec<(OwnedFd, u16)>, poller: &Poller) -> io::Result<Self> {
         let mut all = Vec::new();
         for (socket, guest_port) in sockets {
-            // Clients inherit it. The guest has already gathered what it wanted to.
-            set_tcp_nodelay(&socket, true)?;
+            peer::prepare(&socket)?;
             poller.watch(&socket, Token::Listener(all.len()))?;
             all.push(Listener { socket, guest_port, is_waiting: false });
         }

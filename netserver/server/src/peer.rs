@@ -22,12 +22,14 @@ pub enum End {
     Cut,
 }
 
+/// Closing it is a reset until it is [shut](Peer::shut), so that a stream cut by our own death doesn't look whole.
 pub struct Peer {
     socket: OwnedFd,
     is_readable: bool,
     is_writable: bool,
     /// A short read may not have emptied it.
     has_news: bool,
+    has_had_urgent_data: bool,
     /// The kernel tells it only once. What arrived before it can still be read.
     failure: Option<Errno>,
     /// Set when all that came has been read.
@@ -51,13 +53,23 @@ pub fn open(to: SocketAddr, kind: SocketType, protocol: Option<net::Protocol>) -
     }
 }
 
+/// A listener's clients inherit it.
+pub fn prepare(socket: &OwnedFd) -> Result<()> {
+    // The guest has already gathered what it wanted to.
+    sockopt::set_tcp_nodelay(socket, true)?;
+    sockopt::set_socket_oobinline(socket, true)?;
+    sockopt::set_socket_linger(socket, Some(Duration::ZERO))
+}
+
 impl Peer {
+    /// The socket has been [`prepare`]d.
     pub fn new(socket: OwnedFd) -> Self {
         Self {
             socket,
             is_readable: false,
             is_writable: false,
             has_news: false,
+            has_had_urgent_data: false,
             failure: None,
             end: None,
             is_shut: false,
@@ -67,12 +79,13 @@ impl Peer {
 
     pub fn call(to: SocketAddr) -> Result<Self> {
         let socket = open(to, SocketType::STREAM, None)?;
-        sockopt::set_tcp_nodelay(&socket, true)?;
+        prepare(&socket)?;
         Ok(Self::new(socket))
     }
 
     pub fn notice(&mut self, flags: EventFlags) {
         self.has_news |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR | EventFlags::PRI);
+        self.has_had_urgent_data |= flags.contains(EventFlags::PRI);
         self.is_readable |= self.has_news || flags.contains(EventFlags::IN);
         self.is_writable |= flags.contains(EventFlags::OUT);
         if flags.contains(EventFlags::ERR) {
@@ -102,6 +115,17 @@ impl Peer {
         self.is_readable && self.end.is_none()
     }
 
+    /// Whether the next byte is an urgent one. A read stops before it.
+    pub fn is_at_mark(&self) -> bool {
+        const SIOCATMARK: libc::c_ulong = 0x8905;
+        let mut answer: libc::c_int = 0;
+        if self.has_had_urgent_data {
+            // SAFETY: it writes one int.
+            unsafe { libc::ioctl(self.socket.as_raw_fd(), SIOCATMARK, &raw mut answer) };
+        }
+        answer != 0
+    }
+
     /// Returns 0 if there is nothing now, or at the [`end`](Self::end).
     pub fn receive(&mut self, buffer: &mut [u8], flags: RecvFlags) -> usize {
         if !self.may_have_data() || buffer.is_empty() {
@@ -126,8 +150,9 @@ impl Peer {
     }
 
     /// Returns how many bytes it took.
-    pub fn send(&mut self, parts: &[IoSlice]) -> usize {
-        match net::sendmsg(&self.socket, parts, &mut Default::default(), SendFlags::NOSIGNAL) {
+    pub fn send(&mut self, parts: &[IoSlice], is_urgent: bool) -> usize {
+        let flags = SendFlags::NOSIGNAL | if is_urgent { SendFlags::OOB } else { SendFlags::empty() };
+        match net::sendmsg(&self.socket, parts, &mut Default::default(), flags) {
             Ok(length) => return length,
             Err(Errno::AGAIN) => self.is_writable = false,
             Err(errno) => (self.failure, self.is_readable, self.has_news) = (self.failure.or(Some(errno)), true, true),
@@ -138,6 +163,7 @@ impl Peer {
     /// Sends a FIN after the data, once.
     pub fn shut(&mut self) {
         if !std::mem::replace(&mut self.is_shut, true) {
+            _ = sockopt::set_socket_linger(&self.socket, None);
             // It fails only after a reset, which an event tells of.
             _ = net::shutdown(&self.socket, Shutdown::Write);
         }
@@ -147,9 +173,11 @@ impl Peer {
         self.is_shut
     }
 
-    /// Makes dropping it a reset.
-    pub fn abort(&self) {
-        _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
+    pub fn close(mut self, end: End) {
+        match end {
+            End::Whole => self.shut(),
+            End::Cut => _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO)),
+        }
     }
 
     fn info(&self) -> libc::tcp_info {

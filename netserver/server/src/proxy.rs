@@ -38,9 +38,10 @@ fn pass(from: &mut Peer, to: &mut Peer, scratch: &mut [u8]) -> usize {
     let mut chunks = 0;
     while chunks < BATCH
         && to.takes_data()
+        && let is_urgent = from.is_at_mark()
         && let length @ 1.. = from.receive(scratch, RecvFlags::PEEK)
     {
-        let sent = to.send(&[IoSlice::new(&scratch[..length])]);
+        let sent = to.send(&[IoSlice::new(&scratch[..if is_urgent { 1 } else { length }])], is_urgent);
         from.receive(&mut scratch[..sent], RecvFlags::empty());
         chunks += usize::from(sent != 0);
     }
@@ -95,9 +96,8 @@ impl Service for Proxy {
             self.poller.watch(&guest, Token::Peer(first + 1))?;
             Ok(guest)
         });
-        match guest {
-            Ok(guest) => _ = self.pairs.insert(Pair { sides: [client, guest], moved: now }),
-            Err(_) => client.abort(),
+        if let Ok(guest) = guest {
+            self.pairs.insert(Pair { sides: [client, guest], moved: now });
         }
     }
 
@@ -117,8 +117,7 @@ impl Service for Proxy {
                 pair.moved = now;
             }
             match pair.end(is_orphan, now) {
-                Some(End::Cut) => self.pairs.remove(place).sides.iter().for_each(Peer::abort),
-                Some(End::Whole) => drop(self.pairs.remove(place)),
+                Some(end) => self.pairs.remove(place).sides.into_iter().for_each(|side| side.close(end)),
                 None if chunks == BATCH => self.due.push(place),
                 None => {}
             }

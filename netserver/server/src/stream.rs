@@ -14,7 +14,6 @@ use crate::service::{LINGER, MILLISECOND, SECOND};
 
 /// For each direction. The link's round trip is microseconds, so more would only wait.
 pub const BUFFER: usize = 512 << 10;
-const MOST_PIECES: usize = 128;
 /// After this long, Linux forgets a connection that its program has closed and its peer hasn't.
 const FIN_TIMEOUT: Time = 60 * SECOND;
 /// A guest that has sent nothing for this long, into an open window, has nothing left to send.
@@ -23,7 +22,8 @@ const SETTLED: Time = 100 * MILLISECOND;
 const SHORTEST_IDLE: Time = 900 * MILLISECOND;
 
 pub fn options() -> Options {
-    Options { send_buffer: Some(BUFFER), receive_buffer: Some(BUFFER), no_delay: true, ..Options::default() }
+    let (send_buffer, receive_buffer) = (Some(BUFFER), Some(BUFFER));
+    Options { send_buffer, receive_buffer, no_delay: true, urgent_inline: true, ..Options::default() }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,12 +114,14 @@ impl Stream {
     fn send_to_peer(&mut self, stack: &mut Stack, peer: &mut Peer, now: Time) {
         while peer.takes_data() && self.held(stack) != 0 {
             let sent = if self.for_peer.is_empty() {
-                let pieces: Vec<_> = stack.unread_pieces(self.id).take(MOST_PIECES).map(IoSlice::new).collect();
-                let sent = peer.send(&pieces);
+                let mark = stack.progress(self.id).mark;
+                let length = mark.unwrap_or(BUFFER).clamp(1, BUFFER);
+                let pieces: Vec<_> = stack.unread_pieces(self.id, length).map(IoSlice::new).collect();
+                let sent = peer.send(&pieces, mark == Some(0));
                 _ = stack.read(self.id, sent, false, &mut <[u8]>::len);
                 sent
             } else {
-                let sent = peer.send(&[IoSlice::new(self.for_peer.as_slices().0)]);
+                let sent = peer.send(&[IoSlice::new(self.for_peer.as_slices().0)], false);
                 self.for_peer.drain(..sent).len()
             };
             if sent != 0 {
@@ -129,21 +131,23 @@ impl Stream {
     }
 
     fn send_to_guest(&mut self, stack: &mut Stack, peer: &mut Peer, scratch: &mut [u8], now: Time) {
-        let write = |stack: &mut Stack, length, source: &mut dyn Read| {
+        let write = |stack: &mut Stack, length, push, source: &mut dyn Read| {
             let mut fill = |into: &mut [u8]| source.read(into).unwrap_or(0);
-            stack.write(self.id, length, Push::Now, Bytes::Copied(&mut fill)).unwrap_or(0)
+            stack.write(self.id, length, push, Bytes::Copied(&mut fill)).unwrap_or(0)
         };
         if !self.for_guest.is_empty() {
             self.for_guest.make_contiguous();
-            write(stack, self.for_guest.len(), &mut self.for_guest);
+            write(stack, self.for_guest.len(), Push::Now, &mut self.for_guest);
             self.for_guest.shrink_to(2 * self.for_guest.len());
             self.told_guest = now;
         }
         while self.for_guest.is_empty()
-            && let length @ 1.. = peer.receive(&mut scratch[..stack.progress(self.id).room], RecvFlags::empty())
+            && let (most, push) = if peer.is_at_mark() { (1, Push::Urgent) } else { (BUFFER, Push::Now) }
+            && let room = stack.progress(self.id).room.min(most)
+            && let length @ 1.. = peer.receive(&mut scratch[..room], RecvFlags::empty())
         {
             let mut rest = &scratch[..length];
-            write(stack, length, &mut rest);
+            write(stack, length, push, &mut rest);
             self.for_guest.extend(rest);
             self.told_guest = now;
         }
@@ -165,14 +169,16 @@ impl Stream {
 
     /// Opens the guest's window by up to `most` bytes, which the peer gets later. Returns how many.
     pub fn relieve(&mut self, stack: &mut Stack, most: usize) -> usize {
-        if stack.progress(self.id).unread == 0 {
-            return 0;
-        }
         let mut keep = |piece: &[u8]| {
             self.for_peer.extend(piece);
             piece.len()
         };
-        stack.read(self.id, most, false, &mut keep).unwrap_or(0)
+        let mut taken = 0;
+        // A read stops before an urgent byte.
+        while taken < most && stack.progress(self.id).unread != 0 {
+            taken += stack.read(self.id, most - taken, false, &mut keep).unwrap_or(0);
+        }
+        taken
     }
 
     /// The guest's process has ended, and what it hadn't sent is lost. The peer sees a clean end only if nothing can be.

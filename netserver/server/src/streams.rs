@@ -98,7 +98,7 @@ impl Streams {
     pub fn admit(&mut self, guest: &mut Guest, socket: OwnedFd, client: SocketAddr, port: u16, now: Time) {
         let peer = Peer::new(socket);
         let Some(id) = self.watch_next(&peer).ok().and_then(|()| guest.connect(client, port, stream::options())) else {
-            return peer.abort();
+            return;
         };
         let place = self.all.insert(Connection { peer, stage: Stage::Joined(Stream::new(id, now)), is_due: false });
         self.join(id, place);
@@ -139,19 +139,21 @@ impl Streams {
         }
     }
 
+    /// Whether the host's kernel has all that the guest has written, up to each stream's end.
+    pub fn are_handed_on(&self) -> bool {
+        self.all.iter().all(|(_, it)| matches!(it.stage, Stage::Ringing(..)) || it.peer.is_shut())
+    }
+
     pub fn lose_guest(&mut self, guest: &mut Guest, now: Time) {
         // So that a reset among its last frames counts.
         self.work(guest, now);
         self.ringing.clear();
-        self.all.retain(|_, Connection { peer, stage, .. }| match stage {
+        self.all.retain(|_, connection| match &mut connection.stage {
             Stage::Joined(stream) if !guest.stack.progress(stream.id).is_greeting => {
                 stream.lose_guest(&mut guest.stack, now);
                 true
             }
-            _ => {
-                peer.abort();
-                false
-            }
+            _ => false,
         });
     }
 
@@ -202,9 +204,7 @@ impl Streams {
 
     fn remove(&mut self, guest: &mut Guest, place: usize, end: End) {
         let Connection { peer, stage, .. } = self.all.remove(place);
-        if end == End::Cut {
-            peer.abort();
-        }
+        peer.close(end);
         if let Stage::Joined(stream) = stage {
             guest.stack.disconnect(stream.id);
             guest.stack.close(stream.id);

@@ -42,6 +42,8 @@ pub struct Progress {
     /// Our FIN follows the data.
     pub is_shut: bool,
     pub unread: usize,
+    /// How many of those come before an urgent byte.
+    pub mark: Option<usize>,
     /// What a write would take.
     pub room: usize,
     pub unacknowledged: usize,
@@ -67,6 +69,9 @@ impl Stack {
         self.drive(id, |connection, context| {
             if connection.is_probed_by(&segment) {
                 return Relayed::Probe(id);
+            }
+            if let pointer @ 1.. = segment::urgent_pointer(packet) {
+                connection.input_urgent_pointer(context, &segment, pointer);
             }
             connection.input(context, &segment);
             Relayed::Taken(id)
@@ -127,16 +132,17 @@ impl Stack {
             is_finished: receiver.is_finished(),
             is_shut: sender.finished,
             unread: receiver.unread(),
+            mark: connection.distance_to_mark(),
             room: sender.room(options, &self.pool),
             unacknowledged: sender.queued(),
             is_stalled: sender.unsent() != 0 && sender.outstanding() == 0,
         }
     }
 
-    /// The unread bytes where they lie. A [`read`](Self::read) then takes them off.
-    pub fn unread_pieces(&self, id: SocketId) -> impl Iterator<Item = &[u8]> {
+    /// Up to `length` unread bytes, where they lie. A [`read`](Self::read) then takes them off.
+    pub fn unread_pieces(&self, id: SocketId, length: usize) -> impl Iterator<Item = &[u8]> {
         let connection = if let Role::Stream(connection) = &self.sockets[id.0].role { Some(connection) } else { None };
-        connection.into_iter().flat_map(|it| it.receiver.pieces(it.unread()))
+        connection.into_iter().flat_map(move |it| it.receiver.pieces(length))
     }
 }
 

@@ -48,7 +48,7 @@ impl Connection {
     }
 
     /// The unread bytes before the urgent one, if that has arrived.
-    fn distance_to_mark(&self) -> Option<usize> {
+    pub(super) fn distance_to_mark(&self) -> Option<usize> {
         self.mark.filter(|mark| mark.position < self.receiver.arrived).map(|mark| mark.position - self.receiver.read)
     }
 

@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 use core::net::IpAddr;
 
-use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet};
+use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
 
 use crate::driver::{self, Driver, Interest};
@@ -36,6 +36,8 @@ pub struct Network {
     frame: RefCell<Vec<u8>>,
     /// The last look at the device found several frames.
     busy: Cell<bool>,
+    /// The network server has answered our farewell.
+    may_go: Cell<bool>,
 }
 
 struct Port(Rc<dyn NetDevice>);
@@ -58,6 +60,7 @@ pub fn network() -> &'static Network {
             device: RefCell::default(),
             frame: RefCell::default(),
             busy: Cell::new(false),
+            may_go: Cell::new(false),
         });
         driver::register(network.clone());
         network
@@ -139,6 +142,13 @@ impl Network {
         queues[index] = queue;
     }
 
+    /// Has the network server take all that is left, however slow the peers. False if there is none to hear it.
+    fn say_farewell(&self) -> bool {
+        let [_, sent] = self.look(|stack| stack.traffic(Via::Ethernet));
+        let device = self.device.borrow().clone();
+        sent.packets != 0 && device.is_some_and(|device| device.has_offloads() && device.send(&FAREWELL).is_ok())
+    }
+
     fn receive(&self, stack: &mut Stack) -> bool {
         let (Some(device), mut frame) = (&*self.device.borrow(), self.frame.borrow_mut()) else { return false };
         frame.resize(LONGEST_FRAME, 0);
@@ -146,7 +156,11 @@ impl Network {
         while count < BATCH
             && let Some(length) = device.receive(&mut frame)
         {
-            stack.receive(&frame[..length.min(LONGEST_FRAME)]);
+            let frame = &frame[..length.min(LONGEST_FRAME)];
+            if frame == FAREWELL {
+                self.may_go.set(true);
+            }
+            stack.receive(frame);
             count += 1;
         }
         self.busy.set(count > 1);
@@ -178,21 +192,16 @@ impl Driver for Network {
     fn finish(&self) {
         let start = time::monotonic();
         let (mut least, mut since) = (usize::MAX, start);
-        // The network server then takes all that is left, however slow the peers.
-        if self.look(|stack| stack.undelivered()) != 0
-            && let Some(device) = self.device.borrow().clone().filter(|device| device.has_offloads())
-        {
-            _ = device.send(&FAREWELL);
-        }
-        while let left @ 1.. = self.look(|stack| stack.undelivered()) {
-            let now = time::monotonic();
+        loop {
+            let (left, now) = (self.look(|stack| stack.undelivered()), time::monotonic());
+            let is_kept = self.say_farewell() && !self.may_go.get();
             if left < least {
                 (least, since) = (left, now);
             }
-            if now - since > DRAIN_STALL || now - start > DRAIN_LIMIT {
+            if left == 0 && !is_kept || left != 0 && now - since > DRAIN_STALL || now - start > DRAIN_LIMIT {
                 return;
             }
-            sched::sleep_uninterruptibly(time::after(MILLISECOND));
+            sched::sleep_uninterruptibly(time::after(((now - start) / 4).clamp(MILLISECOND / 10, 10 * MILLISECOND)));
         }
     }
 }
