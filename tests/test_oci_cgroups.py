@@ -11,6 +11,7 @@ from harness.enclosure import CGROUPS
 
 SILENT = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 RESOURCES = {"memory": {"limit": 64 << 20}, "pids": {"limit": 20}, "cpu": {"quota": 90_000, "period": 100_000}}
+RESOURCES["cpu"]["burst"] = 1000
 
 
 @pytest.fixture(params=["host", pytest.param("lab", marks=pytest.mark.lab)])
@@ -36,6 +37,7 @@ def test_limits_are_set_changed_and_removed(place):
 
     assert read("memory.max", "memory.limit_in_bytes") == str(64 << 20)
     assert read("cpu.max", "cpu.cfs_quota_us") == "90000"
+    assert read("cpu.max.burst", "cpu.cfs_burst_us") == "1000"
     assert 20 < int(read("pids.max", "pids.max")) < 30
     pids = json.loads(oci.must("ps", "--format=json", name))
     assert oci.state(name)["pid"] in pids and 1 < len(pids) <= int(read("pids.current", "pids.current"))
@@ -55,4 +57,7 @@ def test_limit_that_the_kernel_refuses_fails_create_and_leaves_no_cgroup(place):
     oci, path = place
     linux = {"cgroupsPath": "/refused", "resources": {"cpu": {"quota": 1}}}
     assert "can't set" in oci.refusal("true", linux=linux)
+    # No disk has this number, so the limit reaches the kernel and touches nothing.
+    linux["resources"] = {"blockIO": {"throttleReadBpsDevice": [{"major": 4095, "minor": 99, "rate": 1 << 20}]}}
+    assert "4095:99" in oci.refusal("true", linux=linux)
     assert not [*path(CGROUPS).glob("refused"), *path(CGROUPS).glob("*/refused")]

@@ -56,6 +56,14 @@ def test_server_is_published_entered_restarted_and_stopped(podman, engine_host, 
     assert output_of(*engine_host.inside, "solo5-nabla-oci", "list", "--quiet") == ""
 
 
+def test_restrictions_hold(podman):
+    script = "chown 7 /tmp && echo changed; grep Seccomp: /proc/self/status; cp /bin/busybox /m; /m/busybox echo ran"
+    result = run([*podman, *ONCE, "--cap-drop=ALL", "--tmpfs=/m:noexec", "box", "sh", "-c", script])
+    assert (result.returncode, result.stdout) == (126, "Seccomp:\t2\n"), result.stderr
+    result = run([*podman, *ONCE, "--privileged", "--tmpfs=/m", "box", "sh", "-c", script])
+    assert result.stdout == "changed\nSeccomp:\t0\nran\n", result.stderr
+
+
 def test_terminal(podman):
     master, slave = pty.openpty()
     with Guests().launch([*podman, *ONCE, "-it", "box", "sh"], stdin=slave, stdout=slave, stderr=slave) as shell:
@@ -77,8 +85,10 @@ def test_program_that_outgrows_its_memory_ends(podman):
 
 
 def test_pod(podman, engine_host):
-    output_of(*podman, "pod", "create", "--name=pod", "-p", "8081:80", "--infra-image=box", "--infra-command=/pause")
-    output_of(*podman, *RUN, "--detach", "--pod=pod", "box", "nginx")
+    # The pod's sysctl opens port 80 to its container.
+    options = ["--name=pod", "-p", "8081:80", "--sysctl=net.ipv4.ip_unprivileged_port_start=80"]
+    output_of(*podman, "pod", "create", *options, "--infra-image=box", "--infra-command=/pause")
+    output_of(*podman, *RUN, "--detach", "--pod=pod", "--cap-drop=NET_BIND_SERVICE", "box", "nginx")
     wait_until(lambda: "nginx" in run([*engine_host.inside, "curl", "-sm1", "http://127.0.0.1:8081/"]).stdout, "nginx")
     output_of(*podman, "pod", "rm", "--force", "pod")
 

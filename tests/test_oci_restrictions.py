@@ -152,6 +152,13 @@ def test_devices_are_nodes_without_the_hosts_drivers(box):
     assert output.split() == ["640", "6", "ok", "ENXIO"]
 
 
+def test_low_ports_take_a_capability_unless_a_sysctl_opens_them(box):
+    user, opened = {"user": {"uid": 5, "gid": 5}}, {"sysctl": {"net.ipv4.ip_unprivileged_port_start": "80"}}
+    assert box.shell("try bind 80") == "ok\n"
+    assert box.shell("try bind 1023 bind 1024 bind 0", process=user).split() == ["EACCES", "ok", "ok"]
+    assert box.shell("try bind 79 bind 80", process=user, linux=opened).split() == ["EACCES", "ok"]
+
+
 def test_names_and_priorities_are_as_given(box):
     process = {"scheduler": {"policy": "SCHED_BATCH", "nice": 19}, "ioPriority": {"class": "IOPRIO_CLASS_IDLE"}}
     pid = box.state(box.start("sleep", "1000", process=process))["pid"]
@@ -181,6 +188,8 @@ def test_what_engines_send_by_default_is_taken(box):
         ({"linux": {"memoryPolicy": {"mode": "MPOL_BIND"}}}, "linux.memoryPolicy"),
         ({"linux": {"netDevices": {"eth9": {}}}}, "linux.netDevices"),
         ({"linux": {"timeOffsets": {"monotonic": {"secs": 1}}}}, "linux.timeOffsets"),
+        ({"linux": {"resources": {"network": {"classID": 1}}}}, "resources.network"),
+        ({"linux": {"resources": {"memory": {"disableOOMKiller": True}}}}, "disableOOMKiller"),
         ({"mounts": [bind("/", "/m", "idmap")]}, "idmap"),
         ({"mounts": [tmpfs("/m", "nr_inodes=1")]}, "no option 'nr_inodes=1'"),
     ],

@@ -175,18 +175,50 @@ section! {
         memory: Memory,
         cpu: Cpu,
         pids: Pids,
+        #[serde(rename = "blockIO")]
+        block_io: BlockIo,
+        network: NetworkClass,
         unified: BTreeMap<String, String>,
+    }
+    BlockIo {
+        weight: u16,
+        leaf_weight: u16,
+        weight_device: Vec<Disk>,
+        throttle_read_bps_device: Vec<Disk>,
+        throttle_write_bps_device: Vec<Disk>,
+        #[serde(rename = "throttleReadIOPSDevice")]
+        throttle_read_iops_device: Vec<Disk>,
+        #[serde(rename = "throttleWriteIOPSDevice")]
+        throttle_write_iops_device: Vec<Disk>,
+    }
+    /// With either a weight or a rate.
+    Disk {
+        major: u32,
+        minor: u32,
+        weight: u16,
+        leaf_weight: u16,
+        rate: u64,
+    }
+    NetworkClass {
+        #[serde(rename = "classID")]
+        class_id: u32,
+        priorities: Vec<IgnoredAny>,
     }
     Memory {
         limit: i64,
         reservation: i64,
         /// With the memory.
         swap: i64,
+        swappiness: Option<u64>,
+        #[serde(rename = "disableOOMKiller")]
+        disable_oom_killer: bool,
     }
     Cpu {
         shares: u64,
         quota: i64,
         period: u64,
+        burst: Option<u64>,
+        idle: Option<i64>,
         cpus: String,
         mems: String,
     }
@@ -211,11 +243,31 @@ pub fn parse_json<T: DeserializeOwned>(file: File, name: &Path) -> Result<T> {
         .map_err(|cause| format!("{} is malformed: {}", Shown(name), Shown(cause.to_string())))?)
 }
 
+/// Each is a field that a guest can't honour, with whether it is given.
+fn refuse_any(fields: &[(&str, bool)]) -> Result<(), String> {
+    let given = fields.iter().find(|(_, is_given)| *is_given);
+    given.map_or(Ok(()), |(field, _)| Err(format!("a guest has nothing like {field}; leave it out")))
+}
+
+impl Resources {
+    pub fn check(&self) -> Result<(), String> {
+        let Self { memory, block_io, network, .. } = self;
+        refuse_any(&[
+            ("disableOOMKiller", memory.disable_oom_killer),
+            ("a leafWeight", block_io.leaf_weight != 0 || block_io.weight_device.iter().any(|it| it.leaf_weight != 0)),
+            ("resources.network", network.class_id != 0 || !network.priorities.is_empty()),
+        ])
+    }
+}
+
 impl Config {
     /// The host's paths come back absolute.
     pub fn read(bundle: &Path) -> Result<Self> {
         let path = bundle.join("config.json");
         let mut config: Self = read_json(&path)?;
+        if let Some(name) = config.linux.sysctl.remove("kernel.domainname") {
+            config.domainname = name;
+        }
         config.check().map_err(|problem| format!("{}: {problem}", Shown(&path)))?;
         config.bundle = bundle.into();
         config.root.path = bundle.join(&config.root.path);
@@ -238,9 +290,8 @@ impl Config {
                 return Err(format!("{field} is longer than the 64 bytes that Linux allows"));
             }
         }
-        if let Some(field) = self.field_without_counterpart() {
-            return Err(format!("a guest has nothing like {field}; leave it out"));
-        }
+        self.check_fields()?;
+        self.linux.resources.check()?;
         if !self.hooks.start_container.is_empty() {
             return Err("a startContainer hook would have to run in a guest that hasn't started; \
                         use a createContainer hook, or the entry point"
@@ -249,19 +300,18 @@ impl Config {
         self.process.check()
     }
 
-    fn field_without_counterpart(&self) -> Option<&'static str> {
+    fn check_fields(&self) -> Result<(), String> {
         let Linux { personality, net_devices, time_offsets, intel_rdt, memory_policy, .. } = &self.linux;
         let maps_ids =
             |it: &Mount| it.has("idmap") || it.has("ridmap") || it.uid_mappings.len() + it.gid_mappings.len() > 0;
-        let fields = [
+        refuse_any(&[
             ("a personality other than LINUX", !["", "LINUX"].contains(&personality.domain.as_str())),
             ("linux.netDevices", !net_devices.is_empty()),
             ("linux.timeOffsets", !time_offsets.is_empty()),
             ("linux.intelRdt", intel_rdt.is_some()),
             ("linux.memoryPolicy", memory_policy.is_some()),
             ("a mount's idmap", self.mounts.iter().any(maps_ids)),
-        ];
-        fields.into_iter().find_map(|(name, is_given)| is_given.then_some(name))
+        ])
     }
 
     /// The container that only holds a pod's namespaces. containerd and CRI-O mark it; podman's has a known command.

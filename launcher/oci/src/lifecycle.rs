@@ -73,7 +73,9 @@ pub fn pause(container: &mut Container, paused: bool) -> Result<()> {
 pub fn update(container: &Container, arguments: &Arguments) -> Result<()> {
     let path = arguments.path("--resources").ok_or_else(|| "give the new limits with --resources FILE".to_owned())?;
     container.guest_if(&[Created, Running, Paused], "update")?;
-    match &container.record.cgroup.limit(&config::read_json(path)?)?[..] {
+    let resources: config::Resources = config::read_json(path)?;
+    resources.check()?;
+    match &container.record.cgroup.limit(&resources)?[..] {
         [] => Ok(()),
         unheld => Err(format!("container {} has no cgroup for {}", container.id, unheld.join(" or ")).into()),
     }

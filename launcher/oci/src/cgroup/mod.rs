@@ -108,7 +108,8 @@ impl Cgroup {
                 Some(controllers) => controllers.clone(),
                 None => fs::read_to_string(folder.path.join("cgroup.controllers")).unwrap_or_default() + " cgroup",
             };
-            let offers = |name: &str| offered.split([',', ' ', '\n']).any(|it| it == name);
+            let offers =
+                |name: &str| offered.split([',', ' ', '\n']).any(|it| it == name || (it, name) == ("blkio", "io"));
             unheld.retain(|name| !offers(name));
             for (file, value) in limits::settings(resources, folder.controllers.is_none()) {
                 if file.contains('/') {

@@ -13,7 +13,6 @@ use crate::{Result, cannot};
 /// Every engine mounts these in every container. As copies, they need no file server.
 const COPIED: [&str; 4] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/.containerenv"];
 const LARGEST_COPY: u64 = 1 << 20;
-const SHARED_MEMORY: &str = "/dev/shm";
 
 /// The library OS has its own. A bind from the host's `/proc` or `/sys` stands for a mount that the engine may not make.
 pub fn is_provided(mount: &Mount) -> bool {
@@ -30,6 +29,13 @@ pub fn read(config: &Config) -> Result<Vec<volumes::Mount>> {
     config.mounts.iter().map(convert).collect()
 }
 
+/// An engine binds a tmpfs of its own on `/dev/shm`, which it has given the container's size.
+fn shared_memory_size(mount: &Mount) -> Option<u64> {
+    let is_there = mount.is_bind() && mount.destination == Path::new("/dev/shm");
+    let host = is_there.then(|| rustix::fs::statfs(&mount.source).ok())??;
+    (host.f_type == libc::TMPFS_MAGIC).then(|| host.f_blocks * host.f_bsize.cast_unsigned())
+}
+
 fn convert(mount: &Mount) -> Result<volumes::Mount> {
     let (source, path, read_only) = (&mount.source, &mount.destination, mount.is_read_only());
     let refuse = |problem: &str| format!("can't mount on {}: {problem}", Shown(path));
@@ -42,11 +48,8 @@ fn convert(mount: &Mount) -> Result<volumes::Mount> {
     options.clone().for_each(|option| _ = flags.apply(option));
     let kind = if is_provided(mount) {
         MountKind::Own
-    } else if mount.is_bind() && path == Path::new(SHARED_MEMORY) {
-        // An engine binds a tmpfs of its own there, which it has given the container's size.
-        let host = rustix::fs::statfs(source).map_err(cannot("mount", source))?;
-        let size = (host.f_type == libc::TMPFS_MAGIC).then(|| host.f_blocks * host.f_bsize.cast_unsigned());
-        MountKind::Tmpfs(Tmpfs { size: size.filter(|bytes| *bytes != 0), ..Tmpfs::default() })
+    } else if let Some(size) = shared_memory_size(mount) {
+        MountKind::Tmpfs(Tmpfs { size: Some(size).filter(|bytes| *bytes != 0), ..Tmpfs::default() })
     } else if mount.is_bind() {
         let status = fs::metadata(source).map_err(cannot("mount", source))?;
         if !status.is_file() || status.len() > LARGEST_COPY || !COPIED.iter().any(|it| path == Path::new(it)) {
