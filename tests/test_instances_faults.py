@@ -200,6 +200,8 @@ def test_output_that_is_lost_fails_the_command(docker, tools):
     with open("/dev/full", "w") as full:
         for words in (tools, "dash", "-c", "echo lost; true"), (image("hello"),):
             docker.refuse("run", "--label=any", *words, stdout=full, cause="can't write the output: No space")
+        docker("run", "-d", "--name=a", tools, *SLEEP)
+        docker.refuse("exec", "a", "dash", "-c", "echo lost", stdout=full, cause="can't write the output: No space")
 
 
 def test_output_to_a_file_is_logged_too(docker, tools, tmp_path):

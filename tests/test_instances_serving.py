@@ -108,6 +108,17 @@ def test_exec_runs_beside_the_program(anyones_docker):
     docker.refuse("exec", "a", "dash", cause="not running")
 
 
+def test_exec_knows_the_users_that_the_instance_has_now(docker, tools):
+    docker("run", "-d", "--name=a", tools, *SLEEP)
+    add = "(busybox seq 40000; echo ann:x:7:8::/home/ann:) >/etc/passwd; echo staff:x:50:ann >>/etc/group"
+    docker("exec", "a", "dash", "-c", add)
+    for user in "ann", "7":
+        assert docker("exec", "-u", user, "a", "dash", "-c", "echo $HOME $(busybox id -G)") == "/home/ann 8 50"
+    docker.refuse("exec", "-u", "nobody", "a", "dash", cause="/etc/passwd has no 'nobody'")
+    docker("exec", "a", "dash", "-c", "busybox rm /etc/passwd /etc/group; busybox mkfifo /etc/passwd")
+    assert docker("exec", "-u", ":5", "a", "busybox", "id", "-g") == "5"
+
+
 def test_exec_is_refused_where_there_are_no_processes(docker, tools):
     docker("run", "-d", "--name=single", "--no-fork", tools, *SLEEP)
     docker("run", "-d", "--name=unikernel", image("tour"), "idle")

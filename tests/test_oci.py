@@ -3,13 +3,14 @@
 import fcntl
 import json
 import os
+import shutil
 import signal
 import struct
 import termios
 from pathlib import Path
 
 import pytest
-from framework.guest import wait_until
+from framework.guest import BUILD, wait_until
 from framework.oci import NAMESPACES, console_socket, read_until
 from framework.process import status
 from harness.enclosure import why_not_here
@@ -260,6 +261,23 @@ def test_user_who_is_not_root_runs_and_enters_a_container(public_oci):
     name = oci.start("sleep", "1000", linux={**linux, "resources": {"memory": {"limit": 64 << 20}}})
     assert oci.must("exec", name, "sh", "-c", "id -u | cat") == "0\n"
     assert "offers no cgroup for memory" in oci.log.read_text()
+
+
+def test_engines_user_writes_their_folder_though_its_group_is_not_mapped(public_oci):
+    """The mapping is that of rootless podman's `--userns keep-id`, to which the user is 0."""
+    oci = public_oci
+    shutil.copy(BUILD / "lib/solo5-nabla/fileserver", oci.folder / "lib/solo5-nabla")
+    (shared := oci.folder / "shared").mkdir(0o700)
+    (shared / "old").write_text("old\n")
+    for path in shared, shared / "old":
+        os.chown(path, 0, 5000)
+    mapping = [{"containerID": 0, "hostID": 200000, "size": 1000}, {"containerID": 1000, "hostID": 0, "size": 1}]
+    linux = {"namespaces": [*NAMESPACES, {"type": "user"}], "uidMappings": mapping, "gidMappings": mapping}
+    how = {"linux": linux, "mounts": [bind(shared, "/data")], "process": {"user": {"uid": 1000, "gid": 1000}}}
+    assert (
+        oci.shell("cd /data; echo more >>old; chmod 600 old; echo new >new; cat old new", **how) == "old\nmore\nnew\n"
+    )
+    assert ((shared / "new").stat().st_uid, (shared / "new").stat().st_gid) == (0, 0)
 
 
 def test_user_namespace_shows_owners_as_mapped(public_oci):

@@ -51,6 +51,7 @@ fn serve() -> Result<Infallible, Failure> {
     let memory = Box::leak(Box::new(Mapping::new(&ends.ring, RING_SIZE)?));
     prepare_process()?;
     let (owners, journal) = (Owners::new(user)?, Journal::new()?);
+    owners.act_as_engines_user()?;
     let (confinement, roots) = confinement::enter(&wanted)?;
     keeper::run()?;
 

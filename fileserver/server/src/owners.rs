@@ -6,6 +6,7 @@ use std::io;
 use rustix::fs::{AtFlags, Gid, Statx, Uid, XattrFlags, chownat, getxattr, removexattr, setxattr};
 use rustix::io::{Errno, Result};
 use rustix::process::geteuid;
+use rustix::thread::{capabilities, set_capabilities};
 
 use crate::share::Node;
 
@@ -26,6 +27,23 @@ impl Owners {
         let has_other_ids = || fs::read_to_string("/proc/self/uid_map").map(|map| !is_one_id(&map));
         let is_root = geteuid().is_root() && has_other_ids()?;
         Ok(if is_root { Self::Real } else { Self::Lent { host: geteuid().as_raw(), guest } })
+    }
+
+    /// In a user namespace, no capability counts for a file whose group isn't mapped, though its owner still has their
+    /// rights. Only the user who made the namespace has such files, and a rootless engine shows that user as 0 outside.
+    /// So where that user isn't root inside, as with podman's `keep-id`, this process takes their id for files.
+    pub fn act_as_engines_user(self) -> io::Result<()> {
+        let Self::Real = self else { return Ok(()) };
+        let inside = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [inside, "0", _] => inside.parse::<u32>().ok().filter(|id| *id != 0),
+            _ => None,
+        };
+        let Some(user) = fs::read_to_string("/proc/self/uid_map")?.lines().find_map(inside) else { return Ok(()) };
+        // The change lowers those that concern files.
+        let held = capabilities(None)?;
+        // SAFETY: it touches no memory.
+        unsafe { libc::setfsuid(user) };
+        Ok(set_capabilities(None, held)?)
     }
 
     pub fn of(self, node: &Node, status: &Statx) -> (u32, u32) {

@@ -16,6 +16,7 @@ use crate::{Error, socket_in};
 
 /// What a process comes to when its guest ends.
 const KILLED: u8 = 128 + 9;
+const LARGEST_ACCOUNTS: usize = 8 << 20;
 
 /// How long to go on for the output of others, such as a process's children, once it has ended.
 #[derive(Clone, Copy)]
@@ -53,6 +54,22 @@ impl Session {
             Some(FromGuest::Refused(why)) => Err(Error::Refused(String::from_utf8_lossy(why).into())),
             _ => Err(Error::Gone),
         }
+    }
+
+    /// The guest's `/etc/passwd` and `/etc/group`, as they are now.
+    pub fn accounts(folder: &Path) -> Result<[String; 2], Error> {
+        let session = Self::start(folder, &Request::default(), Size::default())?;
+        let (mut files, mut buffer) = ([Vec::new(), Vec::new()], vec![0; LARGEST_PACKET]);
+        while files.iter().all(|file| file.len() <= LARGEST_ACCOUNTS) {
+            match session.receive(&mut buffer).ok_or(Error::Gone)? {
+                FromGuest::Output(bytes) => files[0].extend(bytes),
+                FromGuest::Errors(bytes) => files[1].extend(bytes),
+                FromGuest::Ended(_) => return Ok(files.map(|file| String::from_utf8_lossy(&file).into())),
+                _ => continue,
+            }
+            session.send(ToGuest::OutputTaken);
+        }
+        Err(Error::TooManyAccounts)
     }
 
     /// If the guest is gone, the next `receive` says so.
@@ -108,8 +125,8 @@ impl Session {
             }
             match has_packet.then(|| self.receive(&mut buffer)) {
                 None => {}
-                Some(Some(FromGuest::Output(bytes))) => has_lost[0] |= self.show(stdout(), bytes).is_err(),
-                Some(Some(FromGuest::Errors(bytes))) => has_lost[1] |= self.show(stderr(), bytes).is_err(),
+                Some(Some(FromGuest::Output(bytes))) => has_lost[0] |= !self.show(stdout(), bytes)?,
+                Some(Some(FromGuest::Errors(bytes))) => has_lost[1] |= !self.show(stderr(), bytes)?,
                 Some(Some(FromGuest::InputTaken)) => on_their_way = on_their_way.saturating_sub(1),
                 Some(Some(FromGuest::Exited(its))) if status.is_none() => {
                     (status, is_open) = (Some(its), false);
@@ -132,7 +149,8 @@ impl Session {
         }
     }
 
-    fn show(&self, stream: BorrowedFd, mut bytes: &[u8]) -> Result<(), Errno> {
+    /// False if the stream's reader has gone.
+    fn show(&self, stream: BorrowedFd, mut bytes: &[u8]) -> Result<bool, Error> {
         let mut outcome = Ok(());
         while !bytes.is_empty() && outcome.is_ok() {
             match write(stream, bytes) {
@@ -142,7 +160,10 @@ impl Session {
             }
         }
         self.send(ToGuest::OutputTaken);
-        outcome
+        match outcome {
+            Err(cause @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(Error::Output(cause.into())),
+            _ => Ok(outcome.is_ok()),
+        }
     }
 }
 

@@ -29,6 +29,10 @@ pub enum Error {
     Refused(String),
     #[error("the guest has ended, or has its limit of {} such processes", relay::MOST_CLIENTS)]
     Gone,
+    #[error("the guest's /etc/passwd or /etc/group is larger than 8 MiB")]
+    TooManyAccounts,
+    #[error("can't write the output: {0}")]
+    Output(io::Error),
     #[error("can't talk to the guest: {0}")]
     Host(#[from] io::Error),
 }

@@ -44,11 +44,14 @@ impl Instance {
         fs::remove_dir(&folder)
     }
 
-    pub fn guest(&self, settings: Settings) -> Result<Guest, Error> {
-        match &self.record.image_name {
-            Some(name) => Guest::of_image(self.image(Name::require(name.as_ref())?)?, settings),
-            None => Guest::of_file(settings),
+    /// `accounts` take the place of the image's `/etc/passwd` and `/etc/group`.
+    pub fn guest(&self, settings: Settings, accounts: Option<[String; 2]>) -> Result<Guest, Error> {
+        let Some(name) = &self.record.image_name else { return Guest::of_file(settings) };
+        let mut image = self.image(Name::require(name.as_ref())?)?;
+        if let Some(accounts) = accounts {
+            [image.config.passwd, image.config.group] = accounts;
         }
+        Guest::of_image(image, settings)
     }
 
     fn image(&self, name: Name) -> Result<Image, Error> {

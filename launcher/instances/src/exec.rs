@@ -89,7 +89,12 @@ impl Exec {
         process.working_folder = self.workdir.clone().map(Into::into).or(process.working_folder.take());
         let no_processes =
             || format!("{} is a unikernel, which has no processes; exec is for Linux images", instance.name);
-        let mut launch = instance.guest(settings)?.linux.ok_or_else(no_processes)?.launch;
+        let accounts = match self.user.as_ref().map(|_| Session::accounts(&instance.path(""))).transpose() {
+            // The next steps say why.
+            Err(nabla_exec::Error::NotOffered) => None,
+            accounts => accounts.map_err(|error| format!("can't exec in {}: {error}", instance.name))?,
+        };
+        let mut launch = instance.guest(settings, accounts)?.linux.ok_or_else(no_processes)?.launch;
         if self.tty && environment::value(&launch.environment, "TERM").is_none() {
             launch.environment.push(DEFAULT_TERMINAL.into());
         }

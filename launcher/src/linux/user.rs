@@ -20,9 +20,9 @@ fn number(text: &str) -> Option<u32> {
 }
 
 impl User {
-    /// `passwd` and `groups` are the image's files.
+    /// `passwd` and `groups` are the texts of those files.
     pub fn find(wanted: &str, passwd: &str, groups: &str) -> Result<Self, String> {
-        let missing = |name, file| format!("the image's {file} has no '{}'; give a number", Shown(name));
+        let missing = |name, file| format!("the guest's {file} has no '{}'; give a number", Shown(name));
         let (user, group) = wanted.split_once(':').unwrap_or((wanted, ""));
         let user = if user.is_empty() { "0" } else { user };
         let account = rows(passwd).find_map(|row| match row[..] {

@@ -23,6 +23,7 @@ record! {
     /// The fields are as in [`crate::Launch`], whose restrictions hold here too.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Request {
+        /// Without any, nothing runs: the guest's `/etc/passwd` comes as the output, and `/etc/group` as the errors.
         pub arguments: Vec<Vec<u8>>,
         pub environment: Vec<Vec<u8>>,
         /// It must exist.

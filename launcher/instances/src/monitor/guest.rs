@@ -71,7 +71,7 @@ impl Seed {
         let Self { streams, reports } = self;
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
-            let mut guest = instance.guest(instance.settings()?)?;
+            let mut guest = instance.guest(instance.settings()?, None)?;
             if instance.record.has_volumes || !is_first {
                 guest.volumes.require_existing()?;
             }

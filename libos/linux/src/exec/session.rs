@@ -8,10 +8,11 @@ use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use libos_launch::exec::{FromGuest, LARGEST_REQUEST, PIECE, Request, ToGuest, WINDOW};
-use linux_raw_sys::general::{O_NONBLOCK, POLLERR, SI_USER, SIGKILL};
+use linux_raw_sys::general::{O_NONBLOCK, O_RDONLY, POLLERR, SI_USER, SIGKILL};
 
 use super::command;
 use crate::file::OpenFile;
+use crate::fs::attributes::Kind;
 use crate::fs::walk::{Caller, Links, Path};
 use crate::fs::{pipe, terminal};
 use crate::platform::NetDevice;
@@ -97,8 +98,9 @@ impl Session {
         };
         let (inside, outside) = (self.clone(), self.clone());
         let process = task::spawn(move || {
-            let outcome = inside.become_program(&request);
-            let result = if outcome.is_ok() { Ok(()) } else { Err(Errno::ENOEXEC) };
+            let has_program = !request.arguments.is_empty();
+            let outcome = if has_program { inside.become_program(&request) } else { Ok(open_accounts()) };
+            let result = if has_program && outcome.is_ok() { Ok(()) } else { Err(Errno::ENOEXEC) };
             inside.outcome.replace(Some(outcome));
             inside.news.wake(0);
             result
@@ -119,7 +121,7 @@ impl Session {
         Path::new(folder)
             .and_then(|path| task::process().fs.change_directory(Caller::current().resolve(&path, Links::Follow)?))
             .map_err(|error| format!("can't work in '{}': {}", folder.escape_ascii(), cause(error)))?;
-        let name = request.arguments.first().ok_or("there is no command; give one")?;
+        let name = &request.arguments[0];
         command::execute(&request.arguments, &request.environment).map_err(|error| {
             let is_searched = error == Errno::ENOENT && !name.contains(&b'/');
             let why = if is_searched { "executable file not found in $PATH".into() } else { cause(error) };
@@ -226,6 +228,16 @@ impl Session {
         }
         sent
     }
+}
+
+/// One that is missing, or is no regular file, is empty.
+fn open_accounts() -> Streams {
+    let open = |path: &[u8]| {
+        let (caller, path) = (Caller::system(), Path::new(path).ok()?);
+        caller.resolve(&path, Links::Follow).ok().filter(|entry| entry.inode.kind == Kind::Regular)?;
+        caller.open(&path, O_RDONLY | O_NONBLOCK, 0).ok()
+    };
+    Streams { input: None, outputs: [open(b"/etc/passwd"), open(b"/etc/group")], terminal: None }
 }
 
 fn open_pipes() -> Result<Streams> {
