@@ -4,6 +4,8 @@ PRODUCT += $(LIBOS)
 $(eval $(call rust_guest,$(LIBOS),libos-guest,$(NO_DEVICES)))
 $(LIBOS): private GUEST_CC := libos/link $(LIBOS) $(GUEST_CC)
 
+$(eval $(call host_program,libos-flusher,build/lib/solo5-nabla/flusher))
+
 # The programs that tests/test_linux.py runs both natively and in a guest, each linked in the ways that it asks for.
 LINUX_TESTS := build/tests/linux
 LINUX_CFLAGS := -O1 -g -Wall -Wextra -Werror -Wno-unused-result -pthread

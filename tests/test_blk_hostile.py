@@ -11,6 +11,7 @@ import pytest
 from framework.blkserver import DISCARD, INVALID, MIB, OK, PING, READ, WRITE, RawRing
 from framework.guest import wait_until
 
+ALLOCATE = 5
 ROUNDS = pytest.mark.parametrize("scale", [1, pytest.param(30, marks=pytest.mark.full)])
 
 
@@ -37,13 +38,13 @@ def test_a_request_outside_the_volume_or_the_ring_is_invalid(server, raw_ring, v
     ring = raw_ring(server, volume)
     ring.fill(0, b"\xee" * 2 * MIB)
     ranges = [(MIB, 512), (MIB - 512, 1024), (2**64 - 512, 1024), (512, 2**64 - 512), (1, 512), (0, 1), (0, 0)]
-    requests = [(operation, *where) for operation in (READ, WRITE, DISCARD) for where in ranges]
+    requests = [(operation, *where) for operation in (READ, WRITE, DISCARD, ALLOCATE) for where in ranges]
     requests += [(WRITE, 0, 8192, 1151), (READ, 0, 512, 2**32 - 1), (5,), (2**32 - 1,)]
     assert {ring.status(sequence) for sequence in [ring.push(*request) for request in requests]} == {INVALID}
     assert ring.do(WRITE, 0, MIB) == OK
     ring.close()
     reader = raw_ring(server, volume, read_only=True)
-    assert [reader.do(operation, 0, 512) for operation in (WRITE, DISCARD, READ)] == [INVALID, INVALID, OK]
+    assert [reader.do(operation, 0, 512) for operation in (WRITE, DISCARD, ALLOCATE, READ)] == [*[INVALID] * 3, OK]
 
 
 @ROUNDS
@@ -62,7 +63,7 @@ def test_fuzzed_rings(server, raw_ring, volume, scale):
         assert "attached" in ring.attach(server, volume)
         ring.fill(0, b"\xee" * MIB)
         for _ in range(500):
-            sequence = ring.push(chance.randrange(6), number(), number(), chance.choice([0, 0, 1151, 2**31]))
+            sequence = ring.push(chance.randrange(7), number(), number(), chance.choice([0, 0, 1151, 2**31]))
             ring.words[ring.slot(sequence) + chance.randrange(1, 5)] = number()
             if chance.random() < 0.01:
                 ring.words[chance.randrange(RawRing.DATA // 8)] = chance.getrandbits(64)

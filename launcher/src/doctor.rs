@@ -98,7 +98,7 @@ fn setting(path: &str) -> String {
 
 fn installation() -> Result<String, String> {
     let installation = Installation::find().map_err(|error| error.to_string())?;
-    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper"].map(|name| installation.part(name));
+    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper", "flusher"].map(|name| installation.part(name));
     let core = parts[0].clone();
     if let Some(missing) = parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|it| !it.is_file())
     {

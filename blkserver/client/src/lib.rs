@@ -7,6 +7,7 @@ pub mod channel;
 pub mod control;
 pub mod daemon;
 mod error;
+pub mod flusher;
 pub mod lock;
 pub mod progress;
 pub mod ring;

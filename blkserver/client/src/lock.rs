@@ -56,6 +56,10 @@ impl Range {
 pub struct Holder(Option<Pid>);
 
 impl Holder {
+    pub fn process(id: u32) -> Self {
+        Self(i32::try_from(id).ok().and_then(Pid::from_raw))
+    }
+
     /// True if the lock is only waiting for a server to finish with a process that has ended.
     pub fn has_ended(self) -> bool {
         let is_zombie = |stat: String| stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['Z', 'X']));

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use solo5_abi::nabla::{BlockCompletion, BlockRequest, MAX_QUEUED_LENGTH, QUEUE_DEPTH, operation, status};
 
 use crate::cache;
-use crate::layout::{Control, DATA_START, PAGE, SLOTS, Stamp};
+use crate::layout::{ALLOCATE, Control, DATA_START, PAGE, SLOTS, Stamp};
 use crate::pace::{self, Pacer};
 use crate::pages::Pages;
 use crate::waiting::Lanes;
@@ -81,6 +81,18 @@ impl Client {
         self.ring = ring;
         self.capacity = capacity;
         self.control().is_this_version()
+    }
+
+    /// Goes on from where a client that has died left off. False while the server has yet to answer that client.
+    ///
+    /// # Safety
+    /// As for [`attach`](Self::attach), but for that earlier client.
+    #[must_use]
+    pub unsafe fn take_over(&mut self, ring: *mut u8, capacity: u64) -> bool {
+        (self.ring, self.capacity) = (ring, capacity);
+        let newest = self.control().newest();
+        (self.last_sequence, self.next_slot) = (newest.sequence(), newest.byte());
+        !self.control().has_pending()
     }
 
     /// Queues one request: `OK`, `AGAIN` when the queue is full, or `INVALID`. Call [`notify`](Self::notify) after a
@@ -275,6 +287,7 @@ impl Client {
         self.sequences[usize::from(index)] = 0;
         let status = match u64::from(reply) {
             known @ (status::OK | status::INVALID) => known,
+            status::AGAIN if job.operation == ALLOCATE => status::AGAIN,
             _ => status::FAILED,
         };
         if matches!(job.operation, operation::WRITE | operation::DISCARD) {

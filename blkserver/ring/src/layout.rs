@@ -22,6 +22,9 @@ pub const DATA_START: usize = size_of::<Control>();
 /// The size of the memfd, which both ends map shared and writable.
 pub const RING_SIZE: usize = DATA_START + DATA_SIZE;
 
+/// The operation after those that a guest can queue. It sets room aside for a range of a sparse file.
+pub const ALLOCATE: u32 = 5;
+
 /// All that precedes the data area.
 #[repr(C)]
 pub struct Control {
@@ -86,6 +89,16 @@ impl Stamp {
 impl Control {
     pub fn is_this_version(&self) -> bool {
         self.signature.load(Ordering::Relaxed) == u64::from_le_bytes(SIGNATURE)
+    }
+
+    /// Whether a request awaits its reply.
+    pub fn has_pending(&self) -> bool {
+        self.slots.0.iter().any(|slot| Stamp::load(&slot.request).sequence() != Stamp::load(&slot.reply).sequence())
+    }
+
+    /// The latest request, which names the slot of the next.
+    pub fn newest(&self) -> Stamp {
+        self.slots.0.iter().map(|slot| Stamp::load(&slot.request)).max().unwrap_or(Stamp(0))
     }
 
     pub fn slot(&self, index: u8) -> &Slot {

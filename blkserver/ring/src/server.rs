@@ -6,7 +6,7 @@ use solo5_abi::nabla::{MAX_QUEUED_LENGTH, operation};
 
 use crate::cache;
 use crate::client::to_usize;
-use crate::layout::{Control, DATA_SIZE, DATA_START, PAGE, SLOTS, Slot, Stamp};
+use crate::layout::{ALLOCATE, Control, DATA_SIZE, DATA_START, PAGE, SLOTS, Slot, Stamp};
 
 /// What a client may do. It is the server's own knowledge, never read from the ring.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +23,7 @@ pub enum Request {
     Read { offset: u64, length: usize, data: *mut u8 },
     Write { offset: u64, length: usize, data: *mut u8 },
     Discard { offset: u64, length: u64 },
+    Allocate { offset: u64, length: u64 },
     Flush,
     Ping,
 }
@@ -44,6 +45,8 @@ pub struct Ticket {
 #[repr(u8)]
 pub enum Outcome {
     Done = 0,
+    /// Only for [`Request::Allocate`].
+    NoSpace = 1,
     Invalid = 2,
     Failed = 3,
 }
@@ -68,7 +71,7 @@ impl Server {
         let mut server = Self { ring, bounds, newest: Stamp(0), backlog: [0; SLOTS], backlog_count: 0 };
         let control = server.control();
         // The client goes on publishing. Only a second pass is sure to see all that precedes the first one's newest.
-        let newest = control.slots.0.iter().map(|slot| Stamp::load(&slot.request)).max().unwrap_or(Stamp(0));
+        let newest = control.newest();
         let mut pending = [Stamp(0); SLOTS];
         let mut count = 0;
         for index in 0..=u8::MAX {
@@ -135,6 +138,7 @@ impl Server {
                 Ok(Request::Write { offset, length: to_usize(length), data })
             }
             operation::DISCARD if on_volume && !read_only => Ok(Request::Discard { offset, length }),
+            ALLOCATE if on_volume && !read_only => Ok(Request::Allocate { offset, length }),
             operation::FLUSH => Ok(Request::Flush),
             operation::PING => Ok(Request::Ping),
             _ => Err(BadRequest),

@@ -4,7 +4,7 @@ use solo5_abi::nabla::{operation, status};
 
 use crate::cache;
 use crate::client::{Client, Doorbell, Job, to_usize};
-use crate::layout::{LANE_PAGES, LANES, PAGE, QUEUE_PAGES};
+use crate::layout::{ALLOCATE, LANE_PAGES, LANES, PAGE, QUEUE_PAGES};
 
 const LANE_SIZE: u64 = (LANE_PAGES * PAGE) as u64;
 /// Lanes 0 and 1 take turns in a long transfer, so that one is copied while the server works on the other.
@@ -106,6 +106,12 @@ impl Client {
     /// Makes every completed write survive a power cut.
     pub fn flush(&mut self, bell: &impl Doorbell) -> u64 {
         self.start(bell, TRANSFER, operation::FLUSH, 0, 0);
+        self.settle(bell, TRANSFER)
+    }
+
+    /// Sets room aside for whole sectors, and leaves their bytes as they are. `AGAIN` if the host has none.
+    pub fn allocate(&mut self, bell: &impl Doorbell, offset: u64, length: u64) -> u64 {
+        self.start(bell, TRANSFER, ALLOCATE, offset, length);
         self.settle(bell, TRANSFER)
     }
 

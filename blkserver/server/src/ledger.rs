@@ -71,13 +71,14 @@ pub enum Action {
     Write,
     Flush,
     Discard,
+    Allocate,
 }
 
 #[repr(C, align(64))]
 pub struct Account {
     /// Both by [`Action`].
-    requests: [AtomicU64; 4],
-    bytes: [AtomicU64; 4],
+    requests: [AtomicU64; 5],
+    bytes: [AtomicU64; 5],
     errors: AtomicU64,
     restarts: AtomicU64,
     latency_sum: AtomicU64,
@@ -115,7 +116,7 @@ impl Account {
     }
 
     pub fn read(&self) -> Counts {
-        let [reads, writes, flushes, discards] = self.requests.each_ref().map(|counter| counter.load(Relaxed));
+        let [reads, writes, flushes, discards, _] = self.requests.each_ref().map(|counter| counter.load(Relaxed));
         let [bytes_read, bytes_written, ..] = self.bytes.each_ref().map(|counter| counter.load(Relaxed));
         let mut count = 0_u64;
         let running = self.latencies.each_ref().map(|bucket| {

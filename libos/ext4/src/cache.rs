@@ -1,7 +1,11 @@
 //! The page cache: the disk's blocks, data and metadata alike, in aligned chunks so that I/O is large.
 //!
 //! A chunk's bytes are copied on write while a request or a loan holds them, so nobody ever waits to change a block.
+//!
+//! The dirty table has each dirty chunk as it was at the last publication. Until the next, the buffer that it names is
+//! kept alive, and a block that it names is copied aside before it is changed.
 
+use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -9,7 +13,11 @@ use core::iter::repeat_n;
 use core::mem;
 use core::ops::Range;
 
+use libos_dirty::{Entry, Table};
+
 use crate::queue::{Job, Queue, Ticket};
+use crate::room::Room;
+use crate::unsaved::Unsaved;
 use crate::{BLOCK, BLOCK_BYTES, Block, Error, Loan, Result, index};
 
 pub const CHUNK_BLOCKS: u64 = Mask::BITS as u64;
@@ -21,7 +29,7 @@ const MOST_SPARES: usize = 16;
 const MOST_JOURNALED_DATA: usize = 32;
 
 /// A bit for each block of a chunk.
-type Mask = u16;
+pub type Mask = u16;
 
 /// How a changed block must reach the disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -47,6 +55,42 @@ struct Chunk {
     /// Until then the disk has older bytes.
     written_by: Ticket,
     referenced: bool,
+    listed: Option<(Unsaved, Entry)>,
+    /// The dirty blocks in `listed` that have not been copied aside.
+    exposed: Mask,
+    /// It is in [`Cache::touched`].
+    is_touched: bool,
+}
+
+impl Chunk {
+    fn new(bytes: Rc<[u8]>) -> Self {
+        let (valid, reading, dirty, new_data, metadata, written_by, listed, exposed) = Default::default();
+        let (referenced, is_touched) = (true, false);
+        Self { bytes, valid, reading, dirty, new_data, metadata, written_by, referenced, listed, exposed, is_touched }
+    }
+
+    fn touch(&mut self, number: u64, touched: &mut Vec<u64>) {
+        if !mem::replace(&mut self.is_touched, true) {
+            touched.push(number);
+        }
+    }
+
+    fn bytes_mut(&mut self, number: u64, table: &Table, touched: &mut Vec<u64>) -> &mut [u8] {
+        if self.listed.is_some() && Rc::strong_count(&self.bytes) > 1 {
+            table.keep(self.bytes.clone());
+            self.touch(number, touched);
+        }
+        Rc::make_mut(&mut self.bytes)
+    }
+
+    fn list(&mut self, number: u64, table: &Table) {
+        let Self { dirty, new_data, metadata, .. } = *self;
+        let record = Unsaved::Chunk { number, at: table.offset_of(self.bytes.as_ptr()), dirty, new_data, metadata };
+        if self.listed.as_ref().is_none_or(|(listed, _)| *listed != record) {
+            self.listed = (dirty != 0).then(|| (record, table.add(record.encode())));
+        }
+        (self.exposed, self.is_touched) = (dirty, false);
+    }
 }
 
 /// A block whose latest committed bytes are in the journal.
@@ -57,7 +101,9 @@ struct Logged {
 }
 
 pub struct Cache {
+    /// It is dropped first, and withdraws the table that refers to the rest.
     pub queue: Queue,
+    room: Room,
     chunks: BTreeMap<u64, Chunk>,
     /// Every chunk's number, in the order of eviction.
     clock: VecDeque<u64>,
@@ -75,6 +121,11 @@ pub struct Cache {
     /// they hold by then. That is why we need no revoke records.
     logged: BTreeMap<u64, Logged>,
     placing: Option<Ticket>,
+    /// The chunks that the table may be wrong about.
+    touched: Vec<u64>,
+    /// The blocks that have been copied aside are the first `undo_count`. The table has their addresses.
+    undo: Vec<Box<Block>>,
+    undo_count: usize,
 }
 
 fn locate(block: u64) -> (u64, Mask) {
@@ -121,6 +172,7 @@ impl Cache {
     pub fn new(queue: Queue, limit: usize) -> Self {
         Self {
             queue,
+            room: Room::default(),
             chunks: BTreeMap::new(),
             clock: VecDeque::new(),
             most_chunks: (limit / CHUNK).max(FEWEST_CHUNKS),
@@ -133,6 +185,9 @@ impl Cache {
             new_data_written_by: 0,
             logged: BTreeMap::new(),
             placing: None,
+            touched: Vec::new(),
+            undo: Vec::new(),
+            undo_count: 0,
         }
     }
 
@@ -175,7 +230,7 @@ impl Cache {
         self.spares.clear();
     }
 
-    fn chunk(&mut self, number: u64) -> &mut Chunk {
+    fn make_room_for(&mut self, number: u64) {
         if !self.chunks.contains_key(&number) {
             if self.chunks.len() >= FEWEST_CHUNKS && self.queue.host.is_short_of_memory() {
                 self.evict_one();
@@ -183,10 +238,11 @@ impl Cache {
             while self.chunks.len() >= self.most_chunks && self.evict_one() {}
             self.clock.push_back(number);
         }
-        let chunk = self.chunks.entry(number).or_insert_with(|| {
-            let bytes = self.zeroes.clone();
-            Chunk { bytes, valid: 0, reading: 0, dirty: 0, new_data: 0, metadata: 0, written_by: 0, referenced: true }
-        });
+    }
+
+    fn chunk(&mut self, number: u64) -> &mut Chunk {
+        self.make_room_for(number);
+        let chunk = self.chunks.entry(number).or_insert_with(|| Chunk::new(self.zeroes.clone()));
         chunk.referenced = true;
         chunk
     }
@@ -194,13 +250,27 @@ impl Cache {
     /// The block's place in the cache, which counts as valid from now on.
     fn claim(&mut self, block: u64) -> &mut Block {
         let (number, bit) = locate(block);
-        let spare = if self.chunk(number).valid == 0 { self.spares.pop() } else { None };
-        let chunk = self.chunk(number);
-        if let Some(spare) = spare {
+        self.make_room_for(number);
+        let chunk = self.chunks.entry(number).or_insert_with(|| Chunk::new(self.zeroes.clone()));
+        if chunk.valid == 0
+            && let Some(spare) = self.spares.pop()
+        {
             chunk.bytes = spare;
         }
-        chunk.valid |= bit;
-        &mut Rc::make_mut(&mut chunk.bytes).as_chunks_mut().0[index(block % CHUNK_BLOCKS)]
+        (chunk.valid, chunk.referenced) = (chunk.valid | bit, true);
+        let table = &self.queue.table;
+        if chunk.exposed & bit != 0 {
+            chunk.exposed &= !bit;
+            self.undo.resize_with(self.undo.len().max(self.undo_count + 1), || Box::new([0; BLOCK]));
+            let copy = &mut self.undo[self.undo_count];
+            copy.copy_from_slice(&chunk.bytes[within_chunk(block)]);
+            table.add_meanwhile(Unsaved::Undo { block, at: table.offset_of(copy.as_ptr()) }.encode());
+            self.undo_count += 1;
+        }
+        if chunk.dirty != 0 {
+            chunk.touch(number, &mut self.touched);
+        }
+        &mut chunk.bytes_mut(number, table, &mut self.touched).as_chunks_mut().0[index(block % CHUNK_BLOCKS)]
     }
 
     pub fn holds(&self, block: u64) -> bool {
@@ -282,6 +352,13 @@ impl Cache {
         if chunk.dirty == 0 {
             self.dirty.remove(&number);
         }
+        if chunk.listed.is_some() {
+            chunk.touch(number, &mut self.touched);
+            if chunk.dirty == 0 {
+                // It may be evicted now.
+                self.queue.table.keep(chunk.bytes.clone());
+            }
+        }
     }
 
     /// These blocks have been freed, and need no writing.
@@ -306,12 +383,25 @@ impl Cache {
         }
     }
 
-    /// Takes in what the disk has finished, and gives it what is queued.
+    /// The cached blocks are consistent: from now on, the guest's death would keep them as they are.
+    pub fn publish(&mut self) {
+        if self.queue.failed {
+            return;
+        }
+        for number in self.touched.drain(..) {
+            self.chunks.get_mut(&number).into_iter().for_each(|chunk| chunk.list(number, &self.queue.table));
+        }
+        self.queue.table.publish();
+        self.undo_count = 0;
+        self.undo.truncate(MOST_SPARES);
+    }
+
+    /// Takes in what the disk has finished, and gives it what is queued. The cached blocks must be consistent.
     pub fn advance(&mut self) {
-        self.queue.advance(|Job { request, buffer, note: wanted }, succeeded| {
-            let Some((chunk, buffer)) = self.chunks.get_mut(&(request.offset / CHUNK as u64)).zip(buffer) else {
-                return;
-            };
+        let table = self.queue.table.clone();
+        self.queue.collect(|Job { request, buffer, note: wanted }, succeeded| {
+            let number = request.offset / CHUNK as u64;
+            let Some((chunk, buffer)) = self.chunks.get_mut(&number).zip(buffer) else { return };
             chunk.reading &= !wanted;
             // After a failure, `get` tries again and reports it.
             let arrived = if succeeded { wanted & !chunk.valid } else { 0 };
@@ -319,14 +409,34 @@ impl Cache {
                 chunk.bytes = buffer;
             } else {
                 for range in runs(arrived).map(bytes_of) {
-                    Rc::make_mut(&mut chunk.bytes)[range.clone()].copy_from_slice(&buffer[range]);
+                    chunk.bytes_mut(number, &table, &mut self.touched)[range.clone()].copy_from_slice(&buffer[range]);
                 }
             }
             chunk.valid |= arrived;
         });
+        // The disk is given nothing that the table lacks, nor anything that a finished request in it would undo.
+        self.publish();
+        self.queue.submit(|Job { request, note: wanted, .. }, _| {
+            self.chunks.entry(request.offset / CHUNK as u64).and_modify(|chunk| chunk.reading &= !wanted);
+        });
         if self.placing.take_if(|ticket| self.queue.is_done(*ticket)).is_some() {
             self.logged.retain(|_, logged| logged.placed_by.is_none());
         }
+    }
+
+    /// See [`Room::take`].
+    pub fn take_room(&mut self, blocks: Range<u64>, likely_end: u64) -> Result<()> {
+        self.room.take(&self.queue, blocks, likely_end)
+    }
+
+    pub fn take_room_for(&mut self, block: u64) -> Result<()> {
+        self.take_room(block..block + 1, 0)
+    }
+
+    /// Gives the room of these blocks back to the host. None may be dirty, or in the journal.
+    pub fn discard(&mut self, blocks: Range<u64>) {
+        self.room = Room::default();
+        self.queue.discard(blocks);
     }
 
     pub fn check(&self) -> Result<()> {
@@ -364,6 +474,12 @@ impl Cache {
     /// The most blocks that [`Self::take_transaction`] can return.
     pub fn largest_transaction(&self) -> usize {
         self.dirty_metadata + MOST_JOURNALED_DATA + self.logged_blocks()
+    }
+
+    /// The same, without the blocks that a checkpoint has already sent to their places.
+    pub fn largest_after_checkpoint(&self) -> usize {
+        let unplaced = self.logged.values().filter(|logged| logged.placed_by.is_none()).count();
+        self.dirty_metadata + MOST_JOURNALED_DATA + unplaced
     }
 
     /// Writes back what needn't go through the journal, and returns the rest. Nothing is dirty afterwards.

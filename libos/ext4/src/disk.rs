@@ -3,9 +3,12 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use libos_dirty::Entry;
+
 use crate::cache::{Cache, Dirt};
 use crate::groups::Groups;
 use crate::layout::{NEEDS_RECOVERY, Superblock, split};
+use crate::unsaved::Unsaved;
 use crate::{Error, Ino, Result, Time, low32};
 
 /// Kept for extent trees, so that a write to reserved room, or a hole, needn't fail on a full volume.
@@ -18,6 +21,8 @@ pub struct Disk {
     pub seed: u32,
     /// Inodes without links that are still in use. Each names the one before it, and the superblock the last.
     pub orphans: Vec<Ino>,
+    /// The last of them as the dirty table has it, unless that is the superblock's.
+    listed_orphan: Option<(Ino, Entry)>,
 }
 
 impl Disk {
@@ -25,7 +30,7 @@ impl Disk {
         let capacity = cache.queue.host.capacity();
         let superblock = Superblock::read(cache.get(0)?, capacity)?;
         let groups = Groups::read(&superblock, &mut cache)?;
-        Ok(Self { cache, groups, seed: superblock.seed(), superblock, orphans: Vec::new() })
+        Ok(Self { cache, groups, seed: superblock.seed(), superblock, orphans: Vec::new(), listed_orphan: None })
     }
 
     pub fn now(&self) -> Time {
@@ -40,26 +45,56 @@ impl Disk {
     pub fn allocate(&mut self, goal: Option<u64>, most: u64, room: u64) -> Result<Range<u64>> {
         match most.min(self.available()) {
             0 => Err(Error::NoSpace),
-            most => self.groups.allocate(&mut self.cache, goal, most, room),
+            most => {
+                self.ensure_room_for_tree()?;
+                self.groups.allocate(&mut self.cache, goal, most, room)
+            }
         }
     }
 
+    /// After this, allocating a new file's first block can't fail for want of room.
+    pub fn ensure_room_for_block(&mut self) -> Result<()> {
+        if self.available() == 0 {
+            return Err(Error::NoSpace);
+        }
+        self.ensure_room_for_tree()?;
+        self.groups.prepare_next(&mut self.cache).map(drop)
+    }
+
     /// One change of an extent tree takes at most a block for each level.
-    pub fn ensure_room_for_tree(&self) -> Result<()> {
-        if self.groups.free_blocks() < 6 { Err(Error::NoSpace) } else { Ok(()) }
+    pub fn ensure_room_for_tree(&mut self) -> Result<()> {
+        self.groups.set_aside(&mut self.cache, 6)
     }
 
     pub fn allocate_for_tree(&mut self) -> Result<u64> {
-        Ok(self.groups.allocate(&mut self.cache, None, 1, 0)?.start)
+        self.groups.allocate_set_aside(&mut self.cache)
     }
 
     pub fn free(&mut self, blocks: Range<u64>) {
         self.groups.free(&mut self.cache, blocks);
     }
 
+    /// The most blocks that one call, and the settling after it, add to a transaction. Freeing a file may change the
+    /// bitmap and the descriptor of every group in use.
+    pub fn most_changed_at_once(&self) -> usize {
+        64 + self.groups.in_use + self.groups.in_use.min(self.groups.descriptor_blocks())
+    }
+
+    /// A call has ended: its changes will survive the guest.
+    pub fn publish(&mut self) {
+        let table = &self.cache.queue.table;
+        self.groups.list(table);
+        let last = self.orphans.last().copied().unwrap_or(0);
+        if last != self.listed_orphan.as_ref().map_or(self.superblock.last_orphan, |(listed, _)| *listed) {
+            self.listed_orphan = Some((last, table.add(Unsaved::LastOrphan(last).encode())));
+        }
+        self.cache.publish();
+    }
+
     /// Puts what is kept outside the cache into it, just before a commit.
     pub fn settle(&mut self) -> Result<()> {
         self.groups.settle(&mut self.cache)?;
+        self.listed_orphan = None;
         let last_orphan = self.orphans.last().copied().unwrap_or(0);
         let now = (split(self.groups.free_blocks()), low32(self.groups.free_inodes()), last_orphan);
         let it = &mut self.superblock;

@@ -44,9 +44,15 @@ impl Node {
         let first = offset / BLOCK_BYTES;
         let wanted = end.div_ceil(BLOCK_BYTES) - first;
         if offset > size {
+            self.take_room_to_clear(disk, size)?;
             self.clear_tail(disk, Dirt::NewData)?;
         }
-        let (extent, is_new) = match self.extents.find(first) {
+        let run = self.extents.find(first);
+        if let Run::Mapped(Extent { physical, length, .. }) = run {
+            // A copy of the volume may have holes where its files have zeroes.
+            disk.cache.take_room(physical..physical + length.min(wanted), physical + length)?;
+        }
+        let (extent, is_new) = match run {
             Run::Hole(length) => (self.allocate(disk, first, length.min(wanted), true)?, true),
             Run::Mapped(extent) if extent.is_written => (extent, false),
             Run::Mapped(extent) => {
@@ -74,6 +80,12 @@ impl Node {
         Ok(index(end - offset))
     }
 
+    /// Must come before a change that zeroes up to `offset`, or from it.
+    fn take_room_to_clear(&self, disk: &mut Disk, offset: u64) -> Result<()> {
+        let cut = self.extents.written(offset / BLOCK_BYTES).filter(|_| !offset.is_multiple_of(BLOCK_BYTES));
+        cut.map_or(Ok(()), |extent| disk.cache.take_room_for(extent.physical))
+    }
+
     /// Zeroes `bytes`, which lie in one block.
     fn clear(&self, disk: &mut Disk, bytes: Range<u64>, dirt: Dirt) -> Result<()> {
         if let Some(extent) = self.extents.written(bytes.start / BLOCK_BYTES).filter(|_| !bytes.is_empty()) {
@@ -92,6 +104,7 @@ impl Node {
         if size > MAX_SIZE {
             return Err(Error::FileTooLarge);
         }
+        self.take_room_to_clear(disk, size.min(self.size()))?;
         if size <= self.size() {
             self.set_size(size);
             self.free_blocks(disk, size.div_ceil(BLOCK_BYTES)..END)?;
@@ -105,7 +118,9 @@ impl Node {
     /// Sets aside the start of `blocks`, and returns how many are now there.
     pub fn reserve_some(&mut self, disk: &mut Disk, blocks: Range<u64>) -> Result<u64> {
         match self.extents.find(blocks.start) {
-            Run::Mapped(extent) => Ok(extent.length),
+            Run::Mapped(Extent { physical, length, .. }) => {
+                disk.cache.take_room(physical..physical + length.min(blocks.end - blocks.start), 0).map(|()| length)
+            }
             Run::Hole(length) => {
                 let extent = self.allocate(disk, blocks.start, length.min(blocks.end - blocks.start), false)?;
                 self.write_changed(disk).map(|()| extent.length)
@@ -116,6 +131,7 @@ impl Node {
     pub fn punch(&mut self, disk: &mut Disk, bytes: Range<u64>) -> Result<()> {
         disk.ensure_room_for_tree()?;
         let (start, end) = (bytes.start.min(MAX_SIZE), bytes.end.min(MAX_SIZE));
+        [start, end].into_iter().try_for_each(|offset| self.take_room_to_clear(disk, offset))?;
         let whole_start = start.next_multiple_of(BLOCK_BYTES).min(end);
         let whole_end = (end - end % BLOCK_BYTES).max(whole_start);
         self.clear(disk, start..whole_start, Dirt::Metadata)?;

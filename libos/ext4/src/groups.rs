@@ -5,10 +5,12 @@ use alloc::vec::Vec;
 use core::mem;
 use core::ops::Range;
 
+use libos_dirty::{Entry, Table};
 use zerocopy::IntoBytes;
 
 use crate::cache::{Cache, Dirt};
 use crate::layout::{DESCRIPTOR_SIZE, Descriptor, INODE_SIZE, Superblock, checksum, get, join, put};
+use crate::unsaved::Unsaved;
 use crate::{BLOCK, BLOCK_BYTES, Block, Error, Ino, Result, index, low16, low32};
 
 /// Indexes into a descriptor's pairs.
@@ -18,12 +20,15 @@ const INODES: usize = 1;
 const UNINITIALIZED: [u16; 2] = [2, 1];
 const DESCRIPTORS: usize = BLOCK / DESCRIPTOR_SIZE;
 const INODES_IN_BLOCK: u64 = (BLOCK / INODE_SIZE) as u64;
+/// A shorter run of free blocks isn't worth a request to give it back to the host.
+const SHORTEST_DISCARD: u64 = 16;
 
 /// A group has at most 32768 of anything, so the high halves of its counts are zero.
 struct Group {
     descriptor: Descriptor,
     verified: [bool; 2],
     changed: [bool; 2],
+    listed: Option<Entry>,
 }
 
 impl Group {
@@ -38,11 +43,33 @@ impl Group {
     fn free(&self, which: usize) -> u64 {
         self.descriptor.low.free[which].into()
     }
+
+    /// All that changes between commits; see [`Groups::restore`].
+    fn counts(&self) -> [u16; 8] {
+        let Descriptor { low, flags, unused_inodes_low, .. } = self.descriptor;
+        let [blocks_changed, inodes_changed] = self.changed.map(u16::from);
+        [
+            low.free[BLOCKS],
+            low.free[INODES],
+            low.directories,
+            flags,
+            unused_inodes_low,
+            blocks_changed,
+            inodes_changed,
+            0,
+        ]
+    }
 }
 
 pub struct Groups {
     groups: Vec<Group>,
     changed: BTreeSet<usize>,
+    /// Those that the dirty table may be wrong about.
+    touched: Vec<usize>,
+    /// Those with blocks that have been freed, and still have their room on the host.
+    thinned: BTreeSet<usize>,
+    /// How many have a bitmap of blocks.
+    pub in_use: usize,
     seed: u32,
     pub blocks: u64,
     pub inodes: u32,
@@ -52,10 +79,12 @@ pub struct Groups {
     first_inode: Ino,
     free: [u64; 2],
     /// Until the commit that frees them, a crash would give these back to their old owners.
-    freed: Vec<Range<u64>>,
+    freed: Vec<(Range<u64>, Entry)>,
     pub freed_blocks: u64,
     /// Where the search for a new run starts.
     rover: u64,
+    /// Free blocks that have room on the host, for a call that can no longer fail when it finds that it needs one.
+    aside: Vec<u64>,
 }
 
 fn is_set(bitmap: &Block, bit: u64) -> bool {
@@ -96,6 +125,9 @@ impl Groups {
         let mut it = Self {
             groups: Vec::new(),
             changed: BTreeSet::new(),
+            touched: Vec::new(),
+            thinned: BTreeSet::new(),
+            in_use: 0,
             seed: superblock.seed(),
             blocks: superblock.blocks(),
             inodes: superblock.inodes,
@@ -106,10 +138,11 @@ impl Groups {
             freed: Vec::new(),
             freed_blocks: 0,
             rover: 0,
+            aside: Vec::new(),
         };
         for number in 0..count {
             let descriptor = get(cache.get(1 + (number / DESCRIPTORS) as u64)?, number % DESCRIPTORS * DESCRIPTOR_SIZE);
-            let group = Group { descriptor, verified: [false; 2], changed: [false; 2] };
+            let group = Group { descriptor, verified: [false; 2], changed: [false; 2], listed: None };
             if group.descriptor.checksum != descriptor_checksum(it.seed, number, &group.descriptor)
                 || !it.tables(&group).iter().all(|blocks| it.contains(blocks))
                 || [BLOCKS, INODES].into_iter().any(|which| group.free(which) > it.per_group[which])
@@ -117,6 +150,7 @@ impl Groups {
                 return Err(Error::Damaged("group descriptors"));
             }
             it.free = [BLOCKS, INODES].map(|which| it.free[which] + group.free(which));
+            it.in_use += usize::from(group.descriptor.flags & UNINITIALIZED[BLOCKS] == 0);
             it.groups.push(group);
         }
         Ok(it)
@@ -141,6 +175,10 @@ impl Groups {
         self.free[INODES]
     }
 
+    pub fn descriptor_blocks(&self) -> usize {
+        self.groups.len().div_ceil(DESCRIPTORS)
+    }
+
     fn size(&self, number: usize, which: usize) -> u64 {
         let before = number as u64 * self.per_group[which];
         self.per_group[which].min([self.blocks, self.inodes.into()][which] - before)
@@ -155,6 +193,8 @@ impl Groups {
         let group = &self.groups[number];
         let (block, descriptor) = (group.bitmap(which), &group.descriptor);
         if descriptor.flags & UNINITIALIZED[which] != 0 {
+            cache.take_room_for(block)?;
+            self.in_use += usize::from(which == BLOCKS);
             self.initialize(cache.replace_with_zeroes(block, Dirt::Metadata), number, which);
             self.groups[number].descriptor.flags &= !UNINITIALIZED[which];
             self.account(number, which, |free| free);
@@ -187,11 +227,44 @@ impl Groups {
         group.descriptor.low.free[which] = free;
         group.changed[which] = true;
         self.changed.insert(number);
+        if self.touched.last() != Some(&number) {
+            self.touched.push(number);
+        }
+    }
+
+    /// Brings the dirty table up to date.
+    pub fn list(&mut self, table: &Table) {
+        for number in self.touched.drain(..) {
+            let group = &mut self.groups[number];
+            group.listed = Some(table.add(Unsaved::Group { number: number as u64, counts: group.counts() }.encode()));
+        }
+    }
+
+    /// Takes a group's counts from a dead guest's table, unless they make no sense.
+    pub fn restore(&mut self, number: usize, counts: [u16; 8]) -> Option<()> {
+        let [free_blocks, free_inodes, directories, flags, unused_inodes, blocks_changed, inodes_changed, _] = counts;
+        let descriptor = &mut self.groups.get_mut(number)?.descriptor;
+        (descriptor.low.directories, descriptor.flags, descriptor.unused_inodes_low) =
+            (directories, flags, unused_inodes);
+        for (which, free, changed) in [(BLOCKS, free_blocks, blocks_changed), (INODES, free_inodes, inodes_changed)] {
+            if u64::from(free) > self.per_group[which] {
+                return None;
+            }
+            if changed != 0 {
+                self.account(number, which, |_| free.into());
+                // The bitmap is newer than its checksum.
+                self.groups[number].verified[which] = true;
+            }
+        }
+        Some(())
     }
 
     fn mark(&mut self, cache: &mut Cache, number: usize, which: usize, bits: Range<u64>, used: bool) -> Result<()> {
         self.bitmap(cache, number, which)?;
         let (group, count) = (&self.groups[number], bits.end - bits.start);
+        if used {
+            cache.take_room_for(group.bitmap(which))?;
+        }
         let changed = assign(cache.change(group.bitmap(which), Dirt::Metadata)?, bits, used);
         if changed != count || (used && count > group.free(which)) {
             return Err(Error::Damaged("bitmaps"));
@@ -206,10 +279,12 @@ impl Groups {
         if start >= self.blocks || self.groups[number].free(BLOCKS) == 0 {
             return Ok(start..start);
         }
+        let most = self.aside.iter().filter_map(|block| block.checked_sub(start)).fold(most, u64::min);
         let end = self.size(number, BLOCKS).min(first + most);
         let bitmap = self.bitmap(cache, number, BLOCKS)?;
         let count = (first..end).take_while(|bit| !is_set(bitmap, *bit)).count() as u64;
         if count > 0 {
+            cache.take_room(start..start + count, 0)?;
             self.mark(cache, number, BLOCKS, first..first + count, true)?;
         }
         Ok(start..start + count)
@@ -231,16 +306,45 @@ impl Groups {
         Err(if self.free[which] == 0 { Error::NoSpace } else { Error::Damaged("bitmaps") })
     }
 
+    /// The block at which a new run would start. It and its bitmap have room on the host.
+    pub fn prepare_next(&mut self, cache: &mut Cache) -> Result<u64> {
+        let mut start = self.rover;
+        for _ in 0..=self.aside.len() {
+            let block = self.search(cache, BLOCKS, start)?;
+            if !self.aside.contains(&block) {
+                cache.take_room_for(self.groups[index(block / self.per_group[BLOCKS])].bitmap(BLOCKS))?;
+                return cache.take_room_for(block).map(|()| block);
+            }
+            start = (block + 1) % self.blocks;
+        }
+        Err(Error::NoSpace)
+    }
+
+    /// Makes sure that [`Self::allocate_set_aside`] has this many blocks to give.
+    pub fn set_aside(&mut self, cache: &mut Cache, count: usize) -> Result<()> {
+        while self.aside.len() < count {
+            let block = self.prepare_next(cache)?;
+            self.aside.push(block);
+        }
+        Ok(())
+    }
+
+    pub fn allocate_set_aside(&mut self, cache: &mut Cache) -> Result<u64> {
+        // Half way through a change, `NoSpace` would leave it half done.
+        let block = self.set_aside(cache, 1).ok().and_then(|()| self.aside.pop()).ok_or(Error::Device)?;
+        self.take_at(cache, block, 1).map(|blocks| blocks.start)
+    }
+
     /// Takes 1 to `most` blocks, from `goal` if that is free. Otherwise the next search starts `room` blocks after them,
     /// so that files which grow at the same time don't take turns.
     pub fn allocate(&mut self, cache: &mut Cache, goal: Option<u64>, most: u64, room: u64) -> Result<Range<u64>> {
-        if let Some(goal) = goal
-            && let blocks = self.take_at(cache, goal, most)?
-            && !blocks.is_empty()
-        {
-            return Ok(blocks);
+        match goal.map(|goal| self.take_at(cache, goal, most)) {
+            // Blocks that were freed may have room on a host that has no more.
+            None | Some(Err(Error::NoSpace)) => {}
+            Some(Ok(blocks)) if blocks.is_empty() => {}
+            Some(result) => return result,
         }
-        let start = self.search(cache, BLOCKS, self.rover)?;
+        let start = self.prepare_next(cache)?;
         let blocks = self.take_at(cache, start, most)?;
         self.rover = (blocks.end + room) % self.blocks;
         Ok(blocks)
@@ -249,7 +353,29 @@ impl Groups {
     pub fn free(&mut self, cache: &mut Cache, blocks: Range<u64>) {
         cache.forget(blocks.clone());
         self.freed_blocks += blocks.end - blocks.start;
-        self.freed.push(blocks);
+        let entry = cache.queue.table.add(Unsaved::Freed { start: blocks.start, end: blocks.end }.encode());
+        self.freed.push((blocks, entry));
+    }
+
+    /// Whether [`Self::discard_freed`] has anything to do.
+    pub fn has_freed(&self) -> bool {
+        !self.thinned.is_empty()
+    }
+
+    /// Gives free blocks back to the host, in the groups where some were freed. The journal must be empty.
+    pub fn discard_freed(&mut self, cache: &mut Cache) -> Result<()> {
+        self.aside.clear();
+        for number in mem::take(&mut self.thinned) {
+            let (first, size) = (number as u64 * self.per_group[BLOCKS], self.size(number, BLOCKS));
+            let (bitmap, mut end) = (*self.bitmap(cache, number, BLOCKS)?, 0);
+            while let Some(start) = first_clear(&bitmap, end..size) {
+                end = (start..size).find(|bit| is_set(&bitmap, *bit)).unwrap_or(size);
+                if end - start >= SHORTEST_DISCARD {
+                    cache.discard(first + start..first + end);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The block and the offset in it.
@@ -266,9 +392,10 @@ impl Groups {
         let (number, slot) = (index(found / self.per_group[INODES]), found % self.per_group[INODES]);
         // `e2fsck` wants a group with inodes to have both bitmaps.
         self.bitmap(cache, number, BLOCKS)?;
-        self.mark(cache, number, INODES, slot..slot + 1, true)?;
         let (ino, above) = (low32(found + 1), low16(low32(self.per_group[INODES] - slot - 1)));
         let (block, offset) = self.locate_inode(ino)?;
+        cache.take_room_for(block)?;
+        self.mark(cache, number, INODES, slot..slot + 1, true)?;
         let descriptor = &mut self.groups[number].descriptor;
         descriptor.low.directories = descriptor.low.directories.wrapping_add(is_directory.into());
         if above < descriptor.unused_inodes_low {
@@ -290,18 +417,21 @@ impl Groups {
 
     /// Brings the bitmaps and descriptors up to date, just before a commit.
     pub fn settle(&mut self, cache: &mut Cache) -> Result<()> {
-        for mut blocks in mem::take(&mut self.freed) {
+        for (mut blocks, _) in mem::take(&mut self.freed) {
             // Using low blocks again keeps the host's sparse file small.
             self.rover = self.rover.min(blocks.start);
             while !blocks.is_empty() {
                 let (number, first) = (blocks.start / self.per_group[BLOCKS], blocks.start % self.per_group[BLOCKS]);
                 let count = (blocks.end - blocks.start).min(self.per_group[BLOCKS] - first);
                 self.mark(cache, index(number), BLOCKS, first..first + count, false)?;
+                self.thinned.insert(index(number));
                 blocks.start += count;
             }
         }
         self.freed_blocks = 0;
+        self.touched.clear();
         for number in mem::take(&mut self.changed) {
+            self.groups[number].listed = None;
             for which in [BLOCKS, INODES] {
                 if mem::take(&mut self.groups[number].changed[which]) {
                     let sum = self.bitmap_checksum(cache.get(self.groups[number].bitmap(which))?, which);

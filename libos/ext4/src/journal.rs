@@ -23,6 +23,8 @@ pub struct Journal {
     runs: Vec<Range<u64>>,
     first_block: Block,
     length: usize,
+    /// How many of its first blocks have room on the host.
+    room: usize,
     /// Where the next transaction goes; 0 while the volume is marked clean.
     head: usize,
     sequence: u32,
@@ -36,7 +38,7 @@ impl Journal {
             return Err(Error::Damaged("journal"));
         }
         let [length, head] = [it.length, it.start].map(|number| number.get() as usize);
-        Ok(Self { runs, first_block, length, head, sequence: it.sequence.get() })
+        Ok(Self { runs, first_block, length, room: 0, head, sequence: it.sequence.get() })
     }
 
     pub fn is_active(&self) -> bool {
@@ -45,6 +47,35 @@ impl Journal {
 
     pub fn most_pending(&self) -> usize {
         MOST_PENDING.min(self.length / 4)
+    }
+
+    /// Makes sure that the host has room for the next transaction, should `more` blocks be added to it.
+    pub fn take_room(&mut self, cache: &mut Cache, more: usize) -> Result<()> {
+        if self.length.min(1 + log::length(cache.largest_transaction() + more)) <= self.room {
+            return Ok(());
+        }
+        self.take_room_until(cache, 1 + log::length(cache.largest_after_checkpoint() + more))
+    }
+
+    fn take_room_until(&mut self, cache: &mut Cache, end: usize) -> Result<()> {
+        let end = end.min(self.length);
+        if end > self.room {
+            let mut left = end as u64;
+            for run in &self.runs {
+                let count = left.min(run.end - run.start);
+                cache.take_room(run.start..run.start + count, 0)?;
+                left -= count;
+            }
+            self.room = end;
+        }
+        Ok(())
+    }
+
+    /// Empties the log, and queues its blocks to their places.
+    pub fn checkpoint(&mut self, cache: &mut Cache) {
+        if self.head > 1 {
+            self.restart(cache, 1);
+        }
     }
 
     /// Reads the committed transactions into the cache. It writes nothing, so it serves a read-only volume too.
@@ -104,14 +135,15 @@ impl Journal {
     pub fn commit(&mut self, cache: &mut Cache) -> Result<()> {
         let end = self.head + log::length(cache.largest_transaction());
         let longest = self.length.min(LONGEST_LOG).min(LOG_PER_CHECKPOINT * cache.largest_transaction());
-        if self.head > 1 && (end > longest || cache.logged_blocks() > self.most_pending()) {
-            self.restart(cache, 1);
+        if end > longest || cache.logged_blocks() > self.most_pending() || self.take_room_until(cache, end).is_err() {
+            self.checkpoint(cache);
         }
         let transaction = cache.take_transaction();
         if !transaction.is_empty() {
             if self.head + log::length(transaction.len()) > self.length {
                 return Err(Error::Unsupported("a journal that is too small for its size"));
             }
+            self.take_room_until(cache, self.head + log::length(transaction.len())).or(Err(Error::Device))?;
             if cache.new_data_written_by > cache.queue.last_flush {
                 cache.queue.flush();
             }

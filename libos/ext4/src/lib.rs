@@ -5,6 +5,9 @@
 //!
 //! A call changes cached blocks only, and leaves them consistent, so a commit can come between any two. The caller
 //! checks permissions, and that names and kinds suit a call.
+//!
+//! What a call has accepted is not lost with the guest. `room` sees to it that the host has room for it, `unsaved` lists
+//! it where another process can find it, and `finish` is that process's part.
 
 #![no_std]
 
@@ -15,6 +18,7 @@ mod directory;
 mod disk;
 mod extents;
 mod file;
+mod finish;
 mod groups;
 mod inode;
 mod journal;
@@ -22,12 +26,15 @@ mod layout;
 mod log;
 mod names;
 mod queue;
+mod room;
+mod unsaved;
 mod volume;
 
 use alloc::rc::Rc;
 use core::ops::Range;
 
 pub use directory::Listed;
+pub use finish::finish;
 pub use inode::{Attributes, Change, NewNode};
 pub use names::Name;
 pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};
@@ -78,6 +85,10 @@ pub trait Host {
     fn capacity(&self) -> u64;
     /// Returns when it has been done.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
+    /// Returns when the host has set room aside for these bytes, which keep their values; or with `NoSpace`.
+    fn allocate(&self, offset: u64, length: u64) -> Result<()>;
+    /// A new table, for what is accepted and not yet written.
+    fn dirty_table(&self) -> libos_dirty::Table;
     /// Returns how many were taken.
     ///
     /// # Safety

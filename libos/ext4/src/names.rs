@@ -89,8 +89,8 @@ impl Tree {
             is_directory.then(|| self.ensure_linkable(name.directory)).transpose()?;
             self.make_room(name)?;
         }
-        if new.needs_block() && self.disk.available() == 0 {
-            return Err(Error::NoSpace);
+        if new.needs_block() {
+            self.disk.ensure_room_for_block()?;
         }
         let mut node = Box::new(Node::create(&mut self.disk, new)?);
         let target @ (ino, _) = (node.ino, node.kind());

@@ -1,15 +1,18 @@
 //! Requests on their way to the disk. Reads go at once. A flush waits for every write before it, and holds up every
 //! write after it, so whoever queues a write may take all before the last flush to be durable.
+//! A discard keeps its place in the order as a flush does.
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use solo5_abi::nabla::operation::{FLUSH, READ, WRITE};
+use libos_dirty::{Entry, Table};
+use solo5_abi::nabla::operation::{DISCARD, FLUSH, READ, WRITE};
 use solo5_abi::nabla::{QUEUE_DEPTH, status};
 
-use crate::{BLOCK, BLOCK_BYTES, BlockCompletion, BlockRequest, Host};
+use crate::unsaved::Unsaved;
+use crate::{BLOCK, BLOCK_BYTES, BlockCompletion, BlockRequest, Host, low32};
 
 const MAX_REQUEST: usize = 256 << 10;
 
@@ -29,14 +32,24 @@ impl Job {
         let (this, other) = (&self.request, &earlier.request);
         match (this.operation, other.operation) {
             (READ, _) | (_, READ) => false,
+            (DISCARD, DISCARD) => false,
             (WRITE, WRITE) => this.offset < other.offset + other.length && other.offset < this.offset + this.length,
             _ => true,
         }
     }
 }
 
+struct Listed {
+    ticket: Ticket,
+    buffer: Option<Rc<[u8]>>,
+    _entry: Entry,
+}
+
 pub struct Queue {
     pub host: Rc<dyn Host>,
+    pub table: Table,
+    /// The writes and flushes that aren't done, as the table has them.
+    listed: VecDeque<Listed>,
     reads: VecDeque<Job>,
     changes: VecDeque<Job>,
     /// In the order of submission.
@@ -46,18 +59,21 @@ pub struct Queue {
     done: Ticket,
     last_write: Ticket,
     pub last_flush: Ticket,
+    pub last_discard: Ticket,
     /// The bytes of the reads, and of the writes, that haven't ended.
     pub reading: u64,
     pub writing: u64,
-    /// After a failed write or flush the disk's state is unknown, and no other is sent.
+    /// After a failed write or flush the disk's state is unknown, and no other is sent. Nor is the table published.
     pub failed: bool,
 }
 
 impl Queue {
     pub fn new(host: Rc<dyn Host>) -> Self {
-        let (reads, changes, running) = Default::default();
+        let (listed, reads, changes, running) = Default::default();
         Self {
+            table: host.dirty_table(),
             host,
+            listed,
             reads,
             changes,
             running,
@@ -65,6 +81,7 @@ impl Queue {
             done: 0,
             last_write: 0,
             last_flush: 0,
+            last_discard: 0,
             reading: 0,
             writing: 0,
             failed: false,
@@ -88,7 +105,7 @@ impl Queue {
         for (block, bytes) in (block..).step_by(MAX_REQUEST / BLOCK).zip(buffer[range].chunks(MAX_REQUEST)) {
             let request = self.request(WRITE, block, bytes);
             self.writing += request.length;
-            self.changes.push_back(Job { request, buffer: Some(buffer.clone()), note: 0 });
+            self.change(request, self.table.offset_of(bytes), Some(buffer.clone()));
         }
         self.last_write = self.last;
         self.last
@@ -96,24 +113,50 @@ impl Queue {
 
     /// Returns the ticket after which all that has been queued is durable.
     pub fn flush(&mut self) -> Ticket {
-        if self.last_write > self.last_flush {
-            let request = self.request(FLUSH, 0, &[]);
-            self.changes.push_back(Job { request, buffer: None, note: 0 });
-            self.last_flush = self.last;
-        }
-        self.last_flush
+        if self.last_write > self.last_flush { self.flush_anyway() } else { self.last_flush }
+    }
+
+    /// For writes that this queue didn't make.
+    pub fn flush_anyway(&mut self) -> Ticket {
+        let request = self.request(FLUSH, 0, &[]);
+        self.change(request, 0, None);
+        self.last_flush = self.last;
+        self.last
+    }
+
+    fn change(&mut self, request: BlockRequest, at: u64, buffer: Option<Rc<[u8]>>) {
+        let BlockRequest { tag: ticket, offset, length, .. } = request;
+        let _entry = self.table.add(Unsaved::Request { ticket, offset, at, length: low32(length) }.encode());
+        self.listed.push_back(Listed { ticket, buffer: buffer.clone(), _entry });
+        self.changes.push_back(Job { request, buffer, note: 0 });
+    }
+
+    pub fn discard(&mut self, blocks: Range<u64>) {
+        let length = (blocks.end - blocks.start) * BLOCK_BYTES;
+        let request = BlockRequest { length, ..self.request(DISCARD, blocks.start, &[]) };
+        self.changes.push_back(Job { request, buffer: None, note: 0 });
+        self.last_discard = self.last;
+    }
+
+    pub fn is_discarding(&self) -> bool {
+        !self.is_done(self.last_discard)
     }
 
     pub fn is_done(&self, ticket: Ticket) -> bool {
         ticket <= self.done
     }
 
+    /// Whether a write or a flush is yet to be done, or has failed.
+    pub fn has_changes(&self) -> bool {
+        !self.listed.is_empty()
+    }
+
     pub fn is_busy(&self) -> bool {
         !self.running.is_empty()
     }
 
-    /// Collects and submits what it can. `on_read` gets each read that has ended, and whether it succeeded.
-    pub fn advance(&mut self, mut on_read: impl FnMut(Job, bool)) {
+    /// Takes in what has ended. `on_read` gets each read, and whether it succeeded.
+    pub fn collect(&mut self, mut on_read: impl FnMut(Job, bool)) {
         let mut completions = [BlockCompletion::default(); 32];
         while self.is_busy() {
             let count = self.host.collect(&mut completions);
@@ -127,7 +170,12 @@ impl Queue {
                 break;
             }
         }
-        self.submit(&mut on_read);
+        self.count_done();
+        let done = self.listed.partition_point(|it| it.ticket <= self.done);
+        self.listed.drain(..done).filter_map(|it| it.buffer).for_each(|buffer| self.table.keep(buffer));
+    }
+
+    fn count_done(&mut self) {
         if !self.failed {
             let oldest = self.running.iter().find(|job| job.request.operation != READ).or(self.changes.front());
             self.done = oldest.map_or(self.last, |job| job.request.tag - 1);
@@ -136,16 +184,22 @@ impl Queue {
 
     fn end(&mut self, job: Job, succeeded: bool, on_read: &mut impl FnMut(Job, bool)) {
         self.host.wake();
-        if job.request.operation == READ {
-            self.reading -= job.request.length;
-            on_read(job, succeeded);
-        } else {
-            self.writing -= job.request.length;
-            self.failed |= !succeeded;
+        match job.request.operation {
+            READ => {
+                self.reading -= job.request.length;
+                on_read(job, succeeded);
+            }
+            // Nothing depends on it.
+            DISCARD => {}
+            _ => {
+                self.writing -= job.request.length;
+                self.failed |= !succeeded;
+            }
         }
     }
 
-    fn submit(&mut self, on_read: &mut impl FnMut(Job, bool)) {
+    /// Gives the disk what it can. `on_read` gets each read that is refused.
+    pub fn submit(&mut self, mut on_read: impl FnMut(Job, bool)) {
         let before = self.running.len();
         while self.running.len() < QUEUE_DEPTH {
             let may_start = |job: &Job| !self.failed && !self.running.iter().any(|other| job.must_wait_for(other));
@@ -165,17 +219,19 @@ impl Queue {
         let is_refusal = taken.is_err() || (taken == Ok(0) && before == 0);
         for job in self.running.split_off(before + taken.unwrap_or(0)).into_iter().rev() {
             match job.request.operation {
-                _ if is_refusal => self.end(job, false, on_read),
+                _ if is_refusal => self.end(job, false, &mut on_read),
                 READ => self.reads.push_front(job),
                 _ => self.changes.push_front(job),
             }
         }
+        self.count_done();
     }
 }
 
 impl Drop for Queue {
-    /// The disk may still use these buffers.
     fn drop(&mut self) {
+        self.table.withdraw();
+        // The disk may still use these buffers.
         self.running.drain(..).for_each(core::mem::forget);
     }
 }

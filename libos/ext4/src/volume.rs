@@ -4,6 +4,8 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 
+use libos_dirty::{Entry, Table};
+
 use crate::cache::{CHUNK, Cache, Dirt};
 use crate::directory::{self, Listed};
 use crate::disk::Disk;
@@ -12,7 +14,8 @@ use crate::inode::{Attributes, Change, NewNode, Node};
 use crate::journal::Journal;
 use crate::names::{Name, Tree};
 use crate::queue::{Queue, Ticket};
-use crate::{BLOCK_BYTES, Error, Host, Ino, Loan, Result, Time};
+use crate::unsaved::Unsaved;
+use crate::{BLOCK_BYTES, Block, Error, Host, Ino, Loan, Result, Time};
 
 const MOST_READ_AHEAD: usize = 1 << 20;
 const READ_AROUND: u64 = 512 << 10;
@@ -31,6 +34,7 @@ pub struct Usage {
 
 pub struct Volume {
     host: Rc<dyn Host>,
+    table: Table,
     /// Never borrowed during a wait.
     state: RefCell<State>,
 }
@@ -40,6 +44,7 @@ struct State {
     journal: Journal,
     /// Why it takes no changes.
     refusal: Option<Error>,
+    mounted: Option<Entry>,
     readers: [Reader; READERS],
     next_reader: usize,
 }
@@ -58,12 +63,13 @@ impl State {
         &mut self.tree.disk.cache
     }
 
-    /// Damage may have been met half way through a change, which must never be committed.
+    /// Damage may have been met half way through a change, which must never be committed or published.
     fn judge<T>(&mut self, result: Result<T>) -> Result<T> {
         if let Err(error @ (Error::Device | Error::Damaged(_) | Error::Unsupported(_))) = result
             && self.refusal.is_none_or(|refusal| refusal == Error::ReadOnly)
         {
             self.refusal = Some(error);
+            self.cache().queue.failed = true;
             self.cache().queue.host.report(error);
         }
         result
@@ -86,8 +92,41 @@ impl State {
             journal.commit(&mut disk.cache)
         };
         let result = commit();
+        let result = self.judge(result);
         self.cache().advance();
-        self.judge(result)
+        result
+    }
+
+    /// Commits, and gives freed blocks back to the host. If there are any, it returns the ticket to wait for.
+    fn give_back(&mut self) -> Result<Option<Ticket>> {
+        if self.tree.disk.groups.has_freed() {
+            self.commit()?;
+            let Disk { cache, groups, .. } = &mut self.tree.disk;
+            self.journal.checkpoint(cache);
+            let result = groups.discard_freed(cache);
+            self.judge(result)?;
+            self.cache().advance();
+        }
+        let queue = &self.cache().queue;
+        Ok(queue.is_discarding().then_some(queue.last_discard))
+    }
+
+    /// Makes sure that whatever the next call changes can be committed.
+    fn take_room_in_journal(&mut self) -> Result<()> {
+        let more = self.tree.disk.most_changed_at_once();
+        if self.journal.take_room(&mut self.tree.disk.cache, more) == Err(Error::NoSpace) {
+            self.commit()?;
+            self.journal.checkpoint(&mut self.tree.disk.cache);
+            self.cache().advance();
+        }
+        self.journal.take_room(&mut self.tree.disk.cache, more)
+    }
+
+    fn attempt<T>(&mut self, action: &mut impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
+        let result = self.take_room_in_journal().and_then(|()| action(&mut self.tree));
+        let result = self.judge(result);
+        self.tree.disk.publish();
+        result
     }
 
     fn most_dirty(&mut self) -> usize {
@@ -97,12 +136,12 @@ impl State {
 
     fn change<T>(&mut self, mut action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
         self.ensure_writable()?;
-        let mut result = action(&mut self.tree);
+        let mut result = self.attempt(&mut action);
         if matches!(result, Err(Error::NoSpace)) && self.tree.disk.groups.freed_blocks > 0 {
             self.commit()?;
-            result = action(&mut self.tree);
+            result = self.attempt(&mut action);
         }
-        let result = self.judge(result)?;
+        let result = result?;
         let most_dirty = self.most_dirty();
         if self.cache().dirty_bytes() > most_dirty {
             self.cache().write_back();
@@ -153,6 +192,28 @@ impl State {
 impl Volume {
     /// Replays the journal, and frees the files that were deleted while open. The cache holds up to `cache_limit` bytes.
     pub fn mount(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
+        let it = Self::open(host, read_only, cache_limit)?;
+        if !read_only {
+            it.state.borrow_mut().tree.read_orphans()?;
+        }
+        it.destroy_orphans().map(|()| it)
+    }
+
+    /// Mounts the volume of a guest that has died, and commits what `restore` makes dirty. The orphans stay.
+    pub(crate) fn resume(
+        host: Rc<dyn Host>,
+        cache_limit: usize,
+        restore: impl FnOnce(&mut Disk) -> Result<()>,
+    ) -> Result<Self> {
+        let mut it = Self::open(host, false, cache_limit)?;
+        let state = it.state.get_mut();
+        restore(&mut state.tree.disk)?;
+        state.commit()?;
+        state.tree.disk.orphans.clear();
+        state.tree.read_orphans().map(|()| it)
+    }
+
+    fn open(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
         let mut disk = Disk::open(Cache::new(Queue::new(host.clone()), cache_limit))?;
         let ino = disk.superblock.journal_inode;
         let extents = Node::read(&mut disk, ino)?.extents;
@@ -168,20 +229,23 @@ impl Volume {
         }
         let refusal = read_only.then_some(Error::ReadOnly);
         let readers = [Reader::default(); READERS];
-        let mut state = State { tree: Tree::new(disk), journal, refusal, readers, next_reader: 0 };
+        let table = disk.cache.queue.table.clone();
+        let mounted = (!read_only).then(|| table.add(Unsaved::Mounted.encode()));
+        let mut state = State { tree: Tree::new(disk), journal, refusal, mounted, readers, next_reader: 0 };
         if !read_only {
             state.journal.close(&mut state.tree.disk.cache)?;
             state.cache().advance();
-            state.tree.read_orphans()?;
         }
-        let it = Self { host, state: RefCell::new(state) };
-        it.destroy_orphans()?;
-        Ok(it)
+        Ok(Self { host, table, state: RefCell::new(state) })
     }
 
+    /// Without room on the host, they are left for a later mount.
     fn destroy_orphans(&self) -> Result<()> {
         let orphans = self.state.borrow().tree.disk.orphans.clone();
-        orphans.into_iter().rev().try_for_each(|ino| self.release(ino))
+        match orphans.into_iter().rev().try_for_each(|ino| self.release(ino)) {
+            Err(Error::NoSpace) => Ok(()),
+            result => result,
+        }
     }
 
     /// Leaves the volume durable and clean. It takes no changes afterwards.
@@ -194,10 +258,27 @@ impl Volume {
             let state = &mut *self.state.borrow_mut();
             state.commit()?;
             state.refusal = Some(Error::ReadOnly);
-            state.journal.close(&mut state.tree.disk.cache)?;
-            state.cache().queue.flush()
+            let Disk { cache, groups, .. } = &mut state.tree.disk;
+            let closed = state.journal.close(cache).and_then(|()| groups.discard_freed(cache));
+            state.judge(closed)?;
+            state.mounted = None;
+            state.cache().queue.flush().max(state.cache().queue.last_discard)
         };
-        self.wait_for(ticket)
+        self.wait_for(ticket)?;
+        self.advance();
+        Ok(())
+    }
+
+    /// Whether a failure has kept changes from the disk that calls had accepted.
+    pub fn has_lost_changes(&self) -> bool {
+        let mut state = self.state.borrow_mut();
+        state.cache().queue.failed && (state.cache().dirty_bytes() > 0 || state.cache().queue.has_changes())
+    }
+
+    /// For as long as the result lives, the guest's death makes `bytes` the contents of that page of the file. They must
+    /// stay valid that long, and the inode must not be released.
+    pub fn note_mapped(&self, ino: Ino, page: u64, bytes: *const Block) -> Entry {
+        self.table.add_at_once(Unsaved::Mapped { ino, page, at: self.table.offset_of(bytes) }.encode())
     }
 
     /// To be called when the disk has finished a request.
@@ -269,9 +350,14 @@ impl Volume {
         state.judge(result)
     }
 
-    /// `action` is tried again if a commit can free room for it. Whoever outruns the disk waits here.
-    fn change<T>(&self, action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
-        let result = self.state.borrow_mut().change(action);
+    /// `action` is tried again if room can be freed for it, here or on the host. Whoever outruns the disk waits here.
+    fn change<T>(&self, mut action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
+        let mut result = self.state.borrow_mut().change(&mut action);
+        while matches!(result, Err(Error::NoSpace)) {
+            let Some(ticket) = self.state.borrow_mut().give_back()? else { break };
+            self.wait_for(ticket)?;
+            result = self.state.borrow_mut().change(&mut action);
+        }
         self.wait_until(|state| state.cache().queue.writing <= state.most_dirty() as u64 || state.cache().queue.failed);
         result
     }

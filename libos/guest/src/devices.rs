@@ -5,7 +5,7 @@ use core::ffi::CStr;
 
 use libos::Result;
 use libos::platform::{BlockCompletion, BlockDevice, BlockRequest, Machine, NetDevice};
-use solo5_abi::linux::{KIND_INPUT, KIND_SIGNALS};
+use solo5_abi::linux::{self, KIND_INPUT, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Header, KIND_BLOCK, KIND_NET};
 use solo5_abi::nabla::{Reply, call, status};
 
@@ -100,6 +100,10 @@ impl BlockDevice for Device<manifest::Block> {
 
     fn flush(&self) -> Result<()> {
         self.call(call::BLOCK_FLUSH, 0, 0, 0).map(drop).map_err(errno)
+    }
+
+    fn allocate(&self, offset: u64, length: u64) -> Result<()> {
+        self.call(linux::call::BLOCK_ALLOCATE, offset, length, 0).map(drop).map_err(errno)
     }
 
     unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {

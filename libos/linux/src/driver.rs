@@ -20,6 +20,10 @@ pub trait Driver {
     fn service(&self, ready: Handles);
     /// The guest is about to end, and every descriptor is closed. This one may block: to write back, or to drain.
     fn finish(&self) {}
+    /// After `finish`: whether something that the program was told had been written was not.
+    fn has_lost_data(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,5 +65,9 @@ impl Drivers {
 
     pub fn finish(&self) {
         self.each().for_each(|(driver, _)| driver.finish());
+    }
+
+    pub fn has_lost_data(&self) -> bool {
+        self.each().any(|(driver, _)| driver.has_lost_data())
     }
 }

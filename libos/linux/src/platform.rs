@@ -91,7 +91,7 @@ pub trait NetDevice {
     fn send(&self, frame: &[u8]) -> Result<()>;
 }
 
-/// `read`, `write` and `flush` stop the whole guest until they are done. Queued requests don't.
+/// `read`, `write`, `flush` and `allocate` stop the whole guest until they are done. Queued requests don't.
 pub trait BlockDevice {
     fn name(&self) -> &str;
     fn handle(&self) -> u32;
@@ -100,12 +100,22 @@ pub trait BlockDevice {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()>;
     fn write(&self, offset: u64, bytes: &[u8]) -> Result<()>;
     fn flush(&self) -> Result<()>;
+    /// Has the host set room aside for these bytes. `EAGAIN` if it has none.
+    fn allocate(&self, offset: u64, length: u64) -> Result<()>;
     /// Returns how many were taken: fewer than all when the queue is full. A bad first request is an error.
     ///
     /// # Safety
     /// Each buffer stays valid, and is left alone, until its request has been collected.
     unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize>;
     fn collect(&self, completions: &mut [BlockCompletion]) -> usize;
+}
+
+impl Machine {
+    /// A new table of what is yet to be written. Whoever outlives the guest finds it by `owner`.
+    pub fn dirty_table(&self, owner: u64) -> libos_dirty::Table {
+        // SAFETY: the heap lies in the shared memory, and the launcher's message at its start has been read.
+        unsafe { libos_dirty::Table::listed(self.shared_base as *mut u8, owner) }
+    }
 }
 
 /// What the guest was started with.

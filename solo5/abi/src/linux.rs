@@ -128,6 +128,9 @@ pub mod call {
     /// `(1 or 2, buffer, length) -> number of bytes`, to stdout or stderr. It waits for room. `FAILED` has the errno as
     /// its value.
     pub const STREAM_WRITE: u64 = 35;
+    /// `(handle, offset, length)`: has the host set room aside for whole sectors of a disk behind a ring, and leaves their
+    /// bytes as they are. `AGAIN` if there is no room.
+    pub const BLOCK_ALLOCATE: u64 = 36;
 }
 
 /// Linux's `PROT_*`. Either of the others implies `READ`.

@@ -116,6 +116,12 @@ impl Disk {
         }
     }
 
+    pub fn allocate(self, offset: u64, length: u64) -> Outcome {
+        self.check(offset, length, true)?;
+        let Path::Ring(client) = self.path else { return Err(Refusal::Invalid) };
+        outcome(client.allocate(&Bell(self.device), offset, length))
+    }
+
     pub fn submit(mut self, requests: u64, count: u64, taken: &mut u64) -> Outcome {
         GuestRange::of::<BlockRequest>(requests, count).readable()?;
         let result = (0..count).try_for_each(|at| {

@@ -178,6 +178,13 @@ impl<'a> Devices<'a> {
         Ok(descriptors::renumber(kept, rings, mapped, core)?)
     }
 
+    pub fn disks(&self) -> impl Iterator<Item = (&BlockOptions, &Block)> {
+        self.0.iter().filter_map(|(device, _)| match device {
+            Attached::Block(options, block) => Some((*options, block)),
+            _ => None,
+        })
+    }
+
     /// The set of handles whose frames have an offload header.
     pub fn offloads(&self) -> u64 {
         let bit = |((device, _), handle): (&(Attached, u32), u32)| {

@@ -11,6 +11,7 @@ mod devices;
 mod domains;
 mod error;
 mod exec;
+mod flusher;
 mod fork;
 mod host;
 mod image;
@@ -59,6 +60,7 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     // Only from here on is anything outside this process touched.
     let is_code = |file: &_| memory.runs(file) || core.is(file) || linux.iter().any(|linux| linux.is_root(file));
     let mut devices = Devices::attach(wanted, options, &installation, is_code)?;
+    linux.iter_mut().try_for_each(|linux| flusher::start(linux, &devices, options, &installation))?;
     let before = linux.as_mut().map(LinuxFiles::descriptors).unwrap_or_default();
     let first_unused = devices.renumber(before, memory.files(), core.file())?;
     let mut plan = PlanWriter::new(keys, options.fault_status)?;

@@ -11,6 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use blk_client::channel::Channel;
 use blk_client::control::Limits;
+use blk_client::lock::Holder;
 use blk_client::ring::{Ends, sealed_memory};
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -135,11 +136,16 @@ impl Supervisor {
 
     /// Waits, for `limit` at most, until no tenant of `account` is one whose guest has ended.
     pub fn await_departures(&self, account: usize, limit: Duration) {
-        let is_departing = |entry: &Entry| entry.tenant.view.account == account && entry.tenant.ends.guest_is_gone();
-        drop(
-            self.departures
-                .wait_timeout_while(lock(&self.state), limit, |state| state.entries.iter().any(is_departing)),
-        );
+        /// A writer that seems alive may just have been killed, or be in a PID namespace where we can't see its end.
+        const GRACE: Duration = Duration::from_millis(200);
+        let wait_while = |limit, is_awaited: &dyn Fn(&Tenant) -> bool| {
+            let is_there = |entry: &Entry| entry.tenant.view.account == account && is_awaited(&entry.tenant);
+            drop(self.departures.wait_timeout_while(lock(&self.state), limit, |it| it.entries.iter().any(is_there)));
+        };
+        wait_while(GRACE, &|tenant| !tenant.view.read_only);
+        // A dead writer's flusher keeps its ring open.
+        let has_ended = |visitor: &Visitor| Holder::process(visitor.guest).has_ended();
+        wait_while(limit, &|it| it.ends.guest_is_gone() || !it.view.read_only && it.visitor.iter().any(has_ended));
     }
 
     /// The worker's process id, and how many workers have been replaced.

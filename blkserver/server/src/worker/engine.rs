@@ -10,11 +10,12 @@ use blk_client::control::Limits;
 use blk_client::ring::Mapping;
 use blk_ring::pace::LONGEST_SPIN;
 use blk_ring::server::Outcome;
+use rustix::io::Errno;
 
 use super::device::{BATCH, Device, Io, Job, News};
 use super::tenant::{Backing, Clock, Tenant, Work};
 use super::throttle::Throttle;
-use crate::ledger::Ledger;
+use crate::ledger::{Action, Ledger};
 use crate::orders::{Assignment, Medium, Report};
 
 /// What a tenant may spend in one turn, in bytes of [`Work::cost`].
@@ -254,14 +255,19 @@ impl<I: Io> Engine<I> {
                 News::FlushFailed { disk } => (self.report)(Report::FlushFailed { disk }),
                 News::Ended(Job { route, work, .. }, result) => {
                     let tenant = tenant(&mut self.tenants, route.place);
-                    if let Err(errno) = result
+                    let outcome = match result {
+                        Ok(()) => Outcome::Done,
+                        Err(Errno::NOSPC | Errno::DQUOT) if work.action == Action::Allocate => Outcome::NoSpace,
+                        Err(_) => Outcome::Failed,
+                    };
+                    if let (Err(errno), Outcome::Failed) = (result, outcome)
                         && !std::mem::replace(&mut tenant.has_failed, true)
                     {
                         (self.report)(Report::Failed { tenant: tenant.id, errno: errno.raw_os_error() });
                     }
                     tenant.jobs -= 1;
                     tenant.bytes_in_flight -= work.bytes();
-                    tenant.answer(work.ticket, if result.is_ok() { Outcome::Done } else { Outcome::Failed });
+                    tenant.answer(work.ticket, outcome);
                     if result.is_ok() {
                         tenant.count(&work, &clock);
                     }

@@ -45,11 +45,7 @@ impl Kernel {
             let _ = confine.send(filter.install());
             for Discard { tag, disk, offset, length } in queue {
                 // Unlike a device's own discard, a hole is sure to read as zeroes, and never as another's data.
-                let result =
-                    match fallocate(disk, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, length) {
-                        Ok(()) | Err(Errno::OPNOTSUPP) => Ok(length),
-                        Err(errno) => Err(errno),
-                    };
+                let result = change_room(disk, FallocateFlags::PUNCH_HOLE, offset, length);
                 let _ = finish.send(Finished { tag, result });
                 let _ = rustix::io::write(&*signal, &1_u64.to_ne_bytes());
             }
@@ -75,7 +71,7 @@ impl Kernel {
         request.aio_lio_opcode = match operation.action {
             Action::Read => libaio::READ,
             Action::Write => libaio::WRITE,
-            Action::Flush | Action::Discard => libaio::FDATASYNC,
+            Action::Flush | Action::Discard | Action::Allocate => libaio::FDATASYNC,
         };
         (request.aio_buf, request.aio_nbytes) = (operation.data as u64, operation.length);
         request.aio_offset = operation.offset.cast_signed();
@@ -86,7 +82,19 @@ impl Kernel {
 
 /// libaio reads a cached file no less synchronously than `pread`, and more slowly.
 fn suits_libaio(operation: &Operation) -> bool {
-    operation.action != Action::Discard && !(operation.cached && operation.action == Action::Read)
+    match operation.action {
+        Action::Read => !operation.cached,
+        Action::Write | Action::Flush => true,
+        Action::Discard | Action::Allocate => false,
+    }
+}
+
+/// A device has no holes, and some file systems can't set room aside: there is nothing more to do for those.
+fn change_room(disk: BorrowedFd, how: FallocateFlags, offset: u64, length: u64) -> Result<u64, Errno> {
+    match fallocate(disk, how | FallocateFlags::KEEP_SIZE, offset, length) {
+        Ok(()) | Err(Errno::OPNOTSUPP) => Ok(length),
+        Err(errno) => Err(errno),
+    }
 }
 
 impl Io for Kernel {
@@ -108,6 +116,11 @@ impl Io for Kernel {
                 Action::Read => libc::pread(disk, data.cast(), size, position),
                 Action::Write => libc::pwrite(disk, data.cast(), size, position),
                 Action::Flush => libc::fdatasync(disk) as isize,
+                Action::Allocate => {
+                    let result = change_room(BorrowedFd::borrow_raw(disk), FallocateFlags::empty(), offset, length);
+                    self.done_on_the_spot.push(Finished { tag, result });
+                    return Ok(1);
+                }
                 Action::Discard => {
                     let discard = Discard { tag, disk: BorrowedFd::borrow_raw(disk), offset, length };
                     self.promised.around(1, || self.discards.send(discard).map(|()| 1).or(Err(Errno::IO)))?;

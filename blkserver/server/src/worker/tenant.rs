@@ -48,7 +48,7 @@ pub struct Work {
 impl Work {
     /// Those that are transferred.
     pub fn bytes(&self) -> u64 {
-        if self.action == Action::Discard { 0 } else { self.length }
+        if matches!(self.action, Action::Discard | Action::Allocate) { 0 } else { self.length }
     }
 
     pub fn cost(&self) -> u64 {
@@ -129,6 +129,7 @@ impl Tenant {
             Ok(Request::Read { offset, length, data }) => Ok((Action::Read, offset, length as u64, data)),
             Ok(Request::Write { offset, length, data }) => Ok((Action::Write, offset, length as u64, data)),
             Ok(Request::Discard { offset, length }) => Ok((Action::Discard, offset, length, null_mut())),
+            Ok(Request::Allocate { offset, length }) => Ok((Action::Allocate, offset, length, null_mut())),
             Ok(Request::Flush) => Ok((Action::Flush, 0, 0, null_mut())),
             Ok(Request::Ping) => Err(Outcome::Done),
             Err(_) => Err(Outcome::Invalid),
@@ -150,7 +151,8 @@ impl Tenant {
         match work.action {
             Action::Read | Action::Write => Some(route),
             Action::Flush => (!self.read_only).then_some(route),
-            Action::Discard => route.disk.discards.then_some(route),
+            // Where nothing is discarded, all has been allocated.
+            Action::Discard | Action::Allocate => route.disk.discards.then_some(route),
         }
     }
 

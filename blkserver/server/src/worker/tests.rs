@@ -112,7 +112,7 @@ impl Bench {
                 match operation.action {
                     Action::Read => operation.data.copy_from(range.as_ptr(), range.len()),
                     Action::Write => operation.data.copy_to(range.as_mut_ptr(), range.len()),
-                    Action::Flush | Action::Discard => disk.platter.clone_from(&disk.being_synced),
+                    Action::Flush | Action::Discard | Action::Allocate => disk.platter.clone_from(&disk.being_synced),
                 }
             }
         }

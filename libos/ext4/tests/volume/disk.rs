@@ -1,7 +1,7 @@
 //! A disk that finishes requests in any order and can lose power, and e2fsprogs to make and judge it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -9,6 +9,7 @@ use std::process::{Command, Output};
 use std::rc::Rc;
 
 use fastrand::Rng;
+use libos_dirty::{Damaged, Memory, Table};
 use libos_ext4::{BLOCK, BlockCompletion, BlockRequest, Error, Host, Result, Time, Volume};
 use rustix::fs::{SeekFrom, seek};
 use solo5_abi::nabla::{operation, status};
@@ -64,6 +65,10 @@ impl Image {
         Self::of_file(file.as_file())
     }
 
+    fn needs_recovery(&self) -> bool {
+        self.blocks.get(&0).is_some_and(|block| block[1024 + 0x60] & 4 != 0)
+    }
+
     pub fn debugfs(&self, request: &str) -> Vec<u8> {
         tool("debugfs", &["-R", request], self.to_file().path()).stdout
     }
@@ -88,7 +93,30 @@ impl Image {
     }
 }
 
+/// This process's own memory, from a page that stands for the start of a guest's.
+pub struct OwnMemory(*mut u8);
+
+impl Memory for OwnMemory {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Damaged> {
+        let address = self.0.addr().wrapping_add(offset.try_into().unwrap());
+        // SAFETY: what a table refers to is kept alive, if the driver is right.
+        unsafe { bytes.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(address), bytes.len()) };
+        Ok(())
+    }
+}
+
 pub struct Disk {
+    pub memory: OwnMemory,
+    /// One in this many calls from the volume, many of which come in the middle of a change, first records the disk on
+    /// which a flusher has finished what a kill at that moment would leave.
+    pub kill_odds: Cell<u32>,
+    pub kills: RefCell<Vec<Rc<Disk>>>,
+    /// The blocks that take room on the host, and how many more may.
+    allocated: RefCell<BTreeSet<u64>>,
+    pub room: Cell<usize>,
+    /// An image doesn't tell which holes were allocated for the blocks in its journal.
+    knows_room: Cell<bool>,
+    pub allocations: Cell<usize>,
     pub durable: RefCell<Image>,
     /// Completed but not flushed, in order.
     volatile: RefCell<Vec<(u64, Rc<[u8]>)>>,
@@ -109,7 +137,16 @@ pub struct Disk {
 
 impl Disk {
     pub fn new(image: &Image, seed: u64) -> Rc<Self> {
+        #[repr(align(4096))]
+        struct Start([u8; BLOCK]);
         Rc::new(Self {
+            memory: OwnMemory(Box::leak(Box::new(Start([0; BLOCK]))).0.as_mut_ptr()),
+            kill_odds: Cell::new(0),
+            kills: RefCell::default(),
+            allocated: RefCell::new(image.blocks.keys().copied().collect()),
+            room: Cell::new(usize::MAX / 2),
+            knows_room: Cell::new(!image.needs_recovery()),
+            allocations: Cell::new(0),
             durable: RefCell::new(image.clone()),
             volatile: RefCell::default(),
             latest: RefCell::new(image.blocks.clone()),
@@ -139,6 +176,56 @@ impl Disk {
         image
     }
 
+    /// A second disk, in the state that a kill would leave this one in. Some of the queued writes have been done.
+    pub fn after_kill(&self) -> Rc<Self> {
+        let mut random = self.random.borrow_mut();
+        let disk = Self::new(&self.durable.borrow(), random.u64(..));
+        disk.volatile.replace(self.volatile.borrow().clone());
+        disk.latest.replace(self.latest.borrow().clone());
+        disk.allocated.replace(self.allocated.borrow().clone());
+        disk.room.set(self.room.get());
+        disk.knows_room.set(self.knows_room.get());
+        let queued = self.queued.borrow();
+        disk.queued
+            .borrow_mut()
+            .extend(queued.iter().filter(|(it, _)| it.operation != operation::READ && random.bool()));
+        while !disk.queued.borrow().is_empty() {
+            disk.finish_one();
+        }
+        disk.finished.take();
+        disk
+    }
+
+    /// What a flusher makes of a kill now. `cut_odds` are the flusher's.
+    pub fn flushed_after_kill(&self, cut_odds: u32) -> Rc<Self> {
+        let (disk, records) = (self.after_kill(), libos_dirty::read(&self.memory, 0).unwrap());
+        disk.cut_odds.set(cut_odds);
+        if !records.is_empty() {
+            libos_ext4::finish(disk.clone(), &records, &self.memory, u64::MAX).unwrap();
+        }
+        disk
+    }
+
+    fn risk_a_kill(&self) {
+        if self.kill_odds.get() > 0 && self.random.borrow_mut().u32(..self.kill_odds.get()) == 0 {
+            self.kills.borrow_mut().push(self.flushed_after_kill(100));
+        }
+    }
+
+    pub fn allocate_all(&self) {
+        self.take_room(0, self.capacity());
+    }
+
+    /// All of these blocks, or none.
+    fn take_room(&self, offset: u64, length: u64) -> bool {
+        let allocated = &mut self.allocated.borrow_mut();
+        let holes: Vec<_> = (offset..offset + length).step_by(BLOCK).filter(|it| !allocated.contains(it)).collect();
+        let Some(left) = self.room.get().checked_sub(holes.len()) else { return false };
+        self.room.set(left);
+        allocated.extend(holes);
+        true
+    }
+
     fn finish_one(&self) {
         let at = self.random.borrow_mut().usize(..self.queued.borrow().len());
         let (request, covered) = self.queued.borrow_mut().remove(at);
@@ -152,11 +239,23 @@ impl Disk {
             operation::READ => self.read(request.offset, unsafe { &mut *bytes }).unwrap(),
             operation::WRITE => {
                 assert!(request.offset + request.length <= self.capacity());
+                let room = self.room.replace(0);
+                let has_room = self.take_room(request.offset, request.length);
+                assert!(has_room || !self.knows_room.get(), "no room was taken for {request:?}");
+                self.room.set(room);
                 // SAFETY: as above.
                 for (offset, block) in (request.offset..).step_by(BLOCK).zip(unsafe { &*bytes }.chunks(BLOCK)) {
                     let block = Rc::<[u8]>::from(block);
                     self.latest.borrow_mut().insert(offset, block.clone());
                     self.volatile.borrow_mut().push((offset, block));
+                }
+            }
+            operation::DISCARD => {
+                for offset in (request.offset..request.offset + request.length).step_by(BLOCK) {
+                    self.room.set(self.room.get() + usize::from(self.allocated.borrow_mut().remove(&offset)));
+                    if self.latest.borrow_mut().remove(&offset).is_some() {
+                        self.volatile.borrow_mut().push((offset, Rc::from([0; BLOCK])));
+                    }
                 }
             }
             _ => {
@@ -189,7 +288,19 @@ impl Host for Disk {
         Ok(())
     }
 
+    fn allocate(&self, offset: u64, length: u64) -> Result<()> {
+        self.risk_a_kill();
+        self.allocations.set(self.allocations.get() + 1);
+        if self.take_room(offset, length) { Ok(()) } else { Err(Error::NoSpace) }
+    }
+
+    fn dirty_table(&self) -> Table {
+        // SAFETY: the page is for nothing else. A later mount's table hides an earlier one's.
+        unsafe { Table::listed(self.memory.0, 0) }
+    }
+
     unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {
+        self.risk_a_kill();
         let mut queued = self.queued.borrow_mut();
         let taken = requests.len().min(20 - queued.len());
         queued.extend(requests[..taken].iter().map(|request| (*request, self.volatile.borrow().len())));
@@ -200,6 +311,7 @@ impl Host for Disk {
         while !self.queued.borrow().is_empty() && self.random.borrow_mut().bool() {
             self.finish_one();
         }
+        self.risk_a_kill();
         let mut finished = self.finished.borrow_mut();
         completions.iter_mut().map_while(|slot| finished.pop().map(|completion| *slot = completion)).count()
     }
@@ -214,11 +326,13 @@ impl Host for Disk {
     fn wake(&self) {}
 
     fn now(&self) -> Time {
+        self.risk_a_kill();
         self.clock.set(self.clock.get() + 1);
         Time { seconds: 1_700_000_000, nanoseconds: self.clock.get() }
     }
 
     fn is_short_of_memory(&self) -> bool {
+        self.risk_a_kill();
         false
     }
 

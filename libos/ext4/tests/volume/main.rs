@@ -1,7 +1,9 @@
 //! The driver against e2fsprogs, on a simulated disk. `EXT4_SEEDS=N` runs the random tests with more seeds.
 
 mod disk;
+mod kills;
 mod model;
+mod room;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -4,6 +4,7 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use core::cell::Cell;
 
+use libos_dirty::Table;
 use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Result, Time, Volume};
 
 use crate::driver::{Driver, Interest};
@@ -11,9 +12,9 @@ use crate::file::Timestamp;
 use crate::platform::{BlockDevice, Handles};
 use crate::time::{self, Deadline, Nanos, SECOND};
 use crate::wait::WaitQueue;
-use crate::{log, memory};
+use crate::{Errno, kernel, log, memory};
 
-/// The cache dies with the guest, so changes are kept back for far less long than in Linux.
+/// What a power cut may lose, or the deaths of both the guest and its flusher.
 const COMMIT_AFTER: Nanos = SECOND;
 
 pub struct Device {
@@ -49,6 +50,21 @@ impl Host for Device {
 
     fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
         self.block.read(offset, buffer).map_err(|_| Error::Device)
+    }
+
+    fn allocate(&self, offset: u64, length: u64) -> Result<()> {
+        match self.block.allocate(offset, length) {
+            // A shared server of an earlier release doesn't know the request, and its volumes have no holes.
+            Ok(()) | Err(Errno::EINVAL) => Ok(()),
+            Err(Errno::EAGAIN) => Err(Error::NoSpace),
+            Err(_) => Err(Error::Device),
+        }
+    }
+
+    fn dirty_table(&self) -> Table {
+        // The flusher knows a volume by its place among the block devices.
+        let machine = &kernel().machine;
+        machine.dirty_table(machine.blocks.iter().take_while(|other| !Rc::ptr_eq(other, &self.block)).count() as u64)
     }
 
     unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {
@@ -108,5 +124,9 @@ impl Driver for VolumeDriver {
     fn finish(&self) {
         // A failure has been reported.
         _ = self.volume.unmount();
+    }
+
+    fn has_lost_data(&self) -> bool {
+        self.volume.has_lost_changes()
     }
 }

@@ -1,0 +1,131 @@
+//! The guest dies, and a flusher finishes its work.
+
+use fastrand::Rng;
+use libos_dirty::{Damaged, Memory};
+use libos_ext4::{BLOCK, Error};
+
+use crate::disk::{Disk, Image};
+use crate::model::{Content, Model, Snapshot, read_all};
+use crate::{FILE, SMALL_GROUPS, contents, seeds, top};
+
+/// A long write is several changes, so a kill may keep only its start.
+fn is_before_or_after(found: &Snapshot, before: &Snapshot, after: &Snapshot) -> bool {
+    let is_partial = |key, bytes: &[u8]| match (before.get(key), after.get(key)) {
+        (Some((_, Content::File(old))), Some((_, Content::File(new)))) => {
+            let written = bytes.iter().zip(new.iter()).take_while(|(found, new)| found == new).count();
+            bytes.len() >= old.len() && bytes[written..] == *old.get(written..).unwrap_or_default()
+        }
+        _ => false,
+    };
+    let suits = |(key, it): (_, &(_, Content))| {
+        after[key] == *it || matches!(&it.1, Content::File(bytes) if is_partial(key, bytes))
+    };
+    found == before || (found.keys().eq(after.keys()) && found.iter().all(suits))
+}
+
+#[test]
+fn a_kill_at_any_moment_leaves_a_clean_volume_with_every_call_that_returned() {
+    let (mut kills, mut cuts) = (0, 0);
+    for seed in seeds(4) {
+        let disk = Disk::new(&Image::new([10, 24][usize::from(seed % 2 == 0)], SMALL_GROUPS), seed);
+        let (volume, mut model) = (disk.mount(), Model::new(seed, true));
+        disk.kill_odds.set(700);
+        for step in (0..700).rev() {
+            let before = model.snapshot();
+            model.step(&volume);
+            match model.random.u8(..60) {
+                _ if step == 0 => {
+                    disk.kill_odds.set(20);
+                    volume.unmount().unwrap();
+                }
+                0 => volume.sync(model.random.bool()).unwrap(),
+                1 | 2 => volume.start_commit(),
+                // Loans and queued reads meet dirty chunks.
+                3 => drop(read_all(&volume)),
+                _ => {}
+            }
+            for flushed in disk.kills.take() {
+                let image = flushed.durable.borrow();
+                image.assert_clean();
+                let found = read_all(&Disk::new(&image, 0).mount());
+                assert!(is_before_or_after(&found, &before, &model.snapshot()), "seed {seed}, step {step}");
+                for image in flushed.cuts.take() {
+                    image.replayed().assert_clean();
+                    cuts += 1;
+                }
+                kills += 1;
+            }
+        }
+    }
+    assert!(kills > 30 && cuts > 10, "only {kills} kills, and {cuts} power cuts of a flusher");
+}
+
+#[test]
+fn a_kill_in_a_call_leaves_none_of_it_in_blocks_that_were_dirty() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = disk.mount();
+    let ino = volume.create(Some(top("file")), &FILE).unwrap();
+    volume.write(ino, 0, b"earlier bytes").unwrap();
+    disk.kill_odds.set(1);
+    volume.truncate(ino, 3).unwrap();
+    let last_inside = disk.kills.take().remove(0);
+    assert_eq!(last_inside.durable.borrow().debugfs("cat file"), b"earlier bytes");
+    assert_eq!(disk.flushed_after_kill(0).durable.borrow().debugfs("cat file"), b"ear");
+}
+
+#[test]
+fn a_mapped_page_is_saved_up_to_the_end_of_its_file() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = disk.mount();
+    let [file, deleted] = [Some(top("file")), None].map(|name| volume.create(name, &FILE).unwrap());
+    volume.truncate(file, 2 * BLOCK as u64 + 5).unwrap();
+    volume.truncate(deleted, 5).unwrap();
+    let page = Box::new([7; BLOCK]);
+    let places = [(file, 0), (file, 1), (file, 2), (file, 3), (deleted, 0)];
+    let mut entries = Vec::from(places.map(|(ino, index)| volume.note_mapped(ino, index, &*page)));
+    entries.remove(1);
+    let flushed = disk.flushed_after_kill(0);
+    flushed.durable.borrow().assert_clean();
+    assert!(contents(&flushed.mount(), file) == [&page[..], &[0; BLOCK], &page[..5]].concat());
+}
+
+#[test]
+fn what_was_accepted_before_the_disk_failed_is_written_once_it_works() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = disk.mount();
+    let ino = volume.create(Some(top("file")), &FILE).unwrap();
+    volume.write(ino, 0, b"kept").unwrap();
+    assert!(!volume.has_lost_changes());
+    disk.is_broken.set(true);
+    assert_eq!(volume.unmount(), Err(Error::Device));
+    assert!(volume.has_lost_changes());
+    assert_eq!(disk.flushed_after_kill(0).durable.borrow().debugfs("cat file"), b"kept");
+}
+
+/// Has the same byte everywhere, in its first mebibyte.
+struct Junk(u8);
+
+impl Memory for Junk {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Damaged> {
+        bytes.fill(self.0);
+        if offset < 1 << 20 { Ok(()) } else { Err(Damaged) }
+    }
+}
+
+#[test]
+fn hostile_records_are_an_error_and_never_a_panic() {
+    let (image, mut random, mut refused) = (Image::new(16, SMALL_GROUPS), Rng::with_seed(1), 0);
+    for _ in seeds(1000) {
+        let word = |random: &mut Rng| {
+            let most = [2, 16, 5000, u64::MAX][random.usize(..4)];
+            [random.u64(..most), random.u64(..16) << 12, u64::MAX][random.usize(..5) / 2]
+        };
+        let record =
+            |random: &mut Rng| [random.u64(1..9) | word(random) << 32, word(random), word(random), word(random)];
+        let records: Vec<_> = (0..random.usize(1..4)).map(|_| record(&mut random)).collect();
+        let disk = Disk::new(&image, 0);
+        disk.allocate_all();
+        refused += usize::from(libos_ext4::finish(disk, &records, &Junk(random.u8(..)), 1 << 20).is_err());
+    }
+    assert!(refused > 0);
+}

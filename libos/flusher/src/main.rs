@@ -1,0 +1,90 @@
+//! Sleeps until every process of a Linux guest has ended. If the guest left a volume mounted, it then takes the guest's
+//! place on that volume's ring, writes what the guest's dirty table lists, and unmounts the volume.
+//!
+//! It reads what the guest wrote, so it is confined, and has no more reach than the guest had.
+
+mod device;
+
+use std::error::Error;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
+use std::process::ExitCode;
+use std::rc::Rc;
+use std::time::Duration;
+
+use blk_client::flusher::Charge;
+use blk_client::{Attachment, Session, Shown, daemon};
+use libos_dirty::{Damaged, Memory};
+use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use seccomp_policies::{FLUSHER, Refusal, privileges};
+
+use crate::device::Device;
+
+/// Far longer than it takes to replace a storage server.
+const PATIENCE: Duration = Duration::from_secs(300);
+/// A guest can craft a volume and a table that take long to go through.
+const MOST_PROCESSOR_SECONDS: u64 = 120;
+
+struct GuestMemory(File);
+
+impl Memory for GuestMemory {
+    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Damaged> {
+        self.0.read_exact_at(bytes, offset).or(Err(Damaged))
+    }
+}
+
+fn main() -> ExitCode {
+    let Charge { memory, most_bytes, volumes } = match outlive_guest() {
+        Ok(charge) => charge,
+        Err(error) => return fail(&format!("the guest's flusher failed: {error}; a kill may lose its last writes")),
+    };
+    let (memory, mut status) = (GuestMemory(memory), ExitCode::SUCCESS);
+    for (volume, attachment) in volumes {
+        if let Err(cause) = flush(&memory, most_bytes, volume.number, attachment) {
+            status = fail(&format!("the guest's last changes to {} are lost: {cause}", volume.label));
+        }
+    }
+    status
+}
+
+fn outlive_guest() -> Result<Charge, Box<dyn Error>> {
+    // These come to all of a service's or a session's processes at once, and the guest may not end well.
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        // SAFETY: it installs no handler.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+    // SAFETY: nothing has been opened yet.
+    let launcher = unsafe { daemon::inherit_channel() };
+    let charge = Charge::receive(&launcher)?;
+    let most = process::getrlimit(Resource::Cpu).maximum.unwrap_or(u64::MAX).min(MOST_PROCESSOR_SECONDS);
+    process::setrlimit(Resource::Cpu, Rlimit { current: Some(most), maximum: Some(most) })?;
+    privileges::give_up()?;
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    FLUSHER.rules(&[])?.compile(Refusal::Kill)?.install()?;
+    charge.await_death()?;
+    Ok(charge)
+}
+
+fn flush(memory: &GuestMemory, most_bytes: u64, number: u64, attachment: Attachment) -> Result<(), String> {
+    const NO_DISK: &str = "its disk has failed; check the host's room and its storage server";
+    let records = libos_dirty::read(memory, number).or(Err("the guest has damaged its table of them"))?;
+    if records.is_empty() {
+        return Ok(());
+    }
+    let capacity = attachment.capacity;
+    let session = Session::take_over(attachment, PATIENCE).or(Err(NO_DISK))?;
+    libos_ext4::finish(Rc::new(Device::new(session, capacity)), &records, memory, most_bytes).map_err(|error| {
+        match error {
+            libos_ext4::Error::NoSpace => "there is no room for them".into(),
+            libos_ext4::Error::Damaged(part) => format!("there is a fault in its {part}; run e2fsck -f on it"),
+            libos_ext4::Error::Unsupported(what) => format!("it has {what}"),
+            _ => NO_DISK.into(),
+        }
+    })
+}
+
+fn fail(message: &str) -> ExitCode {
+    let _ = io::stderr().write_all(format!("solo5-nabla: {}\n", Shown(message)).as_bytes());
+    ExitCode::FAILURE
+}

@@ -1,0 +1,105 @@
+"""A volume is a sparse file, and the host's disk fills up."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from framework.blkserver import MIB
+from framework.guest import BIN
+from framework.images import assert_volume_is_clean, read_from_volume
+
+
+class SmallHost:
+    """A home on a tmpfs, in a mount namespace that lasts as long as `holder`."""
+
+    def __init__(self, linux, folder):
+        folder.mkdir()
+        script = 'mount -t tmpfs -o size=24M none "$0" && echo mounted && read _'
+        holder = linux.guests.launch(["unshare", "--mount", "sh", "-c", script, folder], stdin=subprocess.PIPE)
+        holder.expect("mounted")
+        self.linux, self.image = linux, linux.build(shutil.which("busybox"))
+        self.enter = ["nsenter", f"--mount=/proc/{holder.pid}/ns/mnt", "env", f"SOLO5_NABLA_HOME={folder}"]
+        self.home = Path(f"/proc/{holder.pid}/root{folder}")
+        (self.home / "images").symlink_to(linux.home / "images")
+        self.volume = self.home / "volumes/v.ext4"
+
+    def start(self, script, **popen):
+        words = [*self.enter, BIN / "solo5-nabla", "run", "-v", "v:/d", self.image, "busybox", "sh", "-c", script]
+        return self.linux.guests.launch(words, env=self.linux.environment, **popen)
+
+    def run(self, script):
+        return self.start(script).finish()
+
+    def room(self):
+        return shutil.disk_usage(self.home).free
+
+    def fill(self):
+        with (self.home / "filler").open("ab") as filler:
+            os.posix_fallocate(filler.fileno(), filler.tell(), self.room())
+
+    def make_room(self):
+        (self.home / "filler").unlink()
+
+
+@pytest.fixture
+def host(linux, tmp_path):
+    return SmallHost(linux, tmp_path / "home")
+
+
+def test_write_on_a_full_host_is_refused_until_there_is_room(host):
+    assert host.run("true").status == 0
+    host.fill()
+    result = host.run("echo data >/d/f")
+    assert result.status == 1 and "No space left on device" in result.stderr, result.stderr
+    assert_volume_is_clean(host.volume)
+    host.make_room()
+    assert host.run("echo data >/d/f").status == 0
+    assert read_from_volume(host.volume, "f") == b"data\n"
+
+
+def test_guest_that_fills_the_host_keeps_what_was_accepted_and_can_free_it(host):
+    guest = host.start("busybox yes >/d/big; busybox wc -c </d/big; read _", stdin=subprocess.PIPE)
+    accepted = int(guest.expect("\n"))
+    guest.kill()
+    assert "No space left on device" in guest.finish().stderr
+    assert_volume_is_clean(host.volume)
+    assert accepted > 8 * MIB and read_from_volume(host.volume, "big") == b"y\n" * (accepted // 2)
+    if host.room():
+        host.fill()
+    assert host.run("busybox rm /d/big").status == 0
+    assert host.room() >= accepted - MIB
+
+
+def test_running_guest_writes_again_once_there_is_room(host):
+    script = "echo up; read _; echo one >/d/f || echo refused; read _; echo two >/d/f"
+    assert host.run("true").status == 0
+    guest = host.start(script, stdin=subprocess.PIPE, bufsize=0)
+    guest.expect("up")
+    host.fill()
+    guest.stdin.write(b"\n")
+    guest.expect("refused")
+    host.make_room()
+    assert guest.finish().status == 0
+    assert read_from_volume(host.volume, "f") == b"two\n"
+
+
+def test_volume_that_does_not_fit_is_not_made(host):
+    host.fill()
+    assert host.run("true").status != 0
+    assert not host.volume.exists()
+    host.make_room()
+    assert host.run("echo data >/d/f").status == 0
+
+
+def test_guest_that_lost_a_write_does_not_exit_0(linux, blkserver):
+    server = blkserver()
+    server.create("v", "16M", "--ram")
+    image, options = linux.build(shutil.which("busybox")), [f"--socket={server.socket}", "-v", "v:/d"]
+    script = "echo data >/d/f; echo up; read _; true"
+    guest = linux.start(image, "busybox", "sh", "-c", script, options=options, stdin=subprocess.PIPE)
+    guest.expect("up")
+    server.stop()
+    result = guest.finish()
+    assert result.status == 1 and "last changes to the volume 'v' are lost" in result.stderr, result.stderr
