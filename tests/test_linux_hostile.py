@@ -7,11 +7,13 @@ from framework.guest import BUILD
 
 CHAOS, HOARD = (BUILD / "tests/linux/guest" / name for name in ("chaos", "hoard"))
 KINDS = "sockets full_pipes full_sockets datagrams interests timers mappings holes events reports high_descriptor"
+# The capability lets it raise its limits, so that only memory stops it.
+TIGHT = ["--mem=12", "--cap-add=SYS_RESOURCE"]
 
 
 @pytest.mark.parametrize("kind", KINDS.split())
 def test_hoarding_meets_the_limit_as_an_error(linux, kind):
-    result = linux.run(linux.build(HOARD), HOARD, kind, options=["--mem=12"])
+    result = linux.run(linux.build(HOARD), HOARD, kind, options=TIGHT)
     assert (result.status, result.stderr) == (0, "")
     assert re.fullmatch(
         r"\d+: (Cannot allocate memory|No buffer space available|No space left on device)\n", result.stdout
@@ -20,7 +22,7 @@ def test_hoarding_meets_the_limit_as_an_error(linux, kind):
 
 @pytest.mark.parametrize("kind", ["signals", "mapped_pages"])
 def test_hoarding_that_nothing_refuses_ends_the_guest_with_a_message(linux, kind):
-    result = linux.run(linux.build(HOARD), HOARD, kind, options=["--mem=12"])
+    result = linux.run(linux.build(HOARD), HOARD, kind, options=TIGHT)
     assert (result.status, "raise --mem" in result.stderr) == (137, True), result.stderr
 
 

@@ -112,6 +112,41 @@ static void dumpability(void)
     }
 }
 
+static long adjust(const char *text)
+{
+    return write(open("/proc/self/oom_score_adj", O_WRONLY), text, strlen(text));
+}
+
+static void adjustments(void)
+{
+    become_stranger();
+    prctl(PR_SET_DUMPABLE, 1);
+    SHOW(adjust("1001"));
+    SHOW(adjust("1000\n"));
+    SHOW(adjust("-1000"));
+    status_of(CHILD(SHOW(show_file(getpid(), "oom_score_adj", 8))), 0);
+}
+
+/* Whether /proc names the terminal of the caller's session, and that terminal's foreground group. */
+static int stat_has_terminal(int terminal, int foreground)
+{
+    int found[2];
+    fscanf(fopen("/proc/self/stat", "r"), "%*d %*s %*c %*d %*d %*d %d %d", found, found + 1);
+    return found[0] == terminal && found[1] == foreground;
+}
+
+static void terminals(void)
+{
+    struct stat status;
+    int master = posix_openpt(O_RDWR | O_NOCTTY);
+    signal(SIGHUP, SIG_IGN);
+    setsid();
+    SHOW(stat_has_terminal(0, -1));
+    unlockpt(master);
+    fstat(open(ptsname(master), O_RDWR), &status);
+    SHOW(stat_has_terminal(status.st_rdev, getpid()));
+}
+
 int main(int count, char **arguments)
 {
     (void)count;
@@ -120,6 +155,8 @@ int main(int count, char **arguments)
     children_of_threads();
     clone_flags();
     status_of(CHILD(dumpability()), 0);
+    status_of(CHILD(adjustments()), 0);
+    status_of(CHILD(terminals()), 0);
     SHOW(syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0));
     SHOW(syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0));
     SHOW(syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0));

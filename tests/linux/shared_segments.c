@@ -43,6 +43,9 @@ int main(void)
     for (int index = 0; index <= highest; index++)
         found += shmctl(index, SHM_STAT, &(struct shmid_ds){0}) == id;
     SHOW(found);
+    SHOW(shmctl(id, SHM_LOCK, NULL));
+    show_segment(id);
+    SHOW(shmctl(id, SHM_UNLOCK, NULL));
 
     SHOW(shmctl(id, IPC_RMID, NULL));
     SHOW(shmget(key, 100, 0));

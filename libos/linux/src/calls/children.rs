@@ -167,7 +167,7 @@ fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) ->
         Err(Errno::EAGAIN) => return Ok(None),
         found => found?,
     };
-    let usage = child.account.booked() + child.family.children_usage.get();
+    let usage = child.usage() + child.family.children_usage.get();
     if options & WNOWAIT == 0 {
         child.family.news.set(None);
         if matches!(change, Change::Ended(_)) {

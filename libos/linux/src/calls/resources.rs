@@ -5,7 +5,7 @@ use linux_raw_sys::general::{CAP_SYS_RESOURCE, RUSAGE_THREAD, rusage};
 use crate::sched::usage::{self, Usage};
 use crate::task::{self, Limit};
 use crate::user::{Plain, UserPtr};
-use crate::{Errno, Result, memory, time};
+use crate::{Errno, Result, time};
 
 crate::plain!(rusage);
 
@@ -33,7 +33,6 @@ fn getrusage(whose: i32, to: UserPtr<rusage>) -> Result<()> {
     }))
 }
 
-/// The peak of memory is the whole guest's.
 pub fn describe(usage: Usage) -> rusage {
     let mut report = rusage::zeroed();
     for (to, time) in [(&mut report.ru_utime, usage.user), (&mut report.ru_stime, usage.system)] {
@@ -41,7 +40,7 @@ pub fn describe(usage: Usage) -> rusage {
         (to.tv_sec, to.tv_usec) = (time.tv_sec, time.tv_usec);
     }
     (report.ru_nvcsw, report.ru_nivcsw) = (usage.waits as i64, usage.preemptions as i64);
-    report.ru_maxrss = if usage.total() == 0 { 0 } else { (memory::peak() >> 10) as i64 };
+    report.ru_maxrss = (usage.peak >> 10) as i64;
     report
 }
 

@@ -112,7 +112,7 @@ fn membarrier(command: u32, flags: u32) -> Result<u32> {
     const PRIVATE_EXPEDITED: u32 = 8;
     const REGISTER: u32 = 16;
     let process = task::process();
-    let is_registered = &process.settings.is_registered_for_barriers;
+    let is_registered = &process.program.borrow().is_registered_for_barriers;
     match (command, flags) {
         (QUERY, 0) => return Ok(PRIVATE_EXPEDITED | REGISTER),
         (REGISTER, 0) => is_registered.set(true),

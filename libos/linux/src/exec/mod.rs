@@ -148,9 +148,8 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     thread.name.replace(name[..name.len().min(task::LONGEST_NAME)].into());
     let stack::Stack { pointer, arguments, environment, auxiliary } = stack;
-    let joined = |words: &[Vec<u8>]| words.iter().flat_map(|word| [&word[..], b"\0"]).collect::<Vec<_>>().concat();
-    let strings = [joined(&command.arguments), joined(&command.environment)].into();
-    thread.process.program.replace(Program { file: Some(program.file), arguments, environment, strings, auxiliary });
+    let program = Program { file: Some(program.file), arguments, environment, auxiliary, ..Program::default() };
+    thread.process.program.replace(program);
     let rip = linker.unwrap_or(loaded).entry;
     thread.frame.registers.set(Registers { rip, rsp: pointer, rflags: 0x202, ..Registers::default() });
     thread.frame.xmm.take();

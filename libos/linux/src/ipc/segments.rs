@@ -3,14 +3,15 @@
 use alloc::format;
 use alloc::rc::{Rc, Weak};
 use alloc::string::String;
-use core::cell::Cell;
+use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::PROT_READ;
+use linux_raw_sys::general::{CAP_IPC_LOCK, PROT_READ, RLIMIT_MEMLOCK};
 
 use super::table::{IPC_INFO, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
 use crate::file::{OpenFile, Sharing};
 use crate::fs::permission::{READ, WRITE};
 use crate::memory::{self, Mapping, PAGE, Place, READ_WRITE, Request};
+use crate::task::Charge;
 use crate::user::{Plain, UserPtr};
 use crate::{Errno, Result, fs, kernel, task};
 
@@ -18,6 +19,7 @@ use crate::{Errno, Result, fs, kernel, task};
 pub const MOST_SEGMENTS: i32 = 4096;
 pub const LARGEST: u64 = u64::MAX - (1 << 24);
 const SHM_DEST: u32 = 0o1000;
+const SHM_LOCKED: u32 = 0o2000;
 const SHM_HUGETLB: u32 = 0o4000;
 const SHM_RDONLY: u32 = 0o10000;
 const SHM_RND: u32 = 0o20000;
@@ -51,6 +53,8 @@ pub(super) struct Segment {
     last_process: Cell<i32>,
     attached_at: Cell<i64>,
     detached_at: Cell<i64>,
+    /// What `SHM_LOCK` has taken. There is no more to it, since a segment's pages are never dropped.
+    lock: RefCell<Option<Charge>>,
     file: Weak<OpenFile>,
     /// After its removal, only mappings hold the file.
     held: Cell<Option<Rc<OpenFile>>>,
@@ -78,6 +82,7 @@ impl Segment {
             last_process: Cell::new(0),
             attached_at: Cell::new(0),
             detached_at: Cell::new(0),
+            lock: RefCell::new(None),
             file: Rc::downgrade(&file),
             held: Cell::new(Some(file)),
         })
@@ -149,6 +154,20 @@ fn status(segment: &Object<Segment>) -> Status {
     }
 }
 
+fn set_locked(segment: &Object<Segment>, is_locked: bool) -> Result<()> {
+    let (process, is_privileged) = (task::process(), task::credentials().can(CAP_IPC_LOCK));
+    if !is_privileged && (!segment.is_callers() || is_locked && process.limits.current(RLIMIT_MEMLOCK) == 0) {
+        return Err(Errno::EPERM);
+    } else if !is_locked {
+        segment.lock.take();
+    } else if !is_privileged && segment.lock.borrow().is_none() {
+        let charge = Charge::new(&process, RLIMIT_MEMLOCK, segment.size.next_multiple_of(PAGE));
+        segment.lock.replace(Some(charge.ok_or(Errno::ENOMEM)?));
+    }
+    segment.set_flag(SHM_LOCKED, is_locked);
+    Ok(())
+}
+
 pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
     let table = segments();
     let write_status = |segment: Rc<Object<Segment>>| UserPtr::new(buffer).write(status(&segment)).map(|()| segment.id);
@@ -176,16 +195,11 @@ pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
         IPC_RMID => {
             let segment = table.owned(id)?;
             table.make_private(&segment);
-            segment.permissions.update(|mut permissions| {
-                permissions.mode |= SHM_DEST;
-                permissions
-            });
+            segment.set_flag(SHM_DEST, true);
             segment.held.take();
             Ok(0)
         }
-        // The host may swap any page out.
-        SHM_LOCK => table.owned(id).and(Err(Errno::EPERM)),
-        SHM_UNLOCK => table.owned(id).and(Ok(0)),
+        SHM_LOCK | SHM_UNLOCK => set_locked(&*table.get(id, 0)?, command == SHM_LOCK).and(Ok(0)),
         _ => Err(Errno::EINVAL),
     }
 }

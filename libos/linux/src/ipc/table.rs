@@ -79,6 +79,17 @@ impl<T> Object<T> {
         if rights & !granted == 0 { Ok(()) } else { Err(Errno::EACCES) }
     }
 
+    /// Whether the caller owns it, or made it.
+    pub fn is_callers(&self) -> bool {
+        let Permissions { owner, creator, .. } = self.permissions.get();
+        [owner[0], creator[0]].contains(&task::credentials().user.effective)
+    }
+
+    /// One of the mode's bits above the permissions.
+    pub fn set_flag(&self, flag: u32, is_set: bool) {
+        self.permissions.update(|old| Permissions { mode: old.mode & !flag | if is_set { flag } else { 0 }, ..old });
+    }
+
     /// `IPC_SET`
     pub fn set_permissions(&self, Permissions { owner, mode, .. }: Permissions) -> Result<()> {
         if owner.contains(&u32::MAX) {
@@ -160,10 +171,8 @@ impl<T> Table<T> {
 
     /// The object, if the caller may change or remove it.
     pub fn owned(&self, id: i32) -> Result<Rc<Object<T>>> {
-        let (object, caller) = (self.get(id, 0)?, task::credentials());
-        let Permissions { owner, creator, .. } = object.permissions.get();
-        let owns = [owner[0], creator[0]].contains(&caller.user.effective);
-        if owns || caller.can(CAP_SYS_ADMIN) { Ok(object) } else { Err(Errno::EPERM) }
+        let object = self.get(id, 0)?;
+        if object.is_callers() || task::credentials().can(CAP_SYS_ADMIN) { Ok(object) } else { Err(Errno::EPERM) }
     }
 
     pub fn all(&self) -> Vec<Rc<Object<T>>> {

@@ -2,12 +2,13 @@
 
 use core::ops::Range;
 
-use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, SIGKILL};
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content, overlap, whole_pages};
+use super::footprint::at_any_cost;
 use super::{AddressSpace, PAGE, available, limit, stores};
+use crate::Errno;
 use crate::file::Sharing;
-use crate::{Errno, log, task};
 
 pub(super) const LARGEST_GRANT: u64 = 2 << 20;
 
@@ -65,31 +66,19 @@ pub(super) fn page_of(address: u64) -> Range<u64> {
     whole_pages(&(address..address.saturating_add(1)))
 }
 
-pub(super) fn end_if_out_of_memory(fault: &Fault) {
-    if *fault == Fault::OutOfMemory {
-        let name = task::thread().name.borrow().clone();
-        log!(
-            "{} was killed: the guest's {} MiB of memory are used up; raise --mem",
-            name.escape_ascii(),
-            limit() >> 20
-        );
-        task::end_process(&task::process(), task::Ending::Killed(SIGKILL));
-    }
-}
-
 impl AddressSpace {
     /// After `Ok`, the access is worth another try. After [`Fault::OutOfMemory`], the process has been told to end.
     pub fn resolve_fault(&self, address: u64, access: Access) -> Result<(), Fault> {
         if access == Access::Execute && self.areas.borrow().at(address).is_some_and(Area::emulates_code) {
             return self.run_trampoline();
         }
-        self.mend(&page_of(address), access, true).inspect_err(end_if_out_of_memory)
+        at_any_cost(|| self.mend(&page_of(address), access, true))
     }
 
     /// The same for a copy of ours, which was to go on to the end of `rest`. It can't block, so a page that a file must
     /// be asked for is left to [`super::serve_call`].
     pub fn resolve_copy_fault(&self, rest: Range<u64>, access: Access) -> Result<(), Fault> {
-        self.mend(&whole_pages(&rest), access, false).inspect_err(end_if_out_of_memory)
+        at_any_cost(|| self.mend(&whole_pages(&rest), access, false))
     }
 
     /// Lets the access through at the first of these pages, and at others as far as that comes cheap.

@@ -6,8 +6,9 @@ use core::cell::{Cell, OnceCell, RefCell};
 use core::ops::{Deref, Range};
 
 use super::area::{Area, Areas, Content, Traits};
+use super::footprint::Footprint;
 use super::space::host_map;
-use super::{AddressSpace, EVERYTHING, charge_unchecked};
+use super::{AddressSpace, EVERYTHING};
 use crate::file::Sharing;
 use crate::kernel::local;
 use crate::platform::PageSource;
@@ -80,7 +81,7 @@ impl ProcessMemory {
 
     /// For the child of a fork, whose host process has just been made.
     pub(crate) fn copy(&self) -> Self {
-        charge_unchecked(self.bytes_for_child());
+        let footprint = Footprint::of_copy(self.bytes_for_child());
         let mut areas: Areas = self.areas.borrow().clone();
         let mut withheld = Vec::new();
         let differs = |it: &&Area| it.traits.inheritance != Inheritance::Copy || it.traits.is_locked;
@@ -96,6 +97,7 @@ impl ProcessMemory {
         }
         let own = AddressSpace {
             areas: RefCell::new(areas),
+            footprint,
             floor: self.floor.clone(),
             heap: self.heap.clone(),
             patches: self.patches.for_child(),

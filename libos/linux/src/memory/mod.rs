@@ -5,6 +5,7 @@ mod evict;
 mod fault;
 mod file;
 mod follow;
+pub mod footprint;
 mod fork;
 mod listing;
 mod lock;
@@ -48,7 +49,6 @@ pub struct State {
     limit: Cell<Option<usize>>,
     /// The bytes of [`Page`]s and of private memory.
     charged: Cell<usize>,
-    peak: Cell<usize>,
     pages: pages::Pool,
     reclaimers: core::cell::RefCell<alloc::vec::Vec<fn(usize)>>,
     unsaved: stores::Unsaved,
@@ -64,10 +64,6 @@ pub fn limit() -> usize {
 
 pub fn used() -> usize {
     kernel().memory.charged.get() + kernel().platform.heap_used()
-}
-
-pub fn peak() -> usize {
-    kernel().memory.peak.get().max(used())
 }
 
 pub fn available() -> usize {
@@ -114,7 +110,6 @@ fn charge(bytes: usize) -> Result<()> {
 fn charge_unchecked(bytes: usize) {
     let charged = &kernel().memory.charged;
     charged.set(charged.get() + bytes);
-    kernel().memory.peak.set(peak());
 }
 
 fn refund(bytes: usize) {

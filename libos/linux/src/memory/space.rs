@@ -11,7 +11,7 @@ use solo5_abi::linux::{ARENA, CODE_ARENA};
 use super::area::{Area, Areas, Content, Traits, overlap};
 use super::evict::Recency;
 use super::visit::Visits;
-use super::{Locking, PAGE, Page, Place, USER_END, charge, ensure_room, refund, stores};
+use super::{Locking, PAGE, Page, Place, USER_END, ensure_room, stores};
 use crate::file::{Backing, OpenFile, Sharing};
 use crate::kernel::local;
 use crate::platform::PageSource;
@@ -29,6 +29,7 @@ pub struct AddressSpace {
     pub floor: Cell<u64>,
     /// The start and the end of the heap of `brk`.
     pub heap: Cell<(u64, u64)>,
+    pub footprint: super::footprint::Footprint,
     pub patches: code::Patches,
     pub(super) visits: Visits,
     pub(super) recency: Recency,
@@ -201,8 +202,8 @@ impl AddressSpace {
         let held: u64 = self.areas.borrow().overlapping(&area.range).map(part).sum();
         match area.charged().checked_sub(held) {
             Some(0) => {}
-            Some(more) => charge(more as usize)?,
-            None => refund((held - area.charged()) as usize),
+            Some(more) => self.footprint.charge(more)?,
+            None => self.footprint.refund(held - area.charged()),
         }
         let mut areas = self.areas.borrow_mut();
         let old = areas.remove(&area.range);
@@ -260,7 +261,7 @@ impl AddressSpace {
     /// The half of [`Self::unmap`] that doesn't block. [`stores::let_go`] is the other.
     pub(super) fn take_out(&self, range: &Range<u64>) -> Vec<Area> {
         let removed = self.areas.borrow_mut().remove(range);
-        refund(removed.iter().map(Area::charged).sum::<u64>() as usize);
+        self.footprint.refund(removed.iter().map(Area::charged).sum());
         let on_host = removed.iter().filter(|area| area.is_on_host()).map(|area| area.range.clone());
         if let Some(span) = on_host.reduce(|first, last| first.start..last.end) {
             self.patches.forget(&span);

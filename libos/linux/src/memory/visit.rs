@@ -13,8 +13,8 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 
 use super::area::{Area, hull, overlap, whole_pages};
-use super::fault::end_if_out_of_memory;
 use super::file::largest_window;
+use super::footprint::at_any_cost;
 use super::space::length_of;
 use super::{Access, AddressSpace, PAGE};
 use crate::file::Sharing;
@@ -197,7 +197,7 @@ fn finish(
         let page = super::fault::page_of(address);
         held.push(page.start..page.start + largest_window());
         space.visits.update(|visit| *visit = Visit { held, done: done as usize, ..Visit::default() });
-        if space.touch(&page, |_| Some(access)).inspect_err(end_if_out_of_memory).is_ok() {
+        if at_any_cost(|| space.touch(&page, |_| Some(access))).is_ok() {
             outcome = call(&arguments);
         }
     }

@@ -21,6 +21,8 @@ pub struct Usage {
     /// How often a thread has blocked, and how often a tick has ended its turn.
     pub waits: u64,
     pub preemptions: u64,
+    /// The most bytes of private memory that one process has had.
+    pub peak: u64,
 }
 
 impl Usage {
@@ -38,6 +40,7 @@ impl Add for Usage {
             system: self.system + more.system,
             waits: self.waits + more.waits,
             preemptions: self.preemptions + more.preemptions,
+            peak: self.peak.max(more.peak),
         }
     }
 }
@@ -64,8 +67,8 @@ impl Account {
         let total = old.total() + time;
         let fair = part(total, inside, in_program + inside).max(total.saturating_sub((in_program + 1) * LONGEST_TICK));
         let system = fair.saturating_sub(old.system).min(time);
-        self.booked
-            .set(old + Usage { user: time - system, system, waits: turns.waits, preemptions: turns.preemptions });
+        let Turns { waits, preemptions, .. } = *turns;
+        self.booked.set(old + Usage { user: time - system, system, waits, preemptions, peak: 0 });
     }
 }
 
@@ -147,12 +150,12 @@ pub fn of_guest() -> Usage {
 
 pub fn of_process(process: &Process) -> Usage {
     settle();
-    process.account.booked()
+    process.usage()
 }
 
 pub fn of_thread(thread: &Thread) -> Usage {
     settle();
-    thread.context.account.booked()
+    Usage { peak: thread.process.usage().peak, ..thread.context.account.booked() }
 }
 
 #[cfg(test)]

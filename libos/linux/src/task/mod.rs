@@ -25,6 +25,7 @@ pub use limits::{Limit, Limits};
 pub use quota::Charge;
 
 use crate::file::OpenFile;
+use crate::sched::usage::{Account, Usage};
 use crate::time::{self, Nanos};
 use crate::wait::WaitQueue;
 use crate::{Errno, Result, arch, descriptors, fs, host, ipc, kernel, memory, sched, signal};
@@ -67,7 +68,7 @@ pub struct Process {
     pub sandbox: sandbox::Sandbox,
     pub family: Family,
     pub born: Birthday,
-    pub account: sched::usage::Account,
+    pub account: Account,
     /// How it will end.
     status: Cell<Ending>,
     is_exiting: Cell<bool>,
@@ -96,6 +97,11 @@ impl Process {
         self.threads.borrow().first().cloned().or_else(|| self.last_thread.borrow().clone())
     }
 
+    /// Up to its last tick, or to its end.
+    pub fn usage(&self) -> Usage {
+        Usage { peak: self.memory.footprint.peak(), ..self.account.booked() }
+    }
+
     pub fn credentials(&self) -> Rc<Credentials> {
         self.threads.borrow().first().map_or(&self.last_credentials, |thread| &thread.credentials).borrow().clone()
     }
@@ -105,11 +111,13 @@ impl Process {
     }
 }
 
-/// What a program sets with `prctl`.
+/// What a program sets with `prctl`, or in `/proc`.
 #[derive(Clone, Default)]
 pub struct Settings {
     pub is_undumpable: Cell<bool>,
-    pub is_registered_for_barriers: Cell<bool>,
+    /// `oom_score_adj`, and how far that may be lowered without `CAP_SYS_RESOURCE`.
+    pub oom_adjustment: Cell<i32>,
+    pub least_oom_adjustment: Cell<i32>,
     pub is_subreaper: Cell<bool>,
     pub refuses_huge_pages: Cell<bool>,
     pub parent_death_signal: Cell<u32>,
@@ -122,9 +130,8 @@ pub struct Program {
     /// Where the strings lie in the program's memory.
     pub arguments: core::ops::Range<u64>,
     pub environment: core::ops::Range<u64>,
-    /// A copy of both as they were at first, for other processes to read.
-    pub strings: Rc<[Vec<u8>; 2]>,
     pub auxiliary: Vec<[u64; 2]>,
+    pub is_registered_for_barriers: Cell<bool>,
 }
 
 pub struct Thread {

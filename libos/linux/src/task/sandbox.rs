@@ -1,8 +1,6 @@
 //! Sandboxes: calls that a process and its descendants are denied, and memory that they are kept from.
 
 use alloc::collections::BTreeSet;
-use alloc::rc::Rc;
-use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
 use libos_launch::{CallSet, ImageSandbox};
@@ -81,9 +79,6 @@ fn confine(process: &Process, denied: &CallSet) {
     process.sandbox.denied.borrow_mut().deny(denied);
     last_number.set(last_number.get() + 1);
     process.sandbox.number.set(last_number.get());
-    // Its own children could read the environment there, though it has since been wiped or withheld.
-    let program = &mut *process.program.borrow_mut();
-    program.strings = Rc::new([program.strings[0].clone(), Vec::new()]);
 }
 
 /// Puts a new child in the image's sandbox, if that is for this parent's children. Then it must [`settle`] there.

@@ -6,12 +6,12 @@ use alloc::vec::Vec;
 use core::fmt::Write;
 use core::ops::Range;
 
-use linux_raw_sys::general::{O_CLOEXEC, PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_RSS, SEEK_CUR};
+use linux_raw_sys::general::{CAP_SYS_RESOURCE, O_CLOEXEC, PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_RSS, SEEK_CUR};
 
 use super::Item::{Directory, Jump, Report, Setting, Text};
 use super::{Destination, Row, Subject};
 use crate::fs::inode::Mount;
-use crate::memory::{Mapping, PAGE_SIZE};
+use crate::memory::{Mapping, PAGE_SIZE, footprint};
 use crate::sched::usage;
 use crate::task::{self, Ids, LONGEST_NAME};
 use crate::time::CLOCK_TICK;
@@ -35,7 +35,8 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/maps", Report(|of| of.thread.process.memory.mappings().iter().flat_map(mapping).collect())),
     ("%p/mountinfo", Report(mount_details)),
     ("%p/mounts", Report(mounts)),
-    ("%p/oom_score_adj", Text("0\n")),
+    ("%p/oom_score", Report(|of| format!("{}\n", footprint::score(&of.thread.process)).into())),
+    ("%p/oom_score_adj", Setting(|of| format!("{}\n", of.thread.process.settings.oom_adjustment.get()).into(), adjust)),
     ("%p/root", Jump(|of| Ok(Destination::Named(of.thread.process.fs.root())))),
     ("%p/smaps", Report(mapping_details)),
     ("%p/stat", Report(stat)),
@@ -54,6 +55,19 @@ fn rename(of: &Subject, name: &[u8]) -> Result<()> {
         return Err(Errno::EINVAL);
     }
     of.thread.name.replace(name.iter().copied().take_while(|&byte| byte != 0).take(LONGEST_NAME).collect());
+    Ok(())
+}
+
+fn adjust(of: &Subject, text: &[u8]) -> Result<()> {
+    let value = str::from_utf8(text).ok().and_then(|text| text.trim_matches([' ', '\n', '\0']).parse().ok());
+    let value = value.filter(|it| (footprint::SPARED..=-footprint::SPARED).contains(it)).ok_or(Errno::EINVAL)?;
+    let settings = &of.thread.process.settings;
+    if task::credentials().can(CAP_SYS_RESOURCE) {
+        settings.least_oom_adjustment.set(value);
+    } else if value < settings.least_oom_adjustment.get() {
+        return Err(Errno::EACCES);
+    }
+    settings.oom_adjustment.set(value);
     Ok(())
 }
 
@@ -177,12 +191,15 @@ fn stat(of: &Subject) -> Vec<u8> {
     let (program, priority) = (process.program.borrow(), of.thread.context.priority.get());
     let own = if of.thread.id.get() == process.id { usage::of_process(process) } else { usage::of_thread(&of.thread) };
     let (children, [ignored, caught]) = (process.family.children_usage.get(), process.signals.ignored_and_caught());
+    let (terminal, foreground) = process.terminal().unwrap_or((0, -1));
     // By their numbers in proc(5).
     let mut fields = [0; 53];
     for (number, value) in [
         (4, process.parent_id() as u64),
         (5, process.group() as u64),
         (6, process.session() as u64),
+        (7, terminal),
+        (8, foreground as u64),
         (14, own.user / CLOCK_TICK),
         (15, own.system / CLOCK_TICK),
         (16, children.user / CLOCK_TICK),
@@ -210,7 +227,7 @@ fn stat(of: &Subject) -> Vec<u8> {
     }
     let mut rest = format!(") {}", &state(of)[..1]);
     for (number, value) in fields.into_iter().enumerate().skip(4) {
-        _ = if number == 19 { write!(rest, " {}", value as i64) } else { write!(rest, " {value}") };
+        _ = if matches!(number, 8 | 19) { write!(rest, " {}", value as i64) } else { write!(rest, " {value}") };
     }
     [format!("{} (", of.thread.id.get()).as_bytes(), &of.thread.name.borrow(), rest.as_bytes(), b"\n"].concat()
 }
@@ -240,6 +257,7 @@ fn status(of: &Subject) -> Vec<u8> {
         ("Groups", credentials.groups.iter().map(|group| format!("{group}")).collect::<Vec<_>>().join(" ")),
         ("VmSize", size(mapped)),
         ("VmLck", size_of_all(|one| one.traits.is_locked)),
+        ("VmHWM", size(used.peak.max(charged))),
         ("VmRSS", size(charged)),
         ("VmData", size_of_all(|one| !one.shared && one.rights & PROT_WRITE != 0 && !one.traits.grows_down)),
         ("VmStk", size_of_all(|one| one.traits.grows_down)),

@@ -4,13 +4,21 @@ use alloc::rc::Rc;
 
 use linux_raw_sys::general::{CAP_SYS_ADMIN, SI_KERNEL, SIGCONT, SIGHUP, SIGTTIN, SIGTTOU};
 
-use super::{Terminal, all};
+use super::{FIRST, Terminal, all};
 use crate::signal::{self, Info};
 use crate::{Errno, Result, task};
 
 /// The current process's.
 pub(super) fn controlling() -> Option<Rc<Terminal>> {
     all().into_iter().find(|terminal| terminal.is_controlling())
+}
+
+impl task::Process {
+    /// The device number of its controlling terminal, and that terminal's foreground group.
+    pub fn terminal(&self) -> Option<(u64, i32)> {
+        let terminal = all().into_iter().find(|terminal| terminal.session.get() == self.session())?;
+        Some((FIRST + terminal.number, terminal.foreground.get()))
+    }
 }
 
 /// The process that leads `session` has ended.
