@@ -274,6 +274,18 @@ def test_shared_mapping_leaves_the_hosts_bytes_alone(python, shared):
     assert (shared / "file").read_text() == "a..h...z"
 
 
+def test_mappings_follow_what_the_host_does(python, shared):
+    (shared / "file").write_text("." * 8)
+    guest = python()
+    guest("(file := os.open('file', os.O_RDWR))")
+    guest("len(views := [mmap.mmap(file, 0, kind) for kind in (mmap.MAP_SHARED, mmap.MAP_PRIVATE)])")
+    assert guest("[view[:] for view in views]") == [b"." * 8] * 2
+    with (shared / "file").open("r+") as file:
+        file.write("host")
+        file.truncate(6)
+    wait_until(lambda: guest("[view[:] for view in views]") == [b"host..\0\0"] * 2, "the change in both mappings")
+
+
 def test_threads_work_at_once_on_more_files_than_are_cached(python, shared):
     guest = python()
     each = "os.write(f := os.open(f'{n}-{i}', 65), b'x' * 70000), i or os.fsync(f), os.close(f)"

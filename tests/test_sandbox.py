@@ -73,7 +73,7 @@ def test_one_process_cant_address_anothers_private_memory(facts, keys):
 
 
 def test_a_child_that_cant_open_files_cant_regain_their_memory(facts):
-    denied = dict.fromkeys(["attach", "look at a queue", "grow"], "EPERM")
+    denied = dict.fromkeys(["attach", "look at a queue", "grow", "grow a reservation"], "EPERM")
     assert facts("regain") == denied | {"parent attaches": "ok", "parent grows": "ok"}
 
 

@@ -143,6 +143,11 @@ static void regain(void)
              TRY("grow", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE)));
     TRY("parent attaches", (long)shmat(segment, NULL, 0));
     TRY("parent grows", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE));
+
+    /* This child may open files, but anonymous memory has no name. */
+    kept = mmap(NULL, 2 * PAGE, PROT_READ, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    sandbox = (struct nabla_sandbox){.memory = &(struct nabla_memory){kept, PAGE, NABLA_MEMORY_SHARE}, .memory_count = 1};
+    IN_CHILD(nabla_sandbox_fork(&sandbox), TRY("grow a reservation", (long)mremap(kept, PAGE, 2 * PAGE, MREMAP_MAYMOVE)));
 }
 
 static int has_secret(const char *format, pid_t process)

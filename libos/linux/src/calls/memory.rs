@@ -97,15 +97,17 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
     {
         handle.inode().note_access(open.flags.get());
     }
+    let hides_file = file.is_none() && sharing == Sharing::Shared && (rights == 0 || flags & MAP_NORESERVE != 0);
     let file = match file {
         Some(file) => Some((file, offset)),
-        None if sharing == Sharing::Shared && (rights == 0 || flags & MAP_NORESERVE != 0) => Some((zeroes(length)?, 0)),
+        None if hides_file => Some((zeroes(length)?, 0)),
         None => None,
     };
     let traits = Traits {
         is_stack: flags & (MAP_STACK | MAP_GROWSDOWN) != 0,
         grows_down: flags & MAP_GROWSDOWN != 0,
         is_locked: flags & MAP_LOCKED != 0,
+        hides_file,
         ..Traits::default()
     };
     let start =

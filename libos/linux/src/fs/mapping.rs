@@ -2,9 +2,9 @@
 
 use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
-use crate::kernel;
 use crate::memory::PAGE;
 use crate::wait::MutexGuard;
+use crate::{Result, kernel};
 
 impl Inode {
     /// Keeps writes and truncation out.
@@ -28,6 +28,11 @@ impl Inode {
             }
         };
         (length != 0 && start.is_multiple_of(PAGE)).then_some((start, length))
+    }
+
+    /// Has the host report its own changes, if the file is in one of its folders.
+    pub fn watch_on_host(&self) -> Result<()> {
+        self.folder().map_or(Ok(()), |folder| folder.watch(self.ino))
     }
 
     /// Whether the file has data at `offset` that needs no disk.

@@ -38,6 +38,8 @@ pub struct Traits {
     pub is_stack: bool,
     pub grows_down: bool,
     pub is_locked: bool,
+    /// The program takes it for anonymous, and its file is ours.
+    pub hides_file: bool,
 }
 
 #[derive(Clone)]
@@ -93,6 +95,10 @@ impl Area {
     /// Whether it shows a file's bytes as they were, and so must go when they change.
     pub fn is_copy(&self) -> bool {
         matches!(self.content, Content::Copy | Content::Root { .. })
+    }
+
+    pub fn has_pages(&self) -> bool {
+        matches!(self.content, Content::Pages { .. })
     }
 
     pub fn takes_stores(&self) -> bool {
@@ -169,7 +175,7 @@ impl Area {
     }
 
     fn is_continued_by(&self, next: &Self) -> bool {
-        !matches!(self.content, Content::Pages { .. }) && self.content == next.content && self.is_one_with(next)
+        !self.has_pages() && self.content == next.content && self.is_one_with(next)
     }
 }
 

@@ -124,7 +124,6 @@ pub(super) fn make_room(bytes: u64) {
 
 /// Takes all that can be fetched again from this host process, whether or not that frees memory.
 pub(super) fn unmap_all() {
-    let chosen =
-        |area: &Area| frees_memory(area) || matches!(area.content, Content::Pages { .. }) && area.file.is_some();
+    let chosen = |area: &Area| frees_memory(area) || area.has_pages() && area.file.is_some();
     holders().filter(Holder::is_this).for_each(|holder| holder.sweep(u64::MAX, chosen));
 }

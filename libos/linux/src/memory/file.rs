@@ -12,7 +12,7 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use super::area::{Area, Content, hull, overlap};
 use super::fault::{LARGEST_GRANT, least_grant};
 use super::space::{host_map, length_of};
-use super::{Access, AddressSpace, EVERYTHING, PAGE, READ_WRITE, evict, limit, stores};
+use super::{Access, AddressSpace, EVERYTHING, PAGE, READ_WRITE, available, evict, follow, limit, stores};
 use crate::file::Sharing;
 use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
@@ -23,6 +23,8 @@ use crate::{Errno, Result, arch, kernel};
 /// A private mapping of the image up to this size, such as a program's data, is charged as soon as it is writable,
 /// which saves a trap for each page. A larger one is charged as it is stored to.
 const WRITABLE_AT_ONCE: u64 = 16 << 20;
+/// More memory than files leave alone.
+const NEARLY_NONE: usize = 1 << 20;
 
 /// For an area that is mapped from the root image, in which its file begins at `start`.
 pub(super) fn root_content(area: &Area, start: u64) -> Content {
@@ -99,6 +101,7 @@ impl AddressSpace {
     pub(super) fn fetch(&self, page: Area, pages: &Range<u64>, access: Access) -> Result<()> {
         let inode = page.inode().ok_or(Errno::ENODEV)?;
         local().fetched_span.extend(&page.range);
+        follow::watch(inode);
         let _content = inode.hold_content();
         let size = inode.size()?;
         let in_file = size.checked_sub(page.offsets().start).filter(|left| *left != 0).ok_or(Errno::ENXIO)?;
@@ -139,7 +142,10 @@ impl AddressSpace {
 
     fn share(&self, inode: &Inode, page: &Area, area: &Area) -> Result<()> {
         let offsets = area.offsets();
-        let pages = inode.filesystem().share(inode.ino, offsets.start / PAGE..offsets.end / PAGE)?;
+        let pages = inode.filesystem().share(inode.ino, offsets.start / PAGE..offsets.end / PAGE);
+        // A file in memory has one answer for a full file system and for a full guest.
+        let pages =
+            pages.map_err(|it| if it == Errno::ENOSPC && available() < NEARLY_NONE { Errno::ENOMEM } else { it })?;
         if !self.is_unchanged(page, area) {
             return Ok(());
         }

@@ -2,6 +2,7 @@
 //! touched. The callers hold the file's content.
 
 use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
 use core::cell::{Cell, RefCell};
 use core::ops::Range;
 
@@ -12,9 +13,10 @@ use super::stale::{Holder, holders, wait_for_holders};
 use super::{AddressSpace, EVERYTHING, PAGE, PAGE_SIZE, Page};
 use crate::file::Sharing;
 use crate::fs::inode::Inode;
+use crate::time::{self, MILLISECOND, Nanos};
 use crate::user::UserPtr;
 use crate::wait::Mutex;
-use crate::{Result, kernel};
+use crate::{Result, kernel, sched};
 
 /// An inode's part. It errs towards yes, so that a file without mappings needn't look for any.
 #[derive(Default)]
@@ -26,6 +28,11 @@ pub struct MappedFile {
     /// By index, the pages that may hold stores which the file system hasn't been told of, and when each was opened.
     pub(super) unsaved: RefCell<BTreeMap<u64, (Page, u64)>>,
     pub(super) saving: Mutex<()>,
+    /// In a host's folder: whether the host has been asked to report changes, and has reported one that is yet to be
+    /// followed, and whether a thread sees to that.
+    is_watched: Cell<bool>,
+    has_changed: Cell<bool>,
+    has_follower: Cell<bool>,
 }
 
 impl MappedFile {
@@ -45,6 +52,16 @@ impl MappedFile {
         offsets.start < end && start < offsets.end
     }
 
+    /// The host has changed a file in one of its folders, and doesn't say where. It doesn't block.
+    pub fn note_changed_by_host(inode: &Rc<Inode>) {
+        let mapped = &inode.mapped;
+        mapped.has_changed.set(mapped.is_watched.get());
+        if mapped.has_changed.get() && !mapped.has_follower.get() {
+            let inode = inode.clone();
+            mapped.has_follower.set(sched::spawn(move || follow_host(&inode)).is_ok());
+        }
+    }
+
     /// `offsets` are whole pages.
     pub(super) fn forget_unsaved(&self, offsets: &Range<u64>, is_forgotten: impl Fn(u64) -> bool) {
         let indices = offsets.start / PAGE..offsets.end / PAGE;
@@ -61,23 +78,48 @@ pub fn note_written(inode: &Inode, bytes: Range<u64>) {
     }
 }
 
+/// Before a file's pages are fetched. A host that has no watch left to give reports nothing.
+pub(super) fn watch(inode: &Inode) {
+    if !inode.mapped.is_watched.replace(true) {
+        _ = inode.watch_on_host();
+    }
+}
+
+fn follow_host(inode: &Inode) {
+    /// So that the program gets on, though the host never stops writing.
+    const PAUSE: Nanos = 10 * MILLISECOND;
+    while inode.mapped.has_changed.replace(false) {
+        let content = inode.hold_content();
+        remove(inode, 0..u64::MAX, Area::has_pages);
+        drop(content);
+        sched::sleep_uninterruptibly(time::after(PAUSE));
+    }
+    inode.mapped.has_follower.set(false);
+}
+
 /// Before the size changes. As on Linux, even private pages that were stored to go with the end of the file.
 pub fn prepare_truncation(inode: &Inode, size: u64) {
     remove(inode, size..u64::MAX, Area::is_on_host);
+    inode.mapped.forget_unsaved(&pages_inside(&(size..u64::MAX)), |_| true);
 }
 
 /// Before a hole is punched.
 pub fn note_hole(inode: &Inode, bytes: Range<u64>) {
-    remove(inode, bytes, |area| matches!(area.content, Content::Pages { .. }));
+    remove(inode, bytes.clone(), Area::has_pages);
+    inode.mapped.forget_unsaved(&pages_inside(&bytes), |_| true);
 }
 
-/// The bytes are about to become zeroes, or to go.
+fn pages_inside(bytes: &Range<u64>) -> Range<u64> {
+    let start = bytes.start.next_multiple_of(PAGE);
+    start..(bytes.end & !(PAGE - 1)).max(start)
+}
+
+/// Takes from every process its copies of these bytes, and the whole pages among them of the areas that `is_removed`.
 fn remove(inode: &Inode, bytes: Range<u64>, is_removed: fn(&Area) -> bool) {
     if !inode.mapped.may_be_mapped.replace(false) {
         return;
     }
-    let start = bytes.start.next_multiple_of(PAGE);
-    let inside = start..(bytes.end & !(PAGE - 1)).max(start);
+    let inside = pages_inside(&bytes);
     drop_copies(inode, &bytes, |_| true);
     for holder in holders() {
         let wanted = |area: &Area| {
@@ -87,7 +129,6 @@ fn remove(inode: &Inode, bytes: Range<u64>, is_removed: fn(&Area) -> bool) {
         holder.areas_of(inode, wanted).iter().for_each(|area| holder.withdraw(area.part(&area.addresses_of(&inside))));
     }
     wait_for_holders();
-    inode.mapped.forget_unsaved(&inside, |_| true);
 }
 
 /// Takes the copies of these bytes from the processes that are `chosen`. It doesn't block.

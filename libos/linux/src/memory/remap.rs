@@ -53,7 +53,9 @@ impl AddressSpace {
         let more = length - length_of(&kept);
         let last = self.part_at(kept.end - 1, &page_of(kept.end - 1));
         // It would reach a part of the file that may have been withheld.
-        if more != 0 && last.file.is_some() && crate::task::process().sandbox.denies(__NR_openat) {
+        let sandbox = &crate::task::process().sandbox;
+        let is_barred = if last.traits.hides_file { sandbox.number() != 0 } else { sandbox.denies(__NR_openat) };
+        if more != 0 && last.file.is_some() && is_barred {
             return Err(Errno::EPERM);
         }
         if last.rights & PROT_WRITE != 0 && last.file.is_none() {

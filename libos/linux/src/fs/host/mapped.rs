@@ -129,7 +129,10 @@ impl Folder {
                 pages.push(pair.mapped.clone());
                 self.mapped.0.borrow_mut().insert((ino, index), pair);
             }
-            self.mapped.learn(ino, first * PAGE, answer.payload());
+            let (start, length) = (first * PAGE, answer.payload().len());
+            self.mapped.learn(ino, start, answer.payload());
+            // The host may have cut the file short since the last page was read.
+            self.mapped.learn(ino, start + length as u64, &alloc::vec![0; length.next_multiple_of(PAGE_SIZE) - length]);
         }
         Ok(pages)
     }

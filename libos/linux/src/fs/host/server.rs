@@ -3,11 +3,12 @@
 use core::cell::Cell;
 
 use file_protocol::{Event, each};
-use linux_raw_sys::general::IN_Q_OVERFLOW;
+use linux_raw_sys::general::{IN_CLOSE_WRITE, IN_MODIFY, IN_Q_OVERFLOW};
 
 use super::channel::Channel;
 use crate::driver::{Driver, Interest};
 use crate::fs;
+use crate::memory::MappedFile;
 use crate::platform::Handles;
 use crate::time::{self, Deadline, Nanos, SECOND};
 
@@ -66,10 +67,17 @@ impl Server {
                 for mount in mounts.iter().map(|root| &root.inode.mount) {
                     match mount.filesystem.as_folder() {
                         Some(_) if mask == IN_Q_OVERFLOW => {
-                            mount.all_in_use().iter().for_each(|it| it.notify_of_loss())
+                            for inode in mount.all_in_use() {
+                                inode.notify_of_loss();
+                                MappedFile::note_changed_by_host(&inode);
+                            }
                         }
                         Some(folder) if folder.share == share => {
-                            mount.in_use(node).inspect(|inode| inode.notify(mask, cookie, name));
+                            let Some(inode) = mount.in_use(node) else { continue };
+                            inode.notify(mask, cookie, name);
+                            if mask & (IN_MODIFY | IN_CLOSE_WRITE) != 0 {
+                                MappedFile::note_changed_by_host(&inode);
+                            }
                         }
                         _ => {}
                     }
