@@ -321,8 +321,8 @@ def write_stray_code(path, offset):
         os.pwrite(file.fileno(), OPEN_ALL_KEYS, offset)
 
 
-def runs_stray_code(hostile, path, offset):
-    base = min(it.start for it in mappings(hostile.pid) if it.name == str(path))
+def runs_stray_code(hostile, offset):
+    base = min(it.start for it in mappings(hostile.pid) if it.name == hostile.code_file())
     return reads(hostile, tender_data(hostile), base + offset)
 
 
@@ -332,27 +332,21 @@ def test_wrpkru_in_the_image_is_refused_and_gets_through_without_the_scan(puppet
     write_stray_code(*stray)
     with pytest.raises(Died, match="wrpkru in its code"):
         puppet("--mpk=require", file=stray[0])
-    assert runs_stray_code(puppet("--mpk=require", "--x-exec-heap", file=stray[0]), *stray)
+    assert runs_stray_code(puppet("--mpk=require", "--x-exec-heap", file=stray[0]), stray[1])
 
 
 @pytest.mark.keys
-def test_wrpkru_written_to_the_image_later_ends_the_guest_first_and_gets_through_without_the_lease(puppet, tmp_path):
-    stray = with_stray_code(tmp_path)
-    unguarded = puppet("--mpk=require", "--x-exec-heap", file=stray[0])
-    hostile = puppet("--mpk=require", file=stray[0])
-    write_stray_code(*stray)
-    assert "its image was opened for writing" in hostile.process.finish().stderr
-    assert runs_stray_code(unguarded, *stray)
-
-
-@pytest.mark.keys
-def test_writing_to_a_root_image_ends_the_guest_first(intruder):
-    hostile = intruder("--mpk=require")
-    root = Path(os.readlink(f"/proc/{hostile.pid}/fd/3"))
-    root.chmod(0o644)
-    root.open("r+b").close()
-    root.chmod(0o444)
-    assert "its image was opened for writing" in hostile.process.finish().stderr
+def test_wrpkru_written_to_the_images_copy_ends_the_guest_first_and_gets_through_without_the_lease(puppet, tmp_path):
+    file, offset = with_stray_code(tmp_path)
+    unguarded = puppet("--mpk=require", "--x-exec-heap", file=file)
+    hostile = puppet("--mpk=require", file=file)
+    write_stray_code(file, offset)
+    assert hostile.load(hostile.landing) == unguarded.load(unguarded.landing)
+    copy = Path(hostile.code_file())
+    copy.chmod(0o600)
+    write_stray_code(copy, offset)
+    assert "was opened for writing" in hostile.process.finish().stderr
+    assert runs_stray_code(unguarded, offset)
 
 
 @pytest.mark.parametrize("program", [CORE, PARTS / "libos.nabla"], ids=["core", "libos"])

@@ -1,4 +1,4 @@
-"""A unikernel runs from a copy of its file, so nothing that is done to the file reaches a running guest."""
+"""Nothing that is done to an image's file changes the code of a running guest, or ends it."""
 
 import os
 import shutil
@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from framework.guest import image
+from framework.guest import BUILD, image
+from framework.images import nabla
 
 
 @pytest.fixture
@@ -74,3 +75,20 @@ def test_folder_that_others_could_write_is_not_used(puppet, copies, plant):
     plant(copies)
     assert puppet().code_file().startswith("/memfd:image")
     assert not list(copies.glob("*/*.nabla"))
+
+
+@pytest.mark.parametrize("forks", ["fork", "no-fork"])
+def test_linux_guest_keeps_its_code_when_its_image_is_written(guest, either_way, tmp_path, forks):
+    home = {**os.environ, "SOLO5_NABLA_HOME": str(tmp_path)}
+    assert nabla("build", "-t", "own", "--program", BUILD / "tests/linux/guest/constant", env=home).returncode == 0
+    options = [*either_way, *["--no-fork"] * (forks == "no-fork")]
+    process = guest.launch([BUILD / "bin/solo5-nabla", "run", *options, "own"], env=home, stdin=subprocess.PIPE)
+    process.expect("ready")
+    (root,) = (tmp_path / "images").glob("own*")
+    root.chmod(0o644)
+    subprocess.run(["touch", root], check=True)
+    offset = root.read_bytes().index(bytes.fromhex("b8 11 22 33 44 c3"))
+    with root.open("r+b") as file:
+        os.pwrite(file.fileno(), bytes.fromhex("b8 55 66 77 00 c3"), offset)
+    result = process.finish()
+    assert (result.status, result.stdout.split()) == (0, ["44332211"] * (4 if forks == "fork" else 1)), result.stderr

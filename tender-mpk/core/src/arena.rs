@@ -9,10 +9,18 @@ use tender_plan::{LIBOS_KEY, key_instruction};
 use crate::defence::Defence;
 use crate::hypercall::{Outcome, Refusal};
 use crate::memory::GuestRange;
-use crate::{aliases, gate, host, plan};
+use crate::ranges::Ranges;
+use crate::{gate, host, lease, plan};
 
 const PAGE: u64 = 4096;
 const RIGHTS: u64 = READ | WRITE | EXECUTE;
+const ENOMEM: u64 = 12;
+
+/// Where shared memory is mapped among the addresses that can be code. Such a page has a second, writable address, so a
+/// scan of it would prove nothing. This may hold more than is shared, and never less.
+static SHARED_PAGES: Ranges = Ranges::new();
+/// While the lease is held: the pages that can be run and not written.
+static CODE: Ranges = Ranges::new();
 
 fn check(pages: GuestRange, within: Range<u64>) -> Result<(), Refusal> {
     let whole_pages = (pages.start | pages.length).is_multiple_of(PAGE) && (1..=LONGEST_RANGE).contains(&pages.length);
@@ -34,6 +42,10 @@ fn check_rights(pages: GuestRange, rights: u64) -> Outcome {
 }
 
 pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
+    lease::undisturbed(|| replace(pages, how, offset))
+}
+
+fn replace(pages: GuestRange, how: u64, offset: u64) -> Outcome {
     const PRIVATE: u64 = 0x4012;
     const ANONYMOUS: u64 = 0x20;
     const SHARED: u64 = 0x11;
@@ -42,7 +54,10 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
     let (flags, descriptor, offset) = match how & !RIGHTS {
         source::ZEROES => (PRIVATE | ANONYMOUS, linux.root, 0),
         source::ROOT => (PRIVATE, linux.root, offset),
-        source::SHARED => aliases::add(pages).map(|()| (SHARED, linux.shared, offset))?,
+        source::SHARED if pages.start < CODE_ARENA.end && SHARED_PAGES.add(pages).is_err() => {
+            return Err(Refusal::Host(ENOMEM));
+        }
+        source::SHARED => (SHARED, linux.shared, offset),
         _ => return Err(Refusal::Invalid),
     };
     // A new mapping has key 0, and has no rights until it has its own.
@@ -50,8 +65,9 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
     let call = [host::MMAP, pages.start, pages.length, first_rights, flags, descriptor.into(), offset];
     // SAFETY: nothing of the core's lies in the arena.
     unsafe { host::call_with(&call) }.map_err(Refusal::Host)?;
+    note_rights(pages, 0);
     if flags != SHARED {
-        aliases::remove(pages);
+        SHARED_PAGES.remove(pages);
     }
     match rights {
         _ if rights & EXECUTE != 0 => make_executable(pages, rights),
@@ -66,12 +82,14 @@ fn key_of(pages: GuestRange) -> u64 {
 
 pub fn protect(pages: GuestRange, rights: u64) -> Outcome {
     let rights = check_rights(pages, rights)?;
-    if rights & EXECUTE == 0 {
-        return set_rights(pages, rights);
-    } else if scans() {
-        set_rights(pages, READ)?;
-    }
-    make_executable(pages, rights)
+    lease::undisturbed(|| {
+        if rights & EXECUTE == 0 {
+            return set_rights(pages, rights);
+        } else if scans() || lease::is_released() {
+            set_rights(pages, READ)?;
+        }
+        make_executable(pages, rights)
+    })
 }
 
 fn scans() -> bool {
@@ -80,8 +98,11 @@ fn scans() -> bool {
 
 /// If there is to be a scan, the pages are read-only.
 fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
-    if aliases::has_any(pages) && Defence::SharedIsNoCode.is_on() {
+    if SHARED_PAGES.has_any(pages) && Defence::SharedIsNoCode.is_on() {
         return Err(Refusal::Invalid);
+    }
+    if lease::is_released() {
+        copy(pages)?;
     }
     if scans() {
         let (start, end) = (pages.start, pages.start + pages.length);
@@ -98,9 +119,46 @@ fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
     set_rights(pages, rights)
 }
 
+pub fn copy_all_code() -> Result<(), Refusal> {
+    CODE.all().try_for_each(|pages| make_executable(pages, READ | EXECUTE).map(drop))
+}
+
+/// Puts pages that no file backs in the place of readable ones, and leaves them read-only.
+#[inline(never)]
+fn copy(pages: GuestRange) -> Outcome {
+    let mut buffer = [0; 4 * host::index(PAGE)];
+    for start in (pages.start..pages.start + pages.length).step_by(buffer.len()) {
+        let part = GuestRange { start, length: (pages.start + pages.length - start).min(4 * PAGE) };
+        let saved = &mut buffer[..host::index(part.length)];
+        saved.copy_from_slice(part.readable()?);
+        replace(part, READ | WRITE | source::ZEROES, 0)?;
+        part.writable()?.copy_from_slice(saved);
+    }
+    set_rights(pages, READ)
+}
+
+/// Either change makes at most one more range, and a table that is full is never needed again.
+fn note_rights(pages: GuestRange, rights: u64) {
+    if lease::is_held() {
+        if rights == READ | EXECUTE {
+            _ = CODE.add(pages)
+        } else {
+            CODE.remove(pages)
+        }
+        if CODE.is_full() {
+            lease::release();
+        }
+    }
+}
+
 fn set_rights(pages: GuestRange, rights: u64) -> Outcome {
     // A kernel that was built without keys lacks their calls.
     let call = if plan::get().keys != 0 { host::PKEY_MPROTECT } else { host::MPROTECT };
     // SAFETY: nothing of the core's lies in the arena.
-    unsafe { host::call(call, pages.start, pages.length, rights, key_of(pages)) }.map_err(Refusal::Host)
+    let outcome = unsafe { host::call(call, pages.start, pages.length, rights, key_of(pages)) };
+    // After a failure, some of the pages may be code, and some not.
+    if outcome.is_ok() || rights == READ | EXECUTE {
+        note_rights(pages, rights);
+    }
+    outcome.map_err(Refusal::Host)
 }

@@ -11,7 +11,7 @@ use crate::host::{self, EAGAIN, POLLIN, Watch};
 use crate::hypercall::{Outcome, Refusal};
 use crate::seal::give_up;
 use crate::text::Text;
-use crate::{entropy, keeper, plan};
+use crate::{entropy, keeper, lease, plan};
 
 pub const SIGCHLD: u64 = 17;
 pub const CLONE: u64 = 56;
@@ -33,11 +33,14 @@ pub struct Family {
     pub deaths: AtomicU32,
     /// No slot above this has been used.
     pub highest: AtomicU32,
-    /// These three are flags. No integer is invalid, whatever a guest without keys writes here.
+    /// These four are flags. No integer is invalid, whatever a guest without keys writes here.
     pub keeper_sleeps: AtomicU32,
     pub is_ending: AtomicU32,
     pub lost_a_lock: AtomicU32,
+    is_lease_wanted: AtomicU32,
     pub slots: [AtomicI32; MOST_PROCESSES as usize],
+    /// For each slot, whether its process has let the lease go since then.
+    has_released: [AtomicU32; MOST_PROCESSES as usize],
 }
 
 static FAMILY: AtomicPtr<Family> = AtomicPtr::new(core::ptr::null_mut());
@@ -111,7 +114,7 @@ pub fn serve(number: u64, argument: u64) -> Outcome {
     };
     let bell = u32::try_from(argument).ok().filter(|bell| *bell < BELLS).ok_or(Refusal::Invalid);
     match number {
-        call::FORK => fork(family),
+        call::FORK => lease::undisturbed(|| fork(family)),
         call::LEAVE if SLOT.load(Relaxed) != 0 => {
             family.slots[SLOT.load(Relaxed) as usize].store(FREE, Release);
             host::exit(0)
@@ -162,6 +165,28 @@ fn fork(family: &Family) -> Outcome {
             Err(Refusal::Host(errno))
         }
     }
+}
+
+pub fn is_lease_wanted() -> bool {
+    has_forked() && family().is_some_and(|family| family.is_lease_wanted.load(SeqCst) != 0)
+}
+
+/// For a process that has let the lease go. The first tells the others, and waits until they all have; one that is born
+/// meanwhile does so at once. False if that takes nearly as long as Linux lets a writer wait.
+pub fn agree_on_release() -> bool {
+    const PATIENCE_MS: u32 = 30_000;
+    let Some(family) = family().filter(|_| has_forked()) else { return true };
+    if let slot @ 1.. = SLOT.load(Relaxed) {
+        family.has_released[slot as usize].store(family.is_lease_wanted.load(SeqCst), SeqCst);
+        return true;
+    }
+    let holds = |(slot, released): (&AtomicI32, &AtomicU32)| slot.load(SeqCst) > FREE && released.load(SeqCst) == 0;
+    family.is_lease_wanted.swap(1, SeqCst) != 0
+        || (0..PATIENCE_MS / 10).any(|_| {
+            (0..BELLS).for_each(ring);
+            _ = host::poll(&mut [], 10_000_000);
+            !family.slots.iter().zip(&family.has_released).any(holds)
+        })
 }
 
 pub fn ring(bell: u32) {
@@ -217,6 +242,7 @@ pub fn lock_devices() -> DevicesLocked {
             let mut watches = watches(0);
             _ = host::poll(&mut watches, NAP);
             check_keeper(watches[1]);
+            lease::catch_up();
         }
     }
     DevicesLocked(Some(family))

@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::SeqCst;
 
 use solo5_abi::fork::{BELLS, LOCK_HOLDER, MOST_PROCESSES};
-use tender_plan::{FIRST_BELL, Plan};
+use tender_plan::{FIRST_BELL, LEASE_PAGE, Plan};
 
 use crate::family::{self, CLONE, DEAD, FREE, Family, KEEPER, KEEPER_BELL, SIGCHLD, require};
 use crate::host::{self, POLLIN, Watch};
@@ -62,6 +62,7 @@ fn confine(plan: &Plan) -> &'static AtomicU32 {
         for region in plan::array(plan.regions).iter().filter(|region| region.start < region.end) {
             require([11, region.start, region.end - region.start, 0, 0, 0, 0]);
         }
+        require([11, LEASE_PAGE, 4096, 0, 0, 0, 0]);
         require([317, 1, 0, program.as_ptr() as u64, 0, 0, 0]);
         &*(lock as *const AtomicU32)
     }

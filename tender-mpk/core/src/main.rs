@@ -5,7 +5,6 @@
 #![no_std]
 #![no_main]
 
-mod aliases;
 mod arena;
 mod block;
 mod debugger;
@@ -18,10 +17,12 @@ mod gate;
 mod host;
 mod hypercall;
 mod keeper;
+mod lease;
 mod memory;
 mod net;
 mod plan;
 mod poll;
+mod ranges;
 mod report;
 mod rights;
 mod seal;

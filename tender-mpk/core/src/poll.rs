@@ -7,7 +7,7 @@ use tender_plan::{Device, DeviceKind, FAMILY_WATCHES};
 
 use crate::block::{Bell, Disk, Path};
 use crate::host::{self, POLLIN, Watch};
-use crate::{family, plan};
+use crate::{family, lease, plan};
 
 /// `ppoll` passes over a negative descriptor.
 const UNWATCHED: Watch = Watch { descriptor: u32::MAX, events: POLLIN, happened: 0 };
@@ -62,6 +62,7 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
     let mut ready = 0;
     if let [bell, keeper] = watches[all.len()..] {
         family::check_keeper(keeper);
+        lease::catch_up();
         ready = if bell.happened != 0 { BELL_RANG } else { 0 };
     }
     for (handle, device) in devices() {

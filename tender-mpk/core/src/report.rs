@@ -12,7 +12,6 @@ const CALL_NAMES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/call_names")
 const SEGV_MAPERR: i32 = 1;
 const SEGV_PKUERR: i32 = 4;
 const SI_KERNEL: i32 = 128;
-const SI_SIGIO: i32 = -5;
 
 pub fn print(frame: &Frame) {
     let (plan, signal) = (plan::get(), &frame.signal);
@@ -62,7 +61,7 @@ fn what(frame: &Frame) -> &'static str {
     const FETCH: u64 = 16;
     let signal = &frame.signal;
     match (signal.number, signal.code) {
-        (SIGBUS, SI_SIGIO) => "its image was opened for writing; replace a running guest's image by renaming",
+        _ if signal.is_the_leases() => "the file that its code comes from was opened for writing",
         (_, ..=0) => "a signal from another process",
         _ if domain::gave_up() => "a domain exited, aborted or panicked",
         _ if domain::running().is_some() && seal::core_code().contains(&frame.registers.rip) => {

@@ -10,7 +10,7 @@ use tender_plan::SIGNAL_STACK_SIZE;
 use crate::defence::Defence;
 use crate::gate::{self, label};
 use crate::hypercall::{Refusal, read_clock};
-use crate::{domain, host, memory, plan, report, rights, seal};
+use crate::{domain, host, lease, memory, plan, report, rights, seal};
 
 pub const SIGILL: i32 = 4;
 pub const SIGTRAP: i32 = 5;
@@ -62,6 +62,11 @@ impl Signal {
         self.code > 0
     }
 
+    pub fn is_the_leases(&self) -> bool {
+        const SI_SIGIO: i32 = -5;
+        (self.number, self.code) == (SIGBUS, SI_SIGIO)
+    }
+
     pub fn is_64_bit_call(&self) -> bool {
         const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
         self.number == SIGSYS && self.architecture == AUDIT_ARCH_X86_64
@@ -111,10 +116,15 @@ fn is_plausible(Frame { signal, vector_state, .. }: &Frame) -> bool {
 fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64> {
     let handler = HANDLER.load(Relaxed);
     let is_tick = signal.number == TICK_SIGNAL;
-    if is_tick || gate::interrupted_core() {
+    let wants_lease = signal.is_the_leases() && plan::get().linux.has_lease != 0;
+    if is_tick || wants_lease || gate::interrupted_core() {
         gate::make_resumable(registers);
     }
-    if is_tick {
+    if wants_lease {
+        lease::on_signal();
+        Some(0)
+    } else if is_tick {
+        lease::catch_up();
         // A handler need not return, and must not drop a fatal signal that way.
         Some(if gate::interrupted_core() || gate::is_taking_signal(registers.rip) { 0 } else { handler })
     } else if !signal.is_raised() {

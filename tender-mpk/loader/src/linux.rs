@@ -8,12 +8,13 @@ use std::os::unix::fs::FileExt;
 
 use libc::c_int;
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
+use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use seccomp_policies::Subject;
 use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LONGEST_RANGE, LinuxInfo, SHARED_STACKS, TICK_SIGNAL, feature};
 use solo5_abi::nabla::BootInfo;
 use solo5_image::PAGE;
-use tender_plan::{LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
+use tender_plan::{LEASE_PAGE, LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
 
 use crate::descriptors::FIRST;
 use crate::image::{is_mappable, open_regular, same_file};
@@ -28,6 +29,7 @@ const SHARED_PER_BYTE_OF_MEMORY: u64 = 4;
 pub struct LinuxFiles {
     root_file: Metadata,
     descriptors: [OwnedFd; DESCRIPTORS as usize],
+    lease: Option<OwnedFd>,
     info: LinuxInfo,
     blocked_signals: u64,
 }
@@ -86,7 +88,7 @@ impl LinuxFiles {
         if !is_mappable(&root) {
             return Err(Error::NoExec(linux.root.clone()));
         }
-        let root = if keys && !options.executable_heap { unchanging::hold(root, &linux.root)? } else { root };
+        let (root, lease) = unchanging::hold_root(root, &linux.root, keys && !options.executable_heap)?;
         let launch_size = linux.launch.len() as u64;
         let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
         let shared_size = shared_size.min(LONGEST_RANGE);
@@ -100,7 +102,7 @@ impl LinuxFiles {
         let info = LinuxInfo { root_size: root_file.len(), shared_size, launch_size, features, ..LinuxInfo::default() };
         // The library OS raises its own SIGPIPE, when a write fails.
         let blocked_signals = forwarded_signals() | bit(libc::SIGPIPE);
-        Ok(Self { root_file, descriptors: [root.into(), shared.into()], info, blocked_signals })
+        Ok(Self { root_file, descriptors: [root.into(), shared.into()], lease, info, blocked_signals })
     }
 
     pub fn is_root(&self, file: &Metadata) -> bool {
@@ -115,14 +117,20 @@ impl LinuxFiles {
         LinuxInfo { boot, offloads, ..self.info }
     }
 
-    pub fn plan(&self) -> tender_plan::Linux {
-        tender_plan::Linux {
+    pub fn describe(&self, writer: &mut PlanWriter) -> io::Result<()> {
+        if let Some(lease) = &self.lease {
+            fcntl_setfd(lease, FdFlags::empty())?;
+            writer.map_file(LEASE_PAGE, PAGE, libc::PROT_NONE, lease.as_fd(), 0);
+        }
+        writer.plan.linux = tender_plan::Linux {
+            has_lease: self.lease.is_some().into(),
             enabled: 1,
             writable_code: (self.info.features & feature::WRITABLE_CODE != 0).into(),
             root: FIRST,
             shared: FIRST + 1,
             blocked_signals: self.blocked_signals,
-        }
+        };
+        Ok(())
     }
 }
 

@@ -204,7 +204,7 @@ impl GuestMemory {
         region(devices.describe(writer, self.storage), RegionKind::Storage);
         if let Some(linux) = linux {
             region(ARENA, RegionKind::Arena);
-            writer.plan.linux = linux.plan();
+            linux.describe(writer)?;
             linux::raise_wall(writer, &regions, self.heap_rights);
         } else if self.target == Target::Nabla {
             domains::describe(writer, &self.image, &mut regions, signal_stack + SIGNAL_STACK_SIZE, self.heap_rights);

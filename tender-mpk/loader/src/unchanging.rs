@@ -2,15 +2,18 @@
 //!
 //! A private mapping shows what is written to its file later, and a truncation discards even the pages that were
 //! copied. So we take a read lease, which lasts as long as any mapping does. Whoever then opens the file for writing
-//! waits until the lease is gone, and Linux sends us a signal, on which the core ends the guest.
+//! waits until the lease is gone, and Linux sends us a signal. On that, the core copies a Linux program's code and lets
+//! the lease go. It has no call to do so for a unikernel, and ends it; but that runs from [a copy](crate::copies).
 
 use std::fs::File;
 use std::io::{self, Seek};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, memfd_create};
+use rustix::io::fcntl_dupfd_cloexec;
+use tender_plan::FIRST_BELL;
 
 use crate::Error;
 
@@ -18,18 +21,35 @@ const SEALS: SealFlags = SealFlags::WRITE.union(SealFlags::GROW).union(SealFlags
 
 /// Returns a file with the same bytes that nothing untrusted can change under a running guest.
 pub fn hold(file: File, path: &Path) -> Result<File, Error> {
-    if fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS)) {
+    match lease(&file) {
+        Ok(()) => Ok(file),
+        Err(refusal) => without_lease(file, path, &refusal),
+    }
+}
+
+/// As [`hold`], for a root image, whose guest can give the lease up. So that is on another open file, which comes second.
+/// Only a guest whose code is `scanned` can't do without.
+pub fn hold_root(file: File, path: &Path, scanned: bool) -> Result<(File, Option<OwnedFd>), Error> {
+    let lease_again = || -> io::Result<_> {
+        let again = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        // Above the numbers that devices get.
+        let lifted = fcntl_dupfd_cloexec(&again, FIRST_BELL.cast_signed())?;
+        lease(&again).map(|()| lifted)
+    };
+    match lease_again() {
+        Ok(leased) => Ok((file, Some(leased))),
+        Err(refusal) if scanned => Ok((without_lease(file, path, &refusal)?, None)),
+        Err(_) => Ok((file, None)),
+    }
+}
+
+fn without_lease(file: File, path: &Path, refusal: &io::Error) -> Result<File, Error> {
+    // Else it is somebody else's, or its file system has no leases.
+    let has_writer = refusal.kind() == io::ErrorKind::WouldBlock;
+    if fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SEALS)) || !has_writer && is_protected(&file) {
         return Ok(file);
     }
-    let held = match lease(&file) {
-        Ok(()) => return Ok(file),
-        // Somebody has it open for writing.
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => sealed_copy(&file),
-        // It is somebody else's, or its file system has no leases.
-        Err(_) if is_protected(&file) => return Ok(file),
-        Err(_) => sealed_copy(&file),
-    };
-    held.map_err(|cause| Error::Open { path: path.into(), cause })
+    sealed_copy(&file).map_err(|cause| Error::Open { path: path.into(), cause })
 }
 
 fn lease(file: &File) -> io::Result<()> {

@@ -100,6 +100,8 @@ pub struct Linux {
     /// This and the next are descriptors.
     pub root: u32,
     pub shared: u32,
+    /// 1 if [`LEASE_PAGE`] is mapped.
+    pub has_lease: u64,
     /// The signals that stay blocked, for the guest to read.
     pub blocked_signals: u64,
 }
@@ -118,6 +120,8 @@ pub struct Fork {
 pub const FAMILY_WATCHES: usize = 2;
 /// The first of 16 eventfds. It is above every device's descriptor, and `linux-fork` names it.
 pub const FIRST_BELL: u32 = 240;
+/// Maps the root image by the open file that has its lease, and so keeps that.
+pub const LEASE_PAGE: u64 = solo5_abi::linux::ARENA.end;
 
 /// An array in the plan.
 #[repr(C)]
