@@ -1,9 +1,11 @@
 """What tests/linux can't compare with Linux about mappings: files of the image, a shortage of memory, and stacks."""
 
+import shutil
 import signal
+import subprocess
 
 import pytest
-from framework.guest import BUILD
+from framework.guest import BIN, BUILD, PATIENCE
 from framework.images import assert_volume_is_clean
 
 MAPPER = BUILD / "tests/linux/guest/mapper"
@@ -33,3 +35,30 @@ def test_stack_runs_nested_functions_and_no_other_code(linux, either_way):
     result = linux.run(image, options=either_way)
     assert result.stdout == "3 22\n" and "needs --x-exec-heap" in result.stderr
     assert linux.run(image, options=["--x-exec-heap"]).stdout == "3 22\n7\n"
+
+
+@pytest.mark.keys
+@pytest.mark.parametrize("name", ["key_bytes.so", "key_data.so"])
+def test_library_in_a_host_folder_is_scanned_and_made_harmless(linux, tmp_path, name):
+    program, library = MAPPER.with_name("load_later"), shutil.copy(MAPPER.with_name(name), tmp_path)
+    options = ["--mpk=require", "-v", f"{tmp_path}:/libraries"]
+    result = linux.run(linux.build(program), program, f"/libraries/{name}", options=options)
+    assert result.stdout == subprocess.check_output([program, library], text=True), result.stderr
+
+
+@pytest.mark.keys
+@pytest.mark.parametrize("name", ["files_mapped_changes", "kernel_placement"])
+def test_mappings_behave_alike_under_keys(linux, tmp_path, name):
+    program = BUILD / "tests/linux" / name
+    result = linux.run(linux.build(program), options=["--mpk=require", "-w", "/empty"])
+    assert result.stdout == subprocess.check_output([program], cwd=tmp_path, text=True), result.stderr
+
+
+@pytest.mark.parametrize(
+    "before", [["prlimit", "--stack=unlimited"], ["setarch", "--addr-compat-layout"]], ids=["stack", "legacy"]
+)
+def test_tender_stays_above_the_arena_whatever_layout_its_caller_has(linux, before):
+    """Either would have Linux put the core among the program's addresses, and then it refuses to start."""
+    command = [*before, BIN / "solo5-nabla", "run", linux.build("/bin/true")]
+    result = subprocess.run(command, env=linux.environment, capture_output=True, text=True, timeout=PATIENCE)
+    assert result.returncode == 0, result.stderr
