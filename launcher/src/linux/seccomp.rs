@@ -25,6 +25,8 @@ const ARGUMENTS: u32 = 6;
 pub enum Error {
     #[error("'{}' is no action that a guest has; use SCMP_ACT_ALLOW, ERRNO, KILL, KILL_PROCESS, TRAP or LOG", Shown(.0))]
     Action(String),
+    #[error("'{}' can't be the name of a system call; write it in small letters, without spaces", Shown(.0))]
+    Name(String),
     #[error("{0} is no error number; give one below 4096")]
     Errno(u32),
     #[error("'{}' is no comparison; use one such as SCMP_CMP_EQ", Shown(.0))]
@@ -151,8 +153,12 @@ impl Profile {
             let comparisons = given.iter().map(Comparison::compile).collect::<Result<Vec<_>, _>>()?;
             // As for runc, a rule that looks at one argument twice holds if any of its comparisons does.
             let repeats = (0..ARGUMENTS).any(|index| given.iter().filter(|it| it.index == index).count() > 1);
-            // The other names are those of other architectures' calls.
             let names = rule.names.iter().flatten().chain(&rule.name);
+            let is_plain = |name: &str| name.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9' | b'_'));
+            if let Some(mistyped) = names.clone().find(|name| !is_plain(name)) {
+                return Err(Error::Name(mistyped.clone()));
+            }
+            // The other names are those of other architectures' calls.
             for (call, &number) in names.filter_map(|name| numbers.get_key_value(name.as_str())) {
                 newest = newest.max(Some(usize::from(number)));
                 if action == default {
@@ -192,6 +198,13 @@ mod tests {
     fn compile(rules: Value, bounding: u64) -> Result<Seccomp, Error> {
         let profile = json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": rules});
         serde_json::from_value::<Profile>(profile).unwrap().compile(bounding)
+    }
+
+    #[test]
+    fn a_mistyped_name_is_refused_and_another_architectures_is_not() {
+        let denying = |name| compile(json!([{"names": [name], "action": "SCMP_ACT_KILL"}]), 0);
+        assert!(["mkdir ", "MKDIR", "mkdir,rmdir"].map(denying).iter().all(|it| matches!(it, Err(Error::Name(_)))));
+        assert!(denying("s390_runtime_instr").is_ok());
     }
 
     #[test]
