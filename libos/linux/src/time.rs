@@ -125,3 +125,21 @@ impl Timers {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{sched, testing};
+
+    #[test]
+    fn a_wait_for_a_time_on_the_wall_clock_follows_that_clock_when_it_is_set() {
+        const HOUR: Nanos = 3600 * SECOND;
+        for (step, length) in [(HOUR as i64 / 2, HOUR / 2), (-(HOUR as i64), 2 * HOUR)] {
+            let (start, end) = (monotonic(), wall() + HOUR);
+            let setter = Timer::new(move || testing::set_wall_clock(wall().strict_add_signed(step)));
+            setter.set(after(SECOND));
+            while sched::sleep(on_wall(end)).is_ok() {}
+            assert_eq!(monotonic() - start, length);
+        }
+    }
+}

@@ -173,7 +173,7 @@ fn setpriority(which: u32, who: i32, nice: i32) -> Result<()> {
         thread.context.priority.set(Priority { nice, ..old });
         Ok(())
     };
-    threads_named(which, who)?.iter().map(set).filter(Result::is_err).last().unwrap_or(Ok(()))
+    threads_named(which, who)?.iter().map(set).fold(Ok(()), Result::and)
 }
 
 calls! {

@@ -48,6 +48,9 @@ crate::plain!(Attributes);
 
 pub(super) type Names = RefCell<BTreeMap<Vec<u8>, Rc<Queue>>>;
 
+/// Messages stand by priority, and then by age.
+type Place = (Reverse<u32>, u64);
+
 struct Message {
     priority: u32,
     text: Vec<u8>,
@@ -85,8 +88,7 @@ pub(super) struct Queue {
     stat: Cell<Stat>,
     capacity: usize,
     longest: usize,
-    /// By priority, and then by age.
-    messages: RefCell<BTreeMap<(Reverse<u32>, u64), Rc<Message>>>,
+    messages: RefCell<BTreeMap<Place, Rc<Message>>>,
     sent: Cell<u64>,
     senders: Line<Rc<Message>>,
     receivers: Line<(), Rc<Message>>,
