@@ -119,9 +119,9 @@ def test_restriction_that_cant_be_held_is_refused(linux, image, option, cause):
 def test_noexec_and_nosymfollow_hold_on_any_mount(shell, tmp_path, kind):
     mount = {"volume": "-vdata:/m:", "folder": f"-v{tmp_path}:/m:", "tmpfs": "--tmpfs=/m:"}[kind]
     script = f"""cd /m; busybox cp {ATTEMPT} p; busybox ln -sf p link
-        try read p read link access p map p exec ./p"""
-    assert shell(script, f"{mount}noexec,nosymfollow") == ["ok", "ELOOP", "EACCES", "EPERM", "EACCES"]
-    assert shell(script, f"{mount}exec") == ["ok"] * 4
+        try read p read link access p map p protect p exec ./p"""
+    assert shell(script, f"{mount}noexec,nosymfollow") == ["ok", "ELOOP", "EACCES", "EPERM", "EACCES", "EACCES"]
+    assert shell(script, f"{mount}exec") == ["ok"] * 5
 
 
 @pytest.mark.parametrize("mount", ["-vdata:/m:", "--tmpfs=/m:exec,"])
@@ -135,4 +135,4 @@ def test_nosuid_nodev_and_no_new_privileges_hold(shell, mount):
 
 def test_programs_see_a_mounts_flags(shell):
     words = shell("try flags /m flags /; busybox grep ' /m ' /proc/mounts", "--tmpfs=/m")
-    assert words[:2] == ["ok", "EDOM"]
+    assert words[:2] == ["ok", "EDOM"] and words[5].startswith("rw,nosuid,nodev,noexec,")

@@ -219,7 +219,7 @@ fn a_mount_keeps_its_place_and_a_read_only_one_refuses_changes() {
     assert_eq!(caller.rename(&path("/new/volume"), &path("/other"), Collision::Replace), Err(Errno::EBUSY));
     caller.rename(&path("/new"), &path("/with space"), Collision::Replace).unwrap();
     let mounts = String::from_utf8(content(&open("/proc/mounts", O_RDONLY).unwrap())).unwrap();
-    assert!(mounts.ends_with("it /with\\040space/volume overlay ro,noatime 0 0\n"), "{mounts}");
+    assert!(mounts.ends_with("it /with\\040space/volume overlay ro,relatime 0 0\n"), "{mounts}");
 }
 
 #[test]

@@ -141,7 +141,7 @@ fn each_mount(of: &Subject, around: impl Fn(&Mount, u64, &str) -> (String, Strin
     let reachable = fs::tree().mounts().into_iter().filter(|entry| entry.is_within(&root) && !entry.is_removed());
     let lines = reachable.flat_map(|entry| {
         let mount = &entry.inode.mount;
-        let options = if mount.read_only.get() { "ro,noatime" } else { "rw,noatime" };
+        let options = &mount.options();
         let (before, after) = around(mount, entry.parent().inode.mount.device, options);
         [before.as_bytes(), &escaped(&entry.path(&root), b" \t\n\\"), after.as_bytes()].concat()
     });
