@@ -2,8 +2,10 @@
 
 import fcntl
 import random
+import re
 import resource
 import select
+import shutil
 import socket
 import struct
 import subprocess
@@ -12,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
-from framework.guest import PATIENCE
+from framework.guest import PATIENCE, wait_until
 from framework.images import on_tap
 from framework.network import ip
 
@@ -262,3 +264,70 @@ def test_ip_lists_the_addresses_and_routes(linux, link):
         ["default", "via", link.host],
         ["10.0.0.0/24", "dev", "eth0"],
     ]
+
+
+@pytest.mark.parametrize("group", ["239.7.7.7", "ff15::7"])
+def test_a_guest_and_linux_hear_each_other_in_a_group(linux, programs, link, group):
+    index = socket.if_nametoindex(link.name)
+    with socket.socket(socket.AF_INET6 if ":" in group else socket.AF_INET, socket.SOCK_DGRAM) as ours:
+        packed = socket.inet_pton(ours.family, group)
+        if ours.family == socket.AF_INET:
+            request = struct.pack("4s4xi", packed, index)
+            ours.setsockopt(socket.IPPROTO_IP, socket.IP_ADD_MEMBERSHIP, request)
+            ours.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, request)
+        else:
+            ours.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, struct.pack("16si", packed, index))
+            ours.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_MULTICAST_IF, index)
+        ours.bind(("", 8))
+        ours.settimeout(PATIENCE)
+        program = programs / "multicast"
+        linux.start(linux.build(program), program, group, options=link.options).expect("ready")
+        sent = random.randbytes(3000)
+        ours.sendto(sent, (group, 7))
+        assert ours.recv(4096) == sent
+
+
+@pytest.mark.parametrize("group", ["239.7.7.7", "ff15::7"])
+def test_a_bridge_learns_the_guest_s_group(linux, programs, link, group):
+    ip("link", "add", "snooper", "up", "type", "bridge", "mcast_snooping", "1")
+    try:
+        ip("link", "set", link.name, "master", "snooper")
+        program = programs / "multicast"
+        # The bridge starts to listen to a port a moment after it gets its carrier, so the guest joins again and again.
+        script = f"while :; do {program} {group} & busybox sleep 0.1; kill $!; wait; done"
+        linux.start(linux.build(program, "/bin/busybox"), "busybox", "sh", "-c", script, options=link.options)
+        wait_until(
+            lambda: f"port {link.name} grp {group} " in subprocess.check_output(["bridge", "mdb"], text=True),
+            "the group",
+        )
+    finally:
+        ip("link", "delete", "snooper")
+
+
+@pytest.mark.parametrize(
+    ("command", "lines"),
+    [
+        ("busybox netstat -tuln", [r"tcp +0 +0 :::7 +:::\* +LISTEN", r"udp +0 +0 :::7 +:::\*"]),
+        (
+            "busybox route -n",
+            [r"0.0.0.0 +10.0.0.1 +0.0.0.0 +UG .* eth0", r"10.0.0.0 +0.0.0.0 +255.255.255.0 +U .* eth0"],
+        ),
+        ("busybox route -nA inet6", [r"fd00::/64 +:: +U .* eth0"]),
+        ("busybox ifconfig eth0", [r"inet6 addr: fd00::2/64 Scope:Global", "RUNNING MULTICAST", r"TX packets:[1-9]"]),
+        ("busybox ls /sys/class/net/", ["^eth0\nlo$"]),
+        ("ss -anp", [r'tcp +LISTEN .*:7 .*"echo",pid=\d+,fd=4', r'udp +UNCONN .*:7 .*"echo",pid=\d+,fd=5']),
+        ("ss -s", [r"TCP: +1 \(estab 0, closed 0, orphaned 0, timewait 0\)"]),
+        ("netstat -anp", [r"tcp6 +0 +0 :::7 +:::\* +LISTEN +\d+/"]),
+        ("lsof -nPi", [r"echo .* 4u +IPv6 .* TCP \*:7 \(LISTEN\)", r"echo .* 5u +IPv6 .* UDP \*:7"]),
+    ],
+)
+def test_the_usual_tools_show_sockets_and_interfaces(linux, programs, link, command, lines):
+    tools = {name: shutil.which(name) for name in ("busybox", "ss", "netstat", "lsof")}
+    name, *words = command.split()
+    if not tools[name]:
+        pytest.skip(f"the host has no {name} to put into the image")
+    image = linux.build(programs / "echo", *filter(None, tools.values()), copy={"/etc/passwd": "/etc/passwd"})
+    script = f"busybox mkfifo /up; {programs}/echo >/up & read line </up; {tools[name]} {' '.join(words)}"
+    result = linux.run(image, "busybox", "sh", "-c", script, options=link.options)
+    assert (result.status, result.stderr) == (0, "")
+    assert [line for line in lines if not re.search(line, result.stdout)] == [], result.stdout

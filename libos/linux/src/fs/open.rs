@@ -102,7 +102,9 @@ pub enum Target {
 impl Target {
     pub fn stat(&self) -> Result<Stat> {
         match self {
-            Self::Named(entry) => entry.inode.stat(),
+            Self::Named(entry) => {
+                super::synthetic::stands_for(&entry.inode).map_or_else(|| entry.inode.stat(), |it| it.file.stat())
+            }
             Self::Open(open) => open.file.stat(),
         }
     }

@@ -135,7 +135,7 @@ impl File for SocketFile {
     }
 
     fn signal_queue(&self) -> Option<&WaitQueue> {
-        self.wait_queue()
+        Some(&self.0.common().signals)
     }
 
     fn descriptor_closed(&self, _: i32) {

@@ -16,7 +16,7 @@ use linux_raw_sys::net::{AF_INET, AF_INET6, AF_MAX, AF_NETLINK, AF_UNIX};
 
 pub use file::SocketFile;
 pub use inet::address::as_v6;
-pub use inet::{flush, receive_if_busy, start};
+pub use inet::{Listed, flush, list, receive_if_busy, start};
 pub use socket::{Incoming, Outgoing, Socket};
 pub use unix::list as list_unix;
 

@@ -91,7 +91,7 @@ pub struct Common {
     pub inode: u64,
     /// The user and the group.
     pub owner: (u32, u32),
-    pub queue: Rc<WaitQueue>,
+    pub queue: WaitQueue,
     /// Woken with one event at a time, and only for what the program didn't do itself: see [`crate::ready::sigio`].
     pub signals: WaitQueue,
     /// A write has found no room since that was last signalled.
@@ -102,7 +102,8 @@ pub struct Common {
 impl Common {
     pub fn new(family: u32, kind: u32, protocol: u32) -> Self {
         let (last, credentials) = (&kernel().net.last_inode, task::credentials());
-        last.set(last.get() + 1);
+        // netstat takes an inode of one digit for no socket's.
+        last.set(last.get().max(9) + 1);
         let owner = (credentials.user.files, credentials.group.files);
         let (queue, signals, was_full, settings) = Default::default();
         Self { family, kind, protocol, inode: last.get(), owner, queue, signals, was_full, settings }

@@ -1,5 +1,6 @@
 //! `/proc` and `/sys`: file systems that are a table of paths.
 
+mod network;
 mod process;
 mod snapshot;
 mod system;
@@ -15,17 +16,21 @@ use crate::fs::attributes::{Attributes, Kind, Usage};
 use crate::fs::filesystem::{FileSystem, Ino, Listed, Name, NewNode};
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
+use crate::net::interfaces;
 use crate::task::{self, Thread};
 use crate::user::{Sink, Source};
 use crate::{Errno, Result};
 
-pub const PROC: Synthetic = Synthetic { name: "proc", magic: 0x9fa0, tables: &[system::PROC, process::ROWS] };
-pub const SYS: Synthetic = Synthetic { name: "sysfs", magic: 0x6265_6572, tables: &[system::SYS] };
+pub const PROC: Synthetic =
+    Synthetic { name: "proc", magic: 0x9fa0, tables: &[system::PROC, process::ROWS, network::PROC] };
+pub const SYS: Synthetic = Synthetic { name: "sysfs", magic: 0x6265_6572, tables: &[system::SYS, network::SYS] };
 
 /// A path and what is there. Its directory has a row too. These names in it stand for numbers:
 const PROCESS: &str = "%p";
 const THREAD: &str = "%t";
 const DESCRIPTOR: &str = "%d";
+/// This one stands for a name, and its index takes the descriptor's place.
+const INTERFACE: &str = "%i";
 type Row = (&'static str, Item);
 
 enum Item {
@@ -137,6 +142,18 @@ fn is_withheld(path: &str, of: &Subject) -> bool {
     ["/auxv", "/environ", "maps"].iter().any(|name| path.ends_with(name)) && !of.thread.process.is_open_to_caller()
 }
 
+/// The open file that a link of `/proc` has led to, if that has no inode of its own.
+pub fn stands_for(inode: &Inode) -> Option<Rc<OpenFile>> {
+    if inode.kind != Kind::Socket || inode.filesystem().type_name() != PROC.name {
+        return None;
+    }
+    if let Destination::Open(open) = PROC.destination(Node::from_ino(inode.ino)).ok()?? { Some(open) } else { None }
+}
+
+fn of_interfaces(node: Node) -> impl Iterator<Item = (&'static str, Node)> {
+    interfaces::all().into_iter().map(move |it| (it.name, Node { descriptor: it.index as i32, ..node }))
+}
+
 /// The nodes that a name in the table stands for, each with its number. None if it stands for itself.
 fn numbered(node: Node, name: &str) -> Option<Vec<(i32, Node)>> {
     let of_thread = |thread| (thread, Node { thread, ..node });
@@ -218,6 +235,7 @@ impl FileSystem for Synthetic {
             PROCESS => {
                 number.map(|thread| Node { thread, ..node }).filter(|node| node.thread != 0 && node.subject().is_ok())
             }
+            INTERFACE => of_interfaces(node).find(|(it, _)| it.as_bytes() == name).map(|(_, node)| node),
             _ => (pattern.as_bytes() == name).then_some(node),
         });
         found.map(Node::ino).ok_or(Errno::ENOENT)
@@ -232,6 +250,7 @@ impl FileSystem for Synthetic {
             };
             let goes_on = match numbered(node, name) {
                 Some(nodes) => nodes.into_iter().all(|(number, node)| offer(&format!("{number}"), node, number)),
+                None if name == INTERFACE => of_interfaces(node).all(|(name, node)| offer(name, node, node.descriptor)),
                 None => offer(name, node, 0),
             };
             if !goes_on {

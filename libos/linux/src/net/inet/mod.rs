@@ -12,12 +12,12 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::net::{Ipv4Addr, SocketAddr};
 
-use libos_net::{Bytes, Error, Family, Loan, Protocol, Push, SocketId};
-use linux_raw_sys::general::CAP_NET_BIND_SERVICE;
+use libos_net::{Bytes, Error, Family, Loan, Protocol, Push, SocketId, Stack, events};
+use linux_raw_sys::general::{CAP_NET_BIND_SERVICE, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI};
 use linux_raw_sys::net::{AF_INET, AF_UNSPEC, MSG_MORE, MSG_OOB, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM};
 use linux_raw_sys::net::{SOL_TCP, SOL_UDP};
 
-pub use network::{Network, flush, network, receive_if_busy, start};
+pub use network::{Listed, Network, flush, list, network, receive_if_busy, start};
 
 use super::options::Name;
 use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
@@ -61,8 +61,33 @@ impl Inet {
 
     fn adopt(common: Common, id: SocketId) -> Rc<Self> {
         let socket = Rc::new(Self { common, id, multicast: Cell::default(), corked: Cell::default() });
-        network().direct_events(id, Some(socket.common.queue.clone()));
+        network().direct_events(id, Some(socket.clone()));
         socket
+    }
+
+    /// Tells the owner of the one thing that it should see to first.
+    #[cold]
+    fn signal(&self, stack: &mut Stack, news: u32) {
+        let (signals, ready) = (&self.common.signals, stack.poll(self.id));
+        if news & events::RDBAND != 0 {
+            signals.wake(POLLPRI);
+        }
+        match news & events::ALL {
+            events::SHUT => {}
+            events::ERR => signals.wake(POLLERR),
+            events::ALL => {
+                let first = [POLLERR, POLLHUP, POLLIN, POLLOUT].into_iter().find(|event| ready & event != 0);
+                first.into_iter().for_each(|event| signals.wake(event));
+            }
+            _ => {
+                if news & ready & POLLIN != 0 {
+                    signals.wake(POLLIN);
+                }
+                if news & ready & POLLOUT != 0 {
+                    self.common.signal_room();
+                }
+            }
+        }
     }
 
     /// An IPv6 datagram socket takes IPv4's addresses too.

@@ -10,12 +10,14 @@ use core::net::IpAddr;
 
 use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
+use linux_raw_sys::net::AF_INET6;
 
+use super::Inet;
 use crate::driver::{self, Driver, Interest};
 use crate::platform::{Handles, NetDevice};
 use crate::ready::{READABLE, WRITABLE};
 use crate::time::{self, MILLISECOND, Nanos, SECOND};
-use crate::wait::{Events, Mutex, WaitQueue};
+use crate::wait::{Events, Mutex};
 use crate::{kernel, sched};
 
 /// Sockets' buffers keep to this fraction of the guest's memory.
@@ -31,7 +33,7 @@ pub struct Network {
     /// A copy from the program can block, on a file mapping, while the stack is in use.
     stack: Mutex<Stack>,
     /// By [`SocketId`].
-    queues: RefCell<Vec<Option<Rc<WaitQueue>>>>,
+    sockets: RefCell<Vec<Option<Rc<Inet>>>>,
     device: RefCell<Option<Rc<dyn NetDevice>>>,
     frame: RefCell<Vec<u8>>,
     /// The last look at the device found several frames.
@@ -56,7 +58,7 @@ pub fn network() -> &'static Network {
         let budget = SMALLEST_BUDGET.max(kernel().machine.launch.memory_limit / BUDGET_DIVISOR);
         let network = Rc::new(Network {
             stack: Mutex::new(Stack::new(secret, budget as usize)),
-            queues: RefCell::default(),
+            sockets: RefCell::default(),
             device: RefCell::default(),
             frame: RefCell::default(),
             busy: Cell::new(false),
@@ -107,6 +109,24 @@ pub fn receive_if_busy() -> bool {
     kernel().net.network.get().is_some_and(|network| network.busy.get() && network.act(|stack| network.receive(stack)))
 }
 
+/// For `/proc/net`. The inode and the user are 0 unless the program holds the socket.
+pub struct Listed {
+    pub socket: libos_net::Listed,
+    pub is_v6: bool,
+    pub inode: u64,
+    pub user: u32,
+}
+
+pub fn list() -> Vec<Listed> {
+    let describe = |socket: libos_net::Listed| {
+        let held = socket.id.and_then(|SocketId(index)| network().sockets.borrow().get(index).cloned()?);
+        let is_v6 = held.as_ref().map_or(socket.local.is_ipv6(), |it| it.common.family == AF_INET6);
+        let (inode, user) = held.map_or((0, 0), |it| (it.common.inode, it.common.owner.0));
+        Listed { socket, is_v6, inode, user }
+    };
+    network().act(|stack| stack.list()).into_iter().map(describe).collect()
+}
+
 /// Adds `POLLRDNORM` and `POLLWRNORM`.
 pub fn widen(events: Events) -> Events {
     events | if events & POLLIN != 0 { READABLE } else { 0 } | if events & POLLOUT != 0 { WRITABLE } else { 0 }
@@ -126,20 +146,23 @@ impl Network {
         stack.set_time(time::monotonic());
         let outcome = action(stack);
         while let Some((SocketId(index), events)) = stack.take_event() {
-            if let Some(Some(queue)) = self.queues.borrow().get(index) {
-                queue.wake(widen(events));
+            if let Some(Some(socket)) = self.sockets.borrow().get(index) {
+                socket.common.queue.wake(widen(events));
+                if socket.common.signals.is_watched() {
+                    socket.signal(stack, events);
+                }
             }
         }
         outcome
     }
 
     /// Says where a socket's events go.
-    pub fn direct_events(&self, SocketId(index): SocketId, queue: Option<Rc<WaitQueue>>) {
-        let mut queues = self.queues.borrow_mut();
-        if queues.len() <= index {
-            queues.resize(index + 1, None);
+    pub fn direct_events(&self, SocketId(index): SocketId, socket: Option<Rc<Inet>>) {
+        let mut sockets = self.sockets.borrow_mut();
+        if sockets.len() <= index {
+            sockets.resize(index + 1, None);
         }
-        queues[index] = queue;
+        sockets[index] = socket;
     }
 
     /// Has the network server take all that is left, however slow the peers. False if there is none to hear it.
