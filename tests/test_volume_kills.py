@@ -1,4 +1,4 @@
-"""What a call accepted on a volume survives the guest. libos/ext4 tests the same on a simulated disk."""
+"""What a call accepted on a volume or a host folder survives the guest. libos/ext4 has more, on a simulated disk."""
 
 import os
 import random
@@ -138,28 +138,39 @@ def assert_has_all_acknowledged(found, scratch, seed, count):
             assert all(byte in (old, new) for byte, old, new in versions), (seed, count, path)
 
 
+def kill_while_changing(linux, image, options, number):
+    """Returns how many changes were acknowledged in each folder of /data."""
+    chance, seeds = random.Random(number), [str(number * 10 + it) for it in range(1 + number % 3)]
+    guest = linux.start(image, CHANGES, "1000000", *seeds, options=[*options, "-w", "/data", "-e", "SYNC=1"])
+    seen, waiting = "", set(seeds)
+    while waiting:
+        seen += (line := guest.expect("\n"))
+        waiting.discard(line.split()[0])
+    seen += "".join(guest.expect("\n") for _ in range(chance.randrange(1500)))
+    # A child may hold the lock that all of them need.
+    for victim in [*chance.sample(children := forks(guest.pid), chance.randint(0, len(children))), guest.pid]:
+        with suppress(ProcessLookupError):
+            os.kill(victim, signal.SIGKILL)
+    result = guest.finish()
+    assert "lost" not in result.stderr
+    return {seed: int(count) for seed, count in map(str.split, (seen + result.stdout).splitlines())}
+
+
 @pytest.mark.parametrize("rounds", [6, pytest.param(60, marks=pytest.mark.full)])
 def test_kill_at_a_random_moment_loses_nothing_acknowledged(linux, image, server, tmp_path, rounds):
     for number in range(rounds):
-        chance, seeds = random.Random(number), [str(number * 10 + it) for it in range(1 + number % 3)]
-        options = [*on(server), "-w", "/data", "-e", "SYNC=1"]
-        guest = linux.start(image, CHANGES, "1000000", *seeds, options=options)
-        seen, waiting = "", set(seeds)
-        while waiting:
-            seen += (line := guest.expect("\n"))
-            waiting.discard(line.split()[0])
-        seen += "".join(guest.expect("\n") for _ in range(chance.randrange(1500)))
-        # A child may hold the lock that all of them need.
-        for victim in [*chance.sample(children := forks(guest.pid), chance.randint(0, len(children))), guest.pid]:
-            with suppress(ProcessLookupError):
-                os.kill(victim, signal.SIGKILL)
-        result = guest.finish()
-        assert "lost" not in result.stderr
-        volume = linux.volume("data")
+        acknowledged, volume = kill_while_changing(linux, image, on(server), number), linux.volume("data")
         if server:
             server.do("volume", "export", "data", volume := tmp_path / "exported", "--force")
         assert_needs_no_replay(volume)
-        output_of("debugfs", "-R", f"rdump {' '.join(seeds)} {tmp_path}", volume)
-        for seed, count in dict(line.split() for line in (seen + result.stdout).splitlines()).items():
-            assert_has_all_acknowledged(tree(tmp_path / seed), tmp_path, seed, int(count))
-        assert linux.run(image, "busybox", "rm", "-r", *seeds, options=options).status == 0
+        output_of("debugfs", "-R", f"rdump {' '.join(acknowledged)} {tmp_path}", volume)
+        for seed, count in acknowledged.items():
+            assert_has_all_acknowledged(tree(tmp_path / seed), tmp_path, seed, count)
+        assert linux.run(image, "busybox", "rm", "-r", *acknowledged, options=[*on(server), "-w", "/data"]).status == 0
+
+
+@pytest.mark.parametrize("rounds", [3, pytest.param(30, marks=pytest.mark.full)])
+def test_kill_loses_nothing_acknowledged_in_a_host_folder(linux, image, tmp_path, rounds):
+    for number in range(rounds):
+        for seed, count in kill_while_changing(linux, image, ["-v", f"{tmp_path}/shared:/data"], number).items():
+            assert_has_all_acknowledged(tree(tmp_path / "shared" / seed), tmp_path, seed, count)

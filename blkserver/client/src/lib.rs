@@ -9,6 +9,7 @@ pub mod daemon;
 mod error;
 pub mod flusher;
 pub mod lock;
+pub mod memory;
 pub mod progress;
 pub mod ring;
 mod session;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use backing::Backing;
+use channel::Channel;
 use control::{Attach, Keep, PrivateDisk};
 pub use error::{Error, Shown, is_hidden};
 use ring::Ends;
@@ -88,12 +90,14 @@ pub struct Attachment {
 
 /// Attaches all of a guest's devices, in order. The calling process is taken to be the guest.
 ///
-/// What this starts is no child of the caller, and ends when the attachments are closed.
-pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<Attachment>, Error> {
+/// What this starts is no child of the caller, and ends when the attachments are closed. A service's comes with its
+/// channel: it starts to serve once that has brought it the [guest's memory](memory::GuestMemory), or is dropped.
+pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, Option<Channel>)>, Error> {
     let (mut attachments, mut files, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
     for device in devices {
         let (ends, wake) = Ends::create().map_err(Error::Ring)?;
         let (ring, kick) = (ends.ring.try_clone().map_err(Error::Ring)?, ends.kick.try_clone().map_err(Error::Ring)?);
+        let mut service = None;
         let (capacity, sector_size) = match &device.source {
             Source::File(path) => {
                 let Opened { backing: Backing { file, capacity, .. }, sector_size } = open(device, path)?;
@@ -106,8 +110,9 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<Attachment>, 
                 (capacity, sector_size)
             }
             Source::Service { program, arguments } => {
-                let sent = daemon::start(program, arguments).and_then(|channel| channel.send(&(), &ends.as_fds()));
-                sent.map_err(|cause| Error::Start { program: program.clone(), cause })?;
+                let failed = |cause| Error::Start { program: program.clone(), cause };
+                let channel = service.insert(daemon::start(program, arguments).map_err(failed)?);
+                channel.send(&(), &ends.as_fds()).map_err(failed)?;
                 (SERVICE_CAPACITY, 1)
             }
             Source::Volume(_) if device.uncached => return Err(Error::VolumeCache(device.name.clone())),
@@ -120,7 +125,7 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<Attachment>, 
                 (granted.capacity, granted.sector_size)
             }
         };
-        attachments.push(Attachment { ring, kick, wake, capacity, sector_size });
+        attachments.push((Attachment { ring, kick, wake, capacity, sector_size }, service));
     }
     hand_over(&options.bin_dir.join("solo5-blkserver"), &["private"], &files)?;
     hand_over(&options.bin_dir.join("../lib/solo5-nabla/keeper"), &[], &volumes)?;

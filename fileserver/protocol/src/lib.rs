@@ -24,6 +24,34 @@ pub const VERSION: u32 = 2;
 /// Room for a name and a link's text.
 pub const LONGEST_REQUEST: usize = 8 << 10;
 pub const REPLY_SIZE: usize = 128;
+pub const MAPPED_PAGE: usize = 4096;
+
+/// The owner of the guest's dirty table of a share's [`MappedPage`]s. Lower numbers are those of volumes.
+pub fn mapped_pages_of(share: u32) -> u64 {
+    1 << 32 | u64::from(share)
+}
+
+/// A page of a file that the program can store to. When the guest ends, the server writes the bytes in which it differs
+/// from its twin. Both are given as offsets in the guest's memory.
+#[derive(Clone, Copy, Debug)]
+pub struct MappedPage {
+    pub node: u64,
+    pub offset: u64,
+    pub mapped_at: u64,
+    pub twin_at: u64,
+}
+
+impl From<[u64; 4]> for MappedPage {
+    fn from([node, offset, mapped_at, twin_at]: [u64; 4]) -> Self {
+        Self { node, offset, mapped_at, twin_at }
+    }
+}
+
+impl From<MappedPage> for [u64; 4] {
+    fn from(MappedPage { node, offset, mapped_at, twin_at }: MappedPage) -> Self {
+        [node, offset, mapped_at, twin_at]
+    }
+}
 
 /// One name in a directory. It can't be made of what would lead anywhere else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

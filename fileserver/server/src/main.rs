@@ -1,6 +1,7 @@
 //! Serves host folders to one guest, and ends with it: `fileserver UID:GID {ro|rw}:PATH...`.
 //!
-//! The ids are the guest's user's. The ring comes over standard input. `docs/folders.md` has the design.
+//! The ids are the guest's user's. The ring and the guest's memory come over standard input.
+//! `docs/folders.md` has the design.
 
 mod attributes;
 mod confinement;
@@ -8,6 +9,7 @@ mod content;
 mod journal;
 mod keeper;
 mod locks;
+mod mapped;
 mod names;
 mod owners;
 mod recovery;
@@ -24,6 +26,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
 use blk_client::daemon;
+use blk_client::memory::GuestMemory;
 use blk_client::ring::Mapping;
 use blk_ring::RING_SIZE;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -47,7 +50,9 @@ fn serve() -> Result<Infallible, Failure> {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     let (user, wanted) = parse(&words).ok_or("it is for solo5-nabla to start")?;
     // SAFETY: nothing has been opened yet.
-    let ends = &*Box::leak(Box::new(daemon::take_ring(&unsafe { daemon::inherit_channel() })?));
+    let launcher = unsafe { daemon::inherit_channel() };
+    let (ends, guest_memory) = (&*Box::leak(Box::new(daemon::take_ring(&launcher)?)), GuestMemory::receive(&launcher)?);
+    drop(launcher);
     let memory = Box::leak(Box::new(Mapping::new(&ends.ring, RING_SIZE)?));
     prepare_process()?;
     let (owners, journal) = (Owners::new(user)?, Journal::new()?);
@@ -56,11 +61,12 @@ fn serve() -> Result<Infallible, Failure> {
     keeper::run()?;
 
     let own_root = confinement.complete()?;
-    // What an earlier server left is read only under the filter.
-    let ring = Ring::seal(memory, ends)?;
     let mut in_use = vec![libc::STDOUT_FILENO, libc::STDERR_FILENO];
+    in_use.extend(guest_memory.iter().map(|it| it.file.as_raw_fd()));
     in_use.extend(ends.as_fds().map(|it| it.as_raw_fd()));
     in_use.extend(roots.iter().chain(&own_root).map(AsRawFd::as_raw_fd));
+    // What an earlier server left is read only under the filter.
+    let ring = Ring::seal(memory, ends, guest_memory)?;
     let shares = roots.into_iter().zip(&wanted).map(|(root, wanted)| Share::new(root, wanted.read_only, owners));
     // SAFETY: those are all that have an owner.
     ring.serve(unsafe { Service::new(shares.collect::<Result<_, _>>()?, journal, &in_use) })

@@ -5,6 +5,7 @@ use std::os::fd::AsFd;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::{slice, thread};
 
+use blk_client::memory::GuestMemory;
 use blk_client::ring::{Ends, Mapping};
 use blk_ring::pace::{self, Pacer};
 use blk_ring::server::{Bounds, Outcome, Request, Server, Ticket};
@@ -79,11 +80,16 @@ pub struct Ring {
     /// Completes when there are events.
     bell: Option<Ticket>,
     request: Vec<u8>,
+    guest_memory: Option<GuestMemory>,
 }
 
 impl Ring {
     /// Starts the thread that flushes, and puts both threads under the filter.
-    pub fn seal(memory: &'static Mapping, ends: &'static Ends) -> Result<Self, Failure> {
+    pub fn seal(
+        memory: &'static Mapping,
+        ends: &'static Ends,
+        guest_memory: Option<GuestMemory>,
+    ) -> Result<Self, Failure> {
         let filter = &*Box::leak(Box::new(FILESERVER.rules(&[])?.compile(Refusal::Kill)?));
         let (flushes, to_flush) = sync_channel(MOST_FLUSHES);
         // SAFETY: always sound. A second heap would read /sys, and map 128 MiB.
@@ -93,7 +99,7 @@ impl Ring {
             Err(_) => end(1),
         })?;
         filter.install()?;
-        Ok(Self { view: View::new(memory, ends), flushes, asked: None, bell: None, request: Vec::new() })
+        Ok(Self { view: View::new(memory, ends), flushes, asked: None, bell: None, request: Vec::new(), guest_memory })
     }
 
     pub fn serve(mut self, mut service: Service) -> Result<Infallible, Failure> {
@@ -200,6 +206,9 @@ impl Ring {
         }
         let [is_gone, is_kicked, has_events] = watched.map(|it| !it.revents().is_empty());
         if is_gone {
+            if let Some(Err(cause)) = self.guest_memory.as_ref().map(|memory| service.save_mapped(memory)) {
+                eprintln!("solo5-nabla: the guest's last stores to mapped files of the host are lost: {cause}");
+            }
             end(0);
         }
         if is_kicked {

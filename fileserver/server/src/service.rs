@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 
+use blk_client::memory::GuestMemory;
 use file_protocol::{Attributes, Field, Operation, Reply, Request, VERSION};
 use rustix::io::{Errno, Result};
 
@@ -44,6 +45,10 @@ impl Service {
         }
         in_use.iter().for_each(|descriptor| journal.cover(*descriptor));
         Self { shares, watches, journal, strays }
+    }
+
+    pub fn save_mapped(&mut self, memory: &GuestMemory) -> Result<()> {
+        crate::mapped::save(memory, &mut self.shares)
     }
 
     pub fn gather_events(&mut self) {

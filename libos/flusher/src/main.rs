@@ -6,16 +6,14 @@
 mod device;
 
 use std::error::Error;
-use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::FileExt;
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
 use blk_client::flusher::Charge;
+use blk_client::memory::GuestMemory;
 use blk_client::{Attachment, Session, Shown, daemon};
-use libos_dirty::{Damaged, Memory};
 use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
 use seccomp_policies::{FLUSHER, Refusal, privileges};
 
@@ -26,22 +24,14 @@ const PATIENCE: Duration = Duration::from_secs(300);
 /// A guest can craft a volume and a table that take long to go through.
 const MOST_PROCESSOR_SECONDS: u64 = 120;
 
-struct GuestMemory(File);
-
-impl Memory for GuestMemory {
-    fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Damaged> {
-        self.0.read_exact_at(bytes, offset).or(Err(Damaged))
-    }
-}
-
 fn main() -> ExitCode {
-    let Charge { memory, most_bytes, volumes } = match outlive_guest() {
+    let Charge { memory, volumes } = match outlive_guest() {
         Ok(charge) => charge,
         Err(error) => return fail(&format!("the guest's flusher failed: {error}; a kill may lose its last writes")),
     };
-    let (memory, mut status) = (GuestMemory(memory), ExitCode::SUCCESS);
+    let mut status = ExitCode::SUCCESS;
     for (volume, attachment) in volumes {
-        if let Err(cause) = flush(&memory, most_bytes, volume.number, attachment) {
+        if let Err(cause) = flush(&memory, volume.number, attachment) {
             status = fail(&format!("the guest's last changes to {} are lost: {cause}", volume.label));
         }
     }
@@ -66,7 +56,7 @@ fn outlive_guest() -> Result<Charge, Box<dyn Error>> {
     Ok(charge)
 }
 
-fn flush(memory: &GuestMemory, most_bytes: u64, number: u64, attachment: Attachment) -> Result<(), String> {
+fn flush(memory: &GuestMemory, number: u64, attachment: Attachment) -> Result<(), String> {
     const NO_DISK: &str = "its disk has failed; check the host's room and its storage server";
     let records = libos_dirty::read(memory, number).or(Err("the guest has damaged its table of them"))?;
     if records.is_empty() {
@@ -74,7 +64,7 @@ fn flush(memory: &GuestMemory, most_bytes: u64, number: u64, attachment: Attachm
     }
     let capacity = attachment.capacity;
     let session = Session::take_over(attachment, PATIENCE).or(Err(NO_DISK))?;
-    libos_ext4::finish(Rc::new(Device::new(session, capacity)), &records, memory, most_bytes).map_err(|error| {
+    libos_ext4::finish(Rc::new(Device::new(session, capacity)), &records, memory, memory.most_bytes).map_err(|error| {
         match error {
             libos_ext4::Error::NoSpace => "there is no room for them".into(),
             libos_ext4::Error::Damaged(part) => format!("there is a fault in its {part}; run e2fsck -f on it"),

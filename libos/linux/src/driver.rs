@@ -5,7 +5,7 @@
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
 
 use crate::kernel;
 use crate::platform::Handles;
@@ -20,10 +20,6 @@ pub trait Driver {
     fn service(&self, ready: Handles);
     /// The guest is about to end, and every descriptor is closed. This one may block: to write back, or to drain.
     fn finish(&self) {}
-    /// After `finish`: whether something that the program was told had been written was not.
-    fn has_lost_data(&self) -> bool {
-        false
-    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,22 +29,26 @@ pub struct Interest {
 }
 
 #[derive(Default)]
-pub struct Drivers(RefCell<Vec<(Rc<dyn Driver>, Interest)>>);
+pub struct Drivers {
+    all: RefCell<Vec<(Rc<dyn Driver>, Interest)>>,
+    /// Something that the program was told had been written was not. The guest then doesn't exit with 0.
+    pub has_lost_data: Cell<bool>,
+}
 
 pub fn register(driver: Rc<dyn Driver>) {
-    kernel().drivers.0.borrow_mut().push((driver, Interest::default()));
+    kernel().drivers.all.borrow_mut().push((driver, Interest::default()));
 }
 
 impl Drivers {
     fn each(&self) -> impl Iterator<Item = (Rc<dyn Driver>, Interest)> {
-        (0..).map_while(|index| self.0.borrow().get(index).cloned())
+        (0..).map_while(|index| self.all.borrow().get(index).cloned())
     }
 
     pub(crate) fn prepare(&self) -> Interest {
         let mut all = Interest::default();
         for (index, (driver, _)) in self.each().enumerate() {
             let interest = driver.prepare();
-            self.0.borrow_mut()[index].1 = interest;
+            self.all.borrow_mut()[index].1 = interest;
             all.handles |= interest.handles;
             all.deadline = time::earliest(all.deadline, interest.deadline);
         }
@@ -65,9 +65,5 @@ impl Drivers {
 
     pub fn finish(&self) {
         self.each().for_each(|(driver, _)| driver.finish());
-    }
-
-    pub fn has_lost_data(&self) -> bool {
-        self.each().any(|(driver, _)| driver.has_lost_data())
     }
 }

@@ -1,11 +1,13 @@
 //! Block devices: behind a ring, or in direct mode.
 
+use std::cell::Cell;
 use std::fs::{self, File, Metadata};
 use std::io::{Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use blk_client::Source;
+use blk_client::channel::Channel;
 use seccomp_policies::Subject;
 use tender_plan::DIRECT_SPAN;
 
@@ -22,6 +24,8 @@ pub struct Block {
     /// The disk in direct mode; else what wakes the server, and what it wakes the guest with.
     pub descriptors: Vec<OwnedFd>,
     pub ring: Option<OwnedFd>,
+    /// A service waits on it for the guest's memory.
+    pub service: Cell<Option<Channel>>,
 }
 
 impl BlockOptions {
@@ -84,14 +88,16 @@ pub fn attach(
             geometry: Geometry { capacity: direct.capacity, sector_size: direct.sector_size },
             descriptors: vec![direct.file],
             ring: None,
+            service: Cell::default(),
         }));
     }
     let on_rings: Vec<_> = disks.iter().filter(|disk| !disk.direct).map(|disk| disk.device.clone()).collect();
     let how = blk_client::Options { bin_dir: installation.bin.clone(), socket: options.socket.clone() };
-    let mut rings = blk_client::attach(&on_rings, &how)?.into_iter().map(|attachment| Block {
+    let mut rings = blk_client::attach(&on_rings, &how)?.into_iter().map(|(attachment, service)| Block {
         geometry: Geometry { capacity: attachment.capacity, sector_size: attachment.sector_size },
         descriptors: vec![attachment.kick, attachment.wake],
         ring: Some(attachment.ring),
+        service: Cell::new(service),
     });
     Ok(blocks.into_iter().filter_map(|direct| direct.or_else(|| rings.next())).collect())
 }

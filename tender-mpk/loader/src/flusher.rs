@@ -1,8 +1,10 @@
-//! Gives a Linux guest's volumes a flusher, so that what the guest accepts for them is written however it ends.
+//! Sees to it that what a Linux guest accepts is written however it ends: for its volumes by a flusher, and for its host
+//! folders by their server.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
 use blk_client::flusher::{self, Volume};
+use blk_client::memory::GuestMemory;
 use blk_client::{Shown, Source};
 
 use crate::block::Block;
@@ -20,9 +22,16 @@ pub fn start(
     installation: &Installation,
 ) -> Result<(), Error> {
     let volumes: Vec<_> = devices.disks().zip(0..).filter_map(|(disk, number)| if_written(disk, number)).collect();
-    if let ([_, ..], [_, shared]) = (&volumes[..], linux.descriptors()) {
-        let most_bytes = options.memory * LISTED_PER_BYTE_OF_MEMORY;
-        flusher::start(&installation.part("flusher"), shared.as_fd(), most_bytes, &volumes)?;
+    let service = devices.disks().find_map(|(_, block)| block.service.take());
+    if volumes.is_empty() && service.is_none() {
+        return Ok(());
+    }
+    let [_root, shared] = linux.descriptors() else { unreachable!("a Linux guest has these two") };
+    let memory = GuestMemory::open(shared.as_fd(), options.memory * LISTED_PER_BYTE_OF_MEMORY)?;
+    // A server that has failed says why, and the guest finds its ring closed.
+    service.inspect(|service| _ = memory.send(service));
+    if !volumes.is_empty() {
+        flusher::start(&installation.part("flusher"), &memory, shared.as_fd(), &volumes)?;
     }
     Ok(())
 }

@@ -6,9 +6,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define MAPPED (64 << 10)
 #define LONGEST_WRITE 70000
 
 static uint64_t state;
@@ -27,7 +29,7 @@ static void choose_name(char *name)
 }
 
 // Many fail, and then change nothing.
-static void change(long number)
+static void change(long number, char *mapped)
 {
     static char bytes[LONGEST_WRITE];
     char name[16], other[16], folder[4];
@@ -48,6 +50,7 @@ static void change(long number)
     case 31: symlink(other, name); break;
     case 32: mkdir(folder, 0755); break;
     case 33: rmdir(folder); break;
+    case 34 ... 38: memcpy(mapped + offset % (MAPPED - 300), bytes, length % 300); break;
     case 39:
         if (length % 16 == 0 && getenv("SYNC"))
             fdatasync(file);
@@ -63,8 +66,12 @@ int main(int count, char **words)
     state = strtoull(words[mine], NULL, 10);
     if (mkdir(words[mine], 0755) || chdir(words[mine]))
         return 1;
+    int file = open("mapped", O_RDWR | O_CREAT, 0644);
+    char *mapped = ftruncate(file, MAPPED) ? MAP_FAILED : mmap(NULL, MAPPED, PROT_WRITE, MAP_SHARED, file, 0);
+    if (mapped == MAP_FAILED)
+        return 1;
     for (long number = 1; number <= atol(words[1]); number++) {
-        change(number);
+        change(number, mapped);
         dprintf(STDOUT_FILENO, "%s %ld\n", words[mine], number);
     }
     return 0;

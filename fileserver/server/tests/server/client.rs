@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
+use blk_client::memory::GuestMemory;
 use blk_client::ring::Mapping;
 use blk_client::{Attachment, Device, Options, Source};
 use blk_ring::{Doorbell, RING_SIZE};
@@ -123,12 +124,18 @@ pub struct Client {
 
 impl Client {
     pub fn start(host: &Host) -> Self {
+        Self::start_with(host, None)
+    }
+
+    pub fn start_with(host: &Host, guest_memory: Option<&GuestMemory>) -> Self {
         let share = |(how, path): (&str, &str)| OsString::from_iter([how.as_ref(), host.path(path).as_os_str()]);
         let shares = [("rw:", "rw"), ("ro:", "ro"), ("rw:", "single")].map(share);
         let arguments = ["0:0".into()].into_iter().chain(shares).collect();
         let source = Source::Service { program: env!("CARGO_BIN_EXE_fileserver").into(), arguments };
         let device = Device { name: "folders".into(), source, sector_size: None, read_only: false, uncached: false };
-        let ends = blk_client::attach(&[device], &Options { bin_dir: "/".into(), socket: None }).unwrap().remove(0);
+        let options = Options { bin_dir: "/".into(), socket: None };
+        let (ends, service) = blk_client::attach(&[device], &options).unwrap().remove(0);
+        guest_memory.inspect(|memory| memory.send(&service.unwrap()).unwrap());
         let (memory, mut ring) = (Mapping::new(&ends.ring, RING_SIZE).unwrap(), Box::new(blk_ring::Client::DETACHED));
         // SAFETY: it is a new ring, which `self` keeps.
         assert!(unsafe { ring.attach(memory.start(), ends.capacity) });

@@ -6,6 +6,7 @@ mod client;
 #[path = "../../src/confinement.rs"]
 #[allow(dead_code, reason = "only entering is tested")]
 mod confinement;
+mod mapped;
 mod random;
 mod walls;
 

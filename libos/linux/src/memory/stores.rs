@@ -220,6 +220,7 @@ pub(super) fn let_go(areas: Vec<Area>) {
     for (inode, offsets) in by_file(&areas).filter(|(inode, _)| !inode.mapped.unsaved.borrow().is_empty()) {
         if let Err(error) = save(inode, &offsets) {
             log!("what was stored through a mapping of a file in {} can't be saved: {error:?}", inode.mount.source);
+            kernel().drivers.has_lost_data.set(true);
         }
     }
 }

@@ -174,5 +174,5 @@ pub fn exit_guest(status: u8) -> ! {
     process().memory.unmap(&memory::EVERYTHING);
     process().program.take();
     wind_down();
-    kernel().platform.exit(status.max(kernel().drivers.has_lost_data().into()))
+    kernel().platform.exit(status.max(kernel().drivers.has_lost_data.get().into()))
 }

@@ -1,23 +1,30 @@
 //! The pages of a host's file that are in shared mappings.
 //!
 //! One that may be stored to has a twin with the bytes that the host last had. Only where they differ has the program
-//! written, and only that is sent, so a mapping never undoes what the host wrote elsewhere in the page.
+//! written, and only that is sent, so a mapping never undoes what the host wrote elsewhere in the page. If the guest dies
+//! first, the server finds both in a dirty table.
 
 use alloc::collections::BTreeMap;
+use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::RefCell;
+use core::cell::{OnceCell, RefCell};
 use core::ops::Range;
+
+use file_protocol::{MappedPage, mapped_pages_of};
+use libos_dirty::{Entry, Table};
 
 use super::{Folder, STEP};
 use crate::fs::filesystem::Ino;
 use crate::memory::{PAGE, PAGE_SIZE, Page};
 use crate::user::Source;
-use crate::{Errno, Result};
+use crate::{Errno, Result, kernel};
 
 pub const EVERY_PAGE: Range<u64> = 0..u64::MAX;
 
 #[derive(Clone)]
 struct Pair {
+    /// It is dropped before the pages that it refers to.
+    _listed: Option<Rc<Entry>>,
     mapped: Page,
     twin: Option<Page>,
 }
@@ -37,7 +44,10 @@ impl Pair {
 }
 
 #[derive(Default)]
-pub struct MappedPages(RefCell<BTreeMap<(Ino, u64), Pair>>);
+pub struct MappedPages {
+    pairs: RefCell<BTreeMap<(Ino, u64), Pair>>,
+    table: OnceCell<Table>,
+}
 
 pub fn pages_of(offset: u64, length: u64) -> Range<u64> {
     offset / PAGE..offset.saturating_add(length).div_ceil(PAGE)
@@ -45,12 +55,12 @@ pub fn pages_of(offset: u64, length: u64) -> Range<u64> {
 
 impl MappedPages {
     fn within(&self, ino: Ino, indices: Range<u64>) -> Vec<(u64, Pair)> {
-        let pages = self.0.borrow();
+        let pages = self.pairs.borrow();
         pages.range((ino, indices.start)..(ino, indices.end)).map(|((_, index), pair)| (*index, pair.clone())).collect()
     }
 
     pub fn files(&self) -> Vec<Ino> {
-        let mut files: Vec<_> = self.0.borrow().keys().map(|(ino, _)| *ino).collect();
+        let mut files: Vec<_> = self.pairs.borrow().keys().map(|(ino, _)| *ino).collect();
         files.dedup();
         files
     }
@@ -96,22 +106,29 @@ impl MappedPages {
     }
 
     pub fn forget(&self, ino: Ino) {
-        self.within(ino, EVERY_PAGE).into_iter().for_each(|(index, _)| _ = self.0.borrow_mut().remove(&(ino, index)));
+        self.within(ino, EVERY_PAGE)
+            .into_iter()
+            .for_each(|(index, _)| _ = self.pairs.borrow_mut().remove(&(ino, index)));
     }
 
     /// Drops those that have left every mapping, and have been sent.
     pub fn shrink(&self) {
-        if let Ok(mut pages) = self.0.try_borrow_mut() {
+        if let Ok(mut pages) = self.pairs.try_borrow_mut() {
             pages.retain(|_, pair| pair.mapped.is_shared() || pair.is_unsent());
         }
     }
 
     /// Gives each its twin. They are in a mapping.
-    pub fn expect_stores(&self, ino: Ino, indices: Range<u64>) -> Result<()> {
+    pub fn expect_stores(&self, share: u32, ino: Ino, indices: Range<u64>) -> Result<()> {
+        let table = self.table.get_or_init(|| kernel().machine.dirty_table(mapped_pages_of(share)));
         for (index, pair) in self.within(ino, indices).into_iter().filter(|(_, pair)| pair.twin.is_none()) {
-            let pair = Pair { twin: Some(Page::new()?), ..pair };
+            let twin = Page::new()?;
+            let listed =
+                MappedPage { node: ino, offset: index * PAGE, mapped_at: pair.mapped.offset(), twin_at: twin.offset() };
+            let mut pair = Pair { twin: Some(twin), ..pair };
             pair.with_bytes(|mapped, twin| twin.map(|twin| *twin = *mapped));
-            self.0.borrow_mut().insert((ino, index), pair);
+            pair._listed = Some(Rc::new(table.add_at_once(listed.into())));
+            self.pairs.borrow_mut().insert((ino, index), pair);
         }
         Ok(())
     }
@@ -124,10 +141,11 @@ impl Folder {
             let step = first..indices.end.min(first + (STEP / PAGE_SIZE) as u64);
             let answer = self.read_once(ino, first * PAGE, (step.end - first) as usize * PAGE_SIZE)?;
             for index in step {
-                let known = self.mapped.0.borrow().get(&(ino, index)).cloned();
-                let pair = known.map_or_else(|| Page::new().map(|mapped| Pair { mapped, twin: None }), Ok)?;
+                let known = self.mapped.pairs.borrow().get(&(ino, index)).cloned();
+                let pair =
+                    known.map_or_else(|| Page::new().map(|mapped| Pair { _listed: None, mapped, twin: None }), Ok)?;
                 pages.push(pair.mapped.clone());
-                self.mapped.0.borrow_mut().insert((ino, index), pair);
+                self.mapped.pairs.borrow_mut().insert((ino, index), pair);
             }
             let (start, length) = (first * PAGE, answer.payload().len());
             self.mapped.learn(ino, start, answer.payload());

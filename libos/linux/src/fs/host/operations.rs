@@ -200,7 +200,7 @@ impl FileSystem for Folder {
     }
 
     fn expect_stores(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
-        self.mapped.expect_stores(ino, pages)
+        self.mapped.expect_stores(self.share, ino, pages)
     }
 
     fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {

@@ -5,8 +5,9 @@ use alloc::string::String;
 use core::cell::Cell;
 
 use libos_dirty::Table;
-use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Result, Time, Volume};
+use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Result, Time};
 
+use super::Ext4;
 use crate::driver::{Driver, Interest};
 use crate::file::Timestamp;
 use crate::platform::{BlockDevice, Handles};
@@ -101,7 +102,7 @@ impl Host for Device {
 }
 
 pub struct VolumeDriver {
-    pub volume: Rc<Volume>,
+    pub filesystem: Rc<Ext4>,
     pub handle: u32,
     pub commit_at: Cell<Deadline>,
 }
@@ -109,24 +110,28 @@ pub struct VolumeDriver {
 impl Driver for VolumeDriver {
     fn prepare(&self) -> Interest {
         let deadline = || self.commit_at.get().or_else(|| time::after(COMMIT_AFTER));
-        self.commit_at.set(self.volume.is_dirty().then(deadline).flatten());
-        Interest { handles: Handles::from(self.volume.is_busy()) << self.handle, deadline: self.commit_at.get() }
+        self.commit_at.set(self.filesystem.volume.is_dirty().then(deadline).flatten());
+        Interest {
+            handles: Handles::from(self.filesystem.volume.is_busy()) << self.handle,
+            deadline: self.commit_at.get(),
+        }
     }
 
     fn service(&self, _: Handles) {
-        self.volume.advance();
+        self.filesystem.volume.advance();
         if self.commit_at.get().is_some_and(|deadline| deadline <= time::monotonic()) {
             self.commit_at.set(None);
-            self.volume.start_commit();
+            self.filesystem.volume.start_commit();
         }
     }
 
     fn finish(&self) {
+        let Ext4 { volume, mapped, .. } = &*self.filesystem;
+        let saved = mapped.save_for_good(volume);
         // A failure has been reported.
-        _ = self.volume.unmount();
-    }
-
-    fn has_lost_data(&self) -> bool {
-        self.volume.has_lost_changes()
+        _ = volume.unmount();
+        if saved.is_err() || volume.has_lost_changes() {
+            kernel().drivers.has_lost_data.set(true);
+        }
     }
 }

@@ -1,11 +1,13 @@
 //! The pages of a volume's files that are in shared mappings. While a page is here, it is the truth, and the volume
-//! gets its bytes at `fsync`, and whenever the mappings save their stores.
+//! gets its bytes at `fsync`, and whenever the mappings save their stores. If the guest dies first, the flusher
+//! saves those that could take stores.
 
 use alloc::collections::BTreeMap;
 use alloc::vec::Vec;
 use core::cell::RefCell;
 use core::ops::Range;
 
+use libos_dirty::Entry;
 use libos_ext4::{Ino, Volume};
 
 use crate::Result;
@@ -16,42 +18,63 @@ const PAGE: u64 = PAGE_SIZE as u64;
 pub const WHOLE_FILE: Range<u64> = 0..u64::MAX;
 
 #[derive(Default)]
-pub struct MappedPages(RefCell<BTreeMap<(Ino, u64), Page>>);
+pub struct MappedPages {
+    pages: RefCell<BTreeMap<(Ino, u64), Page>>,
+    /// Those that the program has been let store to. An entry is dropped before its page.
+    listed: RefCell<BTreeMap<(Ino, u64), Entry>>,
+}
 
 impl MappedPages {
     fn within(&self, ino: Ino, indices: Range<u64>) -> Vec<(u64, Page)> {
-        let pages = self.0.borrow();
+        let pages = self.pages.borrow();
         pages.range((ino, indices.start)..(ino, indices.end)).map(|((_, index), page)| (*index, page.clone())).collect()
     }
 
     /// The first from `index`.
     pub fn next(&self, ino: Ino, index: u64) -> Option<(u64, Page)> {
-        self.0.borrow().range((ino, index)..(ino, u64::MAX)).next().map(|((_, index), page)| (*index, page.clone()))
-    }
-
-    pub fn files(&self) -> Vec<Ino> {
-        let mut files: Vec<_> = self.0.borrow().keys().map(|(ino, _)| *ino).collect();
-        files.dedup();
-        files
+        self.pages.borrow().range((ino, index)..(ino, u64::MAX)).next().map(|((_, index), page)| (*index, page.clone()))
     }
 
     pub fn share(&self, volume: &Volume, ino: Ino, indices: Range<u64>) -> Result<Vec<Page>> {
-        let known = |index| self.0.borrow().get(&(ino, index)).cloned();
+        let known = |index| self.pages.borrow().get(&(ino, index)).cloned();
         let fetch = |index| {
             let page = Page::new()?;
             // Asking for all of the rest makes one request to the disk of it.
             let loan = volume.read(ino, index * PAGE, (indices.end - index) as usize * PAGE_SIZE)?;
             page.write(0..PAGE_SIZE, &mut Source::slice(&loan.buffer[loan.range]))?;
             // Another thread may have come first during the read.
-            Ok(self.0.borrow_mut().entry((ino, index)).or_insert(page).clone())
+            Ok(self.pages.borrow_mut().entry((ino, index)).or_insert(page).clone())
         };
         indices.clone().map(|index| known(index).map_or_else(|| fetch(index), Ok)).collect()
+    }
+
+    pub fn expect_stores(&self, volume: &Volume, ino: Ino, indices: Range<u64>) {
+        for (index, page) in self.within(ino, indices) {
+            self.listed
+                .borrow_mut()
+                .entry((ino, index))
+                .or_insert_with(|| volume.note_mapped(ino, index, page.as_ptr()));
+        }
+    }
+
+    pub fn save_all(&self, volume: &Volume) -> Result<()> {
+        let mut files: Vec<_> = self.listed.borrow().keys().map(|(ino, _)| *ino).collect();
+        files.dedup();
+        files.into_iter().try_for_each(|ino| self.save(volume, ino, WHOLE_FILE))
+    }
+
+    /// For the guest's end: leaves the flusher nothing to do, unless it fails.
+    pub fn save_for_good(&self, volume: &Volume) -> Result<()> {
+        self.save_all(volume).map(|()| self.listed.borrow_mut().clear())
     }
 
     /// Writes those that differ from the volume. The host doesn't tell us which the program has written.
     pub fn save(&self, volume: &Volume, ino: Ino, indices: Range<u64>) -> Result<()> {
         let mut bytes = Vec::new();
-        for (index, page) in self.within(ino, indices) {
+        let listed: Vec<_> =
+            self.listed.borrow().range((ino, indices.start)..(ino, indices.end)).map(|it| it.0.1).collect();
+        for index in listed {
+            let Some(page) = self.pages.borrow().get(&(ino, index)).cloned() else { continue };
             let loan = volume.read(ino, index * PAGE, PAGE_SIZE)?;
             bytes.resize(loan.range.len(), 0);
             page.read(0..bytes.len(), &mut Sink::slice(&mut bytes))?;
@@ -64,6 +87,9 @@ impl MappedPages {
 
     /// Calls `change` with each page's part of `bytes`: the page, the range in it, and how far into `bytes` that is.
     fn change(&self, ino: Ino, bytes: Range<u64>, change: impl Fn(&Page, Range<usize>, usize)) {
+        if bytes.is_empty() {
+            return;
+        }
         for (index, page) in self.within(ino, bytes.start / PAGE..bytes.end.div_ceil(PAGE)) {
             let (first, start) = (index * PAGE, bytes.start.max(index * PAGE));
             let end = bytes.end.min(first + PAGE);
@@ -71,7 +97,21 @@ impl MappedPages {
         }
     }
 
-    pub fn write(&self, ino: Ino, offset: u64, bytes: &[u8]) {
+    /// Writes to the volume, and to the pages.
+    pub fn write(&self, volume: &Volume, ino: Ino, offset: u64, bytes: &[u8]) -> Result<usize> {
+        // Else a kill could leave the file longer, and the flusher fill the new part with the page's zeroes.
+        let is_listed = self.listed.borrow().range((ino, offset / PAGE)..(ino, u64::MAX)).next().is_some();
+        let size = if is_listed { volume.attributes(ino)?.size } else { u64::MAX };
+        let inside = bytes.len().min(size.saturating_sub(offset) as usize);
+        self.copy(ino, offset + inside as u64, &bytes[inside..]);
+        let written = volume.write(ino, offset, bytes);
+        let count = written.unwrap_or(0);
+        self.copy(ino, offset, &bytes[..count]);
+        self.zero(ino, offset + count.max(inside) as u64..offset + bytes.len() as u64);
+        Ok(written?)
+    }
+
+    fn copy(&self, ino: Ino, offset: u64, bytes: &[u8]) {
         let copy = |page: &Page, range, skip| _ = page.write(range, &mut Source::slice(&bytes[skip..]));
         self.change(ino, offset..offset + bytes.len() as u64, copy);
     }
@@ -81,12 +121,16 @@ impl MappedPages {
     }
 
     pub fn forget(&self, ino: Ino) {
-        self.within(ino, WHOLE_FILE).into_iter().for_each(|(index, _)| _ = self.0.borrow_mut().remove(&(ino, index)));
+        for (index, _) in self.within(ino, WHOLE_FILE) {
+            self.listed.borrow_mut().remove(&(ino, index));
+            self.pages.borrow_mut().remove(&(ino, index));
+        }
     }
 
     /// Drops those that have left every mapping, and so have been saved.
     pub fn shrink(&self) {
-        if let Ok(mut pages) = self.0.try_borrow_mut() {
+        if let (Ok(mut listed), Ok(mut pages)) = (self.listed.try_borrow_mut(), self.pages.try_borrow_mut()) {
+            listed.retain(|key, _| pages.get(key).is_some_and(Page::is_shared));
             pages.retain(|_, page| page.is_shared());
         }
     }

@@ -28,7 +28,7 @@ const PAGE: u64 = PAGE_SIZE as u64;
 const WRITE_STEP: usize = 64 << 10;
 
 pub struct Ext4 {
-    volume: Rc<Volume>,
+    volume: Volume,
     mapped: MappedPages,
     buffer: Cell<Vec<u8>>,
 }
@@ -42,9 +42,9 @@ pub fn mount(wanted: &libos_launch::Mount) -> Result<(), String> {
     let device = Rc::new(Device { block, name: name.clone(), waiters: Default::default(), wakes: Cell::new(0) });
     let count = machine.launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
     let volume = Volume::mount(device.clone(), read_only, memory::limit() / 2 / count);
-    let volume = Rc::new(volume.map_err(|error| device.explain(error))?);
-    driver::register(Rc::new(VolumeDriver { volume: volume.clone(), handle, commit_at: Cell::new(None) }));
+    let volume = volume.map_err(|error| device.explain(error))?;
     let filesystem = Rc::new(Ext4 { volume, mapped: MappedPages::default(), buffer: Cell::default() });
+    driver::register(Rc::new(VolumeDriver { filesystem: filesystem.clone(), handle, commit_at: Cell::new(None) }));
     if kernel().fs.volumes.borrow().is_empty() {
         memory::on_shortage(|bytes| kernel().fs.volumes.borrow().iter().for_each(|it| it.shrink(bytes)));
     }
@@ -213,8 +213,7 @@ impl FileSystem for Ext4 {
         buffer.resize(buffer.len().max(from.remaining().min(WRITE_STEP)), 0);
         let written = in_steps(from.remaining(), |done| {
             let (offset, count) = (offset + done as u64, from.clone().read(&mut buffer)?);
-            let written = self.volume.write(ino as _, offset, &buffer[..count])?;
-            self.mapped.write(ino as _, offset, &buffer[..written]);
+            let written = self.mapped.write(&self.volume, ino as _, offset, &buffer[..count])?;
             from.skip(written);
             Ok(written)
         });
@@ -253,15 +252,18 @@ impl FileSystem for Ext4 {
     fn sync(&self, ino: Option<Ino>, data_only: bool) -> Result<()> {
         match ino {
             Some(ino) => self.mapped.save(&self.volume, ino as _, WHOLE_FILE)?,
-            None => {
-                self.mapped.files().into_iter().try_for_each(|ino| self.mapped.save(&self.volume, ino, WHOLE_FILE))?
-            }
+            None => self.mapped.save_all(&self.volume)?,
         }
         Ok(self.volume.sync(data_only)?)
     }
 
     fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
         self.mapped.share(&self.volume, ino as _, pages)
+    }
+
+    fn expect_stores(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+        self.mapped.expect_stores(&self.volume, ino as _, pages);
+        Ok(())
     }
 
     fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
