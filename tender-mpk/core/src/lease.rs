@@ -55,9 +55,8 @@ pub fn release() {
     // The filter allows no address above the arena, but a range that runs on from its last page, which is never used.
     let call = [host::MMAP, LEASE_PAGE - 4096, 2 * 4096, 0, 0x4032, plan::get().linux.root.into(), 0];
     // SAFETY: neither page holds anything.
-    if !IS_RELEASED.swap(true, SeqCst)
-        && (arena::copy_all_code().is_err() || unsafe { host::call_with(&call) }.is_err())
-    {
+    let unmap = || unsafe { host::call_with(&call) };
+    if !IS_RELEASED.swap(true, SeqCst) && (arena::copy_all_code().is_err() || unmap().is_err()) {
         end();
     }
 }
