@@ -26,6 +26,8 @@ def test_hoarding_that_nothing_refuses_ends_the_guest_with_a_message(linux, kind
     assert (result.status, "raise --mem" in result.stderr) == (137, True), result.stderr
 
 
+# Whatever fuzzes system calls runs only in the lab, in case one of them should reach the host.
+@pytest.mark.lab
 @pytest.mark.parametrize("seeds", [10, pytest.param(100, marks=pytest.mark.full)])
 @pytest.mark.parametrize("place", ["memory", "volume", "folder"])
 def test_random_calls_harm_only_their_maker(linux, tmp_path, place, seeds):
