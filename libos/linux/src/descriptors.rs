@@ -95,7 +95,7 @@ pub fn put(descriptor: i32, file: Rc<OpenFile>, close_on_exec: bool) -> Result<(
     // Closing may block.
     drop(slots);
     if let Some(old) = old {
-        old.file.file.descriptor_closed(process.id);
+        old.file.descriptor_closed(process.id);
     }
     Ok(())
 }
@@ -105,7 +105,7 @@ pub fn close(descriptor: i32) -> Result<()> {
     let table = &process.descriptors;
     let old = table.slots.borrow_mut().get_mut(descriptor as usize).and_then(Option::take).ok_or(Errno::EBADF)?;
     table.first_free.set(table.first_free.get().min(descriptor as usize));
-    old.file.file.descriptor_closed(process.id);
+    old.file.descriptor_closed(process.id);
     Ok(())
 }
 

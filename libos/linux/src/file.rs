@@ -1,5 +1,6 @@
 //! What a descriptor refers to.
 
+use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::any::Any;
@@ -45,7 +46,8 @@ pub trait File: Any {
 
     /// The default is that of Linux's anonymous inode.
     fn stat(&self) -> Result<Stat> {
-        Ok(Stat { mode: 0o600, links: 1, inode: 1, ..Stat::default() })
+        let [accessed, modified, changed] = [Timestamp::of_start(); 3];
+        Ok(Stat { mode: 0o600, links: 1, inode: 1, accessed, modified, changed, ..Stat::default() })
     }
 
     /// What `/proc/self/fd` and `/proc/self/maps` show: a path, or such as `socket:[12]` and `anon_inode:[eventfd]`.
@@ -140,12 +142,14 @@ pub struct OpenFile<F: ?Sized = dyn File> {
     /// The access mode and the status flags, as `F_GETFL` gives them.
     pub flags: Cell<u32>,
     pub notifier: OnceCell<Rc<Notifier>>,
+    /// See [`OpenFile::lockable`].
+    pub stand_in: OnceCell<Box<crate::fs::Handle>>,
     pub file: F,
 }
 
 impl OpenFile {
     pub fn new(file: impl File, flags: u32) -> Rc<Self> {
-        Rc::new(OpenFile { flags: Cell::new(flags), notifier: OnceCell::new(), file })
+        Rc::new(OpenFile { flags: Cell::new(flags), notifier: OnceCell::new(), stand_in: OnceCell::new(), file })
     }
 
     /// The file, if it is of this kind.

@@ -20,7 +20,10 @@ use crate::{Errno, Result, descriptors};
 
 fn entry_at(directory: i32, path: UserString, flags: u32) -> Result<Rc<Entry>> {
     check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
-    Ok(target(directory, path, flags)?.entry()?.clone())
+    match target(directory, path, flags)? {
+        Target::Named(entry) => Ok(entry),
+        Target::Open(open) => Ok(open.changeable()?.entry.clone()),
+    }
 }
 
 /// The three ways in which the calls name a file: by a path, by the path of a link, and by a descriptor.
@@ -33,7 +36,7 @@ fn link(path: UserString) -> Result<Rc<Entry>> {
 }
 
 fn open(descriptor: i32) -> Result<Rc<Entry>> {
-    Ok(Target::Open(descriptors::usable(descriptor)?).entry()?.clone())
+    Ok(descriptors::usable(descriptor)?.changeable()?.entry.clone())
 }
 
 fn chmod(entry: Rc<Entry>, mode: u32) -> Result<()> {

@@ -1,18 +1,20 @@
 //! `fcntl`, `ioctl` and `flock`.
 
 use linux_raw_sys::general::{
-    F_ADD_SEALS, F_DUPFD, F_DUPFD_CLOEXEC, F_GET_SEALS, F_GETFD, F_GETFL, F_GETLK, F_GETOWN, F_GETOWN_EX, F_GETPIPE_SZ,
-    F_GETSIG, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SEAL_FUTURE_WRITE, F_SEAL_GROW, F_SEAL_SEAL,
-    F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX, F_SETPIPE_SZ, F_SETSIG,
-    F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND, O_DIRECT, O_NOATIME,
-    O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
+    F_ADD_SEALS, F_DUPFD, F_DUPFD_CLOEXEC, F_GET_SEALS, F_GETFD, F_GETFL, F_GETLEASE, F_GETLK, F_GETOWN, F_GETOWN_EX,
+    F_GETPIPE_SZ, F_GETSIG, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SEAL_EXEC, F_SEAL_FUTURE_WRITE,
+    F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX,
+    F_SETPIPE_SZ, F_SETSIG, F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND,
+    O_DIRECT, O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
 };
 use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIONBIO, FIONCLEX};
 
 use crate::file::OpenFile;
+use crate::fs::Handle;
 use crate::fs::locks::{Lock, Owner};
 use crate::fs::permission::Identity;
 use crate::fs::pipe::PipeEnd;
+use crate::fs::streams::{self, StreamEnd};
 use crate::ready::sigio;
 use crate::user::UserPtr;
 use crate::{Errno, Result, descriptors, task};
@@ -51,9 +53,15 @@ fn fcntl(descriptor: i32, command: i32, argument: u64) -> Result<i64> {
 /// The commands that don't work with `O_PATH`.
 fn control(open: &OpenFile, descriptor: i32, command: u32, argument: u64) -> Result<i64> {
     let (pipe, value) = (open.downcast::<PipeEnd>().ok_or(Errno::EBADF), argument as u32);
+    let is_stream = open.downcast::<StreamEnd>().is_some();
     match command {
         F_GETOWN => return Ok(sigio::signed_owner(open).into()),
         F_GETSIG => return Ok(sigio::signal(open).into()),
+        // The host's pipe isn't ours to resize.
+        F_SETPIPE_SZ if is_stream && value as usize > streams::PIECE => return Err(Errno::EPERM),
+        F_GETPIPE_SZ | F_SETPIPE_SZ if is_stream => return Ok(streams::PIECE as i64),
+        // As on Linux with leases turned off, none can be taken.
+        F_GETLEASE => return Ok(F_UNLCK.into()),
         F_GETPIPE_SZ => return Ok(pipe?.capacity() as i64),
         F_SETPIPE_SZ => return Ok(pipe?.set_capacity(value)? as i64),
         F_GET_SEALS => {
@@ -74,9 +82,13 @@ fn control(open: &OpenFile, descriptor: i32, command: u32, argument: u64) -> Res
 }
 
 fn set_status(open: &OpenFile, descriptor: i32, flags: u32) -> Result<()> {
-    let is_strange = open.file.handle().is_some_and(|handle| !Identity::current().acts_as_owner(handle.inode()));
-    if flags & !open.flags.get() & O_NOATIME != 0 && is_strange {
-        return Err(Errno::EPERM);
+    let inode = open.file.handle().map(Handle::inode);
+    if flags & !open.flags.get() & O_NOATIME != 0 {
+        inode.map_or(Ok(()), |inode| Identity::current().check_keeping_access_time(inode))?;
+    }
+    // For a pipe it means packets.
+    if flags & O_DIRECT != 0 && open.downcast::<PipeEnd>().is_none() && !inode.is_some_and(|it| it.takes_direct_io()) {
+        return Err(Errno::EINVAL);
     }
     set_flags(open, O_APPEND | O_NONBLOCK | O_DIRECT | O_NOATIME, flags);
     // As on Linux, a file that can't signal is left without the flag, and that is no error.
@@ -88,8 +100,9 @@ fn set_flags(open: &OpenFile, which: u32, flags: u32) {
     open.flags.set(open.flags.get() & !which | flags & which);
 }
 
-fn add_seals(open: &OpenFile, seals: u32) -> Result<()> {
-    const KNOWN: u32 = F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
+fn add_seals(open: &OpenFile, mut seals: u32) -> Result<()> {
+    const CONTENT: u32 = F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
+    const KNOWN: u32 = F_SEAL_SEAL | F_SEAL_EXEC | CONTENT;
     let inode = open.file.handle().ok_or(Errno::EINVAL)?.inode();
     let old = inode.seals.get().filter(|_| seals & !KNOWN == 0).ok_or(Errno::EINVAL)?;
     if !open.is_writable() || old & F_SEAL_SEAL != 0 {
@@ -98,12 +111,16 @@ fn add_seals(open: &OpenFile, seals: u32) -> Result<()> {
     if seals & !old & F_SEAL_WRITE != 0 && crate::memory::is_mapped_for_stores(inode) {
         return Err(Errno::EBUSY);
     }
+    // A file that stays executable must stay as it is.
+    if seals & F_SEAL_EXEC != 0 && inode.ownership().permissions & 0o111 != 0 {
+        seals |= CONTENT;
+    }
     inode.seals.set(Some(old | seals));
     Ok(())
 }
 
 fn lock_range(open: &OpenFile, command: u32, pointer: UserPtr<Record>) -> Result<()> {
-    let (request, handle) = (pointer.read()?, open.file.handle().ok_or(Errno::EINVAL)?);
+    let (request, handle) = (pointer.read()?, open.lockable()?);
     let (first, last) = range_of(open, &request)?;
     let owner = match command {
         F_GETLK | F_SETLK | F_SETLKW => Owner::Process(task::process().id),
@@ -164,7 +181,7 @@ fn lock_file(descriptor: i32, operation: u32) -> Result<()> {
         return Err(Errno::EINVAL);
     }
     let open = descriptors::usable(descriptor)?;
-    let handle = open.file.handle().ok_or(Errno::EINVAL)?;
+    let handle = open.lockable()?;
     let lock = Lock::whole(Owner::Flock(handle.id()), kind == LOCK_EX);
     // As on Linux, a change of kind first gives the old lock up. Two who both change would else wait for ever.
     handle.unlock(&lock);

@@ -62,7 +62,11 @@ fn fallocate(descriptor: i32, mode: u32, offset: i64, length: i64) -> Result<()>
 fn sync_file(descriptor: i32, data_only: bool) -> Result<()> {
     let open = descriptors::usable(descriptor)?;
     let inode = &entry_of(&open, &[Kind::Regular, Kind::Directory]).ok_or(Errno::EINVAL)?.inode;
-    inode.filesystem().sync(Some(inode.ino), data_only)
+    if inode.filesystem().is_volatile() {
+        Err(Errno::EINVAL)
+    } else {
+        inode.filesystem().sync(Some(inode.ino), data_only)
+    }
 }
 
 fn sync() -> Result<()> {
@@ -87,7 +91,7 @@ fn sync_file_range(descriptor: i32, offset: i64, length: i64, flags: u32) -> Res
     if flags & SYNC_FILE_RANGE_WAIT_AFTER == 0 { Ok(()) } else { sync_file(descriptor, true) }
 }
 
-/// Advice is checked, and not followed.
+/// Advice is checked, and not followed, which changes nothing that a program reads.
 fn fadvise(descriptor: i32, _offset: i64, length: i64, advice: u32) -> Result<()> {
     if entry_of(&*descriptors::usable(descriptor)?, &[Kind::Fifo]).is_some() {
         return Err(Errno::ESPIPE);

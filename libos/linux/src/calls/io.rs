@@ -13,6 +13,8 @@ use crate::fs::transfer::End;
 use crate::user::{Segment, Sink, Source, UserPtr, read_segments};
 use crate::{Errno, Result, descriptors};
 
+const RWF_NOAPPEND: u32 = 0x20;
+
 pub(super) fn readable(descriptor: i32) -> Result<Rc<OpenFile>> {
     descriptors::get(descriptor).and_then(|open| if open.is_readable() { Ok(open) } else { Err(Errno::EBADF) })
 }
@@ -105,13 +107,23 @@ fn pwritev2(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64
 
 /// The open file's flags, and those that `RWF_*` stand for.
 fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
-    const MEANINGS: [(u32, u32); 5] =
-        [(RWF_HIPRI, 0), (RWF_DSYNC, O_DSYNC), (RWF_SYNC, O_SYNC), (RWF_NOWAIT, O_NONBLOCK), (RWF_APPEND, O_APPEND)];
+    const MEANINGS: [(u32, u32); 6] = [
+        (RWF_HIPRI, 0),
+        (RWF_NOAPPEND, 0),
+        (RWF_DSYNC, O_DSYNC),
+        (RWF_SYNC, O_SYNC),
+        (RWF_NOWAIT, O_NONBLOCK),
+        (RWF_APPEND, O_APPEND),
+    ];
+    if flags & (RWF_APPEND | RWF_NOAPPEND) == RWF_APPEND | RWF_NOAPPEND {
+        return Err(Errno::EINVAL);
+    }
+    let own = open.flags.get() & !if flags & RWF_NOAPPEND == 0 { 0 } else { O_APPEND };
     let is_unknown = flags & !MEANINGS.iter().fold(0, |known, (flag, _)| known | flag) != 0;
     if is_unknown || flags & RWF_NOWAIT != 0 && open.downcast::<PipeEnd>().is_none() {
         return Err(Errno::EOPNOTSUPP);
     }
-    Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(open.flags.get(), |all, (_, status)| all | status))
+    Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(own, |all, (_, status)| all | status))
 }
 
 fn lseek(descriptor: i32, offset: i64, whence: u32) -> Result<u64> {

@@ -1,8 +1,8 @@
 //! Getting descriptors, and giving them up.
 
 use linux_raw_sys::general::{
-    AT_FDCWD, MFD_ALLOW_SEALING, MFD_CLOEXEC, MFD_EXEC, MFD_NOEXEC_SEAL, O_CLOEXEC, O_CREAT, O_DIRECT, O_NONBLOCK,
-    O_TRUNC, O_WRONLY,
+    AT_FDCWD, F_SEAL_EXEC, MFD_ALLOW_SEALING, MFD_CLOEXEC, MFD_EXEC, MFD_NOEXEC_SEAL, O_CLOEXEC, O_CREAT, O_DIRECT,
+    O_NONBLOCK, O_TRUNC, O_WRONLY,
 };
 
 use crate::fs::open::open_memory_file;
@@ -41,6 +41,9 @@ fn memfd_create(name: UserString, flags: u32) -> Result<i32> {
     }
     let permissions = if flags & MFD_NOEXEC_SEAL == 0 { 0o777 } else { 0o666 };
     let file = open_memory_file(&name, permissions, flags & (MFD_ALLOW_SEALING | MFD_NOEXEC_SEAL) != 0)?;
+    if flags & MFD_NOEXEC_SEAL != 0 {
+        file.file.handle().inspect(|handle| handle.inode().seals.set(Some(F_SEAL_EXEC)));
+    }
     descriptors::add(file, flags & MFD_CLOEXEC != 0)
 }
 

@@ -59,7 +59,10 @@ fn socketpair(family: u32, kind: u32, protocol: u32, pair: UserPtr<[i32; 2]>) ->
 }
 
 fn bind(descriptor: i32, address: UserPtr, length: i32) -> Result<()> {
-    with_socket(descriptor, |_, socket| socket.0.bind(&read_address(address, length)?))
+    with_socket(descriptor, |open, socket| {
+        socket.0.common().permissions.set(open.stat()?.mode & 0o7777);
+        socket.0.bind(&read_address(address, length)?)
+    })
 }
 
 fn connect(descriptor: i32, address: UserPtr, length: i32) -> Result<()> {

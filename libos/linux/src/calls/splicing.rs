@@ -6,10 +6,13 @@ use linux_raw_sys::general::{
 
 use super::io::{readable, unsigned, writable};
 use crate::file::OpenFile;
+use crate::fs::filesystem::Loan;
 use crate::fs::listing::Listing;
 use crate::fs::pipe::PipeEnd;
 use crate::fs::regular::RegularFile;
+use crate::fs::streams::{self, StreamEnd};
 use crate::fs::transfer::{End, copy};
+use crate::memory::PAGE_SIZE;
 use crate::user::{MAX_TRANSFER, Segment, Sink, Source, UserPtr, read_segments};
 use crate::{Errno, Result, descriptors};
 
@@ -118,17 +121,36 @@ fn splice(
     }
     let (nonblocking, from, to) = (is_nonblocking(flags)?, readable(from)?, writable(to)?);
     let (source, target, length) = (from.downcast::<PipeEnd>(), to.downcast::<PipeEnd>(), length.min(MAX_TRANSFER));
-    if source.is_some() && !from_offset.is_null() || target.is_some() && !to_offset.is_null() {
+    let [input, output] = [&from, &to].map(|open| open.downcast::<StreamEnd>());
+    let (from_pipe, to_pipe) = (source.is_some() || input.is_some(), target.is_some() || output.is_some());
+    if from_pipe && !from_offset.is_null() || to_pipe && !to_offset.is_null() {
         return Err(Errno::ESPIPE);
     }
-    let nonblocking =
-        nonblocking || source.is_some() && from.is_nonblocking() || target.is_some() && to.is_nonblocking();
+    let nonblocking = nonblocking || from_pipe && from.is_nonblocking() || to_pipe && to.is_nonblocking();
+    [input, output].into_iter().flatten().try_for_each(|stream| stream.wait_until_ready(nonblocking))?;
+    let length = if nonblocking && output.is_some() { length.min(PAGE_SIZE) } else { length };
     match (source, target) {
         (Some(source), Some(target)) => source.pass(target, length, nonblocking, false),
         (Some(pipe), None) if !appends(&to) => at_offset(&to, to_offset, |to| pipe.splice_out(to, length, nonblocking)),
         (None, Some(pipe)) => at_offset(&from, from_offset, |from| pipe.splice_in(from, length, nonblocking)),
+        (None, None) if to_pipe && from.downcast::<RegularFile>().is_some() => {
+            let from = Position::new(&from, from_offset)?;
+            from.advance(copy(from.end(), End { open: &to, offset: None }, length.min(streams::PIECE))?)
+        }
+        (None, None) if (from_pipe || to_pipe) && !appends(&to) => {
+            at_offset(&from, from_offset, |from| at_offset(&to, to_offset, |to| pass_page(from, to, length)))
+        }
         _ => Err(Errno::EINVAL),
     }
+}
+
+/// `splice` where the pipe is the host's: stdin takes back what isn't written, and stdout has room for it.
+fn pass_page(from: End, to: End, length: usize) -> Result<usize> {
+    let (page, count) = from.read_page(length)?;
+    let loan = Loan::Page(page, 0..count);
+    let written = to.write(&mut Source::slice(loan.bytes()));
+    from.open.downcast::<StreamEnd>().inspect(|input| input.put_back(&loan.bytes()[written.unwrap_or(0)..]));
+    written
 }
 
 fn tee(from: i32, to: i32, length: usize, flags: u32) -> Result<usize> {
@@ -144,7 +166,17 @@ fn tee(from: i32, to: i32, length: usize, flags: u32) -> Result<usize> {
 /// The bytes are copied, so the program may use its buffer again at once.
 fn vmsplice(descriptor: i32, vector: UserPtr<Segment>, count: usize, flags: u32) -> Result<usize> {
     let (nonblocking, open) = (is_nonblocking(flags)?, descriptors::get(descriptor)?);
-    let (pipe, segments) = (open.downcast::<PipeEnd>().ok_or(Errno::EBADF)?, read_segments(vector, count)?);
+    let segments = read_segments(vector, count)?;
+    if let Some(stream) = open.downcast::<StreamEnd>() {
+        stream.wait_until_ready(nonblocking)?;
+        if !open.is_writable() {
+            return open.file.read(&open, &mut Sink::segments(&segments)?);
+        }
+        let mut from = Source::segments(&segments)?;
+        from.limit(if nonblocking { PAGE_SIZE } else { MAX_TRANSFER });
+        return open.file.write(&open, &mut from);
+    }
+    let pipe = open.downcast::<PipeEnd>().ok_or(Errno::EBADF)?;
     let flags = if nonblocking { O_NONBLOCK } else { 0 };
     if open.is_writable() {
         pipe.write_with(flags, &mut Source::segments(&segments)?)

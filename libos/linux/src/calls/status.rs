@@ -2,8 +2,9 @@
 
 use libos_launch::MountFlags;
 use linux_raw_sys::general::{
-    AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_NO_AUTOMOUNT, AT_STATX_SYNC_TYPE, AT_SYMLINK_NOFOLLOW, NAME_MAX,
-    STATX__RESERVED, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, stat, statfs, statx,
+    AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_NO_AUTOMOUNT, AT_STATX_FORCE_SYNC, AT_STATX_SYNC_TYPE, AT_SYMLINK_NOFOLLOW,
+    NAME_MAX, STATX__RESERVED, STATX_ATTR_MOUNT_ROOT, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, stat, statfs,
+    statx,
 };
 
 use super::names::{check_flags, target};
@@ -15,20 +16,20 @@ use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
 use crate::fs::walk::Caller;
 use crate::memory::PAGE_SIZE;
 use crate::user::{Plain, UserPtr, UserString};
-use crate::{Errno, Result, descriptors};
+use crate::{Errno, Result, descriptors, fs};
 
 crate::plain!(stat, statx, statfs);
 
 const ST_VALID: i64 = 0x20;
 const ANONYMOUS_MAGIC: u64 = 0x0904_1934;
 
-fn find(directory: i32, path: UserString, flags: u32) -> Result<Stat> {
+fn find(directory: i32, path: UserString, flags: u32) -> Result<Target> {
     check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH | AT_STATX_SYNC_TYPE)?;
     // The C library's `fstat` comes this way.
     if flags & AT_EMPTY_PATH != 0 && directory >= 0 && (path.is_null() || UserPtr::<u8>::new(path.0).read()? == 0) {
-        return descriptors::get(directory)?.file.stat();
+        return descriptors::get(directory).map(Target::Open);
     }
-    target(directory, path, flags)?.stat()
+    target(directory, path, flags)
 }
 
 fn write_stat(found: &Stat, result: UserPtr<stat>) -> Result<()> {
@@ -54,21 +55,29 @@ fn write_stat(found: &Stat, result: UserPtr<stat>) -> Result<()> {
 }
 
 fn fstatat(directory: i32, path: UserString, result: UserPtr<stat>, flags: u32) -> Result<()> {
-    write_stat(&find(directory, path, flags)?, result)
+    write_stat(&find(directory, path, flags)?.stat()?, result)
 }
 
 fn fstat(descriptor: i32, result: UserPtr<stat>) -> Result<()> {
-    write_stat(&descriptors::get(descriptor)?.file.stat()?, result)
+    write_stat(&descriptors::get(descriptor)?.stat()?, result)
 }
 
 fn extended_stat(directory: i32, path: UserString, flags: u32, mask: u32, result: UserPtr<statx>) -> Result<()> {
     if mask & STATX__RESERVED != 0 || flags & AT_STATX_SYNC_TYPE == AT_STATX_SYNC_TYPE {
         return Err(Errno::EINVAL);
     }
-    let found = find(directory, path, flags)?;
+    if flags & AT_STATX_FORCE_SYNC != 0 {
+        fs::forget_what_the_host_said();
+    }
+    let file = find(directory, path, flags)?;
+    let found = file.stat()?;
+    let is_mount_root =
+        file.entry().is_ok_and(|entry| entry.inode.ino == entry.inode.filesystem().root() && entry.is_mount_root());
     let split = |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00) as u32);
     let mut answer = statx {
         stx_mask: STATX_BASIC_STATS | STATX_MNT_ID | found.created.map_or(0, |_| STATX_BTIME),
+        stx_attributes: if is_mount_root { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
+        stx_attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
         stx_blksize: PAGE_SIZE as u32,
         stx_nlink: found.links,
         stx_uid: found.uid,

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::{CAP_CHOWN, CAP_FSETID, CAP_SETFCAP, CAP_SYS_ADMIN};
+use linux_raw_sys::general::{CAP_CHOWN, CAP_FSETID, CAP_SETFCAP, CAP_SYS_ADMIN, F_SEAL_EXEC};
 
 use crate::fs::attributes::{Change, Kind};
 use crate::fs::inode::Inode;
@@ -25,6 +25,9 @@ impl Identity {
         }
         if !self.acts_as_owner(inode) {
             return Err(Errno::EPERM);
+        }
+        if (mode ^ inode.ownership().permissions) & 0o111 != 0 {
+            inode.check_seals(F_SEAL_EXEC)?;
         }
         let forbidden = if self.can(CAP_FSETID) || self.is_in_group(inode.ownership().gid) { 0 } else { SET_GID };
         inode.change(&Change { permissions: Some(mode & 0o7777 & !forbidden), ..Change::default() })

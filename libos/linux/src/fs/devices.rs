@@ -2,6 +2,8 @@
 
 use alloc::rc::Rc;
 
+use linux_raw_sys::general::{IN_ACCESS, IN_MODIFY};
+
 use crate::file::{Backing, File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::terminal;
@@ -49,11 +51,20 @@ pub fn open(handle: Handle, flags: u32, asked: u32) -> Result<Rc<OpenFile>> {
     }
 }
 
+impl Device {
+    fn note(&self, count: usize, event: u32) -> usize {
+        if count > 0 {
+            self.handle.entry.notify(event);
+        }
+        count
+    }
+}
+
 impl File for Device {
     by_handle!();
 
     fn read(&self, _: &OpenFile, to: &mut Sink) -> Result<usize> {
-        match self.behaviour {
+        let count = match self.behaviour {
             Behaviour::Zero | Behaviour::Full => to.write_zeroes(to.remaining()),
             Behaviour::Random => in_steps(to.remaining(), |_| {
                 let mut bytes = [0; 1024];
@@ -62,11 +73,12 @@ impl File for Device {
                 to.write(bytes)
             }),
             Behaviour::Null => Ok(0),
-        }
+        }?;
+        Ok(self.note(count, IN_ACCESS))
     }
 
     fn write(&self, _: &OpenFile, from: &mut Source) -> Result<usize> {
-        if self.behaviour == Behaviour::Full { Err(Errno::ENOSPC) } else { Ok(from.remaining()) }
+        if self.behaviour == Behaviour::Full { Err(Errno::ENOSPC) } else { Ok(self.note(from.remaining(), IN_MODIFY)) }
     }
 
     fn read_at(&self, open: &OpenFile, to: &mut Sink, _: u64) -> Result<usize> {

@@ -20,7 +20,8 @@ pub mod pipe;
 mod privileges;
 pub mod regular;
 mod restricting;
-mod streams;
+mod stand_in;
+pub mod streams;
 mod synthetic;
 pub mod terminal;
 #[cfg(test)]
@@ -61,11 +62,18 @@ pub struct State {
     lock_waiters: handle::LockWaiters,
     notify: notify::State,
     terminals: terminal::State,
+    /// The wall clock's time when the monotonic one showed 0.
+    boot_time: OnceCell<crate::time::Nanos>,
     boot_id: OnceCell<alloc::vec::Vec<u8>>,
 }
 
 pub fn tree() -> &'static Tree {
     kernel().fs.tree.get().expect("the root is mounted first")
+}
+
+/// Names and attributes in the host's folders are asked for anew.
+pub fn forget_what_the_host_said() {
+    kernel().fs.file_server.get().inspect(|server| server.end_lease());
 }
 
 fn anonymous() -> &'static Rc<Mount> {
@@ -136,8 +144,8 @@ fn check_entering(directory: &Entry) -> Result<()> {
 }
 
 /// Makes a socket node that leads to `socket` while that lives. Keep the result for as long.
-pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>) -> Result<Rc<Entry>> {
-    let made = Caller::current().make(&Path::new(path)?, &Wanted::new(Kind::Socket, 0o777));
+pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>, permissions: u32) -> Result<Rc<Entry>> {
+    let made = Caller::current().make(&Path::new(path)?, &Wanted::new(Kind::Socket, permissions));
     let entry = made.map_err(|error| if error == Errno::EEXIST { Errno::EADDRINUSE } else { error })?;
     entry.inode.set_endpoint(socket);
     Ok(entry)

@@ -12,6 +12,7 @@ use crate::file::{File, OpenFile, Stat};
 use crate::fs::attributes::Kind;
 use crate::fs::devices;
 use crate::fs::handle::Handle;
+use crate::fs::inode::Inode;
 use crate::fs::listing::Listing;
 use crate::fs::naming::Found;
 use crate::fs::permission::{EXECUTE, READ, WRITE};
@@ -75,6 +76,9 @@ impl Caller {
         if writes != 0 && entry.inode.filesystem().is_volatile() && entry.inode.ownership().permissions & 0o200 == 0 {
             return Err(Errno::EACCES);
         }
+        if flags & O_DIRECT != 0 && !entry.inode.takes_direct_io() {
+            return Err(Errno::EINVAL);
+        }
         if flags & O_NOATIME != 0 {
             self.identity.check_keeping_access_time(&entry.inode)?;
         }
@@ -94,6 +98,13 @@ impl Caller {
     }
 }
 
+impl Inode {
+    /// As on tmpfs, `O_DIRECT` needs no alignment, and leaves nothing that a program could see.
+    pub fn takes_direct_io(&self) -> bool {
+        self.kind == Kind::Regular && !self.filesystem().is_volatile()
+    }
+}
+
 pub enum Target {
     Named(Rc<Entry>),
     Open(Rc<OpenFile>),
@@ -103,9 +114,9 @@ impl Target {
     pub fn stat(&self) -> Result<Stat> {
         match self {
             Self::Named(entry) => {
-                super::synthetic::stands_for(&entry.inode).map_or_else(|| entry.inode.stat(), |it| it.file.stat())
+                super::synthetic::stands_for(&entry.inode).map_or_else(|| entry.inode.stat(), |it| it.stat())
             }
-            Self::Open(open) => open.file.stat(),
+            Self::Open(open) => open.stat(),
         }
     }
 

@@ -224,10 +224,12 @@ impl PipeEnd {
     pub fn splice_out(&self, to: End, length: usize, nonblocking: bool) -> Result<usize> {
         self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
         let mut done = 0;
-        self.pipe.drain(length, |chunk| {
-            let loan = Loan::Page(chunk.page.clone(), chunk.range.clone());
-            to.after(done).write(&mut Source::slice(loan.bytes())).inspect(|count| done += count)
-        })
+        self.pipe
+            .drain(length, |chunk| {
+                let loan = Loan::Page(chunk.page.clone(), chunk.range.clone());
+                to.after(done).write(&mut Source::slice(loan.bytes())).inspect(|count| done += count)
+            })
+            .inspect(|&count| self.note_read(count, 0))
     }
 
     /// `splice` to the pipe.
@@ -243,6 +245,7 @@ impl PipeEnd {
             }
             Ok(count)
         })
+        .inspect(|&count| self.note_written(count))
     }
 
     /// `splice` to another pipe, or `tee` if it `keeps` the bytes.
@@ -269,7 +272,10 @@ impl PipeEnd {
         if let Some(kept) = kept {
             self.pipe.chunks.replace(kept);
         }
-        moved
+        moved.inspect(|&count| {
+            self.note_read(count, 0);
+            to.note_written(count);
+        })
     }
 
     /// `flags` are an open file's.

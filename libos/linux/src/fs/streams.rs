@@ -17,7 +17,7 @@ use crate::wait::{Events, WaitQueue};
 use crate::{Errno, Result, descriptors, kernel, signal};
 
 /// The most that goes to or from the host at once.
-const PIECE: usize = 64 << 10;
+pub const PIECE: usize = 64 << 10;
 
 /// Opens descriptors 0 to 2.
 pub fn start() -> Result<()> {
@@ -90,6 +90,20 @@ pub struct StreamEnd {
 impl StreamEnd {
     pub fn new(handle: Handle, stream: Rc<Stream>) -> Self {
         Self { handle, stream }
+    }
+
+    /// Returns once a read, or a write of up to a page, wouldn't wait.
+    pub fn wait_until_ready(&self, nonblocking: bool) -> Result<()> {
+        self.queue().retry_unless(nonblocking, || if self.readiness() == 0 { Err(Errno::EAGAIN) } else { Ok(()) })
+    }
+
+    /// For what `splice` has read, and couldn't write.
+    pub fn put_back(&self, bytes: &[u8]) {
+        bytes.iter().rev().for_each(|&byte| self.stream.input.borrow_mut().push_front(byte));
+    }
+
+    fn queue(&self) -> &WaitQueue {
+        &self.stream.queue
     }
 }
 

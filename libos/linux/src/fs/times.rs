@@ -5,12 +5,27 @@ use linux_raw_sys::general::O_NOATIME;
 use crate::file::Timestamp;
 use crate::fs::attributes::{Attributes, Times};
 use crate::fs::inode::Inode;
-use crate::host;
-use crate::time::SECOND;
+use crate::task::{self, Process};
+use crate::time::{self, SECOND};
+use crate::{host, kernel};
 
 const SECONDS_IN_DAY: i64 = 24 * 60 * 60;
 /// Linux moves a terminal's times in steps of this many seconds, so that they don't show when each key was pressed.
 const TERMINAL_STEP: i64 = 8;
+
+impl Timestamp {
+    /// When the process started. It stays the same, whatever is done to the clock.
+    pub fn birth_of(process: &Process) -> Self {
+        let born =
+            kernel().fs.boot_time.get_or_init(|| time::wall().saturating_sub(time::monotonic())) + process.born.0;
+        Self { seconds: (born / SECOND) as i64, nanoseconds: (born % SECOND) as u32 }
+    }
+
+    /// When the guest started.
+    pub fn of_start() -> Self {
+        Self::birth_of(&task::first_process())
+    }
+}
 
 impl Attributes {
     /// The rule of `relatime`: a read counts if it is the first since a change, or the first for a day.

@@ -91,6 +91,8 @@ pub struct Common {
     pub inode: u64,
     /// The user and the group.
     pub owner: (u32, u32),
+    /// Those that `bind` gives its node in the file system, before the umask.
+    pub permissions: Cell<u32>,
     pub queue: WaitQueue,
     /// Woken with one event at a time, and only for what the program didn't do itself: see [`crate::ready::sigio`].
     pub signals: WaitQueue,
@@ -106,7 +108,18 @@ impl Common {
         last.set(last.get().max(9) + 1);
         let owner = (credentials.user.files, credentials.group.files);
         let (queue, signals, was_full, settings) = Default::default();
-        Self { family, kind, protocol, inode: last.get(), owner, queue, signals, was_full, settings }
+        Self {
+            family,
+            kind,
+            protocol,
+            inode: last.get(),
+            owner,
+            permissions: Cell::new(0o777),
+            queue,
+            signals,
+            was_full,
+            settings,
+        }
     }
 
     /// For a connection that this listener accepts.

@@ -207,7 +207,8 @@ impl FileSystem for Synthetic {
         let owner = thread.credentials.borrow().clone();
         let (uid, gid) =
             if node.thread == 0 || is_hidden { (0, 0) } else { (owner.user.effective, owner.group.effective) };
-        let [accessed, modified, changed] = [Timestamp::now(); 3];
+        let made = if node.thread == 0 { Timestamp::of_start() } else { Timestamp::birth_of(&thread.process) };
+        let [accessed, modified, changed] = [made; 3];
         Ok(Attributes {
             kind,
             permissions,

@@ -51,7 +51,7 @@ pub fn encode(name: &[u8]) -> Vec<u8> {
 
 pub fn claim(name: &[u8], socket: &Rc<Unix>) -> Result<Claim> {
     if name[0] != 0 {
-        return Ok(Claim::Path(fs::bind_socket(name, socket)?));
+        return Ok(Claim::Path(fs::bind_socket(name, socket, socket.common.permissions.get())?));
     }
     let key = (socket.common.kind, name.to_vec());
     let mut names = kernel().net.unix.abstract_names.borrow_mut();
