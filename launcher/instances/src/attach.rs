@@ -80,11 +80,30 @@ impl Session {
         self.check(&instance.record)?;
         let monitor = instance.connect().map_err(|_| instance.not_running())?;
         Message::Attach.send(&monitor).map_err(|_| instance.not_running())?;
-        self.run(instance, monitor)
+        self.follow(instance, monitor)
+    }
+
+    /// For a guest that ends with this command. If the output's reader goes, the guest's writers get `SIGPIPE`.
+    pub fn run(self, instance: &Instance, monitor: UnixStream) -> Result<u8, Error> {
+        // On a connection of its own, since input that the guest doesn't take may have filled ours.
+        self.relay(instance, monitor, |stream| {
+            _ = instance.connect().map(|monitor| Message::ReaderGone(stream).send(&monitor));
+            Ok(())
+        })
+    }
+
+    /// For one that goes on without it. If the output's reader goes, this command ends.
+    pub fn follow(self, instance: &Instance, monitor: UnixStream) -> Result<u8, Error> {
+        self.relay(instance, monitor, |_| Err(io::ErrorKind::BrokenPipe.into()))
     }
 
     /// Returns the guest's status, or 0 if the user has detached.
-    pub fn run(self, instance: &Instance, monitor: UnixStream) -> Result<u8, Error> {
+    fn relay(
+        self,
+        instance: &Instance,
+        monitor: UnixStream,
+        on_reader_gone: impl Fn(Stream) -> io::Result<()>,
+    ) -> Result<u8, Error> {
         let failed = || instance.cannot("attach to");
         let has_terminal = instance.record.terminal;
         let socket = Mutex::new(monitor.try_clone().map_err(failed())?);
@@ -95,8 +114,6 @@ impl Session {
         let signals = signal::Inbox::new(&signals).map_err(failed())?;
         let raw_mode =
             (self.input && has_terminal).then(|| RawMode::enter(io::stdin())).transpose().map_err(failed())?;
-        // So that the terminal is restored when the output's reader goes.
-        signal::set_ignored(libc::SIGPIPE, true);
 
         let (guest, to_monitor, reader) = (instance.live_guest(), sender.clone(), monitor.try_clone());
         let reader = reader.map_err(failed())?;
@@ -120,7 +137,7 @@ impl Session {
             thread::spawn(move || send_input(&sender, has_terminal));
         }
 
-        let ending = print_output(&monitor);
+        let ending = print(&monitor, on_reader_gone);
         drop(raw_mode);
         match ending {
             Ok(Some(status)) => Ok(status.to_le_bytes()[0]),
@@ -134,10 +151,31 @@ impl Session {
 }
 
 /// Returns the guest's status, unless the connection ends first.
+pub fn await_status(monitor: &UnixStream) -> Option<i32> {
+    loop {
+        if let Message::Ended(status) = Message::read(monitor).ok()? {
+            return Some(status);
+        }
+    }
+}
+
+/// The same for the guest's owner, if it has no input to send, and prints the guest's output meanwhile.
 pub fn print_output(monitor: &UnixStream) -> io::Result<Option<i32>> {
+    print(monitor, |stream| Message::ReaderGone(stream).send(monitor).or(Ok(())))
+}
+
+fn print(monitor: &UnixStream, on_reader_gone: impl Fn(Stream) -> io::Result<()>) -> io::Result<Option<i32>> {
+    signal::set_ignored(libc::SIGPIPE, true);
+    let mut unread = Vec::new();
     loop {
         match Message::read(monitor) {
-            Ok(Message::Output(stream, bytes)) => write(stream, &bytes)?,
+            Ok(Message::Output(stream, bytes)) if !unread.contains(&stream) => match write(stream, &bytes) {
+                Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
+                    unread.push(stream);
+                    on_reader_gone(stream)?;
+                }
+                written => written?,
+            },
             Ok(Message::Ended(status)) => return Ok(Some(status)),
             Ok(_) => {}
             Err(_) => return Ok(None),

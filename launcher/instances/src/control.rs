@@ -115,7 +115,7 @@ impl Start {
         session.check(&instance.record)?;
         let how = monitor::Start { attach: true, size: attach::terminal_size(), ..monitor::Start::default() };
         let monitor = if instance.state().phase.is_active() { None } else { start(store, &instance, how)? };
-        monitor.map_or_else(|| session.join(&instance), |monitor| session.run(&instance, monitor))
+        monitor.map_or_else(|| session.join(&instance), |monitor| session.follow(&instance, monitor))
     }
 }
 
@@ -208,7 +208,7 @@ impl Wait {
         let join = |word: &String| store.find(word).map(|instance| (instance.connect().ok(), instance));
         Ok(for_each(self.instances.iter().map(join).collect::<Vec<_>>(), |joined| {
             let (monitor, instance) = joined?;
-            let told = monitor.and_then(|monitor| attach::print_output(&monitor).ok()?);
+            let told = monitor.and_then(|monitor| attach::await_status(&monitor));
             print_line(told.unwrap_or_else(|| instance.wait_for_end().status))
         }))
     }

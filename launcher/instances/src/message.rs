@@ -30,6 +30,8 @@ pub enum Message {
     EndOfInput,
     Resize(Size),
     AskState,
+    /// From the command that owns the guest: nobody reads this stream of its own any more.
+    ReaderGone(Stream),
 }
 
 impl Message {
@@ -46,6 +48,7 @@ impl Message {
             Self::EndOfInput => (10, &[]),
             Self::Resize(Size { rows, columns }) => (11, &[rows.to_le_bytes(), columns.to_le_bytes()].concat()),
             Self::AskState => (12, &[]),
+            Self::ReaderGone(stream) => (14, &[*stream as u8]),
             Self::State(state) => (13, &serde_json::to_vec(state).unwrap_or_default()),
         };
         let body = &body[..body.len().min(MAX_LENGTH)];
@@ -75,6 +78,8 @@ impl Message {
                 Self::Resize(Size { rows: u16::from_le_bytes([a, b]), columns: u16::from_le_bytes([c, d]) })
             }
             (12, _) => Self::AskState,
+            (14, [1]) => Self::ReaderGone(Stream::Output),
+            (14, [2]) => Self::ReaderGone(Stream::Errors),
             (13, state) => Self::State(serde_json::from_slice(state).map_err(|_| ErrorKind::InvalidData)?),
             _ => return Err(ErrorKind::InvalidData.into()),
         })

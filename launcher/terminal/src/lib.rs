@@ -83,6 +83,12 @@ pub fn send_master(socket: &Path, master: impl AsFd) -> io::Result<()> {
     Ok(())
 }
 
+/// Tells the guest of that pidfd that nobody reads what its terminal shows any more. A Linux guest's writers then get
+/// `SIGPIPE`, and a unikernel ends by it, as with a pipe.
+pub fn report_reader_gone(guest: &OwnedFd) -> io::Result<()> {
+    watcher::queue_signal(guest, libc::SIGPIPE, solo5_abi::linux::READER_GONE_CODE, 0)
+}
+
 /// Who edits lines, echoes, and turns Ctrl-C into a signal.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Discipline {

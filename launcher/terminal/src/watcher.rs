@@ -54,12 +54,21 @@ fn watch(guest: &OwnedFd, terminal: &OwnedFd, mut size: Size) -> io::Result<()> 
 /// Sends the size unless it is the one `known`, and returns it.
 fn tell(guest: &OwnedFd, terminal: BorrowedFd, known: Option<Size>) -> io::Result<Size> {
     let size = Size::of(terminal).ok_or(io::ErrorKind::BrokenPipe)?;
+    if known != Some(size) {
+        queue_signal(guest, RESIZE_SIGNAL, RESIZE_CODE, i32::from(size.rows) << 16 | i32::from(size.columns))?;
+    }
+    Ok(size)
+}
+
+pub fn queue_signal(guest: &OwnedFd, signal: i32, code: i32, value: i32) -> io::Result<()> {
     // A `siginfo_t` in words: the signal, its code, and where `sigqueue` puts its value.
     let mut info = [0; 32];
-    (info[0], info[2], info[6]) = (RESIZE_SIGNAL, RESIZE_CODE, i32::from(size.rows) << 16 | i32::from(size.columns));
+    (info[0], info[2], info[6]) = (signal, code, value);
     // SAFETY: the kernel reads those 128 bytes.
-    let send = || unsafe { libc::syscall(libc::SYS_pidfd_send_signal, guest.as_raw_fd(), RESIZE_SIGNAL, &info, 0) };
-    if known == Some(size) || send() == 0 { Ok(size) } else { Err(io::Error::last_os_error()) }
+    match unsafe { libc::syscall(libc::SYS_pidfd_send_signal, guest.as_raw_fd(), signal, &info, 0) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 /// Returns the set of that one signal.

@@ -5,7 +5,7 @@ use core::ffi::CStr;
 
 use libos::Result;
 use libos::platform::{BlockCompletion, BlockDevice, BlockRequest, Machine, NetDevice};
-use solo5_abi::linux::{self, KIND_INPUT, KIND_SIGNALS};
+use solo5_abi::linux::{self, KIND_INPUT, KIND_READER_GONE, KIND_ROOM, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Header, KIND_BLOCK, KIND_NET};
 use solo5_abi::nabla::{Reply, call, status};
 
@@ -21,7 +21,7 @@ pub fn find() -> Machine {
     let header = info().boot.manifest as *const Header;
     // SAFETY: the tender's copy of the manifest stays readable.
     let entries: &[Entry] = unsafe { core::slice::from_raw_parts(header.add(1).cast(), (*header).entries as usize) };
-    let mut machine = Machine::default();
+    let (mut machine, mut output) = (Machine::default(), 0);
     for (handle, entry) in (0..).zip(entries) {
         let name = CStr::from_bytes_until_nul(&entry.name).ok().and_then(|name| name.to_str().ok()).unwrap_or("");
         // SAFETY: both kinds of properties are all integers.
@@ -31,6 +31,11 @@ pub fn find() -> Machine {
             KIND_BLOCK => machine.blocks.push(Rc::new(Device { name, handle, properties: block })),
             KIND_INPUT => machine.input = handle,
             KIND_SIGNALS => machine.signals = handle,
+            KIND_ROOM => machine.outputs[output].room = handle,
+            KIND_READER_GONE => {
+                machine.outputs[output].reader_gone = handle;
+                output += 1;
+            }
             _ => {}
         }
     }

@@ -128,6 +128,11 @@ impl Platform for Tender {
         Ok(hypercall(linux::call::STREAM_READ, arguments).map_err(errno)? as usize)
     }
 
+    fn offer_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize> {
+        let arguments = [stream.into(), bytes.as_ptr() as u64, bytes.len() as u64, 0];
+        Ok(hypercall(linux::call::STREAM_OFFER, arguments).map_err(errno)? as usize)
+    }
+
     fn write_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize> {
         let arguments = [stream.into(), bytes.as_ptr() as u64, bytes.len() as u64, 0];
         Ok(hypercall(linux::call::STREAM_WRITE, arguments).map_err(errno)? as usize)

@@ -12,11 +12,5 @@ macro_rules! log {
 }
 
 pub fn line(text: fmt::Arguments) {
-    let line = format!("{text}\n");
-    let mut rest = line.as_bytes();
-    while let Ok(written @ 1..) = kernel().platform.write_stream(2, rest)
-        && written < rest.len()
-    {
-        rest = &rest[written..];
-    }
+    kernel().fs.outputs.errors.insist(format!("{text}\n").as_bytes());
 }

@@ -24,6 +24,8 @@ pub trait Platform {
     fn read_stream(&self, handle: u32, buffer: &mut [u8]) -> Result<usize>;
     /// To the host's stdout (1) or stderr (2). The whole guest waits for room.
     fn write_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize>;
+    /// The same, but only as much as there is room for, or else `EAGAIN`.
+    fn offer_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize>;
     /// Replaces pages. `rights` are `PROT_*`.
     fn map(&self, range: Range<u64>, rights: u32, source: PageSource) -> Result<(), MapError>;
     fn protect(&self, range: Range<u64>, rights: u32) -> Result<(), MapError>;
@@ -118,6 +120,13 @@ impl Machine {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub struct OutputHandles {
+    /// Ready when a write wouldn't wait.
+    pub room: u32,
+    pub reader_gone: u32,
+}
+
 /// What the guest was started with.
 #[derive(Default)]
 pub struct Machine {
@@ -130,6 +139,8 @@ pub struct Machine {
     /// The handles of the host's stdin, and of signals from outside.
     pub input: u32,
     pub signals: u32,
+    /// Those that tell of stdout and of stderr.
+    pub outputs: [OutputHandles; 2],
     /// Where offset 0 of the shared memory is mapped, and the offsets that [`crate::memory::Page`]s are taken from.
     pub shared_base: u64,
     pub page_offsets: Range<u64>,

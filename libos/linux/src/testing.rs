@@ -73,6 +73,10 @@ impl Platform for Host {
         Ok(0)
     }
 
+    fn offer_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize> {
+        self.write_stream(stream, bytes)
+    }
+
     fn write_stream(&self, _: u32, bytes: &[u8]) -> Result<usize> {
         print!("{}", String::from_utf8_lossy(bytes));
         Ok(bytes.len())

@@ -3,7 +3,8 @@
 //! For any other guest these calls are unknown.
 //!
 //! **Devices.** The library OS declares none. Its manifest lists what the command line attached, and ends with one
-//! [`KIND_INPUT`] and one [`KIND_SIGNALS`]. `POLL` takes a second argument: the set of handles not to watch.
+//! [`KIND_INPUT`], one [`KIND_SIGNALS`], and a [`KIND_ROOM`] and a [`KIND_READER_GONE`] for stdout and then for stderr.
+//! `POLL` takes a second argument: the set of handles not to watch.
 //!
 //! **Traps.** A [`TrapHandler`](crate::nabla::TrapHandler)'s registers are the start of Linux's whole
 //! `struct sigcontext`, so the error code, the fault address and the pointer to the vector state follow them. The
@@ -49,11 +50,17 @@ pub const KIND_INPUT: u32 = crate::manifest::KIND_RESERVED + 1;
 /// Signals sent to the process, each as a `struct signalfd_siginfo`: all but the faults, the tick, and those that stop
 /// and continue it.
 pub const KIND_SIGNALS: u32 = crate::manifest::KIND_RESERVED + 2;
+/// These two are only polled. The first is ready when a write to its output wouldn't wait, and the second when one would
+/// fail.
+pub const KIND_ROOM: u32 = crate::manifest::KIND_RESERVED + 3;
+pub const KIND_READER_GONE: u32 = crate::manifest::KIND_RESERVED + 4;
 
 /// This signal with this code isn't the program's. It gives the terminal's size, as `rows << 16 | columns`. Signals of
 /// its kind queue, so the last size is never lost.
 pub const RESIZE_SIGNAL: i32 = 64;
 pub const RESIZE_CODE: i32 = -0x5753;
+/// `SIGPIPE` with this code isn't the program's either. It says that nobody reads what the terminal shows any more.
+pub const READER_GONE_CODE: i32 = -0x5247;
 
 /// The bytes of `struct virtio_net_hdr`.
 pub const OFFLOAD_HEADER: usize = 10;
@@ -128,6 +135,8 @@ pub mod call {
     /// `(1 or 2, buffer, length) -> number of bytes`, to stdout or stderr. It waits for room. `FAILED` has the errno as
     /// its value.
     pub const STREAM_WRITE: u64 = 35;
+    /// The same, but it takes only what there is room for, and gives `AGAIN` if there is none.
+    pub const STREAM_OFFER: u64 = 37;
     /// `(handle, offset, length)`: has the host set room aside for whole sectors of a disk behind a ring, and leaves their
     /// bytes as they are. `AGAIN` if there is no room.
     pub const BLOCK_ALLOCATE: u64 = 36;

@@ -72,7 +72,9 @@ impl Disk {
             match device.kind {
                 DeviceKind::Ring => Path::Ring(&mut *(device.state as *mut Client)),
                 DeviceKind::Direct => Path::Direct(&mut *(device.state as *mut Direct)),
-                DeviceKind::None | DeviceKind::Net | DeviceKind::Stream => return Err(Refusal::Invalid),
+                DeviceKind::None | DeviceKind::Net | DeviceKind::Stream | DeviceKind::Output => {
+                    return Err(Refusal::Invalid);
+                }
             }
         };
         Ok(Self { device, path, _locked: family::lock_devices() })

@@ -9,7 +9,7 @@ pub const MPROTECT: u64 = 10;
 pub const PKEY_MPROTECT: u64 = 329;
 pub const EAGAIN: u64 = 11;
 pub const POLLIN: u16 = 1;
-const POLLOUT: u16 = 4;
+pub const POLLOUT: u16 = 4;
 const NANOSECONDS: u64 = 1_000_000_000;
 
 /// The error is an errno. It is never `EINTR`.

@@ -68,6 +68,7 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
         linux::call::STREAM_READ if is_linux() => stream::read(a, range(b, c)),
         linux::call::STREAM_WRITE if is_linux() => stream::write(a, range(b, c)),
         linux::call::BLOCK_ALLOCATE if is_linux() => Disk::get(a).and_then(|disk| disk.allocate(b, c)),
+        linux::call::STREAM_OFFER if is_linux() => stream::offer(a, range(b, c)),
         fork::call::FORK..=fork::call::PROCESS_LIMIT => family::serve(number, a),
         _ => Err(Refusal::Invalid),
     };

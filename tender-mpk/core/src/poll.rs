@@ -6,7 +6,7 @@ use solo5_abi::manifest::MAX_ENTRIES;
 use tender_plan::{Device, DeviceKind, FAMILY_WATCHES};
 
 use crate::block::{Bell, Disk, Path};
-use crate::host::{self, POLLIN, Watch};
+use crate::host::{self, POLLIN, POLLOUT, Watch};
 use crate::{family, lease, plan};
 
 /// `ppoll` passes over a negative descriptor.
@@ -21,7 +21,7 @@ fn if_pending<T>(device: &'static Device, work: impl FnOnce(&mut Client) -> T) -
 }
 
 fn is_watched_itself(device: &Device) -> bool {
-    matches!(device.kind, DeviceKind::Net | DeviceKind::Stream)
+    matches!(device.kind, DeviceKind::Net | DeviceKind::Stream | DeviceKind::Output)
 }
 
 fn is_ready(device: &'static Device) -> bool {
@@ -48,6 +48,9 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
     for (handle, device) in devices() {
         if is_watched_itself(device) {
             watches[handle].descriptor = device.descriptor;
+            if device.kind == DeviceKind::Output {
+                watches[handle].events = if device.wake == 0 { 0 } else { POLLOUT };
+            }
         } else if !ready_disks && let Some(may_sleep) = if_pending(device, Client::arm) {
             watches[handle].descriptor = device.wake;
             if !may_sleep {

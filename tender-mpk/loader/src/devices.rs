@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use blk_ring::RING_SIZE;
 use seccomp_policies::Subject;
-use solo5_abi::linux::{KIND_INPUT, KIND_SIGNALS};
+use solo5_abi::linux::{KIND_INPUT, KIND_READER_GONE, KIND_ROOM, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Properties};
 use solo5_image::DeviceKind as Declared;
 use tender_plan::compat::TOKEN_BASE;
@@ -20,11 +20,19 @@ use crate::net::{self, Net};
 use crate::plan::{PlanWriter, READ_WRITE};
 use crate::{BlockOptions, Error, Installation, NetOptions, Options, Wire, linux};
 
+/// A handle that tells of stdout or stderr, and has no descriptor of its own.
+#[derive(Clone, Copy)]
+struct Output {
+    kind: u32,
+    descriptor: u32,
+}
+
 #[derive(Clone, Copy)]
 enum Want<'a> {
     Reserved(u32),
     /// By its kind in the manifest.
     Stream(u32),
+    Output(Output),
     Net(&'a NetOptions),
     Block(&'a BlockOptions),
 }
@@ -40,7 +48,7 @@ impl<'a> Wanted<'a> {
         };
         let number = |next: &mut u32, want: Want<'a>| {
             let count = match want {
-                Want::Reserved(_) => 0,
+                Want::Reserved(_) | Want::Output(_) => 0,
                 Want::Stream(_) | Want::Net(_) => 1,
                 Want::Block(block) => block.descriptor_count(),
             };
@@ -52,8 +60,11 @@ impl<'a> Wanted<'a> {
 
     fn take_all(options: &'a Options) -> Result<Vec<Want<'a>>, Error> {
         let given = options.nets.iter().map(Want::Net).chain(options.blocks.iter().map(Want::Block));
-        let all: Vec<_> = given.chain([KIND_INPUT, KIND_SIGNALS].map(Want::Stream)).collect();
-        if all.len() < manifest::MAX_ENTRIES { Ok(all) } else { Err(Error::TooManyDevices(all.len() - 2)) }
+        let count = options.nets.len() + options.blocks.len();
+        let outputs = [1, 2].map(|descriptor| [KIND_ROOM, KIND_READER_GONE].map(|kind| Output { kind, descriptor }));
+        let outputs = outputs.into_iter().flatten().map(Want::Output);
+        let all: Vec<_> = given.chain([KIND_INPUT, KIND_SIGNALS].map(Want::Stream)).chain(outputs).collect();
+        if all.len() < manifest::MAX_ENTRIES { Ok(all) } else { Err(Error::TooManyDevices(count)) }
     }
 
     fn match_manifest(image: &Image, options: &'a Options) -> Result<Vec<Want<'a>>, Error> {
@@ -91,7 +102,7 @@ impl<'a> Wanted<'a> {
         let mut subjects = vec![watches_subject(self.0.len())];
         for (want, first) in &self.0 {
             match want {
-                Want::Reserved(_) => {}
+                Want::Reserved(_) | Want::Output(_) => {}
                 Want::Stream(kind) => subjects.push(stream_subject(*kind, *first)),
                 Want::Net(options) => subjects.push(net::subject(&options.name, *first)),
                 Want::Block(options) => subjects.extend(options.subjects(*first, options.measure()?)),
@@ -112,6 +123,7 @@ fn stream_subject(kind: u32, descriptor: u32) -> Subject {
 enum Attached<'a> {
     Reserved(u32),
     Stream(u32, OwnedFd),
+    Output(Output),
     Net(&'a NetOptions, Net),
     Block(&'a BlockOptions, Block),
 }
@@ -129,7 +141,7 @@ impl<'a> Devices<'a> {
         let (mut streams, mut nets, mut disks) = (VecDeque::new(), VecDeque::new(), Vec::new());
         for (want, _) in &wanted {
             match want {
-                Want::Reserved(_) => {}
+                Want::Reserved(_) | Want::Output(_) => {}
                 Want::Stream(kind) => streams.push_back(linux::open_stream(*kind)?),
                 Want::Net(net) => nets.push_back(Net::attach(net, options.linux.is_some())?),
                 Want::Block(disk) => disks.push(*disk),
@@ -139,6 +151,7 @@ impl<'a> Devices<'a> {
         let attached = wanted.into_iter().filter_map(|(want, first)| match want {
             Want::Reserved(kind) => Some((Attached::Reserved(kind), first)),
             Want::Stream(kind) => Some((Attached::Stream(kind, streams.pop_front()?), first)),
+            Want::Output(output) => Some((Attached::Output(output), first)),
             Want::Net(options) => Some((Attached::Net(options, nets.pop_front()?), first)),
             Want::Block(options) => Some((Attached::Block(options, blocks.next()?), first)),
         });
@@ -147,7 +160,7 @@ impl<'a> Devices<'a> {
 
     pub fn subjects(&self) -> Vec<Subject> {
         let subjects = |(device, first): &(Attached, u32)| match device {
-            Attached::Reserved(_) => Vec::new(),
+            Attached::Reserved(_) | Attached::Output(_) => Vec::new(),
             Attached::Stream(kind, _) => vec![stream_subject(*kind, *first)],
             Attached::Net(options, _) => vec![net::subject(&options.name, *first)],
             Attached::Block(options, block) => options.subjects(*first, Some(block.geometry)),
@@ -166,7 +179,7 @@ impl<'a> Devices<'a> {
         let (mut kept, mut rings): (Vec<&mut OwnedFd>, Vec<&mut OwnedFd>) = (before.iter_mut().collect(), Vec::new());
         for (device, _) in &mut self.0 {
             match device {
-                Attached::Reserved(_) => {}
+                Attached::Reserved(_) | Attached::Output(_) => {}
                 Attached::Stream(_, descriptor) => kept.push(descriptor),
                 Attached::Net(_, net) => kept.push(&mut net.descriptor),
                 Attached::Block(_, block) => {
@@ -204,6 +217,7 @@ impl<'a> Devices<'a> {
             let (text, kind, properties) = match device {
                 Attached::Reserved(kind) => ("", *kind, disk(0, 0)),
                 Attached::Stream(kind, _) => (linux::stream_name(*kind), *kind, disk(0, 0)),
+                Attached::Output(output) => ("output", output.kind, disk(0, 0)),
                 Attached::Net(options, Net { mac, mtu, .. }) => {
                     let net = manifest::Net { mac: *mac, mtu: *mtu, padding: [0; 8] };
                     (options.name.as_str(), manifest::KIND_NET, Properties { net })
@@ -230,6 +244,10 @@ impl<'a> Devices<'a> {
             table.push(match device {
                 Attached::Reserved(_) => Device::default(),
                 Attached::Stream(..) => Device { kind: DeviceKind::Stream, descriptor, ..Device::default() },
+                Attached::Output(Output { kind, descriptor }) => {
+                    let wake = (*kind == KIND_ROOM).into();
+                    Device { kind: DeviceKind::Output, descriptor: *descriptor, wake, ..Device::default() }
+                }
                 Attached::Net(_, net) => {
                     let wake = matches!(net.wire, Wire::Relay | Wire::RelayWithOffloads).into();
                     Device { kind: DeviceKind::Net, descriptor, wake, ..Device::default() }

@@ -14,7 +14,7 @@ pub enum Error {
     NotAFile(PathBuf),
     #[error("{} lies on a file system mounted noexec, so its programs can't run; keep images elsewhere", Shown(.0))]
     NoExec(PathBuf),
-    #[error("a Linux program can have 61 volumes and network devices, and {0} were given")]
+    #[error("a Linux program can have 57 volumes and network devices, and {0} were given")]
     TooManyDevices(usize),
     #[error("{} {cause}", Shown(path))]
     Image { path: PathBuf, cause: solo5_image::Error },

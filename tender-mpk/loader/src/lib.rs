@@ -19,6 +19,7 @@ mod linux;
 mod memory;
 mod net;
 mod options;
+mod outputs;
 mod placed;
 mod plan;
 mod redirect;
@@ -66,6 +67,9 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
     memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
     host::warn_of_weakness(options, keys, plan.plan.domains.count != 0);
+    if linux.is_some() {
+        plan.plan.linux.blocking_outputs = outputs::stop_blocking().into();
+    }
     core.become_its_user()?;
     let may_fork = fork::prepare(options, &mut plan)?;
     let filter = rules_for(options, keys, devices.subjects(), may_fork)?.compile(Refusal::Trap)?;

@@ -100,8 +100,7 @@ impl LinuxFiles {
         let features = [(options.executable_heap, feature::WRITABLE_CODE), (keys, feature::KEYS)];
         let features = features.into_iter().filter_map(|(on, bit)| on.then_some(bit)).sum();
         let info = LinuxInfo { root_size: root_file.len(), shared_size, launch_size, features, ..LinuxInfo::default() };
-        // The library OS raises its own SIGPIPE, when a write fails.
-        let blocked_signals = forwarded_signals() | bit(libc::SIGPIPE);
+        let blocked_signals = forwarded_signals();
         Ok(Self { root_file, descriptors: [root.into(), shared.into()], lease, info, blocked_signals })
     }
 
@@ -129,6 +128,7 @@ impl LinuxFiles {
             root: FIRST,
             shared: FIRST + 1,
             blocked_signals: self.blocked_signals,
+            blocking_outputs: 0,
         };
         Ok(())
     }
@@ -157,10 +157,8 @@ fn bit(signal: i32) -> u64 {
 }
 
 fn forwarded_signals() -> u64 {
-    use libc::{
-        SIGBUS, SIGCHLD, SIGCONT, SIGFPE, SIGILL, SIGPIPE, SIGSEGV, SIGSYS, SIGTRAP, SIGTSTP, SIGTTIN, SIGTTOU,
-    };
-    let ours = [SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS, TICK_SIGNAL, SIGPIPE, SIGCHLD];
+    use libc::{SIGBUS, SIGCHLD, SIGCONT, SIGFPE, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, SIGTSTP, SIGTTIN, SIGTTOU};
+    let ours = [SIGILL, SIGTRAP, SIGBUS, SIGFPE, SIGSEGV, SIGSYS, TICK_SIGNAL, SIGCHLD];
     let job_control = [SIGTSTP, SIGTTIN, SIGTTOU, SIGCONT];
     // `nohup` and a shell's `&` ignore these, and a signal that is blocked arrives even so.
     let ignored = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT].into_iter().filter(|signal| is_ignored(*signal));

@@ -104,6 +104,8 @@ pub struct Linux {
     pub has_lease: u64,
     /// The signals that stay blocked, for the guest to read.
     pub blocked_signals: u64,
+    /// The set of those of stdout and stderr whose writes may wait for a reader.
+    pub blocking_outputs: u64,
 }
 
 /// All zeroes, unless the guest was asked to be able to fork.
@@ -233,6 +235,8 @@ pub enum DeviceKind {
     Net,
     /// The library OS's input or signals.
     Stream,
+    /// Its stdout or stderr, which is polled for errors, and for room too unless `wake` is 0.
+    Output,
     Ring,
     Direct,
 }

@@ -79,7 +79,8 @@ impl Monitor<'_> {
         let takes_input = run.as_ref().is_none_or(|run| run.streams.pending.len() < MAX_ENTRY);
         let takes_output = !self.clients.iter().any(Client::is_behind);
 
-        let mut waits: Vec<_> = self.clients.iter().map(|client| client.interest(takes_input)).collect();
+        let mut waits: Vec<_> =
+            self.clients.iter().map(|client| client.interest(takes_input || !client.is_attached)).collect();
         waits.push(PollFd::new(&self.signals.0, PollFlags::IN));
         if let Some(Run { handle, streams, .. }) = run.as_deref() {
             waits.push(PollFd::new(handle, PollFlags::IN));
@@ -127,11 +128,13 @@ impl Monitor<'_> {
     }
 
     fn obey(&mut self, request: Message, run: Option<&mut Run>) {
-        let Some(Run { streams, .. }) = run else { return };
+        let Some(Run { streams, handle, .. }) = run else { return };
         let record = &self.instance.record;
         match request {
             Message::Input(bytes) if record.interactive => streams.pending.extend(bytes),
             Message::EndOfInput => streams.is_ending |= record.input_once && !record.terminal,
+            Message::ReaderGone(_) if record.terminal => _ = nabla_terminal::report_reader_gone(handle),
+            Message::ReaderGone(stream) => streams.outputs.retain(|(other, _)| *other != stream),
             Message::Resize(size) => {
                 self.size = Some(size);
                 streams.resize(size);

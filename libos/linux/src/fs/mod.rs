@@ -15,6 +15,7 @@ mod memory;
 pub mod naming;
 pub mod notify;
 pub mod open;
+pub mod output;
 pub mod permission;
 pub mod pipe;
 mod privileges;
@@ -59,6 +60,7 @@ pub struct State {
     anonymous: OnceCell<Rc<Mount>>,
     volumes: RefCell<alloc::vec::Vec<Rc<volume::Ext4>>>,
     file_server: OnceCell<Rc<host::Server>>,
+    pub outputs: output::Outputs,
     lock_waiters: handle::LockWaiters,
     notify: notify::State,
     terminals: terminal::State,

@@ -4,11 +4,12 @@ use alloc::collections::VecDeque;
 use alloc::rc::Rc;
 use core::cell::{Cell, RefCell};
 
-use linux_raw_sys::general::{O_RDONLY, O_WRONLY, POLLHUP, POLLIN, POLLOUT, POLLRDNORM, POLLWRNORM, SIGPIPE};
+use linux_raw_sys::general::{O_RDONLY, O_WRONLY, POLLHUP, POLLIN, POLLRDNORM, SIGPIPE};
 
 use crate::driver::{self, Driver, Interest};
 use crate::file::{File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
+use crate::fs::output::Output;
 use crate::fs::pipe::new_inode;
 use crate::fs::transfer::{answer_unread, in_steps};
 use crate::platform::Handles;
@@ -21,26 +22,30 @@ pub const PIECE: usize = 64 << 10;
 
 /// Opens descriptors 0 to 2.
 pub fn start() -> Result<()> {
-    for (number, flags) in [(0, O_RDONLY), (1, O_WRONLY), (2, O_WRONLY)] {
-        let stream = Rc::new(Stream { number, ..Stream::default() });
-        if number == 0 {
-            driver::register(stream.clone());
-        }
+    let (input, outputs) = (Rc::new(Input::default()), &kernel().fs.outputs);
+    driver::register(input.clone());
+    let streams = [
+        (Stream::Input(input), O_RDONLY),
+        (Stream::Output(outputs.standard.clone()), O_WRONLY),
+        (Stream::Output(outputs.errors.clone()), O_WRONLY),
+    ];
+    for (number, (stream, flags)) in (0..).zip(streams) {
+        let stream = Rc::new(stream);
         // Anyone may open it again, as a server that has given up root does with `/dev/stderr`.
         let entry = new_inode(0o666)?;
         entry.inode.set_endpoint(&stream);
-        descriptors::put(
-            number as i32,
-            OpenFile::new(StreamEnd::new(Handle::new(entry, flags), stream), flags),
-            false,
-        )?;
+        descriptors::put(number, OpenFile::new(StreamEnd::new(Handle::new(entry, flags), stream), flags), false)?;
     }
     Ok(())
 }
 
+pub enum Stream {
+    Input(Rc<Input>),
+    Output(Rc<Output>),
+}
+
 #[derive(Default)]
-pub struct Stream {
-    number: u32,
+pub struct Input {
     queue: WaitQueue,
     /// Input is taken from the host only once the program has asked about it, and stays there otherwise.
     is_wanted: Cell<bool>,
@@ -48,7 +53,7 @@ pub struct Stream {
     has_ended: Cell<bool>,
 }
 
-impl Stream {
+impl Input {
     /// Takes up to `length` bytes from the host, unless some are here already.
     fn fetch(&self, length: usize) {
         let mut input = self.input.borrow_mut();
@@ -70,7 +75,7 @@ impl Stream {
     }
 }
 
-impl Driver for Stream {
+impl Driver for Input {
     fn prepare(&self) -> Interest {
         let waits = self.is_wanted.get() && self.events() == 0;
         Interest { handles: Handles::from(waits) << kernel().machine.input, deadline: None }
@@ -99,11 +104,16 @@ impl StreamEnd {
 
     /// For what `splice` has read, and couldn't write.
     pub fn put_back(&self, bytes: &[u8]) {
-        bytes.iter().rev().for_each(|&byte| self.stream.input.borrow_mut().push_front(byte));
+        if let Stream::Input(input) = &*self.stream {
+            bytes.iter().rev().for_each(|&byte| input.input.borrow_mut().push_front(byte));
+        }
     }
 
     fn queue(&self) -> &WaitQueue {
-        &self.stream.queue
+        match &*self.stream {
+            Stream::Input(input) => &input.queue,
+            Stream::Output(output) => &output.queue,
+        }
     }
 }
 
@@ -111,10 +121,7 @@ impl File for StreamEnd {
     by_handle!();
 
     fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
-        let stream = &self.stream;
-        if stream.number != 0 || to.remaining() == 0 {
-            return Ok(0);
-        }
+        let (Stream::Input(stream), 1..) = (&*self.stream, to.remaining()) else { return Ok(0) };
         stream.queue.retry_unless(open.is_nonblocking(), || {
             stream.fetch(to.remaining());
             if stream.events() == 0 {
@@ -125,40 +132,46 @@ impl File for StreamEnd {
         })
     }
 
-    fn write(&self, _: &OpenFile, from: &mut Source) -> Result<usize> {
-        if self.stream.number == 0 {
-            return Err(Errno::EBADF);
-        }
+    fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
+        let Stream::Output(output) = &*self.stream else { return Err(Errno::EBADF) };
         // A vector is gathered first, so that a line reaches the host in one piece.
-        let mut buffer = alloc::vec![0; from.remaining().min(PIECE)];
-        let written = in_steps(from.remaining(), |_| {
-            let length = from.clone().read(&mut buffer)?;
-            kernel().platform.write_stream(self.stream.number, &buffer[..length]).inspect(|&count| from.skip(count))
-        });
-        if written == Err(Errno::EPIPE) {
-            signal::raise(SIGPIPE);
-        }
-        written
+        let (mut buffer, mut gathered) = (alloc::vec![0; from.remaining().min(PIECE)], 0..0);
+        in_steps(from.remaining(), |_| {
+            if gathered.is_empty() {
+                gathered = 0..from.clone().read(&mut buffer)?;
+            }
+            let taken = output.queue.retry_unless(open.is_nonblocking(), || output.offer(&buffer[gathered.clone()]));
+            if taken == Err(Errno::EPIPE) {
+                signal::raise(SIGPIPE);
+            }
+            taken.inspect(|&count| {
+                gathered.start += count;
+                from.skip(count);
+            })
+        })
     }
 
     fn readiness(&self) -> Events {
-        if self.stream.number != 0 {
-            return POLLOUT | POLLWRNORM;
+        match &*self.stream {
+            Stream::Output(output) => output.readiness(),
+            Stream::Input(input) => {
+                if !input.is_wanted.get() {
+                    input.fetch(PIECE);
+                }
+                input.events()
+            }
         }
-        if !self.stream.is_wanted.get() {
-            self.stream.fetch(PIECE);
-        }
-        self.stream.events()
     }
 
     fn wait_queue(&self) -> Option<&WaitQueue> {
-        Some(&self.stream.queue)
+        Some(self.queue())
     }
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
         answer_unread(request, argument, || {
+            let Stream::Input(input) = &*self.stream else { return Ok(0) };
             self.readiness();
-            Ok(self.stream.input.borrow().len())
+            Ok(input.input.borrow().len())
         })
     }
 }

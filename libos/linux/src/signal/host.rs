@@ -2,7 +2,8 @@
 
 use alloc::rc::Rc;
 
-use solo5_abi::linux::{RESIZE_CODE, RESIZE_SIGNAL};
+use linux_raw_sys::general::SIGPIPE;
+use solo5_abi::linux::{READER_GONE_CODE, RESIZE_CODE, RESIZE_SIGNAL};
 
 use super::signalfd::Record;
 use super::{Info, LAST, send_to_process};
@@ -28,6 +29,11 @@ impl Driver for HostSignals {
         {
             if (record.signal as i32, record.code) == (RESIZE_SIGNAL, RESIZE_CODE) {
                 fs::terminal::resize_console((record.pointer >> 16) as u16, record.pointer as u16);
+            } else if record.signal == SIGPIPE {
+                // Any other is for a write that has failed, and whose writer has had a signal of its own.
+                if record.code == READER_GONE_CODE {
+                    fs::terminal::note_console_unread();
+                }
             } else if (1..=LAST).contains(&record.signal)
                 && let Some(process) = host::this().owner.borrow().upgrade()
             {

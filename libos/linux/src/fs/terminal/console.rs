@@ -19,7 +19,8 @@ pub fn start_console() -> Result<()> {
     (0..3).try_for_each(|descriptor| descriptors::put(descriptor, open.clone(), false))?;
     terminal.control(false)?;
     state().console.replace(Some(terminal.clone()));
-    driver::register(Rc::new(Keyboard { terminal, waiting: RefCell::default() }));
+    driver::register(Rc::new(Keyboard { terminal: terminal.clone(), waiting: RefCell::default() }));
+    driver::register(Rc::new(Screen(terminal)));
     // The host has queued the size already.
     crate::sched::poll_devices();
     Ok(())
@@ -30,11 +31,39 @@ pub fn resize_console(rows: u16, columns: u16) {
     console.into_iter().for_each(|terminal| terminal.resize([rows, columns, 0, 0]));
 }
 
-/// A failure means that the host's terminal has hung up, which the keyboard notices.
+/// Whoever read what it shows has gone.
+pub fn note_console_unread() {
+    let console = state().console.borrow().clone();
+    console.into_iter().for_each(|terminal| terminal.lose_reader());
+}
+
+/// Passes on as much as the host has room for. A failure means that the host's terminal has hung up, which the keyboard
+/// notices.
 pub(super) fn show(line: &mut Discipline) {
     while !line.output.is_empty() && !line.is_stopped {
-        let written = kernel().platform.write_stream(1, line.output.make_contiguous());
-        line.output.drain(..written.unwrap_or(line.output.len()));
+        match kernel().platform.offer_stream(1, line.output.make_contiguous()) {
+            Err(Errno::EAGAIN) => break,
+            written => drop(line.output.drain(..written.unwrap_or(line.output.len()))),
+        }
+    }
+}
+
+/// Waits for the room that the host lacked.
+struct Screen(Rc<Terminal>);
+
+impl Driver for Screen {
+    fn prepare(&self) -> Interest {
+        let line = self.0.line.borrow();
+        let waits = !line.output.is_empty() && !line.is_stopped;
+        Interest { handles: Handles::from(waits) << kernel().machine.outputs[0].room, deadline: None }
+    }
+
+    fn service(&self, _: Handles) {
+        self.0.changed();
+    }
+
+    fn finish(&self) {
+        kernel().fs.outputs.standard.insist(core::mem::take(&mut self.0.line.borrow_mut().output).make_contiguous());
     }
 }
 

@@ -12,7 +12,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
 
-pub use console::{resize_console, start_console};
+pub use console::{note_console_unread, resize_console, start_console};
 pub use jobs::on_leader_exit;
 use linux_raw_sys::general::{O_NOCTTY, O_RDWR, POLLIN, SIGWINCH};
 
