@@ -17,6 +17,8 @@ SEVERAL_USERS |= {"ipc_messages", "ipc_posix_queues", "ipc_semaphores"}
 def skip_unless_the_host_can_run(name, folder):
     if name in SEVERAL_USERS and Path("/proc/self/uid_map").read_text().split()[2] == "1":
         pytest.skip("it acts as several users, and a test run that isn't root's has only one")
+    if name == "files_times" and not os.statvfs(folder).f_flag & os.ST_RELATIME:
+        pytest.skip("the host's temporary folder isn't mounted with relatime")
     if name == "files_xattrs":
         try:
             os.setxattr(folder, "user.probe", b"")

@@ -11,11 +11,13 @@ from framework.guest import wait_until
 from framework.process import descendants, descriptors, forks, is_alive, mappings, status
 from framework.puppet import AGAIN, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died
 
-MAP, PROTECT, STREAM_READ, STREAM_WRITE = 32, 33, 34, 35
+MAP, PROTECT, STREAM_READ, STREAM_WRITE, STREAM_OFFER = 32, 33, 34, 35, 37
 READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
 PAGE, LOW, TIB = 4096, 0x400000, 1 << 40
 CODE_END, SHARED_START, END, REACH = 96 * TIB, 96 * TIB, 104 * TIB, 106 * TIB
 INPUT, SIGNALS = 1, 2
+# The handles that are ready while stdout and stderr have room.
+ROOM = 1 << 3 | 1 << 5
 MMAP, MPROTECT = 9, 10
 FORK, LEAVE, RING, HUSH = 48, 49, 51, 52
 CLONE, FORK_FLAGS = 56, 0x100_0011
@@ -58,6 +60,7 @@ def test_core_refuses_what_lies_outside_the_arena_and_writable_code(libos):
     ]:
         assert {hostile.hypercall(call, address, length, how, 0)[0] for call in (MAP, PROTECT)} == {INVALID}
     assert hostile.hypercall(STREAM_WRITE, 3, hostile.heap, 1)[0] == INVALID
+    assert hostile.hypercall(STREAM_OFFER, 3, hostile.heap, 1)[0] == INVALID
 
     hostile = libos("--x-exec-heap")
     assert hostile.hypercall(MAP, LOW, PAGE, WRITE | EXECUTE, 0)[0] == OK
@@ -128,8 +131,8 @@ def test_signals_arrive_as_a_stream_and_nothing_else_is_open(libos):
     assert sorted(descriptors(hostile.pid)) == [1, 2, 3, 4, 5, 6]
     assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128)[0] == AGAIN
     hostile.process.send_signal(signal.SIGTERM)
-    assert hostile.hypercall(POLL, 0, 1 << SIGNALS) == (OK, 0)
-    assert hostile.hypercall(POLL, 0, 0) == (OK, 1 << SIGNALS)
+    assert hostile.hypercall(POLL, 0, ROOM | 1 << SIGNALS) == (OK, 0)
+    assert hostile.hypercall(POLL, 0, 0) == (OK, ROOM | 1 << SIGNALS)
     assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128) == (OK, 128)
     assert hostile.load(hostile.heap) == signal.SIGTERM
 
