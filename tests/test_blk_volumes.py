@@ -83,7 +83,7 @@ def test_serve_refuses_a_bad_store_or_socket(blkserver, disk, tmp_path):
         ("volume create w\x1b --size 1M", "'w\\u{1b}' is no volume name"),
         ("volume create w --size 0", "can't have 0 bytes"),
         ("volume create w --size 1000", "multiple of the sector size"),
-        ("volume create w --size 1X", "whole number"),
+        ("volume create w --size 1X", "number of bytes"),
         ("volume create w", "--size"),
         ("volume create w --size 1G", "56 MiB is free"),
         ("volume create w --size 1P --ram", "memory available"),
