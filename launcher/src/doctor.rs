@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::json;
 use tender_loader::{Installation, Shown};
 
-use crate::tool::{MKE2FS, MKFS_EROFS, PASST, SKOPEO};
+use crate::tool::{MKE2FS, MKFS_EROFS, SKOPEO};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
@@ -98,7 +98,8 @@ fn setting(path: &str) -> String {
 
 fn installation() -> Result<String, String> {
     let installation = Installation::find().map_err(|error| error.to_string())?;
-    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper", "flusher"].map(|name| installation.part(name));
+    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper", "flusher", "solo5-netserver"]
+        .map(|name| installation.part(name));
     let core = parts[0].clone();
     if let Some(missing) = parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|it| !it.is_file())
     {
@@ -161,10 +162,10 @@ fn clock() -> Result<String, String> {
 }
 
 fn programs() -> Result<String, String> {
-    let uses = [(MKFS_EROFS, "images"), (MKE2FS, "volumes"), (PASST, "a guest's network"), (SKOPEO, "pull")];
+    let uses = [(MKFS_EROFS, "images"), (MKE2FS, "volumes"), (SKOPEO, "pull")];
     let missing: Vec<_> =
         uses.iter().filter_map(|(tool, why)| Some(format!("{}, for {why}", tool.find().err()?))).collect();
-    verdict(missing.is_empty(), "those for images, volumes, a guest's network and pull", missing.join(". "))
+    verdict(missing.is_empty(), "those for images, volumes and pull", missing.join(". "))
 }
 
 fn taps() -> Result<String, String> {

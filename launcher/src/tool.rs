@@ -16,7 +16,6 @@ use crate::{Error, cannot};
 
 pub const MKFS_EROFS: Tool = Tool { name: "mkfs.erofs", package: "erofs-utils" };
 pub const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
-pub const PASST: Tool = Tool { name: "passt", package: "passt" };
 pub const SKOPEO: Tool = Tool { name: "skopeo", package: "skopeo" };
 
 pub struct Tool {
