@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use serde_json::json;
 use tender_loader::{Installation, Shown};
 
-use crate::tool::{MKE2FS, MKFS_EROFS, SKOPEO};
+use crate::tool::{MKE2FS, SKOPEO};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Need {
@@ -162,10 +162,10 @@ fn clock() -> Result<String, String> {
 }
 
 fn programs() -> Result<String, String> {
-    let uses = [(MKFS_EROFS, "images"), (MKE2FS, "volumes"), (SKOPEO, "pull")];
+    let uses = [(MKE2FS, "volumes"), (SKOPEO, "pull")];
     let missing: Vec<_> =
         uses.iter().filter_map(|(tool, why)| Some(format!("{}, for {why}", tool.find().err()?))).collect();
-    verdict(missing.is_empty(), "those for images, volumes and pull", missing.join(". "))
+    verdict(missing.is_empty(), "those for volumes and pull", missing.join(". "))
 }
 
 fn taps() -> Result<String, String> {

@@ -14,7 +14,6 @@ use tender_loader::Shown;
 use crate::home::Scratch;
 use crate::{Error, cannot};
 
-pub const MKFS_EROFS: Tool = Tool { name: "mkfs.erofs", package: "erofs-utils" };
 pub const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
 pub const SKOPEO: Tool = Tool { name: "skopeo", package: "skopeo" };
 
