@@ -261,6 +261,8 @@ def test_user_who_is_not_root_runs_and_enters_a_container(public_oci):
     name = oci.start("sleep", "1000", linux={**linux, "resources": {"memory": {"limit": 64 << 20}}})
     assert oci.must("exec", name, "sh", "-c", "id -u | cat") == "0\n"
     assert "offers no cgroup for memory" in oci.log.read_text()
+    for cpu, file in ({"quota": 5000}, "cpu.max"), ({"cpus": "0"}, "cpuset.cpus"):
+        assert f"offers no cgroup for {file}" in oci.refusal("true", linux={**linux, "resources": {"cpu": cpu}})
 
 
 def test_engines_user_writes_their_folder_though_its_group_is_not_mapped(public_oci):

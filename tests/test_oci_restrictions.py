@@ -159,6 +159,11 @@ def test_low_ports_take_a_capability_unless_a_sysctl_opens_them(box):
     assert box.shell("try bind 79 bind 80", process=user, linux=opened).split() == ["EACCES", "ok"]
 
 
+def test_longest_backlog_is_a_sysctl(box):
+    read = "read -r most </proc/sys/net/core/somaxconn; echo $most"
+    assert box.shell(read, linux={"sysctl": {"net.core.somaxconn": "9000"}}) == "9000\n"
+
+
 def test_names_and_priorities_are_as_given(box):
     process = {"scheduler": {"policy": "SCHED_BATCH", "nice": 19}, "ioPriority": {"class": "IOPRIO_CLASS_IDLE"}}
     pid = box.state(box.start("sleep", "1000", process=process))["pid"]

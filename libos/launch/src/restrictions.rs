@@ -27,6 +27,8 @@ record! {
         pub masked_paths: Vec<Vec<u8>>,
         /// Binding a port below this one takes `CAP_NET_BIND_SERVICE`.
         pub first_unprivileged_port: u32,
+        /// Linux's `somaxconn`, if it isn't the default.
+        pub longest_backlog: Option<u32>,
     }
 }
 

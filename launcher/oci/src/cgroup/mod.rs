@@ -77,9 +77,6 @@ impl Cgroup {
 
     /// A hierarchy that we may not write is left out, which matters only if it has a limit to hold.
     pub fn make(&mut self, resources: &Resources, log: &Log) -> Result<()> {
-        if self.0.is_empty() {
-            return Ok(());
-        }
         let mut forbidden = Vec::new();
         for folder in &self.0 {
             match folder.make() {
@@ -89,6 +86,17 @@ impl Cgroup {
         }
         self.0.retain(|folder| !forbidden.contains(&folder.path));
         let unheld = self.limit(resources)?;
+        // The guest holds its own limits on memory and processes, and a weight is no limit.
+        let is_unheld = |file: &str| unheld.iter().any(|name| file.split('.').next() == Some(name));
+        for (file, value) in limits::settings(resources, true) {
+            let is_limit =
+                ["cpu.max", "cpuset.cpus", "cpuset.mems", "io.max"].contains(&file) && !value.contains("max");
+            if is_limit && is_unheld(file) {
+                return Err(
+                    format!("this host offers no cgroup for {file}; delegate one, or leave that limit out").into()
+                );
+            }
+        }
         if !unheld.is_empty() {
             log.warn(format!(
                 "this host offers no cgroup for {}, so the host's kernel won't hold that",

@@ -8,7 +8,7 @@ use crate::config::{Config, IoPriority, Process, Scheduler};
 use crate::{Result, cannot, failed_to};
 
 const FIRST_PORT: &str = "net.ipv4.ip_unprivileged_port_start";
-const FIRST_PORT_FILE: &str = "/proc/sys/net/ipv4/ip_unprivileged_port_start";
+const BACKLOG: &str = "net.core.somaxconn";
 /// Engines set it by default. It says who may open ICMP sockets, and a guest has none.
 const PING_GROUPS: &str = "net.ipv4.ping_group_range";
 
@@ -47,21 +47,24 @@ pub fn schedule(process: &Process) -> Result<()> {
     Ok(())
 }
 
-/// In a pod, the sandbox has the sysctls, and leaves them in the network namespace for the container that follows it.
-pub fn first_unprivileged_port(config: &Config, has_own_network: bool) -> Result<u16> {
-    let mut given = None;
-    for (name, value) in &config.linux.sysctl {
-        match name.replace('/', ".").as_str() {
-            FIRST_PORT => given = Some(value),
-            PING_GROUPS => {}
-            _ => return Err(format!("a guest has no sysctl '{}'; leave it out", Shown(name)).into()),
+/// Returns the first unprivileged port, and the longest backlog.
+pub fn network_sysctls(config: &Config, has_own_network: bool) -> Result<[u32; 2]> {
+    let given: Vec<_> = config.linux.sysctl.iter().map(|(name, value)| (name.replace('/', "."), value)).collect();
+    if let Some((name, _)) = given.iter().find(|(name, _)| ![FIRST_PORT, BACKLOG, PING_GROUPS].contains(&&**name)) {
+        return Err(format!("a guest has no sysctl '{}'; leave it out", Shown(name)).into());
+    }
+    let number = |name: &str, most: u32| -> Result<u32> {
+        let file = format!("/proc/sys/{}", name.replace('.', "/"));
+        let given = given.iter().find(|it| it.0 == name).map(|it| it.1.clone());
+        // In a pod, the sandbox has the sysctls, and leaves them in the network namespace for the container that follows.
+        let is_for_the_pod = given.is_some() && has_own_network && config.is_sandbox();
+        let text = given.map_or_else(|| fs::read_to_string(&file).map_err(cannot("read", &file)), Ok)?;
+        let number = text.trim().parse().ok().filter(|number| *number <= most);
+        let number = number.ok_or_else(|| format!("{name} is '{}'; give a number up to {most}", Shown(&text)))?;
+        if is_for_the_pod {
+            fs::write(&file, text).map_err(cannot("write", &file))?;
         }
-    }
-    let read = || fs::read_to_string(FIRST_PORT_FILE).map_err(cannot("read", FIRST_PORT_FILE));
-    let text = given.cloned().map_or_else(read, Ok)?;
-    let port = text.trim().parse().map_err(|_| format!("{FIRST_PORT} is '{}'; give a port's number", Shown(&text)))?;
-    if given.is_some() && has_own_network && config.is_sandbox() {
-        fs::write(FIRST_PORT_FILE, text).map_err(cannot("write", FIRST_PORT_FILE))?;
-    }
-    Ok(port)
+        Ok(number)
+    };
+    Ok([number(FIRST_PORT, u16::MAX.into())?, number(BACKLOG, i32::MAX.cast_unsigned())?])
 }

@@ -74,9 +74,9 @@ impl<'a> Plan<'a> {
 
     /// For the container's process, once it is in its namespaces.
     pub fn apply_sysctls(&mut self) -> Result<()> {
-        let port = host::first_unprivileged_port(self.config, self.has_own_network)?;
+        let [port, backlog] = host::network_sysctls(self.config, self.has_own_network)?;
         if let Kind::Linux(_, restrictions) = &mut self.kind {
-            restrictions.first_unprivileged_port = port.into();
+            (restrictions.first_unprivileged_port, restrictions.longest_backlog) = (port, Some(backlog));
         }
         Ok(())
     }

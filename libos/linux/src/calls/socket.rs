@@ -72,7 +72,7 @@ fn connect(descriptor: i32, address: UserPtr, length: i32) -> Result<()> {
 }
 
 fn listen(descriptor: i32, backlog: u32) -> Result<()> {
-    with_socket(descriptor, |_, socket| socket.0.listen(net::LONGEST_BACKLOG.min(backlog as usize)))
+    with_socket(descriptor, |_, socket| socket.0.listen((net::longest_backlog() as usize).min(backlog as usize)))
 }
 
 fn accept(descriptor: i32, address: UserPtr, length: UserPtr<i32>) -> Result<i32> {

@@ -23,7 +23,9 @@ pub use unix::list as list_unix;
 use crate::{Errno, Result};
 
 /// Linux's `somaxconn`.
-pub const LONGEST_BACKLOG: usize = 4096;
+pub fn longest_backlog() -> u32 {
+    crate::kernel().machine.launch.restrictions.longest_backlog.unwrap_or(4096)
+}
 /// One more than the highest `SOCK_*`.
 const KINDS: u32 = 11;
 

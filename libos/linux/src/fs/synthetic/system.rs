@@ -59,7 +59,7 @@ pub(super) const PROC: &[Row] = &[
     ("sys/kernel/shmmni", Report(|_| line(segments::MOST_SEGMENTS))),
     ("sys/net", Directory),
     ("sys/net/core", Directory),
-    ("sys/net/core/somaxconn", Text("4096\n")),
+    ("sys/net/core/somaxconn", Report(|_| line(crate::net::longest_backlog()))),
     ("sys/vm", Directory),
     ("sys/vm/max_map_count", Text("65530\n")),
     ("sys/vm/mmap_min_addr", Text("65536\n")),
