@@ -92,7 +92,9 @@ def test_filter_alone_keeps_mappings_in_the_arena(libos):
     for call in [(END, PAGE, READ), (LOW, 2 * TIB, 0), (LOW, PAGE, 7), (CODE_END, PAGE, 5), (LOW, 2 * TIB, 5)]:
         with pytest.raises(Died, match="refused system call: mprotect"):
             libos("--mpk=off").system_call(MPROTECT, *call)
-    assert min(it.start for it in mappings(libos().pid)) >= REACH
+    # The one page within reach has no rights, and only keeps the lease on the root image.
+    within_reach = [(it.start, it.end, it.rights) for it in mappings(libos().pid) if it.start < REACH]
+    assert within_reach == [(END, END + PAGE, "---p")]
 
 
 def test_core_makes_no_page_code_while_it_is_shared(libos):
