@@ -95,7 +95,7 @@ fn mmap(address: u64, length: usize, rights: u32, flags: u32, descriptor: i32, o
     if let Some((open, handle)) =
         file.as_ref().and_then(|open| Some(open).zip(open.downcast::<RegularFile>()?.handle()))
     {
-        handle.inode().note_access(open.flags.get());
+        handle.inode().note_mapping(open.flags.get());
     }
     let hides_file = file.is_none() && sharing == Sharing::Shared && (rights == 0 || flags & MAP_NORESERVE != 0);
     let file = match file {

@@ -48,6 +48,12 @@ impl Inode {
         }
     }
 
+    /// Making a mapping counts as an access, though it reads nothing yet.
+    pub fn note_mapping(&self, flags: u32) {
+        self.note_access(flags);
+        self.folder().inspect(|folder| folder.access_if_due(self.ino));
+    }
+
     fn mount_keeps_time(&self) -> bool {
         let flags = self.mount.flags.get();
         flags.noatime || flags.nodiratime && self.is_directory()

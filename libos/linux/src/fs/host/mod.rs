@@ -176,6 +176,13 @@ impl Folder {
         });
     }
 
+    pub(super) fn access_if_due(&self, ino: Ino) {
+        let is_due = |node: &mut Node| !node.keeps_access_time && node.attributes.is_access_time_due(Timestamp::now());
+        if self.with_node(ino, is_due) == Ok(true) {
+            _ = self.read_once(ino, 0, 1);
+        }
+    }
+
     /// The host too allows `O_NOATIME` only to a file's owner.
     pub(super) fn check_keeping_access_time(&self, ino: Ino) -> Result<()> {
         match self.ask(ino, Operation::Read { offset: 0, keeps_time: true }, 0) {
