@@ -75,6 +75,9 @@ fn describe(container: &Container, arguments: &Arguments) -> Result<Process> {
             Process { args, terminal: false, ..container.record.process.clone() }
         }
     };
+    if process.args.is_empty() {
+        return Err("there is no command; give one".to_owned().into());
+    }
     let first = &container.record.process;
     let differs = |it: &Process| {
         it.scheduler.is_some() && it.scheduler != first.scheduler
