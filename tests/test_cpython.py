@@ -73,6 +73,8 @@ def image(images):
 @pytest.mark.parametrize("names", [QUICK, pytest.param(SLOW, marks=pytest.mark.full)], ids=["quick", "slow"])
 def test_95_percent_pass_and_the_rest_have_a_known_cause(names, image, guest, linux, tmp_path):
     options = ["--mem=1G", "-w", "/work", *(f"--env={name}={value}" for name, value in ENVIRONMENT.items())]
+    # The capabilities that the native run has.
+    options += ["--cap-add=ALL", "--cap-drop=SYS_TIME"]
 
     def natively(name):
         command = [*CONFINED, PYTHON, HERE / "run_cases.py", f"test_{name}"]

@@ -75,7 +75,7 @@ def test_seccomp_profile_judges_calls_and_arguments(box):
 
     names = (BUILD.parent / "libos/launch/src/call_names.txt").read_text().split()[: int(CLONE3)]
     rules = [
-        {"names": sorted({*names} - {"mkdir", "umask", "getpgid", "chroot"}), "action": "SCMP_ACT_ALLOW"},
+        {"names": sorted({*names} - {"-", "mkdir", "umask", "getpgid", "chroot"}), "action": "SCMP_ACT_ALLOW"},
         rule("umask", "ALLOW", ("EQ", 1, 0), ("EQ", 2, 0)),
         rule("getpgid", "ERRNO", ("MASKED_EQ", 0xF0, 0x10), errnoRet=34),
         rule("chroot", "KILL_PROCESS"),
