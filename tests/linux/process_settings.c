@@ -106,6 +106,7 @@ static void dumpability(void)
         status_of(CHILD({
             SHOW(open(path_of(self, "environ"), O_RDONLY) >= 0);
             SHOW(open(path_of(self, "maps"), O_RDONLY) >= 0);
+            SHOW(open(path_of(self, "fdinfo/1"), O_RDONLY) >= 0);
             SHOW(readlink(path_of(self, "cwd"), (char[1]){0}, 1));
             SHOW(syscall(SYS_get_robust_list, self, &(long){0}, &(long){0}));
         }), 0);

@@ -137,9 +137,10 @@ impl Synthetic {
     }
 }
 
-/// Whether the file tells of a process's memory, which the caller may not see whatever rights it has to files.
+/// Whether the file tells of a process's memory or descriptors, and the caller may not look into that process.
 fn is_withheld(path: &str, of: &Subject) -> bool {
-    ["/auxv", "/environ", "maps"].iter().any(|name| path.ends_with(name)) && !of.thread.process.is_open_to_caller()
+    const PRIVATE: [&str; 4] = ["/auxv", "/environ", "maps", "/fdinfo/%d"];
+    PRIVATE.iter().any(|name| path.ends_with(name)) && !of.thread.process.is_open_to_caller()
 }
 
 /// The open file that a link of `/proc` has led to, if that has no inode of its own.
