@@ -2,6 +2,8 @@
 #include "files.h"
 
 #include <linux/futex.h>
+#include <pthread.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -45,6 +47,15 @@ static void large_buffers(int sharing)
     to = fresh(empty_file("received"), sharing);
     SHOW(recv(pair[1], to, SIZE, MSG_WAITALL));
     SHOW(is_original(to));
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    if (fork() == 0)
+        _exit(send(pair[0], fresh(original, sharing), SIZE, 0) != SIZE);
+    close(pair[0]);
+    to = fresh(empty_file("message"), sharing);
+    SHOW(recvmsg(pair[1], &(struct msghdr){.msg_iov = &(struct iovec){to, SIZE}, .msg_iovlen = 1}, MSG_WAITALL));
+    SHOW(is_original(to));
+    shutdown(pair[1], SHUT_RD);
+    wait(NULL);
     int *status = (int *)(fresh(original, MAP_PRIVATE) + MIB);
     SHOW((wait(status) > 0) * 10 + *status);
 }
@@ -65,6 +76,51 @@ static void small_arguments(int sharing)
     if (fork() == 0)
         _exit(execv("/proc/self/exe", (char *[]){"again", fresh(fd, sharing) + 2 * MIB - 2, NULL}));
     wait(NULL);
+}
+
+static void name_and_control(int sharing)
+{
+    int pair[2];
+    char *bytes = fresh(empty_file("control"), sharing), text[8] = "";
+    socketpair(AF_UNIX, SOCK_DGRAM, 0, pair);
+    bind(pair[0], &(struct sockaddr){.sa_family = AF_UNIX}, sizeof(sa_family_t));
+    setsockopt(pair[1], SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
+    send(pair[0], "first", 5, 0);
+    send(pair[0], "second", 6, 0);
+    struct msghdr header = {bytes + MIB, 16, &(struct iovec){text, 7}, 1, bytes + 4 * MIB, 64, 0};
+    SHOW(recvmsg(pair[1], &header, MSG_DONTWAIT));
+    SHOW(header.msg_namelen * 100 + header.msg_controllen);
+    puts(text);
+}
+
+static void say_handled(int signal)
+{
+    SHOW(signal);
+}
+
+static void signal_stack(int sharing)
+{
+    sigaltstack(&(stack_t){fresh(empty_file("stack"), sharing), 0, SIZE}, NULL);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = say_handled, .sa_flags = SA_ONSTACK}, NULL);
+    SHOW(raise(SIGUSR1));
+}
+
+/* The owner dies with the lock's page gone from its mapping, as when memory is short. */
+static void robust_lock(void)
+{
+    int fd = empty_file("lock");
+    pthread_mutex_t *lock = (pthread_mutex_t *)fresh(fd, MAP_SHARED);
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(lock, &kind);
+    if (fork() == 0) {
+        pthread_mutex_lock(lock);
+        _exit(mmap(lock, SIZE, RW, MAP_SHARED | MAP_FIXED, fd, 0) != lock);
+    }
+    wait(NULL);
+    SHOW(pthread_mutex_trylock(lock));
 }
 
 /* The sleeper's mapping and the waker's have only the file in common. */
@@ -91,6 +147,9 @@ int main(int count, char **words)
     for (int i = 0; i < 2; i++) {
         large_buffers(i ? MAP_SHARED : MAP_PRIVATE);
         small_arguments(i ? MAP_SHARED : MAP_PRIVATE);
+        name_and_control(i ? MAP_SHARED : MAP_PRIVATE);
+        signal_stack(i ? MAP_SHARED : MAP_PRIVATE);
     }
+    robust_lock();
     futex_in_a_file();
 }

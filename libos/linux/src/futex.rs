@@ -154,7 +154,9 @@ impl Futex {
 
 /// Marks the locks that a thread holds at its end, and wakes their waiters. A broken list ends the walk.
 pub fn release_robust_list(head: u64, owner: i32) {
-    let Ok(Some([mut entry, offset, pending])) = UserPtr::<[u64; 3]>::new(head).read_unless_null() else { return };
+    let list = UserPtr::<[u64; 3]>::new(head);
+    list.prepare(1, Access::Read);
+    let Ok(Some([mut entry, offset, pending])) = list.read_unless_null() else { return };
     // An entry's lowest bit marks a priority-inheriting lock.
     let release = |entry: u64| -> Result<()> {
         let futex = Futex::shared(UserPtr::new((entry & !1).wrapping_add(offset)))?;
@@ -164,8 +166,9 @@ pub fn release_robust_list(head: u64, owner: i32) {
         Ok(())
     };
     for _ in 0..ROBUST_LIST_LIMIT {
-        let next = UserPtr::<u64>::new(entry & !1).read();
-        let (Ok(next), true) = (next, entry != head) else { break };
+        let next = UserPtr::<u64>::new(entry & !1);
+        next.prepare(1, Access::Read);
+        let (Ok(next), true) = (next.read(), entry != head) else { break };
         _ = release(entry);
         entry = next;
     }

@@ -73,6 +73,12 @@ impl<T> UserPtr<T> {
     pub fn at(self, index: usize) -> Self {
         Self::new(self.0.wrapping_add(index.wrapping_mul(size_of::<T>()) as u64))
     }
+
+    /// Fetches what `count` elements need of mapped files, for a copy that gets no second try. It may block.
+    #[inline]
+    pub fn prepare(self, count: usize, access: Access) {
+        memory::prepare_copy(self.0, count * size_of::<T>(), access);
+    }
 }
 
 impl<T: Plain> UserPtr<T> {

@@ -8,6 +8,7 @@ use linux_raw_sys::net::{MSG_CMSG_CLOEXEC, MSG_CTRUNC, MSG_DONTWAIT};
 
 use super::socket::{LONGEST_ADDRESS, read_address, with_socket, write_address};
 use crate::file::OpenFile;
+use crate::memory::Access;
 use crate::net::{Incoming, Outgoing, SocketFile, control};
 use crate::user::{Segment, Sink, Source, UserPtr, read_segments};
 use crate::{Errno, Result, time};
@@ -96,7 +97,11 @@ fn send_message(open: &OpenFile, socket: &SocketFile, message: UserPtr<Header>, 
 }
 
 fn receive_message(open: &OpenFile, socket: &SocketFile, message: UserPtr<Header>, flags: u32) -> Result<usize> {
+    // These are written when the message has left its queue.
+    message.prepare(1, Access::Write);
     let (header, segments) = Header::read(message)?;
+    header.name.prepare(LONGEST_ADDRESS.min(header.name_length as usize), Access::Write);
+    header.control.prepare(LONGEST_CONTROL.min(header.control_length), Access::Write);
     let mut incoming = Incoming { flags, ..Incoming::default() };
     let length = socket.receive(open, &mut Sink::segments(&segments)?, &mut incoming)?;
     if !header.name.is_null() {

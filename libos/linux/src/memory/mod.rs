@@ -34,7 +34,7 @@ pub use remap::Move;
 pub use space::{AddressSpace, Commit, EVERYTHING, READ_WRITE, Request};
 pub(crate) use stale::Stale;
 pub use stores::save_all;
-pub(crate) use visit::{Span, prepare_transfer, serve_call};
+pub(crate) use visit::{Span, prepare_copy, prepare_transfer, serve_call};
 pub use withhold::Portion;
 
 use crate::{Errno, Result, kernel};

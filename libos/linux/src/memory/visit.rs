@@ -117,6 +117,14 @@ impl AddressSpace {
     }
 }
 
+/// For a copy that can't be made again: one outside a call, or one that follows the call's effect.
+#[inline]
+pub fn prepare_copy(address: u64, length: usize, access: Access) {
+    if !local().fetched_span.is_empty() {
+        task::process().memory.fetch_for_call(&(address..address.saturating_add(length as u64)), access);
+    }
+}
+
 /// For a new buffer of the program's. `walk` passes over that many bytes, and then names the rest until it is stopped.
 #[inline]
 pub fn prepare_transfer(access: Access, walk: impl FnOnce(usize, &mut dyn FnMut(Range<u64>) -> Result<()>)) {
@@ -159,16 +167,27 @@ fn begin(number: u32, arguments: &[u64; 6]) {
 fn as_transfer(number: u32) -> Option<Option<usize>> {
     match number {
         __NR_read | __NR_write | __NR_readv | __NR_writev | __NR_getrandom => Some(None),
-        __NR_sendto | __NR_recvfrom | __NR_sendmsg => Some(None),
+        __NR_sendto | __NR_recvfrom | __NR_sendmsg | __NR_recvmsg => Some(None),
         __NR_pread64 | __NR_pwrite64 | __NR_preadv | __NR_pwritev | __NR_preadv2 | __NR_pwritev2 => Some(Some(3)),
         _ => None,
     }
 }
 
-/// Whether a `sendmsg` has a control message, which must not be sent twice.
-fn has_control(message: u64) -> bool {
+/// Whether a transfer has more to it than its bytes, and so must stop short: a control message must not be sent twice,
+/// and `recvmsg` has overwritten the sizes of the room for one and for a name.
+#[allow(non_upper_case_globals)]
+fn has_no_sequel(number: u32, arguments: &[u64; 6]) -> bool {
+    const NAME: usize = 0;
+    const CONTROL: usize = 4;
     const CONTROL_LENGTH: usize = 5;
-    crate::user::UserPtr::<u64>::new(message).at(CONTROL_LENGTH).read() != Ok(0)
+    let has = |word| crate::user::UserPtr::<u64>::new(arguments[1]).at(word).read() != Ok(0);
+    let peeks = |flags: usize| arguments[flags] as u32 & linux_raw_sys::net::MSG_PEEK != 0;
+    match number {
+        __NR_sendmsg => has(CONTROL_LENGTH),
+        __NR_recvmsg => peeks(2) || has(NAME) || has(CONTROL),
+        __NR_recvfrom => peeks(3),
+        _ => false,
+    }
 }
 
 fn finish(
@@ -178,13 +197,12 @@ fn finish(
     call: &dyn Fn(&[u64; 6]) -> Result<u64>,
 ) -> Result<u64> {
     let (space, mut done) = (&task::process().memory, 0);
-    let is_peek = number == __NR_recvfrom && arguments[3] as u32 & linux_raw_sys::net::MSG_PEEK != 0;
     while let Some(Visit { mut held, missed, stored_to, .. }) = space.visits.take() {
         stored_to.iter().for_each(|inode| inode.mark_modified());
         let Some((address, access)) = missed else { break };
         match (outcome, as_transfer(number)) {
             (Err(Errno::EFAULT), _) => {}
-            (Ok(_), _) if is_peek || number == __NR_sendmsg && has_control(arguments[1]) => break,
+            (Ok(_), _) if has_no_sequel(number, &arguments) => break,
             (Ok(moved @ 1..), Some(offset)) => {
                 if let Some(index) = offset.filter(|index| arguments[*index] != u64::MAX) {
                     arguments[index] += moved;

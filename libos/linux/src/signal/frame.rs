@@ -7,6 +7,7 @@ use solo5_abi::nabla::Registers;
 
 use super::{Action, Info, SignalSet, set_mask};
 use crate::arch::{SignalContext, VectorState};
+use crate::memory::Access;
 use crate::task::{self, Thread};
 use crate::user::UserPtr;
 use crate::{Errno, Result, code};
@@ -87,6 +88,7 @@ pub fn push(thread: &Thread, action: &Action, info: Info, mask: SignalSet) -> Re
     if (switches || is_on_it) && address <= stack.base {
         return Err(Errno::EFAULT);
     }
+    UserPtr::<u8>::new(address).prepare(top.wrapping_sub(address) as usize, Access::Write);
 
     let trap = thread.frame.trap.get();
     let machine = SignalContext {
@@ -133,8 +135,12 @@ pub fn return_from_handler() -> u64 {
 
 fn pop(thread: &Thread) -> Result<()> {
     let now = thread.frame.registers.get();
-    let context = UserPtr::<UserContext>::new(now.rsp).read()?;
-    let mut vector = UserPtr::new(context.machine.vector_state).read_unless_null()?.unwrap_or(VectorState::initial());
+    let context = UserPtr::<UserContext>::new(now.rsp);
+    context.prepare(1, Access::Read);
+    let context = context.read()?;
+    let vector = UserPtr::new(context.machine.vector_state);
+    vector.prepare(1, Access::Read);
+    let mut vector = vector.read_unless_null()?.unwrap_or(VectorState::initial());
     vector.make_loadable();
     vector.load();
     thread.frame.xmm.set(vector.xmm);

@@ -101,6 +101,7 @@ pub(crate) fn finish_thread() {
 pub fn release_futexes(thread: &Thread) {
     futex::release_robust_list(thread.robust_list.take(), thread.id.get());
     let word = UserPtr::<u32>::new(thread.clear_on_exit.take());
+    word.prepare(1, memory::Access::Write);
     if !word.is_null() && word.write(0).is_ok() {
         _ = futex::Futex::shared(word).map(|futex| futex.wake(1, u32::MAX));
     }
