@@ -30,6 +30,12 @@ def test_mappings_of_a_file_in_the_image_follow_it(linux, tmp_path):
     assert result.stdout.split() == ["5567", "5567", "5367", "5567", *[f"{signal.SIGBUS:d}"] * 4], result.stderr
 
 
+def test_call_stores_its_result_in_a_shared_mapping_of_a_file_in_the_image(linux, tmp_path):
+    (tmp_path / "ones").write_bytes(b"\1" * 3 * 4096)
+    result = linux.run(linux.build(MAPPER, copy={"/ones": tmp_path / "ones"}), MAPPER, "reap", "/ones")
+    assert result.stdout == "1 3 1\n", result.stderr
+
+
 def test_stack_runs_nested_functions_and_no_other_code(linux, either_way):
     image = linux.build(BUILD / "tests/linux/guest/trampoline")
     result = linux.run(image, options=either_way)

@@ -64,6 +64,17 @@ static void image(const char *path)
         printf("%d ", FAULT(all[i][PAGE]) / 1000);
 }
 
+/* The child is reaped only once, so the call can't be made again. */
+static void reap(const char *path)
+{
+    int file = open(path, O_RDWR), saved, *status = map(file, PAGE, RW, MAP_SHARED);
+    if (fork() == 0)
+        _exit(3);
+    int has_reaped = wait(status) > 0;
+    pread(file, &saved, sizeof saved, 0);
+    printf("%d %d %d\n", has_reaped, WEXITSTATUS(saved), ((char *)status)[PAGE - 1]);
+}
+
 /* Stores to one page after another of a sparse file, until there is no room. */
 static void fill(const char *path, size_t size)
 {
@@ -87,6 +98,8 @@ int main(int count, char **words)
         large(words[2], size);
     else if (!strcmp(words[1], "image"))
         image(words[2]);
+    else if (!strcmp(words[1], "reap"))
+        reap(words[2]);
     else
         fill(words[2], size);
 }

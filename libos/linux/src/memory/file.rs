@@ -49,7 +49,7 @@ impl AddressSpace {
         inode.mapped.note_mapping();
         if let Some((start, length)) = inode.image_run(area.offsets().start) {
             self.map_root(&area.part(&(area.range.start..area.range.start.saturating_add(length))), start)?;
-            if inode.filesystem().image_offset(inode.ino).is_some() {
+            if area.sharing != Sharing::Shared && inode.filesystem().image_offset(inode.ino).is_some() {
                 return Ok(());
             }
         }

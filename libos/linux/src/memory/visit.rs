@@ -12,7 +12,7 @@ use core::ops::Range;
 
 use linux_raw_sys::general::*;
 
-use super::area::{Area, hull, overlap, whole_pages};
+use super::area::{Area, Content, hull, overlap, whole_pages};
 use super::file::largest_window;
 use super::footprint::at_any_cost;
 use super::space::length_of;
@@ -115,6 +115,20 @@ impl AddressSpace {
         }
         length
     }
+
+    /// Gives a writable shared mapping the file's own pages in place of the image's, since a copy can't ask for them.
+    fn leave_image(&self, range: &Range<u64>) {
+        for address in whole_pages(range).step_by(PAGE as usize).filter(|_| super::is_here()) {
+            if let Some(page) = self.parts(&(address..address + PAGE)).next()
+                && page.sharing == Sharing::Shared
+                && Access::Write.is_allowed_by(page.rights)
+                && matches!(page.content, Content::Root { .. })
+                && self.empty(&page).is_ok()
+            {
+                _ = self.fetch(page.with(Content::Absent), &page.range, Access::Write);
+            }
+        }
+    }
 }
 
 /// For a copy that can't be made again: one outside a call, or one that follows the call's effect.
@@ -158,6 +172,7 @@ fn begin(number: u32, arguments: &[u64; 6]) {
     if !matches!(number, __NR_mmap..=__NR_brk | __NR_mremap..=__NR_madvise | __NR_mlock | __NR_mlock2 | __NR_munlock) {
         for &address in arguments.iter().filter(|it| local().fetched_span.get().contains(it)) {
             space.fetch_for_call(&(address..address + PAGE), Access::Read);
+            space.leave_image(&(address..address + PAGE));
         }
     }
 }
