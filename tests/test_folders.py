@@ -106,6 +106,22 @@ def test_large_files_cross_in_both_directions(busybox, shared):
     assert (shared / "sent").read_bytes() == content
 
 
+@pytest.mark.parametrize(
+    "options",
+    [["--tmpfs=/var/run", "--volume={}:/run/app"], ["--volume={}:/run/app/deep", "--tmpfs=/var/run"]],
+    ids=["later", "deeper"],
+)
+def test_tmpfs_on_a_link_hides_no_folder_inside_it(linux, shared, tmp_path, options):
+    root = tmp_path / "root"
+    (root / "run").mkdir(parents=True)
+    (root / "var").mkdir()
+    (root / "var/run").symlink_to("../run")
+    (shared / "token").write_text("seen\n")
+    image = linux.build(BUSYBOX, options=[f"--rootfs={root}"])
+    options = [option.format(shared) for option in options]
+    assert linux.run(image, BUSYBOX, "grep", "-rh", "seen", "/run", options=options).stdout == "seen\n"
+
+
 def test_folders_files_and_volumes_mount_inside_each_other(busybox, shared, tmp_path):
     for name in "hosts", "settings":
         (tmp_path / name).write_text(f"{name}\n")

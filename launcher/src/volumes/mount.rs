@@ -1,5 +1,6 @@
 //! Reads `VOL:/PATH[:OPTION,...]` and `/HOST:/PATH[:OPTION,...]`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
@@ -69,11 +70,13 @@ impl Mount {
     }
 }
 
-/// For a command line, where the order says nothing: a folder comes before those inside it.
+/// For a command line: as in Docker, those nearest the root come first, so a folder precedes those inside it. Equals keep
+/// their order, since a link such as `/var/run` may put one inside the other.
 pub fn arrange(mounts: &mut [Mount]) -> Result<(), String> {
-    mounts.sort_by(|one, other| one.path.cmp(&other.path));
-    match mounts.windows(2).find(|pair| pair[0].path == pair[1].path) {
-        Some(twice) => Err(format!("two volumes are mounted on {}; leave one out", Shown(&twice[0].path))),
+    mounts.sort_by_key(|mount| mount.path.components().count());
+    let mut seen = BTreeSet::new();
+    match mounts.iter().find(|mount| !seen.insert(&mount.path)) {
+        Some(twice) => Err(format!("two volumes are mounted on {}; leave one out", Shown(&twice.path))),
         None => Ok(()),
     }
 }
