@@ -37,6 +37,8 @@ pub fn lasting_path(file: &File) -> PathBuf {
 /// A private folder for unfinished work. One that a killed process left is removed when the next is made.
 pub struct Scratch {
     pub path: PathBuf,
+    /// The home's folder that holds it, which is what a message names.
+    pub within: PathBuf,
     _lock: File,
 }
 
@@ -49,7 +51,8 @@ impl Scratch {
             rustix::fs::flock(&folder, how)?;
             Ok(folder)
         };
-        let all = folder(name)?.join(".scratch");
+        let within = folder(name)?;
+        let all = within.join(".scratch");
         make_folder(&all)?;
         let all = fs::canonicalize(&all).map_err(cannot("find", &all))?;
         // Otherwise another's new folder could be taken for abandoned before it is locked.
@@ -61,7 +64,7 @@ impl Scratch {
         }
         let path = (0_u32..).map(|number| all.join(number.to_string())).find(|path| !path.exists()).unwrap_or_default();
         make_folder(&path)?;
-        Ok(Self { _lock: lock(&path, LockExclusive).map_err(cannot("lock", &path))?, path })
+        Ok(Self { _lock: lock(&path, LockExclusive).map_err(cannot("lock", &path))?, path, within })
     }
 }
 

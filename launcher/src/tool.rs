@@ -56,12 +56,8 @@ impl Tool {
         }
         let complaint = fs::read(&log).unwrap_or_default();
         let complaint = String::from_utf8_lossy(&complaint).split_whitespace().collect::<Vec<_>>().join(" ");
-        Err(format!(
-            "{} failed ({status}): {}; is there room in {}?",
-            self.name,
-            Shown(complaint),
-            Shown(&scratch.path)
-        )
-        .into())
+        // On a full disk, the complaint had no room either.
+        let complaint = if complaint.is_empty() { complaint } else { format!(": {}", Shown(complaint)) };
+        Err(format!("{} failed ({status}){complaint}; is there room in {}?", self.name, Shown(&scratch.within)).into())
     }
 }
