@@ -4,6 +4,7 @@ import re
 import signal
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 from framework.guest import BIN, PATIENCE, ROOT, image
@@ -115,13 +116,15 @@ def test_signal_from_outside_ends_the_guest_and_not_just_the_running_domain(gues
 
 
 @pytest.mark.keys
-def test_writing_to_the_image_ends_the_guest_while_a_domain_runs(guest, link):
+def test_writing_to_the_images_copy_ends_the_guest_while_a_domain_runs(guest, link):
     file = link(SPINNING)
     process = guest.start(file, options=["--mpk=require"])
     process.expect("inside")
-    file.open("r+b").close()
+    copy = Path(next(it.name for it in mappings(process.pid) if it.name.endswith(file.name)))
+    copy.chmod(0o600)
+    copy.open("r+b").close()
     result = process.finish()
-    assert (result.status, "its image was opened for writing" in result.stderr) == (139, True)
+    assert (result.status, "was opened for writing" in result.stderr) == (139, True)
 
 
 def test_one_line_says_that_domains_arent_enforced():

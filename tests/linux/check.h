@@ -9,17 +9,6 @@
 #include <string.h>
 #include <unistd.h>
 
-/* They leave their files behind, so one that is tried by hand mustn't run in the checkout. */
-__attribute__((constructor)) static void refuse_a_checkout(void)
-{
-    int error = errno;
-    if (access(".git", F_OK) == 0) {
-        fputs("run this program in an empty folder\n", stderr);
-        exit(1);
-    }
-    errno = error;
-}
-
 /* Prints an expression, its value and, if that is -1, the error. Its own value is the expression's. */
 #define SHOW(...) show(#__VA_ARGS__, (errno = 0, (long)(__VA_ARGS__)))
 

@@ -13,6 +13,17 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+/* They leave their files behind, so one that is tried by hand mustn't run in the checkout. */
+__attribute__((constructor)) static void refuse_a_checkout(void)
+{
+    int error = errno;
+    if (access(".git", F_OK) == 0) {
+        fputs("run this program in an empty folder\n", stderr);
+        exit(1);
+    }
+    errno = error;
+}
+
 /* An address that is never mapped, hidden from the compiler's checks. */
 static void *volatile const nowhere __attribute__((unused)) = (void *)8;
 

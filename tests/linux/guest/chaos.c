@@ -156,11 +156,12 @@ int main(int argc, char **argv)
         pid_t child = fork();
         if (child == 0)
             make_calls();
-        /* A signal ends most waits. A child that it doesn't help is given up. */
-        for (int stalls = 0, seen = *progress; stalls < 200 && waitpid(child, NULL, WNOHANG) == 0; seen = *progress) {
-            usleep(500);
+        /* A signal ends most waits. The pauses grow, since an emulated machine is slow. A child that none helps is given up. */
+        for (int stalls = 0, seen = *progress; stalls < 10 && waitpid(child, NULL, WNOHANG) == 0; seen = *progress) {
+            usleep(2000 << stalls);
             stalls = seen == *progress ? stalls + 1 : 0;
-            kill(child, SIGUSR1);
+            if (stalls != 0)
+                kill(child, SIGUSR1);
         }
         kill(-1, SIGKILL);
         while (waitpid(-1, NULL, __WALL) > 0) {}
