@@ -31,6 +31,6 @@ $(LINUX_TESTS)/guest/key_bytes.so: tests/linux/guest/key_bytes.c
 $(LINUX_TESTS)/guest/key_data.so $(LINUX_TESTS)/guest/key_data_near.so: tests/linux/guest/key_data.c
 $(LINUX_TESTS)/guest/key_data%so: LINUX_CFLAGS += -Wl,-z,noseparate-code
 $(LINUX_TESTS)/guest/key_data_near.so: LINUX_CFLAGS += -DPADDING=1
-$(LINUX_TESTS)/guest/%.so:
+$(LINUX_TESTS)/guest/%.so: tests/linux/check.h
 	@mkdir -p $(@D)
-	gcc $(LINUX_CFLAGS) -shared -fPIC -o $@ $^
+	gcc $(LINUX_CFLAGS) -shared -fPIC -o $@ $(filter %.c,$^)
