@@ -45,6 +45,10 @@ def test_limits_are_set_changed_and_removed(place):
     (oci.folder / "new.json").write_text(json.dumps({"cpu": {"quota": 50_000}}))
     oci.must("update", "--resources", oci.folder / "new.json", name)
     assert read("cpu.max", "cpu.cfs_quota_us") == "50000"
+    for raised in {"memory": {"limit": 65 << 20}}, {"pids": {"limit": -1}}:
+        (oci.folder / "new.json").write_text(json.dumps(raised))
+        assert "can't be raised" in oci("update", "--resources", oci.folder / "new.json", name).stderr
+    assert read("memory.max", "memory.limit_in_bytes") == str(64 << 20)
 
     folders = [*path(CGROUPS).glob(scope), *path(CGROUPS).glob(f"*/{scope}")]
     oci.must("kill", "--all", name, "9")

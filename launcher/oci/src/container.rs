@@ -48,6 +48,9 @@ pub struct Record {
     /// What `exec` starts from.
     pub process: Process,
     pub cgroup: Cgroup,
+    /// The limits on memory and on processes that the guest holds itself, and that `update` can't raise. 0 is none.
+    #[serde(default)]
+    pub own_limits: [i64; 2],
     pub network: Option<JoinedNetwork>,
     /// The command `create`, until it has succeeded.
     pub creator: Option<Identity>,

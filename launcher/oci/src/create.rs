@@ -54,6 +54,7 @@ pub fn create(globals: &Globals, arguments: &Arguments, is_attended: bool) -> Re
         hooks: config.hooks.clone(),
         process: config.process.clone(),
         cgroup: Cgroup::locate(&config.linux, id, globals.cgroups, &mounts)?,
+        own_limits: [config.linux.resources.memory.limit, config.linux.resources.pids.limit],
         network: namespaces.joined_network(),
         creator: Identity::of(process::getpid().as_raw_pid()),
         ..Record::default()

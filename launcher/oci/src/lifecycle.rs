@@ -75,6 +75,15 @@ pub fn update(container: &Container, arguments: &Arguments) -> Result<()> {
     container.guest_if(&[Created, Running, Paused], "update")?;
     let resources: config::Resources = config::read_json(path)?;
     resources.check()?;
+    let wanted = [("memory", resources.memory.limit), ("processes", resources.pids.limit)];
+    for ((what, new), first) in wanted.into_iter().zip(container.record.own_limits) {
+        if first > 0 && !(0..=first).contains(&new) {
+            return Err(format!(
+                "a guest's limit on {what} can't be raised above the {first} that it started with; create it anew"
+            )
+            .into());
+        }
+    }
     match &container.record.cgroup.limit(&resources)?[..] {
         [] => Ok(()),
         unheld => Err(format!("container {} has no cgroup for {}", container.id, unheld.join(" or ")).into()),
