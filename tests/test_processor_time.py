@@ -17,8 +17,8 @@ def test_ulimit_warns_at_the_soft_limit_and_kills_at_the_hard_one(linux):
 
 
 def test_library_os_may_read_no_processor_time_but_its_own(libos):
-    assert [libos().hypercall(CLOCK, clock)[0] for clock in (PROCESS_CLOCK, THREAD_CLOCK)] == [OK, INVALID]
-    for clock in (THREAD_CLOCK, CLOCK_OF_PROCESS_ONE):
+    assert [libos().hypercall(CLOCK, clock)[0] for clock in (THREAD_CLOCK, PROCESS_CLOCK)] == [OK, INVALID]
+    for clock in (PROCESS_CLOCK, CLOCK_OF_PROCESS_ONE):
         hostile = libos("--mpk=off")
         with pytest.raises(Died, match="refused system call: clock_gettime"):
             hostile.system_call(CLOCK_GETTIME, clock, hostile.heap)

@@ -36,9 +36,22 @@ static void clocks(void)
     long busy = now(CLOCK_PROCESS_CPUTIME_ID);
     SHOW(nanosleep(&(struct timespec){0, 50 * MILLISECOND}, NULL));
     busy = now(CLOCK_PROCESS_CPUTIME_ID) - busy;
-    SHOW(now(CLOCK_MONOTONIC) - before - busy >= 49 * MILLISECOND);
+    SHOW(now(CLOCK_MONOTONIC) - before >= 50 * MILLISECOND);
+    SHOW(busy < (now(CLOCK_MONOTONIC) - before) / 2);
     SHOW(nanosleep(&(struct timespec){0, 1000 * MILLISECOND}, NULL));
     SHOW(clock_nanosleep(CLOCK_REALTIME, TIMER_ABSTIME, &(struct timespec){1, 0}, NULL));
+}
+
+/* A clock that only moves at the host's ticks gives one reading many times over. */
+static void processor_time_moves_between_ticks(void)
+{
+    int moves = 0;
+    for (long i = 0, last = now(CLOCK_PROCESS_CPUTIME_ID); i < 100; i++) {
+        long reading = now(CLOCK_PROCESS_CPUTIME_ID);
+        moves += reading > last;
+        last = reading;
+    }
+    SHOW(moves > 50);
 }
 
 static void timers(void)
@@ -65,5 +78,6 @@ static void timers(void)
 int main(void)
 {
     clocks();
+    processor_time_moves_between_ticks();
     timers();
 }

@@ -111,8 +111,7 @@ impl Platform for Tender {
     }
 
     fn processor_time(&self) -> Nanos {
-        const CLOCK_PROCESS_CPUTIME_ID: u64 = 2;
-        hypercall(call::CLOCK, [CLOCK_PROCESS_CPUTIME_ID, 0, 0, 0]).expect("the host has a clock")
+        hypercall(call::CLOCK, [linux::PROCESSOR_CLOCK, 0, 0, 0]).expect("the host has a clock")
     }
 
     fn entropy(&self, buffer: &mut [u8]) {

@@ -23,6 +23,10 @@ use core::ops::Range;
 
 use crate::nabla::BootInfo;
 
+/// A further clock of `CLOCK`: the host process's processor time. It is Linux's `CLOCK_THREAD_CPUTIME_ID`, because
+/// the clock of a process that has an interval timer stands still between the host's ticks.
+pub const PROCESSOR_CLOCK: u64 = 3;
+
 const TIB: u64 = 1 << 40;
 /// The addresses that [`call::MAP`] and [`call::PROTECT`] work on. At the start, none is mapped. The guest's image,
 /// heap and stack lie above [`ARENA_REACH`].

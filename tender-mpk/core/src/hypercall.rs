@@ -97,7 +97,6 @@ pub fn device(handle: u64) -> Result<&'static Device, Refusal> {
 }
 
 pub fn read_clock(which: u64) -> Result<[u64; 2], Refusal> {
-    const CLOCK_PROCESS_CPUTIME_ID: u64 = 2;
-    let is_known = matches!(which, clock::WALL | clock::MONOTONIC) || which == CLOCK_PROCESS_CPUTIME_ID && is_linux();
+    let is_known = matches!(which, clock::WALL | clock::MONOTONIC) || which == linux::PROCESSOR_CLOCK && is_linux();
     if is_known { host::clock(which).map_err(|_| Refusal::Failed) } else { Err(Refusal::Invalid) }
 }
