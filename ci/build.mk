@@ -16,11 +16,13 @@ lint:
 
 test-full: SELECTION :=
 
-# Separate runs of make, because what can be built depends on what is installed, and because tests mustn't compete.
+# Separate runs of make, because what can be built depends on what is installed. The host's tests mostly wait, so the
+# other suites run beside them.
 test test-full:
 	ci/setup test
-	$(MAKE) --no-print-directory test-programs
-	$(MAKE) --no-print-directory --jobs=1 --keep-going test-cargo test-host test-lab SELECTION='$(SELECTION)'
+	$(MAKE) --no-print-directory --jobs=$(shell nproc) test-programs
+	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going --assume-old=test-programs \
+		test-host test-cargo test-lab SELECTION='$(SELECTION)'
 
 test-programs: all test-guests
 
