@@ -1,5 +1,5 @@
 /*
- * Sandboxed children, for a Linux program that runs on solo5-nabla's library OS. See docs/sandboxes.md.
+ * Sandboxed children, for a Linux program that runs on solo5-nabla's library OS. See docs/restrictions.md.
  *
  * Each call returns -1 and sets errno if it fails. On Linux itself all fail with EINVAL.
  */

@@ -1,5 +1,5 @@
 """Storage fixtures: `blkserver` starts shared servers, `remote` starts guests that do block I/O on command, and
-`raw_ring` makes clients that speak the protocols byte by byte, as docs/storage-format.md gives them."""
+`raw_ring` makes clients that speak the protocols byte by byte, as docs/formats.md gives them."""
 
 import contextlib
 import fcntl

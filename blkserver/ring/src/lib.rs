@@ -1,6 +1,6 @@
 //! Both ends of the shared-memory ring between a tender and the storage server.
 //!
-//! Neither end trusts the memory, allocates, or makes a system call. `docs/storage-format.md` has the protocol.
+//! Neither end trusts the memory, allocates, or makes a system call. `docs/formats.md` has the protocol.
 
 #![no_std]
 

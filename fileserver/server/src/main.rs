@@ -1,7 +1,7 @@
 //! Serves host folders to one guest, and ends with it: `fileserver UID:GID {ro|rw}:PATH...`.
 //!
 //! The ids are the guest's user's. The ring and the guest's memory come over standard input.
-//! `docs/folders.md` has the design.
+//! `docs/design-storage.md` has the design.
 
 mod attributes;
 mod confinement;

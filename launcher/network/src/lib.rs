@@ -1,4 +1,4 @@
-//! Connects a guest to the host's network, or to a container's. `docs/network.md` describes the paths.
+//! Connects a guest to the host's network, or to a container's. `docs/design-network.md` describes the paths.
 
 pub mod container;
 mod guard;

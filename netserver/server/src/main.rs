@@ -1,4 +1,4 @@
-//! `solo5-netserver`: owns the host's sockets for one guest, and ends with it. `docs/network.md` has the design.
+//! `solo5-netserver`: owns the host's sockets for one guest, and ends with it. See `docs/design-network.md`.
 
 mod datagrams;
 mod dhcp;

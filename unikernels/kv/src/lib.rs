@@ -1,4 +1,4 @@
-//! A persistent key-value store that speaks Redis's protocol. docs/unikernels.md has its commands, limits and format.
+//! A persistent key-value store that speaks Redis's protocol. docs/unikernels.md has its commands.
 //!
 //! [`server`] moves bytes; a [`session`] turns them into [`commands`] on the [`store`], which commits to its [`log`].
 //! All but the first run on the host too, in the unit tests.

@@ -1,4 +1,4 @@
-//! The volume table, and its two copies on the disk. `docs/storage-format.md` has the format.
+//! The volume table, and its two copies on the disk. `docs/formats.md` has the format.
 
 use std::fs::File;
 use std::io;
