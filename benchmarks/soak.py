@@ -120,7 +120,7 @@ def site_server(scratch: Path, store: disks.Server, pages: int) -> Server:
 
 
 def lasting_processes(store: disks.Server) -> list[Path]:
-    """Ours in this network: the guests, their keepers and the server. A worker never lives long enough to grow."""
+    """Ours in this network: the guests, their reconnectors and the server. A worker never lives long enough to grow."""
     found, network = [], os.readlink("/proc/self/ns/net")
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):

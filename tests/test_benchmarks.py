@@ -81,9 +81,9 @@ def test_wrong_bytes_under_load_fail_the_run(tmp_path):
 
 def test_soak_sees_a_small_process_grow_beside_a_large_one(tmp_path):
     def judge(leak):
-        samples = [(at, {"guest": 50_000, "keeper": 32 + leak * at}) for at in range(60)]
+        samples = [(at, {"guest": 50_000, "reconnector": 32 + leak * at}) for at in range(60)]
         soak.record_growth(Bench(tmp_path, quick=False, rounds=1, only=""), "memory", "kB", samples, 1.02)
 
     judge(0)
-    with pytest.raises(BenchmarkError, match="memory of keeper grew"):
+    with pytest.raises(BenchmarkError, match="memory of reconnector grew"):
         judge(1)

@@ -98,12 +98,12 @@ def test_a_private_worker_and_its_supervisor_are_replaced_unnoticed(remote, disk
     wait_until(lambda: not holders(path), "the server to end")
 
 
-def test_a_guest_works_on_without_its_keeper(remote, disk):
+def test_a_guest_works_on_without_its_restarter(remote, disk):
     path = disk()
     guest = remote(path).start_churn(1)
-    *_, keeper = server_of(path)
-    os.kill(keeper, signal.SIGKILL)
-    wait_until(lambda: keeper not in holders(path), "the keeper to end")
+    *_, restarter = server_of(path)
+    os.kill(restarter, signal.SIGKILL)
+    wait_until(lambda: restarter not in holders(path), "the restarter to end")
     guest.end_churn()
 
 
@@ -119,14 +119,14 @@ def test_stopping_and_continuing_any_process_disturbs_nothing(remote, disk):
 
 
 @pytest.mark.parametrize("verb", ["read", "write", "flush", "discard", "read_without_sleep"])
-def test_every_call_fails_once_the_server_and_its_keeper_are_gone(remote, disk, verb):
+def test_every_call_fails_once_the_server_and_its_restarter_are_gone(remote, disk, verb):
     path = disk()
     guest = remote(path)
-    supervisor, worker, keeper = server_of(path)
+    supervisor, worker, restarter = server_of(path)
     os.kill(worker, signal.SIGSTOP)
     wait_until(lambda: process_status(worker)["State"][0] == "T", "the worker to stop")
     guest.tell(verb, 0, 512)
-    os.kill(keeper, signal.SIGKILL)
+    os.kill(restarter, signal.SIGKILL)
     os.kill(supervisor, signal.SIGKILL)
     assert guest.answer()[0] == FAILED
     assert guest.ask(verb, 0, 512)[0] == FAILED

@@ -119,28 +119,28 @@ def test_a_guest_is_never_given_another_volume_of_the_same_name(blkserver, remot
     assert "replaced or shrunk" in guest.exit().stderr
 
 
-def keeper_of(guest):
+def reconnector_of(guest):
     """It is the only other process that holds the guest's stderr."""
     stderr = os.readlink(f"/proc/{guest.process.pid}/fd/2")
-    keepers = [pid for pid in os.listdir("/proc") if pid.isdigit() and process_status(pid).get("Name") == "keeper"]
-    return next(int(pid) for pid in keepers if os.path.realpath(f"/proc/{pid}/fd/2").endswith(stderr))
+    reconnectors = [pid for pid in os.listdir("/proc") if pid.isdigit() and process_status(pid).get("Name") == "reconnector"]
+    return next(int(pid) for pid in reconnectors if os.path.realpath(f"/proc/{pid}/fd/2").endswith(stderr))
 
 
-def test_the_keeper_is_confined_and_ends_with_its_guest(blkserver, remote):
+def test_the_reconnector_is_confined_and_ends_with_its_guest(blkserver, remote):
     server = blkserver()
     guest = remote(server.create("v"), server=server)
-    keeper = wait_until(lambda: keeper_of(guest), "the keeper")
-    wait_until(lambda: process_status(keeper)["Seccomp"] == "2", "its filter")
-    assert int(process_status(keeper)["CapPrm"], 16) in (0, 2)
+    reconnector = wait_until(lambda: reconnector_of(guest), "the reconnector")
+    wait_until(lambda: process_status(reconnector)["Seccomp"] == "2", "its filter")
+    assert int(process_status(reconnector)["CapPrm"], 16) in (0, 2)
     server.stop()
     guest.process.kill()
-    wait_until(lambda: not process_status(keeper), "the keeper to end")
+    wait_until(lambda: not process_status(reconnector), "the reconnector to end")
 
 
-def test_a_guest_without_its_keeper_works_until_the_server_ends(blkserver, remote):
+def test_a_guest_without_its_reconnector_works_until_the_server_ends(blkserver, remote):
     server = blkserver()
     guest = remote(server.create("v"), server=server)
-    os.kill(keeper_of(guest), signal.SIGKILL)
+    os.kill(reconnector_of(guest), signal.SIGKILL)
     assert guest.write(0, 512, 1) == OK
     worker = server.worker()
     server.stop()

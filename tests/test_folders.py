@@ -84,7 +84,7 @@ def python(linux, shared):
 
 
 def server_of(folder, name="fileserver"):
-    """The process id of the server that shares it, while there is one; or by its name, that of the keeper."""
+    """The process id of the server that shares it, while there is one; or by its name, that of the supervisor."""
     for entry in Path("/proc").glob("[0-9]*"):
         try:
             words, comm = (entry / "cmdline").read_bytes().split(b"\0"), (entry / "comm").read_text()
@@ -343,7 +343,7 @@ def test_idle_server_lets_go_of_files_sleeps_and_ends_with_its_guest(python, sha
 
     wait_until(sleeps, "the server to sleep")
     guest.process.kill()
-    wait_until(lambda: not server_of(shared) and not server_of(shared, "filekeeper"), "the server's end")
+    wait_until(lambda: not server_of(shared) and not server_of(shared, "filesupervisor"), "the server's end")
     assert (shared / "file").read_text() == "kept"
 
 
@@ -396,7 +396,7 @@ def test_each_call_takes_effect_once_however_often_the_server_is_killed(linux, s
     assert turns == [str(turn) for turn in range(len(turns))]
 
 
-@pytest.mark.parametrize("how", ["crash", "with its keeper"])
+@pytest.mark.parametrize("how", ["crash", "with its supervisor"])
 def test_death_of_a_server_that_is_not_replaced_gives_errors(python, shared, how):
     guest = python()
     guest("(file := open('file', 'wb', buffering=0)).name, os.chdir('/')")
@@ -406,7 +406,7 @@ def test_death_of_a_server_that_is_not_replaced_gives_errors(python, shared, how
         os.kill(server, signal.SIGSYS)
         os.kill(server, signal.SIGCONT)
     else:
-        os.kill(server_of(shared, "filekeeper"), signal.SIGKILL)
+        os.kill(server_of(shared, "filesupervisor"), signal.SIGKILL)
         os.kill(server, signal.SIGKILL)
     assert [guest(), guest("os.fsync(file)"), guest("os.listdir('/data')")] == ["EIO"] * 3
     result = guest.process.finish()

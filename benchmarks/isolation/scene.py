@@ -92,7 +92,7 @@ class Scene:
         """Of several processes under one policy, the one that may do most."""
         commands = [self.solo5_guest(BIN / "solo5-nabla", "run")]
         if cast.with_linux:
-            # A volume on a shared server brings a keeper.
+            # A volume on a shared server brings a reconnector.
             server = f"--socket={self.folder / 'server.sock'}"
             output_of([BIN / "solo5-blkserver", "format", self.folder / "store", "--size=128M"], PATIENCE)
             self.start([BIN / "solo5-blkserver", "serve", server, f"--store={self.folder / 'store'}"], b"listening")

@@ -3,8 +3,9 @@
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
+use nabla_host::text::Shown;
 use serde_json::json;
-use tender_loader::{Installation, Shown};
+use tender_loader::Installation;
 
 use crate::tool::{MKE2FS, SKOPEO};
 
@@ -75,15 +76,11 @@ fn verdict(good: bool, found: impl Into<String>, advice: impl Into<String>) -> R
 
 /// As a guest's own user, since the rules for root differ.
 fn namespaces() -> Result<String, String> {
-    // SAFETY: this process has one thread, and the child only makes system calls and ends.
-    let is_allowed = unsafe {
-        let (child, mut status) = (libc::fork(), -1);
-        if child == 0 {
-            let is_user = seccomp_policies::privileges::give_up().is_ok();
-            libc::_exit((!is_user || libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWPID) != 0).into());
-        }
-        child > 0 && libc::waitpid(child, &raw mut status, 0) == child && status == 0
-    };
+    let is_allowed = nabla_host::process::succeeds_in_child(|| {
+        // SAFETY: the child has one thread, and neither flag touches its memory or descriptors.
+        nabla_host::privileges::give_up().is_ok()
+            && unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWPID) } == 0
+    });
     verdict(
         is_allowed,
         "user namespaces are allowed, so a Linux program can fork",
@@ -98,7 +95,7 @@ fn setting(path: &str) -> String {
 
 fn installation() -> Result<String, String> {
     let installation = Installation::find().map_err(|error| error.to_string())?;
-    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "keeper", "flusher", "solo5-netserver"]
+    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "reconnector", "flusher", "solo5-netserver"]
         .map(|name| installation.part(name));
     let core = parts[0].clone();
     if let Some(missing) = parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|it| !it.is_file())

@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 /// Longer lines are read in pieces. A report's longest holds a path.
 const MAX_LINE: u64 = 64 << 10;

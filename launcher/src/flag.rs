@@ -5,8 +5,7 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
-use blk_client::size::Size;
-use tender_loader::Shown;
+use nabla_host::text::{Shown, Size};
 
 pub const MIB: u64 = 1 << 20;
 pub const MAX_SIZE: u64 = 8 << 40;

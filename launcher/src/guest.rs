@@ -7,8 +7,9 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use libos_launch::Launch;
+use nabla_host::text::Shown;
 use seccomp_policies::Rules;
-use tender_loader::{Linux, Options, Shown};
+use tender_loader::{Linux, Options};
 
 use crate::flag::{MAX_SIZE, MIB};
 use crate::images::{Image, LISTING_HINT, Name, Pinned};

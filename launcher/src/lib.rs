@@ -24,8 +24,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 pub use guest::{Guest, LinuxGuest, Settings, unlimited_memory};
+use nabla_host::text::Shown;
 use run_options::Request;
-use tender_loader::Shown;
 pub use wording::Wording;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");

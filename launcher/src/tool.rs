@@ -8,8 +8,8 @@ use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, thread};
 
+use nabla_host::text::Shown;
 use rustix::process::{Signal, set_parent_process_death_signal};
-use tender_loader::Shown;
 
 use crate::home::Scratch;
 use crate::{Error, cannot};

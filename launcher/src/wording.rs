@@ -5,7 +5,8 @@
 use std::path::PathBuf;
 
 use libos_launch::Mount;
-use tender_loader::{Error as LoaderError, Shown};
+use nabla_host::text::Shown;
+use tender_loader::Error as LoaderError;
 
 use crate::Error;
 

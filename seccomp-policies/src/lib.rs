@@ -22,7 +22,6 @@
 //! ```
 
 mod filter;
-pub mod privileges;
 mod rules;
 
 pub use filter::{Filter, Refusal};
@@ -43,6 +42,4 @@ pub enum Error {
     Export(std::io::Error),
     #[error("the kernel refused the system call filter: {0}")]
     Install(std::io::Error),
-    #[error("can't give up root: {0}; start it as another user")]
-    Privileges(std::io::Error),
 }

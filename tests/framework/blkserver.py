@@ -64,11 +64,11 @@ def holders(path):
 
 
 def server_of(path):
-    """The pids of a private server's supervisor, worker and keeper."""
+    """The pids of a private server's supervisor, worker and restarter."""
 
     def whole():
         named = {process_status(pid).get("Name"): pid for pid in holders(path)}
-        pids = [named.get(name) for name in ("solo5-blkserver", "blkworker", "blkkeeper")]
+        pids = [named.get(name) for name in ("solo5-blkserver", "blkworker", "blkrestarter")]
         return all(pids) and pids
 
     return wait_until(whole, "the server")

@@ -7,12 +7,12 @@ use std::os::fd::BorrowedFd;
 use std::path::{self, Path, PathBuf};
 use std::time::Duration;
 
+use nabla_host::channel::Channel;
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, SocketAddrUnix};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::channel::Channel;
 use crate::ring::Ends;
 
 pub const VERSION: u32 = 1;
@@ -115,7 +115,7 @@ pub enum Reply {
     Status(ServerStatus),
     Attached(Grant),
     Done,
-    /// Unless it is `lasting`, a keeper tries again.
+    /// Unless it is `lasting`, a reconnector tries again.
     Refused {
         reason: String,
         lasting: bool,
@@ -187,7 +187,7 @@ pub struct PrivateDisk {
     pub read_only: bool,
 }
 
-/// From the launcher to a keeper, with the connection and its ring.
+/// From the launcher to a reconnector, with the connection and its ring.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Keep {
     pub socket: OsString,

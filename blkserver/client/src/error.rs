@@ -1,7 +1,8 @@
-use std::ffi::{OsStr, OsString};
-use std::fmt::{self, Write};
+use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
+
+use nabla_host::text::Shown;
 
 use crate::backing::Geometry;
 use crate::lock::Holder;
@@ -49,21 +50,4 @@ pub enum Error {
     Refused { reason: String, lasting: bool },
     #[error("SOLO5_BLKSERVER_TIMEOUT is '{}'; set it to a whole number of seconds", Shown(.0))]
     Patience(OsString),
-}
-
-/// Whether a terminal would obey it or not show it: the controls, and those that reorder or silently split text.
-pub fn is_hidden(letter: char) -> bool {
-    letter.is_control()
-        || matches!(letter, '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{feff}')
-        || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}')
-}
-
-/// Shows a user's text with such characters escaped.
-pub struct Shown<T>(pub T);
-
-impl<T: AsRef<OsStr>> fmt::Display for Shown<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = self.0.as_ref().to_string_lossy();
-        text.chars().try_for_each(|c| if is_hidden(c) { write!(f, "{}", c.escape_default()) } else { f.write_char(c) })
-    }
 }

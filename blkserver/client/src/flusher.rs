@@ -6,13 +6,14 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::path::Path;
 
+use nabla_host::channel::Channel;
+use nabla_host::process;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::retry_on_intr;
 use serde::{Deserialize, Serialize};
 
-use crate::channel::Channel;
 use crate::memory::GuestMemory;
-use crate::{Attachment, Error, daemon};
+use crate::{Attachment, Error};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Volume {
@@ -39,7 +40,7 @@ pub fn start(
 ) -> Result<(), Error> {
     let hand_over = || {
         flock(held, FlockOperation::LockExclusive)?;
-        let channel = daemon::start(program, &[""; 0])?;
+        let channel = process::spawn(program, &[""; 0])?;
         memory.send(&channel)?;
         volumes.iter().try_for_each(|(volume, ends)| channel.send(volume, ends))
     };

@@ -1,19 +1,16 @@
 //! Attaches a guest's block devices: files to a private server, volumes to the shared one.
 //!
-//! The modules also hold what the server, the keeper and their clients have to agree on.
+//! The modules also hold what the server, the reconnector and their clients have to agree on.
 
 pub mod backing;
-pub mod channel;
 pub mod control;
-pub mod daemon;
 mod error;
 pub mod flusher;
+pub mod handover;
 pub mod lock;
 pub mod memory;
-pub mod progress;
 pub mod ring;
 mod session;
-pub mod size;
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, OwnedFd};
@@ -22,13 +19,15 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use backing::Backing;
-use channel::Channel;
 use control::{Attach, Keep, PrivateDisk};
-pub use error::{Error, Shown, is_hidden};
+pub use error::Error;
+use nabla_host::channel::Channel;
+use nabla_host::process;
+use nabla_host::text::Shown;
 use ring::Ends;
 pub use session::Session;
 
-/// How long a keeper looks for a new server, unless [`PATIENCE_VARIABLE`] gives another number of seconds.
+/// How long a reconnector looks for a new server, unless [`PATIENCE_VARIABLE`] gives another number of seconds.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE_VARIABLE: &str = "SOLO5_BLKSERVER_TIMEOUT";
 /// What a [`Source::Service`] claims, in sectors of one byte: enough for the longest request at any offset in use.
@@ -71,7 +70,7 @@ pub struct Device {
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The folder that holds `solo5-blkserver`. The keeper is in `../lib/solo5-nabla`.
+    /// The folder that holds `solo5-blkserver`. The reconnector is in `../lib/solo5-nabla`.
     pub bin_dir: PathBuf,
     /// The shared server's socket; by default, [`control::default_socket`].
     pub socket: Option<PathBuf>,
@@ -111,7 +110,7 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, 
             }
             Source::Service { program, arguments } => {
                 let failed = |cause| Error::Start { program: program.clone(), cause };
-                let channel = service.insert(daemon::start(program, arguments).map_err(failed)?);
+                let channel = service.insert(process::spawn(program, arguments).map_err(failed)?);
                 channel.send(&(), &ends.as_fds()).map_err(failed)?;
                 (SERVICE_CAPACITY, 1)
             }
@@ -128,7 +127,7 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, 
         attachments.push((Attachment { ring, kick, wake, capacity, sector_size }, service));
     }
     hand_over(&options.bin_dir.join("solo5-blkserver"), &["private"], &files)?;
-    hand_over(&options.bin_dir.join("../lib/solo5-nabla/keeper"), &[], &volumes)?;
+    hand_over(&options.bin_dir.join("../lib/solo5-nabla/reconnector"), &[], &volumes)?;
     Ok(attachments)
 }
 
@@ -173,7 +172,7 @@ fn hand_over<T: serde::Serialize>(program: &Path, words: &[&str], work: &[(T, Ow
         return Ok(());
     }
     let failed = |cause| Error::Start { program: program.into(), cause };
-    let channel = daemon::start(program, words).map_err(failed)?;
+    let channel = process::spawn(program, words).map_err(failed)?;
     for (message, first, ends) in work {
         let [ring, kick, wake] = ends.as_fds();
         channel.send(message, &[first.as_fd(), ring, kick, wake]).map_err(failed)?;

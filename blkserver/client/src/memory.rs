@@ -2,12 +2,12 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 
 use libos_dirty::{Damaged, Memory};
-
-use crate::channel::Channel;
+use nabla_host::channel::Channel;
+use nabla_host::descriptors;
 
 pub struct GuestMemory {
     pub file: File,
@@ -18,7 +18,7 @@ pub struct GuestMemory {
 impl GuestMemory {
     /// Opens it anew, only for reading, and without the locks of `memory`.
     pub fn open(memory: BorrowedFd, most_bytes: u64) -> io::Result<Self> {
-        File::open(format!("/proc/self/fd/{}", memory.as_raw_fd())).map(|file| Self { file, most_bytes })
+        File::open(descriptors::path(memory)).map(|file| Self { file, most_bytes })
     }
 
     pub fn send(&self, helper: &Channel) -> io::Result<()> {

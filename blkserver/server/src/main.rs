@@ -15,7 +15,7 @@ mod worker;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use blk_client::Shown;
+use nabla_host::text::Shown;
 
 fn main() -> ExitCode {
     match commands::run() {

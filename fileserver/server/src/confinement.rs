@@ -8,18 +8,18 @@ use std::mem::forget;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use blk_client::Shown;
 use landlock::{ABI, Access, AccessFs, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
+use nabla_host::descriptors::FOLDER as DESCRIPTORS;
+use nabla_host::process::succeeds_in_child;
+use nabla_host::text::Shown;
 use rustix::fs::{CWD, FileType, Mode, OFlags, fstat};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
-use rustix::process::{self, DumpableBehavior, Pid, WaitOptions};
+use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
 use crate::Failure;
 
-/// It becomes the working directory, in which a descriptor's number is a path to its file.
-const DESCRIPTORS: &str = "/proc/self/fd";
 /// What root needs to act for any of the guest's users.
 const KEPT: CapabilitySet = CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
 
@@ -28,7 +28,7 @@ pub struct Wanted {
     pub read_only: bool,
 }
 
-/// The part of the confinement that each server inherits from its keeper.
+/// The part of the confinement that each worker inherits from the supervisor.
 pub struct Confinement {
     has_mounts: bool,
 }
@@ -60,7 +60,7 @@ pub fn enter(wanted: &[Wanted]) -> Result<(Confinement, Vec<OwnedFd>), Failure> 
 }
 
 impl Confinement {
-    /// The rest, for a server: its root becomes a mount of nothing but its descriptors. Closing the result would take
+    /// The rest, for a worker: its root becomes a mount of nothing but its descriptors. Closing the result would take
     /// that mount down.
     pub fn complete(self) -> Result<Option<OwnedFd>, Failure> {
         let descriptors = self.has_mounts.then(|| detach(DESCRIPTORS.as_ref(), true)).transpose()?;
@@ -76,7 +76,7 @@ impl Confinement {
 fn gain_right_to_mount() -> io::Result<()> {
     if !process::geteuid().is_root() {
         // There is no way back from a namespace whose ids can't be mapped, as under Ubuntu's AppArmor rules.
-        if !succeeds_in_child(enter_user_namespace) {
+        if !succeeds_in_child(|| enter_user_namespace().is_ok()) {
             return Err(Errno::PERM.into());
         }
         enter_user_namespace()?;
@@ -95,19 +95,6 @@ fn enter_user_namespace() -> io::Result<()> {
     fs::write("/proc/self/setgroups", "deny")?;
     fs::write("/proc/self/uid_map", format!("{uid} {uid} 1"))?;
     fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
-}
-
-fn succeeds_in_child(action: fn() -> io::Result<()>) -> bool {
-    // SAFETY: there is one thread, and the child never returns. If the signal were ignored, there would be no status.
-    let child = unsafe {
-        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-        match libc::fork() {
-            0 => libc::_exit(i32::from(action().is_err())),
-            child => child,
-        }
-    };
-    let ended = (child > 0).then(|| process::waitpid(Pid::from_raw(child), WaitOptions::empty()).ok()?).flatten();
-    ended.is_some_and(|(_, status)| status.exit_status() == Some(0))
 }
 
 /// A copy of the mounts at and below `path` that is attached nowhere, so that nothing is above it.

@@ -7,7 +7,6 @@ mod attributes;
 mod confinement;
 mod content;
 mod journal;
-mod keeper;
 mod locks;
 mod mapped;
 mod names;
@@ -25,10 +24,13 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 
-use blk_client::daemon;
+use blk_client::handover;
 use blk_client::memory::GuestMemory;
 use blk_client::ring::Mapping;
 use blk_ring::RING_SIZE;
+use nabla_host::helpers::FILE_SUPERVISOR;
+use nabla_host::process::{self, Role};
+use nabla_host::signals;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::confinement::Wanted;
@@ -50,22 +52,25 @@ fn serve() -> Result<Infallible, Failure> {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
     let (user, wanted) = parse(&words).ok_or("it is for solo5-nabla to start")?;
     // SAFETY: nothing has been opened yet.
-    let launcher = unsafe { daemon::inherit_channel() };
-    let (ends, guest_memory) = (&*Box::leak(Box::new(daemon::take_ring(&launcher)?)), GuestMemory::receive(&launcher)?);
+    let launcher = unsafe { process::inherit_channel() };
+    let (ends, guest_memory) =
+        (&*Box::leak(Box::new(handover::take_ring(&launcher)?)), GuestMemory::receive(&launcher)?);
     drop(launcher);
     let memory = Box::leak(Box::new(Mapping::new(&ends.ring, RING_SIZE)?));
     prepare_process()?;
     let (owners, journal) = (Owners::new(user)?, Journal::new()?);
     owners.act_as_engines_user()?;
     let (confinement, roots) = confinement::enter(&wanted)?;
-    keeper::run()?;
+    if FILE_SUPERVISOR.run(&mut ())? != Role::Worker {
+        end(0);
+    }
 
     let own_root = confinement.complete()?;
     let mut in_use = vec![libc::STDOUT_FILENO, libc::STDERR_FILENO];
     in_use.extend(guest_memory.iter().map(|it| it.file.as_raw_fd()));
     in_use.extend(ends.as_fds().map(|it| it.as_raw_fd()));
     in_use.extend(roots.iter().chain(&own_root).map(AsRawFd::as_raw_fd));
-    // What an earlier server left is read only under the filter.
+    // What an earlier worker left is read only under the filter.
     let ring = Ring::seal(memory, ends, guest_memory)?;
     let shares = roots.into_iter().zip(&wanted).map(|(root, wanted)| Share::new(root, wanted.read_only, owners));
     // SAFETY: those are all that have an owner.
@@ -87,18 +92,15 @@ fn parse(words: &[OsString]) -> Option<((u32, u32), Vec<Wanted>)> {
 fn prepare_process() -> Result<(), Failure> {
     // The guest has applied its own.
     rustix::process::umask(rustix::fs::Mode::empty());
-    // SAFETY: ignoring a signal is always sound. A write past `ulimit -f` then fails with EFBIG.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    // A write past `ulimit -f` then fails with EFBIG.
+    signals::set_ignored(libc::SIGXFSZ, true);
     let most = getrlimit(Resource::Nofile).maximum.map(|most| most.min(MOST_DESCRIPTORS as u64));
     Ok(setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most })?)
 }
 
-/// Rust's own way out makes calls that the filter refuses.
-fn end(status: i32) -> ! {
-    // SAFETY: nothing more is written. The guest's caller may be waiting for the end of stderr, and taking our mounts
-    // down is slow.
-    unsafe {
-        libc::close(libc::STDERR_FILENO);
-        libc::_exit(status)
-    }
+/// Closes stderr first: the guest's caller may be waiting for its end, and taking our mounts down is slow.
+fn end(status: u8) -> ! {
+    // SAFETY: nothing more is written.
+    unsafe { libc::close(libc::STDERR_FILENO) };
+    process::exit(status)
 }

@@ -10,10 +10,10 @@ use blk_client::ring::{Ends, Mapping};
 use blk_ring::pace::{self, Pacer};
 use blk_ring::server::{Bounds, Outcome, Request, Server, Ticket};
 use file_protocol::{Field, LONGEST_REQUEST, REPLY_SIZE, Reply};
+use nabla_host::helpers::FILE_WORKER;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
-use seccomp_policies::{FILESERVER, Refusal};
 
 use crate::content::Flush;
 use crate::service::{Answer, Service, refusal};
@@ -90,7 +90,7 @@ impl Ring {
         ends: &'static Ends,
         guest_memory: Option<GuestMemory>,
     ) -> Result<Self, Failure> {
-        let filter = &*Box::leak(Box::new(FILESERVER.rules(&[])?.compile(Refusal::Kill)?));
+        let filter = &*Box::leak(Box::new(FILE_WORKER.filter()?));
         let (flushes, to_flush) = sync_channel(MOST_FLUSHES);
         // SAFETY: always sound. A second heap would read /sys, and map 128 MiB.
         unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };

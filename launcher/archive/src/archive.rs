@@ -7,8 +7,8 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use blk_client::Shown;
 use launcher::home::Scratch;
+use nabla_host::text::Shown;
 
 use crate::compression::{Allowance, Compression, Watched};
 use crate::invalid;

@@ -2,8 +2,8 @@
 
 use std::io::{self, BufRead, Read};
 
-use blk_client::size::Size;
 use flate2::bufread::MultiGzDecoder;
+use nabla_host::text::Size;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 

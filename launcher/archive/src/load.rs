@@ -6,12 +6,12 @@ use std::io::{self, BufRead, BufReader, ErrorKind, IsTerminal};
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use blk_client::progress::Meter;
-use blk_client::size::Size;
 use launcher::flag::Flag;
 use launcher::images::{self, Config, Name, Unikernel};
 use launcher::linux::{DEFAULT_PATH, environment};
 use launcher::{Error, cannot, print};
+use nabla_host::progress::Meter;
+use nabla_host::text::Size;
 use nabla_pack::{Content, Extent, Writer};
 use sha2::{Digest as _, Sha256};
 

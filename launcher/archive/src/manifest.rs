@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read};
 
-use blk_client::Shown;
+use nabla_host::text::Shown;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

@@ -6,7 +6,7 @@ use std::ffi::OsStr;
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::ffi::OsStrExt;
 
-use blk_client::Shown;
+use nabla_host::text::Shown;
 use nabla_pack::Attributes;
 use tar::{EntryType, Header};
 

@@ -3,9 +3,9 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-use blk_client::Shown;
 use launcher::images::{self, Catalog, Config, Image, LISTING_HINT, Name, Pinned};
 use launcher::{Error, print, say};
+use nabla_host::text::Shown;
 
 use crate::manifest::Given;
 use crate::read_options;

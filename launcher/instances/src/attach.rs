@@ -9,7 +9,7 @@ use std::thread;
 
 use clap::{ArgAction, Args};
 use launcher::Error;
-use nabla_terminal::{RawMode, Size};
+use nabla_streams::terminal::{RawMode, Size};
 
 use crate::instance::Instance;
 use crate::log::{MAX_ENTRY, Stream};

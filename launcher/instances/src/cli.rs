@@ -4,7 +4,7 @@ use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
 use launcher::Error;
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::store::Store;
 use crate::{attach, control, exec, manual, run, show, volume};

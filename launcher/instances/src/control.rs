@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use clap::Args;
 use launcher::Error;
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::attach::{self, Session};
 use crate::errand::{Errand, Line};

@@ -8,7 +8,7 @@ use std::time::Duration;
 use clap::Args;
 use launcher::Error;
 use launcher::linux::environment;
-use nabla_exec::{Linger, Request, Session};
+use nabla_streams::exec::{Linger, Request, Session};
 
 use crate::instance::Instance;
 use crate::options::DEFAULT_TERMINAL;
@@ -91,7 +91,7 @@ impl Exec {
             || format!("{} is a unikernel, which has no processes; exec is for Linux images", instance.name);
         let accounts = match self.user.as_ref().map(|_| Session::accounts(&instance.path(""))).transpose() {
             // The next steps say why.
-            Err(nabla_exec::Error::NotOffered) => None,
+            Err(nabla_streams::exec::Error::NotOffered) => None,
             accounts => accounts.map_err(|error| format!("can't exec in {}: {error}", instance.name))?,
         };
         let mut launch = instance.guest(settings, accounts)?.linux.ok_or_else(no_processes)?.launch;

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind, Read};
 use std::os::unix::net::UnixStream;
 
-use nabla_terminal::Size;
+use nabla_streams::terminal::Size;
 use rustix::net::{SendFlags, send};
 
 use crate::log::Stream;

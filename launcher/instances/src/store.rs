@@ -7,8 +7,8 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use launcher::{Error, cannot, home};
+use nabla_host::text::Shown;
 use rustix::fs::{FlockOperation, flock};
-use tender_loader::Shown;
 
 use crate::instance::{self, Instance, LOCK, RECORD};
 use crate::record::Record;

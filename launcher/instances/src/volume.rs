@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 use blk_client::lock::Range;
 use clap::{Args, Subcommand};
 use launcher::{Error, cannot, flag, home, volumes};
+use nabla_host::text::Shown;
 use serde_json::{Value, json};
-use tender_loader::Shown;
 
 use crate::instance::{GLANCE, Instance};
 use crate::record::Record;

@@ -5,7 +5,7 @@
 use std::net::IpAddr;
 
 use libos_launch::{Addressing, Neighbour, Network, Route, Subnet};
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::guard::MOST_ADDRESSES;
 use crate::routing::{Interface, Routing};

@@ -7,11 +7,12 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use nabla_host::text::Shown;
 use net_job::{Job, Link, Listener, PROGRAM, READY};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
 use rustix::process::{PidfdFlags, getpid, pidfd_open, setsid};
-use tender_loader::{Installation, Shown};
+use tender_loader::Installation;
 
 use crate::{Error, Port, cannot};
 
@@ -92,7 +93,7 @@ pub fn hold(descriptor: BorrowedFd) -> io::Result<()> {
             _ = setsid();
             close_all_but(0, &mut [guest.as_raw_fd(), descriptor.as_raw_fd()]);
             // If this fails, so does the server's start.
-            if seccomp_policies::privileges::give_up().is_ok() {
+            if nabla_host::privileges::give_up().is_ok() {
                 _ = retry_on_intr(|| poll(&mut [PollFd::new(&guest, PollFlags::IN)], None));
             }
             // SAFETY: it doesn't return.

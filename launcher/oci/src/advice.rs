@@ -1,6 +1,7 @@
 //! The loader's advice names options of `solo5-nabla run`. Here is what the user of an engine can do instead.
 
-use tender_loader::{Error, Shown};
+use nabla_host::text::Shown;
+use tender_loader::Error;
 
 pub fn reword(error: &Error) -> Option<String> {
     Some(match error {

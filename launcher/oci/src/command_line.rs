@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use launcher::flag::{self, Flag};
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::log::Log;
 use crate::{Result, cgroup, namespaces};

@@ -7,9 +7,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use launcher::linux::seccomp::Profile;
+use nabla_host::text::Shown;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
-use tender_loader::Shown;
 
 use crate::{Result, cannot};
 

@@ -5,7 +5,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
 use std::thread::{self, JoinHandle};
 
-use nabla_terminal::{Pty, RawMode, Size};
+use nabla_streams::terminal::{Pty, RawMode, Size};
 
 use crate::command_line::Arguments;
 use crate::config::Process;
@@ -35,9 +35,11 @@ impl Console {
         let size = given.or_else(|| Size::of(io::stdin()).filter(|_| socket.is_none())).unwrap_or_default();
         let Pty { master, slave } = Pty::open(size).map_err(failed_to("open a terminal"))?;
         // The caller may type at once.
-        is_raw.then(|| nabla_terminal::make_raw(&slave)).transpose().map_err(failed_to("open a terminal"))?;
+        is_raw.then(|| nabla_streams::terminal::make_raw(&slave)).transpose().map_err(failed_to("open a terminal"))?;
         socket
-            .map(|path| nabla_terminal::send_master(path, &master).map_err(cannot("send the terminal to", path)))
+            .map(|path| {
+                nabla_streams::terminal::send_master(path, &master).map_err(cannot("send the terminal to", path))
+            })
             .transpose()?;
         Ok(Self { slave: Some(slave), master: socket.is_none().then_some(master) })
     }

@@ -6,9 +6,9 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use launcher::home;
+use nabla_host::text::Shown;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tender_loader::Shown;
 
 use crate::cgroup::Cgroup;
 use crate::command_line::Globals;

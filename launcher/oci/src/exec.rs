@@ -6,9 +6,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use nabla_exec::{Linger, Request, Session};
-use nabla_terminal::{Discipline, Size};
-use tender_loader::Shown;
+use nabla_host::text::Shown;
+use nabla_streams::exec::{Linger, Request, Session};
+use nabla_streams::terminal::{Discipline, Size};
 
 use crate::channel::Channel;
 use crate::command_line::{Arguments, Globals, Known};
@@ -120,7 +120,7 @@ fn announce(pid_file: Option<&Path>, pid: impl ToString) -> Result<()> {
 
 fn attend(session: Session, terminal: Option<OwnedFd>, linger: Linger) -> Result<u8> {
     terminal
-        .map(|it| nabla_terminal::adopt(it, Discipline::Host))
+        .map(|it| nabla_streams::terminal::adopt(it, Discipline::Host))
         .transpose()
         .map_err(failed_to("take the terminal"))?;
     Ok(session.attend(true, linger).map_err(|error| error.to_string())?)

@@ -5,7 +5,7 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
-use nabla_terminal::Discipline;
+use nabla_streams::terminal::Discipline;
 use rustix::io::fcntl_dupfd_cloexec;
 
 use crate::channel::Channel;
@@ -61,7 +61,7 @@ impl Init<'_> {
         self.plan.take_network()?;
         if let Some(terminal) = self.terminal.take() {
             let discipline = if self.plan.is_linux() { Discipline::Guest } else { Discipline::Host };
-            nabla_terminal::adopt(terminal, discipline).map_err(failed_to("take the terminal"))?;
+            nabla_streams::terminal::adopt(terminal, discipline).map_err(failed_to("take the terminal"))?;
         }
         creator.proceed();
         creator.wait()
@@ -74,7 +74,7 @@ impl Init<'_> {
         let folder = self.container.folder();
         self.namespaces.become_root()?;
         if guest.linux.as_ref().is_some_and(|linux| linux.processes > 1) {
-            guest.options.nets.push(nabla_exec::offer(&folder).map_err(failed_to("prepare for `exec`"))?);
+            guest.options.nets.push(nabla_streams::exec::offer(&folder).map_err(failed_to("prepare for `exec`"))?);
         }
         guest.wording.reword = Some(advice::reword);
         guest.start(&["solo5-nabla-oci", "guest", &self.container.id].map(Into::into))

@@ -27,7 +27,7 @@ use std::io::{self, Write};
 use command_line::{Arguments, Globals, Known};
 use container::Container;
 use launcher::{Error, cannot};
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 type Result<T, E = Error> = std::result::Result<T, E>;
 

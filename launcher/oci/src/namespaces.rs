@@ -10,10 +10,10 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use libc::{CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
+use nabla_host::text::Shown;
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread;
 use serde::{Deserialize, Serialize};
-use tender_loader::Shown;
 
 use crate::config::{Config, Linux, Mapping};
 use crate::{Result, cannot, failed_to};

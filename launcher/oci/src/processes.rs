@@ -4,11 +4,11 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::fd::OwnedFd;
 
+use nabla_host::text::Shown;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use tender_loader::Shown;
 
 use crate::{Result, failed_to};
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use nabla_host::text::Shown;
 use serde_json::{Value, json};
-use tender_loader::Shown;
 
 use crate::command_line::{Arguments, Globals, Known};
 use crate::container::Container;

@@ -14,10 +14,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 
 use executable::{Elf, Executable};
+use nabla_host::text::Shown;
 pub use options::Options;
 use programs::Programs;
 use stage::{Owner, Stage};
-use tender_loader::Shown;
 
 use crate::images::{self, Config};
 use crate::linux::{DEFAULT_PATH, User, environment};

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::flag::{self, Flag};
 use crate::images::{Name, Sandbox};

@@ -6,7 +6,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use super::executable::{Elf, Executable};
 use super::libraries::{self, Libc};

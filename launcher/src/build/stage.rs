@@ -8,10 +8,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use blk_client::progress::Meter;
+use nabla_host::progress::Meter;
+use nabla_host::text::Shown;
 use nabla_pack::{Attributes, Content, Extent, Id, LONGEST_NAME, Node, Tree, Writer};
 use rustix::io::Errno;
-use tender_loader::Shown;
 
 use super::executable::Executable;
 use super::links;

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::fmt;
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 const MAX_LENGTH: usize = 240;
 const ID: &str = "sha256";

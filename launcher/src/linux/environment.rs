@@ -7,7 +7,7 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 const MAX_FILE: u64 = 4 << 20;
 

@@ -50,7 +50,7 @@ fn read_profile(source: &str) -> Result<(Profile, String), String> {
         return Err("the profile is larger than the limit of 1 MiB".into());
     }
     let malformed =
-        |cause: serde_json::Error| format!("the profile is malformed: {}", tender_loader::Shown(cause.to_string()));
+        |cause: serde_json::Error| format!("the profile is malformed: {}", nabla_host::text::Shown(cause.to_string()));
     Ok((serde_json::from_str(&text).map_err(malformed)?, text.trim_start().into()))
 }
 

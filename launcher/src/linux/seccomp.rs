@@ -8,8 +8,8 @@ use std::collections::BTreeMap;
 use libos_launch::{CALL_NAMES, RELEASE, Seccomp};
 use libseccomp::error::SeccompError;
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext};
+use nabla_host::text::Shown;
 use serde::Deserialize;
-use tender_loader::Shown;
 
 use super::capabilities;
 

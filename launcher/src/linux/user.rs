@@ -1,6 +1,6 @@
 //! Turns `USER[:GROUP]` into numbers, as Docker does.
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct User {

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use blk_client::{Device, Source};
 use libos_launch::MountKind;
-use tender_loader::{BlockOptions, Installation, Shown};
+use nabla_host::text::Shown;
+use tender_loader::{BlockOptions, Installation};
 
 use crate::{Error, cannot};
 

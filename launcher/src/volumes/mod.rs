@@ -17,7 +17,8 @@ use blk_client::{Device, Source, control};
 use folders::Folders;
 use libos_launch::MountKind;
 pub use mount::{MIN_SIZE, Mount, arrange, check_name};
-use tender_loader::{BlockOptions, Shown};
+use nabla_host::text::Shown;
+use tender_loader::BlockOptions;
 
 use crate::home::{self, Scratch};
 use crate::linux::User;

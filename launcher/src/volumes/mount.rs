@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
 use libos_launch::{MountFlags, MountKind};
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::flag::{self, MIB};
 

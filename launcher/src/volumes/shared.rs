@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use blk_client::control::{self, Attach, Reply, Request, Settings};
-use blk_client::progress::Meter;
 use blk_client::ring::Ends;
 use blk_client::{Attachment, Session};
+use nabla_host::progress::Meter;
 use rustix::fs::{SeekFrom, seek};
 
 use super::ext4::{self, BLOCK};

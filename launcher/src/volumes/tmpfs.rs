@@ -4,9 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use blk_client::size::Size;
 use libos_launch::{MountFlags, MountKind, Tmpfs};
-use tender_loader::Shown;
+use nabla_host::text::{Shown, Size};
 
 use super::mount::{Mount, mount_point};
 

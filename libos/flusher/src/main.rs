@@ -6,16 +6,17 @@
 mod device;
 
 use std::error::Error;
-use std::io::{self, Write};
 use std::process::ExitCode;
 use std::rc::Rc;
 use std::time::Duration;
 
 use blk_client::flusher::Charge;
 use blk_client::memory::GuestMemory;
-use blk_client::{Attachment, Session, Shown, daemon};
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
-use seccomp_policies::{FLUSHER, Refusal, privileges};
+use blk_client::{Attachment, Session};
+use nabla_host::helpers::FLUSHER;
+use nabla_host::text::{Shown, say};
+use nabla_host::{process, signals};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::device::Device;
 
@@ -41,17 +42,14 @@ fn main() -> ExitCode {
 fn outlive_guest() -> Result<Charge, Box<dyn Error>> {
     // These come to all of a service's or a session's processes at once, and the guest may not end well.
     for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: it installs no handler.
-        unsafe { libc::signal(signal, libc::SIG_IGN) };
+        signals::set_ignored(signal, true);
     }
     // SAFETY: nothing has been opened yet.
-    let launcher = unsafe { daemon::inherit_channel() };
+    let launcher = unsafe { process::inherit_channel() };
     let charge = Charge::receive(&launcher)?;
-    let most = process::getrlimit(Resource::Cpu).maximum.unwrap_or(u64::MAX).min(MOST_PROCESSOR_SECONDS);
-    process::setrlimit(Resource::Cpu, Rlimit { current: Some(most), maximum: Some(most) })?;
-    privileges::give_up()?;
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    FLUSHER.rules(&[])?.compile(Refusal::Kill)?.install()?;
+    let most = getrlimit(Resource::Cpu).maximum.unwrap_or(u64::MAX).min(MOST_PROCESSOR_SECONDS);
+    setrlimit(Resource::Cpu, Rlimit { current: Some(most), maximum: Some(most) })?;
+    FLUSHER.confine()?;
     charge.await_death()?;
     Ok(charge)
 }
@@ -75,6 +73,6 @@ fn flush(memory: &GuestMemory, number: u64, attachment: Attachment) -> Result<()
 }
 
 fn fail(message: &str) -> ExitCode {
-    let _ = io::stderr().write_all(format!("solo5-nabla: {}\n", Shown(message)).as_bytes());
+    say(Shown(message));
     ExitCode::FAILURE
 }

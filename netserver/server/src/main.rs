@@ -20,10 +20,11 @@ mod streams;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
+use nabla_host::helpers::NETWORK_WORKER;
+use nabla_host::process::{ConfineError, exit};
 use net_job::{Job, Link, Listener, Protocol, READY};
-use rustix::process::{DumpableBehavior, Resource, Rlimit, getrlimit, set_dumpable_behavior, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio;
-use seccomp_policies::{NETSERVER, Refusal};
 
 use crate::gateway::Gateway;
 use crate::listeners::Listeners;
@@ -39,7 +40,7 @@ enum Error {
     #[error("the network server has failed: {0}")]
     Host(#[from] io::Error),
     #[error("the network server can't confine itself: {0}")]
-    Confinement(#[from] seccomp_policies::Error),
+    Confinement(#[from] ConfineError),
 }
 
 fn main() {
@@ -54,13 +55,13 @@ fn main() {
     let outcome = match started {
         // The guest's caller may be waiting for the end of stderr.
         Ok(server) => server.run(|| stderr = None).map_err(Error::from),
-        Err(_) if is_awaited => end(1),
+        Err(_) if is_awaited => exit(1),
         Err(cause) => Err(cause),
     };
     if let (Err(cause), Some(stderr)) = (&outcome, stderr) {
         _ = rustix::io::write(stderr, format!("solo5-nabla: {cause}\n").as_bytes());
     }
-    end(outcome.is_err().into())
+    exit(outcome.is_err().into())
 }
 
 fn inherit(number: RawFd) -> OwnedFd {
@@ -78,8 +79,6 @@ fn start() -> Result<Server, Error> {
     }
     let most = getrlimit(Resource::Nofile).maximum;
     setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).map_err(io::Error::from)?;
-    seccomp_policies::privileges::give_up()?;
-    set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(io::Error::from)?;
 
     let poller = Poller::new()?;
     poller.watch(stdio::stdin(), Token::Exit).map_err(io::Error::from)?;
@@ -95,12 +94,6 @@ fn start() -> Result<Server, Error> {
         }
     };
     let server = Server::new(Listeners::new(tcp, &poller)?, service, poller);
-    NETSERVER.rules(&[])?.compile(Refusal::Kill)?.install()?;
+    NETWORK_WORKER.confine()?;
     Ok(server)
-}
-
-/// Rust's own way out makes calls that the filter refuses.
-fn end(status: i32) -> ! {
-    // SAFETY: nothing more is written.
-    unsafe { libc::_exit(status) }
 }

@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
 use blk_client::Source;
-use blk_client::channel::Channel;
+use nabla_host::channel::Channel;
 use seccomp_policies::Subject;
 use tender_plan::DIRECT_SPAN;
 

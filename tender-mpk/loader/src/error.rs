@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
-use blk_client::Shown;
+use nabla_host::text::Shown;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -87,6 +87,8 @@ pub enum Error {
     Prepare(#[from] io::Error),
     #[error(transparent)]
     Policy(#[from] seccomp_policies::Error),
+    #[error(transparent)]
+    Privileges(#[from] nabla_host::privileges::Error),
 }
 
 impl From<rustix::io::Errno> for Error {

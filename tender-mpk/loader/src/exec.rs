@@ -10,10 +10,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::ptr::null;
 
+use nabla_host::privileges;
 use rustix::fs::{Access, access};
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
 use rustix::process::{Resource, Rlimit, chdir, getrlimit, pivot_root, setrlimit};
-use seccomp_policies::privileges;
 
 use crate::image::same_file;
 use crate::{Error, Installation, Options};

@@ -3,9 +3,10 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 
+use blk_client::Source;
 use blk_client::flusher::{self, Volume};
 use blk_client::memory::GuestMemory;
-use blk_client::{Shown, Source};
+use nabla_host::text::Shown;
 
 use crate::block::Block;
 use crate::devices::Devices;

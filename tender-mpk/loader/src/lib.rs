@@ -28,7 +28,6 @@ mod unchanging;
 use std::convert::Infallible;
 use std::ffi::OsString;
 
-pub use blk_client::Shown;
 pub use error::Error;
 pub use host::{Installation, has_keys, has_tls_instructions};
 pub use net::make_tap;

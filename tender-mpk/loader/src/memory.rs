@@ -7,6 +7,7 @@
 use std::ops::Range;
 
 use libc::{PROT_EXEC, PROT_READ, c_int};
+use nabla_host::text::Shown;
 use solo5_abi::linux::{ARENA, ARENA_REACH};
 use solo5_abi::nabla::BootInfo;
 use solo5_abi::note::Target;
@@ -22,7 +23,7 @@ use crate::linux::{self, LinuxFiles};
 use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
 use crate::redirect::{Redirection, Sites};
-use crate::{Error, Installation, Options, Shown, boot, domains};
+use crate::{Error, Installation, Options, boot, domains};
 
 const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.

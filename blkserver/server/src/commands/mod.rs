@@ -13,9 +13,7 @@ use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
 
 use crate::{private, say, shared, store, worker};
-use blk_client::progress;
-pub use blk_client::size;
-use size::Size;
+use nabla_host::text::Size;
 
 /// Serves block devices to unikernels, from volumes on a device, in a file or in memory.
 #[derive(Parser)]

@@ -4,11 +4,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use blk_client::Shown;
 use blk_client::control::{self, Principal, Reply, Request, ServerStatus, VolumeStatus};
+use nabla_host::text::{Shown, Size};
 use serde::Serialize;
-
-use super::size::Size;
 
 #[derive(Serialize)]
 pub struct Status {

@@ -10,14 +10,14 @@ use blk_client::backing::Backing;
 use blk_client::control::{self, Attach, Grant, Request, Settings};
 use blk_client::ring::Ends;
 use blk_client::{Attachment, Session};
+use nabla_host::descriptors;
+use nabla_host::progress::Meter;
+use nabla_host::text::Size;
 use rustix::fs::{AtFlags, CWD, linkat};
 
-use super::progress::Meter;
-use super::size::Size;
 use super::status::Status;
 use super::volume::change;
 use crate::store::format::sync_folder_of;
-use crate::supervisor::descriptor_path;
 use crate::to_usize;
 
 const CHUNK: usize = 1 << 20;
@@ -100,7 +100,7 @@ fn write_whole(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()
         fill(&file)?;
         file.sync_all()?;
         if is_nameless {
-            linkat(CWD, descriptor_path(&file), CWD, &temporary, AtFlags::SYMLINK_FOLLOW)?;
+            linkat(CWD, descriptors::path(&file), CWD, &temporary, AtFlags::SYMLINK_FOLLOW)?;
         }
         fs::rename(&temporary, &path)?;
         sync_folder_of(&path)

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use blk_client::control::{self, Principal, Reply, Request, Settings};
+use nabla_host::progress::Meter;
+use nabla_host::text::Size;
 
-use super::progress::Meter;
-use super::size::Size;
 use super::status::{self, Status};
 use super::{print, transfer};
 

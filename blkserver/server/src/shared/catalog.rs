@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use blk_client::backing::{SMALLEST_SECTOR, choose_sector_size};
-use blk_client::channel::Channel;
 use blk_client::control::{Attach, Grant, ServerStatus, Settings, StoreStatus, VolumeStatus};
 use blk_client::ring::Ends;
+use nabla_host::channel::Channel;
+use nabla_host::text::Size;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use super::peer::Peer;
-use crate::commands::size::Size;
 use crate::extents::Extents;
 use crate::foreign::Foreign;
 use crate::ledger::ACCOUNTS;
@@ -32,7 +32,7 @@ const MOST_TENANTS_OF_A_USER: usize = 1024;
 /// How long to wait for the last I/O of a guest that has ended.
 const DRAIN: Duration = Duration::from_secs(30);
 
-/// A refusal that a keeper must not outwait, because the volume's bytes may no longer be those that its guest left.
+/// A refusal that a reconnector must not outwait, because the volume's bytes may no longer be those that its guest left.
 #[derive(Debug)]
 pub struct Lasting(String);
 

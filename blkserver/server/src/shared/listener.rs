@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use blk_client::channel::Channel;
 use blk_client::control::{self, Reply};
+use nabla_host::channel::Channel;
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};

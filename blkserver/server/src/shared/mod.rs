@@ -4,7 +4,6 @@ mod catalog;
 mod listener;
 mod peer;
 mod session;
-pub mod signals;
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -13,6 +12,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result};
+use nabla_host::signals;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::say;
@@ -20,6 +20,8 @@ use crate::store::Store;
 use crate::supervisor::{Event, Supervisor};
 use catalog::Catalog;
 use listener::Listener;
+
+const STOPPING: [i32; 3] = [libc::SIGTERM, libc::SIGINT, libc::SIGHUP];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,12 +51,14 @@ pub fn serve(socket: &Path, options: &Options) -> Result<()> {
     let supervisor = &*Box::leak(Box::new(Supervisor::new()?));
     let catalog = &*Box::leak(Box::new(Catalog::new(supervisor, store)));
 
-    signals::block();
+    let stopping: Vec<_> = STOPPING.into_iter().filter(|signal| !signals::is_ignored(*signal)).collect();
+    let stopping = signals::Set::of(&stopping);
+    stopping.block();
     let listener = &*Box::leak(Box::new(Listener::bind(socket, options.socket_mode)?));
     supervisor.watch_pulse()?;
     spawn("listener", || listener.admit(catalog))?;
-    spawn("signals", || {
-        signals::wait();
+    spawn("signals", move || {
+        stopping.wait();
         // There is nothing to save: the table is always whole, and each ring is its own log.
         listener.remove();
         std::process::exit(0);

@@ -3,8 +3,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-use blk_client::channel::Channel;
 use blk_client::control::Principal;
+use nabla_host::channel::Channel;
 
 use crate::store::table::Record;
 

@@ -6,17 +6,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use blk_client::channel::Channel;
 use blk_client::control::{Envelope, Reply, Request, VERSION};
 use blk_client::ring::{Ends, SEALS};
 use blk_ring::layout::{self, RING_SIZE, SIGNATURE};
+use nabla_host::channel::Channel;
+use nabla_host::descriptors;
 use rustix::fs::{OFlags, fcntl_get_seals, fcntl_getfl, fstat, fstatfs};
 use rustix::net::{AddressFamily, SocketType, getpeername, sockopt};
 
 use super::catalog::{Catalog, Lasting};
 use super::peer::Peer;
 use crate::foreign::Foreign;
-use crate::supervisor::descriptor_path;
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(200);
 
@@ -78,7 +78,7 @@ fn check(descriptors: Vec<OwnedFd>) -> Result<Ends> {
     ensure!(signature == SIGNATURE, "the ring is not of version {}; use programs of one release", layout::VERSION);
 
     ensure!(
-        fs::read_link(descriptor_path(&kick))?.as_os_str() == "anon_inode:[eventfd]",
+        fs::read_link(descriptors::path(&kick))?.as_os_str() == "anon_inode:[eventfd]",
         "the kick descriptor is no eventfd"
     );
     let is_stream = sockopt::socket_domain(&wake) == Ok(AddressFamily::UNIX)

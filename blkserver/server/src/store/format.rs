@@ -7,9 +7,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use blk_client::backing::Backing;
+use nabla_host::text::Size;
 
 use super::table::{self, Blocks, DATA_START, MAGIC, Surface, Table, UNIT};
-use crate::commands::size::Size;
 
 const SMALLEST: u64 = DATA_START + UNIT;
 

@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use blk_client::backing::Backing;
+use nabla_host::text::Size;
 
-use crate::commands::size::Size;
 use crate::extents::{Extent, Extents};
 use crate::supervisor::{Disk, reopen};
 use table::{DATA_START, Record, Table};

@@ -5,10 +5,10 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
 use blk_client::ring::{HUGE_PAGE, Mapping};
+use nabla_host::text::Size;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 use super::Progress;
-use crate::commands::size::Size;
 use crate::to_usize;
 
 const STEP: u64 = HUGE_PAGE as u64;

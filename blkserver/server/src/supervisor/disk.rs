@@ -5,7 +5,8 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{Mode, OFlags, fcntl_getfl};
+use nabla_host::descriptors;
+use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::orders::{Medium, Traits};
 
@@ -49,9 +50,5 @@ impl Disk {
 /// The same file, with locks and errors of its own.
 pub fn reopen(file: &impl AsFd) -> io::Result<File> {
     let flags = fcntl_getfl(file)? & (OFlags::ACCMODE | OFlags::DIRECT);
-    Ok(rustix::fs::open(descriptor_path(file), flags | OFlags::CLOEXEC, Mode::empty())?.into())
-}
-
-pub fn descriptor_path(file: &impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+    Ok(descriptors::reopen(file, flags)?.into())
 }

@@ -9,16 +9,16 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use blk_client::channel::Channel;
 use blk_client::control::Limits;
 use blk_client::lock::Holder;
 use blk_client::ring::{Ends, sealed_memory};
+use nabla_host::channel::Channel;
 use rustix::event::{EventfdFlags, eventfd};
 
 use crate::foreign::Foreign;
 use crate::ledger::Ledger;
 use crate::orders::View;
-pub use disk::{Disk, descriptor_path, reopen};
+pub use disk::{Disk, reopen};
 pub use process::OWN_PROGRAM;
 
 /// One ring, and what it may reach.
@@ -34,7 +34,7 @@ pub struct Tenant {
 pub struct Visitor {
     pub user: u32,
     pub guest: u32,
-    /// Held open, so that the guest's keeper sees this server end.
+    /// Held open, so that the guest's reconnector sees this server end.
     pub _connection: Arc<Foreign<Channel>>,
 }
 

@@ -13,8 +13,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use blk_client::channel::Channel;
 use blk_client::lock::Range;
+use nabla_host::channel::Channel;
 use rustix::event::{EventfdFlags, eventfd};
 use rustix::thread::futex;
 

@@ -18,14 +18,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
-use blk_client::channel::Channel;
 use blk_ring::pace::{self, Pacer};
+use nabla_host::channel::Channel;
+use nabla_host::helpers::STORAGE_WORKER;
+use nabla_host::privileges;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::process::{self, Signal};
 use rustix::thread::futex;
-use seccomp_policies::{BLKWORKER, Refusal, privileges};
 
 use crate::ledger::Ledger;
 use crate::orders::{Assignment, Order, Report};
@@ -41,13 +42,12 @@ const RESULTS: u64 = u64::MAX - 1;
 
 pub fn run() -> Result<()> {
     // SAFETY: nothing has been opened yet.
-    let supervisor = &*Box::leak(Box::new(unsafe { blk_client::daemon::inherit_channel() }));
+    let supervisor = &*Box::leak(Box::new(unsafe { nabla_host::process::inherit_channel() }));
     let mut worker = Worker::start(supervisor).inspect_err(|error| {
         let _ = supervisor.send(&Report::CannotStart(format!("{error:#}")), &[]);
     })?;
     let Err(_) = supervisor.send(&Report::Ready, &[]).map_err(Into::into).and_then(|()| worker.serve());
-    // SAFETY: always sound. Rust's own way out makes calls that the filter refuses.
-    unsafe { libc::_exit(1) }
+    nabla_host::process::exit(1)
 }
 
 struct Worker {
@@ -69,13 +69,14 @@ impl Worker {
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         privileges::give_up()?;
         process::set_dumpable_behavior(process::DumpableBehavior::NotDumpable)?;
-        crate::shared::signals::unblock();
+        // The shared server blocks those that stop it.
+        nabla_host::signals::Set::ALL.unblock();
         start_pulse(ledger)?;
 
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         epoll::add(&epoll, supervisor, EventData::new_u64(ORDERS), EventFlags::IN)?;
         epoll::add(&epoll, &*results, EventData::new_u64(RESULTS), EventFlags::IN | EventFlags::ET)?;
-        let filter = Arc::new(BLKWORKER.rules(&[])?.compile(Refusal::Kill)?);
+        let filter = Arc::new(STORAGE_WORKER.filter()?);
         let kernel = Kernel::new(results, &ledger.promised, filter.clone())?;
         let placement = Placement::new();
         filter.install()?;

@@ -3,19 +3,16 @@
 use std::os::unix::fs::PermissionsExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use nabla_host::process::succeeds_in_child;
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat, openat};
-use rustix::process::{DumpableBehavior, Pid, Uid, WaitOptions, waitpid};
+use rustix::process::{DumpableBehavior, Uid};
 
 use crate::client::{Host, LANDLOCK_CALLS, MOUNT_CALLS, take_away};
 use crate::confinement::{self, Wanted};
 
 fn in_child(action: impl FnOnce() -> bool) -> bool {
-    // SAFETY: glibc leaves its heap usable in the child, which takes no other lock and never returns.
-    match unsafe { libc::fork() } {
-        // SAFETY: always sound.
-        0 => unsafe { libc::_exit(i32::from(!catch_unwind(AssertUnwindSafe(action)).unwrap_or(false))) },
-        child => waitpid(Pid::from_raw(child), WaitOptions::empty()).unwrap().unwrap().1.exit_status() == Some(0),
-    }
+    // The tests have other threads, but glibc leaves its heap usable in the child, which takes no other lock.
+    succeeds_in_child(|| catch_unwind(AssertUnwindSafe(action)).unwrap_or(false))
 }
 
 fn is_held() -> bool {

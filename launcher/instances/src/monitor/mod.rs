@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 use clients::Client;
 pub use guest::{Run, out_of_the_way};
 use launcher::Error;
-use nabla_terminal::Size;
+use nabla_streams::terminal::Size;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
 pub use streams::Streams;
 

@@ -133,7 +133,7 @@ impl Monitor<'_> {
         match request {
             Message::Input(bytes) if record.interactive => streams.pending.extend(bytes),
             Message::EndOfInput => streams.is_ending |= record.input_once && !record.terminal,
-            Message::ReaderGone(_) if record.terminal => _ = nabla_terminal::report_reader_gone(handle),
+            Message::ReaderGone(_) if record.terminal => _ = nabla_streams::terminal::report_reader_gone(handle),
             Message::ReaderGone(stream) => streams.outputs.retain(|(other, _)| *other != stream),
             Message::Resize(size) => {
                 self.size = Some(size);

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 
 use launcher::Guest;
-use nabla_terminal::{Discipline, Pty, Size};
+use nabla_streams::terminal::{Discipline, Pty, Size};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
@@ -107,7 +107,7 @@ impl GuestEnds {
                 linux.launch.terminal = true;
                 Discipline::Guest
             });
-            return nabla_terminal::adopt(terminal, discipline);
+            return nabla_streams::terminal::adopt(terminal, discipline);
         }
         let [input, output, errors] = self.pipes;
         input.map(dup2_stdin).transpose()?;

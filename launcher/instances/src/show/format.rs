@@ -2,11 +2,10 @@
 
 use std::fmt::Write;
 
-use blk_client::is_hidden;
 use clap::Args;
 use launcher::Error;
+use nabla_host::text::{Shown, is_hidden};
 use serde_json::Value;
-use tender_loader::Shown;
 
 use super::template;
 

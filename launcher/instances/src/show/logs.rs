@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::Args;
 use launcher::Error;
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::attach;
 use crate::log::{Entry, Gap, MAX_ENTRY, Reader, Stream};

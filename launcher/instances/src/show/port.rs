@@ -2,7 +2,7 @@
 
 use clap::Args;
 use launcher::Error;
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::store::Store;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use blk_client::is_hidden;
 use gotmpl::{MissingKey, Template, TemplateError, Value};
+use nabla_host::text::is_hidden;
 use serde_json::Value as Json;
 
 use super::format::{escape, json};

@@ -9,9 +9,9 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
+use nabla_host::text::Shown;
 use path::Place;
 use serde::{Deserialize, Serialize};
-use tender_loader::Shown;
 
 use crate::config::{Linux, Resources};
 use crate::host_mounts::{HostMounts, unescape};

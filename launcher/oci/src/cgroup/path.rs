@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 #[derive(Debug, PartialEq)]
 pub enum Place {

@@ -2,7 +2,7 @@
 
 use std::{fs, io};
 
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::config::{Config, IoPriority, Process, Scheduler};
 use crate::{Result, cannot, failed_to};

@@ -9,8 +9,8 @@ use launcher::images::{self, Image, Name};
 use launcher::linux::{User, capabilities, restrictions};
 use launcher::{Guest, Settings};
 use libos_launch::{DeviceNode, Limit, Privileges, Restrictions};
+use nabla_host::text::Shown;
 use nabla_network::{DEVICE, Link};
-use tender_loader::Shown;
 
 use super::mounts;
 use super::view::View;

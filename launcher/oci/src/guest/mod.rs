@@ -10,15 +10,15 @@ mod view;
 
 use std::fs::File;
 
-use blk_client::size::Size;
 pub use host::schedule;
 use launcher::flag::{MAX_SIZE, MIB};
 use launcher::{Guest, Settings};
 use libos_launch::Restrictions;
 pub use linux::{environment_in, limits, privileges};
+use nabla_host::text::{Shown, Size};
 use nabla_network::Link;
 use program::Program;
-use tender_loader::{Keys, MOST_PROCESSES, Shown};
+use tender_loader::{Keys, MOST_PROCESSES};
 use unikernel::Unikernel;
 use view::View;
 

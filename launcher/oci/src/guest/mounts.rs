@@ -5,7 +5,7 @@ use std::path::Path;
 
 use launcher::volumes;
 use libos_launch::{MountFlags, MountKind, Tmpfs};
-use tender_loader::Shown;
+use nabla_host::text::Shown;
 
 use crate::config::{Config, Mount};
 use crate::{Result, cannot};

@@ -6,8 +6,8 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use launcher::linux::DEFAULT_PATH;
+use nabla_host::text::Shown;
 use solo5_image::Notes;
-use tender_loader::Shown;
 
 use super::urunc;
 use super::view::View;

@@ -5,9 +5,10 @@ use std::os::unix::fs::FileTypeExt;
 
 use blk_client::{Device, Source};
 use launcher::{Guest, Settings, home};
+use nabla_host::text::Shown;
 use nabla_network::Link;
 use solo5_image::DeviceKind;
-use tender_loader::{BlockOptions, Shown};
+use tender_loader::BlockOptions;
 
 use super::program::Image;
 use super::view::{Found, View};

@@ -2,8 +2,8 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use nabla_host::text::Shown;
 use solo5_image::Notes;
-use tender_loader::Shown;
 
 use super::program::{Image, refuse_rumprun};
 use super::view::View;

@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use launcher::{flag, home};
+use nabla_host::text::Shown;
 use rustix::fs::{Access, AtFlags, CWD, access, linkat};
-use tender_loader::Shown;
 
 use crate::command_line::{Globals, variable};
 use crate::{Result, cannot, namespaces};

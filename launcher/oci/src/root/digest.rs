@@ -9,10 +9,9 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use blk_client::size::Size;
+use nabla_host::text::{Shown, Size};
 use rustix::fs::{lgetxattr, llistxattr};
 use sha2::{Digest as _, Sha256};
-use tender_loader::Shown;
 
 use crate::config::Linux;
 use crate::{Result, cannot, namespaces};

@@ -6,13 +6,13 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use libos_launch::exec::{FromGuest, LARGEST_PACKET, LARGEST_REQUEST, PIECE, Request, ToGuest, WINDOW};
-use nabla_terminal::{RawMode, Size};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, read, retry_on_intr, write};
 use rustix::net::{self, SendFlags};
 use rustix::stdio::{stderr, stdin, stdout};
 
-use crate::{Error, socket_in};
+use super::{Error, socket_in};
+use crate::terminal::{RawMode, Size};
 
 /// What a process comes to when its guest ends.
 const KILLED: u8 = 128 + 9;

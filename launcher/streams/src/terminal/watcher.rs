@@ -10,7 +10,7 @@ use rustix::io::retry_on_intr;
 use rustix::process::{self, PidfdFlags};
 use solo5_abi::linux::{RESIZE_CODE, RESIZE_SIGNAL};
 
-use crate::Size;
+use super::Size;
 
 pub fn start(terminal: &OwnedFd) -> io::Result<()> {
     let guest = process::pidfd_open(process::getpid(), PidfdFlags::empty())?;

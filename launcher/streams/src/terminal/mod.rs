@@ -2,13 +2,12 @@
 
 mod watcher;
 
-use std::io::{self, IoSlice};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use nabla_host::descriptors;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, Termios, Winsize};
 use rustix::{process, stdio};
@@ -76,11 +75,7 @@ pub fn make_raw(terminal: impl AsFd) -> io::Result<Termios> {
 
 /// Hands the master to the caller of an OCI runtime, who listens on `--console-socket`.
 pub fn send_master(socket: &Path, master: impl AsFd) -> io::Result<()> {
-    let (mut space, descriptors) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [master.as_fd()]);
-    let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&descriptors));
-    sendmsg(UnixStream::connect(socket)?, &[IoSlice::new(b"/dev/ptmx")], &mut control, SendFlags::NOSIGNAL)?;
-    Ok(())
+    descriptors::send(UnixStream::connect(socket)?, b"/dev/ptmx", &[master.as_fd()])
 }
 
 /// Tells the guest of that pidfd that nobody reads what its terminal shows any more. A Linux guest's writers then get

@@ -1,40 +1,41 @@
 //! Does for a sealed guest what it can't do itself: hands its rings to a storage server that was started anew.
 //!
-//! The keeper holds the server's end of each wake socket, so the guest sees no end-of-file until the keeper gives up.
+//! The reconnector holds the server's end of each wake socket, so the guest sees no end-of-file until the reconnector gives up.
 
 use std::error::Error;
-use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use blk_client::channel::Channel;
 use blk_client::control::{self, Keep, Request};
+use blk_client::handover;
 use blk_client::ring::Ends;
-use blk_client::{Shown, daemon};
+use nabla_host::channel::Channel;
+use nabla_host::helpers::RECONNECTOR;
+use nabla_host::process;
+use nabla_host::text::{self, Shown};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{Shutdown, shutdown};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
-use seccomp_policies::{KEEPER, Refusal};
 
 const RETRY: Duration = Duration::from_millis(10);
 
 fn main() -> ExitCode {
-    keep().map_or_else(
+    serve().map_or_else(
         |error| {
-            say(&format!("the guest's keeper failed: {error}"));
+            say(&format!("the guest's reconnector failed: {error}"));
             ExitCode::FAILURE
         },
         |()| ExitCode::SUCCESS,
     )
 }
 
-fn keep() -> Result<(), Box<dyn Error>> {
+fn serve() -> Result<(), Box<dyn Error>> {
     // SAFETY: nothing has been opened yet.
-    let launcher = unsafe { daemon::inherit_channel() };
+    let launcher = unsafe { process::inherit_channel() };
     let adopt = |(keep, server, ends)| Volume { keep, ends, server: Some(Channel::from(server)), lost: None };
-    let mut volumes: Vec<_> = daemon::take_over(&launcher)?.into_iter().map(adopt).collect();
+    let mut volumes: Vec<_> = handover::take_over(&launcher)?.into_iter().map(adopt).collect();
     confine()?;
     while !volumes.is_empty() {
         wait(&volumes)?;
@@ -45,7 +46,7 @@ fn keep() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// The keeper stays the user that started the guest, since that is whom the server admits. Root may have needed its
+/// The reconnector stays the user that started the guest, since that is whom the server admits. Root may have needed its
 /// one remaining capability to reach the socket; the filter allows no other use of a path.
 fn confine() -> Result<(), Box<dyn Error>> {
     let kept = thread::capabilities(None)?.effective & CapabilitySet::DAC_OVERRIDE;
@@ -53,7 +54,7 @@ fn confine() -> Result<(), Box<dyn Error>> {
         None,
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
     )?;
-    Ok(KEEPER.rules(&[])?.compile(Refusal::Kill)?.install()?)
+    Ok(RECONNECTOR.filter()?.install()?)
 }
 
 fn wait(volumes: &[Volume]) -> Result<(), Box<dyn Error>> {
@@ -109,5 +110,5 @@ impl Volume {
 }
 
 fn say(message: &str) {
-    let _ = io::stderr().write_all(format!("solo5-nabla: {}\n", Shown(message)).as_bytes());
+    text::say(Shown(message));
 }

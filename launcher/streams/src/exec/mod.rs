@@ -8,14 +8,15 @@ mod relay;
 
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 pub use client::{Linger, Session};
 pub use libos_launch::exec::Request;
+use nabla_host::descriptors;
+use nabla_host::text::Shown;
 pub use relay::offer;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
-use tender_loader::Shown;
 
 const SOCKET: &str = "exec";
 
@@ -57,6 +58,6 @@ fn socket_in(
 ) -> io::Result<OwnedFd> {
     let folder = File::open(folder)?;
     let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    act(&socket, &SocketAddrUnix::new(format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()))?)?;
+    act(&socket, &SocketAddrUnix::new(descriptors::path(&folder).join(SOCKET))?)?;
     Ok(socket)
 }

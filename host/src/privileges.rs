@@ -9,11 +9,13 @@ use rustix::io::Errno;
 use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use crate::Error;
-
 /// Neither Debian nor systemd hands out the ids from here up, and no process id is large enough to leave that range.
 const FIRST_PRIVATE_ID: u32 = 0x7000_0000;
 const NOBODY: u32 = 65534;
+
+#[derive(Debug, thiserror::Error)]
+#[error("can't give up root: {0}; start it as another user")]
+pub struct Error(io::Error);
 
 /// Leaves the calling thread, which must be the only one, with no capability, and not as the host's root.
 ///
@@ -25,7 +27,7 @@ pub fn give_up() -> Result<(), Error> {
 
 /// As [`give_up`], where the host's `/proc` is at `prefix` from `folder`.
 pub fn give_up_with_proc(folder: BorrowedFd, prefix: &str) -> Result<(), Error> {
-    leave_root(folder, prefix).and_then(|()| clear_capabilities()).map_err(|errno| Error::Privileges(errno.into()))
+    leave_root(folder, prefix).and_then(|()| clear_capabilities()).map_err(|errno| Error(errno.into()))
 }
 
 fn leave_root(folder: BorrowedFd, prefix: &str) -> Result<(), Errno> {

@@ -5,14 +5,15 @@ use std::path::Path;
 use std::{fs, io};
 
 use libos_launch::exec::{DEVICE, LARGEST_PACKET, SESSION_SIZE, ToGuest};
+use nabla_host::helpers::EXEC_RELAY;
+use nabla_host::privileges;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, fcntl_dupfd_cloexec, read, retry_on_intr, write};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::stdio;
-use seccomp_policies::{EXEC_RELAY, Refusal, privileges};
 use tender_loader::{NetOptions, NetSource, Wire};
 
-use crate::{SOCKET, socket_in};
+use super::{SOCKET, socket_in};
 
 pub const MOST_CLIENTS: usize = 256;
 
@@ -64,7 +65,7 @@ fn live(guest: &OwnedFd, listener: &OwnedFd) -> io::Result<()> {
     if !first[0].revents().is_empty() {
         return Ok(());
     }
-    let filter = EXEC_RELAY.rules(&[]).and_then(|rules| rules.compile(Refusal::Kill)).map_err(io::Error::other)?;
+    let filter = EXEC_RELAY.filter().map_err(io::Error::other)?;
     filter.install().map_err(io::Error::other)?;
     loop {
         let [inbound, outbound] = &mut buffers;

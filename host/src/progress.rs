@@ -4,8 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use crate::Shown;
-use crate::size::Size;
+use crate::text::{Shown, Size};
 
 pub struct Meter {
     verb: &'static str,

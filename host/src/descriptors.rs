@@ -1,0 +1,104 @@
+//! File descriptors: naming them by path, passing them to another process, and closing those that were inherited.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::path::PathBuf;
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::{self, RecvFlags, ReturnFlags, SendFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+
+/// The folder in which a descriptor's number is a path to its file.
+pub const FOLDER: &str = "/proc/self/fd";
+/// Room for the most descriptors that one packet carries.
+const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
+
+/// A path that names this file for as long as the descriptor is open, even if the file is replaced or removed.
+pub fn path(file: impl AsFd) -> PathBuf {
+    format!("{FOLDER}/{}", file.as_fd().as_raw_fd()).into()
+}
+
+/// Opens the same file anew. Unlike a duplicate, the result has flags, an offset and locks of its own.
+pub fn reopen(file: impl AsFd, flags: OFlags) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(path(file.as_fd()), flags | OFlags::CLOEXEC, Mode::empty())?)
+}
+
+/// Closes every descriptor that isn't in `kept`, the standard streams included.
+///
+/// # Safety
+/// No owner of another descriptor uses or drops it afterwards.
+pub unsafe fn close_all_but(kept: &[RawFd]) {
+    let mut kept: Vec<_> = kept.iter().map(|number| number.cast_unsigned()).collect();
+    kept.sort_unstable();
+    let mut first = 0;
+    for number in kept.into_iter().chain([u32::MAX]) {
+        if number > first {
+            // SAFETY: the caller's promise.
+            unsafe { libc::syscall(libc::SYS_close_range, first, number - 1, 0) };
+        }
+        first = number.saturating_add(1);
+    }
+}
+
+/// Lets go of the caller's standard streams, whose end it may be waiting for, and of its working folder.
+pub fn release_streams() -> io::Result<()> {
+    std::env::set_current_dir("/")?;
+    let nothing = File::options().read(true).write(true).open("/dev/null")?;
+    Ok(dup2_stdin(&nothing).and(dup2_stdout(&nothing)).and(dup2_stderr(&nothing))?)
+}
+
+/// Sends one packet on a Unix socket, with up to four descriptors.
+pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !descriptors.is_empty() && !control.push(SendAncillaryMessage::ScmRights(descriptors)) {
+        return Err(Errno::MSGSIZE.into());
+    }
+    retry_on_intr(|| net::sendmsg(&socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
+/// Receives one packet, and returns its length and its descriptors. The length is 0 once the other end has closed.
+pub fn receive(socket: impl AsFd, buffer: &mut [u8]) -> io::Result<(usize, Vec<OwnedFd>)> {
+    let mut space = [MaybeUninit::uninit(); SPACE];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let packet = loop {
+        match net::recvmsg(&socket, &mut [IoSliceMut::new(buffer)], &mut control, RecvFlags::CMSG_CLOEXEC) {
+            // A peer that closes with our packets unread causes one reset, ahead of its own last packets.
+            Err(Errno::INTR | Errno::CONNRESET) => {}
+            result => break result?,
+        }
+    };
+    let rights = control.drain().filter_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
+        _ => None,
+    });
+    let descriptors = rights.flatten().collect();
+    if packet.flags.intersects(ReturnFlags::TRUNC | ReturnFlags::CTRUNC) {
+        return Err(Errno::MSGSIZE.into());
+    }
+    Ok((packet.bytes, descriptors))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::process::succeeds_in_child;
+
+    #[test]
+    fn only_the_kept_descriptors_stay_open() {
+        assert!(succeeds_in_child(|| {
+            // SAFETY: the child owns none of these numbers, and ends without dropping anything.
+            let open: Vec<_> = unsafe {
+                (3..40).for_each(|number| _ = libc::dup2(2, number));
+                close_all_but(&[30, 7, 2, 8, 7]);
+                (0..1024).filter(|number| libc::fcntl(*number, libc::F_GETFD) >= 0).collect()
+            };
+            open == [2, 7, 8, 30]
+        }));
+    }
+}

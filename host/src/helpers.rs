@@ -1,0 +1,38 @@
+//! Every process that serves a guest from outside it. To add one:
+//!
+//! 1. Write its policy, `seccomp-policies/NAME.toml`.
+//! 2. Add its entry here.
+//! 3. Start it with [`Helper::fork`] or, if it is a program of its own, with [`spawn`](crate::process::spawn).
+//! 4. Have it call [`Helper::confine`] before it reads a byte from the guest, and end when the guest does.
+//! 5. If the guest can't do without it, give it a [`Supervisor`], which replaces it when it is killed.
+//! 6. Have a guest in `tests/test_helpers.py` use it. That test fails until it has seen each entry confined.
+
+use seccomp_policies as policy;
+
+use crate::process::{Helper, Supervisor};
+
+/// Does the I/O that guests ask for on their block rings.
+pub static STORAGE_WORKER: Helper = Helper { name: c"blkworker", policy: &policy::BLKWORKER };
+
+/// Starts a private storage server again. That server supervises its own worker, and reads no ring itself.
+pub static STORAGE_RESTARTER: Supervisor =
+    Supervisor { name: c"blkrestarter", shares_descriptors: false, replaces_crashed: true };
+
+/// Hands a guest's rings to a shared storage server that was started anew.
+pub static RECONNECTOR: Helper = Helper { name: c"reconnector", policy: &policy::RECONNECTOR };
+
+/// Serves host folders.
+pub static FILE_WORKER: Helper = Helper { name: c"fileserver", policy: &policy::FILESERVER };
+
+/// It shares descriptors so that the guest's files stay open, deleted ones too, and its locks stay held.
+pub static FILE_SUPERVISOR: Supervisor =
+    Supervisor { name: c"filesupervisor", shares_descriptors: true, replaces_crashed: false };
+
+/// Writes what a Linux guest had accepted for its volumes when it died.
+pub static FLUSHER: Helper = Helper { name: c"flusher", policy: &policy::FLUSHER };
+
+/// Owns the host's sockets for a guest.
+pub static NETWORK_WORKER: Helper = Helper { name: c"solo5-netserver", policy: &policy::NETSERVER };
+
+/// Passes packets between a Linux guest and the commands that `exec` in it.
+pub static EXEC_RELAY: Helper = Helper { name: c"solo5-exec", policy: &policy::EXEC_RELAY };

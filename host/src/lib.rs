@@ -1,0 +1,10 @@
+//! What every program on the host shares. To add a helper process, start at [`helpers`].
+
+pub mod channel;
+pub mod descriptors;
+pub mod helpers;
+pub mod privileges;
+pub mod process;
+pub mod progress;
+pub mod signals;
+pub mod text;
