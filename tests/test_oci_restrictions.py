@@ -73,7 +73,7 @@ def test_seccomp_profile_judges_calls_and_arguments(box):
         args = [{"index": 0, "op": f"SCMP_CMP_{op}", "value": a, "valueTwo": b} for op, a, b in comparisons]
         return {"names": [name], "action": f"SCMP_ACT_{action}", "args": args, **more}
 
-    names = (BUILD.parent / "libos/launch/src/call_names.txt").read_text().split()[: int(CLONE3)]
+    names = (BUILD.parent / "solo5/abi/src/call_names.txt").read_text().split()[: int(CLONE3)]
     rules = [
         {"names": sorted({*names} - {"-", "mkdir", "umask", "getpgid", "chroot"}), "action": "SCMP_ACT_ALLOW"},
         rule("umask", "ALLOW", ("EQ", 1, 0), ("EQ", 2, 0)),

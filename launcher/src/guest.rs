@@ -54,6 +54,8 @@ pub struct LinuxGuest {
     pub root: File,
     /// The most that it may have at once; more than [`tender_loader::MOST_PROCESSES`] counts as that. 1 forbids fork.
     pub processes: u32,
+    /// See [`Linux::exec`].
+    pub exec: Option<std::os::fd::RawFd>,
 }
 
 impl Guest {
@@ -106,6 +108,8 @@ impl Guest {
             root: home::lasting_path(&it.root),
             launch: it.launch.encode(),
             processes: it.processes,
+            exec: it.exec,
+            folders: self.volumes.folders(),
         };
         Options { linux: self.linux.as_ref().map(linux), ..self.options.clone() }
     }

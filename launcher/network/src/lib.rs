@@ -37,7 +37,8 @@ pub struct Link {
 impl Link {
     /// `name` is [`DEVICE`], or the one in a unikernel's manifest.
     pub fn device(&self, name: &str) -> NetOptions {
-        let source = NetSource::Prepared { descriptor: self.descriptor.as_raw_fd(), mtu: self.mtu, wire: self.wire };
+        let source =
+            NetSource::Prepared { descriptor: self.descriptor.as_raw_fd(), mtu: self.mtu, wire: self.wire, held: None };
         NetOptions { name: name.into(), source, mac: Some(self.mac) }
     }
 }

@@ -73,8 +73,8 @@ impl Init<'_> {
         let mut guest = self.plan.assemble()?;
         let folder = self.container.folder();
         self.namespaces.become_root()?;
-        if guest.linux.as_ref().is_some_and(|linux| linux.processes > 1) {
-            guest.options.nets.push(nabla_streams::exec::offer(&folder).map_err(failed_to("prepare for `exec`"))?);
+        if let Some(linux) = guest.linux.as_mut().filter(|linux| linux.processes > 1) {
+            linux.exec = Some(nabla_streams::exec::offer(&folder).map_err(failed_to("prepare for `exec`"))?);
         }
         guest.wording.reword = Some(advice::reword);
         guest.start(&["solo5-nabla-oci", "guest", &self.container.id].map(Into::into))

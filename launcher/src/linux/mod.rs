@@ -188,7 +188,7 @@ impl Guest {
         };
         let network = connection::State::for_linux(&linux.network, &config.exposed_ports, &mut launch)?;
         options.nets.extend(nets);
-        options.blocks.extend(volumes.blocks()?);
+        options.blocks.extend(volumes.blocks());
         let processes = match linux.pids_limit {
             _ if linux.no_fork => 1,
             Some(0) => MOST_PROCESSES,
@@ -198,6 +198,12 @@ impl Guest {
         let names =
             [(options.image.clone(), "the guest".into()), (home::lasting_path(&file), format!("the image {name}"))];
         let wording = Wording { names: names.into(), reword: None };
-        Ok(Self { options, linux: Some(LinuxGuest { launch, root: file, processes }), volumes, wording, network })
+        Ok(Self {
+            options,
+            linux: Some(LinuxGuest { launch, root: file, processes, exec: None }),
+            volumes,
+            wording,
+            network,
+        })
     }
 }

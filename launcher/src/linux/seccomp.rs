@@ -5,11 +5,12 @@
 
 use std::collections::BTreeMap;
 
-use libos_launch::{CALL_NAMES, RELEASE, Seccomp};
+use libos_launch::{RELEASE, Seccomp};
 use libseccomp::error::SeccompError;
 use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext};
 use nabla_host::text::Shown;
 use serde::Deserialize;
+use solo5_abi::linux::CALL_NAMES;
 
 use super::capabilities;
 

@@ -58,7 +58,7 @@ pub fn locate(mounts: Vec<Mount>, socket: Option<&Path>, user: &User) -> Result<
         let (path, read_only, flags) = (mount.path.as_os_str().as_bytes().into(), mount.read_only, mount.flags);
         let (kind, device, volume) = match (mount.in_guest.take(), &mount.host) {
             (Some(kind), _) => (kind, String::new(), "tmpfs".into()),
-            (_, Some(host)) => (all.folders.add(host, read_only)?, folders::DEVICE.into(), Shown(host).to_string()),
+            (_, Some(host)) => (all.folders.add(host, read_only)?, String::new(), Shown(host).to_string()),
             (None, None) => {
                 let volume = all.add_volume(mount, socket, owner)?;
                 (MountKind::Volume, volume.device.clone(), volume.mount.volume.clone())
@@ -91,8 +91,12 @@ impl Mounts {
         self.in_order.clone()
     }
 
-    pub fn blocks(&self) -> Result<Vec<BlockOptions>, Error> {
-        Ok(self.volumes.iter().map(Volume::block).chain(self.folders.block()?).collect())
+    pub fn blocks(&self) -> Vec<BlockOptions> {
+        self.volumes.iter().map(Volume::block).collect()
+    }
+
+    pub fn folders(&self) -> Option<tender_loader::Folders> {
+        self.folders.for_loader()
     }
 
     /// For a guest that has had its volumes before, and must not get an empty one in place of its data.

@@ -5,7 +5,7 @@ use core::ffi::CStr;
 
 use libos::Result;
 use libos::platform::{BlockCompletion, BlockDevice, BlockRequest, Machine, NetDevice};
-use solo5_abi::linux::{self, KIND_INPUT, KIND_READER_GONE, KIND_ROOM, KIND_SIGNALS};
+use solo5_abi::linux::{self, KIND_EXEC, KIND_FOLDERS, KIND_INPUT, KIND_READER_GONE, KIND_ROOM, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Header, KIND_BLOCK, KIND_NET};
 use solo5_abi::nabla::{Reply, call, status};
 
@@ -14,6 +14,7 @@ use crate::tender::{errno, hypercall, info};
 struct Device<Properties> {
     name: &'static str,
     handle: u32,
+    kind: u32,
     properties: Properties,
 }
 
@@ -27,8 +28,12 @@ pub fn find() -> Machine {
         // SAFETY: both kinds of properties are all integers.
         let (net, block) = unsafe { (entry.properties.net, entry.properties.block) };
         match entry.kind {
-            KIND_NET => machine.nets.push(Rc::new(Device { name, handle, properties: net })),
-            KIND_BLOCK => machine.blocks.push(Rc::new(Device { name, handle, properties: block })),
+            KIND_NET => machine.nets.push(Rc::new(Device { name, handle, kind: entry.kind, properties: net })),
+            KIND_BLOCK => machine.blocks.push(Rc::new(Device { name, handle, kind: entry.kind, properties: block })),
+            KIND_FOLDERS => {
+                machine.folders = Some(Rc::new(Device { name, handle, kind: entry.kind, properties: block }))
+            }
+            KIND_EXEC => machine.exec = Some(Rc::new(Device { name, handle, kind: entry.kind, properties: net })),
             KIND_INPUT => machine.input = handle,
             KIND_SIGNALS => machine.signals = handle,
             KIND_ROOM => machine.outputs[output].room = handle,
@@ -70,11 +75,13 @@ impl NetDevice for Device<manifest::Net> {
     }
 
     fn receive(&self, frame: &mut [u8]) -> Option<usize> {
-        self.call(call::NET_READ, frame.as_mut_ptr() as u64, frame.len() as u64, 0).ok()
+        let number = if self.kind == KIND_EXEC { linux::call::EXEC_READ } else { call::NET_READ };
+        self.call(number, frame.as_mut_ptr() as u64, frame.len() as u64, 0).ok()
     }
 
     fn send(&self, frame: &[u8]) -> Result<()> {
-        self.call(call::NET_WRITE, frame.as_ptr() as u64, frame.len() as u64, 0).map(drop).map_err(errno)
+        let number = if self.kind == KIND_EXEC { linux::call::EXEC_WRITE } else { call::NET_WRITE };
+        self.call(number, frame.as_ptr() as u64, frame.len() as u64, 0).map(drop).map_err(errno)
     }
 }
 

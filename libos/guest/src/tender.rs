@@ -201,10 +201,10 @@ impl Forking for Tender {
     }
 
     fn ring(&self, bell: u32) {
-        _ = hypercall(fork::call::RING, [bell.into(), 0, 0, 0]);
+        _ = hypercall(fork::call::WAKE, [bell.into(), 0, 0, 0]);
     }
 
     fn hush(&self, bell: u32) {
-        _ = hypercall(fork::call::HUSH, [bell.into(), 0, 0, 0]);
+        _ = hypercall(fork::call::CLEAR_WAKE, [bell.into(), 0, 0, 0]);
     }
 }

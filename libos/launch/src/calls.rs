@@ -1,9 +1,8 @@
 //! Sets of system calls, and the text that names one, for `solo5-nabla build` and for programs alike.
 
-use crate::wire::Wire;
+use solo5_abi::linux::CALL_NAMES;
 
-/// In the order of their numbers, with a dash for a number that has no call.
-pub const CALL_NAMES: &str = include_str!("call_names.txt");
+use crate::wire::Wire;
 
 /// A call that is denied leaves its relatives, which do the same under other names. So each group is whole.
 const GROUPS: &[(&str, &str)] = &[

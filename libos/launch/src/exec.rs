@@ -1,15 +1,13 @@
 //! How a program on the host starts a process in a running guest, and talks to it.
 //!
-//! Packets pass between that client and a relay, and between the relay and the guest's device [`DEVICE`]. Each starts
-//! with a byte for its kind; between the relay and the guest, the session's number comes before that.
+//! Packets pass between that client and a relay, and between the relay and the guest's `KIND_EXEC` device. Each
+//! starts with a byte for its kind; between the relay and the guest, the session's number comes before that.
 
 use alloc::vec::Vec;
 
 use crate::wire::{Wire, record};
 use crate::{Limit, Privileges};
 
-/// Its name in the manifest, where it is a network device.
-pub const DEVICE: &str = "exec";
 pub const SESSION_SIZE: usize = size_of::<u32>();
 /// The most bytes of a stream, or of a request, in one packet.
 pub const PIECE: usize = 16 << 10;

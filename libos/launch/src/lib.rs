@@ -16,7 +16,7 @@ use alloc::vec::Vec;
 use core::fmt;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-pub use calls::{CALL_NAMES, CallSet, UnknownCall};
+pub use calls::{CallSet, UnknownCall};
 pub use restrictions::{DeviceNode, MountFlags, Privileges, Restrictions, Seccomp};
 use wire::{Wire, record};
 
@@ -150,7 +150,7 @@ record! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Mount {
         pub kind: MountKind,
-        /// The block device's name in the manifest.
+        /// For a volume, its block device's name in the manifest.
         pub device: String,
         /// The user's name for it, for messages.
         pub volume: String,

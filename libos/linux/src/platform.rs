@@ -136,6 +136,9 @@ pub struct Machine {
     /// Both in the order of the command line.
     pub nets: Vec<Rc<dyn NetDevice>>,
     pub blocks: Vec<Rc<dyn BlockDevice>>,
+    /// The ring of the host folders' server, and the packets of `exec`'s relay.
+    pub folders: Option<Rc<dyn BlockDevice>>,
+    pub exec: Option<Rc<dyn NetDevice>>,
     /// The handles of the host's stdin, and of signals from outside.
     pub input: u32,
     pub signals: u32,

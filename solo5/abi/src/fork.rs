@@ -2,16 +2,16 @@
 //!
 //! **Slots.** Each host process has a slot while it lives. The first has 0, and its `EXIT` ends them all.
 //!
-//! **Bells.** A process sleeps on one of [`BELLS`] bells, and others ring it. A bell rings until it is hushed. `POLL`
-//! takes the set of bells to watch, of at most one, as its third argument, and answers with [`BELL_RANG`]. The death of
-//! a process rings them all.
+//! **Sleeping.** A process sleeps on one of [`EVENTFDS`] eventfds, and others wake it through that. An eventfd stays
+//! ready until it is cleared. `POLL` takes the set of eventfds to watch, of at most one, as its third argument, and
+//! answers with [`WOKEN`]. The death of a process makes them all ready.
 //!
 //! **The lock.** The library OS keeps its lock in the first 32 bits of the shared memory, once it has read the
 //! launcher's message. If a process dies while [`LOCK_HOLDER`] of that word is its slot plus one, the guest is stopped.
 
-pub const BELLS: u32 = 15;
+pub const EVENTFDS: u32 = 15;
 /// The bit of handle 0, which is no device's.
-pub const BELL_RANG: u64 = 1;
+pub const WOKEN: u64 = 1;
 pub const LOCK_HOLDER: u32 = 0xffff;
 pub const MOST_PROCESSES: u32 = 4096;
 /// Added to the slot that [`call::FORK`] returns in the child.
@@ -25,10 +25,10 @@ pub mod call {
     pub const LEAVE: u64 = 49;
     /// `() -> slot` of a process that has died, which is free from then on. `AGAIN` if there is none.
     pub const NEXT_DEATH: u64 = 50;
-    /// `(bell)`
-    pub const RING: u64 = 51;
-    /// `(bell)`
-    pub const HUSH: u64 = 52;
+    /// `(eventfd)`: makes it ready.
+    pub const WAKE: u64 = 51;
+    /// `(eventfd)`: makes it no longer ready.
+    pub const CLEAR_WAKE: u64 = 52;
     /// `() -> how many processes the guest may have at once`. `INVALID` if it wasn't asked to fork, and `FAILED`, with
     /// an errno as the value, if the host refused the namespaces.
     pub const PROCESS_LIMIT: u64 = 53;

@@ -2,8 +2,9 @@
 //!
 //! For any other guest these calls are unknown.
 //!
-//! **Devices.** The library OS declares none. Its manifest lists what the command line attached, and ends with one
-//! [`KIND_INPUT`], one [`KIND_SIGNALS`], and a [`KIND_ROOM`] and a [`KIND_READER_GONE`] for stdout and then for stderr.
+//! **Devices.** The library OS declares none. Its manifest lists its network devices and disks, then a [`KIND_FOLDERS`]
+//! and a [`KIND_EXEC`] if it has them. It ends with one [`KIND_INPUT`], one [`KIND_SIGNALS`], and a [`KIND_ROOM`] and a
+//! [`KIND_READER_GONE`] for stdout and then for stderr.
 //! `POLL` takes a second argument: the set of handles not to watch.
 //!
 //! **Traps.** A [`TrapHandler`](crate::nabla::TrapHandler)'s registers are the start of Linux's whole
@@ -39,6 +40,9 @@ pub const ARENA_REACH: u64 = ARENA.end + 2 * LONGEST_RANGE;
 pub const PROGRAM_END: u64 = 102 * TIB;
 /// Only these can be executable, and not while they map [`source::SHARED`]. So no code has a second, writable address.
 pub const CODE_ARENA: Range<u64> = ARENA.start..96 * TIB;
+/// More addresses for the program, where sanitizers keep their heaps. They take only [`source::ZEROES`], are never
+/// executable, and hold no hypercall's buffer. If Linux has put the tender among them, they end 1 GiB below it.
+pub const HIGH_ARENA: Range<u64> = 0x7000_0000_0000..0x7c80_0000_0000;
 /// The most separate ranges of [`CODE_ARENA`] that map [`source::SHARED`] in one process. One more gets `ENOMEM`.
 pub const MOST_SHARED_RANGES: usize = 4096;
 
@@ -58,6 +62,14 @@ pub const KIND_SIGNALS: u32 = crate::manifest::KIND_RESERVED + 2;
 /// fail.
 pub const KIND_ROOM: u32 = crate::manifest::KIND_RESERVED + 3;
 pub const KIND_READER_GONE: u32 = crate::manifest::KIND_RESERVED + 4;
+/// The packets of `exec`'s relay, for [`call::EXEC_READ`] and [`call::EXEC_WRITE`].
+pub const KIND_EXEC: u32 = crate::manifest::KIND_RESERVED + 5;
+/// The ring of the server of host folders. Its messages travel as a disk's requests do, by the `BLOCK_` calls and with
+/// a disk's properties, but they may have any length.
+pub const KIND_FOLDERS: u32 = crate::manifest::KIND_RESERVED + 6;
+
+/// Linux's system calls in the order of their numbers, parted by white space, with a dash for a number that has none.
+pub const CALL_NAMES: &str = include_str!("call_names.txt");
 
 /// This signal with this code isn't the program's. It gives the terminal's size, as `rows << 16 | columns`. Signals of
 /// its kind queue, so the last size is never lost.
@@ -144,6 +156,10 @@ pub mod call {
     /// `(handle, offset, length)`: has the host set room aside for whole sectors of a disk behind a ring, and leaves their
     /// bytes as they are. `AGAIN` if there is no room.
     pub const BLOCK_ALLOCATE: u64 = 36;
+    /// `(handle, buffer, length) -> length of the packet`; `AGAIN` when there is none.
+    pub const EXEC_READ: u64 = 38;
+    /// `(handle, buffer, length)`: sends one packet, and waits for room if it must.
+    pub const EXEC_WRITE: u64 = 39;
 }
 
 /// Linux's `PROT_*`. Either of the others implies `READ`.

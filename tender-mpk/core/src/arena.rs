@@ -2,9 +2,10 @@
 
 use core::ops::Range;
 
+use solo5_abi::key_instruction;
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
 use solo5_abi::linux::{ARENA, CODE_ARENA, LONGEST_RANGE, PROGRAM_END, source};
-use tender_plan::{LIBOS_KEY, key_instruction};
+use tender_plan::LIBOS_KEY;
 
 use crate::defence::Defence;
 use crate::hypercall::{Outcome, Refusal};

@@ -62,7 +62,7 @@ fn outcome(status: u64) -> Outcome {
 
 impl Disk {
     pub fn get(handle: u64) -> Result<Self, Refusal> {
-        Self::of(device(handle)?)
+        Self::of(device(handle, &[DeviceKind::Ring, DeviceKind::Direct])?)
     }
 
     /// The caller drops one `Disk` before it makes the next. Meanwhile the guest's other processes can make none.
@@ -72,9 +72,7 @@ impl Disk {
             match device.kind {
                 DeviceKind::Ring => Path::Ring(&mut *(device.state as *mut Client)),
                 DeviceKind::Direct => Path::Direct(&mut *(device.state as *mut Direct)),
-                DeviceKind::None | DeviceKind::Net | DeviceKind::Stream | DeviceKind::Output => {
-                    return Err(Refusal::Invalid);
-                }
+                _ => return Err(Refusal::Invalid),
             }
         };
         Ok(Self { device, path, _locked: family::lock_devices() })

@@ -3,7 +3,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64};
 
-use solo5_abi::fork::{BELLS, IN_CHILD, MOST_PROCESSES, call};
+use solo5_abi::fork::{EVENTFDS, IN_CHILD, MOST_PROCESSES, call};
 use solo5_abi::linux::TICK_NANOSECONDS;
 use tender_plan::{DISK_STATE_SIZE, FIRST_BELL, Plan, TENDER_KEY};
 
@@ -16,7 +16,7 @@ use crate::{entropy, keeper, lease, plan};
 pub const SIGCHLD: u64 = 17;
 pub const CLONE: u64 = 56;
 /// The keeper's own bell, after the guest's.
-pub const KEEPER_BELL: u32 = BELLS;
+pub const KEEPER_BELL: u32 = EVENTFDS;
 /// A pidfd.
 pub const KEEPER: u32 = FIRST_BELL - 1;
 /// A slot holds one of these, a process's id in the namespace, or until the kernel writes that, a lower number.
@@ -112,7 +112,7 @@ pub fn serve(number: u64, argument: u64) -> Outcome {
     let Some(family) = family() else {
         return Err(if plan::get().fork.errno == 0 { Refusal::Invalid } else { Refusal::Host(plan::get().fork.errno) });
     };
-    let bell = u32::try_from(argument).ok().filter(|bell| *bell < BELLS).ok_or(Refusal::Invalid);
+    let bell = u32::try_from(argument).ok().filter(|bell| *bell < EVENTFDS).ok_or(Refusal::Invalid);
     match number {
         call::FORK => lease::undisturbed(|| fork(family)),
         call::LEAVE if SLOT.load(Relaxed) != 0 => {
@@ -123,8 +123,8 @@ pub fn serve(number: u64, argument: u64) -> Outcome {
         call::NEXT_DEATH => {
             claim(family, DEAD, FREE).inspect(|_| _ = family.deaths.fetch_sub(1, SeqCst)).map(u64::from)
         }
-        call::RING => bell.map(ring).map(|()| 0),
-        call::HUSH => bell.map(hush).map(|()| 0),
+        call::WAKE => bell.map(ring).map(|()| 0),
+        call::CLEAR_WAKE => bell.map(hush).map(|()| 0),
         call::PROCESS_LIMIT => Ok(plan::get().fork.processes),
         _ => Err(Refusal::Invalid),
     }
@@ -183,7 +183,7 @@ pub fn agree_on_release() -> bool {
     let holds = |(slot, released): (&AtomicI32, &AtomicU32)| slot.load(SeqCst) > FREE && released.load(SeqCst) == 0;
     family.is_lease_wanted.swap(1, SeqCst) != 0
         || (0..PATIENCE_MS / 10).any(|_| {
-            (0..BELLS).for_each(ring);
+            (0..EVENTFDS).for_each(ring);
             _ = host::poll(&mut [], 10_000_000);
             !family.slots.iter().zip(&family.has_released).any(holds)
         })
@@ -199,7 +199,7 @@ pub fn hush(bell: u32) {
 
 /// What a sleep watches besides devices: the lowest of a set of bells and, in the first process, the keeper.
 pub fn watches(bells: u64) -> [Watch; 2] {
-    let bell = (bells.trailing_zeros() < BELLS && has_forked()).then(|| FIRST_BELL + bells.trailing_zeros());
+    let bell = (bells.trailing_zeros() < EVENTFDS && has_forked()).then(|| FIRST_BELL + bells.trailing_zeros());
     let keeper = (has_forked() && SLOT.load(Relaxed) == 0).then_some(KEEPER);
     [bell, keeper].map(|it| Watch { descriptor: it.unwrap_or(u32::MAX), events: POLLIN, happened: 0 })
 }

@@ -4,11 +4,11 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use solo5_abi::nabla::{Reply, call, clock, status};
 use solo5_abi::{fork, linux};
-use tender_plan::Device;
+use tender_plan::{Device, DeviceKind};
 
 use crate::block::Disk;
 use crate::memory::GuestRange;
-use crate::{arena, domain, entropy, family, host, net, plan, poll, stream, trap};
+use crate::{arena, domain, entropy, family, host, packet, plan, poll, stream, trap};
 
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -47,8 +47,8 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
         call::CONSOLE_WRITE => stream::write(host::STDOUT.into(), range(a, b)),
         call::CLOCK => read_clock(a).map(host::nanoseconds),
         call::POLL => Ok(poll::wait(a, if is_linux() { b } else { 0 }, c)),
-        call::NET_READ => net::read(a, range(b, c)),
-        call::NET_WRITE => net::write(a, range(b, c)),
+        call::NET_READ => device(a, packet::NET).and_then(|net| packet::read(net, range(b, c))),
+        call::NET_WRITE => device(a, packet::NET).and_then(|net| packet::write(net, range(b, c))),
         call::BLOCK_READ => Disk::get(a).and_then(|disk| disk.read(b, range(c, d))),
         call::BLOCK_WRITE => Disk::get(a).and_then(|disk| disk.write(b, range(c, d))),
         call::BLOCK_FLUSH => Disk::get(a).and_then(Disk::flush),
@@ -69,6 +69,8 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
         linux::call::STREAM_WRITE if is_linux() => stream::write(a, range(b, c)),
         linux::call::BLOCK_ALLOCATE if is_linux() => Disk::get(a).and_then(|disk| disk.allocate(b, c)),
         linux::call::STREAM_OFFER if is_linux() => stream::offer(a, range(b, c)),
+        linux::call::EXEC_READ => device(a, packet::EXEC).and_then(|relay| packet::read(relay, range(b, c))),
+        linux::call::EXEC_WRITE => device(a, packet::EXEC).and_then(|relay| packet::write(relay, range(b, c))),
         fork::call::FORK..=fork::call::PROCESS_LIMIT => family::serve(number, a),
         _ => Err(Refusal::Invalid),
     };
@@ -92,8 +94,10 @@ fn is_linux() -> bool {
     plan::get().linux.enabled != 0
 }
 
-pub fn device(handle: u64) -> Result<&'static Device, Refusal> {
-    plan::array(plan::get().devices).get(host::index(handle)).ok_or(Refusal::Invalid)
+#[inline]
+pub fn device(handle: u64, kinds: &[DeviceKind]) -> Result<&'static Device, Refusal> {
+    let device = plan::array(plan::get().devices).get(host::index(handle));
+    device.filter(|device| kinds.contains(&device.kind)).ok_or(Refusal::Invalid)
 }
 
 pub fn read_clock(which: u64) -> Result<[u64; 2], Refusal> {

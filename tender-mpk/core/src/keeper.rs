@@ -4,7 +4,7 @@
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::SeqCst;
 
-use solo5_abi::fork::{BELLS, LOCK_HOLDER, MOST_PROCESSES};
+use solo5_abi::fork::{EVENTFDS, LOCK_HOLDER, MOST_PROCESSES};
 use tender_plan::{FIRST_BELL, LEASE_PAGE, Plan};
 
 use crate::family::{self, CLONE, DEAD, FREE, Family, KEEPER, KEEPER_BELL, SIGCHLD, require};
@@ -105,7 +105,7 @@ fn keep(family: &Family, lock: &AtomicU32, ours: [Watch; 2]) {
                 unwatch(watched);
                 family.deaths.fetch_add(1, SeqCst);
                 slot.store(DEAD, SeqCst);
-                (0..BELLS).for_each(family::ring);
+                (0..EVENTFDS).for_each(family::ring);
             }
         }
         if is_busy {

@@ -19,7 +19,7 @@ mod hypercall;
 mod keeper;
 mod lease;
 mod memory;
-mod net;
+mod packet;
 mod plan;
 mod poll;
 mod ranges;

@@ -1,7 +1,7 @@
 //! Sleeps until a device is ready or the time is up.
 
 use blk_ring::{Client, Doorbell};
-use solo5_abi::fork::BELL_RANG;
+use solo5_abi::fork::WOKEN;
 use solo5_abi::manifest::MAX_ENTRIES;
 use tender_plan::{Device, DeviceKind, FAMILY_WATCHES};
 
@@ -21,7 +21,7 @@ fn if_pending<T>(device: &'static Device, work: impl FnOnce(&mut Client) -> T) -
 }
 
 fn is_watched_itself(device: &Device) -> bool {
-    matches!(device.kind, DeviceKind::Net | DeviceKind::Stream | DeviceKind::Output)
+    !matches!(device.kind, DeviceKind::None | DeviceKind::Ring | DeviceKind::Direct)
 }
 
 fn is_ready(device: &'static Device) -> bool {
@@ -48,9 +48,11 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
     for (handle, device) in devices() {
         if is_watched_itself(device) {
             watches[handle].descriptor = device.descriptor;
-            if device.kind == DeviceKind::Output {
-                watches[handle].events = if device.wake == 0 { 0 } else { POLLOUT };
-            }
+            watches[handle].events = match device.kind {
+                DeviceKind::Room => POLLOUT,
+                DeviceKind::ReaderGone => 0,
+                _ => POLLIN,
+            };
         } else if !ready_disks && let Some(may_sleep) = if_pending(device, Client::arm) {
             watches[handle].descriptor = device.wake;
             if !may_sleep {
@@ -66,7 +68,7 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
     if let [bell, keeper] = watches[all.len()..] {
         family::check_keeper(keeper);
         lease::catch_up();
-        ready = if bell.happened != 0 { BELL_RANG } else { 0 };
+        ready = if bell.happened != 0 { WOKEN } else { 0 };
     }
     for (handle, device) in devices() {
         let (rang, bell) = (watches[handle].happened != 0, Bell(device));

@@ -8,7 +8,7 @@ use crate::memory::GuestRange;
 use crate::plan;
 
 pub fn read(handle: u64, buffer: GuestRange) -> Outcome {
-    let descriptor = device(handle).ok().filter(|it| it.kind == DeviceKind::Stream).ok_or(Refusal::Invalid)?.descriptor;
+    let descriptor = device(handle, &[DeviceKind::Stream])?.descriptor;
     // The input is the caller's too, so it stays as it is, and may block.
     if host::poll(&mut [Watch { descriptor, events: POLLIN, happened: 0 }], 0) == Ok(0) {
         return Err(Refusal::Again);

@@ -66,9 +66,10 @@ impl BlockOptions {
     }
 }
 
-/// Attaches all the disks, in order.
+/// Attaches all the disks, in order, and then the folders' server if there is one.
 pub fn attach(
     disks: &[&BlockOptions],
+    folders: Option<blk_client::Device>,
     options: &Options,
     installation: &Installation,
     is_code: impl Fn(&Metadata) -> bool,
@@ -91,7 +92,8 @@ pub fn attach(
             service: Cell::default(),
         }));
     }
-    let on_rings: Vec<_> = disks.iter().filter(|disk| !disk.direct).map(|disk| disk.device.clone()).collect();
+    let on_rings: Vec<_> =
+        disks.iter().filter(|disk| !disk.direct).map(|disk| disk.device.clone()).chain(folders).collect();
     let how = blk_client::Options { bin_dir: installation.bin.clone(), socket: options.socket.clone() };
     let mut rings = blk_client::attach(&on_rings, &how)?.into_iter().map(|(attachment, service)| Block {
         geometry: Geometry { capacity: attachment.capacity, sector_size: attachment.sector_size },
@@ -99,5 +101,6 @@ pub fn attach(
         ring: Some(attachment.ring),
         service: Cell::new(service),
     });
-    Ok(blocks.into_iter().filter_map(|direct| direct.or_else(|| rings.next())).collect())
+    let disks: Vec<_> = blocks.into_iter().filter_map(|direct| direct.or_else(|| rings.next())).collect();
+    Ok(disks.into_iter().chain(rings).collect())
 }

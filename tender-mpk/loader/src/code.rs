@@ -3,8 +3,8 @@
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use solo5_abi::key_instruction::{self, KeyInstruction};
 use solo5_image::PAGE;
-use tender_plan::key_instruction;
 
 use crate::Error;
 use crate::image::Program;
@@ -51,18 +51,18 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    /// Returns the instruction's offset in the file, and its name.
-    pub fn scan(&mut self, chunk: &Chunk) -> Option<(u64, &'static str)> {
+    /// Returns the instruction's offset in the file, and which it is.
+    pub fn scan(&mut self, chunk: &Chunk) -> Option<(u64, KeyInstruction)> {
         let length = chunk.bytes.len() as u64;
         let (&[c, d], tail) = (chunk.bytes.first_chunk()?, *chunk.bytes.last_chunk()?);
         if let Some(([a, b], end, end_offset)) =
             self.previous.replace((tail, chunk.address + length, chunk.offset + length))
             && end == chunk.address
-            && let Some((at @ ..2, name)) = key_instruction::find(&[a, b, c, d])
+            && let Some((at @ ..2, found)) = key_instruction::find(&[a, b, c, d])
         {
-            return Some((end_offset - 2 + at as u64, name));
+            return Some((end_offset - 2 + at as u64, found));
         }
-        key_instruction::find(chunk.bytes).map(|(at, name)| (chunk.offset + at as u64, name))
+        key_instruction::find(chunk.bytes).map(|(at, found)| (chunk.offset + at as u64, found))
     }
 }
 

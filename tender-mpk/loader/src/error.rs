@@ -5,6 +5,7 @@ use std::os::fd::RawFd;
 use std::path::PathBuf;
 
 use nabla_host::text::Shown;
+use solo5_abi::key_instruction::KeyInstruction;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,11 +29,12 @@ pub enum Error {
     #[error("{} needs version {version} of the {target} ABI, and this tender knows {known}", Shown(path))]
     AbiVersion { path: PathBuf, target: &'static str, version: u32, known: &'static str },
     #[error(
-        "{} has the bytes of {instruction} in its code at file offset {offset:#x}, which could undo the protection keys; \
+        "{} has the bytes of {} in its code at file offset {offset:#x}, which could undo the protection keys; \
          rebuild it, or run it with --mpk=off",
-        Shown(path)
+        Shown(path),
+        instruction.name()
     )]
-    KeyInstruction { path: PathBuf, instruction: &'static str, offset: u64 },
+    KeyInstruction { path: PathBuf, instruction: KeyInstruction, offset: u64 },
 
     #[error("{} needs a block device named '{name}'; add --block:{name}=FILE", Shown(path))]
     MissingBlock { path: PathBuf, name: String },

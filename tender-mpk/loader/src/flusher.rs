@@ -23,7 +23,7 @@ pub fn start(
     installation: &Installation,
 ) -> Result<(), Error> {
     let volumes: Vec<_> = devices.disks().zip(0..).filter_map(|(disk, number)| if_written(disk, number)).collect();
-    let service = devices.disks().find_map(|(_, block)| block.service.take());
+    let service = devices.folders().and_then(|ring| ring.service.take());
     if volumes.is_empty() && service.is_none() {
         return Ok(());
     }

@@ -12,6 +12,7 @@ mod domains;
 mod error;
 mod exec;
 mod flusher;
+mod folders;
 mod fork;
 mod host;
 mod image;
@@ -31,11 +32,11 @@ use std::ffi::OsString;
 pub use error::Error;
 pub use host::{Installation, has_keys, has_tls_instructions};
 pub use net::make_tap;
-pub use options::{BlockOptions, Keys, Linux, NetOptions, NetSource, Options, Wire};
+pub use options::{BlockOptions, Folders, Keys, Linux, NetOptions, NetSource, Options, Share, Wire};
 use seccomp_policies::{LINUX, LINUX_FORK, NABLA, Refusal, Rules, Subject};
 pub use solo5_abi::fork::MOST_PROCESSES;
 
-use crate::devices::{Devices, Wanted};
+use crate::devices::{Devices, Handles};
 use crate::image::Image;
 use crate::linux::LinuxFiles;
 use crate::memory::GuestMemory;
@@ -47,7 +48,7 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     let installation = Installation::find()?;
     let keys = host::choose_keys(options.keys)?;
     let mut image = Image::open(&options.image)?;
-    let wanted = Wanted::choose(&image, options)?;
+    let handles = Handles::choose(&image, options)?;
     // The library OS is one of our installed files, which are replaced only by renaming.
     if options.linux.is_none() {
         copies::detach(&mut image.program)?;
@@ -59,7 +60,7 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
 
     // Only from here on is anything outside this process touched.
     let is_code = |file: &_| memory.runs(file) || core.is(file) || linux.iter().any(|linux| linux.is_root(file));
-    let mut devices = Devices::attach(wanted, options, &installation, is_code)?;
+    let mut devices = Devices::attach(handles, options, &installation, is_code)?;
     linux.iter_mut().try_for_each(|linux| flusher::start(linux, &devices, options, &installation))?;
     let before = linux.as_mut().map(LinuxFiles::descriptors).unwrap_or_default();
     let first_unused = devices.renumber(before, memory.files(), core.file())?;
@@ -71,14 +72,14 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     }
     core.become_its_user()?;
     let may_fork = fork::prepare(options, &mut plan)?;
-    let filter = rules_for(options, keys, devices.subjects(), may_fork)?.compile(Refusal::Trap)?;
+    let filter = rules_for(options, keys, devices.subjects()?, may_fork)?.compile(Refusal::Trap)?;
     core.exec(plan.finish(&filter, first_unused)?, title)
 }
 
 /// The rules that [`run`] would install. It attaches nothing.
 pub fn rules(options: &Options) -> Result<Rules, Error> {
     let keys = options.keys != Keys::Off && has_keys();
-    let devices = Wanted::choose(&Image::open(&options.image)?, options)?.subjects()?;
+    let devices = Handles::choose(&Image::open(&options.image)?, options)?.subjects(|_, disk| disk.measure())?;
     rules_for(options, keys, devices, fork::is_wanted(options))
 }
 

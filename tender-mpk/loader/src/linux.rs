@@ -11,7 +11,7 @@ use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use seccomp_policies::Subject;
-use solo5_abi::linux::{ARENA, CODE_ARENA, KIND_INPUT, LONGEST_RANGE, LinuxInfo, SHARED_STACKS, TICK_SIGNAL, feature};
+use solo5_abi::linux::{ARENA, CODE_ARENA, LONGEST_RANGE, LinuxInfo, SHARED_STACKS, TICK_SIGNAL, feature};
 use solo5_abi::nabla::BootInfo;
 use solo5_image::PAGE;
 use tender_plan::{LEASE_PAGE, LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
@@ -134,14 +134,7 @@ impl LinuxFiles {
     }
 }
 
-pub fn stream_name(kind: u32) -> &'static str {
-    if kind == KIND_INPUT { "input" } else { "signals" }
-}
-
-pub fn open_stream(kind: u32) -> io::Result<OwnedFd> {
-    if kind == KIND_INPUT {
-        return io::stdin().as_fd().try_clone_to_owned();
-    }
+pub fn open_signals() -> io::Result<OwnedFd> {
     let (signals, flags) = (forwarded_signals(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
     // SAFETY: the kernel reads 8 bytes, and returns a new descriptor or -1.
     unsafe {

@@ -8,12 +8,13 @@ use std::ops::Range;
 
 use libc::{PROT_EXEC, PROT_READ, c_int};
 use nabla_host::text::Shown;
+use solo5_abi::key_instruction;
 use solo5_abi::linux::{ARENA, ARENA_REACH};
 use solo5_abi::nabla::BootInfo;
 use solo5_abi::note::Target;
 use solo5_image::{PAGE, Segment};
 use tender_plan::compat::ShimInfo;
-use tender_plan::{Region, RegionKind, SIGNAL_STACK_SIZE, key_instruction};
+use tender_plan::{Region, RegionKind, SIGNAL_STACK_SIZE};
 
 use crate::code::{self, Scanner};
 use crate::devices::Devices;

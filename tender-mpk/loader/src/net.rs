@@ -9,7 +9,6 @@ use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::net::sockopt::socket_type;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
-use seccomp_policies::Subject;
 use solo5_abi::linux::OFFLOAD_HEADER;
 
 use crate::plan::random;
@@ -22,13 +21,10 @@ pub struct Net {
     pub mac: [u8; 6],
     pub mtu: u16,
     pub wire: Wire,
+    pub held: Option<OwnedFd>,
 }
 
-pub fn subject(name: &str, descriptor: u32) -> Subject {
-    Subject::new("net", name, [("fd", descriptor.into())])
-}
-
-fn borrow(descriptor: RawFd) -> BorrowedFd<'static> {
+pub fn borrow(descriptor: RawFd) -> BorrowedFd<'static> {
     // SAFETY: nothing in this process closes it, and if it isn't open the calls on it fail.
     unsafe { BorrowedFd::borrow_raw(descriptor) }
 }
@@ -65,7 +61,9 @@ impl Net {
             NetSource::Tap(name) => {
                 (open_tap(name, offloads)?, if offloads { Wire::TapWithOffloads } else { Wire::Tap })
             }
-            NetSource::Prepared { descriptor, mtu, wire } => ((borrow(*descriptor).try_clone_to_owned()?, *mtu), *wire),
+            NetSource::Prepared { descriptor, mtu, wire, .. } => {
+                ((borrow(*descriptor).try_clone_to_owned()?, *mtu), *wire)
+            }
             NetSource::Inherited(number) => {
                 let descriptor = borrow(*number).try_clone_to_owned()?;
                 fcntl_setfl(&descriptor, fcntl_getfl(&descriptor)? | OFlags::NONBLOCK)?;
@@ -81,7 +79,9 @@ impl Net {
                 mac
             }
         };
-        Ok(Self { descriptor, mac, mtu, wire })
+        let held = if let NetSource::Prepared { held, .. } = options.source { held } else { None };
+        let held = held.map(|held| borrow(held).try_clone_to_owned()).transpose()?;
+        Ok(Self { descriptor, mac, mtu, wire, held })
     }
 }
 

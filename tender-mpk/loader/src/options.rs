@@ -21,6 +21,8 @@ pub enum NetSource {
         descriptor: RawFd,
         mtu: u16,
         wire: Wire,
+        /// Stays open as long as the guest lives, which can neither use nor close it.
+        held: Option<RawFd>,
     },
 }
 
@@ -56,6 +58,24 @@ pub struct Linux {
     pub launch: Vec<u8>,
     /// The most that it may have at once. With fewer than two it gets the policy that can't fork.
     pub processes: u32,
+    /// The guest's end of the socket to the relay of `exec`. It doesn't block.
+    pub exec: Option<RawFd>,
+    pub folders: Option<Folders>,
+}
+
+/// The host's folders and files that a guest shares. One server and one ring serve them all.
+#[derive(Clone, Debug, Default)]
+pub struct Folders {
+    /// The guest's user and group.
+    pub owner: (u32, u32),
+    /// The launcher's message names each by its place here.
+    pub shares: Vec<Share>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Share {
+    pub path: PathBuf,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -6,7 +6,6 @@
 #![no_std]
 
 pub mod compat;
-pub mod key_instruction;
 
 use core::marker::PhantomData;
 
@@ -213,7 +212,7 @@ pub struct Device {
     pub kind: DeviceKind,
     /// The tap, the stream, a direct disk, or what wakes a ring's server.
     pub descriptor: u32,
-    /// What a ring's server wakes us with. For a network: 1 if a write waits to be woken when there is no room.
+    /// The descriptor that a ring's server wakes us with.
     pub wake: u32,
     pub read_only: u32,
     pub capacity: u64,
@@ -232,12 +231,21 @@ pub const DISK_STATE_SIZE: u64 = 64 << 10;
 pub enum DeviceKind {
     #[default]
     None,
-    Net,
+    /// A network device that drops a frame for which there is no room.
+    Tap,
+    /// A network device whose reader never stalls, so a write waits for room.
+    NetSocket,
+    /// The socket of `exec`'s relay. A write waits for room.
+    Exec,
     /// The library OS's input or signals.
     Stream,
-    /// Its stdout or stderr, which is polled for errors, and for room too unless `wake` is 0.
-    Output,
+    /// Its stdout or stderr, polled for room.
+    Room,
+    /// The same, polled only for errors.
+    ReaderGone,
+    /// A ring to a server, of a disk or of host folders.
     Ring,
+    /// A disk in direct mode.
     Direct,
 }
 

@@ -77,11 +77,8 @@ impl Seed {
             }
             streams.install(&mut guest).map_err(instance.cannot("start"))?;
             report(Report::Connected(connect(&mut guest)?));
-            if guest.linux.as_ref().is_some_and(|linux| linux.processes > 1) {
-                guest
-                    .options
-                    .nets
-                    .push(nabla_streams::exec::offer(&instance.path("")).map_err(instance.cannot("start"))?);
+            if let Some(linux) = guest.linux.as_mut().filter(|linux| linux.processes > 1) {
+                linux.exec = Some(nabla_streams::exec::offer(&instance.path("")).map_err(instance.cannot("start"))?);
             }
             guest.start(&[vec!["solo5-nabla".into(), "run".into()], instance.words()].concat())
         };

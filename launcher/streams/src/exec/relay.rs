@@ -1,26 +1,25 @@
 //! Passes packets between a guest and its clients. Of what the guest sends, it reads only the session's number.
 
-use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::{fs, io};
 
-use libos_launch::exec::{DEVICE, LARGEST_PACKET, SESSION_SIZE, ToGuest};
+use libos_launch::exec::{LARGEST_PACKET, SESSION_SIZE, ToGuest};
 use nabla_host::helpers::EXEC_RELAY;
 use nabla_host::privileges;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, fcntl_dupfd_cloexec, read, retry_on_intr, write};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::stdio;
-use tender_loader::{NetOptions, NetSource, Wire};
 
 use super::{SOCKET, socket_in};
 
 pub const MOST_CLIENTS: usize = 256;
 
-/// Call it in the process that is about to become the guest, which has one thread, and give the guest the device.
+/// Call it in the process that is about to become the guest, which has one thread, and give the guest the socket.
 ///
 /// Whoever can reach `folder` can run anything in the guest. The relay is the caller's child, and ends with the guest.
-pub fn offer(folder: &Path) -> io::Result<NetOptions> {
+pub fn offer(folder: &Path) -> io::Result<RawFd> {
     _ = fs::remove_file(folder.join(SOCKET));
     let listener =
         socket_in(folder, |socket, address| net::bind(socket, address).and_then(|()| net::listen(socket, 128)))?;
@@ -34,10 +33,7 @@ pub fn offer(folder: &Path) -> io::Result<NetOptions> {
             // SAFETY: always sound.
             unsafe { libc::_exit(status.into()) }
         }
-        _ => {
-            let source = NetSource::Prepared { descriptor: guests.into_raw_fd(), mtu: 0, wire: Wire::Relay };
-            Ok(NetOptions { name: DEVICE.into(), source, mac: None })
-        }
+        _ => Ok(guests.into_raw_fd()),
     }
 }
 

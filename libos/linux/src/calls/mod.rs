@@ -147,7 +147,7 @@ mod tests {
     #[test]
     fn the_manual_lists_each_call_once_and_as_the_table_has_it() {
         let in_table = |wanted: bool| {
-            let calls = libos_launch::CALL_NAMES.split_whitespace().zip(TABLE).filter(|(name, _)| *name != "-");
+            let calls = solo5_abi::linux::CALL_NAMES.split_whitespace().zip(TABLE).filter(|(name, _)| *name != "-");
             calls.filter(|(_, call)| call.is_some() == wanted).map(|(name, _)| name).collect::<BTreeSet<_>>()
         };
         let present = [documented("Full"), documented("Partial")].concat();

@@ -15,7 +15,7 @@ use crate::{Errno, Result, kernel, log, task};
 const SHOWN_BYTES: usize = 32;
 
 pub fn name(number: u32) -> Cow<'static, str> {
-    let name = libos_launch::CALL_NAMES.split_ascii_whitespace().nth(number as usize).filter(|name| *name != "-");
+    let name = solo5_abi::linux::CALL_NAMES.split_ascii_whitespace().nth(number as usize).filter(|name| *name != "-");
     name.map_or_else(|| format!("syscall_{number}").into(), Cow::from)
 }
 

@@ -4,6 +4,7 @@
 use core::ops::Range;
 
 use linux_raw_sys::general::PROT_READ;
+use solo5_abi::key_instruction::KeyInstruction::{self, Wrpkru, Xrstor};
 
 use super::decode::{self, Instruction, LONGEST, Relative};
 use super::sections;
@@ -13,9 +14,7 @@ use crate::platform::MapError;
 use crate::user::UserPtr;
 use crate::{Errno, Result, kernel, log};
 
-const WRPKRU: &[u8] = &[0x0f, 0x01, 0xef];
 const RDPKRU: &[u8] = &[0x0f, 0x01, 0xee];
-const XRSTOR: &[u8] = &[0x0f, 0xae];
 /// After a change, only this much is scanned again.
 const PIECE: u64 = 1 << 20;
 /// How far back decoding starts.
@@ -27,7 +26,7 @@ fn starts_with(bytes: &[u8], pattern: &[u8]) -> bool {
 }
 
 pub fn is_key_instruction(bytes: &[u8]) -> bool {
-    starts_with(bytes, WRPKRU) || (starts_with(bytes, XRSTOR) && matches!(bytes[2] >> 3, 0o05 | 0o15 | 0o25))
+    KeyInstruction::at(bytes).is_some()
 }
 
 pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32) -> Result<()> {
@@ -48,7 +47,7 @@ pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32) ->
         };
         let data = data_pages(space, address).map(|data| data.start.max(piece.start)..data.end.min(range.end));
         match data {
-            Some(data) if data.start <= address && address + WRPKRU.len() as u64 <= data.end => {
+            Some(data) if data.start <= address && address + KeyInstruction::LENGTH as u64 <= data.end => {
                 kernel().platform.protect(data.clone(), PROT_READ)?;
                 (piece.end, skipped) = (data.start, data);
             }
@@ -91,15 +90,19 @@ fn rewrite(space: &AddressSpace, address: u64) -> Option<u64> {
 
     match *bytes {
         // The C library's `pkey_set`. A program can't have a key to call it with.
-        _ if starts_with(bytes, WRPKRU) && before.windows(3).rev().take(64).any(|bytes| starts_with(bytes, RDPKRU)) => {
+        _ if KeyInstruction::at(bytes) == Some(Wrpkru)
+            && before.windows(3).rev().take(64).any(|bytes| starts_with(bytes, RDPKRU)) =>
+        {
             Code::at(site).add(&[0x0f, 0x0b, 0xcc]).write(PROT_READ)?;
         }
         // The dynamic linker's `xor edx, edx; xrstor [rsp + N]`.
-        [_, _, 0x6c, 0x24, distance @ ..0x80] if starts_with(bytes, XRSTOR) && before.ends_with(&[0x31, 0xd2]) => {
+        [_, _, 0x6c, 0x24, distance @ ..0x80]
+            if KeyInstruction::at(bytes) == Some(Xrstor) && before.ends_with(&[0x31, 0xd2]) =>
+        {
             divert(&|stub| Some((restoring_stub(stub, distance, site + JUMP as u64)?, Code::at(site).jump(stub)?)))?;
         }
         // The instruction ends with 0f, and the next is `add edi, ebp`, which has a second encoding.
-        _ if offset + 1 == start + bytes.len() && starts_with(&code[offset..], WRPKRU) => {
+        _ if offset + 1 == start + bytes.len() && KeyInstruction::at(&code[offset..]) == Some(Wrpkru) => {
             return Code::at(address + 1).add(&[0x03, 0xfd]).write(PROT_READ).map(|()| address + 1);
         }
         _ if start == offset => return None,

@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use core::cell::{Cell, RefCell};
 
-use libos_launch::exec::{DEVICE, LARGEST_PACKET, ToGuest};
+use libos_launch::exec::{LARGEST_PACKET, ToGuest};
 
 use super::session::Session;
 use crate::driver::{self, Driver, Interest};
@@ -23,7 +23,7 @@ struct Service {
 
 /// Only a guest that has the device takes requests.
 pub fn listen() {
-    if let Some(device) = kernel().machine.nets.iter().find(|device| device.name() == DEVICE).cloned() {
+    if let Some(device) = kernel().machine.exec.clone() {
         driver::register(Rc::new(Service { device, sessions: RefCell::default(), misses: Cell::new(0) }));
     }
 }

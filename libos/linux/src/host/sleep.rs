@@ -5,7 +5,7 @@
 
 use core::cell::Cell;
 
-use solo5_abi::fork::{BELL_RANG, BELLS};
+use solo5_abi::fork::{EVENTFDS, WOKEN};
 
 use super::{Host, forking, lock, this};
 use crate::driver::Interest;
@@ -20,9 +20,9 @@ const CREDIT: u8 = 8;
 /// Sleepers share bells when there are more of them than bells.
 #[derive(Default)]
 pub(super) struct Bells {
-    sleepers: [Cell<u32>; BELLS as usize],
+    sleepers: [Cell<u32>; EVENTFDS as usize],
     /// Those of the sleepers who have been rung for. The last of them hushes the bell.
-    called: [Cell<u32>; BELLS as usize],
+    called: [Cell<u32>; EVENTFDS as usize],
 }
 
 #[derive(Default)]
@@ -70,7 +70,7 @@ fn others_will_watch(interest: Interest) -> bool {
     let machine = &kernel().machine;
     let credit = this().rest.credit.replace(this().rest.credit.get().saturating_sub(1));
     // A disk's wake-up goes to whoever looks first, so no sleeper can be relied on for it.
-    if machine.blocks.iter().any(|disk| interest.handles >> disk.handle() & 1 != 0) {
+    if machine.blocks.iter().chain(&machine.folders).any(|disk| interest.handles >> disk.handle() & 1 != 0) {
         return false;
     }
     let covers = |theirs: Interest| {
@@ -88,7 +88,7 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, in_vain: bool) -> Handles {
     let own = || Interest { handles: 1 << kernel.machine.signals, deadline: kernel.timers.next_set_by(this().serial) };
     let Interest { handles, deadline } = watches.unwrap_or_else(own);
 
-    let quiet = (0..BELLS).filter(|&bell| bell != lock::BELL && bells.called[bell as usize].get() == 0);
+    let quiet = (0..EVENTFDS).filter(|&bell| bell != lock::BELL && bells.called[bell as usize].get() == 0);
     let bell = quiet.min_by_key(|&bell| bells.sleepers[bell as usize].get());
     bell.inspect(|&bell| bells.sleepers[bell as usize].update(|count| count + 1));
     this().rest.sleep.set(Some(Sleep { bell, is_called: false, watches }));
@@ -100,10 +100,10 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, in_vain: bool) -> Handles {
     kernel.lock.acquire();
 
     rise(this());
-    if let Some(bell) = bell.filter(|&bell| ready & BELL_RANG != 0 && bells.called[bell as usize].get() == 0) {
+    if let Some(bell) = bell.filter(|&bell| ready & WOKEN != 0 && bells.called[bell as usize].get() == 0) {
         forking().hush(bell);
     }
-    ready & !BELL_RANG
+    ready & !WOKEN
 }
 
 pub(super) fn rise(host: &Host) {

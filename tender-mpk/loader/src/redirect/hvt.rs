@@ -1,9 +1,9 @@
 //! An hvt image makes a hypercall with `mov $PORT, %edx; out %eax, (%dx)`. The `mov` becomes a jump to a trampoline,
 //! and the `out` stays for any code that jumps straight to it.
 
+use solo5_abi::key_instruction;
 use solo5_image::PAGE;
 use tender_plan::compat::{HVT_PORTS, HVT_STUB};
-use tender_plan::key_instruction;
 
 use super::{Patch, Redirection, find_all, jump};
 use crate::code::Chunk;

@@ -6,8 +6,8 @@ mod hvt;
 mod spt;
 
 use memchr::arch::x86_64::sse2::packedpair::Finder;
+use solo5_abi::key_instruction;
 use solo5_abi::note::Target;
-use tender_plan::key_instruction;
 
 use crate::code::Chunk;
 

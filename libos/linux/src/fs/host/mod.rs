@@ -60,7 +60,7 @@ pub struct Folder {
 /// An error is a line for the user.
 pub fn mount(wanted: &libos_launch::Mount, share: u32) -> Result<(), String> {
     let (name, path) = (&wanted.volume, wanted.path.escape_ascii());
-    let device = kernel().machine.blocks.iter().find(|block| block.name() == wanted.device);
+    let device = kernel().machine.folders.as_ref();
     let device = device.ok_or_else(|| format!("{name} is not attached"))?;
     let server = kernel().fs.file_server.get_or_init(|| {
         let server = Rc::new(Server::new(Channel::new(device.clone())));
