@@ -1,0 +1,60 @@
+//! How a guest reaches other machines.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Addressing, Port, TapSource, stored};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Network {
+    /// Only loopback. Name servers, if there are any, are written to `/etc/resolv.conf`.
+    None { name_servers: Vec<IpAddr> },
+    /// Through the host's network, behind a gateway of ours.
+    Bridge(Bridge),
+    /// On a tap of the user's.
+    Tap(Tap),
+    /// The interface of a container's network namespace. The OCI runtime takes it, and hands it over at the start.
+    Namespace,
+}
+
+impl Default for Network {
+    fn default() -> Self {
+        Self::None { name_servers: Vec::new() }
+    }
+}
+
+/// What carries a [`Bridge`]'s traffic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Path {
+    Server,
+    Tap,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bridge {
+    /// None for the fastest that the host allows.
+    pub path: Option<Path>,
+    pub ports: Vec<Port>,
+    /// In place of the host's.
+    pub name_servers: Vec<IpAddr>,
+    /// Opens the host's own addresses to the guest.
+    pub allows_host: bool,
+    /// In place of the usual one. A unikernel chooses its own address and gateway, and this says which.
+    #[serde(with = "stored::addressing")]
+    pub address: Option<Addressing<Ipv4Addr>>,
+    /// Nobody asked for it, so a unikernel without a free network device goes without.
+    pub is_optional: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tap {
+    pub source: TapSource,
+    #[serde(with = "stored::addressing")]
+    pub ipv4: Option<Addressing<Ipv4Addr>>,
+    #[serde(with = "stored::addressing")]
+    pub ipv6: Option<Addressing<Ipv6Addr>>,
+    pub name_servers: Vec<IpAddr>,
+}
