@@ -3,9 +3,8 @@
 //! A chunk's bytes are copied on write while a request or a loan holds them, so nobody ever waits to change a block.
 //!
 //! The dirty table has each dirty chunk as it was at the last publication. Until the next, the buffer that it names is
-//! kept alive, and a block that it names is copied aside before it is changed.
+//! kept alive, and the bytes of a block that it names go to the undo log before they are changed.
 
-use alloc::boxed::Box;
 use alloc::collections::{BTreeMap, BTreeSet, VecDeque};
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -17,6 +16,7 @@ use libos_dirty::{Entry, Table};
 
 use crate::queue::{Job, Queue, Ticket};
 use crate::room::Room;
+use crate::undo::UndoLog;
 use crate::unsaved::Unsaved;
 use crate::{BLOCK, BLOCK_BYTES, Block, Error, Loan, Result, index};
 
@@ -56,7 +56,7 @@ struct Chunk {
     written_by: Ticket,
     referenced: bool,
     listed: Option<(Unsaved, Entry)>,
-    /// The dirty blocks in `listed` that have not been copied aside.
+    /// The dirty blocks in `listed` that aren't in the undo log whole.
     exposed: Mask,
     /// It is in [`Cache::touched`].
     is_touched: bool,
@@ -120,12 +120,11 @@ pub struct Cache {
     /// A replay would overwrite these blocks, so until a checkpoint they are written only through the journal, whatever
     /// they hold by then. That is why we need no revoke records.
     logged: BTreeMap<u64, Logged>,
-    placing: Option<Ticket>,
+    /// The last write of each checkpoint that is under way.
+    placing: VecDeque<Ticket>,
     /// The chunks that the table may be wrong about.
     touched: Vec<u64>,
-    /// The blocks that have been copied aside are the first `undo_count`. The table has their addresses.
-    undo: Vec<Box<Block>>,
-    undo_count: usize,
+    undo: UndoLog,
 }
 
 fn locate(block: u64) -> (u64, Mask) {
@@ -184,10 +183,9 @@ impl Cache {
             structure_changed: false,
             new_data_written_by: 0,
             logged: BTreeMap::new(),
-            placing: None,
+            placing: VecDeque::new(),
             touched: Vec::new(),
-            undo: Vec::new(),
-            undo_count: 0,
+            undo: UndoLog::default(),
         }
     }
 
@@ -240,17 +238,17 @@ impl Cache {
         }
     }
 
+    /// The caller has made room for it.
     fn chunk(&mut self, number: u64) -> &mut Chunk {
-        self.make_room_for(number);
         let chunk = self.chunks.entry(number).or_insert_with(|| Chunk::new(self.zeroes.clone()));
         chunk.referenced = true;
         chunk
     }
 
-    /// The block's place in the cache, which counts as valid from now on.
-    fn claim(&mut self, block: u64) -> &mut Block {
-        let (number, bit) = locate(block);
-        self.make_room_for(number);
+    /// The block's place in the cache, which counts as valid from now on. The caller has made room for it, and changes
+    /// only `part`.
+    fn claim(&mut self, block: u64, part: Range<usize>, dirt: Option<Dirt>) -> &mut Block {
+        let ((number, bit), table) = (locate(block), &self.queue.table);
         let chunk = self.chunks.entry(number).or_insert_with(|| Chunk::new(self.zeroes.clone()));
         if chunk.valid == 0
             && let Some(spare) = self.spares.pop()
@@ -258,19 +256,36 @@ impl Cache {
             chunk.bytes = spare;
         }
         (chunk.valid, chunk.referenced) = (chunk.valid | bit, true);
-        let table = &self.queue.table;
+        let before = [chunk.dirty, chunk.new_data, chunk.metadata, chunk.exposed];
         if chunk.exposed & bit != 0 {
-            chunk.exposed &= !bit;
-            self.undo.resize_with(self.undo.len().max(self.undo_count + 1), || Box::new([0; BLOCK]));
-            let copy = &mut self.undo[self.undo_count];
-            copy.copy_from_slice(&chunk.bytes[within_chunk(block)]);
-            table.add_meanwhile(Unsaved::Undo { block, at: table.offset_of(copy.as_ptr()) }.encode());
-            self.undo_count += 1;
+            if part.len() == BLOCK {
+                chunk.exposed &= !bit;
+            }
+            self.undo.save(table, block, part.start, &chunk.bytes[within_chunk(block)][part]);
         }
-        if chunk.dirty != 0 {
+        if let Some(dirt) = dirt {
+            if chunk.dirty == 0 {
+                self.dirty.insert(number);
+            }
+            chunk.dirty |= bit;
+            let add = |mask: &mut Mask| usize::from(mem::replace(mask, *mask | bit) & bit == 0);
+            match dirt {
+                Dirt::Data => {}
+                Dirt::NewData => self.dirty_new_data += add(&mut chunk.new_data),
+                Dirt::Metadata | Dirt::Times => self.dirty_metadata += add(&mut chunk.metadata),
+            }
+            self.structure_changed |= dirt == Dirt::Metadata;
+        }
+        if before != [chunk.dirty, chunk.new_data, chunk.metadata, chunk.exposed] {
             chunk.touch(number, &mut self.touched);
         }
         &mut chunk.bytes_mut(number, table, &mut self.touched).as_chunks_mut().0[index(block % CHUNK_BLOCKS)]
+    }
+
+    /// Caches bytes that need no writing.
+    fn insert(&mut self, block: u64, bytes: &Block) {
+        self.make_room_for(block / CHUNK_BLOCKS);
+        *self.claim(block, 0..BLOCK, None) = *bytes;
     }
 
     pub fn holds(&self, block: u64) -> bool {
@@ -284,22 +299,30 @@ impl Cache {
         self.chunks.get(&number).is_some_and(|chunk| chunk.reading & !chunk.valid & bit != 0)
     }
 
-    /// On a miss, the whole guest waits for the disk.
-    pub fn get(&mut self, block: u64) -> Result<&Block> {
-        if !self.holds(block) {
-            let mut bytes = [0; BLOCK];
-            match self.logged.get(&block) {
-                Some(logged) => bytes.copy_from_slice(&logged.bytes),
-                None => self.queue.host.read(block * BLOCK_BYTES, &mut bytes)?,
-            }
-            *self.claim(block) = bytes;
+    /// For a block that isn't here. The whole guest waits for the disk.
+    #[cold]
+    fn load(&mut self, block: u64) -> Result<()> {
+        let mut bytes = [0; BLOCK];
+        match self.logged.get(&block) {
+            Some(logged) => bytes.copy_from_slice(&logged.bytes),
+            None => self.queue.host.read(block * BLOCK_BYTES, &mut bytes)?,
         }
+        self.insert(block, &bytes);
+        Ok(())
+    }
+
+    fn ensure_held(&mut self, block: u64) -> Result<()> {
+        if self.holds(block) { Ok(()) } else { self.load(block) }
+    }
+
+    pub fn get(&mut self, block: u64) -> Result<&Block> {
+        self.ensure_held(block)?;
         Ok(&self.chunk(block / CHUNK_BLOCKS).bytes.as_chunks().0[index(block % CHUNK_BLOCKS)])
     }
 
     /// As many of `most` bytes from `skip` bytes into `block` as lie together.
     pub fn lend(&mut self, block: u64, skip: usize, most: usize) -> Result<Loan> {
-        self.get(block)?;
+        self.ensure_held(block)?;
         let chunk = self.chunk(block / CHUNK_BLOCKS);
         let (start, blocks) = (within_chunk(block).start, (chunk.valid >> (block % CHUNK_BLOCKS)).trailing_ones());
         let length = most.min(blocks as usize * BLOCK - skip);
@@ -311,29 +334,20 @@ impl Cache {
     }
 
     pub fn change(&mut self, block: u64, dirt: Dirt) -> Result<&mut Block> {
-        self.get(block)?;
-        Ok(self.replace(block, dirt))
+        self.ensure_held(block)?;
+        Ok(self.claim(block, 0..BLOCK, Some(dirt)))
+    }
+
+    /// Cheaper than [`Self::change`], as only `part` goes to the undo log.
+    pub fn change_part(&mut self, block: u64, part: Range<usize>, dirt: Dirt) -> Result<&mut [u8]> {
+        self.ensure_held(block)?;
+        Ok(&mut self.claim(block, part.clone(), Some(dirt))[part])
     }
 
     /// The caller writes every byte.
     pub fn replace(&mut self, block: u64, dirt: Dirt) -> &mut Block {
-        let (number, bit) = locate(block);
-        let chunk = self.chunk(number);
-        let (was_clean, new_data, metadata) = (chunk.dirty == 0, chunk.new_data, chunk.metadata);
-        chunk.dirty |= bit;
-        match dirt {
-            Dirt::Data => {}
-            Dirt::NewData => chunk.new_data |= bit,
-            Dirt::Metadata | Dirt::Times => chunk.metadata |= bit,
-        }
-        let (new_data, metadata) = (chunk.new_data ^ new_data, chunk.metadata ^ metadata);
-        self.dirty_new_data += count(new_data);
-        self.dirty_metadata += count(metadata);
-        self.structure_changed |= dirt == Dirt::Metadata;
-        if was_clean {
-            self.dirty.insert(number);
-        }
-        self.claim(block)
+        self.make_room_for(block / CHUNK_BLOCKS);
+        self.claim(block, 0..BLOCK, Some(dirt))
     }
 
     pub fn replace_with_zeroes(&mut self, block: u64, dirt: Dirt) -> &mut Block {
@@ -372,6 +386,7 @@ impl Cache {
             let first = number * CHUNK_BLOCKS;
             // `get` has these without the disk.
             self.logged.range(first..first + CHUNK_BLOCKS).for_each(|(block, _)| wanted &= !locate(*block).1);
+            self.make_room_for(number);
             let chunk = self.chunk(number);
             wanted &= !(chunk.valid | chunk.reading);
             if wanted != 0 {
@@ -392,8 +407,7 @@ impl Cache {
             self.chunks.get_mut(&number).into_iter().for_each(|chunk| chunk.list(number, &self.queue.table));
         }
         self.queue.table.publish();
-        self.undo_count = 0;
-        self.undo.truncate(MOST_SPARES);
+        self.undo.clear();
     }
 
     /// Takes in what the disk has finished, and gives it what is queued. The cached blocks must be consistent.
@@ -419,8 +433,10 @@ impl Cache {
         self.queue.submit(|Job { request, note: wanted, .. }, _| {
             self.chunks.entry(request.offset / CHUNK as u64).and_modify(|chunk| chunk.reading &= !wanted);
         });
-        if self.placing.take_if(|ticket| self.queue.is_done(*ticket)).is_some() {
-            self.logged.retain(|_, logged| logged.placed_by.is_none());
+        // Once a block is in its place, newer bytes can follow it there, though a later checkpoint has yet to end.
+        if let ended @ 1.. = self.placing.partition_point(|ticket| self.queue.is_done(*ticket)) {
+            self.placing.drain(..ended);
+            self.logged.retain(|_, logged| logged.placed_by.is_none_or(|ticket| !self.queue.is_done(ticket)));
         }
     }
 
@@ -513,15 +529,17 @@ impl Cache {
 
     /// Writes every block of the journal to its place.
     pub fn place_logged(&mut self) {
+        let mut last = None;
         for (block, logged) in self.logged.iter_mut().filter(|(_, logged)| logged.placed_by.is_none()) {
             logged.placed_by = Some(self.queue.write(*block, &logged.bytes, 0..BLOCK));
-            self.placing = logged.placed_by;
+            last = logged.placed_by;
         }
+        self.placing.extend(last);
     }
 
     /// Writes a clean block that is not in the journal, at once and in place.
     pub fn write_through(&mut self, block: u64, bytes: &Block) {
-        *self.claim(block) = *bytes;
+        self.insert(block, bytes);
         let ticket = self.queue.write(block, &Rc::from(&bytes[..]), 0..BLOCK);
         self.chunk(block / CHUNK_BLOCKS).written_by = ticket;
     }

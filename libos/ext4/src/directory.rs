@@ -250,10 +250,12 @@ impl Node {
             let length = get::<Record>(block, at).length;
             let before = records(block).take_while(|(offset, _)| *offset < at).last();
             match before {
-                Some((at, before)) => put(block, at, &Record { length: before.length + length, ..before }),
+                Some((at, before)) => put(block, at, &Record { length: before.length.checked_add(length)?, ..before }),
                 None => put(block, at, &Record::new((0, 0), b"", length.into())),
             }
-        })?;
+            Some(())
+        })?
+        .ok_or(DAMAGED)?;
         self.index(disk)?.names.remove(&(hash(name), low32(position)));
         self.write_modified(disk, Dirt::Metadata)
     }

@@ -67,12 +67,13 @@ impl Node {
         for (block, start) in extent.blocks().zip((first * BLOCK_BYTES..end).step_by(BLOCK)) {
             let part = rest.split_off(..rest.len().min(BLOCK - skip)).unwrap_or_default();
             let dirt = if is_new || end.min(start + BLOCK_BYTES) > size { Dirt::NewData } else { Dirt::Data };
-            let page = match part.len() {
+            let within = skip..skip + part.len();
+            let place = match part.len() {
                 BLOCK => disk.cache.replace(block, dirt),
-                _ if is_new || start >= size => disk.cache.replace_with_zeroes(block, dirt),
-                _ => disk.cache.change(block, dirt)?,
+                _ if is_new || start >= size => &mut disk.cache.replace_with_zeroes(block, dirt)[within],
+                _ => disk.cache.change_part(block, within, dirt)?,
             };
-            page[skip..skip + part.len()].copy_from_slice(part);
+            place.copy_from_slice(part);
             skip = 0;
         }
         self.set_size(size.max(end));
@@ -90,7 +91,7 @@ impl Node {
     fn clear(&self, disk: &mut Disk, bytes: Range<u64>, dirt: Dirt) -> Result<()> {
         if let Some(extent) = self.extents.written(bytes.start / BLOCK_BYTES).filter(|_| !bytes.is_empty()) {
             let skip = index(bytes.start % BLOCK_BYTES);
-            disk.cache.change(extent.physical, dirt)?[skip..skip + index(bytes.end - bytes.start)].fill(0);
+            disk.cache.change_part(extent.physical, skip..skip + index(bytes.end - bytes.start), dirt)?.fill(0);
         }
         Ok(())
     }

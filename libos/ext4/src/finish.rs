@@ -6,6 +6,8 @@ use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use alloc::vec;
 use alloc::vec::Vec;
+use core::sync::atomic::AtomicU8;
+use core::sync::atomic::Ordering::SeqCst;
 
 use libos_dirty::{Memory, Record};
 
@@ -20,21 +22,60 @@ use crate::{BLOCK, BLOCK_BYTES, Error, Host, Ino, Result, Volume, index};
 const DAMAGED: Error = Error::Damaged("guest's table of unsaved changes");
 const CACHE_LIMIT: usize = 32 << 20;
 
+/// How far [`finish`] has come. A step can be begun again, but not once the next has begun.
+#[derive(Clone, Copy)]
+enum Done {
+    Requests = 1,
+    /// From here on, a transaction in the journal is the one with the dirty blocks.
+    Checkpoint,
+    DirtyBlocks,
+    MappedPages,
+}
+
 /// Leaves the volume clean, with every change that a call of the guest had finished. Nothing in `memory` is trusted,
 /// and the records may refer to `most_bytes` of it.
-pub fn finish(host: Rc<dyn Host>, records: &[Record], memory: &dyn Memory, most_bytes: u64) -> Result<()> {
+///
+/// `progress` starts as 0. If the caller is killed, another can go on with the same records and the same `progress`.
+pub fn finish(
+    host: Rc<dyn Host>,
+    records: &[Record],
+    memory: &dyn Memory,
+    most_bytes: u64,
+    progress: &AtomicU8,
+) -> Result<()> {
+    let is_done = |step: Done| progress.load(SeqCst) >= step as u8;
+    let note = |step: Done| progress.fetch_max(step as u8, SeqCst);
     let mut unsaved: Vec<_> = records.iter().map(|it| Unsaved::decode(*it)).collect::<Option<_>>().ok_or(DAMAGED)?;
-    if unsaved.iter().map(bytes_behind).sum::<u64>() > most_bytes {
+    if unsaved.iter().map(bytes_behind).fold(0, u64::saturating_add) > most_bytes {
         return Err(DAMAGED);
     }
     unsaved.sort_unstable();
-    repeat_requests(&host, &unsaved, memory)?;
-    let volume = Volume::resume(host, CACHE_LIMIT, |disk| restore(disk, &unsaved, memory))?;
+    if !is_done(Done::Requests) {
+        repeat_requests(&host, &unsaved, memory)?;
+        note(Done::Requests);
+    }
+    let volume = Volume::open(host, false, CACHE_LIMIT)?;
+    if is_done(Done::Checkpoint) && volume.has_transaction() {
+        note(Done::DirtyBlocks);
+    }
+    volume.empty_journal()?;
+    if !is_done(Done::DirtyBlocks) {
+        volume.sync(false)?;
+        note(Done::Checkpoint);
+        volume.commit_restored(|disk| restore(disk, &unsaved, memory))?;
+        note(Done::DirtyBlocks);
+    }
+    volume.read_orphans()?;
     let mut outcome = Ok(());
-    for it in &unsaved {
-        if let Unsaved::Mapped { ino, page, at } = *it {
-            outcome = outcome.and(save_page(&volume, ino, page, &read(memory, at, BLOCK)?));
+    if !is_done(Done::MappedPages) {
+        for it in &unsaved {
+            if let Unsaved::Mapped { ino, page, at } = *it {
+                outcome = outcome.and(save_page(&volume, ino, page, &read(memory, at, BLOCK)?));
+            }
         }
+        // Unmounting frees the deleted files, which some of the pages may belong to.
+        volume.sync(false)?;
+        note(Done::MappedPages);
     }
     volume.unmount().and(outcome)
 }
@@ -43,7 +84,8 @@ fn bytes_behind(it: &Unsaved) -> u64 {
     match *it {
         Unsaved::Request { length, .. } => length.into(),
         Unsaved::Chunk { .. } => CHUNK as u64,
-        Unsaved::Undo { .. } | Unsaved::Mapped { .. } => BLOCK_BYTES,
+        Unsaved::Undo { length, .. } => length.into(),
+        Unsaved::Mapped { .. } => BLOCK_BYTES,
         _ => 0,
     }
 }
@@ -85,8 +127,12 @@ fn repeat_requests(host: &Rc<dyn Host>, unsaved: &[Unsaved], memory: &dyn Memory
 
 /// Makes dirty what was dirty in the guest.
 fn restore(disk: &mut Disk, unsaved: &[Unsaved], memory: &dyn Memory) -> Result<()> {
-    let undo = |it: &Unsaved| if let Unsaved::Undo { block, at } = *it { Some((block, at)) } else { None };
-    let undone: BTreeMap<_, _> = unsaved.iter().filter_map(undo).collect();
+    let mut undo = BTreeMap::<_, Vec<_>>::new();
+    for it in unsaved.iter().rev() {
+        if let Unsaved::Undo { block, skip, length, at, .. } = *it {
+            undo.entry(block).or_default().push((usize::from(skip)..usize::from(skip) + usize::from(length), at));
+        }
+    }
     disk.orphans.push(disk.superblock.last_orphan);
     for it in unsaved {
         match *it {
@@ -101,8 +147,11 @@ fn restore(disk: &mut Disk, unsaved: &[Unsaved], memory: &dyn Memory) -> Result<
                         (_, 1) => Dirt::NewData,
                         _ => Dirt::Data,
                     };
-                    let at = undone.get(&block).copied().unwrap_or(at.wrapping_add(bit * BLOCK_BYTES));
-                    memory.read(at, disk.cache.replace(block, dirt)).or(Err(DAMAGED))?;
+                    let bytes = disk.cache.replace(block, dirt);
+                    memory.read(at.wrapping_add(bit * BLOCK_BYTES), bytes).or(Err(DAMAGED))?;
+                    for (part, at) in undo.remove(&block).unwrap_or_default() {
+                        memory.read(at, bytes.get_mut(part).ok_or(DAMAGED)?).or(Err(DAMAGED))?;
+                    }
                 }
             }
             Unsaved::Group { number, counts } => disk.groups.restore(index(number), counts).ok_or(DAMAGED)?,

@@ -87,12 +87,12 @@ pub struct Groups {
     aside: Vec<u64>,
 }
 
-fn is_set(bitmap: &Block, bit: u64) -> bool {
+fn is_set(bitmap: &[u8], bit: u64) -> bool {
     bitmap[index(bit / 8)] & 1 << (bit % 8) != 0
 }
 
 /// Returns how many bits changed.
-fn assign(bitmap: &mut Block, bits: Range<u64>, value: bool) -> u64 {
+fn assign(bitmap: &mut [u8], bits: Range<u64>, value: bool) -> u64 {
     let mut changed = 0;
     for bit in bits {
         if is_set(bitmap, bit) != value {
@@ -265,8 +265,11 @@ impl Groups {
         if used {
             cache.take_room_for(group.bitmap(which))?;
         }
-        let changed = assign(cache.change(group.bitmap(which), Dirt::Metadata)?, bits, used);
-        if changed != count || (used && count > group.free(which)) {
+        let bytes = index(bits.start / 8)..index(bits.end.div_ceil(8));
+        let part = cache.change_part(group.bitmap(which), bytes, Dirt::Metadata)?;
+        let changed = assign(part, bits.start % 8..bits.start % 8 + count, used);
+        let most = if used { group.free(which) } else { self.per_group[which] - group.free(which) };
+        if changed != count || count > most {
             return Err(Error::Damaged("bitmaps"));
         }
         self.account(number, which, |free| if used { free - count } else { free + count });
@@ -397,7 +400,7 @@ impl Groups {
         cache.take_room_for(block)?;
         self.mark(cache, number, INODES, slot..slot + 1, true)?;
         let descriptor = &mut self.groups[number].descriptor;
-        descriptor.low.directories = descriptor.low.directories.wrapping_add(is_directory.into());
+        descriptor.low.directories = descriptor.low.directories.saturating_add(is_directory.into());
         if above < descriptor.unused_inodes_low {
             descriptor.unused_inodes_low = above;
             if offset == 0 {
@@ -411,7 +414,7 @@ impl Groups {
         let (number, slot) =
             (index(u64::from(ino - 1) / self.per_group[INODES]), u64::from(ino - 1) % self.per_group[INODES]);
         let descriptor = &mut self.groups[number].descriptor;
-        descriptor.low.directories = descriptor.low.directories.wrapping_sub(is_directory.into());
+        descriptor.low.directories = descriptor.low.directories.saturating_sub(is_directory.into());
         self.mark(cache, number, INODES, slot..slot + 1, false)
     }
 

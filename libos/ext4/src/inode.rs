@@ -155,7 +155,7 @@ impl Node {
     pub fn write(&mut self, disk: &mut Disk, dirt: Dirt) -> Result<()> {
         (self.raw.checksum_low, self.raw.checksum_high) = self.checksum();
         let (block, offset) = disk.groups.locate_inode(self.ino)?;
-        put(disk.cache.change(block, dirt)?, offset, &self.raw);
+        put(disk.cache.change_part(block, offset..offset + INODE_SIZE, dirt)?, 0, &self.raw);
         Ok(())
     }
 
@@ -270,7 +270,7 @@ impl Node {
             release_attribute_block(disk, block)?;
         }
         let (block, offset) = disk.groups.locate_inode(self.ino)?;
-        put(disk.cache.change(block, Dirt::Metadata)?, offset, &[0_u8; INODE_SIZE]);
+        disk.cache.change_part(block, offset..offset + INODE_SIZE, Dirt::Metadata)?.fill(0);
         disk.groups.free_inode(&mut disk.cache, self.ino, self.is_directory())
     }
 }

@@ -1,6 +1,7 @@
 //! The structures on the disk, as Linux's `Documentation/filesystems/ext4` gives them. They are little-endian, as we are.
 
-use crc::{Algorithm, CRC_32_ISCSI, Crc, Table};
+use core::arch::x86_64::{_mm_crc32_u8, _mm_crc32_u64};
+
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{BLOCK, Error, Result, low32};
@@ -15,10 +16,16 @@ const CHECKSUM_SEED: u32 = 0x2000;
 
 /// Continues a CRC-32C, without the inversions at either end.
 pub fn checksum(seed: u32, parts: &[&[u8]]) -> u32 {
-    static CRC: Crc<u32, Table<16>> = Crc::<u32, Table<16>>::new(&Algorithm { xorout: 0, ..CRC_32_ISCSI });
-    let mut digest = CRC.digest_with_initial(seed.reverse_bits());
-    parts.iter().for_each(|part| digest.update(part));
-    digest.finalize()
+    // SAFETY: the tender needs `wrfsbase`, and every processor with that has SSE 4.2.
+    parts.iter().fold(seed, |sum, part| unsafe { crc32c(sum, part) })
+}
+
+/// Each change of an inode or a directory needs one, and a table in memory takes several times as long.
+#[target_feature(enable = "sse4.2")]
+fn crc32c(seed: u32, bytes: &[u8]) -> u32 {
+    let (words, rest) = bytes.as_chunks();
+    let sum = words.iter().fold(seed.into(), |sum, word| _mm_crc32_u64(sum, u64::from_le_bytes(*word)));
+    rest.iter().fold(low32(sum), |sum, byte| _mm_crc32_u8(sum, *byte))
 }
 
 /// The structure at `offset`, which the caller knows to be in range.

@@ -27,6 +27,7 @@ mod log;
 mod names;
 mod queue;
 mod room;
+mod undo;
 mod unsaved;
 mod volume;
 

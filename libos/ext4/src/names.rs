@@ -214,6 +214,7 @@ impl Tree {
     /// Reads the list of those that a crash left.
     pub fn read_orphans(&mut self) -> Result<()> {
         let mut ino = self.disk.superblock.last_orphan;
+        self.disk.orphans.clear();
         while ino != 0 {
             if self.disk.orphans.contains(&ino) || self.with(ino, |node, _| Ok(node.raw.links))? != 0 {
                 return Err(Error::Damaged("list of deleted files"));

@@ -11,16 +11,24 @@ use crate::{BLOCK_BYTES, Error, Result};
 const UNIT: u64 = 256;
 const MOST_AHEAD: u64 = 2048;
 
-/// The runs of blocks that are known to have room: each one's end, by its start. No two touch.
 #[derive(Default)]
-pub struct Room(BTreeMap<u64, u64>);
+pub struct Room {
+    /// The runs of blocks that are known to have room: each one's end, by its start. No two touch.
+    runs: BTreeMap<u64, u64>,
+    /// The run that was found last, which saves most writes the search.
+    recent: Range<u64>,
+}
 
 impl Room {
     /// Fails with `NoSpace` unless `blocks` have room. Those up to `likely_end` may be wanted next.
     pub fn take(&mut self, queue: &Queue, blocks: Range<u64>, likely_end: u64) -> Result<()> {
-        let before = self.0.range(..=blocks.start).next_back().filter(|(_, end)| **end >= blocks.start);
+        if self.recent.start <= blocks.start && blocks.end <= self.recent.end {
+            return Ok(());
+        }
+        let before = self.runs.range(..=blocks.start).next_back().filter(|(_, end)| **end >= blocks.start);
         let (start, known) = before.map_or((blocks.start, blocks.start), |(start, end)| (*start, *end));
         if known >= blocks.end {
+            self.recent = start..known;
             return Ok(());
         }
         if queue.is_discarding() {
@@ -38,10 +46,10 @@ impl Room {
     }
 
     fn note(&mut self, Range { mut start, mut end }: Range<u64>) {
-        while let Some((&first, &last)) = self.0.range(..=end).next_back().filter(|(_, last)| **last >= start) {
-            self.0.remove(&first);
+        while let Some((&first, &last)) = self.runs.range(..=end).next_back().filter(|(_, last)| **last >= start) {
+            self.runs.remove(&first);
             (start, end) = (start.min(first), end.max(last));
         }
-        self.0.insert(start, end);
+        self.runs.insert(start, end);
     }
 }

@@ -18,8 +18,8 @@ pub enum Unsaved {
     Request { ticket: Ticket, offset: u64, at: u64, length: u32 },
     /// A chunk of the cache, with its masks.
     Chunk { number: u64, at: u64, dirty: Mask, new_data: Mask, metadata: Mask },
-    /// A dirty block as it was before the call that is changing it.
-    Undo { block: u64, at: u64 },
+    /// A part of a dirty block, as it was before the running call changed it. `order` rises from change to change.
+    Undo { order: u64, block: u64, skip: u16, length: u16, at: u64 },
     /// What a commit would put into a group's descriptor.
     Group { number: u64, counts: [u16; 8] },
     /// Blocks that a commit would mark as free.
@@ -38,7 +38,7 @@ impl Unsaved {
             Self::Chunk { number, at, dirty, new_data, metadata } => {
                 [3, number, at, transmute!([dirty, new_data, metadata, 0])]
             }
-            Self::Undo { block, at } => [4, block, at, 0],
+            Self::Undo { order, block, skip, length, at } => [transmute!([4, skip, length, 0]), order, block, at],
             Self::Group { number, counts } => {
                 let [first, second]: [u64; 2] = transmute!(counts);
                 [5, number, first, second]
@@ -57,7 +57,10 @@ impl Unsaved {
                 let [dirty, new_data, metadata, _]: [Mask; 4] = transmute!(c);
                 Self::Chunk { number: a, at: b, dirty, new_data, metadata }
             }
-            4 => Self::Undo { block: a, at: b },
+            4 => {
+                let [_, skip, length, _]: [u16; 4] = transmute!(kind);
+                Self::Undo { order: a, block: b, skip, length, at: c }
+            }
             5 => Self::Group { number: a, counts: transmute!([b, c]) },
             6 => Self::Freed { start: a, end: b },
             7 => Self::LastOrphan(low32(a)),

@@ -194,26 +194,46 @@ impl Volume {
     pub fn mount(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
         let it = Self::open(host, read_only, cache_limit)?;
         if !read_only {
-            it.state.borrow_mut().tree.read_orphans()?;
+            it.empty_journal()?;
+            it.read_orphans()?;
         }
         it.destroy_orphans().map(|()| it)
     }
 
-    /// Mounts the volume of a guest that has died, and commits what `restore` makes dirty. The orphans stay.
-    pub(crate) fn resume(
-        host: Rc<dyn Host>,
-        cache_limit: usize,
-        restore: impl FnOnce(&mut Disk) -> Result<()>,
-    ) -> Result<Self> {
-        let mut it = Self::open(host, false, cache_limit)?;
-        let state = it.state.get_mut();
-        restore(&mut state.tree.disk)?;
-        state.commit()?;
-        state.tree.disk.orphans.clear();
-        state.tree.read_orphans().map(|()| it)
+    /// Whether the journal holds a transaction.
+    pub(crate) fn has_transaction(&self) -> bool {
+        self.state.borrow_mut().cache().logged_blocks() > 0
     }
 
-    fn open(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
+    /// Queues what a replay has found to its place.
+    pub(crate) fn empty_journal(&self) -> Result<()> {
+        let state = &mut *self.state.borrow_mut();
+        if state.journal.is_active() {
+            // Its writer may have died before flushing it.
+            state.cache().queue.flush_anyway();
+        }
+        state.journal.close(&mut state.tree.disk.cache)?;
+        state.cache().advance();
+        Ok(())
+    }
+
+    /// Makes durable what `restore` makes dirty: first the data, and then the rest in one transaction.
+    pub(crate) fn commit_restored(&self, restore: impl FnOnce(&mut Disk) -> Result<()>) -> Result<()> {
+        {
+            let disk = &mut self.state.borrow_mut().tree.disk;
+            restore(disk)?;
+            disk.cache.write_back();
+            disk.cache.queue.flush();
+        }
+        self.sync(false)
+    }
+
+    pub(crate) fn read_orphans(&self) -> Result<()> {
+        self.state.borrow_mut().tree.read_orphans()
+    }
+
+    /// Replays the journal into the cache, and writes nothing.
+    pub(crate) fn open(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
         let mut disk = Disk::open(Cache::new(Queue::new(host.clone()), cache_limit))?;
         let ino = disk.superblock.journal_inode;
         let extents = Node::read(&mut disk, ino)?.extents;
@@ -231,11 +251,7 @@ impl Volume {
         let readers = [Reader::default(); READERS];
         let table = disk.cache.queue.table.clone();
         let mounted = (!read_only).then(|| table.add(Unsaved::Mounted.encode()));
-        let mut state = State { tree: Tree::new(disk), journal, refusal, mounted, readers, next_reader: 0 };
-        if !read_only {
-            state.journal.close(&mut state.tree.disk.cache)?;
-            state.cache().advance();
-        }
+        let state = State { tree: Tree::new(disk), journal, refusal, mounted, readers, next_reader: 0 };
         Ok(Self { host, table, state: RefCell::new(state) })
     }
 

@@ -8,6 +8,7 @@ mod device;
 use std::error::Error;
 use std::process::ExitCode;
 use std::rc::Rc;
+use std::sync::atomic::AtomicU8;
 use std::time::Duration;
 
 use blk_client::flusher::Charge;
@@ -62,13 +63,12 @@ fn flush(memory: &GuestMemory, number: u64, attachment: Attachment) -> Result<()
     }
     let capacity = attachment.capacity;
     let session = Session::take_over(attachment, PATIENCE).or(Err(NO_DISK))?;
-    libos_ext4::finish(Rc::new(Device::new(session, capacity)), &records, memory, memory.most_bytes).map_err(|error| {
-        match error {
-            libos_ext4::Error::NoSpace => "there is no room for them".into(),
-            libos_ext4::Error::Damaged(part) => format!("there is a fault in its {part}; run e2fsck -f on it"),
-            libos_ext4::Error::Unsupported(what) => format!("it has {what}"),
-            _ => NO_DISK.into(),
-        }
+    let device = Rc::new(Device::new(session, capacity));
+    libos_ext4::finish(device, &records, memory, memory.most_bytes, &AtomicU8::new(0)).map_err(|error| match error {
+        libos_ext4::Error::NoSpace => "there is no room for them".into(),
+        libos_ext4::Error::Damaged(part) => format!("there is a fault in its {part}; run e2fsck -f on it"),
+        libos_ext4::Error::Unsupported(what) => format!("it has {what}"),
+        _ => NO_DISK.into(),
     })
 }
 

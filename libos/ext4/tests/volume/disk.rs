@@ -7,6 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::process::{Command, Output};
 use std::rc::Rc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
 
 use fastrand::Rng;
 use libos_dirty::{Damaged, Memory, Table};
@@ -111,6 +113,12 @@ pub struct Disk {
     /// which a flusher has finished what a kill at that moment would leave.
     pub kill_odds: Cell<u32>,
     pub kills: RefCell<Vec<Rc<Disk>>>,
+    /// On a flusher's disk: how far it has come, and what its own death at one in this many calls would leave.
+    pub progress: AtomicU8,
+    pub interruption_odds: Cell<u32>,
+    pub interruptions: RefCell<Vec<Rc<Disk>>>,
+    /// It finishes a request only when it is waited for.
+    pub is_slow: Cell<bool>,
     /// The blocks that take room on the host, and how many more may.
     allocated: RefCell<BTreeSet<u64>>,
     pub room: Cell<usize>,
@@ -143,6 +151,10 @@ impl Disk {
             memory: OwnMemory(Box::leak(Box::new(Start([0; BLOCK]))).0.as_mut_ptr()),
             kill_odds: Cell::new(0),
             kills: RefCell::default(),
+            progress: AtomicU8::new(0),
+            interruption_odds: Cell::new(0),
+            interruptions: RefCell::default(),
+            is_slow: Cell::new(false),
             allocated: RefCell::new(image.blocks.keys().copied().collect()),
             room: Cell::new(usize::MAX / 2),
             knows_room: Cell::new(!image.needs_recovery()),
@@ -184,6 +196,7 @@ impl Disk {
         disk.latest.replace(self.latest.borrow().clone());
         disk.allocated.replace(self.allocated.borrow().clone());
         disk.room.set(self.room.get());
+        disk.progress.store(self.progress.load(SeqCst), SeqCst);
         disk.knows_room.set(self.knows_room.get());
         let queued = self.queued.borrow();
         disk.queued
@@ -198,17 +211,30 @@ impl Disk {
 
     /// What a flusher makes of a kill now. `cut_odds` are the flusher's.
     pub fn flushed_after_kill(&self, cut_odds: u32) -> Rc<Self> {
-        let (disk, records) = (self.after_kill(), libos_dirty::read(&self.memory, 0).unwrap());
+        let disk = self.after_kill();
         disk.cut_odds.set(cut_odds);
-        if !records.is_empty() {
-            libos_ext4::finish(disk.clone(), &records, &self.memory, u64::MAX).unwrap();
-        }
+        self.flush_to(&disk);
         disk
     }
 
+    /// Runs a flusher on `disk`, with the table of the guest that has this one.
+    pub fn flush_to(&self, disk: &Rc<Self>) {
+        let records = libos_dirty::read(&self.memory, 0).unwrap();
+        if !records.is_empty() {
+            libos_ext4::finish(disk.clone(), &records, &self.memory, u64::MAX, &disk.progress).unwrap();
+        }
+    }
+
+    fn happens(&self, odds: &Cell<u32>) -> bool {
+        odds.get() > 0 && self.random.borrow_mut().u32(..odds.get()) == 0
+    }
+
     fn risk_a_kill(&self) {
-        if self.kill_odds.get() > 0 && self.random.borrow_mut().u32(..self.kill_odds.get()) == 0 {
+        if self.happens(&self.kill_odds) {
             self.kills.borrow_mut().push(self.flushed_after_kill(100));
+        }
+        if self.happens(&self.interruption_odds) {
+            self.interruptions.borrow_mut().push(self.after_kill());
         }
     }
 
@@ -229,7 +255,7 @@ impl Disk {
     fn finish_one(&self) {
         let at = self.random.borrow_mut().usize(..self.queued.borrow().len());
         let (request, covered) = self.queued.borrow_mut().remove(at);
-        if self.cut_odds.get() > 0 && self.random.borrow_mut().u32(..self.cut_odds.get()) == 0 {
+        if self.happens(&self.cut_odds) {
             self.cuts.borrow_mut().push(self.power_cut());
         }
         let bytes = std::ptr::slice_from_raw_parts_mut(request.buffer as *mut u8, request.length.try_into().unwrap());
@@ -308,7 +334,7 @@ impl Host for Disk {
     }
 
     fn collect(&self, completions: &mut [BlockCompletion]) -> usize {
-        while !self.queued.borrow().is_empty() && self.random.borrow_mut().bool() {
+        while !self.is_slow.get() && !self.queued.borrow().is_empty() && self.random.borrow_mut().bool() {
             self.finish_one();
         }
         self.risk_a_kill();

@@ -1,27 +1,15 @@
 //! The guest dies, and a flusher finishes its work.
 
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+
 use fastrand::Rng;
 use libos_dirty::{Damaged, Memory};
 use libos_ext4::{BLOCK, Error};
 
 use crate::disk::{Disk, Image};
-use crate::model::{Content, Model, Snapshot, read_all};
+use crate::model::{Model, read_all};
 use crate::{FILE, SMALL_GROUPS, contents, seeds, top};
-
-/// A long write is several changes, so a kill may keep only its start.
-fn is_before_or_after(found: &Snapshot, before: &Snapshot, after: &Snapshot) -> bool {
-    let is_partial = |key, bytes: &[u8]| match (before.get(key), after.get(key)) {
-        (Some((_, Content::File(old))), Some((_, Content::File(new)))) => {
-            let written = bytes.iter().zip(new.iter()).take_while(|(found, new)| found == new).count();
-            bytes.len() >= old.len() && bytes[written..] == *old.get(written..).unwrap_or_default()
-        }
-        _ => false,
-    };
-    let suits = |(key, it): (_, &(_, Content))| {
-        after[key] == *it || matches!(&it.1, Content::File(bytes) if is_partial(key, bytes))
-    };
-    found == before || (found.keys().eq(after.keys()) && found.iter().all(suits))
-}
 
 #[test]
 fn a_kill_at_any_moment_leaves_a_clean_volume_with_every_call_that_returned() {
@@ -48,7 +36,7 @@ fn a_kill_at_any_moment_leaves_a_clean_volume_with_every_call_that_returned() {
                 let image = flushed.durable.borrow();
                 image.assert_clean();
                 let found = read_all(&Disk::new(&image, 0).mount());
-                assert!(is_before_or_after(&found, &before, &model.snapshot()), "seed {seed}, step {step}");
+                assert!(model.is_between(&found, &before, &model.snapshot()), "seed {seed}, step {step}");
                 for image in flushed.cuts.take() {
                     image.replayed().assert_clean();
                     cuts += 1;
@@ -58,6 +46,35 @@ fn a_kill_at_any_moment_leaves_a_clean_volume_with_every_call_that_returned() {
         }
     }
     assert!(kills > 30 && cuts > 10, "only {kills} kills, and {cuts} power cuts of a flusher");
+}
+
+#[test]
+fn a_second_flusher_finishes_what_a_killed_one_began() {
+    let mut steps = BTreeSet::new();
+    for seed in seeds(4) {
+        let disk = Disk::new(&Image::new(16, SMALL_GROUPS), seed);
+        let (volume, mut model, page) = (disk.mount(), Model::new(seed, true), Box::new([7; BLOCK]));
+        for step in 1..=200 {
+            model.step(&volume);
+            // Requests pile up towards the end.
+            disk.is_slow.set(step > 150);
+            if step % 30 == 0 {
+                volume.start_commit();
+            }
+        }
+        let deleted = volume.create(None, &FILE).unwrap();
+        volume.truncate(deleted, 5).unwrap();
+        let (_mapped, first) = (volume.note_mapped(deleted, 0, &*page), disk.after_kill());
+        first.interruption_odds.set(10);
+        disk.flush_to(&first);
+        for second in first.interruptions.take() {
+            steps.insert(second.progress.load(SeqCst));
+            disk.flush_to(&second);
+            second.durable.borrow().assert_clean();
+            assert!(read_all(&second.mount()) == model.snapshot(), "seed {seed}");
+        }
+    }
+    assert_eq!(steps.len(), 5);
 }
 
 #[test]
@@ -125,7 +142,7 @@ fn hostile_records_are_an_error_and_never_a_panic() {
         let records: Vec<_> = (0..random.usize(1..4)).map(|_| record(&mut random)).collect();
         let disk = Disk::new(&image, 0);
         disk.allocate_all();
-        refused += usize::from(libos_ext4::finish(disk, &records, &Junk(random.u8(..)), 1 << 20).is_err());
+        refused += usize::from(libos_ext4::finish(disk, &records, &Junk(random.u8(..)), 1 << 20, &0.into()).is_err());
     }
     assert!(refused > 0);
 }

@@ -1,6 +1,7 @@
 //! The driver against e2fsprogs, on a simulated disk. `EXT4_SEEDS=N` runs the random tests with more seeds.
 
 mod disk;
+mod hostile;
 mod kills;
 mod model;
 mod room;
@@ -11,7 +12,7 @@ use std::fs;
 use disk::{Disk, Image};
 use fastrand::Rng;
 use libos_ext4::{BLOCK, Change, Error, Ino, Name, NewNode, ROOT, Time, Volume};
-use model::{Content, Model, Snapshot, read_all};
+use model::{Model, Snapshot, read_all};
 
 const FILE: NewNode = NewNode { mode: 0o100_644, uid: 0, gid: 0, device: 0, target: b"" };
 const DIRECTORY: NewNode = NewNode { mode: 0o040_755, ..FILE };
@@ -84,20 +85,6 @@ fn random_calls_agree_with_a_model_also_on_a_full_volume() {
     }
 }
 
-/// A long write is several changes, so a crash may keep only its start.
-fn is_between(found: &Snapshot, before: &Snapshot, after: &Snapshot) -> bool {
-    let is_partial = |key, bytes: &[u8]| match (before.get(key), after.get(key)) {
-        (Some((_, Content::File(old))), Some((_, Content::File(new)))) => {
-            bytes.len() >= old.len() && new.starts_with(bytes)
-        }
-        _ => false,
-    };
-    let suits = |(key, it): (_, &(Ino, Content))| {
-        after[key] == *it || matches!(&it.1, Content::File(bytes) if is_partial(key, bytes))
-    };
-    found == before || (found.keys().eq(after.keys()) && found.iter().all(suits))
-}
-
 #[test]
 fn a_power_cut_leaves_a_clean_volume_as_it_was_at_some_moment_since_the_last_sync() {
     let mut cuts = 0;
@@ -120,7 +107,10 @@ fn a_power_cut_leaves_a_clean_volume_as_it_was_at_some_moment_since_the_last_syn
             };
             for image in disk.cuts.take() {
                 let found = check_recovery(&image, cuts);
-                assert!(history.windows(2).any(|it| is_between(&found, &it[0], &it[1])), "seed {seed}, step {step}");
+                assert!(
+                    history.windows(2).any(|it| model.is_between(&found, &it[0], &it[1])),
+                    "seed {seed}, step {step}"
+                );
                 cuts += 1;
             }
             if is_durable {
@@ -161,6 +151,27 @@ fn an_append_is_made_durable_with_one_flush() {
     }
     assert_eq!(disk.flushes.get() - before, 50);
     assert_eq!(disk.power_cut().replayed().debugfs("cat log"), [b'x'; 50_000]);
+}
+
+#[test]
+fn an_overwrite_between_two_checkpoints_is_not_hidden_by_the_journals_copy() {
+    let disk = Disk::new(&Image::new(64, &[]), 0);
+    let volume = Volume::mount(disk.clone(), false, 64 << 20).unwrap();
+    let [padding, file] = ["padding", "file"].map(|name| volume.create(Some(top(name)), &FILE).unwrap());
+    volume.reserve(padding, 0, 1 << 20).unwrap();
+    volume.write(file, 0, &[0; BLOCK]).unwrap();
+    volume.sync(false).unwrap();
+    disk.is_slow.set(true);
+    for round in 1..=255 {
+        volume.write(if round <= 120 { file } else { padding }, 0, &[round; BLOCK]).unwrap();
+        volume.start_commit();
+    }
+    while volume.is_busy() {
+        libos_ext4::Host::wait(&*disk);
+        volume.advance();
+        volume.shrink(usize::MAX);
+        assert_eq!(contents(&volume, file)[0], 120);
+    }
 }
 
 #[test]
@@ -281,26 +292,4 @@ fn other_formats_are_refused() {
         let result = Volume::mount(Disk::new(&Image::new(16, &options), 0), false, 0);
         assert!(matches!(result, Err(Error::Unsupported(_))), "{options:?}");
     }
-}
-
-#[test]
-fn damage_is_an_error_and_never_a_panic() {
-    let disk = Disk::new(&Image::new(16, SMALL_GROUPS), 0);
-    let (volume, mut model) = (disk.mount(), Model::new(1, true));
-    (0..150).for_each(|_| model.step(&volume));
-    let (sound, mut random, mut noticed) = (unmounted(volume, &disk), Rng::with_seed(1), 0);
-    for _ in seeds(300) {
-        let mut image = sound.clone();
-        let (_, block) = random.choice(image.blocks.iter_mut().take(40).collect::<Vec<_>>()).unwrap();
-        (0..20).for_each(|_| std::rc::Rc::make_mut(block)[random.usize(..BLOCK)] = random.u8(..));
-        let use_all = |volume: Volume| {
-            for ((directory, name), _) in model.snapshot() {
-                volume.attributes(volume.lookup(Name { directory, name: &name })?)?;
-            }
-            volume.write(volume.create(Some(top("new")), &FILE)?, 0, &[1; 9000])?;
-            volume.unmount()
-        };
-        noticed += usize::from(Volume::mount(Disk::new(&image, 0), false, 0).and_then(use_all).is_err());
-    }
-    assert!(noticed > 0);
 }

@@ -59,6 +59,23 @@ impl Model {
         self.names.iter().map(|(key, ino)| (key.clone(), (*ino, self.nodes[ino].clone()))).collect()
     }
 
+    /// Whether a crash in the call that led from `before` to `after` could leave `found`. A long write is several
+    /// changes, so only its start may be kept.
+    pub fn is_between(&self, found: &Snapshot, before: &Snapshot, after: &Snapshot) -> bool {
+        let is_partial = |key, bytes: &[u8]| match (before.get(key), after.get(key)) {
+            (Some((_, Content::File(old))), Some((_, Content::File(new)))) => {
+                let written = bytes.iter().zip(new.iter()).take_while(|(found, new)| found == new).count();
+                let rest = old.get(written..).filter(|_| self.overwrites).unwrap_or_default();
+                bytes.len() >= old.len() && bytes[written..] == *rest
+            }
+            _ => false,
+        };
+        let suits = |(key, it): (_, &(Ino, Content))| {
+            after[key] == *it || matches!(&it.1, Content::File(bytes) if is_partial(key, bytes))
+        };
+        found == before || (found.keys().eq(after.keys()) && found.iter().all(suits))
+    }
+
     fn pick(&mut self, wanted: fn(&Content) -> bool) -> Option<Ino> {
         let suitable = self
             .nodes
