@@ -1,4 +1,4 @@
-"""What a guest may call. The host is a namespace of the test's own, and nothing is sent to a link-local address."""
+"""What a guest may call. The host is a namespace of the test's own, and nothing is sent to a metadata service."""
 
 import os
 import signal
@@ -76,15 +76,15 @@ def test_another_guests_published_port_is_the_hosts(site, linux, peer, path):
 
 @pytest.mark.parametrize("path", ["tap"])
 @pytest.mark.parametrize("options", [[], ["--allow-host"]])
-def test_a_taps_rules_refuse_link_local_addresses_but_for_replies_and_names(site, host, options):
+def test_a_taps_rules_refuse_metadata_services_but_for_replies_and_names(site, host, options):
     host.serve("-p", "8007:7", "--ip=10.77.0.2/24", "--dns=169.254.0.53", *options)
     chain = site.host.shell("nft list ruleset").split("chain access {")[1].split("}")[0]
     hook, foreign, *rules = [line.strip() for line in chain.strip().splitlines()]
     assert "hook prerouting" in hook and foreign.startswith('iif != "nabla')
-    assert rules[:8] == [
+    closed = ["169.254.0.0/16", "100.80.80.80", "100.96.0.96", "100.100.100.200", "168.63.129.16", "192.0.0.192"]
+    assert rules[:18] == [
         "ct direction reply accept",
         "ct state invalid drop",
         *(f"{kind} dport 53 ip daddr {to} accept" for to in ("169.254.0.53", "10.77.0.1") for kind in ("tcp", "udp")),
-        "ip daddr 169.254.0.0/16 reject with tcp reset",
-        "ip daddr 169.254.0.0/16 reject",
+        *(f"ip daddr {to} reject{how}" for to in closed for how in (" with tcp reset", "")),
     ]

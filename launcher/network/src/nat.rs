@@ -4,7 +4,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
 use nabla_netlink::{ACKNOWLEDGE, Attributes, CREATE, EXCLUSIVE, Netlink, attribute, message, nest, text};
-use net_job::{Access, DNS, Segment};
+use net_job::{Access, DNS, METADATA_SERVICES, Segment};
 
 use crate::{Port, Protocol};
 
@@ -134,7 +134,8 @@ fn access_rules(tap: u32, segment: &Segment, access: &Access) -> Vec<Vec<Steps>>
     }
     // The host listens to broadcasts and multicasts too.
     let host = (!access.allows_host).then(|| is_for(false, libc::RTN_UNICAST));
-    for closed in [has_bytes(1, DESTINATION, &LINK_LOCAL)].into_iter().chain(host) {
+    let metadata = METADATA_SERVICES.map(|address| has_address(DESTINATION, address));
+    for closed in [has_bytes(1, DESTINATION, &LINK_LOCAL)].into_iter().chain(metadata).chain(host) {
         rules.push(vec![closed.clone(), has_meta(TRANSPORT, &[6]), expression("reject", &[number(1, RESET)])]);
         rules.push(vec![closed, expression("reject", &[number(1, 0), attribute(2, [PORT_UNREACHABLE])])]);
     }

@@ -13,6 +13,20 @@ pub const READY: &str = "\0";
 /// The name of a guest's tap is this and a number.
 pub const TAP_PREFIX: &str = "nabla";
 pub const DNS: u16 = 53;
+/// Where clouds hand out credentials, besides the link-local addresses. Theirs on IPv6 need no list: a guest that has
+/// these rules can't call any address of IPv6.
+pub const METADATA_SERVICES: [Ipv4Addr; 5] = [
+    // UCloud
+    Ipv4Addr::new(100, 80, 80, 80),
+    // Volcengine
+    Ipv4Addr::new(100, 96, 0, 96),
+    // Alibaba Cloud
+    Ipv4Addr::new(100, 100, 100, 200),
+    // Azure's WireServer
+    Ipv4Addr::new(168, 63, 129, 16),
+    // Oracle Cloud Classic
+    Ipv4Addr::new(192, 0, 0, 192),
+];
 
 /// The guest's link, on which it is alone with its gateway.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -30,7 +44,7 @@ pub struct Segment {
     pub has_default_route: bool,
 }
 
-/// The exceptions to the rule that a guest calls neither the host's own addresses nor link-local ones.
+/// The exceptions to the rule that a guest calls neither the host's own addresses nor a cloud's metadata service.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Access {
     /// Opens the host's own addresses, but for the loopback's and link-local ones.

@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::rc::Rc;
 
 use nabla_netlink::{ACKNOWLEDGE, Attributes, Netlink, attribute, message};
-use net_job::{Access, DNS, Segment, TAP_PREFIX};
+use net_job::{Access, DNS, METADATA_SERVICES, Segment, TAP_PREFIX};
 use rustix::io::Errno;
 use rustix::net::netdevice::index_to_name;
 
@@ -68,6 +68,7 @@ impl Rules {
         let is_open = is_outside(&self.segment, address)
             && (is_question && self.access.name_servers.contains(&address)
                 || !address.is_link_local()
+                    && !METADATA_SERVICES.contains(&address)
                     && match locate(address)? {
                         Place::Outside => true,
                         Place::Host => self.access.allows_host,
@@ -116,6 +117,18 @@ mod tests {
             }
         }
         for to in ["169.253.255.255:80", "169.255.0.0:80"] {
+            assert_eq!(decide(false, to, Place::Outside).as_deref(), Some(to));
+        }
+    }
+
+    #[test]
+    fn metadata_services_elsewhere_are_closed_whatever_is_allowed() {
+        for address in ["100.80.80.80", "100.96.0.96", "100.100.100.200", "168.63.129.16", "192.0.0.192"] {
+            for (allows_host, port) in [(false, 80), (true, 80), (true, 32526), (true, 53), (true, 0)] {
+                assert_eq!(decide(allows_host, &format!("{address}:{port}"), Place::Outside), None, "{address}");
+            }
+        }
+        for to in ["100.100.100.100:80", "168.63.129.17:80"] {
             assert_eq!(decide(false, to, Place::Outside).as_deref(), Some(to));
         }
     }
