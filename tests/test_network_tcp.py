@@ -244,6 +244,15 @@ def test_keep_alive_holds_a_silent_peer_and_finds_a_lost_one(site, talk):
     assert talk.result("read") == (10, "Connection timed out")
 
 
+@as_on_linux
+def test_the_user_timeout_ends_a_connection_whose_peer_is_lost(site, talk):
+    connection = talk.connect("user-timeout", "wait", "write:10", "read")
+    site.outside.shell("nft 'add table ip t; add chain ip t c { type filter hook input priority 0; policy drop; }'")
+    talk.go_on()
+    assert talk.result("read") == (0, "Connection timed out")
+    connection.close()
+
+
 def test_an_idle_connection_never_wakes_the_server(site, talk):
     talk.connect("wait")
     server = site.host.network_server()

@@ -9,6 +9,7 @@
  * urgent         waits for an urgent byte, and sends it back as one
  * shut, close, reset
  * keep-alive     with all times at one second
+ * user-timeout   of half a second
  * wait           for a line on stdin
  */
 #include <arpa/inet.h>
@@ -96,6 +97,8 @@ static int perform(const char *step, long *count)
     if (!strcmp(step, "keep-alive"))
         return set(IPPROTO_TCP, TCP_KEEPIDLE, 1) || set(IPPROTO_TCP, TCP_KEEPINTVL, 1) || set(IPPROTO_TCP, TCP_KEEPCNT, 2) ||
                set(SOL_SOCKET, SO_KEEPALIVE, 1);
+    if (!strcmp(step, "user-timeout"))
+        return set(IPPROTO_TCP, TCP_USER_TIMEOUT, 500);
     return strcmp(step, "wait") ? errno = EINVAL : getchar() != '\n';
 }
 

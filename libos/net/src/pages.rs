@@ -35,7 +35,7 @@ impl Pool {
         match self.used {
             used if used < self.budget / 2 => usize::MAX,
             used if used < self.budget => 16 * PAGE,
-            used if used < self.budget + self.budget / 2 => 4 * PAGE,
+            used if used - self.budget < self.budget / 2 => 4 * PAGE,
             _ => PAGE,
         }
     }

@@ -104,8 +104,9 @@ impl Stack {
     }
 
     pub fn receive(&mut self, frame: &[u8]) {
-        if let Some(packet) = self.link.receive(frame) {
-            self.deliver(&packet);
+        match self.link.receive(frame) {
+            Some(packet) => self.deliver(&packet),
+            None => self.receive_notice(frame),
         }
         self.run_loopback();
     }

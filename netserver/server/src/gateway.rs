@@ -99,6 +99,9 @@ impl Gateway {
             self.has_farewell = true;
             self.streams.take_over();
         }
+        if let Some((id, milliseconds)) = self.guest.stack.user_timeout_in(frame) {
+            self.streams.set_user_timeout(id, milliseconds);
+        }
         // Memory corrupts no packet, and the host makes new checksums.
         let packet = Packet { checked: true, ..self.guest.stack.unpack(frame)? };
         let (IpAddr::V4(source), IpAddr::V4(to)) = (packet.envelope.source, packet.envelope.destination) else {

@@ -60,6 +60,10 @@ fn dhcp_discover() -> Vec<u8> {
     datagram(Ipv4Addr::BROADCAST, 67, &message)
 }
 
+fn user_timeout(port: u16, milliseconds: u32) -> Vec<u8> {
+    [&SEGMENT.guest.octets()[..], &port.to_be_bytes(), &OPEN.octets(), &[0, 80], &milliseconds.to_be_bytes()].concat()
+}
+
 struct Bench {
     gateway: Gateway,
     poller: Poller,
@@ -168,7 +172,7 @@ fn step() -> impl Strategy<Value = Step> {
     let bytes = || prop::collection::vec(any::<u8>(), 0..80);
     let arp = [&[0xff; 6][..], &SEGMENT.mac, &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1], &[2; 20]].concat();
     let other = prop_oneof![
-        select(vec![arp, dhcp_discover(), FAREWELL.to_vec()]),
+        select(vec![arp, dhcp_discover(), FAREWELL.to_vec(), user_timeout(1, u32::MAX), user_timeout(PORTS, 0)]),
         (to(), select(&[0, 53, 67][..]), bytes()).prop_map(|(to, port, bytes)| datagram(to, port, &bytes)),
         (to(), bytes()).prop_map(|(to, bytes)| frame(to, IpProtocol::Icmp, &[&[8, 0][..], &bytes].concat())),
         bytes(),

@@ -36,6 +36,8 @@ pub struct Peer {
     end: Option<End>,
     is_shut: bool,
     keeps_alive: bool,
+    /// In milliseconds, or 0.
+    user_timeout: u32,
 }
 
 impl AsFd for Peer {
@@ -74,6 +76,7 @@ impl Peer {
             end: None,
             is_shut: false,
             keeps_alive: false,
+            user_timeout: 0,
         }
     }
 
@@ -207,6 +210,18 @@ impl Peer {
             // Last, so that the silence so far counts.
             _ = sockopt::set_tcp_keepidle(&self.socket, idle.min(LONGEST_IDLE));
         }
+    }
+
+    pub fn set_user_timeout(&mut self, milliseconds: u32) {
+        if std::mem::replace(&mut self.user_timeout, milliseconds) != milliseconds {
+            // It fails only for a limit that no program can set.
+            _ = sockopt::set_tcp_user_timeout(&self.socket, milliseconds);
+        }
+    }
+
+    /// Whether the user's time-out has ended it.
+    pub fn has_timed_out(&self) -> bool {
+        self.user_timeout != 0 && self.failure == Some(Errno::TIMEDOUT)
     }
 
     /// One probe may only be under way. Those of a closed window count too, and an answer clears the count.

@@ -131,6 +131,10 @@ impl Streams {
         }
     }
 
+    pub fn set_user_timeout(&mut self, id: SocketId, milliseconds: u32) {
+        self.all[self.joined[id.0]].peer.set_user_timeout(milliseconds);
+    }
+
     /// The guest is about to end, and won't wait for slow peers.
     pub fn take_over(&mut self) {
         if self.handover.is_none() {
@@ -204,8 +208,12 @@ impl Streams {
 
     fn remove(&mut self, guest: &mut Guest, place: usize, end: End) {
         let Connection { peer, stage, .. } = self.all.remove(place);
+        let has_timed_out = peer.has_timed_out();
         peer.close(end);
         if let Stage::Joined(stream) = stage {
+            if has_timed_out {
+                guest.stack.report_timeout(stream.id);
+            }
             guest.stack.disconnect(stream.id);
             guest.stack.close(stream.id);
             self.joined[stream.id.0] = usize::MAX;

@@ -283,7 +283,8 @@ impl Link {
     }
 
     pub fn mtu(&self, destination: IpAddr) -> usize {
-        if self.is_local(destination) { LOOPBACK_MTU } else { self.interface.mtu }
+        // Without a device, a group can still be reached over loopback.
+        if self.is_local(destination) || !self.is_attached() { LOOPBACK_MTU } else { self.interface.mtu }
     }
 
     pub fn deadline(&self) -> Time {

@@ -191,6 +191,11 @@ impl Link {
         if self.interface.offloads { OFFLOAD_HEADER } else { 0 }
     }
 
+    /// For what is no Ethernet frame, and so isn't counted.
+    pub fn transmit_as_is(&mut self, bytes: &[u8]) {
+        self.device.iter_mut().for_each(|device| device.transmit(bytes));
+    }
+
     pub(super) fn transmit(&mut self, frame: Range<usize>) {
         self.sent.count(frame.len() - self.ethernet_offset());
         if let Some(device) = &mut self.device {

@@ -3,7 +3,7 @@
 use super::receiver::Receiver;
 use super::sender::{Bytes, Sender};
 use super::urgent::Mark;
-use super::{LONGEST_BURST, Push, segment};
+use super::{LONGEST_BURST, Push, SMALLEST_SEGMENT, segment};
 use crate::events::{ALL, HUP, IN, OUT, PRI, RDHUP};
 use crate::link::{Link, header_length};
 use crate::pages::Pool;
@@ -84,6 +84,8 @@ pub struct Connection {
     pub(super) last_heard: Time,
     /// Since when data has waited without progress.
     pub(super) stalled_since: Time,
+    /// From then on, a write tells the router of the [user's time-out](super::user_timeout).
+    pub(super) next_notice: Time,
 }
 
 impl Connection {
@@ -101,7 +103,10 @@ impl Connection {
             is_hurried: false,
             mark: None,
             push: Push::Now,
-            sender: Sender::new(first, options.max_segment.map_or(fits, |most| most.min(fits))),
+            sender: Sender::new(
+                first,
+                options.max_segment.map_or(fits, |most| most.clamp(SMALLEST_SEGMENT.into(), fits)),
+            ),
             receiver: Receiver::new(),
             timers: Timers::STOPPED,
             window_source: 0,
@@ -110,6 +115,7 @@ impl Connection {
             unanswered: 0,
             last_heard: link.now,
             stalled_since: link.now,
+            next_notice: 0,
         }
     }
 
@@ -174,6 +180,9 @@ impl Connection {
         }
         if self.is_greeting() {
             return Err(Error::WouldBlock);
+        }
+        if context.options.user_timeout.is_some() && context.link.now >= self.next_notice {
+            self.announce_user_timeout(context);
         }
         let mut done = 0;
         // A burst goes as soon as it is whole, while its bytes are still in the cache.
@@ -297,6 +306,9 @@ impl Connection {
             || now.receive_low_water != before.receive_low_water
         {
             context.events |= IN | OUT;
+        }
+        if now.user_timeout != before.user_timeout {
+            self.announce_user_timeout(context);
         }
         self.watch_silence(context);
     }

@@ -5,7 +5,7 @@ use smoltcp::wire::TcpControl;
 use super::congestion::Congestion;
 use super::connection::{Connection, Context, State};
 use super::segment::{self, Segment, number};
-use super::{LARGEST_BUFFER, ORIGIN};
+use super::{LARGEST_BUFFER, ORIGIN, SMALLEST_SEGMENT};
 use crate::events::{ALL, IN, OUT, PRI};
 use crate::link::{Problem, header_length};
 use crate::{Error, MILLISECOND, NEVER, Time};
@@ -13,8 +13,7 @@ use crate::{Error, MILLISECOND, NEVER, Time};
 /// Long enough for a reply to carry the acknowledgement, and short enough not to stall a peer that uses Nagle's rule.
 const ACKNOWLEDGEMENT_DELAY: Time = 10 * MILLISECOND;
 const DEFAULT_SEGMENT: u16 = 536;
-/// A peer or a router can't make us work harder than this.
-const SMALLEST_SEGMENT: u16 = 88;
+/// A router can't make us work harder than this.
 const SMALLEST_PATH: usize = 552;
 
 impl Connection {
@@ -74,7 +73,7 @@ impl Connection {
             // At the end of the wait our SYN goes again, and the peer's answer to that is taken.
             (_, Some(acknowledged)) if segment.is_empty() && self.is_deferred(context) => {
                 self.sender.measure(acknowledged, context.link.now);
-                self.timers.send = self.stalled_since + context.options.defer_accept;
+                self.timers.send = self.stalled_since.saturating_add(context.options.defer_accept);
             }
             (_, Some(acknowledged))
                 if acknowledged > self.sender.sent

@@ -16,6 +16,7 @@ mod segment;
 mod sender;
 mod table;
 mod urgent;
+mod user_timeout;
 
 pub use calls::{Info, Push};
 pub use connection::Connection;
@@ -30,3 +31,5 @@ const LONGEST_BURST: usize = 65535 - 40 - 60;
 /// Buffers start at the first size and grow, with the traffic, to the second.
 const FIRST_BUFFER: usize = 256 << 10;
 const LARGEST_BUFFER: usize = 4 << 20;
+/// A peer can't make us work harder than this.
+const SMALLEST_SEGMENT: u16 = 88;

@@ -188,7 +188,8 @@ impl Connection {
         }
         if self.is_greeting() {
             self.backoffs += 1;
-            return self.send_syn(context);
+            self.send_syn(context);
+            return self.clamp_to_user_timeout(context);
         }
         if self.may_probe() {
             self.probed = true;
@@ -206,12 +207,25 @@ impl Connection {
         }
         self.output(context);
         self.restart_send_timer(context.link.now);
+        self.clamp_to_user_timeout(context);
+    }
+
+    /// As on Linux, a long backoff doesn't put off the end.
+    fn clamp_to_user_timeout(&mut self, context: &Context) {
+        if let Some(limit) = context.options.user_timeout
+            && self.state != State::SynReceived
+            && self.timers.send != NEVER
+        {
+            self.timers.send = self.timers.send.min(self.stalled_since.saturating_add(limit));
+        }
     }
 
     pub(super) fn watch_silence(&mut self, context: &Context) {
         self.timers.silence = match self.state {
             State::FinWait2 if context.orphan => self.timers.silence.min(context.link.now + FIN_TIMEOUT),
-            _ if self.is_connected() && context.options.keep_alive => self.last_heard + context.options.keep_idle,
+            _ if self.is_connected() && context.options.keep_alive => {
+                self.last_heard.saturating_add(context.options.keep_idle)
+            }
             _ => NEVER,
         };
     }
@@ -221,7 +235,7 @@ impl Connection {
         if self.state == State::FinWait2 && context.orphan {
             return self.fail(context, None);
         }
-        self.timers.silence = now + context.options.keep_interval;
+        self.timers.silence = now.saturating_add(context.options.keep_interval);
         // Data under way has its own time-out.
         if self.timers.send != NEVER {
             return;

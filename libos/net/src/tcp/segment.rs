@@ -19,7 +19,7 @@ pub struct Numbering {
 }
 
 impl Numbering {
-    #[allow(clippy::cast_possible_truncation, reason = "sequence numbers wrap")]
+    #[expect(clippy::cast_possible_truncation, reason = "sequence numbers wrap")]
     pub fn number(self, position: usize) -> u32 {
         self.first.wrapping_add(position as u32)
     }

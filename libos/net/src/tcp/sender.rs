@@ -266,7 +266,7 @@ impl Sender {
     /// An acknowledgement can't tell which copy it answers, so nothing under way is timed any more.
     pub fn record_retransmission(&mut self) {
         self.timed = None;
-        self.retransmissions += 1;
+        self.retransmissions = self.retransmissions.saturating_add(1);
     }
 
     fn retransmit(&mut self, gap: Range<usize>, room: usize, flight: usize) -> Option<Range<usize>> {

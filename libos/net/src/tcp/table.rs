@@ -55,11 +55,14 @@ pub struct Table {
     /// With their expiries, the oldest first. They are cleared when others come, so they need no timer.
     time_waits: VecDeque<(Time, Ends)>,
     pub(super) gathering: Gathering,
+    /// The sockets that were looked up last. An exchange over loopback takes turns between two.
+    recent: [usize; 2],
 }
 
 impl Table {
     pub fn new(secret: Secret) -> Self {
-        Self { entries: HashMap::with_hasher(secret), time_waits: VecDeque::new(), gathering: Gathering::default() }
+        let (time_waits, gathering, recent) = Default::default();
+        Self { entries: HashMap::with_hasher(secret), time_waits, gathering, recent }
     }
 
     pub fn knows(&self, ends: &Ends) -> bool {
@@ -180,15 +183,31 @@ impl Stack {
         socket.local = ends.local;
     }
 
+    /// The keyed hash is a tenth of what a short segment costs, so the recent connections are tried first.
+    fn find(&mut self, ends: &Ends) -> Option<Entry> {
+        let has_them = |index: &usize| {
+            let role = self.sockets.get(*index).map(|socket| &socket.role);
+            matches!(role, Some(Role::Stream(connection)) if connection.ends == *ends && !connection.is_closed())
+        };
+        if let Some(index) = self.tcp.recent.into_iter().find(has_them) {
+            return Some(Entry::Live(SocketId(index)));
+        }
+        let entry = *self.tcp.entries.get(ends)?;
+        if let Entry::Live(id) = entry {
+            self.tcp.recent = [id.0, self.tcp.recent[0]];
+        }
+        Some(entry)
+    }
+
     pub(crate) fn receive_segment(&mut self, packet: &Packet) -> Option<()> {
         let segment = segment::parse(packet)?;
         let ends = Ends {
             local: SocketAddr::new(packet.envelope.destination, segment.dst_port),
             remote: SocketAddr::new(packet.envelope.source, segment.src_port),
         };
-        match self.tcp.entries.get(&ends) {
-            Some(&Entry::Live(id)) => self.receive_for(id, &segment, segment::urgent_pointer(packet)),
-            Some(&Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
+        match self.find(&ends) {
+            Some(Entry::Live(id)) => self.receive_for(id, &segment, segment::urgent_pointer(packet)),
+            Some(Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
                 self.receive_late(&ends, remains, &segment)
             }
             _ if self.link.is_group(ends.local.ip()) => {}

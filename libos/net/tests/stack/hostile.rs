@@ -49,12 +49,21 @@ fn record(wire: &mut Wire) -> (SocketId, Vec<Vec<u8>>) {
     (listener, wire.tape.take().unwrap())
 }
 
+fn byte() -> impl Strategy<Value = u8> {
+    prop_oneof![any::<u8>(), prop::sample::select(&[0, 1, 0x7f, 0x80, 0xff][..])]
+}
+
+/// How far a sequence number is from the right one.
+fn offset(most: i32) -> impl Strategy<Value = i32> {
+    prop_oneof![12 => -3000..most, 1 => prop::sample::select(&[i32::MIN, i32::MIN + 1, -4 << 20, 8 << 20, i32::MAX][..])]
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn changed_frames_leave_the_stack_serving(
-        changes in prop::collection::vec((any::<Index>(), prop::collection::vec((IP - 2..IP + 80, any::<u8>()), 1..4), prop::option::weighted(0.1, 0..120usize)), 150),
+        changes in prop::collection::vec((any::<Index>(), prop::collection::vec((IP - 2..IP + 80, byte()), 1..4), prop::option::weighted(0.1, 0..120usize)), 150),
     ) {
         let mut wire = Wire::new(true, 1 << 20, 0);
         let (listener, tape) = record(&mut wire);
@@ -80,7 +89,7 @@ proptest! {
 
     #[test]
     fn segments_with_near_numbers_never_break_a_connection_s_books(
-        segments in prop::collection::vec((-3000..6000i32, -3000..40_000i32, 0..32u8, any::<u16>(), 0..2000usize, (-3000..40_000i32, 0..9000i32), 0..8u8), 60),
+        segments in prop::collection::vec((offset(6000), offset(40_000), 0..32u8, any::<u16>(), 0..2000usize, (offset(40_000), offset(9000)), 0..8u8), 60),
     ) {
         let mut wire = Wire::new(true, 1 << 20, 0);
         let listener = wire.listen(1);
@@ -93,7 +102,7 @@ proptest! {
             let mut frame = model[..IP + 40].to_vec();
             let base = TcpPacket::new_unchecked(&frame[IP + 20..]).ack_number().0;
             frame.extend([1, 1, 5, 10]);
-            frame.extend([start, start + span].into_iter().flat_map(|offset| base.wrapping_add(offset).to_be_bytes()));
+            frame.extend([start, start.wrapping_add(span)].into_iter().flat_map(|offset| base.wrapping_add(offset).to_be_bytes()));
             frame.resize(IP + 52 + length, 0);
             Ipv4Packet::new_unchecked(&mut frame[IP..]).set_total_len(u16::try_from(52 + length).unwrap());
             let mut tcp = TcpPacket::new_unchecked(&mut frame[IP + 20..]);

@@ -2,7 +2,9 @@
 
 use std::net::SocketAddr;
 
-use libos_net::{Bytes, Error, Family, MtuDiscovery, Options, Overrides, PerFamily, Protocol, Push, events};
+use libos_net::{
+    Bytes, Error, Family, MtuDiscovery, NEVER, Options, Overrides, PerFamily, Protocol, Push, Stack, Via, events,
+};
 use smoltcp::wire::{IpProtocol, Ipv4Packet};
 
 use crate::wire::{CLIENT, SECOND, SERVER, Wire, host, server};
@@ -147,4 +149,80 @@ fn without_routing_only_neighbours_are_reached() {
     let stream = stack.open(Family::V4, Protocol::Tcp);
     stack.set_options(stream, Options { dont_route: true, ..Options::default() });
     assert_eq!(stack.connect(stream, far), Err(Error::NetworkUnreachable));
+}
+
+#[test]
+fn the_user_s_time_out_ends_a_connection_on_time() {
+    let mut wire = Wire::plain();
+    let listener = wire.listen(1);
+    let [client, _] = wire.pair(listener, Family::V4);
+    wire.stacks[CLIENT].set_options(client, Options { user_timeout: Some(7 * SECOND), ..Options::default() });
+    wire.faults.loss = 1000;
+    wire.write(CLIENT, client, b"lost").unwrap();
+    for (time, error) in [(SECOND * 69 / 10, None), (SECOND / 5, Some(Error::TimedOut))] {
+        wire.pass(time);
+        assert_eq!(wire.stacks[CLIENT].take_error(client), error);
+    }
+}
+
+#[test]
+fn a_router_is_told_of_the_user_s_time_out_and_can_report_its_end() {
+    for offloads in [false, true] {
+        let mut wire = Wire::new(offloads, 1 << 20, 0);
+        let listener = wire.listen(1);
+        let [client, accepted] = wire.pair(listener, Family::V4);
+        let told = |wire: &mut Wire| {
+            let frames = wire.outboxes[CLIENT].0.take();
+            Vec::from_iter(frames.iter().filter_map(|frame| wire.stacks[SERVER].user_timeout_in(frame)))
+        };
+        let notice = |milliseconds| Vec::from_iter(offloads.then_some((accepted, milliseconds)));
+        wire.stacks[CLIENT].set_options(client, Options { user_timeout: Some(3 * SECOND), ..Options::default() });
+        assert_eq!(told(&mut wire), notice(3000));
+        wire.pass(2 * SECOND);
+        [b"x", b"y"].into_iter().for_each(|bytes| assert_eq!(wire.write(CLIENT, client, bytes), Ok(1)));
+        assert_eq!(told(&mut wire), notice(3000));
+        wire.stacks[CLIENT].set_options(client, Options::default());
+        assert_eq!(told(&mut wire), notice(0));
+
+        wire.stacks[SERVER].report_timeout(accepted);
+        wire.settle();
+        assert_eq!(wire.stacks[CLIENT].take_error(client), offloads.then_some(Error::TimedOut));
+    }
+}
+
+#[test]
+fn the_most_extreme_options_carry_a_stream() {
+    for (size, time) in [(1, NEVER), (usize::MAX, NEVER - 1)] {
+        let mut wire = Wire::new(true, usize::MAX, 0);
+        let options = Options {
+            send_buffer: Some(size.max(4096)),
+            receive_buffer: Some(size.max(4096)),
+            max_segment: Some(size - 1),
+            unsent_limit: Some(size),
+            keep_alive: true,
+            keep_idle: time,
+            keep_interval: time,
+            user_timeout: Some(time),
+            ..Options::default()
+        };
+        let listener = wire.listen(usize::MAX);
+        wire.stacks[SERVER].set_options(listener, options.clone());
+        let sockets = wire.pair(listener, Family::V4);
+        wire.stacks[CLIENT].set_options(sockets[CLIENT], options);
+        wire.faults.loss = 20;
+        wire.exchange(sockets, 50_000);
+    }
+}
+
+#[test]
+fn a_group_on_loopback_has_its_mtu_without_a_device() {
+    for v4 in [MtuDiscovery::Do, MtuDiscovery::Probe] {
+        let mut stack = Stack::new([0; 16], 1 << 20);
+        let socket = stack.open(Family::V4, Protocol::Udp);
+        stack.set_options(socket, Options { mtu_discovery: PerFamily { v4, v6: v4 }, ..Options::default() });
+        let (to, overrides) =
+            ("239.1.2.3:80".parse().ok(), Overrides { via: Some(Via::Loopback), ..Default::default() });
+        let outcomes = [65_507, 65_508].map(|length| stack.send_datagram(socket, to, overrides, &vec![0; length]));
+        assert_eq!(outcomes, [Ok(()), Err(Error::TooLong)]);
+    }
 }
