@@ -461,6 +461,14 @@ def test_a_users_files_belong_to_the_guests_user(as_user):
     assert "Permission denied" in as_user("cat", "/data/roots").stderr
 
 
+@needs_users
+def test_a_users_link_or_fifo_refuses_an_owner_that_it_cannot_keep(as_user):
+    assert as_user("ln", "-s", "nowhere", "/data/link").status == 0
+    assert as_user("mkfifo", "/data/fifo").status == 0
+    assert as_user("chown", "-h", "5:6", "/data/link", "/data/fifo").stderr.count("Operation not permitted") == 2
+    assert as_user("chown", "-h", "0:0", "/data/link", "/data/fifo").status == 0
+
+
 @pytest.mark.lab
 def test_folder_works_under_keys_and_the_kernel_confines_its_server(linux, shared):
     (shared / "in").write_text("from the host\n")

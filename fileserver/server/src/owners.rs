@@ -68,8 +68,8 @@ impl Owners {
                 chownat(&node.file, c"", None, None, AtFlags::EMPTY_PATH)
             }
             _ if status.stx_uid != host => Err(Errno::PERM),
-            // Only files and directories can have a record, and `chown -R` shouldn't fail over a link.
-            _ if !node.has_content() => Ok(()),
+            // Only files and directories can have a record.
+            _ if !node.has_content() => Err(Errno::PERM),
             new if new == guest => removexattr(node.path(), RECORD),
             (uid, gid) => setxattr(node.path(), RECORD, format!("1:{uid}:{gid}").as_bytes(), XattrFlags::empty())
                 .map_err(|error| if error == Errno::OPNOTSUPP { Errno::PERM } else { error }),

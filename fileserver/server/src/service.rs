@@ -66,7 +66,10 @@ impl Service {
             self.gather_events();
             Echo::of(&request, &mut self.shares[request.share as usize])
         });
-        let answer = self.carry_out_once(sequence, request, payload, room);
+        let answer = match needs_journal(&self.shares[request.share as usize], request) {
+            true => self.carry_out_once(sequence, request, payload, room),
+            false => self.carry_out(request, payload, room),
+        };
         echo.inspect(|echo| self.watches.gather(&self.shares, Some(echo)));
         answer.unwrap_or_else(|error| Answer::Now(refusal(error)))
     }
@@ -87,7 +90,9 @@ impl Service {
         }
         let file_of = |number| Some((number, share.node(number).ok()?.file.as_raw_fd()));
         let touched = [Some(request.node), undone.map(|(_, number, _)| number)].map(|it| it.and_then(file_of));
-        let outcome = (attempt == Attempt::Again).then(|| replay::outcome(journal, share, request, payload, strays));
+        // The guest may have put another request in the place of the first attempt's.
+        let may_have_acted = attempt == Attempt::Again && check_allowed(share, request).is_ok();
+        let outcome = may_have_acted.then(|| replay::outcome(journal, share, request, payload, strays));
         let answer = match outcome.flatten() {
             Some(outcome) => outcome.map(Answer::Now),
             None => self.carry_out(request, payload, room),
@@ -118,12 +123,7 @@ impl Service {
         use Operation::*;
         let Request { share: index, node, operation } = request;
         let (share, space) = (&mut self.shares[index as usize], room.len());
-        if share.read_only && operation.is_change() {
-            return Err(Errno::ROFS);
-        }
-        if !matches!(operation, Root { .. } | Release { .. } | Attributes | Unlock { .. } | Events) {
-            share.check_inside(node)?;
-        }
+        check_allowed(share, request)?;
         if operation.is_change() {
             replay::prepare(self.journal, share, request);
         }
@@ -177,6 +177,25 @@ impl Service {
             Events => carrying(&self.watches.take(space), room)?,
         };
         Ok(Answer::Now(reply))
+    }
+}
+
+/// The most frequent calls don't: they open nothing, and making one twice does no harm.
+fn needs_journal(share: &Share, Request { node, operation, .. }: Request) -> bool {
+    match operation {
+        Operation::Attributes => false,
+        Operation::Read { keeps_time: false, .. } => share.node(node).is_ok_and(|node| node.reader.is_none()),
+        Operation::Write { offset: Some(_) } => share.node(node).is_ok_and(|node| node.writer.is_none()),
+        _ => true,
+    }
+}
+
+fn check_allowed(share: &mut Share, Request { node, operation, .. }: Request) -> Result<()> {
+    use Operation::*;
+    match operation {
+        _ if share.read_only && operation.is_change() => Err(Errno::ROFS),
+        Root { .. } | Release { .. } | Attributes | Unlock { .. } | Events => Ok(()),
+        _ => share.check_inside(node),
     }
 }
 

@@ -8,6 +8,7 @@ mod client;
 mod confinement;
 mod mapped;
 mod random;
+mod replay;
 mod walls;
 
 use std::fs;
