@@ -11,4 +11,4 @@ build/bin/solo5-spt build/bin/solo5-hvt: | build/bin/solo5-nabla
 	ln -sf solo5-nabla $@
 
 include launcher/oci/build.mk
-$(eval $(call host_program,nabla-archive,build/lib/solo5-nabla/solo5-nabla-archive))
+$(eval $(call host_program,solo5-nabla-image,build/lib/solo5-nabla/solo5-nabla-image))

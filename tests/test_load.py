@@ -20,6 +20,7 @@ from framework.images import nabla, output_of, wait_for_port
 
 BUSYBOX = Path(shutil.which("busybox"))
 MANIFEST, INDEX = "application/vnd.oci.image.manifest.v1+json", "application/vnd.oci.image.index.v1+json"
+CONFIG = "application/vnd.oci.image.config.v1+json"
 
 
 @pytest.fixture(autouse=True)
@@ -78,7 +79,7 @@ class Layout:
         settings = {**platform, "created": "2020-01-02T03:04:05Z", "config": config, "rootfs": root}
         manifest = {
             "schemaVersion": 2,
-            "config": self.blob("application/vnd.oci.image.config.v1+json", settings),
+            "config": self.blob(CONFIG, settings),
             "layers": [self.blob("application/vnd.oci.image.layer.v1.tar+gzip", pack(layer)) for layer in layers],
         }
         return self.blob(MANIFEST, manifest, platform=platform)
@@ -227,7 +228,7 @@ def test_what_else_an_index_lists_is_passed_over(is_nested):
         {**absent, "digest": "sha512:" + "0" * 128, "platform": {"os": "linux", "architecture": "arm64"}},
         layout.blob("application/xml", b"<xml/>"),
         layout.blob(MANIFEST, artifact),
-        layout.blob(MANIFEST, {"config": {"digest": digest(b"absent")}, "layers": []}),
+        layout.blob(MANIFEST, {"config": {**absent, "mediaType": CONFIG}, "layers": []}),
     ]
 
     def load(*entries):
@@ -237,6 +238,15 @@ def test_what_else_an_index_lists_is_passed_over(is_nested):
 
     refuse(*load(*entries), cause=f"lacks the file blobs/sha256/{absent['digest'][7:]}")
     assert succeed(*load(*entries, layout.image(tar(entry("a"))))) == "Loaded image: layout:latest\n"
+
+
+@pytest.mark.parametrize("root", [{"type": "layers"}, {"type": "layers", "diff_ids": None}])
+def test_an_image_without_layers_loads_as_go_writes_it(root):
+    layout = Layout()
+    process = dict.fromkeys(["Cmd", "Env", "Entrypoint", "Labels", "Volumes", "ExposedPorts"])
+    config = layout.blob(CONFIG, {"os": "linux", "architecture": "amd64", "config": process, "rootfs": root})
+    layout.finish(layout.blob(MANIFEST, {"schemaVersion": 2, "config": config, "layers": None}))
+    assert succeed("load", "layout") == "Loaded image: app:latest\n"
 
 
 @pytest.mark.parametrize("tag", ["alpine", "_7"])

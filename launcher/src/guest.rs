@@ -130,7 +130,7 @@ impl Settings {
     pub fn image(&self) -> Result<Option<Image>, Error> {
         let word = &self.options.image;
         if let Some(pinned) = Pinned::parse(word.as_os_str()) {
-            return Image::open_pinned(&pinned).map(Some);
+            return Ok(Some(Image::open_pinned(&pinned)?));
         }
         let Some(name) = Name::parse(word.as_os_str()) else { return Ok(None) };
         if let Some(image) = Image::open(name)? {

@@ -5,8 +5,6 @@ const USAGE: &str = include_str!("usage.txt");
 pub(crate) const RUN_OPTIONS: &str = include_str!("run_options.txt");
 const IMAGE_OPTIONS: &str = include_str!("linux/options.txt");
 const INSTANCE_OPTIONS: &str = include_str!("instance_options.txt");
-const BUILD_OPTIONS: &str = include_str!("build/options.txt");
-const LOAD_OPTIONS: &str = include_str!("images/options.txt");
 
 /// One command's part of the text.
 pub struct Page {
@@ -18,8 +16,7 @@ pub struct Page {
 }
 
 pub(crate) fn text() -> String {
-    [&format!("{SUMMARY}.\n"), USAGE, RUN_OPTIONS, IMAGE_OPTIONS, INSTANCE_OPTIONS, BUILD_OPTIONS, LOAD_OPTIONS]
-        .join("\n")
+    [&format!("{SUMMARY}.\n"), USAGE, RUN_OPTIONS, IMAGE_OPTIONS, INSTANCE_OPTIONS].join("\n")
 }
 
 pub fn pages() -> impl Iterator<Item = Page> {
@@ -29,8 +26,6 @@ pub fn pages() -> impl Iterator<Item = Page> {
         let options: &[_] = match command {
             "run" | "create" => &[RUN_OPTIONS, IMAGE_OPTIONS, INSTANCE_OPTIONS],
             "policy" => &[RUN_OPTIONS, IMAGE_OPTIONS],
-            "build" => &[BUILD_OPTIONS],
-            "load" | "pull" => &[LOAD_OPTIONS],
             _ => &[],
         };
         Some(Page { command, arguments, purpose: purpose.trim(), options })

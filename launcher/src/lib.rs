@@ -1,14 +1,16 @@
 //! The commands of `solo5-nabla`, and what its other programs share with it: [`Guest`] starts a guest in this process.
 
-mod build;
 mod connection;
 mod doctor;
 mod explain;
 pub mod flag;
 mod guest;
 pub mod help;
-pub mod home;
-pub mod images;
+pub mod home {
+    pub use nabla_home::*;
+    pub use nabla_host::descriptors::path as lasting_path;
+}
+pub use nabla_image as images;
 pub mod instance_options;
 pub mod linux;
 pub mod policy;
@@ -38,6 +40,14 @@ pub enum Error {
     Loader(#[from] tender_loader::Error),
     #[error(transparent)]
     Explain(#[from] explain::Error),
+    #[error(transparent)]
+    Image(#[from] nabla_image::Error),
+    #[error(transparent)]
+    Name(#[from] nabla_image::BadName),
+    #[error(transparent)]
+    Home(#[from] nabla_home::Error),
+    #[error(transparent)]
+    HomeFile(#[from] nabla_home::FileError),
     #[error(transparent)]
     Storage(#[from] blk_client::Error),
     #[error("can't {action} {}: {cause}", Shown(path))]
@@ -127,7 +137,6 @@ fn command(words: &[OsString]) -> Result<u8, Error> {
         }
         "run" => with_guest(rest, |guest| match guest.start(words)? {}),
         "policy" => with_guest(after_json, |guest| print(&policy::show(&guest.rules()?, json))),
-        "build" => build::Options::parse(rest)?.map_or_else(help, |options| build::build(&options).map(|()| 0)),
         "doctor" | "explain" if rest.iter().any(|word| word == "--help" || word == "-h") => help(),
         "doctor" if after_json.is_empty() => {
             let findings = doctor::examine();

@@ -34,7 +34,7 @@ const INSTANCE_COMMANDS: &[&str] = &[
 
 /// Each program in `lib/solo5-nabla`, with its commands.
 const PROGRAMS: &[(&str, &[&str])] =
-    &[(INSTANCES, INSTANCE_COMMANDS), ("solo5-nabla-archive", &["load", "pull", "rmi", "tag"])];
+    &[(INSTANCES, INSTANCE_COMMANDS), ("solo5-nabla-image", &["build", "load", "pull", "rmi", "tag"])];
 
 pub fn serving(command: &str) -> Option<&'static str> {
     PROGRAMS.iter().find(|(_, commands)| commands.contains(&command)).map(|(program, _)| *program)

@@ -3,15 +3,15 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::thread;
 use std::time::Duration;
-use std::{env, thread};
 
 use nabla_host::text::Shown;
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use crate::home::Scratch;
+use crate::home::{Scratch, find_program};
 use crate::{Error, cannot};
 
 pub const MKE2FS: Tool = Tool { name: "mke2fs", package: "e2fsprogs" };
@@ -20,13 +20,6 @@ pub const SKOPEO: Tool = Tool { name: "skopeo", package: "skopeo" };
 pub struct Tool {
     name: &'static str,
     package: &'static str,
-}
-
-/// Looks in `PATH`, and in the folders that only root's `PATH` tends to have.
-pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let usual = ["/usr/sbin", "/usr/bin", "/sbin", "/bin"].map(PathBuf::from);
-    env::split_paths(&path).chain(usual).map(|folder| folder.join(&name)).find(|path| path.is_file())
 }
 
 impl Tool {

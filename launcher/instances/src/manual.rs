@@ -72,7 +72,7 @@ fn completions(shell: Shell) -> String {
 
 /// The shells' scripts have no form for an option that names a device, as `--net:NAME=TAP` does.
 fn all_commands(with_devices: bool) -> Command {
-    let ours = Cli::command();
+    let ours = <nabla_image_cli::Command as clap::Subcommand>::augment_subcommands(Cli::command());
     let by_hand = help::pages().filter(|page| ours.find_subcommand(page.command).is_none());
     let by_hand: Vec<_> = by_hand.map(|page| command(&page, with_devices)).collect();
     Command::new(PROGRAM)

@@ -10,6 +10,8 @@ use std::path::Path;
 use cache::Cache;
 use digest::{Depth, Digest};
 use layers::Layer;
+use nabla_pack::{Copier, Rules, Treatment, Tree, Writer};
+use rustix::fs::Stat;
 
 use crate::command_line::Globals;
 use crate::config::{Config, Linux};
@@ -61,9 +63,30 @@ fn recognise<'a>(layers: &[Layer], linux: &'a Linux) -> Result<Digest<'a>> {
     Ok(digest)
 }
 
+struct RootRules<'a> {
+    linux: &'a Linux,
+    /// The root's own. What is mounted inside it is left out.
+    device: u64,
+}
+
+impl Rules for RootRules<'_> {
+    const KEEPS_EXTENDED_ATTRIBUTES: bool = true;
+
+    fn treatment(&self, _: &Path, status: &Stat) -> Treatment {
+        if status.st_dev == self.device { Treatment::Copy } else { Treatment::WithoutContents }
+    }
+
+    fn owner(&self, status: &Stat) -> (u32, u32) {
+        (inside(&self.linux.uid_mappings, status.st_uid), inside(&self.linux.gid_mappings, status.st_gid))
+    }
+}
+
 fn pack(root: &Path, file: File, linux: &Linux) -> Result<File> {
-    let owners = |user, group| (inside(&linux.uid_mappings, user), inside(&linux.gid_mappings, group));
-    nabla_pack::folder(root, owners, &file).map_err(cannot("pack", root))?;
+    let device = rustix::fs::stat(root).map_err(cannot("pack", root))?.st_dev;
+    let (mut tree, mut writer) = (Tree::default(), Writer::new(&file).map_err(cannot("pack", root))?);
+    Copier::new(&mut tree, &mut writer, RootRules { linux, device })
+        .copy(root, "/".as_ref())
+        .map_err(|error| error.to_string())?;
     // Nobody may have it open for writing once it is stored.
-    File::open(launcher::home::lasting_path(&file)).map_err(cannot("pack", root))
+    writer.finish(&tree).and_then(|()| File::open(launcher::home::lasting_path(&file))).map_err(cannot("pack", root))
 }

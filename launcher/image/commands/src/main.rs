@@ -1,0 +1,41 @@
+//! The commands that make and name images, which `solo5-nabla` hands over so that their libraries cost a guest's start
+//! nothing. A new one gets its command line in `nabla-image-cli`, and a file here.
+
+mod accounts;
+mod archive;
+mod build;
+mod error;
+mod load;
+mod naming;
+mod pull;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use error::{Error, Result};
+use nabla_host::signals;
+use nabla_host::text::say;
+use nabla_image_cli::{Command, Request};
+
+fn main() -> ExitCode {
+    // With this, `rmi ... | head` ends quietly.
+    signals::set_ignored(libc::SIGPIPE, false);
+    serve().map_err(say).unwrap_or(ExitCode::FAILURE)
+}
+
+fn serve() -> Result<ExitCode> {
+    match nabla_image_cli::read()? {
+        Request::Help(text) => print_line(text.trim_end())?,
+        Request::Command(Command::Build(options)) => build::build(&options)?,
+        Request::Command(Command::Load(options)) => load::load(&options)?,
+        Request::Command(Command::Pull(options)) => pull::pull(&options)?,
+        Request::Command(Command::Tag(options)) => naming::tag(&options)?,
+        Request::Command(Command::Rmi(options)) => return naming::remove(&options),
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print_line(text: impl Display) -> Result<()> {
+    writeln!(io::stdout(), "{text}").map_err(Error::Output)
+}

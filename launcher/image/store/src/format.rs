@@ -1,0 +1,110 @@
+//! An image's file: the root as EROFS, the [`Config`] as JSON, spaces, and a footer that ends a page.
+//!
+//! Being one file, an image is replaced by a rename, and a guest that has it open keeps the old one.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Sandbox, Unikernel};
+
+/// Only an image with a sandbox, an entry point or a unikernel needs it: a program that knows only version 1 would pass
+/// over those, and run something else.
+const VERSION: u32 = 2;
+const MAGIC: &[u8; 8] = b"NABLAIMG";
+/// The length of the JSON with its spaces, [`VERSION`] and [`MAGIC`].
+const FOOTER: usize = 16;
+const PAGE: usize = 4096;
+const MAX_CONFIG: u32 = 64 << 20;
+
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Config {
+    /// In seconds since 1970.
+    pub created: u64,
+    pub command: Vec<String>,
+    pub environment: Vec<String>,
+    pub working_folder: Option<String>,
+    pub user: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Sandbox>,
+    /// The root's `/etc/passwd` and `/etc/group`, so that starting a guest needn't read the root.
+    pub passwd: String,
+    pub group: String,
+    /// 64 hexadecimal digits: Docker's ID for an image that was loaded.
+    pub id: String,
+    /// Of the manifests and indexes that are known to lead to it, as `id` is written.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub digests: Vec<String>,
+    /// Goes before `command`, or before the words that replace that.
+    pub entrypoint: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    /// A name or a number.
+    pub stop_signal: Option<String>,
+    /// Such as `80/tcp`.
+    pub exposed_ports: Vec<String>,
+    /// The folders in which it keeps data that should last.
+    pub volumes: Vec<String>,
+    pub unikernel: Option<Unikernel>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unreadable {
+    #[error("is damaged; build it again")]
+    Damaged,
+    #[error("has format version {0}, and this solo5-nabla reads up to version {VERSION}; build it again")]
+    Version(u32),
+    #[error("can't be read: {0}")]
+    Host(#[from] io::Error),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("its settings and users take more than 64 MiB")]
+struct ConfigTooLarge;
+
+impl Config {
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    pub fn append_to(&self, root: &File) -> io::Result<()> {
+        let mut bytes = serde_json::to_vec(self)?;
+        bytes.resize((bytes.len() + FOOTER).next_multiple_of(PAGE) - FOOTER, b' ');
+        let length = u32::try_from(bytes.len()).ok().filter(|length| *length <= MAX_CONFIG);
+        let length = length.ok_or_else(|| io::Error::other(ConfigTooLarge))?;
+        let is_plain = self.sandbox.is_none() && self.entrypoint.is_empty() && self.unikernel.is_none();
+        let version = if is_plain { 1 } else { VERSION };
+        bytes.extend([&length.to_le_bytes()[..], &version.to_le_bytes(), MAGIC].concat());
+        root.write_all_at(&bytes, root.metadata()?.len().next_multiple_of(PAGE as u64))
+    }
+
+    pub fn read(image: &File) -> Result<Self, Unreadable> {
+        let end = image.metadata()?.len().checked_sub(FOOTER as u64).ok_or(Unreadable::Damaged)?;
+        let mut footer = [0; FOOTER];
+        image.read_exact_at(&mut footer, end)?;
+        let [l0, l1, l2, l3, v0, v1, v2, v3, magic @ ..] = footer;
+        let length = match u32::from_le_bytes([v0, v1, v2, v3]) {
+            _ if magic != *MAGIC => return Err(Unreadable::Damaged),
+            1..=VERSION => u32::from_le_bytes([l0, l1, l2, l3]),
+            other => return Err(Unreadable::Version(other)),
+        };
+        let start = end.checked_sub(length.into()).filter(|_| length <= MAX_CONFIG).ok_or(Unreadable::Damaged)?;
+        let mut json = vec![0; length as usize];
+        image.read_exact_at(&mut json, start)?;
+        let mut config: Self = serde_json::from_slice(&json).map_err(|_| Unreadable::Damaged)?;
+        if config.id.is_empty() {
+            config.id = derived_id(end, json.trim_ascii_end());
+        }
+        Ok(config)
+    }
+}
+
+/// For a file of version 1: FNV-1a of its settings, from four starts.
+fn derived_id(length: u64, json: &[u8]) -> String {
+    let hash =
+        |start: u64| json.iter().fold(start, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3));
+    (0..4).map(|part| format!("{:016x}", hash(4 * length + part))).collect()
+}
