@@ -238,6 +238,17 @@ def test_relative_paths_name_nothing_once_the_folder_of_run_has_moved(docker, to
     assert docker("start", "-a", "relative") == ""
 
 
+def test_start_needs_neither_the_folder_nor_the_variables_of_run(docker, tools, tmp_path):
+    (project := tmp_path / "project").mkdir()
+    (project / "variables").write_text("A=file\nB\n")
+    environment = {**docker.popen["env"], "B": "then", "C": "then"}
+    words = ("--env-file=variables", "-eC", "-eD", tools, "dash", "-c", "echo $A $B $C ${D-unset}")
+    docker("create", "--name=a", "--mpk=off", *words, cwd=project, env=environment)
+    shutil.rmtree(project)
+    later = {**environment, "B": "now", "C": "now", "D": "now", "SOLO5_NABLA_HOME": docker.home.name}
+    assert docker("start", "-a", "a", cwd=docker.home.parent, env=later) == "file then then unset"
+
+
 def test_inherited_network_device_reaches_a_background_guest(docker, wire):
     docker("run", "-d", "--name=a", f"--net:service=@{wire[1]}", image("tour-net"), "idle", pass_fds=[wire[1]])
     docker.await_log("a", "ready")

@@ -125,13 +125,13 @@ def test_files_that_are_damaged_or_newer_are_listed_and_removed(docker):
         docker("create", "--name", name, *IDLE)
     folder = docker.home / "instances"
     (folder / "cut/record.json").write_text('{"vers')
-    (folder / "newer/record.json").write_text('{"version": 2}')
+    (folder / "newer/record.json").write_text('{"version": 3}')
     start = int(Path("/proc/self/stat").read_text().rpartition(") ")[2].split()[19])
     guest = {"pid": os.getpid(), "start": start, "boot": "an earlier one"}
     (folder / "rebooted/state.json").write_text(json.dumps({"version": 1, "phase": "running", "guest": guest}))
     assert sorted(docker.names("-f", "status=dead")) == ["cut", "newer"]
     assert docker("wait", "rebooted") == "255"
-    docker.refuse("start", "newer", cause="format version 2")
+    docker.refuse("start", "newer", cause="format version 3")
     docker("rm", "-f", *docker("ps", "-aq").split())
     assert os.listdir(folder) == []
 

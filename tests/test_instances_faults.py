@@ -225,7 +225,8 @@ def test_work_grows_no_faster_than_the_names_given(images, tools, tmp_path, comm
             (home / folder).mkdir(parents=True)
         for name in names:
             (home / f"instances/x{name}").mkdir(parents=True)
-            (home / f"instances/x{name}/record.json").write_text(json.dumps({"version": 1, "id": name}))
+            record = {"version": 1, "id": name, "words": ["/a.nabla"]}
+            (home / f"instances/x{name}/record.json").write_text(json.dumps(record))
             (home / f"volumes/{name}.ext4").touch()
             os.link(images.folder / f"images/{tools}:latest.image", home / f"images/{name}:latest.image")
         docker(*command.split(), *names, before=["strace", "-f", "-o", home / "trace", "--trace=%file"])

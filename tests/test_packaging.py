@@ -63,14 +63,13 @@ def test_clone_runs_nginx_without_the_checkout(tmp_path):
 
 
 def test_each_command_and_option_of_the_help_has_its_man_page():
-    usage = nabla("--help").stdout
-    commands = re.findall(r" solo5-nabla (\w+)", usage) + re.search(r"For instances.*\n(.*)", usage)[1].split()
-    assert {"run", "build", "ps", "volume"} < set(commands)
-    text = ""
+    commands = re.findall(r"^  (\w+)  ", nabla("--help").stdout, re.M)
+    assert {"run", "build", "ps", "volume", "doctor"} < set(commands)
     for command in commands:
-        assert nabla(command, "--help").returncode == 0
-        text += (BUILD / f"share/man/man1/solo5-nabla-{command}.1").read_text().replace("\\-", "-")
-    assert [option for option in re.findall(r"^  (?:-\w, )?(--[\w:-]+)", usage, re.M) if option not in text] == []
+        usage = nabla(command, "--help")
+        text = (BUILD / f"share/man/man1/solo5-nabla-{command}.1").read_text().replace("\\-", "-")
+        options = re.findall(r"^ +(?:-\w, )?(--[\w:-]+)", usage.stdout, re.M)
+        assert (usage.returncode, bool(options), [option for option in options if option not in text]) == (0, True, [])
     page = subprocess.run(
         ["man", "--warnings", "-l", BUILD / "share/man/man1/solo5-nabla-run.1"],
         capture_output=True,

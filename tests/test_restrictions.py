@@ -56,6 +56,13 @@ def test_limits_and_read_only_root_arrive(shell):
     assert shell(script, "--ulimit", "nofile=50:60", "--read-only", "--tmpfs=/run") == ["50", "60", "EROFS", "ok", "ok"]
 
 
+def test_shared_memory_has_dockers_flags_unless_the_user_mounts_it(shell):
+    script = f"busybox cp {ATTEMPT} /dev/shm/p; busybox grep /dev/shm /proc/mounts; try exec /dev/shm/p"
+    *_, flags, _, _, outcome = shell(script)
+    assert ({"noexec", "nosuid", "nodev"} <= set(flags.split(",")), outcome) == (True, "EACCES")
+    assert shell(script, "--tmpfs=/dev/shm:exec")[-1] == "ok"
+
+
 PROFILE = {
     "defaultAction": "SCMP_ACT_ALLOW",
     "syscalls": [

@@ -51,6 +51,36 @@ pub fn release_streams() -> io::Result<()> {
     Ok(dup2_stdin(&nothing).and(dup2_stdout(&nothing)).and(dup2_stderr(&nothing))?)
 }
 
+/// Opens `/dev/null` as each standard stream that is closed. Otherwise a disk could be opened as descriptor 1, and
+/// get the console's output.
+pub fn open_missing_streams() {
+    for descriptor in 0..3 {
+        // SAFETY: neither call touches our memory, and `open` takes the lowest free number.
+        unsafe {
+            if libc::fcntl(descriptor, libc::F_GETFD) < 0 && libc::open(c"/dev/null".as_ptr(), libc::O_RDWR) < 0 {
+                libc::_exit(1);
+            }
+        }
+    }
+}
+
+/// Closes what came through the last exec, but for the standard streams and those in `kept`.
+///
+/// # Safety
+/// Every descriptor that this program owns is closed on exec.
+pub unsafe fn close_inherited_but(kept: &[RawFd]) -> io::Result<()> {
+    let open = std::fs::read_dir(FOLDER)?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    for number in open.filter(|number| *number > 2 && !kept.contains(number)).collect::<Vec<RawFd>>() {
+        // SAFETY: by the caller's promise, nothing owns one that lacks the flag.
+        unsafe {
+            if libc::fcntl(number, libc::F_GETFD) == 0 {
+                libc::close(number);
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Sends one packet on a Unix socket, with up to four descriptors.
 pub fn send(socket: impl AsFd, bytes: &[u8], descriptors: &[BorrowedFd]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); SPACE];

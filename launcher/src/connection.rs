@@ -5,8 +5,9 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::OpenOptionsExt;
 
 use libos_launch::{Launch, SmallFile};
-use nabla_network::host::{self, Connection, Wanted};
-use nabla_network::{DEVICE, Port};
+use nabla_network::DEVICE;
+use nabla_network::host::{self, Connection};
+use nabla_spec::{Bridge as Wanted, Port};
 use solo5_image::{DeviceKind, Notes};
 use tender_loader::{NetOptions, NetSource, Options};
 
@@ -77,7 +78,7 @@ impl Guest {
     /// Returns the published ports. [`Guest::start`] calls it too. What it sets up ends with this process.
     pub fn connect(&mut self) -> Result<Vec<Port>, Error> {
         if let State::Wanted(device, wanted) = &self.network {
-            let connection = host::connect(wanted).map_err(|error| error.to_string())?;
+            let connection = host::connect(wanted, self.linux.is_none()).map_err(|error| error.to_string())?;
             self.options.nets.push(connection.link.device(device));
             if let Some(linux) = &mut self.linux {
                 linux.launch.network = Some(connection.link.settings.clone());

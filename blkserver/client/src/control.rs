@@ -196,10 +196,17 @@ pub struct Keep {
 }
 
 pub fn default_socket() -> PathBuf {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    variable("SOLO5_BLKSERVER")
-        .or_else(|| variable("SOLO5_NABLA_HOME").map(|home| home.join("blkserver.sock")))
-        .unwrap_or_else(|| "/run/solo5-blkserver/socket".into())
+    variable("SOLO5_BLKSERVER").unwrap_or_else(usual_socket)
+}
+
+/// Where the server listens when neither an option nor `$SOLO5_BLKSERVER` says.
+pub fn usual_socket() -> PathBuf {
+    variable("SOLO5_NABLA_HOME")
+        .map_or_else(|| "/run/solo5-blkserver/socket".into(), |home| home.join("blkserver.sock"))
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
 /// The chosen or the default socket, as a path that means the same from any working directory.

@@ -12,9 +12,8 @@ pub mod memory;
 pub mod ring;
 mod session;
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -43,16 +42,6 @@ pub enum Source {
         program: PathBuf,
         arguments: Vec<OsString>,
     },
-}
-
-impl Source {
-    /// Reads `FILE` or `volume:VOL`.
-    pub fn parse(text: &OsStr) -> Self {
-        match text.as_bytes().strip_prefix(b"volume:") {
-            Some(name) => Self::Volume(String::from_utf8_lossy(name).into_owned()),
-            None => Self::File(text.into()),
-        }
-    }
 }
 
 /// A block device as the command line asks for it.

@@ -6,6 +6,7 @@ use std::io;
 
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use nabla_host::text::Shown;
 
@@ -30,14 +31,19 @@ pub fn cannot<E: Into<io::Error>>(action: &'static str, path: impl AsRef<Path>) 
     move |cause| FileError { action, path: path.as_ref().into(), cause: cause.into() }
 }
 
-/// `$SOLO5_NABLA_HOME/NAME`, which may not exist yet.
+/// `$SOLO5_NABLA_HOME/NAME`, as an absolute path. It may not exist yet.
 pub fn folder(name: &str) -> Result<PathBuf, Error> {
+    // It is found once, since a monitor leaves the folder in which a relative one starts.
+    static HOME: OnceLock<Option<PathBuf>> = OnceLock::new();
+    Ok(HOME.get_or_init(find).as_ref().ok_or(Error::NoHome)?.join(name))
+}
+
+fn find() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let data = || variable("XDG_DATA_HOME").filter(|path| path.is_absolute());
     let home = variable("SOLO5_NABLA_HOME")
-        .or_else(|| Some(data().or_else(|| Some(variable("HOME")?.join(".local/share")))?.join("solo5-nabla")))
-        .ok_or(Error::NoHome)?;
-    Ok(home.join(name))
+        .or_else(|| Some(data().or_else(|| Some(variable("HOME")?.join(".local/share")))?.join("solo5-nabla")))?;
+    std::path::absolute(home).ok()
 }
 
 /// Images and volumes can hold secrets, so only their owner may look.

@@ -7,41 +7,20 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
-use clap::{ArgAction, Args};
-use launcher::Error;
+use nabla_host::signals::{self, Set, SignalFd};
 use nabla_streams::terminal::{RawMode, Size};
 
+use crate::Error;
 use crate::instance::Instance;
 use crate::log::{MAX_ENTRY, Stream};
 use crate::message::Message;
 use crate::record::Record;
-use crate::signal;
-use crate::store::Store;
 
 /// For a command that has no terminal of its own.
 pub const DEFAULT_SIZE: Size = Size { rows: 24, columns: 80 };
 const CONTROL_P: u8 = 0x10;
 const CONTROL_Q: u8 = 0x11;
 const FORWARDED: [i32; 6] = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGUSR1, libc::SIGUSR2, libc::SIGTERM];
-
-#[derive(Args)]
-pub struct Attach {
-    /// Don't pass on this command's input
-    #[arg(long)]
-    no_stdin: bool,
-    /// Pass on the signals that this command gets
-    #[arg(long, action = ArgAction::Set, default_value_t = true, require_equals = true)]
-    sig_proxy: bool,
-    instance: String,
-}
-
-impl Attach {
-    pub fn run(self, store: &Store) -> Result<u8, Error> {
-        let instance = store.find(&self.instance)?;
-        Session { input: instance.record.interactive && !self.no_stdin, forward_signals: self.sig_proxy }
-            .join(&instance)
-    }
-}
 
 #[derive(Clone, Copy)]
 pub struct Session {
@@ -54,9 +33,9 @@ pub fn terminal_size() -> Option<Size> {
 }
 
 /// A guest's terminal takes input only from another.
-pub fn check_input(has_input: bool, has_terminal: bool) -> Result<(), String> {
+pub fn check_input(has_input: bool, has_terminal: bool) -> Result<(), Error> {
     let is_fit = !has_input || !has_terminal || io::stdin().is_terminal();
-    is_fit.then_some(()).ok_or_else(|| "the input device is not a TTY; leave out -t or -i".into())
+    is_fit.then_some(()).ok_or(Error::InputIsNoTerminal)
 }
 
 /// The socket's sending side, which two threads share.
@@ -72,7 +51,7 @@ impl Sender {
 }
 
 impl Session {
-    pub fn check(self, record: &Record) -> Result<(), String> {
+    pub fn check(self, record: &Record) -> Result<(), Error> {
         check_input(self.input, record.terminal)
     }
 
@@ -110,8 +89,8 @@ impl Session {
         let sender = Arc::new(Sender { socket, has_detached: AtomicBool::new(false) });
         // One that `nohup` ignores would arrive even so, once it is blocked.
         let signals: Vec<_> =
-            FORWARDED.into_iter().filter(|it| !signal::is_ignored(*it)).chain([libc::SIGWINCH]).collect();
-        let signals = signal::Inbox::new(&signals).map_err(failed())?;
+            FORWARDED.into_iter().filter(|it| !signals::is_ignored(*it)).chain([libc::SIGWINCH]).collect();
+        let signals = SignalFd::new(Set::of(&signals)).map_err(failed())?;
         let raw_mode =
             (self.input && has_terminal).then(|| RawMode::enter(io::stdin())).transpose().map_err(failed())?;
 
@@ -145,7 +124,7 @@ impl Session {
             // The monitor has been killed, and the guest with it.
             Ok(None) => Ok(instance.wait_for_end().status.to_le_bytes()[0]),
             Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(141),
-            Err(cause) => Err(cause.into()),
+            Err(cause) => Err(Error::Output(cause)),
         }
     }
 }
@@ -165,7 +144,7 @@ pub fn print_output(monitor: &UnixStream) -> io::Result<Option<i32>> {
 }
 
 fn print(monitor: &UnixStream, on_reader_gone: impl Fn(Stream) -> io::Result<()>) -> io::Result<Option<i32>> {
-    signal::set_ignored(libc::SIGPIPE, true);
+    signals::set_ignored(libc::SIGPIPE, true);
     let mut unread = Vec::new();
     loop {
         match Message::read(monitor) {

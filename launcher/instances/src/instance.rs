@@ -1,30 +1,27 @@
 //! One instance's folder. It is held open, so a later instance of the same name is never taken for it.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
-use launcher::{Error, home};
+use nabla_host::descriptors;
+use nabla_spec::GuestSpec;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 use crate::message::Message;
 use crate::process::Process;
 use crate::record::Record;
 use crate::state::{Phase, State, UNKNOWN_STATUS};
-use crate::state_file;
 use crate::time::Moment;
+use crate::{Damage, Error, state_file};
 
-/// Of the record and the state.
-pub const VERSION: u32 = 1;
-pub const RECORD: &str = "record.json";
 const STATE: &str = "state.json";
 pub const SOCKET: &str = "socket";
 /// Whoever holds its lock may start the guest, write the state, or remove the folder.
@@ -33,17 +30,17 @@ pub const LOCK: &str = "lock";
 const INTENTS: [(Intent, &str); 3] =
     [(Intent::Stop, "stopped"), (Intent::Restart, "restarting"), (Intent::Run, "started")];
 /// How long a monitor gets to write down what has just happened.
-const SETTLING: Duration = Duration::from_secs(10);
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A monitor doesn't answer while its guest is set up, by when the file will do.
-const ANSWERING: Duration = Duration::from_millis(200);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
 pub const SHORT_ID: usize = 12;
-pub const GLANCE: Duration = Duration::from_millis(2);
+pub const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Instance {
     pub name: String,
     pub record: Record,
     /// Why the record can't be read.
-    pub damage: Option<String>,
+    pub damage: Option<Arc<Damage>>,
     pub folder: File,
 }
 
@@ -57,50 +54,28 @@ pub enum Intent {
     Restart,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Versioned<T> {
-    version: u32,
-    #[serde(flatten)]
-    contents: T,
-}
-
-pub fn write_json(path: &Path, contents: &impl Serialize) -> io::Result<File> {
-    let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
-    file.write_all(&serde_json::to_vec_pretty(&Versioned { version: VERSION, contents })?)?;
-    Ok(file)
-}
-
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    let Versioned::<serde_json::Value> { version, contents } = serde_json::from_slice(&fs::read(path)?)?;
-    if version != VERSION {
-        let problem = format!("it has format version {version}, and this solo5-nabla reads version {VERSION}");
-        return Err(io::Error::other(problem));
-    }
-    Ok(serde_json::from_value(contents)?)
-}
-
 impl Instance {
     pub fn open(path: &Path, name: &str) -> io::Result<Self> {
         let folder = File::options().read(true).custom_flags(libc::O_DIRECTORY).open(path)?;
-        let (record, damage) = match read_json(&home::lasting_path(&folder).join(RECORD)) {
+        let (record, damage) = match Record::read(&descriptors::path(&folder)) {
             Ok(record) => (record, None),
-            Err(cause) => (Record::default(), Some(cause.to_string())),
+            Err(cause) => (Record::default(), Some(cause.into())),
         };
         Ok(Self { name: name.into(), record, damage, folder })
     }
 
     /// It is short enough for a socket, wherever the folder is.
     pub fn path(&self, file: &str) -> PathBuf {
-        home::lasting_path(&self.folder).join(file)
+        descriptors::path(&self.folder).join(file)
     }
 
     /// For `map_err`: "can't ACTION NAME: cause".
     pub fn cannot(&self, action: &'static str) -> impl FnOnce(io::Error) -> Error {
-        launcher::cannot(action, &self.name)
+        move |cause| nabla_home::cannot(action, &self.name)(cause).into()
     }
 
     pub fn not_running(&self) -> Error {
-        format!("{} is not running; `solo5-nabla start` starts it", self.name).into()
+        Error::NotRunning(self.name.clone())
     }
 
     /// Without a record, the name stands in, so that `rm $(ps -aq)` works.
@@ -109,9 +84,10 @@ impl Instance {
         if self.damage.is_some() { &self.name } else { id.get(..SHORT_ID).filter(|_| !whole).unwrap_or(id) }
     }
 
-    pub fn require_whole(&self) -> Result<(), Error> {
-        let Some(damage) = &self.damage else { return Ok(()) };
-        Err(format!("the record of {0} can't be read: {damage}; remove it with `solo5-nabla rm {0}`", self.name).into())
+    /// The error is for a damaged record.
+    pub fn spec(&self) -> Result<&GuestSpec, Error> {
+        let damage = || self.damage.clone().unwrap_or_else(|| Damage::NoGuest.into());
+        self.record.guest.as_ref().ok_or_else(|| Error::Damaged(self.name.clone(), damage()))
     }
 
     /// None if another process has it. It is not inherited, and goes when this process closes *any* descriptor of the
@@ -156,7 +132,7 @@ impl Instance {
     /// From the monitor's memory, which no full disk or damaged file affects.
     fn ask_state(&self) -> Option<State> {
         let monitor = self.connect().ok()?;
-        monitor.set_read_timeout(Some(ANSWERING)).and_then(|()| Message::AskState.send(&monitor)).ok()?;
+        monitor.set_read_timeout(Some(ANSWER_TIMEOUT)).and_then(|()| Message::AskState.send(&monitor)).ok()?;
         loop {
             if let Message::State(state) = Message::read(&monitor).ok()? {
                 return Some(*state);
@@ -172,7 +148,7 @@ impl Instance {
     /// As it is. While the monitor is between two states, this waits for the next.
     pub fn state(&self) -> State {
         let (deadline, is_up) =
-            (Instant::now() + SETTLING, |it: &State| it.guest.as_ref().is_some_and(Process::is_alive));
+            (Instant::now() + SETTLE_TIMEOUT, |it: &State| it.guest.as_ref().is_some_and(Process::is_alive));
         loop {
             let had_holder = self.holder().is_some();
             let state = self.written_state();
@@ -195,7 +171,7 @@ impl Instance {
                 let Some(guest) = state.guest.clone() else { return state };
                 return state.ended(Phase::Exited, guest.zombie_status().unwrap_or(UNKNOWN_STATUS), Moment::now());
             }
-            thread::sleep(GLANCE);
+            thread::sleep(POLL_INTERVAL);
         }
     }
 
@@ -203,7 +179,7 @@ impl Instance {
     pub fn wait_for_end(&self) -> State {
         loop {
             match self.state() {
-                state if state.phase == Phase::Running => thread::sleep(10 * GLANCE),
+                state if state.phase == Phase::Running => thread::sleep(10 * POLL_INTERVAL),
                 state => return state,
             }
         }

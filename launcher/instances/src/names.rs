@@ -4,7 +4,6 @@ use std::io;
 
 use rustix::rand::{GetRandomFlags, getrandom};
 
-pub const EXPECTED: &str = "up to 255 letters, digits and . _ -, the first a letter or digit";
 const MOODS: [&str; 16] = [
     "bold", "brave", "brisk", "calm", "clever", "eager", "gentle", "happy", "jolly", "keen", "lucid", "merry",
     "nimble", "quiet", "swift", "witty",
@@ -13,13 +12,6 @@ const BIRDS: [&str; 16] = [
     "avocet", "crane", "dipper", "egret", "finch", "gannet", "heron", "ibis", "kestrel", "linnet", "merlin", "osprey",
     "plover", "robin", "tern", "wren",
 ];
-
-/// Such a name is safe in a path and on a terminal.
-pub fn is_valid(name: &str) -> bool {
-    name.len() <= 255
-        && name.starts_with(|it: char| it.is_ascii_alphanumeric())
-        && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it))
-}
 
 pub fn new_id() -> io::Result<String> {
     let mut bytes = [0; 32];

@@ -7,7 +7,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, WaitOptions, getrlimit, pidfd_open, setrlimit, waitpid};
-use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,19 +87,18 @@ impl Process {
     ///
     /// Another's child shows it in `/proc` until its parent has waited. From Linux 6.15 on, `handle` keeps it after that.
     pub fn exit_status(&self, handle: impl AsFd) -> Option<i32> {
-        let of_child = || shell_status(waitpid(Pid::from_raw(self.pid), WaitOptions::empty()).ok()??.1.as_raw());
-        of_child().or_else(|| self.zombie_status()).or_else(|| shell_status(kept_status(handle)?))
+        let of_child = || Some(shell_status(waitpid(Pid::from_raw(self.pid), WaitOptions::empty()).ok()??.1.as_raw()));
+        of_child().or_else(|| self.zombie_status()).or_else(|| kept_status(handle).map(shell_status))
     }
 
     /// Of a process that has ended, and that its parent has yet to wait for.
     pub fn zombie_status(&self) -> Option<i32> {
-        shell_status(self.stat()?.field(Stat::EXIT_STATUS).try_into().ok()?)
+        self.stat()?.field(Stat::EXIT_STATUS).try_into().ok().map(shell_status)
     }
 }
 
-fn shell_status(raw: i32) -> Option<i32> {
-    let status = ExitStatus::from_raw(raw);
-    status.code().or(status.signal().map(|signal| 128 + signal))
+fn shell_status(raw: i32) -> i32 {
+    nabla_host::process::shell_status(ExitStatus::from_raw(raw)).into()
 }
 
 fn kept_status(handle: impl AsFd) -> Option<i32> {
@@ -114,46 +112,10 @@ fn kept_status(handle: impl AsFd) -> Option<i32> {
     }
 }
 
-/// Runs `work` in a child, which then exits. This process must have one thread.
-pub fn fork(work: impl FnOnce() -> u8) -> io::Result<i32> {
-    // SAFETY: with one thread, the child's copy of this program is whole. It never returns to the caller's frames.
-    unsafe {
-        match libc::fork() {
-            -1 => Err(io::Error::last_os_error()),
-            0 => libc::_exit(work().into()),
-            child => Ok(child),
-        }
-    }
-}
-
-/// Runs `work` in a process that is nobody's child here, and out of reach of the terminal's signals.
-pub fn fork_orphan(work: impl FnOnce()) -> io::Result<()> {
-    let middle = fork(|| {
-        _ = rustix::process::setsid();
-        let orphan = fork(|| {
-            work();
-            0
-        });
-        orphan.is_err().into()
-    })?;
-    match waitpid(Pid::from_raw(middle), WaitOptions::empty()) {
-        Ok(Some((_, status))) if status.as_raw() != 0 => Err(io::Error::from_raw_os_error(libc::EAGAIN)),
-        // It fails only where SIGCHLD is ignored.
-        _ => Ok(()),
-    }
-}
-
 /// For a command that holds each of many instances open, and starts no guest that would inherit the limit.
 pub fn raise_descriptor_limit() {
     let most = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
-}
-
-/// Lets go of the caller's standard streams and working folder.
-pub fn close_streams() -> io::Result<()> {
-    std::env::set_current_dir("/")?;
-    let nothing = fs::File::options().read(true).write(true).open("/dev/null")?;
-    Ok(dup2_stdin(&nothing).and(dup2_stdout(&nothing)).and(dup2_stderr(&nothing))?)
 }
 
 #[cfg(test)]

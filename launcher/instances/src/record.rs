@@ -1,14 +1,22 @@
 //! What an instance is, which never changes: its `record.json`.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 
+use nabla_spec::instance::log::Bounds;
+use nabla_spec::instance::restart::Policy;
+use nabla_spec::{GuestSpec, HostPath, Mount, Source, VolumeName};
 use serde::{Deserialize, Serialize};
 
-use crate::log::Bounds;
-use crate::restart::Policy;
 use crate::time::Moment;
+use crate::{Damage, migrate};
+
+/// Version 1 kept the command line, and `migrate` reads it.
+pub const VERSION: u32 = 2;
+const FILE: &str = "record.json";
 
 /// Fields that a later version adds have defaults.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -16,15 +24,13 @@ use crate::time::Moment;
 pub struct Record {
     pub id: String,
     pub created: Moment,
-    /// The command line of `run`, which each start reads again, in `folder`.
-    pub words: Vec<Word>,
-    pub folder: Word,
-    /// What `-e` and `--env-file` came to. They are not among `words`, since their sources may change.
-    pub environment: Vec<Word>,
-    /// `$SOLO5_BLKSERVER`, as it was.
-    pub storage_server: Option<Word>,
-    /// The image's whole name. None for a unikernel's file.
-    pub image_name: Option<String>,
+    /// None only if the record is damaged.
+    pub guest: Option<GuestSpec>,
+    /// The image or file, and the user, as they were typed. They are for listings.
+    pub image: String,
+    pub user: String,
+    /// The folder in which a relative `-v` was given. Once that is gone, no empty folder is made in place of the user's.
+    pub bind_folder: Option<HostPath>,
     /// Its volumes were made with it. Otherwise its first start makes them.
     pub has_volumes: bool,
     pub terminal: bool,
@@ -38,63 +44,50 @@ pub struct Record {
     pub stop_signal: i32,
     /// In seconds; negative for no limit.
     pub stop_timeout: i64,
-    pub summary: Summary,
 }
 
-/// What the command line came to, for listings.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Summary {
-    /// The image or file, as it was typed.
-    pub image: String,
-    pub command: Vec<String>,
-    pub environment: Vec<String>,
-    pub working_folder: String,
-    pub user: String,
-    pub host_name: String,
-    pub memory: u64,
-    pub mounts: Vec<Mount>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Mount {
-    /// A volume's name, or a path on the host, which starts with `/`.
-    pub source: String,
-    pub path: String,
-    pub read_only: bool,
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    contents: T,
 }
 
 impl Record {
-    /// The names of those of its volumes that are files in the home.
-    pub fn volume_files(&self) -> impl Iterator<Item = &str> {
-        let sources = self.summary.mounts.iter().map(|mount| mount.source.as_str());
-        sources.filter(|source| self.storage_server.is_none() && !source.starts_with('/'))
-    }
-}
-
-/// Any bytes, readable in JSON where they are text.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Word {
-    Text(String),
-    Bytes(Vec<u8>),
-}
-
-impl Default for Word {
-    fn default() -> Self {
-        Self::Text(String::new())
-    }
-}
-
-impl Word {
-    pub fn new(text: impl Into<OsString>) -> Self {
-        text.into().into_string().map_or_else(|other| Self::Bytes(other.into_vec()), Self::Text)
+    /// `folder` is the instance's.
+    pub(crate) fn read(folder: &Path) -> Result<Self, Damage> {
+        let bytes = fs::read(folder.join(FILE))?;
+        let record: Self = match serde_json::from_slice::<Versioned<()>>(&bytes)?.version {
+            1 => migrate::from_version_1(&bytes, folder)?,
+            VERSION => serde_json::from_slice(&bytes)?,
+            other => return Err(Damage::Version(other)),
+        };
+        if record.guest.is_some() { Ok(record) } else { Err(Damage::NoGuest) }
     }
 
-    pub fn to_os_string(&self) -> OsString {
-        match self {
-            Self::Text(text) => text.into(),
-            Self::Bytes(bytes) => OsString::from_vec(bytes.clone()),
-        }
+    pub(crate) fn write(&self, folder: &Path) -> io::Result<()> {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(folder.join(FILE))?;
+        file.write_all(&serde_json::to_vec_pretty(&Versioned { version: VERSION, contents: self })?)?;
+        file.sync_all()
+    }
+
+    /// The image's whole name. None for a unikernel's file.
+    pub fn image_name(&self) -> Option<&str> {
+        if let Source::Image(name) = self.guest.as_ref()?.source() { Some(name) } else { None }
+    }
+
+    /// A Linux guest's whole command, or a unikernel's arguments, for listings.
+    pub fn command(&self) -> Vec<String> {
+        self.guest.iter().flat_map(GuestSpec::arguments).map(|word| word.to_string_lossy().into()).collect()
+    }
+
+    pub fn mounts(&self) -> &[Mount] {
+        self.guest.as_ref().map_or(&[], GuestSpec::mounts)
+    }
+
+    /// Those of its volumes that are files in the home.
+    pub fn volume_files(&self) -> impl Iterator<Item = &VolumeName> {
+        let without_server = self.guest.iter().filter(|guest| guest.storage_server.is_none());
+        without_server.flat_map(GuestSpec::mounts).filter_map(Mount::volume)
     }
 }

@@ -1,72 +1,132 @@
-//! `run`, where it makes an instance, and `create`.
+//! Makes a new instance from the options of `run` or `create`, and starts it.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Write};
+use std::io::{IsTerminal, Write};
 use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
 
-use launcher::{Error, cannot};
+use nabla_flags::{Options, Shell};
+use nabla_home::cannot;
+use nabla_host::process;
+use nabla_runtime::Guest;
+use nabla_spec::instance::restart::Policy;
+use nabla_spec::instance::signal;
 use rustix::fs::{FileType, fstat, makedev};
 use rustix::stdio::{dup2_stderr, dup2_stdin, stderr, stdin, stdout};
 
 use crate::attach::{self, Session};
-use crate::instance::Instance;
+use crate::instance::{Instance, SHORT_ID};
 use crate::log::Stream;
 use crate::monitor::{self, Run, Start, Streams};
-use crate::options::Wanted;
+use crate::record::Record;
 use crate::store::Store;
-use crate::{control, print_line, process};
+use crate::time::Moment;
+use crate::{Error, lifecycle, names};
 
-pub fn create(words: &[OsString]) -> Result<u8, Error> {
-    let mut wanted = match Wanted::parse(words)? {
-        Ok(wanted) => wanted,
-        Err(status) => return Ok(status),
-    };
-    wanted.volumes.make_new()?;
-    wanted.record.has_volumes = true;
-    print_line(make(&Store::new()?, &wanted)?.record.id).map(|()| 0)
+const DEFAULT_STOP_TIMEOUT: i64 = 10;
+
+/// One that has been checked, and is not stored yet.
+pub struct NewInstance {
+    record: Record,
+    guest: Guest,
+    image: Option<File>,
+    name: Option<String>,
+    id_file: Option<PathBuf>,
+    detach: bool,
+    publishes_ports: bool,
 }
 
-pub fn run(words: &[OsString]) -> Result<u8, Error> {
-    let wanted = match Wanted::parse(words)? {
-        Ok(wanted) => wanted,
-        Err(status) => return Ok(status),
-    };
-    let (store, record) = (Store::new()?, &wanted.record);
-    let session = Session { input: record.interactive, forward_signals: true };
-    if !wanted.detach {
-        session.check(record)?;
-    }
-    let instance = make(&store, &wanted)?;
-    let forget_id_file = |_: &Error| _ = wanted.id_file.as_ref().map(fs::remove_file);
-    let is_relayed = record.terminal || wanted.publishes_ports;
-    if wanted.detach {
-        control::start(&store, &instance, Start { is_new: true, ..Start::default() }).inspect_err(forget_id_file)?;
-        print_line(&record.id).map(|()| 0)
-    } else if is_relayed || !can_lag(stdout()) || !can_lag(stderr()) {
-        // Where the output alone calls for a relay, the guest still has this command's input.
-        let input =
-            (!is_relayed).then(|| stdin().try_clone_to_owned()).transpose().map_err(instance.cannot("start"))?;
-        let session = Session { input: session.input && is_relayed, ..session };
-        let how = Start { is_new: true, attach: true, own: true, size: attach::terminal_size(), adopt: None, input };
-        let monitor = control::start(&store, &instance, how).inspect_err(forget_id_file)?;
-        session.run(&instance, monitor.ok_or_else(|| started_by_another(&instance))?)
-    } else {
-        become_guest(&store, &instance).inspect_err(forget_id_file)
-    }
+pub enum Outcome {
+    Detached {
+        id: String,
+    },
+    /// With the guest's status.
+    Ended(u8),
 }
 
-fn make(store: &Store, wanted: &Wanted) -> Result<Instance, Error> {
-    if let Some(path) = &wanted.id_file {
-        let written = File::create_new(path).and_then(|mut file| file.write_all(wanted.record.id.as_bytes()));
-        written.map_err(cannot("make", path))?;
-    }
-    let instance = store.create(wanted.name.as_deref(), &wanted.record, wanted.image.as_ref());
-    instance.inspect_err(|_| _ = wanted.id_file.as_ref().map(fs::remove_file))
-}
+impl NewInstance {
+    /// It changes nothing.
+    pub fn describe(mut options: Options, shell: &Shell) -> Result<Self, Error> {
+        let (wanted, publishes_ports) = (options.instance.clone(), options.publishes_ports());
+        let id = names::new_id().map_err(cannot("make", "an id"))?;
+        options.host_name.get_or_insert_with(|| id[..SHORT_ID].into());
+        let mut record = Record {
+            id,
+            created: Moment::now(),
+            image: options.guest.to_string_lossy().into(),
+            user: options.user.clone().unwrap_or_default(),
+            bind_folder: options.bind_folder.clone(),
+            terminal: wanted.terminal,
+            interactive: wanted.interactive,
+            input_once: !wanted.detach,
+            auto_remove: wanted.auto_remove,
+            restart: wanted.restart.unwrap_or_default(),
+            log: wanted.log.unwrap_or_default(),
+            stop_timeout: wanted.stop_timeout.unwrap_or(DEFAULT_STOP_TIMEOUT),
+            ..Record::default()
+        };
+        if record.auto_remove && record.restart != Policy::No {
+            return Err(Error::RemoveAndRestart);
+        }
+        let (spec, image) = options.into_spec(shell)?;
+        let config = image.as_ref().map(|image| &image.config);
+        record.labels = config.iter().flat_map(|it| it.labels.clone()).chain(wanted.labels).collect();
+        let images_signal = || signal::parse(config?.stop_signal.as_deref()?);
+        record.stop_signal = wanted.stop_signal.or_else(images_signal).unwrap_or(libc::SIGTERM);
 
-fn started_by_another(instance: &Instance) -> Error {
-    format!("another command has started {} meanwhile; use `solo5-nabla attach`", instance.name).into()
+        let file = image.as_ref().and_then(|image| image.file.try_clone().ok());
+        let guest = Guest::prepare(&spec, image)?;
+        record.guest = Some(spec);
+        let id_file = wanted.id_file.map(|path| path.shortest().into());
+        Ok(Self { record, guest, image: file, name: wanted.name, id_file, detach: wanted.detach, publishes_ports })
+    }
+
+    /// Stores it with its volumes, for a later start.
+    pub fn create(mut self) -> Result<Instance, Error> {
+        self.guest.make_mounts()?;
+        self.record.has_volumes = true;
+        self.store(&Store::new()?)
+    }
+
+    /// It may never return, as this process can become the guest.
+    pub fn run(self) -> Result<Outcome, Error> {
+        let store = Store::new()?;
+        let session = Session { input: self.record.interactive, forward_signals: true };
+        if !self.detach {
+            session.check(&self.record)?;
+        }
+        let instance = self.store(&store)?;
+        let Self { record, guest, image, id_file, detach, publishes_ports, .. } = self;
+        drop((guest, image));
+        let remove_id_file = |_: &Error| _ = id_file.as_ref().map(fs::remove_file);
+        let is_relayed = record.terminal || publishes_ports;
+        if detach {
+            let how = Start { is_new: true, ..Start::default() };
+            lifecycle::start_monitor(&store, &instance, how).inspect_err(remove_id_file)?;
+            Ok(Outcome::Detached { id: record.id })
+        } else if is_relayed || !can_lag(stdout()) || !can_lag(stderr()) {
+            // Where the output alone calls for a relay, the guest still has this command's input.
+            let input =
+                (!is_relayed).then(|| stdin().try_clone_to_owned()).transpose().map_err(instance.cannot("start"))?;
+            let session = Session { input: session.input && is_relayed, ..session };
+            let how =
+                Start { is_new: true, attach: true, own: true, size: attach::terminal_size(), adopt: None, input };
+            let monitor = lifecycle::start_monitor(&store, &instance, how).inspect_err(remove_id_file)?;
+            let monitor = monitor.ok_or_else(|| Error::StartedByAnother(instance.name.clone()))?;
+            session.run(&instance, monitor).map(Outcome::Ended)
+        } else {
+            become_guest(&store, &instance).inspect_err(remove_id_file).map(Outcome::Ended)
+        }
+    }
+
+    fn store(&self, store: &Store) -> Result<Instance, Error> {
+        if let Some(path) = &self.id_file {
+            let written = File::create_new(path).and_then(|mut file| file.write_all(self.record.id.as_bytes()));
+            written.map_err(cannot("make", path))?;
+        }
+        let instance = store.create(self.name.as_deref(), &self.record, self.image.as_ref());
+        instance.inspect_err(|_| _ = self.id_file.as_ref().map(fs::remove_file))
+    }
 }
 
 /// Whether output may reach it just after the command has ended. The reader of a file can't wait for that, and a write
@@ -82,25 +142,26 @@ fn can_lag(stream: BorrowedFd) -> bool {
 /// This process is the guest, and the monitor only watches it. A third process passes the output on to the caller.
 fn become_guest(store: &Store, instance: &Instance) -> Result<u8, Error> {
     let failed = || instance.cannot("start");
-    let mut errors = Some(monitor::out_of_the_way(stderr()).map_err(failed())?);
-    let mut seed = None;
+    let mut errors = Some(monitor::duplicate_above_devices(stderr()).map_err(failed())?);
+    let mut guest_side = None;
     let run = Streams::pipes([Stream::Output, Stream::Errors]).and_then(|pipes| {
-        Run::new(pipes, |sown| {
-            seed = Some(sown);
+        Run::new(pipes, |side| {
+            guest_side = Some(side);
             Ok(std::process::id().cast_signed())
         })
     });
     let how = Start { is_new: true, attach: true, own: true, adopt: Some(run.map_err(failed())?), ..Start::default() };
-    let monitor = monitor::start(store, instance, how, || (seed, errors) = (None, None))?;
-    let monitor = control::await_start(instance, monitor)?.ok_or_else(|| started_by_another(instance))?;
+    let monitor = monitor::start(store, instance, how, || (guest_side, errors) = (None, None))?;
+    let monitor =
+        lifecycle::await_start(instance, monitor)?.ok_or_else(|| Error::StartedByAnother(instance.name.clone()))?;
     let pass_on = || {
-        drop(seed.take());
+        drop(guest_side.take());
         _ = File::open("/dev/null").map(dup2_stdin);
         _ = attach::print_output(&monitor);
     };
     process::fork_orphan(pass_on).map_err(failed())?;
     drop(monitor);
-    let error = seed.expect("only the orphan's copy is taken").grow(instance, true);
-    errors.map(dup2_stderr).transpose().map_err(io::Error::from)?;
+    let error = guest_side.expect("only the orphan's copy is taken").become_guest(instance, true);
+    errors.map(dup2_stderr).transpose().map_err(|cause| failed()(cause.into()))?;
     Err(error)
 }

@@ -10,9 +10,9 @@ use std::path::Path;
 use rustix::fs::{IFlags, ioctl_setflags};
 use serde_json::Value;
 
-use crate::instance::{VERSION, read_json};
 use crate::state::State;
 
+const VERSION: u32 = 1;
 /// The file is padded with spaces to a multiple of this. A write of one page is whole even if the writer is killed.
 const PAGE: usize = 4096;
 const CHECKSUM: &str = "checksum";
@@ -22,7 +22,10 @@ fn checksum(fields: &Value) -> Value {
 }
 
 pub fn read(path: &Path) -> io::Result<State> {
-    let mut fields: Value = read_json(path)?;
+    let mut fields: Value = serde_json::from_slice(&fs::read(path)?)?;
+    if fields.as_object_mut().and_then(|fields| fields.remove("version")) != Some(VERSION.into()) {
+        return Err(ErrorKind::InvalidData.into());
+    }
     match fields.as_object_mut().and_then(|fields| fields.remove(CHECKSUM)) {
         Some(stored) if stored != checksum(&fields) => Err(ErrorKind::InvalidData.into()),
         _ => Ok(serde_json::from_value(fields)?),

@@ -6,14 +6,14 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
-use launcher::{Error, cannot, home};
-use nabla_host::text::Shown;
+use nabla_home::{self as home, cannot};
+use nabla_spec::instance::is_name;
 use rustix::fs::{FlockOperation, flock};
 
-use crate::instance::{self, Instance, LOCK, RECORD};
+use crate::instance::{Instance, LOCK};
 use crate::record::Record;
 use crate::state::{Phase, State};
-use crate::{kept_image, names};
+use crate::{Error, image_link, names};
 
 /// Where an instance is put together or taken apart, by whoever has the store's lock.
 const WORK: &str = ".work";
@@ -26,8 +26,7 @@ pub struct Store {
 
 impl Store {
     pub fn new() -> Result<Self, Error> {
-        let path = home::folder("instances")?;
-        Ok(Self { path: std::path::absolute(&path).map_err(cannot("find", &path))?, ids: OnceCell::new() })
+        Ok(Self { path: home::folder("instances")?, ids: OnceCell::new() })
     }
 
     /// Clears away what an earlier holder left.
@@ -41,12 +40,12 @@ impl Store {
     }
 
     fn clear_work(&self) -> io::Result<()> {
-        kept_image::release(&self.path.join(WORK));
+        image_link::release(&self.path.join(WORK));
         fs::remove_dir_all(self.path.join(WORK))
     }
 
     fn open(&self, name: &str) -> Option<Instance> {
-        names::is_valid(name).then(|| Instance::open(&self.path.join(name), name).ok())?
+        is_name(name).then(|| Instance::open(&self.path.join(name), name).ok())?
     }
 
     /// Whether it has not been removed.
@@ -73,7 +72,7 @@ impl Store {
         match fs::read_dir(&self.path) {
             Ok(entries) => Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect()),
             Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            Err(cause) => Err(cannot("read", &self.path)(cause)),
+            Err(cause) => Err(cannot("read", &self.path)(cause).into()),
         }
     }
 
@@ -88,7 +87,7 @@ impl Store {
     }
 
     /// By name, or by the start of an id.
-    pub fn try_find(&self, word: &str) -> Result<Option<Instance>, Error> {
+    fn try_find(&self, word: &str) -> Result<Option<Instance>, Error> {
         if let Some(instance) = self.open(word.strip_prefix('/').unwrap_or(word)) {
             return Ok(Some(instance));
         }
@@ -98,37 +97,37 @@ impl Store {
         let mut matches = listed.filter_map(|(_, name)| self.open(name)).filter(|it| fits(&it.record.id));
         match (matches.next(), matches.next()) {
             (found, None) => Ok(found),
-            _ => Err(format!("several instances have an id that starts with {word}; give more of it").into()),
+            _ => Err(Error::AmbiguousId { word: word.into() }),
         }
     }
 
     pub fn find(&self, word: &str) -> Result<Instance, Error> {
-        self.try_find(word)?.ok_or_else(|| no_such(word))
+        self.try_find(word)?.ok_or_else(|| Error::NoSuchInstance { word: word.into() })
     }
 
     pub fn create(&self, name: Option<&str>, record: &Record, image: Option<&File>) -> Result<Instance, Error> {
         home::make_folder(&self.path)?;
         if let Some((other, _)) = name.and_then(|name| self.look_at(self.open(name)?)) {
-            return Err(taken(&other.name));
+            return Err(Error::NameTaken(other.name));
         }
         let _turn = self.lock().map_err(cannot("lock", &self.path))?;
         let is_free = |name: &str| self.path.join(name).symlink_metadata().is_err();
         let name = match name {
-            Some(name) if !is_free(name) => return Err(taken(name)),
+            Some(name) if !is_free(name) => return Err(Error::NameTaken(name.into())),
             Some(name) => name.to_owned(),
             None => names::invent(&record.id, is_free),
         };
         let (work, path) = (self.path.join(WORK), self.path.join(&name));
         home::make_folder(&work)?;
         let finish = || {
-            image.map(|image| kept_image::keep(image, &work, &record.id)).transpose()?;
+            image.map(|image| image_link::keep(image, &work, &record.id)).transpose()?;
             // So that `rm` needs no room for it.
             File::options().write(true).create_new(true).mode(0o600).open(work.join(LOCK))?;
-            instance::write_json(&work.join(RECORD), record)?.sync_all()?;
+            record.write(&work)?;
             fs::rename(&work, &path)?;
             Instance::open(&path, &name)
         };
-        finish().inspect_err(|_| _ = self.clear_work()).map_err(cannot("make", &path))
+        Ok(finish().inspect_err(|_| _ = self.clear_work()).map_err(cannot("make", &path))?)
     }
 
     /// The caller holds the instance's lock.
@@ -141,12 +140,4 @@ impl Store {
         }
         Ok(())
     }
-}
-
-pub fn no_such(word: &str) -> Error {
-    format!("No such container: {}; `solo5-nabla ps -a` lists them", Shown(word)).into()
-}
-
-fn taken(name: &str) -> Error {
-    format!("the name {name} is already in use; choose another, or free it with `solo5-nabla rm {name}`").into()
 }

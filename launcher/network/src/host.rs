@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libos_launch::{Addressing, Network};
+use nabla_spec::{Bridge, NetworkPath};
 use net_job::{Access, Job, Segment};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use rustix::rand::{GetRandomFlags, getrandom};
@@ -20,26 +21,6 @@ const ETHERNET_MTU: u16 = 1500;
 /// A frame costs the same two system calls however long it is.
 const SERVER_MTU: u16 = 65520;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Path {
-    Server,
-    Tap,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Wanted {
-    /// `None` for the fastest that this host allows.
-    pub path: Option<Path>,
-    pub ports: Vec<Port>,
-    /// In place of the host's.
-    pub name_servers: Vec<IpAddr>,
-    /// Opens the host's own addresses to the guest.
-    pub allows_host: bool,
-    /// A unikernel chooses its own address and gateway, and this says which.
-    pub address: Option<Addressing<Ipv4Addr>>,
-    pub is_unikernel: bool,
-}
-
 pub struct Connection {
     pub link: Link,
     pub ports: Vec<Port>,
@@ -47,19 +28,20 @@ pub struct Connection {
 }
 
 /// All that it sets up ends with the calling process, which must have one thread.
-pub fn connect(wanted: &Wanted) -> Result<Connection, Error> {
-    let ports = ports::bind(&wanted.ports)?;
-    let resolver = Resolver::of_host(&wanted.name_servers);
-    let mut segment = segment(wanted, resolver.behind_gateway())?;
-    let access = Access { allows_host: wanted.allows_host, name_servers: resolver.in_reach() };
+pub fn connect(bridge: &Bridge, is_unikernel: bool) -> Result<Connection, Error> {
+    let ports = ports::bind(&bridge.ports)?;
+    let resolver = Resolver::of_host(&bridge.name_servers);
+    let mut segment = segment(bridge, is_unikernel, resolver.behind_gateway())?;
+    let access = Access { allows_host: bridge.allows_host, name_servers: resolver.in_reach() };
     // A tap takes longer to make and to remove than a short command runs. And a unikernel's usual address may be in use
     // on the host's own network.
-    let is_worth_a_tap = !ports.is_empty() && (!wanted.is_unikernel || wanted.address.is_some());
-    let link = match wanted.path {
-        Some(Path::Tap) => routed::connect(wanted, &mut segment, &access, &ports)?,
+    let is_worth_a_tap = !ports.is_empty() && (!is_unikernel || bridge.address.is_some());
+    let needs_address = bridge.address.is_none() && !is_unikernel;
+    let link = match bridge.path {
+        Some(NetworkPath::Tap) => routed::connect(needs_address, &mut segment, &access, &ports)?,
         None if is_worth_a_tap && routed::is_open() => {
             let mut on_tap = segment;
-            let link = routed::connect(wanted, &mut on_tap, &access, &ports);
+            let link = routed::connect(needs_address, &mut on_tap, &access, &ports);
             link.inspect(|_| segment = on_tap).or_else(|_| through_server(segment, access, &ports))?
         }
         _ => through_server(segment, access, &ports)?,
@@ -68,22 +50,22 @@ pub fn connect(wanted: &Wanted) -> Result<Connection, Error> {
     Ok(Connection { link, ports, resolv_conf: resolver.for_guest(segment.gateway) })
 }
 
-fn segment(wanted: &Wanted, name_server: IpAddr) -> Result<Segment, Error> {
+fn segment(bridge: &Bridge, is_unikernel: bool, name_server: IpAddr) -> Result<Segment, Error> {
     let first_other = |address: Ipv4Addr, prefix: u8| {
         let first = (address.to_bits() & !u32::MAX.unbounded_shr(prefix.into())) + 1;
         (address, prefix, Ipv4Addr::from(first + u32::from(first == address.to_bits())))
     };
-    let (guest, prefix, gateway) = match wanted.address {
+    let (guest, prefix, gateway) = match bridge.address {
         Some(Addressing { address, prefix, gateway: Some(gateway) }) => (address, prefix, gateway),
         Some(Addressing { address, prefix, gateway: None }) => first_other(address, prefix),
-        None if wanted.is_unikernel => first_other(UNIKERNEL.0, UNIKERNEL.1),
+        None if is_unikernel => first_other(UNIKERNEL.0, UNIKERNEL.1),
         None => LINUX,
     };
     let mut mac = [2; 6];
     getrandom(&mut mac[1..], GetRandomFlags::empty()).map_err(cannot("choose a MAC"))?;
-    let has_default_route = !wanted.is_unikernel || wanted.address.is_some_and(|it| it.gateway.is_some());
+    let has_default_route = !is_unikernel || bridge.address.is_some_and(|it| it.gateway.is_some());
     // Only the library OS understands them.
-    let offloads = !wanted.is_unikernel;
+    let offloads = !is_unikernel;
     Ok(Segment { mac, mtu: ETHERNET_MTU, offloads, guest, prefix, gateway, name_server, has_default_route })
 }
 

@@ -16,8 +16,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use libos_launch::Network;
-pub use net_job::Protocol;
-pub use ports::{MOST_PORTS, Port};
+use nabla_spec::{Port, Protocol};
 use tender_loader::{NetOptions, NetSource, Wire};
 
 /// What the library OS calls its device.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use libos_launch::Route;
 use net_job::{Access, Job, Segment, TAP_PREFIX};
 
-use crate::host::{Wanted, settings};
+use crate::host::settings;
 use crate::routing::Routing;
 use crate::tap::Tap;
 use crate::{Error, Link, Port, Protocol, cannot, nat, server};
@@ -29,7 +29,7 @@ pub fn is_open() -> bool {
 
 /// It sets the addresses of `segment`, unless the user chose them.
 pub fn connect(
-    wanted: &Wanted,
+    needs_address: bool,
     segment: &mut Segment,
     access: &Access,
     ports: &[(Port, OwnedFd)],
@@ -43,7 +43,7 @@ pub fn connect(
     let netlink = Routing::open().map_err(cannot("open a netlink socket"))?;
     let routes = netlink.routes().map_err(cannot("read the host's routes"))?;
     let (number, tap) = open_tap(segment.offloads)?;
-    if wanted.address.is_none() && !wanted.is_unikernel {
+    if needs_address {
         let network = BLOCK.to_bits() + 4 * number;
         (segment.gateway, segment.guest, segment.prefix) = ((network + 1).into(), (network + 2).into(), 30);
     }

@@ -78,7 +78,9 @@ fn become_server(
     let mut command = Command::new(program);
     command.current_dir("/").arg(serde_json::to_string(job)?);
     for (port, socket) in ports {
-        command.arg(serde_json::to_string(&Listener(port.protocol, socket.as_raw_fd(), port.guest))?);
+        let protocol =
+            if port.protocol == crate::Protocol::Tcp { net_job::Protocol::Tcp } else { net_job::Protocol::Udp };
+        command.arg(serde_json::to_string(&Listener(protocol, socket.as_raw_fd(), port.guest))?);
     }
     Err(command.exec())
 }

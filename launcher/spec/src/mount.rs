@@ -43,7 +43,7 @@ pub enum MountSource {
 }
 
 /// It is safe in a path and on a terminal.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct VolumeName(String);
 

@@ -3,12 +3,11 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use libos_launch::{Addressing, Network};
-use nabla_network::host::{Path, Wanted};
-use nabla_network::{DEVICE, MOST_PORTS, Port};
+use nabla_network::DEVICE;
+use nabla_spec::{Bridge as Wanted, MOST_PORTS, NetworkPath as Path, Port};
 use tender_loader::{NetOptions, NetSource};
 
 use crate::flag::Flag;
-use crate::run_options::net_source;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
@@ -68,7 +67,9 @@ impl NetworkOptions {
     pub fn add_for_any_guest(&mut self, flag: &Flag) -> Result<bool, String> {
         match flag.option {
             "-p" | "--publish" => {
-                self.ports.extend(Port::parse(&flag.value()?.to_string_lossy()).map_err(|problem| flag.bad(problem))?);
+                self.ports.extend(
+                    Port::parse(&flag.value()?.to_string_lossy()).map_err(|problem| flag.bad(&problem.to_string()))?,
+                );
                 if self.ports.len() > MOST_PORTS {
                     return Err(flag.bad(&format!("a guest publishes at most {MOST_PORTS} ports")));
                 }
@@ -99,7 +100,7 @@ impl NetworkOptions {
             return Ok(true);
         }
         let repeated = match flag.option {
-            "--tap" => self.tap.replace(flag.read("a tap's name, or @ and a descriptor", net_source)?).is_some(),
+            "--tap" => self.tap.replace(flag.read("a tap's name, or @ and a descriptor", |_| None)?).is_some(),
             "--ip" => {
                 match flag.read("a host's address and a prefix, such as 10.0.0.2/24 or fd00::2/64", with_prefix)? {
                     (IpAddr::V4(address), prefix) => self.ipv4.address.replace((address, prefix)).is_some(),
@@ -160,7 +161,7 @@ impl NetworkOptions {
             return Err("without --tap, the prefix of --ip is from 8 to 30".into());
         }
         let (name_servers, allows_host) = (self.name_servers.clone(), self.allows_host);
-        Ok(Some(Wanted { path, ports, name_servers, allows_host, address, is_unikernel }))
+        Ok(Some(Wanted { path, ports, name_servers, allows_host, address, is_optional: is_unikernel }))
     }
 
     fn settings(&self) -> Result<Network, String> {

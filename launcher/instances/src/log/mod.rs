@@ -12,6 +12,7 @@ mod writer;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use nabla_spec::instance::log::{Bounds, MIN_SIZE};
 pub use reader::Reader;
 use serde::{Deserialize, Serialize};
 pub use writer::Writer;
@@ -20,21 +21,6 @@ use crate::time::Moment;
 
 /// The most of a stream that is handled at once.
 pub const MAX_ENTRY: usize = 64 << 10;
-pub const MIN_SIZE: u64 = 1 << 10;
-pub const MAX_FILES: u64 = 100;
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Bounds {
-    /// Of each file, in bytes.
-    pub size: u64,
-    pub files: u64,
-}
-
-impl Default for Bounds {
-    fn default() -> Self {
-        Self { size: 10 << 20, files: 3 }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {

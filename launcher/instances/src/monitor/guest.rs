@@ -1,11 +1,14 @@
 //! Turns a process into an instance's guest, and tells the monitor how that went.
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
-use launcher::{Error, Guest};
+use nabla_image::Name;
+use nabla_runtime::{Connected, Guest, Start};
+use nabla_spec::GuestSpec;
 use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
 
@@ -13,9 +16,10 @@ use super::streams::{GuestEnds, Streams};
 use crate::instance::Instance;
 use crate::process::Process;
 use crate::state::{Network, Port};
+use crate::{Error, image_link};
 
 /// The loader gives the numbers below this to the guest's devices.
-const OUT_OF_THE_WAY: i32 = 400;
+const FIRST_ABOVE_DEVICES: i32 = 400;
 
 /// The monitor's hold on one run of the guest.
 pub struct Run {
@@ -32,55 +36,59 @@ enum Report {
 }
 
 /// What the guest's process has of a [`Run`].
-pub struct Seed {
+pub struct GuestSide {
     streams: GuestEnds,
     /// The exec of the core closes it.
     reports: File,
 }
 
-pub fn out_of_the_way(descriptor: impl AsFd) -> io::Result<File> {
-    Ok(fcntl_dupfd_cloexec(descriptor, OUT_OF_THE_WAY)?.into())
+pub fn duplicate_above_devices(descriptor: impl AsFd) -> io::Result<File> {
+    Ok(fcntl_dupfd_cloexec(descriptor, FIRST_ABOVE_DEVICES)?.into())
 }
 
 impl Run {
-    /// `sow` takes the seed to a process, and returns its pid.
-    pub fn new((streams, ends): (Streams, GuestEnds), sow: impl FnOnce(Seed) -> io::Result<i32>) -> io::Result<Self> {
+    /// `spawn` gives the guest's side to a process, and returns its pid.
+    pub fn new(
+        (streams, ends): (Streams, GuestEnds),
+        spawn: impl FnOnce(GuestSide) -> io::Result<i32>,
+    ) -> io::Result<Self> {
         let (reports, writer) = io::pipe()?;
-        let seed = Seed { streams: ends, reports: out_of_the_way(OwnedFd::from(writer))? };
-        let process = Process::find(sow(seed)?)?;
+        let guest_side = GuestSide { streams: ends, reports: duplicate_above_devices(OwnedFd::from(writer))? };
+        let process = Process::find(spawn(guest_side)?)?;
         Ok(Self { handle: process.open()?, process, streams, reports })
     }
 
     /// Waits until the process is the guest, or has failed to become it.
-    pub fn outcome(&mut self) -> Result<Network, String> {
+    pub fn outcome(&mut self, instance: &Instance) -> Result<Network, Error> {
         let (mut bytes, mut network) = (Vec::new(), Network::default());
-        self.reports.read_to_end(&mut bytes).map_err(|cause| cause.to_string())?;
+        self.reports.read_to_end(&mut bytes).map_err(instance.cannot("start"))?;
         for report in serde_json::Deserializer::from_slice(&bytes).into_iter().map_while(Result::ok) {
             match report {
                 Report::Connected(connected) => network = connected,
-                Report::Failed(why) => return Err(why),
+                Report::Failed(message) => return Err(Error::Remote { message }),
             }
         }
         Ok(network)
     }
 }
 
-impl Seed {
+impl GuestSide {
     /// Returns only if it fails, which the monitor has then been told.
-    pub fn grow(self, instance: &Instance, is_first: bool) -> Error {
+    pub fn become_guest(self, instance: &Instance, is_first: bool) -> Error {
         let Self { streams, reports } = self;
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
-            let mut guest = instance.guest(instance.settings()?, None)?;
-            if instance.record.has_volumes || !is_first {
-                guest.volumes.require_existing()?;
-            }
-            streams.install(&mut guest).map_err(instance.cannot("start"))?;
-            report(Report::Connected(connect(&mut guest)?));
-            if let Some(linux) = guest.linux.as_mut().filter(|linux| linux.processes > 1) {
-                linux.exec = Some(nabla_streams::exec::offer(&instance.path("")).map_err(instance.cannot("start"))?);
-            }
-            guest.start(&[vec!["solo5-nabla".into(), "run".into()], instance.words()].concat())
+            let (spec, folder) = (instance.spec()?, instance.path(""));
+            let guest = prepare(instance, is_first)?;
+            streams.install(spec.linux().is_some()).map_err(instance.cannot("start"))?;
+            let on_connected = |connected: &Connected| report(Report::Connected(network(connected)));
+            let title = &title(instance, spec);
+            Ok(guest.start(Start {
+                title,
+                exec_folder: Some(&folder),
+                on_connected: Some(&on_connected),
+                ..Start::default()
+            })?)
         };
         let Err(error) = attempt();
         report(Report::Failed(error.to_string()));
@@ -88,8 +96,26 @@ impl Seed {
     }
 }
 
-fn connect(guest: &mut Guest) -> Result<Network, Error> {
-    let ports = guest.connect()?.into_iter();
-    let ports = ports.map(|port| Port { guest: format!("{}/{}", port.guest, port.protocol), host: port.on_host() });
-    Ok(Network { ports: ports.collect(), address: guest.address().map(|address| address.to_string()) })
+fn prepare(instance: &Instance, is_first: bool) -> Result<Guest, Error> {
+    let record = &instance.record;
+    if let Some(folder) = record.bind_folder.as_ref().filter(|folder| !folder.absolute().is_dir()) {
+        return Err(Error::FolderGone(folder.absolute().into()));
+    }
+    let open = |name: &str| image_link::open(&instance.path(""), &Name::require(name.as_ref())?);
+    let guest = Guest::prepare(instance.spec()?, record.image_name().map(open).transpose()?)?;
+    if record.has_volumes || !is_first {
+        guest.require_volumes()?;
+    }
+    Ok(guest)
+}
+
+/// For the host's `ps`.
+fn title(instance: &Instance, spec: &GuestSpec) -> Vec<OsString> {
+    let start = ["solo5-nabla", "run", "--name", &instance.name, &instance.record.image].map(OsString::from);
+    start.into_iter().chain(spec.arguments().iter().map(|word| word.as_os_str().into())).collect()
+}
+
+fn network(Connected { address, ports }: &Connected) -> Network {
+    let ports = ports.iter().map(|it| Port { guest: format!("{}/{}", it.guest, it.protocol), host: it.on_host() });
+    Network { ports: ports.collect(), address: address.map(|address| address.to_string()) }
 }

@@ -9,24 +9,24 @@ mod streams;
 
 use std::fs;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{OwnedFd, RawFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use clients::Client;
-pub use guest::{Run, out_of_the_way};
-use launcher::Error;
+pub use guest::{Run, duplicate_above_devices};
+use nabla_host::signals::{self, Set, SignalFd};
+use nabla_host::{descriptors, process};
 use nabla_streams::terminal::Size;
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, setsid};
 pub use streams::Streams;
 
 use crate::instance::{Instance, Intent, SOCKET};
 use crate::message::Message;
-use crate::record::Word;
 use crate::state::{Phase, State, UNKNOWN_STATUS};
 use crate::store::Store;
 use crate::time::Moment;
-use crate::{log, process, restart, signal, volume};
+use crate::{Error, log, restart};
 
 const SET_UP_FAILED: u8 = 1;
 
@@ -52,21 +52,22 @@ struct Monitor<'a> {
     log: log::Writer,
     listener: Option<UnixListener>,
     clients: Vec<Client>,
-    signals: signal::Inbox,
+    signals: SignalFd,
     size: Option<Size>,
     /// Nothing is to be restarted.
     is_quitting: bool,
 }
 
-/// Starts a monitor. Its first message on the result says whether the guest has started. The monitor calls `let_go`
+/// Starts a monitor. Its first message on the result says whether the guest has started. The monitor calls `close_copies`
 /// first, to close what it must not keep open.
-pub fn start(store: &Store, instance: &Instance, how: Start, let_go: impl FnOnce()) -> Result<UnixStream, Error> {
+pub fn start(store: &Store, instance: &Instance, how: Start, close_copies: impl FnOnce()) -> Result<UnixStream, Error> {
+    let kept_descriptors = instance.spec()?.inherited_descriptors();
     let (ours, theirs) = UnixStream::pair().map_err(instance.cannot("start"))?;
     let mut kept = Some(ours);
     let work = || {
         drop(kept.take());
-        let_go();
-        if let Err(cause) = serve(store, instance, how, &theirs) {
+        close_copies();
+        if let Err(cause) = detach_from_caller(&kept_descriptors).and_then(|()| serve(store, instance, how, &theirs)) {
             _ = Message::Failed(instance.cannot("start")(cause).to_string()).send(&theirs);
         }
     };
@@ -75,7 +76,6 @@ pub fn start(store: &Store, instance: &Instance, how: Start, let_go: impl FnOnce
 }
 
 fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -> io::Result<()> {
-    leave_caller(&instance.record.words)?;
     let Some(lock) = instance.try_lock()? else { return Message::AlreadyRunning.send(starter) };
     if !store.has(instance) {
         return Err(io::Error::other("it has been removed"));
@@ -89,14 +89,14 @@ fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -
     (client.is_attached, client.is_owner) = (how.attach, how.own);
     monitor.clients.push(client);
 
-    let (last_word, remove) = match monitor.begin(how.adopt, how.input) {
+    let (last_message, remove) = match monitor.begin(how.adopt, how.input) {
         Ok(run) => {
             let status = monitor.supervise(run);
             (Message::Ended(status), instance.is_disposable())
         }
-        Err(why) => {
+        Err(error) => {
             monitor.end(Phase::Exited, SET_UP_FAILED.into());
-            (Message::Failed(why), how.is_new)
+            (Message::Failed(error.to_string()), how.is_new)
         }
     };
     _ = fs::remove_file(instance.path(SOCKET));
@@ -105,30 +105,18 @@ fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -
     }
     // Whoever hears of the end finds the instance free.
     drop(lock);
-    monitor.part(&last_word);
+    monitor.part(&last_message);
     Ok(())
 }
 
-/// Lets go of all that the caller may be waiting on, but for descriptors that the command line names.
-fn leave_caller(words: &[Word]) -> io::Result<()> {
-    signal::reset_all();
-    signal::set_ignored(libc::SIGPIPE, true);
+/// Closes all that the caller may be waiting on, but for the descriptors in `kept`.
+fn detach_from_caller(kept: &[RawFd]) -> io::Result<()> {
+    signals::reset_all();
+    signals::set_ignored(libc::SIGPIPE, true);
     _ = rustix::thread::set_name(c"nabla-monitor");
-    process::close_streams()?;
-    let is_named = |number: i32| {
-        let endings = [format!("@{number}"), format!("/fd/{number}")];
-        words.iter().any(|word| matches!(word, Word::Text(text) if endings.iter().any(|it| text.ends_with(it))))
-    };
-    let open = fs::read_dir("/proc/self/fd")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    for number in open.filter(|number| *number > 2 && !is_named(*number)).collect::<Vec<i32>>() {
-        // SAFETY: every descriptor that this program opens is closed on exec, so nothing here owns one that isn't.
-        unsafe {
-            if libc::fcntl(number, libc::F_GETFD) == 0 {
-                libc::close(number);
-            }
-        }
-    }
-    Ok(())
+    descriptors::release_streams()?;
+    // SAFETY: every descriptor that this program opens is closed on exec, so nothing here owns one that isn't.
+    unsafe { descriptors::close_inherited_but(kept) }
 }
 
 impl<'a> Monitor<'a> {
@@ -142,7 +130,7 @@ impl<'a> Monitor<'a> {
             log: log::Writer::open(instance.path(""), instance.record.log)?,
             listener: Some(listener),
             clients: Vec::new(),
-            signals: signal::Inbox::new(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP])?,
+            signals: SignalFd::new(Set::of(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]))?,
             size,
             is_quitting: false,
         })
@@ -150,22 +138,23 @@ impl<'a> Monitor<'a> {
 
     fn fork_guest(&self, input: Option<OwnedFd>) -> io::Result<Run> {
         let (monitor, record) = (getpid(), &self.instance.record);
-        Run::new(Streams::new(record, self.size, input)?, |seed| {
+        Run::new(Streams::new(record, self.size, input)?, |guest_side| {
             process::fork(|| {
-                signal::reset_all();
+                signals::reset_all();
                 _ = setsid();
                 if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() == Some(monitor) {
-                    seed.grow(self.instance, self.state.phase == Phase::Created);
+                    guest_side.become_guest(self.instance, self.state.phase == Phase::Created);
                 }
                 SET_UP_FAILED
             })
+            .map(|pid| pid.as_raw_pid())
         })
     }
 
-    /// Returns once there is a guest, and tells the starting command. An error is a whole message.
-    fn begin(&mut self, adopted: Option<Run>, input: Option<OwnedFd>) -> Result<Run, String> {
+    /// Returns once there is a guest, and tells the starting command.
+    fn begin(&mut self, adopted: Option<Run>, input: Option<OwnedFd>) -> Result<Run, Error> {
         let (instance, is_adopted) = (self.instance, adopted.is_some());
-        let failed = |cause| instance.cannot("start")(cause).to_string();
+        let failed = |cause| instance.cannot("start")(cause);
         let outcome = adopted.map_or_else(|| self.fork_guest(input), Ok).map_err(failed).and_then(|mut run| {
             // From here on `stop` can reach it, however long its set-up takes.
             let (guest, started, error) = (Some(run.process.clone()), Moment::now(), String::new());
@@ -174,7 +163,7 @@ impl<'a> Monitor<'a> {
             if is_adopted && written.is_ok() {
                 self.tell_all(&Message::Started);
             }
-            let connected = written.and_then(|()| run.outcome()).and_then(|network| {
+            let connected = written.and_then(|()| run.outcome(instance)).and_then(|network| {
                 self.state.network = network;
                 instance.write_state(&self.state).map_err(failed)
             });
@@ -186,7 +175,7 @@ impl<'a> Monitor<'a> {
             self.tell_all(&Message::Started);
             Ok(run)
         });
-        outcome.inspect_err(|why| self.state.error.clone_from(why))
+        outcome.inspect_err(|error| self.state.error = error.to_string())
     }
 
     /// Returns the last guest's status.
@@ -198,7 +187,8 @@ impl<'a> Monitor<'a> {
                 self.relay_until_end(&mut run);
                 run.process.exit_status(&run.handle).unwrap_or(UNKNOWN_STATUS)
             });
-            volume::await_release(&self.instance.record);
+            // By then its volumes hold all that it wrote.
+            self.instance.record.volume_files().for_each(|name| _ = nabla_volume::files::current_use(name));
             if self.is_over() || !self.instance.record.restart.restarts(status, self.state.restarts) {
                 return self.end(Phase::Exited, status);
             }

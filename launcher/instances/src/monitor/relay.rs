@@ -27,10 +27,10 @@ impl Monitor<'_> {
     }
 
     /// Returns when each command has all that is meant for it.
-    pub(super) fn part(&mut self, last_word: &Message) {
+    pub(super) fn part(&mut self, last_message: &Message) {
         self.accept();
         self.listener = None;
-        self.tell_all(last_word);
+        self.tell_all(last_message);
         self.is_quitting = false;
         while !self.clients.iter().all(Client::is_done) && !self.is_quitting {
             self.turn(None, None);
@@ -81,7 +81,7 @@ impl Monitor<'_> {
 
         let mut waits: Vec<_> =
             self.clients.iter().map(|client| client.interest(takes_input || !client.is_attached)).collect();
-        waits.push(PollFd::new(&self.signals.0, PollFlags::IN));
+        waits.push(PollFd::new(&self.signals, PollFlags::IN));
         if let Some(Run { handle, streams, .. }) = run.as_deref() {
             waits.push(PollFd::new(handle, PollFlags::IN));
             let outputs = streams.outputs.iter().filter(|_| takes_output);

@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::OwnedFd;
 
-use launcher::Guest;
 use nabla_streams::terminal::{Discipline, Pty, Size};
 use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
@@ -101,12 +100,9 @@ impl Streams {
 }
 
 impl GuestEnds {
-    pub fn install(self, guest: &mut Guest) -> io::Result<()> {
+    pub fn install(self, is_linux: bool) -> io::Result<()> {
         if let Some(terminal) = self.terminal {
-            let discipline = guest.linux.as_mut().map_or(Discipline::Host, |linux| {
-                linux.launch.terminal = true;
-                Discipline::Guest
-            });
+            let discipline = if is_linux { Discipline::Guest } else { Discipline::Host };
             return nabla_streams::terminal::adopt(terminal, discipline);
         }
         let [input, output, errors] = self.pipes;

@@ -1,0 +1,85 @@
+//! `--filter KEY=VALUE`.
+
+use std::mem::discriminant;
+use std::str::FromStr;
+
+use nabla_image::Name;
+
+use nabla_instances::instance::Instance;
+use nabla_instances::state::{Phase, State};
+
+use super::mounts;
+
+#[derive(Clone)]
+pub enum Filter {
+    Id(String),
+    Name(String),
+    Label(String),
+    Status(Phase),
+    Exited(i32),
+    Ancestor(String),
+    Volume(String),
+}
+
+impl FromStr for Filter {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+        Ok(match key {
+            "id" => Self::Id(value.into()),
+            "name" => Self::Name(value.into()),
+            "label" => Self::Label(value.into()),
+            "status" => Self::Status(
+                (Phase::ALL.into_iter().find(|phase| phase.name() == value))
+                    .ok_or("expected created, running, restarting, exited or dead")?,
+            ),
+            "exited" => Self::Exited(value.parse().map_err(|_| "expected an exit status")?),
+            "ancestor" => Self::Ancestor(value.into()),
+            "volume" => Self::Volume(value.into()),
+            _ => return Err("expected id, name, label, status, exited, ancestor or volume"),
+        })
+    }
+}
+
+/// A part of the name, which `^` and `$` tie to its ends.
+pub fn name_matches(pattern: &str, name: &str) -> bool {
+    let (from_start, pattern) = pattern.strip_prefix('^').map_or((false, pattern), |rest| (true, rest));
+    let pattern = pattern.trim_start_matches(['/', '?']);
+    match (from_start, pattern.strip_suffix('$')) {
+        (true, Some(whole)) => name == whole,
+        (true, None) => name.starts_with(pattern),
+        (false, Some(end)) => name.ends_with(end),
+        (false, None) => name.contains(pattern),
+    }
+}
+
+impl Filter {
+    fn matches(&self, Instance { name, record, .. }: &Instance, state: &State) -> bool {
+        match self {
+            Self::Id(start) => record.id.starts_with(start),
+            Self::Name(pattern) => name_matches(pattern, name),
+            Self::Label(label) => match label.split_once('=') {
+                Some((key, value)) => record.labels.get(key).is_some_and(|it| it == value),
+                None => record.labels.contains_key(label),
+            },
+            Self::Status(phase) => state.phase == *phase,
+            Self::Exited(status) => state.phase == Phase::Exited && state.status == *status,
+            Self::Ancestor(image) => {
+                let whole = Name::parse(image.as_ref()).map(|name| name.to_string());
+                record.image == *image || (whole.is_some() && record.image_name() == whole.as_deref())
+            }
+            Self::Volume(it) => {
+                mounts::listed(record).any(|(source, mount)| source == *it || mount.target.0 == it.as_bytes())
+            }
+        }
+    }
+}
+
+/// As in Docker, one filter of each key must match, and all those of labels.
+pub fn pass(filters: &[Filter], instance: &Instance, state: &State) -> bool {
+    filters.iter().all(|filter| match filter {
+        Filter::Label(_) => filter.matches(instance, state),
+        _ => filters.iter().any(|other| discriminant(other) == discriminant(filter) && other.matches(instance, state)),
+    })
+}

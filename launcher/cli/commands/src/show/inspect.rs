@@ -1,0 +1,112 @@
+//! `inspect`, with those of Docker's fields that have a meaning here.
+
+use std::collections::BTreeMap;
+
+use clap::Args;
+use nabla_instances::instance::Instance;
+use nabla_instances::state::Phase;
+use nabla_instances::store::Store;
+use nabla_spec::instance::restart::Policy;
+use nabla_spec::instance::signal;
+use serde_json::{Value, json};
+
+use super::{format, mounts};
+use crate::Error;
+use crate::output::{for_each, print};
+
+#[derive(Args)]
+pub struct Inspect {
+    /// A Go template, such as '{{.State.Status}}'; or `json`, for an object a line
+    #[arg(short, long)]
+    format: Option<String>,
+    /// Changes nothing, since the output is JSON
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    #[arg(value_name = "NAME", required = true)]
+    names: Vec<String>,
+}
+
+impl Inspect {
+    pub fn run(self, store: &Store) -> Result<u8, Error> {
+        self.print(|word| describe(&store.find(word)?))
+    }
+
+    pub fn print(self, describe: impl Fn(&str) -> Result<Value, Error>) -> Result<u8, Error> {
+        let mut found = Vec::new();
+        let status = for_each(&self.names, |word| describe(word).map(|it| found.push(it)));
+        print(&match self.format {
+            Some(template) => format::each(&template, &found)?,
+            None => format::json(&found.into(), true),
+        })?;
+        Ok(status)
+    }
+}
+
+fn describe(instance: &Instance) -> Result<Value, Error> {
+    let (record, spec, state) = (&instance.record, instance.spec()?, instance.state());
+    let (command, linux) = (record.command(), spec.linux());
+    let environment = linux.map(|it| it.process.whole_environment()).unwrap_or_default();
+    let mut ports = BTreeMap::<_, Vec<_>>::new();
+    for port in &state.network.ports {
+        let host = json!({"HostIp": port.host.ip(), "HostPort": port.host.port().to_string()});
+        ports.entry(&port.guest).or_default().push(host);
+    }
+    let address = state.network.address.as_deref();
+    let (path, arguments) = match command.split_first() {
+        Some((program, arguments)) if record.image_name().is_some() => (program, arguments),
+        _ => (&record.image, &command[..]),
+    };
+    Ok(json!({
+        "Id": record.id,
+        "Name": format!("/{}", instance.name),
+        "Created": record.created.to_string(),
+        "Path": path,
+        "Args": arguments,
+        "Image": record.image_name().unwrap_or(&record.image),
+        "RestartCount": state.restarts,
+        "State": {
+            "Status": state.phase.name(),
+            "Running": state.phase.is_active(),
+            "Paused": false,
+            "Restarting": state.phase == Phase::Restarting,
+            "Dead": state.phase == Phase::Dead,
+            "Pid": state.guest.as_ref().map_or(0, |guest| guest.pid),
+            "MonitorPid": instance.holder().unwrap_or(0),
+            "ExitCode": state.status,
+            "Error": state.error,
+            "StartedAt": state.started.to_string(),
+            "FinishedAt": state.finished.to_string(),
+        },
+        "Config": {
+            "Image": record.image,
+            "Cmd": command,
+            "Env": environment.iter().map(|entry| String::from_utf8_lossy(entry)).collect::<Value>(),
+            "WorkingDir": linux.map(|it| it.process.working_folder.to_string_lossy()).unwrap_or_default(),
+            "User": record.user,
+            "Hostname": linux.map_or("", |it| &it.host_name),
+            "Labels": record.labels,
+            "Tty": record.terminal,
+            "OpenStdin": record.interactive,
+            "StopSignal": signal::name(record.stop_signal),
+            "StopTimeout": record.stop_timeout,
+        },
+        "HostConfig": {
+            "AutoRemove": record.auto_remove,
+            "Memory": spec.memory.unwrap_or(0),
+            "RestartPolicy": {
+                "Name": record.restart.name(),
+                "MaximumRetryCount": if let Policy::OnFailure(most) = record.restart { most } else { 0 },
+            },
+            "LogConfig": {
+                "Type": "local",
+                "Config": {"max-size": record.log.size.to_string(), "max-file": record.log.files.to_string()},
+            },
+        },
+        "Mounts": mounts::describe(record),
+        "NetworkSettings": {
+            "IPAddress": address.unwrap_or_default(),
+            "Networks": address.map(|address| ("default", json!({"IPAddress": address}))).into_iter().collect::<Value>(),
+            "Ports": ports,
+        },
+    }))
+}

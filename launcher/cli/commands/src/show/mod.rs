@@ -1,0 +1,12 @@
+//! The commands that only look.
+
+pub mod filter;
+pub mod format;
+pub mod images;
+pub mod inspect;
+pub mod logs;
+mod mounts;
+pub mod port;
+pub mod ps;
+pub mod stats;
+pub mod template;

@@ -1,0 +1,166 @@
+//! Makes the spec from the flags, the files that they name, and the image's defaults.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::mem::take;
+use std::path::Path;
+
+use nabla_host::text::{Shown, say};
+use nabla_image::{Config, Image, Name, Pinned};
+use nabla_spec::environment::{self, DEFAULT_PATH, DEFAULT_TERMINAL};
+use nabla_spec::{BlockSource, Bytes, GuestSpec, HostPath, Linux, Privileges, Process, Program, Restrictions};
+use nabla_spec::{Source, Unikernel, User, Version};
+
+use crate::{Error, Options, Shell, files, mounts};
+
+/// That of a guest without a name.
+const HOST_NAME: &str = "nabla";
+
+impl Options {
+    /// Finds the image, and resolves the options with it. The image is None for a unikernel's file.
+    pub fn into_spec(self, shell: &Shell) -> Result<(GuestSpec, Option<Image>), Error> {
+        let image = self.find_image()?;
+        image.iter().for_each(|image| self.warn_of_unkept_data(&image.config));
+        Ok((self.resolve(image.as_ref().map(|image| (&image.name, &image.config)), shell)?, image))
+    }
+
+    /// An image wins over a file of the same name, since a program and its image often share one.
+    fn find_image(&self) -> Result<Option<Image>, Error> {
+        if let Some(pinned) = Pinned::parse(&self.guest) {
+            return Ok(Some(Image::open_pinned(&pinned)?));
+        }
+        let Some(name) = Name::parse(&self.guest) else { return Ok(None) };
+        if let Some(image) = Image::open(name)? {
+            return Ok(Some(image));
+        }
+        match Path::new(&self.guest).metadata() {
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                Err(Error::NoSuchGuest { word: self.guest.clone(), cause })
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Docker would make a volume for each of these.
+    fn warn_of_unkept_data(&self, config: &Config) {
+        let is_kept =
+            |folder: &&String| self.mounts.iter().any(|it| Path::new(folder).starts_with(it.target.as_path()));
+        for folder in config.volumes.iter().filter(|it| !is_kept(it)).map(|it| Shown(it.as_str())) {
+            say(format_args!("the image keeps data in {folder}, which ends with the guest; add -v NAME:{folder}"));
+        }
+    }
+
+    /// Without an image, the word after the flags names a unikernel's file.
+    pub fn resolve(mut self, image: Option<(&Name, &Config)>, shell: &Shell) -> Result<GuestSpec, Error> {
+        let program = match image {
+            Some((name, config)) => self.program_of(name, config, shell)?,
+            None => {
+                let arguments = self.arguments.drain(..).map(Bytes::new).collect();
+                Program::Unikernel(self.unikernel(Source::File(host_path(self.guest.as_ref(), shell)?), arguments)?)
+            }
+        };
+        Ok(GuestSpec {
+            version: Version,
+            memory: self.memory,
+            keys: self.keys,
+            executable_heap: self.executable_heap,
+            storage_server: self.storage_server(&program, shell)?,
+            dump_folder: self.dump_folder,
+            network: self.network.resolve(image.map(|(_, config)| &config.exposed_ports[..]))?,
+            program,
+        })
+    }
+
+    /// A disk that is a server's volume implies the server. `-v` does not, as its volumes can be files.
+    fn storage_server(&mut self, program: &Program, shell: &Shell) -> Result<Option<HostPath>, Error> {
+        let is_implied = matches!(program, Program::Unikernel(unikernel)
+            if unikernel.blocks.iter().any(|disk| matches!(disk.source, BlockSource::Volume(_))));
+        let default = || shell.storage_server.clone().or_else(|| is_implied.then(blk_client::control::usual_socket));
+        match self.storage_server.take() {
+            None => default().map(|socket| host_path(&socket, shell)).transpose(),
+            chosen => Ok(chosen),
+        }
+    }
+
+    fn program_of(&mut self, name: &Name, config: &Config, shell: &Shell) -> Result<Program, Error> {
+        let mut command = self.command(config);
+        let source = Source::Image(name.to_string());
+        if config.unikernel.as_ref().zip(command.first()).is_some_and(|(it, first)| it.program.as_bytes() == first.0) {
+            let unikernel = self.unikernel(source, command.split_off(1));
+            return unikernel.map(Program::Unikernel).map_err(|it| Error::InUnikernelImage(name.clone(), it.into()));
+        }
+        if !self.nets.is_empty() || !self.blocks.is_empty() || self.stack.is_some() {
+            return Err(Error::OnlyForUnikernels(name.clone()));
+        }
+        if command.is_empty() {
+            return Err(Error::NoCommand(name.clone()));
+        }
+        self.linux(source, command, config, shell).map(|linux| Program::Linux(linux.into()))
+    }
+
+    fn command(&mut self, config: &Config) -> Vec<Bytes> {
+        let texts = |words: &[String]| words.iter().map(OsString::from).collect();
+        let (start, arguments): (Vec<_>, _) = match (self.entrypoint.take(), take(&mut self.arguments)) {
+            (Some(program), arguments) => (Some(program).into_iter().filter(|it| !it.is_empty()).collect(), arguments),
+            (None, arguments) if arguments.is_empty() => (texts(&config.entrypoint), texts(&config.command)),
+            (None, arguments) => (texts(&config.entrypoint), arguments),
+        };
+        start.into_iter().chain(arguments).map(Bytes::new).collect()
+    }
+
+    fn unikernel(&mut self, source: Source, arguments: Vec<Bytes>) -> Result<Unikernel, Error> {
+        if let Some(flag) = self.linux_flag.take().or(self.network.unused_address().map(Into::into)) {
+            return Err(Error::OnlyForLinux(flag));
+        }
+        let (nets, blocks) = (take(&mut self.nets).into_values(), take(&mut self.blocks).into_values());
+        let unikernel = Unikernel::new(source, arguments);
+        Ok(Unikernel { stack: self.stack, nets: nets.collect(), blocks: blocks.collect(), ..unikernel })
+    }
+
+    fn linux(&mut self, root: Source, arguments: Vec<Bytes>, config: &Config, shell: &Shell) -> Result<Linux, Error> {
+        let wanted_user = self.user.as_ref().or(config.user.as_ref()).map_or("0", String::as_str);
+        let user = User::find(wanted_user, &config.passwd, &config.group)?;
+        let host_name = self.host_name.take().unwrap_or_else(|| HOST_NAME.into());
+        let working_folder = self.working_folder.take().or(config.working_folder.clone().map(Into::into));
+        let process = Process {
+            arguments,
+            environment: self.environment(&host_name, config, shell)?,
+            working_folder: Bytes::new(working_folder.unwrap_or("/".into())),
+            privileges: Privileges { no_new_privileges: self.no_new_privileges, ..self.capabilities.for_user(user.id) },
+            user,
+            umask: None,
+            limits: take(&mut self.limits),
+            terminal: self.instance.terminal,
+        };
+        let seccomp = self.seccomp.take().map(files::read_profile).transpose()?;
+        Ok(Linux {
+            read_only_root: self.read_only_root,
+            pids_limit: if self.no_fork { Some(1) } else { self.pids_limit },
+            hosts: Some(take(&mut self.hosts)),
+            mounts: mounts::arrange(take(&mut self.mounts))?,
+            // As under Docker, any user may bind any port.
+            restrictions: Restrictions { seccomp, ..Restrictions::default() },
+            trace: self.trace,
+            ..Linux::new(root, process, host_name)
+        })
+    }
+
+    /// `-e` wins over `--env-file` in whichever order they stand, and both over the image.
+    fn environment(&mut self, host_name: &str, config: &Config, shell: &Shell) -> Result<Vec<Bytes>, Error> {
+        let defaults = [format!("PATH={DEFAULT_PATH}"), format!("HOSTNAME={host_name}")];
+        let terminal = self.instance.terminal.then(|| DEFAULT_TERMINAL.into());
+        let defaults = defaults.into_iter().chain(terminal).chain(config.environment.iter().cloned());
+        let mut changes: environment::Changes = defaults.map(String::into_bytes).collect();
+        for path in &self.env_files {
+            changes.extend(files::read_env_file(path.shortest(), shell.variable)?);
+        }
+        changes.append(&mut self.variables);
+        let mut entries = Vec::new();
+        environment::apply(&mut entries, changes);
+        Ok(entries.into_iter().map(Bytes).collect())
+    }
+}
+
+fn host_path(path: &Path, shell: &Shell) -> Result<HostPath, Error> {
+    shell.path(path).map_err(|problem| Error::Flag { given: Shown(path).to_string(), problem })
+}

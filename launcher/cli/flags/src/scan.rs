@@ -1,0 +1,167 @@
+//! Splits a command line into flags, in each of the forms that Docker and Solo5 take.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+
+use nabla_host::text::Shown;
+use nabla_spec::HostPath;
+
+use crate::{Error, FLAGS, Flag, Form, Options, Problem, Scope, Shell};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Run,
+    /// That of `solo5-spt` and `solo5-hvt`, which make no instances.
+    Tender,
+}
+
+pub enum Request {
+    Guest(Box<Options>),
+    Help,
+    Version,
+}
+
+/// One flag, as it stands in the command line.
+pub struct Given<'a> {
+    pub shell: &'a Shell,
+    /// Empty unless the flag is a device's.
+    pub device: &'a str,
+    value: Option<&'a OsStr>,
+    form: Form,
+}
+
+impl<'a> Given<'a> {
+    pub fn value_or_empty(&self) -> Result<&'a OsStr, Problem> {
+        self.value.ok_or_else(|| self.missing())
+    }
+
+    pub fn value(&self) -> Result<&'a OsStr, Problem> {
+        self.value.filter(|value| !value.is_empty()).ok_or_else(|| self.missing())
+    }
+
+    fn missing(&self) -> Problem {
+        if matches!(self.form, Form::Value(_)) { Problem::NeedsValue } else { Problem::NeedsAttachedValue }
+    }
+
+    /// `expected` says what `read` takes.
+    pub fn read<T>(&self, expected: &'static str, read: impl FnOnce(&'a str) -> Option<T>) -> Result<T, Problem> {
+        self.value()?.to_str().and_then(read).ok_or(Problem::Expected(expected))
+    }
+
+    pub fn choice<T: Copy>(&self, choices: &[(&'static str, T)]) -> Result<T, Problem> {
+        let value = self.value()?;
+        let found = choices.iter().find(|(word, _)| *word == value).map(|(_, meaning)| *meaning);
+        found.ok_or_else(|| Problem::Choice(choices.iter().map(|(word, _)| *word).collect()))
+    }
+
+    pub fn boolean(&self) -> Result<bool, Problem> {
+        self.value.map_or(Ok(true), |_| self.choice(&[("true", true), ("false", false)]))
+    }
+
+    pub fn path(&self) -> Result<HostPath, Problem> {
+        self.shell.path(self.value()?.as_ref())
+    }
+}
+
+struct Scanner<'a> {
+    shell: &'a Shell,
+    dialect: Dialect,
+    rest: &'a [OsString],
+    options: Box<Options>,
+    /// The word of each device's flag, by flag and device.
+    devices: BTreeMap<(&'static str, &'a str), &'a OsStr>,
+}
+
+/// It reads no file, so the same words can be parsed again by another program.
+pub fn parse(words: &[OsString], dialect: Dialect, shell: &Shell) -> Result<Request, Error> {
+    let options = Box::new(Options::new());
+    let mut scanner = Scanner { shell, dialect, rest: words, options, devices: BTreeMap::new() };
+    while let Some(word) = scanner.rest.first().filter(|word| word.as_bytes().starts_with(b"-")) {
+        scanner.rest.split_off_first();
+        // `-h` asks for help, unless a host name and an image follow.
+        let names_host = matches!(scanner.rest, [name, _, ..] if !name.as_bytes().starts_with(b"-"));
+        match word.as_bytes() {
+            b"--" => break,
+            b"--help" => return Ok(Request::Help),
+            b"-h" if !names_host => return Ok(Request::Help),
+            b"--version" => return Ok(Request::Version),
+            [b'-', b'-', long @ ..] => scanner.long(word, long)?,
+            letters => scanner.short(word, &letters[1..])?,
+        }
+    }
+    scanner.finish().map(Request::Guest)
+}
+
+fn bad(word: &OsStr, problem: Problem) -> Error {
+    Error::Flag { given: Shown(word).to_string(), problem }
+}
+
+impl<'a> Scanner<'a> {
+    /// `FLAG[:DEVICE][=VALUE]`.
+    fn long(&mut self, word: &'a OsStr, text: &'a [u8]) -> Result<(), Error> {
+        let mut parts = text.splitn(2, |byte| *byte == b'=');
+        let head = parts.next().and_then(|head| str::from_utf8(head).ok()).unwrap_or_default();
+        let (long, device) = head.split_once(':').map_or((head, None), |(long, device)| (long, Some(device)));
+        let flag = FLAGS.iter().find(|flag| flag.long == long).ok_or_else(|| bad(word, Problem::Unknown))?;
+        let device = if matches!(flag.form, Form::Device(_) | Form::DeviceSwitch) {
+            let name = device.filter(|name| solo5_image::is_device_name(name));
+            let name = name.ok_or_else(|| bad(word, Problem::DeviceName(flag.long)))?;
+            if self.devices.insert((flag.long, name), word).is_some() {
+                return Err(Error::DeviceFlagTwice { flag: flag.long, device: name.into() });
+            }
+            name
+        } else {
+            device.map_or(Ok(""), |_| Err(bad(word, Problem::Unknown)))?
+        };
+        self.apply(flag, word, device, parts.next().map(OsStr::from_bytes))
+    }
+
+    /// `-itp80:80` is `-i -t -p 80:80`.
+    fn short(&mut self, word: &'a OsStr, mut letters: &'a [u8]) -> Result<(), Error> {
+        loop {
+            let flag = letters.split_off_first().and_then(|it| FLAGS.iter().find(|flag| flag.short == Some(*it)));
+            let flag = flag.ok_or_else(|| bad(word, Problem::Unknown))?;
+            if flag.form == Form::Boolean && letters.first().is_some_and(|next| *next != b'=') {
+                self.apply(flag, word, "", None)?;
+                continue;
+            }
+            let value = (!letters.is_empty()).then(|| letters.strip_prefix(b"=").unwrap_or(letters));
+            return self.apply(flag, word, "", value.map(OsStr::from_bytes));
+        }
+    }
+
+    fn apply(&mut self, flag: &Flag, word: &OsStr, device: &'a str, value: Option<&'a OsStr>) -> Result<(), Error> {
+        let takes_next = value.is_none() && matches!(flag.form, Form::Value(_));
+        let next = takes_next.then(|| self.rest.split_off_first()).flatten().map(OsString::as_os_str);
+        let given = Given { shell: self.shell, device, value: value.or(next), form: flag.form };
+        if flag.scope == Scope::Linux {
+            self.options.linux_flag.get_or_insert_with(|| match flag.short {
+                Some(letter) if !word.as_bytes().starts_with(b"--") => format!("-{}", char::from(letter)),
+                _ => format!("--{}", flag.long),
+            });
+        }
+        let outcome = match flag.form {
+            _ if flag.scope == Scope::Instance && self.dialect == Dialect::Tender => Err(Problem::OnlyForRun),
+            Form::Switch | Form::DeviceSwitch if value.is_some() => Err(Problem::TakesNoValue),
+            _ => (flag.set)(&mut self.options, &given),
+        };
+        outcome.map_err(|problem| match next {
+            Some(next) => Error::Flag { given: format!("{} {}", Shown(word), Shown(next)), problem },
+            None => bad(word, problem),
+        })
+    }
+
+    fn finish(mut self) -> Result<Box<Options>, Error> {
+        for (&(flag, device), word) in &self.devices {
+            // `--block-mode:NAME` applies to `--block:NAME`.
+            let attachment = flag.split('-').next().unwrap_or(flag);
+            if !self.devices.contains_key(&(attachment, device)) {
+                return Err(bad(word, Problem::NoDevice { attachment, device: device.into() }));
+            }
+        }
+        self.options.guest = self.rest.split_off_first().ok_or(Error::NoGuest)?.clone();
+        self.options.arguments = self.rest.into();
+        Ok(self.options)
+    }
+}

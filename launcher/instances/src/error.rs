@@ -1,0 +1,68 @@
+//! Why something can't be done with an instance. Each message is one line.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use nabla_host::text::Shown;
+
+use crate::record::VERSION;
+
+/// A bare `String` is the instance's name, unless its variant says otherwise.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("No such container: {}; `solo5-nabla ps -a` lists them", Shown(word))]
+    NoSuchInstance { word: String },
+    #[error("several instances have an id that starts with {word}; give more of it")]
+    AmbiguousId { word: String },
+    #[error("the name {0} is already in use; choose another, or free it with `solo5-nabla rm {0}`")]
+    NameTaken(String),
+    #[error("the record of {0} can't be read: {1}; remove it with `solo5-nabla rm {0}`")]
+    Damaged(String, Arc<Damage>),
+    #[error("{0} is not running; `solo5-nabla start` starts it")]
+    NotRunning(String),
+    #[error("{0} is running; stop it first, or use `rm -f`")]
+    Running(String),
+    #[error("another command has started {0} meanwhile; use `solo5-nabla attach`")]
+    StartedByAnother(String),
+    #[error("the monitor of {0} was killed as it started; try `solo5-nabla start`")]
+    MonitorKilled(String),
+    #[error("the process that was stopping {0} was killed; try again")]
+    TaskKilled(String),
+    #[error("the working folder is gone, and a relative -v starts there; put {} back", Shown(.0))]
+    FolderGone(PathBuf),
+    #[error("--rm and --restart conflict; leave one out")]
+    RemoveAndRestart,
+    #[error("the input device is not a TTY; leave out -t or -i")]
+    InputIsNoTerminal,
+    /// One of these errors, as the monitor or another process of ours has sent it over a socket.
+    #[error("{message}")]
+    Remote { message: String },
+    #[error("can't write the output: {0}")]
+    Output(io::Error),
+    #[error(transparent)]
+    Flags(#[from] nabla_flags::Error),
+    #[error(transparent)]
+    Runtime(#[from] nabla_runtime::Error),
+    #[error(transparent)]
+    Image(#[from] nabla_image::Error),
+    #[error(transparent)]
+    Home(#[from] nabla_home::Error),
+    #[error(transparent)]
+    File(#[from] nabla_home::FileError),
+}
+
+/// Why a record can't be read.
+#[derive(Debug, thiserror::Error)]
+pub enum Damage {
+    #[error("it has format version {0}, and this solo5-nabla reads up to version {VERSION}")]
+    Version(u32),
+    #[error("it names no guest")]
+    NoGuest,
+    #[error(transparent)]
+    Flags(#[from] nabla_flags::Error),
+    #[error("{}", Shown(.0.to_string()))]
+    Json(#[from] serde_json::Error),
+    #[error(transparent)]
+    Read(#[from] io::Error),
+}

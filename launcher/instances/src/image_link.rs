@@ -1,0 +1,55 @@
+//! An instance's own link to its image's file, which so outlasts `rmi` and `build`.
+//!
+//! It is `image` in the instance's folder. Where the images are on another file system, the link lies beside them, and
+//! `image` is a symbolic link to that.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+use nabla_home::{self as home, Error};
+use nabla_host::descriptors;
+use nabla_image::{Image, Name};
+use rustix::fs::{AtFlags, CWD, linkat};
+use rustix::io::Errno;
+
+const IMAGE: &str = "image";
+
+fn beside_images(id: &OsStr) -> Result<PathBuf, Error> {
+    Ok(home::folder("images")?.join(".kept").join(id))
+}
+
+/// Where no link is allowed, as to another user's file, each start finds the image by its name.
+pub fn keep(image: &File, folder: &Path, id: &str) -> io::Result<()> {
+    let link = |path: &Path| linkat(CWD, descriptors::path(image), CWD, path, AtFlags::SYMLINK_FOLLOW);
+    match link(&folder.join(IMAGE)) {
+        Err(Errno::XDEV) => {
+            let path = beside_images(id.as_ref()).map_err(io::Error::other)?;
+            // This comes first, so that whoever clears up after a killed command finds the other.
+            symlink(std::path::absolute(&path)?, folder.join(IMAGE))?;
+            _ = home::make_folder(&path.with_file_name("")).map(|()| link(&path));
+            Ok(())
+        }
+        Err(cause @ (Errno::NOSPC | Errno::DQUOT)) => Err(cause.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Only the link's last name counts, since the home may have moved.
+fn elsewhere(folder: &Path) -> Option<PathBuf> {
+    beside_images(fs::read_link(folder.join(IMAGE)).ok()?.file_name()?).ok()
+}
+
+pub fn open(folder: &Path, name: &Name) -> Result<Image, nabla_image::Error> {
+    match File::open(elsewhere(folder).unwrap_or_else(|| folder.join(IMAGE))) {
+        Ok(file) => Image::from_file(name.clone(), file),
+        Err(_) => Image::open(name.clone())?.ok_or_else(|| nabla_image::Error::NoSuchName(name.clone())),
+    }
+}
+
+/// Call it before the folder is removed.
+pub fn release(folder: &Path) {
+    _ = elsewhere(folder).map(fs::remove_file);
+}

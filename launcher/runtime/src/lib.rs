@@ -1,0 +1,153 @@
+//! Turns a [`GuestSpec`] into a running guest, for `run`, instances, Solo5's tenders and the OCI runtime alike.
+//!
+//! [`Guest::prepare`] checks the spec and opens its files, and changes nothing. [`Guest::start`] connects the network,
+//! makes the volumes, and has the loader turn this process into the guest.
+
+mod error;
+mod linux;
+mod mounts;
+mod network;
+pub mod seccomp;
+mod source;
+mod unikernel;
+
+use std::convert::Infallible;
+use std::ffi::OsString;
+use std::net::Ipv4Addr;
+use std::path::Path;
+
+pub use error::{Error, LoaderError};
+use nabla_image::Image;
+use nabla_network::Link;
+use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
+use seccomp_policies::Rules;
+use tender_loader::Options;
+
+use crate::linux::LibraryOs;
+use crate::mounts::Mounts;
+use crate::network::Connector;
+use crate::source::Files;
+
+const MAX_HVT_MEMORY: u64 = 4 << 30;
+
+/// A guest that is ready to start.
+pub struct Guest {
+    options: Options,
+    has_memory_limit: bool,
+    /// None for a unikernel.
+    library_os: Option<LibraryOs>,
+    mounts: Mounts,
+    /// None unless the start has a network to connect.
+    connector: Option<Connector>,
+    files: Files,
+}
+
+/// What one start has that no spec can hold.
+#[derive(Default)]
+pub struct Start<'a> {
+    /// What the host's `ps` goes on showing.
+    pub title: &'a [OsString],
+    /// The interface for [`nabla_spec::Network::Namespace`]. Without it, such a guest has only loopback.
+    pub link: Option<&'a Link>,
+    /// Where to listen for `exec`, if the guest may fork.
+    pub exec_folder: Option<&'a Path>,
+    /// Leaves the guest in a mount namespace with nothing in it, which takes root.
+    pub empty_root: bool,
+    /// Is called once the network is set up, even if there is none.
+    pub on_connected: Option<&'a dyn Fn(&Connected)>,
+}
+
+/// Where a guest can be reached.
+#[derive(Default)]
+pub struct Connected {
+    pub address: Option<Ipv4Addr>,
+    /// As they were bound.
+    pub ports: Vec<Port>,
+}
+
+/// In bytes, without swap.
+pub fn host_memory() -> u64 {
+    let host = rustix::system::sysinfo();
+    host.totalram * u64::from(host.mem_unit)
+}
+
+/// The guest's memory in bytes. Without a limit, that is all of the host's memory and swap.
+pub fn memory_of(spec: &GuestSpec) -> u64 {
+    spec.memory.unwrap_or_else(|| {
+        let host = rustix::system::sysinfo();
+        ((host.totalram + host.totalswap) * u64::from(host.mem_unit)).next_multiple_of(MIB).min(MAX_SIZE)
+    })
+}
+
+impl Guest {
+    /// `image` is the one that the spec names, if the caller has it open. Otherwise it is found in the store.
+    pub fn prepare(spec: &GuestSpec, image: Option<Image>) -> Result<Self, Error> {
+        let mut files = Files::default();
+        let mut options = Options {
+            memory: memory_of(spec),
+            executable_heap: spec.executable_heap,
+            keys: match spec.keys {
+                Keys::Auto => tender_loader::Keys::Auto,
+                Keys::Require => tender_loader::Keys::Require,
+                Keys::Off => tender_loader::Keys::Off,
+            },
+            socket: spec.storage_server.as_ref().map(|path| path.absolute().into()),
+            dump_folder: spec.dump_folder.as_ref().map(|path| path.shortest().into()),
+            ..Options::default()
+        };
+        let (mut library_os, mounts) = match &spec.program {
+            Program::Unikernel(unikernel) => {
+                unikernel::describe(unikernel, image, &mut options, &mut files)?;
+                (None, Mounts::default())
+            }
+            Program::Linux(linux) => {
+                let mounts = Mounts::locate(linux, options.socket.as_deref())?;
+                (Some(LibraryOs::describe(linux, image, &mounts, &mut options, &mut files)?), mounts)
+            }
+        };
+        let connector = network::describe(&spec.network, &mut options, library_os.as_mut().map(|it| &mut it.launch))?;
+        Ok(Self { options, has_memory_limit: spec.memory.is_some(), library_os, mounts, connector, files })
+    }
+
+    /// Whether it can have several processes, and so `exec`.
+    pub fn may_fork(&self) -> bool {
+        self.library_os.as_ref().is_some_and(|it| it.processes > 1)
+    }
+
+    /// Makes the volumes and the host's folders that don't exist yet. [`Guest::start`] does so too.
+    pub fn make_mounts(&self) -> Result<(), Error> {
+        self.mounts.make_new()
+    }
+
+    /// For a guest that has had its volumes before, and must not get an empty one in place of its data.
+    pub fn require_volumes(&self) -> Result<(), Error> {
+        self.mounts.require_volumes()
+    }
+
+    /// Becomes the guest. The process must have one thread, and its standard streams become the guest's.
+    pub fn start(mut self, start: Start) -> Result<Infallible, Error> {
+        let launch = self.library_os.as_mut().map(|it| &mut it.launch);
+        // It holds the guest's end of the network open.
+        let (connected, _link) = network::connect(self.connector.as_ref(), start.link, &mut self.options, launch)?;
+        start.on_connected.inspect(|tell| tell(&connected));
+        let exec_folder = start.exec_folder.filter(|_| self.may_fork());
+        let exec = exec_folder.map(nabla_streams::exec::offer).transpose().map_err(Error::OfferExec)?;
+        self.make_mounts()?;
+
+        self.options.empty_root = start.empty_root;
+        self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec));
+        let Err(mut error) = tender_loader::run(&self.options, start.title);
+        if matches!(error, tender_loader::Error::HvtMemory(_)) && !self.has_memory_limit {
+            self.options.memory = MAX_HVT_MEMORY;
+            Err(error) = tender_loader::run(&self.options, start.title);
+        }
+        Err(self.mounts.busy_volume(&error).unwrap_or_else(|| self.files.explain(error)))
+    }
+
+    /// The rules that [`Guest::start`] would install.
+    pub fn rules(mut self) -> Result<Rules, Error> {
+        self.options.nets.extend(self.connector.as_ref().map(Connector::future_device));
+        self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, None));
+        tender_loader::rules(&self.options).map_err(|error| self.files.explain(error))
+    }
+}

@@ -1,0 +1,103 @@
+//! Makes the guest the library OS, and writes its message.
+
+use std::net::IpAddr;
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+
+use libos_launch::{Launch, Restrictions, SmallFile};
+use nabla_image::{Image, Sandbox};
+use nabla_spec::{Bytes, Linux, Source};
+use tender_loader::{Installation, MOST_PROCESSES, Options};
+
+use crate::mounts::Mounts;
+use crate::source::{self, Files};
+use crate::{Error, seccomp};
+
+pub struct LibraryOs {
+    pub launch: Launch,
+    /// The most that it may have at once.
+    pub processes: u32,
+    root: PathBuf,
+}
+
+impl LibraryOs {
+    pub fn describe(
+        spec: &Linux,
+        image: Option<Image>,
+        mounts: &Mounts,
+        options: &mut Options,
+        files: &mut Files,
+    ) -> Result<Self, Error> {
+        let (root, sandbox) = match &spec.root {
+            Source::File(path) => (path.shortest().into(), None),
+            Source::Open(file) => (files.borrow(file), None),
+            Source::Image(name) => {
+                let Image { name, file, config } = source::image(name, image)?;
+                (files.hold(file, &name), config.sandbox.as_ref().map(Sandbox::for_launch).transpose()?)
+            }
+        };
+        let process = &spec.process;
+        let mut launch = Launch {
+            arguments: bytes(&process.arguments),
+            environment: process.whole_environment(),
+            working_folder: process.working_folder.0.clone(),
+            user: process.user.id,
+            group: process.user.group,
+            groups: process.user.groups.clone(),
+            privileges: process.privileges,
+            restrictions: restrictions(spec)?,
+            umask: process.umask,
+            limits: process.limits.clone(),
+            read_only_root: spec.read_only_root,
+            host_name: spec.host_name.clone().into(),
+            domain_name: spec.domain_name.clone().map(Into::into),
+            memory_limit: options.memory,
+            trace: spec.trace,
+            sandbox,
+            terminal: process.terminal,
+            network: None,
+            mounts: mounts.in_order.clone(),
+            files: Vec::new(),
+            devices: spec.device_nodes.clone(),
+        };
+        if let Some(others) = &spec.hosts {
+            // An image's own are those of the machine that built it.
+            add_file(&mut launch, "/etc/hosts", hosts(&spec.host_name, others));
+            add_file(&mut launch, "/etc/hostname", format!("{}\n", spec.host_name));
+        }
+        options.image = files.call(Installation::find()?.part("libos.nabla"), "the guest".into());
+        options.blocks = mounts.blocks();
+        Ok(Self { launch, processes: spec.pids_limit.unwrap_or(MOST_PROCESSES), root })
+    }
+
+    /// `exec` is the guest's end of the socket for that.
+    pub fn for_loader(&self, mounts: &Mounts, exec: Option<RawFd>) -> tender_loader::Linux {
+        let (root, launch) = (self.root.clone(), self.launch.encode());
+        tender_loader::Linux { root, launch, processes: self.processes, exec, folders: mounts.folders() }
+    }
+}
+
+pub fn add_file(launch: &mut Launch, path: &str, text: String) {
+    launch.files.push(SmallFile { path: path.into(), bytes: text.into() });
+}
+
+fn bytes(words: &[Bytes]) -> Vec<Vec<u8>> {
+    words.iter().map(|word| word.0.clone()).collect()
+}
+
+fn restrictions(Linux { restrictions, process, .. }: &Linux) -> Result<Restrictions, Error> {
+    let profile = restrictions.seccomp.as_ref();
+    Ok(Restrictions {
+        seccomp: profile.map(|profile| seccomp::compile(profile, process.privileges.bounding)).transpose()?,
+        read_only_paths: bytes(&restrictions.read_only_paths),
+        masked_paths: bytes(&restrictions.masked_paths),
+        first_unprivileged_port: restrictions.first_unprivileged_port,
+        longest_backlog: restrictions.longest_backlog,
+    })
+}
+
+/// The text of `/etc/hosts`.
+fn hosts(host_name: &str, others: &[(String, IpAddr)]) -> String {
+    let others: String = others.iter().map(|(name, address)| format!("{address}\t{name}\n")).collect();
+    format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n{others}127.0.1.1\t{host_name}\n")
+}

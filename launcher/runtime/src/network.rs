@@ -1,0 +1,111 @@
+//! Turns a spec's network into a device, and tells the library OS about it.
+
+use std::fs::File;
+use std::net::IpAddr;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+
+use libos_launch::Launch;
+use nabla_network::{DEVICE, Link, host};
+use nabla_spec::{Bridge, Network, Tap, TapSource};
+use solo5_image::{DeviceKind, Notes};
+use tender_loader::{NetOptions, NetSource, Options};
+
+use crate::linux::add_file;
+use crate::{Connected, Error};
+
+const RESOLV_CONF: &str = "/etc/resolv.conf";
+
+/// A device that exists only once the guest starts.
+pub struct Connector {
+    device: String,
+    /// None for the interface of a container's namespace.
+    bridge: Option<Bridge>,
+}
+
+impl Connector {
+    /// Stands for the device in the rules.
+    pub fn future_device(&self) -> NetOptions {
+        tap(&self.device, &TapSource::Named(String::new()), None)
+    }
+}
+
+pub fn tap(name: &str, source: &TapSource, mac: Option<[u8; 6]>) -> NetOptions {
+    let source = match source {
+        TapSource::Named(name) => NetSource::Tap(name.clone()),
+        TapSource::Inherited(descriptor) => NetSource::Inherited(*descriptor),
+    };
+    NetOptions { name: name.into(), source, mac }
+}
+
+/// Does what takes nothing of the host, and returns the rest. `launch` is None for a unikernel.
+pub fn describe(
+    network: &Network,
+    options: &mut Options,
+    mut launch: Option<&mut Launch>,
+) -> Result<Option<Connector>, Error> {
+    if let Network::None { name_servers } = network {
+        name_the_servers(name_servers, launch);
+        return Ok(None);
+    }
+    let device = match launch {
+        Some(_) => DEVICE.into(),
+        None => {
+            // The loader has the better words for a bad file.
+            let Some(notes) = read_notes(&options.image) else { return Ok(None) };
+            let declared = notes.devices.into_iter().filter(|it| it.kind == DeviceKind::Net);
+            match declared.map(|it| it.name).find(|name| options.nets.iter().all(|net| net.name != *name)) {
+                None if matches!(network, Network::Bridge(Bridge { is_optional: true, .. })) => return Ok(None),
+                free => free.ok_or(Error::NoNetDevice)?,
+            }
+        }
+    };
+    Ok(match network {
+        Network::None { .. } => None,
+        Network::Bridge(bridge) => Some(Connector { device, bridge: Some(bridge.clone()) }),
+        Network::Namespace => Some(Connector { device, bridge: None }),
+        &Network::Tap(Tap { ref source, ipv4, ipv6, ref name_servers }) => {
+            options.nets.push(tap(&device, source, None));
+            if let Some(launch) = &mut launch {
+                launch.network = Some(libos_launch::Network { device, ipv4, ipv6, ..Default::default() });
+            }
+            name_the_servers(name_servers, launch);
+            None
+        }
+    })
+}
+
+fn name_the_servers(servers: &[IpAddr], launch: Option<&mut Launch>) {
+    if let Some(launch) = launch.filter(|_| !servers.is_empty()) {
+        add_file(launch, RESOLV_CONF, servers.iter().map(|server| format!("nameserver {server}\n")).collect());
+    }
+}
+
+fn read_notes(unikernel: &Path) -> Option<Notes> {
+    Notes::read(&File::options().read(true).custom_flags(libc::O_NONBLOCK).open(unikernel).ok()?).ok()
+}
+
+/// What it sets up ends with this process. The link that it returns must stay open until the loader runs.
+pub fn connect(
+    connector: Option<&Connector>,
+    namespace_link: Option<&Link>,
+    options: &mut Options,
+    mut launch: Option<&mut Launch>,
+) -> Result<(Connected, Option<Link>), Error> {
+    let bridge = connector.and_then(|it| it.bridge.as_ref());
+    let connection = bridge.map(|bridge| host::connect(bridge, launch.is_none())).transpose()?;
+    let link = connection.as_ref().map(|it| &it.link).or(namespace_link);
+    if let Some((connector, link)) = connector.zip(link) {
+        options.nets.push(link.device(&connector.device));
+        if let Some(launch) = &mut launch {
+            launch.network = Some(link.settings.clone());
+            if let Some(connection) = &connection {
+                add_file(launch, RESOLV_CONF, connection.resolv_conf.clone());
+            }
+        }
+    }
+    let settings = link.map(|link| &link.settings).or_else(|| launch.as_ref()?.network.as_ref());
+    let address = settings.and_then(|it| it.ipv4).map(|it| it.address);
+    let (ports, link) = connection.map(|it| (it.ports, it.link)).unzip();
+    Ok((Connected { address, ports: ports.unwrap_or_default() }, link))
+}

@@ -1,0 +1,41 @@
+//! Why a volume can't be found or made.
+
+use std::io;
+use std::path::PathBuf;
+use std::process::ExitStatus;
+
+use nabla_host::text::Shown;
+use nabla_spec::VolumeName;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{} is not an ext4 volume; move it away, or name another volume", Shown(.0))]
+    NotExt4(PathBuf),
+    #[error(
+        "the volume '{name}' has gone from {}; put it back, or make an empty one with `{command} volume create`",
+        Shown(place)
+    )]
+    Gone { name: VolumeName, place: PathBuf, command: &'static str },
+    #[error("the volume '{0}' is too small for ext4; resize it to 16M or more")]
+    TooSmall(String),
+    #[error("the volume '{0}' holds data that is not ext4; name another, or remove it")]
+    OtherData(String),
+    #[error("can't prepare the volume '{name}': {cause}")]
+    Prepare { name: String, cause: io::Error },
+    #[error("mke2fs is missing; install the package e2fsprogs")]
+    NoMke2fs,
+    /// On a full disk, mke2fs's own message had no room either.
+    #[error(
+        "mke2fs failed ({status}){}{}; is there room in {}?",
+        if output.is_empty() { "" } else { ": " },
+        Shown(output),
+        Shown(folder)
+    )]
+    Mke2fs { status: ExitStatus, output: String, folder: PathBuf },
+    #[error(transparent)]
+    Server(#[from] blk_client::Error),
+    #[error(transparent)]
+    Home(#[from] nabla_home::Error),
+    #[error(transparent)]
+    File(#[from] nabla_home::FileError),
+}

@@ -1,0 +1,82 @@
+//! The volumes that are files in the home: `volumes/NAME.ext4`.
+
+use std::fs::{self, File};
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use blk_client::lock::{Holder, Range};
+use nabla_home::{Scratch, cannot};
+use nabla_spec::VolumeName;
+
+use crate::{Error, Owner, ext4};
+
+const FOLDER: &str = "volumes";
+const SUFFIX: &str = ".ext4";
+/// The file is sparse, so it takes only what is written.
+const DEFAULT_SIZE: u64 = 16 << 30;
+/// How long a volume's helpers get to finish with it after their guest has ended.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// Who has a volume's file attached.
+pub enum Use {
+    Free,
+    Guest(Holder),
+    /// The storage server of a guest that has ended.
+    SlowServer,
+}
+
+pub fn path(name: &VolumeName) -> Result<PathBuf, Error> {
+    Ok(nabla_home::folder(FOLDER)?.join(format!("{name}{SUFFIX}")))
+}
+
+/// In order.
+pub fn names() -> Result<Vec<VolumeName>, Error> {
+    let folder = nabla_home::folder(FOLDER)?;
+    let name = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(SUFFIX)?.to_owned().try_into().ok();
+    let mut names: Vec<_> = match fs::read_dir(&folder) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
+        entries => entries.map_err(cannot("read", &folder))?.flatten().filter_map(name).collect(),
+    };
+    names.sort();
+    Ok(names)
+}
+
+/// If its guest has ended, this waits until the file holds all that the guest wrote.
+pub fn current_use(name: &VolumeName) -> Result<Use, Error> {
+    let path = path(name)?;
+    let file = File::open(&path).map_err(cannot("open", &path))?;
+    let began = Instant::now();
+    while began.elapsed() < RELEASE_TIMEOUT {
+        match Range::disk(false).holder(&file).map_err(cannot("lock", &path))? {
+            Some(holder) if holder.has_ended() => thread::sleep(POLL_INTERVAL),
+            holder => return Ok(holder.map_or(Use::Free, Use::Guest)),
+        }
+    }
+    Ok(Use::SlowServer)
+}
+
+pub fn remove(name: &VolumeName) -> Result<(), Error> {
+    let path = path(name)?;
+    Ok(fs::remove_file(&path).map_err(cannot("remove", &path))?)
+}
+
+pub(crate) fn make_if_new(path: &Path, size: Option<u64>, owner: Owner) -> Result<(), Error> {
+    let mut start = [0; ext4::BLOCK];
+    match File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)) {
+        Ok(()) if ext4::starts(&start) => return Ok(()),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => {}
+        Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => return Err(cannot("read", path)(cause).into()),
+        _ => return Err(Error::NotExt4(path.into())),
+    }
+    let scratch = Scratch::new(FOLDER)?;
+    let new = ext4::make(&scratch, size.unwrap_or(DEFAULT_SIZE), owner)?;
+    // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.
+    match fs::hard_link(new, path).and_then(|()| nabla_home::sync_folder_of(path)) {
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cannot("make", path)(cause).into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,72 @@
+//! ext4 volumes: each is a sparse file in the home, or a volume of the shared storage server.
+
+mod error;
+mod ext4;
+pub mod files;
+mod shared;
+
+use std::path::{Path, PathBuf};
+
+use blk_client::Source;
+pub use error::Error;
+use nabla_home::cannot;
+use nabla_spec::VolumeName;
+
+/// A volume, which may not exist yet.
+pub struct Volume {
+    name: VolumeName,
+    place: Place,
+}
+
+enum Place {
+    File(PathBuf),
+    /// The shared server's socket.
+    Server(PathBuf),
+}
+
+/// Whose a new volume's top folder is.
+#[derive(Clone, Copy, Default)]
+pub struct Owner {
+    pub user: u32,
+    pub group: u32,
+}
+
+impl Volume {
+    /// `server` is the socket of the shared storage server, if the volume is that one's. It changes nothing.
+    pub fn locate(name: &VolumeName, server: Option<&Path>) -> Result<Self, Error> {
+        let place = match server {
+            Some(socket) => Place::Server(socket.into()),
+            None => Place::File(files::path(name)?),
+        };
+        Ok(Self { name: name.clone(), place })
+    }
+
+    pub fn name(&self) -> &VolumeName {
+        &self.name
+    }
+
+    /// What to attach as its block device.
+    pub fn source(&self) -> Source {
+        match &self.place {
+            Place::File(path) => Source::File(path.clone()),
+            Place::Server(_) => Source::Volume(self.name.to_string()),
+        }
+    }
+
+    /// One that exists is left as it is.
+    pub fn make_if_new(&self, size: Option<u64>, owner: Owner) -> Result<(), Error> {
+        match &self.place {
+            Place::File(path) => files::make_if_new(path, size, owner),
+            Place::Server(socket) => shared::make_if_new(socket, self.name.as_str(), size, owner),
+        }
+    }
+
+    /// For a guest that has had it before, and must not get an empty one in place of its data.
+    pub fn require_existing(&self) -> Result<(), Error> {
+        let (exists, place, command) = match &self.place {
+            Place::File(path) => (path.try_exists().map_err(cannot("open", path))?, path, "solo5-nabla"),
+            Place::Server(socket) => (shared::exists(socket, self.name.as_str())?, socket, "solo5-blkserver"),
+        };
+        if exists { Ok(()) } else { Err(Error::Gone { name: self.name.clone(), place: place.clone(), command }) }
+    }
+}
