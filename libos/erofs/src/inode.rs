@@ -72,7 +72,7 @@ impl<'a> Image<'a> {
             let modified = (fields.u64(32)?.cast_signed(), fields.u32(40)?);
             (2 * SLOT, fields.u64(8)?, fields.u32(44)?, fields.u32(24)?, fields.u32(28)?, modified)
         } else {
-            let modified = (self.built.0.wrapping_add(fields.u32(12)?.into()), self.built.1);
+            let modified = (self.built.0.saturating_add(fields.u32(12)?.into()), self.built.1);
             let links = if format & ONE_LINK != 0 && mode & KIND != DIRECTORY { 1 } else { fields.u16(6)?.into() };
             (SLOT, fields.u32(8)?.into(), links, fields.u16(24)?.into(), fields.u16(26)?.into(), modified)
         };

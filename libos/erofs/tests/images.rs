@@ -120,11 +120,15 @@ fn a_damaged_image_gives_only_errors_and_bytes_of_its_own() {
     let used: Vec<usize> = (0..whole.len()).filter(|&at| whole[at] != 0).collect();
     // Most damage goes to the first block, which holds the superblock and the root.
     let place = prop_oneof![1024..BLOCK, proptest::sample::select(used)];
-    let damage = proptest::collection::vec((place, prop_oneof![any::<u8>(), Just(0), Just(255)]), 1..40);
+    let extreme = proptest::sample::select(vec![0, u64::MAX, u64::MAX >> 1]);
+    let bytes = (prop_oneof![any::<u64>(), extreme], proptest::sample::select(vec![1, 1, 1, 2, 4, 8]));
+    let damage = proptest::collection::vec((place, bytes), 1..40);
     let config = Config { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-    let check = |damage: Vec<(usize, u8)>| {
+    let check = |damage: Vec<(usize, (u64, usize))>| {
         let mut bytes = whole.clone();
-        damage.into_iter().for_each(|(at, value)| bytes[at] = value);
+        for (at, (value, width)) in damage {
+            bytes[at / width * width..][..width].copy_from_slice(&value.to_le_bytes()[8 - width..]);
+        }
         let Ok(image) = Image::parse(&bytes) else { return Ok(()) };
         let mut pending = vec![image.root()];
         // A damaged directory may hold itself.

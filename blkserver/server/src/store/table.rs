@@ -19,6 +19,8 @@ pub const DATA_START: u64 = 2 * COPY_SIZE;
 const HEADER_SIZE: usize = 32;
 /// A volume's extents have to fit in one order to the worker.
 const MOST_EXTENTS: usize = 1000;
+/// No server lives to write so many tables, and counting on from there can't overflow.
+const MOST_GENERATIONS: u64 = 1 << 63;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Table {
@@ -93,7 +95,8 @@ impl Table {
             }
             (Copy::Intact { generation, body }, _) => {
                 let table: Self = serde_json::from_slice(&body).context("its volume table makes no sense")?;
-                ensure!(table.is_consistent(), "its volume table contradicts itself; restore the store from a backup");
+                let is_sound = table.is_consistent() && generation < MOST_GENERATIONS;
+                ensure!(is_sound, "its volume table contradicts itself; restore the store from a backup");
                 Ok((table, generation, differ))
             }
             (Copy::Absent, Ok(Copy::Absent)) => bail!("it holds no store; make one with `solo5-blkserver format`"),

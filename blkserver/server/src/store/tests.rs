@@ -56,6 +56,13 @@ impl Surface for Fragile {
     }
 }
 
+#[test]
+fn a_table_whose_generation_could_overflow_is_refused() {
+    let disk = Fragile::holding(&table_of(1));
+    table::save(&disk, &mut table_of(1).encode(u64::MAX).unwrap()).unwrap();
+    assert!(Table::load(&disk).is_err());
+}
+
 fn table_of(volumes: u64) -> Table {
     let mut table = Table { size: DATA_START + 64 * UNIT, flush_failed: false, volumes: Vec::new() };
     for id in 0..volumes {
