@@ -50,7 +50,7 @@ pub struct Client {
     last_sequence: u64,
     /// Queued requests between submission and collection.
     queued: usize,
-    flying_count: usize,
+    in_flight_count: usize,
     finished_start: usize,
     finished_count: usize,
     fruitless_collects: u32,
@@ -59,7 +59,7 @@ pub struct Client {
     pub(crate) lanes: Lanes,
     pages: Pages,
     /// The slots in use, oldest first.
-    flying: [u8; SLOTS],
+    in_flight: [u8; SLOTS],
     /// The sequence number in each slot; 0 for a free one.
     sequences: [u64; SLOTS],
     finished: [BlockCompletion; QUEUE_DEPTH],
@@ -124,24 +124,24 @@ impl Client {
     }
 
     /// Wakes the server if it sleeps.
-    pub fn notify(&mut self, bell: &impl Doorbell) {
+    pub fn notify(&mut self, doorbell: &impl Doorbell) {
         if self.control().server.needs_waking() {
-            bell.kick();
+            doorbell.kick();
         }
     }
 
     /// Hands up to `room` completions to `store`, each with its index, and returns their number. Never waits.
     pub fn collect(
         &mut self,
-        bell: &impl Doorbell,
+        doorbell: &impl Doorbell,
         room: usize,
         mut store: impl FnMut(usize, BlockCompletion),
     ) -> usize {
         if !self.is_ready() && self.is_pending() {
             // A caller that never sleeps must still learn that the server is gone.
             self.fruitless_collects = self.fruitless_collects.wrapping_add(1);
-            if self.fruitless_collects.is_multiple_of(4096) && bell.is_ringing() {
-                self.gone |= !bell.wait();
+            if self.fruitless_collects.is_multiple_of(4096) && doorbell.is_ringing() {
+                self.gone |= !doorbell.wait();
             }
         }
         let count = room.min(self.finished_count);
@@ -172,7 +172,7 @@ impl Client {
         // A discard is slow, and the file server keeps one until it has news.
         let is_quick = |index: &u8| self.jobs[usize::from(*index)].operation != operation::DISCARD;
         // No time-stamp counter is slower than a cycle a nanosecond.
-        self.flying.iter().take(self.flying_count).any(is_quick) && self.spin_until(nanoseconds, Self::is_ready)
+        self.in_flight.iter().take(self.in_flight_count).any(is_quick) && self.spin_until(nanoseconds, Self::is_ready)
     }
 
     /// Asks to be woken through the wake descriptor. False if a request is ready, and the caller must not sleep.
@@ -183,16 +183,16 @@ impl Client {
     }
 
     /// Ends a sleep. `rang` says that the poll reported any event on the wake descriptor.
-    pub fn disarm(&mut self, bell: &impl Doorbell, rang: bool) {
+    pub fn disarm(&mut self, doorbell: &impl Doorbell, rang: bool) {
         self.control().client.announce_waking();
         if rang {
-            self.gone |= !bell.wait();
+            self.gone |= !doorbell.wait();
             self.pacer.slept(pace::now().wrapping_sub(self.wait_started));
         }
     }
 
     /// Blocks until `done`, which must come true once nothing is in flight.
-    pub(crate) fn wait_until(&mut self, bell: &impl Doorbell, done: impl Fn(&Self) -> bool) {
+    pub(crate) fn wait_until(&mut self, doorbell: &impl Doorbell, done: impl Fn(&Self) -> bool) {
         let check = |client: &mut Self| {
             while client.reap() {}
             done(client)
@@ -205,7 +205,7 @@ impl Client {
             if check(self) {
                 break;
             }
-            self.gone |= !bell.wait();
+            self.gone |= !doorbell.wait();
             if check(self) {
                 break;
             }
@@ -235,8 +235,8 @@ impl Client {
         self.last_sequence += 1;
         self.sequences[usize::from(index)] = self.last_sequence;
         self.jobs[usize::from(index)] = job;
-        self.flying[self.flying_count % SLOTS] = index;
-        self.flying_count += 1;
+        self.in_flight[self.in_flight_count % SLOTS] = index;
+        self.in_flight_count += 1;
         // There are more slots than requests. Stepping over a slow request keeps it from holding up the others.
         while self.sequences[usize::from(self.next_slot)] != 0 {
             self.next_slot = self.next_slot.wrapping_add(1);
@@ -252,8 +252,8 @@ impl Client {
     /// Moves what the server has completed out of the ring. True if there may be more.
     fn reap(&mut self) -> bool {
         let (mut ended, mut count, mut kept) = ([(0, 0); REAP], 0, 0);
-        for position in 0..self.flying_count {
-            let index = self.flying[position % SLOTS];
+        for position in 0..self.in_flight_count {
+            let index = self.in_flight[position % SLOTS];
             if let Some(entry) = ended.get_mut(count)
                 && let Some(reply) = self.reply(index)
             {
@@ -264,11 +264,11 @@ impl Client {
                 *entry = (index, reply);
                 count += 1;
             } else {
-                self.flying[kept % SLOTS] = index;
+                self.in_flight[kept % SLOTS] = index;
                 kept += 1;
             }
         }
-        self.flying_count = kept;
+        self.in_flight_count = kept;
         ended.into_iter().take(count).for_each(|(index, reply)| self.retire(index, reply));
         count == REAP
     }

@@ -8,8 +8,8 @@ const SHORTEST_SPIN: u64 = 4_000;
 /// A spinning loop that stands still for this long has lost its processor to another task.
 const PREEMPTED: u64 = 2_000_000;
 /// How long to stay away from spinning on a processor that others want. It grows while they go on wanting it.
-const RESPITE: u64 = 16_000_000;
-const LONGEST_RESPITE: u64 = 512_000_000;
+const BACKOFF: u64 = 16_000_000;
+const LONGEST_BACKOFF: u64 = 512_000_000;
 
 pub fn now() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.
@@ -32,14 +32,14 @@ pub fn processor() -> u32 {
 pub struct Pacer {
     budget: u64,
     last_preempted: u64,
-    respite: u64,
-    respite_until: u64,
+    backoff: u64,
+    backoff_until: u64,
 }
 
 impl Pacer {
     /// How long a wait that starts at `now` may spin.
     pub fn budget(&self, now: u64) -> u64 {
-        if now < self.respite_until { 0 } else { self.budget.max(SHORTEST_SPIN) }
+        if now < self.backoff_until { 0 } else { self.budget.max(SHORTEST_SPIN) }
     }
 
     /// Takes note of a wait that outlasted its spin, and took `waited` in all.
@@ -51,9 +51,9 @@ impl Pacer {
     /// Takes note of two successive turns of a spinning loop. One gap may be chance; a second soon after is a rival.
     pub fn turned(&mut self, before: u64, now: u64) {
         if now.saturating_sub(before) > PREEMPTED {
-            let is_repeat = before < self.last_preempted.max(self.respite_until).saturating_add(RESPITE);
-            self.respite = if is_repeat { (self.respite * 4).clamp(RESPITE, LONGEST_RESPITE) } else { 0 };
-            self.respite_until = now.saturating_add(self.respite);
+            let is_repeat = before < self.last_preempted.max(self.backoff_until).saturating_add(BACKOFF);
+            self.backoff = if is_repeat { (self.backoff * 4).clamp(BACKOFF, LONGEST_BACKOFF) } else { 0 };
+            self.backoff_until = now.saturating_add(self.backoff);
             self.last_preempted = now;
         }
     }
@@ -76,11 +76,11 @@ mod tests {
 
     #[test]
     fn repeated_preemption_stops_spinning_for_a_while() {
-        let (mut pacer, start) = (Pacer::default(), 10 * RESPITE);
+        let (mut pacer, start) = (Pacer::default(), 10 * BACKOFF);
         pacer.turned(start, start + 2 * PREEMPTED);
         assert_ne!(pacer.budget(start + 2 * PREEMPTED), 0);
         pacer.turned(start + 3 * PREEMPTED, start + 5 * PREEMPTED);
         assert_eq!(pacer.budget(start + 5 * PREEMPTED), 0);
-        assert_ne!(pacer.budget(start + 3 * RESPITE), 0);
+        assert_ne!(pacer.budget(start + 3 * BACKOFF), 0);
     }
 }

@@ -60,13 +60,13 @@ impl Client {
     ///
     /// # Safety
     /// `buffer` is valid for writes of `length` bytes.
-    pub unsafe fn read(&mut self, bell: &impl Doorbell, offset: u64, buffer: *mut u8, length: u64) -> u64 {
+    pub unsafe fn read(&mut self, doorbell: &impl Doorbell, offset: u64, buffer: *mut u8, length: u64) -> u64 {
         self.lanes.run_length = if offset == self.lanes.run_end { self.lanes.run_length + length } else { 0 };
         self.lanes.run_end = offset + length;
         let mut done = 0;
         while done < length {
             let Some(index) = self.lanes.holding(offset + done) else { break };
-            let outcome = self.settle(bell, index);
+            let outcome = self.settle(doorbell, index);
             let lane = self.lanes.get(index);
             if outcome != status::OK || lane.length == 0 {
                 // The fault may lie in a sector that nobody asked for.
@@ -85,11 +85,11 @@ impl Client {
         if done < length {
             // SAFETY: this is the rest of the caller's buffer.
             outcome = unsafe {
-                self.transfer(bell, operation::READ, offset + done, buffer.add(to_usize(done)), length - done)
+                self.transfer(doorbell, operation::READ, offset + done, buffer.add(to_usize(done)), length - done)
             };
         }
         if self.lanes.run_length >= 2 * length {
-            self.read_ahead(bell);
+            self.read_ahead(doorbell);
         }
         outcome
     }
@@ -98,25 +98,25 @@ impl Client {
     ///
     /// # Safety
     /// `buffer` is valid for reads of `length` bytes.
-    pub unsafe fn write(&mut self, bell: &impl Doorbell, offset: u64, buffer: *const u8, length: u64) -> u64 {
+    pub unsafe fn write(&mut self, doorbell: &impl Doorbell, offset: u64, buffer: *const u8, length: u64) -> u64 {
         // SAFETY: a write only reads the buffer.
-        unsafe { self.transfer(bell, operation::WRITE, offset, buffer.cast_mut(), length) }
+        unsafe { self.transfer(doorbell, operation::WRITE, offset, buffer.cast_mut(), length) }
     }
 
     /// Makes every completed write survive a power cut.
-    pub fn flush(&mut self, bell: &impl Doorbell) -> u64 {
-        self.start(bell, TRANSFER, operation::FLUSH, 0, 0);
-        self.settle(bell, TRANSFER)
+    pub fn flush(&mut self, doorbell: &impl Doorbell) -> u64 {
+        self.start(doorbell, TRANSFER, operation::FLUSH, 0, 0);
+        self.settle(doorbell, TRANSFER)
     }
 
     /// Sets room aside for whole sectors, and leaves their bytes as they are. `AGAIN` if the host has none.
-    pub fn allocate(&mut self, bell: &impl Doorbell, offset: u64, length: u64) -> u64 {
-        self.start(bell, TRANSFER, ALLOCATE, offset, length);
-        self.settle(bell, TRANSFER)
+    pub fn allocate(&mut self, doorbell: &impl Doorbell, offset: u64, length: u64) -> u64 {
+        self.start(doorbell, TRANSFER, ALLOCATE, offset, length);
+        self.settle(doorbell, TRANSFER)
     }
 
     /// Keeps one lane under the reader and the other ahead of it. Lengths grow with the run, in whole sectors.
-    fn read_ahead(&mut self, bell: &impl Doorbell) {
+    fn read_ahead(&mut self, doorbell: &impl Doorbell) {
         let mut from = self.lanes.run_end;
         let current = self.lanes.holding(from);
         if let Some(lane) = current {
@@ -127,7 +127,7 @@ impl Client {
         }
         if let Some(lane) = AHEAD.into_iter().find(|&lane| Some(lane) != current && !self.lanes.get(lane).busy) {
             let length = self.lanes.run_length.saturating_mul(2).min(LANE_SIZE).min(self.capacity - from);
-            self.start(bell, lane, operation::READ, from, length);
+            self.start(doorbell, lane, operation::READ, from, length);
         }
     }
 
@@ -135,7 +135,7 @@ impl Client {
     /// `buffer` is valid for `length` bytes, in the direction of `operation`.
     unsafe fn transfer(
         &mut self,
-        bell: &impl Doorbell,
+        doorbell: &impl Doorbell,
         operation: u32,
         offset: u64,
         buffer: *mut u8,
@@ -154,12 +154,12 @@ impl Client {
                     // SAFETY: a part fits a lane and lies within the buffer.
                     unsafe { cache::copy(buffer.add(to_usize(start)), self.lane(lane), to_usize(count)) };
                 }
-                self.start(bell, lane, operation, offset + start, count);
+                self.start(doorbell, lane, operation, offset + start, count);
                 started += 1;
                 continue;
             }
             let (lane, start, count) = part(settled);
-            match self.settle(bell, lane) {
+            match self.settle(doorbell, lane) {
                 // SAFETY: as above.
                 status::OK if operation == operation::READ => unsafe {
                     cache::copy(self.lane(lane), buffer.add(to_usize(start)), to_usize(count));
@@ -172,15 +172,15 @@ impl Client {
         outcome
     }
 
-    fn start(&mut self, bell: &impl Doorbell, lane: usize, operation: u32, offset: u64, length: u64) {
+    fn start(&mut self, doorbell: &impl Doorbell, lane: usize, operation: u32, offset: u64, length: u64) {
         self.lanes.lanes[lane % LANES] = Lane { offset, length, status: status::FAILED, busy: true };
         let page = first_page(lane);
         self.publish(Job { tag: lane as u64, offset, length, buffer: 0, page, operation, queued: false });
-        self.notify(bell);
+        self.notify(doorbell);
     }
 
-    fn settle(&mut self, bell: &impl Doorbell, lane: usize) -> u64 {
-        self.wait_until(bell, |client| !client.lanes.get(lane).busy);
+    fn settle(&mut self, doorbell: &impl Doorbell, lane: usize) -> u64 {
+        self.wait_until(doorbell, |client| !client.lanes.get(lane).busy);
         self.lanes.get(lane).status
     }
 

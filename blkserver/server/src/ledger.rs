@@ -17,10 +17,10 @@ const BUCKETS: usize = 320;
 #[repr(C)]
 pub struct Pages {
     /// A robust futex: the kernel marks it as the worker's main thread starts to exit.
-    pub pulse: AtomicU32,
+    pub liveness: AtomicU32,
     /// No fewer than the results that the worker's eventfd has counted or will yet count.
     pub promised: Promised,
-    pub at_hand: AtHand,
+    pub current_request: CurrentRequest,
     accounts: [Account; ACCOUNTS],
 }
 
@@ -44,12 +44,12 @@ impl Promised {
 
 /// The request that the worker is busy with, to be suspected if it dies.
 #[repr(C, align(128))]
-pub struct AtHand {
+pub struct CurrentRequest {
     tenant: AtomicU64,
     sequence: AtomicU64,
 }
 
-impl AtHand {
+impl CurrentRequest {
     pub fn set(&self, tenant: u64, sequence: u64) {
         self.sequence.store(sequence, Relaxed);
         self.tenant.store(tenant, Relaxed);

@@ -28,7 +28,7 @@ pub struct Assignment {
     pub limits: Limits,
     pub flush_failed: bool,
     /// The sequence number of a request that has killed too many workers.
-    pub condemned: Option<u64>,
+    pub failing_request: Option<u64>,
 }
 
 /// What a tenant sees of a disk.

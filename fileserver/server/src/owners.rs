@@ -19,14 +19,14 @@ pub enum Owners {
     /// Root's server: the guest's ids are the host's.
     Real,
     /// Any other user's has one id to give. That user's files are the guest's user's, unless a [`RECORD`] says else.
-    Lent { host: u32, guest: (u32, u32) },
+    Emulated { host: u32, guest: (u32, u32) },
 }
 
 impl Owners {
     pub fn new(guest: (u32, u32)) -> io::Result<Self> {
         let has_other_ids = || fs::read_to_string("/proc/self/uid_map").map(|map| !is_one_id(&map));
         let is_root = geteuid().is_root() && has_other_ids()?;
-        Ok(if is_root { Self::Real } else { Self::Lent { host: geteuid().as_raw(), guest } })
+        Ok(if is_root { Self::Real } else { Self::Emulated { host: geteuid().as_raw(), guest } })
     }
 
     /// In a user namespace, no capability counts for a file whose group isn't mapped, though its owner still has their
@@ -49,8 +49,8 @@ impl Owners {
     pub fn of(self, node: &Node, status: &Statx) -> (u32, u32) {
         match self {
             Self::Real => (status.stx_uid, status.stx_gid),
-            Self::Lent { host, guest } if status.stx_uid == host => recorded(node).unwrap_or(guest),
-            Self::Lent { .. } => (NOBODY, NOBODY),
+            Self::Emulated { host, guest } if status.stx_uid == host => recorded(node).unwrap_or(guest),
+            Self::Emulated { .. } => (NOBODY, NOBODY),
         }
     }
 
@@ -58,7 +58,7 @@ impl Owners {
         if uid == Some(u32::MAX) || gid == Some(u32::MAX) {
             return Err(Errno::INVAL);
         }
-        let Self::Lent { host, guest } = self else {
+        let Self::Emulated { host, guest } = self else {
             return chownat(&node.file, c"", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH);
         };
         let status = node.status()?;

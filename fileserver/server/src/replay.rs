@@ -25,20 +25,20 @@ pub fn prepare(journal: &Journal, share: &mut Share, Request { node, operation, 
     });
 }
 
-/// The call's reply, if it has taken effect already. `strays` hold a file that it made and had no time to save.
+/// The call's reply, if it has taken effect already. `unclaimed` hold a file that it made and had no time to save.
 pub fn outcome(
     journal: &Journal,
     share: &mut Share,
     Request { node, operation, .. }: Request,
     payload: &[u8],
-    strays: Vec<OwnedFd>,
+    unclaimed: Vec<OwnedFd>,
 ) -> Option<Result<Reply>> {
     use Operation::*;
     let found = journal.found()?;
     let has_acted = match operation {
         Create { name, new, .. } if found.is_none() => {
             share.number_of(node, name).ok()?;
-            return Some(share.finish_creating(node, name, new, strays).map(described));
+            return Some(share.finish_creating(node, name, new, unclaimed).map(described));
         }
         Write { offset: None } => {
             let count = share.node_mut(node).ok()?.write_position().ok()?.checked_sub(found?)?;

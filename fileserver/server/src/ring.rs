@@ -78,7 +78,7 @@ pub struct Ring {
     /// A call's first half, and how much of it precedes the payload.
     asked: Option<(Half, usize)>,
     /// Completes when there are events.
-    bell: Option<Ticket>,
+    event_request: Option<Ticket>,
     request: Vec<u8>,
     guest_memory: Option<GuestMemory>,
 }
@@ -99,7 +99,14 @@ impl Ring {
             Err(_) => end(1),
         })?;
         filter.install()?;
-        Ok(Self { view: View::new(memory, ends), flushes, asked: None, bell: None, request: Vec::new(), guest_memory })
+        Ok(Self {
+            view: View::new(memory, ends),
+            flushes,
+            asked: None,
+            event_request: None,
+            request: Vec::new(),
+            guest_memory,
+        })
     }
 
     pub fn serve(mut self, mut service: Service) -> Result<Infallible, Failure> {
@@ -121,8 +128,8 @@ impl Ring {
                 self.look(&mut service, Some(&Timespec::default()))?;
                 last_look = pace::now();
             }
-            if let Some(bell) = self.bell.take_if(|_| service.watches.has_events()) {
-                self.view.complete(bell, Outcome::Done);
+            if let Some(event_request) = self.event_request.take_if(|_| service.watches.has_events()) {
+                self.view.complete(event_request, Outcome::Done);
             }
         }
     }
@@ -137,7 +144,7 @@ impl Ring {
             }
             // An earlier server wrote the reply, and was killed between the two halves.
             (None, Some(Request::Read { .. })) if ticket.replayed => self.view.complete(ticket, Outcome::Done),
-            (None, Some(Request::Discard { .. })) if self.bell.is_none() => self.bell = Some(ticket),
+            (None, Some(Request::Discard { .. })) if self.event_request.is_none() => self.event_request = Some(ticket),
             (asked, _) => {
                 asked.inspect(|(asked, _)| self.view.complete(asked.ticket, Outcome::Invalid));
                 self.view.complete(ticket, Outcome::Invalid);

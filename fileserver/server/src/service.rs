@@ -9,7 +9,7 @@ use rustix::io::{Errno, Result};
 use crate::content::Flush;
 use crate::journal::{Attempt, Journal};
 use crate::share::Share;
-use crate::watches::{Echo, Watches};
+use crate::watches::{OwnEvents, Watches};
 use crate::{recovery, replay};
 
 pub enum Answer {
@@ -22,7 +22,7 @@ pub struct Service {
     pub watches: Watches,
     journal: &'static Journal,
     /// What an earlier server opened for the call over which it was killed.
-    strays: Vec<OwnedFd>,
+    unclaimed: Vec<OwnedFd>,
 }
 
 pub fn refusal(error: Errno) -> Reply {
@@ -37,14 +37,14 @@ impl Service {
     /// # Safety
     /// Nothing in this process owns a descriptor but those that are `in_use`.
     pub unsafe fn new(mut shares: Vec<Share>, journal: &'static Journal, in_use: &[RawFd]) -> Self {
-        let (mut watches, mut strays) = (Watches::default(), Vec::new());
+        let (mut watches, mut unclaimed) = (Watches::default(), Vec::new());
         if !journal.is_empty() {
             // SAFETY: the caller's promise.
-            strays = unsafe { recovery::take_over(journal, in_use, &mut shares, &mut watches) };
-            strays.retain(|_| journal.is_unfinished());
+            unclaimed = unsafe { recovery::take_over(journal, in_use, &mut shares, &mut watches) };
+            unclaimed.retain(|_| journal.is_unfinished());
         }
         in_use.iter().for_each(|descriptor| journal.cover(*descriptor));
-        Self { shares, watches, journal, strays }
+        Self { shares, watches, journal, unclaimed }
     }
 
     pub fn save_mapped(&mut self, memory: &GuestMemory) -> Result<()> {
@@ -62,15 +62,15 @@ impl Service {
         };
         let closes =
             matches!(request.operation, Operation::Close | Operation::Release { .. } | Operation::Unlock { .. });
-        let echo = (self.watches.is_watching() && (closes || request.operation.is_change())).then(|| {
+        let own_events = (self.watches.is_watching() && (closes || request.operation.is_change())).then(|| {
             self.gather_events();
-            Echo::of(&request, &mut self.shares[request.share as usize])
+            OwnEvents::of(&request, &mut self.shares[request.share as usize])
         });
         let answer = match needs_journal(&self.shares[request.share as usize], request) {
             true => self.carry_out_once(sequence, request, payload, room),
             false => self.carry_out(request, payload, room),
         };
-        echo.inspect(|echo| self.watches.gather(&self.shares, Some(echo)));
+        own_events.inspect(|own_events| self.watches.gather(&self.shares, Some(own_events)));
         answer.unwrap_or_else(|error| Answer::Now(refusal(error)))
     }
 
@@ -82,7 +82,7 @@ impl Service {
             return if is_sync { self.carry_out(request, payload, room) } else { Err(Errno::INVAL) };
         }
         let undone = journal.earlier_references().filter(|(share, ..)| *share == index);
-        let (share, strays) = (&mut self.shares[index as usize], std::mem::take(&mut self.strays));
+        let (share, unclaimed) = (&mut self.shares[index as usize], std::mem::take(&mut self.unclaimed));
         if let Some((_, number, references)) = undone
             && let Ok(node) = share.node_mut(number)
         {
@@ -92,7 +92,7 @@ impl Service {
         let touched = [Some(request.node), undone.map(|(_, number, _)| number)].map(|it| it.and_then(file_of));
         // The guest may have put another request in the place of the first attempt's.
         let may_have_acted = attempt == Attempt::Again && check_allowed(share, request).is_ok();
-        let outcome = may_have_acted.then(|| replay::outcome(journal, share, request, payload, strays));
+        let outcome = may_have_acted.then(|| replay::outcome(journal, share, request, payload, unclaimed));
         let answer = match outcome.flatten() {
             Some(outcome) => outcome.map(Answer::Now),
             None => self.carry_out(request, payload, room),

@@ -36,13 +36,13 @@ pub struct Watches {
 }
 
 /// What the events of one of the guest's own requests are about.
-pub struct Echo {
+pub struct OwnEvents {
     share: u32,
     names: Vec<Vec<u8>>,
     nodes: Vec<u64>,
 }
 
-impl Echo {
+impl OwnEvents {
     /// Before the request is carried out.
     pub fn of(request: &Request, share: &mut Share) -> Self {
         let here = request.node;
@@ -113,8 +113,8 @@ impl Watches {
         self.watched.range((id, (0, 0))..=(id, (u32::MAX, u64::MAX))).map(|(_, place)| *place)
     }
 
-    /// Queues what the kernel has, but for the `echo`.
-    pub fn gather(&mut self, shares: &[Share], echo: Option<&Echo>) {
+    /// Queues what the kernel has, but for the guest's own.
+    pub fn gather(&mut self, shares: &[Share], own_events: Option<&OwnEvents>) {
         let Some(instance) = self.inotify.take() else { return };
         let mut buffer = [MaybeUninit::uninit(); 8 << 10];
         let mut reader = inotify::Reader::new(&instance, &mut buffer);
@@ -125,7 +125,9 @@ impl Watches {
             }
             let event = |(share, node)| Event { share, node, mask: mask.bits(), cookie: heard.cookie(), name };
             let mut events: Vec<_> = self.places(heard.wd()).map(event).collect();
-            events.retain(|event| event.mask & CHANGES.bits() != 0 && !echo.is_some_and(|echo| echo.covers(event)));
+            events.retain(|event| {
+                event.mask & CHANGES.bits() != 0 && !own_events.is_some_and(|own_events| own_events.covers(event))
+            });
             // The kernel reports a file's end only once nothing holds it, and we do.
             let suspects: Vec<Place> = match mask {
                 _ if events.is_empty() => Vec::new(),

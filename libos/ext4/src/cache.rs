@@ -33,7 +33,7 @@ pub type Mask = u16;
 
 /// How a changed block must reach the disk.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Dirt {
+pub enum WriteMode {
     /// In place, at any time.
     Data,
     /// No later than the metadata that makes it part of a file.
@@ -57,16 +57,28 @@ struct Chunk {
     referenced: bool,
     listed: Option<(Unsaved, Entry)>,
     /// The dirty blocks in `listed` that aren't in the undo log whole.
-    exposed: Mask,
+    needs_undo: Mask,
     /// It is in [`Cache::touched`].
     is_touched: bool,
 }
 
 impl Chunk {
     fn new(bytes: Rc<[u8]>) -> Self {
-        let (valid, reading, dirty, new_data, metadata, written_by, listed, exposed) = Default::default();
+        let (valid, reading, dirty, new_data, metadata, written_by, listed, needs_undo) = Default::default();
         let (referenced, is_touched) = (true, false);
-        Self { bytes, valid, reading, dirty, new_data, metadata, written_by, referenced, listed, exposed, is_touched }
+        Self {
+            bytes,
+            valid,
+            reading,
+            dirty,
+            new_data,
+            metadata,
+            written_by,
+            referenced,
+            listed,
+            needs_undo,
+            is_touched,
+        }
     }
 
     fn touch(&mut self, number: u64, touched: &mut Vec<u64>) {
@@ -89,7 +101,7 @@ impl Chunk {
         if self.listed.as_ref().is_none_or(|(listed, _)| *listed != record) {
             self.listed = (dirty != 0).then(|| (record, table.add(record.encode())));
         }
-        (self.exposed, self.is_touched) = (dirty, false);
+        (self.needs_undo, self.is_touched) = (dirty, false);
     }
 }
 
@@ -247,7 +259,7 @@ impl Cache {
 
     /// The block's place in the cache, which counts as valid from now on. The caller has made room for it, and changes
     /// only `part`.
-    fn claim(&mut self, block: u64, part: Range<usize>, dirt: Option<Dirt>) -> &mut Block {
+    fn claim(&mut self, block: u64, part: Range<usize>, mode: Option<WriteMode>) -> &mut Block {
         let ((number, bit), table) = (locate(block), &self.queue.table);
         let chunk = self.chunks.entry(number).or_insert_with(|| Chunk::new(self.zeroes.clone()));
         if chunk.valid == 0
@@ -256,27 +268,27 @@ impl Cache {
             chunk.bytes = spare;
         }
         (chunk.valid, chunk.referenced) = (chunk.valid | bit, true);
-        let before = [chunk.dirty, chunk.new_data, chunk.metadata, chunk.exposed];
-        if chunk.exposed & bit != 0 {
+        let before = [chunk.dirty, chunk.new_data, chunk.metadata, chunk.needs_undo];
+        if chunk.needs_undo & bit != 0 {
             if part.len() == BLOCK {
-                chunk.exposed &= !bit;
+                chunk.needs_undo &= !bit;
             }
             self.undo.save(table, block, part.start, &chunk.bytes[within_chunk(block)][part]);
         }
-        if let Some(dirt) = dirt {
+        if let Some(mode) = mode {
             if chunk.dirty == 0 {
                 self.dirty.insert(number);
             }
             chunk.dirty |= bit;
             let add = |mask: &mut Mask| usize::from(mem::replace(mask, *mask | bit) & bit == 0);
-            match dirt {
-                Dirt::Data => {}
-                Dirt::NewData => self.dirty_new_data += add(&mut chunk.new_data),
-                Dirt::Metadata | Dirt::Times => self.dirty_metadata += add(&mut chunk.metadata),
+            match mode {
+                WriteMode::Data => {}
+                WriteMode::NewData => self.dirty_new_data += add(&mut chunk.new_data),
+                WriteMode::Metadata | WriteMode::Times => self.dirty_metadata += add(&mut chunk.metadata),
             }
-            self.structure_changed |= dirt == Dirt::Metadata;
+            self.structure_changed |= mode == WriteMode::Metadata;
         }
-        if before != [chunk.dirty, chunk.new_data, chunk.metadata, chunk.exposed] {
+        if before != [chunk.dirty, chunk.new_data, chunk.metadata, chunk.needs_undo] {
             chunk.touch(number, &mut self.touched);
         }
         &mut chunk.bytes_mut(number, table, &mut self.touched).as_chunks_mut().0[index(block % CHUNK_BLOCKS)]
@@ -333,25 +345,25 @@ impl Cache {
         Loan { buffer: self.zeroes.clone(), range: 0..most.min(CHUNK) }
     }
 
-    pub fn change(&mut self, block: u64, dirt: Dirt) -> Result<&mut Block> {
+    pub fn change(&mut self, block: u64, mode: WriteMode) -> Result<&mut Block> {
         self.ensure_held(block)?;
-        Ok(self.claim(block, 0..BLOCK, Some(dirt)))
+        Ok(self.claim(block, 0..BLOCK, Some(mode)))
     }
 
     /// Cheaper than [`Self::change`], as only `part` goes to the undo log.
-    pub fn change_part(&mut self, block: u64, part: Range<usize>, dirt: Dirt) -> Result<&mut [u8]> {
+    pub fn change_part(&mut self, block: u64, part: Range<usize>, mode: WriteMode) -> Result<&mut [u8]> {
         self.ensure_held(block)?;
-        Ok(&mut self.claim(block, part.clone(), Some(dirt))[part])
+        Ok(&mut self.claim(block, part.clone(), Some(mode))[part])
     }
 
     /// The caller writes every byte.
-    pub fn replace(&mut self, block: u64, dirt: Dirt) -> &mut Block {
+    pub fn replace(&mut self, block: u64, mode: WriteMode) -> &mut Block {
         self.make_room_for(block / CHUNK_BLOCKS);
-        self.claim(block, 0..BLOCK, Some(dirt))
+        self.claim(block, 0..BLOCK, Some(mode))
     }
 
-    pub fn replace_with_zeroes(&mut self, block: u64, dirt: Dirt) -> &mut Block {
-        let bytes = self.replace(block, dirt);
+    pub fn replace_with_zeroes(&mut self, block: u64, mode: WriteMode) -> &mut Block {
+        let bytes = self.replace(block, mode);
         bytes.fill(0);
         bytes
     }

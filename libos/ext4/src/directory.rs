@@ -7,7 +7,7 @@ use alloc::vec::Vec;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::cache::Dirt;
+use crate::cache::WriteMode;
 use crate::disk::Disk;
 use crate::inode::Node;
 use crate::layout::{checksum, get, put};
@@ -168,7 +168,7 @@ impl Node {
     }
 
     fn edit<T>(&mut self, disk: &mut Disk, number: u64, edit: impl FnOnce(&mut Block) -> T) -> Result<T> {
-        let block = disk.cache.change(self.place(number)?, Dirt::Metadata)?;
+        let block = disk.cache.change(self.place(number)?, WriteMode::Metadata)?;
         let result = edit(block);
         put(block, TAIL_AT, &TAIL);
         let sum = checksum(self.seed, &[&block[..TAIL_AT]]);
@@ -192,7 +192,7 @@ impl Node {
             }
         }
         self.raw.flags &= !HAS_TREE;
-        self.write(disk, Dirt::Metadata)
+        self.write(disk, WriteMode::Metadata)
     }
 
     /// Returns a block with room for `name`, which is new if need be. After this, adding the name needs no space.
@@ -210,11 +210,11 @@ impl Node {
             return Err(Error::NoSpace);
         }
         let block = self.allocate(disk, number, 1, true)?.physical;
-        disk.cache.replace_with_zeroes(block, Dirt::Metadata);
+        disk.cache.replace_with_zeroes(block, WriteMode::Metadata);
         self.set_size((number + 1) * BLOCK_BYTES);
         self.index(disk)?.gaps.push(0);
         self.edit(disk, number, |block| put(block, 0, &Record::new((0, 0), b"", TAIL_AT)))?;
-        self.write(disk, Dirt::Metadata).map(|()| number)
+        self.write(disk, WriteMode::Metadata).map(|()| number)
     }
 
     pub fn add(&mut self, disk: &mut Disk, name: &[u8], target: Target) -> Result<()> {
@@ -228,7 +228,7 @@ impl Node {
             Some(at as u64)
         })?;
         self.index(disk)?.names.insert((hash(name), low32(number * BLOCK_BYTES + at.ok_or(DAMAGED)?)));
-        self.write_modified(disk, Dirt::Metadata)
+        self.write_modified(disk, WriteMode::Metadata)
     }
 
     /// Makes a name that exists lead elsewhere.
@@ -257,6 +257,6 @@ impl Node {
         })?
         .ok_or(DAMAGED)?;
         self.index(disk)?.names.remove(&(hash(name), low32(position)));
-        self.write_modified(disk, Dirt::Metadata)
+        self.write_modified(disk, WriteMode::Metadata)
     }
 }

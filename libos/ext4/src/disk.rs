@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use libos_dirty::Entry;
 
-use crate::cache::{Cache, Dirt};
+use crate::cache::{Cache, WriteMode};
 use crate::groups::Groups;
 use crate::layout::{NEEDS_RECOVERY, Superblock, split};
 use crate::unsaved::Unsaved;
@@ -63,18 +63,18 @@ impl Disk {
 
     /// One change of an extent tree takes at most a block for each level.
     pub fn ensure_room_for_tree(&mut self) -> Result<()> {
-        self.groups.set_aside(&mut self.cache, 6)
+        self.groups.reserve(&mut self.cache, 6)
     }
 
     pub fn allocate_for_tree(&mut self) -> Result<u64> {
-        self.groups.allocate_set_aside(&mut self.cache)
+        self.groups.allocate_reserved(&mut self.cache)
     }
 
     pub fn free(&mut self, blocks: Range<u64>) {
         self.groups.free(&mut self.cache, blocks);
     }
 
-    /// The most blocks that one call, and the settling after it, add to a transaction. Freeing a file may change the
+    /// The most blocks that one call, and the preparation of the commit after it, add to a transaction. Freeing a file may change the
     /// bitmap and the descriptor of every group in use.
     pub fn most_changed_at_once(&self) -> usize {
         64 + self.groups.in_use + self.groups.in_use.min(self.groups.descriptor_blocks())
@@ -92,8 +92,8 @@ impl Disk {
     }
 
     /// Puts what is kept outside the cache into it, just before a commit.
-    pub fn settle(&mut self) -> Result<()> {
-        self.groups.settle(&mut self.cache)?;
+    pub fn prepare_commit(&mut self) -> Result<()> {
+        self.groups.prepare_commit(&mut self.cache)?;
         self.listed_orphan = None;
         let last_orphan = self.orphans.last().copied().unwrap_or(0);
         let now = (split(self.groups.free_blocks()), low32(self.groups.free_inodes()), last_orphan);
@@ -101,7 +101,7 @@ impl Disk {
         if now != ((it.free_blocks_low, it.free_blocks_high), it.free_inodes, it.last_orphan) {
             ((it.free_blocks_low, it.free_blocks_high), it.free_inodes, it.last_orphan) = now;
             it.incompatible |= NEEDS_RECOVERY;
-            it.write(self.cache.change(0, Dirt::Metadata)?);
+            it.write(self.cache.change(0, WriteMode::Metadata)?);
         }
         Ok(())
     }

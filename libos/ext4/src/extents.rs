@@ -7,7 +7,7 @@ use core::ops::Range;
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::cache::Dirt;
+use crate::cache::WriteMode;
 use crate::disk::Disk;
 use crate::layout::{checksum, get, join, put, split};
 use crate::{BLOCK, Error, Result, low16, low32};
@@ -102,7 +102,7 @@ fn write_block<T: IntoBytes + Immutable>(
     depth: u16,
     entries: impl Iterator<Item = T>,
 ) {
-    let node = disk.cache.replace(block, Dirt::Metadata);
+    let node = disk.cache.replace(block, WriteMode::Metadata);
     encode(node, depth, entries);
     let sum = checksum(seed, &[&node[..CHECKSUM_AT]]);
     put(node, CHECKSUM_AT, &sum);

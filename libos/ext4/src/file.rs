@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use crate::cache::Dirt;
+use crate::cache::WriteMode;
 use crate::disk::Disk;
 use crate::extents::{END, Extent, Run};
 use crate::inode::Node;
@@ -45,7 +45,7 @@ impl Node {
         let wanted = end.div_ceil(BLOCK_BYTES) - first;
         if offset > size {
             self.take_room_to_clear(disk, size)?;
-            self.clear_tail(disk, Dirt::NewData)?;
+            self.clear_tail(disk, WriteMode::NewData)?;
         }
         let run = self.extents.find(first);
         if let Run::Mapped(Extent { physical, length, .. }) = run {
@@ -66,18 +66,18 @@ impl Node {
         let (mut rest, mut skip) = (&bytes[..index(end - offset)], index(offset % BLOCK_BYTES));
         for (block, start) in extent.blocks().zip((first * BLOCK_BYTES..end).step_by(BLOCK)) {
             let part = rest.split_off(..rest.len().min(BLOCK - skip)).unwrap_or_default();
-            let dirt = if is_new || end.min(start + BLOCK_BYTES) > size { Dirt::NewData } else { Dirt::Data };
+            let mode = if is_new || end.min(start + BLOCK_BYTES) > size { WriteMode::NewData } else { WriteMode::Data };
             let within = skip..skip + part.len();
             let place = match part.len() {
-                BLOCK => disk.cache.replace(block, dirt),
-                _ if is_new || start >= size => &mut disk.cache.replace_with_zeroes(block, dirt)[within],
-                _ => disk.cache.change_part(block, within, dirt)?,
+                BLOCK => disk.cache.replace(block, mode),
+                _ if is_new || start >= size => &mut disk.cache.replace_with_zeroes(block, mode)[within],
+                _ => disk.cache.change_part(block, within, mode)?,
             };
             place.copy_from_slice(part);
             skip = 0;
         }
         self.set_size(size.max(end));
-        self.write_modified(disk, if is_new || end > size { Dirt::Metadata } else { Dirt::Times })?;
+        self.write_modified(disk, if is_new || end > size { WriteMode::Metadata } else { WriteMode::Times })?;
         Ok(index(end - offset))
     }
 
@@ -88,17 +88,17 @@ impl Node {
     }
 
     /// Zeroes `bytes`, which lie in one block.
-    fn clear(&self, disk: &mut Disk, bytes: Range<u64>, dirt: Dirt) -> Result<()> {
+    fn clear(&self, disk: &mut Disk, bytes: Range<u64>, mode: WriteMode) -> Result<()> {
         if let Some(extent) = self.extents.written(bytes.start / BLOCK_BYTES).filter(|_| !bytes.is_empty()) {
             let skip = index(bytes.start % BLOCK_BYTES);
-            disk.cache.change_part(extent.physical, skip..skip + index(bytes.end - bytes.start), dirt)?.fill(0);
+            disk.cache.change_part(extent.physical, skip..skip + index(bytes.end - bytes.start), mode)?.fill(0);
         }
         Ok(())
     }
 
     /// After a crash, the last block may hold bytes of a write whose size was never committed.
-    fn clear_tail(&self, disk: &mut Disk, dirt: Dirt) -> Result<()> {
-        self.clear(disk, self.size()..self.size().next_multiple_of(BLOCK_BYTES), dirt)
+    fn clear_tail(&self, disk: &mut Disk, mode: WriteMode) -> Result<()> {
+        self.clear(disk, self.size()..self.size().next_multiple_of(BLOCK_BYTES), mode)
     }
 
     pub fn truncate(&mut self, disk: &mut Disk, size: u64) -> Result<()> {
@@ -111,9 +111,9 @@ impl Node {
             self.free_blocks(disk, size.div_ceil(BLOCK_BYTES)..END)?;
         }
         // Through the journal, so that the bytes vanish only together with the size.
-        self.clear_tail(disk, Dirt::Metadata)?;
+        self.clear_tail(disk, WriteMode::Metadata)?;
         self.set_size(size);
-        self.write_modified(disk, Dirt::Metadata)
+        self.write_modified(disk, WriteMode::Metadata)
     }
 
     /// Sets aside the start of `blocks`, and returns how many are now there.
@@ -135,12 +135,12 @@ impl Node {
         [start, end].into_iter().try_for_each(|offset| self.take_room_to_clear(disk, offset))?;
         let whole_start = start.next_multiple_of(BLOCK_BYTES).min(end);
         let whole_end = (end - end % BLOCK_BYTES).max(whole_start);
-        self.clear(disk, start..whole_start, Dirt::Metadata)?;
-        self.clear(disk, whole_end..end, Dirt::Metadata)?;
+        self.clear(disk, start..whole_start, WriteMode::Metadata)?;
+        self.clear(disk, whole_end..end, WriteMode::Metadata)?;
         if whole_start < whole_end {
             self.free_blocks(disk, whole_start / BLOCK_BYTES..whole_end / BLOCK_BYTES)?;
         }
-        self.write_modified(disk, Dirt::Metadata)
+        self.write_modified(disk, WriteMode::Metadata)
     }
 
     /// The first offset from `offset` that holds data, or that doesn't.

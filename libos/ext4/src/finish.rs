@@ -11,7 +11,7 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use libos_dirty::{Memory, Record};
 
-use crate::cache::{CHUNK, CHUNK_BLOCKS, Dirt};
+use crate::cache::{CHUNK, CHUNK_BLOCKS, WriteMode};
 use crate::disk::Disk;
 use crate::file::MAX_SIZE;
 use crate::inode::kind;
@@ -142,12 +142,12 @@ fn restore(disk: &mut Disk, unsaved: &[Unsaved], memory: &dyn Memory) -> Result<
                     if block >= disk.groups.blocks {
                         return Err(DAMAGED);
                     }
-                    let dirt = match (metadata >> bit & 1, new_data >> bit & 1) {
-                        (1, _) => Dirt::Metadata,
-                        (_, 1) => Dirt::NewData,
-                        _ => Dirt::Data,
+                    let mode = match (metadata >> bit & 1, new_data >> bit & 1) {
+                        (1, _) => WriteMode::Metadata,
+                        (_, 1) => WriteMode::NewData,
+                        _ => WriteMode::Data,
                     };
-                    let bytes = disk.cache.replace(block, dirt);
+                    let bytes = disk.cache.replace(block, mode);
                     memory.read(at.wrapping_add(bit * BLOCK_BYTES), bytes).or(Err(DAMAGED))?;
                     for (part, at) in undo.remove(&block).unwrap_or_default() {
                         memory.read(at, bytes.get_mut(part).ok_or(DAMAGED)?).or(Err(DAMAGED))?;

@@ -8,7 +8,7 @@ use core::ops::Range;
 use libos_dirty::{Entry, Table};
 use zerocopy::IntoBytes;
 
-use crate::cache::{Cache, Dirt};
+use crate::cache::{Cache, WriteMode};
 use crate::layout::{DESCRIPTOR_SIZE, Descriptor, INODE_SIZE, Superblock, checksum, get, join, put};
 use crate::unsaved::Unsaved;
 use crate::{BLOCK, BLOCK_BYTES, Block, Error, Ino, Result, index, low16, low32};
@@ -67,7 +67,7 @@ pub struct Groups {
     /// Those that the dirty table may be wrong about.
     touched: Vec<usize>,
     /// Those with blocks that have been freed, and still have their room on the host.
-    thinned: BTreeSet<usize>,
+    undiscarded: BTreeSet<usize>,
     /// How many have a bitmap of blocks.
     pub in_use: usize,
     seed: u32,
@@ -82,9 +82,9 @@ pub struct Groups {
     freed: Vec<(Range<u64>, Entry)>,
     pub freed_blocks: u64,
     /// Where the search for a new run starts.
-    rover: u64,
+    next_goal: u64,
     /// Free blocks that have room on the host, for a call that can no longer fail when it finds that it needs one.
-    aside: Vec<u64>,
+    reserved: Vec<u64>,
 }
 
 fn is_set(bitmap: &[u8], bit: u64) -> bool {
@@ -126,7 +126,7 @@ impl Groups {
             groups: Vec::new(),
             changed: BTreeSet::new(),
             touched: Vec::new(),
-            thinned: BTreeSet::new(),
+            undiscarded: BTreeSet::new(),
             in_use: 0,
             seed: superblock.seed(),
             blocks: superblock.blocks(),
@@ -137,8 +137,8 @@ impl Groups {
             free: [0; 2],
             freed: Vec::new(),
             freed_blocks: 0,
-            rover: 0,
-            aside: Vec::new(),
+            next_goal: 0,
+            reserved: Vec::new(),
         };
         for number in 0..count {
             let descriptor = get(cache.get(1 + (number / DESCRIPTORS) as u64)?, number % DESCRIPTORS * DESCRIPTOR_SIZE);
@@ -195,7 +195,7 @@ impl Groups {
         if descriptor.flags & UNINITIALIZED[which] != 0 {
             cache.take_room_for(block)?;
             self.in_use += usize::from(which == BLOCKS);
-            self.initialize(cache.replace_with_zeroes(block, Dirt::Metadata), number, which);
+            self.initialize(cache.replace_with_zeroes(block, WriteMode::Metadata), number, which);
             self.groups[number].descriptor.flags &= !UNINITIALIZED[which];
             self.account(number, which, |free| free);
         } else if !group.verified[which]
@@ -266,7 +266,7 @@ impl Groups {
             cache.take_room_for(group.bitmap(which))?;
         }
         let bytes = index(bits.start / 8)..index(bits.end.div_ceil(8));
-        let part = cache.change_part(group.bitmap(which), bytes, Dirt::Metadata)?;
+        let part = cache.change_part(group.bitmap(which), bytes, WriteMode::Metadata)?;
         let changed = assign(part, bits.start % 8..bits.start % 8 + count, used);
         let most = if used { group.free(which) } else { self.per_group[which] - group.free(which) };
         if changed != count || count > most {
@@ -282,7 +282,7 @@ impl Groups {
         if start >= self.blocks || self.groups[number].free(BLOCKS) == 0 {
             return Ok(start..start);
         }
-        let most = self.aside.iter().filter_map(|block| block.checked_sub(start)).fold(most, u64::min);
+        let most = self.reserved.iter().filter_map(|block| block.checked_sub(start)).fold(most, u64::min);
         let end = self.size(number, BLOCKS).min(first + most);
         let bitmap = self.bitmap(cache, number, BLOCKS)?;
         let count = (first..end).take_while(|bit| !is_set(bitmap, *bit)).count() as u64;
@@ -311,10 +311,10 @@ impl Groups {
 
     /// The block at which a new run would start. It and its bitmap have room on the host.
     pub fn prepare_next(&mut self, cache: &mut Cache) -> Result<u64> {
-        let mut start = self.rover;
-        for _ in 0..=self.aside.len() {
+        let mut start = self.next_goal;
+        for _ in 0..=self.reserved.len() {
             let block = self.search(cache, BLOCKS, start)?;
-            if !self.aside.contains(&block) {
+            if !self.reserved.contains(&block) {
                 cache.take_room_for(self.groups[index(block / self.per_group[BLOCKS])].bitmap(BLOCKS))?;
                 return cache.take_room_for(block).map(|()| block);
             }
@@ -323,18 +323,18 @@ impl Groups {
         Err(Error::NoSpace)
     }
 
-    /// Makes sure that [`Self::allocate_set_aside`] has this many blocks to give.
-    pub fn set_aside(&mut self, cache: &mut Cache, count: usize) -> Result<()> {
-        while self.aside.len() < count {
+    /// Makes sure that [`Self::allocate_reserved`] has this many blocks to give.
+    pub fn reserve(&mut self, cache: &mut Cache, count: usize) -> Result<()> {
+        while self.reserved.len() < count {
             let block = self.prepare_next(cache)?;
-            self.aside.push(block);
+            self.reserved.push(block);
         }
         Ok(())
     }
 
-    pub fn allocate_set_aside(&mut self, cache: &mut Cache) -> Result<u64> {
+    pub fn allocate_reserved(&mut self, cache: &mut Cache) -> Result<u64> {
         // Half way through a change, `NoSpace` would leave it half done.
-        let block = self.set_aside(cache, 1).ok().and_then(|()| self.aside.pop()).ok_or(Error::Device)?;
+        let block = self.reserve(cache, 1).ok().and_then(|()| self.reserved.pop()).ok_or(Error::Device)?;
         self.take_at(cache, block, 1).map(|blocks| blocks.start)
     }
 
@@ -349,7 +349,7 @@ impl Groups {
         }
         let start = self.prepare_next(cache)?;
         let blocks = self.take_at(cache, start, most)?;
-        self.rover = (blocks.end + room) % self.blocks;
+        self.next_goal = (blocks.end + room) % self.blocks;
         Ok(blocks)
     }
 
@@ -362,13 +362,13 @@ impl Groups {
 
     /// Whether [`Self::discard_freed`] has anything to do.
     pub fn has_freed(&self) -> bool {
-        !self.thinned.is_empty()
+        !self.undiscarded.is_empty()
     }
 
     /// Gives free blocks back to the host, in the groups where some were freed. The journal must be empty.
     pub fn discard_freed(&mut self, cache: &mut Cache) -> Result<()> {
-        self.aside.clear();
-        for number in mem::take(&mut self.thinned) {
+        self.reserved.clear();
+        for number in mem::take(&mut self.undiscarded) {
             let (first, size) = (number as u64 * self.per_group[BLOCKS], self.size(number, BLOCKS));
             let (bitmap, mut end) = (*self.bitmap(cache, number, BLOCKS)?, 0);
             while let Some(start) = first_clear(&bitmap, end..size) {
@@ -404,7 +404,7 @@ impl Groups {
         if above < descriptor.unused_inodes_low {
             descriptor.unused_inodes_low = above;
             if offset == 0 {
-                cache.replace_with_zeroes(block, Dirt::Metadata);
+                cache.replace_with_zeroes(block, WriteMode::Metadata);
             }
         }
         Ok(ino)
@@ -419,15 +419,15 @@ impl Groups {
     }
 
     /// Brings the bitmaps and descriptors up to date, just before a commit.
-    pub fn settle(&mut self, cache: &mut Cache) -> Result<()> {
+    pub fn prepare_commit(&mut self, cache: &mut Cache) -> Result<()> {
         for (mut blocks, _) in mem::take(&mut self.freed) {
             // Using low blocks again keeps the host's sparse file small.
-            self.rover = self.rover.min(blocks.start);
+            self.next_goal = self.next_goal.min(blocks.start);
             while !blocks.is_empty() {
                 let (number, first) = (blocks.start / self.per_group[BLOCKS], blocks.start % self.per_group[BLOCKS]);
                 let count = (blocks.end - blocks.start).min(self.per_group[BLOCKS] - first);
                 self.mark(cache, index(number), BLOCKS, first..first + count, false)?;
-                self.thinned.insert(index(number));
+                self.undiscarded.insert(index(number));
                 blocks.start += count;
             }
         }
@@ -444,7 +444,7 @@ impl Groups {
             }
             let descriptor = &mut self.groups[number].descriptor;
             descriptor.checksum = descriptor_checksum(self.seed, number, descriptor);
-            let block = cache.change(1 + (number / DESCRIPTORS) as u64, Dirt::Metadata)?;
+            let block = cache.change(1 + (number / DESCRIPTORS) as u64, WriteMode::Metadata)?;
             put(block, number % DESCRIPTORS * DESCRIPTOR_SIZE, descriptor);
         }
         Ok(())

@@ -5,7 +5,7 @@ use core::ops::Range;
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::cache::Dirt;
+use crate::cache::WriteMode;
 use crate::directory::Index;
 use crate::disk::Disk;
 use crate::extents::{self, Extents};
@@ -141,7 +141,7 @@ impl Node {
         }
         if it.kind() == kind::LINK && new.needs_block() {
             let block = it.allocate(disk, 0, 1, true)?.physical;
-            put(disk.cache.replace_with_zeroes(block, Dirt::Metadata), 0, new.target);
+            put(disk.cache.replace_with_zeroes(block, WriteMode::Metadata), 0, new.target);
         }
         Ok(it)
     }
@@ -152,31 +152,31 @@ impl Node {
         (low16(sum), low16(sum >> 16))
     }
 
-    pub fn write(&mut self, disk: &mut Disk, dirt: Dirt) -> Result<()> {
+    pub fn write(&mut self, disk: &mut Disk, mode: WriteMode) -> Result<()> {
         (self.raw.checksum_low, self.raw.checksum_high) = self.checksum();
         let (block, offset) = disk.groups.locate_inode(self.ino)?;
-        put(disk.cache.change_part(block, offset..offset + INODE_SIZE, dirt)?, 0, &self.raw);
+        put(disk.cache.change_part(block, offset..offset + INODE_SIZE, mode)?, 0, &self.raw);
         Ok(())
     }
 
     /// Writes it after a change to its attributes.
     pub fn write_changed(&mut self, disk: &mut Disk) -> Result<()> {
         (self.raw.changed, self.raw.changed_extra) = encode_time(disk.now());
-        self.write(disk, Dirt::Metadata)
+        self.write(disk, WriteMode::Metadata)
     }
 
     /// Writes it after a change to its contents.
-    pub fn write_modified(&mut self, disk: &mut Disk, dirt: Dirt) -> Result<()> {
+    pub fn write_modified(&mut self, disk: &mut Disk, mode: WriteMode) -> Result<()> {
         let now = encode_time(disk.now());
         ((self.raw.changed, self.raw.changed_extra), (self.raw.modified, self.raw.modified_extra)) = (now, now);
-        self.write(disk, dirt)
+        self.write(disk, mode)
     }
 
     /// Writes it after a change to nothing but its times.
     pub fn write_times(&mut self, disk: &mut Disk, changed: Option<Time>) -> Result<()> {
         let raw = &mut self.raw;
         (raw.changed, raw.changed_extra) = changed.map_or((raw.changed, raw.changed_extra), encode_time);
-        self.write(disk, Dirt::Times)
+        self.write(disk, WriteMode::Times)
     }
 
     pub fn kind(&self) -> u16 {
@@ -270,7 +270,7 @@ impl Node {
             release_attribute_block(disk, block)?;
         }
         let (block, offset) = disk.groups.locate_inode(self.ino)?;
-        disk.cache.change_part(block, offset..offset + INODE_SIZE, Dirt::Metadata)?.fill(0);
+        disk.cache.change_part(block, offset..offset + INODE_SIZE, WriteMode::Metadata)?.fill(0);
         disk.groups.free_inode(&mut disk.cache, self.ino, self.is_directory())
     }
 }
@@ -283,7 +283,7 @@ fn release_attribute_block(disk: &mut Disk, block: u64) -> Result<()> {
     if !disk.groups.contains(&(block..block + 1)) || get::<u32>(disk.cache.get(block)?, 0) != MAGIC {
         return Err(Error::Damaged("extended attributes"));
     }
-    let bytes: &mut [u8; BLOCK] = disk.cache.change(block, Dirt::Metadata)?;
+    let bytes: &mut [u8; BLOCK] = disk.cache.change(block, WriteMode::Metadata)?;
     let references = get::<u32>(bytes, REFERENCES_AT).saturating_sub(1);
     put(bytes, REFERENCES_AT, &references);
     put(bytes, CHECKSUM_AT, &0_u32);

@@ -5,7 +5,7 @@ use alloc::collections::BTreeMap;
 use alloc::collections::btree_map::Entry;
 use core::mem;
 
-use crate::cache::Dirt;
+use crate::cache::WriteMode;
 use crate::directory::Target;
 use crate::disk::Disk;
 use crate::inode::{NewNode, Node, kind};
@@ -75,7 +75,7 @@ impl Tree {
             if directory.raw.links != 1 {
                 directory.raw.links = directory.raw.links.saturating_add_signed(change);
             }
-            directory.write(disk, Dirt::Metadata)
+            directory.write(disk, WriteMode::Metadata)
         })
     }
 
@@ -141,7 +141,7 @@ impl Tree {
     fn redirect(&mut self, name: Name, target: Target) -> Result<()> {
         self.with(name.directory, |directory, disk| {
             directory.redirect(disk, name.name, target)?;
-            directory.write_modified(disk, Dirt::Metadata)
+            directory.write_modified(disk, WriteMode::Metadata)
         })
     }
 
@@ -192,7 +192,7 @@ impl Tree {
     fn set_next_orphan(&mut self, ino: Ino, next: Ino) -> Result<()> {
         self.with(ino, |node, disk| {
             node.raw.deleted = next;
-            node.write(disk, Dirt::Metadata)
+            node.write(disk, WriteMode::Metadata)
         })
     }
 

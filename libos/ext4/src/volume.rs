@@ -6,7 +6,7 @@ use core::cell::RefCell;
 
 use libos_dirty::{Entry, Table};
 
-use crate::cache::{CHUNK, Cache, Dirt};
+use crate::cache::{CHUNK, Cache, WriteMode};
 use crate::directory::{self, Listed};
 use crate::disk::Disk;
 use crate::file::MAX_SIZE;
@@ -43,7 +43,7 @@ struct State {
     tree: Tree,
     journal: Journal,
     /// Why it takes no changes.
-    refusal: Option<Error>,
+    write_error: Option<Error>,
     mounted: Option<Entry>,
     readers: [Reader; READERS],
     next_reader: usize,
@@ -64,11 +64,11 @@ impl State {
     }
 
     /// Damage may have been met half way through a change, which must never be committed or published.
-    fn judge<T>(&mut self, result: Result<T>) -> Result<T> {
+    fn fail_on_damage<T>(&mut self, result: Result<T>) -> Result<T> {
         if let Err(error @ (Error::Device | Error::Damaged(_) | Error::Unsupported(_))) = result
-            && self.refusal.is_none_or(|refusal| refusal == Error::ReadOnly)
+            && self.write_error.is_none_or(|write_error| write_error == Error::ReadOnly)
         {
-            self.refusal = Some(error);
+            self.write_error = Some(error);
             self.cache().queue.failed = true;
             self.cache().queue.host.report(error);
         }
@@ -77,8 +77,8 @@ impl State {
 
     fn ensure_writable(&mut self) -> Result<()> {
         let checked = self.cache().check();
-        self.judge(checked)?;
-        self.refusal.map_or(Ok(()), Err)
+        self.fail_on_damage(checked)?;
+        self.write_error.map_or(Ok(()), Err)
     }
 
     fn commit(&mut self) -> Result<()> {
@@ -87,24 +87,24 @@ impl State {
         let mut commit = || {
             if disk.cache.dirty_bytes() > 0 {
                 journal.activate(&mut disk.cache)?;
-                disk.settle()?;
+                disk.prepare_commit()?;
             }
             journal.commit(&mut disk.cache)
         };
         let result = commit();
-        let result = self.judge(result);
+        let result = self.fail_on_damage(result);
         self.cache().advance();
         result
     }
 
     /// Commits, and gives freed blocks back to the host. If there are any, it returns the ticket to wait for.
-    fn give_back(&mut self) -> Result<Option<Ticket>> {
+    fn discard_freed(&mut self) -> Result<Option<Ticket>> {
         if self.tree.disk.groups.has_freed() {
             self.commit()?;
             let Disk { cache, groups, .. } = &mut self.tree.disk;
             self.journal.checkpoint(cache);
             let result = groups.discard_freed(cache);
-            self.judge(result)?;
+            self.fail_on_damage(result)?;
             self.cache().advance();
         }
         let queue = &self.cache().queue;
@@ -124,7 +124,7 @@ impl State {
 
     fn attempt<T>(&mut self, action: &mut impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
         let result = self.take_room_in_journal().and_then(|()| action(&mut self.tree));
-        let result = self.judge(result);
+        let result = self.fail_on_damage(result);
         self.tree.disk.publish();
         result
     }
@@ -247,11 +247,11 @@ impl Volume {
             journal.replay(&mut disk.cache, disk.groups.blocks)?;
             disk = Disk::open(disk.cache)?;
         }
-        let refusal = read_only.then_some(Error::ReadOnly);
+        let write_error = read_only.then_some(Error::ReadOnly);
         let readers = [Reader::default(); READERS];
         let table = disk.cache.queue.table.clone();
         let mounted = (!read_only).then(|| table.add(Unsaved::Mounted.encode()));
-        let state = State { tree: Tree::new(disk), journal, refusal, mounted, readers, next_reader: 0 };
+        let state = State { tree: Tree::new(disk), journal, write_error, mounted, readers, next_reader: 0 };
         Ok(Self { host, table, state: RefCell::new(state) })
     }
 
@@ -266,17 +266,17 @@ impl Volume {
 
     /// Leaves the volume durable and clean. It takes no changes afterwards.
     pub fn unmount(&self) -> Result<()> {
-        if self.state.borrow().refusal == Some(Error::ReadOnly) {
+        if self.state.borrow().write_error == Some(Error::ReadOnly) {
             return Ok(());
         }
         self.destroy_orphans()?;
         let ticket = {
             let state = &mut *self.state.borrow_mut();
             state.commit()?;
-            state.refusal = Some(Error::ReadOnly);
+            state.write_error = Some(Error::ReadOnly);
             let Disk { cache, groups, .. } = &mut state.tree.disk;
             let closed = state.journal.close(cache).and_then(|()| groups.discard_freed(cache));
-            state.judge(closed)?;
+            state.fail_on_damage(closed)?;
             state.mounted = None;
             state.cache().queue.flush().max(state.cache().queue.last_discard)
         };
@@ -310,7 +310,7 @@ impl Volume {
     /// Whether [`Self::start_commit`] has anything to do.
     pub fn is_dirty(&self) -> bool {
         let mut state = self.state.borrow_mut();
-        state.refusal.is_none() && state.cache().dirty_bytes() > 0
+        state.write_error.is_none() && state.cache().dirty_bytes() > 0
     }
 
     /// Sends all changes on their way, without waiting. A failure is reported to the host.
@@ -338,12 +338,12 @@ impl Volume {
         self.wait_until(|state| state.cache().queue.is_done(ticket) || state.cache().queue.failed);
         let mut state = self.state.borrow_mut();
         let result = if state.cache().queue.is_done(ticket) { Ok(()) } else { Err(Error::Device) };
-        state.judge(result)
+        state.fail_on_damage(result)
     }
 
     /// Makes every change so far durable; with `data_only`, all but times.
     pub fn sync(&self, data_only: bool) -> Result<()> {
-        if self.state.borrow().refusal == Some(Error::ReadOnly) {
+        if self.state.borrow().write_error == Some(Error::ReadOnly) {
             return Ok(());
         }
         // Those who come during a flush share the next one.
@@ -363,14 +363,14 @@ impl Volume {
     fn inspect<T>(&self, ino: Ino, action: impl FnOnce(&mut Node, &mut Disk) -> Result<T>) -> Result<T> {
         let mut state = self.state.borrow_mut();
         let result = state.tree.with(ino, action);
-        state.judge(result)
+        state.fail_on_damage(result)
     }
 
     /// `action` is tried again if room can be freed for it, here or on the host. Whoever outruns the disk waits here.
     fn change<T>(&self, mut action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
         let mut result = self.state.borrow_mut().change(&mut action);
         while matches!(result, Err(Error::NoSpace)) {
-            let Some(ticket) = self.state.borrow_mut().give_back()? else { break };
+            let Some(ticket) = self.state.borrow_mut().discard_freed()? else { break };
             self.wait_for(ticket)?;
             result = self.state.borrow_mut().change(&mut action);
         }
@@ -460,7 +460,7 @@ impl Volume {
     /// Up to `length` bytes from `offset`; none only at the end of the file.
     pub fn read(&self, ino: Ino, offset: u64, length: usize) -> Result<Loan> {
         let prepared = self.state.borrow_mut().prepare_read(ino, offset, length);
-        let (reader, missing) = self.state.borrow_mut().judge(prepared)?;
+        let (reader, missing) = self.state.borrow_mut().fail_on_damage(prepared)?;
         if let Some(block) = missing {
             self.wait_until(|state| !state.cache().expects(block));
         }
@@ -496,7 +496,7 @@ impl Volume {
         while !blocks.is_empty() {
             blocks.start += self.change_node(ino, |node, disk| node.reserve_some(disk, blocks.clone()))?;
         }
-        self.change_node(ino, |node, disk| node.write_modified(disk, Dirt::Times))
+        self.change_node(ino, |node, disk| node.write_modified(disk, WriteMode::Times))
     }
 
     pub fn punch(&self, ino: Ino, offset: u64, length: u64) -> Result<()> {

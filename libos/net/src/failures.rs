@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
 
 use crate::events::{ALL, ERR};
-use crate::link::{Bounce, Problem};
+use crate::link::{IcmpError, Problem};
 use crate::sockets::Protocol;
 use crate::stack::{Ends, SocketId, Stack};
 use crate::{Error, MtuDiscovery};
@@ -31,10 +31,10 @@ pub struct Failure {
 
 impl Stack {
     /// As on Linux, a socket that hasn't asked for errors hears only of the lasting ones, and only if it is connected.
-    pub(crate) fn bounce_datagram(&mut self, ends: &Ends, bounce: Bounce) {
-        let Some(id) = self.best_taker(Protocol::Udp, ends) else { return };
+    pub(crate) fn take_udp_error(&mut self, ends: &Ends, icmp_error: IcmpError) {
+        let Some(id) = self.best_candidate(Protocol::Udp, ends) else { return };
         let remote = ends.remote.ip();
-        let (error, mtu) = match bounce.problem {
+        let (error, mtu) = match icmp_error.problem {
             Problem::Failed(error) => (error, 0),
             Problem::TooBig(mtu) => {
                 self.link.lower_path_mtu(remote, mtu);
@@ -46,8 +46,8 @@ impl Stack {
         };
         let is_lasting = matches!(error, Error::Refused | Error::TooLong);
         if self.options(id).receive_errors.of(remote) || is_lasting && self.peer_address(id).is_ok() {
-            let (destination, report) = (ends.remote, Some(bounce.report));
-            self.queue_failure(id, Failure { error, destination, report, mtu, bytes: bounce.rest });
+            let (destination, report) = (ends.remote, Some(icmp_error.report));
+            self.queue_failure(id, Failure { error, destination, report, mtu, bytes: icmp_error.rest });
             self.sockets[id.0].error = Some(error);
             self.events.push_back((id, ALL));
         }

@@ -4,7 +4,7 @@ use core::net::IpAddr;
 
 use smoltcp::wire::{IpProtocol, checksum};
 
-use crate::link::{Bounce, Envelope, Link, Packet, Problem, Transport, header_length, quoted};
+use crate::link::{IcmpError, IpHeader, Link, Packet, Problem, Transport, header_length, quoted};
 use crate::{Error, Report, field};
 
 const HEADER: usize = 8;
@@ -12,25 +12,25 @@ const HEADER: usize = 8;
 const LONGEST_QUOTE: usize = 500;
 
 pub fn receive(link: &mut Link, packet: &Packet) -> Option<()> {
-    let (envelope, message) = (&packet.envelope, &*packet.payload);
+    let (ip_header, message) = (&packet.ip_header, &*packet.payload);
     let (&[kind, code, _, _, rest @ ..], body) = message.split_first_chunk::<HEADER>()?;
-    if envelope.protocol != protocol(envelope.source) || !packet.is_intact(message.len()) {
+    if ip_header.protocol != protocol(ip_header.source) || !packet.is_intact(message.len()) {
         return None;
     }
-    let problem = match (envelope.source, kind, code) {
-        (IpAddr::V4(_), 8, 0) => return echo(link, envelope, message, 0),
-        (IpAddr::V6(_), 128, 0) => return echo(link, envelope, message, 129),
+    let problem = match (ip_header.source, kind, code) {
+        (IpAddr::V4(_), 8, 0) => return echo(link, ip_header, message, 0),
+        (IpAddr::V6(_), 128, 0) => return echo(link, ip_header, message, 129),
         (IpAddr::V4(_), 3, 3) | (IpAddr::V6(_), 1, 4) => Problem::Failed(Error::Refused),
         (IpAddr::V4(_), 3, 0) | (IpAddr::V6(_), 1, 0) => Problem::Failed(Error::NetworkUnreachable),
         (IpAddr::V4(_), 3, 4) | (IpAddr::V6(_), 2, _) => Problem::TooBig(u16::from_be_bytes([rest[2], rest[3]]).into()),
         (IpAddr::V4(_), 3 | 11, _) | (IpAddr::V6(_), 1 | 3, _) => Problem::Failed(Error::HostUnreachable),
         (IpAddr::V6(_), 130, _) => return link.receive_query(packet),
-        (IpAddr::V6(_), ..) => return link.receive_discovery(envelope, message),
+        (IpAddr::V6(_), ..) => return link.receive_discovery(ip_header, message),
         _ => return None,
     };
-    let (ours, head, rest) = quoted(body).filter(|(ours, ..)| ours.source == envelope.destination)?;
-    let report = Report { from: envelope.source, kind, code };
-    link.bounces.push(Bounce { envelope: ours, head, rest: rest.into(), problem, report });
+    let (ours, head, rest) = quoted(body).filter(|(ours, ..)| ours.source == ip_header.destination)?;
+    let report = Report { from: ip_header.source, kind, code };
+    link.icmp_errors.push(IcmpError { ip_header: ours, head, rest: rest.into(), problem, report });
     Some(())
 }
 
@@ -38,7 +38,7 @@ fn protocol(address: IpAddr) -> IpProtocol {
     if address.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::Icmpv6 }
 }
 
-fn echo(link: &mut Link, request: &Envelope, message: &[u8], kind: u8) -> Option<()> {
+fn echo(link: &mut Link, request: &IpHeader, message: &[u8], kind: u8) -> Option<()> {
     if link.is_group(request.destination)
         || request.source.is_unspecified()
         || message.len() > 65535 - header_length(request.source)
@@ -48,13 +48,13 @@ fn echo(link: &mut Link, request: &Envelope, message: &[u8], kind: u8) -> Option
     let reply = link.payload(message.len());
     reply.copy_from_slice(message);
     reply[..4].copy_from_slice(&[kind, 0, 0, 0]);
-    link.send(&Envelope::new(request.destination, request.source, request.protocol), message.len(), Transport::Icmp);
+    link.send(&IpHeader::new(request.destination, request.source, request.protocol), message.len(), Transport::Icmp);
     Some(())
 }
 
 /// Tells the sender of a datagram that no socket has its port.
 pub fn refuse(link: &mut Link, packet: &Packet) {
-    let Envelope { source, destination, hop_limit, .. } = packet.envelope;
+    let IpHeader { source, destination, hop_limit, .. } = packet.ip_header;
     if link.is_group(destination) {
         return;
     }
@@ -82,5 +82,5 @@ pub fn refuse(link: &mut Link, packet: &Packet) {
         }
         _ => return,
     }
-    link.send(&Envelope::new(destination, source, protocol(source)), length, Transport::Icmp);
+    link.send(&IpHeader::new(destination, source, protocol(source)), length, Transport::Icmp);
 }

@@ -25,14 +25,14 @@ mod tcp;
 mod udp;
 
 pub use failures::{Failure, Report};
-pub use link::{Device, Envelope, Interface, LONGEST_FRAME, Packet, Subnet, Traffic, Via};
+pub use link::{Device, Interface, IpHeader, LONGEST_FRAME, Packet, Subnet, Traffic, Via};
 pub use listing::Listed;
 pub use loan::Loan;
 pub use options::{MtuDiscovery, Options, PerFamily};
 pub use router::FAREWELL;
 pub use sockets::{Family, Protocol};
 pub use stack::{Ends, SocketId, Stack};
-pub use tcp::{Bytes, Call, Info, Progress, Push, Relayed};
+pub use tcp::{Bytes, Info, PendingSyn, Push, Relayed, Status};
 pub use udp::{Datagram, Overrides};
 
 /// Nanoseconds on a monotonic clock.

@@ -46,7 +46,7 @@ impl Stack {
             let (is_orphan, local, outgoing) = (socket.owner == Owner::Nobody, socket.local, info.queued);
             Some(Listed { id, is_orphan, protocol, state, local, remote, outgoing, incoming, drops })
         });
-        let remains = self.tcp.in_time_wait(self.link.now).map(|ends| Listed {
+        let time_wait = self.tcp.in_time_wait(self.link.now).map(|ends| Listed {
             id: None,
             is_orphan: false,
             protocol: Protocol::Tcp,
@@ -57,7 +57,7 @@ impl Stack {
             incoming: 0,
             drops: 0,
         });
-        sockets.chain(remains).collect()
+        sockets.chain(time_wait).collect()
     }
 
     /// What an interface has received and sent.

@@ -26,8 +26,8 @@ impl Loan {
         if let Self::Shared(buffer, _) = self { buffer.len() } else { 0 }
     }
 
-    /// Crumbs are copied, which bounds the number of loans and the memory that they hold.
-    pub(crate) fn is_crumb(&self) -> bool {
+    /// Small ones are copied, which bounds the number of loans and the memory that they hold.
+    pub(crate) fn is_small(&self) -> bool {
         self.len() < PAGE.max(self.memory() / 4)
     }
 }

@@ -88,7 +88,7 @@ impl Stack {
     }
 
     /// The listeners or datagram sockets that could take a packet, each with how closely it fits.
-    pub(crate) fn takers(&self, protocol: Protocol, ends: &Ends) -> impl Iterator<Item = (u8, SocketId)> {
+    pub(crate) fn candidates(&self, protocol: Protocol, ends: &Ends) -> impl Iterator<Item = (u8, SocketId)> {
         self.ports.holders(protocol, ends.local.port()).iter().filter_map(|&id| {
             let socket = &self.sockets[id.0];
             let connected = match &socket.role {
@@ -103,8 +103,8 @@ impl Stack {
     }
 
     /// Of equals, `SO_REUSEPORT` picks one by the peer's address; otherwise the last to bind wins.
-    pub(crate) fn best_taker(&self, protocol: Protocol, ends: &Ends) -> Option<SocketId> {
+    pub(crate) fn best_candidate(&self, protocol: Protocol, ends: &Ends) -> Option<SocketId> {
         let lot = |id: SocketId| if self.sockets[id.0].options.reuse_port { self.secret.mix((ends, id.0)) } else { 0 };
-        self.takers(protocol, ends).max_by_key(|&(fit, id)| (fit, lot(id))).map(|(_, id)| id)
+        self.candidates(protocol, ends).max_by_key(|&(fit, id)| (fit, lot(id))).map(|(_, id)| id)
     }
 }

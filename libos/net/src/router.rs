@@ -6,7 +6,7 @@ use core::net::IpAddr;
 
 use smoltcp::wire::IpProtocol;
 
-use crate::link::{Envelope, OFFLOAD_HEADER, Packet, Transport};
+use crate::link::{IpHeader, OFFLOAD_HEADER, Packet, Transport};
 use crate::stack::Stack;
 
 /// A guest that is about to end sends this to its router, which sends it back once the guest may go. It is only an
@@ -34,7 +34,7 @@ impl Stack {
         header.copy_from_slice(parts[0]);
         body.copy_from_slice(parts[1]);
         let transport = if protocol == IpProtocol::Udp { Transport::Udp } else { Transport::Icmp };
-        self.link.send(&Envelope::new(source, destination, protocol), length, transport);
+        self.link.send(&IpHeader::new(source, destination, protocol), length, transport);
         self.run_loopback();
     }
 }

@@ -33,7 +33,7 @@ pub enum Role {
 pub enum Owner {
     Program,
     /// In the handshake: for which listener, and since when.
-    Greeting(SocketId, Time),
+    Handshake(SocketId, Time),
     /// In a listener's queue.
     Queue,
     /// Closed, but with a connection to finish.

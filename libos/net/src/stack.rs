@@ -9,7 +9,7 @@ use siphasher::sip::SipHasher13;
 use slab::Slab;
 use smoltcp::wire::IpProtocol;
 
-use crate::link::{Bounce, Device, Interface, Link, Packet};
+use crate::link::{Device, IcmpError, Interface, Link, Packet};
 use crate::pages::Pool;
 use crate::ports::Ports;
 use crate::sockets::Socket;
@@ -136,10 +136,10 @@ impl Stack {
     /// Delivers what we sent to ourselves. Every call that can send ends with it, so loopback has no delay.
     pub(crate) fn run_loopback(&mut self) {
         loop {
-            if let Some((envelope, payload)) = self.link.looped.pop_front() {
-                self.deliver(&Packet { envelope, payload: payload.into(), checked: true });
-            } else if let Some(bounce) = self.link.bounces.pop() {
-                self.deliver_bounce(bounce);
+            if let Some((ip_header, payload)) = self.link.looped.pop_front() {
+                self.deliver(&Packet { ip_header, payload: payload.into(), checked: true });
+            } else if let Some(icmp_error) = self.link.icmp_errors.pop() {
+                self.deliver_icmp_error(icmp_error);
             } else {
                 return;
             }
@@ -147,7 +147,7 @@ impl Stack {
     }
 
     fn deliver(&mut self, packet: &Packet) {
-        _ = match packet.envelope.protocol {
+        _ = match packet.ip_header.protocol {
             IpProtocol::Tcp => self.receive_segment(packet),
             IpProtocol::Udp => self.receive_datagram(packet),
             IpProtocol::Igmp => self.link.receive_query(packet),
@@ -155,15 +155,15 @@ impl Stack {
         };
     }
 
-    fn deliver_bounce(&mut self, bounce: Bounce) {
-        let [a, b, c, d, sequence @ ..] = bounce.head;
+    fn deliver_icmp_error(&mut self, icmp_error: IcmpError) {
+        let [a, b, c, d, sequence @ ..] = icmp_error.head;
         let ends = Ends {
-            local: SocketAddr::new(bounce.envelope.source, u16::from_be_bytes([a, b])),
-            remote: SocketAddr::new(bounce.envelope.destination, u16::from_be_bytes([c, d])),
+            local: SocketAddr::new(icmp_error.ip_header.source, u16::from_be_bytes([a, b])),
+            remote: SocketAddr::new(icmp_error.ip_header.destination, u16::from_be_bytes([c, d])),
         };
-        match bounce.envelope.protocol {
-            IpProtocol::Tcp => self.bounce_segment(&ends, u32::from_be_bytes(sequence), bounce.problem),
-            IpProtocol::Udp => self.bounce_datagram(&ends, bounce),
+        match icmp_error.ip_header.protocol {
+            IpProtocol::Tcp => self.take_tcp_error(&ends, u32::from_be_bytes(sequence), icmp_error.problem),
+            IpProtocol::Udp => self.take_udp_error(&ends, icmp_error),
             _ => {}
         }
     }

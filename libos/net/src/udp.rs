@@ -7,7 +7,7 @@ use core::net::{IpAddr, SocketAddr};
 use smoltcp::wire::{IpProtocol, UdpPacket};
 
 use crate::events::{ERR, HUP, IN, OUT, RDHUP};
-use crate::link::{Envelope, Packet, Transport, header_length};
+use crate::link::{IpHeader, Packet, Transport, header_length};
 use crate::sockets::{Protocol, Role};
 use crate::stack::{Ends, SocketId, Stack};
 use crate::{Error, Failure, MtuDiscovery, Result, Via, field, icmp};
@@ -132,10 +132,10 @@ impl Stack {
         packet.set_len(field(length));
         packet.set_checksum(0);
         packet.payload_mut().copy_from_slice(bytes);
-        let mut envelope = Envelope::new(source, remote.ip(), IpProtocol::Udp).with(self.options(id));
-        envelope.hop_limit = overrides.hop_limit.unwrap_or(envelope.hop_limit);
-        envelope.traffic_class = overrides.traffic_class.unwrap_or(envelope.traffic_class);
-        self.link.send(&envelope, length, Transport::Udp);
+        let mut ip_header = IpHeader::new(source, remote.ip(), IpProtocol::Udp).with(self.options(id));
+        ip_header.hop_limit = overrides.hop_limit.unwrap_or(ip_header.hop_limit);
+        ip_header.traffic_class = overrides.traffic_class.unwrap_or(ip_header.traffic_class);
+        self.link.send(&ip_header, length, Transport::Udp);
         self.run_loopback();
         Ok(())
     }
@@ -172,7 +172,7 @@ impl Stack {
     }
 
     pub(crate) fn receive_datagram(&mut self, packet: &Packet) -> Option<()> {
-        let Envelope { source, destination, hop_limit, traffic_class, .. } = packet.envelope;
+        let IpHeader { source, destination, hop_limit, traffic_class, .. } = packet.ip_header;
         let udp = UdpPacket::new_checked(&*packet.payload).ok()?;
         if !(udp.checksum() == 0 && source.is_ipv4() || packet.is_intact(udp.len().into())) {
             return None;
@@ -184,11 +184,11 @@ impl Stack {
         if self.link.is_group(destination) {
             let (via, local) = (Via::of(source.ip()), self.link.source_for(source.ip()));
             let local = local.or_else(|_| self.link.source_for(destination)).unwrap_or(destination);
-            let hearers = self.takers(Protocol::Udp, &ends).filter(|&(_, id)| self.hears(id, via, destination));
+            let hearers = self.candidates(Protocol::Udp, &ends).filter(|&(_, id)| self.hears(id, via, destination));
             for (_, id) in hearers.collect::<Vec<_>>() {
                 self.queue_datagram(id, datagram(local));
             }
-        } else if let Some(id) = self.best_taker(Protocol::Udp, &ends) {
+        } else if let Some(id) = self.best_candidate(Protocol::Udp, &ends) {
             self.queue_datagram(id, datagram(destination));
         } else {
             icmp::refuse(&mut self.link, packet);

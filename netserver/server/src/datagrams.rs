@@ -25,8 +25,8 @@ const MOST_FLOWS: usize = 4096;
 const IDLE: Time = 120 * SECOND;
 const IDLE_QUESTION: Time = 10 * SECOND;
 const SWEEP: Time = 10 * SECOND;
-/// The host may gain a flow's address, so leave to send to it lasts only this long.
-const LEAVE: Time = MILLISECOND;
+/// The host may gain a flow's address, so the rules are asked again after this long.
+const RECHECK_AFTER: Time = MILLISECOND;
 /// The most datagrams that one socket gives before the others get a turn.
 const BATCH: usize = 64;
 
@@ -62,9 +62,9 @@ impl Key {
 
 enum Peer {
     /// With when it was last allowed.
-    Called(OwnedFd, Time),
+    Outgoing(OwnedFd, Time),
     /// With the published port's place in the list.
-    Calling(usize, Client),
+    Incoming(usize, Client),
 }
 
 /// Its descriptor is readable when a datagram waits.
@@ -132,14 +132,14 @@ impl Datagrams {
     fn pass(&mut self, guest: &mut Guest, key: Key, payload: &[u8], now: Time) {
         let mut attempt = || {
             if !self.flows.contains_key(&key) {
-                self.remember(key, Peer::Called(self.call(key)?, now), now);
+                self.remember(key, Peer::Outgoing(self.call(key)?, now), now);
             }
             let (peer, used) = self.flows.get_mut(&key).expect("it was just made");
             *used = now;
             match peer {
-                Peer::Calling(place, client) => self.published[*place].answer(*client, payload),
-                Peer::Called(socket, allowed) => {
-                    if now - *allowed > LEAVE {
+                Peer::Incoming(place, client) => self.published[*place].answer(*client, payload),
+                Peer::Outgoing(socket, allowed) => {
+                    if now - *allowed > RECHECK_AFTER {
                         (self.reach)(key.1)?;
                         *allowed = now;
                     }
@@ -170,7 +170,7 @@ impl Datagrams {
                     let Some((length, client)) = self.published[place].receive(buffer) else { break };
                     (self.admit(guest, place, client, now), Ok(length))
                 } else {
-                    let Some((Peer::Called(socket, _), used)) = self.flows.get_mut(&key) else { break };
+                    let Some((Peer::Outgoing(socket, _), used)) = self.flows.get_mut(&key) else { break };
                     *used = now;
                     (key, recv(socket, &mut *buffer, RecvFlags::empty()).map(|(length, _)| length))
                 };
@@ -190,7 +190,7 @@ impl Datagrams {
 
     fn admit(&mut self, guest: &mut Guest, place: usize, client: Client, now: Time) -> Key {
         let port = self.published[place].guest_port;
-        let own = guest.true_name(client.address).filter(|own| own.port() != 0);
+        let own = guest.visible_address(client.address).filter(|own| own.port() != 0);
         let known = own.map(|own| Key(port, own)).or_else(|| self.aliases.get(&(place, client.address)).copied());
         let key = known.unwrap_or_else(|| {
             loop {
@@ -200,7 +200,7 @@ impl Datagrams {
                 }
             }
         });
-        self.remember(key, Peer::Calling(place, client), now);
+        self.remember(key, Peer::Incoming(place, client), now);
         if own.is_none() {
             self.aliases.insert((place, client.address), key);
         }

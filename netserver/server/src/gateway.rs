@@ -104,11 +104,11 @@ impl Gateway {
         }
         // Memory corrupts no packet, and the host makes new checksums.
         let packet = Packet { checked: true, ..self.guest.stack.unpack(frame)? };
-        let (IpAddr::V4(source), IpAddr::V4(to)) = (packet.envelope.source, packet.envelope.destination) else {
+        let (IpAddr::V4(source), IpAddr::V4(to)) = (packet.ip_header.source, packet.ip_header.destination) else {
             return None;
         };
         let segment = self.guest.segment;
-        match packet.envelope.protocol {
+        match packet.ip_header.protocol {
             IpProtocol::Udp => {
                 let datagram = UdpPacket::new_checked(&*packet.payload).ok()?;
                 let (port, to) = (datagram.src_port(), SocketAddrV4::new(to, datagram.dst_port()));
@@ -116,13 +116,13 @@ impl Gateway {
                     let (reply, to) = dhcp::answer(&segment, datagram.payload())?;
                     let from = SocketAddrV4::new(segment.gateway, DHCP_SERVER_PORT);
                     self.guest.send_datagram(from, SocketAddrV4::new(to, DHCP_CLIENT_PORT), &reply);
-                } else if self.is_honest(source, *to.ip()) {
+                } else if self.is_acceptable(source, *to.ip()) {
                     self.datagrams.as_mut()?.send(&mut self.guest, port, to, datagram.payload(), now);
                 }
             }
-            _ if !self.is_honest(source, to) => {}
+            _ if !self.is_acceptable(source, to) => {}
             IpProtocol::Tcp => match self.guest.stack.relay(&packet)? {
-                Relayed::Call(call) => {
+                Relayed::PendingSyn(call) => {
                     let to = SocketAddrV4::new(to, call.ends.local.port());
                     self.streams.call(&mut self.guest, call, to);
                 }
@@ -144,7 +144,7 @@ impl Gateway {
     }
 
     /// Whether a packet is from the guest's own address, and for one host.
-    fn is_honest(&self, source: Ipv4Addr, to: Ipv4Addr) -> bool {
+    fn is_acceptable(&self, source: Ipv4Addr, to: Ipv4Addr) -> bool {
         let Segment { guest, prefix, .. } = self.guest.segment;
         let everybody = Ipv4Addr::from(guest.to_bits() | u32::MAX.unbounded_shr(prefix.into()));
         source == guest && to != everybody && !matches!(to.octets(), [0 | 127 | 224.., ..])

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 
-use libos_net::{Call, Ends, Interface, Options, SocketId, Stack, Subnet};
+use libos_net::{Ends, Interface, Options, PendingSyn, SocketId, Stack, Subnet};
 use net_job::Segment;
 use rustix::rand::{GetRandomFlags, getrandom};
 use smoltcp::phy::ChecksumCapabilities;
@@ -51,12 +51,12 @@ impl Guest {
     }
 
     /// A client's own address, if the guest could answer to it.
-    pub fn true_name(&self, client: SocketAddr) -> Option<SocketAddrV4> {
+    pub fn visible_address(&self, client: SocketAddr) -> Option<SocketAddrV4> {
         let SocketAddr::V4(client) = client else { return None };
         (self.segment.has_default_route && is_outside(&self.segment, *client.ip())).then_some(client)
     }
 
-    /// The gateway's next port, to stand for a client that has no [`true_name`](Self::true_name).
+    /// The gateway's next port, to stand for a client that has no [`visible_address`](Self::visible_address).
     pub fn next_alias(&mut self) -> SocketAddrV4 {
         self.last_alias = self.last_alias.wrapping_add(1).max(FIRST_ALIAS);
         SocketAddrV4::new(self.segment.gateway, self.last_alias)
@@ -64,7 +64,7 @@ impl Guest {
 
     /// Calls the guest's `port` for a client. Two of the host's ports may lead to it, so a client's own may be taken.
     pub fn connect(&mut self, client: SocketAddr, port: u16, options: Options) -> Option<SocketId> {
-        let (own, remote) = (self.true_name(client), (self.segment.guest, port).into());
+        let (own, remote) = (self.visible_address(client), (self.segment.guest, port).into());
         (FIRST_ALIAS..=u16::MAX).find_map(|attempt| {
             let local = match own {
                 Some(own) if attempt == FIRST_ALIAS => own,
@@ -103,7 +103,7 @@ impl Guest {
         self.send_icmp(self.segment.gateway, [&[3, code, 0, 0, 0, 0, 0, 0], &quote]);
     }
 
-    pub fn refuse_call(&mut self, call: &Call, to: SocketAddrV4, refusal: Refusal) {
+    pub fn refuse_call(&mut self, call: &PendingSyn, to: SocketAddrV4, refusal: Refusal) {
         match refusal {
             Refusal::Closed => self.stack.refuse(call),
             _ => self.refuse(IpProtocol::Tcp, *to.ip(), call.head(), refusal),

@@ -96,7 +96,7 @@ impl Peer {
         }
     }
 
-    /// Whether a call has been answered. `None` while it rings.
+    /// Whether a call has been answered. `None` until then.
     pub fn answer(&self) -> Option<Result<()>> {
         match self.failure {
             // It was answered, and has been reset since.

@@ -28,7 +28,7 @@ pub fn options() -> Options {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
-    Greeting,
+    Handshake,
     Open,
     /// The guest has sent its FIN.
     Finished,
@@ -57,31 +57,31 @@ pub struct Stream {
 impl Stream {
     pub fn new(id: SocketId, now: Time) -> Self {
         let (for_guest, for_peer) = Default::default();
-        Self { id, stage: Stage::Greeting, for_guest, for_peer, told_guest: now, told_peer: now }
+        Self { id, stage: Stage::Handshake, for_guest, for_peer, told_guest: now, told_peer: now }
     }
 
     /// Moves what can move. `scratch` is at least [`BUFFER`] long.
     pub fn pump(&mut self, stack: &mut Stack, peer: &mut Peer, scratch: &mut [u8], now: Time) -> Outcome {
-        let progress = stack.progress(self.id);
-        if progress.is_greeting {
+        let status = stack.status(self.id);
+        if status.is_in_handshake {
             return Outcome::Continues;
         }
         self.send_to_peer(stack, peer, now);
         match self.stage {
             Stage::Orphan(end) => return self.linger(stack, peer, end, now),
-            _ if progress.is_closed => {
-                let is_forgotten = progress.is_finished && now - self.told_guest >= FIN_TIMEOUT;
+            _ if status.is_closed => {
+                let is_forgotten = status.is_finished && now - self.told_guest >= FIN_TIMEOUT;
                 if stack.take_error(self.id).is_some() && !is_forgotten {
                     return Outcome::Ended(End::Cut);
                 }
                 (self.stage, self.told_peer) = (Stage::Orphan(End::Whole), now);
                 return self.linger(stack, peer, End::Whole, now);
             }
-            Stage::Greeting | Stage::Open if progress.is_finished => self.enter(stack, Stage::Finished),
-            Stage::Greeting => self.enter(stack, Stage::Open),
+            Stage::Handshake | Stage::Open if status.is_finished => self.enter(stack, Stage::Finished),
+            Stage::Handshake => self.enter(stack, Stage::Open),
             Stage::Open | Stage::Finished => {}
         }
-        if progress.is_finished && self.held(stack) == 0 {
+        if status.is_finished && self.held(stack) == 0 {
             peer.shut();
         }
         self.send_to_guest(stack, peer, scratch, now);
@@ -89,9 +89,9 @@ impl Stream {
         stack.acknowledge(self.id);
 
         // A reset follows the data that came before it, unless the guest waits to write and so will never read that.
-        let progress = stack.progress(self.id);
-        let has_all = peer.end().is_some() && self.for_guest.is_empty() && progress.unacknowledged == 0;
-        if peer.has_failed() && (has_all || progress.is_stalled && progress.unread != 0) {
+        let status = stack.status(self.id);
+        let has_all = peer.end().is_some() && self.for_guest.is_empty() && status.unacknowledged == 0;
+        if peer.has_failed() && (has_all || status.is_stalled && status.unread != 0) {
             return Outcome::Ended(End::Cut);
         }
         Outcome::Continues
@@ -108,13 +108,13 @@ impl Stream {
 
     /// The guest's bytes that the peer's socket has yet to take.
     fn held(&self, stack: &Stack) -> usize {
-        self.for_peer.len() + stack.progress(self.id).unread
+        self.for_peer.len() + stack.status(self.id).unread
     }
 
     fn send_to_peer(&mut self, stack: &mut Stack, peer: &mut Peer, now: Time) {
         while peer.takes_data() && self.held(stack) != 0 {
             let sent = if self.for_peer.is_empty() {
-                let mark = stack.progress(self.id).mark;
+                let mark = stack.status(self.id).mark;
                 let length = mark.unwrap_or(BUFFER).clamp(1, BUFFER);
                 let pieces: Vec<_> = stack.unread_pieces(self.id, length).map(IoSlice::new).collect();
                 let sent = peer.send(&pieces, mark == Some(0));
@@ -143,7 +143,7 @@ impl Stream {
         }
         while self.for_guest.is_empty()
             && let (most, push) = if peer.is_at_mark() { (1, Push::Urgent) } else { (BUFFER, Push::Now) }
-            && let room = stack.progress(self.id).room.min(most)
+            && let room = stack.status(self.id).room.min(most)
             && let length @ 1.. = peer.receive(&mut scratch[..room], RecvFlags::empty())
         {
             let mut rest = &scratch[..length];
@@ -151,7 +151,7 @@ impl Stream {
             self.for_guest.extend(rest);
             self.told_guest = now;
         }
-        if self.for_guest.is_empty() && peer.end() == Some(End::Whole) && !stack.progress(self.id).is_shut {
+        if self.for_guest.is_empty() && peer.end() == Some(End::Whole) && !stack.status(self.id).is_shut {
             _ = stack.shutdown(self.id, false, true);
         }
     }
@@ -168,14 +168,14 @@ impl Stream {
     }
 
     /// Opens the guest's window by up to `most` bytes, which the peer gets later. Returns how many.
-    pub fn relieve(&mut self, stack: &mut Stack, most: usize) -> usize {
+    pub fn drain(&mut self, stack: &mut Stack, most: usize) -> usize {
         let mut keep = |piece: &[u8]| {
             self.for_peer.extend(piece);
             piece.len()
         };
         let mut taken = 0;
         // A read stops before an urgent byte.
-        while taken < most && stack.progress(self.id).unread != 0 {
+        while taken < most && stack.status(self.id).unread != 0 {
             taken += stack.read(self.id, most - taken, false, &mut keep).unwrap_or(0);
         }
         taken
@@ -185,7 +185,7 @@ impl Stream {
     pub fn lose_guest(&mut self, stack: &mut Stack, now: Time) {
         let is_settled = self.stage == Stage::Open && self.held(stack) == 0 && now - self.told_peer >= SETTLED;
         if !matches!(self.stage, Stage::Orphan(_)) {
-            let is_whole = stack.progress(self.id).is_finished || is_settled;
+            let is_whole = stack.status(self.id).is_finished || is_settled;
             (self.stage, self.told_peer) = (Stage::Orphan(if is_whole { End::Whole } else { End::Cut }), now);
         }
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::net::{SocketAddr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 
-use libos_net::{Call, Ends, SocketId, Time};
+use libos_net::{Ends, PendingSyn, SocketId, Time};
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use slab::Slab;
@@ -21,7 +21,7 @@ const MOST_HANDED_OVER: usize = 256 << 20;
 
 enum Stage {
     /// The guest's SYN gets no answer until the peer has given one.
-    Ringing(Call, SocketAddrV4),
+    Connecting(PendingSyn, SocketAddrV4),
     Joined(Stream),
 }
 
@@ -36,7 +36,7 @@ pub struct Streams {
     reach: Reach,
     all: Slab<Connection>,
     /// The place in `all` of each call, and of each of the stack's sockets.
-    ringing: HashMap<Ends, usize>,
+    connecting: HashMap<Ends, usize>,
     joined: Vec<usize>,
     due: Vec<usize>,
     /// `Some` once the guest has said that it is ending: how much more it may hand over.
@@ -50,7 +50,7 @@ impl Streams {
             poller: poller.clone(),
             reach,
             all: Slab::new(),
-            ringing: HashMap::new(),
+            connecting: HashMap::new(),
             joined: Vec::new(),
             due: Vec::new(),
             handover: None,
@@ -72,9 +72,9 @@ impl Streams {
     }
 
     /// Takes the guest's SYN for `to`.
-    pub fn call(&mut self, guest: &mut Guest, call: Call, to: SocketAddrV4) {
-        if let Some(&place) = self.ringing.get(&call.ends) {
-            self.all[place].stage = Stage::Ringing(call, to);
+    pub fn call(&mut self, guest: &mut Guest, call: PendingSyn, to: SocketAddrV4) {
+        if let Some(&place) = self.connecting.get(&call.ends) {
+            self.all[place].stage = Stage::Connecting(call, to);
             return;
         }
         let dial = || {
@@ -87,8 +87,8 @@ impl Streams {
         };
         match dial() {
             Ok(peer) => {
-                self.ringing.insert(call.ends, self.all.vacant_key());
-                self.all.insert(Connection { peer, stage: Stage::Ringing(call, to), is_due: false });
+                self.connecting.insert(call.ends, self.all.vacant_key());
+                self.all.insert(Connection { peer, stage: Stage::Connecting(call, to), is_due: false });
             }
             Err(refusal) => guest.refuse_call(&call, to, refusal),
         }
@@ -145,15 +145,15 @@ impl Streams {
 
     /// Whether the host's kernel has all that the guest has written, up to each stream's end.
     pub fn are_handed_on(&self) -> bool {
-        self.all.iter().all(|(_, it)| matches!(it.stage, Stage::Ringing(..)) || it.peer.is_shut())
+        self.all.iter().all(|(_, it)| matches!(it.stage, Stage::Connecting(..)) || it.peer.is_shut())
     }
 
     pub fn lose_guest(&mut self, guest: &mut Guest, now: Time) {
         // So that a reset among its last frames counts.
         self.work(guest, now);
-        self.ringing.clear();
+        self.connecting.clear();
         self.all.retain(|_, connection| match &mut connection.stage {
-            Stage::Joined(stream) if !guest.stack.progress(stream.id).is_greeting => {
+            Stage::Joined(stream) if !guest.stack.status(stream.id).is_in_handshake => {
                 stream.lose_guest(&mut guest.stack, now);
                 true
             }
@@ -183,17 +183,17 @@ impl Streams {
         match stage {
             Stage::Joined(stream) => {
                 let outcome = stream.pump(&mut guest.stack, peer, &mut self.scratch, now);
-                self.handover.iter_mut().for_each(|left| *left -= stream.relieve(&mut guest.stack, *left));
+                self.handover.iter_mut().for_each(|left| *left -= stream.drain(&mut guest.stack, *left));
                 outcome
             }
-            Stage::Ringing(call, to) => {
+            Stage::Connecting(call, to) => {
                 let Some(answer) = peer.answer() else { return Outcome::Continues };
-                self.ringing.remove(&call.ends);
+                self.connecting.remove(&call.ends);
                 // The guest keeps its own time, and sends its SYN again if it is more patient than the host.
                 if answer == Err(Errno::TIMEDOUT) {
                     return Outcome::Ended(End::Cut);
                 }
-                // The host may have gained that address while the call rang.
+                // The host may have gained that address during the handshake.
                 if let Err(refusal) = answer.map_err(Refusal::from).and_then(|()| (self.reach)(*to)) {
                     guest.refuse_call(call, *to, refusal);
                     return Outcome::Ended(End::Cut);

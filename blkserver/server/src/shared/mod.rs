@@ -55,7 +55,7 @@ pub fn serve(socket: &Path, options: &Options) -> Result<()> {
     let stopping = signals::Set::of(&stopping);
     stopping.block();
     let listener = &*Box::leak(Box::new(Listener::bind(socket, options.socket_mode)?));
-    supervisor.watch_pulse()?;
+    supervisor.watch_liveness()?;
     spawn("listener", || listener.admit(catalog))?;
     spawn("signals", move || {
         stopping.wait();

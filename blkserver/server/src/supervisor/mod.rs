@@ -95,9 +95,9 @@ impl Supervisor {
     }
 
     /// Lets RAM volumes resume without waiting for a dead worker's I/O.
-    pub fn watch_pulse(&self) -> Result<()> {
+    pub fn watch_liveness(&self) -> Result<()> {
         let nudge = self.nudge.clone();
-        process::watch_pulse(self.ledger, move || ring(&nudge)).context("can't start a thread")
+        process::watch_liveness(self.ledger, move || ring(&nudge)).context("can't start a thread")
     }
 
     /// Runs workers until `go_on` says no, or none can be started.

@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::retry_on_intr;
 use rustix::net::{Shutdown, shutdown};
 
-use super::process::{Worker, pulse_has_stopped};
+use super::process::{Worker, has_exited};
 use super::{Disk, Entry, Event, Stage, State, Supervisor, Tenant, lock};
 use crate::orders::{Assignment, Medium, Order, Report};
 use crate::say;
@@ -103,7 +103,7 @@ impl Monitor<'_> {
     }
 
     fn hear_workers(&mut self, state: &mut State) -> Result<()> {
-        let stopped = pulse_has_stopped(self.supervisor.ledger);
+        let stopped = has_exited(self.supervisor.ledger);
         let mut failed_disks = Vec::new();
         for worker in self.worker.iter_mut().chain(&mut self.unfenced) {
             while let Some(report) = worker.report() {
@@ -135,10 +135,10 @@ impl Monitor<'_> {
     fn mourn(&mut self, mut worker: Worker, state: &mut State) {
         let ledger = self.supervisor.ledger;
         worker.kill();
-        ledger.pulse.store(0, Relaxed);
+        ledger.liveness.store(0, Relaxed);
         worker.owed = ledger.promised.take();
         self.mark_failed(state, Disk::lost_a_write);
-        let (tenant, sequence) = ledger.at_hand.take();
+        let (tenant, sequence) = ledger.current_request.take();
         for entry in &mut state.entries {
             entry.stage = Stage::Waiting;
             if entry.id == tenant {
@@ -220,7 +220,7 @@ fn instruct(worker: &Channel, entry: &mut Entry) -> io::Result<()> {
                 disk: disk.traits,
                 limits: entry.limits,
                 flush_failed: disk.flush_failed.load(Relaxed),
-                condemned: (entry.suspect.1 >= STRIKES).then_some(entry.suspect.0),
+                failing_request: (entry.suspect.1 >= STRIKES).then_some(entry.suspect.0),
             };
             let [ring, kick, wake] = ends.as_fds();
             worker.send(&Order::Attach(assignment), &[disk.file.as_fd(), ring, kick, wake])?;

@@ -103,27 +103,27 @@ impl Supervisor {
         while every_fence.holder(&self.ledger_memory)?.is_some() {
             thread::sleep(Duration::from_millis(1));
         }
-        self.ledger.pulse.store(0, Relaxed);
+        self.ledger.liveness.store(0, Relaxed);
         self.ledger.promised.take();
-        self.ledger.at_hand.take();
+        self.ledger.current_request.take();
         Ok(())
     }
 }
 
-pub fn pulse_has_stopped(ledger: &Ledger) -> bool {
-    ledger.pulse.load(Relaxed) & futex::OWNER_DIED != 0
+pub fn has_exited(ledger: &Ledger) -> bool {
+    ledger.liveness.load(Relaxed) & futex::OWNER_DIED != 0
 }
 
 /// Calls `tell`, on a thread of its own, each time a pulse stops.
-pub fn watch_pulse(ledger: &'static Ledger, tell: impl Fn() + Send + 'static) -> io::Result<()> {
+pub fn watch_liveness(ledger: &'static Ledger, tell: impl Fn() + Send + 'static) -> io::Result<()> {
     let watch = move || {
         loop {
-            let seen = ledger.pulse.load(Relaxed);
+            let seen = ledger.liveness.load(Relaxed);
             if seen & futex::OWNER_DIED != 0 {
                 tell();
             }
             // Whatever ends the wait, the word is read again.
-            let _ = futex::wait(&ledger.pulse, futex::Flags::empty(), seen, None);
+            let _ = futex::wait(&ledger.liveness, futex::Flags::empty(), seen, None);
         }
     };
     thread::Builder::new().name("pulse".to_owned()).spawn(watch).map(drop)

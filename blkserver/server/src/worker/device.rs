@@ -9,7 +9,7 @@ use rustix::io::Errno;
 
 use super::tenant::Work;
 use crate::extents::Extents;
-use crate::ledger::{Action, AtHand};
+use crate::ledger::{Action, CurrentRequest};
 use crate::orders::{Medium, Traits};
 
 /// Operations for each `io_submit`. More would keep the first from starting, and finished ones from being answered.
@@ -64,7 +64,7 @@ pub struct Job {
     done: u64,
 }
 
-pub enum News {
+pub enum Event {
     Ended(Job, Result<(), Errno>),
     /// Precedes the end of the flushes that it concerns.
     FlushFailed {
@@ -83,8 +83,8 @@ struct Disk {
 
 pub struct Device<I> {
     pub io: I,
-    pub news: VecDeque<News>,
-    at_hand: &'static AtHand,
+    pub events: VecDeque<Event>,
+    current_request: &'static CurrentRequest,
     disks: BTreeMap<u64, Disk>,
     /// By tag.
     jobs: Vec<Option<Job>>,
@@ -96,9 +96,9 @@ pub struct Device<I> {
 }
 
 impl<I: Io> Device<I> {
-    pub fn new(io: I, at_hand: &'static AtHand) -> Self {
-        let (news, disks, jobs, free_tags, staged, finished) = Default::default();
-        Self { io, news, at_hand, disks, jobs, free_tags, staged, finished, transfers: 0, bytes: 0 }
+    pub fn new(io: I, current_request: &'static CurrentRequest) -> Self {
+        let (events, disks, jobs, free_tags, staged, finished) = Default::default();
+        Self { io, events, current_request, disks, jobs, free_tags, staged, finished, transfers: 0, bytes: 0 }
     }
 
     pub fn open(&mut self, tenant: u64, place: usize, disk: Traits, file: OwnedFd, extents: Extents) -> Rc<Route> {
@@ -153,11 +153,11 @@ impl<I: Io> Device<I> {
         }
     }
 
-    /// Submits what is staged, and turns what has finished into news. True if anything happened.
+    /// Submits what is staged, and turns what has finished into events. True if anything happened.
     pub fn advance(&mut self) -> bool {
         let mut happened = false;
         while let Some(&Operation { tag, .. }) = self.staged.first() {
-            self.blame(tag);
+            self.note_current(tag);
             // SAFETY: `start` was promised the buffers, and a disk stays open while it has a route with a job.
             let taken = match unsafe { self.io.submit(&self.staged) } {
                 Ok(0) | Err(Errno::AGAIN | Errno::INTR) => break,
@@ -176,19 +176,19 @@ impl<I: Io> Device<I> {
             finished.drain(..).for_each(|finished| self.proceed(finished));
             (self.finished, happened) = (finished, true);
         }
-        self.at_hand.clear();
+        self.current_request.clear();
         happened
     }
 
     fn proceed(&mut self, Finished { tag, result }: Finished) {
-        self.blame(tag);
+        self.note_current(tag);
         let job = self.job(tag);
         match result {
             _ if job.work.action == Action::Flush => {
                 let disk = job.route.disk.id;
                 if result.is_err() {
                     self.disk(disk).flush_failed = true;
-                    self.news.push_back(News::FlushFailed { disk });
+                    self.events.push_back(Event::FlushFailed { disk });
                 }
                 std::mem::take(&mut self.disk(disk).syncing)
                     .into_iter()
@@ -235,13 +235,13 @@ impl<I: Io> Device<I> {
         self.free_tags.push(tag);
         self.transfers -= u16::from(job.work.bytes() != 0);
         self.bytes -= job.work.bytes();
-        self.news.push_back(News::Ended(job, result));
+        self.events.push_back(Event::Ended(job, result));
     }
 
-    fn blame(&mut self, tag: usize) {
-        let at_hand = self.at_hand;
+    fn note_current(&mut self, tag: usize) {
+        let current_request = self.current_request;
         let job = self.job(tag);
-        at_hand.set(job.route.tenant, job.work.ticket.sequence);
+        current_request.set(job.route.tenant, job.work.ticket.sequence);
     }
 
     fn job(&mut self, tag: usize) -> &mut Job {

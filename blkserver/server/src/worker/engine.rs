@@ -12,7 +12,7 @@ use blk_ring::pace::LONGEST_SPIN;
 use blk_ring::server::Outcome;
 use rustix::io::Errno;
 
-use super::device::{BATCH, Device, Io, Job, News};
+use super::device::{BATCH, Device, Event, Io, Job};
 use super::tenant::{Backing, Clock, Tenant, Work};
 use super::throttle::Throttle;
 use crate::ledger::{Action, Ledger};
@@ -29,7 +29,7 @@ const RETRY: Duration = Duration::from_millis(1);
 
 /// How many of the polled clients want the worker's own processor.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Company {
+pub enum CpuSharing {
     Nobody,
     Somebody,
     Everybody,
@@ -59,7 +59,16 @@ struct Turn {
 impl<I: Io> Engine<I> {
     pub fn new(io: I, ledger: &'static Ledger, report: Box<dyn FnMut(Report)>) -> Self {
         let (tenants, awake, throttles, group, answered) = Default::default();
-        Self { device: Device::new(io, &ledger.at_hand), ledger, report, tenants, awake, throttles, group, answered }
+        Self {
+            device: Device::new(io, &ledger.current_request),
+            ledger,
+            report,
+            tenants,
+            awake,
+            throttles,
+            group,
+            answered,
+        }
     }
 
     /// Returns the tenant's place.
@@ -135,7 +144,10 @@ impl<I: Io> Engine<I> {
             let tenant = tenant(&mut self.tenants, place);
             if turn.worked {
                 tenant.last_busy = now;
-            } else if now.saturating_sub(tenant.last_busy) > LONGEST_SPIN && tenant.head.is_none() && tenant.doze() {
+            } else if now.saturating_sub(tenant.last_busy) > LONGEST_SPIN
+                && tenant.head.is_none()
+                && tenant.stop_polling()
+            {
                 position -= 1;
                 self.awake.remove(position);
             }
@@ -150,7 +162,7 @@ impl<I: Io> Engine<I> {
         let (clock, device_is_full) = (Clock::default(), self.device.is_full());
         self.awake.retain(|&place| {
             let tenant = tenant(&mut self.tenants, place);
-            if tenant.head.is_none() && tenant.doze() {
+            if tenant.head.is_none() && tenant.stop_polling() {
                 return false;
             }
             let wait = match tenant.head {
@@ -168,21 +180,21 @@ impl<I: Io> Engine<I> {
     }
 
     /// Also tells the clients where the worker runs.
-    pub fn company(&self) -> Company {
+    pub fn cpu_sharing(&self) -> CpuSharing {
         let rings = self.awake.iter().filter_map(|&place| self.tenants[place].as_ref()).map(|it| it.ring.control());
         let here =
             rings.filter(|it| it.server.shares_processor_with(&it.client) && it.client.asleep.load(Relaxed) == 0);
         match here.count() {
-            0 => Company::Nobody,
-            count if count == self.awake.len() => Company::Everybody,
-            _ => Company::Somebody,
+            0 => CpuSharing::Nobody,
+            count if count == self.awake.len() => CpuSharing::Everybody,
+            _ => CpuSharing::Somebody,
         }
     }
 
     /// Lets the clients spin while the worker moves. One that slept would be woken on the worker's new processor.
     /// False if they no longer want this one.
     pub fn announce_move(&self) -> bool {
-        if self.company() != Company::Everybody {
+        if self.cpu_sharing() != CpuSharing::Everybody {
             return false;
         }
         let tenants = self.awake.iter().filter_map(|&place| self.tenants[place].as_ref());
@@ -232,28 +244,28 @@ impl<I: Io> Engine<I> {
                 tenant.prefetch(&work);
                 self.group.push(work);
                 if self.group.len() == GROUP {
-                    tenant.do_on_the_spot(&self.group);
+                    tenant.do_inline(&self.group);
                     self.group.clear();
                 }
             }
         }
         let tenant = tenant(&mut self.tenants, place);
         if !self.group.is_empty() {
-            tenant.do_on_the_spot(&self.group);
+            tenant.do_inline(&self.group);
             self.group.clear();
         }
-        tenant.ring_if_owed();
-        turn.worked |= !self.device.news.is_empty() && self.advance_device();
+        tenant.notify_if_needed();
+        turn.worked |= !self.device.events.is_empty() && self.advance_device();
         turn
     }
 
     fn advance_device(&mut self) -> bool {
-        let happened = self.device.advance() || !self.device.news.is_empty();
+        let happened = self.device.advance() || !self.device.events.is_empty();
         let clock = Clock::default();
-        while let Some(news) = self.device.news.pop_front() {
-            match news {
-                News::FlushFailed { disk } => (self.report)(Report::FlushFailed { disk }),
-                News::Ended(Job { route, work, .. }, result) => {
+        while let Some(event) = self.device.events.pop_front() {
+            match event {
+                Event::FlushFailed { disk } => (self.report)(Report::FlushFailed { disk }),
+                Event::Ended(Job { route, work, .. }, result) => {
                     let tenant = tenant(&mut self.tenants, route.place);
                     let outcome = match result {
                         Ok(()) => Outcome::Done,
@@ -279,7 +291,7 @@ impl<I: Io> Engine<I> {
             // An answer is likely to bring another request.
             self.wake(place);
             if let Some(tenant) = &mut self.tenants[place] {
-                tenant.ring_if_owed();
+                tenant.notify_if_needed();
                 tenant.last_busy = blk_ring::pace::now();
                 self.release_if_drained(place);
             }

@@ -30,7 +30,7 @@ use rustix::thread::futex;
 
 use crate::ledger::Ledger;
 use crate::orders::{Assignment, Order, Report};
-use engine::{Company, Engine};
+use engine::{CpuSharing, Engine};
 use kernel::Kernel;
 use placement::Placement;
 
@@ -107,21 +107,22 @@ impl Worker {
                 (idle_since, known_company) = (now, None);
             } else {
                 pacer.turned(before, now);
-                let mut company = known_company.unwrap_or_else(|| self.engine.company());
-                if company == Company::Everybody && self.placement.make_way(now, || self.engine.announce_move()) {
-                    (company, now) = (self.engine.company(), pace::now());
+                let mut cpu_sharing = known_company.unwrap_or_else(|| self.engine.cpu_sharing());
+                if cpu_sharing == CpuSharing::Everybody && self.placement.make_way(now, || self.engine.announce_move())
+                {
+                    (cpu_sharing, now) = (self.engine.cpu_sharing(), pace::now());
                     idle_since = now;
                 }
-                known_company = Some(company);
+                known_company = Some(cpu_sharing);
                 // Yielding is dearer than sleeping: the scheduler would make the worker use as much time as the guest.
                 // A flush needs a kernel thread that is bound to this processor, and that a spinner would keep waiting.
-                let makes_room = company == Company::Everybody || self.engine.device.is_syncing();
+                let makes_room = cpu_sharing == CpuSharing::Everybody || self.engine.device.is_syncing();
                 if makes_room || now.wrapping_sub(idle_since) >= pacer.budget(now) {
                     if let Some(timeout) = self.engine.prepare_to_sleep() {
                         self.look(timeout)?;
                         (now, slept) = (pace::now(), true);
                     }
-                } else if company == Company::Somebody {
+                } else if cpu_sharing == CpuSharing::Somebody {
                     rustix::thread::sched_yield();
                 } else {
                     std::hint::spin_loop();
@@ -190,8 +191,8 @@ fn start_pulse(ledger: &'static Ledger) -> Result<()> {
     // A `robust_list_head` (first entry, offset from an entry to its futex, pending entry), then the one entry.
     let list: &mut [usize; 4] = Box::leak(Box::default());
     let (head, entry) = ((&raw const list[0]).addr(), (&raw const list[3]).addr());
-    *list = [entry, ledger.pulse.as_ptr().addr().wrapping_sub(entry), 0, head];
-    ledger.pulse.store(std::process::id() | futex::WAITERS, Relaxed);
+    *list = [entry, ledger.liveness.as_ptr().addr().wrapping_sub(entry), 0, head];
+    ledger.liveness.store(std::process::id() | futex::WAITERS, Relaxed);
     // SAFETY: the list and the futex stay in place for good.
     match unsafe { libc::syscall(libc::SYS_set_robust_list, list.as_ptr(), 3 * size_of::<usize>()) } {
         0 => Ok(()),

@@ -77,9 +77,9 @@ pub struct Tenant {
     pub leaving: bool,
     pub has_failed: bool,
     /// Something has been completed since the client's flag was last looked at.
-    pub owed_a_ring: bool,
+    pub needs_doorbell: bool,
     read_only: bool,
-    condemned: Option<u64>,
+    failing_request: Option<u64>,
     ledger: &'static Ledger,
     wake: OwnedFd,
     _memory: Mapping,
@@ -109,9 +109,9 @@ impl Tenant {
             last_busy: 0,
             leaving: false,
             has_failed: false,
-            owed_a_ring: false,
+            needs_doorbell: false,
             read_only,
-            condemned: assignment.condemned,
+            failing_request: assignment.failing_request,
             ledger,
             wake,
             _memory: memory,
@@ -125,7 +125,7 @@ impl Tenant {
     pub fn take(&mut self, clock: &Clock, throttle: &mut Option<Throttle>) -> bool {
         let Some((ticket, request)) = self.ring.take() else { return false };
         let parts = match request {
-            _ if ticket.replayed && self.condemned == Some(ticket.sequence) => Err(Outcome::Failed),
+            _ if ticket.replayed && self.failing_request == Some(ticket.sequence) => Err(Outcome::Failed),
             Ok(Request::Read { offset, length, data }) => Ok((Action::Read, offset, length as u64, data)),
             Ok(Request::Write { offset, length, data }) => Ok((Action::Write, offset, length as u64, data)),
             Ok(Request::Discard { offset, length }) => Ok((Action::Discard, offset, length, null_mut())),
@@ -160,7 +160,7 @@ impl Tenant {
         self.jobs >= MOST_JOBS || self.bytes_in_flight >= MOST_BYTES
     }
 
-    /// Starts to fetch what [`do_on_the_spot`](Self::do_on_the_spot) will copy, so that several misses overlap.
+    /// Starts to fetch what [`do_inline`](Self::do_inline) will copy, so that several misses overlap.
     pub fn prefetch(&self, work: &Work) {
         if let Backing::Ram(memory) = &self.backing {
             let volume = memory.start().wrapping_add(crate::to_usize(work.offset));
@@ -171,10 +171,10 @@ impl Tenant {
     }
 
     /// Does and answers work that has no [route](Self::route_for).
-    pub fn do_on_the_spot(&mut self, batch: &[Work]) {
+    pub fn do_inline(&mut self, batch: &[Work]) {
         for work in batch {
             if let (Backing::Ram(memory), Action::Read | Action::Write) = (&self.backing, work.action) {
-                self.ledger.at_hand.set(self.id, work.ticket.sequence);
+                self.ledger.current_request.set(self.id, work.ticket.sequence);
                 let volume = memory.start().wrapping_add(crate::to_usize(work.offset));
                 let (from, to) = if work.action == Action::Read { (volume, work.data) } else { (work.data, volume) };
                 // SAFETY: the ring checked the range against the volume, which is all mapped, and against itself.
@@ -183,8 +183,8 @@ impl Tenant {
             }
             self.answer(work.ticket, Outcome::Done);
         }
-        self.ledger.at_hand.clear();
-        self.ring_if_owed();
+        self.ledger.current_request.clear();
+        self.notify_if_needed();
         let clock = Clock::default();
         batch.iter().for_each(|work| self.count(work, &clock));
     }
@@ -194,7 +194,7 @@ impl Tenant {
             self.account().count_error();
         }
         self.ring.complete(ticket, outcome);
-        self.owed_a_ring = true;
+        self.needs_doorbell = true;
     }
 
     pub fn count(&self, work: &Work, clock: &Clock) {
@@ -203,8 +203,8 @@ impl Tenant {
         self.account().count_latency(latency.try_into().unwrap_or(u64::MAX));
     }
 
-    pub fn ring_if_owed(&mut self) {
-        if std::mem::take(&mut self.owed_a_ring) && self.ring.control().client.needs_waking() {
+    pub fn notify_if_needed(&mut self) {
+        if std::mem::take(&mut self.needs_doorbell) && self.ring.control().client.needs_waking() {
             self.ring_doorbell();
         }
     }
@@ -215,7 +215,7 @@ impl Tenant {
     }
 
     /// Has the client kick for its next request. False if that has already come.
-    pub fn doze(&mut self) -> bool {
+    pub fn stop_polling(&mut self) -> bool {
         self.ring.control().server.announce_sleep();
         self.awake = self.ring.has_request();
         if self.awake {

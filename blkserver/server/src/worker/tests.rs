@@ -73,7 +73,7 @@ impl Bench {
                 View { extents, capacity: VOLUME, sector_size: 512, read_only: false, account: to_usize(number) };
             let (disk, limits) = (Traits { id: 0, medium: Medium::Uncached, discards: false }, Limits::default());
             let assignment =
-                Assignment { tenant: number + 1, view, disk, limits, flush_failed: false, condemned: None };
+                Assignment { tenant: number + 1, view, disk, limits, flush_failed: false, failing_request: None };
             engine.attach(assignment, ring.try_clone().unwrap(), ring.as_fd(), far_wake).unwrap();
             Session::new(Attachment { ring, kick, wake, capacity: VOLUME, sector_size: 512 }).unwrap()
         };

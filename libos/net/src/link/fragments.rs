@@ -5,7 +5,7 @@ use core::net::IpAddr;
 
 use smoltcp::wire::IpProtocol;
 
-use super::{Envelope, LONGEST_PAYLOAD};
+use super::{IpHeader, LONGEST_PAYLOAD};
 use crate::ranges::Ranges;
 use crate::{SECOND, Time};
 
@@ -39,12 +39,12 @@ pub struct Fragments(Vec<Partial>);
 
 impl Fragments {
     /// Returns the packet's payload once it is whole.
-    pub fn add(&mut self, envelope: &Envelope, piece: Piece, bytes: &[u8], now: Time) -> Option<Vec<u8>> {
+    pub fn add(&mut self, ip_header: &IpHeader, piece: Piece, bytes: &[u8], now: Time) -> Option<Vec<u8>> {
         let span = piece.offset..piece.offset + bytes.len();
         if span.end > LONGEST_PAYLOAD {
             return None;
         }
-        let key = (envelope.source, envelope.destination, envelope.protocol, piece.identifier);
+        let key = (ip_header.source, ip_header.destination, ip_header.protocol, piece.identifier);
         self.0.retain(|partial| partial.expiry > now);
         let index = self.0.iter().position(|partial| partial.key == key).unwrap_or_else(|| {
             if self.0.len() == MOST_PACKETS {

@@ -8,7 +8,7 @@ use smoltcp::wire::{EthernetProtocol, IpProtocol, checksum};
 
 use super::input::ALL_NODES;
 use super::neighbours::solicited_node;
-use super::{Envelope, HEADROOM, Link, Packet, Via};
+use super::{HEADROOM, IpHeader, Link, Packet, Via};
 use crate::{Error, Result, SECOND, Time};
 
 const MOST_GROUPS: usize = 1024;
@@ -75,7 +75,7 @@ impl Link {
 
     /// Takes IGMP or ICMPv6, and ignores all but queries.
     pub fn receive_query(&mut self, packet: &Packet) -> Option<()> {
-        let asked: IpAddr = match (packet.envelope.source, &*packet.payload) {
+        let asked: IpAddr = match (packet.ip_header.source, &*packet.payload) {
             (IpAddr::V4(_), all @ &[0x11, _, _, _, a, b, c, d, ..]) if checksum::data(all) == u16::MAX => {
                 [a, b, c, d].into()
             }
@@ -121,7 +121,7 @@ impl Link {
             (Ok(IpAddr::V6(source)), IpAddr::V6(group)) => {
                 let (kind, to) = if is_member { (131, group) } else { (132, ALL_ROUTERS_V6) };
                 let mut message = [&[kind, 0, 0, 0, 0, 0, 0, 0], &group.octets()[..]].concat();
-                let sum = !Envelope::new(source.into(), to.into(), IpProtocol::Icmpv6).sum(&message);
+                let sum = !IpHeader::new(source.into(), to.into(), IpProtocol::Icmpv6).sum(&message);
                 message[2..4].copy_from_slice(&sum.to_be_bytes());
                 let header = [0x60, 0, 0, 0, 0, 32, IpProtocol::HopByHop.into(), 1];
                 let alert = [IpProtocol::Icmpv6.into(), 0, 5, 2, 0, 0, 1, 0];

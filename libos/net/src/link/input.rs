@@ -7,7 +7,7 @@ use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv
 
 use super::fragments::Piece;
 use super::neighbours::solicited_node;
-use super::{Envelope, IPV4_HEADER, IPV6_HEADER, Link, Via};
+use super::{IPV4_HEADER, IPV6_HEADER, IpHeader, Link, Via};
 
 /// `VIRTIO_NET_HDR_F_NEEDS_CSUM` and `DATA_VALID`: the packet never crossed a wire, or the host has checked it.
 const CHECKED_BY_HOST: u8 = 1 | 2;
@@ -15,7 +15,7 @@ pub const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 
 /// A whole packet that is addressed to us.
 pub struct Packet<'a> {
-    pub envelope: Envelope,
+    pub ip_header: IpHeader,
     pub payload: Cow<'a, [u8]>,
     /// Its transport checksum needn't be verified.
     pub checked: bool,
@@ -24,7 +24,7 @@ pub struct Packet<'a> {
 impl Packet<'_> {
     /// Whether the transport's checksum holds for the payload's first `length` bytes.
     pub fn is_intact(&self, length: usize) -> bool {
-        self.checked || self.envelope.sum(&self.payload[..length]) == u16::MAX
+        self.checked || self.ip_header.sum(&self.payload[..length]) == u16::MAX
     }
 }
 
@@ -36,7 +36,7 @@ impl Link {
         if frame.dst_addr().is_unicast() && frame.dst_addr().0 != self.interface.mac {
             return None;
         }
-        let (mut envelope, payload, piece) = match frame.ethertype() {
+        let (mut ip_header, payload, piece) = match frame.ethertype() {
             EthernetProtocol::Ipv4 => ipv4(frame.payload())?,
             EthernetProtocol::Ipv6 => ipv6(frame.payload())?,
             EthernetProtocol::Arp => {
@@ -45,19 +45,19 @@ impl Link {
             }
             EthernetProtocol::Unknown(_) => return None,
         };
-        if !self.is_router && (!self.is_for_us(envelope.destination) || self.is_forged(&envelope)) {
+        if !self.is_router && (!self.is_for_us(ip_header.destination) || self.is_forged(&ip_header)) {
             return None;
         }
         let Some(piece) = piece else {
             let checked = offload.first().is_some_and(|flags| flags & CHECKED_BY_HOST != 0);
-            return Some(Packet { envelope, payload: payload.into(), checked });
+            return Some(Packet { ip_header, payload: payload.into(), checked });
         };
-        let whole = self.fragments.add(&envelope, piece, payload, self.now)?;
+        let whole = self.fragments.add(&ip_header, piece, payload, self.now)?;
         let mut payload = whole.as_slice();
-        if envelope.source.is_ipv6() {
-            skip_options(&mut envelope.protocol, &mut payload)?;
+        if ip_header.source.is_ipv6() {
+            skip_options(&mut ip_header.protocol, &mut payload)?;
         }
-        Some(Packet { envelope, payload: payload.to_vec().into(), checked: false })
+        Some(Packet { ip_header, payload: payload.to_vec().into(), checked: false })
     }
 
     fn is_for_us(&self, destination: IpAddr) -> bool {
@@ -69,36 +69,36 @@ impl Link {
     }
 
     /// Programs trust a loopback peer, so no packet from outside may claim to be one.
-    fn is_forged(&self, envelope: &Envelope) -> bool {
-        let source = envelope.source;
+    fn is_forged(&self, ip_header: &IpHeader) -> bool {
+        let source = ip_header.source;
         self.is_local(source)
             || self.is_group(source)
             || source.to_canonical() != source
-            || (source.is_unspecified() && !matches!(envelope.protocol, IpProtocol::Icmpv6 | IpProtocol::Igmp))
+            || (source.is_unspecified() && !matches!(ip_header.protocol, IpProtocol::Icmpv6 | IpProtocol::Igmp))
     }
 }
 
-type Parsed<'a> = (Envelope, &'a [u8], Option<Piece>);
+type Parsed<'a> = (IpHeader, &'a [u8], Option<Piece>);
 
 fn ipv4(bytes: &[u8]) -> Option<Parsed<'_>> {
     let packet = Ipv4Packet::new_checked(bytes).ok().filter(|it| it.version() == 4 && it.verify_checksum())?;
     let piece =
         Piece { identifier: packet.ident().into(), offset: packet.frag_offset().into(), more: packet.more_frags() };
-    Some((ipv4_envelope(&packet), packet.payload(), piece.unless_whole()))
+    Some((ipv4_header(&packet), packet.payload(), piece.unless_whole()))
 }
 
 fn ipv6(bytes: &[u8]) -> Option<Parsed<'_>> {
     let packet = Ipv6Packet::new_checked(bytes).ok().filter(|it| it.version() == 6)?;
-    let (mut envelope, mut payload) = (ipv6_envelope(&packet), packet.payload());
-    skip_options(&mut envelope.protocol, &mut payload)?;
-    if envelope.protocol != IpProtocol::Ipv6Frag {
-        return Some((envelope, payload, None));
+    let (mut ip_header, mut payload) = (ipv6_header(&packet), packet.payload());
+    skip_options(&mut ip_header.protocol, &mut payload)?;
+    if ip_header.protocol != IpProtocol::Ipv6Frag {
+        return Some((ip_header, payload, None));
     }
     let (&[next, _, a, b, identifier @ ..], payload) = payload.split_first_chunk::<8>()?;
-    envelope.protocol = next.into();
+    ip_header.protocol = next.into();
     let offset = u16::from_be_bytes([a, b & !7]).into();
     Some((
-        envelope,
+        ip_header,
         payload,
         Piece { identifier: u32::from_be_bytes(identifier), offset, more: b & 1 != 0 }.unless_whole(),
     ))
@@ -112,26 +112,26 @@ fn skip_options(protocol: &mut IpProtocol, payload: &mut &[u8]) -> Option<()> {
     Some(())
 }
 
-fn ipv4_envelope(packet: &Ipv4Packet<&[u8]>) -> Envelope {
-    let envelope = Envelope::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
-    Envelope { hop_limit: packet.hop_limit(), traffic_class: packet.dscp() << 2 | packet.ecn(), ..envelope }
+fn ipv4_header(packet: &Ipv4Packet<&[u8]>) -> IpHeader {
+    let ip_header = IpHeader::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
+    IpHeader { hop_limit: packet.hop_limit(), traffic_class: packet.dscp() << 2 | packet.ecn(), ..ip_header }
 }
 
-fn ipv6_envelope(packet: &Ipv6Packet<&[u8]>) -> Envelope {
-    let envelope = Envelope::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
-    Envelope { hop_limit: packet.hop_limit(), traffic_class: packet.traffic_class(), ..envelope }
+fn ipv6_header(packet: &Ipv6Packet<&[u8]>) -> IpHeader {
+    let ip_header = IpHeader::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
+    IpHeader { hop_limit: packet.hop_limit(), traffic_class: packet.traffic_class(), ..ip_header }
 }
 
 /// The start of the packet that an ICMP error quotes.
-pub fn quoted(bytes: &[u8]) -> Option<(Envelope, [u8; 8], &[u8])> {
-    let (envelope, header) = match bytes.first()? >> 4 {
+pub fn quoted(bytes: &[u8]) -> Option<(IpHeader, [u8; 8], &[u8])> {
+    let (ip_header, header) = match bytes.first()? >> 4 {
         4 => {
             let packet = Ipv4Packet::new_unchecked(bytes.get(..IPV4_HEADER)?);
-            (ipv4_envelope(&packet), packet.header_len().into())
+            (ipv4_header(&packet), packet.header_len().into())
         }
-        6 => (ipv6_envelope(&Ipv6Packet::new_unchecked(bytes.get(..IPV6_HEADER)?)), IPV6_HEADER),
+        6 => (ipv6_header(&Ipv6Packet::new_unchecked(bytes.get(..IPV6_HEADER)?)), IPV6_HEADER),
         _ => return None,
     };
     let (head, rest) = bytes.get(header..)?.split_first_chunk()?;
-    Some((envelope, *head, rest))
+    Some((ip_header, *head, rest))
 }

@@ -103,7 +103,7 @@ pub struct Interface {
 
 /// What an IP header says.
 #[derive(Clone, Copy, Debug)]
-pub struct Envelope {
+pub struct IpHeader {
     pub source: IpAddr,
     pub destination: IpAddr,
     pub protocol: IpProtocol,
@@ -114,7 +114,7 @@ pub struct Envelope {
     pub loops: bool,
 }
 
-impl Envelope {
+impl IpHeader {
     pub fn new(source: IpAddr, destination: IpAddr, protocol: IpProtocol) -> Self {
         Self { source, destination, protocol, hop_limit: 64, traffic_class: 0, dont_fragment: false, loops: false }
     }
@@ -145,8 +145,8 @@ impl Envelope {
 }
 
 /// News that a packet of ours didn't arrive.
-pub struct Bounce {
-    pub envelope: Envelope,
+pub struct IcmpError {
+    pub ip_header: IpHeader,
     /// The packet's ports, and TCP's sequence number.
     pub head: [u8; 8],
     /// As much as is known of what followed the head.
@@ -176,8 +176,8 @@ pub struct Link {
     frame: Vec<u8>,
     /// For the next packet that may be fragmented.
     identifier: u16,
-    pub looped: VecDeque<(Envelope, Vec<u8>)>,
-    pub bounces: Vec<Bounce>,
+    pub looped: VecDeque<(IpHeader, Vec<u8>)>,
+    pub icmp_errors: Vec<IcmpError>,
     pub received: Traffic,
     pub sent: Traffic,
     pub sent_to_self: Traffic,
@@ -205,7 +205,7 @@ impl Link {
             frame: Vec::new(),
             identifier,
             looped: VecDeque::new(),
-            bounces: Vec::new(),
+            icmp_errors: Vec::new(),
             received: Traffic::default(),
             sent: Traffic::default(),
             sent_to_self: Traffic::default(),

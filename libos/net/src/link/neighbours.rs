@@ -6,7 +6,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetProtocol, IpProtocol};
 
-use super::{Bounce, ETHERNET_HEADER, Envelope, HEADROOM, Link, Problem, Transport, header_length};
+use super::{ETHERNET_HEADER, HEADROOM, IcmpError, IpHeader, Link, Problem, Transport, header_length};
 use crate::{Error, NEVER, Report, SECOND, Time};
 
 const MOST_NEIGHBOURS: usize = 1024;
@@ -25,7 +25,7 @@ const OVERRIDE: u8 = 0x20;
 
 struct Held {
     frame: Vec<u8>,
-    envelope: Envelope,
+    ip_header: IpHeader,
     head: [u8; 8],
 }
 
@@ -52,13 +52,13 @@ impl Default for Neighbours {
 
 impl Held {
     /// As on Linux, it looks like an ICMP error from ourselves.
-    fn bounce(mut self, ethernet_offset: usize) -> Bounce {
-        let Self { envelope, head, .. } = self;
-        let (kind, code) = if envelope.source.is_ipv4() { (3, 1) } else { (1, 3) };
-        let headers = ethernet_offset + ETHERNET_HEADER + header_length(envelope.source) + head.len();
+    fn icmp_error(mut self, ethernet_offset: usize) -> IcmpError {
+        let Self { ip_header, head, .. } = self;
+        let (kind, code) = if ip_header.source.is_ipv4() { (3, 1) } else { (1, 3) };
+        let headers = ethernet_offset + ETHERNET_HEADER + header_length(ip_header.source) + head.len();
         let rest = self.frame.split_off(headers.min(self.frame.len()));
-        let report = Report { from: envelope.source, kind, code };
-        Bounce { envelope, head, rest, problem: Problem::Failed(Error::HostUnreachable), report }
+        let report = Report { from: ip_header.source, kind, code };
+        IcmpError { ip_header, head, rest, problem: Problem::Failed(Error::HostUnreachable), report }
     }
 }
 
@@ -92,13 +92,13 @@ pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
 
 impl Link {
     /// Keeps a frame until `hop` tells its address.
-    pub(super) fn hold_for(&mut self, hop: IpAddr, frame: Vec<u8>, envelope: Envelope, head: [u8; 8]) {
+    pub(super) fn hold_for(&mut self, hop: IpAddr, frame: Vec<u8>, ip_header: IpHeader, head: [u8; 8]) {
         let (length, room) = (frame.len(), MOST_HELD_BYTES - self.neighbours.held_bytes);
         let Some(neighbour) = self.neighbours.entry(hop) else { return };
         let first = neighbour.asking.is_none();
         neighbour.asking.get_or_insert((self.now + SECOND, 1));
         if length <= room {
-            neighbour.held.push(Held { frame, envelope, head });
+            neighbour.held.push(Held { frame, ip_header, head });
             self.neighbours.held_bytes += length;
         }
         if first {
@@ -118,7 +118,7 @@ impl Link {
             if *next <= self.now && *asked == QUESTIONS {
                 for held in neighbour.held.drain(..) {
                     self.neighbours.held_bytes -= held.frame.len();
-                    self.bounces.push(held.bounce(offset));
+                    self.icmp_errors.push(held.icmp_error(offset));
                 }
                 return false;
             }
@@ -214,10 +214,10 @@ impl Link {
     }
 
     /// Takes any ICMPv6 message, and ignores all but solicitations and advertisements.
-    pub fn receive_discovery(&mut self, envelope: &Envelope, message: &[u8]) -> Option<()> {
+    pub fn receive_discovery(&mut self, ip_header: &IpHeader, message: &[u8]) -> Option<()> {
         let (&[kind, code, _, _, _, _, _, _, target @ ..], options) = message.split_first_chunk::<24>()?;
         // A router would have lowered the hop limit.
-        let (IpAddr::V6(source), 0, 255) = (envelope.source, code, envelope.hop_limit) else { return None };
+        let (IpAddr::V6(source), 0, 255) = (ip_header.source, code, ip_header.hop_limit) else { return None };
         let target = Ipv6Addr::from(target);
         match kind {
             ADVERTISEMENT => self.learn(target.into(), mac_option(options, TARGET_MAC)?, false),
@@ -242,8 +242,8 @@ impl Link {
         message[8..24].copy_from_slice(&target.octets());
         message[24..26].copy_from_slice(&[if kind == SOLICITATION { SOURCE_MAC } else { TARGET_MAC }, 1]);
         message[26..].copy_from_slice(&mac);
-        let envelope = Envelope { hop_limit: 255, ..Envelope::new(from.into(), to.into(), IpProtocol::Icmpv6) };
-        self.send(&envelope, 32, Transport::Icmp);
+        let ip_header = IpHeader { hop_limit: 255, ..IpHeader::new(from.into(), to.into(), IpProtocol::Icmpv6) };
+        self.send(&ip_header, 32, Transport::Icmp);
     }
 }
 

@@ -6,7 +6,7 @@ use core::ops::Range;
 use smoltcp::wire::{EthernetAddress, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
 
 use super::groups::group_mac;
-use super::{ETHERNET_HEADER, Envelope, FRAGMENT_HEADER, HEADROOM, Link, OFFLOAD_HEADER, Via, header_length};
+use super::{ETHERNET_HEADER, FRAGMENT_HEADER, HEADROOM, IpHeader, Link, OFFLOAD_HEADER, Via, header_length};
 use crate::field;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -33,20 +33,20 @@ struct Fragment {
 
 impl Link {
     /// Sends the first `length` bytes of the [`payload`](Self::payload), whose checksum field is zero.
-    pub fn send(&mut self, envelope: &Envelope, length: usize, transport: Transport) {
+    pub fn send(&mut self, ip_header: &IpHeader, length: usize, transport: Transport) {
         let payload = HEADROOM..HEADROOM + length;
-        let looped = self.is_local(envelope.destination);
-        let (via, is_multicast) = (Via::of(envelope.source), envelope.destination.is_multicast());
+        let looped = self.is_local(ip_header.destination);
+        let (via, is_multicast) = (Via::of(ip_header.source), ip_header.destination.is_multicast());
         if looped || via == Via::Loopback {
-            self.sent_to_self.count(header_length(envelope.source) + length);
+            self.sent_to_self.count(header_length(ip_header.source) + length);
         }
         if looped
-            || self.is_broadcast(envelope.destination)
-            || is_multicast && (envelope.loops || via == Via::Loopback) && self.is_member(via, envelope.destination)
+            || self.is_broadcast(ip_header.destination)
+            || is_multicast && (ip_header.loops || via == Via::Loopback) && self.is_member(via, ip_header.destination)
         {
-            self.looped.push_back((*envelope, self.frame[payload.clone()].to_vec()));
+            self.looped.push_back((*ip_header, self.frame[payload.clone()].to_vec()));
         }
-        if looped || via == Via::Loopback || is_multicast && envelope.hop_limit == 0 {
+        if looped || via == Via::Loopback || is_multicast && ip_header.hop_limit == 0 {
             return;
         }
 
@@ -58,40 +58,41 @@ impl Link {
             };
         let (sum, offload) = match transport {
             Transport::Tcp { header, segment } if self.interface.offloads => {
-                (envelope.pseudo_header(length), offload_header(envelope, length, header, segment))
+                (ip_header.pseudo_header(length), offload_header(ip_header, length, header, segment))
             }
             // To UDP zero means no checksum, so the other form of zero stands for it.
-            _ => match (!envelope.sum(&self.frame[payload.clone()]), transport) {
+            _ => match (!ip_header.sum(&self.frame[payload.clone()]), transport) {
                 (0, Transport::Udp) => (u16::MAX, [0; OFFLOAD_HEADER]),
                 (sum, _) => (sum, [0; OFFLOAD_HEADER]),
             },
         };
         self.frame[checksum..checksum + 2].copy_from_slice(&sum.to_be_bytes());
 
-        let is_whole = envelope.dont_fragment || matches!(transport, Transport::Tcp { .. });
-        let room = if is_whole { length } else { self.path_mtu(envelope.destination) - header_length(envelope.source) };
+        let is_whole = ip_header.dont_fragment || matches!(transport, Transport::Tcp { .. });
+        let room =
+            if is_whole { length } else { self.path_mtu(ip_header.destination) - header_length(ip_header.source) };
         if length <= room {
-            return self.send_packet(envelope, payload, None, offload);
+            return self.send_packet(ip_header, payload, None, offload);
         }
         // Each fragment's headers overwrite the end of the one before, which has gone.
         let step = (room - FRAGMENT_HEADER) & !7;
         self.identifier = self.identifier.wrapping_add(1);
         for offset in (0..length).step_by(step) {
             let part = HEADROOM + offset..payload.end.min(HEADROOM + offset + step);
-            self.send_packet(envelope, part, Some(Fragment { offset, more: offset + step < length }), offload);
+            self.send_packet(ip_header, part, Some(Fragment { offset, more: offset + step < length }), offload);
         }
     }
 
     fn send_packet(
         &mut self,
-        envelope: &Envelope,
+        ip_header: &IpHeader,
         payload: Range<usize>,
         fragment: Option<Fragment>,
         offload: [u8; OFFLOAD_HEADER],
     ) {
-        let Some(hop) = self.next_hop(envelope.destination) else { return };
+        let Some(hop) = self.next_hop(ip_header.destination) else { return };
         let head = self.frame[payload.clone()].first_chunk().copied().unwrap_or_default();
-        let (start, kind) = self.prepend_ip(envelope, payload.clone(), fragment);
+        let (start, kind) = self.prepend_ip(ip_header, payload.clone(), fragment);
         let mac = match hop {
             _ if self.is_broadcast(hop) => Some([0xff; 6]),
             _ if hop.is_multicast() => Some(group_mac(hop)),
@@ -104,25 +105,25 @@ impl Link {
         if mac.is_some() {
             self.transmit(frame);
         } else {
-            self.hold_for(hop, self.frame[frame].to_vec(), *envelope, head);
+            self.hold_for(hop, self.frame[frame].to_vec(), *ip_header, head);
         }
     }
 
     /// Returns where the packet starts.
     fn prepend_ip(
         &mut self,
-        envelope: &Envelope,
+        ip_header: &IpHeader,
         payload: Range<usize>,
         fragment: Option<Fragment>,
     ) -> (usize, EthernetProtocol) {
-        let mut start = payload.start - header_length(envelope.source);
-        match (envelope.source, envelope.destination) {
+        let mut start = payload.start - header_length(ip_header.source);
+        match (ip_header.source, ip_header.destination) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                let whole = envelope.dont_fragment;
+                let whole = ip_header.dont_fragment;
                 if fragment.is_none() && !whole {
                     self.identifier = self.identifier.wrapping_add(1);
                 }
-                self.frame[start..start + 2].copy_from_slice(&[0x45, envelope.traffic_class]);
+                self.frame[start..start + 2].copy_from_slice(&[0x45, ip_header.traffic_class]);
                 let mut packet = Ipv4Packet::new_unchecked(&mut self.frame[start..payload.end]);
                 packet.set_total_len(field(payload.end - start));
                 packet.set_ident(if whole { 0 } else { self.identifier });
@@ -130,15 +131,15 @@ impl Link {
                 packet.set_dont_frag(whole);
                 packet.set_more_frags(fragment.is_some_and(|it| it.more));
                 packet.set_frag_offset(fragment.map_or(0, |it| field(it.offset)));
-                packet.set_hop_limit(envelope.hop_limit);
-                packet.set_next_header(envelope.protocol);
+                packet.set_hop_limit(ip_header.hop_limit);
+                packet.set_next_header(ip_header.protocol);
                 packet.set_src_addr(source);
                 packet.set_dst_addr(destination);
                 packet.fill_checksum();
                 (start, EthernetProtocol::Ipv4)
             }
             (IpAddr::V6(source), IpAddr::V6(destination)) => {
-                let mut next = envelope.protocol;
+                let mut next = ip_header.protocol;
                 if let Some(Fragment { offset, more }) = fragment {
                     let [a, b] = (field(offset) | u16::from(more)).to_be_bytes();
                     let [c, d] = self.identifier.to_be_bytes();
@@ -156,11 +157,11 @@ impl Link {
                 }
                 let mut packet = Ipv6Packet::new_unchecked(&mut self.frame[start..payload.end]);
                 packet.set_version(6);
-                packet.set_traffic_class(envelope.traffic_class);
+                packet.set_traffic_class(ip_header.traffic_class);
                 packet.set_flow_label(0);
                 packet.set_payload_len(field(payload.end - start - packet.header_len()));
                 packet.set_next_header(next);
-                packet.set_hop_limit(envelope.hop_limit);
+                packet.set_hop_limit(ip_header.hop_limit);
                 packet.set_src_addr(source);
                 packet.set_dst_addr(destination);
                 (start, EthernetProtocol::Ipv6)
@@ -204,9 +205,9 @@ impl Link {
     }
 }
 
-fn offload_header(envelope: &Envelope, length: usize, header: usize, segment: usize) -> [u8; OFFLOAD_HEADER] {
-    let transport = ETHERNET_HEADER + header_length(envelope.source);
-    let (kind, segment) = match envelope.source {
+fn offload_header(ip_header: &IpHeader, length: usize, header: usize, segment: usize) -> [u8; OFFLOAD_HEADER] {
+    let transport = ETHERNET_HEADER + header_length(ip_header.source);
+    let (kind, segment) = match ip_header.source {
         _ if length - header <= segment => (0, 0),
         IpAddr::V4(_) => (SEGMENT_TCP4, segment),
         IpAddr::V6(_) => (SEGMENT_TCP6, segment),

@@ -54,7 +54,7 @@ impl Stack {
             Role::Fresh => {
                 let (holds_port, local, bound) = (socket.holds_port, socket.local, socket.bound);
                 if holds_port { self.check_port(id, local) } else { self.take_port(id, bound, None) }?;
-                let listener = Listener { backlog, queue: Default::default(), greeting: Default::default() };
+                let listener = Listener { backlog, queue: Default::default(), handshakes: Default::default() };
                 self.sockets[id.0].role = Role::Listener(listener);
             }
         }
@@ -77,7 +77,7 @@ impl Stack {
     pub(crate) fn connect_stream(&mut self, id: SocketId, remote: SocketAddr) -> Result<()> {
         match &mut self.sockets[id.0].role {
             Role::Fresh => {}
-            Role::Stream(connection) if connection.is_greeting() => return Err(Error::Already),
+            Role::Stream(connection) if connection.is_in_handshake() => return Err(Error::Already),
             Role::Stream(connection) if connection.connecting => {
                 connection.connecting = false;
                 if !connection.is_closed() {
@@ -140,7 +140,7 @@ impl Stack {
 
     /// `TCP_QUICKACK`: no acknowledgement is delayed until the program writes again.
     pub fn hurry_acknowledgements(&mut self, id: SocketId) {
-        self.drive(id, |connection, _| connection.is_hurried = true);
+        self.drive(id, |connection, _| connection.quick_ack = true);
         self.acknowledge(id);
     }
 

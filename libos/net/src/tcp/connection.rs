@@ -63,9 +63,9 @@ pub struct Connection {
     pub(super) connecting: bool,
     pub(super) reading_shut: bool,
     /// The program found no room to write, and wants to hear when there is some.
-    pub(super) starved: bool,
+    pub(super) waits_for_room: bool,
     /// No acknowledgement is delayed.
-    pub(super) is_hurried: bool,
+    pub(super) quick_ack: bool,
     /// The peer's urgent byte, until the program has read past it.
     pub(super) mark: Option<Mark>,
     /// How the latest write asked to be sent.
@@ -99,8 +99,8 @@ impl Connection {
             looped: link.is_local(remote),
             connecting: state == State::SynSent,
             reading_shut: false,
-            starved: false,
-            is_hurried: false,
+            waits_for_room: false,
+            quick_ack: false,
             mark: None,
             push: Push::Now,
             sender: Sender::new(
@@ -123,12 +123,12 @@ impl Connection {
         self.state == State::Closed
     }
 
-    pub(super) fn is_greeting(&self) -> bool {
+    pub(super) fn is_in_handshake(&self) -> bool {
         matches!(self.state, State::SynSent | State::SynReceived)
     }
 
     pub fn is_connected(&self) -> bool {
-        !self.is_greeting() && !self.is_closed()
+        !self.is_in_handshake() && !self.is_closed()
     }
 
     pub fn unread(&self) -> usize {
@@ -149,11 +149,11 @@ impl Connection {
     }
 
     pub fn poll(&mut self, options: &Options, pool: &Pool) -> u32 {
-        if self.is_greeting() {
+        if self.is_in_handshake() {
             return 0;
         }
         let writable = self.has_write_end() || self.sender.is_writable(options, pool);
-        self.starved |= !writable;
+        self.waits_for_room |= !writable;
         let unread = self.unread() - usize::from(self.would_skip_mark(options));
         let readable = unread >= options.receive_low_water.min(self.receiver.capacity(options) / 2);
         let reading = match (self.has_read_end(), self.has_write_end()) {
@@ -178,7 +178,7 @@ impl Connection {
         if self.has_write_end() {
             return Err(Error::BrokenPipe);
         }
-        if self.is_greeting() {
+        if self.is_in_handshake() {
             return Err(Error::WouldBlock);
         }
         if context.options.user_timeout.is_some() && context.link.now >= self.next_notice {
@@ -188,14 +188,14 @@ impl Connection {
         // A burst goes as soon as it is whole, while its bytes are still in the cache.
         // What is gathered would count as unsent, though nothing holds it up.
         let may_gather = context.options.unsent_limit.is_none();
-        (self.push, self.is_hurried) = (if may_gather { Push::Soon } else { Push::Now }, false);
+        (self.push, self.quick_ack) = (if may_gather { Push::Soon } else { Push::Now }, false);
         while done < length {
             let asked = self.sender.room(context.options, context.pool).min(length - done).min(LONGEST_BURST);
             let written = match self.sender.append(context.pool, asked, &mut bytes) {
                 None if done == 0 && self.sender.queued() == 0 => return Err(Error::NoBuffers),
                 Some(written) if asked != 0 => written,
                 _ => {
-                    self.starved = true;
+                    self.waits_for_room = true;
                     break;
                 }
             };
@@ -205,7 +205,7 @@ impl Connection {
             }
             self.output(context);
         }
-        let blocked = self.starved && done < length;
+        let blocked = self.waits_for_room && done < length;
         self.push = if blocked || push == Push::Soon && (self.looped || !may_gather) { Push::Now } else { push };
         if self.push == Push::WithMore || context.options.cork {
             self.timers.uncork = self.timers.uncork.min(context.link.now + LONGEST_CORK);
@@ -261,7 +261,7 @@ impl Connection {
 
     /// Unread data is lost data, and the peer is told so.
     pub fn close(&mut self, context: &mut Context) {
-        if self.unread() != 0 || context.options.reset_on_close || self.is_greeting() {
+        if self.unread() != 0 || context.options.reset_on_close || self.is_in_handshake() {
             self.abort(context);
         } else {
             _ = self.shutdown(context, true, true);

@@ -18,7 +18,7 @@ const SMALLEST_PATH: usize = 552;
 
 impl Connection {
     /// Takes the peer's SYN, and settles the options.
-    pub(super) fn greet(&mut self, syn: &Segment) {
+    pub(super) fn take_syn(&mut self, syn: &Segment) {
         let sender = &mut self.sender;
         sender.segment = sender.segment.min(syn.max_seg_size.unwrap_or(DEFAULT_SEGMENT).max(SMALLEST_SEGMENT).into());
         sender.congestion = Congestion::new(sender.segment);
@@ -99,13 +99,13 @@ impl Connection {
             (_, Some(acknowledged)) if acknowledged != ORIGIN + 1 => segment::refuse(context.link, &self.ends, segment),
             (TcpControl::Rst, Some(_)) => self.fail(context, Some(Error::Refused)),
             (TcpControl::Syn, Some(acknowledged)) => {
-                self.greet(segment);
+                self.take_syn(segment);
                 self.input_acknowledgement(context, segment, ORIGIN, acknowledged);
                 self.send_acknowledgement(context);
             }
             // Both ends have connected at once.
             (TcpControl::Syn, None) => {
-                self.greet(segment);
+                self.take_syn(segment);
                 self.state = State::SynReceived;
                 self.send_syn(context);
             }
@@ -180,7 +180,7 @@ impl Connection {
         let lag = self.receiver.arrived.saturating_sub(self.receiver.acknowledged);
         let urgent = !ordinary
             || self.looped
-            || self.is_hurried
+            || self.quick_ack
             || lag > self.sender.segment
             || self.receiver.arrived + self.sender.segment > self.receiver.offered_end;
         self.timers.acknowledge = self.timers.acknowledge.min(context.link.now + ACKNOWLEDGEMENT_DELAY);
@@ -202,11 +202,11 @@ impl Connection {
     }
 
     /// Takes ICMP's word about a segment of ours, if it names one that is under way.
-    pub(super) fn input_bounce(&mut self, context: &mut Context, sequence: u32, problem: Problem) {
+    pub(super) fn input_icmp_error(&mut self, context: &mut Context, sequence: u32, problem: Problem) {
         let position = self.sender.numbering.position(sequence, self.sender.sent);
         match problem {
             _ if !(self.sender.acknowledged..self.sender.sent).contains(&position) => {}
-            Problem::Failed(error) if self.is_greeting() => self.fail(context, Some(error)),
+            Problem::Failed(error) if self.is_in_handshake() => self.fail(context, Some(error)),
             Problem::Failed(error) if context.options.receive_errors.of(self.ends.remote.ip()) => {
                 (*context.error, context.events) = (Some(error), ALL);
             }

@@ -20,7 +20,7 @@ mod user_timeout;
 
 pub use calls::{Info, Push};
 pub use connection::Connection;
-pub use relayed::{Call, Progress, Relayed};
+pub use relayed::{PendingSyn, Relayed, Status};
 pub use sender::Bytes;
 pub use table::{Listener, Table};
 

@@ -71,8 +71,8 @@ impl Connection {
     }
 
     pub(super) fn tell_of_room(&mut self, context: &mut Context) {
-        if self.starved && self.sender.is_writable(context.options, context.pool) {
-            self.starved = false;
+        if self.waits_for_room && self.sender.is_writable(context.options, context.pool) {
+            self.waits_for_room = false;
             context.events |= OUT;
         }
     }
@@ -172,7 +172,7 @@ impl Connection {
         }
     }
 
-    fn is_hopeless(&self, context: &Context) -> bool {
+    fn has_timed_out(&self, context: &Context) -> bool {
         match (self.state, context.options.user_timeout) {
             (State::SynReceived, _) => self.backoffs >= SYN_ACK_RETRIES,
             (_, Some(limit)) => context.link.now - self.stalled_since >= limit,
@@ -183,10 +183,10 @@ impl Connection {
     }
 
     fn on_send_timer(&mut self, context: &mut Context) {
-        if self.is_hopeless(context) {
+        if self.has_timed_out(context) {
             return self.fail(context, Some(Error::TimedOut));
         }
-        if self.is_greeting() {
+        if self.is_in_handshake() {
             self.backoffs += 1;
             self.send_syn(context);
             return self.clamp_to_user_timeout(context);

@@ -142,7 +142,7 @@ impl Receiver {
         self.offered_end.saturating_sub(self.arrived)
     }
 
-    /// The window that we could offer now. It doesn't open by crumbs.
+    /// The window that we could offer now. It doesn't open by less than a segment.
     fn room(&self, options: &Options, pool: &Pool, segment: usize) -> usize {
         let capacity = self.capacity(options).min(pool.allowance());
         let room = capacity.saturating_sub(self.unread());

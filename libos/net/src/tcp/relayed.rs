@@ -12,12 +12,12 @@ use crate::stack::{Ends, SocketId, Stack};
 use crate::{NEVER, Options};
 
 /// A SYN that has had no answer yet.
-pub struct Call {
+pub struct PendingSyn {
     pub ends: Ends,
     syn: Segment<'static>,
 }
 
-impl Call {
+impl PendingSyn {
     /// The start of its header, by which an ICMP error names it.
     pub fn head(&self) -> [u8; 8] {
         let ports = u32::from(self.syn.src_port) << 16 | u32::from(self.syn.dst_port);
@@ -26,7 +26,7 @@ impl Call {
 }
 
 pub enum Relayed {
-    Call(Call),
+    PendingSyn(PendingSyn),
     Taken(SocketId),
     /// A probe for keep-alive or of a closed window. [`Stack::answer_probe`] says that its peer is still there.
     Probe(SocketId),
@@ -34,8 +34,8 @@ pub enum Relayed {
 
 /// How far a connection has come. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Progress {
-    pub is_greeting: bool,
+pub struct Status {
+    pub is_in_handshake: bool,
     pub is_closed: bool,
     /// The peer's FIN has arrived, and all its data.
     pub is_finished: bool,
@@ -56,12 +56,12 @@ impl Stack {
     pub fn relay(&mut self, packet: &Packet) -> Option<Relayed> {
         let segment = segment::parse(packet)?;
         let ends = Ends {
-            local: SocketAddr::new(packet.envelope.destination, segment.dst_port),
-            remote: SocketAddr::new(packet.envelope.source, segment.src_port),
+            local: SocketAddr::new(packet.ip_header.destination, segment.dst_port),
+            remote: SocketAddr::new(packet.ip_header.source, segment.src_port),
         };
         let Some(id) = self.tcp.live(&ends) else {
             if segment.control == TcpControl::Syn && segment.ack_number.is_none() {
-                return Some(Relayed::Call(Call { ends, syn: Segment { payload: &[], ..segment } }));
+                return Some(Relayed::PendingSyn(PendingSyn { ends, syn: Segment { payload: &[], ..segment } }));
             }
             self.receive_segment(packet);
             return None;
@@ -79,16 +79,16 @@ impl Stack {
     }
 
     /// `None` if another connection has those ends by now.
-    pub fn answer(&mut self, call: &Call, options: Options) -> Option<SocketId> {
+    pub fn answer(&mut self, call: &PendingSyn, options: Options) -> Option<SocketId> {
         let id = self.start_as(call.ends, State::SynReceived, options)?;
         self.drive(id, |connection, context| {
-            connection.greet(&call.syn);
+            connection.take_syn(&call.syn);
             connection.send_syn(context);
         });
         Some(id)
     }
 
-    pub fn refuse(&mut self, call: &Call) {
+    pub fn refuse(&mut self, call: &PendingSyn) {
         segment::refuse(&mut self.link, &call.ends, &call.syn);
     }
 
@@ -121,13 +121,13 @@ impl Stack {
         });
     }
 
-    pub fn progress(&self, id: SocketId) -> Progress {
+    pub fn status(&self, id: SocketId) -> Status {
         let Socket { role: Role::Stream(connection), options, .. } = &self.sockets[id.0] else {
-            return Progress { is_closed: true, ..Progress::default() };
+            return Status { is_closed: true, ..Status::default() };
         };
         let Connection { sender, receiver, .. } = &**connection;
-        Progress {
-            is_greeting: connection.is_greeting(),
+        Status {
+            is_in_handshake: connection.is_in_handshake(),
             is_closed: connection.is_closed(),
             is_finished: receiver.is_finished(),
             is_shut: sender.finished,

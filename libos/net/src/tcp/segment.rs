@@ -5,7 +5,7 @@ use smoltcp::wire::{IpProtocol, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 
 use super::ORIGIN;
 use crate::Options;
-use crate::link::{Envelope, Link, Packet, Transport};
+use crate::link::{IpHeader, Link, Packet, Transport};
 use crate::stack::Ends;
 
 pub type Segment<'a> = TcpRepr<'a>;
@@ -40,7 +40,7 @@ pub fn number(wire: TcpSeqNumber) -> u32 {
 }
 
 pub fn parse<'a>(packet: &'a Packet) -> Option<Segment<'a>> {
-    let (source, destination) = (packet.envelope.source.into(), packet.envelope.destination.into());
+    let (source, destination) = (packet.ip_header.source.into(), packet.ip_header.destination.into());
     let bytes = TcpPacket::new_unchecked(&*packet.payload);
     let segment = TcpRepr::parse(&bytes, &source, &destination, &ChecksumCapabilities::ignored()).ok()?;
     packet.is_intact(packet.payload.len()).then_some(segment)
@@ -89,11 +89,11 @@ pub fn nothing(urgent: usize) -> Data<impl FnOnce(&mut [u8])> {
 }
 
 pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, data: Data<impl FnOnce(&mut [u8])>) {
-    let envelope = Envelope::new(ends.local.ip(), ends.remote.ip(), IpProtocol::Tcp).with(options);
+    let ip_header = IpHeader::new(ends.local.ip(), ends.remote.ip(), IpProtocol::Tcp).with(options);
     let header = segment.header_len();
     let (head, body) = link.payload(header + data.length).split_at_mut(header);
     head.fill(0);
-    let (source, destination) = (envelope.source.into(), envelope.destination.into());
+    let (source, destination) = (ip_header.source.into(), ip_header.destination.into());
     let mut head = TcpPacket::new_unchecked(head);
     segment.emit(&mut head, &source, &destination, &ChecksumCapabilities::ignored());
     if data.urgent != 0 {
@@ -101,7 +101,7 @@ pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, 
         head.set_urgent_at(crate::field(data.urgent));
     }
     (data.fill)(body);
-    link.send(&envelope, header + data.length, Transport::Tcp { header, segment: data.segment });
+    link.send(&ip_header, header + data.length, Transport::Tcp { header, segment: data.segment });
 }
 
 pub fn send_empty(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment) {

@@ -27,11 +27,11 @@ struct Recovery {
     /// The next retransmission doesn't wait for the congestion window.
     urgent: bool,
     after_timeout: bool,
-    doubt: Option<Box<Doubt>>,
+    suspect_timeout: Option<Box<SuspectTimeout>>,
 }
 
 /// A time-out with no other sign of a loss. Perhaps the path has only become slower (after RFC 5682).
-struct Doubt {
+struct SuspectTimeout {
     /// As it was before.
     congestion: Congestion,
     /// The end of the one segment that a time-out sends again.
@@ -166,7 +166,7 @@ impl Sender {
             Bytes::Lent(rest) => {
                 let part = rest.part(0..length.min(rest.len()));
                 let (wanted, mut taken) = (part.len(), part.len());
-                if part.is_crumb() {
+                if part.is_small() {
                     taken = self.buffer.write(pool, self.data.len(), &part);
                 } else {
                     pool.charge(part.memory());
@@ -338,7 +338,7 @@ impl Sender {
 
     fn advance(&mut self, pool: &mut Pool, position: usize, now: Time) {
         self.measure(position, now);
-        self.settle_doubt(position, now);
+        self.undo_spurious_timeout(position, now);
         if self.acknowledged < self.limited_until && self.recovery.as_ref().is_none_or(|it| it.after_timeout) {
             self.congestion.grow(position - self.acknowledged, self.segment, now);
         }
@@ -363,14 +363,14 @@ impl Sender {
     }
 
     /// Takes a time-out back if the peer acknowledges what no second copy can have brought it yet.
-    fn settle_doubt(&mut self, position: usize, now: Time) {
+    fn undo_spurious_timeout(&mut self, position: usize, now: Time) {
         let Some(recovery) = &mut self.recovery else { return };
-        let Some(mut doubt) = recovery.doubt.take() else { return };
-        if position <= doubt.first_end {
-            doubt.answered.get_or_insert(now);
-            recovery.doubt = Some(doubt);
-        } else if doubt.answered.is_none_or(|since| now - since < self.round_trip.shortest / 2) {
-            (self.congestion, self.recovery) = (doubt.congestion, None);
+        let Some(mut suspect_timeout) = recovery.suspect_timeout.take() else { return };
+        if position <= suspect_timeout.first_end {
+            suspect_timeout.answered.get_or_insert(now);
+            recovery.suspect_timeout = Some(suspect_timeout);
+        } else if suspect_timeout.answered.is_none_or(|since| now - since < self.round_trip.shortest / 2) {
+            (self.congestion, self.recovery) = (suspect_timeout.congestion, None);
         }
     }
 
@@ -381,7 +381,7 @@ impl Sender {
         let highest = self.received.end().unwrap_or(0);
         match &mut self.recovery {
             Some(recovery) => {
-                (recovery.lost_end, recovery.doubt) = (recovery.lost_end.max(highest), None);
+                (recovery.lost_end, recovery.suspect_timeout) = (recovery.lost_end.max(highest), None);
                 if highest > recovery.mark {
                     (recovery.resent, recovery.mark) = (self.acknowledged, self.sent);
                 }
@@ -401,8 +401,9 @@ impl Sender {
             self.congestion.shrink(self.segment);
         }
         let (until, resent) = (self.sent, self.acknowledged);
-        let doubt = self.recovery.take().and_then(|earlier| earlier.doubt);
-        self.recovery = Some(Recovery { until, lost_end, resent, mark: until, urgent: true, after_timeout, doubt });
+        let suspect_timeout = self.recovery.take().and_then(|earlier| earlier.suspect_timeout);
+        self.recovery =
+            Some(Recovery { until, lost_end, resent, mark: until, urgent: true, after_timeout, suspect_timeout });
     }
 
     /// Acknowledgements have stopped early. Returns a segment to send again, so that the answer shows what is missing.
@@ -429,7 +430,7 @@ impl Sender {
         (self.received, self.duplicates) = (Ranges::default(), 0);
         self.recover(self.sent, true);
         if let Some(recovery) = self.recovery.as_mut().filter(|_| is_only_sign) {
-            recovery.doubt = Some(Box::new(Doubt { congestion, first_end, answered: None }));
+            recovery.suspect_timeout = Some(Box::new(SuspectTimeout { congestion, first_end, answered: None }));
         }
         self.congestion.restart(self.segment);
     }
@@ -438,7 +439,7 @@ impl Sender {
     pub fn shorten_segments(&mut self, segment: usize) {
         if segment < self.segment {
             self.segment = segment;
-            self.recovery.iter_mut().for_each(|recovery| recovery.doubt = None);
+            self.recovery.iter_mut().for_each(|recovery| recovery.suspect_timeout = None);
             self.recover(self.sent, false);
         }
     }

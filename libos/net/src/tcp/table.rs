@@ -20,13 +20,13 @@ const TIME_WAIT: Time = 60 * SECOND;
 /// Beyond these, the oldest is forgotten early.
 const MOST_TIME_WAITS: usize = 4096;
 /// For each listener. Beyond these a new handshake pushes an old one out, so a flood can't hold every place.
-const MOST_GREETINGS: usize = 4096;
+const MOST_HANDSHAKES: usize = 4096;
 
 pub struct Listener {
     pub backlog: usize,
     pub queue: VecDeque<SocketId>,
     /// The connections in their handshake, by age.
-    pub greeting: BTreeSet<(Time, SocketId)>,
+    pub handshakes: BTreeSet<(Time, SocketId)>,
 }
 
 impl Listener {
@@ -38,7 +38,7 @@ impl Listener {
 
 /// All that is kept of a connection in TIME-WAIT.
 #[derive(Clone, Copy)]
-struct Remains {
+struct TimeWait {
     ours: TcpSeqNumber,
     theirs: TcpSeqNumber,
     expiry: Time,
@@ -47,7 +47,7 @@ struct Remains {
 #[derive(Clone, Copy)]
 enum Entry {
     Live(SocketId),
-    TimeWait(Remains),
+    TimeWait(TimeWait),
 }
 
 pub struct Table {
@@ -78,23 +78,23 @@ impl Table {
     }
 
     pub fn in_time_wait(&self, now: Time) -> impl Iterator<Item = &Ends> {
-        let is_waiting = move |entry: &Entry| matches!(entry, Entry::TimeWait(remains) if remains.expiry > now);
+        let is_waiting = move |entry: &Entry| matches!(entry, Entry::TimeWait(time_wait) if time_wait.expiry > now);
         self.entries.iter().filter(move |(_, entry)| is_waiting(entry)).map(|(ends, _)| ends)
     }
 
-    fn remember(&mut self, ends: Ends, remains: Remains, now: Time) {
+    fn remember(&mut self, ends: Ends, time_wait: TimeWait, now: Time) {
         while let Some(&(expiry, old)) = self.time_waits.front()
             && (expiry <= now || self.time_waits.len() >= MOST_TIME_WAITS)
         {
             self.time_waits.pop_front();
             if let hashbrown::hash_map::Entry::Occupied(entry) = self.entries.entry(old)
-                && matches!(entry.get(), Entry::TimeWait(remains) if remains.expiry == expiry)
+                && matches!(entry.get(), Entry::TimeWait(time_wait) if time_wait.expiry == expiry)
             {
                 entry.remove();
             }
         }
-        self.time_waits.push_back((remains.expiry, ends));
-        self.entries.insert(ends, Entry::TimeWait(remains));
+        self.time_waits.push_back((time_wait.expiry, ends));
+        self.entries.insert(ends, Entry::TimeWait(time_wait));
     }
 }
 
@@ -142,17 +142,17 @@ impl Stack {
         if connection.state == State::TimeWait {
             let Connection { sender, receiver, ends, .. } = &**connection;
             let (ours, theirs) = (sender.numbering.wire(sender.sent), receiver.numbering.wire(receiver.next()));
-            self.tcp.remember(*ends, Remains { ours, theirs, expiry: self.link.now + TIME_WAIT }, self.link.now);
+            self.tcp.remember(*ends, TimeWait { ours, theirs, expiry: self.link.now + TIME_WAIT }, self.link.now);
             connection.state = State::Closed;
         } else if connection.is_closed() && before != State::Closed {
             self.tcp.entries.remove(&connection.ends);
         }
 
         let (closed, owner, port_was_asked) = (connection.is_closed(), *owner, bound.port() != 0);
-        if let Owner::Greeting(listener_id, since) = owner
+        if let Owner::Handshake(listener_id, since) = owner
             && let Role::Listener(listener) = &mut self.sockets[listener_id.0].role
         {
-            listener.greeting.remove(&(since, id));
+            listener.handshakes.remove(&(since, id));
             if !closed {
                 listener.queue.push_back(id);
                 self.sockets[id.0].owner = Owner::Queue;
@@ -161,7 +161,7 @@ impl Stack {
         }
         match owner {
             _ if !closed => {}
-            Owner::Nobody | Owner::Greeting(..) => self.free(id),
+            Owner::Nobody | Owner::Handshake(..) => self.free(id),
             Owner::Program if !port_was_asked => self.release_port(id),
             Owner::Program | Owner::Queue => {}
         }
@@ -173,8 +173,8 @@ impl Stack {
         let by_clock = self.secret.mix((ends, "sequence")).wrapping_add(u32::from_le_bytes([a, b, c, d]));
         let first = match self.tcp.entries.insert(ends, Entry::Live(id)) {
             // It must lie beyond all of the last connection.
-            Some(Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
-                number(remains.ours).wrapping_add(65537)
+            Some(Entry::TimeWait(time_wait)) if time_wait.expiry > self.link.now => {
+                number(time_wait.ours).wrapping_add(65537)
             }
             _ => by_clock,
         };
@@ -202,23 +202,23 @@ impl Stack {
     pub(crate) fn receive_segment(&mut self, packet: &Packet) -> Option<()> {
         let segment = segment::parse(packet)?;
         let ends = Ends {
-            local: SocketAddr::new(packet.envelope.destination, segment.dst_port),
-            remote: SocketAddr::new(packet.envelope.source, segment.src_port),
+            local: SocketAddr::new(packet.ip_header.destination, segment.dst_port),
+            remote: SocketAddr::new(packet.ip_header.source, segment.src_port),
         };
         match self.find(&ends) {
             Some(Entry::Live(id)) => self.receive_for(id, &segment, segment::urgent_pointer(packet)),
-            Some(Entry::TimeWait(remains)) if remains.expiry > self.link.now => {
-                self.receive_late(&ends, remains, &segment)
+            Some(Entry::TimeWait(time_wait)) if time_wait.expiry > self.link.now => {
+                self.receive_late(&ends, time_wait, &segment)
             }
             _ if self.link.is_group(ends.local.ip()) => {}
-            _ => self.receive_stranger(&ends, &segment),
+            _ => self.receive_unmatched(&ends, &segment),
         }
         Some(())
     }
 
     fn receive_for(&mut self, id: SocketId, segment: &Segment, urgent_pointer: u16) {
         // While the queue is full a handshake can't end. Our SYN goes again later, and so does the peer's answer.
-        if let Owner::Greeting(listener, _) = self.sockets[id.0].owner
+        if let Owner::Handshake(listener, _) = self.sockets[id.0].owner
             && matches!(&self.sockets[listener.0].role, Role::Listener(listener) if listener.is_full())
             && segment.control != TcpControl::Rst
         {
@@ -232,22 +232,23 @@ impl Stack {
         });
     }
 
-    fn receive_late(&mut self, ends: &Ends, remains: Remains, segment: &Segment) {
-        let lead = number(segment.seq_number).wrapping_sub(number(remains.theirs)).cast_signed();
+    fn receive_late(&mut self, ends: &Ends, time_wait: TimeWait, segment: &Segment) {
+        let lead = number(segment.seq_number).wrapping_sub(number(time_wait.theirs)).cast_signed();
         match segment.control {
-            TcpControl::Syn if segment.ack_number.is_none() && lead > 0 => self.receive_stranger(ends, segment),
+            TcpControl::Syn if segment.ack_number.is_none() && lead > 0 => self.receive_unmatched(ends, segment),
             TcpControl::Rst if lead == 0 => drop(self.tcp.entries.remove(ends)),
             TcpControl::Rst => {}
             _ if segment.is_empty() => {}
             _ => {
-                let answer = segment::bare(ends, TcpControl::None, remains.ours, Some(remains.theirs));
+                let answer = segment::bare(ends, TcpControl::None, time_wait.ours, Some(time_wait.theirs));
                 segment::send_empty(&mut self.link, ends, &Options::default(), &answer);
             }
         }
     }
 
-    fn receive_stranger(&mut self, ends: &Ends, segment: &Segment) {
-        let Some(listener_id) = self.best_taker(Protocol::Tcp, ends).filter(|_| segment.ack_number.is_none()) else {
+    fn receive_unmatched(&mut self, ends: &Ends, segment: &Segment) {
+        let Some(listener_id) = self.best_candidate(Protocol::Tcp, ends).filter(|_| segment.ack_number.is_none())
+        else {
             return segment::refuse(&mut self.link, ends, segment);
         };
         let Socket { role: Role::Listener(listener), options, .. } = &self.sockets[listener_id.0] else { return };
@@ -255,24 +256,26 @@ impl Stack {
         if segment.control != TcpControl::Syn || listener.is_full() {
             return;
         }
-        let socket = Socket::new(Role::Fresh, Owner::Greeting(listener_id, self.link.now), options.clone(), ends.local);
-        if let Some(&(_, oldest)) = listener.greeting.first().filter(|_| listener.greeting.len() >= MOST_GREETINGS) {
+        let socket =
+            Socket::new(Role::Fresh, Owner::Handshake(listener_id, self.link.now), options.clone(), ends.local);
+        if let Some(&(_, oldest)) = listener.handshakes.first().filter(|_| listener.handshakes.len() >= MOST_HANDSHAKES)
+        {
             self.drive(oldest, |connection, context| connection.fail(context, None));
         }
         let id = SocketId(self.sockets.insert(socket));
         if let Role::Listener(listener) = &mut self.sockets[listener_id.0].role {
-            listener.greeting.insert((self.link.now, id));
+            listener.handshakes.insert((self.link.now, id));
         }
         self.start(id, *ends, State::SynReceived);
         self.drive(id, |connection, context| {
-            connection.greet(segment);
+            connection.take_syn(segment);
             connection.send_syn(context);
         });
     }
 
-    pub(crate) fn bounce_segment(&mut self, ends: &Ends, sequence: u32, problem: Problem) {
+    pub(crate) fn take_tcp_error(&mut self, ends: &Ends, sequence: u32, problem: Problem) {
         if let Some(&Entry::Live(id)) = self.tcp.entries.get(ends) {
-            self.drive(id, |connection, context| connection.input_bounce(context, sequence, problem));
+            self.drive(id, |connection, context| connection.input_icmp_error(context, sequence, problem));
         }
     }
 
@@ -280,12 +283,12 @@ impl Stack {
     pub(crate) fn stop_listening(&mut self, id: SocketId) {
         let socket = &mut self.sockets[id.0];
         let Role::Listener(listener) = &mut socket.role else { return };
-        let (queue, greeting) = (core::mem::take(&mut listener.queue), core::mem::take(&mut listener.greeting));
+        let (queue, handshakes) = (core::mem::take(&mut listener.queue), core::mem::take(&mut listener.handshakes));
         socket.role = Role::Fresh;
         if socket.owner == Owner::Program {
             self.events.push_back((id, ALL));
         }
-        for child in queue.into_iter().chain(greeting.into_iter().map(|(_, child)| child)) {
+        for child in queue.into_iter().chain(handshakes.into_iter().map(|(_, child)| child)) {
             self.sockets[child.0].owner = Owner::Nobody;
             self.drive(child, Connection::abort);
         }
