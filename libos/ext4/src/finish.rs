@@ -50,10 +50,9 @@ pub fn finish(
         return Err(DAMAGED);
     }
     unsaved.sort_unstable();
-    if !is_done(Done::Requests) {
-        repeat_requests(&host, &unsaved, memory)?;
-        note(Done::Requests);
-    }
+    // It ends with a flush, which an earlier flusher's last writes need too.
+    repeat_requests(&host, if is_done(Done::Requests) { &[] } else { &unsaved }, memory)?;
+    note(Done::Requests);
     let volume = Volume::open(host, false, CACHE_LIMIT)?;
     if is_done(Done::Checkpoint) && volume.has_transaction() {
         note(Done::DirtyBlocks);
