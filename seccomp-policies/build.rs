@@ -32,6 +32,7 @@ struct Rule {
 struct Argument {
     index: u32,
     eq: Option<Value>,
+    ge: Option<Value>,
     le: Option<Value>,
     below: Option<Value>,
     mask: Option<u64>,
@@ -45,12 +46,13 @@ enum Value {
 }
 
 fn condition(argument: &Argument) -> Result<String, String> {
-    let (test, value) = match (&argument.eq, &argument.le, &argument.below, argument.mask) {
-        (Some(value), None, None, None) => ("Equal".to_owned(), value),
-        (Some(value), None, None, Some(mask)) => (format!("MaskedEqual({mask})"), value),
-        (None, Some(value), None, None) => ("AtMost".to_owned(), value),
-        (None, None, Some(value), None) => ("Below".to_owned(), value),
-        _ => return Err(format!("argument {} needs one of: eq, le, below, mask with eq", argument.index)),
+    let (test, value) = match (&argument.eq, &argument.ge, &argument.le, &argument.below, argument.mask) {
+        (Some(value), None, None, None, None) => ("Equal".to_owned(), value),
+        (Some(value), None, None, None, Some(mask)) => (format!("MaskedEqual({mask})"), value),
+        (None, Some(value), None, None, None) => ("AtLeast".to_owned(), value),
+        (None, None, Some(value), None, None) => ("AtMost".to_owned(), value),
+        (None, None, None, Some(value), None) => ("Below".to_owned(), value),
+        _ => return Err(format!("argument {} needs one of: eq, ge, le, below, mask with eq", argument.index)),
     };
     let value = match value {
         Value::Number(number) => format!("Number({number})"),
@@ -83,14 +85,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         writeln!(code, "#[doc = {description:?}]")?;
         writeln!(code, "pub static {constant}: Policy = Policy {{ name: {name:?}, rules: &[")?;
         for Rule { subject, call, args, why } in policy.rule {
-            // Given `le` on two arguments, libseccomp 2.5 merges rules wrongly, and allows what none of them does.
-            if args.iter().rev().skip(1).any(|argument| argument.le.is_some()) {
-                return Err(format!("{name}.toml: in a rule for {call}, only the last argument may have `le`").into());
-            }
             let conditions = args.iter().map(condition).collect::<Result<Vec<_>, _>>()?.join(", ");
             writeln!(
                 code,
-                "Template {{ subject: {subject:?}, call: {call:?}, conditions: &[{conditions}], why: {why:?} }},"
+                "Template {{ subject: {subject:?}, call: {call:?}, number: libc::SYS_{call}, conditions: &[{conditions}], why: {why:?} }},"
             )?;
         }
         writeln!(code, "] }};")?;

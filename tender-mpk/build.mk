@@ -1,8 +1,8 @@
-TENDER_PARTS := build/lib/solo5-nabla/solo5-nabla-core build/lib/solo5-nabla/solo5-nabla-compat
+TENDER_PARTS := $(addprefix build/lib/solo5-nabla/solo5-nabla-,core compat init)
 PRODUCT += $(TENDER_PARTS)
 
 $(TENDER_PARTS) &: FORCE
-	$(CARGO) build --quiet --profile bare -p tender-core -p tender-compat
+	$(CARGO) build --quiet --profile bare -p tender-core -p tender-compat -p tender-init
 	@$(foreach part,$(TENDER_PARTS),$(call publish,$(BARE)/$(notdir $(part)),$(part)) &&) true
 
 # The core with a switch for each defence. Its own target folder keeps it apart from the product.

@@ -214,6 +214,20 @@ def map_a_shared_page_over_code(hostile):
     return runs_what_it_writes_at_a_second_address(hostile)
 
 
+@attack("libos", "CopyIsNoCode", dies_of="unmapped memory")
+def write_the_root_images_copy_under_code_that_maps_it(hostile):
+    root, shared_stacks, si_sigio = 1 << 8, 65 << 30, -5
+    (shared_size,) = hostile.words(hostile.boot_info + 80, 1)
+    # The lease's signal makes the core copy the image into the shared memory.
+    frame = hostile.forge_frame(signal.SIGBUS)
+    hostile.store(frame + 320, si_sigio)
+    hostile.jump(hostile.find_in_core("signal_keyed", WRPKRU), rsp=frame)
+    assert hostile.hypercall(MAP, LOW, PAGE, EXECUTE | root, 0)[0] == OK
+    assert hostile.hypercall(MAP, 2 * LOW, PAGE, WRITE | SHARED, shared_size + shared_stacks)[0] == OK
+    hostile.store(2 * LOW, int.from_bytes(OPEN_ALL_KEYS, "little"))
+    return reads(hostile, tender_data(hostile), LOW)
+
+
 @attack("libos", "SecretWipe", "FrameWipe")
 def look_for_the_secret_in_the_frames_of_ticks(hostile):
     hostile.order(TRAP_HANDLER)

@@ -429,7 +429,7 @@ def as_user(linux):
         top, image = Path(name), linux.build(BUSYBOX)
         for part in (
             "bin/solo5-nabla",
-            *(f"lib/solo5-nabla/{it}" for it in ("solo5-nabla-core", "libos.nabla", "fileserver")),
+            *(f"lib/solo5-nabla/{it}" for it in ("solo5-nabla-core", "solo5-nabla-init", "libos.nabla", "fileserver")),
         ):
             (top / part).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(BUILD / part, top / part)

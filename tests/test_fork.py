@@ -103,19 +103,19 @@ def test_guest_runs_without_fork_where_namespaces_are_forbidden(linux, guest):
     assert "ok       fork" in guest.launch([BIN / "solo5-nabla", "doctor"]).finish().stdout
 
 
-@pytest.mark.parametrize(("victim", "status"), [("nobody", 3), ("first", 137), ("keeper", 137)])
+@pytest.mark.parametrize(("victim", "status"), [("nobody", 3), ("first", 137), ("init", 137)])
 def test_children_that_spin_end_with_the_guest(linux, victim, status):
     process = brood(linux, "spin", stdin=subprocess.PIPE)
     process.expect("ready")
     children = wait_until(lambda: len(found := forks(process.pid)) == 2 and found, "the middle one's end")
-    (keeper,) = (pid for pid, name in descendants(process.pid).items() if name == "solo5-keeper")
+    (init,) = (pid for pid, name in descendants(process.pid).items() if name == "solo5-init")
     if victim != "nobody":
-        os.kill(process.pid if victim == "first" else keeper, signal.SIGKILL)
+        os.kill(process.pid if victim == "first" else init, signal.SIGKILL)
         process.wait(PATIENCE)
     result = process.finish()
     assert result.status == status
-    assert ("its keeper was killed" in result.stderr) == (victim == "keeper")
-    wait_until(lambda: not any(map(is_alive, [keeper, *children])), "the end of them all")
+    assert ("its init process was killed" in result.stderr) == (victim == "init")
+    wait_until(lambda: not any(map(is_alive, [init, *children])), "the end of them all")
 
 
 @pytest.mark.parametrize("keys", KEYS)

@@ -1,4 +1,4 @@
-"""Nothing that is done to an image's file changes the code of a running guest, or ends it."""
+"""Nothing that is done to an image's file changes what a running guest sees of it, or ends it."""
 
 import os
 import shutil
@@ -77,8 +77,15 @@ def test_folder_that_others_could_write_is_not_used(puppet, copies, plant):
     assert not list(copies.glob("*/*.nabla"))
 
 
+def change_constants(path):
+    with path.open("r+b") as file:
+        changed = path.read_bytes().replace(bytes.fromhex("11 22 33 44"), bytes.fromhex("55 66 77 00"))
+        file.write(changed)
+
+
+@pytest.mark.parametrize("act", [change_constants, lambda path: os.truncate(path, 0)], ids=["change", "truncate"])
 @pytest.mark.parametrize("forks", ["fork", "no-fork"])
-def test_linux_guest_keeps_its_code_when_its_image_is_written(guest, either_way, tmp_path, forks):
+def test_linux_guest_goes_on_seeing_the_image_that_it_started_with(guest, either_way, tmp_path, forks, act):
     home = {**os.environ, "SOLO5_NABLA_HOME": str(tmp_path)}
     assert nabla("build", "-t", "own", "--program", BUILD / "tests/linux/guest/constant", env=home).returncode == 0
     options = [*either_way, *["--no-fork"] * (forks == "no-fork")]
@@ -86,9 +93,8 @@ def test_linux_guest_keeps_its_code_when_its_image_is_written(guest, either_way,
     process.expect("ready")
     (root,) = (tmp_path / "images").glob("own*")
     root.chmod(0o644)
-    subprocess.run(["touch", root], check=True)
-    offset = root.read_bytes().index(bytes.fromhex("b8 11 22 33 44 c3"))
-    with root.open("r+b") as file:
-        os.pwrite(file.fileno(), bytes.fromhex("b8 55 66 77 00 c3"), offset)
+    assert root.read_bytes().count(bytes.fromhex("11 22 33 44")) >= 3
+    act(root)
     result = process.finish()
-    assert (result.status, result.stdout.split()) == (0, ["44332211"] * (4 if forks == "fork" else 1)), result.stderr
+    lines = [",".join(["44332211"] * 5)] * (5 if forks == "fork" else 1)
+    assert (result.status, result.stdout.split()) == (0, lines), result.stderr

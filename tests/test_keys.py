@@ -1,7 +1,9 @@
 """Protection keys keep the guest off the tender. test_defences.py has the attacks that one defence stops."""
 
+import os
 import re
 import shutil
+import struct
 import subprocess
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from framework.puppet import (
     ENTROPY,
     HYPERCALL,
     INVALID,
+    LOAD,
     NET_READ,
     NET_WRITE,
     OK,
@@ -30,7 +33,7 @@ from framework.puppet import (
     code_segments,
 )
 from framework.weakened import CORE
-from harness.stepping import symbols, traced
+from harness.stepping import GET_REGISTERS, symbols, traced
 
 pytestmark = pytest.mark.keys
 
@@ -145,6 +148,16 @@ def test_guest_cant_write_its_own_rights_or_take_the_library_oss(puppet):
     hostile = puppet("--mpk=require")
     with pytest.raises(Died, match="illegal instruction"):
         hostile.jump(hostile.core("libos_opening"))
+
+
+def test_report_of_a_fault_is_written_with_only_key_0_open(libos):
+    hostile, read_keys, rax = libos("--mpk=require"), b"\x31\xc9\x0f\x01\xee", 10
+    with traced(hostile.pid) as tracee:
+        hostile.begin(LOAD, 8)
+        tracee.run_to(hostile.core("report_fault"))
+        os.pwrite(tracee.memory, read_keys, hostile.core("report_fault"))
+        tracee.cost_until(hostile.core("report_fault") + len(read_keys))
+        assert struct.unpack_from("Q", tracee.fetch(GET_REGISTERS), 8 * rax) == (0x55555564,)
 
 
 def test_null_hypercall_takes_two_switches_and_at_most_60_instructions(puppet):

@@ -36,7 +36,10 @@ def test_above_its_own_addresses_the_program_can_reach_only_what_is_meant_for_it
     writable = {(it.start, it.end - it.start) for it in under(0) if "w" in it.rights}
     assert writable == {(signal_stack, 64 << 10), (hostile.core("OPEN") + PAGE, PAGE)}
     public = {(it.start, it.end - it.start) for it in under(RIGHTS_KEY)}
-    assert public == {(hostile.core("OPEN"), PAGE), (in_libos(hostile, "libos_public"), PAGE)}
+    # The input of the fault's reporter lies just before the rights, and is all zeroes until then.
+    reporters = hostile.core("INPUT"), hostile.core("OPEN") - hostile.core("INPUT")
+    assert not any(read_memory(hostile.pid, *reporters))
+    assert public == {(reporters[0], reporters[1] + PAGE), (in_libos(hostile, "libos_public"), PAGE)}
     # The rest is installed code and constants, and the kernel's clock.
     assert all(it.name.startswith((str(PARTS), "[v")) for it in under(0) if "w" not in it.rights)
 

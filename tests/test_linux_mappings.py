@@ -3,6 +3,8 @@
 import shutil
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
 from framework.guest import BIN, BUILD, PATIENCE
@@ -68,3 +70,16 @@ def test_tender_stays_above_the_arena_whatever_layout_its_caller_has(linux, befo
     command = [*before, BIN / "solo5-nabla", "run", linux.build("/bin/true")]
     result = subprocess.run(command, env=linux.environment, capture_output=True, text=True, timeout=PATIENCE)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.lab
+def test_guest_runs_on_a_host_with_the_legacy_layout(linux):
+    """No process can undo this setting, which is the whole machine's, so only the lab's is changed."""
+    image, setting = linux.build("/bin/busybox"), Path("/proc/sys/vm/legacy_va_layout")
+    setting.write_text("1")
+    try:
+        result = linux.run(image, "busybox", "sh", "-c", "busybox date +%s | busybox cat", options=["--mpk=require"])
+    finally:
+        setting.write_text("0")
+    assert result.status == 0, result.stderr
+    assert abs(int(result.stdout) - time.time()) < 3600

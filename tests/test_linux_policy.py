@@ -8,18 +8,19 @@ import struct
 
 import pytest
 from framework.guest import wait_until
-from framework.process import descendants, descriptors, forks, is_alive, mappings, status
+from framework.process import descendants, descriptors, forks, is_alive, is_asleep, mappings, status
 from framework.puppet import AGAIN, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died
 
 MAP, PROTECT, STREAM_READ, STREAM_WRITE, STREAM_OFFER = 32, 33, 34, 35, 37
 READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
 PAGE, LOW, TIB = 4096, 0x400000, 1 << 40
 CODE_END, SHARED_START, END, REACH = 96 * TIB, 96 * TIB, 104 * TIB, 106 * TIB
+HIGH, HIGH_END = 0x7000 << 32, 0x7C80 << 32
 INPUT, SIGNALS = 1, 2
 # The handles that are ready while stdout and stderr have room.
 ROOM = 1 << 3 | 1 << 5
 MMAP, MPROTECT = 9, 10
-FORK, LEAVE, RING, HUSH = 48, 49, 51, 52
+FORK, LEAVE, WAKE, CLEAR_WAKE = 48, 49, 51, 52
 CLONE, FORK_FLAGS = 56, 0x100_0011
 KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.keys)]
 
@@ -79,7 +80,10 @@ def test_filter_alone_keeps_mappings_in_the_arena(libos):
         (LOW, PAGE, READ, 0x4012, 3, 1),
         (LOW, PAGE, READ, 0x4012, 3, 1 << 63),
         (END, PAGE, READ, 0x4032, 3),
-        (112 * TIB, PAGE, READ, 0x4032, 3),
+        (HIGH - PAGE, PAGE, READ, 0x4032, 3),
+        (HIGH_END, PAGE, READ, 0x4032, 3),
+        (HIGH, PAGE, READ, 0x4012, 3),
+        (HIGH, PAGE, READ, 0x11, 4),
         (END - PAGE, REACH - END, READ, 0x4032, 3),
         (LOW, PAGE, READ | EXECUTE, 0x4032, 3),
         (LOW, PAGE, READ, 0x22, 3),
@@ -89,7 +93,8 @@ def test_filter_alone_keeps_mappings_in_the_arena(libos):
     ]:
         with pytest.raises(Died, match="refused system call: mmap"):
             host_mmap(libos("--mpk=off"), *call)
-    for call in [(END, PAGE, READ), (LOW, 2 * TIB, 0), (LOW, PAGE, 7), (CODE_END, PAGE, 5), (LOW, 2 * TIB, 5)]:
+    code = [(LOW, PAGE, 7), (CODE_END, PAGE, 5), (LOW, 2 * TIB, 5), (HIGH, PAGE, 5)]
+    for call in [(END, PAGE, READ), (LOW, 2 * TIB, 0), (HIGH_END, PAGE, READ), *code]:
         with pytest.raises(Died, match="refused system call: mprotect"):
             libos("--mpk=off").system_call(MPROTECT, *call)
     # The one page within reach has no rights, and only keeps the lease on the root image.
@@ -184,7 +189,11 @@ def test_limit_on_processes_holds_against_a_hostile_guest_and_all_end_with_the_f
     assert [fork_by(hostile, attempt) for _ in range(8)] == [True] * 5 + [False] * 3
     everyone = descendants(hostile.pid)
     assert len(forks(hostile.pid)) == 5
-    for process in hostile.pid, *forks(hostile.pid), *(pid for pid, name in everyone.items() if name == "solo5-keeper"):
+    (init,) = (pid for pid, name in everyone.items() if name == "solo5-init")
+    # Only this call wakes it, and until then it reads nothing of the guest's.
+    assert hostile.hypercall(FORK) == (FAILED, errno.EAGAIN)
+    wait_until(lambda: status(init)["Seccomp"] == "2", "the init process's filter")
+    for process in hostile.pid, *forks(hostile.pid), init:
         facts = status(process)
         assert (facts["Seccomp"], int(facts["CapPrm"], 16), facts["NoNewPrivs"]) == ("2", 0, "1")
     hostile.process.kill()
@@ -203,5 +212,43 @@ def test_filter_alone_allows_only_a_plain_fork(libos):
         libos("--mpk=off", "--no-fork").system_call(CLONE, FORK_FLAGS)
     assert libos("--no-fork").hypercall(FORK)[0] == INVALID
     hostile = libos()
-    assert [hostile.hypercall(call, 15)[0] for call in (LEAVE, RING, HUSH)] == [INVALID] * 3
-    assert [number for number in sorted(descriptors(hostile.pid)) if number > 7] == list(range(239, 256))
+    assert [hostile.hypercall(call, 15)[0] for call in (LEAVE, WAKE, CLEAR_WAKE)] == [INVALID] * 3
+    others = [target for number, target in sorted(descriptors(hostile.pid).items()) if number > 7]
+    assert others[:-1] == ["anon_inode:[eventfd]"] * 16 and "pidfd" in others[-1]
+
+
+def test_filter_allows_the_eventfds_and_not_the_descriptors_around_them(libos):
+    def write(descriptor):
+        hostile = libos("--mpk=off", "--network=none")
+        return hostile.system_call(1, descriptor, hostile.heap + PAGE, 8)
+
+    assert [write(7), write(22)] == [8, 8]
+    for descriptor in 6, 23, 25, 2**32 + 7:
+        with pytest.raises(Died, match="refused system call: write"):
+            write(descriptor)
+
+
+def test_init_process_holds_none_of_the_guests_devices_or_streams(libos):
+    hostile = libos()
+    (init,) = wait_until(lambda: [it for it, name in descendants(hostile.pid).items() if name == "solo5-init"], "init")
+    wait_until(lambda: is_asleep(init), "its sleep")
+    assert not [
+        it for it in descriptors(init).values() if it.startswith(("pipe", "socket")) or it.endswith("signalfd]")
+    ]
+    assert not [it for it in mappings(init) if it.start <= hostile.heap < it.end or it.start == END]
+    assert fork_by(hostile, lambda: hostile.hypercall(FORK)[0] == OK)
+    wait_until(lambda: status(init)["Seccomp"] == "2", "its filter")
+    assert all("eventfd" in it or "pidfd" in it for it in descriptors(init).values())
+
+
+@pytest.mark.parametrize("keys", KEYS)
+def test_high_addresses_take_only_zeroes_that_are_never_code_or_a_buffer(libos, keys):
+    # A host that spreads programs widely may have put the core there.
+    hostile = next(it for it in (libos(f"--mpk={keys}") for _ in range(20)) if it.core_base > HIGH + TIB)
+    assert hostile.hypercall(MAP, HIGH, 2 * PAGE, WRITE, 0)[0] == OK
+    hostile.store(HIGH, 77)
+    assert hostile.hypercall(PROTECT, HIGH, PAGE, READ)[0] == OK and hostile.load(HIGH) == 77
+    assert next(it for it in mappings(hostile.pid) if it.start == HIGH).details.get("ProtectionKey", 0) == 0
+    for address, how in (HIGH, EXECUTE), (HIGH, ROOT), (HIGH, SHARED), (HIGH - PAGE, READ), (HIGH_END, READ):
+        assert hostile.hypercall(MAP, address, PAGE, how, 0)[0] == INVALID
+    assert hostile.hypercall(STREAM_WRITE, 2, HIGH, 1)[0] == INVALID

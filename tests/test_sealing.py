@@ -89,7 +89,7 @@ def test_policy_as_text_has_the_same_rules():
 
 def test_entropy_is_chacha20_and_no_block_is_used_twice(puppet):
     def key(hostile):
-        # The seed follows nine words of the plan.
+        # The key follows nine words of the plan.
         return read_memory(hostile.pid, hostile.core("STORE") + 72, 32)
 
     hostile = puppet()
@@ -196,4 +196,6 @@ def test_hypercalls_check_handles_and_ranges(puppet, mode):
             assert hostile.hypercall(call, handle, offset, hostile.heap, length)[0] == INVALID
     assert hostile.hypercall(NET_READ, STORAGE, hostile.heap, 512)[0] == INVALID
     # The library OS's calls, and none at all.
-    assert {hostile.hypercall(number, 0x10000, 4096, 3)[0] for number in (13, 32, 33, 34, 35, -1)} == {INVALID}
+    assert {hostile.hypercall(number, 0x10000, 4096, 3)[0] for number in (13, 32, 33, 34, 35, 38, 39, 63, -1)} == {
+        INVALID
+    }

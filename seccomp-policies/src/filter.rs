@@ -1,12 +1,15 @@
-//! Compiles rules with libseccomp, and installs the result.
+//! A compiled filter, and its installation.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
 
-use libseccomp::{ScmpAction, ScmpArgCompare, ScmpCompareOp, ScmpFilterContext, ScmpSyscall};
+use libseccomp::ScmpFilterContext;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::{Error, Rules, Test};
+use crate::{Error, Rules, bpf};
+
+/// Linux takes no more.
+const MOST_INSTRUCTIONS: usize = 4096;
 
 /// What happens to a call that no rule allows, and to any call of another architecture.
 #[derive(Clone, Copy, Debug)]
@@ -17,58 +20,41 @@ pub enum Refusal {
 }
 
 /// A classic BPF program.
-pub struct Filter(Vec<u8>);
+pub struct Filter(Vec<u64>);
 
 impl Rules {
     pub fn compile(&self, refusal: Refusal) -> Result<Filter, Error> {
-        let action = match refusal {
-            Refusal::Trap => ScmpAction::Trap,
-            Refusal::Kill => ScmpAction::KillProcess,
+        let answer = match refusal {
+            Refusal::Trap => libc::SECCOMP_RET_TRAP,
+            Refusal::Kill => libc::SECCOMP_RET_KILL_PROCESS,
         };
-        let mut context = ScmpFilterContext::new(action)?;
-        context.set_act_badarch(action)?;
-        for rule in self.iter() {
-            let compare = |&(index, test, value): &(u32, Test, u64)| {
-                let (operator, value) = match test {
-                    Test::Equal => (ScmpCompareOp::Equal, value),
-                    Test::AtMost => (ScmpCompareOp::LessOrEqual, value),
-                    // For a value that is no power of two, this allows less.
-                    Test::Below => (ScmpCompareOp::MaskedEqual(u64::MAX << value.max(1).ilog2()), 0),
-                    Test::MaskedEqual(mask) => (ScmpCompareOp::MaskedEqual(mask), value),
-                };
-                ScmpArgCompare::new(index, operator, value)
-            };
-            let conditions: Vec<_> = rule.conditions.iter().map(compare).collect();
-            context.add_rule_conditional(ScmpAction::Allow, ScmpSyscall::from_name(rule.call)?, &conditions)?;
+        match bpf::compile(self, answer) {
+            program if program.len() > MOST_INSTRUCTIONS => Err(Error::TooLong(self.policy())),
+            program => Ok(Filter(program)),
         }
-        Filter::export(&context)
     }
 }
 
 impl Filter {
+    /// For a profile that the user gave, which libseccomp has compiled.
     pub fn export(context: &ScmpFilterContext) -> Result<Self, Error> {
         // libseccomp 2.5 exports only to a descriptor.
         let mut file = File::from(memfd_create("filter", MemfdFlags::CLOEXEC).map_err(|e| Error::Export(e.into()))?);
         context.export_bpf(&file)?;
         let mut bytes = Vec::new();
         file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map_err(Error::Export)?;
-        Ok(Self(bytes))
+        Ok(Self(bytes.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes)).collect()))
     }
 
-    /// The instructions, each a `struct sock_filter`.
-    pub fn bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    /// The same, each as one word.
+    /// Each is a `struct sock_filter`.
     pub fn instructions(&self) -> impl Iterator<Item = u64> {
-        self.0.as_chunks().0.iter().map(|bytes| u64::from_ne_bytes(*bytes))
+        self.0.iter().copied()
     }
 
     /// Confines the calling thread for good. It allocates nothing, so a forked child may call it.
     pub fn install(&self) -> Result<(), Error> {
         let program = libc::sock_fprog {
-            len: u16::try_from(self.0.len() / size_of::<libc::sock_filter>()).unwrap_or(u16::MAX),
+            len: u16::try_from(self.0.len()).unwrap_or(u16::MAX),
             filter: self.0.as_ptr().cast_mut().cast(),
         };
         rustix::thread::set_no_new_privs(true).map_err(|e| Error::Install(e.into()))?;

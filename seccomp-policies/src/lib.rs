@@ -10,17 +10,18 @@
 //! why = "receives a frame"
 //! ```
 //!
-//! An argument's test is `eq`, `mask` with `eq`, `below` a power of two, or, for a rule's last argument only, `le`.
+//! An argument's test is `eq`, `mask` with `eq`, `ge`, `le` or `below`. An argument may be tested more than once.
 //!
 //! ```
 //! use seccomp_policies::{NABLA, Refusal, Subject};
 //!
 //! let rules = NABLA.rules(&[Subject::new("net", "service", [("fd", 3)])])?;
 //! let filter = rules.compile(Refusal::Kill)?;
-//! # assert!(!filter.bytes().is_empty());
+//! # assert!(filter.instructions().count() > 0);
 //! # Ok::<(), seccomp_policies::Error>(())
 //! ```
 
+mod bpf;
 mod filter;
 mod rules;
 
@@ -36,6 +37,8 @@ pub enum Error {
     UnknownSubject { policy: &'static str, kind: &'static str },
     #[error("the rule for {call} needs a value named '{name}'")]
     MissingValue { call: &'static str, name: &'static str },
+    #[error("the filter for the policy '{0}' is longer than Linux takes; attach fewer devices")]
+    TooLong(&'static str),
     #[error("libseccomp can't compile the filter: {0}")]
     Compile(#[from] libseccomp::error::SeccompError),
     #[error("can't export the system call filter: {0}")]

@@ -13,6 +13,7 @@ pub struct Policy {
 pub(crate) struct Template {
     pub subject: Option<&'static str>,
     pub call: &'static str,
+    pub number: libc::c_long,
     pub conditions: &'static [Condition],
     pub why: &'static str,
 }
@@ -32,8 +33,8 @@ pub(crate) enum Value {
 #[derive(Clone, Copy, Debug)]
 pub enum Test {
     Equal,
+    AtLeast,
     AtMost,
-    /// The value is a power of two.
     Below,
     MaskedEqual(u64),
 }
@@ -60,6 +61,7 @@ impl Subject {
 #[derive(Debug)]
 pub struct Rule {
     pub call: &'static str,
+    pub(crate) number: u32,
     /// The argument's index, the test and the value.
     pub conditions: Vec<(u32, Test, u64)>,
     why: &'static str,
@@ -100,6 +102,7 @@ impl Template {
         let conditions = self.conditions.iter().map(|it| Ok((it.index, it.test, resolve(&it.value)?)));
         Ok(Rule {
             call: self.call,
+            number: u32::try_from(self.number).expect("a call's number is small"),
             conditions: conditions.collect::<Result<_, Error>>()?,
             why: self.why,
             label: subject.map(|subject| subject.label.clone()),
@@ -128,6 +131,8 @@ impl Rule {
             Test::Equal => format!("arg{index} == {value}"),
             Test::Below if *value >= 1 << 32 => format!("arg{index} < {value:#x}"),
             Test::Below => format!("arg{index} < {value}"),
+            Test::AtLeast if *value >= 1 << 32 => format!("arg{index} >= {value:#x}"),
+            Test::AtLeast => format!("arg{index} >= {value}"),
             Test::AtMost => format!("arg{index} <= {value}"),
             Test::MaskedEqual(mask) => format!("arg{index} & {mask:#x} == {value:#x}"),
         };

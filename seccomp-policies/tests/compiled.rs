@@ -1,21 +1,21 @@
-//! The program that libseccomp compiles allows what the rules say and nothing else, for any arguments.
+//! A compiled program allows what the rules say and nothing else, for any arguments.
 
 use libseccomp::ScmpSyscall;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use seccomp_policies::{LINUX, Refusal, Rules, Subject, Test};
+use seccomp_policies::{LINUX_FORK, Refusal, Rules, Subject, Test};
 
 const X86_64: u32 = 0xc000_003e;
 const I386: u32 = 0x4000_0003;
 const ALLOW: u32 = 0x7fff_0000;
 
-/// Runs as much of classic BPF as libseccomp emits.
-fn program_allows(program: &[u8], architecture: u32, number: i32, arguments: [u64; 6]) -> bool {
+/// Runs as much of classic BPF as the compiler emits.
+fn program_allows(program: &[u64], architecture: u32, number: i32, arguments: [u64; 6]) -> bool {
     let head = [number.to_le_bytes(), architecture.to_le_bytes(), [0; 4], [0; 4]].concat();
     let data = [head, arguments.map(u64::to_le_bytes).concat()].concat();
     let (mut at, mut accumulator) = (0, 0);
     loop {
-        let [low, high, if_true, if_false, operand @ ..] = program.as_chunks::<8>().0[at];
+        let [low, high, if_true, if_false, operand @ ..] = program[at].to_le_bytes();
         let operand = u32::from_le_bytes(operand);
         let branch = |holds| usize::from(if holds { if_true } else { if_false });
         at += 1;
@@ -35,6 +35,7 @@ fn program_allows(program: &[u8], architecture: u32, number: i32, arguments: [u6
 fn rules_allow(rules: &Rules, call: &str, arguments: [u64; 6]) -> bool {
     let holds = |&(index, test, value): &(u32, Test, u64)| match test {
         Test::Equal => arguments[index as usize] == value,
+        Test::AtLeast => arguments[index as usize] >= value,
         Test::AtMost => arguments[index as usize] <= value,
         Test::Below => arguments[index as usize] < value,
         Test::MaskedEqual(mask) => arguments[index as usize] & mask == value,
@@ -43,13 +44,19 @@ fn rules_allow(rules: &Rules, call: &str, arguments: [u64; 6]) -> bool {
 }
 
 fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
-    let arena = [("length", 1 << 41), ("root", 3), ("shared", 4)];
+    let bounds = [("end", 104 << 40), ("code_end", 96 << 40), ("high_start", 112 << 40), ("high_end", 0x7c80 << 32)];
+    let arena = &[&bounds[..], &[("length", 1 << 41), ("root", 3), ("shared", 4)]].concat()[..];
     let mut subjects = vec![
         Subject::new("arena", "", arena),
         Subject::new("rights", "", arena),
         Subject::new("writable-code", "", arena),
         Subject::new("keyed-rights", "", arena),
         Subject::new("keyed-writable-code", "", arena),
+        Subject::new("eventfds", "", [("first", 100), ("last", 115)]),
+        // No host has such descriptors, but their halves take every path of the compiler.
+        Subject::new("eventfds", "", [("first", (2 << 32) + 7), ("last", (4 << 32) + 3)]),
+        Subject::new("exec", "", [("fd", 90)]),
+        Subject::new("folders", "", [("kick", 91), ("wake", 92)]),
         Subject::new("watches", "", [("count", 8)]),
         Subject::new("stream", "", [("fd", 5)]),
         Subject::new("net", "", [("fd", 6)]),
@@ -70,9 +77,9 @@ fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
 }
 
 fn check(capacities: &[u64]) {
-    let rules = LINUX.rules(&every_kind_of_subject(capacities)).unwrap();
-    let filter = rules.compile(Refusal::Trap).unwrap();
-    assert!(filter.bytes().len() / 8 < 4096 - 16, "the kernel takes 4096 instructions");
+    let rules = LINUX_FORK.rules(&every_kind_of_subject(capacities)).unwrap();
+    let filter: Vec<_> = rules.compile(Refusal::Trap).unwrap().instructions().collect();
+    assert!(filter.len() < 4096 - 16, "the kernel takes 4096 instructions");
     let listed: Vec<_> = rules.iter().collect();
     let values: Vec<_> = listed.iter().flat_map(|rule| &rule.conditions).map(|condition| condition.2).collect();
 
@@ -92,21 +99,25 @@ fn check(capacities: &[u64]) {
         1 << 63,
     ]);
     let change = (prop::option::weighted(0.2, prop::sample::select(values)), nudge);
-    let cases = (0..listed.len(), prop::array::uniform6(change));
+    let cases = (0..listed.len(), 0..2usize, prop::array::uniform6(change));
     let config = Config { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-    let outcome = TestRunner::new(config).run(&cases, |(rule, changes)| {
+    let outcome = TestRunner::new(config).run(&cases, |(rule, turn, changes)| {
         let (rule, mut arguments) = (listed[rule], [0; 6]);
-        for &(index, test, value) in &rule.conditions {
+        // Of two bounds on one argument, either may be the last.
+        for &(index, test, value) in rule.conditions.iter().cycle().skip(turn).take(rule.conditions.len()) {
             arguments[index as usize] = value - u64::from(matches!(test, Test::Below));
         }
         for (argument, (borrowed, nudge)) in arguments.iter_mut().zip(changes) {
             *argument = borrowed.unwrap_or(*argument).wrapping_add(nudge);
         }
         let number = ScmpSyscall::from_name(rule.call).unwrap().as_raw_syscall();
-        let allowed = program_allows(filter.bytes(), X86_64, number, arguments);
+        let allowed = program_allows(&filter, X86_64, number, arguments);
         prop_assert_eq!(allowed, rules_allow(&rules, rule.call, arguments), "{}{:x?}", rule.call, arguments);
-        prop_assert!(!program_allows(filter.bytes(), I386, number, arguments));
-        prop_assert!(!program_allows(filter.bytes(), X86_64, number | 0x4000_0000, arguments));
+        let other = (number + 1) % 335;
+        let name = ScmpSyscall::from(other).get_name().unwrap();
+        prop_assert_eq!(program_allows(&filter, X86_64, other, arguments), rules_allow(&rules, &name, arguments));
+        prop_assert!(!program_allows(&filter, I386, number, arguments));
+        prop_assert!(!program_allows(&filter, X86_64, number | 0x4000_0000, arguments));
         Ok(())
     });
     outcome.unwrap();

@@ -29,10 +29,12 @@ SECTIONS {
     .text : { *(.text .text.*) } :code
 
     . = ALIGN(4096);
-    .dynamic : { HIDDEN(__data_start = .); *(.dynamic) } :data :dynamic
-    .data : { *(.data.rel.ro .data.rel.ro.* .got .got.plt .data .data.*) } :data
-    /* The plan is large and mostly untouched, so it comes last. */
-    .bss : { *(.bss .bss.[!p]*) *(.bss.*) . = ALIGN(4096); HIDDEN(__data_end = .); }
+    .dynamic : { HIDDEN(__relocated_start = .); *(.dynamic) } :data :dynamic
+    /* The core's reporter reads these constants without the tender's key, so there they have their own page. */
+    .data.rel.ro : { *(.data.rel.ro .data.rel.ro.* .got .got.plt) . = ALIGN(DEFINED(gate_keyed) ? 4096 : 8); } :data
+    .data : { HIDDEN(__data_start = .); *(.data .data.*) } :data
+    /* The plan and the pools of ranges are large and mostly untouched, so they come last. */
+    .bss : { *(.bss .bss.[!p]*) *(.bss.plan) *(.bss.*) . = ALIGN(4096); HIDDEN(__data_end = .); }
     /* What isn't under the tender's key. */
-    .open (NOLOAD) : { *(.open) }
+    .open (NOLOAD) : { *(.open.report) *(.open) }
 }

@@ -1,4 +1,4 @@
-// The build scripts of the core and the shim include this.
+// The build scripts of the core, the shim and the init process include this.
 
 fn link_without_libc() {
     let script = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../bare/link.ld");

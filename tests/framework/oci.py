@@ -160,7 +160,8 @@ def public_oci(container_root):
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).chmod(0o777)
         runtime = Runtime(folder, shutil.copytree(container_root, folder / "root", symlinks=True), folder / "cache")
-        for part in "bin/solo5-nabla-oci", "lib/solo5-nabla/solo5-nabla-core", "lib/solo5-nabla/libos.nabla":
+        parts = "solo5-nabla-core", "solo5-nabla-init", "libos.nabla"
+        for part in "bin/solo5-nabla-oci", *(f"lib/solo5-nabla/{it}" for it in parts):
             add_file(folder, BUILD / part, part)
         subprocess.run(["chmod", "-R", "a+rX", folder], check=True)
         runtime.program = folder / "bin/solo5-nabla-oci"

@@ -41,23 +41,29 @@ impl Source for Vec<u8> {
     }
 }
 
-pub(crate) struct Elf<'a> {
+/// A file whose headers have been read, from which [`Notes`](crate::Notes) and [`Layout`](crate::Layout) are made.
+pub struct Elf<'a> {
     source: &'a dyn Source,
-    pub size: u64,
-    pub position_independent: bool,
-    pub entry: u64,
-    pub program_headers: Vec<ProgramHeader>,
+    size: u64,
+    pub(crate) position_independent: bool,
+    pub(crate) entry: u64,
+    program_headers: Vec<ProgramHeader>,
 }
 
 impl<'a> Elf<'a> {
     pub fn read(source: &'a dyn Source) -> Result<Self, Error> {
         let mut file =
             Self { source, size: source.size()?, position_independent: false, entry: 0, program_headers: Vec::new() };
-        if file.size < 4 || file.bytes(0, 4, "header")? != elf::ELFMAG {
+        let bytes = file.bytes(
+            0,
+            size_of::<FileHeader64<LittleEndian>>().min(file.size.try_into().unwrap_or(usize::MAX)),
+            "header",
+        )?;
+        if !bytes.starts_with(&elf::ELFMAG) {
             return Err(Error::NotElf);
         }
-        let bytes = file.bytes(0, size_of::<FileHeader64<LittleEndian>>(), "header")?;
-        let (header, _) = pod::from_bytes::<FileHeader64<LittleEndian>>(&bytes).map_err(|()| Error::NotElf)?;
+        let (header, _) =
+            pod::from_bytes::<FileHeader64<LittleEndian>>(&bytes).map_err(|()| Error::Truncated("header"))?;
         let kind = header.e_type.get(LE);
         if header.e_ident.class != elf::ELFCLASS64
             || header.e_ident.data != elf::ELFDATA2LSB
@@ -81,15 +87,15 @@ impl<'a> Elf<'a> {
         Ok(file)
     }
 
-    pub fn headers(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader> {
+    pub(crate) fn headers(&self, kind: u32) -> impl Iterator<Item = &ProgramHeader> {
         self.program_headers.iter().filter(move |header| header.p_type.get(LE) == kind)
     }
 
-    pub fn holds(&self, offset: u64, length: u64) -> bool {
+    pub(crate) fn holds(&self, offset: u64, length: u64) -> bool {
         offset.checked_add(length).is_some_and(|end| end <= self.size)
     }
 
-    pub fn bytes(&self, offset: u64, length: usize, what: &'static str) -> Result<Vec<u8>, Error> {
+    pub(crate) fn bytes(&self, offset: u64, length: usize, what: &'static str) -> Result<Vec<u8>, Error> {
         if !self.holds(offset, length as u64) {
             return Err(Error::Truncated(what));
         }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use object::elf::{PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
 
 use crate::elf::{Elf, LE, ProgramHeader};
-use crate::{Domains, Error, Source};
+use crate::{Domains, Error};
 
 pub const PAGE: u64 = 4096;
 pub const MAX_SEGMENTS: usize = 16;
@@ -38,12 +38,11 @@ pub struct Layout {
 }
 
 impl Layout {
-    pub fn read(source: &dyn Source) -> Result<Self, Error> {
-        let elf = Elf::read(source)?;
+    pub fn of(elf: &Elf) -> Result<Self, Error> {
         let mut segments: Vec<Segment> = Vec::new();
         // Solo5's linker script leaves an empty segment at address 0 in a guest without thread-local data.
         for header in elf.headers(PT_LOAD).filter(|it| it.p_memsz.get(LE) != 0 || it.p_filesz.get(LE) != 0) {
-            segments.push(Segment::read(&elf, header, segments.last())?);
+            segments.push(Segment::read(elf, header, segments.last())?);
         }
         if segments.len() > MAX_SEGMENTS {
             return Err(Error::Inconsistent("it has more than 16 segments"));
@@ -52,7 +51,7 @@ impl Layout {
             return Err(Error::Inconsistent("its entry point is outside its code"));
         }
         let dynamic = elf.headers(PT_DYNAMIC).next().map_or(0, |header| header.p_vaddr.get(LE));
-        let domains = Domains::read(&elf, &segments)?;
+        let domains = Domains::read(elf, &segments)?;
         Ok(Self { position_independent: elf.position_independent, entry: elf.entry, segments, dynamic, domains })
     }
 

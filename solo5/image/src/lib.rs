@@ -10,7 +10,7 @@ mod layout;
 mod notes;
 
 pub use domains::{Domain, Domains};
-pub use elf::Source;
+pub use elf::{Elf, Source};
 pub use layout::{Layout, MAX_SEGMENTS, PAGE, Segment};
 pub use notes::{Device, DeviceKind, Notes, is_device_name};
 

@@ -2,15 +2,16 @@
 
 use std::mem::offset_of;
 
-use object::elf::PT_NOTE;
+use object::elf::{NoteHeader64, PT_NOTE};
+use object::{LittleEndian, pod};
 use solo5_abi::manifest::{self, Entry, Header};
 use solo5_abi::note;
 
 use crate::elf::{Elf, LE};
 use crate::{Error, Source};
 
-/// Three words, then the owner.
-const NOTE_HEADER: usize = 12 + note::OWNER.len();
+/// With the owner.
+const NOTE_HEADER: usize = size_of::<NoteHeader64<LittleEndian>>() + note::OWNER.len();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceKind {
@@ -43,18 +44,22 @@ pub fn is_device_name(name: &str) -> bool {
 }
 
 impl Notes {
+    /// For a caller that needs nothing else of the file.
     pub fn read(source: &dyn Source) -> Result<Self, Error> {
-        let elf = Elf::read(source)?;
-        let abi = Note::find(&elf, note::ABI_TYPE)?.ok_or(Error::NoAbiNote)?;
+        Self::of(&Elf::read(source)?)
+    }
+
+    pub fn of(elf: &Elf) -> Result<Self, Error> {
+        let abi = Note::find(elf, note::ABI_TYPE)?.ok_or(Error::NoAbiNote)?;
         if abi.size != note::ABI_SIZE {
             return Err(Error::Inconsistent("its ABI note has the wrong size"));
         }
         let abi = elf.bytes(abi.offset, abi.size, "ABI note")?;
-        let manifest = Note::find(&elf, note::MANIFEST_TYPE)?.ok_or(Error::NoManifest)?;
+        let manifest = Note::find(elf, note::MANIFEST_TYPE)?.ok_or(Error::NoManifest)?;
         Ok(Self {
             target: word(&abi, 0),
             abi_version: word(&abi, 4),
-            devices: devices(&elf, &manifest)?,
+            devices: devices(elf, &manifest)?,
             manifest_address: manifest.address,
         })
     }
@@ -73,10 +78,12 @@ impl Note {
             let Some(room) = header.p_filesz.get(LE).checked_sub(NOTE_HEADER as u64) else { continue };
             let offset = header.p_offset.get(LE);
             let bytes = elf.bytes(offset, NOTE_HEADER, "notes")?;
-            if word(&bytes, 0) != note::OWNER_SIZE || word(&bytes, 8) != kind || bytes[12..] != note::OWNER {
+            let (head, owner) =
+                pod::from_bytes::<NoteHeader64<LittleEndian>>(&bytes).or(Err(Error::Truncated("notes")))?;
+            if head.n_namesz.get(LE) != note::OWNER_SIZE || head.n_type.get(LE) != kind || owner != note::OWNER {
                 continue;
             }
-            let size = word(&bytes, 4);
+            let size = head.n_descsz.get(LE);
             if u64::from(size) > room {
                 return Err(Error::Inconsistent("a note is larger than its segment"));
             }

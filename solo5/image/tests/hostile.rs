@@ -2,7 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use solo5_image::{Device, DeviceKind, Layout, MAX_SEGMENTS, Notes, PAGE, is_device_name};
+use solo5_image::{Device, DeviceKind, Elf, Layout, MAX_SEGMENTS, Notes, PAGE, is_device_name};
 
 const BASE: u64 = 0x10_0000;
 const ABI_NOTE: usize = 0x160;
@@ -39,6 +39,10 @@ fn image() -> Vec<u8> {
     file
 }
 
+fn read_layout(file: &Vec<u8>) -> Result<Layout, solo5_image::Error> {
+    Layout::of(&Elf::read(file)?)
+}
+
 fn check_layout(layout: &Layout, file_size: u64) {
     assert!((1..=MAX_SEGMENTS).contains(&layout.segments.len()));
     assert!(layout.segments.is_sorted_by(|one, next| one.pages().end <= next.pages().start));
@@ -69,7 +73,7 @@ fn damage() -> impl Strategy<Value = (usize, Vec<u8>)> {
 
 #[test]
 fn an_undamaged_image_is_read() {
-    let (layout, notes) = (Layout::read(&image()).unwrap(), Notes::read(&image()).unwrap());
+    let (layout, notes) = (read_layout(&image()).unwrap(), Notes::read(&image()).unwrap());
     assert_eq!((layout.entry, layout.pages()), (BASE + PAGE, BASE..BASE + 5 * PAGE));
     assert_eq!((notes.target, notes.abi_version), (2, 2));
     let devices: Vec<_> = notes.devices.iter().map(|it| (it.name.as_str(), it.kind)).collect();
@@ -80,7 +84,7 @@ fn an_undamaged_image_is_read() {
 fn an_image_cut_anywhere_is_refused() {
     for size in 0..SIZE {
         let file = image()[..size].to_vec();
-        assert!(Layout::read(&file).is_err(), "{size}");
+        assert!(read_layout(&file).is_err(), "{size}");
         assert_eq!(Notes::read(&file).is_ok(), size >= PARSED, "{size}");
     }
 }
@@ -94,7 +98,7 @@ proptest! {
         for (at, bytes) in damages {
             file[at..at + bytes.len()].copy_from_slice(&bytes);
         }
-        let results = [Layout::read(&file).map(|it| check_layout(&it, SIZE as u64)), Notes::read(&file).map(|it| check_notes(&it))];
+        let results = [read_layout(&file).map(|it| check_layout(&it, SIZE as u64)), Notes::read(&file).map(|it| check_notes(&it))];
         for error in results.into_iter().filter_map(Result::err) {
             // Nothing is asked of the file that it doesn't hold, and none of its bytes reaches the terminal.
             prop_assert!(!matches!(error, solo5_image::Error::Read(_)) && !error.to_string().contains(char::is_control));

@@ -1,4 +1,4 @@
-//! What the core and the shim need to run without libc: the memory functions, and their own relocation.
+//! What the core, the shim and the init process need to run without libc: the memory functions, and their own relocation.
 
 #![no_std]
 

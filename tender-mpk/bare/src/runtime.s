@@ -38,13 +38,18 @@ function memmove
     cmp rax, rdx
     jae memcpy
     mov rax, rdi
-    mov rcx, rdx
-    lea rdi, [rdi + rdx - 1]
-    lea rsi, [rsi + rdx - 1]
-    std
-    rep movsb
-    cld
-    ret
+1:  cmp rdx, 8                          # Backwards, `rep movsb` would move a byte at a time.
+    jb 2f
+    sub rdx, 8
+    mov rcx, [rsi + rdx]
+    mov [rdi + rdx], rcx
+    jmp 1b
+2:  sub rdx, 1
+    jb 3f
+    mov cl, [rsi + rdx]
+    mov [rdi + rdx], cl
+    jmp 2b
+3:  ret
     .cfi_endproc
 
 function memset

@@ -2,73 +2,96 @@
 
 use core::ops::Range;
 
+use linux_raw_sys::errno::ENOMEM;
+use linux_raw_sys::general::{
+    __NR_mprotect, __NR_pkey_mprotect, MAP_ANONYMOUS, MAP_FIXED, MAP_NORESERVE, MAP_PRIVATE, MAP_SHARED,
+};
 use solo5_abi::key_instruction;
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
-use solo5_abi::linux::{ARENA, CODE_ARENA, LONGEST_RANGE, PROGRAM_END, source};
-use tender_plan::LIBOS_KEY;
+use solo5_abi::linux::{ARENA, CODE_ARENA, HIGH_ARENA, LONGEST_RANGE, MOST_SHARED_RANGES, PROGRAM_END, source};
+use tender_plan::{LIBOS_KEY, SIGNAL_STACK_SIZE};
 
 use crate::defence::Defence;
 use crate::hypercall::{Outcome, Refusal};
 use crate::memory::GuestRange;
-use crate::ranges::Ranges;
-use crate::{gate, host, lease, plan};
+use crate::ranges::{Entry, Ranges, UNUSED};
+use crate::{gate, lease, plan, seal, syscall};
 
-const PAGE: u64 = 4096;
-const RIGHTS: u64 = READ | WRITE | EXECUTE;
-const ENOMEM: u64 = 12;
+pub const PAGE: u64 = 4096;
+pub const RIGHTS: u64 = READ | WRITE | EXECUTE;
 
+#[unsafe(link_section = ".bss.pool")]
+static mut POOL: [Entry; MOST_SHARED_RANGES] = [UNUSED; _];
 /// Where shared memory is mapped among the addresses that can be code. Such a page has a second, writable address, so a
 /// scan of it would prove nothing. This may hold more than is shared, and never less.
-static SHARED_PAGES: Ranges = Ranges::new();
-/// While the lease is held: the pages that can be run and not written.
-static CODE: Ranges = Ranges::new();
+// SAFETY: only this has the pool.
+static SHARED_PAGES: Ranges = unsafe { Ranges::new(&raw mut POOL) };
 
-fn check(pages: GuestRange, within: Range<u64>) -> Result<(), Refusal> {
-    let whole_pages = (pages.start | pages.length).is_multiple_of(PAGE) && (1..=LONGEST_RANGE).contains(&pages.length);
-    let inside = within.contains(&pages.start) && pages.length <= within.end - pages.start;
-    if whole_pages && inside { Ok(()) } else { Err(Refusal::Invalid) }
+/// Each that has one comes with its offset.
+#[derive(Clone, Copy)]
+pub enum Source {
+    Zeroes,
+    Root(u64),
+    /// What [`lease`] has saved of the root image, mapped privately.
+    RootCopy(u64),
+    Shared(u64),
 }
 
 /// Returns the rights as the host takes them.
-fn check_rights(pages: GuestRange, rights: u64) -> Outcome {
-    let side = if pages.start < PROGRAM_END { ARENA.start..PROGRAM_END } else { PROGRAM_END..ARENA.end };
-    check(pages, if rights & EXECUTE != 0 { CODE_ARENA } else { side })?;
-    match rights {
-        0 => Ok(0),
-        _ if rights > RIGHTS || rights | READ == RIGHTS && plan::get().linux.writable_code == 0 => {
-            Err(Refusal::Invalid)
+fn check(pages: GuestRange, rights: u64) -> Outcome {
+    let within: Range<u64> = match pages.start {
+        _ if rights & EXECUTE != 0 => CODE_ARENA,
+        ..PROGRAM_END => ARENA.start..PROGRAM_END,
+        start if start < ARENA.end => PROGRAM_END..ARENA.end,
+        // All that the steps have mapped lies below the signal stack's end, and the vDSO lies next to the core.
+        _ => {
+            let start = HIGH_ARENA.start.max(plan::get().signal_stack + SIGNAL_STACK_SIZE);
+            start..HIGH_ARENA.end.min(seal::core_code().start - (1 << 30))
         }
-        _ => Ok(rights | READ),
+    };
+    let whole_pages = (pages.start | pages.length).is_multiple_of(PAGE) && (1..=LONGEST_RANGE).contains(&pages.length);
+    let inside = within.contains(&pages.start) && pages.length <= within.end - pages.start;
+    let allowed = rights <= RIGHTS && (rights | READ != RIGHTS || plan::get().linux.writable_code != 0);
+    if whole_pages && inside && allowed {
+        Ok(if rights == 0 { 0 } else { rights | READ })
+    } else {
+        Err(Refusal::Invalid)
     }
 }
 
 pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
-    lease::undisturbed(|| replace(pages, how, offset))
+    let rights = check(pages, how & RIGHTS)?;
+    lease::undisturbed(|| match how & !RIGHTS {
+        source::ZEROES => replace(pages, rights, Source::Zeroes),
+        _ if pages.start >= ARENA.end => Err(Refusal::Invalid),
+        source::ROOT if lease::is_released() => replace(pages, rights, Source::RootCopy(offset)),
+        source::ROOT => replace(pages, rights, Source::Root(offset)),
+        source::SHARED => replace(pages, rights, Source::Shared(offset)),
+        _ => Err(Refusal::Invalid),
+    })
 }
 
-fn replace(pages: GuestRange, how: u64, offset: u64) -> Outcome {
-    const PRIVATE: u64 = 0x4012;
-    const ANONYMOUS: u64 = 0x20;
-    const SHARED: u64 = 0x11;
-    let (linux, rights) = (&plan::get().linux, check_rights(pages, how & RIGHTS)?);
-    // Linux ignores the descriptor of anonymous memory, so one rule of the filter does for both private sources.
-    let (flags, descriptor, offset) = match how & !RIGHTS {
-        source::ZEROES => (PRIVATE | ANONYMOUS, linux.root, 0),
-        source::ROOT => (PRIVATE, linux.root, offset),
-        source::SHARED if pages.start < CODE_ARENA.end && SHARED_PAGES.add(pages).is_err() => {
-            return Err(Refusal::Host(ENOMEM));
+pub fn replace(pages: GuestRange, rights: u64, source: Source) -> Outcome {
+    const PRIVATE: u32 = MAP_FIXED | MAP_PRIVATE | MAP_NORESERVE;
+    let linux = &plan::get().linux;
+    // Linux ignores the descriptor of anonymous memory, so one rule of the filter does for the first two.
+    let (flags, descriptor, offset) = match source {
+        Source::Zeroes => (PRIVATE | MAP_ANONYMOUS, linux.root, 0),
+        Source::Root(offset) => (PRIVATE, linux.root, offset),
+        Source::RootCopy(offset) => (PRIVATE, linux.shared, linux.root_copy.wrapping_add(offset)),
+        Source::Shared(_) if pages.start < CODE_ARENA.end && SHARED_PAGES.set(pages.addresses(), Some(0)).is_err() => {
+            return Err(Refusal::Host(ENOMEM.into()));
         }
-        source::SHARED => (SHARED, linux.shared, offset),
-        _ => return Err(Refusal::Invalid),
+        Source::Shared(offset) => (MAP_FIXED | MAP_SHARED, linux.shared, offset),
     };
     // A new mapping has key 0, and has no rights until it has its own.
     let first_rights = if key_of(pages) == 0 { rights & !EXECUTE } else { 0 };
-    let call = [host::MMAP, pages.start, pages.length, first_rights, flags, descriptor.into(), offset];
     // SAFETY: nothing of the core's lies in the arena.
-    unsafe { host::call_with(&call) }.map_err(Refusal::Host)?;
-    note_rights(pages, 0);
-    if flags != SHARED {
-        SHARED_PAGES.remove(pages);
+    unsafe { syscall::map(pages.start, pages.length, first_rights, flags, descriptor, offset) }
+        .map_err(Refusal::Host)?;
+    lease::note_mapping(pages, first_rights, source);
+    if !matches!(source, Source::Shared(_)) {
+        _ = SHARED_PAGES.set(pages.addresses(), None);
     }
     match rights {
         _ if rights & EXECUTE != 0 => make_executable(pages, rights),
@@ -78,11 +101,12 @@ fn replace(pages: GuestRange, how: u64, offset: u64) -> Outcome {
 }
 
 fn key_of(pages: GuestRange) -> u64 {
-    if plan::get().keys != 0 && pages.start >= PROGRAM_END && Defence::LibosKey.is_on() { LIBOS_KEY } else { 0 }
+    let is_the_library_oss = (PROGRAM_END..ARENA.end).contains(&pages.start);
+    if plan::get().keys != 0 && is_the_library_oss && Defence::LibosKey.is_on() { LIBOS_KEY } else { 0 }
 }
 
 pub fn protect(pages: GuestRange, rights: u64) -> Outcome {
-    let rights = check_rights(pages, rights)?;
+    let rights = check(pages, rights)?;
     lease::undisturbed(|| {
         if rights & EXECUTE == 0 {
             return set_rights(pages, rights);
@@ -97,16 +121,17 @@ fn scans() -> bool {
     plan::get().keys != 0 && plan::get().linux.writable_code == 0 && Defence::Scan.is_on()
 }
 
-/// If there is to be a scan, the pages are read-only.
-fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
-    if SHARED_PAGES.has_any(pages) && Defence::SharedIsNoCode.is_on() {
+/// If there is to be a scan or a copy, the pages are readable.
+pub fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
+    if SHARED_PAGES.first_in(pages.addresses()).is_some() && Defence::SharedIsNoCode.is_on() {
         return Err(Refusal::Invalid);
     }
-    if lease::is_released() {
-        copy(pages)?;
+    // They may map the root image's copy, which the guest can write at another address.
+    if lease::is_released() && Defence::CopyIsNoCode.is_on() {
+        lease::make_anonymous(pages)?;
     }
     if scans() {
-        let (start, end) = (pages.start, pages.start + pages.length);
+        let Range { start, end } = pages.addresses();
         // The neighbours are code, or may have become so by a check like this one.
         let across = |edge: u64| {
             let [[a, b], [c, d]] = [edge - 2, edge].map(|address| gate::peek(address).to_le_bytes());
@@ -120,46 +145,11 @@ fn make_executable(pages: GuestRange, rights: u64) -> Outcome {
     set_rights(pages, rights)
 }
 
-pub fn copy_all_code() -> Result<(), Refusal> {
-    CODE.all().try_for_each(|pages| make_executable(pages, READ | EXECUTE).map(drop))
-}
-
-/// Puts pages that no file backs in the place of readable ones, and leaves them read-only.
-#[inline(never)]
-fn copy(pages: GuestRange) -> Outcome {
-    let mut buffer = [0; 4 * host::index(PAGE)];
-    for start in (pages.start..pages.start + pages.length).step_by(buffer.len()) {
-        let part = GuestRange { start, length: (pages.start + pages.length - start).min(4 * PAGE) };
-        let saved = &mut buffer[..host::index(part.length)];
-        saved.copy_from_slice(part.readable()?);
-        replace(part, READ | WRITE | source::ZEROES, 0)?;
-        part.writable()?.copy_from_slice(saved);
-    }
-    set_rights(pages, READ)
-}
-
-/// Either change makes at most one more range, and a table that is full is never needed again.
-fn note_rights(pages: GuestRange, rights: u64) {
-    if lease::is_held() {
-        if rights == READ | EXECUTE {
-            _ = CODE.add(pages)
-        } else {
-            CODE.remove(pages)
-        }
-        if CODE.is_full() {
-            lease::release();
-        }
-    }
-}
-
-fn set_rights(pages: GuestRange, rights: u64) -> Outcome {
+pub fn set_rights(pages: GuestRange, rights: u64) -> Outcome {
+    // Even a call that fails may have changed some of the pages.
+    lease::note_rights(pages, rights);
     // A kernel that was built without keys lacks their calls.
-    let call = if plan::get().keys != 0 { host::PKEY_MPROTECT } else { host::MPROTECT };
+    let call = if plan::get().keys != 0 { __NR_pkey_mprotect } else { __NR_mprotect };
     // SAFETY: nothing of the core's lies in the arena.
-    let outcome = unsafe { host::call(call, pages.start, pages.length, rights, key_of(pages)) };
-    // After a failure, some of the pages may be code, and some not.
-    if outcome.is_ok() || rights == READ | EXECUTE {
-        note_rights(pages, rights);
-    }
-    outcome.map_err(Refusal::Host)
+    unsafe { syscall::call(call, pages.start, pages.length, rights, key_of(pages)) }.map_err(Refusal::Host)
 }

@@ -5,11 +5,11 @@ use solo5_abi::nabla::{BlockCompletion, BlockRequest, MAX_QUEUED_LENGTH, operati
 use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind, Plan};
 
 use crate::direct::Direct;
-use crate::family::{self, DevicesLocked};
-use crate::host::{self, POLLIN, Watch, index};
+use crate::fork::{self, DevicesLocked};
 use crate::hypercall::{Outcome, Refusal, device};
 use crate::memory::{self, GuestRange};
-use crate::{plan, seal};
+use crate::syscall::{self, POLLIN, Watch, index};
+use crate::{fatal, plan};
 
 const _: () = assert!(size_of::<Client>() <= index(DISK_STATE_SIZE) && size_of::<Direct>() <= index(DISK_STATE_SIZE));
 
@@ -24,19 +24,20 @@ pub enum Path {
     Direct(&'static mut Direct),
 }
 
-pub struct Bell(pub &'static Device);
+/// The two descriptors by which the core and a ring's server wake each other.
+pub struct Server(pub &'static Device);
 
-impl Doorbell for Bell {
+impl Doorbell for Server {
     fn kick(&self) {
-        _ = host::write(self.0.descriptor, &1u64.to_ne_bytes());
+        _ = syscall::write(self.0.descriptor, &1u64.to_ne_bytes());
     }
 
     fn wait(&self) -> bool {
-        host::read(self.0.wake, &mut [0; 64]).is_ok_and(|length| length != 0)
+        syscall::read(self.0.wake, &mut [0; 64]).is_ok_and(|length| length != 0)
     }
 
     fn is_ringing(&self) -> bool {
-        host::poll(&mut [Watch { descriptor: self.0.wake, events: POLLIN, happened: 0 }], 0) != Ok(0)
+        syscall::poll(&mut [Watch { descriptor: self.0.wake, events: POLLIN, happened: 0 }], 0) != Ok(0)
     }
 }
 
@@ -46,7 +47,7 @@ pub fn attach(plan: &Plan) {
             // SAFETY: the steps have mapped a new ring there, for good.
             && !unsafe { client.attach(device.ring as *mut u8, device.capacity) }
         {
-            seal::give_up("a storage ring is of another version than the tender", None);
+            fatal::refuse_start("a storage ring is of another version than the tender");
         }
     }
 }
@@ -75,7 +76,7 @@ impl Disk {
                 _ => return Err(Refusal::Invalid),
             }
         };
-        Ok(Self { device, path, _locked: family::lock_devices() })
+        Ok(Self { device, path, _locked: fork::lock_devices() })
     }
 
     fn check(&self, offset: u64, length: u64, changes: bool) -> Result<(), Refusal> {
@@ -91,7 +92,7 @@ impl Disk {
         match self.path {
             Path::Ring(client) => {
                 // SAFETY: the bytes are that long.
-                outcome(unsafe { client.read(&Bell(self.device), offset, bytes.as_mut_ptr(), buffer.length) })
+                outcome(unsafe { client.read(&Server(self.device), offset, bytes.as_mut_ptr(), buffer.length) })
             }
             Path::Direct(_) => Direct::read(self.device, offset, bytes),
         }
@@ -103,7 +104,7 @@ impl Disk {
         match self.path {
             Path::Ring(client) => {
                 // SAFETY: the bytes are that long.
-                outcome(unsafe { client.write(&Bell(self.device), offset, bytes.as_ptr(), buffer.length) })
+                outcome(unsafe { client.write(&Server(self.device), offset, bytes.as_ptr(), buffer.length) })
             }
             Path::Direct(_) => Direct::write(self.device, offset, bytes),
         }
@@ -111,7 +112,7 @@ impl Disk {
 
     pub fn flush(self) -> Outcome {
         match self.path {
-            Path::Ring(client) => outcome(client.flush(&Bell(self.device))),
+            Path::Ring(client) => outcome(client.flush(&Server(self.device))),
             Path::Direct(direct) => direct.flush(self.device),
         }
     }
@@ -119,7 +120,7 @@ impl Disk {
     pub fn allocate(self, offset: u64, length: u64) -> Outcome {
         self.check(offset, length, true)?;
         let Path::Ring(client) = self.path else { return Err(Refusal::Invalid) };
-        outcome(client.allocate(&Bell(self.device), offset, length))
+        outcome(client.allocate(&Server(self.device), offset, length))
     }
 
     pub fn submit(mut self, requests: u64, count: u64, taken: &mut u64) -> Outcome {
@@ -131,7 +132,7 @@ impl Disk {
             Ok(())
         });
         if let Path::Ring(client) = self.path {
-            client.notify(&Bell(self.device));
+            client.notify(&Server(self.device));
         }
         result.map(|()| 0)
     }
@@ -160,7 +161,7 @@ impl Disk {
         // SAFETY: both paths store at most `room`.
         let store = |at, completion| unsafe { first.cast::<BlockCompletion>().add(at).write_unaligned(completion) };
         let count = match self.path {
-            Path::Ring(client) => client.collect(&Bell(self.device), index(room), store),
+            Path::Ring(client) => client.collect(&Server(self.device), index(room), store),
             Path::Direct(direct) => direct.collect(index(room), store),
         };
         Ok(count as u64)

@@ -21,6 +21,7 @@ pub enum Defence {
     SecretWipe,
     Scan,
     SharedIsNoCode,
+    CopyIsNoCode,
     ClearRegisters,
     ResetState,
     LibosKey,

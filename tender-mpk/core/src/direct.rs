@@ -3,9 +3,9 @@
 use solo5_abi::nabla::{BlockCompletion, BlockRequest, QUEUE_DEPTH, operation};
 use tender_plan::{DIRECT_SPAN, Device};
 
-use crate::host::{self, index};
 use crate::hypercall::{Outcome, Refusal, reply};
 use crate::memory::GuestRange;
+use crate::syscall::{self, index};
 
 /// All zeroes is an empty queue.
 pub struct Direct {
@@ -17,7 +17,7 @@ pub struct Direct {
 }
 
 /// Cuts a transfer into the pieces that the filter allows.
-fn transfer(device: &Device, offset: u64, length: usize, mut piece: impl FnMut(Piece) -> host::Result) -> Outcome {
+fn transfer(device: &Device, offset: u64, length: usize, mut piece: impl FnMut(Piece) -> syscall::Result) -> Outcome {
     let mut done = 0;
     while done < length {
         let at = offset + done as u64;
@@ -37,15 +37,15 @@ type Piece = (u64, core::ops::Range<usize>);
 
 impl Direct {
     pub fn read(device: &Device, offset: u64, bytes: &mut [u8]) -> Outcome {
-        transfer(device, offset, bytes.len(), |(at, part)| host::read_at(device.descriptor, &mut bytes[part], at))
+        transfer(device, offset, bytes.len(), |(at, part)| syscall::read_at(device.descriptor, &mut bytes[part], at))
     }
 
     pub fn write(device: &Device, offset: u64, bytes: &[u8]) -> Outcome {
-        transfer(device, offset, bytes.len(), |(at, part)| host::write_at(device.descriptor, &bytes[part], at))
+        transfer(device, offset, bytes.len(), |(at, part)| syscall::write_at(device.descriptor, &bytes[part], at))
     }
 
     pub fn flush(&mut self, device: &Device) -> Outcome {
-        self.flush_failed |= device.read_only == 0 && host::sync_data(device.descriptor).is_err();
+        self.flush_failed |= device.read_only == 0 && syscall::sync_data(device.descriptor).is_err();
         if self.flush_failed { Err(Refusal::Failed) } else { Ok(0) }
     }
 

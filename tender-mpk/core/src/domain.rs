@@ -16,13 +16,13 @@ use crate::rights::{self, OPEN};
 pub const MAIN_RIGHTS: u32 = with_keys(1 << RIGHTS_KEY | 1 << MAIN_KEY);
 
 /// The running domain has asked to exit. That is refused, and the bindings then fault.
-static GAVE_UP: AtomicBool = AtomicBool::new(false);
+pub static GAVE_UP: AtomicBool = AtomicBool::new(false);
 
 unsafe extern "C" {
     fn abandon_domain(signal_stack: u64, failed: u64) -> !;
 }
 
-pub fn all() -> &'static [Domain] {
+fn all() -> &'static [Domain] {
     plan::array(plan::get().domains)
 }
 
@@ -32,7 +32,7 @@ pub fn running() -> Option<&'static Domain> {
 
 pub fn open_gate(plan: &Plan) {
     if !all().is_empty() {
-        let gate = gate::choose(plan, label!(domain_call_keyed), label!(domain_call_plain));
+        let gate = gate::choose(label!(domain_call_keyed), label!(domain_call_plain));
         // SAFETY: the loader has checked that the table is aligned and lies in the image's data.
         unsafe { (*(plan.domain_table as *mut Table)).gate = gate };
         OPEN.rights.entries_end.store(plan.domain_table, Relaxed);
@@ -60,17 +60,9 @@ pub fn regions() -> &'static [Region] {
     plan::array(running().filter(|_| Defence::DomainRanges.is_on()).map_or(plan::get().regions, |it| it.regions))
 }
 
-pub fn gave_up() -> bool {
-    GAVE_UP.load(Relaxed)
-}
-
-/// If a domain is running, its call fails now. No hypercall that it may make leaves work half done.
-pub fn fail_call() {
-    if running().is_some() {
-        let plan = plan::get();
-        GAVE_UP.store(false, Relaxed);
-        let failed = gate::choose(plan, label!(domain_failed_keyed), label!(domain_failed_plain));
-        // SAFETY: nothing on the core's stacks is needed again, and the tender's key is closed before the guest runs.
-        unsafe { abandon_domain(plan.signal_stack, failed) }
-    }
+/// Fails the running domain's call. No hypercall that it may make leaves work half done.
+pub fn fail_call() -> ! {
+    let failed = gate::choose(label!(domain_failed_keyed), label!(domain_failed_plain));
+    // SAFETY: nothing on the core's stacks is needed again, and the tender's key is closed before the guest runs.
+    unsafe { abandon_domain(plan::get().signal_stack, failed) }
 }

@@ -5,14 +5,14 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use solo5_abi::domain::Domain;
 use solo5_abi::linux::{LinuxInfo, Wall};
-use solo5_abi::nabla::{BootInfo, Registers, status};
+use solo5_abi::nabla::{BootInfo, Gate, Registers, status};
+use tender_plan::signal::Frame;
 use tender_plan::{Plan, SIGNAL_STACK_SIZE};
 
 use crate::defence::Defence;
 use crate::hypercall::CALLS;
 use crate::rights::{self, OPEN, OpenPages, RightsPage};
-use crate::seal::Process;
-use crate::trap::Frame;
+use crate::{plan, seal};
 
 /// How many times the core has been entered and not left. It lies under the tender's key, so it can't be forged.
 static DEPTH: AtomicU32 = AtomicU32::new(1);
@@ -45,10 +45,12 @@ core::arch::global_asm!(
     main = sym crate::main,
     main_rights = const crate::domain::MAIN_RIGHTS,
     on_signal = sym crate::trap::on_signal,
+    mmap = const linux_raw_sys::general::__NR_mmap,
     open = sym OPEN,
     program_rights = const rights::PROGRAM,
     registers = const offset_of!(Frame, registers),
     secret = sym SECRET,
+    sigreturn = const linux_raw_sys::general::__NR_rt_sigreturn,
     signal = const offset_of!(Frame, signal),
     signal_stack_size = const SIGNAL_STACK_SIZE,
     stack_top = const offset_of!(Domain, stack_top),
@@ -74,7 +76,7 @@ unsafe extern "C" {
     pub safe fn peek(address: u64) -> u16;
     pub fn die_by_segv(context: u64, signal_stack: u64) -> !;
     pub fn die_by_sigsys(context: u64) -> !;
-    fn enter(boot_info: u64, entry: u64, stack_top: u64, leave: u64) -> !;
+    fn enter(argument: u64, entry: u64, stack_top: u64, leave: u64) -> !;
     pub safe static __restore_rt: [u8; 9];
 }
 
@@ -90,8 +92,8 @@ macro_rules! label {
 pub(crate) use label;
 
 /// `wrpkru` is an illegal instruction on a host without keys, so each entry comes in two forms.
-pub fn choose(plan: &Plan, keyed: u64, plain: u64) -> u64 {
-    if plan.keys != 0 { keyed } else { plain }
+pub fn choose(keyed: u64, plain: u64) -> u64 {
+    if plan::get().keys != 0 { keyed } else { plain }
 }
 
 pub fn keep_secret(secret: u64) {
@@ -104,7 +106,7 @@ pub fn expect_signals(plan: &Plan) -> u64 {
     const ROOM: u64 = 8 << 10;
     FRAMES[0].store(plan.signal_stack + ROOM, Relaxed);
     FRAMES[1].store(SIGNAL_STACK_SIZE - ROOM - size_of::<Frame>() as u64, Relaxed);
-    choose(plan, label!(signal_keyed), label!(signal_plain))
+    choose(label!(signal_keyed), label!(signal_plain))
 }
 
 /// Whether the signal being served arrived while the core ran.
@@ -144,33 +146,42 @@ fn has_avx() -> bool {
     parts & 4 != 0
 }
 
-fn libos_wall() -> Wall {
-    Wall {
-        entry: &raw const OPEN.rights.libos_entry as u64,
-        enter_libos: label!(enter_libos),
-        enter_program: label!(enter_program),
-        handover: &raw const OPEN.handover as u64,
-    }
+pub fn entry() -> Gate {
+    // SAFETY: both labels are such functions.
+    unsafe { core::mem::transmute::<u64, Gate>(choose(label!(gate_keyed), label!(gate_plain))) }
 }
 
-pub fn enter_guest(plan: &Plan, process: &Process) -> ! {
+pub fn enter_guest(plan: &Plan) -> ! {
     // SAFETY: the steps have mapped the boot information, and no guest runs yet.
     let boot = unsafe { &mut *(plan.boot_info as *mut BootInfo) };
-    boot.gate = choose(plan, label!(gate_keyed), label!(gate_plain));
-    if process.vdso != 0 && plan.vdso_clock != 0 {
-        boot.clock_gettime = process.vdso + plan.vdso_clock;
+    boot.gate = entry() as *const () as u64;
+    if seal::vdso().start != 0 && plan.vdso_clock != 0 {
+        boot.clock_gettime = seal::vdso().start + plan.vdso_clock;
     }
     if plan.linux.enabled != 0 {
         // SAFETY: as above, and the library OS's is that long.
         let info = unsafe { &mut *(plan.boot_info as *mut LinuxInfo) };
-        (info.restore_state, info.wall) =
-            (label!(restore_state), if plan.keys != 0 { libos_wall() } else { info.wall });
+        info.restore_state = label!(restore_state);
+        if plan.keys != 0 {
+            let (entry, handover) = (&raw const OPEN.rights.libos_entry as u64, &raw const OPEN.handover as u64);
+            info.wall =
+                Wall { entry, enter_libos: label!(enter_libos), enter_program: label!(enter_program), handover };
+        }
     }
     if plan.keys != 0 {
         rights::set(tender_plan::with_keys(plan.first_keys));
-        CLEARS_AT_ONCE.store(plan.linux.enabled == 0 && plan.modules.count == 1 && has_avx(), Relaxed);
+        CLEARS_AT_ONCE.store(plan.keeps_vectors == 0 && has_avx(), Relaxed);
     }
-    let leave = choose(plan, label!(leave_keyed), label!(leave_plain));
     // SAFETY: the steps have mapped the guest and its stack, and the process is sealed.
-    unsafe { enter(plan.boot_info, plan.entry, plan.stack_top, leave) }
+    unsafe { leave_for(plan.entry, plan.boot_info, plan.stack_top) }
+}
+
+/// Calls a function with the guest's rights, and never comes back.
+///
+/// # Safety
+/// The stack is the guest's memory.
+pub unsafe fn leave_for(function: u64, argument: u64, stack_top: u64) -> ! {
+    DEPTH.store(1, Relaxed);
+    // SAFETY: the caller's promise.
+    unsafe { enter(argument, function, stack_top, choose(label!(leave_keyed), label!(leave_plain))) }
 }

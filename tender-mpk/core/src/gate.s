@@ -4,7 +4,7 @@
 # gate_keyed, gate_plain   System V: rdi = call, rsi rdx rcx r8 = arguments; rax, rdx = reply.
 # signal_keyed, _plain     rsp = a signal frame.
 # restore_state            rcx = saved vector state, edx:eax = the parts to load. Changes no other register.
-# enter                    rdi = BootInfo, rsi = entry point, rdx = top of the guest's stack, rcx = a leave_* label.
+# enter                    rdi = an argument, rsi = a function, rdx = top of the guest's stack, rcx = a leave_* label.
 # host_call                System V: rdi = the call's number, then its six arguments, in memory; rax = result.
 # peek                     System V: rdi = an address; eax = the two bytes there, or -1 if reading them faults.
 # die_by_*                 rdi = a ucontext just above the base of the signal stack, rsi = that base.
@@ -307,7 +307,7 @@ function host_call
     mov r10, [rbx + 32]
     mov r9, [rbx + 48]
     mov r8, [rip + {secret}]
-    cmp eax, 9                          # mmap reads the lower half of r8, but not the upper half of rdx.
+    cmp eax, {mmap}                     # mmap reads the lower half of r8, but not the upper half of rdx.
     jne 1f
     or rdx, [rip + {secret} + 8]
     mov r8, [rip + {secret} + 16]
@@ -334,5 +334,5 @@ function die_by_sigsys
     .cfi_endproc
 # Never runs. Debuggers take these bytes for the end of a signal handler, and read the guest's registers from the stack.
     label __restore_rt
-    mov rax, 15
+    mov rax, {sigreturn}
     syscall

@@ -2,13 +2,15 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use solo5_abi::fork::call::{FORK, PROCESS_LIMIT};
+use solo5_abi::linux;
 use solo5_abi::nabla::{Reply, call, clock, status};
-use solo5_abi::{fork, linux};
+use tender_plan::report::END_REPORT;
 use tender_plan::{Device, DeviceKind};
 
 use crate::block::Disk;
 use crate::memory::GuestRange;
-use crate::{arena, domain, entropy, family, host, packet, plan, poll, stream, trap};
+use crate::{arena, domain, entropy, fatal, fork, packet, plan, poll, stream, syscall, trap};
 
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -38,14 +40,16 @@ extern "C" fn serve_one<const NUMBER: u64>(_: u64, a: u64, b: u64, c: u64, d: u6
 
 #[inline(always)]
 fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
-    if plan::get().domains.count != 0 && domain::forbids(number) {
+    let range = |start, length| GuestRange { start, length };
+    if number == END_REPORT && fatal::is_reporting() {
+        fatal::end_report(range(a, b));
+    } else if plan::get().domains.count != 0 && domain::forbids(number) {
         return reply(Err(Refusal::Invalid));
     }
-    let range = |start, length| GuestRange { start, length };
     let outcome = match number {
-        call::EXIT => family::exit(a),
-        call::CONSOLE_WRITE => stream::write(host::STDOUT.into(), range(a, b)),
-        call::CLOCK => read_clock(a).map(host::nanoseconds),
+        call::EXIT => fork::exit(a),
+        call::CONSOLE_WRITE => stream::write(syscall::STDOUT.into(), range(a, b)),
+        call::CLOCK => read_clock(a).map(syscall::nanoseconds),
         call::POLL => Ok(poll::wait(a, if is_linux() { b } else { 0 }, c)),
         call::NET_READ => device(a, packet::NET).and_then(|net| packet::read(net, range(b, c))),
         call::NET_WRITE => device(a, packet::NET).and_then(|net| packet::write(net, range(b, c))),
@@ -58,7 +62,9 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
             return Reply { value: taken, ..reply(outcome) };
         }
         call::BLOCK_COLLECT => Disk::get(a).and_then(|disk| disk.collect(b, c)),
-        call::ENTROPY => range(a, b).writable().map(|buffer| entropy::fill(&plan::get().seed, buffer)).map(|()| 0),
+        call::ENTROPY => {
+            range(a, b).writable().map(|buffer| entropy::fill(&plan::get().entropy_key, buffer)).map(|()| 0)
+        }
         call::SET_TRAP_HANDLER => {
             trap::HANDLER.store(a, Relaxed);
             Ok(0)
@@ -71,7 +77,7 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
         linux::call::STREAM_OFFER if is_linux() => stream::offer(a, range(b, c)),
         linux::call::EXEC_READ => device(a, packet::EXEC).and_then(|relay| packet::read(relay, range(b, c))),
         linux::call::EXEC_WRITE => device(a, packet::EXEC).and_then(|relay| packet::write(relay, range(b, c))),
-        fork::call::FORK..=fork::call::PROCESS_LIMIT => family::serve(number, a),
+        FORK..=PROCESS_LIMIT => fork::serve(number, a),
         _ => Err(Refusal::Invalid),
     };
     reply(outcome)
@@ -96,11 +102,11 @@ fn is_linux() -> bool {
 
 #[inline]
 pub fn device(handle: u64, kinds: &[DeviceKind]) -> Result<&'static Device, Refusal> {
-    let device = plan::array(plan::get().devices).get(host::index(handle));
+    let device = plan::array(plan::get().devices).get(syscall::index(handle));
     device.filter(|device| kinds.contains(&device.kind)).ok_or(Refusal::Invalid)
 }
 
 pub fn read_clock(which: u64) -> Result<[u64; 2], Refusal> {
     let is_known = matches!(which, clock::WALL | clock::MONOTONIC) || which == linux::PROCESSOR_CLOCK && is_linux();
-    if is_known { host::clock(which).map_err(|_| Refusal::Failed) } else { Err(Refusal::Invalid) }
+    if is_known { syscall::clock(which).map_err(|_| Refusal::Failed) } else { Err(Refusal::Invalid) }
 }

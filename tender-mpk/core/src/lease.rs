@@ -1,67 +1,189 @@
-//! Keeps a Linux program's code as it is when somebody opens its root image for writing.
+//! Keeps a Linux guest's root image as it was when somebody opens its file for writing.
 //!
-//! The loader has a lease on the image, which lasts while any of the guest's processes maps [`LEASE_PAGE`]. The writer
-//! waits for it, and the first process gets a signal. Each process then gives its code pages of its own, and lets go.
+//! The loader has a lease on the file, which lasts while any of the guest's processes maps [`LEASE_PAGE`]. The writer
+//! waits for it, and the first process gets a signal. That copies the image into the guest's shared memory. Each process
+//! then moves its mappings off the file, and lets go.
 
-use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
 
+use solo5_abi::fork::EVENTFDS;
+use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
+use solo5_abi::nabla::clock::MONOTONIC;
 use tender_plan::LEASE_PAGE;
+use tender_plan::fork::FREE;
 
-use crate::hypercall::Outcome;
-use crate::text::Text;
-use crate::{arena, family, host, plan};
+use crate::arena::{self, PAGE, RIGHTS, Source};
+use crate::hypercall::{Outcome, Refusal};
+use crate::memory::GuestRange;
+use crate::ranges::{Entry, Ranges, UNUSED};
+use crate::{fork, plan, syscall};
 
-static IS_WANTED: AtomicBool = AtomicBool::new(false);
+/// In seconds. Linux lets the writer go on after 45, so by then the guest must have let go or ended.
+const PATIENCE: u64 = 30;
+/// Bytes are copied this many at a time, through two windows near the arena's end, which the library OS never uses.
+const PIECE: u64 = 16 << 20;
+const WINDOWS: [u64; 2] = [LEASE_PAGE - 3 * PIECE, LEASE_PAGE - 2 * PIECE];
+/// Beside the rights of a range: its pages may differ from the file's.
+const WAS_WRITABLE: u64 = RIGHTS + 1;
+
+#[unsafe(link_section = ".bss.pool")]
+static mut POOL: [Entry; 16384] = [UNUSED; _];
+/// While the lease is held: all that maps the file. Each value is the offset less the address, and below that the rights.
+// SAFETY: only this has the pool.
+static ROOT_PAGES: Ranges = unsafe { Ranges::new(&raw mut POOL) };
+/// In seconds of the monotonic clock; 0 unless a writer waits for this process.
+static DEADLINE: AtomicU64 = AtomicU64::new(0);
 static IS_RELEASED: AtomicBool = AtomicBool::new(false);
 /// The core is changing the mappings, or forking, and a signal must leave them alone.
 static IS_BUSY: AtomicBool = AtomicBool::new(false);
 
-pub fn is_held() -> bool {
+fn is_held() -> bool {
     plan::get().linux.has_lease != 0 && !is_released()
 }
 
-/// From then on, the image may change at any moment.
+/// From then on, the file may change at any moment.
 pub fn is_released() -> bool {
     IS_RELEASED.load(SeqCst)
 }
 
-pub fn on_signal() {
-    IS_WANTED.store(true, SeqCst);
-    catch_up();
+pub fn note_mapping(pages: GuestRange, rights: u64, source: Source) {
+    if is_held() {
+        let value = if let Source::Root(offset) = source { Some(offset.wrapping_sub(pages.start)) } else { None };
+        _ = ROOT_PAGES.set(pages.addresses(), value.map(|value| with_rights(value, rights)));
+    }
+}
+
+pub fn note_rights(pages: GuestRange, rights: u64) {
+    let mut rest = pages.addresses();
+    while is_held()
+        && let Some(Entry { start, end, value }) = ROOT_PAGES.first_in(rest.clone())
+    {
+        _ = ROOT_PAGES.set(start..end, Some(with_rights(value, rights)));
+        rest.start = end;
+    }
+}
+
+fn with_rights(value: u64, rights: u64) -> u64 {
+    value & !RIGHTS | rights | if rights & WRITE != 0 { WAS_WRITABLE } else { 0 }
 }
 
 pub fn undisturbed(work: impl FnOnce() -> Outcome) -> Outcome {
     IS_BUSY.store(true, SeqCst);
+    // No hypercall splits more than two ranges, so none finds the table full.
+    if ROOT_PAGES.room() < 2 {
+        release();
+    }
     let outcome = work();
     IS_BUSY.store(false, SeqCst);
     catch_up();
     outcome
 }
 
+fn now() -> u64 {
+    syscall::clock(MONOTONIC).map_or_else(|_| end(), |[seconds, _]| seconds)
+}
+
+pub fn on_signal() {
+    _ = DEADLINE.compare_exchange(0, now() + PATIENCE, SeqCst, SeqCst);
+    catch_up();
+}
+
 /// Each process calls it after a sleep and at each tick.
 pub fn catch_up() {
-    if (IS_WANTED.load(SeqCst) || family::is_lease_wanted()) && !IS_BUSY.swap(true, SeqCst) {
-        IS_WANTED.store(true, SeqCst);
+    let is_wanted = DEADLINE.load(SeqCst) != 0 || fork::shared().is_some_and(|it| it.is_lease_wanted.load(SeqCst) != 0);
+    if is_wanted && !IS_BUSY.swap(true, SeqCst) {
         release();
-        if !family::agree_on_release() {
-            end();
-        }
+        agree_on_release();
+        DEADLINE.store(0, SeqCst);
         IS_BUSY.store(false, SeqCst);
     }
 }
 
-pub fn release() {
-    // The filter allows no address above the arena, but a range that runs on from its last page, which is never used.
-    let call = [host::MMAP, LEASE_PAGE - 4096, 2 * 4096, 0, 0x4032, plan::get().linux.root.into(), 0];
-    // SAFETY: neither page holds anything.
-    let unmap = || unsafe { host::call_with(&call) };
-    if !IS_RELEASED.swap(true, SeqCst) && (arena::copy_all_code().is_err() || unmap().is_err()) {
+/// The first process tells the others, and waits until they have all let go. One that is born meanwhile does so at once.
+fn agree_on_release() {
+    let Some(table) = fork::shared() else { return };
+    if fork::slot() != 0 {
+        table.has_released[fork::slot() as usize].store(table.is_lease_wanted.load(SeqCst), SeqCst);
+    } else if table.is_lease_wanted.swap(1, SeqCst) == 0 {
+        let holds = |(slot, released): (&AtomicI32, &AtomicU32)| slot.load(SeqCst) > FREE && released.load(SeqCst) == 0;
+        loop {
+            (0..EVENTFDS).for_each(fork::wake);
+            _ = syscall::poll(&mut [], 10_000_000);
+            if !table.slots.iter().zip(&table.has_released).any(holds) {
+                break;
+            }
+            check_time();
+        }
+    }
+}
+
+fn release() {
+    if plan::get().linux.has_lease != 0 && !IS_RELEASED.swap(true, SeqCst) && leave_file().is_err() {
+        end();
+    }
+}
+
+fn leave_file() -> Outcome {
+    let linux = &plan::get().linux;
+    // Two processes may both do this, but each holds the lease meanwhile, so they write the same bytes.
+    if fork::shared().is_none_or(|table| table.is_root_copied.load(SeqCst) == 0) {
+        for piece in pieces(GuestRange { start: 0, length: linux.root_size.next_multiple_of(PAGE) }) {
+            let [from, to] = WINDOWS.map(|start| GuestRange { start, ..piece });
+            arena::replace(from, READ, Source::Root(piece.start))?;
+            copy(from, to, Source::Shared(linux.root_copy + piece.start))?;
+        }
+        fork::shared().inspect(|table| table.is_root_copied.store(1, SeqCst));
+    }
+    let mut rest = 0..u64::MAX;
+    while let Some(Entry { start, end, value }) = ROOT_PAGES.first_in(rest.clone()) {
+        let (pages, rights) = (GuestRange { start, length: end - start }, value & RIGHTS);
+        if value & WAS_WRITABLE == 0 {
+            arena::replace(pages, rights, Source::RootCopy(start.wrapping_add(value & !(PAGE - 1))))?;
+        } else if rights & EXECUTE != 0 {
+            arena::set_rights(pages, READ).and_then(|_| arena::make_executable(pages, rights))?;
+        } else {
+            arena::set_rights(pages, READ).and_then(|_| make_anonymous(pages))?;
+            arena::set_rights(pages, rights)?;
+        }
+        rest.start = end;
+    }
+    // The filter allows no address above the arena, but a range that runs on from inside it.
+    arena::replace(GuestRange { start: WINDOWS[0], length: LEASE_PAGE + PAGE - WINDOWS[0] }, 0, Source::Zeroes)
+}
+
+/// Puts pages that no file backs in the place of readable ones, and leaves them read-only.
+pub fn make_anonymous(pages: GuestRange) -> Outcome {
+    for piece in pieces(pages) {
+        let window = GuestRange { start: WINDOWS[0], ..piece };
+        copy(piece, window, Source::Zeroes)?;
+        copy(window, piece, Source::Zeroes)?;
+        arena::replace(window, 0, Source::Zeroes)?;
+    }
+    arena::set_rights(pages, READ)
+}
+
+fn pieces(all: GuestRange) -> impl Iterator<Item = GuestRange> {
+    let piece = move |start| GuestRange { start, length: (all.addresses().end - start).min(PIECE) };
+    all.addresses().step_by(syscall::index(PIECE)).map(piece)
+}
+
+/// Maps `to` anew, and fills it.
+fn copy(from: GuestRange, to: GuestRange, source: Source) -> Result<(), Refusal> {
+    check_time();
+    arena::replace(to, READ | WRITE, source)?;
+    // SAFETY: both are the guest's, and as long. A hostile library OS can make them overlap, which this allows.
+    unsafe { to.writable()?.as_mut_ptr().copy_from(from.readable()?.as_ptr(), syscall::index(to.length)) };
+    Ok(())
+}
+
+fn check_time() {
+    if (1..now()).contains(&DEADLINE.load(SeqCst)) {
         end();
     }
 }
 
 fn end() -> ! {
-    Text::new().add("solo5-nabla: the guest's image was opened for writing, and its code couldn't be kept\n").print();
-    family::exit(137)
+    syscall::say(&[b"the guest's image was opened for writing, and couldn't be kept as it was"]);
+    fork::exit(137)
 }

@@ -12,53 +12,36 @@ mod defence;
 mod direct;
 mod domain;
 mod entropy;
-mod family;
+mod fatal;
+mod fork;
 mod gate;
-mod host;
 mod hypercall;
-mod keeper;
 mod lease;
 mod memory;
 mod packet;
 mod plan;
 mod poll;
 mod ranges;
-mod report;
 mod rights;
 mod seal;
 mod stream;
-mod text;
+mod syscall;
 mod trap;
 
 use tender_bare as _;
 
-use crate::seal::Process;
-use crate::text::Text;
-
 /// `_start` calls this with the stack that the kernel made.
 unsafe extern "C" fn main(stack: *const u64) -> ! {
     // SAFETY: that is the stack which `_start` found.
-    let process = unsafe { Process::read(stack) };
-    process.remember();
+    let secret = unsafe { seal::read_auxiliary_vector(stack) };
     let plan = plan::read();
-    seal::follow_steps(plan);
-    family::start(plan);
+    seal::check_layout(plan);
+    seal::own_signals(plan);
+    seal::follow(plan.steps);
     debugger::announce(plan);
     block::attach(plan);
     domain::open_gate(plan);
-    seal::own_signals(plan);
-    seal::hide(plan, &process);
-    seal::install_filter(plan, process.secret);
-    gate::enter_guest(plan, &process)
-}
-
-#[panic_handler]
-fn panic(info: &core::panic::PanicInfo) -> ! {
-    let mut text = Text::new();
-    text.add("solo5-nabla: a bug in the tender's core ended the guest");
-    if let Some(place) = info.location() {
-        text.add(", at ").add(place.file()).add(":").decimal(place.line().into());
-    }
-    text.add("\n").print();
-    host::exit(255)
+    seal::hide(plan);
+    seal::install_filter(plan, secret);
+    gate::enter_guest(plan)
 }

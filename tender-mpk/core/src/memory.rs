@@ -1,11 +1,13 @@
 //! Checks the addresses that the guest names. While the core runs its key is open, for the kernel too.
 
+use core::ops::Range;
+
 use tender_plan::RegionKind;
 
 use crate::defence::Defence;
 use crate::domain;
-use crate::host::index;
 use crate::hypercall::Refusal;
+use crate::syscall::index;
 
 /// A range that the guest named. It becomes bytes only once it is known to be the guest's own.
 #[derive(Clone, Copy)]
@@ -18,6 +20,11 @@ impl GuestRange {
     /// The range of `count` values of `T`.
     pub fn of<T>(start: u64, count: u64) -> Self {
         Self { start, length: count.saturating_mul(size_of::<T>() as u64) }
+    }
+
+    /// For a range that has been checked.
+    pub fn addresses(self) -> Range<u64> {
+        self.start..self.start + self.length
     }
 
     /// The bytes are good until the guest runs again.

@@ -2,8 +2,7 @@
 
 use tender_plan::{DESCRIPTOR, MAGIC, MAX_SIZE, Plan, Span};
 
-use crate::host;
-use crate::seal::give_up;
+use crate::{fatal, syscall};
 
 #[unsafe(link_section = ".bss.plan")]
 static mut STORE: [u64; MAX_SIZE / 8] = [0; MAX_SIZE / 8];
@@ -11,8 +10,12 @@ static mut STORE: [u64; MAX_SIZE / 8] = [0; MAX_SIZE / 8];
 pub fn read() -> &'static Plan {
     // SAFETY: nothing refers to the store yet.
     let bytes = unsafe { core::slice::from_raw_parts_mut((&raw mut STORE).cast(), MAX_SIZE) };
-    if host::read_at(DESCRIPTOR.unsigned_abs(), bytes, 0).is_err() || get().magic != MAGIC {
-        give_up("the tender's core runs only under the `solo5-nabla` that it was installed with", None);
+    if syscall::read_at(DESCRIPTOR.unsigned_abs(), bytes, 0).is_err() || get().magic != MAGIC {
+        fatal::refuse_start("the tender's core runs only under the `solo5-nabla` that it was installed with");
+    }
+    for offset in array(get().pointers) {
+        // SAFETY: the loader names only aligned words of the arrays, to which nothing refers yet.
+        unsafe { *locate(Span::<u64>::new(*offset, 1)) += &raw const STORE as u64 };
     }
     get()
 }

@@ -3,13 +3,13 @@
 use blk_ring::{Client, Doorbell};
 use solo5_abi::fork::WOKEN;
 use solo5_abi::manifest::MAX_ENTRIES;
-use tender_plan::{Device, DeviceKind, FAMILY_WATCHES};
+use tender_plan::fork::EXTRA_WATCHES;
+use tender_plan::{Device, DeviceKind};
 
-use crate::block::{Bell, Disk, Path};
-use crate::host::{self, POLLIN, POLLOUT, Watch};
-use crate::{family, lease, plan};
+use crate::block::{Disk, Path, Server};
+use crate::syscall::{self, POLLIN, POLLOUT, Watch};
+use crate::{fork, lease, plan};
 
-/// `ppoll` passes over a negative descriptor.
 const UNWATCHED: Watch = Watch { descriptor: u32::MAX, events: POLLIN, happened: 0 };
 
 /// Works on the client of a ring, if it has queued requests still to be collected.
@@ -33,7 +33,7 @@ fn is_ready(device: &'static Device) -> bool {
 
 /// Returns the set of ready handles, of those that aren't in the set `ignored`.
 #[inline(never)]
-pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
+pub fn wait(mut nanoseconds: u64, ignored: u64, eventfds: u64) -> u64 {
     let all = plan::array(plan::get().devices);
     let devices = || all.iter().enumerate().filter(|(handle, _)| ignored >> handle & 1 == 0);
     let any_is_ready = || devices().any(|(_, device)| is_ready(device));
@@ -42,9 +42,9 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
     }
     let ready_disks = nanoseconds == 0 && any_is_ready();
 
-    let mut watches = [UNWATCHED; MAX_ENTRIES + FAMILY_WATCHES];
-    let watches = &mut watches[..all.len() + if family::has_forked() { FAMILY_WATCHES } else { 0 }];
-    watches[all.len()..].iter_mut().zip(family::watches(bells)).for_each(|(place, watch)| *place = watch);
+    let mut watches = [UNWATCHED; MAX_ENTRIES + EXTRA_WATCHES];
+    let watches = &mut watches[..all.len() + if fork::has_forked() { EXTRA_WATCHES } else { 0 }];
+    watches[all.len()..].iter_mut().zip(fork::watches(eventfds)).for_each(|(place, watch)| *place = watch);
     for (handle, device) in devices() {
         if is_watched_itself(device) {
             watches[handle].descriptor = device.descriptor;
@@ -61,22 +61,24 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, bells: u64) -> u64 {
         }
     }
     if nanoseconds != 0 || watches.iter().any(|watch| watch.descriptor != UNWATCHED.descriptor) {
-        _ = host::poll(watches, nanoseconds);
+        _ = syscall::poll(watches, nanoseconds);
     }
 
     let mut ready = 0;
-    if let [bell, keeper] = watches[all.len()..] {
-        family::check_keeper(keeper);
+    if let [eventfd, init] = watches[all.len()..] {
+        fork::check_init(init);
         lease::catch_up();
-        ready = if bell.happened != 0 { WOKEN } else { 0 };
+        ready = if eventfd.happened != 0 { WOKEN } else { 0 };
     }
     for (handle, device) in devices() {
-        let (rang, bell) = (watches[handle].happened != 0, Bell(device));
+        let (happened, server) = (watches[handle].happened != 0, Server(device));
         // Another process may still be asleep on the ring, or may have taken the wake-up already.
-        if !ready_disks && (rang || !family::has_forked()) {
-            if_pending(device, |client| client.disarm(&bell, rang && (!family::has_forked() || bell.is_ringing())));
+        if !ready_disks && (happened || !fork::has_forked()) {
+            if_pending(device, |client| {
+                client.disarm(&server, happened && (!fork::has_forked() || server.is_ringing()))
+            });
         }
-        ready |= u64::from(if is_watched_itself(device) { rang } else { is_ready(device) }) << handle;
+        ready |= u64::from(if is_watched_itself(device) { happened } else { is_ready(device) }) << handle;
     }
     ready
 }

@@ -1,82 +1,74 @@
-//! A set of addresses, as a bounded number of separate ranges. A fork copies it with the mappings.
+//! A bounded map from ranges of addresses to words. A fork copies it with the mappings.
 
-use core::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use core::ops::Range;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use solo5_abi::linux::MOST_SHARED_RANGES;
+#[derive(Clone, Copy)]
+pub struct Entry {
+    pub start: u64,
+    pub end: u64,
+    pub value: u64,
+}
 
-use crate::memory::GuestRange;
+pub const UNUSED: Entry = Entry { start: 0, end: 0, value: 0 };
 
 pub struct Full;
 
 pub struct Ranges {
     count: AtomicUsize,
-    /// Each a start and an end, in no order.
-    bounds: [[AtomicU64; 2]; MOST_SHARED_RANGES],
+    /// In order of address. Two that touch have different values.
+    pool: *mut [Entry],
 }
 
+// SAFETY: there is one thread, and a signal leaves the mappings alone while they change.
+unsafe impl Sync for Ranges {}
+
 impl Ranges {
-    pub const fn new() -> Self {
-        Self { count: AtomicUsize::new(0), bounds: [const { [const { AtomicU64::new(0) }; 2] }; _] }
+    /// # Safety
+    /// The pool is a static that nothing else uses.
+    pub const unsafe fn new(pool: *mut [Entry]) -> Self {
+        Self { count: AtomicUsize::new(0), pool }
     }
 
-    fn get(&self, index: usize) -> [u64; 2] {
-        self.bounds[index].each_ref().map(|bound| bound.load(Relaxed))
+    fn entries(&self) -> &[Entry] {
+        // SAFETY: no caller keeps this while the map changes.
+        unsafe { &(&*self.pool)[..self.count.load(Relaxed)] }
     }
 
-    fn set(&self, index: usize, [start, end]: [u64; 2]) {
-        self.bounds[index][0].store(start, Relaxed);
-        self.bounds[index][1].store(end, Relaxed);
+    pub fn room(&self) -> usize {
+        self.pool.len() - self.count.load(Relaxed)
     }
 
-    fn push(&self, range: [u64; 2]) -> Result<(), Full> {
-        let count = Some(self.count.load(Relaxed)).filter(|count| *count < self.bounds.len()).ok_or(Full)?;
-        self.set(count, range);
-        self.count.store(count + 1, Relaxed);
+    /// The part that lies within these addresses, of the first entry that has one.
+    pub fn first_in(&self, Range { start, end }: Range<u64>) -> Option<Entry> {
+        let found = self.entries().get(self.entries().partition_point(|it| it.end <= start))?;
+        Some(Entry { start: found.start.max(start), end: found.end.min(end), ..*found }).filter(|it| it.start < it.end)
+    }
+
+    /// Gives the addresses a value, or none. If there is no room for that, nothing changes.
+    pub fn set(&self, Range { start, end }: Range<u64>, value: Option<u64>) -> Result<(), Full> {
+        let all = self.entries();
+        let touched = all.partition_point(|it| it.end < start)..all.partition_point(|it| it.start <= end);
+        let before = all[touched.clone()].first().filter(|it| it.start < start).map(|it| Entry { end: start, ..*it });
+        let after = all[touched.clone()].last().filter(|it| it.end > end).map(|it| Entry { start: end, ..*it });
+        let (mut new, mut length) = ([UNUSED; 3], 0);
+        for entry in [before, value.map(|value| Entry { start, end, value }), after].into_iter().flatten() {
+            match new[..length].last_mut() {
+                Some(last) if last.end == entry.start && last.value == entry.value => last.end = entry.end,
+                _ => (new[length], length) = (entry, length + 1),
+            }
+        }
+        let count = all.len();
+        if length > touched.len() + self.room() {
+            return Err(Full);
+        }
+        // SAFETY: `all` isn't used again.
+        let pool = unsafe { &mut *self.pool };
+        if length != touched.len() {
+            pool.copy_within(touched.end..count, touched.start + length);
+        }
+        pool[touched.start..][..length].copy_from_slice(&new[..length]);
+        self.count.store(count + length - touched.len(), Relaxed);
         Ok(())
-    }
-
-    /// Moves the last into its place.
-    fn delete(&self, index: usize) {
-        self.set(index, self.get(self.count.fetch_sub(1, Relaxed) - 1));
-    }
-
-    pub fn is_full(&self) -> bool {
-        self.count.load(Relaxed) == self.bounds.len()
-    }
-
-    pub fn all(&self) -> impl Iterator<Item = GuestRange> {
-        let range = |[start, end]: [u64; 2]| GuestRange { start, length: end - start };
-        (0..self.count.load(Relaxed)).map(move |index| range(self.get(index)))
-    }
-
-    pub fn has_any(&self, pages: GuestRange) -> bool {
-        self.all().any(|it| it.start < pages.start + pages.length && pages.start < it.start + it.length)
-    }
-
-    pub fn add(&self, pages: GuestRange) -> Result<(), Full> {
-        let mut joined = [pages.start, pages.start + pages.length];
-        for index in (0..self.count.load(Relaxed)).rev() {
-            let [start, end] = self.get(index);
-            if start <= joined[1] && joined[0] <= end {
-                joined = [start.min(joined[0]), end.max(joined[1])];
-                self.delete(index);
-            }
-        }
-        // If any was deleted, there is room.
-        self.push(joined)
-    }
-
-    /// If the set is full, a range that would be split stays whole.
-    pub fn remove(&self, pages: GuestRange) {
-        let (from, to) = (pages.start, pages.start + pages.length);
-        for index in (0..self.count.load(Relaxed)).rev() {
-            match self.get(index) {
-                [start, end] if end <= from || to <= start => {}
-                [start, end] if from <= start && end <= to => self.delete(index),
-                [start, end] if from <= start => self.set(index, [to, end]),
-                [start, end] if end <= to || self.push([to, end]).is_ok() => self.set(index, [start, from]),
-                _ => {}
-            }
-        }
     }
 }

@@ -49,8 +49,8 @@ pub fn set(value: u32) {
     OPEN.rights.current.store(value, Relaxed);
 }
 
-/// The pages that belong under [`RIGHTS_KEY`].
+/// The pages that belong under [`RIGHTS_KEY`]. The reporter's input comes first.
 pub fn pages(is_linux: bool) -> Range<u64> {
-    let start = &raw const OPEN as u64;
-    start..start + if is_linux { size_of::<RightsPage>() } else { size_of::<OpenPages>() } as u64
+    let size = if is_linux { size_of::<RightsPage>() } else { size_of::<OpenPages>() };
+    crate::seal::core_data().end..&raw const OPEN as u64 + size as u64
 }

@@ -4,18 +4,24 @@ use core::arch::asm;
 use core::ops::Range;
 use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use solo5_abi::linux::{ARENA_REACH, TICK_NANOSECONDS, TICK_SIGNAL};
-use tender_plan::{PROLOGUE_LENGTH, Plan, RIGHTS_KEY, SIGNAL_STACK_SIZE, Step, TENDER_KEY};
+use linux_raw_sys::auxvec::{AT_EXECFN, AT_RANDOM, AT_SYSINFO_EHDR};
+use linux_raw_sys::general::{
+    __NR_clone, __NR_mmap, __NR_pkey_mprotect, __NR_rt_sigaction, __NR_seccomp, __NR_sigaltstack, PROT_GROWSDOWN,
+    PROT_READ, PROT_WRITE, SA_NODEFER, SA_ONSTACK, SA_RESTORER, SA_SIGINFO,
+};
+use solo5_abi::linux::{ARENA_REACH, TICK_SIGNAL};
+use tender_plan::signal::FAULTS;
+use tender_plan::{ANY_RESULT, PROLOGUE_LENGTH, Plan, RIGHTS_KEY, SIGNAL_STACK_SIZE, Span, Step, TENDER_KEY};
 
 use crate::defence::Defence;
 use crate::gate::label;
-use crate::text::Text;
-use crate::{gate, host, plan, rights, trap};
+use crate::{fatal, gate, plan, rights, syscall};
 
 const PAGE: u64 = 4096;
 
 unsafe extern "C" {
     safe static __ehdr_start: u8;
+    safe static __relocated_start: u8;
     safe static __data_start: u8;
     safe static __data_end: u8;
 }
@@ -40,136 +46,110 @@ pub fn core_stack() -> Range<u64> {
     STACK_END.load(Relaxed).saturating_sub(8 << 20)..STACK_END.load(Relaxed)
 }
 
-/// What the kernel tells a new program.
-pub struct Process {
-    pub vdso: u64,
-    pub stack_end: u64,
-    pub secret: u64,
-}
-
-impl Process {
-    /// # Safety
-    /// `stack` points at the argument count, as it does at `_start`.
-    pub unsafe fn read(stack: *const u64) -> Self {
-        const AT_RANDOM: u64 = 25;
-        const AT_EXECFN: u64 = 31;
-        const AT_SYSINFO_EHDR: u64 = 33;
-        let mut process = Self { vdso: 0, stack_end: 0, secret: 0 };
-        // SAFETY: the arguments, the environment and the auxiliary vector follow, each ending with a zero.
-        unsafe {
-            let mut at = stack.add(host::index(*stack) + 2);
-            while *at != 0 {
-                at = at.add(1);
-            }
+/// Notes where the stack and the vDSO lie, and returns random bits for the filter's secret.
+///
+/// # Safety
+/// `stack` points at the argument count, as it does at `_start`.
+pub unsafe fn read_auxiliary_vector(stack: *const u64) -> u64 {
+    let mut secret = 0;
+    // SAFETY: the arguments, the environment and the auxiliary vector follow, each ending with a zero.
+    unsafe {
+        let mut at = stack.add(syscall::index(*stack) + 2);
+        while *at != 0 {
             at = at.add(1);
-            while *at != 0 {
-                match (*at, *at.add(1)) {
-                    (AT_RANDOM, bytes) => process.secret = (bytes as *const u64).read_unaligned(),
-                    // The program's name is the last string, and the loader's is short.
-                    (AT_EXECFN, name) => process.stack_end = name.next_multiple_of(PAGE),
-                    (AT_SYSINFO_EHDR, vdso) => process.vdso = vdso,
-                    _ => {}
-                }
-                at = at.add(2);
-            }
         }
-        process
+        at = at.add(1);
+        while let (kind @ 1.., value) = (*at.cast::<u32>(), *at.add(1)) {
+            match kind {
+                AT_RANDOM => secret = (value as *const u64).read_unaligned(),
+                // The program's name is the last string, and the loader's is short.
+                AT_EXECFN => STACK_END.store(value.next_multiple_of(PAGE), Relaxed),
+                AT_SYSINFO_EHDR => VDSO.store(value, Relaxed),
+                _ => {}
+            }
+            at = at.add(2);
+        }
     }
-
-    pub fn remember(&self) {
-        VDSO.store(self.vdso, Relaxed);
-        STACK_END.store(self.stack_end, Relaxed);
-    }
+    secret
 }
 
-pub fn give_up(why: &str, errno: Option<u64>) -> ! {
-    let mut text = Text::new();
-    text.add("solo5-nabla: ").add(why);
-    if let Some(errno) = errno {
-        text.add(" (os error ").decimal(errno).add(")");
+/// The loader sees to it, but can't see what Linux has done.
+pub fn check_layout(plan: &Plan) {
+    let is_low = |part: &Range<u64>| !part.is_empty() && (1..ARENA_REACH).contains(&part.start);
+    if plan.linux.enabled != 0 && [core_code(), core_stack(), vdso()].iter().any(is_low) {
+        fatal::refuse_start(
+            "the host has put the tender among a Linux program's addresses; set vm.legacy_va_layout to 0",
+        );
     }
-    text.add("\n").print();
-    host::exit(1)
 }
 
 /// # Safety
 /// The call must leave alone all memory that the core uses.
-unsafe fn make(step: &Step, why: &str) {
-    let [a, b, c, d, e, f] = step.arguments;
+unsafe fn make(call: u64, [a, b, c, d, e, f]: [u64; 6], wanted: u64, failure: &[u8]) -> u64 {
     let result: u64;
     // SAFETY: the caller's promise.
     unsafe {
-        asm!("syscall", inout("rax") step.call => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d,
+        asm!("syscall", inout("rax") call => result, in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d,
              in("r8") e, in("r9") f, out("rcx") _, out("r11") _, options(nostack));
     }
-    if result != step.result {
-        give_up(why, Some(result.wrapping_neg()).filter(|errno| *errno < PAGE));
+    match result.wrapping_neg() {
+        errno @ 1..PAGE => fatal::give_up([failure, b" (os error", b" "], errno, b")", 1),
+        _ if result != wanted && wanted != ANY_RESULT => fatal::give_up([failure, b"", b""], 0, b"", 1),
+        _ => result,
     }
 }
 
 /// # Safety
 /// As [`make`].
-unsafe fn require(call: u64, [a, b, c, d]: [u64; 4], why: &str) {
+unsafe fn require(call: u32, [a, b, c, d]: [u64; 4], failure: &str) {
     // SAFETY: the caller's promise.
-    unsafe { make(&Step { call, arguments: [a, b, c, d, 0, 0], result: 0 }, why) }
+    unsafe { make(call.into(), [a, b, c, d, 0, 0], 0, failure.as_bytes()) };
 }
 
-pub fn follow_steps(plan: &Plan) {
-    const PR_SET_NAME: u64 = 15;
-    let ours = [core_code().start, core_stack().start, vdso().start];
-    if plan.linux.enabled != 0 && ours.iter().any(|address| (1..ARENA_REACH).contains(address)) {
-        give_up("the host has put the tender among a Linux program's addresses; set vm.legacy_va_layout to 0", None);
-    }
-    // SAFETY: the kernel reads the name. The loader is trusted, and its mappings replace none.
-    unsafe {
-        require(157, [PR_SET_NAME, c"solo5-nabla".as_ptr() as u64, 0, 0], "can't name the process");
-        for step in plan::array(plan.steps) {
-            make(step, "can't set up the guest's memory; try a smaller --mem, or raise the limit of `ulimit -v`");
+pub fn follow(steps: Span<Step>) {
+    for step in plan::array(steps) {
+        // SAFETY: the loader is trusted, and its mappings replace none.
+        let result = unsafe { make(step.call, step.arguments, step.result, plan::array(step.failure)) };
+        if step.call == u64::from(__NR_clone) && result == 0 {
+            // Its last step is an exec.
+            follow(plan::get().fork.init_steps);
         }
     }
 }
 
+/// The steps then map the signal stack, set the signal mask and start the ticks.
 pub fn own_signals(plan: &Plan) {
     const WHY: &str = "can't install the fault handlers";
-    const SIG_SETMASK: u64 = 2;
-    const ITIMER_VIRTUAL: u64 = 1;
-    // SA_SIGINFO, SA_RESTORER, SA_ONSTACK and SA_NODEFER. Without SA_ONSTACK, a guest that aims its stack pointer at
-    // the core has the kernel write a frame there. SA_NODEFER and the empty mask spare us `rt_sigreturn`.
-    let flags = 0x4 | 0x0400_0000 | if Defence::SignalStack.is_on() { 0x0800_0000 } else { 0 } | 0x4000_0000;
+    // Without SA_ONSTACK, a guest that aims its stack pointer at the core has the kernel write a frame there.
+    // SA_NODEFER and the empty mask spare us `rt_sigreturn`.
+    let flags = SA_SIGINFO | SA_RESTORER | SA_NODEFER | if Defence::SignalStack.is_on() { SA_ONSTACK } else { 0 };
     let stack = [plan.signal_stack, 0, SIGNAL_STACK_SIZE];
-    let action = [gate::expect_signals(plan), flags, &raw const gate::__restore_rt as u64, 0];
-    let ticks = plan.linux.enabled != 0;
-    let timer = [0, TICK_NANOSECONDS / 1000, 0, TICK_NANOSECONDS / 1000];
+    let action = [gate::expect_signals(plan), flags.into(), &raw const gate::__restore_rt as u64, 0];
     // SAFETY: the kernel only reads what these point to.
     unsafe {
-        require(131, [stack.as_ptr() as u64, 0, 0, 0], WHY);
-        for signal in trap::FAULTS.into_iter().chain(ticks.then_some(TICK_SIGNAL)) {
-            require(13, [signal.unsigned_abs().into(), action.as_ptr() as u64, 0, 8], WHY);
-        }
-        require(14, [SIG_SETMASK, &raw const plan.linux.blocked_signals as u64, 0, 8], WHY);
-        if ticks {
-            require(38, [ITIMER_VIRTUAL, timer.as_ptr() as u64, 0, 0], "can't start the timer");
+        require(__NR_sigaltstack, [stack.as_ptr() as u64, 0, 0, 0], WHY);
+        for signal in FAULTS.into_iter().chain((plan.linux.enabled != 0).then_some(TICK_SIGNAL)) {
+            require(__NR_rt_sigaction, [signal.unsigned_abs().into(), action.as_ptr() as u64, 0, 8], WHY);
         }
     }
 }
 
-/// Puts the core's data and stack under its key. The steps have done so for the rings.
-pub fn hide(plan: &Plan, process: &Process) {
-    const WHY: &str = "can't put the tender under its protection key";
-    const READ_WRITE: u64 = 3;
-    const PROT_GROWSDOWN: u64 = 0x0100_0000;
-    if plan.keys != 0 {
-        let (data, open) = (core_data(), rights::pages(plan.linux.enabled != 0));
+/// Puts the core's data and stack under its key, as the steps have the rings. Its relocated constants stay readable.
+pub fn hide(plan: &Plan) {
+    let put = |pages: Range<u64>, rights: u32, key| {
+        let arguments = [pages.start, pages.end - pages.start, rights.into(), key];
         // SAFETY: the key is open until the guest starts, and whenever the core runs.
-        unsafe {
-            require(329, [data.start, data.end - data.start, READ_WRITE, TENDER_KEY], WHY);
-            require(329, [open.start, open.end - open.start, READ_WRITE, RIGHTS_KEY], WHY);
-            require(329, [process.stack_end - PAGE, PAGE, READ_WRITE | PROT_GROWSDOWN, TENDER_KEY], WHY);
-        }
+        unsafe { require(__NR_pkey_mprotect, arguments, "can't put the tender under its protection key") }
+    };
+    if plan.keys != 0 {
+        put(&raw const __relocated_start as u64..core_data().start, PROT_READ, 0);
+        put(core_data(), PROT_READ | PROT_WRITE, TENDER_KEY);
+        put(rights::pages(plan.linux.enabled != 0), PROT_READ | PROT_WRITE, RIGHTS_KEY);
+        put(core_stack().end - PAGE..core_stack().end, PROT_READ | PROT_WRITE | PROT_GROWSDOWN, TENDER_KEY);
     }
 }
 
-/// libseccomp can't test where a call comes from, so these instructions go before its program.
+/// Only the core knows its own addresses and its secret, so these instructions go before the loader's program.
 fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
     const NUMBER: u64 = 0;
     const ADDRESS: u64 = 8;
@@ -190,7 +170,7 @@ fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
         load(R8 + 4),
         compare(secret >> 32, 0, 6),
         load(NUMBER),
-        compare(host::MMAP, 0, 2),
+        compare(__NR_mmap.into(), 0, 2),
         load(RDX + 4),
         skip(1),
         load(R8),
@@ -212,6 +192,6 @@ pub fn install_filter(plan: &Plan, secret: u64) {
     unsafe {
         instructions.cast::<[u64; PROLOGUE_LENGTH]>().write(prologue(secret));
         let arguments = [SECCOMP_SET_MODE_FILTER, 0, program.as_ptr() as u64, 0];
-        require(317, arguments, "the kernel refused the system call filter; see `solo5-nabla doctor`");
+        require(__NR_seccomp, arguments, "the kernel refused the system call filter; see `solo5-nabla doctor`");
     }
 }

@@ -2,18 +2,18 @@
 
 use tender_plan::DeviceKind;
 
-use crate::host::{self, EAGAIN, POLLIN, POLLOUT, STDERR, STDOUT, Watch};
 use crate::hypercall::{Outcome, Refusal, device};
 use crate::memory::GuestRange;
 use crate::plan;
+use crate::syscall::{self, EAGAIN, POLLIN, POLLOUT, STDERR, STDOUT, Watch};
 
 pub fn read(handle: u64, buffer: GuestRange) -> Outcome {
     let descriptor = device(handle, &[DeviceKind::Stream])?.descriptor;
     // The input is the caller's too, so it stays as it is, and may block.
-    if host::poll(&mut [Watch { descriptor, events: POLLIN, happened: 0 }], 0) == Ok(0) {
+    if syscall::poll(&mut [Watch { descriptor, events: POLLIN, happened: 0 }], 0) == Ok(0) {
         return Err(Refusal::Again);
     }
-    host::read(descriptor, buffer.writable()?).map_err(refusal)
+    syscall::read(descriptor, buffer.writable()?).map_err(refusal)
 }
 
 fn output(stream: u64) -> Result<u32, Refusal> {
@@ -21,7 +21,7 @@ fn output(stream: u64) -> Result<u32, Refusal> {
 }
 
 pub fn write(stream: u64, text: GuestRange) -> Outcome {
-    host::write_all(output(stream)?, text.readable()?).map(|_| text.length).map_err(Refusal::Host)
+    syscall::write_all(output(stream)?, text.readable()?).map(|_| text.length).map_err(Refusal::Host)
 }
 
 pub fn offer(stream: u64, text: GuestRange) -> Outcome {
@@ -29,12 +29,12 @@ pub fn offer(stream: u64, text: GuestRange) -> Outcome {
     const PIPE_BUF: usize = 4096;
     let (descriptor, mut bytes) = (output(stream)?, text.readable()?);
     if plan::get().linux.blocking_outputs >> descriptor & 1 != 0 {
-        if host::poll(&mut [Watch { descriptor, events: POLLOUT, happened: 0 }], 0) == Ok(0) {
+        if syscall::poll(&mut [Watch { descriptor, events: POLLOUT, happened: 0 }], 0) == Ok(0) {
             return Err(Refusal::Again);
         }
         bytes = &bytes[..bytes.len().min(PIPE_BUF)];
     }
-    host::write(descriptor, bytes).map_err(refusal)
+    syscall::write(descriptor, bytes).map_err(refusal)
 }
 
 fn refusal(errno: u64) -> Refusal {

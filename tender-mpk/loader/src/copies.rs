@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat};
 
 use crate::image::{Program, is_mappable};
-use crate::{Error, unchanging};
+use crate::{Error, lease};
 
 /// Of all copies together. A larger file runs in place.
 const MOST_BYTES: u64 = 1 << 30;
@@ -23,7 +23,7 @@ const TIME_STEP: Duration = Duration::from_secs(2);
 
 pub fn detach(program: &mut Program) -> Result<(), Error> {
     if program.metadata.len() <= MOST_BYTES {
-        let copy = kept_copy(program).or_else(|_| unchanging::sealed_copy(&program.file));
+        let copy = kept_copy(program).or_else(|_| lease::sealed_copy(&program.file));
         (program.file, program.mappable) =
             (copy.map_err(|cause| Error::Open { path: program.path.clone(), cause })?, true);
     }

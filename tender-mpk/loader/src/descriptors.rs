@@ -1,4 +1,4 @@
-//! Numbers the guest's descriptors from 3 up without a gap, so that its rules follow from its command line alone and
+//! Numbers the guest's descriptors from 3 up, so that its rules follow from its command line alone and
 //! one call closes all the rest.
 
 use std::fs::File;
@@ -16,34 +16,46 @@ fn lift<T: AsFd + From<OwnedFd>>(descriptor: &mut T, floor: RawFd) -> io::Result
     Ok(())
 }
 
-/// `kept` stay with the guest. `rings` and `mapped` cross the exec for the core to map, and `core` doesn't.
-/// These must be all the descriptors that this process still has a use for.
-pub fn renumber<'a>(
-    mut kept: Vec<&mut OwnedFd>,
-    rings: Vec<&mut OwnedFd>,
-    mapped: impl Iterator<Item = &'a mut File>,
-    core: &mut File,
-) -> io::Result<RawFd> {
-    let first = FIRST.cast_signed();
-    let floor = first + RawFd::try_from(kept.len()).map_err(io::Error::other)?;
-    lift(core, floor)?;
-    for file in mapped {
-        lift(file, floor)?;
-        fcntl_setfd(file, FdFlags::empty())?;
-    }
-    for ring in rings {
-        lift(ring, floor)?;
-        fcntl_setfd(ring, FdFlags::empty())?;
-    }
-    kept.iter_mut().try_for_each(|descriptor| lift(*descriptor, floor))?;
-    for (number, descriptor) in (first..).zip(kept) {
-        // SAFETY: whatever had this number was inherited, and nothing here uses it any more.
-        unsafe {
-            if libc::dup2(descriptor.as_raw_fd(), number) < 0 {
-                return Err(io::Error::last_os_error());
-            }
-            *descriptor = OwnedFd::from_raw_fd(number);
+/// All the descriptors that this process still has a use for.
+#[derive(Default)]
+pub struct Descriptors<'a> {
+    /// These stay with the guest, under the numbers that its rules name.
+    pub kept: Vec<&'a mut OwnedFd>,
+    /// So do these, but no rule names them.
+    pub held: Vec<&'a mut OwnedFd>,
+    /// These two cross the exec for the core's steps, which then close them.
+    pub rings: Vec<&'a mut OwnedFd>,
+    pub files: Vec<&'a mut File>,
+}
+
+impl Descriptors<'_> {
+    /// Leaves `gap` numbers free after those that are kept, and returns the first number that the guest doesn't get.
+    /// `core` is needed only for the exec.
+    pub fn renumber(self, gap: u32, core: &mut File) -> io::Result<RawFd> {
+        let count = |list: &[_]| RawFd::try_from(list.len()).map_err(io::Error::other);
+        let first_held = FIRST.cast_signed() + count(&self.kept)? + gap.cast_signed();
+        let floor = first_held + count(&self.held)?;
+        lift(core, floor)?;
+        for file in self.files {
+            lift(file, floor)?;
+            fcntl_setfd(file, FdFlags::empty())?;
         }
+        for ring in self.rings {
+            lift(ring, floor)?;
+            fcntl_setfd(ring, FdFlags::empty())?;
+        }
+        let mut numbered: Vec<_> =
+            (FIRST.cast_signed()..).zip(self.kept).chain((first_held..).zip(self.held)).collect();
+        numbered.iter_mut().try_for_each(|(_, descriptor)| lift(*descriptor, floor))?;
+        for (number, descriptor) in numbered {
+            // SAFETY: whatever had this number was inherited, and nothing here uses it any more.
+            unsafe {
+                if libc::dup2(descriptor.as_raw_fd(), number) < 0 {
+                    return Err(io::Error::last_os_error());
+                }
+                *descriptor = OwnedFd::from_raw_fd(number);
+            }
+        }
+        Ok(floor)
     }
-    Ok(floor)
 }

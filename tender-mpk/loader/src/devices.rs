@@ -1,8 +1,8 @@
 //! Gives each of a guest's devices its handle, and attaches them.
 
-use std::fs::{File, Metadata};
+use std::fs::Metadata;
 use std::ops::Range;
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use blk_ring::RING_SIZE;
 use seccomp_policies::Subject;
@@ -10,10 +10,11 @@ use solo5_abi::linux::{KIND_EXEC, KIND_FOLDERS, KIND_INPUT, KIND_READER_GONE, KI
 use solo5_abi::manifest::{self, Entry, Properties};
 use solo5_image::DeviceKind as Declared;
 use tender_plan::compat::TOKEN_BASE;
-use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind, FAMILY_WATCHES};
+use tender_plan::fork::EXTRA_WATCHES;
+use tender_plan::{DISK_STATE_SIZE, Device, DeviceKind};
 
 use crate::block::{self, Block, Geometry};
-use crate::descriptors::{self, FIRST};
+use crate::descriptors::{Descriptors, FIRST};
 use crate::image::Image;
 use crate::net::{self, Net};
 use crate::plan::{PlanWriter, READ_WRITE};
@@ -121,12 +122,16 @@ impl<'a> Handles<'a> {
         declared.iter().map(want).collect()
     }
 
+    pub fn descriptors_end(&self) -> u32 {
+        self.0.last().map_or(FIRST, |(kind, first)| first + kind.descriptor_count())
+    }
+
     /// What brings rules to the filter. `geometry` gives that of the disk with some handle.
     pub fn subjects(
         &self,
         geometry: impl Fn(usize, &BlockOptions) -> Result<Option<Geometry>, Error>,
     ) -> Result<Vec<Subject>, Error> {
-        let watches = (self.0.len() + FAMILY_WATCHES + 1).next_power_of_two() as u64;
+        let watches = (self.0.len() + EXTRA_WATCHES + 1).next_power_of_two() as u64;
         let mut subjects = vec![Subject::new("watches", "devices", [("count", watches)])];
         for (handle, &(kind, first)) in self.0.iter().enumerate() {
             let (name, fd) = (kind.in_manifest().0, u64::from(first));
@@ -162,6 +167,7 @@ impl<'a> Devices<'a> {
         handles: Handles<'a>,
         options: &Options,
         installation: &Installation,
+        signals: u64,
         is_code: impl Fn(&Metadata) -> bool,
     ) -> Result<Self, Error> {
         let (mut attached, mut disks, mut on_servers) = (Vec::new(), Vec::new(), Vec::new());
@@ -170,7 +176,7 @@ impl<'a> Devices<'a> {
                 Kind::Net(net) => Attached::Net(Net::attach(net, options.linux.is_some())?),
                 Kind::Exec(socket) => Attached::Descriptor(net::borrow(socket).try_clone_to_owned()?),
                 Kind::Input => Attached::Descriptor(std::io::stdin().as_fd().try_clone_to_owned()?),
-                Kind::Signals => Attached::Descriptor(linux::open_signals()?),
+                Kind::Signals => Attached::Descriptor(linux::open_signals(signals)?),
                 // These come last, so that no server is started for a guest that then can't be.
                 Kind::Disk(disk) => {
                     disks.push(disk);
@@ -201,32 +207,26 @@ impl<'a> Devices<'a> {
         self.handles.subjects(|handle, _| Ok(self.attached[handle].block().map(|block| block.geometry)))
     }
 
-    /// Gives `before`, then the devices' descriptors, the numbers that the rules name, and returns the first number
-    /// above them. The files that the core needs only as it starts, and the core itself, move out of the way.
-    pub fn renumber<'f>(
-        &'f mut self,
-        before: &'f mut [OwnedFd],
-        mapped: impl Iterator<Item = &'f mut File>,
-        core: &mut File,
-    ) -> Result<RawFd, Error> {
-        let (mut kept, mut rings): (Vec<&mut OwnedFd>, Vec<&mut OwnedFd>) = (before.iter_mut().collect(), Vec::new());
-        let mut held = Vec::new();
+    /// The number after the last of the devices' descriptors.
+    pub fn descriptors_end(&self) -> u32 {
+        self.handles.descriptors_end()
+    }
+
+    pub fn list_descriptors<'d>(&'d mut self, list: &mut Descriptors<'d>) {
         for device in &mut self.attached {
             match device {
                 Attached::Nothing => {}
-                Attached::Descriptor(descriptor) => kept.push(descriptor),
+                Attached::Descriptor(descriptor) => list.kept.push(descriptor),
                 Attached::Net(net) => {
-                    kept.push(&mut net.descriptor);
-                    held.extend(&mut net.held);
+                    list.kept.push(&mut net.descriptor);
+                    list.held.extend(&mut net.held);
                 }
                 Attached::Block(block) => {
-                    kept.extend(&mut block.descriptors);
-                    rings.extend(&mut block.ring);
+                    list.kept.extend(&mut block.descriptors);
+                    list.rings.extend(&mut block.ring);
                 }
             }
         }
-        kept.extend(held);
-        Ok(descriptors::renumber(kept, rings, mapped, core)?)
     }
 
     pub fn disks(&self) -> impl Iterator<Item = (&BlockOptions, &Block)> {
@@ -274,10 +274,14 @@ impl<'a> Devices<'a> {
     }
 
     /// Tells the core of the devices, and maps the disks' state and rings from `start` up. Returns what they take.
-    pub fn describe(&self, writer: &mut PlanWriter, start: u64) -> Range<u64> {
+    pub fn describe(&self, writer: &mut PlanWriter, start: u64, may_fork: bool) -> Range<u64> {
         let blocks = self.attached.iter().filter_map(Attached::block).count() as u64;
         let (mut next_state, mut end) = (start, start + blocks * DISK_STATE_SIZE);
-        writer.map_sparse(start, end - start, READ_WRITE);
+        if may_fork {
+            writer.map_shared_zeroes(start, end - start);
+        } else {
+            writer.map_sparse(start, end - start, READ_WRITE);
+        }
         let mut table = Vec::new();
         for (kind, descriptor, attached) in self.all() {
             let plain = |kind, descriptor| Device { kind, descriptor, ..Device::default() };
@@ -286,7 +290,7 @@ impl<'a> Devices<'a> {
                     let (state, ring) = (next_state, end);
                     next_state += DISK_STATE_SIZE;
                     if let Some(memory) = &block.ring {
-                        writer.map_shared(ring, RING_SIZE as u64, memory.as_fd());
+                        writer.map_shared(ring, RING_SIZE as u64, memory.as_raw_fd());
                         end += RING_SIZE as u64;
                     }
                     Device {

@@ -30,9 +30,21 @@ fn region(range: Range<u64>, kind: RegionKind) -> Region {
     Region { start: range.start, end: range.end, kind }
 }
 
+pub struct PlacedDomain<'a> {
+    pub name: &'a str,
+    pub rights: u64,
+    pub regions: Vec<Region>,
+}
+
 /// Uses addresses from `free` up. `regions`, which are mapped, become the main program's alone.
-pub fn describe(writer: &mut PlanWriter, image: &Placed, regions: &mut Vec<Region>, mut free: u64, heap_rights: c_int) {
-    let Some(domains) = &image.program.layout.domains else { return };
+pub fn describe<'a>(
+    writer: &mut PlanWriter,
+    image: &'a Placed,
+    regions: &mut Vec<Region>,
+    mut free: u64,
+    heap_rights: c_int,
+) -> Vec<PlacedDomain<'a>> {
+    let Some(domains) = &image.program.layout.domains else { return Vec::new() };
     let place = |range: &Range<u64>| image.base + range.start..image.base + range.end;
     let mut take = |size: u64| {
         free += 2 * GUARD + size;
@@ -64,7 +76,7 @@ pub fn describe(writer: &mut PlanWriter, image: &Placed, regions: &mut Vec<Regio
     regions.extend([region(common, RegionKind::Data), exchange]);
     shared.push(exchange);
 
-    let mut planned = Vec::new();
+    let (mut placed, mut planned) = (Vec::new(), Vec::new());
     for (domain, key) in domains.list.iter().zip(MAIN_KEY + 1..) {
         let (data, data_size) = (place(&domain.data), domain.data.end - domain.data.start);
         let (stack, heap, template) = (take(domain.stack_size), take(domain.heap_size), take(data_size).start);
@@ -89,8 +101,9 @@ pub fn describe(writer: &mut PlanWriter, image: &Placed, regions: &mut Vec<Regio
         ];
         own.extend(&shared);
         own.sort_by_key(|region| region.start);
-        let name = writer.array(domain.name.as_bytes());
-        planned.push(tender_plan::Domain { rights, name, regions: writer.array(&own) });
+        planned.push(tender_plan::Domain { rights, regions: writer.array(&own) });
+        placed.push(PlacedDomain { name: &domain.name, rights, regions: own });
     }
     (writer.plan.domain_table, writer.plan.domains) = (table, writer.array(&planned));
+    placed
 }

@@ -16,7 +16,7 @@ use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, moun
 use rustix::process::{Resource, Rlimit, chdir, getrlimit, pivot_root, setrlimit};
 
 use crate::image::same_file;
-use crate::{Error, Installation, Options};
+use crate::{Error, Installation, Options, layout};
 
 /// Open already, since the guest's user may not be able to reach it by its path.
 pub struct Core {
@@ -27,19 +27,22 @@ pub struct Core {
     has_arena: bool,
 }
 
+pub fn open_part(path: &Path) -> Result<File, Error> {
+    File::open(path).map_err(|cause| Error::Core { path: path.into(), cause })
+}
+
 impl Core {
     pub fn open(installation: &Installation, options: &Options) -> Result<Self, Error> {
         let path = installation.part("solo5-nabla-core");
-        match File::open(&path) {
-            Ok(file) => Ok(Self {
-                path,
-                file,
-                dump_folder: options.dump_folder.clone(),
-                empty_root: options.empty_root,
-                has_arena: options.linux.is_some(),
-            }),
-            Err(cause) => Err(Error::Core { path, cause }),
-        }
+        let (dump_folder, empty_root) = (options.dump_folder.clone(), options.empty_root);
+        Ok(Self { file: open_part(&path)?, path, dump_folder, empty_root, has_arena: options.linux.is_some() })
+    }
+
+    /// For a host with the legacy layout. From here on, [`Self::is`] no longer knows the installed file.
+    pub fn fix_address(&mut self, base: u64) -> Result<(), Error> {
+        self.file =
+            layout::fixed_copy(&self.file, base).map_err(|cause| Error::Core { path: self.path.clone(), cause })?;
+        Ok(())
     }
 
     pub fn is(&self, other: &Metadata) -> bool {
@@ -70,7 +73,7 @@ impl Core {
         const { assert!(tender_plan::DESCRIPTOR == 0) };
         rustix::stdio::dup2_stdin(plan)?;
         if self.has_arena {
-            crate::linux::keep_core_high()?;
+            layout::ask_for_high_addresses()?;
         }
         let words: Vec<_> = title.iter().filter_map(|word| CString::new(word.as_bytes()).ok()).collect();
         let arguments: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([null()]).collect();

@@ -17,7 +17,7 @@ use crate::{BlockOptions, Error, Installation, Options};
 const LISTED_PER_BYTE_OF_MEMORY: u64 = 4;
 
 pub fn start(
-    linux: &mut LinuxFiles,
+    linux: &LinuxFiles,
     devices: &Devices,
     options: &Options,
     installation: &Installation,
@@ -27,12 +27,12 @@ pub fn start(
     if volumes.is_empty() && service.is_none() {
         return Ok(());
     }
-    let [_root, shared] = linux.descriptors() else { unreachable!("a Linux guest has these two") };
-    let memory = GuestMemory::open(shared.as_fd(), options.memory * LISTED_PER_BYTE_OF_MEMORY)?;
+    let shared = linux.shared();
+    let memory = GuestMemory::open(shared, options.memory * LISTED_PER_BYTE_OF_MEMORY)?;
     // A server that has failed says why, and the guest finds its ring closed.
     service.inspect(|service| _ = memory.send(service));
     if !volumes.is_empty() {
-        flusher::start(&installation.part("flusher"), &memory, shared.as_fd(), &volumes)?;
+        flusher::start(&installation.part("flusher"), &memory, shared, &volumes)?;
     }
     Ok(())
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{StatVfsMountFlags, fstatvfs};
 use solo5_abi::nabla;
 use solo5_abi::note::Target;
-use solo5_image::{Layout, Notes, PAGE, Segment};
+use solo5_image::{Elf, Layout, Notes, PAGE, Segment};
 
 use crate::Error;
 
@@ -26,10 +26,12 @@ impl Program {
     }
 
     /// `identify` comes first, since it has the better words for a file that is no unikernel.
-    fn read<T>(path: &Path, identify: impl FnOnce(&File) -> Result<T, Error>) -> Result<(Self, T), Error> {
+    fn read<T>(path: &Path, identify: impl FnOnce(&Elf) -> Result<T, Error>) -> Result<(Self, T), Error> {
         let (file, metadata) = open_regular(path)?;
-        let identity = identify(&file)?;
-        let layout = Layout::read(&file).map_err(|cause| Error::Image { path: path.into(), cause })?;
+        let failed = |cause| Error::Image { path: path.into(), cause };
+        let elf = Elf::read(&file).map_err(failed)?;
+        let identity = identify(&elf)?;
+        let layout = Layout::of(&elf).map_err(failed)?;
         let mappable = is_mappable(&file);
         Ok((Self { path: path.into(), file, metadata, layout, mappable }, identity))
     }
@@ -64,8 +66,8 @@ pub struct Image {
 
 impl Image {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        let (mut program, (notes, target)) = Program::read(path, |file| {
-            let notes = Notes::read(file).map_err(|cause| Error::Image { path: path.into(), cause })?;
+        let (mut program, (notes, target)) = Program::read(path, |elf| {
+            let notes = Notes::of(elf).map_err(|cause| Error::Image { path: path.into(), cause })?;
             let target = check_abi(path, &notes)?;
             Ok((notes, target))
         })?;

@@ -6,6 +6,7 @@ mod block;
 mod boot;
 mod code;
 mod copies;
+mod debugger;
 mod descriptors;
 mod devices;
 mod domains;
@@ -14,8 +15,10 @@ mod exec;
 mod flusher;
 mod folders;
 mod fork;
-mod host;
 mod image;
+mod installation;
+mod layout;
+mod lease;
 mod linux;
 mod memory;
 mod net;
@@ -23,20 +26,25 @@ mod options;
 mod outputs;
 mod placed;
 mod plan;
+mod processor;
 mod redirect;
-mod unchanging;
+mod report;
+mod vdso;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
 
 pub use error::Error;
-pub use host::{Installation, has_keys, has_tls_instructions};
+pub use installation::Installation;
 pub use net::make_tap;
 pub use options::{BlockOptions, Folders, Keys, Linux, NetOptions, NetSource, Options, Share, Wire};
+pub use processor::{has_keys, has_tls_instructions};
 use seccomp_policies::{LINUX, LINUX_FORK, NABLA, Refusal, Rules, Subject};
 pub use solo5_abi::fork::MOST_PROCESSES;
 
+use crate::descriptors::Descriptors;
 use crate::devices::{Devices, Handles};
+use crate::fork::Forking;
 use crate::image::Image;
 use crate::linux::LinuxFiles;
 use crate::memory::GuestMemory;
@@ -46,7 +54,7 @@ use crate::plan::PlanWriter;
 pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     net::claim_inherited(options)?;
     let installation = Installation::find()?;
-    let keys = host::choose_keys(options.keys)?;
+    let keys = processor::choose_keys(options.keys)?;
     let mut image = Image::open(&options.image)?;
     let handles = Handles::choose(&image, options)?;
     // The library OS is one of our installed files, which are replaced only by renaming.
@@ -56,39 +64,52 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     let mut memory = GuestMemory::lay_out(image, options, &installation, keys)?;
     let command_line = boot::command_line(&options.arguments)?;
     let mut linux = options.linux.as_ref().map(|linux| LinuxFiles::open(linux, options, keys)).transpose()?;
+    let signals = if linux.is_some() { linux::forwarded_signals() } else { 0 };
     let mut core = exec::Core::open(&installation, options)?;
+    let mut forking = Forking::open(options, &installation)?;
 
     // Only from here on is anything outside this process touched.
     let is_code = |file: &_| memory.runs(file) || core.is(file) || linux.iter().any(|linux| linux.is_root(file));
-    let mut devices = Devices::attach(handles, options, &installation, is_code)?;
-    linux.iter_mut().try_for_each(|linux| flusher::start(linux, &devices, options, &installation))?;
-    let before = linux.as_mut().map(LinuxFiles::descriptors).unwrap_or_default();
-    let first_unused = devices.renumber(before, memory.files(), core.file())?;
+    let mut devices = Devices::attach(handles, options, &installation, signals, is_code)?;
+    linux.iter().try_for_each(|linux| flusher::start(linux, &devices, options, &installation))?;
+    processor::warn_of_weakness(options, keys, memory.has_domains());
+    memory.core_base.map(|base| core.fix_address(base)).transpose()?;
+
+    let mut descriptors = Descriptors { files: memory.files().collect(), ..Descriptors::default() };
+    linux.iter_mut().for_each(|linux| linux.list_descriptors(&mut descriptors));
+    devices.list_descriptors(&mut descriptors);
+    let gap = if forking.is_some() { fork::DESCRIPTORS } else { 0 };
+    descriptors.files.extend(forking.as_mut().map(|forking| &mut forking.init_program));
+    let first_unused = descriptors.renumber(gap, core.file())?;
+
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
     memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
-    host::warn_of_weakness(options, keys, plan.plan.domains.count != 0);
-    if linux.is_some() {
-        plan.plan.linux.blocking_outputs = outputs::stop_blocking().into();
-    }
     core.become_its_user()?;
-    let may_fork = fork::prepare(options, &mut plan)?;
-    let filter = rules_for(options, keys, devices.subjects()?, may_fork)?.compile(Refusal::Trap)?;
-    core.exec(plan.finish(&filter, first_unused)?, title)
+    let first_eventfd = devices.descriptors_end();
+    let may_fork =
+        forking.as_ref().map_or(Ok(false), |it| it.prepare(&mut plan, first_eventfd, memory.process_table()))?;
+    let rules = rules_for(options, keys, devices.subjects()?, may_fork.then_some(first_eventfd))?;
+    core.exec(plan.finish(&rules.compile(Refusal::Trap)?, first_unused, signals)?, title)
 }
 
 /// The rules that [`run`] would install. It attaches nothing.
 pub fn rules(options: &Options) -> Result<Rules, Error> {
     let keys = options.keys != Keys::Off && has_keys();
-    let devices = Handles::choose(&Image::open(&options.image)?, options)?.subjects(|_, disk| disk.measure())?;
-    rules_for(options, keys, devices, fork::is_wanted(options))
+    let handles = Handles::choose(&Image::open(&options.image)?, options)?;
+    let first_eventfd = fork::is_wanted(options).then(|| handles.descriptors_end());
+    rules_for(options, keys, handles.subjects(|_, disk| disk.measure())?, first_eventfd)
 }
 
-fn rules_for(options: &Options, keys: bool, devices: Vec<Subject>, may_fork: bool) -> Result<Rules, Error> {
-    Ok(match options.linux {
-        None => NABLA.rules(&devices)?,
-        Some(_) => {
-            let policy = if may_fork { &LINUX_FORK } else { &LINUX };
-            policy.rules(&[devices, linux::subjects(options, keys)].concat())?
-        }
-    })
+/// Only a guest that may fork has eventfds.
+fn rules_for(
+    options: &Options,
+    keys: bool,
+    mut subjects: Vec<Subject>,
+    first_eventfd: Option<u32>,
+) -> Result<Rules, Error> {
+    if options.linux.is_none() {
+        return Ok(NABLA.rules(&subjects)?);
+    }
+    subjects.extend(linux::subjects(options, keys).into_iter().chain(first_eventfd.map(fork::subject)));
+    Ok(if first_eventfd.is_some() { &LINUX_FORK } else { &LINUX }.rules(&subjects)?)
 }

@@ -7,24 +7,24 @@
 use std::ops::Range;
 
 use libc::{PROT_EXEC, PROT_READ, c_int};
-use nabla_host::text::Shown;
 use solo5_abi::key_instruction;
 use solo5_abi::linux::{ARENA, ARENA_REACH};
 use solo5_abi::nabla::BootInfo;
 use solo5_abi::note::Target;
 use solo5_image::{PAGE, Segment};
 use tender_plan::compat::ShimInfo;
+use tender_plan::fork::TABLE_SIZE;
 use tender_plan::{Region, RegionKind, SIGNAL_STACK_SIZE};
 
 use crate::code::{self, Scanner};
 use crate::devices::Devices;
-use crate::host::{self, Vdso};
 use crate::image::{Image, Program};
 use crate::linux::{self, LinuxFiles};
 use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
 use crate::redirect::{Redirection, Sites};
-use crate::{Error, Installation, Options, boot, domains};
+use crate::vdso::Vdso;
+use crate::{Error, Installation, Options, boot, debugger, domains, layout, processor, report};
 
 const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.
@@ -53,7 +53,10 @@ pub struct GuestMemory {
     stack: Range<u64>,
     /// The boot information, then the signal stack.
     boot_area: u64,
+    /// The process table of a guest that may fork, then the disks' state and the rings.
     storage: u64,
+    /// Where the core must lie, if Linux would choose badly.
+    pub core_base: Option<u64>,
     heap_rights: c_int,
     vdso: Vdso,
 }
@@ -69,7 +72,7 @@ impl GuestMemory {
         let scan = keys && !options.executable_heap;
         // The library OS is one of our installed files, which are trusted.
         if scan && options.linux.is_none() {
-            program.file = crate::unchanging::hold(program.file, &program.path)?;
+            program.file = crate::lease::hold(program.file, &program.path)?;
         }
         let pages = program.layout.pages();
         let too_little = |taken: u64| Error::TooLittleMemory {
@@ -109,6 +112,12 @@ impl GuestMemory {
             shim = Some(Placed { program, base: SHIM_BASE, patches: Vec::new(), may_fork: false });
         }
 
+        let is_legacy = options.linux.is_some() && layout::is_legacy();
+        let mut vdso = Vdso::find();
+        // The core's will lie about where ours does. In the arena it has to go, and the clocks then take a system call.
+        if is_legacy && (vdso.bytes.as_ptr() as u64) < ARENA_REACH {
+            vdso = Vdso::NONE;
+        }
         let mut memory = Self {
             image: Placed { program, base, patches: Vec::new(), may_fork: crate::fork::is_wanted(options) },
             shim,
@@ -119,7 +128,8 @@ impl GuestMemory {
             boot_area,
             storage: random_page(storage_bases)?,
             heap_rights: READ_WRITE | if options.executable_heap { PROT_EXEC } else { 0 },
-            vdso: Vdso::find(),
+            core_base: is_legacy.then(|| random_page(layout::CORE_BASES)).transpose()?,
+            vdso,
         };
         memory.inspect_code(scan)?;
         Ok(memory)
@@ -161,6 +171,14 @@ impl GuestMemory {
         self.programs().any(|placed| placed.program.is(file))
     }
 
+    pub fn has_domains(&self) -> bool {
+        self.target == Target::Nabla && self.image.program.layout.domains.is_some()
+    }
+
+    pub fn process_table(&self) -> u64 {
+        self.storage
+    }
+
     pub fn files(&mut self) -> impl Iterator<Item = &mut std::fs::File> {
         [&mut self.image].into_iter().chain(&mut self.shim).map(|placed| &mut placed.program.file)
     }
@@ -174,12 +192,13 @@ impl GuestMemory {
     ) -> Result<(), Error> {
         let mut regions = Vec::new();
         let mut region = |range: Range<u64>, kind| regions.push(Region { start: range.start, end: range.end, kind });
-        let mut modules = Vec::new();
+        if self.core_base.is_some() {
+            writer.step(libc::SYS_munmap, &[0, ARENA_REACH], 0);
+        }
         for (placed, is_shim) in self.programs().zip([false, true]) {
             for segment in &placed.program.layout.segments {
                 region(placed.map(writer, segment), kind_of(segment, is_shim));
             }
-            modules.push(placed.module(writer)?);
         }
         if !self.trampolines.is_empty() {
             writer.map_zeroes(TRAMPOLINES, PAGE, READ_WRITE);
@@ -203,17 +222,26 @@ impl GuestMemory {
         writer.write(self.boot_area, &self.boot_bytes(command_line, devices, linux));
         region(self.boot_area..signal_stack, RegionKind::Boot);
         region(signal_stack..signal_stack + SIGNAL_STACK_SIZE, RegionKind::SignalStack);
-        region(devices.describe(writer, self.storage), RegionKind::Storage);
+        let disks = self.storage + if self.image.may_fork { TABLE_SIZE } else { 0 };
+        region(self.storage..devices.describe(writer, disks, self.image.may_fork).end, RegionKind::Storage);
+        let mut domains = Vec::new();
         if let Some(linux) = linux {
             region(ARENA, RegionKind::Arena);
-            linux.describe(writer)?;
+            linux.describe(writer);
             linux::raise_wall(writer, &regions, self.heap_rights);
         } else if self.target == Target::Nabla {
-            domains::describe(writer, &self.image, &mut regions, signal_stack + SIGNAL_STACK_SIZE, self.heap_rights);
+            domains = domains::describe(
+                writer,
+                &self.image,
+                &mut regions,
+                signal_stack + SIGNAL_STACK_SIZE,
+                self.heap_rights,
+            );
         }
 
         regions.sort_by_key(|region| region.start);
-        let name = Shown(&std::path::absolute(&self.image.program.path)?).to_string();
+        debugger::describe(writer, self.programs())?;
+        report::describe(writer, &self.image, &regions, &domains)?;
         writer.plan = tender_plan::Plan {
             entry: self.entry(),
             stack_top: self.stack.end,
@@ -222,8 +250,7 @@ impl GuestMemory {
             vdso_clock: self.vdso.clock_gettime,
             vdso_size: self.vdso.bytes.len() as u64,
             regions: writer.array(&regions),
-            modules: writer.array(&modules),
-            image_name: writer.array(name.as_bytes()),
+            keeps_vectors: (linux.is_some() || self.shim.is_some()).into(),
             ..writer.plan
         };
         Ok(())
@@ -241,7 +268,7 @@ impl GuestMemory {
         if let Some(linux) = linux {
             boot::area(address, boot, |boot| linux.info(boot, devices.offloads()), manifest, command_line)
         } else if self.shim.is_some() {
-            let tsc_frequency = if self.target == Target::Hvt { host::tsc_frequency() } else { 0 };
+            let tsc_frequency = if self.target == Target::Hvt { processor::tsc_frequency() } else { 0 };
             let (target, entry) = (self.target as u64, self.image.entry());
             boot::area(address, boot, |boot| ShimInfo { boot, target, entry, tsc_frequency }, manifest, command_line)
         } else {

@@ -2,13 +2,10 @@
 
 use std::ops::Range;
 use std::os::fd::AsFd;
-use std::os::unix::ffi::OsStringExt;
 
 use libc::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use solo5_image::{PAGE, Segment};
-use tender_plan::Module;
 
-use crate::Error;
 use crate::image::Program;
 use crate::plan::{PlanWriter, READ_WRITE};
 use crate::redirect::Patch;
@@ -57,13 +54,5 @@ impl Placed {
             writer.protect(start, end - start, rights);
         }
         start..end
-    }
-
-    pub fn module(&self, writer: &mut PlanWriter) -> Result<Module, Error> {
-        let mut path = std::path::absolute(&self.program.path)?.into_os_string().into_vec();
-        path.push(0);
-        let dynamic = self.program.layout.dynamic;
-        let dynamic = if dynamic == 0 { 0 } else { self.base.wrapping_add(dynamic) };
-        Ok(Module { base: self.base, dynamic, path: writer.array(&path) })
     }
 }

@@ -6,8 +6,13 @@
 #![no_std]
 
 pub mod compat;
+pub mod fork;
+pub mod report;
+pub mod signal;
 
 use core::marker::PhantomData;
+
+use solo5_abi::linux::TICK_NANOSECONDS;
 
 /// Holds the format's version. The loader and the core are installed together, so no other version is understood.
 pub const MAGIC: u64 = u64::from_le_bytes(*b"nblplan1");
@@ -58,11 +63,13 @@ pub struct Plan {
     /// The offset of `clock_gettime` in the vDSO, or 0.
     pub vdso_clock: u64,
     pub vdso_size: u64,
-    pub seed: [u32; 8],
+    pub entropy_key: [u32; 8],
     /// The set of keys that the guest starts with, beside key 0. With [`RIGHTS_KEY`] it may change its own rights.
     pub first_keys: u64,
     pub linux: Linux,
-    pub fork: Fork,
+    pub fork: fork::Fork,
+    /// The offsets of the words that hold offsets. The core makes addresses of those.
+    pub pointers: Span<u32>,
     pub steps: Span<Step>,
     /// Each a `struct sock_filter`.
     pub filter: Span<u64>,
@@ -70,10 +77,12 @@ pub struct Plan {
     pub regions: Span<Region>,
     /// Indexed by handle.
     pub devices: Span<Device>,
-    /// The image, then the shim if there is one.
-    pub modules: Span<Module>,
-    /// The image's path, fit for a terminal.
-    pub image_name: Span<u8>,
+    /// One.
+    pub debugger: Span<Debugger>,
+    /// A [`report::Guest`] with its arrays. The core only passes it on.
+    pub for_report: Span<u8>,
+    /// 1 if the guest relies on the gate to keep the upper halves of its vector registers.
+    pub keeps_vectors: u64,
     /// With any, `regions` are the main program's.
     pub domains: Span<Domain>,
     /// The address of their `solo5_abi::domain::Table`.
@@ -85,7 +94,6 @@ pub struct Plan {
 pub struct Domain {
     /// The key register while it runs.
     pub rights: u64,
-    pub name: Span<u8>,
     /// Its own, and those that it shares with the main program, in order of address.
     pub regions: Span<Region>,
 }
@@ -101,26 +109,15 @@ pub struct Linux {
     pub shared: u32,
     /// 1 if [`LEASE_PAGE`] is mapped.
     pub has_lease: u64,
-    /// The signals that stay blocked, for the guest to read.
-    pub blocked_signals: u64,
+    pub root_size: u64,
+    /// Where in the shared memory there is room for a copy of the root image.
+    pub root_copy: u64,
     /// The set of those of stdout and stderr whose writes may wait for a reader.
     pub blocking_outputs: u64,
 }
 
-/// All zeroes, unless the guest was asked to be able to fork.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Fork {
-    /// How many it may have at once. 0 if the host has refused, with `errno`.
-    pub processes: u64,
-    pub errno: u64,
-    pub keeper_filter: Span<u64>,
-}
-
-/// What the core's sleep watches besides the handles, once the guest has forked. The filter bounds their sum.
-pub const FAMILY_WATCHES: usize = 2;
-/// The first of 16 eventfds. It is above every device's descriptor, and `linux-fork` names it.
-pub const FIRST_BELL: u32 = 240;
+/// The `struct itimerval` of a Linux guest's ticks.
+pub const TICK_TIMER: [u64; 4] = [0, TICK_NANOSECONDS / 1000, 0, TICK_NANOSECONDS / 1000];
 /// Maps the root image by the open file that has its lease, and so keeps that.
 pub const LEASE_PAGE: u64 = solo5_abi::linux::ARENA.end;
 
@@ -153,14 +150,18 @@ impl<T> Default for Span<T> {
 }
 
 /// A system call for the core to make before it seals the process.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Step {
     pub call: u64,
     pub arguments: [u64; 6],
-    /// Any other result ends the process.
+    /// Any other result ends the process, with the message `failure`.
     pub result: u64,
+    pub failure: Span<u8>,
 }
+
+/// As a [`Step::result`], it stands for all but an error.
+pub const ANY_RESULT: u64 = u64::MAX;
 
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
@@ -192,7 +193,7 @@ pub enum RegionKind {
     HeapGuard,
     /// Where buffers pass between the main program and its domains.
     Exchange,
-    /// The rings, and the core's state for each disk.
+    /// The rings, the core's state for each, and the process table.
     Storage,
 }
 
@@ -249,13 +250,27 @@ pub enum DeviceKind {
     Direct,
 }
 
-/// An ELF file in memory, as debuggers need to know it.
-#[derive(Clone, Copy)]
+/// `struct r_debug` of `<link.h>`, by which debuggers find libraries, and here the guest.
+#[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub struct Module {
+pub struct Debugger {
+    pub version: u64,
+    pub first: u64,
+    /// The core fills this in, and the addresses of its own link.
+    pub breakpoint: u64,
+    pub state_and_linker: [u64; 2],
+    /// The core, the image, and the shim if there is one.
+    pub links: [Link; 3],
+}
+
+/// An ELF file in memory: `struct link_map`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Link {
     /// What was added to the file's addresses.
     pub base: u64,
+    pub path: u64,
     pub dynamic: u64,
-    /// Absolute, and ends with a NUL.
-    pub path: Span<u8>,
+    pub next: u64,
+    pub previous: u64,
 }

@@ -1,24 +1,23 @@
-//! Builds a message for stderr, without `core::fmt`, which is larger than the rest of the core.
+//! Builds the report without `core::fmt`, which is larger than the whole core.
 
-use crate::host;
+use tender_plan::report::LONGEST_NAME;
 
 pub struct Text {
-    bytes: [u8; 1024],
+    bytes: [u8; LONGEST_NAME + 2048],
     length: usize,
 }
 
 impl Text {
-    pub fn new() -> Self {
-        Self { bytes: [0; 1024], length: 0 }
+    pub const EMPTY: Self = Self { bytes: [0; _], length: 0 };
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes[..self.length]
     }
 
     #[inline(never)]
     fn add_bytes(&mut self, bytes: &[u8]) -> &mut Self {
-        for byte in bytes {
-            if self.length >= self.bytes.len() {
-                self.print();
-            }
-            self.bytes[self.length] = *byte;
+        for (place, byte) in self.bytes.iter_mut().skip(self.length).zip(bytes) {
+            *place = *byte;
             self.length += 1;
         }
         self
@@ -33,7 +32,7 @@ impl Text {
         if value >= base || width > 1 {
             self.number(value / base, base, width.saturating_sub(1));
         }
-        self.add([b"0123456789abcdef"[host::index(value % base)]])
+        self.add([b"0123456789abcdef"[((value % base) & 0xf) as usize]])
     }
 
     pub fn decimal(&mut self, value: u64) -> &mut Self {
@@ -46,10 +45,5 @@ impl Text {
 
     pub fn word(&mut self, value: u64) -> &mut Self {
         self.number(value, 16, 16)
-    }
-
-    pub fn print(&mut self) {
-        _ = host::write_all(host::STDERR, &self.bytes[..self.length]);
-        self.length = 0;
     }
 }

@@ -1,13 +1,16 @@
 //! Every system call that the core makes once the process is sealed.
 
+use linux_raw_sys::errno::EINTR;
+use linux_raw_sys::general::{
+    __NR_clock_gettime, __NR_exit_group, __NR_fdatasync, __NR_mmap, __NR_ppoll, __NR_pread64, __NR_pwrite64, __NR_read,
+    __NR_write,
+};
+
 use crate::gate::host_call;
 
 pub const STDOUT: u32 = 1;
 pub const STDERR: u32 = 2;
-pub const MMAP: u64 = 9;
-pub const MPROTECT: u64 = 10;
-pub const PKEY_MPROTECT: u64 = 329;
-pub const EAGAIN: u64 = 11;
+pub const EAGAIN: u64 = linux_raw_sys::errno::EAGAIN as u64;
 pub const POLLIN: u16 = 1;
 pub const POLLOUT: u16 = 4;
 const NANOSECONDS: u64 = 1_000_000_000;
@@ -15,7 +18,8 @@ const NANOSECONDS: u64 = 1_000_000_000;
 /// The error is an errno. It is never `EINTR`.
 pub type Result = core::result::Result<u64, u64>;
 
-#[derive(Clone, Copy, Default)]
+/// `struct pollfd`. `ppoll` passes over a descriptor of `u32::MAX`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 pub struct Watch {
     pub descriptor: u32,
@@ -25,12 +29,12 @@ pub struct Watch {
 
 /// # Safety
 /// The kernel must be free to use the memory that the arguments name, as that call does.
-pub unsafe fn call_with(call: &[u64; 7]) -> Result {
+unsafe fn call_with(call: &[u64; 7]) -> Result {
     loop {
         // SAFETY: the caller's promise.
         match unsafe { host_call(call) } {
             // A tick.
-            -4 => {}
+            errno if errno == -i64::from(EINTR) => {}
             errno @ ..0 => return Err(errno.unsigned_abs()),
             value => return Ok(value.unsigned_abs()),
         }
@@ -39,19 +43,26 @@ pub unsafe fn call_with(call: &[u64; 7]) -> Result {
 
 /// # Safety
 /// As [`call_with`].
-pub unsafe fn call(number: u64, a: u64, b: u64, c: u64, d: u64) -> Result {
+pub unsafe fn call(number: u32, a: u64, b: u64, c: u64, d: u64) -> Result {
     // SAFETY: the caller's promise.
-    unsafe { call_with(&[number, a, b, c, d, 0, 0]) }
+    unsafe { call_with(&[number.into(), a, b, c, d, 0, 0]) }
+}
+
+/// # Safety
+/// Nothing of the core's lies there.
+pub unsafe fn map(start: u64, length: u64, rights: u64, flags: u32, descriptor: u32, offset: u64) -> Result {
+    // SAFETY: the caller's promise.
+    unsafe { call_with(&[__NR_mmap.into(), start, length, rights, flags.into(), descriptor.into(), offset]) }
 }
 
 pub fn read(descriptor: u32, buffer: &mut [u8]) -> Result {
     // SAFETY: it writes within `buffer`.
-    unsafe { call(0, descriptor.into(), buffer.as_mut_ptr() as u64, buffer.len() as u64, 0) }
+    unsafe { call(__NR_read, descriptor.into(), buffer.as_mut_ptr() as u64, buffer.len() as u64, 0) }
 }
 
 pub fn write(descriptor: u32, buffer: &[u8]) -> Result {
     // SAFETY: it reads within `buffer`.
-    unsafe { call(1, descriptor.into(), buffer.as_ptr() as u64, buffer.len() as u64, 0) }
+    unsafe { call(__NR_write, descriptor.into(), buffer.as_ptr() as u64, buffer.len() as u64, 0) }
 }
 
 /// Waits for room even where the caller handed us a descriptor that doesn't block.
@@ -66,19 +77,24 @@ pub fn write_all(descriptor: u32, mut buffer: &[u8]) -> Result {
     Ok(0)
 }
 
+/// Prints a line on stderr.
+pub fn say(parts: &[&[u8]]) {
+    [&[&b"solo5-nabla: "[..]], parts, &[b"\n"]].into_iter().flatten().for_each(|part| _ = write_all(STDERR, part));
+}
+
 pub fn read_at(descriptor: u32, buffer: &mut [u8], offset: u64) -> Result {
     // SAFETY: it writes within `buffer`.
-    unsafe { call(17, descriptor.into(), buffer.as_mut_ptr() as u64, buffer.len() as u64, offset) }
+    unsafe { call(__NR_pread64, descriptor.into(), buffer.as_mut_ptr() as u64, buffer.len() as u64, offset) }
 }
 
 pub fn write_at(descriptor: u32, buffer: &[u8], offset: u64) -> Result {
     // SAFETY: it reads within `buffer`.
-    unsafe { call(18, descriptor.into(), buffer.as_ptr() as u64, buffer.len() as u64, offset) }
+    unsafe { call(__NR_pwrite64, descriptor.into(), buffer.as_ptr() as u64, buffer.len() as u64, offset) }
 }
 
 pub fn sync_data(descriptor: u32) -> Result {
     // SAFETY: it names no memory.
-    unsafe { call(75, descriptor.into(), 0, 0, 0) }
+    unsafe { call(__NR_fdatasync, descriptor.into(), 0, 0, 0) }
 }
 
 pub fn poll(watches: &mut [Watch], nanoseconds: u64) -> Result {
@@ -87,14 +103,14 @@ pub fn poll(watches: &mut [Watch], nanoseconds: u64) -> Result {
     // Without one, the kernel starts no timer.
     let timeout = if nanoseconds == u64::MAX { 0 } else { timeout.as_mut_ptr() as u64 };
     // SAFETY: it writes within `watches` and `timeout`.
-    unsafe { call(271, watches.as_mut_ptr() as u64, watches.len() as u64, timeout, 0) }
+    unsafe { call(__NR_ppoll, watches.as_mut_ptr() as u64, watches.len() as u64, timeout, 0) }
 }
 
 /// Returns seconds and nanoseconds.
 pub fn clock(clock: u64) -> core::result::Result<[u64; 2], u64> {
     let mut time = [0; 2];
     // SAFETY: it writes within `time`.
-    unsafe { call(228, clock, time.as_mut_ptr() as u64, 0, 0) }.map(|_| time)
+    unsafe { call(__NR_clock_gettime, clock, time.as_mut_ptr() as u64, 0, 0) }.map(|_| time)
 }
 
 pub fn nanoseconds([seconds, nanoseconds]: [u64; 2]) -> u64 {
@@ -104,7 +120,7 @@ pub fn nanoseconds([seconds, nanoseconds]: [u64; 2]) -> u64 {
 pub fn exit(status: u64) -> ! {
     loop {
         // SAFETY: it names no memory.
-        _ = unsafe { call(231, status, 0, 0, 0) };
+        _ = unsafe { call(__NR_exit_group, status, 0, 0, 0) };
     }
 }
 

@@ -1,0 +1,5 @@
+include!("../bare/link.rs");
+
+fn main() {
+    link_without_libc();
+}
