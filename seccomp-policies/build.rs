@@ -85,6 +85,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         writeln!(code, "#[doc = {description:?}]")?;
         writeln!(code, "pub static {constant}: Policy = Policy {{ name: {name:?}, rules: &[")?;
         for Rule { subject, call, args, why } in policy.rule {
+            let is_exact = |argument: &&Argument| argument.eq.is_some();
+            if args.iter().filter(is_exact).any(|it| args.iter().filter(|other| other.index == it.index).count() > 1) {
+                return Err(
+                    format!("{name}.toml: in a rule for {call}, an argument with `eq` has a second test").into()
+                );
+            }
             let conditions = args.iter().map(condition).collect::<Result<Vec<_>, _>>()?.join(", ");
             writeln!(
                 code,

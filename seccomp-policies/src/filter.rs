@@ -1,12 +1,12 @@
-//! A compiled filter, and its installation.
+//! Compiles rules with libseccomp, and installs the result.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
 
-use libseccomp::ScmpFilterContext;
+use libseccomp::{ScmpAction, ScmpFilterContext, ScmpSyscall};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::{Error, Rules, bpf};
+use crate::{Error, Rules, comparisons};
 
 /// Linux takes no more.
 const MOST_INSTRUCTIONS: usize = 4096;
@@ -24,19 +24,25 @@ pub struct Filter(Vec<u64>);
 
 impl Rules {
     pub fn compile(&self, refusal: Refusal) -> Result<Filter, Error> {
-        let answer = match refusal {
-            Refusal::Trap => libc::SECCOMP_RET_TRAP,
-            Refusal::Kill => libc::SECCOMP_RET_KILL_PROCESS,
+        let action = match refusal {
+            Refusal::Trap => ScmpAction::Trap,
+            Refusal::Kill => ScmpAction::KillProcess,
         };
-        match bpf::compile(self, answer) {
-            program if program.len() > MOST_INSTRUCTIONS => Err(Error::TooLong(self.policy())),
-            program => Ok(Filter(program)),
+        let mut context = ScmpFilterContext::new(action)?;
+        context.set_act_badarch(action)?;
+        for rule in self.iter() {
+            for comparisons in comparisons::alternatives(rule) {
+                context.add_rule_conditional(ScmpAction::Allow, ScmpSyscall::from(rule.number), &comparisons)?;
+            }
+        }
+        match Filter::export(&context)? {
+            filter if filter.0.len() > MOST_INSTRUCTIONS => Err(Error::TooLong(self.policy())),
+            filter => Ok(filter),
         }
     }
 }
 
 impl Filter {
-    /// For a profile that the user gave, which libseccomp has compiled.
     pub fn export(context: &ScmpFilterContext) -> Result<Self, Error> {
         // libseccomp 2.5 exports only to a descriptor.
         let mut file = File::from(memfd_create("filter", MemfdFlags::CLOEXEC).map_err(|e| Error::Export(e.into()))?);

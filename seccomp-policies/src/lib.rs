@@ -10,7 +10,8 @@
 //! why = "receives a frame"
 //! ```
 //!
-//! An argument's test is `eq`, `mask` with `eq`, `ge`, `le` or `below`. An argument may be tested more than once.
+//! An argument's test is `eq`, `mask` with `eq`, `ge`, `le` or `below`. An argument may have a lower and an upper
+//! bound, but no other second test.
 //!
 //! ```
 //! use seccomp_policies::{NABLA, Refusal, Subject};
@@ -21,7 +22,7 @@
 //! # Ok::<(), seccomp_policies::Error>(())
 //! ```
 
-mod bpf;
+mod comparisons;
 mod filter;
 mod rules;
 

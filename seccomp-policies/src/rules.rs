@@ -61,7 +61,7 @@ impl Subject {
 #[derive(Debug)]
 pub struct Rule {
     pub call: &'static str,
-    pub(crate) number: u32,
+    pub(crate) number: i32,
     /// The argument's index, the test and the value.
     pub conditions: Vec<(u32, Test, u64)>,
     why: &'static str,
@@ -102,7 +102,7 @@ impl Template {
         let conditions = self.conditions.iter().map(|it| Ok((it.index, it.test, resolve(&it.value)?)));
         Ok(Rule {
             call: self.call,
-            number: u32::try_from(self.number).expect("a call's number is small"),
+            number: i32::try_from(self.number).expect("a call's number is small"),
             conditions: conditions.collect::<Result<_, Error>>()?,
             why: self.why,
             label: subject.map(|subject| subject.label.clone()),

@@ -1,4 +1,4 @@
-//! A compiled program allows what the rules say and nothing else, for any arguments.
+//! The program that libseccomp compiles allows what the rules say and nothing else, for any arguments.
 
 use libseccomp::ScmpSyscall;
 use proptest::prelude::*;
@@ -9,7 +9,7 @@ const X86_64: u32 = 0xc000_003e;
 const I386: u32 = 0x4000_0003;
 const ALLOW: u32 = 0x7fff_0000;
 
-/// Runs as much of classic BPF as the compiler emits.
+/// Runs as much of classic BPF as libseccomp emits.
 fn program_allows(program: &[u64], architecture: u32, number: i32, arguments: [u64; 6]) -> bool {
     let head = [number.to_le_bytes(), architecture.to_le_bytes(), [0; 4], [0; 4]].concat();
     let data = [head, arguments.map(u64::to_le_bytes).concat()].concat();
@@ -53,8 +53,8 @@ fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
         Subject::new("keyed-rights", "", arena),
         Subject::new("keyed-writable-code", "", arena),
         Subject::new("eventfds", "", [("first", 100), ("last", 115)]),
-        // No host has such descriptors, but their halves take every path of the compiler.
-        Subject::new("eventfds", "", [("first", (2 << 32) + 7), ("last", (4 << 32) + 3)]),
+        // No host has such descriptors, but the bounds differ in both halves.
+        Subject::new("eventfds", "", [("first", (2 << 32) - 7), ("last", (4 << 32) + 3)]),
         Subject::new("exec", "", [("fd", 90)]),
         Subject::new("folders", "", [("kick", 91), ("wake", 92)]),
         Subject::new("watches", "", [("count", 8)]),
