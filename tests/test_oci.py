@@ -237,6 +237,53 @@ def test_id_is_no_path(oci, name):
     assert "is no container's ID" in oci("delete", "--force", name).stderr
 
 
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("start --force a", "invalid option '--force'"),
+        ("start a b", "'b' follows the container's ID"),
+        ("kill a NOSUCH", "'NOSUCH' is no signal"),
+        ("list -f xml", "--format xml: expected table or json"),
+        ("create --preserve-fds 1 a", "leave out --preserve-fds"),
+        ("create a --bundle", "missing argument"),
+        ("exec -u ann a id", "--user ann: expected UID[:GID]"),
+        ("checkpoint a", "no command 'checkpoint'"),
+    ],
+)
+def test_bad_command_line_is_one_line_and_logged(oci, words, cause):
+    result = oci(*words.split())
+    assert (result.status, result.stderr.count("\n")) == (1, 1) and cause in result.stderr
+    assert cause in json.loads(oci.log.read_text())["msg"]
+
+
+def test_unknown_capability_is_a_warning(oci):
+    result = oci.run("true", process={"capabilities": {"bounding": ["CAP_OF_A_LATER_LINUX"]}})
+    assert result.status == 0 and "no capability 'CAP_OF_A_LATER_LINUX'" in result.stderr
+
+
+def test_copied_file_is_read_at_start(oci, tmp_path):
+    """Rootless podman and Docker write it once the network is up."""
+    (hosts := tmp_path / "hosts").write_text("at create\n")
+    name = oci.create("cat", "/etc/hosts", mounts=[bind(hosts, "/etc/hosts")])
+    hosts.write_text("at start\n")
+    oci.must("start", name)
+    wait_for_stop(oci, name)
+    assert oci.output(name).endswith("at start\n")
+
+
+def test_first_state_of_version_1_still_serves(oci):
+    """The fields are those that the first release wrote."""
+    name = oci.start("sleep", "1000")
+    record = json.loads((path := oci.folder / "state" / name / "state.json").read_text())
+    fields = "version bundle rootfs created annotations hooks cgroup network creator guest paused"
+    user = {"uid": 7, "gid": 8, "umask": None, "additionalGids": []}
+    process = {"terminal": False, "consoleSize": None, "user": user, "args": ["sleep"], "env": ["PATH=/bin", "A=old"]}
+    process |= {"cwd": "/etc", "rlimits": [], "oomScoreAdj": None}
+    path.write_text(json.dumps({field: record[field] for field in fields.split()} | {"process": process}))
+    assert oci.state(name)["status"] == "running"
+    assert oci.must("exec", name, "sh", "-c", "echo $A $PWD $(id -u)") == "old /etc 7\n"
+
+
 def test_configuration_may_start_with_a_byte_order_mark(oci):
     words = oci.bundle("echo", "read")
     config = words[1] / "config.json"

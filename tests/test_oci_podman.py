@@ -2,12 +2,15 @@
 
 import os
 import pty
+import shutil
+from pathlib import Path
 
 import pytest
-from framework.guest import PATIENCE, Guests, wait_until
+from framework.guest import BUILD, PATIENCE, Guests, wait_until
 from framework.images import output_of, run
 from framework.oci import read_until
 from harness import podman as engine
+from harness.archives import add_file
 
 RUN = ["run", *engine.LIMITS]
 ONCE = [*RUN, "--rm", "--network=none"]
@@ -120,3 +123,71 @@ def test_packed_root_goes_with_its_image(podman, engine_host, container_archive,
     assert stored(engine_host) > before
     output_of(*podman, "rmi", "--all", "--force")
     assert stored(engine_host) == before
+
+
+@pytest.mark.parametrize("way", ["flag", "containers.conf"])
+def test_cache_can_be_put_elsewhere(podman, engine_host, tmp_path, way):
+    cache, before = tmp_path / "cache", stored(engine_host)
+    if way == "flag":
+        podman = [*podman, f"--runtime-flag=cache={cache}"]
+    else:
+        [(at, given)] = [it for it in enumerate(podman) if it[1].startswith("CONTAINERS_CONF=")]
+        text = Path(given.partition("=")[2]).read_text()
+        text = text.replace("# conmon_env_vars", "conmon_env_vars").replace("/srv/roots", str(cache))
+        (tmp_path / "containers.conf").write_text(text)
+        podman = [*podman[:at], f"CONTAINERS_CONF={tmp_path}/containers.conf", *podman[at + 1 :]]
+    output_of(*podman, *ONCE, "box", "true")
+    assert len(list(cache.glob("*.erofs"))) == 1 and stored(engine_host) == before
+
+
+# The user exists only in this mount namespace. /mnt is the home, since no user may pass the test's own folders.
+AS_USER = """
+cd "$1"; shift
+for file in passwd group subuid subgid; do mount --bind $file /etc/$file; done
+mount --bind home /mnt
+cd /mnt
+exec setpriv --reuid=ann --regid=ann --init-groups env HOME=/mnt XDG_RUNTIME_DIR=/mnt/run "$@"
+"""
+
+
+@pytest.fixture
+def rootless(engine_host, container_archive, tmp_path):
+    """The words that run podman as the user 4242, whose home is `tmp_path / "home"`."""
+    for name, text in {
+        "passwd": "root:x:0:0::/root:/bin/sh\nann:x:4242:4243::/mnt:/bin/sh\n",
+        "group": "root:x:0:\nann:x:4243:\nteam:x:5000:ann\n",
+        "subuid": "ann:300000:65536\n",
+        "subgid": "ann:300000:65536\n",
+    }.items():
+        (tmp_path / name).write_text(text)
+    (home := tmp_path / "home").mkdir()
+    (home / "run").mkdir(0o700)
+    for part in "solo5-nabla-core", "libos.nabla", "fileserver":
+        add_file(home, BUILD / "lib/solo5-nabla" / part, f"lib/solo5-nabla/{part}")
+    add_file(home, BUILD / "bin/solo5-nabla-oci", "bin/solo5-nabla-oci")
+    shutil.copy(container_archive, home / "box.tar")
+    output_of("chown", "-R", "4242:4243", home)
+    words = [*engine_host.inside, "unshare", "--mount", "sh", "-ec", AS_USER, "sh", tmp_path, "podman"]
+    words += ["--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=file"]
+    words += ["--runtime=/mnt/bin/solo5-nabla-oci"]
+    output_of(*words, "load", "--quiet", "--input", "box.tar")
+    return [str(word) for word in words]
+
+
+@pytest.mark.full
+def test_rootless_user_keeps_their_id_and_writes_their_folders(rootless, tmp_path):
+    groups = {"own": 4243, "shared": 5000}
+    for name, group in groups.items():
+        (folder := tmp_path / "home" / name).mkdir(0o700)
+        (folder / "old").write_text("old\n")
+        output_of("chown", "-R", f"4242:{group}", folder)
+    script = "id -u; id -g; for at in /own /shared; do echo more >>$at/old; echo new >$at/new; stat -c %u $at/*; done"
+    options = ["--userns=keep-id", *(f"--volume=/mnt/{name}:/{name}" for name in groups)]
+    output = output_of(*rootless, *RUN, "--network=none", *options, "box", "sh", "-ec", script)
+    assert output.split() == ["4242", "4243"] + ["4242"] * 4
+    for folder in (tmp_path / "home" / name for name in groups):
+        assert ((folder / "old").read_text(), (folder / "new").stat().st_uid) == ("old\nmore\n", 4242)
+
+    assert list(tmp_path.rglob("*.erofs"))
+    output_of(*rootless, "rmi", "--all", "--force")
+    assert not list(tmp_path.rglob("*.erofs"))

@@ -183,6 +183,8 @@ def test_what_engines_send_by_default_is_taken(box):
     ("changes", "cause"),
     [
         ({"process": {"apparmorProfile": "mine"}}, "no AppArmor to enforce the profile 'mine'"),
+        ({"process": {"apparmorProfile": "docker-default-strict"}}, "no AppArmor"),
+        ({"process": {"apparmorProfile": "containers-default-mine"}}, "no AppArmor"),
         ({"process": {"selinuxLabel": "u:r:mine_t:s0"}}, "no SELinux"),
         ({"process": {"scheduler": {"policy": "SCHED_FIFO"}}}, "can't run under 'SCHED_FIFO'"),
         ({"process": {"ioPriority": {"class": "IOPRIO_CLASS_BE", "priority": 8}}}, "from 0 to 7"),
