@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use rustix::net::{SendFlags, send};
 
-use crate::Result;
+use crate::{Error, Result};
 
 pub struct Channel(pub UnixStream);
 
@@ -21,18 +21,13 @@ impl Channel {
     }
 
     pub fn wait(&self) -> Result<()> {
-        match self.wait_or_end()? {
-            true => Ok(()),
-            false => {
-                Err("the container's process ended before it was ready; is its memory limit too low?".to_owned().into())
-            }
-        }
+        self.wait_or_end()?.then_some(()).ok_or(Error::InitEnded)
     }
 
     /// False if the other side has closed its end.
     pub fn wait_or_end(&self) -> Result<bool> {
         let mut line = String::new();
         _ = BufReader::new((&self.0).take(1 << 20)).read_line(&mut line);
-        if line.trim().is_empty() { Ok(!line.is_empty()) } else { Err(line.trim().to_owned().into()) }
+        if line.trim().is_empty() { Ok(!line.is_empty()) } else { Err(Error::FromInit(line.trim().into())) }
     }
 }

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::OwnedFd;
+use std::path::Path;
 use std::thread::{self, JoinHandle};
 
 use nabla_streams::terminal::{Pty, RawMode, Size};
 
-use crate::command_line::Arguments;
 use crate::config::Process;
-use crate::{Result, cannot, failed_to};
+use crate::{Error, Result, cannot, failed_to};
 
 #[derive(Default)]
 pub struct Console {
@@ -20,15 +20,11 @@ pub struct Console {
 
 impl Console {
     /// `is_attended` says that this command stays for as long as the process, and `is_raw` that the guest edits lines.
-    pub fn open(process: &Process, arguments: &Arguments, is_attended: bool, is_raw: bool) -> Result<Self> {
-        let socket = arguments.path("--console-socket");
-        let refuse = |why: &str| Err(why.to_owned().into());
+    pub fn open(process: &Process, socket: Option<&Path>, is_attended: bool, is_raw: bool) -> Result<Self> {
         match (process.terminal, socket) {
             (false, None) => return Ok(Self::default()),
-            (false, Some(_)) => {
-                return refuse("--console-socket is given, and process.terminal is false; change either");
-            }
-            (true, None) if !is_attended => return refuse("process.terminal is true; give --console-socket"),
+            (false, Some(_)) => return Err(Error::NoTerminal),
+            (true, None) if !is_attended => return Err(Error::NoConsoleSocket),
             (true, _) => {}
         }
         let given = process.console_size.map(|size| Size { rows: size.height, columns: size.width });

@@ -1,12 +1,12 @@
 //! What is remembered of a container between commands: a folder with its record and its sockets.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, ErrorKind};
+use std::io::ErrorKind;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use launcher::home;
-use nabla_host::text::Shown;
+use nabla_host::descriptors;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -15,14 +15,14 @@ use crate::command_line::Globals;
 use crate::config::{self, Annotations, Hooks, Process};
 use crate::namespaces::JoinedNetwork;
 use crate::processes::Identity;
-use crate::{Result, SPECIFICATION, cannot};
+use crate::{Error, Result, SPECIFICATION, cannot};
 
 const VERSION: u32 = 1;
 const RECORD: &str = "state.json";
 /// The container's process waits on this socket, which is there until it is started.
 pub const START_SOCKET: &str = "start";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Creating,
     Created,
@@ -71,20 +71,17 @@ impl Container {
     pub fn make(globals: &Globals, id: &str, record: Record) -> Result<Self> {
         let root = globals.root();
         let path = root.join(id);
-        home::make_folder(&root)?;
+        nabla_home::make_folder(&root)?;
         DirBuilder::new().mode(0o700).create(&path).map_err(|cause| match cause.kind() {
-            ErrorKind::AlreadyExists => {
-                format!("container {id} already exists; delete it, or choose another ID").into()
-            }
-            _ => cannot("make", &path)(cause),
+            ErrorKind::AlreadyExists => Error::Exists(id.into()),
+            _ => cannot("make", &path)(cause).into(),
         })?;
         let folder = File::open(&path).map_err(cannot("open", &path))?;
         Ok(Self { id: id.into(), record: Record { version: VERSION, ..record }, path, folder })
     }
 
     pub fn open(globals: &Globals, id: &str) -> Result<Self> {
-        // containerd looks for these words.
-        Ok(Self::find(globals, id)?.ok_or_else(|| format!("container {id} does not exist"))?)
+        Self::find(globals, id)?.ok_or_else(|| Error::NoContainer(id.into()))
     }
 
     pub fn find(globals: &Globals, id: &str) -> Result<Option<Self>> {
@@ -100,25 +97,26 @@ impl Container {
             file => config::parse_json(file.map_err(cannot("open", &name))?, &name)?,
         };
         if record.version != VERSION {
-            return Err(format!("{} is of another release; use the runtime that made it", Shown(&name)).into());
+            return Err(Error::StateVersion(name));
         }
         Ok(Some(Self { id: id.into(), record, path, folder }))
     }
 
     pub fn save(&self) -> Result<()> {
-        replace_file(&self.path.join(RECORD), &serde_json::to_vec(&self.record).map_err(io::Error::from)?)
+        let path = self.path.join(RECORD);
+        replace_file(&path, &serde_json::to_vec(&self.record).map_err(cannot("write", &path))?)
     }
 
     pub fn remove(&self) -> Result<()> {
         match fs::remove_dir_all(&self.path) {
-            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cannot("remove", &self.path)(cause)),
+            Err(cause) if cause.kind() != ErrorKind::NotFound => Err(cannot("remove", &self.path)(cause).into()),
             _ => Ok(()),
         }
     }
 
     /// The folder, by a path that is short enough for a socket.
     pub fn folder(&self) -> PathBuf {
-        home::lasting_path(&self.folder)
+        descriptors::path(&self.folder)
     }
 
     pub fn status(&self) -> Status {
@@ -135,12 +133,12 @@ impl Container {
     }
 
     /// Fails unless the status is one of these.
-    pub fn guest_if(&self, allowed: &[Status], action: &str) -> Result<Identity> {
-        let (id, status) = (&self.id, self.status());
-        // containerd and podman look for "container not running".
-        let reason = if status == Status::Stopped { "container not running" } else { "wrong state" };
-        let guest = self.record.guest.filter(|_| allowed.contains(&status));
-        Ok(guest.ok_or_else(|| format!("{reason}: can't {action} {id}, which is {}", status.name()))?)
+    pub fn guest_if(&self, allowed: &[Status], action: &'static str) -> Result<Identity> {
+        let status = self.status();
+        self.record.guest.filter(|_| allowed.contains(&status)).ok_or_else(|| match (status, self.id.clone()) {
+            (Status::Stopped, id) => Error::NotRunning { action, id },
+            (_, id) => Error::WrongStatus { action, id, status },
+        })
     }
 
     pub fn state(&self) -> Value {
@@ -162,5 +160,5 @@ impl Container {
 /// A reader sees all of the new contents or none.
 pub fn replace_file(path: &Path, contents: &[u8]) -> Result<()> {
     let draft = path.with_added_extension("new");
-    fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path)).map_err(cannot("write", path))
+    Ok(fs::write(&draft, contents).and_then(|()| fs::rename(&draft, path)).map_err(cannot("write", path))?)
 }

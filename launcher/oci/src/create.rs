@@ -1,47 +1,27 @@
 //! `create`: all that is done outside the container's process, which `init` is the inside of.
 
-use std::fs;
-use std::os::fd::OwnedFd;
+use std::fs::{self, File};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{self, Path};
 
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Pid, Signal};
 
 use crate::cgroup::Cgroup;
 use crate::channel::Channel;
-use crate::command_line::{Arguments, Globals, Known};
+use crate::command_line::{Create, Globals};
 use crate::config::Config;
 use crate::console::Console;
 use crate::container::{Container, Record, START_SOCKET, Status, replace_file};
-use crate::guest::Plan;
 use crate::host_mounts::HostMounts;
 use crate::init::Init;
 use crate::namespaces::Namespaces;
 use crate::processes::Identity;
-use crate::{Result, cannot, failed_to, hooks, lifecycle, log};
-
-pub const OPTIONS: [Known; 6] = [
-    &["--bundle", "-b", "="],
-    &["--pid-file", "="],
-    &["--console-socket", "="],
-    &["--preserve-fds", "="],
-    // A guest has no keyring, and no root on the host.
-    &["--no-new-keyring"],
-    &["--no-pivot"],
-];
-
-pub fn refuse_descriptors(arguments: &Arguments) -> Result<()> {
-    match arguments.all("--preserve-fds").all(|count| count == "0") {
-        true => Ok(()),
-        false => Err("a guest can't use the host's descriptors; leave out --preserve-fds".to_owned().into()),
-    }
-}
+use crate::{Result, bundle, cannot, failed_to, hooks, lifecycle, log, root};
 
 /// After a failure nothing is left. A caller that attends the container may get its terminal's master.
-pub fn create(globals: &Globals, arguments: &Arguments, is_attended: bool) -> Result<(Container, Option<OwnedFd>)> {
-    let id = arguments.id()?;
-    refuse_descriptors(arguments)?;
-    let bundle = arguments.path("--bundle").unwrap_or(Path::new("."));
+pub fn create(globals: &Globals, options: &Create, is_attended: bool) -> Result<(Container, Option<OwnedFd>)> {
+    let Create { id, bundle, pid_file, console_socket, .. } = options;
     let bundle = path::absolute(bundle).map_err(cannot("find", bundle))?;
     let config = Config::read(&bundle)?;
     let mounts = HostMounts::read()?;
@@ -62,11 +42,12 @@ pub fn create(globals: &Globals, arguments: &Arguments, is_attended: bool) -> Re
     let mut container = Container::make(globals, id, record)?;
     let set_up = || {
         container.save()?;
-        let plan = Plan::make(&config, &namespaces, &mounts, globals)?;
+        let packed_root = || root::packed(&config, &mounts, globals);
+        let (spec, _files) = bundle::describe(&config, namespaces.has_network(), packed_root)?;
         container.record.cgroup.make(&config.linux.resources, &globals.log)?;
         let Console { slave: terminal, master } =
-            Console::open(&config.process, arguments, is_attended, plan.is_linux())?;
-        spawn(Init { container: &mut container, config: &config, namespaces, plan, terminal }, arguments)
+            Console::open(&config.process, console_socket.as_deref(), is_attended, spec.linux().is_some())?;
+        spawn(Init { container: &mut container, config: &config, namespaces, spec, terminal }, pid_file.as_deref())
             .map(|()| master)
     };
     match set_up() {
@@ -78,28 +59,32 @@ pub fn create(globals: &Globals, arguments: &Arguments, is_attended: bool) -> Re
     }
 }
 
-fn spawn(init: Init, arguments: &Arguments) -> Result<()> {
+fn spawn(mut init: Init, pid_file: Option<&Path>) -> Result<()> {
     let listener =
         UnixListener::bind(init.container.folder().join(START_SOCKET)).map_err(failed_to("make a socket"))?;
     let (ours, theirs) = UnixStream::pair().map_err(failed_to("make a socket"))?;
-    let (child, is_in_unified) = init.namespaces.fork(init.container.record.cgroup.open_unified().as_ref())?;
-    let Some(child) = child else {
-        drop(ours);
-        init.live(Channel(theirs), listener, is_in_unified)
-    };
-    drop((theirs, listener));
+    let (mut ours, cgroup) = (Some(Channel(ours)), init.container.record.cgroup.open_unified());
+    let child = nabla_host::process::fork_into(
+        init.namespaces.clone_flags(),
+        cgroup.as_ref().map(File::as_fd),
+        |is_in_unified| {
+            drop(ours.take());
+            init.run(Channel(theirs), listener, is_in_unified)
+        },
+    );
+    let child = child.map_err(failed_to("make the container's process"))?;
 
-    let result =
-        guide(child, &Channel(ours), init.container, init.config, &init.namespaces, arguments.path("--pid-file"));
+    let channel = ours.expect("only the child has closed it");
+    let result = set_up_child(child, &channel, init.container, init.config, &init.namespaces, pid_file);
     if result.is_err() {
         _ = process::kill_process(child, Signal::KILL);
-        _ = process::waitpid(Some(child), WaitOptions::empty());
+        _ = nabla_host::process::wait(child);
     }
     result
 }
 
 /// Takes the child through its steps. It ends by itself if we do.
-fn guide(
+fn set_up_child(
     child: Pid,
     channel: &Channel,
     container: &mut Container,

@@ -5,16 +5,19 @@ use std::fs;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixListener;
 
-use nabla_streams::terminal::Discipline;
+use nabla_host::signals;
+use nabla_network::Link;
+use nabla_runtime::{Guest, Start};
+use nabla_spec::{GuestSpec, Network, Program};
+use nabla_streams::terminal::{self, Discipline};
 use rustix::io::fcntl_dupfd_cloexec;
 
 use crate::channel::Channel;
 use crate::config::Config;
 use crate::container::{Container, Status};
-use crate::guest::{self, Plan};
 use crate::namespaces::Namespaces;
 use crate::processes::Identity;
-use crate::{Result, advice, failed_to, hooks};
+use crate::{Result, failed_to, hooks, scheduling, sysctl};
 
 /// Above all that the loader hands to a guest.
 const SPARE_DESCRIPTOR: i32 = 200;
@@ -23,32 +26,34 @@ pub struct Init<'a> {
     pub container: &'a mut Container,
     pub config: &'a Config,
     pub namespaces: Namespaces,
-    pub plan: Plan<'a>,
+    pub spec: GuestSpec,
     pub terminal: Option<OwnedFd>,
 }
 
 impl Init<'_> {
-    pub fn live(mut self, creator: Channel, listener: UnixListener, is_in_unified: bool) -> ! {
-        match self.prepare(&creator, is_in_unified).and_then(|()| wait_for_start(listener)) {
+    /// Returns an exit status, unless this process has become the guest.
+    pub fn run(&mut self, creator: Channel, listener: UnixListener, is_in_unified: bool) -> u8 {
+        match self.prepare(&creator, is_in_unified).and_then(|ready| Ok((ready, wait_for_start(listener)?))) {
             Err(error) => creator.fail(error),
-            Ok(starter) => {
+            Ok(((guest, link), starter)) => {
                 drop(creator);
-                let Err(error) = self.become_guest();
+                let Err(error) = self.start(guest, link);
                 starter.fail(error);
             }
         }
-        // SAFETY: it only ends the process.
-        unsafe { libc::_exit(1) }
+        1
     }
 
-    fn prepare(&mut self, creator: &Channel, is_in_unified: bool) -> Result<()> {
+    fn prepare(&mut self, creator: &Channel, is_in_unified: bool) -> Result<(Guest, Option<Link>)> {
         self.container.record.cgroup.join(is_in_unified)?;
         creator.wait()?;
-        guest::schedule(&self.config.process)?;
+        scheduling::apply(&self.config.process)?;
         self.namespaces.enter(self.config)?;
-        self.plan.apply_sysctls()?;
+        self.complete_spec()?;
+        let guest = Guest::prepare(&self.spec, None)?;
         rustix::process::setsid().map_err(failed_to("start a session"))?;
-        reset_signals();
+        // What the caller ignores or blocks is not the container's business.
+        signals::reset_all();
         creator.proceed();
 
         creator.wait()?;
@@ -58,26 +63,45 @@ impl Init<'_> {
             self.container.record.guest = own.and_then(Identity::of);
             hooks::run("createContainer", &self.config.hooks.create_container, self.container, Status::Creating)?;
         }
-        self.plan.take_network()?;
-        if let Some(terminal) = self.terminal.take() {
-            let discipline = if self.plan.is_linux() { Discipline::Guest } else { Discipline::Host };
-            nabla_streams::terminal::adopt(terminal, discipline).map_err(failed_to("take the terminal"))?;
+        let link = self.take_interface()?;
+        if let Some(slave) = self.terminal.take() {
+            let discipline = if self.spec.linux().is_some() { Discipline::Guest } else { Discipline::Host };
+            terminal::adopt(slave, discipline).map_err(failed_to("take the terminal"))?;
         }
         creator.proceed();
-        creator.wait()
+        creator.wait().map(|()| (guest, link))
     }
 
-    fn become_guest(mut self) -> Result<Infallible> {
+    /// Fills in what can only be learned inside the namespaces, which in a pod are the sandbox's.
+    fn complete_spec(&mut self) -> Result<()> {
+        let mut linux = if let Program::Linux(linux) = &mut self.spec.program { Some(linux) } else { None };
+        if let Some(linux) = linux.as_mut().filter(|it| it.host_name.is_empty()) {
+            linux.host_name = rustix::system::uname().nodename().to_string_lossy().into();
+        }
+        sysctl::apply(self.config, self.namespaces.has_network(), linux.map(|it| &mut it.restrictions))
+    }
+
+    /// None if the guest wants none, or the namespace has none yet.
+    fn take_interface(&self) -> Result<Option<Link>> {
+        if !matches!(self.spec.network, Network::Namespace { .. }) || !self.namespaces.has_network() {
+            return Ok(None);
+        }
+        let has_offloads = self.spec.linux().is_some();
+        Ok(nabla_network::container::attach(has_offloads)?)
+    }
+
+    fn start(&self, guest: Guest, link: Option<Link>) -> Result<Infallible> {
         // Rootless podman and Docker plug the network in between `create` and `start`.
-        self.plan.take_network()?;
-        let mut guest = self.plan.assemble()?;
+        let link = if link.is_some() { link } else { self.take_interface()? };
         let folder = self.container.folder();
         self.namespaces.become_root()?;
-        if let Some(linux) = guest.linux.as_mut().filter(|linux| linux.processes > 1) {
-            linux.exec = Some(nabla_streams::exec::offer(&folder).map_err(failed_to("prepare for `exec`"))?);
-        }
-        guest.wording.reword = Some(advice::reword);
-        guest.start(&["solo5-nabla-oci", "guest", &self.container.id].map(Into::into))
+        Ok(guest.start(Start {
+            title: &["solo5-nabla-oci", "guest", &self.container.id].map(Into::into),
+            link: link.as_ref(),
+            exec_folder: Some(&folder),
+            empty_root: self.namespaces.has_mounts(),
+            ..Start::default()
+        })?)
     }
 }
 
@@ -85,15 +109,4 @@ impl Init<'_> {
 fn wait_for_start(listener: UnixListener) -> Result<Channel> {
     let (starter, _) = listener.accept().map_err(failed_to("wait for `start`"))?;
     Ok(Channel(fcntl_dupfd_cloexec(starter, SPARE_DESCRIPTOR).map_err(failed_to("wait for `start`"))?.into()))
-}
-
-/// What the caller ignores or blocks is not the container's business.
-fn reset_signals() {
-    // SAFETY: we have no handlers, and the kernel reads 8 bytes.
-    unsafe {
-        for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT, libc::SIGPIPE, libc::SIGTERM, libc::SIGCHLD] {
-            libc::signal(signal, libc::SIG_DFL);
-        }
-        libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &0_u64, 0, 8);
-    }
 }

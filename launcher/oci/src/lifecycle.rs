@@ -2,18 +2,19 @@
 
 use std::fs;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use crate::channel::Channel;
-use crate::command_line::{Arguments, Globals};
+use crate::command_line::Globals;
 use crate::container::Status::{Created, Creating, Paused, Running, Stopped};
 use crate::container::{Container, START_SOCKET};
 use crate::log::Log;
 use crate::namespaces::JoinedNetwork;
-use crate::processes::{self, Identity};
-use crate::{Result, config, failed_to, hooks};
+use crate::processes::Identity;
+use crate::{Error, Result, config, failed_to, hooks};
 
 /// How many seconds a killed guest gets to be gone.
-const PATIENCE: u32 = 30;
+pub const KILL_TIMEOUT: u32 = 30;
 
 pub fn start(container: &Container, log: &Log) -> Result<()> {
     let guest = container.guest_if(&[Created], "start")?;
@@ -22,7 +23,7 @@ pub fn start(container: &Container, log: &Log) -> Result<()> {
     // Of two at once, only one gets past this.
     fs::remove_file(&socket).map_err(failed_to("start the container"))?;
     if let Err(error) = Channel(connection).wait_or_end() {
-        guest.wait_for_end(PATIENCE);
+        guest.wait_for_end(KILL_TIMEOUT);
         return Err(error);
     }
     hooks::run_or_warn("poststart", &container.record.hooks.poststart, container, Running, log);
@@ -35,13 +36,10 @@ pub fn members(container: &Container) -> Vec<Identity> {
     container.record.cgroup.members().or_else(family).unwrap_or_default()
 }
 
-pub fn kill(globals: &Globals, arguments: &Arguments) -> Result<()> {
-    let container = Container::open(globals, arguments.leading_id()?)?;
-    let signal = arguments.operands.get(1).map_or(Ok(libc::SIGTERM), |word| processes::signal_number(word))?;
-    let everyone = arguments.has("--all");
+pub fn kill(container: &Container, signal: i32, everyone: bool) -> Result<()> {
     // The library OS takes signals from outside through its first process alone, and the helpers must outlast it.
     if everyone && signal == libc::SIGKILL {
-        return members(&container).into_iter().try_for_each(|member| member.signal(signal));
+        return members(container).into_iter().try_for_each(|member| member.signal(signal));
     }
     match container.guest_if(&[Created, Running, Paused], "signal") {
         Ok(guest) if signal != 0 => guest.signal_guest(signal),
@@ -70,23 +68,19 @@ pub fn pause(container: &mut Container, paused: bool) -> Result<()> {
     container.save()
 }
 
-pub fn update(container: &Container, arguments: &Arguments) -> Result<()> {
-    let path = arguments.path("--resources").ok_or_else(|| "give the new limits with --resources FILE".to_owned())?;
+pub fn update(container: &Container, path: &Path) -> Result<()> {
     container.guest_if(&[Created, Running, Paused], "update")?;
     let resources: config::Resources = config::read_json(path)?;
     resources.check()?;
     let wanted = [("memory", resources.memory.limit), ("processes", resources.pids.limit)];
     for ((what, new), first) in wanted.into_iter().zip(container.record.own_limits) {
         if first > 0 && !(0..=first).contains(&new) {
-            return Err(format!(
-                "a guest's limit on {what} can't be raised above the {first} that it started with; create it anew"
-            )
-            .into());
+            return Err(Error::RaisedLimit { what, first });
         }
     }
     match &container.record.cgroup.limit(&resources)?[..] {
         [] => Ok(()),
-        unheld => Err(format!("container {} has no cgroup for {}", container.id, unheld.join(" or ")).into()),
+        missing => Err(Error::NoCgroup { id: container.id.clone(), controllers: missing.into() }),
     }
 }
 
@@ -94,9 +88,7 @@ pub fn delete(globals: &Globals, id: &str, force: bool) -> Result<()> {
     let container = if force { Container::find(globals, id)? } else { Some(Container::open(globals, id)?) };
     let Some(container) = container else { return Ok(()) };
     match container.status() {
-        status @ (Creating | Running | Paused) if !force => {
-            Err(format!("container {id} is {}; kill it first, or add --force", status.name()).into())
-        }
+        status @ (Creating | Running | Paused) if !force => Err(Error::NotStopped { id: id.into(), status }),
         Creating => container.record.creator.map_or(Ok(()), end).and_then(|()| destroy(&container, &globals.log)),
         _ => destroy(&container, &globals.log),
     }
@@ -104,9 +96,9 @@ pub fn delete(globals: &Globals, id: &str, force: bool) -> Result<()> {
 
 fn end(process: Identity) -> Result<()> {
     process.signal(libc::SIGKILL)?;
-    match process.wait_for_end(PATIENCE) {
+    match process.wait_for_end(KILL_TIMEOUT) {
         true => Ok(()),
-        false => Err(format!("process {} is still there {PATIENCE} s after SIGKILL; try again", process.pid).into()),
+        false => Err(Error::Unkillable(process.pid)),
     }
 }
 

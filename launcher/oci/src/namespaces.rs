@@ -10,13 +10,13 @@ use std::os::unix::fs::{MetadataExt, chown};
 use std::path::{Path, PathBuf};
 
 use libc::{CLONE_NEWCGROUP, CLONE_NEWIPC, CLONE_NEWNET, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
-use nabla_host::text::Shown;
+
 use rustix::process::{Gid, Pid, Uid};
 use rustix::thread;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Linux, Mapping};
-use crate::{Result, cannot, failed_to};
+use crate::{Error, Result, cannot, failed_to};
 
 pub const KINDS: [(&str, i32); 7] = [
     ("cgroup", CLONE_NEWCGROUP),
@@ -74,11 +74,10 @@ impl Namespaces {
     pub fn choose(linux: &Linux) -> Result<Self> {
         let (mut namespaces, mut seen) = (Self::default(), 0);
         for namespace in &linux.namespaces {
-            let (name, path) = (Shown(&namespace.r#type), &namespace.path);
-            let kind = KINDS.iter().find(|(known, _)| *known == namespace.r#type).map(|(_, kind)| *kind);
-            let kind = kind.ok_or_else(|| format!("a guest can't have a namespace of type '{name}'; leave it out"))?;
+            let (path, known) = (&namespace.path, KINDS.into_iter().find(|(name, _)| *name == namespace.r#type));
+            let (name, kind) = known.ok_or_else(|| Error::UnknownNamespace(namespace.r#type.clone()))?;
             if seen & kind != 0 {
-                return Err(format!("the {name} namespace is given twice; leave one out").into());
+                return Err(Error::NamespaceTwice(name));
             }
             seen |= kind;
             // Joining another's processes or mounts would show the guest nothing.
@@ -116,24 +115,9 @@ impl Namespaces {
         self.has(CLONE_NEWNS)
     }
 
-    /// As `fork`. A child that starts in its cgroup spares Linux the wait of moving it; the flag says if it did.
-    pub fn fork(&self, cgroup: Option<&File>) -> Result<(Option<Pid>, bool)> {
-        const CLONE_INTO_CGROUP: u64 = 1 << 33;
-        let flags = u64::from((self.new & (CLONE_NEWUSER | CLONE_NEWPID)).cast_unsigned());
-        let on_exit = libc::SIGCHLD as u64;
-        let outcome = |pid: i64| i32::try_from(pid).ok().filter(|pid| *pid >= 0).map(Pid::from_raw);
-        if let Some(cgroup) = cgroup {
-            let folder = cgroup.as_raw_fd().cast_unsigned().into();
-            let arguments: [u64; 11] = [flags | CLONE_INTO_CGROUP, 0, 0, 0, on_exit, 0, 0, 0, 0, 0, folder];
-            // SAFETY: that is a `struct clone_args`, and we have one thread, whose stack the child gets a copy of.
-            if let Some(pid) = outcome(unsafe { libc::syscall(libc::SYS_clone3, &arguments, size_of_val(&arguments)) })
-            {
-                return Ok((pid, true));
-            }
-        }
-        // SAFETY: as above.
-        let pid = outcome(unsafe { libc::syscall(libc::SYS_clone, flags | on_exit, 0, 0, 0, 0) });
-        Ok((pid.ok_or_else(io::Error::last_os_error).map_err(failed_to("make the container's process"))?, false))
+    /// Those that only a new process can enter.
+    pub fn clone_flags(&self) -> i32 {
+        self.new & (CLONE_NEWUSER | CLONE_NEWPID)
     }
 
     /// For the parent.
@@ -155,7 +139,7 @@ impl Namespaces {
         write("gid_map", &text(&linux.gid_mappings))?;
         // Its root makes a socket there. No other process of that user can pass through the folder above.
         let root = |map: &[Mapping]| map.iter().find(|it| it.inside == 0).map(|it| it.outside);
-        chown(folder, root(&linux.uid_mappings), root(&linux.gid_mappings)).map_err(cannot("hand over", folder))
+        Ok(chown(folder, root(&linux.uid_mappings), root(&linux.gid_mappings)).map_err(cannot("hand over", folder))?)
     }
 
     /// For the child. The mount namespace is the loader's to make, once the helpers have found the host's files.
@@ -164,7 +148,7 @@ impl Namespaces {
             let name = KINDS.iter().find(|(_, known)| known == kind).map_or("", |(name, _)| name);
             // SAFETY: it touches no memory.
             if unsafe { libc::setns(file.as_raw_fd(), *kind) } != 0 {
-                return Err(failed_to(&format!("join the {name} namespace"))(io::Error::last_os_error()));
+                return Err(Error::JoinNamespace { name, cause: io::Error::last_os_error() });
             }
         }
         // SAFETY: as above.

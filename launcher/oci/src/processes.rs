@@ -1,16 +1,14 @@
 //! The host's processes: telling that one is still the same, signalling it, and finding its descendants.
 
-use std::ffi::OsStr;
 use std::fs;
 use std::os::fd::OwnedFd;
 
-use nabla_host::text::Shown;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 
-use crate::{Result, failed_to};
+use crate::{Error, Result};
 
 /// From 1 up.
 const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP \
@@ -50,7 +48,7 @@ impl Identity {
     pub fn signal(self, signal: i32) -> Result<()> {
         // SAFETY: the signal is for another process, so none that libc reserves in this one is disturbed.
         match self.open().map(|process| pidfd_send_signal(process, unsafe { Signal::from_raw_unchecked(signal) })) {
-            Some(Err(errno)) if errno != Errno::SRCH => Err(failed_to(&format!("signal process {}", self.pid))(errno)),
+            Some(Err(errno)) if errno != Errno::SRCH => Err(Error::Signal { pid: self.pid, cause: errno.into() }),
             _ => Ok(()),
         }
     }
@@ -71,8 +69,8 @@ impl Identity {
     /// False if it is still there after that many seconds.
     pub fn wait_for_end(self, seconds: u32) -> bool {
         let Some(process) = self.open() else { return true };
-        let patience = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
-        poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&patience)) == Ok(1)
+        let timeout = Timespec { tv_sec: seconds.into(), tv_nsec: 0 };
+        poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&timeout)) == Ok(1)
     }
 
     /// Itself first.
@@ -90,10 +88,9 @@ impl Identity {
     }
 }
 
-pub fn signal_number(word: &OsStr) -> Result<i32> {
-    let text = word.to_string_lossy().to_ascii_uppercase();
+pub fn signal_number(word: &str) -> Option<i32> {
+    let text = word.to_ascii_uppercase();
     let name = text.strip_prefix("SIG").unwrap_or(&text);
     let by_name = || SIGNALS.split_whitespace().zip(1..).find(|(known, _)| *known == name).map(|(_, number)| number);
-    let number = text.parse().ok().filter(|number| (0..=64).contains(number)).or_else(by_name);
-    Ok(number.ok_or_else(|| format!("'{}' is no signal; give a name such as TERM, or 0 to 64", Shown(word)))?)
+    text.parse().ok().filter(|number| (0..=64).contains(number)).or_else(by_name)
 }

@@ -5,31 +5,21 @@ use std::fs;
 use nabla_host::text::Shown;
 use serde_json::{Value, json};
 
-use crate::command_line::{Arguments, Globals, Known};
+use crate::command_line::Globals;
 use crate::container::Container;
-use crate::{Result, SPECIFICATION, VERSION, guest, lifecycle, namespaces};
+use crate::{SPECIFICATION, VERSION, bundle, lifecycle, namespaces};
 
-pub const FORMAT: Known = &["--format", "-f", "="];
-
-fn wants_json(arguments: &Arguments) -> Result<bool> {
-    match arguments.all("--format").last() {
-        Some(format) if format == "json" => Ok(true),
-        Some(format) if format != "table" => Err(format!("--format {}: expected table or json", Shown(format)).into()),
-        _ => Ok(false),
-    }
-}
-
-pub fn list(globals: &Globals, arguments: &Arguments) -> Result<String> {
+pub fn list(globals: &Globals, is_json: bool, is_quiet: bool) -> String {
     let entries = fs::read_dir(globals.root()).into_iter().flatten();
     let mut ids: Vec<_> = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect();
     ids.sort();
     let find = |id: &String| Container::find(globals, id).map_err(|error| globals.log.warn(error)).ok()?;
     let containers = ids.iter().filter_map(find);
-    if arguments.has("--quiet") {
-        return Ok(containers.map(|container| format!("{}\n", Shown(container.id))).collect());
+    if is_quiet {
+        return containers.map(|container| format!("{}\n", Shown(container.id))).collect();
     }
-    if wants_json(arguments)? {
-        return Ok(format!("{}\n", containers.map(|container| container.state()).collect::<Value>()));
+    if is_json {
+        return format!("{}\n", containers.map(|container| container.state()).collect::<Value>());
     }
     let width = ids.iter().map(String::len).fold(2, usize::max);
     let row = |[id, pid, status, bundle]: [&str; 4]| format!("{id:width$}   {pid:8} {status:9} {}\n", Shown(bundle));
@@ -37,19 +27,19 @@ pub fn list(globals: &Globals, arguments: &Arguments) -> Result<String> {
         let text = |key| state[key].as_str().unwrap_or_default();
         row([&Shown(text("id")).to_string(), &state["pid"].to_string(), text("status"), text("bundle")])
     });
-    Ok(row(["ID", "PID", "STATUS", "BUNDLE"]) + &rows.collect::<String>())
+    row(["ID", "PID", "STATUS", "BUNDLE"]) + &rows.collect::<String>()
 }
 
-pub fn ps(container: &Container, arguments: &Arguments) -> Result<String> {
+pub fn ps(container: &Container, is_json: bool) -> String {
     let pids = lifecycle::members(container).into_iter().map(|member| member.pid);
-    if wants_json(arguments)? {
-        return Ok(format!("{}\n", pids.collect::<Value>()));
+    if is_json {
+        return format!("{}\n", pids.collect::<Value>());
     }
     let row = |pid| {
         let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
         format!("{pid:<8} {}\n", Shown(String::from_utf8_lossy(&words).replace('\0', " ").trim_end()))
     };
-    Ok(format!("PID      CMD\n{}", pids.map(row).collect::<String>()))
+    format!("PID      CMD\n{}", pids.map(row).collect::<String>())
 }
 
 pub fn features() -> Value {
@@ -64,13 +54,13 @@ pub fn features() -> Value {
         ],
         "linux": {
             "namespaces": namespaces::KINDS.map(|(name, _)| name),
-            "capabilities": launcher::linux::capabilities::names().collect::<Value>(),
+            "capabilities": nabla_spec::capabilities::names().collect::<Value>(),
             "cgroup": {"v1": true, "v2": true, "systemd": false, "systemdUser": false, "rdma": false},
             "seccomp": {"enabled": true, "archs": ["SCMP_ARCH_X86_64"]},
             "apparmor": off, "selinux": off, "intelRdt": off,
             "mountExtensions": {"idmap": off},
         },
-        "potentiallyUnsafeConfigAnnotations": guest::WEAKENING_ANNOTATIONS,
+        "potentiallyUnsafeConfigAnnotations": bundle::annotations::WEAKENING,
         "annotations": {"solo5-nabla.version": VERSION},
     })
 }

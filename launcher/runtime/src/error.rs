@@ -33,6 +33,8 @@ pub enum Error {
 
     #[error("the unikernel has no free network device for -p or --network; leave them out")]
     NoNetDevice,
+    #[error("the unikernel needs a network, and the container has none of its own; give it one")]
+    NoInterface,
     #[error("can't prepare for `exec`: {0}")]
     OfferExec(io::Error),
 

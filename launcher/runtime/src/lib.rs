@@ -133,6 +133,9 @@ impl Guest {
         let exec_folder = start.exec_folder.filter(|_| self.may_fork());
         let exec = exec_folder.map(nabla_streams::exec::offer).transpose().map_err(Error::OfferExec)?;
         self.make_mounts()?;
+        if let Some(library_os) = &mut self.library_os {
+            self.mounts.read_copies(&mut library_os.launch.mounts)?;
+        }
 
         self.options.empty_root = start.empty_root;
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec));

@@ -1,9 +1,9 @@
 //! Gives each of a Linux guest's mounts what serves it: a block device, a share of the file server, or nothing.
 
-use std::fs;
-use std::io::ErrorKind;
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use blk_client::Device;
 use libos_launch::MountKind;
@@ -26,6 +26,8 @@ pub struct Mounts {
     pub in_order: Vec<libos_launch::Mount>,
     volumes: Vec<Attached>,
     shares: Vec<Share>,
+    /// Each with its place in `in_order`. An engine may fill it until the start, when we may no longer be allowed to open it.
+    copies: Vec<(usize, PathBuf, File)>,
     /// The guest's user, who gets the new volumes and stands for ours in the shares.
     owner: Owner,
 }
@@ -71,10 +73,24 @@ impl Mounts {
                 )
             }
             MountSource::Tmpfs(tmpfs) => in_memory(MountKind::Tmpfs(*tmpfs)),
-            MountSource::Copy(contents) => in_memory(MountKind::Copy(contents.0.clone())),
+            MountSource::Copy(path) => {
+                let file = File::open(path.shortest()).map_err(cannot("read", path.shortest()))?;
+                self.copies.push((self.in_order.len(), path.shortest().into(), file));
+                in_memory(MountKind::Copy(Vec::new()))
+            }
             MountSource::BuiltIn => in_memory(MountKind::Own),
         };
         self.in_order.push(libos_launch::Mount { kind, device, volume, path: target.0.clone(), read_only, flags });
+        Ok(())
+    }
+
+    /// `mounts` is the library OS's copy of [`Mounts::in_order`].
+    pub fn read_copies(&mut self, mounts: &mut [libos_launch::Mount]) -> Result<(), Error> {
+        for (place, path, mut file) in self.copies.drain(..) {
+            let mut contents = Vec::new();
+            file.read_to_end(&mut contents).map_err(cannot("read", path))?;
+            mounts[place].kind = MountKind::Copy(contents);
+        }
         Ok(())
     }
 

@@ -1,13 +1,14 @@
 //! Turns a spec's network into a device, and tells the library OS about it.
 
+use std::ffi::OsString;
 use std::fs::File;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use libos_launch::Launch;
 use nabla_network::{DEVICE, Link, host};
-use nabla_spec::{Bridge, Network, Tap, TapSource};
+use nabla_spec::{Addressing, Bridge, Network, Tap, TapSource};
 use solo5_image::{DeviceKind, Notes};
 use tender_loader::{NetOptions, NetSource, Options};
 
@@ -21,6 +22,7 @@ pub struct Connector {
     device: String,
     /// None for the interface of a container's namespace.
     bridge: Option<Bridge>,
+    passes_address: bool,
 }
 
 impl Connector {
@@ -62,8 +64,8 @@ pub fn describe(
     };
     Ok(match network {
         Network::None { .. } => None,
-        Network::Bridge(bridge) => Some(Connector { device, bridge: Some(bridge.clone()) }),
-        Network::Namespace => Some(Connector { device, bridge: None }),
+        Network::Bridge(bridge) => Some(Connector { device, bridge: Some(bridge.clone()), passes_address: false }),
+        &Network::Namespace { passes_address } => Some(Connector { device, bridge: None, passes_address }),
         &Network::Tap(Tap { ref source, ipv4, ipv6, ref name_servers }) => {
             options.nets.push(tap(&device, source, None));
             if let Some(launch) = &mut launch {
@@ -81,6 +83,16 @@ fn name_the_servers(servers: &[IpAddr], launch: Option<&mut Launch>) {
     }
 }
 
+/// One argument may hold a whole command line.
+fn pass_address(ipv4: Addressing<Ipv4Addr>, arguments: &mut Vec<OsString>) {
+    let line = arguments.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    let is_missing = |option| line.split_whitespace().all(|word| word.split('=').next() != Some(option));
+    let address = ("--ipv4", format!("{}/{}", ipv4.address, ipv4.prefix));
+    let options = [address].into_iter().chain(ipv4.gateway.map(|gateway| ("--ipv4-gateway", gateway.to_string())));
+    let missing = options.filter(|(option, _)| is_missing(*option));
+    arguments.splice(..0, missing.map(|(option, value)| format!("{option}={value}").into()));
+}
+
 fn read_notes(unikernel: &Path) -> Option<Notes> {
     Notes::read(&File::options().read(true).custom_flags(libc::O_NONBLOCK).open(unikernel).ok()?).ok()
 }
@@ -95,6 +107,9 @@ pub fn connect(
     let bridge = connector.and_then(|it| it.bridge.as_ref());
     let connection = bridge.map(|bridge| host::connect(bridge, launch.is_none())).transpose()?;
     let link = connection.as_ref().map(|it| &it.link).or(namespace_link);
+    if connector.is_some() && link.is_none() && launch.is_none() {
+        return Err(Error::NoInterface);
+    }
     if let Some((connector, link)) = connector.zip(link) {
         options.nets.push(link.device(&connector.device));
         if let Some(launch) = &mut launch {
@@ -102,6 +117,8 @@ pub fn connect(
             if let Some(connection) = &connection {
                 add_file(launch, RESOLV_CONF, connection.resolv_conf.clone());
             }
+        } else if let Some(ipv4) = link.settings.ipv4.filter(|_| connector.passes_address) {
+            pass_address(ipv4, &mut options.arguments);
         }
     }
     let settings = link.map(|link| &link.settings).or_else(|| launch.as_ref()?.network.as_ref());

@@ -36,8 +36,8 @@ pub enum MountSource {
     /// A folder or a single file of the host.
     Bind(HostPath),
     Tmpfs(#[serde(with = "stored::TmpfsFields")] Tmpfs),
-    /// One file in memory, with these contents.
-    Copy(Bytes),
+    /// One file in memory, with what this file of the host holds when the guest starts.
+    Copy(HostPath),
     /// Nothing new: what the library OS has mounted there, such as `/proc`, gets the flags.
     BuiltIn,
 }

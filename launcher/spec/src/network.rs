@@ -16,7 +16,10 @@ pub enum Network {
     /// On a tap of the user's.
     Tap(Tap),
     /// The interface of a container's network namespace. The OCI runtime takes it, and hands it over at the start.
-    Namespace,
+    Namespace {
+        /// Gives a unikernel `--ipv4` and `--ipv4-gateway`, as MirageOS spells them, unless it has them.
+        passes_address: bool,
+    },
 }
 
 impl Default for Network {

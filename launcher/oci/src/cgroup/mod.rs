@@ -17,7 +17,19 @@ use crate::config::{Linux, Resources};
 use crate::host_mounts::{HostMounts, unescape};
 use crate::log::Log;
 use crate::processes::Identity;
-use crate::{Result, cannot, failed_to};
+use crate::{Result, cannot};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the cgroup '{}' is not {expected}", Shown(text))]
+    Path { text: String, expected: &'static str },
+    #[error("this host offers no cgroup for {0}; delegate one, or leave that limit out")]
+    NoController(String),
+    #[error("'{}' is not the name of a cgroup's file", Shown(.0))]
+    FileName(String),
+    #[error("can't set {} to {}: {cause}", Shown(path), Shown(value))]
+    Set { path: PathBuf, value: String, cause: io::Error },
+}
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Manager {
@@ -85,22 +97,20 @@ impl Cgroup {
             }
         }
         self.0.retain(|folder| !forbidden.contains(&folder.path));
-        let unheld = self.limit(resources)?;
+        let missing = self.limit(resources)?;
         // The guest holds its own limits on memory and processes, and a weight is no limit.
-        let is_unheld = |file: &str| unheld.iter().any(|name| file.split('.').next() == Some(name));
+        let is_missing = |file: &str| missing.iter().any(|name| file.split('.').next() == Some(name));
         for (file, value) in limits::settings(resources, true) {
             let is_limit =
                 ["cpu.max", "cpuset.cpus", "cpuset.mems", "io.max"].contains(&file) && !value.contains("max");
-            if is_limit && is_unheld(file) {
-                return Err(
-                    format!("this host offers no cgroup for {file}; delegate one, or leave that limit out").into()
-                );
+            if is_limit && is_missing(file) {
+                return Err(Error::NoController(file.into()).into());
             }
         }
-        if !unheld.is_empty() {
+        if !missing.is_empty() {
             log.warn(format!(
                 "this host offers no cgroup for {}, so the host's kernel won't hold that",
-                unheld.join(" or ")
+                missing.join(" or ")
             ));
         }
         Ok(())
@@ -109,8 +119,8 @@ impl Cgroup {
     /// Returns the controllers that there is no cgroup for.
     pub fn limit(&self, resources: &Resources) -> Result<Vec<String>> {
         let controller = |file: &str| file.split('.').next().unwrap_or_default().to_owned();
-        let mut unheld: Vec<_> = limits::settings(resources, true).iter().map(|(file, _)| controller(file)).collect();
-        unheld.dedup();
+        let mut missing: Vec<_> = limits::settings(resources, true).iter().map(|(file, _)| controller(file)).collect();
+        missing.dedup();
         for folder in &self.0 {
             let offered = match &folder.controllers {
                 Some(controllers) => controllers.clone(),
@@ -118,24 +128,20 @@ impl Cgroup {
             };
             let offers =
                 |name: &str| offered.split([',', ' ', '\n']).any(|it| it == name || (it, name) == ("blkio", "io"));
-            unheld.retain(|name| !offers(name));
+            missing.retain(|name| !offers(name));
             for (file, value) in limits::settings(resources, folder.controllers.is_none()) {
                 if file.contains('/') {
-                    return Err(format!("'{}' is not the name of a cgroup's file", Shown(file)).into());
+                    return Err(Error::FileName(file.into()).into());
                 }
                 match offers(&controller(file)).then(|| write(&folder.path.join(file), &value)) {
                     // The host may not count swap.
                     Some(Err(cause)) if cause.kind() == ErrorKind::NotFound && file.contains("sw") => {}
-                    Some(Err(cause)) => {
-                        return Err(failed_to(&format!("set {} to {}", Shown(folder.path.join(file)), Shown(value)))(
-                            cause,
-                        ));
-                    }
+                    Some(Err(cause)) => return Err(Error::Set { path: folder.path.join(file), value, cause }.into()),
                     _ => {}
                 }
             }
         }
-        Ok(unheld)
+        Ok(missing)
     }
 
     pub fn open_unified(&self) -> Option<File> {
@@ -163,7 +169,7 @@ impl Cgroup {
                 match fs::remove_dir(&folder.path) {
                     Err(cause) if cause.kind() == ErrorKind::ResourceBusy && attempts_left > 0 => {}
                     Err(cause) if cause.kind() != ErrorKind::NotFound && !is_forbidden(&cause) => {
-                        return Err(cannot("remove the cgroup", &folder.path)(cause));
+                        return Err(cannot("remove the cgroup", &folder.path)(cause).into());
                     }
                     _ => break,
                 }
@@ -185,7 +191,7 @@ impl Folder {
                 _ => {}
             }
             match &self.controllers {
-                None => hand_down_controllers(parent),
+                None => enable_controllers(parent),
                 Some(controllers) if controllers.contains("cpuset") => inherit_processors(parent, level)?,
                 Some(_) => {}
             }
@@ -199,8 +205,8 @@ impl Folder {
     }
 }
 
-/// Those that can't be handed down show as missing later.
-fn hand_down_controllers(parent: &Path) {
+/// Those that can't be enabled for the children show as missing later.
+fn enable_controllers(parent: &Path) {
     let control = parent.join("cgroup.subtree_control");
     let [offered, given] =
         [&parent.join("cgroup.controllers"), &control].map(|it| fs::read_to_string(it).unwrap_or_default());

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use nabla_host::text::Shown;
+use super::Error;
 
 #[derive(Debug, PartialEq)]
 pub enum Place {
@@ -13,8 +13,8 @@ pub enum Place {
 }
 
 impl Place {
-    pub fn parse(text: &str, is_systemd: bool) -> Result<Self, String> {
-        let refuse = |expected| format!("the cgroup '{}' is not {expected}", Shown(text));
+    pub fn parse(text: &str, is_systemd: bool) -> Result<Self, Error> {
+        let refuse = |expected| Error::Path { text: text.into(), expected };
         let place = match text.split(':').collect::<Vec<_>>()[..] {
             // ctr sends this spelling without the flag.
             [slice, prefix, name] if is_systemd || slice.ends_with(".slice") => {
@@ -69,12 +69,12 @@ mod tests {
 
     #[test]
     fn a_slice_lies_inside_those_that_its_dashes_name() {
-        let expanded = |text| Place::parse(text, true).map(|place| place.resolve("/own".as_ref(), true));
-        assert_eq!(expanded("a-b.slice:cri:7"), Ok("/a.slice/a-b.slice/cri-7.scope".into()));
-        assert_eq!(expanded(":libpod:7"), Ok("/system.slice/libpod-7.scope".into()));
-        assert_eq!(expanded("-.slice::7"), Ok("/7.scope".into()));
+        let expanded = |text| Place::parse(text, true).map(|place| place.resolve("/own".as_ref(), true)).ok();
+        assert_eq!(expanded("a-b.slice:cri:7"), Some("/a.slice/a-b.slice/cri-7.scope".into()));
+        assert_eq!(expanded(":libpod:7"), Some("/system.slice/libpod-7.scope".into()));
+        assert_eq!(expanded("-.slice::7"), Some("/7.scope".into()));
         for text in ["a--b.slice:c:d", "a:b:c", "a.slice:b:../c", "a.slice:b:", "plain"] {
-            assert!(expanded(text).is_err(), "{text}");
+            assert!(expanded(text).is_none(), "{text}");
         }
     }
 

@@ -8,12 +8,12 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, symlink};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use launcher::{flag, home};
-use nabla_host::text::Shown;
+use nabla_host::descriptors;
+
 use rustix::fs::{Access, AtFlags, CWD, access, linkat};
 
-use crate::command_line::{Globals, variable};
-use crate::{Result, cannot, namespaces};
+use crate::command_line::{Globals, cache_size, variable};
+use crate::{Error, Result, cannot, namespaces};
 
 const DEFAULT_LIMIT: u64 = 20 << 30;
 /// Containers of one image differ only in the mount points that their engine has made.
@@ -41,11 +41,10 @@ impl Cache {
         let folder = (chosen.or(owned.map(|it| it.join("solo5-nabla"))))
             .or_else(|| Some(variable("SOLO5_NABLA_HOME")?.join("roots")))
             .or_else(|| Some(usual()?.join("solo5-nabla/roots")))
-            .ok_or_else(|| "there is no folder for packed roots; give --cache, or set HOME".to_owned())?;
+            .ok_or(Error::NoCache)?;
         let limit = match (globals.cache_size, variable("SOLO5_NABLA_CACHE_SIZE")) {
             (Some(limit), _) => limit,
-            (None, Some(text)) => (text.to_str().and_then(flag::size))
-                .ok_or_else(|| format!("SOLO5_NABLA_CACHE_SIZE is '{}'; give a size such as 20G", Shown(&text)))?,
+            (None, Some(text)) => text.to_str().and_then(cache_size).ok_or(Error::CacheSize(text))?,
             (None, None) => DEFAULT_LIMIT,
         };
         Ok(Self { folder, limit, most_roots })
@@ -63,9 +62,9 @@ impl Cache {
         File::open(self.folder.join(name)).ok().inspect(|file| _ = file.set_modified(SystemTime::now()))
     }
 
-    /// Waits until no other process works on this key. The turn lasts until the file is closed.
-    pub fn take_turn(&self, key: &str) -> Result<File> {
-        home::make_folder(&self.folder)?;
+    /// Waits until no other process works on this key. The lock lasts until the file is closed.
+    pub fn lock(&self, key: &str) -> Result<File> {
+        nabla_home::make_folder(&self.folder)?;
         let path = self.folder.join("lock");
         let file = File::options().create(true).append(true).open(&path).map_err(cannot("open", &path))?;
         let l_start = i64::from_str_radix(&key[..15], 16).unwrap_or_default();
@@ -74,18 +73,18 @@ impl Cache {
         // SAFETY: it only reads `byte`.
         match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &byte) } {
             0 => Ok(file),
-            _ => Err(cannot("lock", &path)(io::Error::last_os_error())),
+            _ => Err(cannot("lock", &path)(io::Error::last_os_error()).into()),
         }
     }
 
     /// A file that has no name until it is stored, with room made for about that many bytes.
-    pub fn draft(&self, bytes: u64) -> Result<File> {
+    pub fn new_file(&self, bytes: u64) -> Result<File> {
         self.trim(self.limit.saturating_sub(bytes));
         let file = File::options().read(true).write(true).custom_flags(libc::O_TMPFILE).open(&self.folder);
         // The folder keeps other users out. The file is opened again as the root of the container's user namespace.
         // The loader would make a private copy of one that can be written.
         let readable = |file: File| Ok(rustix::fs::fchmod(&file, 0o444.into()).map(|()| file)?);
-        file.and_then(readable).map_err(cannot("write in", &self.folder))
+        Ok(file.and_then(readable).map_err(cannot("write in", &self.folder))?)
     }
 
     pub fn store(&self, key: &str, file: &File) -> Result<()> {
@@ -93,10 +92,10 @@ impl Cache {
         let store = || -> io::Result<()> {
             self.trim(self.limit.saturating_sub(file.metadata()?.blocks() * 512));
             file.sync_all()?;
-            Ok(linkat(CWD, home::lasting_path(file), CWD, &path, AtFlags::SYMLINK_FOLLOW)?)
+            Ok(linkat(CWD, descriptors::path(file), CWD, &path, AtFlags::SYMLINK_FOLLOW)?)
         };
         store().or_else(|cause| {
-            if cause.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(cannot("write", &path)(cause)) }
+            if cause.kind() == ErrorKind::AlreadyExists { Ok(()) } else { Err(cannot("write", &path)(cause).into()) }
         })
     }
 

@@ -9,12 +9,11 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use nabla_host::text::{Shown, Size};
 use rustix::fs::{lgetxattr, llistxattr};
 use sha2::{Digest as _, Sha256};
 
 use crate::config::Linux;
-use crate::{Result, cannot, namespaces};
+use crate::{Error, Result, cannot, namespaces};
 
 /// Goes up when a root would be packed differently.
 const VERSION: u64 = 1;
@@ -59,7 +58,7 @@ impl<'a> Digest<'a> {
     }
 
     /// After this, a change to any of the files gives it a later time than the digest has.
-    pub fn let_clock_pass(&self) {
+    pub fn wait_for_next_tick(&self) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         thread::sleep((self.last_change + TICK).saturating_sub(now).min(TICK));
     }
@@ -83,8 +82,7 @@ impl<'a> Digest<'a> {
         while let Some((path, status)) = waiting.pop() {
             self.file(&path, &status, depth).map_err(cannot("read", &path))?;
             if self.bytes > self.limit {
-                let (root, limit) = (Shown(root), Size(self.limit));
-                return Err(format!("the root {root} is larger than the cache's {limit}; raise --cache-size").into());
+                return Err(Error::LargeRoot { root: root.into(), limit: self.limit });
             }
             if status.is_dir() && status.dev() == top.dev() {
                 let list =
@@ -135,7 +133,7 @@ impl<'a> Digest<'a> {
         while let count @ 1.. = file.read(&mut self.buffer)? {
             self.hash.update(&self.buffer[..count]);
         }
-        if file.limit() == 0 { Ok(()) } else { Err(io::Error::other("it shrank meanwhile")) }
+        if file.limit() == 0 { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
     }
 
     fn inode(&mut self, status: &Metadata) {

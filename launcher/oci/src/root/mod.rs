@@ -10,6 +10,7 @@ use std::path::Path;
 use cache::Cache;
 use digest::{Depth, Digest};
 use layers::Layer;
+use nabla_host::descriptors;
 use nabla_pack::{Copier, Rules, Treatment, Tree, Writer};
 use rustix::fs::Stat;
 
@@ -23,35 +24,35 @@ pub fn packed(config: &Config, mounts: &HostMounts, globals: &Globals) -> Result
     let (root, linux) = (&config.root.path, &config.linux);
     let layers = layers::of(root, mounts).unwrap_or_else(|| vec![Layer::Plain(root.clone())]);
     let cache = Cache::new(globals, layers::owner(root, &config.bundle, &layers))?;
-    let sighting = recognise(&layers, linux)?;
-    if let Some(file) = cache.open_seen(&sighting.key()) {
+    let quick = quick_digest(&layers, linux)?;
+    if let Some(file) = cache.open_seen(&quick.key()) {
         return Ok(file);
     }
 
-    let _turn = cache.take_turn(&sighting.key())?;
-    if let Some(file) = cache.open_seen(&sighting.key()) {
+    let _lock = cache.lock(&quick.key())?;
+    if let Some(file) = cache.open_seen(&quick.key()) {
         return Ok(file);
     }
-    sighting.let_clock_pass();
+    quick.wait_for_next_tick();
     let mut contents = Digest::new(linux, cache.limit);
     contents.add_tree(root, Depth::Contents)?;
-    let _turn = cache.take_turn(&contents.key())?;
+    let _lock = cache.lock(&contents.key())?;
     let (file, is_new) = match cache.open(&contents.key()) {
         Some(file) => (file, false),
-        None => (pack(root, cache.draft(contents.bytes)?, linux)?, true),
+        None => (pack(root, cache.new_file(contents.bytes)?, linux)?, true),
     };
     // A root that changed meanwhile may not be what either key says. It runs, and nothing is remembered.
-    if recognise(&layers, linux)?.key() == sighting.key() {
+    if quick_digest(&layers, linux)?.key() == quick.key() {
         if is_new {
             cache.store(&contents.key(), &file)?;
         }
-        cache.remember(&sighting.key(), &contents.key());
+        cache.remember(&quick.key(), &contents.key());
     }
     Ok(file)
 }
 
 /// A digest that is quick to take. Roots with the same one are the same, but not the other way round.
-fn recognise<'a>(layers: &[Layer], linux: &'a Linux) -> Result<Digest<'a>> {
+fn quick_digest<'a>(layers: &[Layer], linux: &'a Linux) -> Result<Digest<'a>> {
     let mut digest = Digest::new(linux, u64::MAX);
     for layer in layers {
         match layer {
@@ -84,9 +85,7 @@ impl Rules for RootRules<'_> {
 fn pack(root: &Path, file: File, linux: &Linux) -> Result<File> {
     let device = rustix::fs::stat(root).map_err(cannot("pack", root))?.st_dev;
     let (mut tree, mut writer) = (Tree::default(), Writer::new(&file).map_err(cannot("pack", root))?);
-    Copier::new(&mut tree, &mut writer, RootRules { linux, device })
-        .copy(root, "/".as_ref())
-        .map_err(|error| error.to_string())?;
+    Copier::new(&mut tree, &mut writer, RootRules { linux, device }).copy(root, "/".as_ref())?;
     // Nobody may have it open for writing once it is stored.
-    writer.finish(&tree).and_then(|()| File::open(launcher::home::lasting_path(&file))).map_err(cannot("pack", root))
+    Ok(writer.finish(&tree).and_then(|()| File::open(descriptors::path(&file))).map_err(cannot("pack", root))?)
 }

@@ -1,20 +1,19 @@
 //! Finds a container's file on the host, through its mounts and links, and never outside them.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use launcher::home;
+use nabla_host::descriptors;
+use nabla_pack::resolve_links;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat, openat2};
 
 use crate::config::{Config, Mount};
 
-/// As in Linux.
-const MOST_LINKS: usize = 40;
-
 pub struct View<'a> {
-    config: &'a Config,
+    root: &'a Path,
+    is_read_only: bool,
+    working_folder: &'a Path,
     /// Each with its destination, free of links.
     mounts: Vec<(PathBuf, &'a Mount)>,
 }
@@ -28,9 +27,15 @@ pub struct Found {
 }
 
 impl<'a> View<'a> {
+    /// Without any mounts, for a container whose configuration is no longer at hand.
+    pub fn of_root(root: &'a Path) -> Self {
+        Self { root, is_read_only: true, working_folder: "/".as_ref(), mounts: Vec::new() }
+    }
+
     pub fn new(config: &'a Config) -> Self {
-        let mut view = Self { config, mounts: Vec::new() };
-        for mount in config.mounts.iter().filter(|mount| !super::mounts::is_provided(mount)) {
+        let (is_read_only, working_folder) = (config.root.readonly, config.process.working_folder().as_ref());
+        let mut view = Self { is_read_only, working_folder, ..Self::of_root(&config.root.path) };
+        for mount in config.mounts.iter().filter(|mount| !super::mounts::is_built_in(mount)) {
             if !mount.has("tmpcopyup") {
                 view.mounts.push((view.resolve(&mount.destination).unwrap_or(mount.destination.clone()), mount));
             }
@@ -42,42 +47,28 @@ impl<'a> View<'a> {
     fn place<'p>(&self, path: &'p Path) -> Option<(Option<&Mount>, &Path, &'p Path)> {
         match self.mounts.iter().rev().find_map(|(point, mount)| Some((*mount, path.strip_prefix(point).ok()?))) {
             Some((mount, rest)) => mount.is_bind().then_some((Some(mount), &mount.source, rest)),
-            None => Some((None, &self.config.root.path, path.strip_prefix("/").ok()?)),
+            None => Some((None, self.root, path.strip_prefix("/").ok()?)),
         }
     }
 
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
-        let reversed = |path: &Path| path.iter().rev().map(OsString::from).collect::<Vec<_>>();
-        let (mut done, mut ahead, mut links) = (PathBuf::from("/"), reversed(path), 0);
-        while let Some(name) = ahead.pop() {
-            if name == ".." {
-                done.pop();
-                continue;
-            }
-            done.push(name);
-            let inside = self.place(&done).filter(|(_, _, rest)| rest.file_name().is_some());
-            if let Some(target) = inside.and_then(|(_, base, rest)| fs::read_link(base.join(rest)).ok()) {
-                links += 1;
-                if links > MOST_LINKS {
-                    return Err(io::Error::from_raw_os_error(libc::ELOOP));
-                }
-                done.pop();
-                ahead.extend(reversed(&target));
-            }
-        }
-        Ok(done)
+        let read_link = |path: &Path| {
+            let (_, base, rest) = self.place(path).filter(|(_, _, rest)| rest.file_name().is_some())?;
+            fs::read_link(base.join(rest)).ok()
+        };
+        Ok(resolve_links(path, read_link)?)
     }
 
     /// A relative path starts in the working folder.
     pub fn find(&self, path: impl AsRef<Path>) -> io::Result<Found> {
-        let path = self.resolve(&Path::new(self.config.process.working_folder()).join(path))?;
+        let path = self.resolve(&self.working_folder.join(path))?;
         let (mount, base, rest) = self.place(&path).ok_or(io::Error::from_raw_os_error(libc::ENOENT))?;
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let mut file = openat(CWD, base, flags, Mode::empty())?;
         if rest.file_name().is_some() {
             file = openat2(file, rest, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?;
         }
-        let is_read_only = mount.map_or(self.config.root.readonly, Mount::is_read_only);
+        let is_read_only = mount.map_or(self.is_read_only, Mount::is_read_only);
         Ok(Found { file: file.into(), is_mounted: mount.is_some() && rest.file_name().is_none(), is_read_only })
     }
 
@@ -85,8 +76,8 @@ impl<'a> View<'a> {
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<File> {
         let Found { file, .. } = self.find(path)?;
         match file.metadata()?.is_file() {
-            true => File::open(home::lasting_path(&file)),
-            false => Err(io::Error::new(ErrorKind::PermissionDenied, "it is not a regular file")),
+            true => File::open(descriptors::path(&file)),
+            false => Err(ErrorKind::PermissionDenied.into()),
         }
     }
 }

@@ -1,17 +1,24 @@
 //! A bundle's `config.json`. Unknown fields are passed over, as the specification demands, and so are those that have
-//! nothing to act on in a guest, which docs/containers.md lists.
+//! nothing to act on in a guest, which the manual lists.
+//!
+//! oci-spec's types aren't used. They refuse configurations that the specification allows, such as one with a capability
+//! that they don't know or a process without `user`, and their regular expressions add page faults to every command.
+
+mod error;
+mod labels;
 
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use launcher::linux::seccomp::Profile;
-use nabla_host::text::Shown;
+pub use error::Error;
+use nabla_home::cannot;
+use nabla_spec::seccomp::Profile;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Result, cannot};
+type Result<T, E = Error> = std::result::Result<T, E>;
 
 const LARGEST: u64 = 16 << 20;
 
@@ -236,21 +243,20 @@ pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
 pub fn parse_json<T: DeserializeOwned>(file: File, name: &Path) -> Result<T> {
     let mut bytes = Vec::with_capacity(32 << 10);
     if file.take(LARGEST + 1).read_to_end(&mut bytes).map_err(cannot("read", name))? as u64 > LARGEST {
-        return Err(format!("{} is larger than the limit of 16 MiB", Shown(name)).into());
+        return Err(Error::TooLarge(name.into()));
     }
     let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    Ok(serde_json::from_slice(text)
-        .map_err(|cause| format!("{} is malformed: {}", Shown(name), Shown(cause.to_string())))?)
+    serde_json::from_slice(text).map_err(|cause| Error::Malformed { path: name.into(), cause })
 }
 
 /// Each is a field that a guest can't honour, with whether it is given.
-fn refuse_any(fields: &[(&str, bool)]) -> Result<(), String> {
+fn refuse_any(fields: &[(&'static str, bool)]) -> Result<()> {
     let given = fields.iter().find(|(_, is_given)| *is_given);
-    given.map_or(Ok(()), |(field, _)| Err(format!("a guest has nothing like {field}; leave it out")))
+    given.map_or(Ok(()), |(field, _)| Err(Error::Unsupported(field)))
 }
 
 impl Resources {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<()> {
         let Self { memory, block_io, network, .. } = self;
         refuse_any(&[
             ("disableOOMKiller", memory.disable_oom_killer),
@@ -268,7 +274,7 @@ impl Config {
         if let Some(name) = config.linux.sysctl.remove("kernel.domainname") {
             config.domainname = name;
         }
-        config.check().map_err(|problem| format!("{}: {problem}", Shown(&path)))?;
+        config.check().map_err(|cause| Error::InFile { path, cause: cause.into() })?;
         config.bundle = bundle.into();
         config.root.path = bundle.join(&config.root.path);
         for mount in &mut config.mounts {
@@ -278,29 +284,27 @@ impl Config {
         Ok(config)
     }
 
-    fn check(&self) -> Result<(), String> {
+    fn check(&self) -> Result<()> {
         if !self.oci_version.starts_with("1.") {
-            return Err(format!("ociVersion is '{}', and only version 1 is known", Shown(&self.oci_version)));
+            return Err(Error::Version(self.oci_version.clone()));
         }
         if self.root.path.as_os_str().is_empty() {
-            return Err("root.path is missing".into());
+            return Err(Error::NoRoot);
         }
         for (field, name) in [("hostname", &self.hostname), ("domainname", &self.domainname)] {
             if name.len() > 64 {
-                return Err(format!("{field} is longer than the 64 bytes that Linux allows"));
+                return Err(Error::LongName(field));
             }
         }
         self.check_fields()?;
         self.linux.resources.check()?;
         if !self.hooks.start_container.is_empty() {
-            return Err("a startContainer hook would have to run in a guest that hasn't started; \
-                        use a createContainer hook, or the entry point"
-                .into());
+            return Err(Error::StartHook);
         }
         self.process.check()
     }
 
-    fn check_fields(&self) -> Result<(), String> {
+    fn check_fields(&self) -> Result<()> {
         let Linux { personality, net_devices, time_offsets, intel_rdt, memory_policy, .. } = &self.linux;
         let maps_ids =
             |it: &Mount| it.has("idmap") || it.has("ridmap") || it.uid_mappings.len() + it.gid_mappings.len() > 0;
@@ -324,40 +328,18 @@ impl Config {
 }
 
 impl Process {
-    pub fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<()> {
         if !self.cwd.is_empty() && !self.cwd.starts_with('/') {
-            return Err(format!("the working folder '{}' is not an absolute path", Shown(&self.cwd)));
+            return Err(Error::RelativeFolder(self.cwd.clone()));
         }
         if let Some(text) = self.args.iter().chain(&self.env).find(|text| text.contains('\0')) {
-            return Err(format!("'{}' holds a zero byte, which no argument or variable can", Shown(text)));
+            return Err(Error::Nul(text.clone()));
         }
-        self.check_labels()?;
+        labels::check(self)?;
         match self.env.iter().find(|variable| variable.find('=').is_none_or(|at| at == 0)) {
-            Some(variable) => Err(format!("the variable '{}' is not NAME=VALUE", Shown(variable))),
+            Some(variable) => Err(Error::Variable(variable.clone())),
             None => Ok(()),
         }
-    }
-
-    /// An engine's own profile and labels keep a container from the host's kernel and files, as the guest's walls do.
-    fn check_labels(&self) -> Result<(), String> {
-        const PROFILES: [&str; 6] = [
-            "unconfined",
-            "containers-default",
-            "docker-default",
-            "cri-containerd.apparmor.d",
-            "crio-default",
-            "nerdctl-default",
-        ];
-        const TYPES: [&str; 6] =
-            ["container_t", "container_init_t", "container_kvm_t", "spc_t", "container_runtime_t", "unconfined_t"];
-        let (profile, label) = (&self.apparmor_profile, &self.selinux_label);
-        if !profile.is_empty() && !PROFILES.iter().any(|known| profile.starts_with(known)) {
-            return Err(format!("a guest has no AppArmor to enforce the profile '{}'; leave it out", Shown(profile)));
-        }
-        if !label.is_empty() && !label.split(':').nth(2).is_some_and(|kind| TYPES.contains(&kind)) {
-            return Err(format!("a guest has no SELinux to enforce the label '{}'; leave it out", Shown(label)));
-        }
-        Ok(())
     }
 
     /// The last one counts.

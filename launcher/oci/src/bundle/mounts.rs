@@ -1,21 +1,20 @@
 //! What each of a configuration's mounts comes to in the library OS.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
-use launcher::volumes;
-use libos_launch::{MountFlags, MountKind, Tmpfs};
-use nabla_host::text::Shown;
+use nabla_home::cannot;
+use nabla_spec::{self as spec, HostPath, MountFlags, MountSource, Tmpfs};
 
+use super::error::{Error, Result};
 use crate::config::{Config, Mount};
-use crate::{Result, cannot};
 
 /// Every engine mounts these in every container. As copies, they need no file server.
 const COPIED: [&str; 4] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/.containerenv"];
 const LARGEST_COPY: u64 = 1 << 20;
 
 /// The library OS has its own. A bind from the host's `/proc` or `/sys` stands for a mount that the engine may not make.
-pub fn is_provided(mount: &Mount) -> bool {
+pub fn is_built_in(mount: &Mount) -> bool {
     let path = &mount.destination;
     let is_kernels = |path: &Path| path.starts_with("/proc") || path.starts_with("/sys");
     let is_users = if mount.is_bind() { !is_kernels(&mount.source) } else { mount.r#type == "tmpfs" };
@@ -25,8 +24,8 @@ pub fn is_provided(mount: &Mount) -> bool {
 }
 
 /// In the order listed. The library OS follows the links in each destination when it comes to it.
-pub fn read(config: &Config) -> Result<Vec<volumes::Mount>> {
-    config.mounts.iter().map(convert).collect()
+pub fn describe(config: &Config) -> Result<Vec<spec::Mount>> {
+    config.mounts.iter().map(|mount| convert(mount, &config.bundle)).collect()
 }
 
 /// An engine binds a tmpfs of its own on `/dev/shm`, which it has given the container's size.
@@ -36,9 +35,8 @@ fn shared_memory_size(mount: &Mount) -> Option<u64> {
     (host.f_type == libc::TMPFS_MAGIC).then(|| host.f_blocks * host.f_bsize.cast_unsigned())
 }
 
-fn convert(mount: &Mount) -> Result<volumes::Mount> {
-    let (source, path, read_only) = (&mount.source, &mount.destination, mount.is_read_only());
-    let refuse = |problem: &str| format!("can't mount on {}: {problem}", Shown(path));
+fn convert(mount: &Mount, bundle: &Path) -> Result<spec::Mount> {
+    let target: PathBuf = mount.destination.components().collect();
     // A guest's mount has none below it, so `rnoexec` is `noexec`.
     let options = mount.options.iter().map(|option| {
         let is_known = |plain: &&str| ["ro", "rw"].contains(plain) || MountFlags::default().apply(plain);
@@ -46,20 +44,24 @@ fn convert(mount: &Mount) -> Result<volumes::Mount> {
     });
     let mut flags = MountFlags::default();
     options.clone().for_each(|option| _ = flags.apply(option));
-    let kind = if is_provided(mount) {
-        MountKind::Own
+    let source = if is_built_in(mount) {
+        MountSource::BuiltIn
     } else if let Some(size) = shared_memory_size(mount) {
-        MountKind::Tmpfs(Tmpfs { size: Some(size).filter(|bytes| *bytes != 0), ..Tmpfs::default() })
+        MountSource::Tmpfs(Tmpfs { size: Some(size).filter(|bytes| *bytes != 0), ..Tmpfs::default() })
     } else if mount.is_bind() {
-        let status = fs::metadata(source).map_err(cannot("mount", source))?;
-        if !status.is_file() || status.len() > LARGEST_COPY || !COPIED.iter().any(|it| path == Path::new(it)) {
-            return Ok(volumes::Mount { flags, ..volumes::Mount::folder(source, path, read_only).map_err(refuse)? });
+        let status = fs::metadata(&mount.source).map_err(cannot("mount", &mount.source))?;
+        if target.parent().is_none() || target.components().any(|it| it == Component::ParentDir) {
+            return Err(Error::MountTarget(target));
         }
-        MountKind::Copy(fs::read(source).map_err(cannot("read", source))?)
+        let is_copied =
+            status.is_file() && status.len() <= LARGEST_COPY && COPIED.iter().any(|it| target == Path::new(it));
+        let source = HostPath::within(bundle, &mount.source);
+        if is_copied { MountSource::Copy(source) } else { MountSource::Bind(source) }
     } else if mount.r#type == "tmpfs" {
-        return Ok(volumes::Mount::tmpfs(path, options).map_err(|problem| refuse(&problem.to_string()))?);
+        let tmpfs = spec::Mount::tmpfs(&target, options, nabla_runtime::host_memory());
+        return tmpfs.map_err(|cause| Error::Tmpfs { target, cause });
     } else {
-        return Err(refuse(&format!("a guest has no '{}'; use a bind mount or a tmpfs", Shown(&mount.r#type))).into());
+        return Err(Error::FileSystem { target, kind: mount.r#type.clone() });
     };
-    Ok(volumes::Mount { in_guest: Some(kind), path: path.clone(), read_only, flags, ..volumes::Mount::default() })
+    Ok(spec::Mount { read_only: mount.is_read_only(), flags, ..spec::Mount::new(source, &target) })
 }

@@ -2,15 +2,15 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use nabla_host::text::Shown;
+use nabla_home::cannot;
 use solo5_image::Notes;
 
-use super::program::{Image, refuse_rumprun};
+use super::error::{Error, Result};
+use super::program::UnikernelFile;
 use super::view::View;
 use crate::config::{self, Annotations, Config};
-use crate::{Result, cannot};
 
-const PREFIX: &str = "com.urunc.unikernel.";
+pub const PREFIX: &str = "com.urunc.unikernel.";
 const FILE: &str = "/urunc.json";
 
 struct Description {
@@ -31,15 +31,15 @@ impl Description {
     }
 
     /// Empty if it is absent.
-    fn get(&self, name: &str) -> Result<String> {
+    fn get(&self, name: &'static str) -> Result<String> {
         let value = self.all.get(&format!("{PREFIX}{name}")).map_or("", String::as_str);
         let value = if self.is_encoded { decode(value) } else { Some(value.into()) };
-        Ok(value.ok_or_else(|| format!("{PREFIX}{name} is not in base64, as {PREFIX}hypervisor is"))?.trim().into())
+        Ok(value.ok_or(Error::NotBase64(name))?.trim().into())
     }
 }
 
 /// None if the container doesn't describe one.
-pub fn image(config: &Config, view: &View) -> Result<Option<Image>> {
+pub fn unikernel(config: &Config, view: &View) -> Result<Option<UnikernelFile>> {
     let description = match Description::new(config.annotations.clone()) {
         // A pod's annotations reach its sandbox too.
         _ if config.is_sandbox() => None,
@@ -54,22 +54,21 @@ pub fn image(config: &Config, view: &View) -> Result<Option<Image>> {
     let Some(description) = description else { return Ok(None) };
     let (name, hypervisor) = (description.get("binary")?, description.get("hypervisor")?);
     if description.get("unikernelType")? == "rumprun" {
-        return Err(refuse_rumprun(&name).into());
+        return Err(Error::Rumprun(name));
     }
     if !["spt", "hvt"].contains(&hypervisor.as_str()) {
-        let hypervisor = Shown(hypervisor);
-        return Err(format!("the image is made for the hypervisor '{hypervisor}'; build it for spt or hvt").into());
+        return Err(Error::Hypervisor(hypervisor));
     }
     if name.is_empty() {
-        return Err(format!("the image names no unikernel; set {PREFIX}binary").into());
+        return Err(Error::NoBinary);
     }
     let from_root = |path: &str| format!("/{}", path.trim_start_matches('/'));
     let file = view.open(from_root(&name)).map_err(cannot("open the unikernel", &name))?;
-    let notes = Notes::read(&file).map_err(|problem| format!("{} {problem}", Shown(&name)))?;
+    let notes = Notes::read(&file).map_err(|cause| Error::NotUnikernel { name: name.clone(), cause })?;
     let arguments = match description.get("cmdline")? {
         line if line.is_empty() => config.process.args.iter().skip_while(|word| **word == name).cloned().collect(),
         line => vec![line],
     };
     let disk = Some(description.get("block")?).filter(|path| !path.is_empty()).map(|path| from_root(&path));
-    Ok(Some(Image { name, file, notes, arguments, disk }))
+    Ok(Some(UnikernelFile { name, file, notes, arguments, disk }))
 }
