@@ -162,7 +162,7 @@ def rootless(engine_host, container_archive, tmp_path):
         (tmp_path / name).write_text(text)
     (home := tmp_path / "home").mkdir()
     (home / "run").mkdir(0o700)
-    for part in "solo5-nabla-core", "libos.nabla", "fileserver":
+    for part in "solo5-nabla-core", "solo5-nabla-init", "libos.nabla", "fileserver":
         add_file(home, BUILD / "lib/solo5-nabla" / part, f"lib/solo5-nabla/{part}")
     add_file(home, BUILD / "bin/solo5-nabla-oci", "bin/solo5-nabla-oci")
     shutil.copy(container_archive, home / "box.tar")
