@@ -206,7 +206,7 @@ def test_full_memory_is_an_error(kv):
     keys, refusal = fill(kv.start("--mem=64"))
     assert refusal.startswith("-OOM") and keys > 200
     assert kv.start("--mem=64")("DBSIZE") == f":{keys}"
-    kv.assert_refuses("raise --mem", "--mem=32")
+    kv.assert_refuses("raise its memory limit", "--mem=32")
 
 
 def test_failed_write_is_an_error_and_changes_nothing(kv):
@@ -228,7 +228,7 @@ def test_torn_tail_is_dropped_and_damage_before_it_is_refused(kv):
 
 
 def test_refuses_what_it_cannot_use(kv):
-    kv.assert_refuses("--mem=32", "--mem=8")
+    kv.assert_refuses("32 MiB or more", "--mem=8")
     kv.assert_refuses("expected an address and a prefix", arguments=["--ipv4=10.0.0.2/33"])
     assert kv.start()("SET", "key", 1) == "+OK"
     kv.assert_refuses("--block-sector-size:storage=512", "--block-sector-size:storage=4096")

@@ -25,7 +25,7 @@ impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         Self::from(match refusal {
             Refusal::DiskFull => "ERR the disk is full; delete keys, or make the disk larger",
-            Refusal::MemoryFull => "OOM the memory is full; delete keys, or raise --mem",
+            Refusal::MemoryFull => "OOM the memory is full; delete keys, or raise its memory limit",
             Refusal::DiskFailed => "IOERR the disk failed or is read-only, so this write is not stored",
         })
     }

@@ -34,7 +34,7 @@ fn main(start: Start) -> Result<(), String> {
         config.apply(option).map_err(|expected| format!("kv: bad option {option:?}: {expected}"))?;
     }
     if start.heap_size < MIN_HEAP {
-        return Err("kv: too little memory; give it --mem=32 or more".into());
+        return Err("kv: too little memory; give it 32 MiB or more".into());
     }
     // Half for the data, a quarter for requests and replies, an eighth for sockets; the rest allows for fragmentation.
     let memory = start.heap_size - RESERVED_MEMORY;

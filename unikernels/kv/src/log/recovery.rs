@@ -42,7 +42,7 @@ impl fmt::Display for OpenError {
             Self::SectorSize(size) => write!(f, "was written in other sectors; add --block-sector-size:storage={size}"),
             Self::Shrunk => write!(f, "is smaller than it was; restore it from a copy"),
             Self::Damaged(offset) => write!(f, "is damaged at byte {offset}; restore it from a copy"),
-            Self::TooMuchData => write!(f, "holds more than fits in memory; raise --mem"),
+            Self::TooMuchData => write!(f, "holds more than fits in memory; raise its memory limit"),
         }
     }
 }
