@@ -165,7 +165,7 @@ def test_env_file_saved_on_windows_reads_as_a_clean_one(encoding):
     Path("env").write_bytes('FIRST=é "q" =\r\n# note\r\n\r\nWINS=file\r\n'.encode(encoding))
     build("--program", BUSYBOX)
     printed = run("-e", "WINS=flag", "--env-file", "env", "app", "busybox", "env")
-    assert printed.split("\n")[-3:] == ['FIRST=é "q" =', "WINS=flag", ""]
+    assert printed.split("\n")[-4:] == ['FIRST=é "q" =', "WINS=flag", "HOME=/root", ""]
 
 
 def test_image_in_use_can_be_rebuilt_and_removed(guest):

@@ -57,9 +57,9 @@ def test_limits_and_read_only_root_arrive(shell):
 
 
 def test_shared_memory_has_dockers_flags_unless_the_user_mounts_it(shell):
-    script = f"busybox cp {ATTEMPT} /dev/shm/p; busybox grep /dev/shm /proc/mounts; try exec /dev/shm/p"
+    script = f"busybox cp {ATTEMPT} /dev/shm/p; busybox grep /dev/shm /proc/mounts; try map /dev/shm/p"
     *_, flags, _, _, outcome = shell(script)
-    assert ({"noexec", "nosuid", "nodev"} <= set(flags.split(",")), outcome) == (True, "EACCES")
+    assert ({"noexec", "nosuid", "nodev"} <= set(flags.split(",")), outcome) == (True, "EPERM")
     assert shell(script, "--tmpfs=/dev/shm:exec")[-1] == "ok"
 
 

@@ -1,7 +1,7 @@
 //! Reads a record of version 1, which kept the command line of `run` in place of a spec.
 //!
-//! The file is left as it is: the result depends only on it and on the instance's image, and a full disk or a monitor of
-//! that version can then come to no harm.
+//! The file is left as it is: the result depends only on it and on the instance's image, and a full disk or a monitor
+//! of that version can then come to no harm.
 
 use std::path::Path;
 

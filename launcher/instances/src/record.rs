@@ -29,7 +29,8 @@ pub struct Record {
     /// The image or file, and the user, as they were typed. They are for listings.
     pub image: String,
     pub user: String,
-    /// The folder in which a relative `-v` was given. Once that is gone, no empty folder is made in place of the user's.
+    /// The folder in which a relative `-v` was given. Once that is gone, no empty folder is made in place of the
+    /// user's.
     pub bind_folder: Option<HostPath>,
     /// Its volumes were made with it. Otherwise its first start makes them.
     pub has_volumes: bool,

@@ -1,7 +1,7 @@
 //! Compiles a seccomp profile for the library OS.
 //!
-//! libseccomp takes milliseconds for the hundreds of calls in an engine's default profile. So it gets only the rules that
-//! look at arguments, and the others go into a table.
+//! libseccomp takes milliseconds for the hundreds of calls in an engine's default profile. So it gets only the rules
+//! that look at arguments, and the others go into a table.
 
 use std::collections::BTreeMap;
 

@@ -62,7 +62,7 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Some("create") => return guest::create(&words[2..]),
         Some("policy") => return guest::policy(&words[2..]),
         Some("--help" | "-h" | "help") => return print(&manual::overview()),
-        Some("--version") => return print(nabla_flags::help::VERSION),
+        Some("--version" | "-V") => return print(nabla_flags::help::VERSION),
         _ => {}
     }
     let definition = Command::augment_subcommands(manual::program());

@@ -1,7 +1,7 @@
 //! Turns the command line of `run` into a [`nabla_spec::GuestSpec`].
 //!
-//! [`parse`] reads the words into [`Options`], as the table [`FLAGS`] says, and reads no file. [`Options::resolve`] then
-//! adds the files that they name and the image's defaults.
+//! [`parse`] reads the words into [`Options`], as the table [`FLAGS`] says, and reads no file. [`Options::resolve`]
+//! then adds the files that they name and the image's defaults.
 //!
 //! It takes no argument parser, since none has a form for `--net:NAME=VALUE`, and building one would add to every
 //! guest's start-up time.

@@ -59,8 +59,9 @@ fn target(path: &[u8]) -> Result<PathBuf, Problem> {
     if is_plain { Ok(path) } else { Err(Problem::Expected("an absolute path below /, without ..")) }
 }
 
-/// As in Docker, those nearest the root come first, so a folder precedes those inside it. Equals keep their order, since
-/// a link such as `/var/run` may put one inside the other. `/dev/shm` gets Docker's flags, unless it is the user's.
+/// As in Docker, those nearest the root come first, so a folder precedes those inside it. Equals keep their order,
+/// since a link such as `/var/run` may put one inside the other. `/dev/shm` gets Docker's flags, unless it is the
+/// user's.
 pub fn arrange(mut mounts: Vec<Mount>) -> Result<Vec<Mount>, Error> {
     mounts.sort_by_key(|mount| mount.target.as_path().components().count());
     let mut seen = BTreeSet::new();

@@ -8,6 +8,8 @@ use nabla_spec::instance::restart::Policy;
 use nabla_spec::instance::{self, signal};
 use nabla_spec::{Keys, environment, limits, size};
 
+use self::Form::{Attached, Boolean, Device, DeviceSwitch, Switch, Value};
+use self::Scope::{AnyGuest, Instance, Linux};
 use crate::scan::Given;
 use crate::{Options, Problem, mounts, network, values};
 
@@ -67,9 +69,6 @@ fn add<T>(list: &mut Vec<T>, value: T) -> Result<(), Problem> {
     Ok(())
 }
 
-use Form::{Attached, Boolean, Device, DeviceSwitch, Switch, Value};
-use Scope::{AnyGuest, Instance, Linux};
-
 const SIZE: &str = "a size from 1 MiB to 8 TiB, such as 512 (MiB) or 2G";
 const TAP: &str = "a tap's name, or @ and a descriptor";
 const CAPABILITY: &str = "a capability such as NET_ADMIN, or ALL";
@@ -94,7 +93,8 @@ pub static FLAGS: &[Flag] = &[
         |o, _| set(&mut o.network.allows_host, true)),
     flag(AnyGuest, "dns", Value("ADDRESS"), "a name server, in place of the host's",
         |o, given| add(&mut o.network.name_servers, given.read("an address", |text| text.parse().ok())?)),
-    flag(AnyGuest, "ip", Value("ADDRESS/PREFIX"), "the guest's address, with --tap or -p; once for IPv4 and once for IPv6",
+    flag(AnyGuest, "ip", Value("ADDRESS/PREFIX"),
+        "the guest's address, with --tap or -p; once for IPv4 and once for IPv6",
         |o, given| o.network.set_address(given)),
     flag(AnyGuest, "gateway", Value("ADDRESS"), "the default route; likewise",
         |o, given| o.network.set_gateway(given)),
@@ -102,20 +102,25 @@ pub static FLAGS: &[Flag] = &[
         |o, given| set(&mut o.net(given).source, given.read(TAP, values::tap)?)),
     flag(AnyGuest, "net-mac", Device("MAC"), "its address (default random)",
         |o, given| set(&mut o.net(given).mac, Some(given.read("an address such as 02:00:00:00:00:01", values::mac)?))),
-    flag(AnyGuest, "block", Device("FILE|volume:VOL"), "attach a file, a block device, or a volume of the shared server",
+    flag(AnyGuest, "block", Device("FILE|volume:VOL"),
+        "attach a file, a block device, or a volume of the shared server",
         |o, given| set(&mut o.block(given).source, values::block_source(given)?)),
     flag(AnyGuest, "block-sector-size", Device("N"), "a power of two from 512 to 32768 (default the disk's smallest)",
         |o, given| set(&mut o.block(given).sector_size, Some(values::sector_size(given)?))),
     flag(AnyGuest, "block-read-only", DeviceSwitch, "refuse writes, so that several guests can share the disk",
         |o, given| set(&mut o.block(given).read_only, true)),
-    flag(AnyGuest, "block-mode", Device("ring|direct"), "direct does the I/O in the tender, without a server (default ring)",
+    flag(AnyGuest, "block-mode", Device("ring|direct"),
+        "direct does the I/O in the tender, without a server (default ring)",
         |o, given| set(&mut o.block(given).direct, given.choice(&[("ring", false), ("direct", true)])?)),
     flag(AnyGuest, "block-cache", Device("on|off"), "off bypasses the host's page cache (default on for a file)",
         |o, given| set(&mut o.block(given).uncached, given.choice(&[("on", false), ("off", true)])?)),
     flag(AnyGuest, "socket", Attached("PATH"), "the shared server's socket (default $SOLO5_BLKSERVER)",
         |o, given| set(&mut o.storage_server, Some(given.path()?))),
     flag(AnyGuest, "mpk", Attached("auto|require|off"), "protection keys around the tender (default auto)",
-        |o, given| set(&mut o.keys, given.choice(&[("auto", Keys::Auto), ("require", Keys::Require), ("off", Keys::Off)])?)),
+        |o, given| {
+            let choices = [("auto", Keys::Auto), ("require", Keys::Require), ("off", Keys::Off)];
+            set(&mut o.keys, given.choice(&choices)?)
+        }),
     flag(AnyGuest, "x-exec-heap", Switch, "make the heap and stack executable, for a JIT",
         |o, _| set(&mut o.executable_heap, true)),
     flag(AnyGuest, "dumpcore", Attached("DIR"), "dump core in DIR after a fault",
@@ -195,7 +200,10 @@ pub static FLAGS: &[Flag] = &[
     flag(Instance, "stop-signal", Value("SIGNAL"), "what `stop` sends first (default the image's, or SIGTERM)",
         |o, given| set(&mut o.instance.stop_signal, Some(given.read(signal::EXPECTED, signal::parse)?))),
     flag(Instance, "stop-timeout", Value("SECONDS"), "how long it then waits before SIGKILL (default 10)",
-        |o, given| set(&mut o.instance.stop_timeout, Some(given.read("seconds, or -1 for no limit", |it| it.parse().ok())?))),
+        |o, given| {
+            let seconds = given.read("seconds, or -1 for no limit", |text| text.parse().ok())?;
+            set(&mut o.instance.stop_timeout, Some(seconds))
+        }),
     flag(Instance, "cidfile", Value("FILE"), "write the id to this new file",
         |o, given| set(&mut o.instance.id_file, Some(given.path()?))),
     // A guest's first process needs no init to reap its orphans or to get its signals.

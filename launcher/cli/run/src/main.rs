@@ -3,7 +3,8 @@
 //! It starts a guest that is no instance by itself. For all else it execs another program, so that the libraries of
 //! those commands add nothing to a guest's start-up time.
 
-// Rust's own start-up reads /proc/self/maps and ignores SIGPIPE. The first is slow, and the guest would inherit the second.
+// Rust's own start-up reads /proc/self/maps and ignores SIGPIPE. The first is slow, and the guest would inherit the
+// second.
 #![no_main]
 
 use std::convert::Infallible;
