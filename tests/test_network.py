@@ -158,6 +158,29 @@ def test_a_kill_leaves_nothing_and_the_port_can_be_taken_again(site, host, victi
 
 
 @both_paths
+def test_published_ports_outlast_a_killed_server(site, host):
+    before = site.host.state()
+    server = host.serve("-p", "8007:7", "-p", "8007:7/udp")
+    client = site.outside.open(SOCK_DGRAM)
+    for _ in range(3):
+        site.host.kill("solo5-netserver")
+        assert exchange(site.host, "127.0.0.1", 8007) == exchange(site.outside, HOST, 8007) == b"hello"
+        client.sendto(b"hello", (HOST, 8007))
+        assert client.recv(9) == b"hello"
+    server.kill()
+    wait_until(lambda: site.host.state() == before, "a clean host")
+
+
+def test_a_guest_calls_out_again_after_its_server_is_killed(site, host, wire):
+    site.outside.serve(OUTSIDE, 7, lambda data, *_: data)
+    guest = RawGuest(host, wire)
+    for _ in range(2):
+        guest.datagram(OUTSIDE, 7, b"hello")
+        guest.wait_for_answer_from(OUTSIDE)
+        site.host.kill("solo5-netserver")
+
+
+@both_paths
 def test_a_unikernel_without_a_gateway_serves_the_outside(site, host, disk, path):
     address = ["--ip=10.0.0.2/24"] * (path == "tap")
     host.start("run", "-p", "6380:6379", *address, f"--block:storage={disk()}", image("kv")).expect("6379")

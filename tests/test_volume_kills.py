@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -101,13 +102,40 @@ def test_flusher_is_confined_and_ends_with_its_guest(linux, image):
     guest = start_keeping(linux, image)
     found = status(flusher := flusher_of(guest))
     assert (int(found["CapPrm"], 16), found["NoNewPrivs"]) == (0, "1") and "0" not in found["Uid"].split()
+    limits = Path(f"/proc/{flusher}/limits").read_text()
+    assert not re.search(r"(cpu time|data size) +unlimited", limits)
     guest.finish()
     wait_until(lambda: not is_alive(flusher), "the flusher's end")
 
 
+def kill_and_wait(pid):
+    os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not is_alive(pid), "its end")
+
+
+def supervisor_of(flusher):
+    return int(status(flusher)["PPid"])
+
+
+@pytest.mark.parametrize("victim", ["flusher", "supervisor", "flusher, after the guest"])
+def test_write_survives_kill_of_a_helper_and_of_the_guest(linux, image, server, victim):
+    guest = start_keeping(linux, image, on(server))
+    flusher = flusher_of(guest)
+    if victim == "flusher, after the guest":
+        os.kill(flusher, signal.SIGSTOP)
+        guest.kill()
+        guest.wait()
+    kill_and_wait(supervisor_of(flusher) if victim == "supervisor" else flusher)
+    guest.kill()
+    assert guest.finish().stderr == ""
+    assert linux.run(image, "busybox", "cat", "/data/f", options=on(server)).stdout == "kept\n"
+
+
 def test_guest_goes_on_without_its_flusher(linux, image):
     guest = start_keeping(linux, image)
-    os.kill(flusher_of(guest), signal.SIGKILL)
+    flusher = flusher_of(guest)
+    kill_and_wait(supervisor_of(flusher))
+    kill_and_wait(flusher)
     guest.finish()
     assert read_from_volume(linux.volume("data"), "f") == b"kept\n"
 

@@ -6,10 +6,11 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 
-use rustix::fs::{Mode, OFlags};
+use rustix::fs::{FileType, Mode, OFlags, fcntl_getfl, fstat, major};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{self, RecvFlags, ReturnFlags, SendFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 /// The folder in which a descriptor's number is a path to its file.
@@ -27,6 +28,21 @@ pub fn reopen(file: impl AsFd, flags: OFlags) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(path(file.as_fd()), flags | OFlags::CLOEXEC, Mode::empty())?)
 }
 
+/// Opens a pipe or a pseudo-terminal anew, for writes that don't wait. `None` for anything else, or for another user's.
+///
+/// `O_NONBLOCK` belongs to an open file, which the caller's shell and the rest of its pipeline share with us, and which
+/// they expect to block.
+pub fn reopen_without_blocking(output: BorrowedFd) -> Option<OwnedFd> {
+    /// The major numbers of `/dev/pts`. To open another terminal's name, such as `/dev/ptmx`, may give another terminal.
+    const PSEUDO_TERMINALS: std::ops::RangeInclusive<u32> = 136..=143;
+    fstat(output).ok().filter(|status| match FileType::from_raw_mode(status.st_mode) {
+        FileType::CharacterDevice => PSEUDO_TERMINALS.contains(&major(status.st_rdev)),
+        kind => kind == FileType::Fifo,
+    })?;
+    fcntl_getfl(output).ok().filter(|flags| flags.intersects(OFlags::WRONLY | OFlags::RDWR))?;
+    reopen(output, OFlags::WRONLY | OFlags::NONBLOCK | OFlags::NOCTTY).ok()
+}
+
 /// Closes every descriptor that isn't in `kept`, the standard streams included.
 ///
 /// # Safety
@@ -42,6 +58,13 @@ pub unsafe fn close_all_but(kept: &[RawFd]) {
         }
         first = number.saturating_add(1);
     }
+}
+
+/// Lets this process, and those that it starts, have as many as the hard limit allows.
+pub fn raise_limit() {
+    let most = getrlimit(Resource::Nofile).maximum;
+    // It fails only if the hard limit is above `fs.nr_open`, and then the old limit serves.
+    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
 /// Lets go of the caller's standard streams, whose end it may be waiting for, and of its working folder.

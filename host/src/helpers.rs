@@ -31,8 +31,28 @@ pub static FILE_SUPERVISOR: Supervisor =
 /// Writes what a Linux guest had accepted for its volumes when it died.
 pub static FLUSHER: Helper = Helper { name: c"flusher", policy: &policy::FLUSHER };
 
+/// It holds the guest's end of each volume, so to a storage server the guest lasts until a flusher has finished.
+pub static FLUSH_SUPERVISOR: Supervisor =
+    Supervisor { name: c"flushsupervisor", shares_descriptors: false, replaces_crashed: false };
+
 /// Owns the host's sockets for a guest.
 pub static NETWORK_WORKER: Helper = Helper { name: c"solo5-netserver", policy: &policy::NETSERVER };
 
+/// It holds the guest's link and its published ports. A worker's open connections end with it.
+pub static NETWORK_SUPERVISOR: Supervisor =
+    Supervisor { name: c"netsupervisor", shares_descriptors: false, replaces_crashed: false };
+
 /// Passes packets between a Linux guest and the commands that `exec` in it.
-pub static EXEC_RELAY: Helper = Helper { name: c"solo5-exec", policy: &policy::EXEC_RELAY };
+pub static EXEC_SERVER: Helper = Helper { name: c"solo5-exec", policy: &policy::EXEC_SERVER };
+
+/// Stands for the process of an engine's detached `exec`.
+pub static EXEC_CLIENT: Helper = Helper { name: c"nabla-exec", policy: &policy::EXEC_CLIENT };
+
+/// Passes output on for a command that has become the guest, or that has returned.
+pub static STREAM_RELAY: Helper = Helper { name: c"nabla-relay", policy: &policy::STREAM_RELAY };
+
+/// Copies an instance's output to its log and its attached commands, so that its monitor needn't read any.
+pub static LOGGER: Helper = Helper { name: c"nabla-logger", policy: &policy::LOGGER };
+
+/// Tells a Linux guest of its terminal's new size.
+pub static TERMINAL_WATCHER: Helper = Helper { name: c"nabla-terminal", policy: &policy::TERMINAL_WATCHER };

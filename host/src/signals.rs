@@ -39,6 +39,10 @@ impl Set {
         Self(signals.iter().fold(0, |set, signal| set | 1 << (signal - 1)))
     }
 
+    pub fn with(self, signals: &[i32]) -> Self {
+        Self(self.0 | Self::of(signals).0)
+    }
+
     pub fn without(self, signals: &[i32]) -> Self {
         Self(self.0 & !Self::of(signals).0)
     }

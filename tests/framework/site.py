@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -12,8 +13,9 @@ from pathlib import Path
 import pytest
 from harness.namespace import CLONE_NEWNET
 
-from framework.guest import PATIENCE
+from framework.guest import PATIENCE, wait_until
 from framework.images import output_of
+from framework.process import status
 
 HOST, OUTSIDE = "203.0.113.1", "203.0.113.2"
 
@@ -96,8 +98,21 @@ class Machine:
         return found
 
     def network_server(self):
-        [pid] = [pid for pid, name in self.processes().items() if name == "solo5-netserver"]
+        return self.process_named("solo5-netserver")
+
+    def process_named(self, name):
+        """By the name that ps shows, which tells a server's worker from its supervisor."""
+
+        def find():
+            with suppress(OSError):
+                return [pid for pid in self.processes() if status(pid)["Name"] == name]
+
+        [pid] = wait_until(find, name)
         return pid
+
+    def kill(self, name):
+        os.kill(pid := self.process_named(name), signal.SIGKILL)
+        wait_until(lambda: pid not in self.processes(), "its end")
 
     def state(self):
         """All that a guest's network could leave behind."""

@@ -65,4 +65,8 @@ impl Charge {
     pub fn await_death(&self) -> io::Result<()> {
         Ok(retry_on_intr(|| flock(&self.memory.file, FlockOperation::LockShared))?)
     }
+
+    pub fn has_died(&self) -> bool {
+        flock(&self.memory.file, FlockOperation::NonBlockingLockShared).is_ok()
+    }
 }

@@ -34,14 +34,7 @@ impl Helper {
     /// Only the descriptors in `kept` stay open there, since a pipe or a lock that a helper held would seem to be the
     /// guest's still. So `work` must own and use no other.
     pub fn fork(&self, kept: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Pid> {
-        fork(|| {
-            // It fails only for the leader of a process group, which a new child never is.
-            _ = setsid();
-            self.take_name();
-            // SAFETY: the child never returns to the owners of the others.
-            unsafe { descriptors::close_all_but(kept) };
-            work()
-        })
+        fork_named(self.name, kept, work)
     }
 
     pub fn take_name(&self) {
@@ -60,4 +53,15 @@ impl Helper {
     pub fn filter(&self) -> Result<Filter, seccomp_policies::Error> {
         self.policy.rules(&[])?.compile(Refusal::Kill)
     }
+}
+
+pub(super) fn fork_named(name: &CStr, kept: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Pid> {
+    fork(|| {
+        // Neither can fail in a new child.
+        _ = setsid();
+        _ = rustix::thread::set_name(name);
+        // SAFETY: the child never returns to the owners of the others.
+        unsafe { descriptors::close_all_but(kept) };
+        work()
+    })
 }

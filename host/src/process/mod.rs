@@ -18,7 +18,7 @@ pub use program::{inherit_channel, spawn};
 use rustix::io::{Errno, retry_on_intr};
 pub use rustix::process::Pid;
 use rustix::process::{PidfdFlags, WaitOptions, getpid, pidfd_open, waitpid};
-pub use supervisor::{Role, Supervisor, Watch};
+pub use supervisor::{Role, Supervisor, Watch, was_killed};
 
 /// A descriptor that becomes readable when this process ends. A helper watches it to end with its guest.
 pub fn own_pidfd() -> io::Result<OwnedFd> {

@@ -5,12 +5,15 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::os::fd::RawFd;
 use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use rustix::thread::{name, set_name};
 
 use super::fork::{clone, fork_and_continue};
+use super::helper::fork_named;
 use super::{Pid, wait};
 use crate::signals;
 
@@ -58,7 +61,17 @@ pub enum Role {
     },
 }
 
+/// Whether another process or the kernel ended it, and not a fault of its own.
+pub fn was_killed(status: ExitStatus) -> bool {
+    status.signal().is_some_and(|signal| !CRASHES.contains(&signal))
+}
+
 impl Supervisor {
+    /// As [`Helper::fork`](super::Helper::fork), for a supervisor that waits to be needed before it runs its program.
+    pub fn fork(&self, kept: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Pid> {
+        fork_named(self.name, kept, work)
+    }
+
     /// Returns in each new worker, and in this process once a worker has ended that isn't to be replaced.
     pub fn run(&self, server: &mut impl Watch) -> io::Result<Role> {
         signals::set_ignored(libc::SIGCHLD, false);
@@ -71,9 +84,10 @@ impl Supervisor {
                 set_name(&worker_name)?;
                 return Ok(Role::Worker);
             };
-            let fatal_signal = if server.watch(worker)? { wait(worker)?.signal() } else { None };
-            let was_killed = fatal_signal.is_some_and(|signal| self.replaces_crashed || !CRASHES.contains(&signal));
-            if !was_killed || !server.recover()? {
+            let status = server.watch(worker)?.then(|| wait(worker)).transpose()?;
+            let fatal_signal = status.and_then(|status| status.signal());
+            let is_replaced = status.is_some_and(was_killed) || self.replaces_crashed && fatal_signal.is_some();
+            if !is_replaced || !server.recover()? {
                 return Ok(Role::Supervisor { fatal_signal });
             }
             std::thread::sleep(LEAST_INTERVAL.saturating_sub(started.elapsed()));

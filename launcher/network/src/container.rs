@@ -5,7 +5,6 @@
 use std::net::IpAddr;
 
 use libos_launch::{Addressing, Neighbour, Network, Route, Subnet};
-use nabla_host::text::Shown;
 
 use crate::guard::MOST_ADDRESSES;
 use crate::routing::{Interface, Routing};
@@ -56,18 +55,13 @@ pub fn release() -> Result<(), Error> {
 fn choose<'a>(all: &'a [Interface], addresses: &[(u32, Subnet)]) -> Result<Option<(&'a Interface, [u8; 6])>, Error> {
     let is_in_use = |it: &&Interface| !it.is_loopback && it.name != TAP && addresses.iter().any(|a| a.0 == it.index);
     let in_use: Vec<_> = all.iter().filter(is_in_use).collect();
-    let names = Shown(in_use.iter().map(|it| it.name.as_str()).collect::<Vec<_>>().join(", "));
-    Err(Error::Refused(match in_use[..] {
-        [] => return Ok(None),
-        [only] if !only.is_up => format!("the container's interface {names} is down; bring it up first"),
-        [only @ &Interface { mac: Some(mac), .. }] if KINDS.contains(&only.kind.as_str()) => {
-            return Ok(Some((only, mac)));
-        }
-        [_] => format!(
-            "a guest can't take over the interface {names}, which is not a veth, tap, macvlan or ipvlan; give the container a network of its own"
-        ),
-        _ => format!("the container has the interfaces {names}, and a guest has one; connect it to one network"),
-    }))
+    match in_use[..] {
+        [] => Ok(None),
+        [only] if !only.is_up => Err(Error::InterfaceDown(only.name.clone())),
+        [only @ &Interface { mac: Some(mac), .. }] if KINDS.contains(&only.kind.as_str()) => Ok(Some((only, mac))),
+        [only] => Err(Error::InterfaceKind(only.name.clone())),
+        _ => Err(Error::SeveralInterfaces(in_use.iter().map(|it| it.name.clone()).collect())),
+    }
 }
 
 fn open_tap(netlink: &Routing, interfaces: &[Interface], offloads: bool) -> Result<Tap, Error> {
@@ -91,8 +85,7 @@ fn describe(netlink: &Routing, interface: &Interface, addresses: Vec<(u32, Subne
 
     let (subnets, routes) = (on(interface, addresses), on(interface, netlink.routes().map_err(cannot(READ))?));
     if subnets.len() > MOST_ADDRESSES {
-        let count = subnets.len();
-        return Err(Error::Refused(format!("the container has {count} addresses; a guest takes {MOST_ADDRESSES}")));
+        return Err(Error::TooManyAddresses(subnets.len()));
     }
     let neighbours = netlink.fixed_neighbours(interface.index).map_err(cannot(READ))?;
     let neighbours = neighbours.into_iter().map(|(address, mac)| Neighbour { address, mac }).collect();

@@ -81,7 +81,7 @@ fn through_server(mut segment: Segment, access: Access, ports: &[(Port, OwnedFd)
     let link = net_job::Link::Frames([far.as_raw_fd(), descriptor.as_raw_fd()], access);
     server::start(&Job { segment, link }, ports)?;
     let wire = if segment.offloads { Wire::RelayWithOffloads } else { Wire::Relay };
-    Ok(Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings: settings(&segment), wire })
+    Ok(Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings: settings(&segment), wire, rules: None })
 }
 
 pub(crate) fn settings(segment: &Segment) -> Network {

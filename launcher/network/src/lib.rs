@@ -1,10 +1,13 @@
 //! Connects a guest to the host's network, or to a container's. `docs/design-network.md` describes the paths.
 
+mod conntrack;
 pub mod container;
+mod error;
 mod guard;
 pub mod host;
 pub mod names;
 mod nat;
+mod nftables;
 mod ports;
 mod routed;
 mod routing;
@@ -12,9 +15,10 @@ mod server;
 mod tap;
 mod traffic;
 
-use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
+pub use error::Error;
+use error::cannot;
 use libos_launch::Network;
 use nabla_spec::{Port, Protocol};
 use tender_loader::{NetOptions, NetSource, Wire};
@@ -31,35 +35,17 @@ pub struct Link {
     pub mtu: u16,
     pub settings: Network,
     wire: Wire,
+    /// The socket that owns a tap's nftables table. The guest's process holds it, without a rule that lets it use or
+    /// close it, so whatever else is killed, the table that keeps the guest off the host lasts as long as the guest.
+    rules: Option<OwnedFd>,
 }
 
 impl Link {
     /// `name` is [`DEVICE`], or the one in a unikernel's manifest.
     pub fn device(&self, name: &str) -> NetOptions {
+        let held = self.rules.as_ref().map(AsRawFd::as_raw_fd);
         let source =
-            NetSource::Prepared { descriptor: self.descriptor.as_raw_fd(), mtu: self.mtu, wire: self.wire, held: None };
+            NetSource::Prepared { descriptor: self.descriptor.as_raw_fd(), mtu: self.mtu, wire: self.wire, held };
         NetOptions { name: name.into(), source, mac: Some(self.mac) }
     }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error(
-        "another guest is running in this network namespace and has its address; give each guest a pod or a network of its own"
-    )]
-    Occupied,
-    #[error("can't {action}: {cause}{}", hint(cause))]
-    Host { action: &'static str, cause: io::Error },
-    /// A whole message.
-    #[error("{0}")]
-    Refused(String),
-}
-
-fn hint(cause: &io::Error) -> &'static str {
-    if cause.kind() == io::ErrorKind::PermissionDenied { "; that takes root, or leave the network out" } else { "" }
-}
-
-/// For `map_err`: "can't ACTION: cause".
-fn cannot<E: Into<io::Error>>(action: &'static str) -> impl FnOnce(E) -> Error {
-    move |cause| Error::Host { action, cause: cause.into() }
 }

@@ -7,7 +7,6 @@ use std::time::{Duration, Instant};
 
 use nabla_spec::{Port, Protocol};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::Error;
 
@@ -42,25 +41,14 @@ fn open_any(port: &Port, deadline: Instant) -> io::Result<(Port, OwnedFd)> {
     }
 }
 
-fn refusal(port: &Port, cause: &io::Error) -> Error {
-    let way_out = match cause.kind() {
-        ErrorKind::AddrInUse => "; stop what has it, or choose another port",
-        ErrorKind::PermissionDenied => "; ports below 1024 take root",
-        ErrorKind::AddrNotAvailable => "; name an address of this host",
-        _ => "",
-    };
-    Error::Refused(format!("can't publish {}/{}: {cause}{way_out}", port.on_host(), port.protocol))
-}
-
 /// Takes the ports on the host. As in Docker, TCP on all addresses includes IPv6's, where the host has them.
 pub fn bind(ports: &[Port]) -> Result<Vec<(Port, OwnedFd)>, Error> {
     if !ports.is_empty() {
-        let most = getrlimit(Resource::Nofile).maximum;
-        _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        nabla_host::descriptors::raise_limit();
     }
     let (mut bound, deadline) = (Vec::new(), Instant::now() + PATIENCE);
     for port in ports {
-        bound.push(open_any(port, deadline).map_err(|cause| refusal(port, &cause))?);
+        bound.push(open_any(port, deadline).map_err(|cause| Error::Publish { port: *port, cause })?);
     }
     let is_everywhere = |port: &&Port| port.protocol == Protocol::Tcp && port.address == Ipv4Addr::UNSPECIFIED;
     let twin = |port: &Port| Port { address: Ipv6Addr::UNSPECIFIED.into(), ..*port };
@@ -71,7 +59,7 @@ pub fn bind(ports: &[Port]) -> Result<Vec<(Port, OwnedFd)>, Error> {
         match open_any(&twin, deadline) {
             Ok(opened) => bound.push(opened),
             Err(cause) if cause.raw_os_error() == Some(libc::EAFNOSUPPORT) => break,
-            Err(cause) => return Err(refusal(&twin, &cause)),
+            Err(cause) => return Err(Error::Publish { port: twin, cause }),
         }
     }
     Ok(bound)

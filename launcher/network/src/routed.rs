@@ -10,11 +10,11 @@ use net_job::{Access, Job, Segment, TAP_PREFIX};
 use crate::host::settings;
 use crate::routing::Routing;
 use crate::tap::Tap;
-use crate::{Error, Link, Port, Protocol, cannot, nat, server};
+use crate::{Error, Link, Port, Protocol, cannot, conntrack, nat, server};
 
 /// Set aside for benchmarks by RFC 2544, so no real host has one. Each guest gets a /30.
 const BLOCK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
-const GUESTS: u32 = 1 << 14;
+pub const MOST_TAPS: u32 = 1 << 14;
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 fn is_forwarding() -> bool {
@@ -35,10 +35,10 @@ pub fn connect(
     ports: &[(Port, OwnedFd)],
 ) -> Result<Link, Error> {
     if let Some((port, _)) = ports.iter().find(|(port, _)| port.protocol == Protocol::Udp && port.address.is_ipv6()) {
-        return Err(Error::Refused(format!("a tap can't carry {port}; use --network=server")));
+        return Err(Error::PortOnTap(*port));
     }
     if segment.name_server.is_ipv6() {
-        return Err(Error::Refused("a tap can't reach a name server on IPv6; use --dns or --network=server".into()));
+        return Err(Error::NameServerOnTap);
     }
     let netlink = Routing::open().map_err(cannot("open a netlink socket"))?;
     let routes = netlink.routes().map_err(cannot("read the host's routes"))?;
@@ -48,12 +48,11 @@ pub fn connect(
         (segment.gateway, segment.guest, segment.prefix) = ((network + 1).into(), (network + 2).into(), 30);
     }
     if routes.iter().any(|(_, route)| overlaps(route, segment)) {
-        let Segment { guest, prefix, .. } = segment;
-        return Err(Error::Refused(format!("the host already has a route to {guest}/{prefix}; use --network=server")));
+        return Err(Error::RouteInUse { address: segment.guest, prefix: segment.prefix });
     }
 
     let index = tap.index;
-    let link = tap.start(&netlink, segment.mac, segment.mtu, settings(segment))?;
+    let mut link = tap.start(&netlink, segment.mac, segment.mtu, settings(segment))?;
     netlink.add_address(index, segment.gateway, segment.prefix).map_err(cannot("give the tap its address"))?;
     netlink.route_loopback(index).map_err(cannot("set the tap's route_localnet"))?;
     let published: Vec<_> = ports.iter().map(|(port, _)| *port).collect();
@@ -61,12 +60,11 @@ pub fn connect(
         nat::install(index, segment, access, &published).map_err(cannot("add the guest's rules to nftables"))?;
     let own = netlink.addresses().map_err(cannot("read the host's addresses"))?;
     let is_local = |address: Ipv4Addr| address.is_loopback() || own.iter().any(|(_, it)| it.address == address);
-    nat::forget_datagrams(&published, is_local).map_err(cannot("clear the published ports' old flows"))?;
+    conntrack::forget_datagrams(&published, is_local).map_err(cannot("clear the published ports' old flows"))?;
     // Whoever closes a tap last waits for the kernel to remove it, and that shouldn't delay the guest's exit status.
-    let held = vec![rules.0.as_raw_fd(), link.descriptor.as_raw_fd()];
+    let held = vec![rules.as_fd().as_raw_fd(), link.descriptor.as_raw_fd()];
     server::start(&Job { segment: *segment, link: net_job::Link::Tap(held) }, ports)?;
-    // The tap outlasts a server that is killed, and so must the rules that keep the guest off the host.
-    server::hold(rules.0.as_fd()).map_err(cannot("start a process to hold the guest's rules"))?;
+    link.rules = Some(rules.into());
     if !is_forwarding() {
         fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
         eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");
@@ -77,13 +75,13 @@ pub fn connect(
 /// The name settles who gets an address. It starts from the process's id, since the kernel remembers a dead guest's
 /// flows for a while.
 fn open_tap(offloads: bool) -> Result<(u32, Tap), Error> {
-    for number in (0..GUESTS).map(|step| (std::process::id() + step) % GUESTS) {
+    for number in (0..MOST_TAPS).map(|step| (std::process::id() + step) % MOST_TAPS) {
         match Tap::open(&format!("{TAP_PREFIX}{number}"), offloads) {
             Err(cause) if matches!(cause.raw_os_error(), Some(libc::EBUSY | libc::EINVAL)) => {}
             result => return Ok((number, result.map_err(cannot("make a tap with /dev/net/tun"))?)),
         }
     }
-    Err(Error::Refused(format!("{GUESTS} guests have a tap already; use --network=server")))
+    Err(Error::TooManyTaps)
 }
 
 /// Routes as wide as a VPN's two halves of the Internet don't count.

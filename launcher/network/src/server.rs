@@ -1,17 +1,19 @@
 //! Starts the network server, which serves one guest and ends with it.
 
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use nabla_host::text::Shown;
+use nabla_host::helpers::NETWORK_SUPERVISOR;
+use nabla_host::process::own_pidfd;
+use nabla_host::text::{Shown, say};
 use net_job::{Job, Link, Listener, PROGRAM, READY};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{FdFlags, fcntl_setfd, retry_on_intr};
-use rustix::process::{PidfdFlags, getpid, pidfd_open, setsid};
+use rustix::stdio::{dup2_stdin, dup2_stdout};
 use tender_loader::Installation;
 
 use crate::{Error, Port, cannot};
@@ -19,32 +21,34 @@ use crate::{Error, Port, cannot};
 /// Without ports, it costs only a fork until the guest sends a frame.
 pub fn start(job: &Job, ports: &[(Port, OwnedFd)]) -> Result<(), Error> {
     const START: &str = "start the network server";
-    let program = Installation::find().map_err(|cause| Error::Refused(cause.to_string()))?.part(PROGRAM);
-    let guest = pidfd_open(getpid(), PidfdFlags::empty()).map_err(cannot(START))?;
-    let report =
-        (!ports.is_empty() || matches!(job.link, Link::Tap(_))).then(io::pipe).transpose().map_err(cannot(START))?;
-    let (reader, writer) = report.unzip();
-    // SAFETY: a process that is about to become a guest has one thread.
-    match unsafe { libc::fork() } {
-        ..0 => return Err(cannot(START)(io::Error::last_os_error())),
-        0 => {
-            let report = writer.map(OwnedFd::from);
-            if let Err(cause) = become_server(job, &program, guest, report, ports) {
-                _ = writeln!(io::stderr(), "solo5-nabla: can't run {}: {cause}", Shown(&program));
-            }
-            // SAFETY: it doesn't return.
-            unsafe { libc::_exit(0) }
-        }
-        _ => drop(writer),
-    }
+    let program = Installation::find().map_err(|cause| Error::Installation(cause.into()))?.part(PROGRAM);
+    let guest = own_pidfd().map_err(cannot(START))?;
+    let is_awaited = !ports.is_empty() || matches!(job.link, Link::Tap(_));
+    let (reader, writer) = is_awaited.then(io::pipe).transpose().map_err(cannot(START))?.unzip();
+    let mut kept = vec![0, 1, 2, guest.as_raw_fd()];
+    kept.extend(writer.iter().map(AsRawFd::as_raw_fd).chain(passed(job, ports)));
+    let work = move || {
+        let outcome = become_server(job, &program, guest, writer.map(OwnedFd::from), ports);
+        outcome.inspect_err(|cause| say(format_args!("can't run {}: {cause}", Shown(&program)))).is_err().into()
+    };
+    NETWORK_SUPERVISOR.fork(&kept, work).map_err(cannot(START))?;
     let Some(mut reader) = reader else { return Ok(()) };
     let mut report = String::new();
     reader.read_to_string(&mut report).map_err(cannot(START))?;
     match report.as_str() {
         READY => Ok(()),
-        "" => Err(Error::Refused("the network server ended as it started".into())),
-        _ => Err(Error::Refused(report)),
+        "" => Err(Error::ServerEnded),
+        _ => Err(Error::ServerFailed(report)),
     }
+}
+
+/// The descriptors that the server's arguments name.
+fn passed(job: &Job, ports: &[(Port, OwnedFd)]) -> impl Iterator<Item = RawFd> {
+    let of_link = match &job.link {
+        Link::Frames(ends, _) => &ends[..],
+        Link::Tap(held) => held,
+    };
+    of_link.iter().copied().chain(ports.iter().map(|(_, socket)| socket.as_raw_fd()))
 }
 
 fn become_server(
@@ -54,18 +58,10 @@ fn become_server(
     report: Option<OwnedFd>,
     ports: &[(Port, OwnedFd)],
 ) -> io::Result<()> {
-    // The terminal's signals are for the guest, which may want its network while it shuts down.
-    setsid()?;
-    rustix::stdio::dup2_stdin(guest)?;
     let is_lazy = report.is_none();
-    rustix::stdio::dup2_stdout(report.map_or_else(|| File::create("/dev/null").map(OwnedFd::from), Ok)?)?;
-    let mut kept = match &job.link {
-        Link::Frames(ends, _) => ends.to_vec(),
-        Link::Tap(held) => held.clone(),
-    };
-    kept.extend(ports.iter().map(|(_, socket)| socket.as_raw_fd()));
-    close_all_but(3, &mut kept);
-    // SAFETY: those that are kept are open.
+    dup2_stdin(guest)?;
+    dup2_stdout(report.map_or_else(|| File::create("/dev/null").map(OwnedFd::from), Ok)?)?;
+    // SAFETY: those that are passed on are open.
     let borrow = |number| unsafe { BorrowedFd::borrow_raw(number) };
     if is_lazy && let Link::Frames([frames, _], _) = job.link {
         let mut watched = [frames, 0].map(|number| PollFd::from_borrowed_fd(borrow(number), PollFlags::IN));
@@ -74,7 +70,7 @@ fn become_server(
             return Ok(());
         }
     }
-    kept.into_iter().try_for_each(|number| fcntl_setfd(borrow(number), FdFlags::empty()))?;
+    passed(job, ports).try_for_each(|number| fcntl_setfd(borrow(number), FdFlags::empty()))?;
     let mut command = Command::new(program);
     command.current_dir("/").arg(serde_json::to_string(job)?);
     for (port, socket) in ports {
@@ -83,36 +79,4 @@ fn become_server(
         command.arg(serde_json::to_string(&Listener(protocol, socket.as_raw_fd(), port.guest))?);
     }
     Err(command.exec())
-}
-
-/// Keeps `descriptor` open until the guest ends, in a process that does nothing else.
-pub fn hold(descriptor: BorrowedFd) -> io::Result<()> {
-    let guest = pidfd_open(getpid(), PidfdFlags::empty())?;
-    // SAFETY: a process that is about to become a guest has one thread.
-    match unsafe { libc::fork() } {
-        ..0 => Err(io::Error::last_os_error()),
-        0 => {
-            _ = setsid();
-            close_all_but(0, &mut [guest.as_raw_fd(), descriptor.as_raw_fd()]);
-            // If this fails, so does the server's start.
-            if nabla_host::privileges::give_up().is_ok() {
-                _ = retry_on_intr(|| poll(&mut [PollFd::new(&guest, PollFlags::IN)], None));
-            }
-            // SAFETY: it doesn't return.
-            unsafe { libc::_exit(0) }
-        }
-        _ => Ok(()),
-    }
-}
-
-/// For a forked child. It leaves those below `first` alone.
-fn close_all_but(mut first: u32, kept: &mut [RawFd]) {
-    kept.sort_unstable();
-    for number in kept.iter().map(|number| number.cast_unsigned()).chain([u32::MAX]) {
-        if number > first {
-            // SAFETY: this process uses none of them again.
-            unsafe { libc::syscall(libc::SYS_close_range, first, number - 1, 0) };
-        }
-        first = first.max(number.saturating_add(1));
-    }
 }

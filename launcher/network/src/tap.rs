@@ -30,18 +30,18 @@ impl Tap {
             return Err(io::Error::last_os_error());
         }
         let socket = Routing::open()?;
-        Ok(Self { index: rustix::net::netdevice::name_to_index(&socket.0.0, name)?, descriptor, offloads })
+        Ok(Self { index: rustix::net::netdevice::name_to_index(&socket.0, name)?, descriptor, offloads })
     }
 
     /// Brings it up for a guest that may send only as `mac` and the addresses in `settings`.
     pub fn start(self, netlink: &Routing, mac: [u8; 6], mtu: u16, settings: Network) -> Result<Link, Error> {
         let addresses: Vec<IpAddr> = settings.subnets().map(|subnet| subnet.address).collect();
         netlink
-            .judge(self.index, GUARD, &guard::program(mac, &addresses))
+            .filter(self.index, GUARD, &guard::program(mac, &addresses))
             .map_err(cannot("filter the tap with the kernel's sch_ingress and cls_bpf"))?;
         netlink.remove_queue(self.index).map_err(cannot("set the tap's queue"))?;
         netlink.raise(self.index, mtu, QUEUE).map_err(cannot("bring the tap up"))?;
         let wire = if self.offloads { Wire::TapWithOffloads } else { Wire::Tap };
-        Ok(Link { descriptor: self.descriptor, mac, mtu, settings, wire })
+        Ok(Link { descriptor: self.descriptor, mac, mtu, settings, wire, rules: None })
     }
 }

@@ -1,12 +1,10 @@
 //! A container's terminal, whose master goes to the caller or stays with `run`.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
-use std::thread::{self, JoinHandle};
 
-use nabla_streams::terminal::{Pty, RawMode, Size};
+use nabla_streams::terminal::{Pty, Size};
 
 use crate::config::Process;
 use crate::{Error, Result, cannot, failed_to};
@@ -39,37 +37,4 @@ impl Console {
             .transpose()?;
         Ok(Self { slave: Some(slave), master: socket.is_none().then_some(master) })
     }
-}
-
-/// Joins a master to our own standard streams.
-pub struct Relay {
-    master: File,
-    output: JoinHandle<()>,
-    _raw: Option<RawMode<io::Stdin>>,
-}
-
-impl Relay {
-    pub fn start(master: OwnedFd) -> io::Result<Self> {
-        let master = File::from(master);
-        let (to_guest, from_guest) = (master.try_clone()?, master.try_clone()?);
-        let _raw = RawMode::enter(io::stdin()).ok();
-        thread::spawn(|| pass(io::stdin(), to_guest));
-        Ok(Self { master, output: thread::spawn(|| pass(from_guest, io::stdout())), _raw })
-    }
-
-    pub fn resize(&self) {
-        Size::of(io::stdin()).map(|size| size.apply(&self.master));
-    }
-
-    /// Waits until every slave is closed, and what they wrote is shown.
-    pub fn finish(self) {
-        _ = self.output.join();
-    }
-}
-
-fn pass(mut from: impl Read, mut to: impl Write) {
-    let mut buffer = [0; 4096];
-    while let Ok(count @ 1..) = from.read(&mut buffer)
-        && to.write_all(&buffer[..count]).and_then(|()| to.flush()).is_ok()
-    {}
 }

@@ -28,6 +28,8 @@ pub enum Error {
     Network(#[from] nabla_network::Error),
     #[error(transparent)]
     Exec(#[from] nabla_streams::exec::Error),
+    #[error(transparent)]
+    Relay(#[from] nabla_streams::relay::Error),
     #[error("{}", for_an_engine(.0))]
     Guest(#[from] nabla_runtime::Error),
     #[error(transparent)]

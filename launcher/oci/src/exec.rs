@@ -90,10 +90,13 @@ fn relay(session: Session, terminal: Option<OwnedFd>, linger: Linger) -> Result<
         .map(|it| nabla_streams::terminal::adopt(it, Discipline::Host))
         .transpose()
         .map_err(failed_to("take the terminal"))?;
-    Ok(session.attend(true, linger)?)
+    if linger == Linger::InChild {
+        session.relay_in_background(true, linger);
+    }
+    Ok(session.relay(true, linger)?)
 }
 
-/// Returns in both processes.
+/// Returns in the parent, and in a child that fails before it relays.
 fn detach(session: Session, terminal: Option<OwnedFd>, pid_file: Option<&Path>) -> Result<u8> {
     let (parents, childs) = UnixStream::pair().map_err(failed_to("make a socket"))?;
     match fork_and_continue().map_err(failed_to("make a process"))? {
@@ -101,7 +104,7 @@ fn detach(session: Session, terminal: Option<OwnedFd>, pid_file: Option<&Path>) 
             drop(parents);
             _ = rustix::process::setsid();
             // Nobody would know of us if the pid file can't be written.
-            if Channel(childs).wait_or_end()? { relay(session, terminal, Linger::InBackground) } else { Ok(1) }
+            if Channel(childs).wait_or_end()? { relay(session, terminal, Linger::InChild) } else { Ok(1) }
         }
         Some(child) => {
             write_pid_file(pid_file, child)?;

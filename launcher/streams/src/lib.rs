@@ -1,4 +1,5 @@
-//! A guest's standard streams as the host sees them: terminals, and processes that are started inside a guest.
+//! A guest's standard streams as the host sees them: terminals, the relay, and processes started inside a guest.
 
 pub mod exec;
+pub mod relay;
 pub mod terminal;

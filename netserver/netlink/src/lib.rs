@@ -1,117 +1,114 @@
-//! Netlink's messages and attributes. The crates for it bring an async runtime, into the start of every guest.
+//! A netlink socket for the requests of `netlink-bindings`, which encodes and decodes them.
+//!
+//! That project's own socket hides its descriptor, and a guest's nftables table lasts as long as ours does.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use rustix::net::{AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with};
+use netlink_bindings::builtin::Nlmsghdr;
+use netlink_bindings::traits::{NetlinkChained, NetlinkRequest, Protocol};
+use rustix::buffer::spare_capacity;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink, recv, send, socket_with};
 
-const HEADER: usize = 16;
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const REQUEST: u16 = 1;
-pub const ACKNOWLEDGE: u16 = 4;
-const DUMP: u16 = 0x300;
-pub const REPLACE: u16 = 0x100;
-pub const EXCLUSIVE: u16 = 0x200;
-pub const CREATE: u16 = 0x400;
-const NESTED: u16 = 0x8000;
 /// No part of a dump is longer.
 const LONGEST_REPLY: usize = 32 << 10;
+/// `NLM_F_REQUEST` and `NLM_F_ACK`.
+const ACKNOWLEDGED_REQUEST: u16 = 1 | 4;
 
-pub struct Netlink(pub OwnedFd);
-
-pub fn attribute(kind: u16, value: impl AsRef<[u8]>) -> Vec<u8> {
-    let value = value.as_ref();
-    let length = u16::try_from(4 + value.len()).expect("our attributes are short");
-    let mut bytes = [&length.to_ne_bytes(), &kind.to_ne_bytes(), value].concat();
-    bytes.resize(bytes.len().next_multiple_of(4), 0);
-    bytes
-}
-
-pub fn text(kind: u16, value: &str) -> Vec<u8> {
-    attribute(kind, [value.as_bytes(), &[0]].concat())
-}
-
-pub fn nest(kind: u16, parts: &[Vec<u8>]) -> Vec<u8> {
-    attribute(kind | NESTED, parts.concat())
-}
-
-pub fn message(kind: u16, flags: u16, parts: &[Vec<u8>]) -> Vec<u8> {
-    let body = parts.concat();
-    let length = u32::try_from(HEADER + body.len()).expect("our messages are short");
-    [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &(flags | REQUEST).to_ne_bytes(), &[0; 8], &body].concat()
-}
-
-/// A run of attributes.
-#[derive(Clone, Copy)]
-pub struct Attributes<'a>(pub &'a [u8]);
-
-impl<'a> Attributes<'a> {
-    pub fn get(self, wanted: u16) -> Option<&'a [u8]> {
-        let mut rest = self.0;
-        loop {
-            let [a, b, c, d] = *rest.first_chunk()?;
-            let length = usize::from(u16::from_ne_bytes([a, b]));
-            let value = rest.get(4..length)?;
-            if u16::from_ne_bytes([c, d]) & !NESTED == wanted {
-                return Some(value);
-            }
-            rest = rest.get(length.next_multiple_of(4)..)?;
-        }
-    }
-
-    pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
-        self.get(kind)?.try_into().ok()
-    }
-
-    pub fn number(self, kind: u16) -> Option<u32> {
-        self.array(kind).map(u32::from_ne_bytes)
-    }
-
-    pub fn text(self, kind: u16) -> Option<String> {
-        Some(String::from_utf8_lossy(self.get(kind)?.split(|byte| *byte == 0).next()?).into())
-    }
-
-    pub fn inside(self, kind: u16) -> Option<Self> {
-        self.get(kind).map(Self)
-    }
-}
+#[derive(Debug)]
+pub struct Netlink(OwnedFd);
 
 impl Netlink {
-    /// `None` is the routing protocol.
-    pub fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+    pub fn routing() -> io::Result<Self> {
+        Self::open(None)
+    }
+
+    pub fn netfilter() -> io::Result<Self> {
+        Self::open(Some(netlink::NETFILTER))
+    }
+
+    fn open(protocol: Option<rustix::net::Protocol>) -> io::Result<Self> {
         Ok(Self(socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?))
     }
 
-    pub fn change(&self, kind: u16, flags: u16, parts: &[Vec<u8>]) -> io::Result<()> {
-        self.exchange(&message(kind, flags | ACKNOWLEDGE, parts)).map(drop)
+    pub fn change(&self, request: &impl NetlinkRequest) -> io::Result<()> {
+        self.change_as(kind_of(request), request)
     }
 
-    /// The body of each entry.
-    pub fn dump(&self, kind: u16, header: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        self.exchange(&message(kind, DUMP, &[header.into()]))
+    /// For a kind of message that the bindings lack, and whose fields are those of `request`.
+    pub fn change_as(&self, kind: u16, request: &impl NetlinkRequest) -> io::Result<()> {
+        self.send(kind, request.flags(), request.payload())?;
+        self.receive(RecvFlags::empty(), &mut |_| {})
     }
 
-    /// Sends messages, and reads up to the first error, acknowledgement or end of a dump.
-    pub fn exchange(&self, messages: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-        send(&self.0, messages, SendFlags::empty())?;
-        let (mut bodies, mut buffer) = (Vec::new(), Vec::with_capacity(LONGEST_REPLY));
+    /// Returns what `read` makes of each reply.
+    pub fn ask<R: NetlinkRequest, T>(
+        &self,
+        request: &R,
+        mut read: impl FnMut(R::ReplyType<'_>) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        let mut found = Vec::new();
+        self.send(kind_of(request), request.flags(), request.payload())?;
+        self.receive(RecvFlags::empty(), &mut |body| found.extend(read(R::decode_reply(body))))?;
+        Ok(found)
+    }
+
+    /// Sends one transaction of nftables.
+    pub fn commit(&self, batch: &impl NetlinkChained) -> io::Result<()> {
+        send(self, batch.payload(), SendFlags::empty())?;
+        // The kernel has answered by now. Only from Linux 6.10 on does it answer the first and the last message too.
+        loop {
+            match self.receive(RecvFlags::DONTWAIT, &mut |_| {}) {
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => return Ok(()),
+                outcome => outcome?,
+            }
+        }
+    }
+
+    fn send(&self, kind: u16, flags: u16, payload: &[u8]) -> io::Result<()> {
+        let len = (Nlmsghdr::len() + payload.len()).try_into().map_err(io::Error::other)?;
+        let header = Nlmsghdr { len, r#type: kind, flags: flags | ACKNOWLEDGED_REQUEST, seq: 0, pid: 0 };
+        Ok(send(self, &[header.as_slice(), payload].concat(), SendFlags::empty()).map(drop)?)
+    }
+
+    /// Reads up to the first error, acknowledgement or end of a dump.
+    fn receive(&self, flags: RecvFlags, take: &mut dyn FnMut(&[u8])) -> io::Result<()> {
+        let mut buffer = Vec::with_capacity(LONGEST_REPLY);
         loop {
             buffer.clear();
-            recv(&self.0, rustix::buffer::spare_capacity(&mut buffer), RecvFlags::empty())?;
+            recv(self, spare_capacity(&mut buffer), flags)?;
             let mut rest = &buffer[..];
-            while let Some(&[a, b, c, d, e, f]) = rest.first_chunk() {
-                let length = u32::from_ne_bytes([a, b, c, d]) as usize;
-                let body = rest.get(HEADER..length).ok_or(io::ErrorKind::InvalidData)?;
-                if matches!(u16::from_ne_bytes([e, f]), ERROR | DONE) {
+            while let Some(header) = rest.get(..Nlmsghdr::len()).and_then(Nlmsghdr::new_from_slice) {
+                let length = header.len as usize;
+                let body = rest.get(Nlmsghdr::len()..length).ok_or(io::ErrorKind::InvalidData)?;
+                if matches!(header.r#type.into(), libc::NLMSG_ERROR | libc::NLMSG_DONE) {
                     return match body.first_chunk().copied().map_or(0, i32::from_ne_bytes) {
-                        0 => Ok(bodies),
+                        0 => Ok(()),
                         negated => Err(io::Error::from_raw_os_error(-negated)),
                     };
                 }
-                bodies.push(body.into());
+                take(body);
                 rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
             }
         }
+    }
+}
+
+fn kind_of(request: &impl NetlinkRequest) -> u16 {
+    match request.protocol() {
+        Protocol::Raw { request_type, .. } => request_type,
+        Protocol::Generic(_) => unreachable!("no generic family is compiled in"),
+    }
+}
+
+impl AsFd for Netlink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<Netlink> for OwnedFd {
+    fn from(netlink: Netlink) -> Self {
+        netlink.0
     }
 }

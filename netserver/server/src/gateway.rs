@@ -10,7 +10,6 @@ use net_job::Segment;
 use rustix::event::epoll::EventFlags;
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::net::{RecvFlags, recv};
-use rustix::process::{Pid, getppid};
 use smoltcp::wire::{DHCP_CLIENT_PORT, DHCP_SERVER_PORT, IpProtocol, UdpPacket};
 
 use crate::datagrams::Datagrams;
@@ -55,6 +54,7 @@ impl Gateway {
         frames: OwnedFd,
         udp: Vec<(OwnedFd, u16)>,
         reach: Reach,
+        dies_with_guest: bool,
         poller: &Poller,
     ) -> io::Result<Self> {
         let frames = Rc::new(frames);
@@ -73,7 +73,7 @@ impl Gateway {
             has_datagrams: false,
             waits_for_room: false,
             has_farewell: false,
-            dies_with_guest: getppid() == Some(Pid::INIT),
+            dies_with_guest,
             next_look: 0,
             buffer: vec![0; LONGEST_FRAME],
         })

@@ -32,8 +32,10 @@ pub fn udp_header(from: u16, to: u16, length: usize) -> [u8; HEADER] {
 
 impl Guest {
     pub fn new(segment: Segment, outbox: Outbox) -> io::Result<Self> {
-        let mut secret = [0; 16];
+        // The guest may still have connections to the aliases that a killed worker gave out.
+        let (mut secret, mut last_alias) = ([0; 16], [0; 2]);
         getrandom(&mut secret, GetRandomFlags::empty())?;
+        getrandom(&mut last_alias, GetRandomFlags::empty())?;
         let interface = Interface {
             mac: GATEWAY_MAC,
             mtu: segment.mtu.into(),
@@ -47,7 +49,7 @@ impl Guest {
         let mut stack = Stack::new(secret, BUDGET);
         stack.attach(interface, Box::new(outbox));
         stack.become_router();
-        Ok(Self { segment, stack, last_alias: 0 })
+        Ok(Self { segment, stack, last_alias: u16::from_ne_bytes(last_alias) })
     }
 
     /// A client's own address, if the guest could answer to it.

@@ -90,7 +90,7 @@ impl Bench {
         let ours = listener.local_addr().unwrap();
         let reach: Reach = Rc::new(move |to: SocketAddrV4| (*to.ip() == OPEN).then_some(ours).ok_or(Refusal::Closed));
         let poller = Poller::new().unwrap();
-        let gateway = Gateway::new(SEGMENT, frames.into(), Vec::new(), reach, &poller).unwrap();
+        let gateway = Gateway::new(SEGMENT, frames.into(), Vec::new(), reach, false, &poller).unwrap();
         let numbers = Default::default();
         Self { gateway, poller, wire, listener, peers: Vec::new(), _datagrams: datagrams, numbers, now: 0 }
     }

@@ -20,10 +20,13 @@ mod streams;
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
-use nabla_host::helpers::NETWORK_WORKER;
-use nabla_host::process::{ConfineError, exit};
+use nabla_host::helpers::{NETWORK_SUPERVISOR, NETWORK_WORKER};
+use nabla_host::process::{ConfineError, Pid, Role, Watch, exit};
+use nabla_host::{descriptors, privileges};
 use net_job::{Job, Link, Listener, Protocol, READY};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::process::{PidfdFlags, getppid, pidfd_open};
 use rustix::stdio;
 
 use crate::gateway::Gateway;
@@ -41,23 +44,37 @@ enum Error {
     Host(#[from] io::Error),
     #[error("the network server can't confine itself: {0}")]
     Confinement(#[from] ConfineError),
+    #[error("the network server has crashed with signal {0}; the guest goes on without it")]
+    Crashed(i32),
+}
+
+/// The pipe on which the launcher waits to hear of the start. Only the first worker gets it.
+struct Launcher(Option<OwnedFd>);
+
+impl Watch for Launcher {
+    /// When the guest ends, its ports must be free at once, though the worker may stay to deliver what it wrote.
+    fn watch(&mut self, worker: Pid) -> io::Result<bool> {
+        self.0 = None;
+        let (guest, worker) = (stdio::stdin(), pidfd_open(worker, PidfdFlags::empty())?);
+        let mut watched = [PollFd::new(&guest, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut watched, None))?;
+        Ok(watched[0].revents().is_empty())
+    }
 }
 
 fn main() {
     let is_awaited = rustix::fs::fstat(stdio::stdout()).is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFIFO);
-    let started = start();
-    let report = started.as_ref().map_or_else(ToString::to_string, |_| READY.into());
-    if is_awaited {
-        _ = rustix::io::write(stdio::stdout(), report.as_bytes());
+    let mut launcher = Launcher(is_awaited.then(|| inherit(libc::STDOUT_FILENO)));
+    let started = start(&mut launcher);
+    if let Some(pipe) = launcher.0 {
+        _ = rustix::io::write(pipe, started.as_ref().map_or_else(ToString::to_string, |_| READY.into()).as_bytes());
+        if started.is_err() {
+            exit(1);
+        }
     }
-    drop(inherit(libc::STDOUT_FILENO));
     let mut stderr = Some(inherit(libc::STDERR_FILENO));
-    let outcome = match started {
-        // The guest's caller may be waiting for the end of stderr.
-        Ok(server) => server.run(|| stderr = None).map_err(Error::from),
-        Err(_) if is_awaited => exit(1),
-        Err(cause) => Err(cause),
-    };
+    // The guest's caller may be waiting for the end of stderr.
+    let outcome = started.and_then(|server| Ok(server.run(|| stderr = None)?));
     if let (Err(cause), Some(stderr)) = (&outcome, stderr) {
         _ = rustix::io::write(stderr, format!("solo5-nabla: {cause}\n").as_bytes());
     }
@@ -69,7 +86,8 @@ fn inherit(number: RawFd) -> OwnedFd {
     unsafe { OwnedFd::from_raw_fd(number) }
 }
 
-fn start() -> Result<Server, Error> {
+/// Returns a server in each new worker.
+fn start(launcher: &mut Launcher) -> Result<Server, Error> {
     let mut words = std::env::args().skip(1);
     let Job { segment, link } = words.next().and_then(|word| serde_json::from_str(&word).ok()).ok_or(Error::Usage)?;
     let (mut tcp, mut udp) = (Vec::new(), Vec::new());
@@ -77,15 +95,21 @@ fn start() -> Result<Server, Error> {
         let Listener(protocol, number, guest_port) = serde_json::from_str(&word).map_err(|_| Error::Usage)?;
         if protocol == Protocol::Tcp { &mut tcp } else { &mut udp }.push((inherit(number), guest_port));
     }
-    let most = getrlimit(Resource::Nofile).maximum;
-    setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).map_err(io::Error::from)?;
+    descriptors::raise_limit();
+    privileges::give_up().map_err(ConfineError::from)?;
+    let dies_with_guest = getppid() == Some(Pid::INIT);
+    match NETWORK_SUPERVISOR.run(launcher)? {
+        Role::Worker => {}
+        Role::Supervisor { fatal_signal: Some(signal) } => return Err(Error::Crashed(signal)),
+        Role::Supervisor { fatal_signal: None } => exit(0),
+    }
 
     let poller = Poller::new()?;
     poller.watch(stdio::stdin(), Token::Exit).map_err(io::Error::from)?;
     let service: Box<dyn Service> = match link {
         Link::Frames([frames, _], access) => {
             let reach = Rules { segment, access }.on_this_host()?;
-            Box::new(Gateway::new(segment, inherit(frames), udp, reach, &poller)?)
+            Box::new(Gateway::new(segment, inherit(frames), udp, reach, dies_with_guest, &poller)?)
         }
         Link::Tap(held) => {
             // The kernel takes UDP's clients to the tap. The sockets only keep others from the ports.

@@ -4,8 +4,9 @@ use std::io;
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::rc::Rc;
 
-use nabla_netlink::{ACKNOWLEDGE, Attributes, Netlink, attribute, message};
+use nabla_netlink::Netlink;
 use net_job::{Access, DNS, METADATA_SERVICES, Segment, TAP_PREFIX};
+use netlink_bindings::rt_route::{Request, Rtmsg};
 use rustix::io::Errno;
 use rustix::net::netdevice::index_to_name;
 
@@ -52,7 +53,7 @@ pub fn is_outside(segment: &Segment, address: Ipv4Addr) -> bool {
 impl Rules {
     /// The kernel is asked each time, so an address that the host gains later counts.
     pub fn on_this_host(self) -> io::Result<Reach> {
-        let netlink = Netlink::open(None)?;
+        let netlink = Netlink::routing()?;
         Ok(Rc::new(move |to| self.decide(to, |address| locate(&netlink, address))))
     }
 
@@ -79,17 +80,16 @@ impl Rules {
 }
 
 fn locate(netlink: &Netlink, address: Ipv4Addr) -> Result<Place, Errno> {
-    /// A `struct rtmsg` for one IPv4 address.
-    const ONE_HOST: [u8; 12] = [2, 32, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
-    let question =
-        message(libc::RTM_GETROUTE, ACKNOWLEDGE, &[ONE_HOST.into(), attribute(libc::RTA_DST, address.octets())]);
-    let replies = netlink.exchange(&question).map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))?;
-    let (&[.., kind, _, _, _, _], rest) =
-        replies.first().and_then(|it| it.split_first_chunk::<12>()).ok_or(Errno::IO)?;
+    const IPV4: u8 = 2;
+    let mut request = Request::new().op_getroute_do(&Rtmsg { rtm_family: IPV4, rtm_dst_len: 32, ..Rtmsg::new() });
+    request.encode().push_dst(address.into());
+    let replies = netlink.ask(&request, |(header, route)| Some((header.rtm_type, route.get_oif().ok())));
+    let (kind, interface) =
+        replies.map_err(|cause| Errno::from_io_error(&cause).unwrap_or(Errno::IO))?.pop().ok_or(Errno::IO)?;
     match kind {
         libc::RTN_LOCAL => Ok(Place::Host),
         libc::RTN_UNICAST => {
-            let name = index_to_name(&netlink.0, Attributes(rest).number(libc::RTA_OIF).ok_or(Errno::IO)?)?;
+            let name = index_to_name(netlink, interface.ok_or(Errno::IO)?)?;
             let is_guests = name.strip_prefix(TAP_PREFIX).is_some_and(|number| number.parse::<u32>().is_ok());
             Ok(if is_guests { Place::Forbidden } else { Place::Outside })
         }

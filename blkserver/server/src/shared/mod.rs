@@ -12,8 +12,7 @@ use std::path::{Path, PathBuf};
 use std::thread;
 
 use anyhow::{Context, Result};
-use nabla_host::signals;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use nabla_host::{descriptors, signals};
 
 use crate::say;
 use crate::store::Store;
@@ -45,8 +44,7 @@ fn parse_mode(text: &str) -> Result<u32, &'static str> {
 
 pub fn serve(socket: &Path, options: &Options) -> Result<()> {
     // Each tenant takes four descriptors.
-    let limit = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;
+    descriptors::raise_limit();
     let store = options.store.as_deref().map(|path| open_store(path, options)).transpose()?;
     let supervisor = &*Box::leak(Box::new(Supervisor::new()?));
     let catalog = &*Box::leak(Box::new(Catalog::new(supervisor, store)));

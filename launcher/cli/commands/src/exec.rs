@@ -62,9 +62,9 @@ impl Exec {
         let size = attach::terminal_size().unwrap_or(attach::DEFAULT_SIZE);
         let status = Session::start(&instance.path(""), &self.request(&instance)?, size).and_then(|session| {
             if !self.detach {
-                return session.attend(has_input, Linger::For(LINGER));
+                return session.relay(has_input, Linger::For(LINGER));
             }
-            process::fork_orphan(|| _ = release_streams().map(|()| session.attend(false, Linger::UntilClosed)))?;
+            process::fork_orphan(|| _ = release_streams().map(|()| session.relay_in_background(false, Linger::UntilClosed)))?;
             Ok(0)
         });
         Ok(status.unwrap_or_else(|cause| {

@@ -1,22 +1,24 @@
 //! Starts a process inside a running Linux guest.
 //!
-//! A sealed guest can't accept a connection. So it gets one more device, a socket, whose other end a relay holds: that
+//! A sealed guest can't accept a connection. So it gets one more device, a socket, whose other end a server holds: that
 //! listens in the guest's folder, and passes each client's packets on. [`libos_launch::exec`] has their format.
 
 mod client;
-mod relay;
+mod process;
+mod server;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-pub use client::{Linger, Session};
+pub use client::Session;
 pub use libos_launch::exec::Request;
 use nabla_host::descriptors;
 use nabla_host::text::Shown;
-pub use relay::offer;
+pub use process::Linger;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
+pub use server::offer;
 
 const SOCKET: &str = "exec";
 
@@ -28,12 +30,12 @@ pub enum Error {
     TooLarge,
     #[error("{}", Shown(.0))]
     Refused(String),
-    #[error("the guest has ended, or has its limit of {} such processes", relay::MOST_CLIENTS)]
+    #[error("the guest has ended, or has its limit of {} such processes", server::MOST_CLIENTS)]
     Gone,
     #[error("the guest's /etc/passwd or /etc/group is larger than 8 MiB")]
     TooManyAccounts,
-    #[error("can't write the output: {0}")]
-    Output(io::Error),
+    #[error(transparent)]
+    Relay(#[from] crate::relay::Error),
     #[error("can't talk to the guest: {0}")]
     Host(#[from] io::Error),
 }

@@ -1,5 +1,6 @@
 //! The host's side of a guest's terminal. A guest has no `ioctl`, so its settings and its size are dealt with here.
 
+mod master;
 mod watcher;
 
 use std::io;
@@ -7,6 +8,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+pub use master::relay_master;
 use nabla_host::descriptors;
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, Termios, Winsize};
@@ -22,6 +24,11 @@ impl Size {
     /// None for what isn't a terminal.
     pub fn of(terminal: impl AsFd) -> Option<Self> {
         termios::tcgetwinsize(terminal).ok().map(|size| Self { rows: size.ws_row, columns: size.ws_col })
+    }
+
+    /// That of this process's own output or input.
+    pub fn of_own_terminal() -> Option<Self> {
+        Self::of(stdio::stdout()).or_else(|| Self::of(stdio::stdin()))
     }
 
     pub fn apply(self, terminal: impl AsFd) -> io::Result<()> {

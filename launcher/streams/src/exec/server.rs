@@ -1,12 +1,13 @@
 //! Passes packets between a guest and its clients. Of what the guest sends, it reads only the session's number.
 
-use std::os::fd::{BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::{fs, io};
 
 use libos_launch::exec::{LARGEST_PACKET, SESSION_SIZE, ToGuest};
-use nabla_host::helpers::EXEC_RELAY;
-use nabla_host::privileges;
+use nabla_host::helpers::EXEC_SERVER;
+use nabla_host::signals::Set;
+use nabla_host::{descriptors, process};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, fcntl_dupfd_cloexec, read, retry_on_intr, write};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -18,60 +19,36 @@ pub const MOST_CLIENTS: usize = 256;
 
 /// Call it in the process that is about to become the guest, which has one thread, and give the guest the socket.
 ///
-/// Whoever can reach `folder` can run anything in the guest. The relay is the caller's child, and ends with the guest.
+/// Whoever can reach `folder` can run anything in the guest. The server is the caller's child, and ends with the guest.
 pub fn offer(folder: &Path) -> io::Result<RawFd> {
     _ = fs::remove_file(folder.join(SOCKET));
     let listener =
         socket_in(folder, |socket, address| net::bind(socket, address).and_then(|()| net::listen(socket, 128)))?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (guests, ours) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-    // SAFETY: the process has one thread, and the child never returns.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        0 => {
-            let status = live(&ours, &listener).is_err();
-            // SAFETY: always sound.
-            unsafe { libc::_exit(status.into()) }
-        }
-        _ => Ok(guests.into_raw_fd()),
-    }
+    EXEC_SERVER.fork(&[ours.as_raw_fd(), listener.as_raw_fd()], || serve(&ours, &listener).is_err().into())?;
+    Ok(guests.into_raw_fd())
 }
 
-fn live(guest: &OwnedFd, listener: &OwnedFd) -> io::Result<()> {
-    // Either may be a standard stream's number already.
-    let (guest, listener) =
-        (fcntl_dupfd_cloexec(guest, 3)?.into_raw_fd(), fcntl_dupfd_cloexec(listener, 3)?.into_raw_fd());
-    // SAFETY: nothing here uses another descriptor again, or a signal.
-    let listener = unsafe {
-        libc::dup2(guest, 0);
-        libc::dup2(listener, 1);
-        libc::syscall(libc::SYS_close_range, 2, u32::MAX, 0);
-        libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_SETMASK, &u64::MAX, 0, 8);
-        libc::prctl(libc::PR_SET_NAME, c"solo5-exec".as_ptr());
-        OwnedFd::from_raw_fd(1)
-    };
+fn serve(guest: &OwnedFd, listener: &OwnedFd) -> io::Result<()> {
+    Set::ALL.block();
+    // The policy names the listener by this number, which the other may have now.
+    let guest = fcntl_dupfd_cloexec(guest, 3)?;
+    stdio::dup2_stdout(listener)?;
+    // SAFETY: the two that were lent to us aren't used again, and their owners are never dropped in this process.
+    unsafe { descriptors::close_all_but(&[guest.as_raw_fd(), stdio::raw_stdout()]) };
     let (clients, hang_up) = (Vec::with_capacity(MOST_CLIENTS), ToGuest::HangUp.encode());
-    let mut relay = Relay { guest: stdio::stdin(), listener, clients, last_session: 0, waiting: 0, hang_up };
-    let mut buffers = [vec![0; LARGEST_PACKET], vec![0; LARGEST_PACKET]];
-    // Most guests never get a client, and nothing is read before then. So no start pays for compiling the filter.
-    privileges::give_up().map_err(io::Error::other)?;
-    let mut first =
-        [PollFd::from_borrowed_fd(relay.guest, PollFlags::empty()), PollFd::new(&relay.listener, PollFlags::IN)];
-    retry_on_intr(|| poll(&mut first, None))?;
-    if !first[0].revents().is_empty() {
-        return Ok(());
-    }
-    let filter = EXEC_RELAY.filter().map_err(io::Error::other)?;
-    filter.install().map_err(io::Error::other)?;
-    loop {
-        let [inbound, outbound] = &mut buffers;
-        retry_on_intr(|| relay.step(inbound, outbound))?;
-    }
+    let mut server = Server { guest, listener: stdio::stdout(), clients, last_session: 0, waiting: 0, hang_up };
+    let [mut inbound, mut outbound] = [vec![0; LARGEST_PACKET], vec![0; LARGEST_PACKET]];
+    EXEC_SERVER.confine().map_err(io::Error::other)?;
+    while retry_on_intr(|| server.step(&mut inbound, &mut outbound)).is_ok() {}
+    // Giving the buffers back could take a call that the filter refuses.
+    process::exit(0)
 }
 
-struct Relay {
-    guest: BorrowedFd<'static>,
-    listener: OwnedFd,
+struct Server {
+    guest: OwnedFd,
+    listener: BorrowedFd<'static>,
     /// Each with its session. One that has been heard goes to the back.
     clients: Vec<(u32, OwnedFd)>,
     last_session: u32,
@@ -80,14 +57,17 @@ struct Relay {
     hang_up: Vec<u8>,
 }
 
-impl Relay {
+impl Server {
     /// It fails when the guest has ended. It allocates nothing, which the filter wouldn't allow.
     fn step(&mut self, inbound: &mut [u8], outbound: &mut [u8]) -> Result<(), Errno> {
         let mut watched: [_; 2 + MOST_CLIENTS] = std::array::from_fn(|index| match index {
-            0 if self.waiting == 0 => PollFd::from_borrowed_fd(self.guest, PollFlags::IN),
-            0 => PollFd::from_borrowed_fd(self.guest, PollFlags::IN | PollFlags::OUT),
+            0 if self.waiting == 0 => PollFd::new(&self.guest, PollFlags::IN),
+            0 => PollFd::new(&self.guest, PollFlags::IN | PollFlags::OUT),
             1 => PollFd::new(&self.listener, PollFlags::IN),
-            _ => PollFd::new(self.clients.get(index - 2).map_or(&self.listener, |(_, socket)| socket), PollFlags::IN),
+            _ => PollFd::from_borrowed_fd(
+                self.clients.get(index - 2).map_or(self.listener, |(_, it)| it.as_fd()),
+                PollFlags::IN,
+            ),
         });
         let watched = &mut watched[..if self.waiting == 0 { 2 + self.clients.len() } else { 1 }];
         poll(watched, None)?;
@@ -97,17 +77,17 @@ impl Relay {
         if let Some(index) = speaker {
             self.hear(index, inbound);
         }
-        if self.waiting != 0 && write(self.guest, &inbound[..self.waiting]) != Err(Errno::AGAIN) {
+        if self.waiting != 0 && write(&self.guest, &inbound[..self.waiting]) != Err(Errno::AGAIN) {
             self.waiting = 0;
         }
         if has_caller
-            && let Ok(socket) = net::accept_with(&self.listener, SocketFlags::NONBLOCK)
+            && let Ok(socket) = net::accept_with(self.listener, SocketFlags::NONBLOCK)
             && self.clients.len() < MOST_CLIENTS
         {
             self.last_session = self.last_session.wrapping_add(1);
             self.clients.push((self.last_session, socket));
         }
-        match read(self.guest, &mut *outbound) {
+        match read(&self.guest, &mut *outbound) {
             Ok(0) => return Err(Errno::PIPE),
             Ok(length) => self.deliver(&outbound[..length]),
             Err(Errno::AGAIN | Errno::CONNRESET) => {}
