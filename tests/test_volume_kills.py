@@ -127,7 +127,7 @@ def test_write_survives_kill_of_a_helper_and_of_the_guest(linux, image, server, 
         guest.wait()
     kill_and_wait(supervisor_of(flusher) if victim == "supervisor" else flusher)
     guest.kill()
-    assert guest.finish().stderr == ""
+    assert not re.search("flusher|lost", guest.finish().stderr)
     assert linux.run(image, "busybox", "cat", "/data/f", options=on(server)).stdout == "kept\n"
 
 

@@ -1,19 +1,21 @@
 //! Joins this command's streams, terminal and signals to a running instance.
 
-use std::io::{self, IsTerminal, Read, Write};
-use std::net::Shutdown;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
-use std::thread;
 
-use nabla_host::signals::{self, Set, SignalFd};
-use nabla_streams::terminal::{RawMode, Size};
+use nabla_host::helpers::STREAM_RELAY;
+use nabla_host::signals::{self, Set};
+use nabla_streams::relay::{self, Peer, Relay};
+use nabla_streams::terminal::Size;
+use rustix::io::Errno;
+use rustix::net::{SendFlags, send};
 
 use crate::Error;
 use crate::instance::Instance;
 use crate::log::{MAX_ENTRY, Stream};
 use crate::message::Message;
+use crate::process::Process;
 use crate::record::Record;
 
 /// For a command that has no terminal of its own.
@@ -28,26 +30,10 @@ pub struct Session {
     pub forward_signals: bool,
 }
 
-pub fn terminal_size() -> Option<Size> {
-    Size::of(io::stdout()).or_else(|| Size::of(io::stdin()))
-}
-
 /// A guest's terminal takes input only from another.
 pub fn check_input(has_input: bool, has_terminal: bool) -> Result<(), Error> {
     let is_fit = !has_input || !has_terminal || io::stdin().is_terminal();
     is_fit.then_some(()).ok_or(Error::InputIsNoTerminal)
-}
-
-/// The socket's sending side, which two threads share.
-struct Sender {
-    socket: Mutex<UnixStream>,
-    has_detached: AtomicBool,
-}
-
-impl Sender {
-    fn send(&self, message: &Message) -> io::Result<()> {
-        message.send(&self.socket.lock().unwrap_or_else(PoisonError::into_inner))
-    }
 }
 
 impl Session {
@@ -64,67 +50,34 @@ impl Session {
 
     /// For a guest that ends with this command. If the output's reader goes, the guest's writers get `SIGPIPE`.
     pub fn run(self, instance: &Instance, monitor: UnixStream) -> Result<u8, Error> {
-        // On a connection of its own, since input that the guest doesn't take may have filled ours.
-        self.relay(instance, monitor, |stream| {
-            _ = instance.connect().map(|monitor| Message::ReaderGone(stream).send(&monitor));
-            Ok(())
-        })
+        self.relay(instance, &monitor, OnReaderGone::TellAnew(instance))
     }
 
     /// For one that goes on without it. If the output's reader goes, this command ends.
     pub fn follow(self, instance: &Instance, monitor: UnixStream) -> Result<u8, Error> {
-        self.relay(instance, monitor, |_| Err(io::ErrorKind::BrokenPipe.into()))
+        self.relay(instance, &monitor, OnReaderGone::End)
     }
 
     /// Returns the guest's status, or 0 if the user has detached.
-    fn relay(
-        self,
-        instance: &Instance,
-        monitor: UnixStream,
-        on_reader_gone: impl Fn(Stream) -> io::Result<()>,
-    ) -> Result<u8, Error> {
-        let failed = || instance.cannot("attach to");
+    fn relay(self, instance: &Instance, monitor: &UnixStream, on_reader_gone: OnReaderGone) -> Result<u8, Error> {
         let has_terminal = instance.record.terminal;
-        let socket = Mutex::new(monitor.try_clone().map_err(failed())?);
-        let sender = Arc::new(Sender { socket, has_detached: AtomicBool::new(false) });
-        // One that `nohup` ignores would arrive even so, once it is blocked.
-        let signals: Vec<_> =
-            FORWARDED.into_iter().filter(|it| !signals::is_ignored(*it)).chain([libc::SIGWINCH]).collect();
-        let signals = SignalFd::new(Set::of(&signals)).map_err(failed())?;
-        let raw_mode =
-            (self.input && has_terminal).then(|| RawMode::enter(io::stdin())).transpose().map_err(failed())?;
-
-        let (guest, to_monitor, reader) = (instance.live_guest(), sender.clone(), monitor.try_clone());
-        let reader = reader.map_err(failed())?;
-        let resize =
-            move |to: &Sender| _ = terminal_size().filter(|_| has_terminal).map(|it| to.send(&Message::Resize(it)));
-        resize(&sender);
-        thread::spawn(move || {
-            while let Ok(signal) = signals.next() {
-                match signal {
-                    libc::SIGWINCH => resize(&to_monitor),
-                    _ if self.forward_signals => _ = guest.as_ref().map(|guest| guest.signal(signal)),
-                    _ => {
-                        to_monitor.has_detached.store(true, Ordering::SeqCst);
-                        _ = reader.shutdown(Shutdown::Read);
-                    }
-                }
-            }
-        });
-        if self.input {
-            let sender = sender.clone();
-            thread::spawn(move || send_input(&sender, has_terminal));
-        }
-
-        let ending = print(&monitor, on_reader_gone);
-        drop(raw_mode);
-        match ending {
-            Ok(Some(status)) => Ok(status.to_le_bytes()[0]),
-            Ok(None) if sender.has_detached.load(Ordering::SeqCst) => Ok(0),
+        let signals: Vec<_> = FORWARDED.into_iter().filter(|it| !signals::is_ignored(*it)).collect();
+        let signals = Set::of(&signals);
+        // Finding the guest may take a question to the monitor, and a signal that comes meanwhile is for the guest.
+        signals.block();
+        let mut connection = Connection {
+            guest: instance.live_guest(),
+            forwards_signals: self.forward_signals,
+            has_terminal,
+            ..Connection::new(monitor, on_reader_gone)
+        };
+        let relay = Relay { has_input: self.input, has_terminal, signals, watches_readers: false, helper: None };
+        match relay.run(&mut connection) {
+            Ok(Some(status)) => Ok(status),
             // The monitor has been killed, and the guest with it.
             Ok(None) => Ok(instance.wait_for_end().status.to_le_bytes()[0]),
-            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(141),
-            Err(cause) => Err(Error::Output(cause)),
+            Err(relay::Error::Output(cause)) => Err(Error::Output(cause)),
+            Err(cause) => Err(instance.cannot("attach to")(io::Error::other(cause))),
         }
     }
 }
@@ -138,28 +91,11 @@ pub fn await_status(monitor: &UnixStream) -> Option<i32> {
     }
 }
 
-/// The same for the guest's owner, if it has no input to send, and prints the guest's output meanwhile.
-pub fn print_output(monitor: &UnixStream) -> io::Result<Option<i32>> {
-    print(monitor, |stream| Message::ReaderGone(stream).send(monitor).or(Ok(())))
-}
-
-fn print(monitor: &UnixStream, on_reader_gone: impl Fn(Stream) -> io::Result<()>) -> io::Result<Option<i32>> {
-    signals::set_ignored(libc::SIGPIPE, true);
-    let mut unread = Vec::new();
-    loop {
-        match Message::read(monitor) {
-            Ok(Message::Output(stream, bytes)) if !unread.contains(&stream) => match write(stream, &bytes) {
-                Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => {
-                    unread.push(stream);
-                    on_reader_gone(stream)?;
-                }
-                written => written?,
-            },
-            Ok(Message::Ended(status)) => return Ok(Some(status)),
-            Ok(_) => {}
-            Err(_) => return Ok(None),
-        }
-    }
+/// Prints the guest's output until its end, for an owner that has become the guest. It confines this process.
+pub fn relay_output(monitor: &UnixStream) {
+    let helper = Some(&STREAM_RELAY);
+    let relay = Relay { has_input: false, has_terminal: false, signals: Set::of(&[]), watches_readers: false, helper };
+    relay.run(&mut Connection::new(monitor, OnReaderGone::Tell)).map_or_else(nabla_host::text::say, drop);
 }
 
 pub fn write(stream: Stream, bytes: &[u8]) -> io::Result<()> {
@@ -169,20 +105,124 @@ pub fn write(stream: Stream, bytes: &[u8]) -> io::Result<()> {
     }
 }
 
-/// On a terminal, Ctrl-P and then Ctrl-Q detach.
-fn send_input(sender: &Sender, has_terminal: bool) -> io::Result<()> {
-    let (mut buffer, mut holds_prefix) = (vec![0; MAX_ENTRY], false);
-    while let Ok(count @ 1..) = io::stdin().read(&mut buffer) {
-        let mut bytes = [&[CONTROL_P][..usize::from(holds_prefix)], &buffer[..count]].concat();
-        let keys = bytes.windows(2).position(|pair| pair == [CONTROL_P, CONTROL_Q]).filter(|_| has_terminal);
-        holds_prefix = has_terminal && bytes.last() == Some(&CONTROL_P);
-        bytes.truncate(keys.unwrap_or(bytes.len() - usize::from(holds_prefix)));
-        sender.send(&Message::Input(bytes))?;
-        if keys.is_some() {
-            sender.has_detached.store(true, Ordering::SeqCst);
-            sender.send(&Message::Detach)?;
-            return sender.socket.lock().unwrap_or_else(PoisonError::into_inner).shutdown(Shutdown::Read);
+enum OnReaderGone<'a> {
+    /// The command ends, as if by `SIGPIPE`.
+    End,
+    /// The monitor is told.
+    Tell,
+    /// The same on a connection of its own, since input that the guest doesn't take may have filled ours.
+    TellAnew(&'a Instance),
+}
+
+/// The way to an instance's guest.
+struct Connection<'a> {
+    socket: &'a UnixStream,
+    unsent: Vec<u8>,
+    on_reader_gone: OnReaderGone<'a>,
+    guest: Option<Process>,
+    /// Otherwise a signal detaches.
+    forwards_signals: bool,
+    has_terminal: bool,
+    /// The last key was Ctrl-P, which isn't passed on until the next shows what it meant.
+    holds_prefix: bool,
+    is_detaching: bool,
+    is_closed: bool,
+    status: Option<u8>,
+}
+
+impl<'a> Connection<'a> {
+    fn new(socket: &'a UnixStream, on_reader_gone: OnReaderGone<'a>) -> Self {
+        Self {
+            socket,
+            unsent: Vec::new(),
+            on_reader_gone,
+            guest: None,
+            forwards_signals: false,
+            has_terminal: false,
+            holds_prefix: false,
+            is_detaching: false,
+            is_closed: false,
+            status: None,
         }
     }
-    sender.send(&Message::EndOfInput)
+
+    fn send(&mut self, message: &Message) {
+        self.unsent.extend(message.encode());
+    }
+}
+
+impl AsFd for Connection<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Peer for Connection<'_> {
+    /// The command's status. There is none if the connection has ended without one.
+    type End = Option<u8>;
+
+    fn end(&mut self, _: bool) -> Option<Self::End> {
+        let status = self.status.or((self.is_detaching && self.unsent.is_empty()).then_some(0));
+        (status.is_some() || self.is_closed).then_some(status)
+    }
+
+    fn receive(&mut self) -> Option<(Stream, Vec<u8>)> {
+        match Message::read(self.socket) {
+            Ok(Message::Output(stream, bytes)) => return Some((stream, bytes)),
+            Ok(Message::Ended(status)) => self.status = Some(status.to_le_bytes()[0]),
+            Ok(_) => {}
+            Err(_) => self.is_closed = true,
+        }
+        None
+    }
+
+    fn input_room(&self) -> usize {
+        if self.unsent.is_empty() { MAX_ENTRY } else { 0 }
+    }
+
+    /// On a terminal, Ctrl-P and then Ctrl-Q detach.
+    fn send_input(&mut self, typed: &[u8]) {
+        if typed.is_empty() {
+            return self.send(&Message::EndOfInput);
+        }
+        let mut bytes = [&[CONTROL_P][..usize::from(self.holds_prefix)], typed].concat();
+        let keys = bytes.windows(2).position(|pair| pair == [CONTROL_P, CONTROL_Q]).filter(|_| self.has_terminal);
+        self.holds_prefix = self.has_terminal && bytes.last() == Some(&CONTROL_P);
+        bytes.truncate(keys.unwrap_or(bytes.len() - usize::from(self.holds_prefix)));
+        self.send(&Message::Input(bytes));
+        if keys.is_some() {
+            self.send(&Message::Detach);
+            self.is_detaching = true;
+        }
+    }
+
+    fn resize(&mut self, size: Size) {
+        self.send(&Message::Resize(size));
+    }
+
+    fn signal(&mut self, signal: i32) {
+        match self.forwards_signals {
+            true => _ = self.guest.as_ref().map(|guest| guest.signal(signal)),
+            false => self.status = Some(0),
+        }
+    }
+
+    fn report_reader_gone(&mut self, stream: Stream) {
+        let message = Message::ReaderGone(stream);
+        match self.on_reader_gone {
+            OnReaderGone::End => self.status = Some(128 + 13),
+            OnReaderGone::Tell => self.send(&message),
+            OnReaderGone::TellAnew(instance) => _ = instance.connect().map(|monitor| message.send(&monitor)),
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        let flags = SendFlags::DONTWAIT | SendFlags::NOSIGNAL;
+        match (!self.unsent.is_empty()).then(|| send(self.socket, &self.unsent, flags)) {
+            Some(Ok(count)) => drop(self.unsent.drain(..count)),
+            None | Some(Err(Errno::AGAIN | Errno::INTR)) => {}
+            Some(Err(_)) => self.unsent.clear(),
+        }
+        !self.unsent.is_empty()
+    }
 }

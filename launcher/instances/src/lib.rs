@@ -9,6 +9,7 @@ mod image_link;
 pub mod instance;
 pub mod lifecycle;
 pub mod log;
+mod logger;
 mod message;
 mod migrate;
 mod monitor;

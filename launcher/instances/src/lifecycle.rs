@@ -5,8 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nabla_spec::instance::restart::Policy;
+use nabla_streams::terminal::Size;
 
-use crate::attach::{self, Session};
+use crate::attach::Session;
 use crate::detached::{DetachedTask, ReplySocket};
 use crate::instance::{Instance, Intent, POLL_INTERVAL};
 use crate::message::Message;
@@ -59,7 +60,7 @@ fn start_within_task(store: &Store, instance: &Instance, reply: &mut ReplySocket
 /// Returns the guest's status, or 0 if the user has detached.
 pub fn start_attached(store: &Store, instance: &Instance, session: Session) -> Result<u8, Error> {
     session.check(&instance.record)?;
-    let how = monitor::Start { attach: true, size: attach::terminal_size(), ..monitor::Start::default() };
+    let how = monitor::Start { attach: true, size: Size::of_own_terminal(), ..monitor::Start::default() };
     let monitor = if instance.state().phase.is_active() { None } else { start_monitor(store, instance, how)? };
     monitor.map_or_else(|| session.join(instance), |monitor| session.follow(instance, monitor))
 }

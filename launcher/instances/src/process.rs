@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
-use rustix::process::{Pid, PidfdFlags, Resource, Rlimit, WaitOptions, getrlimit, pidfd_open, setrlimit, waitpid};
+use rustix::process::{Pid, PidfdFlags, WaitOptions, pidfd_open, waitpid};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,12 +110,6 @@ fn kept_status(handle: impl AsFd) -> Option<i32> {
         let result = libc::ioctl(handle.as_fd().as_raw_fd(), libc::PIDFD_GET_INFO, &raw mut information);
         (result == 0 && information.mask & wanted != 0).then_some(information.exit_code)
     }
-}
-
-/// For a command that holds each of many instances open, and starts no guest that would inherit the limit.
-pub fn raise_descriptor_limit() {
-    let most = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
 }
 
 #[cfg(test)]

@@ -11,6 +11,7 @@ use nabla_host::process;
 use nabla_runtime::Guest;
 use nabla_spec::instance::restart::Policy;
 use nabla_spec::instance::signal;
+use nabla_streams::terminal::Size;
 use rustix::fs::{FileType, fstat, makedev};
 use rustix::stdio::{dup2_stderr, dup2_stdin, stderr, stdin, stdout};
 
@@ -110,7 +111,7 @@ impl NewInstance {
                 (!is_relayed).then(|| stdin().try_clone_to_owned()).transpose().map_err(instance.cannot("start"))?;
             let session = Session { input: session.input && is_relayed, ..session };
             let how =
-                Start { is_new: true, attach: true, own: true, size: attach::terminal_size(), adopt: None, input };
+                Start { is_new: true, attach: true, own: true, size: Size::of_own_terminal(), adopt: None, input };
             let monitor = lifecycle::start_monitor(&store, &instance, how).inspect_err(remove_id_file)?;
             let monitor = monitor.ok_or_else(|| Error::StartedByAnother(instance.name.clone()))?;
             session.run(&instance, monitor).map(Outcome::Ended)
@@ -157,7 +158,7 @@ fn become_guest(store: &Store, instance: &Instance) -> Result<u8, Error> {
     let pass_on = || {
         drop(guest_side.take());
         _ = File::open("/dev/null").map(dup2_stdin);
-        _ = attach::print_output(&monitor);
+        attach::relay_output(&monitor);
     };
     process::fork_orphan(pass_on).map_err(failed())?;
     drop(monitor);

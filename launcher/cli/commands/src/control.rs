@@ -4,7 +4,6 @@ use clap::{ArgAction, Args};
 use nabla_host::text::Shown;
 use nabla_instances::attach::{self, Session};
 use nabla_instances::lifecycle::{self, Stopping};
-use nabla_instances::process;
 use nabla_instances::store::Store;
 use nabla_spec::instance::signal;
 
@@ -134,7 +133,7 @@ pub struct Wait {
 
 impl Wait {
     pub fn run(self, store: &Store) -> Result<u8, Error> {
-        process::raise_descriptor_limit();
+        nabla_host::descriptors::raise_limit();
         // Each is joined before the first is waited for, since --rm may take a later one meanwhile.
         let join = |word: &String| store.find(word).map(|instance| (instance.connect().ok(), instance));
         Ok(for_each(self.instances.iter().map(join).collect::<Vec<_>>(), |joined| {

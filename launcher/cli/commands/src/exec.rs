@@ -16,6 +16,7 @@ use nabla_instances::store::Store;
 use nabla_spec::environment::{self, DEFAULT_TERMINAL};
 use nabla_spec::{Privileges, User, capabilities};
 use nabla_streams::exec::{self, Linger, Request, Session};
+use nabla_streams::terminal::Size;
 
 use crate::Error;
 
@@ -59,12 +60,14 @@ impl Exec {
         instance.state().guest.ok_or_else(|| instance.not_running())?;
         let has_input = self.interactive && !self.detach;
         attach::check_input(has_input, self.tty)?;
-        let size = attach::terminal_size().unwrap_or(attach::DEFAULT_SIZE);
+        let size = Size::of_own_terminal().unwrap_or(attach::DEFAULT_SIZE);
         let status = Session::start(&instance.path(""), &self.request(&instance)?, size).and_then(|session| {
             if !self.detach {
                 return session.relay(has_input, Linger::For(LINGER));
             }
-            process::fork_orphan(|| _ = release_streams().map(|()| session.relay_in_background(false, Linger::UntilClosed)))?;
+            process::fork_orphan(|| {
+                _ = release_streams().map(|()| session.relay_in_background(false, Linger::UntilClosed))
+            })?;
             Ok(0)
         });
         Ok(status.unwrap_or_else(|cause| {

@@ -13,20 +13,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use nabla_spec::instance::log::{Bounds, MIN_SIZE};
+pub use nabla_streams::relay::Stream;
 pub use reader::Reader;
 use serde::{Deserialize, Serialize};
-pub use writer::Writer;
+pub use writer::{Current, Folder, Rotate, Writer};
 
 use crate::time::Moment;
 
 /// The most of a stream that is handled at once.
 pub const MAX_ENTRY: usize = 64 << 10;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stream {
-    Output = 1,
-    Errors = 2,
-}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Entry {
@@ -40,6 +35,12 @@ pub struct Gap {
     /// Never, if that isn't known.
     pub since: Moment,
     pub cause: String,
+}
+
+impl Gap {
+    pub fn now(cause: impl ToString) -> Self {
+        Self { since: Moment::now(), cause: cause.to_string() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -18,8 +18,13 @@ fn whole(folder: &Path) -> Vec<Vec<u8>> {
     rest(&mut reader)
 }
 
+fn writer(folder: &Path, bounds: Bounds) -> Writer<Folder> {
+    let files = Folder::open(folder.into(), bounds).unwrap();
+    Writer::new(files.current().unwrap(), files)
+}
+
 fn append(folder: &Path, bytes: &[u8]) {
-    Writer::open(folder.into(), SMALL).unwrap().append(Stream::Output, bytes).unwrap();
+    writer(folder, SMALL).append(Stream::Output, bytes).unwrap();
 }
 
 fn version_1(lines: &[&[u8]]) -> Vec<u8> {
@@ -99,7 +104,7 @@ fn a_follower_that_lags_is_told_of_the_files_that_it_missed() {
 fn a_file_of_version_1_is_kept_until_the_bounds_are_reached() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("log.3"), version_1(&[b"old\n"])).unwrap();
-    let mut writer = Writer::open(folder.path().into(), Bounds { size: MIN_SIZE, files: 1 }).unwrap();
+    let mut writer = writer(folder.path(), Bounds { size: MIN_SIZE, files: 1 });
     writer.append(Stream::Errors, b"new\n").unwrap();
     assert_eq!(whole(folder.path()), [b"old\n", b"new\n"]);
     writer.append(Stream::Errors, &[0; 1000]).unwrap();
@@ -113,7 +118,7 @@ proptest! {
         writes in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..2000), 1..20),
     ) {
         let folder = tempfile::tempdir().unwrap();
-        let mut writer = Writer::open(folder.path().into(), SMALL).unwrap();
+        let mut writer = writer(folder.path(), SMALL);
         let mut follower = Reader::open(folder.path().into()).unwrap();
         for bytes in &writes {
             writer.append(Stream::Output, bytes).unwrap();

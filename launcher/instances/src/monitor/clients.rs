@@ -1,6 +1,7 @@
 //! The commands that are connected to a monitor. None of them can make it wait.
 
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 use rustix::event::{PollFd, PollFlags};
@@ -8,14 +9,12 @@ use rustix::event::{PollFd, PollFlags};
 use crate::log::MAX_ENTRY;
 use crate::message::Message;
 
-/// While a command is this far behind, the guest's output is not read, so the guest waits and nothing is lost.
-const BACKLOG: usize = 64 << 10;
-
 pub struct Client {
     socket: UnixStream,
     received: Vec<u8>,
     unsent: Vec<u8>,
     pub is_attached: bool,
+    pub has_logger: bool,
     /// It is a `run` in the foreground, whose guest ends with it.
     pub is_owner: bool,
     /// It has been told of its guest's end.
@@ -27,15 +26,26 @@ impl Client {
     pub fn new(socket: UnixStream) -> Self {
         let has_gone = socket.set_nonblocking(true).is_err();
         let (received, unsent) = (Vec::new(), Vec::new());
-        Self { socket, received, unsent, is_attached: false, is_owner: false, is_finished: false, has_gone }
+        Self {
+            socket,
+            received,
+            unsent,
+            is_attached: false,
+            has_logger: false,
+            is_owner: false,
+            is_finished: false,
+            has_gone,
+        }
     }
 
     pub fn tell(&mut self, message: &Message) {
         if !self.is_finished {
-            self.unsent.extend(message.encode());
             self.is_finished = matches!(message, Message::Ended(_) | Message::Failed(_));
             self.is_owner &= !self.is_finished;
-            self.flush();
+            if !self.has_logger {
+                self.unsent.extend(message.encode());
+                self.flush();
+            }
         }
     }
 
@@ -48,8 +58,11 @@ impl Client {
         }
     }
 
-    pub fn is_behind(&self) -> bool {
-        !self.is_finished && self.unsent.len() >= BACKLOG
+    /// Returns its socket, once, if it wants the guest's output. All that it is told from then on comes from a logger.
+    pub fn give_to_logger(&mut self) -> Option<BorrowedFd<'_>> {
+        let is_due = self.is_attached && !self.has_logger && !self.is_finished && self.unsent.is_empty();
+        self.has_logger |= is_due;
+        is_due.then(|| self.socket.as_fd())
     }
 
     pub fn is_done(&self) -> bool {

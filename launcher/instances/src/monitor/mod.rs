@@ -1,10 +1,11 @@
-//! The process that stays beside a running instance: it keeps its log and state, restarts it, and relays its streams.
+//! The process that stays beside a running instance: it keeps its state, restarts it, and passes it its input.
+//! The guest's output is left to a [`Logger`].
 //!
 //! It is a fork of the command that started the instance, and the guest's parent. The guest dies with it.
 
 mod clients;
+mod events;
 mod guest;
-mod relay;
 mod streams;
 
 use std::fs;
@@ -22,6 +23,7 @@ use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal, 
 pub use streams::Streams;
 
 use crate::instance::{Instance, Intent, SOCKET};
+use crate::logger::{Ending, Logger};
 use crate::message::Message;
 use crate::state::{Phase, State, UNKNOWN_STATUS};
 use crate::store::Store;
@@ -49,7 +51,11 @@ pub struct Start {
 struct Monitor<'a> {
     instance: &'a Instance,
     state: State,
-    log: log::Writer,
+    log: log::Folder,
+    /// From the start of a run until the commands are told of its end.
+    logger: Option<Logger>,
+    /// Those of earlier runs.
+    ending_loggers: Vec<Ending>,
     listener: Option<UnixListener>,
     clients: Vec<Client>,
     signals: SignalFd,
@@ -127,7 +133,9 @@ impl<'a> Monitor<'a> {
         Ok(Self {
             instance,
             state: State { restarts: 0, ..instance.written_state() },
-            log: log::Writer::open(instance.path(""), instance.record.log)?,
+            log: log::Folder::open(instance.path(""), instance.record.log)?,
+            logger: None,
+            ending_loggers: Vec::new(),
             listener: Some(listener),
             clients: Vec::new(),
             signals: SignalFd::new(Set::of(&[libc::SIGTERM, libc::SIGINT, libc::SIGHUP]))?,
@@ -184,7 +192,7 @@ impl<'a> Monitor<'a> {
         loop {
             let began = Instant::now();
             let status = run.map_or(SET_UP_FAILED.into(), |mut run| {
-                self.relay_until_end(&mut run);
+                self.serve_until_end(&mut run);
                 run.process.exit_status(&run.handle).unwrap_or(UNKNOWN_STATUS)
             });
             // By then its volumes hold all that it wrote.
@@ -216,6 +224,10 @@ impl<'a> Monitor<'a> {
     }
 
     fn tell_all(&mut self, message: &Message) {
+        if let Message::Ended(status) = message {
+            self.ending_loggers.retain(|logger| !logger.is_over());
+            self.ending_loggers.extend(self.logger.take().map(|logger| logger.end(*status)));
+        }
         self.clients.iter_mut().for_each(|client| client.tell(message));
     }
 }

@@ -1,7 +1,7 @@
 //! A guest's standard streams: pipes, or a terminal.
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::OwnedFd;
 
 use nabla_streams::terminal::{Discipline, Pty, Size};
@@ -9,12 +9,13 @@ use rustix::fs::{OFlags, fcntl_setfl};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use crate::attach::DEFAULT_SIZE;
-use crate::log::{MAX_ENTRY, Stream};
+use crate::log::Stream;
 use crate::record::Record;
 
 /// The monitor's ends, which never block.
 #[derive(Default)]
 pub struct Streams {
+    /// These are for the logger to read.
     pub outputs: Vec<(Stream, File)>,
     pub input: Option<File>,
     /// Input that the guest has yet to take.
@@ -72,19 +73,6 @@ impl Streams {
 
     pub fn resize(&self, size: Size) {
         _ = self.terminal.as_ref().map(|master| size.apply(master));
-    }
-
-    /// One read of each output. Those that have ended are closed.
-    pub fn read(&mut self) -> Vec<(Stream, Vec<u8>)> {
-        let (mut pieces, mut buffer) = (Vec::new(), [0; MAX_ENTRY]);
-        self.outputs.retain_mut(|(stream, file)| match file.read(&mut buffer) {
-            Ok(count @ 1..) => {
-                pieces.push((*stream, buffer[..count].into()));
-                true
-            }
-            result => result.is_err_and(|cause| cause.kind() == ErrorKind::WouldBlock),
-        });
-        pieces
     }
 
     pub fn write(&mut self) {

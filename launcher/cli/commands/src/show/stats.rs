@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::format::{Format, Headings};
 use nabla_instances::instance::Instance;
-use nabla_instances::process::{self, Stat};
+use nabla_instances::process::Stat;
 use nabla_instances::state::State;
 use nabla_instances::store::Store;
 
@@ -88,7 +88,7 @@ impl Sample {
 
 impl Stats {
     pub fn run(self, store: &Store) -> Result<u8, Error> {
-        process::raise_descriptor_limit();
+        nabla_host::descriptors::raise_limit();
         let named = self.instances.iter().map(|word| store.find(word)).collect::<Result<Vec<_>, _>>()?;
         let streams = !self.no_stream && io::stdout().is_terminal();
         let mut before = Sample::take();

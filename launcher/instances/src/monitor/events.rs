@@ -1,21 +1,24 @@
-//! The monitor's loop, which moves bytes between the guest, the log and the commands.
+//! The monitor's loop, which serves the commands and the logger, and waits for the guest's end.
 
+use std::fs::File;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Client, Monitor, Run};
 use crate::log::{Gap, MAX_ENTRY, Stream};
+use crate::logger::{Event, Logger};
 use crate::message::Message;
-use crate::time::Moment;
-
-/// More reads than it takes to empty a pipe or a terminal. A helper that outlives the guest could write for ever.
-const LAST_READS: usize = 256;
 
 impl Monitor<'_> {
-    pub(super) fn relay_until_end(&mut self, run: &mut Run) {
+    /// Returns when the guest has ended, and the log has all of its output.
+    pub(super) fn serve_until_end(&mut self, run: &mut Run) {
+        self.start_logger(std::mem::take(&mut run.streams.outputs));
         while !self.turn(Some(run), None) {}
-        _ = (0..LAST_READS).all(|_| self.pass_on_output(run));
+        self.logger.iter().for_each(Logger::drain);
+        while self.logger.as_ref().is_some_and(|logger| !logger.is_drained) {
+            self.turn(None, None);
+        }
     }
 
     /// `stop` cuts it short by connecting.
@@ -43,49 +46,51 @@ impl Monitor<'_> {
         }
     }
 
-    /// False if there was none.
-    fn pass_on_output(&mut self, run: &mut Run) -> bool {
-        let pieces = run.streams.read();
-        let had_some = !pieces.is_empty();
-        for (stream, bytes) in pieces {
-            self.keep(stream, &bytes);
-            let message = Message::Output(stream, bytes);
-            self.clients.iter_mut().filter(|client| client.is_attached).for_each(|client| client.tell(&message));
-        }
-        had_some
-    }
-
-    /// A full disk costs the log its entries, and the guest nothing.
-    fn keep(&mut self, stream: Stream, bytes: &[u8]) {
-        if self.mark_lost_output()
-            && let Err(cause) = self.log.append(stream, bytes)
-        {
-            self.state.lost_output = Some(Gap { since: Moment::now(), cause: cause.to_string() });
-            _ = self.instance.write_state(&self.state);
+    fn start_logger(&mut self, outputs: Vec<(Stream, File)>) {
+        let clients: Vec<_> = self.clients.iter_mut().filter_map(Client::give_to_logger).collect();
+        match Logger::start(outputs, &self.log, self.state.lost_output.clone(), &clients) {
+            Ok(logger) => self.logger = Some(logger),
+            Err(cause) => self.go_without_logger(format!("can't start its logger: {cause}")),
         }
     }
 
-    /// False while the log has no room to say that it has lost some.
-    fn mark_lost_output(&mut self) -> bool {
-        if self.state.lost_output.take_if(|gap| self.log.mark(gap).is_ok()).is_some() {
-            _ = self.instance.write_state(&self.state);
+    /// A guest whose output nobody can read is killed.
+    fn go_without_logger(&mut self, why: String) {
+        self.take_back_clients();
+        _ = self.state.guest.as_ref().map(|guest| guest.signal(libc::SIGKILL));
+        self.state.error = why;
+    }
+
+    fn take_back_clients(&mut self) {
+        self.clients.iter_mut().for_each(|client| client.has_logger = false);
+    }
+
+    fn serve_logger(&mut self, has_guest: bool) {
+        let Some(event) = self.logger.as_mut().and_then(|logger| logger.serve(&mut self.log)) else { return };
+        if let Event::Loss(gap) = event {
+            self.state.lost_output = gap;
+        } else if let (Some(logger), Event::Killed) = (self.logger.take(), event) {
+            self.state.lost_output.get_or_insert_with(|| Gap::now("its logger was killed"));
+            self.take_back_clients();
+            self.start_logger(logger.outputs);
+            self.logger.iter().filter(|_| !has_guest).for_each(Logger::drain);
+        } else {
+            self.go_without_logger("its logger has crashed".into());
         }
-        self.state.lost_output.is_none()
+        _ = self.instance.write_state(&self.state);
     }
 
     /// Waits for something to do, and does it. True if the guest has ended.
     fn turn(&mut self, mut run: Option<&mut Run>, limit: Option<Duration>) -> bool {
         self.clients.retain(|client| !client.is_done() || client.is_owner);
         let takes_input = run.as_ref().is_none_or(|run| run.streams.pending.len() < MAX_ENTRY);
-        let takes_output = !self.clients.iter().any(Client::is_behind);
 
         let mut waits: Vec<_> =
             self.clients.iter().map(|client| client.interest(takes_input || !client.is_attached)).collect();
+        waits.extend(self.logger.iter().map(|logger| PollFd::new(logger, PollFlags::IN)));
         waits.push(PollFd::new(&self.signals, PollFlags::IN));
         if let Some(Run { handle, streams, .. }) = run.as_deref() {
             waits.push(PollFd::new(handle, PollFlags::IN));
-            let outputs = streams.outputs.iter().filter(|_| takes_output);
-            waits.extend(outputs.map(|(_, output)| PollFd::new(output, PollFlags::IN)));
             let input = streams.input.iter().filter(|_| !streams.pending.is_empty());
             waits.extend(input.map(|input| PollFd::new(input, PollFlags::OUT)));
         }
@@ -93,6 +98,7 @@ impl Monitor<'_> {
         _ = poll(&mut waits, limit.and_then(|limit| Timespec::try_from(limit).ok()).as_ref());
         let events: Vec<_> = waits.iter().map(PollFd::revents).collect();
         let (of_clients, others) = events.split_at(self.clients.len());
+        let (of_logger, others) = others.split_at(self.logger.iter().len());
 
         for (client, events) in of_clients.iter().enumerate() {
             for request in self.clients[client].serve(*events) {
@@ -101,6 +107,12 @@ impl Monitor<'_> {
                     _ => self.obey(request, run.as_deref_mut()),
                 }
             }
+        }
+        if of_logger.iter().any(|events| !events.is_empty()) {
+            self.serve_logger(run.is_some());
+        }
+        if let Some(logger) = self.logger.as_ref().filter(|logger| !logger.is_drained) {
+            self.clients.iter_mut().filter_map(Client::give_to_logger).for_each(|client| logger.attach(client));
         }
         let is_signalled = !others[0].is_empty() && self.signals.next().is_ok();
         let has_lost_owner = self.clients.iter().any(|client| client.is_owner && client.is_done());
@@ -115,9 +127,6 @@ impl Monitor<'_> {
             _ = run.process.signal(if has_lost_owner { libc::SIGKILL } else { self.instance.record.stop_signal });
         }
         run.streams.write();
-        if takes_output {
-            self.pass_on_output(run);
-        }
         !others[1].is_empty()
     }
 
@@ -134,7 +143,7 @@ impl Monitor<'_> {
             Message::Input(bytes) if record.interactive => streams.pending.extend(bytes),
             Message::EndOfInput => streams.is_ending |= record.input_once && !record.terminal,
             Message::ReaderGone(_) if record.terminal => _ = nabla_streams::terminal::report_reader_gone(handle),
-            Message::ReaderGone(stream) => streams.outputs.retain(|(other, _)| *other != stream),
+            Message::ReaderGone(stream) => self.logger.iter_mut().for_each(|logger| logger.close(stream)),
             Message::Resize(size) => {
                 self.size = Some(size);
                 streams.resize(size);
