@@ -13,6 +13,8 @@ TABLE = (ROOT / "host/src/helpers.rs").read_text()
 HELPERS, SUPERVISORS = (set(re.findall(rf'{kind} {{\s*name: c"(.*?)"', TABLE)) for kind in ("Helper", "Supervisor"))
 # These two start other processes, and read nothing that a guest wrote.
 UNCONFINED = {*SUPERVISORS, "nabla-monitor", "solo5-blkserver"}
+# It belongs to the core, and installs its filter at the guest's first fork.
+INIT = "solo5-init"
 ECHO = ["dash", "-c", "echo ready; while read -r line; do echo $line; done"]
 
 
@@ -24,8 +26,9 @@ def test_every_helper_is_confined_while_it_serves(site, docker, tools, blkserver
     docker("run", "-dit", "--name=a", *devices, tools, *ECHO, **inside)
     on_server = [f"--socket={blkserver(size='64M').socket}", "-v", "other:/other:size=16M"]
     docker("run", "-di", "--name=b", *on_server, tools, *ECHO, **inside)
-    docker.await_log("a", "ready")
-    docker("exec", "-d", "a", "busybox", "sleep", "1000", **inside)
+    for name in "a", "b":
+        docker.await_log(name, "ready")
+        docker("exec", "-d", name, "busybox", "sleep", "1000", **inside)
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     oci.must("exec", "--detach", f"--pid-file={tmp_path}/pid", oci.start("sleep", "1000"), "sleep", "1000", **quiet)
     engines_exec = int((tmp_path / "pid").read_text())
@@ -34,7 +37,7 @@ def test_every_helper_is_confined_while_it_serves(site, docker, tools, blkserver
         with suppress(OSError):
             found = [status(pid) for pid in [engines_exec, *site.host.processes()]]
             confined, others = ({it["Name"] for it in found if (it["Seccomp"] == "2") == so} for so in (True, False))
-            return confined >= HELPERS and others <= UNCONFINED
+            return confined >= HELPERS and others - {INIT} <= UNCONFINED
 
     assert len(HELPERS) == TABLE.count(": Helper =")
     wait_until(are_all_confined, "every helper's filter")

@@ -9,6 +9,7 @@ use super::{Pid, exit, wait};
 use crate::signals;
 
 /// Returns in both processes: the child's id in the parent, and `None` in the child.
+#[expect(clippy::disallowed_methods, reason = "this is the one place for it")]
 pub fn fork_and_continue() -> io::Result<Option<Pid>> {
     // SAFETY: the process has one thread.
     outcome(unsafe { libc::fork() }.into())

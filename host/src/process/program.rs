@@ -21,6 +21,7 @@ const STACK_SIZE: usize = 64 << 10;
 /// of the terminal's signals. It gets the other end of the result from [`inherit_channel`].
 ///
 /// A guest's start doesn't wait for the exec. If that fails though the program is there, the orphan says so.
+#[expect(clippy::disallowed_methods, reason = "this is the one place for it")]
 pub fn spawn(program: &Path, words: &[impl AsRef<OsStr>]) -> io::Result<Channel> {
     accessat(CWD, program, Access::EXEC_OK, AtFlags::EACCESS)?;
     let (channel, theirs) = Channel::pair()?;

@@ -5,7 +5,6 @@
 
 use std::fs::{self, DirBuilder, File, Metadata};
 use std::io::{self, ErrorKind, Seek};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -89,7 +88,7 @@ fn make(folder: &Path, place: &Path, mut original: &File, size: u64) -> io::Resu
     copy.set_modified(started)?;
     copy.sync_all()?;
     fs::create_dir_all(place.parent().unwrap_or(folder))?;
-    match linkat(CWD, format!("/proc/self/fd/{}", copy.as_raw_fd()), CWD, place, AtFlags::SYMLINK_FOLLOW) {
+    match linkat(CWD, nabla_host::descriptors::path(copy), CWD, place, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
         Err(error) => Err(error.into()),
     }

@@ -7,7 +7,7 @@ use std::{fs, io};
 use libos_launch::exec::{LARGEST_PACKET, SESSION_SIZE, ToGuest};
 use nabla_host::helpers::EXEC_SERVER;
 use nabla_host::signals::Set;
-use nabla_host::{descriptors, process};
+use nabla_host::{descriptors, privileges, process};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, fcntl_dupfd_cloexec, read, retry_on_intr, write};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -40,6 +40,13 @@ fn serve(guest: &OwnedFd, listener: &OwnedFd) -> io::Result<()> {
     let (clients, hang_up) = (Vec::with_capacity(MOST_CLIENTS), ToGuest::HangUp.encode());
     let mut server = Server { guest, listener: stdio::stdout(), clients, last_session: 0, waiting: 0, hang_up };
     let [mut inbound, mut outbound] = [vec![0; LARGEST_PACKET], vec![0; LARGEST_PACKET]];
+    // Most guests never get a client, and nothing is read before then. So no start pays for compiling the filter.
+    privileges::give_up().map_err(io::Error::other)?;
+    let mut first = [PollFd::new(&server.guest, PollFlags::empty()), PollFd::new(&server.listener, PollFlags::IN)];
+    retry_on_intr(|| poll(&mut first, None))?;
+    if !first[0].revents().is_empty() {
+        return Ok(());
+    }
     EXEC_SERVER.confine().map_err(io::Error::other)?;
     while retry_on_intr(|| server.step(&mut inbound, &mut outbound)).is_ok() {}
     // Giving the buffers back could take a call that the filter refuses.
