@@ -122,7 +122,9 @@ def test_a_guest_is_never_given_another_volume_of_the_same_name(blkserver, remot
 def reconnector_of(guest):
     """It is the only other process that holds the guest's stderr."""
     stderr = os.readlink(f"/proc/{guest.process.pid}/fd/2")
-    reconnectors = [pid for pid in os.listdir("/proc") if pid.isdigit() and process_status(pid).get("Name") == "reconnector"]
+    reconnectors = [
+        pid for pid in os.listdir("/proc") if pid.isdigit() and process_status(pid).get("Name") == "reconnector"
+    ]
     return next(int(pid) for pid in reconnectors if os.path.realpath(f"/proc/{pid}/fd/2").endswith(stderr))
 
 

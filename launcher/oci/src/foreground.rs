@@ -18,7 +18,8 @@ pub fn run(globals: &Globals, options: &Create) -> Result<u8> {
     Set::ALL.block();
     let status = match (lifecycle::start(&container, &globals.log), container.record.guest, master) {
         (Ok(()), Some(guest), Some(master)) => {
-            let relayed = relay_master(master, |signal| guest.signal_guest(signal).unwrap_or_else(|it| globals.log.warn(it)));
+            let relayed =
+                relay_master(master, |signal| guest.signal_guest(signal).unwrap_or_else(|it| globals.log.warn(it)));
             relayed.map_err(Into::into).and_then(|()| forward_signals(guest))
         }
         (Ok(()), Some(guest), None) if !options.detach => forward_signals(guest),
