@@ -68,8 +68,9 @@ impl Routing {
         // A `struct tc_mirred`, for which the bindings have no type.
         let mirred = [0, 0, STOLEN, 0, 0, REDIRECT_TO_EGRESS, to].map(u32::to_ne_bytes);
         let mut request = self.make_room(from, place)?;
-        let action = request.encode().nested_options_u32().push_sel(everything).array_act().entry_nested();
-        action.nested_options_mirred().push_parms(mirred.as_flattened());
+        let actions = request.encode().nested_options_u32().push_sel(everything).array_act();
+        // The bindings number the actions from 0, and the kernel skips that number.
+        actions.entry_nested().end_nested().entry_nested().nested_options_mirred().push_parms(mirred.as_flattened());
         self.0.change(&request)
     }
 
