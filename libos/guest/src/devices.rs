@@ -3,8 +3,9 @@
 use alloc::rc::Rc;
 use core::ffi::CStr;
 
-use libos::Result;
-use libos::platform::{BlockCompletion, BlockDevice, BlockRequest, Machine, NetDevice};
+use libos::platform::convert::to_usize;
+use libos::platform::errno::Result;
+use libos::platform::{BlockCompletion, BlockDevice, BlockRequest, ExecChannel, Machine, NetDevice, RequestQueue};
 use solo5_abi::linux::{self, KIND_EXEC, KIND_FOLDERS, KIND_INPUT, KIND_READER_GONE, KIND_ROOM, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Header, KIND_BLOCK, KIND_NET};
 use solo5_abi::nabla::{Reply, call, status};
@@ -14,9 +15,12 @@ use crate::tender::{errno, hypercall, info};
 struct Device<Properties> {
     name: &'static str,
     handle: u32,
-    kind: u32,
+
     properties: Properties,
 }
+
+/// In place of the properties of the channel for `exec`, which has none.
+struct Exec;
 
 pub fn find() -> Machine {
     let header = info().boot.manifest as *const Header;
@@ -28,12 +32,10 @@ pub fn find() -> Machine {
         // SAFETY: both kinds of properties are all integers.
         let (net, block) = unsafe { (entry.properties.net, entry.properties.block) };
         match entry.kind {
-            KIND_NET => machine.nets.push(Rc::new(Device { name, handle, kind: entry.kind, properties: net })),
-            KIND_BLOCK => machine.blocks.push(Rc::new(Device { name, handle, kind: entry.kind, properties: block })),
-            KIND_FOLDERS => {
-                machine.folders = Some(Rc::new(Device { name, handle, kind: entry.kind, properties: block }))
-            }
-            KIND_EXEC => machine.exec = Some(Rc::new(Device { name, handle, kind: entry.kind, properties: net })),
+            KIND_NET => machine.nets.push(Rc::new(Device { name, handle, properties: net })),
+            KIND_BLOCK => machine.blocks.push(Rc::new(Device { name, handle, properties: block })),
+            KIND_FOLDERS => machine.folders = Some(Rc::new(Device { name, handle, properties: block })),
+            KIND_EXEC => machine.exec = Some(Rc::new(Device { name, handle, properties: Exec })),
             KIND_INPUT => machine.input = handle,
             KIND_SIGNALS => machine.signals = handle,
             KIND_ROOM => machine.outputs[output].room = handle,
@@ -49,7 +51,7 @@ pub fn find() -> Machine {
 
 impl<Properties> Device<Properties> {
     fn call(&self, number: u64, a: u64, b: u64, c: u64) -> Result<usize, Reply> {
-        hypercall(number, [self.handle.into(), a, b, c]).map(|value| value as usize)
+        hypercall(number, [self.handle.into(), a, b, c]).map(to_usize)
     }
 }
 
@@ -75,23 +77,31 @@ impl NetDevice for Device<manifest::Net> {
     }
 
     fn receive(&self, frame: &mut [u8]) -> Option<usize> {
-        let number = if self.kind == KIND_EXEC { linux::call::EXEC_READ } else { call::NET_READ };
-        self.call(number, frame.as_mut_ptr() as u64, frame.len() as u64, 0).ok()
+        self.call(call::NET_READ, frame.as_mut_ptr() as u64, frame.len() as u64, 0).ok()
     }
 
     fn send(&self, frame: &[u8]) -> Result<()> {
-        let number = if self.kind == KIND_EXEC { linux::call::EXEC_WRITE } else { call::NET_WRITE };
-        self.call(number, frame.as_ptr() as u64, frame.len() as u64, 0).map(drop).map_err(errno)
+        self.call(call::NET_WRITE, frame.as_ptr() as u64, frame.len() as u64, 0).map(drop).map_err(errno)
+    }
+}
+
+impl ExecChannel for Device<Exec> {
+    fn handle(&self) -> u32 {
+        self.handle
+    }
+
+    fn receive(&self, packet: &mut [u8]) -> Option<usize> {
+        self.call(linux::call::EXEC_READ, packet.as_mut_ptr() as u64, packet.len() as u64, 0).ok()
+    }
+
+    fn send(&self, packet: &[u8]) -> Result<()> {
+        self.call(linux::call::EXEC_WRITE, packet.as_ptr() as u64, packet.len() as u64, 0).map(drop).map_err(errno)
     }
 }
 
 impl BlockDevice for Device<manifest::Block> {
     fn name(&self) -> &str {
         self.name
-    }
-
-    fn handle(&self) -> u32 {
-        self.handle
     }
 
     fn capacity(&self) -> u64 {
@@ -117,10 +127,20 @@ impl BlockDevice for Device<manifest::Block> {
     fn allocate(&self, offset: u64, length: u64) -> Result<()> {
         self.call(linux::call::BLOCK_ALLOCATE, offset, length, 0).map(drop).map_err(errno)
     }
+}
+
+impl RequestQueue for Device<manifest::Block> {
+    fn handle(&self) -> u32 {
+        self.handle
+    }
 
     unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {
         self.call(call::BLOCK_SUBMIT, requests.as_ptr() as u64, requests.len() as u64, 0).or_else(|reply| {
-            if reply.status == status::AGAIN || reply.value != 0 { Ok(reply.value as usize) } else { Err(errno(reply)) }
+            if reply.status == status::AGAIN || reply.value != 0 {
+                Ok(to_usize(reply.value))
+            } else {
+                Err(errno(reply))
+            }
         })
     }
 

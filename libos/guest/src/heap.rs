@@ -5,6 +5,8 @@ use core::cell::Cell;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::Relaxed};
 
+use libos::platform::convert::to_usize;
+
 struct Counted {
     heap: solo5::runtime::Heap,
     used: Cell<usize>,
@@ -22,17 +24,17 @@ pub unsafe fn create(memory: Range<u64>) {
     // SAFETY: the caller's promise.
     unsafe {
         counted.write(Counted { heap: solo5::runtime::Heap::empty(), used: Cell::new(0) });
-        (*counted).heap.add(counted.add(1).cast(), (memory.end - memory.start) as usize - size_of::<Counted>());
+        (*counted).heap.add(counted.add(1).cast(), to_usize(memory.end - memory.start) - size_of::<Counted>());
     }
     HEAP.0.store(counted, Relaxed);
 }
 
-static IS_SPENT: AtomicBool = AtomicBool::new(false);
+static IS_EXHAUSTED: AtomicBool = AtomicBool::new(false);
 
 /// Whether an allocation has failed. The heap is larger than `--mem`, so the guest is then far beyond its limit.
 #[cfg(not(test))]
-pub fn is_spent() -> bool {
-    IS_SPENT.load(Relaxed)
+pub fn is_exhausted() -> bool {
+    IS_EXHAUSTED.load(Relaxed)
 }
 
 pub fn used() -> usize {
@@ -50,7 +52,7 @@ impl SharedHeap {
     fn check(&self, block: *mut u8, size: usize) -> *mut u8 {
         if block.is_null() {
             self.count(0, size);
-            IS_SPENT.store(true, Relaxed);
+            IS_EXHAUSTED.store(true, Relaxed);
         }
         block
     }

@@ -4,7 +4,6 @@
 //! the launcher's message, then the heap, then the pages.
 
 #![no_std]
-#![allow(clippy::cast_possible_truncation, reason = "hypercalls return sizes and error numbers in 64 bits")]
 
 extern crate alloc;
 
@@ -16,7 +15,8 @@ mod tender;
 use alloc::boxed::Box;
 use core::fmt::Display;
 
-use libos::memory::USER_END;
+use libos::platform::USER_END;
+use libos::platform::convert::to_usize;
 use libos::platform::{Machine, PageSource};
 use libos_launch::Launch;
 use solo5_abi::linux::rights::{READ, WRITE};
@@ -59,8 +59,9 @@ extern "C" fn solo5_app_main() -> ! {
         wall: info.wall,
         ..devices::find()
     };
-    _ = tender::hypercall(call::SET_TRAP_HANDLER, [libos::arch::on_trap as *const () as u64, 0, 0, 0]);
-    libos::boot::run(Box::leak(Box::new(Tender::new(STACKS_START..SHARED_START))), machine)
+    _ = tender::hypercall(call::SET_TRAP_HANDLER, [libos::platform::arch::on_trap as *const () as u64, 0, 0, 0]);
+    // SAFETY: the tender calls this function once.
+    unsafe { libos::boot::run(Box::leak(Box::new(Tender::new(STACKS_START..SHARED_START))), machine) }
 }
 
 fn map(start: u64, size: u64, rights: u64, source: PageSource) -> u64 {
@@ -74,7 +75,7 @@ fn map(start: u64, size: u64, rights: u64, source: PageSource) -> u64 {
 /// The range stays mapped and unchanged.
 unsafe fn bytes(start: u64, size: u64) -> &'static [u8] {
     // SAFETY: the caller's promise.
-    unsafe { core::slice::from_raw_parts(start as *const u8, size as usize) }
+    unsafe { core::slice::from_raw_parts(start as *const u8, to_usize(size)) }
 }
 
 fn refuse(why: impl Display) -> ! {

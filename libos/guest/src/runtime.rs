@@ -1,4 +1,4 @@
-//! Last words, which need no heap.
+//! The messages with which the guest dies. They need no heap.
 
 use core::fmt::{self, Display, Write};
 
@@ -26,7 +26,7 @@ pub fn die(why: impl Display, status: u8) -> ! {
 const _: () = {
     #[panic_handler]
     fn panic(info: &core::panic::PanicInfo) -> ! {
-        if crate::heap::is_spent() {
+        if crate::heap::is_exhausted() {
             die("the guest was killed: its memory is used up; raise --mem", 137);
         }
         die(format_args!("the library OS has a bug: {info}"), 255)

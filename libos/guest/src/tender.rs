@@ -4,9 +4,10 @@ use core::cell::Cell;
 use core::ops::Range;
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use libos::platform::convert::{Integer, to_usize};
+use libos::platform::errno::{Errno, Result};
 use libos::platform::{Forked, Forking, Handles, MapError, PageSource, Platform};
-use libos::time::{Nanos, SECOND};
-use libos::{Errno, Result};
+use libos::sched::time::{Nanos, SECOND};
 use solo5_abi::fork;
 use solo5_abi::linux::{self, LinuxInfo, rights, source};
 use solo5_abi::nabla::{Gate, Reply, call, clock, status};
@@ -30,7 +31,7 @@ pub fn errno(reply: Reply) -> Errno {
     match reply.status {
         status::AGAIN => Errno::EAGAIN,
         status::INVALID => Errno::EINVAL,
-        _ if reply.value != 0 => Errno(reply.value as u16),
+        _ if reply.value != 0 => Errno(reply.value.saturate()),
         _ => Errno::EIO,
     }
 }
@@ -40,7 +41,7 @@ fn map_error(reply: Reply) -> MapError {
 }
 
 /// The pieces of the arena in which this host process has ever had memory. Only those need unmapping.
-static WAS_MAPPED: [AtomicBool; (linux::ARENA.end / linux::LONGEST_RANGE) as usize] =
+static WAS_MAPPED: [AtomicBool; to_usize(linux::ARENA.end / linux::LONGEST_RANGE)] =
     [const { AtomicBool::new(false) }; _];
 
 /// Cuts a range at each multiple of the longest that the tender takes.
@@ -59,7 +60,7 @@ pub fn map(range: Range<u64>, rights: u64, from: PageSource) -> Result<(), MapEr
         PageSource::Shared(offset) => (source::SHARED, offset),
     };
     for piece in pieces(range.clone()) {
-        let was_mapped = &WAS_MAPPED[(piece.start / linux::LONGEST_RANGE) as usize];
+        let was_mapped = &WAS_MAPPED[to_usize(piece.start / linux::LONGEST_RANGE)];
         if was_mapped.load(Relaxed) || rights != 0 || from != PageSource::Zeroes {
             was_mapped.store(true, Relaxed);
             let arguments =
@@ -118,23 +119,23 @@ impl Platform for Tender {
         solo5::entropy(buffer);
     }
 
-    fn poll(&self, timeout: Nanos, ignored: Handles, bell: Option<u32>) -> Handles {
-        hypercall(call::POLL, [timeout, ignored, bell.map_or(0, |bell| 1 << bell), 0]).unwrap_or(0)
+    fn poll(&self, timeout: Nanos, ignored: Handles, eventfd: Option<u32>) -> Handles {
+        hypercall(call::POLL, [timeout, ignored, eventfd.map_or(0, |eventfd| 1 << eventfd), 0]).unwrap_or(0)
     }
 
     fn read_stream(&self, handle: u32, buffer: &mut [u8]) -> Result<usize> {
         let arguments = [handle.into(), buffer.as_mut_ptr() as u64, buffer.len() as u64, 0];
-        Ok(hypercall(linux::call::STREAM_READ, arguments).map_err(errno)? as usize)
+        Ok(to_usize(hypercall(linux::call::STREAM_READ, arguments).map_err(errno)?))
     }
 
     fn offer_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize> {
         let arguments = [stream.into(), bytes.as_ptr() as u64, bytes.len() as u64, 0];
-        Ok(hypercall(linux::call::STREAM_OFFER, arguments).map_err(errno)? as usize)
+        Ok(to_usize(hypercall(linux::call::STREAM_OFFER, arguments).map_err(errno)?))
     }
 
     fn write_stream(&self, stream: u32, bytes: &[u8]) -> Result<usize> {
         let arguments = [stream.into(), bytes.as_ptr() as u64, bytes.len() as u64, 0];
-        Ok(hypercall(linux::call::STREAM_WRITE, arguments).map_err(errno)? as usize)
+        Ok(to_usize(hypercall(linux::call::STREAM_WRITE, arguments).map_err(errno)?))
     }
 
     fn map(&self, range: Range<u64>, rights: u32, source: PageSource) -> Result<(), MapError> {
@@ -178,7 +179,7 @@ impl Platform for Tender {
 
 impl Forking for Tender {
     fn limit(&self) -> usize {
-        self.process_limit.unwrap_or(1) as usize
+        to_usize(self.process_limit.unwrap_or(1))
     }
 
     fn private_stack(&self) -> Result<u64> {
@@ -188,7 +189,7 @@ impl Forking for Tender {
 
     fn fork(&self) -> Result<Forked> {
         let value = hypercall(fork::call::FORK, [0; 4]).map_err(errno)?;
-        Ok(if value & fork::IN_CHILD != 0 { Forked::Child(value as u32) } else { Forked::Parent(value as u32) })
+        Ok(if value & fork::IN_CHILD != 0 { Forked::Child(value.low_bits()) } else { Forked::Parent(value.low_bits()) })
     }
 
     fn leave(&self) -> ! {
@@ -197,14 +198,14 @@ impl Forking for Tender {
     }
 
     fn next_death(&self) -> Option<u32> {
-        hypercall(fork::call::NEXT_DEATH, [0; 4]).ok().map(|slot| slot as u32)
+        hypercall(fork::call::NEXT_DEATH, [0; 4]).ok().map(|slot| slot.low_bits())
     }
 
-    fn ring(&self, bell: u32) {
-        _ = hypercall(fork::call::WAKE, [bell.into(), 0, 0, 0]);
+    fn wake(&self, eventfd: u32) {
+        _ = hypercall(fork::call::WAKE, [eventfd.into(), 0, 0, 0]);
     }
 
-    fn hush(&self, bell: u32) {
-        _ = hypercall(fork::call::CLEAR_WAKE, [bell.into(), 0, 0, 0]);
+    fn clear_wake(&self, eventfd: u32) {
+        _ = hypercall(fork::call::CLEAR_WAKE, [eventfd.into(), 0, 0, 0]);
     }
 }

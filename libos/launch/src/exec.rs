@@ -21,7 +21,6 @@ record! {
     /// The fields are as in [`crate::Launch`], whose restrictions hold here too.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Request {
-        /// Without any, nothing runs: the guest's `/etc/passwd` comes as the output, and `/etc/group` as the errors.
         pub arguments: Vec<Vec<u8>>,
         pub environment: Vec<Vec<u8>>,
         /// It must exist.
@@ -65,6 +64,9 @@ pub enum ToGuest<'a> {
     },
     /// Nobody reads this stream any more: 1 is stdout, and 2 is stderr.
     ReaderGone(u8),
+    /// In place of a request and `Start`. Nothing runs: the guest's `/etc/passwd` comes as the output, and its
+    /// `/etc/group` as the errors.
+    ReadAccounts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +74,8 @@ pub enum FromGuest<'a> {
     Started,
     /// In place of `Started`, with a line for the user.
     Refused(&'a [u8]),
+    /// As `Refused`, when the program or its working folder is missing.
+    NotFound(&'a [u8]),
     Output(&'a [u8]),
     Errors(&'a [u8]),
     InputTaken,
@@ -92,6 +96,7 @@ impl<'a> ToGuest<'a> {
             Self::Signal(number) => [5, number].into(),
             Self::Resize { rows, columns } => [&[6][..], &rows.to_le_bytes(), &columns.to_le_bytes()].concat(),
             Self::ReaderGone(stream) => [7, stream].into(),
+            Self::ReadAccounts => [8].into(),
         }
     }
 
@@ -105,6 +110,7 @@ impl<'a> ToGuest<'a> {
             [5, number] => Self::Signal(number),
             [6, a, b, c, d] => Self::Resize { rows: u16::from_le_bytes([a, b]), columns: u16::from_le_bytes([c, d]) },
             [7, stream] => Self::ReaderGone(stream),
+            [8] => Self::ReadAccounts,
             _ => return None,
         })
     }
@@ -115,6 +121,7 @@ impl<'a> FromGuest<'a> {
         let (kind, rest): (u8, &[u8]) = match &self {
             Self::Started => (0, &[]),
             Self::Refused(line) => (1, &line[..line.len().min(PIECE)]),
+            Self::NotFound(line) => (7, &line[..line.len().min(PIECE)]),
             Self::Output(bytes) => (2, bytes),
             Self::Errors(bytes) => (3, bytes),
             Self::InputTaken => (4, &[]),
@@ -134,6 +141,7 @@ impl<'a> FromGuest<'a> {
             [4] => Self::InputTaken,
             [5, status] => Self::Ended(status),
             [6, status] => Self::Exited(status),
+            [7, ref line @ ..] => Self::NotFound(line),
             _ => return None,
         })
     }
@@ -149,7 +157,7 @@ mod tests {
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 2000, ..ProptestConfig::default() })]
         #[test]
-        fn a_packet_is_refused_or_read_exactly(packet in prop::collection::vec(0..8_u8, 0..7)) {
+        fn a_packet_is_refused_or_read_exactly(packet in prop::collection::vec(0..10_u8, 0..7)) {
             if let Some(read) = ToGuest::decode(&packet) {
                 prop_assert_eq!(&read.encode(), &packet);
             }

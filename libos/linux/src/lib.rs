@@ -1,54 +1,69 @@
 //! The Linux system call interface as a library.
 //!
-//! [`calls`] is a thin table over subsystems that know nothing of call numbers. They reach their state through
-//! [`kernel()`], and the world through [`platform`].
+//! # Layers
 //!
-//! One thread at a time runs in here, until it blocks. So state is plain `Rc`, `Cell` and `RefCell`, with one rule:
-//! hold no `RefCell` borrow while blocking.
+//! Each folder is a layer, and imports only the layers before it. `ci/lint layers` reads the order from this list.
+//!
+//! 1. `platform`: the gate to the tender, assembly, error numbers and integer conversions.
+//! 2. `sched`: locks, waiting, time, device drivers, and the scheduler.
+//! 3. `memory`: the account against `--mem`, pages, and copies to and from the program.
+//! 4. `security`: credentials, resource limits, seccomp filters and sandboxes.
+//! 5. `fs`: open files, descriptors, the tree of names, and the file systems.
+//! 6. `mm`: address spaces, mappings of files, and patches to the program's code.
+//! 7. `net`: sockets.
+//! 8. `task`: threads, processes, signals and futexes.
+//! 9. `ipc`: System V's objects, and POSIX message queues.
+//! 10. `tty`: terminals.
+//! 11. `exec`: loading programs, and starting them for the host.
+//! 12. `procfs`: `/proc` and `/sys`.
+//! 13. `calls`: the system calls, as methods of the calling task.
+//! 14. `boot`: puts the layers together, mounts the file systems, and starts the first program.
+//!
+//! A function reaches state only through its last argument, the `Context` of its layer, which gives access to that
+//! layer and those below. Where a layer needs something from above, it declares a small trait, such as `fs::Tasks`, and
+//! `boot` supplies the implementation. Only the entry points from assembly find the kernel from a static.
+//!
+//! # Locking
+//!
+//! **No lock is held while blocking**, and the types enforce that:
+//!
+//! - Shared state lies in a [`sched::Lock`], whose guards borrow the context as `&Context`.
+//! - Whatever may block takes `&mut Context`, so it can't be called while a guard lives.
+//! - Drivers, timers, watchers and destructors get only `&Context`. They pass work that blocks to [`sched::defer`].
+//! - A [`sched::wait::Mutex`] is the one kind of lock that is held while blocking. Its waiters sleep.
+//!
+//! Today one thread at a time runs in here, under the kernel lock of `sched::vcpu`, so a `Lock` only detects reentry.
+//! Mutexes are taken in this order: an open file's position, a mount's names, a file's content, its write-back, and a
+//! host folder's write-back.
+//!
+//! # Where a change belongs
+//!
+//! - A system call is a method of `Task`, and a line in the `calls!` table, both in its family's file in `calls`.
+//! - A file system implements `fs::filesystem::FileSystem`. A kind of mount is an arm of `boot::mounts::mount_one`.
+//! - A kind of open file implements `fs::file::File`.
+//!
+//! Overflow checks are on in every profile, so arithmetic on a value that a program, an image or a disk chooses must be
+//! bounded first, or be `checked_*` or `saturating_*`. [`platform::convert`] has the conversions between integers.
 
 #![cfg_attr(not(test), no_std)]
-#![allow(
-    clippy::cast_possible_truncation,
-    clippy::cast_possible_wrap,
-    clippy::cast_sign_loss,
-    reason = "Linux's interface is defined by C's conversions between registers, ints and longs"
-)]
 
 extern crate alloc;
 
-pub mod arch;
 pub mod boot;
-pub mod calls;
-mod clock;
-mod code;
-pub mod descriptors;
-pub mod driver;
-pub mod errno;
+mod calls;
 mod exec;
-pub mod file;
-pub mod fs;
-mod futex;
-mod host;
+mod fs;
 mod ipc;
-pub mod kernel;
-pub mod log;
-pub mod memory;
-pub mod net;
+mod memory;
+mod mm;
+mod net;
 pub mod platform;
-pub mod ready;
-mod run;
+mod procfs;
 pub mod sched;
-mod seccomp;
-pub mod signal;
-pub mod task;
+mod security;
+mod task;
 #[cfg(test)]
-pub mod testing;
-pub mod time;
-pub mod user;
-pub mod wait;
+mod testing;
+mod tty;
 
-pub use errno::{Errno, Result};
-pub use kernel::kernel;
-pub use libos_launch::RELEASE;
-
-pub const VERSION: &str = "#1 solo5-nabla";
+use platform::errno::{Errno, Result};

@@ -4,27 +4,28 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use crate::platform::{Forking, Handles, Machine, MapError, PageSource, Platform};
-use crate::time::{Nanos, SECOND};
-use crate::{Errno, Result};
+use crate::sched::time::{Nanos, SECOND};
+use crate::{Errno, Result, sched};
 
-struct Host {
+struct FakePlatform {
     now: Cell<Nanos>,
     random: Cell<u64>,
 }
 
 thread_local! {
+    static HAS_KERNEL: Cell<bool> = const { Cell::new(false) };
     static USED: Cell<Nanos> = const { Cell::new(0) };
     static BOOTED: Cell<Nanos> = const { Cell::new(1_700_000_000 * SECOND) };
 }
 
 /// Lets time pass in which the current thread has the processor.
-pub fn compute(time: Nanos) {
-    crate::kernel().platform.poll(time, 0, None);
+pub fn compute(time: Nanos, cx: &sched::Context) {
+    cx.platform().poll(time, 0, None);
     USED.set(USED.get() + time);
 }
 
-pub fn set_wall_clock(to: Nanos) {
-    BOOTED.set(to - crate::time::monotonic());
+pub fn set_wall_clock(to: Nanos, cx: &sched::Context) {
+    BOOTED.set(to - crate::sched::time::monotonic(cx));
 }
 
 pub fn seeded() -> proptest::test_runner::Config {
@@ -36,14 +37,26 @@ fn leak(size: usize) -> u64 {
     (vec![0u8; size + 4096].leak().as_mut_ptr() as u64).next_multiple_of(4096)
 }
 
-pub(crate) fn start() {
-    const SHARED_SIZE: u64 = 256 << 20;
-    let machine =
-        Machine { shared_base: leak(SHARED_SIZE as usize), page_offsets: 0..SHARED_SIZE, ..Machine::default() };
-    crate::kernel::create(Box::leak(Box::new(Host { now: Cell::new(SECOND), random: Cell::new(1) })), machine);
+pub use crate::boot::mounts::mount_system;
+pub use crate::calls::Task;
+
+/// Makes a kernel for the calling test alone. The cases of a property test share one.
+pub fn start() -> &'static mut Task {
+    const SHARED_SIZE: usize = 256 << 20;
+    let cx = if HAS_KERNEL.replace(true) {
+        // SAFETY: the last case has ended, and with it the use of its context.
+        unsafe { sched::Context::at_entry() }
+    } else {
+        let machine =
+            Machine { shared_base: leak(SHARED_SIZE), page_offsets: 0..SHARED_SIZE as u64, ..Machine::default() };
+        let platform = Box::leak(Box::new(FakePlatform { now: Cell::new(SECOND), random: Cell::new(1) }));
+        // SAFETY: each test has a thread, and so process-local values, of its own.
+        unsafe { crate::boot::kernel::create(platform, machine) }
+    };
+    Task::of_mut(Box::leak(Box::new(cx)))
 }
 
-impl Platform for Host {
+impl Platform for FakePlatform {
     fn monotonic(&self) -> Nanos {
         self.now.get()
     }

@@ -26,25 +26,35 @@ impl Session {
         if bytes.len() > LARGEST_REQUEST {
             return Err(Error::TooLarge);
         }
+        let session = Self::connect(folder, request.terminal)?;
+        bytes.chunks(PIECE).for_each(|piece| session.send(ToGuest::Request(piece)));
+        session.resize(size);
+        session.begin(ToGuest::Start)
+    }
+
+    fn connect(folder: &Path, has_terminal: bool) -> Result<Self, Error> {
         let socket = socket_in(folder, |socket, address| net::connect(socket, address));
         let socket = socket.map_err(|cause| match cause.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotOffered,
             _ => cause.into(),
         })?;
-        let session = Self { socket, has_terminal: request.terminal };
-        bytes.chunks(PIECE).for_each(|piece| session.send(ToGuest::Request(piece)));
-        session.resize(size);
-        session.send(ToGuest::Start);
-        match session.receive(&mut vec![0; LARGEST_PACKET]) {
-            Some(FromGuest::Started) => Ok(session),
+        Ok(Self { socket, has_terminal })
+    }
+
+    /// Sends the packet that sets the guest to work, and waits for its answer.
+    fn begin(self, packet: ToGuest) -> Result<Self, Error> {
+        self.send(packet);
+        match self.receive(&mut vec![0; LARGEST_PACKET]) {
+            Some(FromGuest::Started) => Ok(self),
             Some(FromGuest::Refused(why)) => Err(Error::Refused(String::from_utf8_lossy(why).into())),
+            Some(FromGuest::NotFound(why)) => Err(Error::NotFound(String::from_utf8_lossy(why).into())),
             _ => Err(Error::Gone),
         }
     }
 
     /// The guest's `/etc/passwd` and `/etc/group`, as they are now.
     pub fn accounts(folder: &Path) -> Result<[String; 2], Error> {
-        let session = Self::start(folder, &Request::default(), Size::default())?;
+        let session = Self::connect(folder, false)?.begin(ToGuest::ReadAccounts)?;
         let (mut files, mut buffer) = ([Vec::new(), Vec::new()], vec![0; LARGEST_PACKET]);
         while files.iter().all(|file| file.len() <= LARGEST_ACCOUNTS) {
             match session.receive(&mut buffer).ok_or(Error::Gone)? {

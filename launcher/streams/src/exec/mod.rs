@@ -30,6 +30,8 @@ pub enum Error {
     TooLarge,
     #[error("{}", Shown(.0))]
     Refused(String),
+    #[error("{}", Shown(.0))]
+    NotFound(String),
     #[error("the guest has ended, or has its limit of {} such processes", server::MOST_CLIENTS)]
     Gone,
     #[error("the guest's /etc/passwd or /etc/group is larger than 8 MiB")]
@@ -44,9 +46,7 @@ impl Error {
     /// As Docker exits when it can't start the command.
     pub fn status(&self) -> u8 {
         match self {
-            Self::Refused(why) if why.ends_with("not found in $PATH") || why.ends_with("no such file or directory") => {
-                127
-            }
+            Self::NotFound(_) => 127,
             Self::Refused(_) => 126,
             _ => 1,
         }

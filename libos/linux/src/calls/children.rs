@@ -4,14 +4,15 @@ use alloc::rc::Rc;
 
 use linux_raw_sys::general::*;
 
-use super::lacking;
-use super::resources;
+use super::{Task, lacking, resources};
 use crate::ipc::semaphores;
 use crate::memory::PAGE_SIZE;
-use crate::signal::{self, Info};
-use crate::task::{self, Birth, Change, Process, Thread, pidfd};
-use crate::user::{Plain, UserPtr};
-use crate::{Errno, Result, descriptors};
+use crate::memory::user::UserPtr;
+use crate::platform::Plain;
+use crate::platform::convert::Integer;
+use crate::task::signal::{self, Info};
+use crate::task::{Change, ForkOptions, Process, Thread, pidfd};
+use crate::{Errno, Result, task};
 
 /// Above this an address can't be loaded into a segment's base.
 pub const ADDRESSES_END: u64 = (1 << 47) - 4096;
@@ -47,108 +48,91 @@ impl Cloning {
         self.has(CLONE_SETTLS).then_some(self.thread_pointer)
     }
 
-    fn thread(&self) -> Result<Rc<Thread>> {
+    fn thread(&self, task: &Task) -> Result<Rc<Thread>> {
         const NEEDED: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
         if self.flags & !u64::from(FOR_ANY) != NEEDED.into() {
             return Err(Errno::EINVAL);
         }
-        let child = task::clone_thread(self.stack, self.thread_pointer())?;
+        let child = task::clone_thread(self.stack, self.thread_pointer(), task)?;
         if self.has(CLONE_CHILD_SETTID) {
-            _ = UserPtr::new(self.child_id).write(child.id.get());
+            _ = UserPtr::new(self.child_id).write(child.id.get(), task);
         }
         Ok(child)
     }
 
-    fn process(&self, number: u32) -> Result<Rc<Thread>> {
+    fn process(&self, number: u32, task: &mut Task) -> Result<Rc<Thread>> {
         let known = u64::from(FOR_ANY | CLONE_VM | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
         if self.has(NAMESPACES) {
             return Err(Errno::EPERM);
         } else if self.exit_signal > signal::LAST.into() {
             return Err(Errno::EINVAL);
         } else if self.flags & !known != 0 || self.has(CLONE_VM) && !self.has(CLONE_VFORK) {
-            return lacking(number, ", for a process that shares more than a child of vfork,");
+            return lacking(number, ", for a process that shares more than a child of vfork,", task);
         } else if self.has(CLONE_PIDFD) {
-            UserPtr::new(self.pidfd).write(descriptors::next_free(0)?)?;
+            UserPtr::new(self.pidfd).write(task.descriptors().next_free(0, task)?, task)?;
         }
-        let child = task::fork(&Birth {
-            borrows_memory: self.has(CLONE_VM),
-            stack: self.stack,
-            thread_pointer: self.thread_pointer(),
-            exit_signal: self.exit_signal as u32,
-            id_at: if self.has(CLONE_CHILD_SETTID) { self.child_id } else { 0 },
-        })?;
+        let child = task::fork(
+            &ForkOptions {
+                borrows_memory: self.has(CLONE_VM),
+                stack: self.stack,
+                thread_pointer: self.thread_pointer(),
+                exit_signal: self.exit_signal.saturate::<u32>(),
+                id_at: if self.has(CLONE_CHILD_SETTID) { self.child_id } else { 0 },
+            },
+            task,
+        )?;
         if self.flags & CLONE_CLEAR_SIGHAND != 0 {
-            child.process.signals.forget_handlers();
+            child.process.signals.forget_handlers(task);
         }
         if self.has(CLONE_PIDFD) {
-            _ = UserPtr::new(self.pidfd).write(pidfd::open(child.process.clone(), 0).unwrap_or(-1));
+            _ = UserPtr::new(self.pidfd).write(pidfd::open(child.process.clone(), 0, task).unwrap_or(-1), task);
         }
         Ok(child)
     }
 
-    fn run(&self, number: u32) -> Result<i32> {
+    fn run(&self, number: u32, task: &mut Task) -> Result<i32> {
         if self.thread_pointer().is_some_and(|address| address >= ADDRESSES_END) {
             return Err(Errno::EPERM);
         }
-        let child = if self.has(CLONE_THREAD) { self.thread() } else { self.process(number) }?;
+        let child = if self.has(CLONE_THREAD) { self.thread(task) } else { self.process(number, task) }?;
         let id = child.id.get();
         if self.has(CLONE_PARENT_SETTID) {
-            _ = UserPtr::new(self.parent_id).write(id);
+            _ = UserPtr::new(self.parent_id).write(id, task);
         }
         if self.has(CLONE_CHILD_CLEARTID) {
             child.clear_on_exit.set(self.child_id);
         }
         if self.has(CLONE_SYSVSEM) {
-            child.semaphore_undo.replace(Some(semaphores::undo()));
+            child.semaphore_undo.replace(Some(semaphores::undo(task) as _));
         }
         if self.has(CLONE_VFORK) {
-            task::wait_for_program(&child.process, self.has(CLONE_VM));
+            task::wait_for_program(&child.process, self.has(CLONE_VM), task);
         }
         Ok(id)
     }
 }
 
-fn clone(flags: u32, stack: u64, parent_id: u64, child_id: u64, thread_pointer: u64) -> Result<i32> {
-    let (flags, exit_signal) = ((flags & !CSIGNAL).into(), (flags & CSIGNAL).into());
-    Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd: parent_id }.run(__NR_clone)
-}
-
 /// Reads a structure of which the caller may know fewer fields or more. Those that we don't know must be zero.
-pub fn read_extensible<T: Plain>(from: UserPtr, size: usize) -> Result<T> {
-    let (mut value, bytes) = (T::zeroed(), if size <= PAGE_SIZE { from.read_vec(size) } else { Err(Errno::E2BIG) }?);
+pub fn read_extensible<T: Plain>(from: UserPtr, size: usize, task: &Task) -> Result<T> {
+    let (mut value, bytes) =
+        (T::zeroed(), if size <= PAGE_SIZE { from.read_vec(size, task) } else { Err(Errno::E2BIG) }?);
     let (known, rest) = bytes.split_at(size.min(size_of::<T>()));
     value.as_bytes_mut()[..known.len()].copy_from_slice(known);
     if rest.iter().all(|&byte| byte == 0) { Ok(value) } else { Err(Errno::E2BIG) }
 }
 
-fn clone3(arguments: UserPtr<u8>, size: usize) -> Result<i32> {
-    if size < CLONE_ARGS_SIZE_VER0 as usize {
-        return Err(Errno::EINVAL);
-    }
-    let [flags, pidfd, child_id, parent_id, exit_signal, stack, stack_size, thread_pointer, ids, id_count, _group] =
-        read_extensible::<[u64; 11]>(arguments, size)?;
-    let is_thread = flags & u64::from(CLONE_THREAD) != 0;
-    if flags & u64::from(CLONE_DETACHED) != 0
-        || is_thread && exit_signal != 0
-        || (stack == 0) != (stack_size == 0)
-        || (ids == 0) != (id_count == 0)
-    {
-        return Err(Errno::EINVAL);
-    } else if id_count != 0 {
-        // Nobody may choose a child's id.
-        return Err(Errno::EPERM);
-    }
-    let stack = stack.wrapping_add(stack_size);
-    Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd }.run(__NR_clone3)
-}
-
-fn fork(flags: u32) -> Result<i32> {
-    Cloning { flags: flags.into(), exit_signal: SIGCHLD.into(), ..Cloning::default() }.run(__NR_fork)
+fn fork(flags: u32, task: &mut Task) -> Result<i32> {
+    Cloning { flags: flags.into(), exit_signal: SIGCHLD.into(), ..Cloning::default() }.run(__NR_fork, task)
 }
 
 /// The first change among the children that are `wanted`. None if there is none yet, and the options say not to wait.
-fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) -> Result<Option<(Rc<Process>, Change)>> {
-    let (parent, thread) = (task::process(), task::thread());
+fn wait(
+    wanted: impl Fn(&Process) -> bool,
+    options: u32,
+    to: UserPtr<rusage>,
+    task: &mut Task,
+) -> Result<Option<(Rc<Process>, Change)>> {
+    let (parent, thread) = (task.process(), task.thread());
     let is_of_kind = |child: &Process| {
         (options & __WALL != 0 || (child.family.exit_signal.get() != SIGCHLD) == (options & __WCLONE != 0))
             && (options & __WNOTHREAD == 0 || child.is_child_of(&thread))
@@ -158,10 +142,12 @@ fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) ->
         Change::Stopped(_) => options & WSTOPPED != 0,
         Change::Continued => options & WCONTINUED != 0,
     };
-    let found = parent.family.children_changed.retry_unless(options & WNOHANG != 0, || {
+    let found = parent.family.children_changed.retry_unless(options & WNOHANG != 0, task, |_| {
         let mut children = parent.children().into_iter().filter(|child| wanted(child) && is_of_kind(child)).peekable();
         children.peek().ok_or(Errno::ECHILD)?;
-        children.find_map(|child| child.family.news.get().filter(is_asked).map(|it| (child, it))).ok_or(Errno::EAGAIN)
+        children
+            .find_map(|child| child.family.unreported.get().filter(is_asked).map(|it| (child, it)))
+            .ok_or(Errno::EAGAIN)
     });
     let (child, change) = match found {
         Err(Errno::EAGAIN) => return Ok(None),
@@ -169,67 +155,101 @@ fn wait(wanted: impl Fn(&Process) -> bool, options: u32, to: UserPtr<rusage>) ->
     };
     let usage = child.usage() + child.family.children_usage.get();
     if options & WNOWAIT == 0 {
-        child.family.news.set(None);
+        child.family.unreported.set(None);
         if matches!(change, Change::Ended(_)) {
             parent.family.children_usage.update(|sum| sum + usage);
-            task::reap(&child);
+            task::reap(&child, task);
         }
     }
-    to.write_unless_null(resources::describe(usage))?;
+    to.write_unless_null(resources::describe(usage), task)?;
     Ok(Some((child, change)))
 }
 
 const WHOSE: u32 = __WALL | __WCLONE | __WNOTHREAD;
 
-fn wait4(target: i32, status: UserPtr<u32>, options: u32, usage: UserPtr<rusage>) -> Result<i32> {
-    if options & !(WNOHANG | WUNTRACED | WCONTINUED | WHOSE) != 0 {
-        return Err(Errno::EINVAL);
+impl Task {
+    fn clone(&mut self, flags: u32, stack: u64, parent_id: u64, child_id: u64, thread_pointer: u64) -> Result<i32> {
+        let (flags, exit_signal) = ((flags & !CSIGNAL).into(), (flags & CSIGNAL).into());
+        Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd: parent_id }
+            .run(__NR_clone, self)
     }
-    let group = if target == 0 { task::process().group() } else { target.checked_neg().ok_or(Errno::ESRCH)? };
-    let wanted = |child: &Process| if target > 0 { child.id == target } else { target == -1 || child.group() == group };
-    let Some((child, change)) = wait(wanted, options | WEXITED, usage)? else { return Ok(0) };
-    status.write_unless_null(change.status()).map(|()| child.id)
-}
 
-fn waitid(kind: u32, id: i32, to: UserPtr<Info>, options: u32, usage: UserPtr<rusage>) -> Result<()> {
-    const CHANGES: u32 = WEXITED | WSTOPPED | WCONTINUED;
-    if options & !(WNOHANG | WNOWAIT | CHANGES | WHOSE) != 0 || options & CHANGES == 0 {
-        return Err(Errno::EINVAL);
-    }
-    let found = match (kind, id) {
-        (P_ALL, _) => wait(|_| true, options, usage)?,
-        (P_PID, 1..) => wait(|child| child.id == id, options, usage)?,
-        (P_PGID, 0..) => {
-            let group = if id == 0 { task::process().group() } else { id };
-            wait(|child| child.group() == group, options, usage)?
+    fn clone3(&mut self, arguments: UserPtr<u8>, size: usize) -> Result<i32> {
+        if size < CLONE_ARGS_SIZE_VER0 as usize {
+            return Err(Errno::EINVAL);
         }
-        (P_PIDFD, 0..) => {
-            let open = descriptors::get(id)?;
-            let (process, hurry) = (pidfd::process_of(&open)?, if open.is_nonblocking() { WNOHANG } else { 0 });
-            let found = wait(|child| core::ptr::eq(child, &*process), options | hurry, usage)?;
-            if found.is_none() && options & WNOHANG == 0 {
-                return Err(Errno::EAGAIN);
+        let [flags, pidfd, child_id, parent_id, exit_signal, stack, stack_size, thread_pointer, ids, id_count, _group] =
+            read_extensible::<[u64; 11]>(arguments, size, self)?;
+        let is_thread = flags & u64::from(CLONE_THREAD) != 0;
+        if flags & u64::from(CLONE_DETACHED) != 0
+            || is_thread && exit_signal != 0
+            || (stack == 0) != (stack_size == 0)
+            || (ids == 0) != (id_count == 0)
+        {
+            return Err(Errno::EINVAL);
+        } else if id_count != 0 {
+            // Nobody may choose a child's id.
+            return Err(Errno::EPERM);
+        }
+        let stack = stack.wrapping_add(stack_size);
+        Cloning { flags, exit_signal, stack, thread_pointer, parent_id, child_id, pidfd }.run(__NR_clone3, self)
+    }
+
+    fn wait4(&mut self, target: i32, status: UserPtr<u32>, options: u32, usage: UserPtr<rusage>) -> Result<i32> {
+        if options & !(WNOHANG | WUNTRACED | WCONTINUED | WHOSE) != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let group = if target == 0 { self.process().group() } else { target.checked_neg().ok_or(Errno::ESRCH)? };
+        let wanted =
+            |child: &Process| if target > 0 { child.id == target } else { target == -1 || child.group() == group };
+        let Some((child, change)) = wait(wanted, options | WEXITED, usage, self)? else { return Ok(0) };
+        status.write_unless_null(change.status(), self).map(|()| child.id)
+    }
+
+    fn waitid(&mut self, kind: u32, id: i32, to: UserPtr<Info>, options: u32, usage: UserPtr<rusage>) -> Result<()> {
+        const CHANGES: u32 = WEXITED | WSTOPPED | WCONTINUED;
+        if options & !(WNOHANG | WNOWAIT | CHANGES | WHOSE) != 0 || options & CHANGES == 0 {
+            return Err(Errno::EINVAL);
+        }
+        let found = match (kind, id) {
+            (P_ALL, _) => wait(|_| true, options, usage, self)?,
+            (P_PID, 1..) => wait(|child| child.id == id, options, usage, self)?,
+            (P_PGID, 0..) => {
+                let group = if id == 0 { self.process().group() } else { id };
+                wait(|child| child.group() == group, options, usage, self)?
             }
-            found
-        }
-        _ => return Err(Errno::EINVAL),
-    };
-    to.write_unless_null(found.map(|(child, change)| change.info(&child)).unwrap_or_default())
-}
-
-fn pidfd_open(id: i32, flags: u32) -> Result<i32> {
-    if id <= 0 || flags & !O_NONBLOCK != 0 {
-        return Err(Errno::EINVAL);
+            (P_PIDFD, 0..) => {
+                let open = self.descriptors().get(id, self)?;
+                let (process, no_wait) = (pidfd::process_of(&open)?, if open.is_nonblocking() { WNOHANG } else { 0 });
+                let found = wait(|child| core::ptr::eq(child, &*process), options | no_wait, usage, self)?;
+                if found.is_none() && options & WNOHANG == 0 {
+                    return Err(Errno::EAGAIN);
+                }
+                found
+            }
+            _ => return Err(Errno::EINVAL),
+        };
+        to.write_unless_null(found.map(|(child, change)| change.info(&child, self)).unwrap_or_default(), self)
     }
-    pidfd::open(Some(task::find_process(id)?).filter(|process| process.id == id).ok_or(Errno::EINVAL)?, flags)
+
+    fn pidfd_open(&mut self, id: i32, flags: u32) -> Result<i32> {
+        if id <= 0 || flags & !O_NONBLOCK != 0 {
+            return Err(Errno::EINVAL);
+        }
+        pidfd::open(
+            Some(task::find_process(id, self)?).filter(|process| process.id == id).ok_or(Errno::EINVAL)?,
+            flags,
+            self,
+        )
+    }
 }
 
 calls! {
-    __NR_clone => clone,
-    __NR_clone3 => clone3,
-    __NR_fork => || fork(0),
-    __NR_vfork => || fork(CLONE_VM | CLONE_VFORK),
-    __NR_wait4 => wait4,
-    __NR_waitid => waitid,
-    __NR_pidfd_open => pidfd_open,
+    __NR_clone => Task::clone,
+    __NR_clone3 => Task::clone3,
+    __NR_fork => |task| fork(0, task),
+    __NR_vfork => |task| fork(CLONE_VM | CLONE_VFORK, task),
+    __NR_wait4 => Task::wait4,
+    __NR_waitid => Task::waitid,
+    __NR_pidfd_open => Task::pidfd_open,
 }

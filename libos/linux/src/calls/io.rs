@@ -6,21 +6,26 @@ use linux_raw_sys::general::{
     O_APPEND, O_DSYNC, O_NONBLOCK, O_SYNC, RWF_APPEND, RWF_DSYNC, RWF_HIPRI, RWF_NOWAIT, RWF_SYNC, SEEK_MAX,
 };
 
-use crate::file::OpenFile;
+use super::Task;
+use crate::fs::file::OpenFile;
 use crate::fs::pipe::PipeEnd;
 use crate::fs::regular::RegularFile;
 use crate::fs::transfer::End;
-use crate::user::{Segment, Sink, Source, UserPtr, read_segments};
-use crate::{Errno, Result, descriptors};
+use crate::memory::user::{Segment, Sink, Source, UserPtr, read_segments};
+use crate::{Errno, Result};
 
 const RWF_NOAPPEND: u32 = 0x20;
 
-pub(super) fn readable(descriptor: i32) -> Result<Rc<OpenFile>> {
-    descriptors::get(descriptor).and_then(|open| if open.is_readable() { Ok(open) } else { Err(Errno::EBADF) })
+pub(super) fn readable(descriptor: i32, task: &Task) -> Result<Rc<OpenFile>> {
+    task.descriptors()
+        .get(descriptor, task)
+        .and_then(|open| if open.is_readable() { Ok(open) } else { Err(Errno::EBADF) })
 }
 
-pub(super) fn writable(descriptor: i32) -> Result<Rc<OpenFile>> {
-    descriptors::get(descriptor).and_then(|open| if open.is_writable() { Ok(open) } else { Err(Errno::EBADF) })
+pub(super) fn writable(descriptor: i32, task: &Task) -> Result<Rc<OpenFile>> {
+    task.descriptors()
+        .get(descriptor, task)
+        .and_then(|open| if open.is_writable() { Ok(open) } else { Err(Errno::EBADF) })
 }
 
 pub(super) fn unsigned(offset: i64) -> Result<u64> {
@@ -28,81 +33,12 @@ pub(super) fn unsigned(offset: i64) -> Result<u64> {
 }
 
 /// For a call with an offset. Having no position is the first thing wrong with a pipe's other end.
-fn positioned(descriptor: i32, has_access: fn(&OpenFile) -> bool) -> Result<Rc<OpenFile>> {
-    match descriptors::usable(descriptor)? {
+fn positioned(descriptor: i32, task: &Task, has_access: fn(&OpenFile) -> bool) -> Result<Rc<OpenFile>> {
+    match task.descriptors().usable(descriptor, task)? {
         open if has_access(&open) => Ok(open),
         open if open.file.wait_queue().is_some() => Err(Errno::ESPIPE),
         _ => Err(Errno::EBADF),
     }
-}
-
-fn read(descriptor: i32, buffer: UserPtr, length: usize) -> Result<usize> {
-    let open = readable(descriptor)?;
-    open.file.read(&open, &mut Sink::user(buffer, length)?)
-}
-
-fn write(descriptor: i32, buffer: UserPtr, length: usize) -> Result<usize> {
-    let open = writable(descriptor)?;
-    open.file.write(&open, &mut Source::user(buffer, length)?)
-}
-
-fn pread(descriptor: i32, buffer: UserPtr, length: usize, offset: i64) -> Result<usize> {
-    let (offset, open) = (unsigned(offset)?, positioned(descriptor, OpenFile::is_readable)?);
-    open.file.read_at(&open, &mut Sink::user(buffer, length)?, offset)
-}
-
-fn pwrite(descriptor: i32, buffer: UserPtr, length: usize, offset: i64) -> Result<usize> {
-    let (offset, open) = (unsigned(offset)?, positioned(descriptor, OpenFile::is_writable)?);
-    open.file.write_at(&open, &mut Source::user(buffer, length)?, offset)
-}
-
-fn readv(descriptor: i32, vector: UserPtr<Segment>, count: usize) -> Result<usize> {
-    preadv2(descriptor, vector, count, -1, 0, 0)
-}
-
-fn writev(descriptor: i32, vector: UserPtr<Segment>, count: usize) -> Result<usize> {
-    pwritev2(descriptor, vector, count, -1, 0, 0)
-}
-
-fn preadv(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64) -> Result<usize> {
-    unsigned(offset).and_then(|_| preadv2(descriptor, vector, count, offset, 0, 0))
-}
-
-fn pwritev(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64) -> Result<usize> {
-    unsigned(offset).and_then(|_| pwritev2(descriptor, vector, count, offset, 0, 0))
-}
-
-fn preadv2(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64, _: u64, flags: u32) -> Result<usize> {
-    let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
-    let open = if offset.is_some() { positioned(descriptor, OpenFile::is_readable) } else { readable(descriptor) }?;
-    let segments = read_segments(vector, count)?;
-    let mut to = Sink::segments(&segments)?;
-    let flags = status_flags(&open, flags)?;
-    match open.downcast::<PipeEnd>() {
-        _ if to.remaining() == 0 && offset.is_none() => Ok(0),
-        Some(pipe) if offset.is_none() => pipe.read_with(flags, &mut to),
-        _ => End { open: &open, offset }.read(&mut to),
-    }
-}
-
-fn pwritev2(descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64, _: u64, flags: u32) -> Result<usize> {
-    let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
-    let open = if offset.is_some() { positioned(descriptor, OpenFile::is_writable) } else { writable(descriptor) }?;
-    let segments = read_segments(vector, count)?;
-    let mut from = Source::segments(&segments)?;
-    if from.remaining() == 0 && offset.is_none() {
-        return Ok(0);
-    }
-    if flags != 0 {
-        let flags = status_flags(&open, flags)?;
-        if let Some(file) = open.downcast::<RegularFile>() {
-            return file.write_with(flags, &mut from, offset);
-        }
-        if let (Some(pipe), None) = (open.downcast::<PipeEnd>(), offset) {
-            return pipe.write_with(flags, &mut from);
-        }
-    }
-    End { open: &open, offset }.write(&mut from)
 }
 
 /// The open file's flags, and those that `RWF_*` stand for.
@@ -126,21 +62,116 @@ fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
     Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(own, |all, (_, status)| all | status))
 }
 
-fn lseek(descriptor: i32, offset: i64, whence: u32) -> Result<u64> {
-    let open = descriptors::usable(descriptor)?;
-    if whence > SEEK_MAX { Err(Errno::EINVAL) } else { open.file.seek(offset, whence) }
+impl Task {
+    fn read(&mut self, descriptor: i32, buffer: UserPtr, length: usize) -> Result<usize> {
+        let open = readable(descriptor, self)?;
+        open.file.read(&open, &mut Sink::user(buffer, length, self)?, self)
+    }
+
+    fn write(&mut self, descriptor: i32, buffer: UserPtr, length: usize) -> Result<usize> {
+        let open = writable(descriptor, self)?;
+        open.file.write(&open, &mut Source::user(buffer, length, self)?, self)
+    }
+
+    fn pread64(&mut self, descriptor: i32, buffer: UserPtr, length: usize, offset: i64) -> Result<usize> {
+        let (offset, open) = (unsigned(offset)?, positioned(descriptor, self, OpenFile::is_readable)?);
+        open.file.read_at(&open, &mut Sink::user(buffer, length, self)?, offset, self)
+    }
+
+    fn pwrite64(&mut self, descriptor: i32, buffer: UserPtr, length: usize, offset: i64) -> Result<usize> {
+        let (offset, open) = (unsigned(offset)?, positioned(descriptor, self, OpenFile::is_writable)?);
+        open.file.write_at(&open, &mut Source::user(buffer, length, self)?, offset, self)
+    }
+
+    fn readv(&mut self, descriptor: i32, vector: UserPtr<Segment>, count: usize) -> Result<usize> {
+        self.preadv2(descriptor, vector, count, -1, 0, 0)
+    }
+
+    fn writev(&mut self, descriptor: i32, vector: UserPtr<Segment>, count: usize) -> Result<usize> {
+        self.pwritev2(descriptor, vector, count, -1, 0, 0)
+    }
+
+    fn preadv(&mut self, descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64) -> Result<usize> {
+        unsigned(offset).and_then(|_| self.preadv2(descriptor, vector, count, offset, 0, 0))
+    }
+
+    fn pwritev(&mut self, descriptor: i32, vector: UserPtr<Segment>, count: usize, offset: i64) -> Result<usize> {
+        unsigned(offset).and_then(|_| self.pwritev2(descriptor, vector, count, offset, 0, 0))
+    }
+
+    fn preadv2(
+        &mut self,
+        descriptor: i32,
+        vector: UserPtr<Segment>,
+        count: usize,
+        offset: i64,
+        _: u64,
+        flags: u32,
+    ) -> Result<usize> {
+        let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
+        let open = if offset.is_some() {
+            positioned(descriptor, self, OpenFile::is_readable)
+        } else {
+            readable(descriptor, self)
+        }?;
+        let segments = read_segments(vector, count, self)?;
+        let mut to = Sink::segments(&segments, self)?;
+        let flags = status_flags(&open, flags)?;
+        match open.downcast::<PipeEnd>() {
+            _ if to.remaining() == 0 && offset.is_none() => Ok(0),
+            Some(pipe) if offset.is_none() => pipe.read_with(flags, &mut to, self),
+            _ => End { open: &open, offset }.read(&mut to, self),
+        }
+    }
+
+    fn pwritev2(
+        &mut self,
+        descriptor: i32,
+        vector: UserPtr<Segment>,
+        count: usize,
+        offset: i64,
+        _: u64,
+        flags: u32,
+    ) -> Result<usize> {
+        let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
+        let open = if offset.is_some() {
+            positioned(descriptor, self, OpenFile::is_writable)
+        } else {
+            writable(descriptor, self)
+        }?;
+        let segments = read_segments(vector, count, self)?;
+        let mut from = Source::segments(&segments, self)?;
+        if from.remaining() == 0 && offset.is_none() {
+            return Ok(0);
+        }
+        if flags != 0 {
+            let flags = status_flags(&open, flags)?;
+            if let Some(file) = open.downcast::<RegularFile>() {
+                return file.write_with(flags, &mut from, offset, self);
+            }
+            if let (Some(pipe), None) = (open.downcast::<PipeEnd>(), offset) {
+                return pipe.write_with(flags, &mut from, self);
+            }
+        }
+        End { open: &open, offset }.write(&mut from, self)
+    }
+
+    fn lseek(&mut self, descriptor: i32, offset: i64, whence: u32) -> Result<u64> {
+        let open = self.descriptors().usable(descriptor, self)?;
+        if whence > SEEK_MAX { Err(Errno::EINVAL) } else { open.file.seek(offset, whence, self) }
+    }
 }
 
 calls! {
-    __NR_read => read,
-    __NR_write => write,
-    __NR_pread64 => pread,
-    __NR_pwrite64 => pwrite,
-    __NR_readv => readv,
-    __NR_writev => writev,
-    __NR_preadv => preadv,
-    __NR_pwritev => pwritev,
-    __NR_preadv2 => preadv2,
-    __NR_pwritev2 => pwritev2,
-    __NR_lseek => lseek,
+    __NR_read => Task::read,
+    __NR_write => Task::write,
+    __NR_pread64 => Task::pread64,
+    __NR_pwrite64 => Task::pwrite64,
+    __NR_readv => Task::readv,
+    __NR_writev => Task::writev,
+    __NR_preadv => Task::preadv,
+    __NR_pwritev => Task::pwritev,
+    __NR_preadv2 => Task::preadv2,
+    __NR_pwritev2 => Task::pwritev2,
+    __NR_lseek => Task::lseek,
 }

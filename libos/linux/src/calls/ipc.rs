@@ -1,25 +1,29 @@
 //! Shared segments, semaphores and message queues.
 
 use crate::ipc::{messages, posix, segments, semaphores};
-use crate::user::UserPtr;
+use crate::memory::user::UserPtr;
 
 calls! {
-    __NR_shmget => segments::open,
-    __NR_shmat => segments::attach,
-    __NR_shmdt => segments::detach,
-    __NR_shmctl => segments::control,
-    __NR_semget => semaphores::open,
-    __NR_semop => |id, operations, count| semaphores::operate(id, operations, count, UserPtr::new(0)),
-    __NR_semtimedop => semaphores::operate,
-    __NR_semctl => semaphores::control,
-    __NR_msgget => messages::open,
-    __NR_msgsnd => messages::send,
-    __NR_msgrcv => messages::receive,
-    __NR_msgctl => messages::control,
-    __NR_mq_open => posix::open,
-    __NR_mq_unlink => posix::unlink,
-    __NR_mq_timedsend => posix::send,
-    __NR_mq_timedreceive => posix::receive,
-    __NR_mq_notify => posix::notify,
-    __NR_mq_getsetattr => posix::exchange_attributes,
+    __NR_shmget => |task, key, size, flags| segments::open(key, size, flags, task),
+    __NR_shmat => |task, id, address, flags| segments::attach(id, address, flags, task),
+    __NR_shmdt => |task, address| segments::detach(address, task),
+    __NR_shmctl => |task, id, command, buffer| segments::control(id, command, buffer, task),
+    __NR_semget => |task, key, count, flags| semaphores::open(key, count, flags, task),
+    __NR_semop => |task, id, operations, count| semaphores::operate(id, operations, count, UserPtr::new(0), task),
+    __NR_semtimedop => |task, id, operations, count, timeout| semaphores::operate(id, operations, count, timeout, task),
+    __NR_semctl => |task, id, number, command, argument| semaphores::control(id, number, command, argument, task),
+    __NR_msgget => |task, key, flags| messages::open(key, flags, task),
+    __NR_msgsnd => |task, id, from, length, flags| messages::send(id, from, length, flags, task),
+    __NR_msgrcv => |task, id, to, room, kind, flags| messages::receive(id, to, room, kind, flags, task),
+    __NR_msgctl => |task, id, command, buffer| messages::control(id, command, buffer, task),
+    __NR_mq_open => |task, name, flags, mode, attributes| posix::open(name, flags, mode, attributes, task),
+    __NR_mq_unlink => |task, name| posix::unlink(name, task),
+    __NR_mq_timedsend => |task, queue, text, length, priority, limit| {
+        posix::send(queue, text, length, priority, limit, task)
+    },
+    __NR_mq_timedreceive => |task, queue, to, room, priority, limit| {
+        posix::receive(queue, to, room, priority, limit, task)
+    },
+    __NR_mq_notify => |task, queue, event| posix::notify(queue, event, task),
+    __NR_mq_getsetattr => |task, queue, new, old| posix::exchange_attributes(queue, new, old, task),
 }

@@ -1,7 +1,9 @@
-//! The table of system calls. Each family has a file, which ends with its part of the table.
+//! The system calls. Each family has a file with its methods of [`Task`], which ends with its part of the table.
 
 #[macro_use]
 mod handler;
+mod entry;
+mod retry;
 mod trace;
 
 // Programs, memory, threads, signals and time
@@ -37,15 +39,16 @@ mod event_files;
 mod message;
 mod poll;
 mod socket;
+mod waiting;
 
 use alloc::collections::BTreeSet;
-use core::cell::RefCell;
 
 use handler::Call;
-pub use handler::{Argument, Kind};
-pub use trace::{name, trace_refusal, trace_signal};
 
-use crate::{Errno, Result, kernel, log};
+use crate::fs::log;
+use crate::platform::convert::Integer;
+use crate::sched::Lock;
+use crate::{Errno, Result, procfs, sched, task};
 
 const FAMILIES: &[&[Call]] = &[
     // Programs, memory, threads, signals and time
@@ -100,34 +103,39 @@ static TABLE: [Option<&Call>; COUNT] = {
     table
 };
 
+sched::layer! {
+    /// The thread that makes a system call: the context of the highest layer.
+    Task over procfs::Context, with calls: State
+}
+
 #[derive(Default)]
 pub struct State {
     /// What has been named as missing.
-    named: RefCell<BTreeSet<u32>>,
+    named: Lock<BTreeSet<u32>>,
 }
 
 #[inline]
-pub fn dispatch(number: u32, arguments: &[u64; 6], is_denied: bool) -> Result<u64> {
+fn dispatch(number: u32, arguments: &[u64; 6], is_denied: bool, task: &mut Task) -> Result<u64> {
     let call = TABLE.get(number as usize).copied().flatten();
-    let run = || match call {
-        _ if is_denied => sandbox::deny(number),
-        Some(call) => (call.run)(arguments),
-        None => absent(number),
+    let run = |task: &mut Task| match call {
+        _ if is_denied => sandbox::deny(number, task),
+        Some(call) => (call.run)(task, arguments),
+        None => absent(number, task),
     };
-    if kernel().machine.launch.trace { trace::around(number, call, arguments, &run) } else { run() }
+    if task.machine().launch.trace { trace::around(number, call, arguments, task, &run) } else { run(task) }
 }
 
 #[cold]
-fn absent<T>(number: u32) -> Result<T> {
+fn absent<T>(number: u32, task: &Task) -> Result<T> {
     // glibc tries `rseq` in every program, and does without. Naming it would only be noise.
-    if number == linux_raw_sys::general::__NR_rseq { Err(Errno::ENOSYS) } else { lacking(number, "") }
+    if number == linux_raw_sys::general::__NR_rseq { Err(Errno::ENOSYS) } else { lacking(number, "", task) }
 }
 
 /// Fails with `ENOSYS`, and says so the first time. `part` is the use of the call that we lack.
-fn lacking<T>(number: u32, part: &str) -> Result<T> {
+fn lacking<T>(number: u32, part: &str, task: &Task) -> Result<T> {
     // All the numbers that Linux hasn't got count as one, which bounds the set.
-    if kernel().calls.named.borrow_mut().insert(number.min(COUNT as u32)) {
-        log!("the system call {}{part} is not supported; the program gets ENOSYS", trace::name(number));
+    if task.calls().named.write(task).insert(number.min(COUNT.saturate::<u32>())) {
+        log!(task, "the system call {}{part} is not supported; the program gets ENOSYS", task::trace::name(number));
     }
     Err(Errno::ENOSYS)
 }

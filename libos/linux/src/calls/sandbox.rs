@@ -5,11 +5,15 @@ use alloc::vec::Vec;
 
 use libos_launch::CallSet;
 
-use super::trace;
-use crate::memory::{Portion, USER_END};
-use crate::task::{self, sandbox};
-use crate::user::{UserPtr, UserString};
-use crate::{Errno, Result, log};
+use super::Task;
+use crate::fs::log;
+use crate::memory::USER_END;
+use crate::memory::user::{UserPtr, UserString};
+use crate::mm::Portion;
+use crate::platform::convert::to_usize;
+use crate::platform::plain;
+use crate::task::{sandbox, trace};
+use crate::{Errno, Result};
 
 /// Far from Linux's own options, so that Linux refuses it. The operations' numbers version the structures.
 pub const PR_NABLA_SANDBOX: u32 = u32::from_be_bytes(*b"NSBX");
@@ -28,30 +32,30 @@ struct Wanted {
     memory: u64,
     memory_count: u64,
 }
-crate::plain!(Wanted);
+plain!(Wanted);
 
-pub fn control(operation: u64, address: u64, list: u64) -> Result<()> {
-    let wanted = UserPtr::<Wanted>::new(address).read()?;
+pub fn control(operation: u64, address: u64, list: u64, task: &mut Task) -> Result<()> {
+    let wanted = UserPtr::<Wanted>::new(address).read(task)?;
     let mut denied = CallSet(wanted.denied);
     match operation {
         NAME_CALLS => {
-            let list = Some(UserString(list).read(LONGEST_LIST)?).filter(|list| list.len() < LONGEST_LIST);
+            let list = Some(UserString(list).read(LONGEST_LIST, task)?).filter(|list| list.len() < LONGEST_LIST);
             let list = String::from_utf8(list.ok_or(Errno::E2BIG)?).or(Err(Errno::EINVAL))?;
             denied.apply(&list).or(Err(Errno::EINVAL))?;
-            UserPtr::new(address).write(denied.0)
+            UserPtr::new(address).write(denied.0, task)
         }
-        CHECK => task::process().memory.check_portions(&read_portions(&wanted)?),
-        ENTER => sandbox::enter(&denied, &read_portions(&wanted)?),
+        CHECK => task.process().memory.check_portions(&read_portions(&wanted, task)?, task),
+        ENTER => sandbox::enter(&denied, &read_portions(&wanted, task)?, task),
         _ => Err(Errno::EINVAL),
     }
 }
 
-fn read_portions(wanted: &Wanted) -> Result<Vec<Portion>> {
+fn read_portions(wanted: &Wanted, task: &Task) -> Result<Vec<Portion>> {
     if wanted.memory_count > MOST_PORTIONS {
         return Err(Errno::E2BIG);
     }
     let read = |index| {
-        let [start, size, kind] = UserPtr::<[u64; 3]>::new(wanted.memory).at(index).read()?;
+        let [start, size, kind] = UserPtr::<[u64; 3]>::new(wanted.memory).at(index).read(task)?;
         let range = start..start.checked_add(size).filter(|end| *end <= USER_END).ok_or(Errno::ENOMEM)?;
         Ok(match kind {
             1 => Portion::Copy(range),
@@ -61,14 +65,14 @@ fn read_portions(wanted: &Wanted) -> Result<Vec<Portion>> {
             _ => return Err(Errno::EINVAL),
         })
     };
-    (0..wanted.memory_count as usize).map(read).collect()
+    (0..to_usize(wanted.memory_count)).map(read).collect()
 }
 
 /// Fails with `EPERM`, and says so the first time.
 #[cold]
-pub fn deny(number: u32) -> Result<u64> {
-    if sandbox::note_denial(number) {
-        log!("a sandboxed process is denied {}, and gets EPERM", trace::name(number));
+pub fn deny(number: u32, task: &Task) -> Result<u64> {
+    if sandbox::note_denial(number, task) {
+        log!(task, "a sandboxed process is denied {}, and gets EPERM", trace::name(number));
     }
     Err(Errno::EPERM)
 }

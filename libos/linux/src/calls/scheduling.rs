@@ -10,12 +10,15 @@ use linux_raw_sys::general::{
 };
 use solo5_abi::linux::TICK_NANOSECONDS;
 
+use super::Task;
 use super::children::read_extensible;
 use crate::memory::PAGE_SIZE;
-use crate::sched::Priority;
-use crate::task::{self, Thread};
-use crate::user::{Plain, UserPtr};
-use crate::{Errno, Result, sched, time};
+use crate::memory::user::UserPtr;
+use crate::platform::convert::Integer;
+use crate::platform::{Plain, plain};
+use crate::sched::{Priority, time};
+use crate::task::Thread;
+use crate::{Errno, Result, sched, task};
 
 /// The first version of Linux's `struct sched_attr`.
 #[derive(Clone, Copy)]
@@ -28,42 +31,19 @@ struct Attributes {
     real_time_priority: i32,
     deadline_times: [u64; 3],
 }
-crate::plain!(Attributes);
+plain!(Attributes);
 
-fn sched_yield() -> Result<()> {
-    sched::yield_now();
-    Ok(())
+fn find(id: i32, task: &Task) -> Result<Rc<Thread>> {
+    if id < 0 { Err(Errno::EINVAL) } else { task::find_thread(id, task) }
 }
 
-fn sched_getaffinity(thread: i32, size: usize, mask: UserPtr<u64>) -> Result<usize> {
-    if size == 0 || !size.is_multiple_of(size_of::<u64>()) {
-        return Err(Errno::EINVAL);
-    }
-    task::find_thread(thread)?;
-    mask.write(1).map(|()| size_of::<u64>())
-}
-
-fn sched_setaffinity(thread: i32, size: usize, mask: UserPtr) -> Result<()> {
-    check_owner(&*task::find_thread(thread)?)?;
-    if size != 0 && mask.read()? & 1 != 0 { Ok(()) } else { Err(Errno::EINVAL) }
-}
-
-fn getcpu(processor: UserPtr<u32>, node: UserPtr<u32>) -> Result<()> {
-    processor.write_unless_null(0)?;
-    node.write_unless_null(0)
-}
-
-fn find(id: i32) -> Result<Rc<Thread>> {
-    if id < 0 { Err(Errno::EINVAL) } else { task::find_thread(id) }
-}
-
-fn check_owner(thread: &Thread) -> Result<()> {
-    if thread.process.may_be_rescheduled_by_caller() { Ok(()) } else { Err(Errno::EPERM) }
+fn check_owner(thread: &Thread, task: &Task) -> Result<()> {
+    if thread.process.may_be_rescheduled_by_caller(task) { Ok(()) } else { Err(Errno::EPERM) }
 }
 
 /// Whether the thread's nice value may be lowered to this.
-fn may_have(thread: &Thread, nice: i32) -> bool {
-    (20 - nice) as u64 <= thread.process.limits.current(RLIMIT_NICE) || task::credentials().can(CAP_SYS_NICE)
+fn may_have(thread: &Thread, nice: i32, task: &Task) -> bool {
+    (20 - nice).saturate::<u64>() <= thread.process.limits.current(RLIMIT_NICE) || task.credentials().can(CAP_SYS_NICE)
 }
 
 /// The lowest and the highest.
@@ -75,121 +55,157 @@ fn priorities(policy: u32) -> Result<(i32, i32)> {
     }
 }
 
-fn schedule(thread: &Thread, new: Priority, real_time_priority: i32) -> Result<()> {
-    let ((lowest, highest), old) = (priorities(new.policy)?, thread.context.priority.get());
+fn schedule(thread: &Thread, new: Priority, real_time_priority: i32, task: &Task) -> Result<()> {
+    let ((lowest, highest), old) = (priorities(new.policy)?, thread.sched.priority.get());
     if !(lowest..=highest).contains(&real_time_priority) {
         return Err(Errno::EINVAL);
     }
-    check_owner(thread)?;
+    check_owner(thread, task)?;
     let gains = new.nice < old.nice || old.policy == SCHED_IDLE && new.policy != SCHED_IDLE;
     if !matches!(new.policy, SCHED_NORMAL | SCHED_BATCH | SCHED_IDLE)
-        || gains && !may_have(thread, new.nice)
-        || old.resets_on_fork && !new.resets_on_fork && !task::credentials().can(CAP_SYS_NICE)
+        || gains && !may_have(thread, new.nice, task)
+        || old.resets_on_fork && !new.resets_on_fork && !task.credentials().can(CAP_SYS_NICE)
     {
         return Err(Errno::EPERM);
     }
-    thread.context.priority.set(new);
+    thread.sched.priority.set(new);
     Ok(())
 }
 
 /// Without a policy, it is `sched_setparam`.
-fn set_scheduler(thread: i32, policy: Option<u32>, priority: UserPtr<i32>) -> Result<()> {
-    let (priority, thread) = (priority.read_unless_null()?.ok_or(Errno::EINVAL)?, find(thread)?);
-    let old = thread.context.priority.get();
+fn set_scheduler(thread: i32, policy: Option<u32>, priority: UserPtr<i32>, task: &Task) -> Result<()> {
+    let (priority, thread) = (priority.read_unless_null(task)?.ok_or(Errno::EINVAL)?, find(thread, task)?);
+    let old = thread.sched.priority.get();
     let with =
         |it| Priority { policy: it & !SCHED_RESET_ON_FORK, resets_on_fork: it & SCHED_RESET_ON_FORK != 0, ..old };
-    schedule(&thread, policy.map_or(old, with), priority)
-}
-
-fn sched_getscheduler(thread: i32) -> Result<u32> {
-    let Priority { policy, resets_on_fork, .. } = find(thread)?.context.priority.get();
-    Ok(policy | if resets_on_fork { SCHED_RESET_ON_FORK } else { 0 })
-}
-
-fn sched_setattr(thread: i32, from: UserPtr<u32>, flags: u32) -> Result<()> {
-    const KNOWN: u32 = SCHED_FLAG_RESET_ON_FORK | SCHED_FLAG_KEEP_POLICY | SCHED_FLAG_KEEP_PARAMS;
-    let size = from.read_unless_null()?.filter(|_| flags == 0).ok_or(Errno::EINVAL)? as usize;
-    let wanted: Attributes = match size {
-        0 => from.cast().read(),
-        _ if size < size_of::<Attributes>() => Err(Errno::E2BIG),
-        _ => read_extensible(from.cast(), size),
-    }?;
-    if wanted.flags & !u64::from(KNOWN) != 0 {
-        return Err(Errno::EINVAL);
-    }
-    let (thread, has) = (find(thread)?, |flag: u32| wanted.flags & u64::from(flag) != 0);
-    let mut new = thread.context.priority.get();
-    if !has(SCHED_FLAG_KEEP_POLICY) {
-        (new.policy, new.resets_on_fork) = (wanted.policy, has(SCHED_FLAG_RESET_ON_FORK));
-    }
-    if !has(SCHED_FLAG_KEEP_PARAMS) && new.policy != SCHED_IDLE {
-        new.nice = wanted.nice.clamp(-20, 19);
-    }
-    schedule(&thread, new, if has(SCHED_FLAG_KEEP_PARAMS) { 0 } else { wanted.real_time_priority })
-}
-
-fn sched_getattr(thread: i32, to: UserPtr<Attributes>, room: u32, flags: u32) -> Result<()> {
-    if to.is_null() || flags != 0 || !(size_of::<Attributes>()..=PAGE_SIZE).contains(&(room as usize)) {
-        return Err(Errno::EINVAL);
-    }
-    let Priority { nice, policy, resets_on_fork } = find(thread)?.context.priority.get();
-    let flags = if resets_on_fork { SCHED_FLAG_RESET_ON_FORK.into() } else { 0 };
-    to.write(Attributes { size: size_of::<Attributes>() as u32, policy, flags, nice, ..Attributes::zeroed() })
-}
-
-fn sched_rr_get_interval(thread: i32, to: UserPtr<timespec>) -> Result<()> {
-    find(thread)?;
-    to.write(time::to_timespec(TICK_NANOSECONDS))
+    schedule(&thread, policy.map_or(old, with), priority, task)
 }
 
 /// At least one. As on Linux, a nice value is a thread's, and `PRIO_PROCESS` names a thread.
-fn threads_named(which: u32, who: i32) -> Result<Vec<Rc<Thread>>> {
+fn threads_named(which: u32, who: i32, task: &Task) -> Result<Vec<Rc<Thread>>> {
     let or_own = |own: i32| if who == 0 { own } else { who };
-    let (group, user) = (or_own(task::process().group()), or_own(task::credentials().user.real as i32) as u32);
+    let (group, user) =
+        (or_own(task.process().group()), or_own(task.credentials().user.real.cast_signed()).cast_unsigned());
     let found: Vec<_> = match which {
-        PRIO_PROCESS => {
-            task::find_thread(who).ok().or_else(|| task::find_process(who).ok()?.leader()).into_iter().collect()
-        }
-        PRIO_PGRP => task::threads().into_iter().filter(|it| it.process.group() == group).collect(),
-        PRIO_USER => task::threads().into_iter().filter(|it| it.credentials.borrow().user.real == user).collect(),
+        PRIO_PROCESS => task::find_thread(who, task)
+            .ok()
+            .or_else(|| task::find_process(who, task).ok()?.leader(task))
+            .into_iter()
+            .collect(),
+        PRIO_PGRP => task::threads(task).into_iter().filter(|it| it.process.group() == group).collect(),
+        PRIO_USER => task::threads(task).into_iter().filter(|it| it.credentials.read(task).user.real == user).collect(),
         _ => return Err(Errno::EINVAL),
     };
     if found.is_empty() { Err(Errno::ESRCH) } else { Ok(found) }
 }
 
-fn getpriority(which: u32, who: i32) -> Result<i32> {
-    Ok(threads_named(which, who)?.iter().map(|thread| 20 - thread.context.priority.get().nice).fold(0, i32::max))
-}
-
-/// A refusal for one thread doesn't spare the others.
-fn setpriority(which: u32, who: i32, nice: i32) -> Result<()> {
-    let nice = nice.clamp(-20, 19);
-    let set = |thread: &Rc<Thread>| {
-        check_owner(thread)?;
-        let old = thread.context.priority.get();
-        if nice < old.nice && !may_have(thread, nice) {
-            return Err(Errno::EACCES);
-        }
-        thread.context.priority.set(Priority { nice, ..old });
+impl Task {
+    fn sched_yield(&mut self) -> Result<()> {
+        sched::yield_now(self);
         Ok(())
-    };
-    threads_named(which, who)?.iter().map(set).fold(Ok(()), Result::and)
+    }
+
+    fn sched_getaffinity(&mut self, thread: i32, size: usize, mask: UserPtr<u64>) -> Result<usize> {
+        if size == 0 || !size.is_multiple_of(size_of::<u64>()) {
+            return Err(Errno::EINVAL);
+        }
+        task::find_thread(thread, self)?;
+        mask.write(1, self).map(|()| size_of::<u64>())
+    }
+
+    fn sched_setaffinity(&mut self, thread: i32, size: usize, mask: UserPtr) -> Result<()> {
+        check_owner(&*task::find_thread(thread, self)?, self)?;
+        if size != 0 && mask.read(self)? & 1 != 0 { Ok(()) } else { Err(Errno::EINVAL) }
+    }
+
+    fn getcpu(&mut self, processor: UserPtr<u32>, node: UserPtr<u32>) -> Result<()> {
+        processor.write_unless_null(0, self)?;
+        node.write_unless_null(0, self)
+    }
+
+    fn sched_getscheduler(&mut self, thread: i32) -> Result<u32> {
+        let Priority { policy, resets_on_fork, .. } = find(thread, self)?.sched.priority.get();
+        Ok(policy | if resets_on_fork { SCHED_RESET_ON_FORK } else { 0 })
+    }
+
+    fn sched_setattr(&mut self, thread: i32, from: UserPtr<u32>, flags: u32) -> Result<()> {
+        const KNOWN: u32 = SCHED_FLAG_RESET_ON_FORK | SCHED_FLAG_KEEP_POLICY | SCHED_FLAG_KEEP_PARAMS;
+        let size = from.read_unless_null(self)?.filter(|_| flags == 0).ok_or(Errno::EINVAL)? as usize;
+        let wanted: Attributes = match size {
+            0 => from.cast().read(self),
+            _ if size < size_of::<Attributes>() => Err(Errno::E2BIG),
+            _ => read_extensible(from.cast(), size, self),
+        }?;
+        if wanted.flags & !u64::from(KNOWN) != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let (thread, has) = (find(thread, self)?, |flag: u32| wanted.flags & u64::from(flag) != 0);
+        let mut new = thread.sched.priority.get();
+        if !has(SCHED_FLAG_KEEP_POLICY) {
+            (new.policy, new.resets_on_fork) = (wanted.policy, has(SCHED_FLAG_RESET_ON_FORK));
+        }
+        if !has(SCHED_FLAG_KEEP_PARAMS) && new.policy != SCHED_IDLE {
+            new.nice = wanted.nice.clamp(-20, 19);
+        }
+        schedule(&thread, new, if has(SCHED_FLAG_KEEP_PARAMS) { 0 } else { wanted.real_time_priority }, self)
+    }
+
+    fn sched_getattr(&mut self, thread: i32, to: UserPtr<Attributes>, room: u32, flags: u32) -> Result<()> {
+        if to.is_null() || flags != 0 || !(size_of::<Attributes>()..=PAGE_SIZE).contains(&(room as usize)) {
+            return Err(Errno::EINVAL);
+        }
+        let Priority { nice, policy, resets_on_fork } = find(thread, self)?.sched.priority.get();
+        let flags = if resets_on_fork { SCHED_FLAG_RESET_ON_FORK.into() } else { 0 };
+        to.write(
+            Attributes { size: size_of::<Attributes>().saturate::<u32>(), policy, flags, nice, ..Attributes::zeroed() },
+            self,
+        )
+    }
+
+    fn sched_rr_get_interval(&mut self, thread: i32, to: UserPtr<timespec>) -> Result<()> {
+        find(thread, self)?;
+        to.write(time::to_timespec(TICK_NANOSECONDS), self)
+    }
+
+    fn getpriority(&mut self, which: u32, who: i32) -> Result<i32> {
+        Ok(threads_named(which, who, self)?
+            .iter()
+            .map(|thread| 20 - thread.sched.priority.get().nice)
+            .fold(0, i32::max))
+    }
+
+    /// A refusal for one thread doesn't spare the others.
+    fn setpriority(&mut self, which: u32, who: i32, nice: i32) -> Result<()> {
+        let nice = nice.clamp(-20, 19);
+        let set = |thread: &Rc<Thread>| {
+            check_owner(thread, self)?;
+            let old = thread.sched.priority.get();
+            if nice < old.nice && !may_have(thread, nice, self) {
+                return Err(Errno::EACCES);
+            }
+            thread.sched.priority.set(Priority { nice, ..old });
+            Ok(())
+        };
+        threads_named(which, who, self)?.iter().map(set).fold(Ok(()), Result::and)
+    }
 }
 
 calls! {
-    __NR_sched_yield => sched_yield,
-    __NR_sched_getaffinity => sched_getaffinity,
-    __NR_sched_setaffinity => sched_setaffinity,
-    __NR_getcpu => getcpu,
-    __NR_sched_getscheduler => sched_getscheduler,
-    __NR_sched_setscheduler => |thread, policy, priority| set_scheduler(thread, Some(policy), priority),
-    __NR_sched_getparam => |thread, priority: UserPtr<i32>| find(thread).and_then(|_| priority.write(0)),
-    __NR_sched_setparam => |thread, priority| set_scheduler(thread, None, priority),
-    __NR_sched_getattr => sched_getattr,
-    __NR_sched_setattr => sched_setattr,
-    __NR_sched_get_priority_min => |policy| Ok(priorities(policy)?.0),
-    __NR_sched_get_priority_max => |policy| Ok(priorities(policy)?.1),
-    __NR_sched_rr_get_interval => sched_rr_get_interval,
-    __NR_getpriority => getpriority,
-    __NR_setpriority => setpriority,
+    __NR_sched_yield => Task::sched_yield,
+    __NR_sched_getaffinity => Task::sched_getaffinity,
+    __NR_sched_setaffinity => Task::sched_setaffinity,
+    __NR_getcpu => Task::getcpu,
+    __NR_sched_getscheduler => Task::sched_getscheduler,
+    __NR_sched_setscheduler => |task, thread, policy, priority| set_scheduler(thread, Some(policy), priority, task),
+    __NR_sched_getparam => |task, thread, priority: UserPtr<i32>| {
+        find(thread, task).and_then(|_| priority.write(0, task))
+    },
+    __NR_sched_setparam => |task, thread, priority| set_scheduler(thread, None, priority, task),
+    __NR_sched_getattr => Task::sched_getattr,
+    __NR_sched_setattr => Task::sched_setattr,
+    __NR_sched_get_priority_min => |_, policy| Ok(priorities(policy)?.0),
+    __NR_sched_get_priority_max => |_, policy| Ok(priorities(policy)?.1),
+    __NR_sched_rr_get_interval => Task::sched_rr_get_interval,
+    __NR_getpriority => Task::getpriority,
+    __NR_setpriority => Task::setpriority,
 }

@@ -5,9 +5,12 @@ use alloc::rc::Rc;
 use linux_raw_sys::general::CAP_SYS_ADMIN;
 use linux_raw_sys::ptrace::*;
 
-use crate::seccomp::{self, Filter, Program};
-use crate::user::UserPtr;
-use crate::{Errno, Result, task};
+use super::Task;
+use crate::memory::user::UserPtr;
+use crate::platform::convert::Integer;
+use crate::security::{Filter, Program};
+use crate::task::seccomp;
+use crate::{Errno, Result};
 
 const ACTIONS: [u32; 7] = [
     SECCOMP_RET_KILL_PROCESS,
@@ -20,7 +23,7 @@ const ACTIONS: [u32; 7] = [
 ];
 
 /// `description` is a `struct sock_fprog`.
-fn add_filter(flags: u32, description: UserPtr<[u64; 2]>) -> Result<i32> {
+fn add_filter(flags: u32, description: UserPtr<[u64; 2]>, task: &Task) -> Result<i32> {
     // The last two are about the host's audit log and its processor, which no program sees.
     const KNOWN: u32 = SECCOMP_FILTER_FLAG_TSYNC
         | SECCOMP_FILTER_FLAG_TSYNC_ESRCH
@@ -29,8 +32,8 @@ fn add_filter(flags: u32, description: UserPtr<[u64; 2]>) -> Result<i32> {
     if flags & !KNOWN != 0 {
         return Err(Errno::EINVAL);
     }
-    let [length, address] = description.read()?;
-    let (length, credentials) = (u32::from(length as u16), task::credentials());
+    let [length, address] = description.read(task)?;
+    let (length, credentials) = (u32::from(length.low_bits::<u16>()), task.credentials());
     if !(1..=BPF_MAXINSNS).contains(&length) {
         return Err(Errno::EINVAL);
     } else if !credentials.no_new_privileges && !credentials.can(CAP_SYS_ADMIN) {
@@ -38,40 +41,42 @@ fn add_filter(flags: u32, description: UserPtr<[u64; 2]>) -> Result<i32> {
     } else if address == 0 {
         return Err(Errno::EINVAL);
     }
-    let program = Program::check(&UserPtr::new(address).read_vec(length as usize)?)?;
-    let filter = Rc::new(Filter::over(task::credentials().filter.clone(), program)?);
+    let program = Program::check(&UserPtr::new(address).read_vec(length as usize, task)?)?;
+    let filter = Rc::new(Filter::over(task.credentials().filter.clone(), program, task)?);
     if flags & SECCOMP_FILTER_FLAG_TSYNC == 0 {
-        task::thread().change_credentials(|it| it.filter = Some(filter));
+        task.thread().change_credentials(|it| it.filter = Some(filter));
         return Ok(0);
     }
-    match seccomp::give_to_all_threads(&filter) {
+    match seccomp::give_to_all_threads(&filter, task) {
         Err(_) if flags & SECCOMP_FILTER_FLAG_TSYNC_ESRCH != 0 => Err(Errno::ESRCH),
         outcome => Ok(outcome.err().unwrap_or(0)),
     }
 }
 
-fn seccomp(operation: u32, flags: u32, argument: UserPtr) -> Result<i32> {
-    match (operation, flags) {
-        (SECCOMP_SET_MODE_FILTER, _) => return add_filter(flags, argument.cast()),
-        (SECCOMP_SET_MODE_STRICT, 0) if argument.is_null() && task::credentials().filter.is_none() => {
-            task::thread().change_credentials(|it| it.filter = Some(Rc::new(Filter::strict())));
-        }
-        (SECCOMP_GET_ACTION_AVAIL, 0) if ACTIONS.contains(&argument.cast().read()?) => {}
-        (SECCOMP_GET_ACTION_AVAIL, 0) => return Err(Errno::EOPNOTSUPP),
-        _ => return Err(Errno::EINVAL),
-    }
-    Ok(0)
-}
-
 /// `PR_SET_SECCOMP`
-pub fn set_mode(mode: u64, description: u64) -> Result<i32> {
+pub fn set_mode(mode: u64, description: u64, task: &mut Task) -> Result<i32> {
     match u32::try_from(mode) {
-        Ok(SECCOMP_MODE_STRICT) => seccomp(SECCOMP_SET_MODE_STRICT, 0, UserPtr::new(0)),
-        Ok(SECCOMP_MODE_FILTER) => add_filter(0, UserPtr::new(description)),
+        Ok(SECCOMP_MODE_STRICT) => task.seccomp(SECCOMP_SET_MODE_STRICT, 0, UserPtr::new(0)),
+        Ok(SECCOMP_MODE_FILTER) => add_filter(0, UserPtr::new(description), task),
         _ => Err(Errno::EINVAL),
     }
 }
 
+impl Task {
+    fn seccomp(&mut self, operation: u32, flags: u32, argument: UserPtr) -> Result<i32> {
+        match (operation, flags) {
+            (SECCOMP_SET_MODE_FILTER, _) => return add_filter(flags, argument.cast(), self),
+            (SECCOMP_SET_MODE_STRICT, 0) if argument.is_null() && self.credentials().filter.is_none() => {
+                self.thread().change_credentials(|it| it.filter = Some(Rc::new(Filter::strict())));
+            }
+            (SECCOMP_GET_ACTION_AVAIL, 0) if ACTIONS.contains(&argument.cast().read(self)?) => {}
+            (SECCOMP_GET_ACTION_AVAIL, 0) => return Err(Errno::EOPNOTSUPP),
+            _ => return Err(Errno::EINVAL),
+        }
+        Ok(0)
+    }
+}
+
 calls! {
-    __NR_seccomp => seccomp,
+    __NR_seccomp => Task::seccomp,
 }

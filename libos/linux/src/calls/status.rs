@@ -7,105 +7,57 @@ use linux_raw_sys::general::{
     statx,
 };
 
+use super::Task;
 use super::names::{check_flags, target};
-use crate::file::{Stat, Timestamp};
 use crate::fs::attributes::Usage;
+use crate::fs::file::{Stat, Timestamp};
 use crate::fs::inode::Mount;
 use crate::fs::open::Target;
 use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
 use crate::fs::walk::Caller;
 use crate::memory::PAGE_SIZE;
-use crate::user::{Plain, UserPtr, UserString};
-use crate::{Errno, Result, descriptors, fs};
+use crate::memory::user::{UserPtr, UserString};
+use crate::platform::convert::Integer;
+use crate::platform::{Plain, plain};
+use crate::{Errno, Result, fs};
 
-crate::plain!(stat, statx, statfs);
+plain!(stat, statx, statfs);
 
 const ST_VALID: i64 = 0x20;
 const ANONYMOUS_MAGIC: u64 = 0x0904_1934;
 
-fn find(directory: i32, path: UserString, flags: u32) -> Result<Target> {
+fn find(directory: i32, path: UserString, flags: u32, task: &mut Task) -> Result<Target> {
     check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH | AT_STATX_SYNC_TYPE)?;
     // The C library's `fstat` comes this way.
-    if flags & AT_EMPTY_PATH != 0 && directory >= 0 && (path.is_null() || UserPtr::<u8>::new(path.0).read()? == 0) {
-        return descriptors::get(directory).map(Target::Open);
+    if flags & AT_EMPTY_PATH != 0 && directory >= 0 && (path.is_null() || UserPtr::<u8>::new(path.0).read(task)? == 0) {
+        return task.descriptors().get(directory, task).map(Target::Open);
     }
-    target(directory, path, flags)
+    target(directory, path, flags, task)
 }
 
-fn write_stat(found: &Stat, result: UserPtr<stat>) -> Result<()> {
-    result.write(stat {
-        st_dev: found.device,
-        st_ino: found.inode,
-        st_nlink: found.links.into(),
-        st_mode: found.mode,
-        st_uid: found.uid,
-        st_gid: found.gid,
-        st_rdev: found.special_device,
-        st_size: found.size as i64,
-        st_blksize: PAGE_SIZE as i64,
-        st_blocks: found.blocks as i64,
-        st_atime: found.accessed.seconds as u64,
-        st_atime_nsec: found.accessed.nanoseconds.into(),
-        st_mtime: found.modified.seconds as u64,
-        st_mtime_nsec: found.modified.nanoseconds.into(),
-        st_ctime: found.changed.seconds as u64,
-        st_ctime_nsec: found.changed.nanoseconds.into(),
-        ..stat::zeroed()
-    })
-}
-
-fn fstatat(directory: i32, path: UserString, result: UserPtr<stat>, flags: u32) -> Result<()> {
-    write_stat(&find(directory, path, flags)?.stat()?, result)
-}
-
-fn fstat(descriptor: i32, result: UserPtr<stat>) -> Result<()> {
-    write_stat(&descriptors::get(descriptor)?.stat()?, result)
-}
-
-fn extended_stat(directory: i32, path: UserString, flags: u32, mask: u32, result: UserPtr<statx>) -> Result<()> {
-    if mask & STATX__RESERVED != 0 || flags & AT_STATX_SYNC_TYPE == AT_STATX_SYNC_TYPE {
-        return Err(Errno::EINVAL);
-    }
-    if flags & AT_STATX_FORCE_SYNC != 0 {
-        fs::forget_what_the_host_said();
-    }
-    let file = find(directory, path, flags)?;
-    let found = file.stat()?;
-    let is_mount_root =
-        file.entry().is_ok_and(|entry| entry.inode.ino == entry.inode.filesystem().root() && entry.is_mount_root());
-    let split = |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00) as u32);
-    let mut answer = statx {
-        stx_mask: STATX_BASIC_STATS | STATX_MNT_ID | found.created.map_or(0, |_| STATX_BTIME),
-        stx_attributes: if is_mount_root { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
-        stx_attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
-        stx_blksize: PAGE_SIZE as u32,
-        stx_nlink: found.links,
-        stx_uid: found.uid,
-        stx_gid: found.gid,
-        stx_mode: found.mode as u16,
-        stx_ino: found.inode,
-        stx_size: found.size,
-        stx_blocks: found.blocks,
-        stx_mnt_id: found.device,
-        ..statx::zeroed()
-    };
-    (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
-    (answer.stx_rdev_major, answer.stx_rdev_minor) = split(found.special_device);
-    let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime, &mut answer.stx_btime];
-    for (field, Timestamp { seconds, nanoseconds }) in
-        fields.into_iter().zip([found.accessed, found.modified, found.changed, found.created.unwrap_or_default()])
-    {
-        (field.tv_sec, field.tv_nsec) = (seconds, nanoseconds);
-    }
-    result.write(answer)
-}
-
-fn faccessat2(directory: i32, path: UserString, rights: u32, flags: u32) -> Result<()> {
-    check_flags(rights, READ | WRITE | EXECUTE)?;
-    check_flags(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
-    let identity = if flags & AT_EACCESS == 0 { Identity::real() } else { Identity::current() };
-    let caller = Caller { identity, ..Caller::current() };
-    caller.identity.check(&caller.target(directory, path.read_path()?, flags)?.entry()?.inode, rights)
+fn write_stat(found: &Stat, result: UserPtr<stat>, task: &Task) -> Result<()> {
+    result.write(
+        stat {
+            st_dev: found.device,
+            st_ino: found.inode,
+            st_nlink: found.links.into(),
+            st_mode: found.mode,
+            st_uid: found.uid,
+            st_gid: found.gid,
+            st_rdev: found.special_device,
+            st_size: found.size.cast_signed(),
+            st_blksize: PAGE_SIZE.saturate::<i64>(),
+            st_blocks: found.blocks.cast_signed(),
+            st_atime: found.accessed.seconds.cast_unsigned(),
+            st_atime_nsec: found.accessed.nanoseconds.into(),
+            st_mtime: found.modified.seconds.cast_unsigned(),
+            st_mtime_nsec: found.modified.nanoseconds.into(),
+            st_ctime: found.changed.seconds.cast_unsigned(),
+            st_ctime_nsec: found.changed.nanoseconds.into(),
+            ..stat::zeroed()
+        },
+        task,
+    )
 }
 
 /// Linux's `ST_*`.
@@ -124,38 +76,109 @@ fn mount_flags(mount: &Mount) -> i64 {
     bits.into_iter().map(|(is_set, bit)| i64::from(is_set) << bit).sum()
 }
 
-fn write_usage(file: &Target, result: UserPtr<statfs>) -> Result<()> {
+fn write_usage(file: &Target, result: UserPtr<statfs>, task: &mut Task) -> Result<()> {
     let mut answer = statfs::zeroed();
     let mut usage = Usage { magic: ANONYMOUS_MAGIC, ..Usage::default() };
     if let Ok(entry) = file.entry() {
-        usage = entry.inode.filesystem().usage()?;
-        answer.f_fsid.val[0] = entry.inode.mount.device as i32;
+        usage = entry.inode.filesystem().usage(task)?;
+        answer.f_fsid.val[0] = entry.inode.mount.device.saturate::<i32>();
         answer.f_flags = mount_flags(&entry.inode.mount);
     }
-    result.write(statfs {
-        f_type: usage.magic as i64,
-        f_bsize: PAGE_SIZE as i64,
-        f_frsize: PAGE_SIZE as i64,
-        f_blocks: usage.blocks as i64,
-        f_bfree: usage.free_blocks as i64,
-        f_bavail: usage.free_blocks as i64,
-        f_files: usage.inodes as i64,
-        f_ffree: usage.free_inodes as i64,
-        f_namelen: NAME_MAX.into(),
-        f_flags: answer.f_flags | ST_VALID,
-        ..answer
-    })
+    result.write(
+        statfs {
+            f_type: usage.magic.cast_signed(),
+            f_bsize: PAGE_SIZE.saturate::<i64>(),
+            f_frsize: PAGE_SIZE.saturate::<i64>(),
+            f_blocks: usage.blocks.cast_signed(),
+            f_bfree: usage.free_blocks.cast_signed(),
+            f_bavail: usage.free_blocks.cast_signed(),
+            f_files: usage.inodes.cast_signed(),
+            f_ffree: usage.free_inodes.cast_signed(),
+            f_namelen: NAME_MAX.into(),
+            f_flags: answer.f_flags | ST_VALID,
+            ..answer
+        },
+        task,
+    )
+}
+
+impl Task {
+    fn newfstatat(&mut self, directory: i32, path: UserString, result: UserPtr<stat>, flags: u32) -> Result<()> {
+        write_stat(&find(directory, path, flags, self)?.stat(self)?, result, self)
+    }
+
+    fn fstat(&mut self, descriptor: i32, result: UserPtr<stat>) -> Result<()> {
+        write_stat(&self.descriptors().get(descriptor, self)?.stat(self)?, result, self)
+    }
+
+    fn statx(&mut self, directory: i32, path: UserString, flags: u32, mask: u32, result: UserPtr<statx>) -> Result<()> {
+        if mask & STATX__RESERVED != 0 || flags & AT_STATX_SYNC_TYPE == AT_STATX_SYNC_TYPE {
+            return Err(Errno::EINVAL);
+        }
+        if flags & AT_STATX_FORCE_SYNC != 0 {
+            fs::invalidate_host_cache(self);
+        }
+        let file = find(directory, path, flags, self)?;
+        let found = file.stat(self)?;
+        let is_mount_root = file
+            .entry()
+            .is_ok_and(|entry| entry.inode.ino == entry.inode.filesystem().root() && entry.is_mount_root(self));
+        let split =
+            |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00).low_bits::<u32>());
+        let mut answer = statx {
+            stx_mask: STATX_BASIC_STATS | STATX_MNT_ID | found.created.map_or(0, |_| STATX_BTIME),
+            stx_attributes: if is_mount_root { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
+            stx_attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
+            stx_blksize: PAGE_SIZE.saturate::<u32>(),
+            stx_nlink: found.links,
+            stx_uid: found.uid,
+            stx_gid: found.gid,
+            stx_mode: found.mode.low_bits::<u16>(),
+            stx_ino: found.inode,
+            stx_size: found.size,
+            stx_blocks: found.blocks,
+            stx_mnt_id: found.device,
+            ..statx::zeroed()
+        };
+        (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
+        (answer.stx_rdev_major, answer.stx_rdev_minor) = split(found.special_device);
+        let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime, &mut answer.stx_btime];
+        for (field, Timestamp { seconds, nanoseconds }) in
+            fields.into_iter().zip([found.accessed, found.modified, found.changed, found.created.unwrap_or_default()])
+        {
+            (field.tv_sec, field.tv_nsec) = (seconds, nanoseconds);
+        }
+        result.write(answer, self)
+    }
+
+    fn faccessat2(&mut self, directory: i32, path: UserString, rights: u32, flags: u32) -> Result<()> {
+        check_flags(rights, READ | WRITE | EXECUTE)?;
+        check_flags(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
+        let identity = if flags & AT_EACCESS == 0 { Identity::real(self) } else { Identity::current(self) };
+        let caller = Caller { identity, ..Caller::current(self) };
+        caller.identity.check(
+            &caller.target(directory, path.read_path(self)?, flags, self)?.entry()?.inode,
+            rights,
+            self,
+        )
+    }
 }
 
 calls! {
-    __NR_newfstatat => fstatat,
-    __NR_stat => |path: UserString, result: UserPtr<stat>| fstatat(AT_FDCWD, path, result, 0),
-    __NR_lstat => |path: UserString, result: UserPtr<stat>| fstatat(AT_FDCWD, path, result, AT_SYMLINK_NOFOLLOW),
-    __NR_fstat => fstat,
-    __NR_statx => extended_stat,
-    __NR_faccessat2 => faccessat2,
-    __NR_faccessat => |directory: i32, path: UserString, rights: u32| faccessat2(directory, path, rights, 0),
-    __NR_access => |path: UserString, rights: u32| faccessat2(AT_FDCWD, path, rights, 0),
-    __NR_statfs => |path: UserString, result: UserPtr<statfs>| write_usage(&target(AT_FDCWD, path, 0)?, result),
-    __NR_fstatfs => |file: i32, result: UserPtr<statfs>| write_usage(&Target::Open(descriptors::get(file)?), result),
+    __NR_newfstatat => Task::newfstatat,
+    __NR_stat => |task, path: UserString, result: UserPtr<stat>| task.newfstatat(AT_FDCWD, path, result, 0),
+    __NR_lstat => |task, path: UserString, result: UserPtr<stat>| {
+        task.newfstatat(AT_FDCWD, path, result, AT_SYMLINK_NOFOLLOW)
+    },
+    __NR_fstat => Task::fstat,
+    __NR_statx => Task::statx,
+    __NR_faccessat2 => Task::faccessat2,
+    __NR_faccessat => |task, directory: i32, path: UserString, rights: u32| task.faccessat2(directory, path, rights, 0),
+    __NR_access => |task, path: UserString, rights: u32| task.faccessat2(AT_FDCWD, path, rights, 0),
+    __NR_statfs => |task, path: UserString, result: UserPtr<statfs>| {
+        write_usage(&target(AT_FDCWD, path, 0, task)?, result, task)
+    },
+    __NR_fstatfs => |task, file: i32, result: UserPtr<statfs>| {
+        write_usage(&Target::Open(task.descriptors().get(file, task)?), result, task)
+    },
 }

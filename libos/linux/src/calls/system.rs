@@ -4,8 +4,11 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::general::{CAP_SYS_ADMIN, GRND_INSECURE, GRND_NONBLOCK, GRND_RANDOM};
 
-use crate::user::{Plain, Sink, UserPtr};
-use crate::{Errno, Result, kernel, memory, sched, task, time};
+use super::Task;
+use crate::memory::user::{Sink, UserPtr};
+use crate::platform::{Plain, RELEASE, VERSION, plain};
+use crate::sched::time;
+use crate::{Errno, Result, memory, sched, task};
 
 const LONGEST_NAME: usize = 64;
 
@@ -22,53 +25,65 @@ struct Summary {
     high_memory: [u64; 2],
     memory_unit: u64,
 }
-crate::plain!(Summary);
+plain!(Summary);
 
-fn uname(to: UserPtr<[[u8; LONGEST_NAME + 1]; 6]>) -> Result<()> {
-    let (host, domain) = (kernel().tasks.host_name.borrow().clone(), kernel().tasks.domain_name.borrow().clone());
-    let domain = domain.as_deref().unwrap_or(b"(none)");
-    let fields = [b"Linux", &host[..], crate::RELEASE.as_bytes(), crate::VERSION.as_bytes(), b"x86_64", domain];
-    to.write(
-        fields.map(|text| core::array::from_fn(|at| text.get(at).copied().filter(|_| at < LONGEST_NAME).unwrap_or(0))),
-    )
-}
-
-fn read_name(name: UserPtr, length: usize) -> Result<Vec<u8>> {
+fn read_name(name: UserPtr, length: usize, task: &Task) -> Result<Vec<u8>> {
     match length {
-        _ if !task::credentials().can(CAP_SYS_ADMIN) => Err(Errno::EPERM),
-        ..=LONGEST_NAME => name.read_vec(length),
+        _ if !task.credentials().can(CAP_SYS_ADMIN) => Err(Errno::EPERM),
+        ..=LONGEST_NAME => name.read_vec(length, task),
         _ => Err(Errno::EINVAL),
     }
 }
 
-fn sysinfo(to: UserPtr<Summary>) -> Result<()> {
-    to.write(Summary {
-        uptime: time::monotonic() / time::SECOND,
-        loads: sched::load::averages(),
-        total_memory: memory::limit(),
-        free_memory: memory::available(),
-        threads: task::threads().len().min(u16::MAX.into()),
-        memory_unit: 1,
-        ..Summary::zeroed()
-    })
-}
+impl Task {
+    fn uname(&mut self, to: UserPtr<[[u8; LONGEST_NAME + 1]; 6]>) -> Result<()> {
+        let (host, domain) = (self.tasks().host_name.get(), self.tasks().domain_name.get());
+        let domain = domain.as_deref().unwrap_or(b"(none)");
+        let fields = [b"Linux", &host[..], RELEASE.as_bytes(), VERSION.as_bytes(), b"x86_64", domain];
+        to.write(
+            fields.map(|text| {
+                core::array::from_fn(|at| text.get(at).copied().filter(|_| at < LONGEST_NAME).unwrap_or(0))
+            }),
+            self,
+        )
+    }
 
-fn getrandom(buffer: UserPtr, length: usize, flags: u32) -> Result<usize> {
-    if flags & !(GRND_NONBLOCK | GRND_RANDOM | GRND_INSECURE) != 0 {
-        return Err(Errno::EINVAL);
+    fn sysinfo(&mut self, to: UserPtr<Summary>) -> Result<()> {
+        to.write(
+            Summary {
+                uptime: time::monotonic(self) / time::SECOND,
+                loads: sched::load::averages(self),
+                total_memory: memory::limit(self),
+                free_memory: memory::available(self),
+                threads: task::threads(self).len().min(u16::MAX.into()),
+                memory_unit: 1,
+                ..Summary::zeroed()
+            },
+            self,
+        )
     }
-    let (mut to, mut piece, mut done) = (Sink::user(buffer, length)?, [0; 1024], 0);
-    while let length @ 1.. = to.remaining().min(piece.len()) {
-        kernel().platform.entropy(&mut piece[..length]);
-        done += to.write(&piece[..length])?;
+
+    fn getrandom(&mut self, buffer: UserPtr, length: usize, flags: u32) -> Result<usize> {
+        if flags & !(GRND_NONBLOCK | GRND_RANDOM | GRND_INSECURE) != 0 {
+            return Err(Errno::EINVAL);
+        }
+        let (mut to, mut piece, mut done) = (Sink::user(buffer, length, self)?, [0; 1024], 0);
+        while let length @ 1.. = to.remaining().min(piece.len()) {
+            self.platform().entropy(&mut piece[..length]);
+            done += to.write(&piece[..length])?;
+        }
+        Ok(done)
     }
-    Ok(done)
 }
 
 calls! {
-    __NR_uname => uname,
-    __NR_sethostname => |name, length| read_name(name, length).map(|name| drop(kernel().tasks.host_name.replace(name))),
-    __NR_setdomainname => |name, length| read_name(name, length).map(|name| drop(kernel().tasks.domain_name.replace(Some(name)))),
-    __NR_sysinfo => sysinfo,
-    __NR_getrandom => getrandom,
+    __NR_uname => Task::uname,
+    __NR_sethostname => |task, name, length| {
+        read_name(name, length, task).map(|name| drop(task.tasks().host_name.replace(name)))
+    },
+    __NR_setdomainname => |task, name, length| {
+        read_name(name, length, task).map(|name| drop(task.tasks().domain_name.replace(Some(name))))
+    },
+    __NR_sysinfo => Task::sysinfo,
+    __NR_getrandom => Task::getrandom,
 }

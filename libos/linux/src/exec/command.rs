@@ -7,15 +7,15 @@ use libos_launch::Privileges;
 use linux_raw_sys::general::AT_FDCWD;
 
 use super::Command;
-use crate::seccomp::Filter;
-use crate::task::{self, Credentials, Ids, Limit};
-use crate::{Errno, Result, kernel};
+use crate::security::{Credentials, Filter, Ids, Limit};
+use crate::tty::Context;
+use crate::{Errno, Result};
 
 /// With the guest's limits, umask and seccomp profile.
-pub fn become_user(user: u32, group: u32, groups: &[u32], privileges: &Privileges) -> Result<()> {
-    let launch = &kernel().machine.launch;
-    impose(launch.umask, &launch.limits);
-    task::thread().credentials.replace(Rc::new(Credentials {
+pub fn become_user(user: u32, group: u32, groups: &[u32], privileges: &Privileges, cx: &Context) -> Result<()> {
+    let launch = &cx.machine().launch;
+    impose(launch.umask, &launch.limits, cx);
+    cx.thread().credentials.replace(Rc::new(Credentials {
         user: Ids::all(user),
         group: Ids::all(group),
         groups: groups.into(),
@@ -27,16 +27,16 @@ pub fn become_user(user: u32, group: u32, groups: &[u32], privileges: &Privilege
     Ok(())
 }
 
-pub fn impose(umask: Option<u32>, limits: &[libos_launch::Limit]) {
-    let process = task::process();
-    umask.inspect(|mask| process.fs.umask.set(mask & 0o777));
+pub fn impose(umask: Option<u32>, limits: &[libos_launch::Limit], cx: &Context) {
+    let process = cx.process();
+    umask.inspect(|mask| process.directories.umask.set(mask & 0o777));
     for wanted in limits {
         process.limits.impose(wanted.resource, Limit { current: wanted.current, maximum: wanted.maximum });
     }
 }
 
 /// As `execvp` does.
-pub fn execute(arguments: &[Vec<u8>], environment: &[Vec<u8>]) -> Result<()> {
+pub fn execute(arguments: &[Vec<u8>], environment: &[Vec<u8>], cx: &mut Context) -> Result<()> {
     let name = &arguments[0];
     let search = environment.iter().find_map(|variable| variable.strip_prefix(b"PATH="));
     let paths: Vec<Vec<u8>> = if name.contains(&b'/') {
@@ -48,7 +48,7 @@ pub fn execute(arguments: &[Vec<u8>], environment: &[Vec<u8>]) -> Result<()> {
     let mut failure = Errno::ENOENT;
     for path in paths {
         let (arguments, environment) = (arguments.to_vec(), environment.to_vec());
-        match super::execute(Command { directory: AT_FDCWD, path, flags: 0, arguments, environment }) {
+        match super::execute(Command { directory: AT_FDCWD, path, flags: 0, arguments, environment }, cx) {
             Err(Errno::ENOENT | Errno::ENOTDIR) => {}
             Err(Errno::EACCES) => failure = Errno::EACCES,
             outcome => return outcome,

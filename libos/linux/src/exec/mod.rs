@@ -11,15 +11,19 @@ use alloc::boxed::Box;
 use alloc::format;
 use alloc::vec::Vec;
 
+use elf::Elf;
 use linux_raw_sys::general::{AT_FDCWD, PROT_EXEC, RLIMIT_STACK, SIGCHLD, SIGSEGV};
 use solo5_abi::nabla::Registers;
 
-use crate::arch::Parked;
-use crate::memory::{Commit, EVERYTHING, PAGE, Place, READ_WRITE, Request, Traits};
-use crate::task::{self, Limit, Program, Thread};
-use crate::user::Sink;
-use crate::{Errno, Result, descriptors, fs, kernel, log, signal};
-use elf::Elf;
+use crate::fs::log;
+use crate::memory::PAGE;
+use crate::memory::user::Sink;
+use crate::mm::{Commit, EVERYTHING, Place, READ_WRITE, Request, Traits};
+use crate::platform::arch::SavedState;
+use crate::security::Limit;
+use crate::task::{Program, Thread, signal};
+use crate::tty::Context;
+use crate::{Errno, Result, fs, task};
 
 /// As on Linux: how many scripts may be each other's interpreters, and the longest argument.
 const MOST_SCRIPTS: usize = 5;
@@ -43,8 +47,8 @@ pub struct Command {
 }
 
 /// How many bytes the arguments and the environment may take, with their pointers.
-pub fn room_for_arguments() -> usize {
-    (task::process().limits.current(RLIMIT_STACK) / 4).clamp(128 << 10, 6 << 20) as usize
+pub fn room_for_arguments(cx: &Context) -> usize {
+    (cx.limit(RLIMIT_STACK) / 4).clamp(128 << 10, 6 << 20) as usize
 }
 
 impl Command {
@@ -55,40 +59,42 @@ impl Command {
 }
 
 /// On success, the current thread goes back to the new program, or ends if that turned out not to fit.
-pub fn execute(mut command: Command) -> Result<()> {
+pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     if command.arguments.is_empty() {
         command.arguments.push(Vec::new());
     }
-    let program = find_program(&mut command)?;
-    let open_interpreter = |path: Vec<u8>| Elf::open(fs::open_executable(AT_FDCWD, &path, 0)?).or(Err(Errno::ELIBBAD));
-    let interpreter = program.interpreter()?.map(open_interpreter).transpose()?;
-    if command.size() > room_for_arguments() {
+    let program = find_program(&mut command, cx)?;
+    let interpreter = match program.interpreter(cx)? {
+        Some(path) => Some(Elf::open(fs::open_executable(AT_FDCWD, &path, 0, cx)?, cx).or(Err(Errno::ELIBBAD))?),
+        None => None,
+    };
+    if command.size() > room_for_arguments(cx) {
         return Err(Errno::E2BIG);
     }
-    let grant = program.file.file.handle().map(|handle| handle.inode().grant()).transpose()?.unwrap_or_default();
-    task::credentials().for_program(grant)?;
+    let grant = program.file.file.handle().map(|handle| handle.inode().grant(cx)).transpose()?.unwrap_or_default();
+    cx.credentials().for_program(grant)?;
 
-    task::end_other_threads()?;
+    task::end_other_threads(cx)?;
     // Until now, another thread could still give this one a seccomp filter.
-    let credentials = task::credentials().for_program(grant)?;
-    let thread = task::thread();
-    task::release_futexes(&thread);
-    task::move_out()?;
-    leave_old_program(&thread);
+    let credentials = cx.credentials().for_program(grant)?;
+    let thread = cx.thread();
+    task::release_futexes(&thread, cx);
+    task::leave_shared_vcpu(cx)?;
+    leave_old_program(&thread, cx);
     thread.take_programs_credentials(credentials);
-    if let Err(error) = load(&thread, &command, program, interpreter)
+    if let Err(error) = load(&thread, &command, program, interpreter, cx)
         && !thread.signals.is_ending()
     {
         let advice = if error == Errno::ENOMEM { "; raise --mem" } else { "" };
-        log!("{} could not be loaded: {error:?}{advice}", command.path.escape_ascii());
-        task::end_process(&thread.process, task::Ending::Killed(SIGSEGV));
+        log!(cx, "{} could not be loaded: {error:?}{advice}", command.path.escape_ascii());
+        task::end_process(&thread.process, task::Ending::Killed(SIGSEGV), cx);
     }
     Ok(())
 }
 
 /// Follows `#!` lines, and puts their words before the arguments.
-fn find_program(command: &mut Command) -> Result<Elf> {
-    let mut file = fs::open_executable(command.directory, &command.path, command.flags)?;
+fn find_program(command: &mut Command, cx: &mut Context) -> Result<Elf> {
+    let mut file = fs::open_executable(command.directory, &command.path, command.flags, cx)?;
     if command.directory != AT_FDCWD && !command.path.starts_with(b"/") {
         let slash = if command.path.is_empty() { "" } else { "/" };
         command.path.splice(..0, format!("/dev/fd/{}{slash}", command.directory).into_bytes());
@@ -96,37 +102,37 @@ fn find_program(command: &mut Command) -> Result<Elf> {
     let mut path = command.path.clone();
     for _ in 0..=MOST_SCRIPTS {
         let mut head = [0; script::HEAD];
-        let length = file.file.read_at(&file, &mut Sink::slice(&mut head), 0)?;
-        let Some((interpreter, argument)) = script::parse(&head[..length])? else { return Elf::open(file) };
+        let length = file.file.read_at(&file, &mut Sink::slice(&mut head), 0, cx)?;
+        let Some((interpreter, argument)) = script::parse(&head[..length])? else { return Elf::open(file, cx) };
         let words = [Some(interpreter), argument, Some(&path)];
         command.arguments.splice(..1, words.into_iter().flatten().map(Vec::from));
         path = interpreter.into();
-        file = fs::open_executable(AT_FDCWD, &path, 0)?;
+        file = fs::open_executable(AT_FDCWD, &path, 0, cx)?;
     }
     Err(Errno::ELOOP)
 }
 
-fn leave_old_program(thread: &Thread) {
+fn leave_old_program(thread: &Thread, cx: &mut Context) {
     thread.process.family.has_executed.set(true);
     thread.process.family.exit_signal.set(SIGCHLD);
     thread.id.set(thread.process.id);
-    thread.process.memory.unmap(&EVERYTHING);
-    signal::reset_for_exec(thread);
-    for descriptor in descriptors::all() {
-        if descriptors::closes_on_exec(descriptor) == Ok(true) {
-            _ = descriptors::close(descriptor);
+    thread.process.memory.unmap(&EVERYTHING, cx);
+    signal::reset_for_exec(thread, cx);
+    for descriptor in cx.descriptors().all(cx) {
+        if cx.descriptors().closes_on_exec(descriptor, cx) == Ok(true) {
+            _ = cx.descriptors().close(descriptor, cx);
         }
     }
 }
 
-fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<Elf>) -> Result<()> {
+fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<Elf>, cx: &mut Context) -> Result<()> {
     let space = &thread.process.memory;
     let mut random = [0; 2];
-    kernel().platform.entropy(&mut random);
+    cx.platform().entropy(&mut random);
     let base = BASE + (u64::from(u16::from_le_bytes(random)) << 21) + (1 << 20);
     let top = base + ROOM_FOR_HEAP - (512 << 10);
     space.floor.set(top);
-    if task::credentials().is_secure {
+    if cx.credentials().is_secure {
         let limit = thread.process.limits.get(RLIMIT_STACK)?;
         thread.process.limits.impose(RLIMIT_STACK, Limit { current: limit.current.min(MOST_SECURE_STACK), ..limit });
     }
@@ -136,14 +142,14 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     let rights = READ_WRITE | if program.wants_executable_stack() { PROT_EXEC } else { 0 };
     let traits = Traits { is_stack: true, grows_down: true, ..Traits::default() };
     let request = Request::anonymous(Place::Exactly(top - size), size, rights);
-    space.map(Request { commit: Commit::OnTouch, label: "[stack]", traits, ..request })?;
+    space.map(Request { commit: Commit::OnTouch, label: "[stack]", traits, ..request }, cx)?;
 
-    let loaded = program.load(space, base)?;
+    let loaded = program.load(space, base, cx)?;
     space.heap.set((loaded.end, loaded.end));
-    let linker = interpreter.as_ref().map(|interpreter| interpreter.load(space, 0)).transpose()?;
+    let linker = interpreter.as_ref().map(|interpreter| interpreter.load(space, 0, cx)).transpose()?;
     // Only the program itself is kept from writers while it runs.
     interpreter.as_ref().and_then(|interpreter| interpreter.file.file.handle()).inspect(|it| it.give_up_role());
-    let stack = stack::build(top, command, &loaded, linker.as_ref().map_or(0, |linker| linker.bias))?;
+    let stack = stack::build(top, command, &loaded, linker.as_ref().map_or(0, |linker| linker.bias), cx)?;
 
     let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     thread.name.replace(name[..name.len().min(task::LONGEST_NAME)].into());
@@ -153,8 +159,8 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     let rip = linker.unwrap_or(loaded).entry;
     thread.frame.registers.set(Registers { rip, rsp: pointer, rflags: 0x202, ..Registers::default() });
     thread.frame.xmm.take();
-    let fresh = Box::new(Parked::initial());
+    let fresh = Box::new(SavedState::initial());
     fresh.load();
-    thread.context.parked.replace(Some(fresh));
+    thread.sched.saved.replace(Some(fresh));
     Ok(())
 }

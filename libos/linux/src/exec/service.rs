@@ -2,42 +2,44 @@
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use libos_launch::exec::{LARGEST_PACKET, ToGuest};
 
 use super::session::Session;
-use crate::driver::{self, Driver, Interest};
-use crate::kernel;
-use crate::platform::{Handles, NetDevice};
+use crate::platform::{ExecChannel, Handles};
+use crate::sched;
+use crate::sched::Lock;
+use crate::sched::driver::{self, Driver, Interest};
+use crate::tty::Context;
 
 /// So that a stream of packets doesn't keep the guest's threads from running.
 const PACKETS_AT_ONCE: usize = 16;
 
 struct Service {
-    device: Rc<dyn NetDevice>,
-    sessions: RefCell<BTreeMap<u32, Rc<Session>>>,
+    device: Rc<dyn ExecChannel>,
+    sessions: Lock<BTreeMap<u32, Rc<Session>>>,
     /// How many times in a row it was ready and had nothing, as it is for ever once the relay is gone.
     misses: Cell<u32>,
 }
 
 /// Only a guest that has the device takes requests.
-pub fn listen() {
-    if let Some(device) = kernel().machine.exec.clone() {
-        driver::register(Rc::new(Service { device, sessions: RefCell::default(), misses: Cell::new(0) }));
+pub fn listen(cx: &Context) {
+    if let Some(device) = cx.machine().exec.clone() {
+        driver::register(Rc::new(Service { device, sessions: Lock::default(), misses: Cell::new(0) }), cx);
     }
 }
 
 impl Service {
-    fn take(&self, number: u32, packet: ToGuest) {
+    fn take(&self, number: u32, packet: ToGuest, cx: &Context) {
         let session = match packet {
-            ToGuest::HangUp => self.sessions.borrow_mut().remove(&number),
+            ToGuest::HangUp => self.sessions.write(cx).remove(&number),
             _ => {
                 let new = || Rc::new(Session::new(number, self.device.clone()));
-                Some(self.sessions.borrow_mut().entry(number).or_insert_with(new).clone())
+                Some(self.sessions.write(cx).entry(number).or_insert_with(new).clone())
             }
         };
-        session.inspect(|session| session.take(packet));
+        session.inspect(|session| session.take(packet, cx));
     }
 
     fn is_cut_off(&self) -> bool {
@@ -46,11 +48,12 @@ impl Service {
 }
 
 impl Driver for Service {
-    fn prepare(&self) -> Interest {
+    fn prepare(&self, _: &sched::Context) -> Interest {
         Interest { handles: Handles::from(!self.is_cut_off()) << self.device.handle(), deadline: None }
     }
 
-    fn service(&self, _: Handles) {
+    fn service(&self, _: Handles, cx: &sched::Context) {
+        let cx = Context::of(cx);
         let mut buffer = alloc::vec![0; LARGEST_PACKET];
         self.misses.set(self.misses.get() + 1);
         for _ in 0..PACKETS_AT_ONCE {
@@ -59,11 +62,11 @@ impl Driver for Service {
             if let Some((number, rest)) = buffer[..length].split_first_chunk()
                 && let Some(packet) = ToGuest::decode(rest)
             {
-                self.take(u32::from_le_bytes(*number), packet);
+                self.take(u32::from_le_bytes(*number), packet, cx);
             }
         }
         if self.is_cut_off() {
-            self.sessions.take().values().for_each(|session| session.take(ToGuest::HangUp));
+            self.sessions.take().values().for_each(|session| session.take(ToGuest::HangUp, cx));
         }
     }
 }

@@ -7,9 +7,11 @@ use linux_raw_sys::auxvec::*;
 
 use super::Command;
 use super::elf::{Loaded, Segment};
+use crate::Result;
 use crate::memory::PAGE;
-use crate::user::UserPtr;
-use crate::{Result, arch, kernel, task};
+use crate::memory::user::UserPtr;
+use crate::platform::arch;
+use crate::tty::Context;
 
 pub struct Stack {
     pub pointer: u64,
@@ -18,12 +20,12 @@ pub struct Stack {
     pub auxiliary: Vec<[u64; 2]>,
 }
 
-pub fn build(top: u64, command: &Command, program: &Loaded, interpreter_base: u64) -> Result<Stack> {
+pub fn build(top: u64, command: &Command, program: &Loaded, interpreter_base: u64, cx: &Context) -> Result<Stack> {
     const HWCAP2_FSGSBASE: u64 = 2;
     /// What every x86-64 processor has of `cpuid` leaf 1. Programs ask the processor for the rest.
     const BASELINE_FEATURES: u64 = 0x0780_8111;
     let mut bytes = alloc::vec![0; 16];
-    kernel().platform.entropy(&mut bytes);
+    cx.platform().entropy(&mut bytes);
     // Each returns an offset, and is made an address below.
     let mut add = |text: &[u8]| {
         let offset = bytes.len() as u64;
@@ -37,7 +39,7 @@ pub fn build(top: u64, command: &Command, program: &Loaded, interpreter_base: u6
     let path = add(&command.path);
     let base = top - 8 - bytes.len() as u64;
 
-    let credentials = task::credentials();
+    let credentials = cx.credentials();
     let (user, group) = (credentials.user, credentials.group);
     let auxiliary = [
         (AT_SYSINFO_EHDR, arch::vdso()),
@@ -70,8 +72,8 @@ pub fn build(top: u64, command: &Command, program: &Loaded, interpreter_base: u6
     }
     words.extend(auxiliary.as_flattened());
     let pointer = (base - size_of_val(&words[..]) as u64) & !15;
-    UserPtr::new(base).write_slice(&bytes)?;
-    UserPtr::new(pointer).write_slice(&words)?;
+    UserPtr::new(base).write_slice(&bytes, cx)?;
+    UserPtr::new(pointer).write_slice(&words, cx)?;
 
     let boundary = base + environment.first().unwrap_or(&path);
     let (arguments, environment) = (base + arguments[0]..boundary, boundary..base + path);

@@ -1,6 +1,7 @@
 //! What is known about a file and about a file system.
 
-use crate::file::Timestamp;
+use crate::fs::file::Timestamp;
+use crate::{Errno, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -45,6 +46,13 @@ pub struct Attributes {
     pub modified: Timestamp,
     pub changed: Timestamp,
     pub created: Option<Timestamp>,
+}
+
+pub const LARGEST_FILE: u64 = i64::MAX.cast_unsigned();
+
+/// For a size that a disk or the host gives. All arithmetic on offsets relies on this bound.
+pub fn checked_size(size: u64) -> Result<u64> {
+    if size <= LARGEST_FILE { Ok(size) } else { Err(Errno::EIO) }
 }
 
 /// The attributes to set.

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::general::{CAP_CHOWN, CAP_FSETID, CAP_SETFCAP, CAP_SYS_ADMIN, F_SEAL_EXEC};
 
+use super::Context;
 use crate::fs::attributes::{Change, Kind};
 use crate::fs::inode::Inode;
 use crate::fs::permission::{GROUP_EXECUTE, Identity, READ, SET_GID, SET_UID, STICKY, WRITE};
@@ -18,77 +19,77 @@ pub struct Expectation {
 }
 
 impl Identity {
-    pub fn change_mode(&self, inode: &Inode, mode: u32) -> Result<()> {
+    pub fn change_mode(&self, inode: &Inode, mode: u32, cx: &mut Context) -> Result<()> {
         inode.mount.check_writable()?;
         if inode.kind == Kind::Symlink {
             return Err(Errno::EOPNOTSUPP);
         }
-        if !self.acts_as_owner(inode) {
+        if !self.acts_as_owner(inode, cx) {
             return Err(Errno::EPERM);
         }
         if (mode ^ inode.ownership().permissions) & 0o111 != 0 {
             inode.check_seals(F_SEAL_EXEC)?;
         }
         let forbidden = if self.can(CAP_FSETID) || self.is_in_group(inode.ownership().gid) { 0 } else { SET_GID };
-        inode.change(&Change { permissions: Some(mode & 0o7777 & !forbidden), ..Change::default() })
+        inode.change(&Change { permissions: Some(mode & 0o7777 & !forbidden), ..Change::default() }, cx)
     }
 
-    pub fn change_owner(&self, inode: &Inode, uid: Option<u32>, gid: Option<u32>) -> Result<()> {
+    pub fn change_owner(&self, inode: &Inode, uid: Option<u32>, gid: Option<u32>, cx: &mut Context) -> Result<()> {
         inode.mount.check_writable()?;
-        inode.refresh_ownership()?;
+        inode.refresh_ownership(cx)?;
         let old = inode.ownership();
         let owns = self.uid == old.uid;
         let allowed = uid.is_none_or(|uid| owns && uid == old.uid)
             && gid.is_none_or(|gid| owns && (gid == old.gid || self.is_in_group(gid)));
         // Clearing those bits is a change of mode.
         let permissions = without_privileges(inode);
-        if !allowed && !self.can(CAP_CHOWN) || permissions.is_some() && !self.acts_as_owner(inode) {
+        if !allowed && !self.can(CAP_CHOWN) || permissions.is_some() && !self.acts_as_owner(inode, cx) {
             return Err(Errno::EPERM);
         }
         if !inode.is_directory() {
-            inode.lose_capabilities()?;
+            inode.lose_capabilities(cx)?;
         }
-        inode.change(&Change { permissions, uid, gid, ..Change::default() })
+        inode.change(&Change { permissions, uid, gid, ..Change::default() }, cx)
     }
 
     /// Whoever may write to a file may set both of its times to the present, and only its owner to anything else.
-    pub fn change_times(&self, inode: &Inode, times: &Change) -> Result<()> {
+    pub fn change_times(&self, inode: &Inode, times: &Change, cx: &mut Context) -> Result<()> {
         inode.mount.check_writable()?;
-        match (self.acts_as_owner(inode), times.is_touch) {
+        match (self.acts_as_owner(inode, cx), times.is_touch) {
             (true, _) => {}
-            (false, true) => self.check(inode, WRITE)?,
+            (false, true) => self.check(inode, WRITE, cx)?,
             (false, false) => return Err(Errno::EPERM),
         }
-        inode.change(times)
+        inode.change(times, cx)
     }
 
     /// `O_NOATIME` is for a file's owner.
-    pub fn check_keeping_access_time(&self, inode: &Inode) -> Result<()> {
-        if !self.acts_as_owner(inode) {
+    pub fn check_keeping_access_time(&self, inode: &Inode, cx: &mut Context) -> Result<()> {
+        if !self.acts_as_owner(inode, cx) {
             return Err(Errno::EPERM);
         }
-        inode.folder().map_or(Ok(()), |folder| folder.check_keeping_access_time(inode.ino))
+        inode.folder().map_or(Ok(()), |folder| folder.check_keeping_access_time(inode.ino, cx))
     }
 
     /// A file whose content is changed without `CAP_FSETID` stops being set-user-ID and set-group-ID.
-    pub fn note_write(&self, inode: &Inode) -> Result<()> {
+    pub fn note_write(&self, inode: &Inode, cx: &mut Context) -> Result<()> {
         match without_privileges(inode) {
             permissions @ Some(_) if !self.can(CAP_FSETID) => {
-                inode.change(&Change { permissions, ..Change::default() })
+                inode.change(&Change { permissions, ..Change::default() }, cx)
             }
             _ => Ok(()),
         }
     }
 
-    pub fn extended(&self, inode: &Inode, name: &[u8]) -> Result<Vec<u8>> {
-        self.check_extended(inode, name, READ)?;
-        let all = inode.filesystem().extended(inode.ino)?;
+    pub fn extended(&self, inode: &Inode, name: &[u8], cx: &mut Context) -> Result<Vec<u8>> {
+        self.check_extended(inode, name, READ, cx)?;
+        let all = inode.filesystem().extended(inode.ino, cx)?;
         all.into_iter().find(|(other, _)| other == name).map(|(_, value)| value).ok_or(Errno::ENODATA)
     }
 
     /// Each name, and a NUL after it.
-    pub fn extended_names(&self, inode: &Inode) -> Result<Vec<u8>> {
-        let all = match inode.filesystem().extended(inode.ino) {
+    pub fn extended_names(&self, inode: &Inode, cx: &mut Context) -> Result<Vec<u8>> {
+        let all = match inode.filesystem().extended(inode.ino, cx) {
             Err(Errno::EOPNOTSUPP) => Vec::new(),
             all => all?,
         };
@@ -97,29 +98,36 @@ impl Identity {
     }
 
     /// `None` removes it.
-    pub fn set_extended(&self, inode: &Inode, name: &[u8], value: Option<&[u8]>, expected: Expectation) -> Result<()> {
+    pub fn set_extended(
+        &self,
+        inode: &Inode,
+        name: &[u8],
+        value: Option<&[u8]>,
+        expected: Expectation,
+        cx: &mut Context,
+    ) -> Result<()> {
         inode.mount.check_writable()?;
         if name == CAPABILITIES {
             value.map(privileges::parse).transpose()?;
             inode.may_have_capabilities.set(true);
         }
-        self.check_extended(inode, name, WRITE)?;
-        match inode.filesystem().extended(inode.ino)?.iter().any(|(other, _)| other == name) {
+        self.check_extended(inode, name, WRITE, cx)?;
+        match inode.filesystem().extended(inode.ino, cx)?.iter().any(|(other, _)| other == name) {
             true if expected.absent => Err(Errno::EEXIST),
             false if expected.present || value.is_none() => Err(Errno::ENODATA),
-            _ => inode.filesystem().set_extended(inode.ino, name, value),
+            _ => inode.filesystem().set_extended(inode.ino, name, value, cx),
         }
     }
 
-    fn check_extended(&self, inode: &Inode, name: &[u8], right: u32) -> Result<()> {
+    fn check_extended(&self, inode: &Inode, name: &[u8], right: u32, cx: &mut Context) -> Result<()> {
         let dot = name.iter().position(|&byte| byte == b'.').ok_or(Errno::EOPNOTSUPP)?;
         let allowed = match &name[..dot] {
             b"trusted" => self.can(CAP_SYS_ADMIN),
             b"security" => right == READ || self.can(if name == CAPABILITIES { CAP_SETFCAP } else { CAP_SYS_ADMIN }),
             b"user" if matches!(inode.kind, Kind::Regular | Kind::Directory) => {
-                self.check(inode, right)?;
+                self.check(inode, right, cx)?;
                 let is_sticky = inode.is_directory() && inode.ownership().permissions & STICKY != 0;
-                right == READ || !is_sticky || self.acts_as_owner(inode)
+                right == READ || !is_sticky || self.acts_as_owner(inode, cx)
             }
             b"user" => false,
             _ => return Err(Errno::EOPNOTSUPP),

@@ -5,18 +5,20 @@
 //! or doesn't exist, and that a file's kind suits the call. The file system keeps link counts, and sets `modified` and
 //! `changed` as Linux does.
 //!
-//! Any call may block. The VFS runs one change of names at a time in a mount, and one write at a time in a file.
+//! The VFS runs one change of names at a time in a mount, and one write at a time in a file.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use super::Context;
 use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
-use crate::fs::host::Folder;
+use crate::fs::file::OpenFile;
+use crate::fs::hostfs::Folder;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
+use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
-use crate::user::{Sink, Source};
 use crate::{Errno, Result};
 
 /// An inode number: not 0, and unique within one file system.
@@ -83,7 +85,7 @@ impl Loan {
 pub trait FileSystem {
     /// As `/proc/mounts` gives it.
     fn type_name(&self) -> &'static str;
-    fn usage(&self) -> Result<Usage>;
+    fn usage(&self, cx: &mut Context) -> Result<Usage>;
     fn root(&self) -> Ino;
     /// Whether names come and go by themselves, so that none may be cached.
     fn is_volatile(&self) -> bool {
@@ -94,117 +96,128 @@ pub trait FileSystem {
         None
     }
 
-    fn attributes(&self, ino: Ino) -> Result<Attributes>;
+    fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes>;
     /// Sets `changed` too.
-    fn change(&self, ino: Ino, change: &Change) -> Result<()> {
+    fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
         Err(Errno::EPERM)
     }
     /// For what the VFS sees and the file system doesn't, such as a read. No sync of data alone need wait for it.
-    fn set_times(&self, ino: Ino, times: Times) -> Result<()> {
+    fn set_times(&self, ino: Ino, times: Times, cx: &mut Context) -> Result<()> {
         Ok(())
     }
     /// Nothing refers to `ino` any more. This, and not `remove`, frees an inode that has no links.
-    fn release(&self, ino: Ino) {}
+    fn release(&self, ino: Ino, cx: &Context) {}
 
     /// `ENOENT` if there is no such name.
-    fn lookup(&self, name: Name) -> Result<Ino>;
+    fn lookup(&self, name: Name, cx: &mut Context) -> Result<Ino>;
     /// Hands over the entries from `position` (0 at first) until `take` returns false. `.` and `..` are left out, or
     /// else ignored. Adding and removing names must not make a listing skip or repeat the others.
-    fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()>;
-    fn read_link(&self, ino: Ino) -> Result<Vec<u8>>;
+    fn list(&self, directory: Ino, position: u64, cx: &mut Context, take: &mut dyn FnMut(Listed) -> bool)
+    -> Result<()>;
+    fn read_link(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>>;
     /// Where a link leads whatever its text says, as those in `/proc/self/fd` do.
-    fn jump(&self, link: &Inode) -> Result<Option<Rc<Entry>>> {
+    fn jump(&self, link: &Inode, cx: &mut Context) -> Result<Option<Rc<Entry>>> {
         Ok(None)
     }
 
-    fn create(&self, name: Name, node: &NewNode) -> Result<Ino> {
+    /// The open file without an inode, such as a socket, that one of those links has led to.
+    fn stands_for(&self, inode: &Inode, cx: &mut Context) -> Option<Rc<OpenFile>> {
+        None
+    }
+
+    fn create(&self, name: Name, node: &NewNode, cx: &mut Context) -> Result<Ino> {
         Err(Errno::EPERM)
     }
     /// A regular file without links, for `O_TMPFILE`.
-    fn create_unnamed(&self, node: &NewNode) -> Result<Ino> {
+    fn create_unnamed(&self, node: &NewNode, cx: &mut Context) -> Result<Ino> {
         Err(Errno::EOPNOTSUPP)
     }
-    fn link(&self, name: Name, ino: Ino) -> Result<()> {
+    fn link(&self, name: Name, ino: Ino, cx: &mut Context) -> Result<()> {
         Err(Errno::EPERM)
     }
     /// Both `unlink` and `rmdir`. `ENOTEMPTY` is the file system's to find.
-    fn remove(&self, name: Name) -> Result<()> {
+    fn remove(&self, name: Name, cx: &mut Context) -> Result<()> {
         Err(Errno::EPERM)
     }
     /// If `to` exists it is another inode, and a directory just if `from` is. It is removed as by `remove`.
-    fn rename(&self, from: Name, to: Name) -> Result<()> {
+    fn rename(&self, from: Name, to: Name, cx: &mut Context) -> Result<()> {
         Err(Errno::EPERM)
     }
     /// `RENAME_NOREPLACE`.
-    fn rename_to_vacant(&self, from: Name, to: Name) -> Result<()> {
-        self.rename(from, to)
+    fn rename_to_vacant(&self, from: Name, to: Name, cx: &mut Context) -> Result<()> {
+        self.rename(from, to, cx)
     }
-    fn exchange(&self, first: Name, second: Name) -> Result<()> {
+    fn exchange(&self, first: Name, second: Name, cx: &mut Context) -> Result<()> {
         Err(Errno::EINVAL)
     }
 
     /// Short only at the end of the file.
-    fn read(&self, ino: Ino, offset: u64, to: &mut Sink) -> Result<usize>;
+    fn read(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &mut Context) -> Result<usize>;
     /// The whole text of a file in a volatile file system, as of now.
-    fn generate(&self, ino: Ino) -> Result<Vec<u8>> {
+    fn generate(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>> {
         Err(Errno::EINVAL)
     }
     /// Up to `length` bytes from `offset`, for `sendfile`; none only at the end of the file. The default copies them.
-    fn lend(&self, ino: Ino, offset: u64, length: usize) -> Result<Loan> {
-        let page = Page::new()?;
+    fn lend(&self, ino: Ino, offset: u64, length: usize, cx: &mut Context) -> Result<Loan> {
+        let page = Page::new(cx)?;
         // SAFETY: nobody else has the page.
-        let count =
-            self.read(ino, offset, &mut Sink::slice(unsafe { &mut (&mut *page.as_ptr())[..length.min(PAGE_SIZE)] }))?;
+        let count = self.read(
+            ino,
+            offset,
+            &mut Sink::slice(unsafe { &mut (&mut *page.as_ptr())[..length.min(PAGE_SIZE)] }),
+            cx,
+        )?;
         Ok(Loan::Page(page, 0..count))
     }
     /// Short only if there is no room for the rest, or it can't be read.
-    fn write(&self, ino: Ino, offset: u64, from: &mut Source) -> Result<usize>;
-    fn truncate(&self, ino: Ino, size: u64) -> Result<()>;
+    fn write(&self, ino: Ino, offset: u64, from: &mut Source, cx: &mut Context) -> Result<usize>;
+    fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()>;
     /// Leaves the size as it is.
-    fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation) -> Result<()> {
+    fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation, cx: &mut Context) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
     /// The first offset from `offset`, which is below the size, that holds data. `None` if only a hole follows.
-    fn next_data(&self, ino: Ino, offset: u64) -> Result<Option<u64>> {
+    fn next_data(&self, ino: Ino, offset: u64, cx: &mut Context) -> Result<Option<u64>> {
         Ok(Some(offset))
     }
     /// The first offset from `offset` that is in a hole, or else the size.
-    fn next_hole(&self, ino: Ino, offset: u64) -> Result<u64> {
-        Ok(self.attributes(ino)?.size)
+    fn next_hole(&self, ino: Ino, offset: u64, cx: &mut Context) -> Result<u64> {
+        Ok(self.attributes(ino, cx)?.size)
     }
     /// Makes one inode durable, or with `None` all of them.
-    fn sync(&self, ino: Option<Ino>, data_only: bool) -> Result<()> {
+    fn sync(&self, ino: Option<Ino>, data_only: bool, cx: &mut Context) -> Result<()> {
         Ok(())
     }
 
     /// Where the file starts in the root image, if a private mapping can be made from there.
-    fn image_offset(&self, ino: Ino) -> Option<u64> {
+    fn image_offset(&self, ino: Ino, cx: &Context) -> Option<u64> {
         None
     }
-    /// Whether a file's pages have nowhere else to be, so that none is ever saved or dropped, and no call on one blocks.
+    /// Whether a file's pages have nowhere else to be, so that none is ever saved or dropped, and no call on one
+    /// blocks.
     fn is_in_memory(&self) -> bool {
         false
     }
     /// For a shared mapping: the pages at these indices, which are inside the file. `read` and `write` must go on using
     /// each for as long as it [`is_shared`](Page::is_shared).
-    fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
+    fn share(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<Vec<Page>> {
         Err(Errno::ENODEV)
     }
-    /// The program is about to be let store to these shared pages. It must not block.
-    fn expect_stores(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+    /// The program is about to be let store to these shared pages.
+    fn expect_stores(&self, ino: Ino, pages: Range<u64>, cx: &Context) -> Result<()> {
         Ok(())
     }
     /// The program may have stored to these pages. They stay shared until this has succeeded.
-    fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
+    fn mark_written(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<()> {
         Ok(())
     }
 
     /// Every extended attribute, as its whole name and its value.
-    fn extended(&self, ino: Ino) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+    fn extended(&self, ino: Ino, cx: &mut Context) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
         Err(Errno::EOPNOTSUPP)
     }
     /// `None` removes the attribute, which exists.
-    fn set_extended(&self, ino: Ino, name: &[u8], value: Option<&[u8]>) -> Result<()> {
+    fn set_extended(&self, ino: Ino, name: &[u8], value: Option<&[u8]>, cx: &mut Context) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 }

@@ -3,16 +3,18 @@
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{IN_CLOSE_NOWRITE, IN_CLOSE_WRITE, IN_OPEN, O_ACCMODE, O_PATH, O_RDONLY};
 
+use super::Context;
 use crate::fs::inode::Inode;
-use crate::fs::locks::{Lock, Owner};
+use crate::fs::locks::{FileLock, Owner};
 use crate::fs::tree::Entry;
-use crate::time::{self, Nanos, SECOND};
-use crate::wait::WaitQueue;
-use crate::{Errno, Result, kernel, sched, task};
+use crate::sched::time::{self, Nanos, SECOND};
+use crate::sched::wait::WaitQueue;
+use crate::sched::{KernelRef, Lock};
+use crate::{Errno, Result, sched};
 
 /// The host doesn't say when a lock that is in the way has gone.
 const ASK_HOST_EVERY: Nanos = SECOND / 100;
@@ -22,12 +24,12 @@ const ASK_HOST_EVERY: Nanos = SECOND / 100;
 pub struct LockWaiters {
     queue: WaitQueue,
     /// For each thread that waits for a POSIX lock: its process, and the process that is in its way.
-    blocked: RefCell<BTreeMap<i32, (i32, i32)>>,
+    blocked: Lock<BTreeMap<i32, (i32, i32)>>,
 }
 
 impl LockWaiters {
-    fn would_deadlock(&self, waiter: i32, holder: i32) -> bool {
-        let blocked = self.blocked.borrow();
+    fn would_deadlock(&self, waiter: i32, holder: i32, cx: &Context) -> bool {
+        let blocked = self.blocked.read(cx);
         let awaited = |process: &i32| blocked.values().find(|(other, _)| other == process).map(|&(_, holder)| holder);
         core::iter::successors(Some(holder), awaited).take(blocked.len() + 1).any(|process| process == waiter)
     }
@@ -51,14 +53,14 @@ enum Role {
 
 impl Handle {
     /// `flags` are `open`'s.
-    pub fn new(entry: Rc<Entry>, flags: u32) -> Self {
+    pub fn new(entry: Rc<Entry>, flags: u32, cx: &Context) -> Self {
         let closing = match flags & (O_PATH | O_ACCMODE) {
             O_PATH => return Self { entry, closing: 0, role: Cell::new(Role::Neither) },
             O_RDONLY => IN_CLOSE_NOWRITE,
             _ => IN_CLOSE_WRITE,
         };
-        entry.inode.folder().inspect(|folder| folder.note_opening(entry.inode.ino, closing == IN_CLOSE_WRITE));
-        entry.notify(IN_OPEN);
+        entry.inode.folder().inspect(|folder| folder.note_opening(entry.inode.ino, closing == IN_CLOSE_WRITE, cx));
+        entry.notify(IN_OPEN, cx);
         Self { entry, closing, role: Cell::new(Role::Neither) }
     }
 
@@ -94,87 +96,95 @@ impl Handle {
     }
 
     /// The path that `/proc/self/fd` shows.
-    pub fn name(&self) -> Vec<u8> {
-        self.entry.shown_path(&task::process().fs.root())
+    pub fn name(&self, cx: &Context) -> Vec<u8> {
+        self.entry.shown_path(&cx.directories().root(cx), cx)
     }
 
     pub fn id(&self) -> usize {
         core::ptr::from_ref(self).addr()
     }
 
-    pub fn lock(&self, lock: Lock, waits: bool) -> Result<()> {
+    /// For the destructor of the file that holds it.
+    pub fn kernel_ref(&self) -> KernelRef {
+        self.inode().mount.kernel
+    }
+
+    pub fn lock(&self, lock: FileLock, waits: bool, cx: &mut Context) -> Result<()> {
         loop {
-            let former = self.lock_in_guest(lock, waits)?;
-            let outcome = self.inode().lock_on_host(&lock, &former);
+            let former = self.lock_in_guest(lock, waits, cx)?;
+            let outcome = self.inode().lock_on_host(&lock, &former, cx);
             // It may have replaced an exclusive lock, or been given back.
-            kernel().fs.lock_waiters.queue.wake(0);
+            cx.fs().lock_waiters.queue.wake(0, cx);
             match outcome {
-                Err(Errno::EAGAIN) if waits => sched::sleep(time::after(ASK_HOST_EVERY))?,
+                Err(Errno::EAGAIN) if waits => sched::sleep(time::after(ASK_HOST_EVERY, cx), cx)?,
                 outcome => return outcome,
             }
         }
     }
 
     /// Returns what the owner held in the range before.
-    fn lock_in_guest(&self, lock: Lock, waits: bool) -> Result<Vec<Lock>> {
-        crate::memory::ensure_room(size_of::<Lock>()).map_err(|_| Errno::ENOLCK)?;
-        let (waiters, thread) = (&kernel().fs.lock_waiters, task::thread().id.get());
-        let result = waiters.queue.retry_unless(!waits, || {
-            let former = self.inode().locks.borrow().held(&lock);
-            let Err(obstacle) = self.inode().locks.borrow_mut().take(lock) else { return Ok(former) };
-            if let (true, Owner::Process(waiter), Owner::Process(holder)) = (waits, lock.owner, obstacle.owner) {
-                if waiters.would_deadlock(waiter, holder) {
+    fn lock_in_guest(&self, lock: FileLock, waits: bool, cx: &mut Context) -> Result<Vec<FileLock>> {
+        crate::memory::ensure_room(size_of::<FileLock>(), cx).map_err(|_| Errno::ENOLCK)?;
+        let (waiters, thread) = (&cx.fs().lock_waiters, cx.thread_id());
+        let result = waiters.queue.retry_unless(!waits, cx, |cx| {
+            let former = self.inode().locks.read(cx).held(&lock);
+            let Err(conflict) = self.inode().locks.write(cx).take(lock) else { return Ok(former) };
+            if let (true, Owner::Process(waiter), Owner::Process(holder)) = (waits, lock.owner, conflict.owner) {
+                if waiters.would_deadlock(waiter, holder, cx) {
                     return Err(Errno::EDEADLK);
                 }
-                waiters.blocked.borrow_mut().insert(thread, (waiter, holder));
+                waiters.blocked.write(cx).insert(thread, (waiter, holder));
             }
             Err(Errno::EAGAIN)
         });
-        waiters.blocked.borrow_mut().remove(&thread);
+        waiters.blocked.write(cx).remove(&thread);
         result
     }
 
-    pub fn unlock(&self, range: &Lock) {
-        if !self.inode().locks.borrow().held(range).is_empty() {
-            self.inode().locks.borrow_mut().release(range);
-            self.inode().unlock_on_host(range);
-            kernel().fs.lock_waiters.queue.wake(0);
+    pub fn unlock(&self, range: &FileLock, cx: &Context) {
+        if !self.inode().locks.read(cx).held(range).is_empty() {
+            self.inode().locks.write(cx).release(range);
+            self.inode().unlock_on_host(range, cx);
+            cx.fs().lock_waiters.queue.wake(0, cx);
         }
     }
 
-    pub fn unlock_all(&self, owner: Owner) {
-        self.unlock(&Lock::whole(owner, false));
+    pub fn unlock_all(&self, owner: Owner, cx: &Context) {
+        self.unlock(&FileLock::whole(owner, false), cx);
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        self.give_up_role();
-        self.unlock_all(Owner::OpenFile(self.id()));
-        self.unlock_all(Owner::Flock(self.id()));
-        self.inode().folder().inspect(|folder| folder.note_closing(self.inode().ino, self.closing == IN_CLOSE_WRITE));
-        self.entry.notify(self.closing);
+        self.kernel_ref().enter(&*self, |handle, cx: &Context| {
+            handle.give_up_role();
+            handle.unlock_all(Owner::OpenFile(handle.id()), cx);
+            handle.unlock_all(Owner::Flock(handle.id()), cx);
+            let inode = handle.inode();
+            inode.folder().inspect(|folder| folder.note_closing(inode.ino, handle.closing == IN_CLOSE_WRITE, cx));
+            handle.entry.notify(handle.closing, cx);
+        });
     }
 }
 
-/// The methods of [`File`](crate::file::File) that follow from a field `handle`.
+/// The methods of [`File`](crate::fs::file::File) that follow from a field `handle`.
 macro_rules! by_handle {
     () => {
         fn handle(&self) -> Option<&$crate::fs::Handle> {
             Some(&self.handle)
         }
 
-        fn stat(&self) -> $crate::Result<$crate::file::Stat> {
-            self.handle.inode().stat()
+        fn stat(&self, cx: &mut $crate::fs::Context) -> $crate::Result<$crate::fs::file::Stat> {
+            self.handle.inode().stat(cx)
         }
 
-        fn name(&self) -> alloc::vec::Vec<u8> {
-            self.handle.name()
+        fn name(&self, cx: &$crate::fs::Context) -> alloc::vec::Vec<u8> {
+            self.handle.name(cx)
         }
 
-        fn descriptor_closed(&self, process: i32) {
-            self.handle.unlock_all($crate::fs::locks::Owner::Process(process));
+        fn descriptor_closed(&self, process: i32, cx: &$crate::fs::Context) {
+            self.handle.unlock_all($crate::fs::locks::Owner::Process(process), cx);
         }
     };
 }
-pub(super) use by_handle;
+pub(crate) use by_handle;

@@ -5,20 +5,22 @@ use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::any::Any;
-use core::cell::{Cell, RefCell};
+use core::cell::{Cell, OnceCell};
 
 use libos_launch::MountFlags;
 
-use crate::file::Stat;
+use super::Context;
 use crate::fs::attributes::{Attributes, Change, Kind};
+use crate::fs::file::Stat;
 use crate::fs::filesystem::{FileSystem, Ino, Name};
-use crate::fs::host::{Folder, Lease};
+use crate::fs::hostfs::{Folder, Lease};
 use crate::fs::locks::Locks;
+use crate::fs::mapping::Mappings;
 use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
-use crate::memory::MappedFile;
-use crate::time::Nanos;
-use crate::wait::Mutex;
+use crate::sched::time::Nanos;
+use crate::sched::wait::Mutex;
+use crate::sched::{KernelRef, Lock};
 use crate::{Errno, Result};
 
 pub struct Mount {
@@ -33,15 +35,18 @@ pub struct Mount {
     pub source: Box<str>,
     /// Held while names change, and while one that isn't cached is looked up.
     pub(super) naming: Mutex<()>,
-    in_use: RefCell<BTreeMap<Ino, Weak<Inode>>>,
+    in_use: Lock<BTreeMap<Ino, Weak<Inode>>>,
+
+    /// For the destructors of its inodes, their entries and their open files.
+    pub kernel: KernelRef,
 }
 
 impl Mount {
-    pub fn new(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool) -> Rc<Self> {
-        Rc::new(Self::unshared(filesystem, device, source, read_only))
+    pub fn new(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool, cx: &Context) -> Rc<Self> {
+        Rc::new(Self::unshared(filesystem, device, source, read_only, cx))
     }
 
-    fn unshared(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool) -> Self {
+    fn unshared(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool, cx: &Context) -> Self {
         Self {
             filesystem,
             device,
@@ -50,13 +55,15 @@ impl Mount {
             original: None,
             source: source.into(),
             naming: Mutex::default(),
-            in_use: RefCell::default(),
+            in_use: Lock::default(),
+
+            kernel: cx.kernel_ref(),
         }
     }
 
     /// Another mount of the same files, as a bind mount is.
-    pub(super) fn read_only_view(self: &Rc<Self>) -> Rc<Self> {
-        let view = Self::unshared(self.filesystem.clone(), self.device, &self.source, true);
+    pub(super) fn read_only_view(self: &Rc<Self>, cx: &Context) -> Rc<Self> {
+        let view = Self::unshared(self.filesystem.clone(), self.device, &self.source, true, cx);
         Rc::new(Self { flags: self.flags.clone(), original: Some(self.clone()), ..view })
     }
 
@@ -71,14 +78,14 @@ impl Mount {
             .join(",")
     }
 
-    pub fn inode(self: &Rc<Self>, ino: Ino) -> Result<Rc<Inode>> {
-        if let Some(inode) = self.in_use(ino) {
+    pub fn inode(self: &Rc<Self>, ino: Ino, cx: &mut Context) -> Result<Rc<Inode>> {
+        if let Some(inode) = self.in_use(ino, cx) {
             return Ok(inode);
         }
-        let attributes = self.filesystem.attributes(ino)?;
-        let original = self.original.as_ref().map(|mount| mount.inode(ino)).transpose()?;
+        let attributes = self.filesystem.attributes(ino, cx)?;
+        let original = self.original.as_ref().map(|mount| mount.inode(ino, cx)).transpose()?;
         // That may have blocked.
-        if let Some(inode) = self.in_use(ino) {
+        if let Some(inode) = self.in_use(ino, cx) {
             return Ok(inode);
         }
         let inode = Rc::new(Inode {
@@ -86,37 +93,44 @@ impl Mount {
             ino,
             kind: attributes.kind,
             ownership: Cell::new(Ownership::from(&attributes)),
-            lease: Cell::new(self.filesystem.as_folder().map(Folder::lease)),
-            locks: RefCell::default(),
-            watches: RefCell::default(),
-            endpoint: RefCell::default(),
+            lease: Cell::new(self.filesystem.as_folder().map(|it| Folder::lease(it, cx))),
+            locks: Lock::default(),
+            watches: Lock::default(),
+            endpoint: Lock::default(),
             may_get_first_link: Cell::new(false),
             seals: Cell::new(None),
             writing: Mutex::default(),
-            mapped: MappedFile::default(),
+            mappings: OnceCell::new(),
             may_have_capabilities: Cell::new(true),
-            original,
+            _original: original,
             writers: Cell::new(0),
             runners: Cell::new(0),
             access_time_holds_until: Cell::new(0),
         });
         // A number in a volatile file system may come to mean another file.
         if !self.filesystem.is_volatile() {
-            self.in_use.borrow_mut().insert(ino, Rc::downgrade(&inode));
+            self.in_use.write(cx).insert(ino, Rc::downgrade(&inode));
         }
         Ok(inode)
     }
 
-    pub(super) fn in_use(&self, ino: Ino) -> Option<Rc<Inode>> {
-        self.in_use.borrow().get(&ino).and_then(Weak::upgrade)
+    pub(super) fn in_use(&self, ino: Ino, cx: &Context) -> Option<Rc<Inode>> {
+        self.in_use.read(cx).get(&ino).and_then(Weak::upgrade)
     }
 
-    pub(super) fn all_in_use(&self) -> Vec<Rc<Inode>> {
-        self.in_use.borrow().values().filter_map(Weak::upgrade).collect()
+    pub(super) fn all_in_use(&self, cx: &Context) -> Vec<Rc<Inode>> {
+        self.in_use.read(cx).values().filter_map(Weak::upgrade).collect()
     }
 
     pub fn check_writable(&self) -> Result<()> {
         if self.read_only.get() { Err(Errno::EROFS) } else { Ok(()) }
+    }
+
+    fn release(&self, ino: Ino, cx: &Context) {
+        self.in_use.write(cx).remove(&ino);
+        if self.original.is_none() {
+            self.filesystem.release(ino, cx);
+        }
     }
 }
 
@@ -129,23 +143,24 @@ pub struct Inode {
     ownership: Cell<Ownership>,
     /// In a host's folder, what that copy is good under.
     lease: Cell<Option<Lease>>,
-    pub locks: RefCell<Locks>,
-    pub(super) watches: RefCell<Vec<Watch>>,
-    endpoint: RefCell<Option<Weak<dyn Any>>>,
+    pub locks: Lock<Locks>,
+    pub(super) watches: Lock<Vec<Watch>>,
+    endpoint: Lock<Option<Weak<dyn Any>>>,
     /// It was made by `O_TMPFILE` without `O_EXCL`.
     pub may_get_first_link: Cell<bool>,
     /// A memfd's `F_SEAL_*`.
     pub seals: Cell<Option<u32>>,
     /// Held while the content or the size changes.
     pub(super) writing: Mutex<()>,
-    pub mapped: MappedFile,
+    /// From when it is first mapped.
+    pub mappings: OnceCell<Box<dyn Mappings>>,
     /// How many open files may write to it, and how many are programs that run. Each kind keeps the other out.
     pub(super) writers: Cell<usize>,
     pub(super) runners: Cell<usize>,
     /// So that only a first write has to look for them.
     pub(super) may_have_capabilities: Cell<bool>,
     /// In a view, the same file in the original mount, which tells the file system when it is no longer in use.
-    original: Option<Rc<Inode>>,
+    _original: Option<Rc<Inode>>,
     /// Until then, or until it changes, a read needn't look at its times.
     pub(super) access_time_holds_until: Cell<Nanos>,
 }
@@ -163,11 +178,11 @@ impl Inode {
         self.lease.get().is_some()
     }
 
-    pub fn attributes(&self) -> Result<Attributes> {
-        self.filesystem().attributes(self.ino)
+    pub fn attributes(&self, cx: &mut Context) -> Result<Attributes> {
+        self.filesystem().attributes(self.ino, cx)
     }
 
-    pub fn stat(&self) -> Result<Stat> {
+    pub fn stat(&self, cx: &mut Context) -> Result<Stat> {
         let Attributes {
             kind,
             permissions,
@@ -181,7 +196,7 @@ impl Inode {
             modified,
             changed,
             created,
-        } = self.attributes()?;
+        } = self.attributes(cx)?;
         let (mode, special_device, device, inode) = (kind.mode() | permissions, device, self.mount.device, self.ino);
         Ok(Stat {
             device,
@@ -200,8 +215,8 @@ impl Inode {
         })
     }
 
-    pub fn size(&self) -> Result<u64> {
-        Ok(self.attributes()?.size)
+    pub fn size(&self, cx: &mut Context) -> Result<u64> {
+        Ok(self.attributes(cx)?.size)
     }
 
     pub fn ownership(&self) -> Ownership {
@@ -209,11 +224,11 @@ impl Inode {
     }
 
     /// Catches up with what the host may have changed.
-    pub(super) fn refresh_ownership(&self) -> Result<()> {
+    pub(super) fn refresh_ownership(&self, cx: &mut Context) -> Result<()> {
         let Some(held) = self.lease.get() else { return Ok(()) };
-        let now = self.folder().map(Folder::lease);
+        let now = self.folder().map(|it| Folder::lease(it, cx));
         if now != Some(held) {
-            self.ownership.set(Ownership::from(&self.attributes()?));
+            self.ownership.set(Ownership::from(&self.attributes(cx)?));
             self.lease.set(now);
         }
         Ok(())
@@ -228,21 +243,21 @@ impl Inode {
     }
 
     /// Checks nobody's rights.
-    pub fn change(&self, change: &Change) -> Result<()> {
-        self.filesystem().change(self.ino, change)?;
+    pub fn change(&self, change: &Change, cx: &mut Context) -> Result<()> {
+        self.filesystem().change(self.ino, change, cx)?;
         self.note_change();
-        self.ownership.set(Ownership::from(&self.attributes()?));
+        self.ownership.set(Ownership::from(&self.attributes(cx)?));
         Ok(())
     }
 
     /// The pipe behind a FIFO, or the socket that is bound to a socket node, while it lives.
-    pub fn endpoint<T: Any>(&self) -> Option<Rc<T>> {
-        self.endpoint.borrow().as_ref()?.upgrade()?.downcast().ok()
+    pub fn endpoint<T: Any>(&self, cx: &Context) -> Option<Rc<T>> {
+        self.endpoint.read(cx).as_ref()?.upgrade()?.downcast().ok()
     }
 
-    pub fn set_endpoint<T: Any>(&self, endpoint: &Rc<T>) {
+    pub fn set_endpoint<T: Any>(&self, endpoint: &Rc<T>, cx: &Context) {
         let weak = Rc::downgrade(endpoint);
-        *self.endpoint.borrow_mut() = Some(weak);
+        *self.endpoint.write(cx) = Some(weak);
     }
 
     pub(super) fn name<'a>(&self, name: &'a [u8]) -> Name<'a> {
@@ -252,9 +267,6 @@ impl Inode {
 
 impl Drop for Inode {
     fn drop(&mut self) {
-        self.mount.in_use.borrow_mut().remove(&self.ino);
-        if self.original.is_none() {
-            self.filesystem().release(self.ino);
-        }
+        self.mount.kernel.enter(&*self, |inode, cx| inode.mount.release(inode.ino, cx));
     }
 }

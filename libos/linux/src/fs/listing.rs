@@ -4,12 +4,13 @@ use core::cell::Cell;
 
 use linux_raw_sys::general::IN_ACCESS;
 
-use crate::file::{File, OpenFile};
+use super::Context;
 use crate::fs::attributes::Kind;
+use crate::fs::file::{File, OpenFile};
 use crate::fs::filesystem::Listed;
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::regular::seek_without_end;
-use crate::user::Sink;
+use crate::memory::user::Sink;
 use crate::{Errno, Result};
 
 /// `.` and `..` have the first two positions, and the file system's come after them.
@@ -26,22 +27,22 @@ impl Listing {
     }
 
     /// Hands over entries until `take` returns false. That one comes first the next time.
-    pub fn list(&self, open: &OpenFile, mut take: impl FnMut(Listed) -> bool) -> Result<()> {
+    pub fn list(&self, open: &OpenFile, cx: &mut Context, mut take: impl FnMut(Listed) -> bool) -> Result<()> {
         let entry = &self.handle.entry;
         if entry.is_removed() {
             return Err(Errno::ENOENT);
         }
-        entry.inode.note_access(open.flags.get());
-        entry.notify(IN_ACCESS);
+        entry.inode.note_access(open.flags.get(), cx);
+        entry.notify(IN_ACCESS, cx);
         let mut take = |listed: Listed| take(listed).then(|| self.position.set(listed.next)).is_some();
-        let parent = if entry.is_mount_root() { entry.clone() } else { entry.parent() };
+        let parent = if entry.is_mount_root(cx) { entry.clone() } else { entry.parent() };
         for (next, name, ino) in [(1, &b"."[..], entry.inode.ino), (DOTS, b"..", parent.inode.ino)] {
             if self.position.get() < next && !take(Listed { name, ino, kind: Some(Kind::Directory), next }) {
                 return Ok(());
             }
         }
-        entry.inode.filesystem().list(entry.inode.ino, self.position.get() - DOTS, &mut |listed| {
-            matches!(listed.name, b"." | b"..") || take(Listed { next: listed.next + DOTS, ..listed })
+        entry.inode.filesystem().list(entry.inode.ino, self.position.get() - DOTS, cx, &mut |listed| {
+            matches!(listed.name, b"." | b"..") || take(Listed { next: listed.next.saturating_add(DOTS), ..listed })
         })
     }
 }
@@ -49,15 +50,15 @@ impl Listing {
 impl File for Listing {
     by_handle!();
 
-    fn read(&self, _: &OpenFile, _: &mut Sink) -> Result<usize> {
+    fn read(&self, _: &OpenFile, _: &mut Sink, _: &mut Context) -> Result<usize> {
         Err(Errno::EISDIR)
     }
 
-    fn read_at(&self, _: &OpenFile, _: &mut Sink, _: u64) -> Result<usize> {
+    fn read_at(&self, _: &OpenFile, _: &mut Sink, _: u64, _: &mut Context) -> Result<usize> {
         Err(Errno::EISDIR)
     }
 
-    fn seek(&self, offset: i64, whence: u32) -> Result<u64> {
+    fn seek(&self, offset: i64, whence: u32, _: &mut Context) -> Result<u64> {
         seek_without_end(self.position.get(), offset, whence).inspect(|&position| self.position.set(position))
     }
 }

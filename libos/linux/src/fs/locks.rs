@@ -13,14 +13,14 @@ pub enum Owner {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Lock {
+pub struct FileLock {
     pub owner: Owner,
     pub exclusive: bool,
     pub first: u64,
     pub last: u64,
 }
 
-impl Lock {
+impl FileLock {
     /// The `last` of a lock that reaches to any end that the file may get.
     pub const END: u64 = i64::MAX.cast_unsigned();
 
@@ -46,32 +46,32 @@ impl Lock {
 
 /// One owner's locks neither overlap nor, if they are of one kind, touch.
 #[derive(Debug, Default)]
-pub struct Locks(Vec<Lock>);
+pub struct Locks(Vec<FileLock>);
 
 impl Locks {
     /// The locks of `range`'s owner that reach into it.
-    pub fn held(&self, range: &Lock) -> Vec<Lock> {
-        let is_in = |held: &&Lock| held.owner == range.owner && held.overlaps(range.first, range.last);
+    pub fn held(&self, range: &FileLock) -> Vec<FileLock> {
+        let is_in = |held: &&FileLock| held.owner == range.owner && held.overlaps(range.first, range.last);
         self.0.iter().filter(is_in).copied().collect()
     }
 
     /// The parts of `range` that no lock of its family covers.
-    pub fn gaps(&self, range: &Lock) -> Vec<Lock> {
+    pub fn gaps(&self, range: &FileLock) -> Vec<FileLock> {
         let mut gaps = Self(alloc::vec![*range]);
         let covering = self.0.iter().filter(|held| held.is_of_family(range));
-        covering.for_each(|held| gaps.release(&Lock { owner: range.owner, ..*held }));
+        covering.for_each(|held| gaps.release(&FileLock { owner: range.owner, ..*held }));
         gaps.0
     }
 
     /// The first lock that is in the way of `wanted`.
-    pub fn obstacle(&self, wanted: &Lock) -> Option<Lock> {
+    pub fn conflict(&self, wanted: &FileLock) -> Option<FileLock> {
         self.0.iter().filter(|held| held.excludes(wanted)).min_by_key(|held| held.first).copied()
     }
 
     /// Replaces whatever its owner held in its range, or returns the obstacle.
-    pub fn take(&mut self, mut wanted: Lock) -> Result<(), Lock> {
-        if let Some(obstacle) = self.obstacle(&wanted) {
-            return Err(obstacle);
+    pub fn take(&mut self, mut wanted: FileLock) -> Result<(), FileLock> {
+        if let Some(conflict) = self.conflict(&wanted) {
+            return Err(conflict);
         }
         self.release(&wanted);
         let (before, after) = (wanted.first.saturating_sub(1), wanted.last + 1);
@@ -88,15 +88,15 @@ impl Locks {
     }
 
     /// Drops whatever `range`'s owner holds in it.
-    pub fn release(&mut self, range: &Lock) {
+    pub fn release(&mut self, range: &FileLock) {
         let mut remains = Vec::new();
         self.0.retain(|held| {
             let is_cut = held.owner == range.owner && held.overlaps(range.first, range.last);
             if is_cut && held.first < range.first {
-                remains.push(Lock { last: range.first - 1, ..*held });
+                remains.push(FileLock { last: range.first - 1, ..*held });
             }
             if is_cut && held.last > range.last {
-                remains.push(Lock { first: range.last + 1, ..*held });
+                remains.push(FileLock { first: range.last + 1, ..*held });
             }
             !is_cut
         });

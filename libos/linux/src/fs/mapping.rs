@@ -1,28 +1,48 @@
-//! What mappings ask of an inode.
+//! What mappings ask of an inode, and what it tells them.
 
+use alloc::rc::Rc;
+use core::any::Any;
+use core::ops::Range;
+
+use super::Context;
+use crate::Result;
 use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
 use crate::memory::PAGE;
-use crate::wait::MutexGuard;
-use crate::{Result, kernel};
+use crate::sched::wait::MutexGuard;
+
+/// The mappings of one file, in every process. For the first three methods, the caller holds the file's content.
+pub trait Mappings: Any {
+    /// These bytes have been written by a call.
+    fn note_written(&self, inode: &Inode, bytes: Range<u64>, cx: &mut Context);
+
+    /// Before the size changes.
+    fn prepare_truncation(&self, inode: &Inode, size: u64, cx: &mut Context);
+
+    /// Before a hole is punched.
+    fn prepare_hole(&self, inode: &Inode, bytes: Range<u64>, cx: &mut Context);
+
+    /// The host has changed a file in one of its folders, and doesn't say where.
+    fn note_changed_by_host(&self, inode: &Rc<Inode>, cx: &Context);
+}
 
 impl Inode {
     /// Keeps writes and truncation out.
-    pub fn hold_content(&self) -> MutexGuard<'_, ()> {
-        self.writing.lock()
+    pub fn hold_content(&self, cx: &mut Context) -> MutexGuard<'_, ()> {
+        self.writing.lock(cx)
     }
 
-    /// If the page at `offset` is still the root image's: where the file begins in the image, and how many bytes of whole
-    /// pages can be mapped from there. It doesn't block.
-    pub fn image_run(&self, offset: u64) -> Option<(u64, u64)> {
+    /// If the page at `offset` is still the root image's: where the file begins in the image, and how many bytes of
+    /// whole pages can be mapped from there.
+    pub fn image_run(&self, offset: u64, cx: &mut Context) -> Option<(u64, u64)> {
         let filesystem = Some(self.filesystem()).filter(|it| it.is_in_memory())?;
-        let (start, length) = match filesystem.image_offset(self.ino) {
-            Some(start) => (start, self.size().ok()?.saturating_sub(offset).next_multiple_of(PAGE)),
+        let (start, length) = match filesystem.image_offset(self.ino, cx) {
+            Some(start) => (start, self.size(cx).ok()?.saturating_sub(offset).next_multiple_of(PAGE)),
             None => {
-                let Loan::Image(bytes) = filesystem.lend(self.ino, offset, isize::MAX as usize).ok()? else {
+                let Loan::Image(bytes) = filesystem.lend(self.ino, offset, isize::MAX as usize, cx).ok()? else {
                     return None;
                 };
-                let root = kernel().machine.root;
+                let root = cx.machine().root;
                 let at = bytes.as_ptr().addr().checked_sub(root.as_ptr().addr()).filter(|at| *at < root.len())?;
                 ((at as u64).checked_sub(offset)?, bytes.len() as u64 & !(PAGE - 1))
             }
@@ -31,14 +51,14 @@ impl Inode {
     }
 
     /// Has the host report its own changes, if the file is in one of its folders.
-    pub fn watch_on_host(&self) -> Result<()> {
-        self.folder().map_or(Ok(()), |folder| folder.watch(self.ino))
+    pub fn watch_on_host(&self, cx: &mut Context) -> Result<()> {
+        self.folder().map_or(Ok(()), |folder| folder.watch(self.ino, cx))
     }
 
     /// Whether the file has data at `offset` that needs no disk.
-    pub fn has_in_memory(&self, offset: u64) -> bool {
+    pub fn has_in_memory(&self, offset: u64, cx: &mut Context) -> bool {
         self.filesystem().is_in_memory()
-            && self.size().is_ok_and(|size| offset < size)
-            && self.filesystem().next_data(self.ino, offset) == Ok(Some(offset))
+            && self.size(cx).is_ok_and(|size| offset < size)
+            && self.filesystem().next_data(self.ino, offset, cx) == Ok(Some(offset))
     }
 }

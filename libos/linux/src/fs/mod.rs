@@ -1,17 +1,23 @@
 //! Files: the tree of names, the file systems in it, and each kind of open file that has an inode.
 
+mod anonymous;
 pub mod attributes;
 pub mod changing;
-mod devices;
+pub mod descriptors;
+pub mod devices;
+pub mod epoll;
+pub mod eventfd;
+pub mod file;
 pub mod filesystem;
-mod handle;
-mod host;
+mod generated;
+pub mod handle;
+pub mod hostfs;
 pub mod inode;
-mod layout;
 pub mod listing;
 pub mod locks;
-mod mapping;
-mod memory;
+pub mod log;
+pub mod mapping;
+pub mod mounting;
 pub mod naming;
 pub mod notify;
 pub mod open;
@@ -20,26 +26,22 @@ pub mod permission;
 pub mod pipe;
 mod privileges;
 pub mod regular;
-mod restricting;
-mod stand_in;
+pub mod restricting;
 pub mod streams;
-mod synthetic;
-pub mod terminal;
 #[cfg(test)]
 mod tests;
+pub mod timerfd;
 mod times;
+pub mod tmpfs;
 pub mod transfer;
 pub mod tree;
-mod volume;
+pub mod volume;
 pub mod walk;
 
 use alloc::rc::Rc;
+use alloc::vec::Vec;
 use core::any::Any;
-use core::cell::{Cell, OnceCell, RefCell};
-
-pub use handle::Handle;
-pub use layout::{mount, start, write_file};
-pub use open::open_executable;
+use core::cell::{Cell, OnceCell};
 
 use linux_raw_sys::general::CAP_SYS_CHROOT;
 
@@ -50,86 +52,159 @@ use self::naming::Wanted;
 use self::permission::{EXECUTE, Identity, WRITE};
 use self::tree::{Entry, Tree};
 use self::walk::{Caller, Links, Path};
-use crate::{Errno, Result, kernel};
+use crate::sched::Lock;
+use crate::sched::time::Nanos;
+use crate::security::Credentials;
+use crate::{Errno, Result, memory, sched};
 
-/// The guest's part, at `kernel().fs`.
-#[derive(Default)]
+pub use handle::Handle;
+pub(crate) use log::log;
+pub use mounting::{mount, write_file};
+pub use open::open_executable;
+
+sched::layer!(Context over memory::Context, with fs: State);
 pub struct State {
+    tasks: &'static dyn Tasks,
     tree: OnceCell<Tree>,
     /// Holds the inodes of pipes and memfds.
     anonymous: OnceCell<Rc<Mount>>,
-    volumes: RefCell<alloc::vec::Vec<Rc<volume::Ext4>>>,
-    file_server: OnceCell<Rc<host::Server>>,
+    file_server: OnceCell<Rc<hostfs::Server>>,
+    /// The drivers of character devices that the layers above have added.
+    character_drivers: Lock<Vec<&'static dyn devices::CharacterDriver>>,
     pub outputs: output::Outputs,
     lock_waiters: handle::LockWaiters,
     notify: notify::State,
-    terminals: terminal::State,
+    /// When the guest started, on the monotonic clock.
+    started: Nanos,
     /// The wall clock's time when the monotonic one showed 0.
-    boot_time: OnceCell<crate::time::Nanos>,
-    boot_id: OnceCell<alloc::vec::Vec<u8>>,
+    boot_time: OnceCell<Nanos>,
 }
 
-pub fn tree() -> &'static Tree {
-    kernel().fs.tree.get().expect("the root is mounted first")
-}
-
-/// Names and attributes in the host's folders are asked for anew.
-pub fn forget_what_the_host_said() {
-    kernel().fs.file_server.get().inspect(|server| server.end_lease());
-}
-
-fn anonymous() -> &'static Rc<Mount> {
-    kernel().fs.anonymous.get_or_init(|| Mount::new(Rc::new(memory::MemoryFs::empty(0)), 0xff, "none", false))
-}
-
-fn anonymous_inode(kind: Kind, permissions: u32) -> Result<Rc<Inode>> {
-    let Identity { uid, gid, .. } = Identity::current();
-    let node = NewNode { kind, permissions, uid, gid, device: 0, target: &[] };
-    anonymous().inode(anonymous().filesystem.create_unnamed(&node).map_err(|_| Errno::ENOMEM)?)
-}
-
-fn is_anonymous(inode: &Inode) -> bool {
-    Rc::ptr_eq(&inode.mount, anonymous())
-}
-
-/// A process's part, at `task::process().fs`.
-#[derive(Clone)]
-pub struct Context {
-    /// Both are the tree's root at first.
-    root: RefCell<Option<Rc<Entry>>>,
-    working_directory: RefCell<Option<Rc<Entry>>>,
-    pub umask: Cell<u32>,
-}
-
-impl Default for Context {
-    fn default() -> Self {
-        Self { root: RefCell::default(), working_directory: RefCell::default(), umask: Cell::new(0o022) }
+impl State {
+    pub fn new(tasks: &'static dyn Tasks, started: Nanos) -> Self {
+        let (tree, anonymous, file_server, character_drivers, outputs, lock_waiters, notify, boot_time) =
+            Default::default();
+        Self {
+            tasks,
+            tree,
+            anonymous,
+            file_server,
+            character_drivers,
+            outputs,
+            lock_waiters,
+            notify,
+            started,
+            boot_time,
+        }
     }
 }
 
+/// What this layer asks of the task layer. Each answer is about the current thread.
+pub trait Tasks {
+    fn thread_id(&self, cx: &Context) -> i32;
+    fn process_id(&self, cx: &Context) -> i32;
+    fn credentials(&self, cx: &Context) -> Rc<Credentials>;
+    fn descriptors(&self, cx: &Context) -> Rc<descriptors::Table>;
+    fn directories(&self, cx: &Context) -> Rc<Directories>;
+
+    /// The soft limit on one of `RLIMIT_*`.
+    fn limit(&self, resource: u32, cx: &Context) -> u64;
+
+    /// Sends it a signal that its call has caused, such as `SIGPIPE`.
+    fn raise(&self, signal: u32, cx: &Context);
+}
+
 impl Context {
+    pub fn thread_id(&self) -> i32 {
+        self.fs().tasks.thread_id(self)
+    }
+
+    pub fn process_id(&self) -> i32 {
+        self.fs().tasks.process_id(self)
+    }
+
+    pub fn credentials(&self) -> Rc<Credentials> {
+        self.fs().tasks.credentials(self)
+    }
+
+    pub fn descriptors(&self) -> Rc<descriptors::Table> {
+        self.fs().tasks.descriptors(self)
+    }
+
+    pub fn directories(&self) -> Rc<Directories> {
+        self.fs().tasks.directories(self)
+    }
+
+    pub fn limit(&self, resource: u32) -> u64 {
+        self.fs().tasks.limit(resource, self)
+    }
+
+    pub fn raise(&self, signal: u32) {
+        self.fs().tasks.raise(signal, self);
+    }
+}
+
+pub fn tree(cx: &Context) -> &'static Tree {
+    cx.fs().tree.get().expect("the root is mounted first")
+}
+
+/// Names and attributes in the host's folders are asked for anew.
+pub fn invalidate_host_cache(cx: &Context) {
+    cx.fs().file_server.get().inspect(|server| server.end_lease());
+}
+
+fn anonymous(cx: &Context) -> &'static Rc<Mount> {
+    cx.fs().anonymous.get_or_init(|| Mount::new(Rc::new(tmpfs::MemoryFs::empty(0, cx)), 0xff, "none", false, cx))
+}
+
+fn anonymous_inode(kind: Kind, permissions: u32, cx: &mut Context) -> Result<Rc<Inode>> {
+    let Identity { uid, gid, .. } = Identity::current(cx);
+    let node = NewNode { kind, permissions, uid, gid, device: 0, target: &[] };
+    anonymous(cx).inode(anonymous(cx).filesystem.create_unnamed(&node, cx).map_err(|_| Errno::ENOMEM)?, cx)
+}
+
+fn is_anonymous(inode: &Inode, cx: &Context) -> bool {
+    Rc::ptr_eq(&inode.mount, anonymous(cx))
+}
+
+/// A process's root and working directory, and its umask: Linux's `fs_struct`.
+#[derive(Clone)]
+pub struct Directories {
+    /// Both are the tree's root at first.
+    root: Lock<Option<Rc<Entry>>>,
+    working_directory: Lock<Option<Rc<Entry>>>,
+    pub umask: Cell<u32>,
+}
+
+impl Default for Directories {
+    fn default() -> Self {
+        Self { root: Lock::default(), working_directory: Lock::default(), umask: Cell::new(0o022) }
+    }
+}
+
+impl Directories {
     /// For a process that has ended, and should keep no removed folder in being.
     pub fn forget_folders(&self) {
         drop((self.root.take(), self.working_directory.take()));
     }
 
-    pub fn root(&self) -> Rc<Entry> {
-        self.root.borrow().as_ref().unwrap_or(&tree().root).clone()
+    pub fn root(&self, cx: &Context) -> Rc<Entry> {
+        self.root.read(cx).as_ref().unwrap_or(&tree(cx).root).clone()
     }
 
-    pub fn working_directory(&self) -> Rc<Entry> {
-        self.working_directory.borrow().as_ref().unwrap_or(&tree().root).clone()
+    pub fn working_directory(&self, cx: &Context) -> Rc<Entry> {
+        self.working_directory.read(cx).as_ref().unwrap_or(&tree(cx).root).clone()
     }
 
-    pub fn change_directory(&self, directory: Rc<Entry>) -> Result<()> {
-        check_entering(&directory)?;
+    pub fn change_directory(&self, directory: Rc<Entry>, cx: &mut Context) -> Result<()> {
+        check_entering(&directory, cx)?;
         self.working_directory.replace(Some(directory));
         Ok(())
     }
 
-    pub fn change_root(&self, directory: Rc<Entry>) -> Result<()> {
-        check_entering(&directory)?;
-        if !crate::task::credentials().can(CAP_SYS_CHROOT) {
+    pub fn change_root(&self, directory: Rc<Entry>, cx: &mut Context) -> Result<()> {
+        check_entering(&directory, cx)?;
+        if !cx.credentials().can(CAP_SYS_CHROOT) {
             return Err(Errno::EPERM);
         }
         self.root.replace(Some(directory));
@@ -137,26 +212,26 @@ impl Context {
     }
 }
 
-fn check_entering(directory: &Entry) -> Result<()> {
+fn check_entering(directory: &Entry, cx: &mut Context) -> Result<()> {
     if directory.inode.is_directory() {
-        Identity::current().check(&directory.inode, EXECUTE)
+        Identity::current(cx).check(&directory.inode, EXECUTE, cx)
     } else {
         Err(Errno::ENOTDIR)
     }
 }
 
 /// Makes a socket node that leads to `socket` while that lives. Keep the result for as long.
-pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>, permissions: u32) -> Result<Rc<Entry>> {
-    let made = Caller::current().make(&Path::new(path)?, &Wanted::new(Kind::Socket, permissions));
+pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>, permissions: u32, cx: &mut Context) -> Result<Rc<Entry>> {
+    let made = Caller::current(cx).make(&Path::new(path, cx)?, &Wanted::new(Kind::Socket, permissions), cx);
     let entry = made.map_err(|error| if error == Errno::EEXIST { Errno::EADDRINUSE } else { error })?;
-    entry.inode.set_endpoint(socket);
+    entry.inode.set_endpoint(socket, cx);
     Ok(entry)
 }
 
 /// The socket that is bound to `path`, for someone who may connect to it.
-pub fn find_socket<T: Any>(path: &[u8]) -> Result<Rc<T>> {
-    let caller = Caller::current();
-    let entry = caller.resolve(&Path::new(path)?, Links::Follow)?;
-    caller.identity.check(&entry.inode, WRITE)?;
-    entry.inode.endpoint().ok_or(Errno::ECONNREFUSED)
+pub fn find_socket<T: Any>(path: &[u8], cx: &mut Context) -> Result<Rc<T>> {
+    let caller = Caller::current(cx);
+    let entry = caller.resolve(&Path::new(path, cx)?, Links::Follow, cx)?;
+    caller.identity.check(&entry.inode, WRITE, cx)?;
+    entry.inode.endpoint(cx).ok_or(Errno::ECONNREFUSED)
 }

@@ -6,6 +6,7 @@ use linux_raw_sys::general::{
     CAP_FSETID, CAP_MKNOD, IN_ATTRIB, IN_CREATE, IN_DELETE, IN_MOVE_SELF, IN_MOVED_FROM, IN_MOVED_TO,
 };
 
+use super::Context;
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::NewNode;
 use crate::fs::inode::Inode;
@@ -45,28 +46,28 @@ pub enum Found {
 
 impl Caller {
     /// `mkdir`, `mknod` and `symlink`.
-    pub fn make(&self, path: &Path, wanted: &Wanted) -> Result<Rc<Entry>> {
-        let place = self.place(path)?;
-        let _held = place.hold();
-        check_vacant(&place, wanted.kind == Kind::Directory)?;
-        self.make_at(&place, wanted)
+    pub fn make(&self, path: &Path, wanted: &Wanted, cx: &mut Context) -> Result<Rc<Entry>> {
+        let place = self.place(path, cx)?;
+        let _held = place.hold(cx);
+        check_vacant(&place, wanted.kind == Kind::Directory, cx)?;
+        self.make_at(&place, wanted, cx)
     }
 
     /// The path's part in `open` with `O_CREAT`, which makes the file that a dangling link names.
-    pub fn find_or_create(&self, path: &Path, links: Links, permissions: u32) -> Result<Found> {
+    pub fn find_or_create(&self, path: &Path, links: Links, permissions: u32, cx: &mut Context) -> Result<Found> {
         let mut followed = Followed::default();
         let mut link = None;
         loop {
-            let place = self.walk_to_place(link.as_ref().unwrap_or(path), &mut followed)?;
+            let place = self.walk_to_place(link.as_ref().unwrap_or(path), &mut followed, cx)?;
             if !place.is_ordinary() {
-                return self.step(&place.directory, place.name).map(Found::Existing);
+                return self.step(&place.directory, place.name, cx).map(Found::Existing);
             }
             if place.ends_in_slash {
                 return Err(Errno::EISDIR);
             }
-            let held = place.hold();
-            let Some(entry) = place.occupant()? else {
-                match self.make_at(&place, &Wanted::new(Kind::Regular, permissions)) {
+            let held = place.hold(cx);
+            let Some(entry) = place.existing(cx)? else {
+                match self.make_at(&place, &Wanted::new(Kind::Regular, permissions), cx) {
                     // The host has made it meanwhile.
                     Err(Errno::EEXIST) => followed.count()?,
                     made => return made.map(Found::Created),
@@ -78,98 +79,98 @@ impl Caller {
                 return Ok(Found::Existing(entry));
             }
             followed.count()?;
-            if let Some(target) = entry.inode.filesystem().jump(&entry.inode)? {
+            if let Some(target) = entry.inode.filesystem().jump(&entry.inode, cx)? {
                 return Ok(Found::Existing(target));
             }
-            link = Some(Path::of_link(&entry)?);
+            link = Some(Path::of_link(&entry, cx)?);
         }
     }
 
     /// `O_TMPFILE`.
-    pub fn make_unnamed(&self, directory: &Rc<Entry>, permissions: u32) -> Result<Rc<Entry>> {
+    pub fn make_unnamed(&self, directory: &Rc<Entry>, permissions: u32, cx: &mut Context) -> Result<Rc<Entry>> {
         let parent = &directory.inode;
-        self.identity.check(parent, WRITE | EXECUTE)?;
+        self.identity.check(parent, WRITE | EXECUTE, cx)?;
         let ino =
-            parent.filesystem().create_unnamed(&self.new_node(parent, &Wanted::new(Kind::Regular, permissions)))?;
-        Ok(Entry::unnamed(parent.mount.inode(ino)?, Some(directory.clone()), alloc::format!("#{ino}").as_bytes()))
+            parent.filesystem().create_unnamed(&self.new_node(parent, &Wanted::new(Kind::Regular, permissions)), cx)?;
+        Ok(Entry::unnamed(parent.mount.inode(ino, cx)?, Some(directory.clone()), alloc::format!("#{ino}").as_bytes()))
     }
 
-    pub fn link(&self, file: &Entry, path: &Path) -> Result<()> {
-        let place = self.place(path)?;
-        let _held = place.hold();
-        check_vacant(&place, false)?;
+    pub fn link(&self, file: &Entry, path: &Path, cx: &mut Context) -> Result<()> {
+        let place = self.place(path, cx)?;
+        let _held = place.hold(cx);
+        check_vacant(&place, false, cx)?;
         let directory = &place.directory.inode;
         directory.mount.check_writable()?;
         if !Rc::ptr_eq(&directory.mount, &file.inode.mount) {
             return Err(Errno::EXDEV);
         }
-        self.identity.check(directory, WRITE | EXECUTE)?;
+        self.identity.check(directory, WRITE | EXECUTE, cx)?;
         if file.inode.is_directory() {
             return Err(Errno::EPERM);
         }
-        if !file.inode.may_get_first_link.get() && file.inode.attributes()?.links == 0 {
+        if !file.inode.may_get_first_link.get() && file.inode.attributes(cx)?.links == 0 {
             return Err(Errno::ENOENT);
         }
-        directory.filesystem().link(directory.name(place.name), file.inode.ino)?;
+        directory.filesystem().link(directory.name(place.name), file.inode.ino, cx)?;
         file.inode.may_get_first_link.set(false);
-        file.inode.notify(IN_ATTRIB, 0, b"");
-        directory.notify(IN_CREATE, 0, place.name);
+        file.inode.notify(IN_ATTRIB, 0, b"", cx);
+        directory.notify(IN_CREATE, 0, place.name, cx);
         Ok(())
     }
 
-    pub fn unlink(&self, path: &Path) -> Result<()> {
-        let place = self.place(path)?;
+    pub fn unlink(&self, path: &Path, cx: &mut Context) -> Result<()> {
+        let place = self.place(path, cx)?;
         if !place.is_ordinary() {
             return Err(Errno::EISDIR);
         }
         place.directory.inode.mount.check_writable()?;
-        let _held = place.hold();
-        let victim = place.find()?;
+        let _held = place.hold(cx);
+        let victim = place.find(cx)?;
         if !place.ends_in_slash {
-            self.identity.check_removal(&place.directory.inode, &victim.inode)?;
+            self.identity.check_removal(&place.directory.inode, &victim.inode, cx)?;
         }
         match (victim.inode.is_directory(), place.ends_in_slash) {
             (true, _) => Err(Errno::EISDIR),
             (false, true) => Err(Errno::ENOTDIR),
-            _ if victim.is_mount_root() => Err(Errno::EBUSY),
-            (false, false) => remove(&place, victim),
+            _ if victim.is_mount_root(cx) => Err(Errno::EBUSY),
+            (false, false) => remove(&place, victim, cx),
         }
     }
 
-    pub fn remove_directory(&self, path: &Path) -> Result<()> {
-        let place = self.place(path)?;
+    pub fn remove_directory(&self, path: &Path, cx: &mut Context) -> Result<()> {
+        let place = self.place(path, cx)?;
         match place.name {
             b"" => return Err(Errno::EBUSY),
             b"." => return Err(Errno::EINVAL),
             b".." => return Err(Errno::ENOTEMPTY),
             _ => place.directory.inode.mount.check_writable()?,
         }
-        let _held = place.hold();
-        let victim = place.find()?;
-        self.identity.check_removal(&place.directory.inode, &victim.inode)?;
+        let _held = place.hold(cx);
+        let victim = place.find(cx)?;
+        self.identity.check_removal(&place.directory.inode, &victim.inode, cx)?;
         if !victim.inode.is_directory() {
             return Err(Errno::ENOTDIR);
         }
-        if victim.is_mount_root() { Err(Errno::EBUSY) } else { remove(&place, victim) }
+        if victim.is_mount_root(cx) { Err(Errno::EBUSY) } else { remove(&place, victim, cx) }
     }
 
-    pub fn rename(&self, from: &Path, to: &Path, collision: Collision) -> Result<()> {
-        let (from, to) = (self.place(from)?, self.place(to)?);
-        let _held = from.hold();
-        let (source, target) = rename_ends(&from, &to, collision)?;
+    pub fn rename(&self, from: &Path, to: &Path, collision: Collision, cx: &mut Context) -> Result<()> {
+        let (from, to) = (self.place(from, cx)?, self.place(to, cx)?);
+        let _held = from.hold(cx);
+        let (source, target) = rename_ends(&from, &to, collision, cx)?;
         if target.as_ref().is_some_and(|target| Rc::ptr_eq(&target.inode, &source.inode)) {
             return Ok(());
         }
-        self.check_move(&source, &to.directory)?;
+        self.check_move(&source, &to.directory, cx)?;
         match &target {
-            None => self.identity.check(&to.directory.inode, WRITE | EXECUTE)?,
-            Some(target) if collision == Collision::Exchange => self.check_move(target, &from.directory)?,
+            None => self.identity.check(&to.directory.inode, WRITE | EXECUTE, cx)?,
+            Some(target) if collision == Collision::Exchange => self.check_move(target, &from.directory, cx)?,
             Some(target) => {
-                self.identity.check_removal(&to.directory.inode, &target.inode)?;
+                self.identity.check_removal(&to.directory.inode, &target.inode, cx)?;
                 match (source.inode.is_directory(), target.inode.is_directory()) {
                     (true, false) => return Err(Errno::ENOTDIR),
                     (false, true) => return Err(Errno::EISDIR),
-                    _ if target.is_mount_root() => return Err(Errno::EBUSY),
+                    _ if target.is_mount_root(cx) => return Err(Errno::EBUSY),
                     _ => {}
                 }
             }
@@ -179,47 +180,47 @@ impl Caller {
         let names = (from.directory.inode.name(from.name), to.directory.inode.name(to.name));
         match target {
             Some(target) if collision == Collision::Exchange => {
-                filesystem.exchange(names.0, names.1)?;
-                source.exchange(&target);
-                notify_move(&source, &from, &to, None);
-                notify_move(&target, &to, &from, None);
+                filesystem.exchange(names.0, names.1, cx)?;
+                source.exchange(&target, cx);
+                notify_move(&source, &from, &to, None, cx);
+                notify_move(&target, &to, &from, None, cx);
             }
             _ => {
                 match collision {
-                    Collision::Refuse => filesystem.rename_to_vacant(names.0, names.1),
-                    _ => filesystem.rename(names.0, names.1),
+                    Collision::Refuse => filesystem.rename_to_vacant(names.0, names.1, cx),
+                    _ => filesystem.rename(names.0, names.1, cx),
                 }?;
-                target.as_ref().inspect(|target| target.remove());
-                source.rename(&to.directory, to.name);
-                notify_move(&source, &from, &to, target);
+                target.as_ref().inspect(|target| target.remove(cx));
+                source.rename(&to.directory, to.name, cx);
+                notify_move(&source, &from, &to, target, cx);
             }
         }
         Ok(())
     }
 
-    fn check_move(&self, file: &Rc<Entry>, new_directory: &Rc<Entry>) -> Result<()> {
+    fn check_move(&self, file: &Rc<Entry>, new_directory: &Rc<Entry>, cx: &mut Context) -> Result<()> {
         let directory = file.parent();
-        self.identity.check_removal(&directory.inode, &file.inode)?;
-        if file.is_mount_root() {
+        self.identity.check_removal(&directory.inode, &file.inode, cx)?;
+        if file.is_mount_root(cx) {
             return Err(Errno::EBUSY);
         }
         // Its `..` changes.
         if file.inode.is_directory() && !Rc::ptr_eq(&directory, new_directory) {
-            self.identity.check(&file.inode, WRITE)?;
+            self.identity.check(&file.inode, WRITE, cx)?;
         }
         Ok(())
     }
 
-    fn make_at(&self, place: &Place, wanted: &Wanted) -> Result<Rc<Entry>> {
+    fn make_at(&self, place: &Place, wanted: &Wanted, cx: &mut Context) -> Result<Rc<Entry>> {
         let directory = &place.directory.inode;
-        self.identity.check(directory, WRITE | EXECUTE)?;
+        self.identity.check(directory, WRITE | EXECUTE, cx)?;
         if matches!(wanted.kind, Kind::CharacterDevice | Kind::BlockDevice) && !self.identity.can(CAP_MKNOD) {
             return Err(Errno::EPERM);
         }
-        let ino = directory.filesystem().create(directory.name(place.name), &self.new_node(directory, wanted))?;
-        let inode = directory.mount.inode(ino)?;
-        directory.notify(inode.mask(IN_CREATE), 0, place.name);
-        Ok(tree().add(&place.directory, place.name, inode))
+        let ino = directory.filesystem().create(directory.name(place.name), &self.new_node(directory, wanted), cx)?;
+        let inode = directory.mount.inode(ino, cx)?;
+        directory.notify(inode.mask(IN_CREATE), 0, place.name, cx);
+        Ok(tree(cx).add(&place.directory, place.name, inode, cx))
     }
 
     fn new_node<'a>(&self, directory: &Inode, wanted: &Wanted<'a>) -> NewNode<'a> {
@@ -241,39 +242,47 @@ impl Caller {
     }
 }
 
-fn check_vacant(place: &Place, for_directory: bool) -> Result<()> {
-    if !place.is_ordinary() || place.occupant()?.is_some() {
+fn check_vacant(place: &Place, for_directory: bool, cx: &mut Context) -> Result<()> {
+    if !place.is_ordinary() || place.existing(cx)?.is_some() {
         return Err(Errno::EEXIST);
     }
     if place.ends_in_slash && !for_directory { Err(Errno::ENOENT) } else { Ok(()) }
 }
 
-fn remove(place: &Place, victim: Rc<Entry>) -> Result<()> {
+fn remove(place: &Place, victim: Rc<Entry>, cx: &mut Context) -> Result<()> {
     let directory = &place.directory.inode;
-    directory.filesystem().remove(directory.name(place.name))?;
-    victim.remove();
+    directory.filesystem().remove(directory.name(place.name), cx)?;
+    victim.remove(cx);
     if !victim.inode.is_directory() {
-        victim.inode.notify(IN_ATTRIB, 0, b"");
+        victim.inode.notify(IN_ATTRIB, 0, b"", cx);
     }
     let mask = victim.inode.mask(IN_DELETE);
     // If nothing else holds it, its own watchers hear of its end first.
+    if Rc::strong_count(&victim) == 1 && victim.inode.is_watched() {
+        victim.inode.notify_if_deleted(cx);
+    }
     drop(victim);
-    directory.notify(mask, 0, place.name);
+    directory.notify(mask, 0, place.name, cx);
     Ok(())
 }
 
-fn notify_move(file: &Entry, from: &Place, to: &Place, replaced: Option<Rc<Entry>>) {
-    let cookie = notify::new_cookie();
-    from.directory.inode.notify(file.inode.mask(IN_MOVED_FROM), cookie, from.name);
-    to.directory.inode.notify(file.inode.mask(IN_MOVED_TO), cookie, to.name);
+fn notify_move(file: &Entry, from: &Place, to: &Place, replaced: Option<Rc<Entry>>, cx: &Context) {
+    let cookie = notify::new_cookie(cx);
+    from.directory.inode.notify(file.inode.mask(IN_MOVED_FROM), cookie, from.name, cx);
+    to.directory.inode.notify(file.inode.mask(IN_MOVED_TO), cookie, to.name, cx);
     if let Some(replaced) = &replaced {
-        replaced.inode.notify(replaced.inode.mask(IN_ATTRIB), 0, b"");
+        replaced.inode.notify(replaced.inode.mask(IN_ATTRIB), 0, b"", cx);
     }
-    file.inode.notify(IN_MOVE_SELF, 0, b"");
+    file.inode.notify(IN_MOVE_SELF, 0, b"", cx);
 }
 
 /// The file to move and the one in its way, if the paths make sense for them.
-fn rename_ends(from: &Place, to: &Place, collision: Collision) -> Result<(Rc<Entry>, Option<Rc<Entry>>)> {
+fn rename_ends(
+    from: &Place,
+    to: &Place,
+    collision: Collision,
+    cx: &mut Context,
+) -> Result<(Rc<Entry>, Option<Rc<Entry>>)> {
     let exchanges = collision == Collision::Exchange;
     if !Rc::ptr_eq(&from.directory.inode.mount, &to.directory.inode.mount) {
         return Err(Errno::EXDEV);
@@ -283,7 +292,7 @@ fn rename_ends(from: &Place, to: &Place, collision: Collision) -> Result<(Rc<Ent
         return Err(if refuses { Errno::EEXIST } else { Errno::EBUSY });
     }
     from.directory.inode.mount.check_writable()?;
-    let (source, target) = (from.find()?, to.occupant()?);
+    let (source, target) = (from.find(cx)?, to.existing(cx)?);
     match (&target, collision) {
         (Some(_), Collision::Refuse) => return Err(Errno::EEXIST),
         (None, Collision::Exchange) => return Err(Errno::ENOENT),

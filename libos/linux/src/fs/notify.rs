@@ -3,20 +3,23 @@
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{
     IN_ALL_EVENTS, IN_ATTRIB, IN_DELETE_SELF, IN_EXCL_UNLINK, IN_IGNORED, IN_ISDIR, IN_MASK_ADD, IN_MASK_CREATE,
     IN_MODIFY, IN_ONESHOT, IN_Q_OVERFLOW, POLLIN, POLLRDNORM,
 };
 
-use crate::file::{File, OpenFile};
+use super::Context;
+use crate::fs::file::{File, OpenFile};
 use crate::fs::inode::Inode;
 use crate::fs::transfer::{answer_unread, in_steps};
 use crate::fs::tree::Entry;
-use crate::user::Sink;
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, kernel, memory};
+use crate::memory::user::Sink;
+use crate::platform::convert::Integer;
+use crate::sched::wait::{Events, WaitQueue};
+use crate::sched::{KernelRef, Lock};
+use crate::{Errno, Result, memory};
 
 /// Linux's `fs.inotify.max_queued_events`.
 const MOST_QUEUED: usize = 16384;
@@ -40,69 +43,85 @@ pub struct Watch {
 #[derive(Default)]
 struct Instance {
     /// Held here, the inodes stay in memory.
-    watched: RefCell<BTreeMap<i32, Rc<Inode>>>,
+    watched: Lock<BTreeMap<i32, Rc<Inode>>>,
     last_id: Cell<i32>,
     /// Each is a `struct inotify_event`.
-    events: RefCell<VecDeque<Vec<u8>>>,
+    events: Lock<VecDeque<Vec<u8>>>,
     queue: WaitQueue,
 }
 
 impl Instance {
-    fn report(&self, id: i32, mask: u32, cookie: u32, name: &[u8]) {
-        let mut events = self.events.borrow_mut();
-        let has_room = events.len() < MOST_QUEUED && memory::ensure_room_for_records(0).is_ok();
+    fn report(&self, id: i32, mask: u32, cookie: u32, name: &[u8], cx: &Context) {
+        let mut events = self.events.write(cx);
+        let has_room = events.len() < MOST_QUEUED && memory::ensure_room_for_records(0, cx).is_ok();
         let event = if has_room { record(id, mask, cookie, name) } else { record(-1, IN_Q_OVERFLOW, 0, b"") };
         if events.back() != Some(&event) {
             events.push_back(event);
-            self.queue.wake(POLLIN | POLLRDNORM);
+            self.queue.wake(POLLIN | POLLRDNORM, cx);
         }
     }
 
-    fn end_watch(&self, id: i32) -> Result<()> {
-        let inode = self.watched.borrow_mut().remove(&id).ok_or(Errno::EINVAL)?;
-        inode.watches.borrow_mut().retain(|watch| !core::ptr::eq(watch.instance.as_ptr(), self));
-        self.report(id, IN_IGNORED, 0, b"");
+    fn end_watch(&self, id: i32, cx: &Context) -> Result<()> {
+        let inode = self.watched.write(cx).remove(&id).ok_or(Errno::EINVAL)?;
+        inode.watches.write(cx).retain(|watch| !core::ptr::eq(watch.instance.as_ptr(), self));
+        self.report(id, IN_IGNORED, 0, b"", cx);
         Ok(())
     }
 }
 
 fn record(id: i32, mask: u32, cookie: u32, name: &[u8]) -> Vec<u8> {
     let padded = if name.is_empty() { 0 } else { (name.len() + 1).next_multiple_of(HEADER) };
-    let mut record = [[id as u32, mask, cookie, padded as u32].map(u32::to_le_bytes).as_flattened(), name].concat();
+    let mut record =
+        [[id.cast_unsigned(), mask, cookie, padded.saturate::<u32>()].map(u32::to_le_bytes).as_flattened(), name]
+            .concat();
     record.resize(HEADER + padded, 0);
     record
 }
 
 /// Ties the two halves of a rename together.
-pub(super) fn new_cookie() -> u32 {
-    let last = &kernel().fs.notify.last_cookie;
+pub(super) fn new_cookie(cx: &Context) -> u32 {
+    let last = &cx.fs().notify.last_cookie;
     last.set(last.get().checked_add(1).unwrap_or(1));
     last.get()
 }
 
 impl Inode {
     /// Tells those who watch this inode. `name` is that of a file in it, or empty.
-    pub(super) fn notify(&self, mask: u32, cookie: u32, name: &[u8]) {
+    pub(super) fn notify(&self, mask: u32, cookie: u32, name: &[u8], cx: &Context) {
         self.note_change();
-        self.notify_unless(0, mask, cookie, name);
+        self.notify_unless(0, mask, cookie, name, cx);
+    }
+
+    pub(super) fn is_watched(&self) -> bool {
+        self.watches.inspect(|watches| !watches.is_empty())
+    }
+
+    /// For when one of its removed names goes out of use.
+    pub(super) fn notify_if_deleted(&self, cx: &mut Context) {
+        if self.attributes(cx).is_ok_and(|attributes| attributes.links == 0) {
+            self.notify(IN_DELETE_SELF, 0, b"", cx);
+        }
     }
 
     /// The host has dropped events.
-    pub(super) fn notify_of_loss(&self) {
-        let watches = self.watches.borrow().clone();
-        watches.iter().filter_map(|watch| watch.instance.upgrade()).for_each(|it| it.report(-1, IN_Q_OVERFLOW, 0, b""));
+    pub(super) fn notify_of_loss(&self, cx: &Context) {
+        let watches = self.watches.get();
+        watches
+            .iter()
+            .filter_map(|watch| watch.instance.upgrade())
+            .for_each(|it| it.report(-1, IN_Q_OVERFLOW, 0, b"", cx));
     }
 
-    fn notify_unless(&self, excluding: u32, mask: u32, cookie: u32, name: &[u8]) {
-        let watches = self.watches.borrow().clone();
+    fn notify_unless(&self, excluding: u32, mask: u32, cookie: u32, name: &[u8], cx: &Context) {
+        let watches = self.watches.get();
         for watch in watches {
             let Some(instance) = watch.instance.upgrade() else { continue };
             let is_wanted = watch.mask & mask & IN_ALL_EVENTS != 0 && watch.mask & excluding == 0;
             if is_wanted {
-                instance.report(watch.id, mask, cookie, name);
+                instance.report(watch.id, mask, cookie, name, cx);
             }
             if is_wanted && watch.mask & IN_ONESHOT != 0 || mask == IN_DELETE_SELF {
-                _ = instance.end_watch(watch.id);
+                _ = instance.end_watch(watch.id, cx);
             }
         }
     }
@@ -116,33 +135,33 @@ impl Inode {
 impl Entry {
     /// Tells those who watch the file, and those who watch its directory.
     #[inline]
-    pub fn notify(self: &Rc<Self>, event: u32) {
+    pub fn notify(self: &Rc<Self>, event: u32, cx: &Context) {
         if event & (IN_MODIFY | IN_ATTRIB) != 0 {
             self.inode.note_change();
         }
-        if kernel().fs.notify.instances.get() == 0 {
+        if cx.fs().notify.instances.get() == 0 {
             return;
         }
         let (mask, excluding) = (self.inode.mask(event), if self.is_removed() { IN_EXCL_UNLINK } else { 0 });
-        if !self.is_mount_root() {
-            self.parent().inode.notify_unless(excluding, mask, 0, &self.name());
+        if !self.is_mount_root(cx) {
+            self.parent().inode.notify_unless(excluding, mask, 0, &self.name(), cx);
         }
-        self.inode.notify_unless(excluding, mask, 0, b"");
+        self.inode.notify_unless(excluding, mask, 0, b"", cx);
     }
 }
 
-pub struct Inotify(Rc<Instance>);
+pub struct Inotify(Rc<Instance>, KernelRef);
 
 impl Inotify {
-    pub fn open(flags: u32) -> Rc<OpenFile> {
-        kernel().fs.notify.instances.update(|count| count + 1);
-        OpenFile::new(Self(Rc::default()), flags)
+    pub fn open(flags: u32, cx: &Context) -> Rc<OpenFile> {
+        cx.fs().notify.instances.update(|count| count + 1);
+        OpenFile::new(Self(Rc::default(), cx.kernel_ref()), flags)
     }
 
-    pub fn watch(&self, inode: &Rc<Inode>, mask: u32) -> Result<i32> {
-        memory::ensure_room(memory::PAGE_SIZE).map_err(|_| Errno::ENOSPC)?;
-        inode.folder().map_or(Ok(()), |folder| folder.watch(inode.ino))?;
-        let (instance, mut watches) = (Rc::downgrade(&self.0), inode.watches.borrow_mut());
+    pub fn watch(&self, inode: &Rc<Inode>, mask: u32, cx: &mut Context) -> Result<i32> {
+        memory::ensure_room(memory::PAGE_SIZE, cx).map_err(|_| Errno::ENOSPC)?;
+        inode.folder().map_or(Ok(()), |folder| folder.watch(inode.ino, cx))?;
+        let (instance, mut watches) = (Rc::downgrade(&self.0), inode.watches.write(cx));
         match watches.iter_mut().find(|watch| watch.instance.ptr_eq(&instance)) {
             Some(_) if mask & IN_MASK_CREATE != 0 => Err(Errno::EEXIST),
             Some(watch) => {
@@ -152,22 +171,22 @@ impl Inotify {
             None => {
                 let id = self.0.last_id.get().checked_add(1).ok_or(Errno::ENOSPC)?;
                 self.0.last_id.set(id);
-                self.0.watched.borrow_mut().insert(id, inode.clone());
+                self.0.watched.write(cx).insert(id, inode.clone());
                 watches.push(Watch { instance, id, mask });
                 Ok(id)
             }
         }
     }
 
-    pub fn end_watch(&self, id: i32) -> Result<()> {
-        self.0.end_watch(id)
+    pub fn end_watch(&self, id: i32, cx: &Context) -> Result<()> {
+        self.0.end_watch(id, cx)
     }
 }
 
 impl File for Inotify {
-    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
-        self.0.queue.retry_unless(open.is_nonblocking(), || {
-            let mut events = self.0.events.borrow_mut();
+    fn read(&self, open: &OpenFile, to: &mut Sink, cx: &mut Context) -> Result<usize> {
+        self.0.queue.retry_unless(open.is_nonblocking(), cx, |cx| {
+            let mut events = self.0.events.write(cx);
             in_steps(usize::MAX, |_| match events.front().ok_or(Errno::EAGAIN)? {
                 event if event.len() > to.remaining() => Err(Errno::EINVAL),
                 event => to.write(event).inspect(|_| drop(events.pop_front())),
@@ -175,12 +194,12 @@ impl File for Inotify {
         })
     }
 
-    fn name(&self) -> Vec<u8> {
+    fn name(&self, _: &Context) -> Vec<u8> {
         b"anon_inode:inotify".into()
     }
 
-    fn readiness(&self) -> Events {
-        if self.0.events.borrow().is_empty() { 0 } else { POLLIN | POLLRDNORM }
+    fn readiness(&self, cx: &Context) -> Events {
+        if self.0.events.read(cx).is_empty() { 0 } else { POLLIN | POLLRDNORM }
     }
 
     fn signal_queue(&self) -> Option<&WaitQueue> {
@@ -191,15 +210,17 @@ impl File for Inotify {
         Some(&self.0.queue)
     }
 
-    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
-        answer_unread(request, argument, || Ok(self.0.events.borrow().iter().map(Vec::len).sum()))
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64, cx: &mut Context) -> Result<usize> {
+        answer_unread(request, argument, cx, |cx| Ok(self.0.events.read(cx).iter().map(Vec::len).sum()))
     }
 }
 
 impl Drop for Inotify {
     fn drop(&mut self) {
-        let ids: Vec<_> = self.0.watched.borrow().keys().copied().collect();
-        ids.into_iter().for_each(|id| _ = self.0.end_watch(id));
-        kernel().fs.notify.instances.update(|count| count - 1);
+        self.1.enter(&self.0, |instance, cx: &Context| {
+            let ids: Vec<_> = instance.watched.read(cx).keys().copied().collect();
+            ids.into_iter().for_each(|id| _ = instance.end_watch(id, cx));
+            cx.fs().notify.instances.update(|count| count - 1);
+        });
     }
 }

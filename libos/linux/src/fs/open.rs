@@ -8,9 +8,11 @@ use linux_raw_sys::general::{
     O_SYNC, O_TMPFILE, O_TRUNC, O_WRONLY, POLLNVAL,
 };
 
-use crate::file::{File, OpenFile, Stat};
+use super::Context;
 use crate::fs::attributes::Kind;
 use crate::fs::devices;
+use crate::fs::file::{File, OpenFile, Stat};
+use crate::fs::generated::GeneratedFile;
 use crate::fs::handle::Handle;
 use crate::fs::inode::Inode;
 use crate::fs::listing::Listing;
@@ -19,26 +21,25 @@ use crate::fs::permission::{EXECUTE, READ, WRITE};
 use crate::fs::pipe::PipeEnd;
 use crate::fs::regular::RegularFile;
 use crate::fs::streams::StreamEnd;
-use crate::fs::synthetic::Snapshot;
 use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Links, Path};
-use crate::{Errno, Result, descriptors, fs, task};
+use crate::{Errno, Result, fs};
 
 /// What `F_GETFL` reports of `open`'s flags.
 const KEPT_FLAGS: u32 =
     O_ACCMODE | O_APPEND | O_NONBLOCK | O_SYNC | FASYNC | O_DIRECT | O_TMPFILE | O_NOFOLLOW | O_NOATIME;
 
 impl Caller {
-    pub fn open(&self, path: &Path, flags: u32, permissions: u32) -> Result<Rc<OpenFile>> {
+    pub fn open(&self, path: &Path, flags: u32, permissions: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
         let flags = checked(flags)?;
         let is_exclusive = flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL;
         let links = if flags & O_NOFOLLOW != 0 || is_exclusive { Links::Keep } else { Links::Follow };
         let found = match flags & O_CREAT {
-            0 => Found::Existing(self.resolve(path, links)?),
-            _ => self.find_or_create(path, links, permissions)?,
+            0 => Found::Existing(self.resolve(path, links, cx)?),
+            _ => self.find_or_create(path, links, permissions, cx)?,
         };
         let entry = match found {
-            Found::Created(entry) => return open_entry(entry, flags),
+            Found::Created(entry) => return open_entry(entry, flags, cx),
             Found::Existing(_) if is_exclusive => return Err(Errno::EEXIST),
             Found::Existing(entry) => entry,
         };
@@ -46,22 +47,22 @@ impl Caller {
             return Err(Errno::ENOTDIR);
         }
         if flags & O_PATH != 0 {
-            return Ok(OpenFile::new(Location(Handle::new(entry, flags)), flags));
+            return Ok(OpenFile::new(Location(Handle::new(entry, flags, cx)), flags));
         }
         if flags & __O_TMPFILE != 0 {
-            let file = self.make_unnamed(&entry, permissions)?;
+            let file = self.make_unnamed(&entry, permissions, cx)?;
             file.inode.may_get_first_link.set(flags & O_EXCL == 0);
-            return open_entry(file, flags);
+            return open_entry(file, flags, cx);
         }
-        self.check_opening(&entry, flags)?;
-        let open = open_entry(entry.clone(), flags)?;
+        self.check_opening(&entry, flags, cx)?;
+        let open = open_entry(entry.clone(), flags, cx)?;
         if flags & O_TRUNC != 0 && entry.inode.kind == Kind::Regular {
-            entry.truncate(0)?;
+            entry.truncate(0, cx)?;
         }
         Ok(open)
     }
 
-    fn check_opening(&self, entry: &Entry, flags: u32) -> Result<()> {
+    fn check_opening(&self, entry: &Entry, flags: u32, cx: &mut Context) -> Result<()> {
         let reads = if flags & O_ACCMODE == O_WRONLY { 0 } else { READ };
         let writes = if flags & (O_ACCMODE | O_TRUNC) == O_RDONLY { 0 } else { WRITE };
         match entry.inode.kind {
@@ -70,7 +71,7 @@ impl Caller {
             Kind::CharacterDevice | Kind::BlockDevice if entry.inode.mount.flags.get().nodev => {
                 return Err(Errno::EACCES);
             }
-            _ => self.identity.check(&entry.inode, reads | writes)?,
+            _ => self.identity.check(&entry.inode, reads | writes, cx)?,
         }
         // Not even root can write what the library OS only reports.
         if writes != 0 && entry.inode.filesystem().is_volatile() && entry.inode.ownership().permissions & 0o200 == 0 {
@@ -80,20 +81,20 @@ impl Caller {
             return Err(Errno::EINVAL);
         }
         if flags & O_NOATIME != 0 {
-            self.identity.check_keeping_access_time(&entry.inode)?;
+            self.identity.check_keeping_access_time(&entry.inode, cx)?;
         }
         if writes == 0 { Ok(()) } else { entry.inode.check_not_running() }
     }
 
     /// What an `*at` call's descriptor, path, `AT_EMPTY_PATH` and `AT_SYMLINK_NOFOLLOW` name.
-    pub fn target(&self, directory: i32, text: alloc::vec::Vec<u8>, flags: u32) -> Result<Target> {
+    pub fn target(&self, directory: i32, text: alloc::vec::Vec<u8>, flags: u32, cx: &mut Context) -> Result<Target> {
         if !text.is_empty() || flags & AT_EMPTY_PATH == 0 {
             let links = if flags & AT_SYMLINK_NOFOLLOW == 0 { Links::Follow } else { Links::Keep };
-            self.resolve(&Path::at(directory, text)?, links).map(Target::Named)
+            self.resolve(&Path::at(directory, text, cx)?, links, cx).map(Target::Named)
         } else if directory == AT_FDCWD {
-            Ok(Target::Named(task::process().fs.working_directory()))
+            Ok(Target::Named(cx.directories().working_directory(cx)))
         } else {
-            descriptors::get(directory).map(Target::Open)
+            cx.descriptors().get(directory, cx).map(Target::Open)
         }
     }
 }
@@ -111,12 +112,17 @@ pub enum Target {
 }
 
 impl Target {
-    pub fn stat(&self) -> Result<Stat> {
+    pub fn stat(&self, cx: &mut Context) -> Result<Stat> {
         match self {
             Self::Named(entry) => {
-                super::synthetic::stands_for(&entry.inode).map_or_else(|| entry.inode.stat(), |it| it.stat())
+                let anonymous =
+                    (entry.inode.kind == Kind::Socket).then(|| entry.inode.filesystem().stands_for(&entry.inode, cx));
+                match anonymous.flatten() {
+                    Some(open) => open.stat(cx),
+                    None => entry.inode.stat(cx),
+                }
             }
-            Self::Open(open) => open.stat(),
+            Self::Open(open) => open.stat(cx),
         }
     }
 
@@ -142,13 +148,13 @@ fn checked(flags: u32) -> Result<u32> {
 }
 
 /// Checks nobody's rights.
-fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
+fn open_entry(entry: Rc<Entry>, asked: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
     if let Some(folder) = entry.inode.folder().filter(|_| matches!(entry.inode.kind, Kind::Regular | Kind::Directory)) {
-        folder.open(entry.inode.ino, asked & O_ACCMODE != O_WRONLY, asked & O_ACCMODE != O_RDONLY)?;
+        folder.open(entry.inode.ino, asked & O_ACCMODE != O_WRONLY, asked & O_ACCMODE != O_RDONLY, cx)?;
     }
-    let (handle, flags) = (Handle::new(entry, asked), asked & KEPT_FLAGS | O_LARGEFILE);
+    let (handle, flags) = (Handle::new(entry, asked, cx), asked & KEPT_FLAGS | O_LARGEFILE);
     Ok(match handle.inode().kind {
-        Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(Snapshot::new(handle), flags),
+        Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(GeneratedFile::new(handle), flags),
         Kind::Regular => {
             if matches!(asked & O_ACCMODE, O_WRONLY | O_RDWR) {
                 handle.become_writer()?;
@@ -156,10 +162,10 @@ fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
             OpenFile::new(RegularFile::new(handle), flags)
         }
         Kind::Directory => OpenFile::new(Listing::new(handle), flags),
-        Kind::CharacterDevice => devices::open(handle, flags, asked)?,
-        Kind::Fifo => match handle.inode().endpoint() {
+        Kind::CharacterDevice => devices::open(handle, flags, asked, cx)?,
+        Kind::Fifo => match handle.inode().endpoint(cx) {
             Some(stream) => OpenFile::new(StreamEnd::new(handle, stream), flags),
-            None => OpenFile::new(PipeEnd::open(handle, flags)?, flags),
+            None => OpenFile::new(PipeEnd::open(handle, flags, cx)?, flags),
         },
         Kind::BlockDevice | Kind::Socket | Kind::Symlink => return Err(Errno::ENXIO),
     })
@@ -167,26 +173,26 @@ fn open_entry(entry: Rc<Entry>, asked: u32) -> Result<Rc<OpenFile>> {
 
 /// Opens a regular file that the caller may execute, for reading, as `execveat` finds it. `flags` are `AT_*`.
 /// Nobody can write to it while it is open.
-pub fn open_executable(directory: i32, path: &[u8], flags: u32) -> Result<Rc<OpenFile>> {
-    let caller = Caller::current();
-    let entry = caller.target(directory, path.into(), flags)?.entry().map_err(|_| Errno::EACCES)?.clone();
+pub fn open_executable(directory: i32, path: &[u8], flags: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
+    let caller = Caller::current(cx);
+    let entry = caller.target(directory, path.into(), flags, cx)?.entry().map_err(|_| Errno::EACCES)?.clone();
     match entry.inode.kind {
         Kind::Symlink => return Err(Errno::ELOOP),
-        Kind::Regular => caller.identity.check(&entry.inode, EXECUTE)?,
+        Kind::Regular => caller.identity.check(&entry.inode, EXECUTE, cx)?,
         _ => return Err(Errno::EACCES),
     }
-    let open = open_entry(entry, O_RDONLY)?;
+    let open = open_entry(entry, O_RDONLY, cx)?;
     open.file.handle().map_or(Ok(()), Handle::become_runner)?;
     Ok(open)
 }
 
 /// `memfd_create`.
-pub fn open_memory_file(name: &[u8], permissions: u32, allows_seals: bool) -> Result<Rc<OpenFile>> {
-    let inode = fs::anonymous_inode(Kind::Regular, permissions)?;
+pub fn open_memory_file(name: &[u8], permissions: u32, allows_seals: bool, cx: &mut Context) -> Result<Rc<OpenFile>> {
+    let inode = fs::anonymous_inode(Kind::Regular, permissions, cx)?;
     inode.seals.set(Some(if allows_seals { 0 } else { F_SEAL_SEAL }));
-    let entry = Entry::unnamed(inode, Some(fs::tree().root.clone()), &[b"memfd:", name].concat());
+    let entry = Entry::unnamed(inode, Some(fs::tree(cx).root.clone()), &[b"memfd:", name].concat());
     // As on Linux, it can be executed while this descriptor is open.
-    Ok(OpenFile::new(RegularFile::new(Handle::new(entry, O_RDWR)), O_RDWR | O_LARGEFILE))
+    Ok(OpenFile::new(RegularFile::new(Handle::new(entry, O_RDWR, cx)), O_RDWR | O_LARGEFILE))
 }
 
 /// What `O_PATH` opens. Closing it leaves POSIX locks alone.
@@ -197,15 +203,15 @@ impl File for Location {
         Some(&self.0)
     }
 
-    fn stat(&self) -> Result<Stat> {
-        self.0.inode().stat()
+    fn stat(&self, cx: &mut Context) -> Result<Stat> {
+        self.0.inode().stat(cx)
     }
 
-    fn name(&self) -> alloc::vec::Vec<u8> {
-        self.0.name()
+    fn name(&self, cx: &Context) -> alloc::vec::Vec<u8> {
+        self.0.name(cx)
     }
 
-    fn readiness(&self) -> u32 {
+    fn readiness(&self, _: &Context) -> u32 {
         POLLNVAL
     }
 }

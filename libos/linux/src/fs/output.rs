@@ -3,15 +3,16 @@
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::POLLERR;
 
-use crate::driver::{self, Driver, Interest};
+use super::Context;
 use crate::platform::{Handles, OutputHandles};
-use crate::ready::WRITABLE;
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, kernel};
+use crate::sched::Lock;
+use crate::sched::driver::{self, Driver, Interest};
+use crate::sched::wait::{Events, WRITABLE, WaitQueue};
+use crate::{Errno, Result, sched};
 
 /// Of our own messages, this much may wait for room. With more, as `--trace` can have, the whole guest waits.
 const MOST_KEPT: usize = 64 << 10;
@@ -33,7 +34,7 @@ pub struct Output {
     number: u32,
     pub queue: WaitQueue,
     /// Our own bytes, for which the host had no room. They go before any others.
-    kept: RefCell<VecDeque<u8>>,
+    kept: Lock<VecDeque<u8>>,
     is_full: Cell<bool>,
     has_lost_reader: Cell<bool>,
     /// Most guests never fill it or poll it, and their scheduler has a driver less.
@@ -42,30 +43,30 @@ pub struct Output {
 }
 
 impl Output {
-    fn handles(&self) -> OutputHandles {
-        kernel().machine.outputs[self.number as usize - 1]
+    fn handles(&self, cx: &Context) -> OutputHandles {
+        cx.machine().outputs[self.number as usize - 1]
     }
 
-    fn drive(self: &Rc<Self>) {
+    fn drive(self: &Rc<Self>, cx: &Context) {
         if !self.is_driven.replace(true) {
-            driver::register(self.clone());
+            driver::register(self.clone(), cx);
         }
     }
 
     /// Returns how many bytes the host took. After `EAGAIN`, the queue is woken when there may be room.
-    pub fn offer(self: &Rc<Self>, bytes: &[u8]) -> Result<usize> {
-        let taken = self.pass_kept().and_then(|()| kernel().platform.offer_stream(self.number, bytes));
+    pub fn offer(self: &Rc<Self>, bytes: &[u8], cx: &Context) -> Result<usize> {
+        let taken = self.pass_kept(cx).and_then(|()| cx.platform().offer_stream(self.number, bytes));
         if taken == Err(Errno::EAGAIN) {
             self.is_full.set(true);
-            self.drive();
+            self.drive(cx);
         }
         taken
     }
 
-    fn pass_kept(&self) -> Result<()> {
-        let mut kept = self.kept.borrow_mut();
+    fn pass_kept(&self, cx: &Context) -> Result<()> {
+        let mut kept = self.kept.write(cx);
         while !kept.is_empty() {
-            match kernel().platform.offer_stream(self.number, kept.make_contiguous()) {
+            match cx.platform().offer_stream(self.number, kept.make_contiguous()) {
                 Err(Errno::EAGAIN) => return Err(Errno::EAGAIN),
                 Ok(count) => drop(kept.drain(..count)),
                 Err(_) => kept.clear(),
@@ -75,52 +76,55 @@ impl Output {
     }
 
     /// For bytes whose writer can't wait: they are kept until there is room, or the guest ends.
-    pub fn insist(self: &Rc<Self>, bytes: &[u8]) {
-        self.kept.borrow_mut().extend(bytes);
-        if self.has_finished.get() || self.kept.borrow().len() > MOST_KEPT {
-            self.wait_for_kept();
-        } else if self.pass_kept().is_err() {
+    pub fn write_or_keep(self: &Rc<Self>, bytes: &[u8], cx: &Context) {
+        self.kept.write(cx).extend(bytes);
+        if self.has_finished.get() || self.kept.read(cx).len() > MOST_KEPT {
+            self.wait_for_kept(cx);
+        } else if self.pass_kept(cx).is_err() {
             self.is_full.set(true);
-            self.drive();
+            self.drive(cx);
         }
     }
 
-    fn wait_for_kept(&self) {
+    fn wait_for_kept(&self, cx: &Context) {
         let mut kept = self.kept.take();
         if !kept.is_empty() {
-            _ = kernel().platform.write_stream(self.number, kept.make_contiguous());
+            _ = cx.platform().write_stream(self.number, kept.make_contiguous());
         }
     }
 
     /// Asks the host, since others may share the pipe.
-    pub fn readiness(self: &Rc<Self>) -> Events {
-        let OutputHandles { room, reader_gone } = self.handles();
-        let ready = kernel().platform.poll(0, !(1 << room | 1 << reader_gone), None);
+    pub fn readiness(self: &Rc<Self>, cx: &Context) -> Events {
+        let OutputHandles { room, reader_gone } = self.handles(cx);
+        let ready = cx.platform().poll(0, !(1 << room | 1 << reader_gone), None);
         self.has_lost_reader.set(ready >> reader_gone & 1 != 0);
-        let has_room = ready >> room & 1 != 0 && self.pass_kept().is_ok();
+        let has_room = ready >> room & 1 != 0 && self.pass_kept(cx).is_ok();
         self.is_full.update(|is_full| is_full || !has_room);
-        self.drive();
+        self.drive(cx);
         (if has_room { WRITABLE } else { 0 }) | if self.has_lost_reader.get() { POLLERR } else { 0 }
     }
 }
 
 impl Driver for Output {
-    fn prepare(&self) -> Interest {
-        let OutputHandles { room, reader_gone } = self.handles();
-        let awaits_error = !self.has_lost_reader.get() && self.queue.is_watched();
+    fn prepare(&self, cx: &sched::Context) -> Interest {
+        let cx = Context::of(cx);
+        let OutputHandles { room, reader_gone } = self.handles(cx);
+        let awaits_error = !self.has_lost_reader.get() && self.queue.is_watched(cx);
         let handles = Handles::from(self.is_full.get()) << room | Handles::from(awaits_error) << reader_gone;
         Interest { handles, deadline: None }
     }
 
-    fn service(&self, ready: Handles) {
-        let is_broken = ready >> self.handles().reader_gone & 1 != 0;
+    fn service(&self, ready: Handles, cx: &sched::Context) {
+        let cx = Context::of(cx);
+        let is_broken = ready >> self.handles(cx).reader_gone & 1 != 0;
         self.has_lost_reader.update(|has| has || is_broken);
-        self.is_full.set(self.pass_kept().is_err());
-        self.queue.wake(WRITABLE | if is_broken { POLLERR } else { 0 });
+        self.is_full.set(self.pass_kept(cx).is_err());
+        self.queue.wake(WRITABLE | if is_broken { POLLERR } else { 0 }, cx);
     }
 
-    fn finish(&self) {
+    fn finish(&self, cx: &mut sched::Context) {
+        let cx = Context::of_mut(cx);
         self.has_finished.set(true);
-        self.wait_for_kept();
+        self.wait_for_kept(cx);
     }
 }

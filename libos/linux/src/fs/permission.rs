@@ -4,9 +4,10 @@ use alloc::rc::Rc;
 
 use linux_raw_sys::general::{CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER};
 
+use super::Context;
 use crate::fs::attributes::{Attributes, Kind};
 use crate::fs::inode::Inode;
-use crate::task::{self, Capabilities, Credentials};
+use crate::security::{Capabilities, Credentials};
 use crate::{Errno, Result};
 
 pub const READ: u32 = 4;
@@ -39,8 +40,8 @@ pub struct Identity {
 }
 
 impl Identity {
-    pub fn current() -> Self {
-        let credentials = task::credentials();
+    pub fn current(cx: &Context) -> Self {
+        let credentials = cx.credentials();
         Self {
             uid: credentials.user.files,
             gid: credentials.group.files,
@@ -50,14 +51,14 @@ impl Identity {
     }
 
     /// Whom `access` asks about.
-    pub fn real() -> Self {
-        let credentials = task::credentials();
+    pub fn real(cx: &Context) -> Self {
+        let credentials = cx.credentials();
         let capabilities = credentials.capabilities.of_real_user(credentials.user.real);
         Self { uid: credentials.user.real, gid: credentials.group.real, capabilities, credentials }
     }
 
-    pub fn root() -> Self {
-        Self { uid: 0, gid: 0, capabilities: Capabilities::ALL, ..Self::current() }
+    pub fn root(cx: &Context) -> Self {
+        Self { uid: 0, gid: 0, capabilities: Capabilities::ALL, ..Self::current(cx) }
     }
 
     pub fn can(&self, capability: u32) -> bool {
@@ -68,12 +69,12 @@ impl Identity {
         self.gid == gid || self.credentials.groups.contains(&gid)
     }
 
-    pub fn acts_as_owner(&self, inode: &Inode) -> bool {
-        self.can(CAP_FOWNER) || inode.refresh_ownership().is_ok() && self.uid == inode.ownership().uid
+    pub fn acts_as_owner(&self, inode: &Inode, cx: &mut Context) -> bool {
+        self.can(CAP_FOWNER) || inode.refresh_ownership(cx).is_ok() && self.uid == inode.ownership().uid
     }
 
     /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
-    pub fn check(&self, inode: &Inode, rights: u32) -> Result<()> {
+    pub fn check(&self, inode: &Inode, rights: u32, cx: &mut Context) -> Result<()> {
         if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
             inode.mount.check_writable()?;
         }
@@ -83,7 +84,7 @@ impl Identity {
         if self.can(CAP_DAC_OVERRIDE) && (inode.is_directory() || rights & EXECUTE == 0) {
             return Ok(());
         }
-        inode.refresh_ownership()?;
+        inode.refresh_ownership(cx)?;
         let Ownership { permissions, uid, gid } = inode.ownership();
         let overridden = match inode.is_directory() {
             _ if self.can(CAP_DAC_OVERRIDE) && permissions & 0o111 != 0 => READ | WRITE | EXECUTE,
@@ -102,10 +103,10 @@ impl Identity {
     }
 
     /// Whether the name that `victim` has in `directory` may be taken away.
-    pub(super) fn check_removal(&self, directory: &Inode, victim: &Inode) -> Result<()> {
-        self.check(directory, WRITE | EXECUTE)?;
+    pub(super) fn check_removal(&self, directory: &Inode, victim: &Inode, cx: &mut Context) -> Result<()> {
+        self.check(directory, WRITE | EXECUTE, cx)?;
         let is_sticky = directory.ownership().permissions & STICKY != 0;
-        if is_sticky && !self.acts_as_owner(victim) && !self.acts_as_owner(directory) {
+        if is_sticky && !self.acts_as_owner(victim, cx) && !self.acts_as_owner(directory, cx) {
             return Err(Errno::EPERM);
         }
         Ok(())

@@ -3,31 +3,30 @@
 use alloc::collections::VecDeque;
 use alloc::format;
 use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use core::ops::Range;
 
 use linux_raw_sys::general::{
     CAP_SYS_RESOURCE, IN_ACCESS, IN_MODIFY, O_ACCMODE, O_DIRECT, O_NONBLOCK, O_RDONLY, O_RDWR, O_WRONLY, POLLERR,
-    POLLHUP, POLLIN, POLLOUT, POLLRDNORM, POLLWRNORM, SIGPIPE,
+    POLLHUP, POLLIN, SIGPIPE,
 };
 
-use crate::file::{File, OpenFile};
+use super::Context;
 use crate::fs::attributes::Kind;
+use crate::fs::file::{File, OpenFile};
 use crate::fs::filesystem::Loan;
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::transfer::{End, answer_unread, in_steps};
 use crate::fs::tree::Entry;
+use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
-use crate::user::{Sink, Source};
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, fs, signal, task};
+use crate::sched::Lock;
+use crate::sched::wait::{Events, READABLE, WRITABLE, WaitQueue};
+use crate::{Errno, Result, fs};
 
 const USUAL_PAGES: usize = 16;
 /// The size that anyone may give a pipe. Root may ask for more.
 pub const MOST_BYTES: usize = 1 << 20;
-const READABLE: Events = POLLIN | POLLRDNORM;
-const WRITABLE: Events = POLLOUT | POLLWRNORM;
-
 #[derive(Clone)]
 struct Chunk {
     page: Page,
@@ -45,7 +44,7 @@ struct Side {
 
 #[derive(Default)]
 pub struct Pipe {
-    chunks: RefCell<VecDeque<Chunk>>,
+    chunks: Lock<VecDeque<Chunk>>,
     capacity: Cell<usize>,
     readers: Side,
     writers: Side,
@@ -53,62 +52,67 @@ pub struct Pipe {
 }
 
 impl Pipe {
-    fn is_full(&self) -> bool {
-        self.chunks.borrow().len() >= self.capacity.get()
+    fn is_full(&self, cx: &Context) -> bool {
+        self.chunks.read(cx).len() >= self.capacity.get()
     }
 
     /// `EAGAIN` unless there is something to read, or there never will be. Returns which.
-    fn has_data(&self) -> Result<bool> {
-        let has_data = !self.chunks.borrow().is_empty();
+    fn has_data(&self, cx: &Context) -> Result<bool> {
+        let has_data = !self.chunks.read(cx).is_empty();
         if has_data || self.writers.open.get() == 0 { Ok(has_data) } else { Err(Errno::EAGAIN) }
     }
 
-    fn check_readers(&self) -> Result<()> {
+    fn check_readers(&self, cx: &Context) -> Result<()> {
         if self.readers.open.get() > 0 {
             return Ok(());
         }
-        signal::raise(SIGPIPE);
+        cx.raise(SIGPIPE);
         Err(Errno::EPIPE)
     }
 
-    fn wait_for_room(&self, nonblocking: bool) -> Result<()> {
-        self.queue.retry_unless(nonblocking, || {
-            self.check_readers()?;
-            if self.is_full() { Err(Errno::EAGAIN) } else { Ok(()) }
+    fn wait_for_room(&self, nonblocking: bool, cx: &mut Context) -> Result<()> {
+        self.queue.retry_unless(nonblocking, cx, |cx| {
+            self.check_readers(cx)?;
+            if self.is_full(cx) { Err(Errno::EAGAIN) } else { Ok(()) }
         })
     }
 
-    fn push(&self, chunk: Chunk) {
-        self.chunks.borrow_mut().push_back(chunk);
-        self.queue.wake(READABLE);
+    fn push(&self, chunk: Chunk, cx: &Context) {
+        self.chunks.write(cx).push_back(chunk);
+        self.queue.wake(READABLE, cx);
     }
 
-    /// Offers `take` up to `length` bytes, a chunk at a time, until it leaves some. It may block.
-    fn drain(&self, length: usize, mut take: impl FnMut(&Chunk) -> Result<usize>) -> Result<usize> {
-        let (was_full, mut stops) = (self.is_full(), false);
+    /// Offers `take` up to `length` bytes, a chunk at a time, until it leaves some.
+    fn drain(
+        &self,
+        length: usize,
+        cx: &mut Context,
+        mut take: impl FnMut(&Chunk, &mut Context) -> Result<usize>,
+    ) -> Result<usize> {
+        let (was_full, mut stops) = (self.is_full(cx), false);
         let result = in_steps(length, |done| {
-            let next = if stops { None } else { self.chunks.borrow_mut().pop_front() };
+            let next = if stops { None } else { self.chunks.write(cx).pop_front() };
             let Some(mut chunk) = next else { return Ok(0) };
             let end = chunk.range.end;
             chunk.range.end = end.min(chunk.range.start + length - done);
-            let taken = take(&chunk);
+            let taken = take(&chunk, cx);
             chunk.range = chunk.range.start + taken.unwrap_or(0)..end;
             stops = chunk.is_packet || !chunk.range.is_empty();
             if !(chunk.range.is_empty() || chunk.is_packet && taken.is_ok()) {
-                self.chunks.borrow_mut().push_front(chunk);
+                self.chunks.write(cx).push_front(chunk);
             }
             taken
         });
-        if was_full && !self.is_full() {
-            self.queue.wake(WRITABLE);
+        if was_full && !self.is_full(cx) {
+            self.queue.wake(WRITABLE, cx);
         }
         result
     }
 
     /// Adds the write's odd bytes to the last page, if they all fit.
-    fn top_up(&self, from: &mut Source) -> Result<usize> {
+    fn top_up(&self, from: &mut Source, cx: &Context) -> Result<usize> {
         let odd = from.remaining() % PAGE_SIZE;
-        let mut chunks = self.chunks.borrow_mut();
+        let mut chunks = self.chunks.write(cx);
         match chunks.back_mut() {
             Some(last) if !last.is_packet && !last.page.is_shared() && last.range.end + odd <= PAGE_SIZE => {
                 last.range.end += last.page.write(last.range.end..last.range.end + odd, from)?;
@@ -120,17 +124,17 @@ impl Pipe {
 }
 
 /// The inode of a pipe that has no name.
-pub(super) fn new_inode(permissions: u32) -> Result<Rc<Entry>> {
-    let inode = fs::anonymous_inode(Kind::Fifo, permissions)?;
+pub(super) fn new_inode(permissions: u32, cx: &mut Context) -> Result<Rc<Entry>> {
+    let inode = fs::anonymous_inode(Kind::Fifo, permissions, cx)?;
     let name = format!("pipe:[{}]", inode.ino);
     Ok(Entry::unnamed(inode, None, name.as_bytes()))
 }
 
 /// Returns the end to read and the end to write. `flags` are `O_NONBLOCK` and `O_DIRECT`.
-pub fn pair(flags: u32) -> Result<[Rc<OpenFile>; 2]> {
-    let entry = new_inode(0o600)?;
+pub fn pair(flags: u32, cx: &mut Context) -> Result<[Rc<OpenFile>; 2]> {
+    let entry = new_inode(0o600, cx)?;
     let ends = [O_RDONLY | flags & O_NONBLOCK, O_WRONLY | flags];
-    Ok(ends.map(|flags| OpenFile::new(PipeEnd::attach(Handle::new(entry.clone(), flags), flags), flags)))
+    Ok(ends.map(|flags| OpenFile::new(PipeEnd::attach(Handle::new(entry.clone(), flags, cx), flags, cx), flags)))
 }
 
 pub struct PipeEnd {
@@ -145,38 +149,38 @@ pub struct PipeEnd {
 }
 
 impl PipeEnd {
-    fn attach(handle: Handle, flags: u32) -> Self {
+    fn attach(handle: Handle, flags: u32, cx: &Context) -> Self {
         let new = || Rc::new(Pipe { capacity: Cell::new(USUAL_PAGES), ..Pipe::default() });
-        let pipe = handle.inode().endpoint().unwrap_or_else(new);
-        handle.inode().set_endpoint(&pipe);
+        let pipe = handle.inode().endpoint(cx).unwrap_or_else(new);
+        handle.inode().set_endpoint(&pipe, cx);
         let writers_before = (pipe.writers.open.get() == 0).then(|| pipe.writers.ever_opened.get());
         let (reads, writes) = (flags & O_ACCMODE != O_WRONLY, flags & O_ACCMODE != O_RDONLY);
-        let is_named = !fs::is_anonymous(handle.inode());
+        let is_named = !fs::is_anonymous(handle.inode(), cx);
         let end = Self { handle, pipe, reads, writes, is_named, writers_before };
         for side in end.sides() {
             side.open.set(side.open.get() + 1);
             side.ever_opened.set(side.ever_opened.get() + 1);
         }
-        end.pipe.queue.wake(0);
+        end.pipe.queue.wake(0, cx);
         end
     }
 
     /// Opens a FIFO, which waits for the other side.
-    pub fn open(handle: Handle, flags: u32) -> Result<Self> {
-        let is_named = !fs::is_anonymous(handle.inode());
-        let has_readers = handle.inode().endpoint::<Pipe>().is_some_and(|pipe| pipe.readers.open.get() > 0);
+    pub fn open(handle: Handle, flags: u32, cx: &mut Context) -> Result<Self> {
+        let is_named = !fs::is_anonymous(handle.inode(), cx);
+        let has_readers = handle.inode().endpoint::<Pipe>(cx).is_some_and(|pipe| pipe.readers.open.get() > 0);
         match flags & (O_ACCMODE | O_NONBLOCK) {
             mode if mode & O_ACCMODE == O_ACCMODE => return Err(Errno::EINVAL),
             mode if mode == O_WRONLY | O_NONBLOCK && is_named && !has_readers => return Err(Errno::ENXIO),
             _ => {}
         }
-        let end = Self::attach(handle, flags);
+        let end = Self::attach(handle, flags, cx);
         let other = if end.reads { &end.pipe.writers } else { &end.pipe.readers };
         if is_named && flags & (O_RDWR | O_NONBLOCK) == 0 && other.open.get() == 0 {
             let before = other.ever_opened.get();
             end.pipe
                 .queue
-                .retry(None, || if other.ever_opened.get() == before { Err(Errno::EAGAIN) } else { Ok(()) })?;
+                .retry(None, cx, |_| if other.ever_opened.get() == before { Err(Errno::EAGAIN) } else { Ok(()) })?;
         }
         Ok(end)
     }
@@ -185,21 +189,21 @@ impl PipeEnd {
         self.reads.then_some(&self.pipe.readers).into_iter().chain(self.writes.then_some(&self.pipe.writers))
     }
 
-    fn note_read(&self, count: usize, flags: u32) {
+    fn note_read(&self, count: usize, flags: u32, cx: &mut Context) {
         if count > 0 {
             if self.is_named {
-                self.handle.inode().note_access(flags);
+                self.handle.inode().note_access(flags, cx);
             }
-            self.handle.entry.notify(IN_ACCESS);
+            self.handle.entry.notify(IN_ACCESS, cx);
         }
     }
 
-    fn note_written(&self, count: usize) {
+    fn note_written(&self, count: usize, cx: &mut Context) {
         if count > 0 {
             if self.is_named {
-                self.handle.inode().mark_modified();
+                self.handle.inode().mark_modified(cx);
             }
-            self.handle.entry.notify(IN_MODIFY);
+            self.handle.entry.notify(IN_MODIFY, cx);
         }
     }
 
@@ -207,128 +211,128 @@ impl PipeEnd {
         self.pipe.capacity.get() * PAGE_SIZE
     }
 
-    pub fn set_capacity(&self, bytes: u32) -> Result<usize> {
+    pub fn set_capacity(&self, bytes: u32, cx: &Context) -> Result<usize> {
         let bytes = bytes.checked_next_power_of_two().ok_or(Errno::EINVAL)? as usize;
-        if bytes > MOST_BYTES.max(self.capacity()) && !task::credentials().can(CAP_SYS_RESOURCE) {
+        if bytes > MOST_BYTES.max(self.capacity()) && !cx.credentials().can(CAP_SYS_RESOURCE) {
             return Err(Errno::EPERM);
         }
-        if bytes.div_ceil(PAGE_SIZE) < self.pipe.chunks.borrow().len() {
+        if bytes.div_ceil(PAGE_SIZE) < self.pipe.chunks.read(cx).len() {
             return Err(Errno::EBUSY);
         }
         self.pipe.capacity.set(bytes.div_ceil(PAGE_SIZE));
-        self.pipe.queue.wake(WRITABLE);
+        self.pipe.queue.wake(WRITABLE, cx);
         Ok(self.capacity())
     }
 
     /// `splice` from the pipe.
-    pub fn splice_out(&self, to: End, length: usize, nonblocking: bool) -> Result<usize> {
-        self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
+    pub fn splice_out(&self, to: End, length: usize, nonblocking: bool, cx: &mut Context) -> Result<usize> {
+        self.pipe.queue.retry_unless(nonblocking, cx, |cx| self.pipe.has_data(cx))?;
         let mut done = 0;
         self.pipe
-            .drain(length, |chunk| {
+            .drain(length, cx, |chunk, cx| {
                 let loan = Loan::Page(chunk.page.clone(), chunk.range.clone());
-                to.after(done).write(&mut Source::slice(loan.bytes())).inspect(|count| done += count)
+                to.after(done).write(&mut Source::slice(loan.bytes()), cx).inspect(|count| done += count)
             })
-            .inspect(|&count| self.note_read(count, 0))
+            .inspect(|&count| self.note_read(count, 0, cx))
     }
 
     /// `splice` to the pipe.
-    pub fn splice_in(&self, from: End, length: usize, nonblocking: bool) -> Result<usize> {
-        self.pipe.wait_for_room(nonblocking)?;
+    pub fn splice_in(&self, from: End, length: usize, nonblocking: bool, cx: &mut Context) -> Result<usize> {
+        self.pipe.wait_for_room(nonblocking, cx)?;
         in_steps(length, |done| {
-            if done > 0 && (self.pipe.is_full() || from.open.file.readiness() & POLLIN == 0) {
+            if done > 0 && (self.pipe.is_full(cx) || from.open.file.readiness(cx) & POLLIN == 0) {
                 return Ok(0);
             }
-            let (page, count) = from.after(done).read_page(length - done)?;
+            let (page, count) = from.after(done).read_page(length - done, cx)?;
             if count > 0 {
-                self.pipe.push(Chunk { page, range: 0..count, is_packet: false });
+                self.pipe.push(Chunk { page, range: 0..count, is_packet: false }, cx);
             }
             Ok(count)
         })
-        .inspect(|&count| self.note_written(count))
+        .inspect(|&count| self.note_written(count, cx))
     }
 
     /// `splice` to another pipe, or `tee` if it `keeps` the bytes.
-    pub fn pass(&self, to: &Self, length: usize, nonblocking: bool, keeps: bool) -> Result<usize> {
+    pub fn pass(&self, to: &Self, length: usize, nonblocking: bool, keeps: bool, cx: &mut Context) -> Result<usize> {
         if Rc::ptr_eq(&self.pipe, &to.pipe) {
             return Err(Errno::EINVAL);
         }
         loop {
-            self.pipe.queue.retry_unless(nonblocking, || self.pipe.has_data())?;
-            to.pipe.wait_for_room(nonblocking)?;
+            self.pipe.queue.retry_unless(nonblocking, cx, |cx| self.pipe.has_data(cx))?;
+            to.pipe.wait_for_room(nonblocking, cx)?;
             // Another reader may have come first during the second wait.
-            if self.pipe.has_data().is_ok() {
+            if self.pipe.has_data(cx).is_ok() {
                 break;
             }
         }
-        let kept = keeps.then(|| self.pipe.chunks.borrow().clone());
-        let moved = self.pipe.drain(length, |chunk| {
-            if to.pipe.is_full() {
+        let kept = keeps.then(|| self.pipe.chunks.get());
+        let moved = self.pipe.drain(length, cx, |chunk, cx| {
+            if to.pipe.is_full(cx) {
                 return Ok(0);
             }
-            to.pipe.push(chunk.clone());
+            to.pipe.push(chunk.clone(), cx);
             Ok(chunk.range.len())
         });
         if let Some(kept) = kept {
             self.pipe.chunks.replace(kept);
         }
         moved.inspect(|&count| {
-            self.note_read(count, 0);
-            to.note_written(count);
+            self.note_read(count, 0, cx);
+            to.note_written(count, cx);
         })
     }
 
     /// `flags` are an open file's.
-    pub fn read_with(&self, flags: u32, to: &mut Sink) -> Result<usize> {
+    pub fn read_with(&self, flags: u32, to: &mut Sink, cx: &mut Context) -> Result<usize> {
         if to.remaining() == 0 {
             return Ok(0);
         }
-        self.pipe.queue.retry_unless(flags & O_NONBLOCK != 0, || self.pipe.has_data())?;
+        self.pipe.queue.retry_unless(flags & O_NONBLOCK != 0, cx, |cx| self.pipe.has_data(cx))?;
         self.pipe
-            .drain(to.remaining(), |chunk| chunk.page.read(chunk.range.clone(), to))
-            .inspect(|&count| self.note_read(count, flags))
+            .drain(to.remaining(), cx, |chunk, _| chunk.page.read(chunk.range.clone(), to))
+            .inspect(|&count| self.note_read(count, flags, cx))
     }
 
     /// `flags` are an open file's.
-    pub fn write_with(&self, flags: u32, from: &mut Source) -> Result<usize> {
+    pub fn write_with(&self, flags: u32, from: &mut Source, cx: &mut Context) -> Result<usize> {
         let (pipe, is_packet) = (&self.pipe, flags & O_DIRECT != 0);
         in_steps(from.remaining(), |done| {
-            pipe.check_readers()?;
+            pipe.check_readers(cx)?;
             if done == 0
                 && !is_packet
-                && let added @ 1.. = pipe.top_up(from)?
+                && let added @ 1.. = pipe.top_up(from, cx)?
             {
-                pipe.queue.wake(READABLE);
+                pipe.queue.wake(READABLE, cx);
                 return Ok(added);
             }
-            pipe.wait_for_room(flags & O_NONBLOCK != 0)?;
-            let page = Page::new()?;
+            pipe.wait_for_room(flags & O_NONBLOCK != 0, cx)?;
+            let page = Page::new(cx)?;
             let count = page.write(0..PAGE_SIZE, from)?;
-            pipe.push(Chunk { page, range: 0..count, is_packet });
+            pipe.push(Chunk { page, range: 0..count, is_packet }, cx);
             Ok(count)
         })
-        .inspect(|&count| self.note_written(count))
+        .inspect(|&count| self.note_written(count, cx))
     }
 }
 
 impl File for PipeEnd {
     by_handle!();
 
-    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
-        self.read_with(open.flags.get(), to)
+    fn read(&self, open: &OpenFile, to: &mut Sink, cx: &mut Context) -> Result<usize> {
+        self.read_with(open.flags.get(), to, cx)
     }
 
-    fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
-        self.write_with(open.flags.get(), from)
+    fn write(&self, open: &OpenFile, from: &mut Source, cx: &mut Context) -> Result<usize> {
+        self.write_with(open.flags.get(), from, cx)
     }
 
-    fn readiness(&self) -> Events {
+    fn readiness(&self, cx: &Context) -> Events {
         let Pipe { readers, writers, chunks, .. } = &*self.pipe;
         let hung_up = writers.open.get() == 0 && self.writers_before != Some(writers.ever_opened.get());
         let conditions = [
-            (self.reads && !chunks.borrow().is_empty(), READABLE),
+            (self.reads && !chunks.read(cx).is_empty(), READABLE),
             (self.reads && hung_up, POLLHUP),
-            (self.writes && !self.pipe.is_full(), WRITABLE),
+            (self.writes && !self.pipe.is_full(cx), WRITABLE),
             (self.writes && readers.open.get() == 0, POLLERR),
         ];
         conditions.into_iter().filter(|&(holds, _)| holds).map(|(_, events)| events).sum()
@@ -338,8 +342,10 @@ impl File for PipeEnd {
         Some(&self.pipe.queue)
     }
 
-    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
-        answer_unread(request, argument, || Ok(self.pipe.chunks.borrow().iter().map(|chunk| chunk.range.len()).sum()))
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64, cx: &mut Context) -> Result<usize> {
+        answer_unread(request, argument, cx, |cx| {
+            Ok(self.pipe.chunks.read(cx).iter().map(|chunk| chunk.range.len()).sum())
+        })
     }
 }
 
@@ -347,7 +353,8 @@ impl Drop for PipeEnd {
     fn drop(&mut self) {
         self.sides().for_each(|side| side.open.set(side.open.get() - 1));
         if self.sides().any(|side| side.open.get() == 0) {
-            self.pipe.queue.wake(READABLE | WRITABLE | POLLHUP | POLLERR);
+            let wake = |pipe: &Pipe, cx: &Context| pipe.queue.wake(READABLE | WRITABLE | POLLHUP | POLLERR, cx);
+            self.handle.kernel_ref().enter(&*self.pipe, wake);
         }
     }
 }

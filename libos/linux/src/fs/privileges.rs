@@ -2,10 +2,11 @@
 
 use linux_raw_sys::general::{VFS_CAP_FLAGS_EFFECTIVE, VFS_CAP_REVISION_2, VFS_CAP_REVISION_3};
 
-use crate::file::OpenFile;
+use super::Context;
+use crate::fs::file::OpenFile;
 use crate::fs::inode::Inode;
 use crate::fs::permission::{GROUP_EXECUTE, Ownership, SET_GID, SET_UID};
-use crate::task::{Capabilities, FileCapabilities, Grant};
+use crate::security::{Capabilities, FileCapabilities, Grant};
 use crate::{Errno, Result};
 
 /// The extended attribute that holds a file's capabilities.
@@ -33,36 +34,36 @@ impl OpenFile {
 }
 
 impl Inode {
-    fn stored_capabilities(&self) -> Result<Option<alloc::vec::Vec<u8>>> {
+    fn stored_capabilities(&self, cx: &mut Context) -> Result<Option<alloc::vec::Vec<u8>>> {
         // The file server passes on only the user's attributes, and asking takes a round trip.
         if self.folder().is_some() {
             return Ok(None);
         }
-        match self.filesystem().extended(self.ino) {
+        match self.filesystem().extended(self.ino, cx) {
             Err(Errno::EOPNOTSUPP) => Ok(None),
             all => Ok(all?.into_iter().find(|(name, _)| name == CAPABILITIES).map(|(_, value)| value)),
         }
     }
 
-    pub fn grant(&self) -> Result<Grant> {
+    pub fn grant(&self, cx: &mut Context) -> Result<Grant> {
         if self.mount.flags.get().nosuid {
             return Ok(Grant::default());
         }
-        self.refresh_ownership()?;
+        self.refresh_ownership(cx)?;
         let Ownership { permissions, uid, gid } = self.ownership();
         Ok(Grant {
             user: (permissions & SET_UID != 0).then_some(uid),
             group: (permissions & (SET_GID | GROUP_EXECUTE) == SET_GID | GROUP_EXECUTE).then_some(gid),
-            capabilities: self.stored_capabilities()?.map_or(Ok(None), |value| parse(&value))?,
+            capabilities: self.stored_capabilities(cx)?.map_or(Ok(None), |value| parse(&value))?,
         })
     }
 
     /// For a change of its content or its owner, whoever makes it.
     #[inline]
-    pub(super) fn lose_capabilities(&self) -> Result<()> {
+    pub(super) fn lose_capabilities(&self, cx: &mut Context) -> Result<()> {
         if self.may_have_capabilities.get() {
-            if self.stored_capabilities()?.is_some() {
-                self.filesystem().set_extended(self.ino, CAPABILITIES, None)?;
+            if self.stored_capabilities(cx)?.is_some() {
+                self.filesystem().set_extended(self.ino, CAPABILITIES, None, cx)?;
             }
             self.may_have_capabilities.set(false);
         }

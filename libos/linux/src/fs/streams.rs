@@ -2,28 +2,30 @@
 
 use alloc::collections::VecDeque;
 use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{O_RDONLY, O_WRONLY, POLLHUP, POLLIN, POLLRDNORM, SIGPIPE};
 
-use crate::driver::{self, Driver, Interest};
-use crate::file::{File, OpenFile};
+use super::Context;
+use crate::fs::file::{File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::output::Output;
 use crate::fs::pipe::new_inode;
 use crate::fs::transfer::{answer_unread, in_steps};
+use crate::memory::user::{Sink, Source};
 use crate::platform::Handles;
-use crate::user::{Sink, Source};
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, descriptors, kernel, signal};
+use crate::sched::Lock;
+use crate::sched::driver::{self, Driver, Interest};
+use crate::sched::wait::{Events, WaitQueue};
+use crate::{Errno, Result, sched};
 
 /// The most that goes to or from the host at once.
 pub const PIECE: usize = 64 << 10;
 
 /// Opens descriptors 0 to 2.
-pub fn start() -> Result<()> {
-    let (input, outputs) = (Rc::new(Input::default()), &kernel().fs.outputs);
-    driver::register(input.clone());
+pub fn start(cx: &mut Context) -> Result<()> {
+    let (input, outputs) = (Rc::new(Input::default()), &cx.fs().outputs);
+    driver::register(input.clone(), cx);
     let streams = [
         (Stream::Input(input), O_RDONLY),
         (Stream::Output(outputs.standard.clone()), O_WRONLY),
@@ -32,9 +34,14 @@ pub fn start() -> Result<()> {
     for (number, (stream, flags)) in (0..).zip(streams) {
         let stream = Rc::new(stream);
         // Anyone may open it again, as a server that has given up root does with `/dev/stderr`.
-        let entry = new_inode(0o666)?;
-        entry.inode.set_endpoint(&stream);
-        descriptors::put(number, OpenFile::new(StreamEnd::new(Handle::new(entry, flags), stream), flags), false)?;
+        let entry = new_inode(0o666, cx)?;
+        entry.inode.set_endpoint(&stream, cx);
+        cx.descriptors().put(
+            number,
+            OpenFile::new(StreamEnd::new(Handle::new(entry, flags, cx), stream), flags),
+            false,
+            cx,
+        )?;
     }
     Ok(())
 }
@@ -49,19 +56,19 @@ pub struct Input {
     queue: WaitQueue,
     /// Input is taken from the host only once the program has asked about it, and stays there otherwise.
     is_wanted: Cell<bool>,
-    input: RefCell<VecDeque<u8>>,
+    input: Lock<VecDeque<u8>>,
     has_ended: Cell<bool>,
 }
 
 impl Input {
     /// Takes up to `length` bytes from the host, unless some are here already.
-    fn fetch(&self, length: usize) {
-        let mut input = self.input.borrow_mut();
+    fn fetch(&self, length: usize, cx: &Context) {
+        let mut input = self.input.write(cx);
         if !input.is_empty() || self.has_ended.get() {
             return;
         }
         let mut bytes = alloc::vec![0; length.min(PIECE)];
-        match kernel().platform.read_stream(kernel().machine.input, &mut bytes) {
+        match cx.platform().read_stream(cx.machine().input, &mut bytes) {
             Ok(count @ 1..) => input.extend(&bytes[..count]),
             Err(Errno::EAGAIN) => {}
             _ => self.has_ended.set(true),
@@ -69,21 +76,23 @@ impl Input {
         self.is_wanted.set(true);
     }
 
-    fn events(&self) -> Events {
-        let has_input = if self.input.borrow().is_empty() { 0 } else { POLLIN | POLLRDNORM };
+    fn events(&self, cx: &Context) -> Events {
+        let has_input = if self.input.read(cx).is_empty() { 0 } else { POLLIN | POLLRDNORM };
         has_input | if self.has_ended.get() { POLLHUP } else { 0 }
     }
 }
 
 impl Driver for Input {
-    fn prepare(&self) -> Interest {
-        let waits = self.is_wanted.get() && self.events() == 0;
-        Interest { handles: Handles::from(waits) << kernel().machine.input, deadline: None }
+    fn prepare(&self, cx: &sched::Context) -> Interest {
+        let cx = Context::of(cx);
+        let waits = self.is_wanted.get() && self.events(cx) == 0;
+        Interest { handles: Handles::from(waits) << cx.machine().input, deadline: None }
     }
 
-    fn service(&self, _: Handles) {
-        self.fetch(PIECE);
-        self.queue.wake(self.events());
+    fn service(&self, _: Handles, cx: &sched::Context) {
+        let cx = Context::of(cx);
+        self.fetch(PIECE, cx);
+        self.queue.wake(self.events(cx), cx);
     }
 }
 
@@ -98,14 +107,18 @@ impl StreamEnd {
     }
 
     /// Returns once a read, or a write of up to a page, wouldn't wait.
-    pub fn wait_until_ready(&self, nonblocking: bool) -> Result<()> {
-        self.queue().retry_unless(nonblocking, || if self.readiness() == 0 { Err(Errno::EAGAIN) } else { Ok(()) })
+    pub fn wait_until_ready(&self, nonblocking: bool, cx: &mut Context) -> Result<()> {
+        self.queue().retry_unless(
+            nonblocking,
+            cx,
+            |cx| if self.readiness(cx) == 0 { Err(Errno::EAGAIN) } else { Ok(()) },
+        )
     }
 
     /// For what `splice` has read, and couldn't write.
-    pub fn put_back(&self, bytes: &[u8]) {
+    pub fn put_back(&self, bytes: &[u8], cx: &Context) {
         if let Stream::Input(input) = &*self.stream {
-            bytes.iter().rev().for_each(|&byte| input.input.borrow_mut().push_front(byte));
+            bytes.iter().rev().for_each(|&byte| input.input.write(cx).push_front(byte));
         }
     }
 
@@ -120,19 +133,19 @@ impl StreamEnd {
 impl File for StreamEnd {
     by_handle!();
 
-    fn read(&self, open: &OpenFile, to: &mut Sink) -> Result<usize> {
+    fn read(&self, open: &OpenFile, to: &mut Sink, cx: &mut Context) -> Result<usize> {
         let (Stream::Input(stream), 1..) = (&*self.stream, to.remaining()) else { return Ok(0) };
-        stream.queue.retry_unless(open.is_nonblocking(), || {
-            stream.fetch(to.remaining());
-            if stream.events() == 0 {
+        stream.queue.retry_unless(open.is_nonblocking(), cx, |cx| {
+            stream.fetch(to.remaining(), cx);
+            if stream.events(cx) == 0 {
                 return Err(Errno::EAGAIN);
             }
-            let mut input = stream.input.borrow_mut();
+            let mut input = stream.input.write(cx);
             to.write(input.make_contiguous()).inspect(|&count| drop(input.drain(..count)))
         })
     }
 
-    fn write(&self, open: &OpenFile, from: &mut Source) -> Result<usize> {
+    fn write(&self, open: &OpenFile, from: &mut Source, cx: &mut Context) -> Result<usize> {
         let Stream::Output(output) = &*self.stream else { return Err(Errno::EBADF) };
         // A vector is gathered first, so that a line reaches the host in one piece.
         let (mut buffer, mut gathered) = (alloc::vec![0; from.remaining().min(PIECE)], 0..0);
@@ -140,9 +153,10 @@ impl File for StreamEnd {
             if gathered.is_empty() {
                 gathered = 0..from.clone().read(&mut buffer)?;
             }
-            let taken = output.queue.retry_unless(open.is_nonblocking(), || output.offer(&buffer[gathered.clone()]));
+            let taken =
+                output.queue.retry_unless(open.is_nonblocking(), cx, |cx| output.offer(&buffer[gathered.clone()], cx));
             if taken == Err(Errno::EPIPE) {
-                signal::raise(SIGPIPE);
+                cx.raise(SIGPIPE);
             }
             taken.inspect(|&count| {
                 gathered.start += count;
@@ -151,14 +165,14 @@ impl File for StreamEnd {
         })
     }
 
-    fn readiness(&self) -> Events {
+    fn readiness(&self, cx: &Context) -> Events {
         match &*self.stream {
-            Stream::Output(output) => output.readiness(),
+            Stream::Output(output) => output.readiness(cx),
             Stream::Input(input) => {
                 if !input.is_wanted.get() {
-                    input.fetch(PIECE);
+                    input.fetch(PIECE, cx);
                 }
-                input.events()
+                input.events(cx)
             }
         }
     }
@@ -167,11 +181,11 @@ impl File for StreamEnd {
         Some(self.queue())
     }
 
-    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64) -> Result<usize> {
-        answer_unread(request, argument, || {
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64, cx: &mut Context) -> Result<usize> {
+        answer_unread(request, argument, cx, |cx| {
             let Stream::Input(input) = &*self.stream else { return Ok(0) };
-            self.readiness();
-            Ok(input.input.borrow().len())
+            self.readiness(cx);
+            Ok(input.input.read(cx).len())
         })
     }
 }

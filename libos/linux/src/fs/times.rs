@@ -1,29 +1,28 @@
-//! The times that the use of a file sets. Those of a change to a file's content or attributes are its file system's to set.
+//! The times that the use of a file sets. Those of a change to a file's content or attributes are its file system's to
+//! set.
 
 use linux_raw_sys::general::O_NOATIME;
 
-use crate::file::Timestamp;
+use super::Context;
 use crate::fs::attributes::{Attributes, Times};
+use crate::fs::file::Timestamp;
 use crate::fs::inode::Inode;
-use crate::task::{self, Process};
-use crate::time::{self, SECOND};
-use crate::{host, kernel};
+use crate::sched::time::{self, Nanos, SECOND};
 
 const SECONDS_IN_DAY: i64 = 24 * 60 * 60;
 /// Linux moves a terminal's times in steps of this many seconds, so that they don't show when each key was pressed.
 const TERMINAL_STEP: i64 = 8;
 
 impl Timestamp {
-    /// When the process started. It stays the same, whatever is done to the clock.
-    pub fn birth_of(process: &Process) -> Self {
-        let born =
-            kernel().fs.boot_time.get_or_init(|| time::wall().saturating_sub(time::monotonic())) + process.born.0;
-        Self { seconds: (born / SECOND) as i64, nanoseconds: (born % SECOND) as u32 }
+    /// For a time on the monotonic clock. It stays the same, whatever is done to the wall clock.
+    pub fn of_monotonic(time: Nanos, cx: &Context) -> Self {
+        let wall = cx.fs().boot_time.get_or_init(|| time::wall(cx).saturating_sub(time::monotonic(cx))) + time;
+        Self { seconds: (wall / SECOND).cast_signed(), nanoseconds: (wall % SECOND) as u32 }
     }
 
     /// When the guest started.
-    pub fn of_start() -> Self {
-        Self::birth_of(&task::first_process())
+    pub fn of_start(cx: &Context) -> Self {
+        Self::of_monotonic(cx.fs().started, cx)
     }
 }
 
@@ -39,19 +38,19 @@ impl Attributes {
 impl Inode {
     /// The file is about to be read, listed, mapped or followed. `flags` are the open file's.
     #[inline]
-    pub fn note_access(&self, flags: u32) {
+    pub fn note_access(&self, flags: u32, cx: &mut Context) {
         let keeps_time = flags & O_NOATIME != 0;
         if self.is_in_folder() {
-            self.folder().inspect(|folder| folder.note_access(self.ino, keeps_time || self.mount_keeps_time()));
-        } else if !keeps_time && self.access_time_holds_until.get() <= host::this().turn_start.get() {
-            self.review_access_time();
+            self.folder().inspect(|folder| folder.note_access(self.ino, keeps_time || self.mount_keeps_time(), cx));
+        } else if !keeps_time && self.access_time_holds_until.get() <= cx.vcpu().turn_start.get() {
+            self.review_access_time(cx);
         }
     }
 
     /// Making a mapping counts as an access, though it reads nothing yet.
-    pub fn note_mapping(&self, flags: u32) {
-        self.note_access(flags);
-        self.folder().inspect(|folder| folder.access_if_due(self.ino));
+    pub fn note_mapping(&self, flags: u32, cx: &mut Context) {
+        self.note_access(flags, cx);
+        self.folder().inspect(|folder| folder.access_if_due(self.ino, cx));
     }
 
     fn mount_keeps_time(&self) -> bool {
@@ -60,14 +59,14 @@ impl Inode {
     }
 
     #[cold]
-    fn review_access_time(&self) {
-        self.access_time_holds_until.set(host::this().turn_start.get() + SECOND);
+    fn review_access_time(&self, cx: &mut Context) {
+        self.access_time_holds_until.set(cx.vcpu().turn_start.get() + SECOND);
         if self.mount.read_only.get() || self.mount_keeps_time() || self.filesystem().is_volatile() {
             return;
         }
-        let now = Timestamp::now();
-        if self.attributes().is_ok_and(|attributes| attributes.is_access_time_due(now)) {
-            _ = self.filesystem().set_times(self.ino, Times { accessed: Some(now), ..Times::default() });
+        let now = Timestamp::now(cx);
+        if self.attributes(cx).is_ok_and(|attributes| attributes.is_access_time_due(now)) {
+            _ = self.filesystem().set_times(self.ino, Times { accessed: Some(now), ..Times::default() }, cx);
         }
     }
 
@@ -78,22 +77,22 @@ impl Inode {
     }
 
     /// For a write that the file system doesn't see.
-    pub fn mark_modified(&self) {
+    pub fn mark_modified(&self, cx: &mut Context) {
         if !self.mount.read_only.get() {
-            let now = Some(Timestamp::now());
-            _ = self.filesystem().set_times(self.ino, Times { accessed: None, modified: now, changed: now });
+            let now = Some(Timestamp::now(cx));
+            _ = self.filesystem().set_times(self.ino, Times { accessed: None, modified: now, changed: now }, cx);
             self.note_change();
         }
     }
 
     /// `w` tells from these how long a terminal has been idle.
-    pub(super) fn note_terminal_use(&self, wrote: bool) {
-        let (Ok(old), now) = (self.attributes(), Timestamp::now()) else { return };
+    pub fn note_terminal_use(&self, wrote: bool, cx: &mut Context) {
+        let (Ok(old), now) = (self.attributes(cx), Timestamp::now(cx)) else { return };
         let last = if wrote { old.modified } else { old.accessed };
         if last.seconds / TERMINAL_STEP != now.seconds / TERMINAL_STEP {
             let now = Some(Timestamp { nanoseconds: 0, ..now });
             let times = Times { accessed: now.filter(|_| !wrote), modified: now.filter(|_| wrote), changed: None };
-            _ = self.filesystem().set_times(self.ino, times);
+            _ = self.filesystem().set_times(self.ino, times, cx);
         }
     }
 }

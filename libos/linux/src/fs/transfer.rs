@@ -2,12 +2,13 @@
 
 use linux_raw_sys::ioctl::FIONREAD;
 
-use crate::file::OpenFile;
+use super::Context;
+use crate::fs::file::OpenFile;
 use crate::fs::filesystem::Loan;
 use crate::fs::regular::RegularFile;
+use crate::memory::user::{Sink, Source, UserPtr};
 use crate::memory::{PAGE_SIZE, Page};
-use crate::net::{Outgoing, SocketFile};
-use crate::user::{Sink, Source, UserPtr};
+use crate::platform::convert::Integer;
 use crate::{Errno, Result};
 
 /// Pages are written this many bytes at a time, so that a socket can make whole segments of them.
@@ -28,8 +29,17 @@ pub fn in_steps(length: usize, mut step: impl FnMut(usize) -> Result<usize>) -> 
 }
 
 /// The `ioctl` of a file that knows only how many bytes wait to be read.
-pub fn answer_unread(request: u32, argument: u64, unread: impl FnOnce() -> Result<usize>) -> Result<usize> {
-    if request == FIONREAD { UserPtr::new(argument).write(unread()? as i32).map(|()| 0) } else { Err(Errno::ENOTTY) }
+pub fn answer_unread(
+    request: u32,
+    argument: u64,
+    cx: &mut Context,
+    unread: impl FnOnce(&mut Context) -> Result<usize>,
+) -> Result<usize> {
+    if request == FIONREAD {
+        UserPtr::new(argument).write(unread(cx)?.low_bits::<i32>(), cx).map(|()| 0)
+    } else {
+        Err(Errno::ENOTTY)
+    }
 }
 
 /// An open file, and the offset to use in place of its own position.
@@ -40,27 +50,25 @@ pub struct End<'a> {
 }
 
 impl End<'_> {
-    pub fn read(self, to: &mut Sink) -> Result<usize> {
+    pub fn read(self, to: &mut Sink, cx: &mut Context) -> Result<usize> {
         match self.offset {
-            Some(offset) => self.open.file.read_at(self.open, to, offset),
-            None => self.open.file.read(self.open, to),
+            Some(offset) => self.open.file.read_at(self.open, to, offset, cx),
+            None => self.open.file.read(self.open, to, cx),
         }
     }
 
-    pub fn write(self, from: &mut Source) -> Result<usize> {
+    pub fn write(self, from: &mut Source, cx: &mut Context) -> Result<usize> {
         match self.offset {
-            Some(offset) => self.open.file.write_at(self.open, from, offset),
-            None => self.open.file.write(self.open, from),
+            Some(offset) => self.open.file.write_at(self.open, from, offset, cx),
+            None => self.open.file.write(self.open, from, cx),
         }
     }
 
-    fn write_loan(self, loan: &Loan) -> Result<usize> {
+    fn write_loan(self, loan: &Loan, cx: &mut Context) -> Result<usize> {
         let data = &mut Source::slice(loan.bytes());
-        match (loan, self.open.downcast::<SocketFile>()) {
-            (Loan::Cache(buffer, _), Some(socket)) => {
-                socket.send(self.open, data, Outgoing { buffer: Some(buffer.clone()), ..Outgoing::default() })
-            }
-            _ => self.write(data),
+        match (loan, self.offset) {
+            (Loan::Cache(buffer, _), None) => self.open.file.write_shared(self.open, data, buffer, cx),
+            _ => self.write(data, cx),
         }
     }
 
@@ -69,45 +77,45 @@ impl End<'_> {
     }
 
     /// Reads up to a page into a page of its own.
-    pub fn read_page(self, length: usize) -> Result<(Page, usize)> {
-        let page = Page::new()?;
+    pub fn read_page(self, length: usize, cx: &mut Context) -> Result<(Page, usize)> {
+        let page = Page::new(cx)?;
         // SAFETY: nobody else has the page.
-        let count = self.read(&mut Sink::slice(unsafe { &mut (&mut *page.as_ptr())[..length.min(PAGE_SIZE)] }))?;
+        let count = self.read(&mut Sink::slice(unsafe { &mut (&mut *page.as_ptr())[..length.min(PAGE_SIZE)] }), cx)?;
         Ok((page, count))
     }
 
-    fn lend(self, length: usize) -> Result<Loan> {
+    fn lend(self, length: usize, cx: &mut Context) -> Result<Loan> {
         match (self.open.downcast::<RegularFile>(), self.offset) {
-            (Some(file), Some(offset)) => file.lend(self.open, offset, length),
-            _ => self.read_page(length).map(|(page, count)| Loan::Page(page, 0..count)),
+            (Some(file), Some(offset)) => file.lend(self.open, offset, length, cx),
+            _ => self.read_page(length, cx).map(|(page, count)| Loan::Page(page, 0..count)),
         }
     }
 }
 
 /// Copies until `to` takes less than it is given. `from` must have an offset, since what isn't taken is read again.
-pub fn copy(from: End, to: End, length: usize) -> Result<usize> {
+pub fn copy(from: End, to: End, length: usize, cx: &mut Context) -> Result<usize> {
     let mut is_full = false;
     in_steps(length, |done| {
         if is_full {
             return Ok(0);
         }
-        let first = from.after(done).lend(length - done)?;
+        let first = from.after(done).lend(length - done, cx)?;
         let (mut lent, to) = (first.bytes().len(), to.after(done));
         let written = match lent {
             0 => 0,
             _ if lent >= GATHERED.min(length - done) || lent >= GATHERED / 4 && matches!(first, Loan::Cache(..)) => {
-                to.write_loan(&first)?
+                to.write_loan(&first, cx)?
             }
             _ => {
                 let mut loans = alloc::vec![first];
                 while lent < GATHERED.min(length - done)
-                    && let Ok(loan) = from.after(done + lent).lend(length - done - lent)
+                    && let Ok(loan) = from.after(done + lent).lend(length - done - lent, cx)
                     && !loan.bytes().is_empty()
                 {
                     lent += loan.bytes().len();
                     loans.push(loan);
                 }
-                Source::gather(loans.iter().map(Loan::bytes), |source| to.write(source))?
+                Source::gather(loans.iter().map(Loan::bytes), |source| to.write(source, cx))?
             }
         };
         is_full = written < lent;

@@ -5,15 +5,19 @@ use alloc::format;
 use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::CAP_SYS_RESOURCE;
 
-use super::line::Line;
+use super::Context;
 use super::table::{IPC_INFO, IPC_NOWAIT, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
+use super::wait_list::WaitList;
 use crate::fs::permission::{READ, WRITE};
-use crate::user::{Plain, UserPtr};
-use crate::{Errno, Result, kernel, memory, task};
+use crate::memory::user::UserPtr;
+use crate::platform::convert::Integer;
+use crate::platform::{Plain, plain};
+use crate::sched::Lock;
+use crate::{Errno, Result, memory};
 
 /// Linux's `kernel.msgmax`, `kernel.msgmnb` and `kernel.msgmni`.
 pub const LONGEST: usize = 8192;
@@ -41,7 +45,7 @@ struct Status {
     last_receiver: i32,
     unused: [u64; 2],
 }
-crate::plain!(Status);
+plain!(Status);
 
 struct Message {
     kind: i64,
@@ -50,7 +54,7 @@ struct Message {
 }
 
 /// What a receiver asks for.
-struct Wish {
+struct Selection {
     kind: i64,
     room: usize,
     flags: u32,
@@ -59,103 +63,107 @@ struct Wish {
 
 #[derive(Default)]
 pub(super) struct Queue {
-    messages: RefCell<VecDeque<Rc<Message>>>,
+    messages: Lock<VecDeque<Rc<Message>>>,
     bytes: Cell<usize>,
     /// It limits both the bytes and the number of messages.
     capacity: Cell<usize>,
     /// When, and by which process.
     last_sent: Cell<(i64, i32)>,
     last_received: Cell<(i64, i32)>,
-    senders: Line<Rc<Message>>,
-    receivers: Line<Wish, Rc<Message>>,
+    senders: WaitList<Rc<Message>>,
+    receivers: WaitList<Selection, Rc<Message>>,
 }
 
-fn queues() -> &'static Table<Queue> {
-    &kernel().ipc.queues
+fn queues(cx: &Context) -> &'static Table<Queue> {
+    &cx.ipc().queues
 }
 
 impl Queue {
-    fn put(&self, message: &Rc<Message>) -> Result<()> {
-        let (mut messages, bytes) = (self.messages.borrow_mut(), self.bytes.get() + message.text.len());
+    fn put(&self, message: &Rc<Message>, cx: &Context) -> Result<()> {
+        let (mut messages, bytes) = (self.messages.write(cx), self.bytes.get() + message.text.len());
         if bytes.max(messages.len() + 1) > self.capacity.get() {
             return Err(Errno::EAGAIN);
         }
         messages.push_back(message.clone());
         self.bytes.set(bytes);
-        self.last_sent.set((now(), message.sender));
+        self.last_sent.set((now(cx), message.sender));
         Ok(())
     }
 
-    fn take(&self, wish: &Wish) -> Result<Rc<Message>> {
-        let mut messages = self.messages.borrow_mut();
+    fn take(&self, selection: &Selection, cx: &Context) -> Result<Rc<Message>> {
+        let mut messages = self.messages.write(cx);
         let mut kinds = messages.iter().map(|message| message.kind).zip(0..);
-        let found = match wish.kind {
-            _ if wish.flags & MSG_COPY != 0 => kinds.nth(wish.kind as usize),
+        let found = match selection.kind {
+            _ if selection.flags & MSG_COPY != 0 => {
+                usize::try_from(selection.kind).ok().and_then(|index| kinds.nth(index))
+            }
             0 => kinds.next(),
-            ..0 => kinds.min().filter(|&(kind, _)| kind <= wish.kind.saturating_neg()),
-            _ => kinds.find(|&(kind, _)| (kind == wish.kind) == (wish.flags & MSG_EXCEPT == 0)),
+            ..0 => kinds.min().filter(|&(kind, _)| kind <= selection.kind.saturating_neg()),
+            _ => kinds.find(|&(kind, _)| (kind == selection.kind) == (selection.flags & MSG_EXCEPT == 0)),
         };
         let (_, index) = found.ok_or(Errno::EAGAIN)?;
         let message = messages[index].clone();
-        if message.text.len() > wish.room && wish.flags & MSG_NOERROR == 0 {
+        if message.text.len() > selection.room && selection.flags & MSG_NOERROR == 0 {
             return Err(Errno::E2BIG);
-        } else if wish.flags & MSG_COPY == 0 {
+        } else if selection.flags & MSG_COPY == 0 {
             messages.remove(index);
             self.bytes.update(|bytes| bytes - message.text.len());
-            self.last_received.set((now(), wish.process));
+            self.last_received.set((now(cx), selection.process));
         }
         Ok(message)
     }
 
-    fn serve(&self) {
-        while self.receivers.serve(|wish| self.take(wish)) || self.senders.serve(|message| self.put(message)) {}
+    fn serve(&self, cx: &Context) {
+        while self.receivers.serve(cx, |selection| self.take(selection, cx))
+            || self.senders.serve(cx, |message| self.put(message, cx))
+        {}
     }
 }
 
-pub fn open(key: i32, flags: u32) -> Result<i32> {
-    let make = || Ok(Queue { capacity: Cell::new(USUAL_CAPACITY), ..Queue::default() });
-    queues().open(key, flags, MOST_QUEUES, |_| true, make)
+pub fn open(key: i32, flags: u32, cx: &mut Context) -> Result<i32> {
+    let make = |_: &mut Context| Ok(Queue { capacity: Cell::new(USUAL_CAPACITY), ..Queue::default() });
+    queues(cx).open(key, flags, MOST_QUEUES, cx, |_| true, make)
 }
 
 /// A message is its kind, and then its text.
-pub fn send(id: i32, from: UserPtr<i64>, length: usize, flags: u32) -> Result<()> {
-    let kind = from.read()?;
+pub fn send(id: i32, from: UserPtr<i64>, length: usize, flags: u32, cx: &mut Context) -> Result<()> {
+    let kind = from.read(cx)?;
     if length > LONGEST || kind < 1 {
         return Err(Errno::EINVAL);
     }
-    memory::ensure_room(length + size_of::<Message>())?;
-    let message = Rc::new(Message { kind, text: from.at(1).cast().read_vec(length)?, sender: task::process().id });
-    let queue = queues().get(id, WRITE)?;
-    match queue.put(&message) {
+    memory::ensure_room(length + size_of::<Message>(), cx)?;
+    let message = Rc::new(Message { kind, text: from.at(1).cast().read_vec(length, cx)?, sender: cx.process_id() });
+    let queue = queues(cx).get(id, WRITE, cx)?;
+    match queue.put(&message, cx) {
         Err(Errno::EAGAIN) if flags & IPC_NOWAIT == 0 => {
-            queue.senders.wait(message, || None).map_err(Errno::without_restart)
+            queue.senders.wait(message, cx, |_| None).map_err(Errno::without_restart)
         }
-        outcome => outcome.inspect(|()| queue.serve()),
+        outcome => outcome.inspect(|()| queue.serve(cx)),
     }
 }
 
-pub fn receive(id: i32, to: UserPtr<i64>, room: usize, kind: i64, flags: u32) -> Result<usize> {
+pub fn receive(id: i32, to: UserPtr<i64>, room: usize, kind: i64, flags: u32, cx: &mut Context) -> Result<usize> {
     if room > isize::MAX as usize || flags & MSG_COPY != 0 && flags & (MSG_EXCEPT | IPC_NOWAIT) != IPC_NOWAIT {
         return Err(Errno::EINVAL);
     }
-    let (queue, wish) = (queues().get(id, READ)?, Wish { kind, room, flags, process: task::process().id });
-    let message = match queue.take(&wish) {
+    let (queue, selection) = (queues(cx).get(id, READ, cx)?, Selection { kind, room, flags, process: cx.process_id() });
+    let message = match queue.take(&selection, cx) {
         Err(Errno::EAGAIN) if flags & IPC_NOWAIT != 0 => Err(Errno::ENOMSG),
-        Err(Errno::EAGAIN) => queue.receivers.wait(wish, || None).map_err(Errno::without_restart),
+        Err(Errno::EAGAIN) => queue.receivers.wait(selection, cx, |_| None).map_err(Errno::without_restart),
         outcome => outcome,
     }?;
     let text = &message.text[..message.text.len().min(room)];
-    let copied = to.write(message.kind).and_then(|()| to.at(1).cast().write_slice(text));
+    let copied = to.write(message.kind, cx).and_then(|()| to.at(1).cast().write_slice(text, cx));
     if copied.is_err() && flags & MSG_COPY == 0 {
         // The call is made again if the buffer lies in a file's page that had yet to be read.
         queue.bytes.update(|bytes| bytes + message.text.len());
-        queue.messages.borrow_mut().push_front(message.clone());
+        queue.messages.write(cx).push_front(message.clone());
     }
-    queue.serve();
+    queue.serve(cx);
     copied.map(|()| text.len())
 }
 
-fn status(queue: &Object<Queue>) -> Status {
+fn status(queue: &Object<Queue>, cx: &Context) -> Status {
     let ((sent_at, last_sender), (received_at, last_receiver)) = (queue.last_sent.get(), queue.last_received.get());
     Status {
         permissions: queue.permissions.get(),
@@ -163,7 +171,7 @@ fn status(queue: &Object<Queue>) -> Status {
         received_at,
         changed_at: queue.changed_at.get(),
         bytes: queue.bytes.get(),
-        messages: queue.messages.borrow().len(),
+        messages: queue.messages.read(cx).len(),
         capacity: queue.capacity.get(),
         last_sender,
         last_receiver,
@@ -172,42 +180,43 @@ fn status(queue: &Object<Queue>) -> Status {
 }
 
 /// Linux's `struct msginfo`, three of whose fields depend on the command.
-fn write_summary([pool, map, total]: [usize; 3], to: u64) -> Result<i32> {
+fn write_summary([pool, map, total]: [usize; 3], to: u64, cx: &Context) -> Result<i32> {
     /// Linux's `MSGSSZ` and `MSGSEG`, which describe nothing.
     const SEGMENTS: [usize; 2] = [16, 0xffff];
     let summary = [pool, map, LONGEST, USUAL_CAPACITY, MOST_QUEUES as usize, SEGMENTS[0], total, SEGMENTS[1]];
-    UserPtr::new(to).write(summary.map(|it| it.min(i32::MAX as usize) as i32)).map(|()| queues().highest_index())
+    UserPtr::new(to).write(summary.map(|it| it.saturate::<i32>()), cx).map(|()| queues(cx).highest_index(cx))
 }
 
-pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
-    let write_status = |queue: Rc<Object<Queue>>| UserPtr::new(buffer).write(status(&queue)).map(|()| queue.id);
+pub fn control(id: i32, command: i32, buffer: u64, cx: &Context) -> Result<i32> {
+    let write_status = |queue: Rc<Object<Queue>>| UserPtr::new(buffer).write(status(&queue, cx), cx).map(|()| queue.id);
     match command {
         _ if id < 0 => Err(Errno::EINVAL),
         IPC_INFO => {
-            write_summary([MOST_QUEUES as usize * USUAL_CAPACITY / 1024, USUAL_CAPACITY, USUAL_CAPACITY], buffer)
+            write_summary([MOST_QUEUES as usize * USUAL_CAPACITY / 1024, USUAL_CAPACITY, USUAL_CAPACITY], buffer, cx)
         }
         MSG_INFO => {
-            let sum = |of: fn(Status) -> usize| queues().all().iter().map(|queue| of(status(queue))).sum();
-            write_summary([sum(|_| 1), sum(|it| it.messages), sum(|it| it.bytes)], buffer)
+            let sum = |of: fn(Status) -> usize| queues(cx).all(cx).iter().map(|queue| of(status(queue, cx))).sum();
+            write_summary([sum(|_| 1), sum(|it| it.messages), sum(|it| it.bytes)], buffer, cx)
         }
-        IPC_STAT => write_status(queues().get(id, READ)?).and(Ok(0)),
-        MSG_STAT => write_status(queues().readable_at(id)?),
-        MSG_STAT_ANY => write_status(queues().at(id)?),
+        IPC_STAT => write_status(queues(cx).get(id, READ, cx)?).and(Ok(0)),
+        MSG_STAT => write_status(queues(cx).readable_at(id, cx)?),
+        MSG_STAT_ANY => write_status(queues(cx).at(id, cx)?),
         IPC_SET => {
-            let (Status { permissions, capacity, .. }, queue) = (UserPtr::new(buffer).read()?, queues().owned(id)?);
-            if capacity > USUAL_CAPACITY && !task::credentials().can(CAP_SYS_RESOURCE) {
+            let (Status { permissions, capacity, .. }, queue) =
+                (UserPtr::new(buffer).read(cx)?, queues(cx).owned(id, cx)?);
+            if capacity > USUAL_CAPACITY && !cx.credentials().can(CAP_SYS_RESOURCE) {
                 return Err(Errno::EPERM);
             }
-            queue.set_permissions(permissions)?;
+            queue.set_permissions(permissions, cx)?;
             queue.capacity.set(capacity);
-            queue.serve();
+            queue.serve(cx);
             Ok(0)
         }
         IPC_RMID => {
-            let queue = queues().owned(id)?;
-            queues().remove(&queue);
-            queue.senders.dismiss();
-            queue.receivers.dismiss();
+            let queue = queues(cx).owned(id, cx)?;
+            queues(cx).remove(&queue, cx);
+            queue.senders.fail_all(cx);
+            queue.receivers.fail_all(cx);
             Ok(0)
         }
         _ => Err(Errno::EINVAL),
@@ -215,13 +224,13 @@ pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
 }
 
 /// `/proc/sysvipc/msg`
-pub fn report() -> String {
+pub fn report(cx: &Context) -> String {
     let head = "       key      msqid perms      cbytes       qnum lspid lrpid   uid   gid  cuid  cgid      stime      \
                 rtime      ctime\n";
-    queues().all().iter().fold(head.into(), |mut report, queue| {
+    queues(cx).all(cx).iter().fold(head.into(), |mut report, queue| {
         let Status {
             permissions, bytes, messages, last_sender, last_receiver, sent_at, received_at, changed_at, ..
-        } = status(queue);
+        } = status(queue, cx);
         let (Permissions { key, mode, .. }, id) = (permissions, queue.id);
         report += &format!("{key:10} {id:10}  {mode:4o}  {bytes:10} {messages:10} {last_sender:5} {last_receiver:5}");
         report + &format!("{} {sent_at:10} {received_at:10} {changed_at:10}\n", permissions.columns())

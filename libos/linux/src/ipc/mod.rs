@@ -1,15 +1,19 @@
 //! System V's shared memory, semaphores and message queues, and POSIX's message queues.
 
-mod line;
 pub mod messages;
 pub mod posix;
 pub mod segments;
 pub mod semaphores;
 mod table;
+mod wait_list;
 
 use core::cell::Cell;
 
 use table::Table;
+
+use crate::{sched, task};
+
+sched::layer!(Context over task::Context, with ipc: State);
 
 #[derive(Default)]
 pub struct State {

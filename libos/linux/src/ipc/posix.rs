@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use core::cmp::Reverse;
 
 use linux_raw_sys::general::{
@@ -12,17 +12,22 @@ use linux_raw_sys::general::{
     S_IFREG, SEEK_CUR, SEEK_END, SI_MESGQ, SIGEV_NONE, SIGEV_SIGNAL, SIGEV_THREAD, timespec,
 };
 
-use super::line::Line;
-use crate::file::{File, OpenFile, Stat};
+use super::Context;
+use super::wait_list::WaitList;
+use crate::fs::attributes::LARGEST_FILE;
+use crate::fs::file::{File, OpenFile, Stat};
 use crate::fs::permission::{Identity, READ, WRITE};
+use crate::memory::user::{Sink, UserPtr, UserString};
 use crate::net::netlink;
-use crate::ready::{READABLE, WRITABLE};
-use crate::signal::{self, Info, timers::Notice};
-use crate::task::{self, Charge};
-use crate::time::{self, Nanos};
-use crate::user::{Sink, UserPtr, UserString};
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, descriptors, kernel, memory};
+use crate::platform::convert::{Integer, to_usize};
+use crate::platform::plain;
+use crate::sched::Lock;
+use crate::sched::time::{self, Nanos};
+use crate::sched::wait::{Events, READABLE, WRITABLE, WaitQueue};
+use crate::task::Charge;
+use crate::task::signal::timers::SignalEvent;
+use crate::task::signal::{self, Info};
+use crate::{Errno, Result, fs, memory, task};
 
 /// Linux's `fs.mqueue.queues_max`, `msg_max` and `msgsize_max`. The last two are also the defaults.
 pub const MOST_QUEUES: usize = 256;
@@ -44,9 +49,9 @@ pub struct Attributes {
     messages: usize,
     unused: [u64; 4],
 }
-crate::plain!(Attributes);
+plain!(Attributes);
 
-pub(super) type Names = RefCell<BTreeMap<Vec<u8>, Rc<Queue>>>;
+pub(super) type Names = Lock<BTreeMap<Vec<u8>, Rc<Queue>>>;
 
 /// Messages stand by priority, and then by age.
 type Place = (Reverse<u32>, u64);
@@ -55,30 +60,30 @@ struct Message {
     priority: u32,
     text: Vec<u8>,
     /// The signal, without its number and value, that tells of this message.
-    news: Info,
+    arrival: Info,
 }
 
 /// What `mq_notify` has asked for.
 struct Subscription {
     process: i32,
-    notice: Notice,
+    event: SignalEvent,
     /// For `SIGEV_THREAD`, the C library has a thread that waits for these bytes on this netlink socket.
     cookie: Option<(Rc<OpenFile>, [u8; 32])>,
 }
 
 impl Subscription {
-    /// With the news of a message, or none if it was cancelled.
-    fn end(self, news: Option<Info>) {
+    /// With the signal for a message, or none if it was cancelled.
+    fn end(self, arrival: Option<Info>, cx: &Context) {
         const WOKEN_UP: u8 = 1;
         const REMOVED: u8 = 2;
         if let Some((socket, mut cookie)) = self.cookie {
-            cookie[31] = if news.is_some() { WOKEN_UP } else { REMOVED };
-            netlink::of(&socket).inspect(|socket| socket.deliver(cookie.into())).ok();
-        } else if let (Some(mut info), Notice { how: SIGEV_SIGNAL, signal: signal @ 1.., value, .. }) =
-            (news, self.notice)
+            cookie[31] = if arrival.is_some() { WOKEN_UP } else { REMOVED };
+            netlink::of(&socket).inspect(|socket| socket.deliver(cookie.into(), cx)).ok();
+        } else if let (Some(mut info), SignalEvent { how: SIGEV_SIGNAL, signal: signal @ 1.., value, .. }) =
+            (arrival, self.event)
         {
             (info.signal, info.value) = (signal, value);
-            _ = task::find_process(self.process).and_then(|process| signal::send_to_process(&process, info));
+            _ = task::find_process(self.process, cx).and_then(|process| signal::send_to_process(&process, info, cx));
         }
     }
 }
@@ -88,48 +93,48 @@ pub(super) struct Queue {
     stat: Cell<Stat>,
     capacity: usize,
     longest: usize,
-    messages: RefCell<BTreeMap<Place, Rc<Message>>>,
+    messages: Lock<BTreeMap<Place, Rc<Message>>>,
     sent: Cell<u64>,
-    senders: Line<Rc<Message>>,
-    receivers: Line<(), Rc<Message>>,
+    senders: WaitList<Rc<Message>>,
+    receivers: WaitList<(), Rc<Message>>,
     changed: WaitQueue,
-    subscription: RefCell<Option<Subscription>>,
+    subscription: Lock<Option<Subscription>>,
     _charge: Charge,
 }
 
 impl Queue {
-    fn new(name: &[u8], mode: u32, wanted: UserPtr<Attributes>) -> Result<Self> {
-        let (process, caller) = (task::process(), Identity::current());
+    fn new(name: &[u8], mode: u32, wanted: UserPtr<Attributes>, cx: &Context) -> Result<Self> {
+        let (process, caller) = (cx.process(), Identity::current(cx));
         let usual = [MOST_MESSAGES, LONGEST];
-        let [capacity, longest] = wanted.read_unless_null()?.map_or(usual, |it| [it.capacity, it.longest]);
+        let [capacity, longest] = wanted.read_unless_null(cx)?.map_or(usual, |it| [it.capacity, it.longest]);
         let limits = if caller.can(CAP_SYS_RESOURCE) { HARD_LIMITS } else { usual };
-        if kernel().ipc.names.borrow().len() >= MOST_QUEUES && !caller.can(CAP_SYS_RESOURCE) {
+        if cx.ipc().names.read(cx).len() >= MOST_QUEUES && !caller.can(CAP_SYS_RESOURCE) {
             return Err(Errno::ENOSPC);
         } else if !(1..=limits[0]).contains(&capacity) || !(1..=limits[1]).contains(&longest) {
             return Err(Errno::EINVAL);
         }
-        memory::ensure_room_for_records(0)?;
-        let charge = Charge::new(&process, RLIMIT_MSGQUEUE, (capacity * (longest + OVERHEAD)) as u64);
-        let (mode, made) = (S_IFREG | mode & 0o7777 & !process.fs.umask.get(), &kernel().ipc.queues_made);
+        memory::ensure_room_for_records(0, cx)?;
+        let charge = Charge::new(&process, RLIMIT_MSGQUEUE, (capacity * (longest + OVERHEAD)) as u64, cx);
+        let (mode, made) = (S_IFREG | mode & 0o7777 & !process.directories.umask.get(), &cx.ipc().queues_made);
         let inode = made.replace(made.get() + 1) + 1;
         Ok(Self {
             name: name.into(),
             stat: Cell::new(Stat { inode, mode, links: 1, uid: caller.uid, gid: caller.gid, ..Stat::default() }),
             capacity,
             longest,
-            messages: RefCell::default(),
+            messages: Lock::default(),
             sent: Cell::new(0),
-            senders: Line::default(),
-            receivers: Line::default(),
+            senders: WaitList::default(),
+            receivers: WaitList::default(),
             changed: WaitQueue::default(),
-            subscription: RefCell::new(None),
+            subscription: Lock::new(None),
             _charge: charge.ok_or(Errno::EMFILE)?,
         })
     }
 
-    fn check(&self, access: u32) -> Result<()> {
+    fn check(&self, access: u32, cx: &Context) -> Result<()> {
         let rights = *[READ, WRITE, READ | WRITE].get(access as usize).ok_or(Errno::EINVAL)?;
-        let (caller, Stat { mode, uid, gid, .. }) = (Identity::current(), self.stat.get());
+        let (caller, Stat { mode, uid, gid, .. }) = (Identity::current(cx), self.stat.get());
         let granted = match () {
             () if caller.can(CAP_DAC_OVERRIDE) => rights,
             () if caller.uid == uid => mode >> 6,
@@ -139,25 +144,25 @@ impl Queue {
         if rights & !granted == 0 { Ok(()) } else { Err(Errno::EACCES) }
     }
 
-    fn put(&self, message: &Rc<Message>) -> Result<()> {
-        let count = self.messages.borrow().len();
+    fn put(&self, message: &Rc<Message>, cx: &Context) -> Result<()> {
+        let count = self.messages.read(cx).len();
         if count >= self.capacity {
             return Err(Errno::EAGAIN);
-        } else if self.receivers.serve(|()| Ok(message.clone())) {
+        } else if self.receivers.serve(cx, |()| Ok(message.clone())) {
             return Ok(());
         }
         self.sent.update(|sent| sent + 1);
-        self.messages.borrow_mut().insert((Reverse(message.priority), self.sent.get()), message.clone());
+        self.messages.write(cx).insert((Reverse(message.priority), self.sent.get()), message.clone());
         if count == 0 {
-            self.subscription.take().into_iter().for_each(|it| it.end(Some(message.news)));
+            self.subscription.take().into_iter().for_each(|it| it.end(Some(message.arrival), cx));
         }
-        self.changed.wake(READABLE);
+        self.changed.wake(READABLE, cx);
         Ok(())
     }
 
-    fn unsubscribe(&self, process: i32) {
-        let ours = self.subscription.borrow_mut().take_if(|it| it.process == process);
-        ours.into_iter().for_each(|it| it.end(None));
+    fn unsubscribe(&self, process: i32, cx: &Context) {
+        let ours = self.subscription.write(cx).take_if(|it| it.process == process);
+        ours.into_iter().for_each(|it| it.end(None, cx));
     }
 }
 
@@ -167,34 +172,37 @@ struct QueueFile {
 }
 
 impl File for QueueFile {
-    fn read(&self, _: &OpenFile, to: &mut Sink) -> Result<usize> {
-        let bytes: usize = self.queue.messages.borrow().values().map(|message| message.text.len()).sum();
-        let (how, signal, process) = self.queue.subscription.borrow().as_ref().map_or((0, 0, 0), |it| {
-            (it.notice.how, if it.notice.how == SIGEV_SIGNAL { it.notice.signal } else { 0 }, it.process)
+    fn read(&self, _: &OpenFile, to: &mut Sink, cx: &mut fs::Context) -> Result<usize> {
+        let bytes: usize = self.queue.messages.read(cx).values().map(|message| message.text.len()).sum();
+        let (how, signal, process) = self.queue.subscription.read(cx).as_ref().map_or((0, 0, 0), |it| {
+            (it.event.how, if it.event.how == SIGEV_SIGNAL { it.event.signal } else { 0 }, it.process)
         });
         let text = format!("QSIZE:{bytes:<10} NOTIFY:{how:<5} SIGNO:{signal:<5} NOTIFY_PID:{process:<6}\n");
-        let count = to.write(text.as_bytes().get(self.position.get() as usize..).unwrap_or_default())?;
+        let count = to.write(text.as_bytes().get(to_usize(self.position.get())..).unwrap_or_default())?;
         self.position.update(|position| position + count as u64);
         Ok(count)
     }
 
-    fn seek(&self, offset: i64, whence: u32) -> Result<u64> {
+    fn seek(&self, offset: i64, whence: u32, _: &mut fs::Context) -> Result<u64> {
         let start = if whence == SEEK_CUR { self.position.get() } else { 0 };
-        let position = start.checked_add_signed(offset).filter(|_| whence <= SEEK_END).ok_or(Errno::EINVAL)?;
+        let position = start
+            .checked_add_signed(offset)
+            .filter(|&it| whence <= SEEK_END && it <= LARGEST_FILE)
+            .ok_or(Errno::EINVAL)?;
         self.position.set(position);
         Ok(position)
     }
 
-    fn stat(&self) -> Result<Stat> {
+    fn stat(&self, _: &mut fs::Context) -> Result<Stat> {
         Ok(self.queue.stat.get())
     }
 
-    fn name(&self) -> Vec<u8> {
+    fn name(&self, _: &fs::Context) -> Vec<u8> {
         [b"/", &self.queue.name[..]].concat()
     }
 
-    fn readiness(&self) -> Events {
-        let count = self.queue.messages.borrow().len();
+    fn readiness(&self, cx: &fs::Context) -> Events {
+        let count = self.queue.messages.read(cx).len();
         (if count > 0 { READABLE } else { 0 }) | if count < self.queue.capacity { WRITABLE } else { 0 }
     }
 
@@ -202,20 +210,21 @@ impl File for QueueFile {
         Some(&self.queue.changed)
     }
 
-    fn descriptor_closed(&self, process: i32) {
-        self.queue.unsubscribe(process);
+    fn descriptor_closed(&self, process: i32, cx: &fs::Context) {
+        let cx = Context::of(cx);
+        self.queue.unsubscribe(process, cx);
     }
 }
 
-fn find(descriptor: i32, is_fit: fn(&OpenFile) -> bool) -> Result<(Rc<OpenFile>, Rc<Queue>)> {
-    let open = descriptors::get(descriptor)?;
+fn find(descriptor: i32, is_fit: fn(&OpenFile) -> bool, cx: &Context) -> Result<(Rc<OpenFile>, Rc<Queue>)> {
+    let open = cx.descriptors().get(descriptor, cx)?;
     let queue = open.downcast::<QueueFile>().filter(|_| is_fit(&open)).ok_or(Errno::EBADF)?.queue.clone();
     Ok((open, queue))
 }
 
 /// The C library has taken the leading slash away.
-fn read_name(name: UserString) -> Result<Vec<u8>> {
-    let name = name.read_path()?;
+fn read_name(name: UserString, cx: &Context) -> Result<Vec<u8>> {
+    let name = name.read_path(cx)?;
     match &name[..] {
         b"" => Err(Errno::ENOENT),
         b"." | b".." => Err(Errno::EACCES),
@@ -225,48 +234,62 @@ fn read_name(name: UserString) -> Result<Vec<u8>> {
     }
 }
 
-pub fn open(name: UserString, flags: u32, mode: u32, attributes: UserPtr<Attributes>) -> Result<i32> {
-    let (name, names) = (read_name(name)?, &kernel().ipc.names);
-    descriptors::next_free(0)?;
-    let found = names.borrow().get(&name).cloned();
+pub fn open(name: UserString, flags: u32, mode: u32, attributes: UserPtr<Attributes>, cx: &Context) -> Result<i32> {
+    let (name, names) = (read_name(name, cx)?, &cx.ipc().names);
+    cx.descriptors().next_free(0, cx)?;
+    let found = names.read(cx).get(&name).cloned();
     let queue = match found {
         Some(_) if flags & (O_CREAT | O_EXCL) == O_CREAT | O_EXCL => return Err(Errno::EEXIST),
-        Some(queue) => queue.check(flags & O_ACCMODE).map(|()| queue)?,
+        Some(queue) => queue.check(flags & O_ACCMODE, cx).map(|()| queue)?,
         None if flags & O_CREAT == 0 => return Err(Errno::ENOENT),
-        None => Rc::new(Queue::new(&name, mode, attributes)?),
+        None => Rc::new(Queue::new(&name, mode, attributes, cx)?),
     };
-    names.borrow_mut().insert(name, queue.clone());
-    descriptors::add(OpenFile::new(QueueFile { queue, position: Cell::new(0) }, flags & (O_ACCMODE | O_NONBLOCK)), true)
+    names.write(cx).insert(name, queue.clone());
+    cx.descriptors().add(
+        OpenFile::new(QueueFile { queue, position: Cell::new(0) }, flags & (O_ACCMODE | O_NONBLOCK)),
+        true,
+        cx,
+    )
 }
 
-pub fn unlink(name: UserString) -> Result<()> {
-    let (name, names, caller) = (read_name(name)?, &kernel().ipc.names, Identity::current());
-    let queue = names.borrow().get(&name).cloned().ok_or(Errno::ENOENT)?;
+pub fn unlink(name: UserString, cx: &Context) -> Result<()> {
+    let (name, names, caller) = (read_name(name, cx)?, &cx.ipc().names, Identity::current(cx));
+    let queue = names.read(cx).get(&name).cloned().ok_or(Errno::ENOENT)?;
     if caller.uid != queue.stat.get().uid && !caller.can(CAP_FOWNER) {
         return Err(Errno::EPERM);
     }
     queue.stat.update(|stat| Stat { links: 0, ..stat });
-    names.borrow_mut().remove(&name);
+    names.write(cx).remove(&name);
     Ok(())
 }
 
-fn read_limit(limit: UserPtr<timespec>) -> Result<Option<Nanos>> {
-    limit.read_unless_null()?.map(time::from_timespec).transpose()
+fn read_limit(limit: UserPtr<timespec>, cx: &Context) -> Result<Option<Nanos>> {
+    limit.read_unless_null(cx)?.map(time::from_timespec).transpose()
 }
 
-pub fn send(descriptor: i32, text: UserPtr, length: usize, priority: u32, limit: UserPtr<timespec>) -> Result<()> {
-    let limit = read_limit(limit)?;
+pub fn send(
+    descriptor: i32,
+    text: UserPtr,
+    length: usize,
+    priority: u32,
+    limit: UserPtr<timespec>,
+    cx: &mut Context,
+) -> Result<()> {
+    let limit = read_limit(limit, cx)?;
     if priority >= PRIORITIES {
         return Err(Errno::EINVAL);
     }
-    let (open, queue) = find(descriptor, OpenFile::is_writable)?;
+    let (open, queue) = find(descriptor, OpenFile::is_writable, cx)?;
     if length > queue.longest {
         return Err(Errno::EMSGSIZE);
     }
-    memory::ensure_room(length + size_of::<Message>())?;
-    let message = Rc::new(Message { priority, text: text.read_vec(length)?, news: Info::from_caller(0, SI_MESGQ) });
-    match queue.put(&message) {
-        Err(Errno::EAGAIN) if !open.is_nonblocking() => queue.senders.wait(message, || limit.and_then(time::on_wall)),
+    memory::ensure_room(length + size_of::<Message>(), cx)?;
+    let message =
+        Rc::new(Message { priority, text: text.read_vec(length, cx)?, arrival: Info::from_caller(0, SI_MESGQ, cx) });
+    match queue.put(&message, cx) {
+        Err(Errno::EAGAIN) if !open.is_nonblocking() => {
+            queue.senders.wait(message, cx, |cx| limit.and_then(|time| time::on_wall(time, cx)))
+        }
         outcome => outcome,
     }
 }
@@ -277,57 +300,66 @@ pub fn receive(
     room: usize,
     priority: UserPtr<u32>,
     limit: UserPtr<timespec>,
+    cx: &mut Context,
 ) -> Result<usize> {
-    let (limit, (open, queue)) = (read_limit(limit)?, find(descriptor, OpenFile::is_readable)?);
+    let (limit, (open, queue)) = (read_limit(limit, cx)?, find(descriptor, OpenFile::is_readable, cx)?);
     if room < queue.longest {
         return Err(Errno::EMSGSIZE);
     }
-    let first = queue.messages.borrow_mut().pop_first();
+    let first = queue.messages.write(cx).pop_first();
     let (place, message) = match first {
         Some(first) => first,
         None if open.is_nonblocking() => return Err(Errno::EAGAIN),
         None => {
-            let handed = queue.receivers.wait((), || limit.and_then(time::on_wall))?;
+            let handed = queue.receivers.wait((), cx, |cx| limit.and_then(|time| time::on_wall(time, cx)))?;
             queue.sent.update(|sent| sent + 1);
             ((Reverse(handed.priority), queue.sent.get()), handed)
         }
     };
     // The call is made again if the buffer lies in a file's page that had yet to be read.
-    let copied = priority.write_unless_null(message.priority).and_then(|()| to.write_slice(&message.text));
-    copied.inspect_err(|_| drop(queue.messages.borrow_mut().insert(place, message.clone())))?;
-    queue.senders.serve(|message| queue.put(message));
-    queue.changed.wake(WRITABLE);
+    let copied = priority.write_unless_null(message.priority, cx).and_then(|()| to.write_slice(&message.text, cx));
+    copied.inspect_err(|_| drop(queue.messages.write(cx).insert(place, message.clone())))?;
+    queue.senders.serve(cx, |message| queue.put(message, cx));
+    queue.changed.wake(WRITABLE, cx);
     Ok(message.text.len())
 }
 
-pub fn notify(descriptor: i32, notice: UserPtr<Notice>) -> Result<()> {
-    let (notice, process) = (notice.read_unless_null()?, task::process().id);
-    let cookie = match notice {
-        None | Some(Notice { how: SIGEV_NONE, .. } | Notice { how: SIGEV_SIGNAL, signal: ..=signal::LAST, .. }) => None,
-        Some(Notice { how: SIGEV_THREAD, signal: socket, value, .. }) => {
-            let socket = descriptors::get(socket as i32)?;
+pub fn notify(descriptor: i32, event: UserPtr<SignalEvent>, cx: &Context) -> Result<()> {
+    let (event, process) = (event.read_unless_null(cx)?, cx.process_id());
+    let cookie = match event {
+        None
+        | Some(SignalEvent { how: SIGEV_NONE, .. } | SignalEvent { how: SIGEV_SIGNAL, signal: ..=signal::LAST, .. }) => {
+            None
+        }
+        Some(SignalEvent { how: SIGEV_THREAD, signal: socket, value, .. }) => {
+            let socket = cx.descriptors().get(socket.cast_signed(), cx)?;
             netlink::of(&socket)?;
-            Some((socket, UserPtr::new(value).read()?))
+            Some((socket, UserPtr::new(value).read(cx)?))
         }
         Some(_) => return Err(Errno::EINVAL),
     };
-    let (_, queue) = find(descriptor, |_| true)?;
-    match notice {
-        None => queue.unsubscribe(process),
-        Some(_) if queue.subscription.borrow().is_some() => return Err(Errno::EBUSY),
-        Some(notice) => drop(queue.subscription.replace(Some(Subscription { process, notice, cookie }))),
+    let (_, queue) = find(descriptor, |_| true, cx)?;
+    match event {
+        None => queue.unsubscribe(process, cx),
+        Some(_) if queue.subscription.read(cx).is_some() => return Err(Errno::EBUSY),
+        Some(event) => drop(queue.subscription.replace(Some(Subscription { process, event, cookie }))),
     }
     Ok(())
 }
 
-pub fn exchange_attributes(descriptor: i32, new: UserPtr<Attributes>, old: UserPtr<Attributes>) -> Result<()> {
-    let flags = new.read_unless_null()?.map(|new| new.flags);
+pub fn exchange_attributes(
+    descriptor: i32,
+    new: UserPtr<Attributes>,
+    old: UserPtr<Attributes>,
+    cx: &Context,
+) -> Result<()> {
+    let flags = new.read_unless_null(cx)?.map(|new| new.flags);
     if flags.is_some_and(|flags| flags & !u64::from(O_NONBLOCK) != 0) {
         return Err(Errno::EINVAL);
     }
-    let (open, queue) = find(descriptor, |_| true)?;
-    let (before, messages) = (open.flags.get(), queue.messages.borrow().len());
-    flags.inspect(|&flags| open.flags.set(before & !O_NONBLOCK | flags as u32));
+    let (open, queue) = find(descriptor, |_| true, cx)?;
+    let (before, messages) = (open.flags.get(), queue.messages.read(cx).len());
+    flags.inspect(|&flags| open.flags.set(before & !O_NONBLOCK | flags.low_bits::<u32>()));
     let (flags, capacity, longest) = ((before & O_NONBLOCK).into(), queue.capacity, queue.longest);
-    old.write_unless_null(Attributes { flags, capacity, longest, messages, unused: [0; 4] })
+    old.write_unless_null(Attributes { flags, capacity, longest, messages, unused: [0; 4] }, cx)
 }

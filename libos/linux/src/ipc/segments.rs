@@ -3,17 +3,21 @@
 use alloc::format;
 use alloc::rc::{Rc, Weak};
 use alloc::string::String;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{CAP_IPC_LOCK, PROT_READ, RLIMIT_MEMLOCK};
 
+use super::Context;
 use super::table::{IPC_INFO, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
-use crate::file::{OpenFile, Sharing};
+use crate::fs::file::{OpenFile, Sharing};
 use crate::fs::permission::{READ, WRITE};
-use crate::memory::{self, Mapping, PAGE, Place, READ_WRITE, Request};
+use crate::memory::PAGE;
+use crate::memory::user::UserPtr;
+use crate::mm::{Mapping, Place, READ_WRITE, Request};
+use crate::platform::{Plain, plain};
+use crate::sched::Lock;
 use crate::task::Charge;
-use crate::user::{Plain, UserPtr};
-use crate::{Errno, Result, fs, kernel, task};
+use crate::{Errno, Result, fs, memory, task};
 
 /// Linux's `kernel.shmmni`, and both its `kernel.shmmax` and its `kernel.shmall`.
 pub const MOST_SEGMENTS: i32 = 4096;
@@ -45,7 +49,7 @@ struct Status {
     attachments: usize,
     unused: [u64; 2],
 }
-crate::plain!(Status);
+plain!(Status);
 
 pub(super) struct Segment {
     size: u64,
@@ -54,35 +58,39 @@ pub(super) struct Segment {
     attached_at: Cell<i64>,
     detached_at: Cell<i64>,
     /// What `SHM_LOCK` has taken. There is no more to it, since a segment's pages are never dropped.
-    lock: RefCell<Option<Charge>>,
+    lock: Lock<Option<Charge>>,
     file: Weak<OpenFile>,
     /// After its removal, only mappings hold the file.
     held: Cell<Option<Rc<OpenFile>>>,
 }
 
-fn segments() -> &'static Table<Segment> {
-    let table = &kernel().ipc.segments;
-    table.all().iter().filter(|segment| segment.file.strong_count() == 0).for_each(|segment| table.remove(segment));
+fn segments(cx: &Context) -> &'static Table<Segment> {
+    let table = &cx.ipc().segments;
+    table
+        .all(cx)
+        .iter()
+        .filter(|segment| segment.file.strong_count() == 0)
+        .for_each(|segment| table.remove(segment, cx));
     table
 }
 
 impl Segment {
-    fn new(key: i32, size: u64, flags: u32) -> Result<Self> {
+    fn new(key: i32, size: u64, flags: u32, cx: &mut Context) -> Result<Self> {
         if size == 0 || size > LARGEST {
             return Err(Errno::EINVAL);
-        } else if size > memory::limit() as u64 || flags & SHM_HUGETLB != 0 {
+        } else if size > memory::limit(cx) as u64 || flags & SHM_HUGETLB != 0 {
             return Err(Errno::ENOMEM);
         }
-        let file = fs::open::open_memory_file(format!("SYSV{key:08x}").as_bytes(), 0o600, false)?;
+        let file = fs::open::open_memory_file(format!("SYSV{key:08x}").as_bytes(), 0o600, false, cx)?;
         let inode = file.file.handle().ok_or(Errno::EINVAL)?.inode();
-        inode.filesystem().truncate(inode.ino, size.next_multiple_of(PAGE))?;
+        inode.filesystem().truncate(inode.ino, size.next_multiple_of(PAGE), cx)?;
         Ok(Self {
             size,
-            creator_process: task::process().id,
+            creator_process: cx.process_id(),
             last_process: Cell::new(0),
             attached_at: Cell::new(0),
             detached_at: Cell::new(0),
-            lock: RefCell::new(None),
+            lock: Lock::new(None),
             file: Rc::downgrade(&file),
             held: Cell::new(Some(file)),
         })
@@ -94,16 +102,23 @@ impl Segment {
         Rc::downgrade(mapped).ptr_eq(&self.file).then(|| mapping.range.start.wrapping_sub(*offset))
     }
 
-    fn resident_bytes(&self) -> u64 {
-        self.file.upgrade().and_then(|open| open.file.stat().ok()).map_or(0, |stat| stat.blocks * 512)
+    fn resident_bytes(&self, cx: &mut Context) -> u64 {
+        self.file.upgrade().and_then(|open| open.file.stat(cx).ok()).map_or(0, |stat| stat.blocks * 512)
     }
 }
 
-pub fn open(key: i32, size: u64, flags: u32) -> Result<i32> {
-    segments().open(key, flags, MOST_SEGMENTS, |segment| size <= segment.size, || Segment::new(key, size, flags))
+pub fn open(key: i32, size: u64, flags: u32, cx: &mut Context) -> Result<i32> {
+    segments(cx).open(
+        key,
+        flags,
+        MOST_SEGMENTS,
+        cx,
+        |segment| size <= segment.size,
+        |cx| Segment::new(key, size, flags, cx),
+    )
 }
 
-pub fn attach(id: i32, address: u64, flags: u32) -> Result<u64> {
+pub fn attach(id: i32, address: u64, flags: u32, cx: &mut Context) -> Result<u64> {
     let address = if flags & SHM_RND == 0 { address } else { address & !(PAGE - 1) };
     let place = match (address, flags & SHM_REMAP) {
         (0, 0) => Place::Hint(0),
@@ -116,31 +131,31 @@ pub fn attach(id: i32, address: u64, flags: u32) -> Result<u64> {
         SHM_RDONLY => (READ, PROT_READ, Sharing::SharedReadOnly),
         _ => return Err(Errno::EACCES),
     };
-    memory::ensure_room_for_records(0)?;
-    let segment = segments().get(id, needed)?;
+    memory::ensure_room_for_records(0, cx)?;
+    let segment = segments(cx).get(id, needed, cx)?;
     let (file, size) = (segment.file.upgrade(), segment.size);
     let anonymous = Request::anonymous(place, size.next_multiple_of(PAGE), rights);
-    let start = task::process().memory.map(Request { sharing, file: file.map(|file| (file, 0)), ..anonymous });
+    let start = cx.process().memory.map(Request { sharing, file: file.map(|file| (file, 0)), ..anonymous }, cx);
     let start = start.map_err(|error| if error == Errno::EEXIST { Errno::EINVAL } else { error })?;
-    segment.attached_at.set(now());
-    segment.last_process.set(task::process().id);
+    segment.attached_at.set(now(cx));
+    segment.last_process.set(cx.process_id());
     Ok(start)
 }
 
-pub fn detach(address: u64) -> Result<()> {
-    let process = task::process();
-    let mappings = process.memory.mappings();
+pub fn detach(address: u64, cx: &mut Context) -> Result<()> {
+    let process = cx.process();
+    let mappings = process.memory.mappings(cx);
     let is_part = |segment: &Segment, mapping: &Mapping| segment.attachment(mapping) == Some(address);
-    let segment = segments().all().into_iter().find(|segment| mappings.iter().any(|it| is_part(segment, it)));
+    let segment = segments(cx).all(cx).into_iter().find(|segment| mappings.iter().any(|it| is_part(segment, it)));
     let segment = segment.ok_or(Errno::EINVAL)?;
-    segment.detached_at.set(now());
+    segment.detached_at.set(now(cx));
     segment.last_process.set(process.id);
-    mappings.iter().filter(|it| is_part(&segment, it)).for_each(|part| process.memory.unmap(&part.range));
+    mappings.iter().filter(|it| is_part(&segment, it)).for_each(|part| process.memory.unmap(&part.range, cx));
     Ok(())
 }
 
-fn status(segment: &Object<Segment>) -> Status {
-    let mappings = task::processes().into_iter().flat_map(|process| process.memory.mappings());
+fn status(segment: &Object<Segment>, cx: &Context) -> Status {
+    let mappings = task::processes(cx).into_iter().flat_map(|process| process.memory.mappings(cx));
     Status {
         permissions: segment.permissions.get(),
         size: segment.size,
@@ -154,67 +169,68 @@ fn status(segment: &Object<Segment>) -> Status {
     }
 }
 
-fn set_locked(segment: &Object<Segment>, is_locked: bool) -> Result<()> {
-    let (process, is_privileged) = (task::process(), task::credentials().can(CAP_IPC_LOCK));
-    if !is_privileged && (!segment.is_callers() || is_locked && process.limits.current(RLIMIT_MEMLOCK) == 0) {
+fn set_locked(segment: &Object<Segment>, is_locked: bool, cx: &Context) -> Result<()> {
+    let (process, is_privileged) = (cx.process(), cx.credentials().can(CAP_IPC_LOCK));
+    if !is_privileged && (!segment.is_callers(cx) || is_locked && process.limits.current(RLIMIT_MEMLOCK) == 0) {
         return Err(Errno::EPERM);
     } else if !is_locked {
         segment.lock.take();
-    } else if !is_privileged && segment.lock.borrow().is_none() {
-        let charge = Charge::new(&process, RLIMIT_MEMLOCK, segment.size.next_multiple_of(PAGE));
+    } else if !is_privileged && segment.lock.read(cx).is_none() {
+        let charge = Charge::new(&process, RLIMIT_MEMLOCK, segment.size.next_multiple_of(PAGE), cx);
         segment.lock.replace(Some(charge.ok_or(Errno::ENOMEM)?));
     }
     segment.set_flag(SHM_LOCKED, is_locked);
     Ok(())
 }
 
-pub fn control(id: i32, command: i32, buffer: u64) -> Result<i32> {
-    let table = segments();
-    let write_status = |segment: Rc<Object<Segment>>| UserPtr::new(buffer).write(status(&segment)).map(|()| segment.id);
-    let write_summary = |words: &[u64]| UserPtr::new(buffer).write_slice(words).map(|()| table.highest_index());
-    let sum = |of: fn(&Segment) -> u64| table.all().iter().map(|segment| of(segment)).sum();
+pub fn control(id: i32, command: i32, buffer: u64, cx: &mut Context) -> Result<i32> {
+    let table = segments(cx);
+    let write_status = |segment: Rc<Object<Segment>>, cx: &Context| {
+        UserPtr::new(buffer).write(status(&segment, cx), cx).map(|()| segment.id)
+    };
+    let write_summary =
+        |words: &[u64], cx: &Context| UserPtr::new(buffer).write_slice(words, cx).map(|()| table.highest_index(cx));
+
     match command {
         _ if id < 0 => Err(Errno::EINVAL),
         // Linux's `struct shminfo64`, and its `struct shm_info`.
-        IPC_INFO => write_summary(&[LARGEST, 1, MOST_SEGMENTS as u64, MOST_SEGMENTS as u64, LARGEST, 0, 0, 0, 0]),
-        SHM_INFO => write_summary(&[
-            sum(|_| 1),
-            sum(|it| it.size.div_ceil(PAGE)),
-            sum(|it| it.resident_bytes() / PAGE),
-            0,
-            0,
-            0,
-        ]),
-        IPC_STAT => write_status(table.get(id, READ)?).and(Ok(0)),
-        SHM_STAT => write_status(table.readable_at(id)?),
-        SHM_STAT_ANY => write_status(table.at(id)?),
+        IPC_INFO => write_summary(&[LARGEST, 1, MOST_SEGMENTS as u64, MOST_SEGMENTS as u64, LARGEST, 0, 0, 0, 0], cx),
+        SHM_INFO => {
+            let all = table.all(cx);
+            let pages = all.iter().map(|it| it.size.div_ceil(PAGE)).sum();
+            let resident = all.iter().map(|it| it.resident_bytes(cx) / PAGE).sum();
+            write_summary(&[all.len() as u64, pages, resident, 0, 0, 0], cx)
+        }
+        IPC_STAT => write_status(table.get(id, READ, cx)?, cx).and(Ok(0)),
+        SHM_STAT => write_status(table.readable_at(id, cx)?, cx),
+        SHM_STAT_ANY => write_status(table.at(id, cx)?, cx),
         IPC_SET => {
-            let Status { permissions, .. } = UserPtr::new(buffer).read()?;
-            table.owned(id)?.set_permissions(permissions).and(Ok(0))
+            let Status { permissions, .. } = UserPtr::new(buffer).read(cx)?;
+            table.owned(id, cx)?.set_permissions(permissions, cx).and(Ok(0))
         }
         IPC_RMID => {
-            let segment = table.owned(id)?;
-            table.make_private(&segment);
+            let segment = table.owned(id, cx)?;
+            table.make_private(&segment, cx);
             segment.set_flag(SHM_DEST, true);
             segment.held.take();
             Ok(0)
         }
-        SHM_LOCK | SHM_UNLOCK => set_locked(&*table.get(id, 0)?, command == SHM_LOCK).and(Ok(0)),
+        SHM_LOCK | SHM_UNLOCK => set_locked(&*table.get(id, 0, cx)?, command == SHM_LOCK, cx).and(Ok(0)),
         _ => Err(Errno::EINVAL),
     }
 }
 
 /// `/proc/sysvipc/shm`
-pub fn report() -> String {
+pub fn report(cx: &mut Context) -> String {
     let head = "       key      shmid perms                  size  cpid  lpid nattch   uid   gid  cuid  cgid      atime      \
                 dtime      ctime                   rss                  swap\n";
-    segments().all().iter().fold(head.into(), |mut report, segment| {
-        let it @ Status { permissions, size, creator_process, last_process, attachments, .. } = status(segment);
+    segments(cx).all(cx).iter().fold(head.into(), |mut report, segment| {
+        let it @ Status { permissions, size, creator_process, last_process, attachments, .. } = status(segment, cx);
         let (Permissions { key, mode, .. }, id) = (permissions, segment.id);
         report +=
             &format!("{key:10} {id:10}  {mode:4o} {size:21} {creator_process:5} {last_process:5}  {attachments:5}");
         report +=
             &format!("{} {:10} {:10} {:10}", permissions.columns(), it.attached_at, it.detached_at, it.changed_at);
-        report + &format!(" {:21} {:21}\n", segment.resident_bytes(), 0)
+        report + &format!(" {:21} {:21}\n", segment.resident_bytes(cx), 0)
     })
 }

@@ -1,118 +1,160 @@
-//! Memory, and its account against `--mem`: the program's private memory, [`Page`]s, and our own heap.
+//! Pages, copies to and from the program, and the account against `--mem`. That counts the program's private memory,
+//! [`Page`]s, and our own heap.
 
-mod area;
-mod evict;
-mod fault;
-mod file;
-mod follow;
-pub mod footprint;
-mod fork;
-mod listing;
-mod lock;
 mod pages;
-mod place;
-mod remap;
-mod space;
-mod stack;
-mod stale;
-mod stores;
-mod visit;
-mod withhold;
+mod span;
+pub mod user;
 
+use alloc::boxed::Box;
+use alloc::vec::Vec;
 use core::cell::Cell;
+use core::ops::Range;
 
-pub use area::Traits;
-pub use fault::{Access, Fault};
-pub use follow::{MappedFile, is_mapped_for_stores, note_hole, note_written, prepare_truncation};
-pub(crate) use fork::clear_host;
-pub use fork::{Inheritance, ProcessMemory, is_here};
-pub use listing::Mapping;
-pub use lock::Locking;
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+
+use self::span::Span;
+use crate::platform::Machine;
+use crate::sched::{Layer, Lock};
+use crate::{Errno, Result, sched};
+
 pub use pages::Page;
-pub use place::Place;
-pub use remap::Move;
-pub use space::{AddressSpace, Commit, EVERYTHING, READ_WRITE, Request};
-pub(crate) use stale::Stale;
-pub use stores::save_all;
-pub(crate) use visit::{Span, prepare_copy, prepare_transfer, serve_call};
-pub use withhold::Portion;
 
-use crate::{Errno, Result, kernel};
+pub use crate::platform::USER_END;
 
 pub const PAGE_SIZE: usize = 4096;
 pub const PAGE: u64 = PAGE_SIZE as u64;
-/// The program's addresses end here, and the library OS's begin. Unit tests pass addresses of their own.
-pub const USER_END: u64 = if cfg!(test) { 1 << 47 } else { solo5_abi::linux::PROGRAM_END };
 
-#[derive(Default)]
+sched::layer!(Context over sched::Context, with memory: State);
 pub struct State {
     limit: Cell<Option<usize>>,
     /// The bytes of [`Page`]s and of private memory.
     charged: Cell<usize>,
     pages: pages::Pool,
-    reclaimers: core::cell::RefCell<alloc::vec::Vec<fn(usize)>>,
-    unsaved: stores::Unsaved,
+    reclaimers: Lock<Vec<Reclaimer>>,
+    spaces: &'static dyn AddressSpaces,
+    pub fetched_span: &'static Span,
 }
 
-pub fn set_limit(bytes: usize) {
-    kernel().memory.limit.set(Some(bytes));
+type Reclaimer = Box<dyn Fn(usize, &Context)>;
+
+impl State {
+    pub fn new(machine: &Machine, spaces: &'static dyn AddressSpaces) -> Self {
+        let (limit, charged, reclaimers) = Default::default();
+        Self {
+            limit,
+            charged,
+            pages: pages::Pool::new(machine),
+            reclaimers,
+            spaces,
+            fetched_span: sched::process_local!(Span),
+        }
+    }
+
+    fn refund(&self, bytes: usize) {
+        self.charged.update(|charged| charged - bytes);
+    }
 }
 
-pub fn limit() -> usize {
-    kernel().memory.limit.get().unwrap_or(usize::MAX)
+/// What this layer asks of the address spaces above it.
+pub trait AddressSpaces {
+    /// A copy has faulted at the start of `rest`, in the current process. After `Ok` it is worth another try.
+    fn resolve_copy_fault(&self, rest: Range<u64>, access: Access, cx: &Context) -> Result<()>;
+
+    /// Fetches what the range has of mapped files, and holds it until the call ends. Returns how many bytes that is.
+    fn prefetch(&self, range: Range<u64>, access: Access, cx: &mut Context) -> u64;
+
+    /// How many bytes of the call's buffer earlier attempts have moved, and how many may be fetched for this one.
+    fn resume_transfer(&self, cx: &Context) -> (usize, u64);
+
+    /// Tries to make that many bytes available by dropping pages of mapped files.
+    fn evict(&self, bytes: usize, cx: &Context);
 }
 
-pub fn used() -> usize {
-    kernel().memory.charged.get() + kernel().platform.heap_used()
+pub fn set_limit(bytes: usize, cx: &Context) {
+    cx.memory().limit.set(Some(bytes));
 }
 
-pub fn available() -> usize {
-    limit().saturating_sub(used())
+pub fn limit(cx: &Context) -> usize {
+    cx.memory().limit.get().unwrap_or(usize::MAX)
+}
+
+pub fn used(cx: &Context) -> usize {
+    cx.memory().charged.get() + cx.platform().heap_used()
+}
+
+pub fn available(cx: &Context) -> usize {
+    limit(cx).saturating_sub(used(cx))
 }
 
 /// Fails with `ENOMEM` unless this many more bytes fit. Ask before a large or lasting allocation on the heap, which
 /// is counted but never refuses.
-pub fn ensure_room(bytes: usize) -> Result<()> {
-    if bytes > available() && bytes <= limit() {
-        shrink_caches(bytes);
-        if bytes > available() {
-            evict::evict(bytes);
+pub fn ensure_room(bytes: usize, cx: &Context) -> Result<()> {
+    if bytes > available(cx) && bytes <= limit(cx) {
+        shrink_caches(bytes, cx);
+        if bytes > available(cx) {
+            cx.memory().spaces.evict(bytes, cx);
         }
     }
-    if bytes <= available() { Ok(()) } else { Err(Errno::ENOMEM) }
+    if bytes <= available(cx) { Ok(()) } else { Err(Errno::ENOMEM) }
 }
 
 /// Tries to make that many bytes available.
-fn shrink_caches(bytes: usize) {
-    for reclaim in kernel().memory.reclaimers.borrow().iter() {
-        reclaim(bytes.saturating_sub(available()));
+pub fn shrink_caches(bytes: usize, cx: &Context) {
+    for reclaim in cx.memory().reclaimers.read(cx).iter() {
+        reclaim(bytes.saturating_sub(available(cx)), cx);
     }
 }
 
 /// As [`ensure_room`], for our own records of what the program makes: descriptors, mappings, timers. They may exceed
 /// the limit a little, so that a program that has met it can still open a file to say so.
-pub fn ensure_room_for_records(bytes: usize) -> Result<()> {
+pub fn ensure_room_for_records(bytes: usize, cx: &Context) -> Result<()> {
     const EXCESS: usize = 256 << 10;
-    let fits = || used().saturating_add(bytes) <= limit().saturating_add(EXCESS);
-    if fits() || ensure_room(bytes.max(EXCESS)).is_ok() || fits() { Ok(()) } else { Err(Errno::ENOMEM) }
+    let fits = || used(cx).saturating_add(bytes) <= limit(cx).saturating_add(EXCESS);
+    if fits() || ensure_room(bytes.max(EXCESS), cx).is_ok() || fits() { Ok(()) } else { Err(Errno::ENOMEM) }
 }
 
 /// Registers a cache's way to free about that many bytes. It is called from anywhere that memory is taken, a copy to
-/// the program included: it must not block, and must pass over what is borrowed.
-pub fn on_shortage(reclaim: fn(usize)) {
-    kernel().memory.reclaimers.borrow_mut().push(reclaim);
+/// the program included: it must pass over what is locked.
+pub fn on_shortage<C: Layer>(cx: &C, reclaim: impl Fn(usize, &C) + 'static) {
+    let cx = Context::of(cx.base());
+    cx.memory().reclaimers.write(cx).push(Box::new(move |bytes, cx| reclaim(bytes, C::from_base(cx))));
 }
 
-fn charge(bytes: usize) -> Result<()> {
-    ensure_room(bytes).map(|()| charge_unchecked(bytes))
+pub fn charge(bytes: usize, cx: &Context) -> Result<()> {
+    ensure_room(bytes, cx).map(|()| charge_unchecked(bytes, cx))
 }
 
-fn charge_unchecked(bytes: usize) {
-    let charged = &kernel().memory.charged;
+pub fn charge_unchecked(bytes: usize, cx: &Context) {
+    let charged = &cx.memory().charged;
     charged.set(charged.get() + bytes);
 }
 
-fn refund(bytes: usize) {
-    let charged = &kernel().memory.charged;
-    charged.set(charged.get() - bytes);
+pub fn refund(bytes: usize, cx: &Context) {
+    cx.memory().refund(bytes);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+    Execute,
+}
+
+impl Access {
+    pub fn of_page_fault(error_code: u64) -> Self {
+        match error_code {
+            _ if error_code & 16 != 0 => Self::Execute,
+            _ if error_code & 2 != 0 => Self::Write,
+            _ => Self::Read,
+        }
+    }
+
+    pub fn is_allowed_by(self, rights: u32) -> bool {
+        let enough = match self {
+            Self::Read => PROT_READ | PROT_WRITE | PROT_EXEC,
+            Self::Write => PROT_WRITE,
+            Self::Execute => PROT_EXEC,
+        };
+        rights & enough != 0
+    }
 }

@@ -1,15 +1,27 @@
 //! Pages of the shared memory: what files in memory, page caches and shared mappings are made of.
 
 use alloc::vec::Vec;
-use core::cell::RefCell;
-use core::num::NonZeroU32;
+use core::ops::Range;
 
-use super::{PAGE_SIZE, charge, refund};
-use crate::user::{Sink, Source};
-use crate::{Errno, Result, kernel};
+use super::{Context, PAGE_SIZE, State, charge, refund};
+use crate::memory::user::{Sink, Source};
+use crate::platform::Machine;
+use crate::platform::convert::to_usize;
+use crate::sched::Lock;
+use crate::{Errno, Result};
 
-#[derive(Default)]
-pub struct Pool(RefCell<Frames>);
+pub struct Pool {
+    frames: Lock<Frames>,
+    /// Where the shared memory is mapped, and the offsets in it that pages are taken from.
+    base: u64,
+    offsets: Range<u64>,
+}
+
+impl Pool {
+    pub fn new(machine: &Machine) -> Self {
+        Self { frames: Lock::default(), base: machine.shared_base, offsets: machine.page_offsets.clone() }
+    }
+}
 
 #[derive(Default)]
 struct Frames {
@@ -31,10 +43,19 @@ impl Frames {
         Some(frame)
     }
 
-    fn extend(&mut self) -> Option<usize> {
-        let offsets = &kernel().machine.page_offsets;
+    /// Returns whether that was its last reference.
+    fn release(&mut self, frame: usize) -> bool {
+        self.references[frame] -= 1;
+        if self.references[frame] == 0 {
+            self.free[frame / 64] |= 1 << (frame % 64);
+            self.first_free = self.first_free.min(frame / 64);
+        }
+        self.references[frame] == 0
+    }
+
+    fn extend(&mut self, offsets: &Range<u64>) -> Option<usize> {
         let frame = self.references.len();
-        (frame < (offsets.end - offsets.start) as usize / PAGE_SIZE).then(|| {
+        (frame < to_usize(offsets.end - offsets.start) / PAGE_SIZE).then(|| {
             self.references.push(1);
             self.free.resize(frame / 64 + 1, 0);
             frame
@@ -43,57 +64,71 @@ impl Frames {
 }
 
 /// A counted reference to a page, like an `Rc`. The program may have the page mapped, so it is only copied to and from.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Page(NonZeroU32);
+pub struct Page {
+    memory: &'static State,
+    frame: usize,
+}
+
+impl PartialEq for Page {
+    fn eq(&self, other: &Self) -> bool {
+        self.frame == other.frame
+    }
+}
+
+impl Eq for Page {}
+
+impl core::fmt::Debug for Page {
+    fn fmt(&self, formatter: &mut core::fmt::Formatter) -> core::fmt::Result {
+        write!(formatter, "page {}", self.frame)
+    }
+}
 
 impl Page {
     /// A page of zeroes, or `ENOMEM` at the limit.
-    pub fn new() -> Result<Self> {
-        charge(PAGE_SIZE)?;
-        let mut frames = kernel().memory.pages.0.borrow_mut();
+    pub fn new(cx: &Context) -> Result<Self> {
+        charge(PAGE_SIZE, cx)?;
+        let memory = cx.memory();
+        let mut frames = memory.pages.frames.write(cx);
         let reused = frames.reuse();
-        let Some(frame) = reused.or_else(|| frames.extend()) else {
-            refund(PAGE_SIZE);
+        let Some(frame) = reused.or_else(|| frames.extend(&memory.pages.offsets)) else {
+            refund(PAGE_SIZE, cx);
             return Err(Errno::ENOMEM);
         };
-        let page = Self(NonZeroU32::MIN.saturating_add(frame as u32));
+        let page = Self { memory, frame };
         if reused.is_some() {
             page.zero(0..PAGE_SIZE);
         }
         Ok(page)
     }
 
-    fn frame(&self) -> usize {
-        self.0.get() as usize - 1
-    }
-
     /// Where it lies in the shared memory.
     pub fn offset(&self) -> u64 {
-        kernel().machine.page_offsets.start + (self.frame() * PAGE_SIZE) as u64
+        self.memory.pages.offsets.start + (self.frame * PAGE_SIZE) as u64
     }
 
     pub fn as_ptr(&self) -> *mut [u8; PAGE_SIZE] {
-        (kernel().machine.shared_base + self.offset()) as _
+        (self.memory.pages.base + self.offset()) as _
     }
 
     /// Whether there is another reference to it, such as a mapping's.
     pub fn is_shared(&self) -> bool {
-        kernel().memory.pages.0.borrow().references[self.frame()] > 1
+        let frame = self.frame;
+        self.memory.pages.frames.inspect(move |frames| frames.references[frame] > 1)
     }
 
     /// Copies as much of `range` as the sink takes.
-    pub fn read(&self, range: core::ops::Range<usize>, to: &mut Sink) -> Result<usize> {
+    pub fn read(&self, range: Range<usize>, to: &mut Sink) -> Result<usize> {
         // SAFETY: the page is ours, and nothing else runs during the copy.
         to.write(unsafe { &(&*self.as_ptr())[range] })
     }
 
     /// Fills as much of `range` as the source has.
-    pub fn write(&self, range: core::ops::Range<usize>, from: &mut Source) -> Result<usize> {
+    pub fn write(&self, range: Range<usize>, from: &mut Source) -> Result<usize> {
         // SAFETY: as above.
         from.read(unsafe { &mut (&mut *self.as_ptr())[range] })
     }
 
-    pub fn zero(&self, range: core::ops::Range<usize>) {
+    pub fn zero(&self, range: Range<usize>) {
         // SAFETY: as above.
         unsafe { (&mut *self.as_ptr())[range].fill(0) }
     }
@@ -101,19 +136,17 @@ impl Page {
 
 impl Clone for Page {
     fn clone(&self) -> Self {
-        kernel().memory.pages.0.borrow_mut().references[self.frame()] += 1;
-        Self(self.0)
+        let Self { memory, frame } = *self;
+        memory.pages.frames.update(move |frames| frames.references[frame] += 1);
+        Self { memory, frame }
     }
 }
 
 impl Drop for Page {
     fn drop(&mut self) {
-        let (mut frames, frame) = (kernel().memory.pages.0.borrow_mut(), self.frame());
-        frames.references[frame] -= 1;
-        if frames.references[frame] == 0 {
-            frames.free[frame / 64] |= 1 << (frame % 64);
-            frames.first_free = frames.first_free.min(frame / 64);
-            refund(PAGE_SIZE);
+        let Self { memory, frame } = *self;
+        if memory.pages.frames.update(move |frames| frames.release(frame)) {
+            memory.refund(PAGE_SIZE);
         }
     }
 }
@@ -124,15 +157,16 @@ mod tests {
 
     #[test]
     fn a_page_comes_back_as_zeroes_after_its_last_reference() {
-        crate::memory::set_limit(PAGE_SIZE);
-        let page = Page::new().unwrap();
+        let cx = crate::testing::start();
+        crate::memory::set_limit(PAGE_SIZE, cx);
+        let page = Page::new(cx).unwrap();
         page.write(0..4, &mut Source::slice(b"used")).unwrap();
         let other = page.clone();
         drop(page);
-        assert_eq!(Page::new(), Err(Errno::ENOMEM));
+        assert_eq!(Page::new(cx), Err(Errno::ENOMEM));
         drop(other);
         let mut bytes = [1; 4];
-        Page::new().unwrap().read(0..4, &mut Sink::slice(&mut bytes)).unwrap();
+        Page::new(cx).unwrap().read(0..4, &mut Sink::slice(&mut bytes)).unwrap();
         assert_eq!(bytes, [0; 4]);
     }
 }

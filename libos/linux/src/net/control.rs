@@ -5,9 +5,10 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::net::{SCM_CREDENTIALS, SCM_RIGHTS, SOL_SOCKET};
 
+use super::Context;
 use super::options::Name;
-use crate::file::OpenFile;
-use crate::{Errno, Result, descriptors};
+use crate::fs::file::OpenFile;
+use crate::{Errno, Result};
 
 /// The size of `struct cmsghdr`, which like each message is aligned to 8 bytes.
 const HEADER: usize = 16;
@@ -20,7 +21,7 @@ pub enum Control {
     Plain(Name, Vec<u8>),
 }
 
-pub fn parse(mut bytes: &[u8]) -> Result<Vec<Control>> {
+pub fn parse(mut bytes: &[u8], cx: &Context) -> Result<Vec<Control>> {
     let mut messages = Vec::new();
     while let Some(&[length @ .., a, b, c, d, e, f, g, h]) = bytes.first_chunk::<HEADER>() {
         let (length, name) =
@@ -29,7 +30,7 @@ pub fn parse(mut bytes: &[u8]) -> Result<Vec<Control>> {
         messages.push(match name {
             (SOL_SOCKET, SCM_RIGHTS) if data.len() / 4 <= MOST_FILES => {
                 let numbers = data.as_chunks().0.iter().map(|number| i32::from_ne_bytes(*number));
-                Control::Files(numbers.map(descriptors::get).collect::<Result<_>>()?)
+                Control::Files(numbers.map(|number| cx.descriptors().get(number, cx)).collect::<Result<_>>()?)
             }
             (SOL_SOCKET, kind) if kind != SCM_CREDENTIALS => return Err(Errno::EINVAL),
             _ => Control::Plain(name, data.to_vec()),
@@ -40,7 +41,7 @@ pub fn parse(mut bytes: &[u8]) -> Result<Vec<Control>> {
 }
 
 /// Encodes what fits in `room`, and gives those files descriptors. Also returns whether anything was cut.
-pub fn deliver(messages: Vec<Control>, room: usize, close_on_exec: bool) -> (Vec<u8>, bool) {
+pub fn deliver(messages: Vec<Control>, room: usize, close_on_exec: bool, cx: &Context) -> (Vec<u8>, bool) {
     let (mut bytes, mut cut) = (Vec::new(), false);
     for message in messages {
         let Some(space) = (room - bytes.len()).checked_sub(HEADER) else { return (bytes, true) };
@@ -48,8 +49,10 @@ pub fn deliver(messages: Vec<Control>, room: usize, close_on_exec: bool) -> (Vec
             Control::Plain(name, data) => (name, data),
             Control::Files(files) => {
                 let count = files.len();
-                let numbers =
-                    files.into_iter().take(space / 4).map_while(|file| descriptors::add(file, close_on_exec).ok());
+                let numbers = files
+                    .into_iter()
+                    .take(space / 4)
+                    .map_while(|file| cx.descriptors().add(file, close_on_exec, cx).ok());
                 let data: Vec<u8> = numbers.flat_map(i32::to_ne_bytes).collect();
                 cut |= data.len() / 4 < count;
                 if data.is_empty() {
@@ -75,12 +78,13 @@ mod tests {
     use super::*;
 
     proptest! {
-        #[test]
-        fn delivered_messages_fit_their_room_and_parse_back(datas in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 0..4), room in 0..150usize) {
-            let (bytes, cut) = deliver(datas.iter().map(|data| Control::Plain((0, 8), data.clone())).collect(), room, false);
-            prop_assert!(bytes.len() <= room);
-            let parsed = parse(&bytes).unwrap().into_iter().map(|it| match it { Control::Plain(_, data) => data, Control::Files(_) => unreachable!() });
-            prop_assert_eq!(parsed.collect::<Vec<_>>() == datas, !cut);
+            #[test]
+            fn delivered_messages_fit_their_room_and_parse_back(datas in prop::collection::vec(prop::collection::vec(any::<u8>(), 0..20), 0..4), room in 0..150usize) {
+    let cx = crate::testing::start();
+                let (bytes, cut) = deliver(datas.iter().map(|data| Control::Plain((0, 8), data.clone())).collect(), room, false, cx);
+                prop_assert!(bytes.len() <= room);
+                let parsed = parse(&bytes, cx).unwrap().into_iter().map(|it| match it { Control::Plain(_, data) => data, Control::Files(_) => unreachable!() });
+                prop_assert_eq!(parsed.collect::<Vec<_>>() == datas, !cut);
+            }
         }
-    }
 }

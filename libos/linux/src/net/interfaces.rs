@@ -8,8 +8,11 @@ use libos_net::{Subnet, Traffic, Via};
 use linux_raw_sys::ioctl::*;
 use linux_raw_sys::net::AF_INET;
 
+use super::Context;
 use super::inet::{address, network};
-use crate::user::UserPtr;
+use crate::memory::user::UserPtr;
+use crate::platform::convert::Integer;
+use crate::platform::plain;
 use crate::{Errno, Result};
 
 /// The interfaces' indexes.
@@ -49,7 +52,7 @@ pub fn index_of(via: Via) -> u32 {
 }
 
 pub fn netmask(prefix: u8) -> Ipv4Addr {
-    Ipv4Addr::from_bits(!(0xffff_ffffu64 >> prefix) as u32)
+    Ipv4Addr::from_bits(!u32::MAX.unbounded_shr(prefix.into()))
 }
 
 /// The default routes first.
@@ -67,11 +70,11 @@ fn routes(interface: &libos_net::Interface) -> Vec<Route> {
 }
 
 /// The addresses on `eth0` whose MACs are known.
-pub fn neighbours() -> Vec<(IpAddr, [u8; 6])> {
-    network().look(|stack| stack.neighbours())
+pub fn neighbours(cx: &Context) -> Vec<(IpAddr, [u8; 6])> {
+    network(cx).look(cx, |stack| stack.neighbours())
 }
 
-pub fn all() -> Vec<Interface> {
+pub fn all(cx: &Context) -> Vec<Interface> {
     let loopback = Interface {
         index: LOOPBACK,
         via: Via::Loopback,
@@ -86,14 +89,14 @@ pub fn all() -> Vec<Interface> {
         ],
         routes: Vec::new(),
     };
-    let ethernet = network().look(|stack| stack.interface().cloned()).map(|it| Interface {
+    let ethernet = network(cx).look(cx, |stack| stack.interface().cloned()).map(|it| Interface {
         index: ETHERNET,
         via: Via::Ethernet,
         name: "eth0",
         flags: WORKING | IFF_BROADCAST | IFF_MULTICAST,
         hardware: ARPHRD_ETHER,
         mac: it.mac,
-        mtu: it.mtu as u32,
+        mtu: it.mtu.saturate::<u32>(),
         routes: routes(&it),
         subnets: it.subnets,
     });
@@ -116,17 +119,17 @@ struct List {
     padding: i32,
     requests: UserPtr<Request>,
 }
-crate::plain!(Request, List);
+plain!(Request, List);
 
 impl Interface {
     /// What it has received and sent.
-    pub fn traffic(&self) -> [Traffic; 2] {
-        network().look(|stack| stack.traffic(self.via))
+    pub fn traffic(&self, cx: &Context) -> [Traffic; 2] {
+        network(cx).look(cx, |stack| stack.traffic(self.via))
     }
 
     /// The multicast groups that sockets have joined, each with their number.
-    pub fn groups(&self) -> Vec<(IpAddr, usize)> {
-        network().look(|stack| stack.groups(self.via))
+    pub fn groups(&self, cx: &Context) -> Vec<(IpAddr, usize)> {
+        network(cx).look(cx, |stack| stack.groups(self.via))
     }
 
     /// The MAC that reaches everyone.
@@ -147,49 +150,56 @@ impl Interface {
     }
 }
 
-pub fn ioctl(request: u32, argument: UserPtr<Request>) -> Result<()> {
+pub fn ioctl(request: u32, argument: UserPtr<Request>, cx: &Context) -> Result<()> {
     let named = || {
-        let name = argument.read()?.name;
-        all()
+        let name = argument.read(cx)?.name;
+        all(cx)
             .into_iter()
             .find(|it| name.split(|&byte| byte == 0).next() == Some(it.name.as_bytes()))
             .ok_or(Errno::ENODEV)
     };
     let number = |choose: fn(&Interface) -> u32| named().map(|it| it.answer(&choose(&it).to_ne_bytes()));
-    argument.write(match request {
-        SIOCGIFCONF => return list(argument.cast()),
-        SIOCGIFNAME => {
-            let value = argument.read()?.value;
-            all().iter().find(|it| value.starts_with(&it.index.to_ne_bytes())).ok_or(Errno::ENODEV)?.answer(&value)
-        }
-        SIOCGIFINDEX => number(|it| it.index)?,
-        SIOCGIFFLAGS => number(|it| it.flags & 0xffff)?,
-        SIOCGIFMTU => number(|it| it.mtu)?,
-        SIOCGIFMETRIC | SIOCGIFMAP => number(|_| 0)?,
-        SIOCGIFTXQLEN => number(|_| QUEUE_LENGTH)?,
-        SIOCGIFHWADDR => named().map(|it| it.answer(&[&it.hardware.to_ne_bytes()[..], &it.mac].concat()))?,
-        SIOCGIFADDR | SIOCGIFDSTADDR => named()?.answer_address(|subnet| subnet.address)?,
-        SIOCGIFNETMASK => named()?.answer_address(|subnet| netmask(subnet.prefix).into())?,
-        SIOCGIFBRDADDR => {
-            named()?.answer_address(|subnet| broadcast(subnet).unwrap_or(Ipv4Addr::UNSPECIFIED).into())?
-        }
-        SIOCSIFFLAGS | SIOCSIFADDR | SIOCSIFNETMASK | SIOCSIFMTU | SIOCSIFHWADDR | SIOCADDRT | SIOCDELRT => {
-            return Err(Errno::EPERM);
-        }
-        _ => return Err(Errno::ENOTTY),
-    })
+    argument.write(
+        match request {
+            SIOCGIFCONF => return list(argument.cast(), cx),
+            SIOCGIFNAME => {
+                let value = argument.read(cx)?.value;
+                all(cx)
+                    .iter()
+                    .find(|it| value.starts_with(&it.index.to_ne_bytes()))
+                    .ok_or(Errno::ENODEV)?
+                    .answer(&value)
+            }
+            SIOCGIFINDEX => number(|it| it.index)?,
+            SIOCGIFFLAGS => number(|it| it.flags & 0xffff)?,
+            SIOCGIFMTU => number(|it| it.mtu)?,
+            SIOCGIFMETRIC | SIOCGIFMAP => number(|_| 0)?,
+            SIOCGIFTXQLEN => number(|_| QUEUE_LENGTH)?,
+            SIOCGIFHWADDR => named().map(|it| it.answer(&[&it.hardware.to_ne_bytes()[..], &it.mac].concat()))?,
+            SIOCGIFADDR | SIOCGIFDSTADDR => named()?.answer_address(|subnet| subnet.address)?,
+            SIOCGIFNETMASK => named()?.answer_address(|subnet| netmask(subnet.prefix).into())?,
+            SIOCGIFBRDADDR => {
+                named()?.answer_address(|subnet| broadcast(subnet).unwrap_or(Ipv4Addr::UNSPECIFIED).into())?
+            }
+            SIOCSIFFLAGS | SIOCSIFADDR | SIOCSIFNETMASK | SIOCSIFMTU | SIOCSIFHWADDR | SIOCADDRT | SIOCDELRT => {
+                return Err(Errno::EPERM);
+            }
+            _ => return Err(Errno::ENOTTY),
+        },
+        cx,
+    )
 }
 
 pub fn broadcast(subnet: &Subnet) -> Option<Ipv4Addr> {
     subnet.broadcast().filter(|_| !subnet.address.is_loopback())
 }
 
-fn list(argument: UserPtr<List>) -> Result<()> {
-    let list = argument.read()?;
-    let mut answers: Vec<_> = all().iter().filter_map(|it| it.answer_address(|subnet| subnet.address).ok()).collect();
+fn list(argument: UserPtr<List>, cx: &Context) -> Result<()> {
+    let list = argument.read(cx)?;
+    let mut answers: Vec<_> = all(cx).iter().filter_map(|it| it.answer_address(|subnet| subnet.address).ok()).collect();
     if !list.requests.is_null() {
-        answers.truncate(list.length.max(0) as usize / size_of::<Request>());
-        list.requests.write_slice(&answers)?;
+        answers.truncate(list.length.max(0).saturate::<usize>() / size_of::<Request>());
+        list.requests.write_slice(&answers, cx)?;
     }
-    argument.write(List { length: size_of_val(answers.as_slice()) as i32, ..list })
+    argument.write(List { length: size_of_val(answers.as_slice()).saturate::<i32>(), ..list }, cx)
 }

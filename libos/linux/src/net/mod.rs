@@ -14,22 +14,22 @@ use core::cell::{Cell, OnceCell};
 
 use linux_raw_sys::net::{AF_INET, AF_INET6, AF_MAX, AF_NETLINK, AF_UNIX};
 
+use crate::{Errno, Result, mm, sched};
+
 pub use file::SocketFile;
 pub use inet::address::as_v6;
 pub use inet::{Listed, flush, list, receive_if_busy, start};
 pub use socket::{Incoming, Outgoing, Socket};
 pub use unix::list as list_unix;
 
-use crate::{Errno, Result};
-
 /// Linux's `somaxconn`.
-pub fn longest_backlog() -> u32 {
-    crate::kernel().machine.launch.restrictions.longest_backlog.unwrap_or(4096)
+pub fn longest_backlog(cx: &Context) -> u32 {
+    cx.machine().launch.restrictions.longest_backlog.unwrap_or(4096)
 }
 /// One more than the highest `SOCK_*`.
 const KINDS: u32 = 11;
 
-/// At `kernel().net`.
+sched::layer!(Context over mm::Context, with net: State);
 #[derive(Default)]
 pub struct State {
     /// Made on first use.
@@ -38,20 +38,20 @@ pub struct State {
     last_inode: Cell<u64>,
 }
 
-pub fn socket(family: u32, kind: u32, protocol: u32) -> Result<Rc<dyn Socket>> {
+pub fn socket(family: u32, kind: u32, protocol: u32, cx: &Context) -> Result<Rc<dyn Socket>> {
     match family {
         _ if kind >= KINDS && family < AF_MAX => Err(Errno::EINVAL),
-        AF_UNIX => Ok(unix::Unix::new(kind, protocol)?),
-        AF_INET | AF_INET6 => Ok(inet::Inet::new(family, kind, protocol)?),
-        AF_NETLINK => Ok(netlink::Netlink::new(kind, protocol)?),
+        AF_UNIX => Ok(unix::Unix::new(kind, protocol, cx)?),
+        AF_INET | AF_INET6 => Ok(inet::Inet::new(family, kind, protocol, cx)?),
+        AF_NETLINK => Ok(netlink::Netlink::new(kind, protocol, cx)?),
         _ => Err(Errno::EAFNOSUPPORT),
     }
 }
 
-pub fn pair(family: u32, kind: u32, protocol: u32) -> Result<[Rc<dyn Socket>; 2]> {
+pub fn pair(family: u32, kind: u32, protocol: u32, cx: &Context) -> Result<[Rc<dyn Socket>; 2]> {
     if family == AF_UNIX && kind < KINDS {
-        return Ok(unix::Unix::pair(kind, protocol)?.map(|socket| socket as _));
+        return Ok(unix::Unix::pair(kind, protocol, cx)?.map(|socket| socket as _));
     }
-    socket(family, kind, protocol)?.close();
+    socket(family, kind, protocol, cx)?.close(cx);
     Err(Errno::EOPNOTSUPP)
 }

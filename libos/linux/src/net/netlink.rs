@@ -6,7 +6,7 @@ use alloc::collections::VecDeque;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::any::Any;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use core::net::IpAddr;
 
 use libos_net::Subnet;
@@ -14,12 +14,14 @@ use linux_raw_sys::net::{AF_INET, AF_INET6, AF_NETLINK, SOCK_DGRAM, SOCK_RAW};
 use linux_raw_sys::netlink::*;
 
 use super::file::SocketFile;
-use super::interfaces::{self, Interface, LOOPBACK, QUEUE_LENGTH, Route};
-use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
-use crate::file::OpenFile;
-use crate::ready::{READABLE, WRITABLE};
-use crate::user::{Sink, Source};
-use crate::wait::Events;
+use super::interfaces::{Interface, LOOPBACK, QUEUE_LENGTH, Route};
+use super::socket::{Common, Incoming, Outgoing, Socket, Timeout, family_of};
+use super::{Context, interfaces};
+use crate::fs::file::OpenFile;
+use crate::memory::user::{Sink, Source};
+use crate::platform::convert::Integer;
+use crate::sched::Lock;
+use crate::sched::wait::{Events, READABLE, WRITABLE};
 use crate::{Errno, Result};
 
 /// The size of `struct nlmsghdr`.
@@ -31,7 +33,7 @@ const OPERATIONAL: u8 = 6;
 pub struct Netlink {
     common: Common,
     port: Cell<u32>,
-    answers: RefCell<VecDeque<Vec<u8>>>,
+    answers: Lock<VecDeque<Vec<u8>>>,
 }
 
 fn name(port: u32) -> Vec<u8> {
@@ -52,41 +54,41 @@ pub fn of(open: &OpenFile) -> Result<&Netlink> {
 
 impl Netlink {
     /// A datagram from the kernel that answers no request.
-    pub fn deliver(&self, bytes: Vec<u8>) {
-        if crate::memory::ensure_room_for_records(0).is_ok() {
-            self.answers.borrow_mut().push_back(bytes);
-            self.announce();
+    pub fn deliver(&self, bytes: Vec<u8>, cx: &Context) {
+        if crate::memory::ensure_room_for_records(0, cx).is_ok() {
+            self.answers.write(cx).push_back(bytes);
+            self.announce(cx);
         }
     }
 
-    pub fn new(kind: u32, protocol: u32) -> Result<Rc<Self>> {
+    pub fn new(kind: u32, protocol: u32, cx: &Context) -> Result<Rc<Self>> {
         match (kind, protocol) {
             (SOCK_RAW | SOCK_DGRAM, NETLINK_ROUTE | NETLINK_SOCK_DIAG) => Ok(Rc::new(Self {
-                common: Common::new(AF_NETLINK, kind, protocol),
+                common: Common::new(AF_NETLINK, kind, protocol, cx),
                 port: Cell::new(0),
-                answers: RefCell::default(),
+                answers: Lock::default(),
             })),
             (SOCK_RAW | SOCK_DGRAM, _) => Err(Errno::EPROTONOSUPPORT),
             _ => Err(Errno::ESOCKTNOSUPPORT),
         }
     }
 
-    fn announce(&self) {
-        self.common.queue.wake(READABLE);
-        self.common.signals.wake(READABLE);
+    fn announce(&self, cx: &Context) {
+        self.common.queue.wake(READABLE, cx);
+        self.common.signals.wake(READABLE, cx);
     }
 
     fn take_port(&self, wanted: u32) {
         if self.port.get() == 0 {
-            self.port.set(if wanted == 0 { self.common.inode as u32 } else { wanted });
+            self.port.set(if wanted == 0 { self.common.inode.low_bits::<u32>() } else { wanted });
         }
     }
 
-    fn answer(&self, header: &[u8; HEADER], body: &[u8]) {
+    fn answer(&self, header: &[u8; HEADER], body: &[u8], cx: &Context) {
         let &[_, _, _, _, a, b, c, d, e, f, g, h, ..] = header;
         let (kind, flags, sequence) = (u16::from_ne_bytes([a, b]), u32::from(u16::from_ne_bytes([c, d])), [e, f, g, h]);
         let message = |kind: u32, flags: u32, body: &[u8]| {
-            let length = (HEADER + body.len()) as u32;
+            let length = (HEADER + body.len()).saturate::<u32>();
             [
                 &length.to_ne_bytes(),
                 &(kind | flags << 16).to_ne_bytes(),
@@ -96,9 +98,9 @@ impl Netlink {
             ]
             .concat()
         };
-        let mut answers = self.answers.borrow_mut();
+        let mut answers = self.answers.write(cx);
         let is_routing = self.common.protocol == NETLINK_ROUTE;
-        match dump(kind, body.first().copied().unwrap_or(0)).filter(|_| is_routing && flags & NLM_F_DUMP != 0) {
+        match dump(kind, body.first().copied().unwrap_or(0), cx).filter(|_| is_routing && flags & NLM_F_DUMP != 0) {
             Some((kind, bodies)) => {
                 let list: Vec<u8> = bodies.iter().flat_map(|body| message(kind, NLM_F_MULTI, body)).collect();
                 answers
@@ -113,10 +115,12 @@ impl Netlink {
 }
 
 /// The type of the answer's messages, and their bodies.
-fn dump(request: u16, family: u8) -> Option<(u32, Vec<Vec<u8>>)> {
-    let all = interfaces::all();
+fn dump(request: u16, family: u8, cx: &Context) -> Option<(u32, Vec<Vec<u8>>)> {
+    let all = interfaces::all(cx);
     let (kind, mut bodies): (_, Vec<_>) = match request {
-        _ if request == RTM_GETLINK as u16 => return Some((RTM_NEWLINK as u32, all.iter().map(link).collect())),
+        _ if request == RTM_GETLINK as u16 => {
+            return Some((RTM_NEWLINK as u32, all.iter().map(|it| link(it, cx)).collect()));
+        }
         _ if request == RTM_GETADDR as u16 => {
             (RTM_NEWADDR, all.iter().flat_map(|it| it.subnets.iter().map(|subnet| address(it, subnet))).collect())
         }
@@ -131,19 +135,19 @@ fn dump(request: u16, family: u8) -> Option<(u32, Vec<Vec<u8>>)> {
 }
 
 fn attribute(body: &mut Vec<u8>, kind: u32, data: &[u8]) {
-    body.extend(((4 + data.len() as u32) | kind << 16).to_ne_bytes());
+    body.extend(((4 + data.len().saturate::<u32>()) | kind << 16).to_ne_bytes());
     body.extend(data);
     body.resize(body.len().next_multiple_of(4), 0);
 }
 
 fn family_and_bytes(ip: IpAddr) -> (u8, Vec<u8>) {
     match ip {
-        IpAddr::V4(ip) => (AF_INET as u8, ip.octets().into()),
-        IpAddr::V6(ip) => (AF_INET6 as u8, ip.octets().into()),
+        IpAddr::V4(ip) => (AF_INET.low_bits::<u8>(), ip.octets().into()),
+        IpAddr::V6(ip) => (AF_INET6.low_bits::<u8>(), ip.octets().into()),
     }
 }
 
-fn link(it: &Interface) -> Vec<u8> {
+fn link(it: &Interface, cx: &Context) -> Vec<u8> {
     let mut body = [u32::from(it.hardware) << 16, it.index, it.flags, 0].map(u32::to_ne_bytes).concat();
     attribute(&mut body, IFLA_IFNAME as u32, &[it.name.as_bytes(), &[0]].concat());
     attribute(&mut body, IFLA_MTU as u32, &it.mtu.to_ne_bytes());
@@ -151,11 +155,11 @@ fn link(it: &Interface) -> Vec<u8> {
     attribute(&mut body, IFLA_OPERSTATE as u32, &[if it.index == LOOPBACK { 0 } else { OPERATIONAL }]);
     attribute(&mut body, IFLA_ADDRESS as u32, &it.mac);
     attribute(&mut body, IFLA_BROADCAST as u32, &it.everyone());
-    let [received, sent] = it.traffic();
+    let [received, sent] = it.traffic(cx);
     let mut counts = [0; size_of::<rtnl_link_stats64>() / 8];
     counts[..4].copy_from_slice(&[received.packets, sent.packets, received.bytes, sent.bytes]);
     attribute(&mut body, IFLA_STATS64 as u32, counts.map(u64::to_ne_bytes).as_flattened());
-    attribute(&mut body, IFLA_STATS as u32, counts.map(|count| (count as u32).to_ne_bytes()).as_flattened());
+    attribute(&mut body, IFLA_STATS as u32, counts.map(|count| count.low_bits::<u32>().to_ne_bytes()).as_flattened());
     body
 }
 
@@ -166,7 +170,8 @@ fn address(it: &Interface, subnet: &Subnet) -> Vec<u8> {
         IpAddr::V6(ip) if ip.is_unicast_link_local() => rt_scope_t::RT_SCOPE_LINK,
         _ => rt_scope_t::RT_SCOPE_UNIVERSE,
     };
-    let mut body = [[family, subnet.prefix, IFA_F_PERMANENT as u8, scope as u8], it.index.to_ne_bytes()].concat();
+    let mut body =
+        [[family, subnet.prefix, IFA_F_PERMANENT.low_bits::<u8>(), scope as u8], it.index.to_ne_bytes()].concat();
     attribute(&mut body, IFA_ADDRESS as u32, &bytes);
     if subnet.address.is_ipv4() {
         attribute(&mut body, IFA_LOCAL as u32, &bytes);
@@ -181,7 +186,7 @@ fn address(it: &Interface, subnet: &Subnet) -> Vec<u8> {
 fn route(it: &Interface, Route { to, gateway }: &Route) -> Vec<u8> {
     let (family, bytes) = family_and_bytes(to.address);
     let scope = if gateway.is_some() { rt_scope_t::RT_SCOPE_UNIVERSE } else { rt_scope_t::RT_SCOPE_LINK };
-    let (table, protocol) = (rt_class_t::RT_TABLE_MAIN as u8, RTPROT_BOOT as u8);
+    let (table, protocol) = (rt_class_t::RT_TABLE_MAIN as u8, RTPROT_BOOT.low_bits::<u8>());
     let mut body = [family, to.prefix, 0, 0, table, protocol, scope as u8, RTN_UNICAST as u8, 0, 0, 0, 0].to_vec();
     if to.prefix != 0 {
         attribute(&mut body, rtattr_type_t::RTA_DST as u32, &bytes);
@@ -198,12 +203,12 @@ impl Socket for Netlink {
         &self.common
     }
 
-    /// Any groups may be joined: nothing ever changes, so they have no news.
-    fn bind(&self, address: &[u8]) -> Result<()> {
+    /// Any groups may be joined: nothing ever changes, so they get no messages.
+    fn bind(&self, address: &[u8], _: &mut Context) -> Result<()> {
         port_of(address).map(|port| self.take_port(port))
     }
 
-    fn connect(&self, address: &[u8], _: Patience) -> Result<()> {
+    fn connect(&self, address: &[u8], _: Timeout, _: &mut Context) -> Result<()> {
         if port_of(address)? != 0 {
             return Err(Errno::EPERM);
         }
@@ -211,16 +216,16 @@ impl Socket for Netlink {
         Ok(())
     }
 
-    fn name(&self) -> Vec<u8> {
+    fn name(&self, _: &Context) -> Vec<u8> {
         name(self.port.get())
     }
 
-    fn peer_name(&self) -> Result<Vec<u8>> {
+    fn peer_name(&self, _: &Context) -> Result<Vec<u8>> {
         Ok(name(0))
     }
 
-    fn send(&self, data: &mut Source, message: &mut Outgoing) -> Result<usize> {
-        self.connect(message.name.as_ref().unwrap_or(&name(0)), Patience::None)?;
+    fn send(&self, data: &mut Source, message: &mut Outgoing, cx: &mut Context) -> Result<usize> {
+        self.connect(message.name.as_ref().unwrap_or(&name(0)), Timeout::None, cx)?;
         if data.remaining() > LONGEST_REQUEST {
             return Err(Errno::EMSGSIZE);
         }
@@ -229,31 +234,28 @@ impl Socket for Netlink {
         while let Some(header @ &[a, b, c, d, ..]) = rest.first_chunk::<HEADER>()
             && let Some(body) = rest.get(HEADER..u32::from_ne_bytes([a, b, c, d]) as usize)
         {
-            if self.answers.borrow().len() >= MOST_ANSWERS {
+            if self.answers.read(cx).len() >= MOST_ANSWERS {
                 return Err(Errno::ENOBUFS);
             }
-            self.answer(header, body);
-            self.announce();
+            self.answer(header, body, cx);
+            self.announce(cx);
             rest = rest.get(HEADER + body.len().next_multiple_of(4)..).unwrap_or_default();
         }
         Ok(bytes.len())
     }
 
-    fn receive(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
-        let answer = if message.peeks() {
-            self.answers.borrow().front().cloned()
-        } else {
-            self.answers.borrow_mut().pop_front()
-        };
+    fn receive(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
+        let answer =
+            if message.peeks() { self.answers.read(cx).front().cloned() } else { self.answers.write(cx).pop_front() };
         message.name = name(0);
         message.take_datagram(&answer.ok_or(Errno::EAGAIN)?, room)
     }
 
-    fn readiness(&self) -> Events {
-        if self.answers.borrow().is_empty() { WRITABLE } else { READABLE | WRITABLE }
+    fn readiness(&self, cx: &Context) -> Events {
+        if self.answers.read(cx).is_empty() { WRITABLE } else { READABLE | WRITABLE }
     }
 
-    fn unread(&self) -> Result<usize> {
+    fn unread(&self, _: &Context) -> Result<usize> {
         Err(Errno::ENOTTY)
     }
 }

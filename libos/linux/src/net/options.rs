@@ -1,14 +1,17 @@
 //! Socket options: which exist, what they accept, and their values. Each family acts on those that concern it.
 
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{CAP_NET_ADMIN, CAP_NET_RAW, timeval};
 use linux_raw_sys::net::*;
 
+use super::Context;
 use super::socket::Common;
-use crate::time::{self, Nanos};
-use crate::{Errno, Result, task};
+use crate::platform::convert::Integer;
+use crate::sched::Lock;
+use crate::sched::time::{self, Nanos};
+use crate::{Errno, Result};
 
 /// A level and a number.
 pub type Name = (u32, u32);
@@ -76,7 +79,7 @@ fn describe(name: Name) -> Option<(Values, i32)> {
 #[derive(Clone, Default)]
 pub struct Settings {
     /// The options that are an `int` and have been set.
-    numbers: RefCell<Vec<(Name, i32)>>,
+    numbers: Lock<Vec<(Name, i32)>>,
     /// 0 is no limit.
     pub send_timeout: Cell<Nanos>,
     pub receive_timeout: Cell<Nanos>,
@@ -85,40 +88,40 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub fn chosen(&self, name: Name) -> Option<i32> {
-        self.numbers.borrow().iter().find(|(other, _)| *other == name).map(|(_, value)| *value)
+    pub fn chosen(&self, name: Name, cx: &Context) -> Option<i32> {
+        self.numbers.read(cx).iter().find(|(other, _)| *other == name).map(|(_, value)| *value)
     }
 
-    pub fn get(&self, name: Name) -> i32 {
-        self.chosen(name).or_else(|| Some(describe(name)?.1)).unwrap_or(0)
+    pub fn get(&self, name: Name, cx: &Context) -> i32 {
+        self.chosen(name, cx).or_else(|| Some(describe(name)?.1)).unwrap_or(0)
     }
 
-    pub fn is_on(&self, name: Name) -> bool {
-        self.get(name) != 0
+    pub fn is_on(&self, name: Name, cx: &Context) -> bool {
+        self.get(name, cx) != 0
     }
 
-    pub fn receive_low_water(&self) -> usize {
-        self.get((SOL_SOCKET, SO_RCVLOWAT)) as usize
+    pub fn receive_low_water(&self, cx: &Context) -> usize {
+        self.get((SOL_SOCKET, SO_RCVLOWAT), cx).saturate::<usize>()
     }
 
     /// How long `close` waits, if `SO_LINGER` is on.
     pub fn linger(&self) -> Option<Nanos> {
         let [on, seconds] = self.linger.get();
-        (on != 0).then_some(Nanos::from(seconds as u32) * time::SECOND)
+        (on != 0).then_some(Nanos::from(seconds.cast_unsigned()) * time::SECOND)
     }
 
-    fn set(&self, name: Name, value: i32) -> Result<()> {
+    fn set(&self, name: Name, value: i32, cx: &Context) -> Result<()> {
         let value = match describe(name).ok_or(Errno::ENOPROTOOPT)?.0 {
             Values::Flag => Some((value != 0).into()),
             Values::Between(low, high) | Values::Optional(low, high) if (low..=high).contains(&value) => Some(value),
             Values::Optional(..) if value == -1 => None,
             Values::Between(..) if name == (SOL_TCP, TCP_MAXSEG) && value == 0 => None,
             Values::Between(..) | Values::Optional(..) => return Err(Errno::EINVAL),
-            Values::Buffer(least) => Some(least.max(2 * LARGEST_BUFFER.min(value as u32) as i32)),
-            Values::Count => Some((value as u32).clamp(1, i32::MAX as u32) as i32),
+            Values::Buffer(least) => Some(least.max(2 * LARGEST_BUFFER.min(value.cast_unsigned()).cast_signed())),
+            Values::Count => Some(value.cast_unsigned().clamp(1, i32::MAX as u32).cast_signed()),
             Values::Retries => (0..256).scan(0, next_retry).find(|&seconds| seconds >= value).or(Some(value)),
         };
-        let mut numbers = self.numbers.borrow_mut();
+        let mut numbers = self.numbers.write(cx);
         numbers.retain(|(other, _)| *other != name);
         numbers.extend(value.map(|value| (name, value)));
         Ok(())
@@ -130,8 +133,8 @@ fn next_retry(seconds: &mut i32, _: u32) -> Option<i32> {
     Some(core::mem::replace(seconds, *seconds + (*seconds + 1).min(120)))
 }
 
-fn check_privilege(name: Name, value: i32) -> Result<()> {
-    let can = |capability| task::credentials().can(capability);
+fn check_privilege(name: Name, value: i32, cx: &Context) -> Result<()> {
+    let can = |capability| cx.credentials().can(capability);
     match name {
         (SOL_SOCKET, SO_DEBUG) if value != 0 && !can(CAP_NET_ADMIN) => Err(Errno::EACCES),
         (SOL_SOCKET, SO_PRIORITY) if (0..=6).contains(&value) => Ok(()),
@@ -173,7 +176,7 @@ impl Common {
         }
     }
 
-    pub fn option(&self, name: Name) -> Result<Vec<u8>> {
+    pub fn option(&self, name: Name, cx: &Context) -> Result<Vec<u8>> {
         match name {
             (level, _) if !self.has_level(level) => {
                 Err(if matches!(self.family, AF_UNIX | AF_INET) { Errno::EOPNOTSUPP } else { Errno::ENOPROTOOPT })
@@ -187,12 +190,12 @@ impl Common {
             (SOL_SOCKET, SO_LINGER) => Ok(self.settings.linger.get().map(i32::to_ne_bytes).concat()),
             (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => write_timeout(self.settings.send_timeout.get()),
             (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => write_timeout(self.settings.receive_timeout.get()),
-            _ if describe(name).is_some() => number(self.settings.get(name)),
+            _ if describe(name).is_some() => number(self.settings.get(name, cx)),
             _ => Err(Errno::ENOPROTOOPT),
         }
     }
 
-    pub fn set_option(&self, name: Name, value: &[u8]) -> Result<()> {
+    pub fn set_option(&self, name: Name, value: &[u8], cx: &Context) -> Result<()> {
         let settings = &self.settings;
         let number = match (name, value) {
             ((level, _), _) if !self.has_level(level) => {
@@ -201,7 +204,7 @@ impl Common {
             ((SOL_IP, _), &[byte]) => byte.into(),
             _ => i32::from_ne_bytes(integers::<4, 1>(value)?[0]),
         };
-        check_privilege(name, number)?;
+        check_privilege(name, number, cx)?;
         match name {
             (SOL_SOCKET, SO_LINGER) => {
                 let [on, seconds] = integers(value)?.map(i32::from_ne_bytes);
@@ -209,9 +212,9 @@ impl Common {
             }
             (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => settings.send_timeout.set(read_timeout(value)?),
             (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => settings.receive_timeout.set(read_timeout(value)?),
-            (SOL_SOCKET, SO_SNDBUFFORCE) => settings.set((SOL_SOCKET, SO_SNDBUF), number)?,
-            (SOL_SOCKET, SO_RCVBUFFORCE) => settings.set((SOL_SOCKET, SO_RCVBUF), number)?,
-            _ => settings.set(name, number)?,
+            (SOL_SOCKET, SO_SNDBUFFORCE) => settings.set((SOL_SOCKET, SO_SNDBUF), number, cx)?,
+            (SOL_SOCKET, SO_RCVBUFFORCE) => settings.set((SOL_SOCKET, SO_RCVBUF), number, cx)?,
+            _ => settings.set(name, number, cx)?,
         }
         Ok(())
     }

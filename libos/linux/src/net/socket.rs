@@ -7,80 +7,82 @@ use core::cell::Cell;
 use linux_raw_sys::general::POLLOUT;
 use linux_raw_sys::net::{MSG_PEEK, MSG_TRUNC, SOCK_STREAM, SOL_TCP};
 
+use super::Context;
 use super::control::Control;
 use super::options::{Name, Settings};
-use crate::time::{self, Nanos};
-use crate::user::{Sink, Source};
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, kernel, task};
+use crate::memory::user::{Sink, Source};
+use crate::sched::Layer;
+use crate::sched::time::{self, Nanos};
+use crate::sched::wait::{Events, WaitQueue};
+use crate::{Errno, Result};
 
-/// Addresses are `struct sockaddr`s. Only `connect` and `close` may block; the others give `EAGAIN`.
+/// Addresses are `struct sockaddr`s. Only `connect` waits for a peer; the others give `EAGAIN`.
 #[allow(unused_variables)]
 pub trait Socket: core::any::Any {
     fn common(&self) -> &Common;
-    fn bind(&self, address: &[u8]) -> Result<()>;
-    fn connect(&self, address: &[u8], patience: Patience) -> Result<()>;
+    fn bind(&self, address: &[u8], cx: &mut Context) -> Result<()>;
+    fn connect(&self, address: &[u8], timeout: Timeout, cx: &mut Context) -> Result<()>;
 
-    fn listen(&self, backlog: usize) -> Result<()> {
+    fn listen(&self, backlog: usize, cx: &Context) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 
     /// Also returns the peer's address.
-    fn accept(&self) -> Result<(Rc<dyn Socket>, Vec<u8>)> {
+    fn accept(&self, cx: &Context) -> Result<(Rc<dyn Socket>, Vec<u8>)> {
         Err(Errno::EOPNOTSUPP)
     }
 
-    fn shutdown(&self, reading: bool, writing: bool) -> Result<()> {
+    fn shutdown(&self, reading: bool, writing: bool, cx: &Context) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 
-    fn name(&self) -> Vec<u8>;
-    fn peer_name(&self) -> Result<Vec<u8>>;
+    fn name(&self, cx: &Context) -> Vec<u8>;
+    fn peer_name(&self, cx: &Context) -> Result<Vec<u8>>;
     /// A stream takes what it has room for. Control messages that have gone are taken out of `message`.
-    fn send(&self, data: &mut Source, message: &mut Outgoing) -> Result<usize>;
-    fn receive(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize>;
+    fn send(&self, data: &mut Source, message: &mut Outgoing, cx: &mut Context) -> Result<usize>;
+    fn receive(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize>;
 
     /// `MSG_OOB`. It never waits.
-    fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+    fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
         Err(Errno::EOPNOTSUPP)
     }
 
     /// `MSG_ERRQUEUE`. It never waits.
-    fn receive_failure(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+    fn receive_failure(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
         Err(Errno::EAGAIN)
     }
 
     /// `SIOCATMARK`.
-    fn is_at_mark(&self) -> bool {
+    fn is_at_mark(&self, cx: &Context) -> bool {
         false
     }
 
-    fn readiness(&self) -> Events;
+    fn readiness(&self, cx: &Context) -> Events;
     /// `FIONREAD`.
-    fn unread(&self) -> Result<usize>;
+    fn unread(&self, cx: &Context) -> Result<usize>;
     /// `SIOCOUTQ`: written, and still on its way.
-    fn undelivered(&self) -> usize {
+    fn undelivered(&self, cx: &Context) -> usize {
         0
     }
 
     /// `SIOCOUTQNSD`.
-    fn unsent(&self) -> Result<usize> {
+    fn unsent(&self, cx: &Context) -> Result<usize> {
         Err(Errno::ENOTTY)
     }
 
-    fn option(&self, name: Name) -> Result<Vec<u8>> {
-        self.common().option(name)
+    fn option(&self, name: Name, cx: &Context) -> Result<Vec<u8>> {
+        self.common().option(name, cx)
     }
 
-    fn set_option(&self, name: Name, value: &[u8]) -> Result<()> {
-        self.common().set_option(name, value)
+    fn set_option(&self, name: Name, value: &[u8], cx: &Context) -> Result<()> {
+        self.common().set_option(name, value, cx)
     }
 
     /// One descriptor is about to go.
-    fn descriptor_closed(&self) {}
+    fn descriptor_closed(&self, cx: &Context) {}
 
     /// The last descriptor is gone.
-    fn close(&self) {}
+    fn close(self: Rc<Self>, cx: &Context) {}
 }
 
 /// What every socket has.
@@ -94,7 +96,7 @@ pub struct Common {
     /// Those that `bind` gives its node in the file system, before the umask.
     pub permissions: Cell<u32>,
     pub queue: WaitQueue,
-    /// Woken with one event at a time, and only for what the program didn't do itself: see [`crate::ready::sigio`].
+    /// Woken with one event at a time, and only for what the program didn't do itself. They become `SIGIO`.
     pub signals: WaitQueue,
     /// A write has found no room since that was last signalled.
     pub was_full: Cell<bool>,
@@ -102,8 +104,8 @@ pub struct Common {
 }
 
 impl Common {
-    pub fn new(family: u32, kind: u32, protocol: u32) -> Self {
-        let (last, credentials) = (&kernel().net.last_inode, task::credentials());
+    pub fn new(family: u32, kind: u32, protocol: u32, cx: &Context) -> Self {
+        let (last, credentials) = (&cx.net().last_inode, cx.credentials());
         // netstat takes an inode of one digit for no socket's.
         last.set(last.get().max(9) + 1);
         let owner = (credentials.user.files, credentials.group.files);
@@ -123,8 +125,8 @@ impl Common {
     }
 
     /// For a connection that this listener accepts.
-    pub fn inherit(&self) -> Self {
-        Self { settings: self.settings.clone(), ..Self::new(self.family, self.kind, self.protocol) }
+    pub fn inherit(&self, cx: &Context) -> Self {
+        Self { settings: self.settings.clone(), ..Self::new(self.family, self.kind, self.protocol, cx) }
     }
 
     pub fn is_stream(&self) -> bool {
@@ -135,9 +137,9 @@ impl Common {
         self.protocol == SOL_TCP
     }
 
-    pub fn signal_room(&self) {
+    pub fn signal_room(&self, cx: &crate::sched::Context) {
         if self.was_full.take() {
-            self.signals.wake(POLLOUT);
+            self.signals.wake(POLLOUT, cx);
         }
     }
 }
@@ -178,27 +180,32 @@ impl Incoming {
 
 /// How long a call may wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Patience {
+pub enum Timeout {
     None,
     Until(Nanos),
     Endless,
 }
 
-impl Patience {
+impl Timeout {
     /// `timeout` is as `SO_RCVTIMEO` has it: 0 is no limit.
-    pub fn new(nonblocking: bool, timeout: Nanos) -> Self {
+    pub fn new(nonblocking: bool, timeout: Nanos, cx: &Context) -> Self {
         match timeout {
             _ if nonblocking => Self::None,
             0 => Self::Endless,
-            _ => Self::Until(time::monotonic().saturating_add(timeout)),
+            _ => Self::Until(time::monotonic(cx).saturating_add(timeout)),
         }
     }
 
-    pub fn retry<T>(self, queue: &WaitQueue, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    pub fn retry<C: Layer, T>(
+        self,
+        queue: &WaitQueue,
+        cx: &mut C,
+        mut attempt: impl FnMut(&mut C) -> Result<T>,
+    ) -> Result<T> {
         match self {
-            Self::None => attempt(),
-            Self::Until(deadline) => queue.retry(Some(deadline), attempt),
-            Self::Endless => queue.retry(None, attempt),
+            Self::None => attempt(cx),
+            Self::Until(deadline) => queue.retry(Some(deadline), cx, attempt),
+            Self::Endless => queue.retry(None, cx, attempt),
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use core::cell::Cell;
 
-use crate::time::{Nanos, SECOND};
+use super::Context;
+use crate::sched::time::{Nanos, SECOND};
 
 /// An average counts in parts of this, as `sysinfo` gives it.
 pub const ONE: u64 = 1 << 16;
@@ -37,9 +38,9 @@ impl Load {
     }
 }
 
-pub fn averages() -> [u64; 3] {
-    super::usage::settle();
-    crate::kernel().sched.load.averages.get()
+pub fn averages(cx: &Context) -> [u64; 3] {
+    super::usage::settle(cx);
+    cx.sched().load.averages.get()
 }
 
 #[cfg(test)]

@@ -1,118 +1,101 @@
-//! Green threads, in turn, on each host process.
+//! Locks, waiting, time, device drivers, and green threads that take turns on each virtual processor.
 //!
 //! There is no idle thread. The last one to block waits for the devices: on its own stack until the guest has forked,
-//! and from then on aside, on the host process's private stack.
+//! and from then on on the host process's private stack.
 
-pub mod load;
+mod context;
+mod deferred;
+pub(crate) mod driver;
+pub(crate) mod load;
+mod lock;
 mod priority;
-pub mod usage;
+mod thread;
+pub mod time;
+pub(crate) mod usage;
+pub(crate) mod vcpu;
+pub mod wait;
 
 use alloc::boxed::Box;
-use alloc::rc::{Rc, Weak};
+use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
-pub use priority::Priority;
-pub(crate) use usage::begin_turn;
 use usage::{Account, end_turn};
 
-use crate::driver::Interest;
-use crate::host::{self, Host};
-use crate::kernel::local;
-use crate::task::{self, Thread};
-use crate::time::{self, Deadline, Nanos, Timer};
-use crate::wait::{Events, Watcher};
-use crate::{Errno, Result, arch, kernel, signal};
+use crate::platform::{Machine, Platform, arch};
+use crate::sched::driver::Interest;
+use crate::sched::time::{Deadline, Nanos};
+use crate::sched::vcpu::Vcpu;
+use crate::{Errno, Result};
 
-#[derive(Default)]
+pub use context::{Context, KernelRef, Layer, Layered};
+pub(crate) use context::{layer, process_local};
+pub use deferred::defer;
+pub(crate) use deferred::{accept_deferred, finish_deferred, has_deferred, run_all_deferred, run_deferred};
+pub use lock::Lock;
+pub use priority::Priority;
+pub use thread::{Task, Thread};
+pub(crate) use usage::begin_turn;
+
+/// The lowest layer's part of the kernel.
 pub struct State {
+    platform: &'static dyn Platform,
+    machine: Machine,
+    local: &'static context::Local,
+    new_kernel_thread: fn(&Context) -> Rc<Thread>,
+    pub(crate) drivers: driver::Drivers,
+    timers: time::Timers,
+    vcpus: vcpu::Vcpus,
+    deferred: deferred::Deferred,
     /// Those of threads that have ended.
-    spare_stacks: RefCell<Vec<Stack>>,
+    spare_stacks: Lock<Vec<Stack>>,
     account: Account,
     load: load::Load,
-    /// A thread that is woken now has a device to thank.
+    /// A thread that is woken now was woken by a device.
     is_serving: Cell<bool>,
+}
+
+impl State {
+    pub(crate) fn new(
+        platform: &'static dyn Platform,
+        machine: Machine,
+        new_kernel_thread: fn(&Context) -> Rc<Thread>,
+    ) -> Self {
+        let (drivers, timers, vcpus, deferred, spare_stacks, account, load, is_serving) = Default::default();
+        let local = context::Local::get();
+        Self {
+            platform,
+            machine,
+            local,
+            new_kernel_thread,
+            drivers,
+            timers,
+            vcpus,
+            deferred,
+            spare_stacks,
+            account,
+            load,
+            is_serving,
+        }
+    }
 }
 
 /// The default is the one that the guest started on.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stack {
+pub struct Stack {
     top: u64,
     /// The serial number of a host process that has it mapped.
     mapped_in: Option<u64>,
 }
 
-/// The scheduler's part of a thread.
-pub struct Context {
-    asleep: Cell<bool>,
-    /// None before it starts, and after it has ended.
-    host: RefCell<Option<Rc<Host>>>,
-    stack: Cell<Stack>,
-    stack_pointer: Cell<u64>,
-    /// What it does on an empty stack, if it has yet to.
-    start: RefCell<Option<Box<dyn FnOnce()>>>,
-    /// Only the program's threads have it.
-    pub parked: RefCell<Option<Box<arch::Parked>>>,
-    pub priority: Cell<Priority>,
-    debt: priority::Debt,
-    account: Account,
-    place_in_meter: Cell<usize>,
-    alarm: Timer,
-    this: Weak<Thread>,
-}
-
-impl Context {
-    pub(crate) fn new(this: &Weak<Thread>) -> Self {
-        let thread = this.clone();
-        Self {
-            asleep: Cell::new(false),
-            host: RefCell::new(None),
-            stack: Cell::default(),
-            stack_pointer: Cell::new(0),
-            start: RefCell::new(None),
-            parked: RefCell::new(None),
-            priority: Cell::default(),
-            debt: Default::default(),
-            account: Account::default(),
-            place_in_meter: Cell::new(0),
-            alarm: Timer::new(move || thread.upgrade().iter().for_each(|thread| wake(thread))),
-            this: this.clone(),
-        }
-    }
-
-    pub(crate) fn host(&self) -> Rc<Host> {
-        self.host.borrow().clone().expect("the thread has started, and not ended")
-    }
-
-    pub(crate) fn is_here(&self) -> bool {
-        self.host.borrow().as_deref().is_some_and(|host| core::ptr::eq(host, host::this()))
-    }
-
-    pub fn is_asleep(&self) -> bool {
-        self.asleep.get()
-    }
-
-    /// Whether another host process may be running the program on this thread right now.
-    pub(crate) fn runs_elsewhere(&self) -> bool {
-        let runs = |host: &Host| host.current.borrow().as_ref().is_some_and(|it| core::ptr::eq(&it.context, self));
-        !self.is_here() && self.host.borrow().as_deref().is_some_and(|host| !host.is_aside.get() && runs(host))
-    }
-}
-
-impl Watcher for Thread {
-    fn notify(&self, _: Events) {
-        wake(self);
-    }
-}
-
-pub fn wake(thread: &Thread) {
-    if thread.context.asleep.replace(false)
-        && let Some(host) = &*thread.context.host.borrow()
+pub fn wake(thread: &Thread, cx: &Context) {
+    if thread.sched.asleep.replace(false)
+        && let Some(vcpu) = &*thread.sched.vcpu.read(cx)
     {
-        host.run_queue.borrow_mut().extend(thread.context.this.upgrade());
-        host::alert(host);
-        if kernel().sched.is_serving.get() {
-            host::note_service(host);
+        vcpu.run_queue.write(cx).extend(thread.sched.this.upgrade());
+        vcpu::alert(vcpu, cx);
+        if cx.sched().is_serving.get() {
+            vcpu::note_service(vcpu);
         }
     }
 }
@@ -120,236 +103,254 @@ pub fn wake(thread: &Thread) {
 /// Sleeps until something wakes this thread, which may be for no reason: the caller checks and comes again.
 ///
 /// It fails, without sleeping, with [`Errno::RESTART`] if a signal is pending and `ETIMEDOUT` if the deadline is past.
-pub fn sleep(deadline: Deadline) -> Result<()> {
-    if task::wait_while_stopped() {
+pub fn sleep(deadline: Deadline, cx: &mut Context) -> Result<()> {
+    let thread = cx.current();
+    if thread.wait_while_stopped(cx) {
         return Ok(());
     }
-    if signal::is_pending() {
+    if thread.is_interrupted() {
         return Err(Errno::RESTART);
     }
-    if deadline.is_some_and(|deadline| deadline <= time::monotonic()) {
+    if deadline.is_some_and(|deadline| deadline <= time::monotonic(cx)) {
         return Err(Errno::ETIMEDOUT);
     }
-    sleep_uninterruptibly(deadline);
-    task::wait_while_stopped();
+    sleep_uninterruptibly(deadline, cx);
+    thread.wait_while_stopped(cx);
     Ok(())
 }
 
 /// As [`sleep`], without its checks.
-pub fn sleep_uninterruptibly(deadline: Deadline) {
-    let thread = task::thread();
-    thread.context.alarm.set(deadline);
-    thread.context.asleep.set(true);
-    usage::note(&thread, |turns| turns.waits += 1);
-    run_next(thread.context.stack_pointer.as_ptr());
-    thread.context.alarm.set(None);
+pub fn sleep_uninterruptibly(deadline: Deadline, cx: &mut Context) {
+    let thread = cx.current();
+    thread.sched.alarm.set(deadline, cx);
+    thread.sched.asleep.set(true);
+    usage::note(&thread, |turns| turns.waits += 1, cx);
+    run_next(thread.sched.stack_pointer.as_ptr(), cx);
+    thread.sched.alarm.set(None, cx);
 }
 
 /// Looks at the devices, and lets each thread that can run have a turn.
-pub fn yield_now() {
-    poll_devices();
-    let thread = task::thread();
-    host::this().run_queue.borrow_mut().push_back(thread.clone());
-    run_next(thread.context.stack_pointer.as_ptr());
+pub fn yield_now(cx: &mut Context) {
+    poll_devices(cx);
+    let thread = cx.current();
+    cx.vcpu().run_queue.write(cx).push_back(thread.clone());
+    run_next(thread.sched.stack_pointer.as_ptr(), cx);
 }
 
 /// After each tick of processor time.
-pub(crate) fn on_tick(thread: &Rc<Thread>) {
-    usage::count_tick(thread, arch::tick_was_inside());
-    let rivals = host::this().run_queue.borrow().iter().map(|rival| rival.context.priority.get().weight()).max();
+pub(crate) fn on_tick(cx: &mut Context) {
+    let thread = &cx.current();
+    usage::count_tick(thread, arch::tick_was_inside(), cx);
+    let rivals = cx.vcpu().run_queue.read(cx).iter().map(|rival| rival.sched.priority.get().weight()).max();
     if let Some(greatest_weight) = rivals {
-        thread.context.debt.incur(thread.context.priority.get(), greatest_weight);
-        usage::note(thread, |turns| turns.preemptions += 1);
+        thread.sched.deficit.incur(thread.sched.priority.get(), greatest_weight);
+        usage::note(thread, |turns| turns.preemptions += 1, cx);
     }
-    usage::settle();
-    if host::has_company() {
-        host::appoint_watcher();
+    usage::settle(cx);
+    if vcpu::has_others(cx) {
+        vcpu::wake_device_poller(cx);
     }
-    yield_now();
+    yield_now(cx);
 }
 
 /// Runs the drivers and the timers once, without sleeping. It costs a host call.
-pub fn poll_devices() {
-    drive(|| false, false);
+pub fn poll_devices(cx: &mut Context) {
+    drive(false, false, cx);
 }
 
-/// `in_vain` says that the last sleep ended without a thread to run.
-fn drive(may_sleep: impl Fn() -> bool, in_vain: bool) {
-    let kernel = kernel();
-    let Interest { handles, deadline } = kernel.drivers.prepare();
+/// `was_spurious` says that the last sleep ended without a thread to run.
+fn drive(may_sleep: bool, was_spurious: bool, cx: &mut Context) {
+    let state = cx.sched();
+    cx.vcpu().is_driving.set(true);
+    let Interest { handles, deadline } = state.drivers.prepare(cx);
     let (ready, now);
-    if may_sleep() {
-        let start = end_turn();
-        let deadline = time::earliest(deadline, kernel.timers.next());
-        ready = if host::has_company() {
-            host::sleep(Interest { handles, deadline }, start, in_vain)
+    if may_sleep && cx.vcpu().run_queue.read(cx).is_empty() {
+        let start = end_turn(cx);
+        let deadline = time::earliest(deadline, state.timers.next(cx));
+        ready = if vcpu::has_others(cx) {
+            vcpu::sleep(Interest { handles, deadline }, start, was_spurious, cx)
         } else {
-            kernel.platform.poll(deadline.map_or(Nanos::MAX, |it| it.saturating_sub(start)), !handles, None)
+            state.platform.poll(deadline.map_or(Nanos::MAX, |it| it.saturating_sub(start)), !handles, None)
         };
-        now = begin_turn();
+        now = begin_turn(cx);
     } else {
-        ready = kernel.platform.poll(0, !handles, None);
-        now = time::monotonic();
+        ready = state.platform.poll(0, !handles, None);
+        now = time::monotonic(cx);
     }
-    if host::has_company() {
-        host::bury_the_dead();
+    if vcpu::has_others(cx) {
+        vcpu::reap_killed(cx);
     }
-    kernel.sched.is_serving.set(true);
-    kernel.drivers.service(ready, now);
-    kernel.sched.is_serving.set(false);
-    kernel.timers.ring_due(now);
+    state.is_serving.set(true);
+    state.drivers.service(ready, now, cx);
+    state.is_serving.set(false);
+    state.timers.expire(now, cx);
+    cx.vcpu().is_driving.set(false);
 }
 
 /// Returns when the current thread has its turn again, which may be in another host process.
-fn run_next(save: *mut u64) {
-    if host::this().run_queue.borrow().is_empty() && host::go_aside(save, idle) {
+fn run_next(save: *mut u64, cx: &mut Context) {
+    if cx.vcpu().run_queue.read(cx).is_empty() && vcpu::switch_to_private_stack(save, enter_idle, cx) {
         return;
     }
-    if let Some(resume) = hand_over(wait_for_thread()) {
+    if let Some(resume) = hand_over(wait_for_thread(cx), cx) {
         // SAFETY: the next thread's stack is as it left it, or freshly prepared.
         unsafe { arch::switch_stacks(save, resume) };
     }
 }
 
+extern "C" fn enter_idle() -> ! {
+    // SAFETY: the stack is empty.
+    idle(&mut unsafe { Context::at_entry() })
+}
+
 /// Runs on the private stack.
-pub(crate) extern "C" fn idle() -> ! {
-    let host = host::this();
-    host.is_aside.set(true);
-    if host.threads.borrow().is_empty() {
-        host::leave();
+fn idle(cx: &mut Context) -> ! {
+    cx.vcpu().is_idle.set(true);
+    if cx.vcpu().threads.read(cx).is_empty() {
+        vcpu::leave(cx);
     }
-    let resume = hand_over(wait_for_thread()).unwrap_or_else(|| task::thread().context.stack_pointer.get());
-    host.is_aside.set(false);
+    let resume = hand_over(wait_for_thread(cx), cx).unwrap_or_else(|| cx.current().sched.stack_pointer.get());
+    cx.vcpu().is_idle.set(false);
     // SAFETY: as in `run_next`.
     unsafe { arch::switch_stacks(&mut 0, resume) };
     unreachable!("nothing returns to the private stack")
 }
 
-fn wait_for_thread() -> Rc<Thread> {
-    let (queue, mut in_vain) = (&host::this().run_queue, false);
+fn wait_for_thread(cx: &mut Context) -> Rc<Thread> {
+    let mut was_spurious = false;
     loop {
-        let mut ready = queue.borrow_mut();
+        let mut ready = cx.vcpu().run_queue.write(cx);
         while let Some(next) = ready.pop_front() {
-            if !next.context.debt.passes(next.context.priority.get(), !ready.is_empty()) {
+            if !next.sched.deficit.passes(next.sched.priority.get(), !ready.is_empty()) {
                 return next;
             }
             ready.push_back(next);
         }
         drop(ready);
-        drive(|| queue.borrow().is_empty(), in_vain);
-        in_vain = true;
+        drive(true, was_spurious, cx);
+        was_spurious = true;
     }
 }
 
 /// Makes `next` the current thread, and returns where it goes on. None if it was that already.
-fn hand_over(next: Rc<Thread>) -> Option<u64> {
+fn hand_over(next: Rc<Thread>, cx: &Context) -> Option<u64> {
     extern "C" fn begin() -> ! {
-        let work = task::thread().context.start.take().expect("a new thread has work");
-        work();
-        let thread = task::thread();
-        kernel().sched.spare_stacks.borrow_mut().push(thread.context.stack.get());
-        thread.context.parked.take();
-        depart(&thread);
+        // SAFETY: the stack is empty.
+        let cx = &mut unsafe { Context::at_entry() };
+        let work = cx.current().sched.start.take().expect("a new thread has work");
+        work(cx);
+        let thread = cx.current();
+        cx.sched().spare_stacks.write(cx).push(thread.sched.stack.get());
+        thread.sched.saved.take();
+        depart(&thread, cx);
         drop(thread);
-        run_next(&mut 0);
+        run_next(&mut 0, cx);
         unreachable!("a thread that has ended is never woken")
     }
 
-    let (host, previous, context) = (host::this(), task::thread(), &next.context);
-    if host.is_loaded.replace(true) && previous.context.is_here() {
+    let (vcpu, previous, scheduling) = (cx.vcpu(), cx.current(), &next.sched);
+    if vcpu.is_loaded.replace(true) && previous.sched.is_here(cx) {
         if Rc::ptr_eq(&previous, &next) {
             return None;
         }
-        previous.context.parked.borrow_mut().iter_mut().for_each(|parked| parked.save());
+        previous.sched.saved.write(cx).iter_mut().for_each(|saved| saved.save());
     }
-    end_turn();
-    let stack = context.stack.get().mapped().expect("the host has room for a stack");
-    context.stack.set(stack);
-    if context.start.borrow().is_some() {
+    end_turn(cx);
+    let stack = scheduling.stack.get().mapped(cx).expect("the host has room for a stack");
+    scheduling.stack.set(stack);
+    if scheduling.start.read(cx).is_some() {
         // SAFETY: the stack is new, or its thread has ended.
-        context.stack_pointer.set(unsafe { arch::prepare_stack(stack.top, begin) });
+        scheduling.stack_pointer.set(unsafe { arch::prepare_stack(stack.top, begin) });
     }
-    context.parked.borrow().iter().for_each(|parked| parked.load());
-    local().has_memory.set(next.process.memory.is_on_a_host());
-    let resume = context.stack_pointer.get();
-    host.current.replace(Some(next));
+    scheduling.saved.read(cx).iter().for_each(|saved| saved.load());
+    cx.local().has_memory.set(next.has_memory());
+    let resume = scheduling.stack_pointer.get();
+    vcpu.current.replace(Some(next));
     Some(resume)
 }
 
 impl Stack {
-    pub(crate) fn take() -> Result<Self> {
-        let spare = kernel().sched.spare_stacks.borrow_mut().pop();
-        spare.map_or_else(|| kernel().platform.new_stack().map(|top| Self { top, mapped_in: None }), Ok)
+    pub(crate) fn take(cx: &Context) -> Result<Self> {
+        let spare = cx.sched().spare_stacks.write(cx).pop();
+        spare.map_or_else(|| cx.platform().new_stack().map(|top| Self { top, mapped_in: None }), Ok)
     }
 
-    pub(crate) fn give_back(self) {
-        kernel().sched.spare_stacks.borrow_mut().push(self);
+    pub(crate) fn give_back(self, cx: &Context) {
+        cx.sched().spare_stacks.write(cx).push(self);
     }
 
-    fn mapped(self) -> Result<Self> {
-        let here = Some(host::this().serial);
+    fn mapped(self, cx: &Context) -> Result<Self> {
+        let here = Some(cx.vcpu().serial);
         if self.top != 0 && self.mapped_in != here {
-            kernel().platform.map_stack(self.top)?;
+            cx.platform().map_stack(self.top)?;
         }
         Ok(Self { mapped_in: here, ..self })
     }
 
     /// For a thread of this host process.
-    pub(crate) fn take_mapped() -> Result<Self> {
-        let stack = Self::take()?;
-        stack.mapped().inspect_err(|_| stack.give_back())
+    pub(crate) fn take_mapped(cx: &Context) -> Result<Self> {
+        let stack = Self::take(cx)?;
+        stack.mapped(cx).inspect_err(|_| stack.give_back(cx))
     }
 }
 
 /// Runs `work` on a thread of the library OS's own, which may block, gets no signals, and doesn't keep the guest alive.
 /// It belongs to the first process.
-pub fn spawn(work: impl FnOnce() + 'static) -> Result<()> {
-    start(&task::helper_thread(), Stack::take()?, host::first(), Box::new(work));
+pub fn spawn<C: Layer>(cx: &C, work: impl FnOnce(&mut C) + 'static) -> Result<()> {
+    let cx = cx.base();
+    let work = |cx: &mut Context| work(C::from_base_mut(cx));
+    start((cx.sched().new_kernel_thread)(cx), Stack::take(cx)?, vcpu::first(cx), cx, work);
     Ok(())
 }
 
-pub(crate) fn start(thread: &Rc<Thread>, stack: Stack, host: Rc<Host>, work: Box<dyn FnOnce()>) {
-    thread.context.stack.set(stack);
-    thread.context.start.replace(Some(work));
-    arrive(thread, host, true);
+pub(crate) fn start<C: Layer>(
+    thread: Rc<Thread>,
+    stack: Stack,
+    vcpu: Rc<Vcpu>,
+    cx: &C,
+    work: impl FnOnce(&mut C) + 'static,
+) {
+    thread.sched.stack.set(stack);
+    thread.sched.start.replace(Some(Box::new(|cx| work(C::from_base_mut(cx)))));
+    arrive(&thread, vcpu, true, cx.base());
 }
 
 /// The caller becomes the first thread.
-pub(crate) fn start_first(thread: &Rc<Thread>) {
-    arrive(thread, host::first(), false);
-    kernel().sched.load.start(time::monotonic());
-    usage::start();
+pub(crate) fn start_first(thread: Rc<Thread>, cx: &Context) {
+    arrive(&thread, vcpu::first(cx), false, cx);
+    cx.sched().load.start(time::monotonic(cx));
+    usage::start(cx);
 }
 
-fn arrive(thread: &Rc<Thread>, host: Rc<Host>, is_queued: bool) {
-    host.threads.borrow_mut().push(thread.clone());
-    host.current.borrow_mut().get_or_insert_with(|| thread.clone());
+fn arrive(thread: &Rc<Thread>, vcpu: Rc<Vcpu>, is_queued: bool, cx: &Context) {
+    vcpu.threads.write(cx).push(thread.clone());
+    vcpu.current.write(cx).get_or_insert_with(|| thread.clone());
     if is_queued {
-        host.run_queue.borrow_mut().push_back(thread.clone());
-        host::alert(&host);
+        vcpu.run_queue.write(cx).push_back(thread.clone());
+        vcpu::alert(&vcpu, cx);
     }
-    thread.context.host.replace(Some(host));
+    thread.sched.vcpu.replace(Some(vcpu));
 }
 
-fn depart(thread: &Rc<Thread>) {
-    if let Some(host) = thread.context.host.take() {
-        host.threads.borrow_mut().retain(|other| !Rc::ptr_eq(other, thread));
+fn depart(thread: &Rc<Thread>, cx: &Context) {
+    if let Some(vcpu) = thread.sched.vcpu.take() {
+        vcpu.threads.write(cx).retain(|other| !Rc::ptr_eq(other, thread));
     }
 }
 
 /// Returns in the other host process, without the program's vector state.
-pub(crate) fn move_to(host: Rc<Host>) {
-    let thread = task::thread();
-    depart(&thread);
-    arrive(&thread, host, true);
-    run_next(thread.context.stack_pointer.as_ptr());
+pub(crate) fn move_to(vcpu: Rc<Vcpu>, cx: &mut Context) {
+    let thread = cx.current();
+    depart(&thread, cx);
+    arrive(&thread, vcpu, true, cx);
+    run_next(thread.sched.stack_pointer.as_ptr(), cx);
 }
 
 /// Takes over a thread of a host process that has died. It goes on with its call, if it was in one.
-pub(crate) fn adopt(thread: &Rc<Thread>, was_in_program: bool) {
+pub(crate) fn adopt(thread: &Rc<Thread>, was_in_program: bool, cx: &Context) {
     if was_in_program {
-        thread.context.start.replace(Some(Box::new(task::finish_thread)));
+        thread.sched.start.replace(Some(Box::new(|cx| cx.current().finish(cx))));
     }
-    thread.context.asleep.set(false);
-    arrive(thread, host::this_counted(), true);
+    thread.sched.asleep.set(false);
+    arrive(thread, vcpu::this_counted(cx), true, cx);
 }

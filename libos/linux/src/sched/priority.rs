@@ -4,6 +4,8 @@ use core::cell::Cell;
 
 use linux_raw_sys::general::SCHED_IDLE;
 
+use crate::platform::convert::Integer;
+
 #[derive(Clone, Copy, Default)]
 pub struct Priority {
     pub nice: i32,
@@ -28,17 +30,17 @@ impl Priority {
             }
             weights
         };
-        if self.policy == SCHED_IDLE { OF_IDLE } else { WEIGHTS[(self.nice + 20) as usize] >> 8 }
+        if self.policy == SCHED_IDLE { OF_IDLE } else { WEIGHTS[(self.nice + 20).saturate::<usize>()] >> 8 }
     }
 }
 
 /// A thread that has used up a turn while a weightier one waited passes its next turns, until the two are even.
 #[derive(Default)]
-pub(super) struct Debt(Cell<u32>);
+pub(super) struct Deficit(Cell<u32>);
 
-impl Debt {
+impl Deficit {
     pub fn incur(&self, own: Priority, greatest_weight: u32) {
-        self.0.update(|debt| debt + greatest_weight.saturating_sub(own.weight()));
+        self.0.update(|deficit| deficit.saturating_add(greatest_weight.saturating_sub(own.weight())));
     }
 
     /// Whether the thread passes this turn. One that has no rivals owes nothing any more.

@@ -5,12 +5,11 @@
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use core::ops::Add;
 
-use crate::task::{self, Process, Thread};
-use crate::time::{self, MILLISECOND, Nanos};
-use crate::{host, kernel};
+use super::{Context, Lock, Thread};
+use crate::sched::time::{self, MILLISECOND, Nanos};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -54,7 +53,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// Up to the last tick of its host process. See [`of_process`] for the time up to now.
+    /// Up to the last tick of its host process. [`settle`] brings it up to now.
     pub fn booked(&self) -> Usage {
         self.booked.get()
     }
@@ -73,7 +72,7 @@ impl Account {
 }
 
 fn part(of: Nanos, share: u64, whole: u64) -> Nanos {
-    (u128::from(of) * u128::from(share) / u128::from(whole.max(1))) as Nanos
+    (u128::from(of) * u128::from(share) / u128::from(whole.max(1))).try_into().unwrap_or(Nanos::MAX)
 }
 
 /// What a thread has done on a host process since that last settled.
@@ -89,23 +88,23 @@ pub(super) struct Turns {
 pub struct Meter {
     /// The host's figure when it last settled.
     settled: Cell<Nanos>,
-    unsettled: RefCell<Vec<(Rc<Thread>, Turns)>>,
+    unsettled: Lock<Vec<(Rc<Thread>, Turns)>>,
 }
 
 /// Leaves out what the first host process did before it became the guest.
-pub(super) fn start() {
-    host::this().meter.settled.set(kernel().platform.processor_time());
-    begin_turn();
+pub(super) fn start(cx: &Context) {
+    cx.vcpu().meter.settled.set(cx.platform().processor_time());
+    begin_turn(cx);
 }
 
-pub(crate) fn begin_turn() -> Nanos {
-    let now = time::monotonic();
-    host::this().turn_start.set(now);
+pub(crate) fn begin_turn(cx: &Context) -> Nanos {
+    let now = time::monotonic(cx);
+    cx.vcpu().turn_start.set(now);
     now
 }
 
-pub(super) fn note(thread: &Rc<Thread>, change: impl FnOnce(&mut Turns)) {
-    let (mut unsettled, place) = (host::this().meter.unsettled.borrow_mut(), &thread.context.place_in_meter);
+pub(super) fn note(thread: &Rc<Thread>, change: impl FnOnce(&mut Turns), cx: &Context) {
+    let (mut unsettled, place) = (cx.vcpu().meter.unsettled.write(cx), &thread.sched.place_in_meter);
     if !unsettled.get(place.get()).is_some_and(|(it, _)| Rc::ptr_eq(it, thread)) {
         place.set(unsettled.len());
         unsettled.push((thread.clone(), Turns::default()));
@@ -114,54 +113,50 @@ pub(super) fn note(thread: &Rc<Thread>, change: impl FnOnce(&mut Turns)) {
 }
 
 /// Notes the time since the turn began, and begins another.
-pub(super) fn end_turn() -> Nanos {
-    let start = host::this().turn_start.get();
-    let now = begin_turn();
-    note(&task::thread(), |turns| turns.length += now - start);
+pub(super) fn end_turn(cx: &Context) -> Nanos {
+    let start = cx.vcpu().turn_start.get();
+    let now = begin_turn(cx);
+    note(&cx.current(), |turns| turns.length += now - start, cx);
     now
 }
 
-fn accounts(thread: &Thread) -> [&Account; 3] {
-    [&kernel().sched.account, &thread.process.account, &thread.context.account]
+fn accounts<'a>(thread: &'a Thread, cx: &Context) -> [&'a Account; 3] {
+    [&cx.sched().account, thread.process_account(), &thread.sched.account]
 }
 
 /// Books all that this host process has used.
-pub(crate) fn settle() {
-    let (now, host) = (end_turn(), host::this());
-    let figure = kernel().platform.processor_time();
-    let (used, unsettled) = (figure.saturating_sub(host.meter.settled.replace(figure)), host.meter.unsettled.take());
+pub(crate) fn settle(cx: &Context) {
+    let (now, vcpu) = (end_turn(cx), cx.vcpu());
+    let figure = cx.platform().processor_time();
+    let (used, unsettled) = (figure.saturating_sub(vcpu.meter.settled.replace(figure)), vcpu.meter.unsettled.take());
     let whole = unsettled.iter().map(|(_, turns)| turns.length).sum();
     for (thread, turns) in &unsettled {
-        accounts(thread).iter().for_each(|account| account.book(part(used, turns.length, whole), turns));
+        accounts(thread, cx).iter().for_each(|account| account.book(part(used, turns.length, whole), turns));
     }
-    kernel().sched.load.add(whole * (1 + host.run_queue.borrow().len() as u64), now);
+    cx.sched().load.add(whole * (1 + vcpu.run_queue.read(cx).len() as u64), now);
 }
 
-pub(super) fn count_tick(thread: &Thread, was_inside: bool) {
-    for Account { ticks, .. } in accounts(thread) {
+pub(super) fn count_tick(thread: &Thread, was_inside: bool, cx: &Context) {
+    for Account { ticks, .. } in accounts(thread, cx) {
         ticks.update(|[in_program, inside]| [in_program + u64::from(!was_inside), inside + u64::from(was_inside)]);
     }
 }
 
-pub fn of_guest() -> Usage {
-    settle();
-    kernel().sched.account.booked()
+pub fn of_guest(cx: &Context) -> Usage {
+    settle(cx);
+    cx.sched().account.booked()
 }
 
-pub fn of_process(process: &Process) -> Usage {
-    settle();
-    process.usage()
-}
-
-pub fn of_thread(thread: &Thread) -> Usage {
-    settle();
-    Usage { peak: thread.process.usage().peak, ..thread.context.account.booked() }
+/// What the thread has used up to now. It leaves the peak to the task layer.
+pub fn of_thread(thread: &Thread, cx: &Context) -> Usage {
+    settle(cx);
+    thread.sched.account.booked()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::time::SECOND;
+    use crate::sched::time::SECOND;
 
     #[test]
     fn time_is_split_as_the_ticks_fell_and_neither_sum_falls() {
@@ -179,8 +174,9 @@ mod tests {
 
     #[test]
     fn time_in_which_the_host_ran_something_else_does_not_count() {
-        crate::testing::compute(SECOND);
-        kernel().platform.poll(5 * SECOND, 0, None);
-        assert_eq!(of_process(&task::process()).total(), SECOND);
+        let cx = crate::testing::start();
+        crate::testing::compute(SECOND, cx);
+        cx.platform().poll(5 * SECOND, 0, None);
+        assert_eq!(of_guest(cx).total(), SECOND);
     }
 }

@@ -1,25 +1,25 @@
 //! How processes begin.
 
-use alloc::boxed::Box;
 use alloc::rc::Rc;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{CAP_SYS_ADMIN, CAP_SYS_RESOURCE, RLIMIT_NPROC, SIGKILL};
 
-use super::family::{self, Family};
-use super::life::{STACK_COST, finish_thread, live};
-use super::{Ending, Process, Settings, Thread, new_id, processes, sandbox};
-use crate::host::{self, Host};
-use crate::memory::{self, ProcessMemory};
+use super::family::Family;
+use super::lifecycle::{STACK_COST, finish_thread, run_thread};
+use super::{Context, Ending, Process, Settings, Thread, family, new_id, processes, sandbox};
+use crate::fs::log;
+use crate::memory::user::UserPtr;
+use crate::mm::{ProcessMemory, code};
 use crate::platform::Forking;
-use crate::sched::{self, Stack};
-use crate::time::{self, MILLISECOND};
-use crate::user::UserPtr;
-use crate::{Errno, Result, code, kernel, log, task};
+use crate::sched::time::{self, MILLISECOND};
+use crate::sched::vcpu::{self, Vcpu};
+use crate::sched::{Lock, Stack};
+use crate::{Errno, Result, memory, mm, sched, task};
 
 /// How a child differs from its parent.
 #[derive(Default)]
-pub struct Birth {
+pub struct ForkOptions {
     /// As for `vfork`: the child runs in its parent's memory and host process, until it executes a program.
     pub borrows_memory: bool,
     /// 0 for the parent's.
@@ -31,12 +31,15 @@ pub struct Birth {
 }
 
 /// Fails as `fork` does if the guest has no second process to give, and says why the first time.
-fn forking() -> Result<&'static dyn Forking> {
-    kernel().platform.forking().map_err(|cause| {
-        if !kernel().tasks.explained_refusal.replace(true) {
+fn forking(cx: &Context) -> Result<&'static dyn Forking> {
+    cx.platform().forking().map_err(|cause| {
+        if !cx.tasks().explained_refusal.replace(true) {
             match cause {
-                Errno::EINVAL => log!("the program gets ENOSYS for a new process, since the guest runs with --no-fork"),
+                Errno::EINVAL => {
+                    log!(cx, "the program gets ENOSYS for a new process, since the guest runs with --no-fork")
+                }
                 _ => log!(
+                    cx,
                     "the program gets ENOSYS for a new process, since the host refused the guest a user namespace \
                      ({cause:?}); see `solo5-nabla doctor`"
                 ),
@@ -46,46 +49,46 @@ fn forking() -> Result<&'static dyn Forking> {
     })
 }
 
-fn check_count() -> Result<()> {
-    let (table, limit) = (&kernel().tasks, forking()?.limit());
-    if table.processes.borrow().len() >= limit && !table.explained_limit.replace(true) {
-        log!("the guest has its limit of {limit} processes, and gets EAGAIN for more; raise --pids-limit");
+fn check_count(cx: &Context) -> Result<()> {
+    let (table, limit) = (&cx.tasks(), forking(cx)?.limit());
+    if table.processes.read(cx).len() >= limit && !table.explained_limit.replace(true) {
+        log!(cx, "the guest has its limit of {limit} processes, and gets EAGAIN for more; raise --pids-limit");
     }
-    if table.is_closing.get() || table.processes.borrow().len() >= limit { Err(Errno::EAGAIN) } else { Ok(()) }
+    if table.is_closing.get() || table.processes.read(cx).len() >= limit { Err(Errno::EAGAIN) } else { Ok(()) }
 }
 
 /// `RLIMIT_NPROC` counts a user's threads, and those of its processes that have yet to be waited for.
-pub(super) fn check_user_limit() -> Result<()> {
-    let (caller, limit) = (task::credentials(), task::process().limits.current(RLIMIT_NPROC));
+pub(super) fn check_user_limit(cx: &Context) -> Result<()> {
+    let (caller, limit) = (cx.credentials(), cx.limit(RLIMIT_NPROC));
     if limit == u64::MAX || caller.user.real == 0 || caller.can(CAP_SYS_RESOURCE) || caller.can(CAP_SYS_ADMIN) {
         return Ok(());
     }
-    let of_user = processes().into_iter().filter(|it| it.credentials().user.real == caller.user.real);
-    let count: usize = of_user.map(|process| process.threads.borrow().len().max(1)).sum();
+    let of_user = processes(cx).into_iter().filter(|it| it.credentials(cx).user.real == caller.user.real);
+    let count: usize = of_user.map(|process| process.threads.read(cx).len().max(1)).sum();
     if (count as u64) < limit { Ok(()) } else { Err(Errno::EAGAIN) }
 }
 
 /// `copied` is how many bytes of private memory the child gets.
-fn check_room(copied: usize) -> Result<()> {
-    check_count()?;
-    check_user_limit()?;
-    if task::thread().signals.is_ending() {
+fn check_room(copied: usize, cx: &Context) -> Result<()> {
+    check_count(cx)?;
+    check_user_limit(cx)?;
+    if cx.thread().signals.is_ending() {
         return Err(Errno::EAGAIN);
     }
-    memory::ensure_room(copied + STACK_COST).inspect_err(|_| {
-        if !kernel().tasks.explained_shortage.replace(true) {
-            log!("a fork gets ENOMEM, since the child's copy of {} MiB doesn't fit; raise --mem", copied >> 20);
+    memory::ensure_room(copied + STACK_COST, cx).inspect_err(|_| {
+        if !cx.tasks().explained_shortage.replace(true) {
+            log!(cx, "a fork gets ENOMEM, since the child's copy of {} MiB doesn't fit; raise --mem", copied >> 20);
         }
     })
 }
 
 /// A process that has ended counts against the host's limit for a moment more.
-fn new_host(check: impl Fn() -> Result<()>) -> Result<Rc<Host>> {
-    const PATIENCE: u32 = 1000;
-    for _ in 0..PATIENCE {
-        check()?;
-        match host::fork() {
-            Err(Errno::EAGAIN) => sched::sleep_uninterruptibly(time::after(MILLISECOND)),
+fn new_vcpu(cx: &mut Context, check: impl Fn(&Context) -> Result<()>) -> Result<Rc<Vcpu>> {
+    const ATTEMPTS: u32 = 1000;
+    for _ in 0..ATTEMPTS {
+        check(cx)?;
+        match vcpu::fork(cx) {
+            Err(Errno::EAGAIN) => sched::sleep_uninterruptibly(time::after(MILLISECOND, cx), cx),
             outcome => return outcome,
         }
     }
@@ -94,14 +97,15 @@ fn new_host(check: impl Fn() -> Result<()>) -> Result<Rc<Host>> {
 
 impl Process {
     /// All that a child has from its parent, but for its memory and its thread.
-    fn inherit(parent: &Rc<Self>, memory: ProcessMemory, exit_signal: u32) -> Self {
+    fn inherit(parent: &Rc<Self>, memory: ProcessMemory, exit_signal: u32, cx: &Context) -> Self {
         Self {
-            id: new_id(),
-            descriptors: parent.descriptors.clone(),
-            fs: parent.fs.clone(),
+            id: new_id(cx),
+            descriptors: Rc::new((*parent.descriptors).clone()),
+            directories: Rc::new((*parent.directories).clone()),
+            started: time::monotonic(cx),
             limits: parent.limits.clone(),
             memory,
-            program: RefCell::new(parent.program.borrow().clone()),
+            program: Lock::new(parent.program.get()),
             signals: parent.signals.for_child(),
             settings: Settings {
                 is_subreaper: Cell::new(false),
@@ -109,99 +113,104 @@ impl Process {
                 ..parent.settings.clone()
             },
             sandbox: parent.sandbox.clone(),
-            family: Family::of_child(parent, exit_signal),
+            family: Family::of_child(parent, exit_signal, cx),
             ..Self::default()
         }
     }
 }
 
 /// Makes a child whose one thread returns 0 from the current call. It runs once the caller returns or blocks.
-pub fn fork(birth: &Birth) -> Result<Rc<Thread>> {
-    let parent = task::thread();
+pub fn fork(options: &ForkOptions, cx: &mut Context) -> Result<Rc<Thread>> {
+    let parent = cx.thread();
     let space = &parent.process.memory;
-    let stack = Stack::take()?;
-    let host = if birth.borrows_memory {
-        check_room(0).map(|()| parent.context.host())
+    let stack = Stack::take(cx)?;
+    let vcpu = if options.borrows_memory {
+        check_room(0, cx).map(|()| parent.sched.vcpu())
     } else {
-        code::count_childrens_traps(&parent);
-        new_host(|| check_room(space.inherited_bytes()))
+        code::count_childrens_traps(space, &parent.code_rights(), cx);
+        new_vcpu(cx, |cx| check_room(space.inherited_bytes(cx), cx))
     };
-    let host = host.inspect_err(|_| stack.give_back())?;
+    let vcpu = vcpu.inspect_err(|_| stack.give_back(cx))?;
 
-    let memory = if birth.borrows_memory { space.lend() } else { space.copy() };
-    let process = Rc::new(Process::inherit(&parent.process, memory, birth.exit_signal));
-    let confinement = sandbox::confine_by_image(&parent.process, &process);
-    let child = parent.copy(process.id, process.clone(), birth.stack, birth.thread_pointer);
+    let memory = if options.borrows_memory { space.lend() } else { space.copy(cx) };
+    let process = Rc::new(Process::inherit(&parent.process, memory, options.exit_signal, cx));
+    let confinement = sandbox::confine_by_image(&parent.process, &process, cx);
+    let child = parent.copy(process.id, process.clone(), options.stack, options.thread_pointer, cx);
     child.signals.alternate_stack.set(parent.signals.alternate_stack.get());
-    family::register(&process);
-    if !birth.borrows_memory {
-        host.owner.replace(Rc::downgrade(&process));
+    family::register(&process, cx);
+    if !options.borrows_memory {
+        super::set_owner(&vcpu, &process);
     }
-    let (id_at, is_copy) = (UserPtr::new(birth.id_at), !birth.borrows_memory);
-    let work = move || {
-        if is_copy {
-            task::process().memory.settle_in_child();
-            if confinement.is_some_and(|rules| sandbox::settle(rules).is_err()) {
-                task::exit_process(127);
-            }
+    let (id_at, is_copy) = (UserPtr::new(options.id_at), !options.borrows_memory);
+    let work = move |cx: &mut Context| {
+        if is_copy
+            && (cx.process().memory.withhold_in_child(cx).is_err()
+                || confinement.is_some_and(|rules| sandbox::withhold_memory(rules, cx).is_err()))
+        {
+            task::exit_process(127, cx);
         }
-        _ = id_at.write_unless_null(task::process().id);
-        live();
+        _ = id_at.write_unless_null(cx.process_id(), cx);
+        run_thread(cx);
     };
-    sched::start(&child, stack, host, Box::new(work));
+    sched::start(child.clone(), stack, vcpu, cx, work);
     Ok(child)
 }
 
 /// Holds the parent of a `vfork` until the child has executed a program or ended.
-pub fn wait_for_program(child: &Process, has_lent: bool) {
-    let (thread, watcher) = (task::thread(), crate::wait::current_watcher());
-    child.family.changed.add(watcher.clone());
+pub fn wait_for_program(child: &Process, has_lent: bool, cx: &mut Context) {
+    let (thread, watcher) = (cx.thread(), crate::sched::wait::current_watcher(cx));
+    child.family.changed.add(watcher.clone(), cx);
     let is_underway = || !child.family.has_executed.get() && child.ending().is_none() && !thread.signals.is_ending();
     while child.memory.is_borrowed() || !has_lent && is_underway() {
         // The memory goes with its owner, and so must the child.
         if thread.signals.is_ending() {
-            task::end_process(child, Ending::Killed(SIGKILL));
+            task::end_process(child, Ending::Killed(SIGKILL), cx);
         }
-        sched::sleep_uninterruptibly(None);
+        sched::sleep_uninterruptibly(None, cx);
     }
-    child.family.changed.remove(&watcher);
+    child.family.changed.remove(&watcher, cx);
 }
 
 /// Before a new program is loaded: a process that has no memory of its own moves to a host process of its own.
-pub(crate) fn move_out() -> Result<()> {
-    let thread = task::thread();
-    if thread.process.memory.is_lodger() {
-        let host = new_host(|| if thread.signals.is_ending() { Err(Errno::EINTR) } else { Ok(()) })?;
-        host.owner.replace(Rc::downgrade(&thread.process));
-        thread.process.memory.become_own();
-        thread.process.family.changed.wake(0);
-        sched::move_to(host);
-        memory::clear_host();
+pub(crate) fn leave_shared_vcpu(cx: &mut Context) -> Result<()> {
+    let thread = cx.thread();
+    if thread.process.memory.shares_vcpu() {
+        let vcpu = new_vcpu(cx, |_| if thread.signals.is_ending() { Err(Errno::EINTR) } else { Ok(()) })?;
+        super::set_owner(&vcpu, &thread.process);
+        thread.process.memory.become_own(cx);
+        thread.process.family.changed.wake(0, cx);
+        sched::move_to(vcpu, cx);
+        mm::clear_host(cx);
     }
     // For a parent that waits without having lent its memory.
-    thread.process.family.changed.wake(0);
+    thread.process.family.changed.wake(0, cx);
     Ok(())
 }
 
-/// Starts a process without a parent, in a session of its own, with no memory and no descriptors. It doesn't block.
+/// Starts a process without a parent, in a session of its own, with no memory and no descriptors.
 ///
 /// `start` runs on the new process's thread, as root, and ends by executing a program. If it fails instead, the process
 /// exits as a shell's child would.
-pub fn spawn(start: impl FnOnce() -> Result<()> + 'static) -> Result<Rc<Process>> {
-    check_count()?;
-    let (stack, id) = (Stack::take()?, new_id());
-    let process =
-        Rc::new(Process { id, memory: ProcessMemory::none(), family: Family::of_leader(id), ..Process::default() });
+pub fn spawn(cx: &Context, start: impl FnOnce(&mut Context) -> Result<()> + 'static) -> Result<Rc<Process>> {
+    check_count(cx)?;
+    let (stack, id) = (Stack::take(cx)?, new_id(cx));
+    let process = Rc::new(Process {
+        id,
+        memory: ProcessMemory::none(),
+        family: Family::of_leader(id),
+        started: time::monotonic(cx),
+        ..Process::default()
+    });
     let thread = Thread::new(id, process.clone(), Rc::default());
-    process.threads.borrow_mut().push(thread.clone());
-    family::register(&process);
-    let work = move || match start() {
-        Ok(()) if !task::process().memory.is_lodger() => live(),
+    process.threads.write(cx).push(thread.clone());
+    family::register(&process, cx);
+    let work = move |cx: &mut Context| match start(cx) {
+        Ok(()) if !cx.process().memory.shares_vcpu() => run_thread(cx),
         outcome => {
-            task::exit_process(if outcome == Err(Errno::ENOENT) { 127 } else { 126 });
-            finish_thread();
+            task::exit_process(if outcome == Err(Errno::ENOENT) { 127 } else { 126 }, cx);
+            finish_thread(cx);
         }
     };
-    sched::start(&thread, stack, host::first(), Box::new(work));
+    sched::start(thread, stack, vcpu::first(cx), cx, work);
     Ok(process)
 }

@@ -1,45 +1,56 @@
-//! Threads and processes.
+//! Threads, processes, signals and futexes.
 
-mod capabilities;
-mod credentials;
+mod access;
+pub mod clock;
 mod family;
 mod fork;
-mod life;
-mod limits;
+pub mod futex;
+mod hooks;
+mod lifecycle;
+pub mod oom;
 pub mod pidfd;
 mod quota;
 pub mod sandbox;
+pub mod seccomp;
+pub mod signal;
 pub mod title;
+pub mod trace;
 
 use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::any::Any;
+use core::cell::Cell;
 
-pub use capabilities::{Capabilities, FileCapabilities, SecureBit};
-pub use credentials::{Credentials, Grant, Ids};
+use crate::fs::descriptors;
+use crate::fs::file::OpenFile;
+use crate::sched::Lock;
+use crate::sched::time::Nanos;
+use crate::sched::usage::{self, Account, Usage};
+use crate::sched::wait::WaitQueue;
+use crate::security::{Credentials, Limits, Sandbox};
+use crate::{Errno, Result, fs, mm, net, sched};
+
 pub use family::*;
 pub use fork::*;
-pub use life::*;
-pub use limits::{Limit, Limits};
+pub use hooks::Hooks;
+pub use lifecycle::*;
 pub use quota::Charge;
-
-use crate::file::OpenFile;
-use crate::sched::usage::{Account, Usage};
-use crate::time::{self, Nanos};
-use crate::wait::WaitQueue;
-use crate::{Errno, Result, arch, descriptors, fs, host, ipc, kernel, memory, sched, signal};
 
 pub const LONGEST_NAME: usize = 15;
 const FIRST_ID: i32 = 1;
 
+sched::layer!(Context over net::Context, with tasks: State);
+
 #[derive(Default)]
-pub struct Table {
+pub struct State {
     last_id: Cell<i32>,
     ids_wrapped: Cell<bool>,
     /// By id, until they have been waited for.
-    processes: RefCell<BTreeMap<i32, Rc<Process>>>,
+    processes: Lock<BTreeMap<i32, Rc<Process>>>,
     quotas: quota::Quotas,
+    futexes: futex::Table,
+    sandboxes: sandbox::State,
     /// The first process has ended, and no more may begin.
     is_closing: Cell<bool>,
     /// Each reason why a fork fails is given once.
@@ -48,43 +59,34 @@ pub struct Table {
     explained_shortage: Cell<bool>,
     /// Woken when any process is sent a signal: a signalfd reads those of whichever process uses it.
     pub signal_arrivals: WaitQueue,
-    pub host_name: RefCell<Vec<u8>>,
-    pub domain_name: RefCell<Option<Vec<u8>>>,
+    pub host_name: Lock<Vec<u8>>,
+    pub domain_name: Lock<Option<Vec<u8>>>,
 }
 
 #[derive(Default)]
 pub struct Process {
     pub id: i32,
-    pub descriptors: descriptors::Table,
-    /// The working directory and the umask.
-    pub fs: fs::Context,
+    pub descriptors: Rc<descriptors::Table>,
+    pub directories: Rc<fs::Directories>,
     pub limits: Limits,
-    pub memory: memory::ProcessMemory,
-    pub program: RefCell<Program>,
+    pub memory: mm::ProcessMemory,
+    pub program: Lock<Program>,
     /// The program's threads, oldest first.
-    pub threads: RefCell<Vec<Rc<Thread>>>,
+    pub threads: Lock<Vec<Rc<Thread>>>,
     pub signals: signal::ProcessSignals,
     pub settings: Settings,
-    pub sandbox: sandbox::Sandbox,
+    pub sandbox: Sandbox,
     pub family: Family,
-    pub born: Birthday,
+    /// On the monotonic clock.
+    pub started: Nanos,
     pub account: Account,
     /// How it will end.
     status: Cell<Ending>,
     is_exiting: Cell<bool>,
     thread_ended: WaitQueue,
     /// These stand in for its threads once they have ended; the first only until it has been waited for.
-    last_thread: RefCell<Option<Rc<Thread>>>,
-    last_credentials: RefCell<Rc<Credentials>>,
-}
-
-/// On the monotonic clock.
-pub struct Birthday(pub Nanos);
-
-impl Default for Birthday {
-    fn default() -> Self {
-        Self(time::monotonic())
-    }
+    last_thread: Lock<Option<Rc<Thread>>>,
+    last_credentials: Lock<Rc<Credentials>>,
 }
 
 impl Process {
@@ -93,8 +95,8 @@ impl Process {
     }
 
     /// Its oldest thread, or else its last.
-    pub fn leader(&self) -> Option<Rc<Thread>> {
-        self.threads.borrow().first().cloned().or_else(|| self.last_thread.borrow().clone())
+    pub fn leader(&self, cx: &Context) -> Option<Rc<Thread>> {
+        self.threads.read(cx).first().cloned().or_else(|| self.last_thread.get())
     }
 
     /// Up to its last tick, or to its end.
@@ -102,12 +104,18 @@ impl Process {
         Usage { peak: self.memory.footprint.peak(), ..self.account.booked() }
     }
 
-    pub fn credentials(&self) -> Rc<Credentials> {
-        self.threads.borrow().first().map_or(&self.last_credentials, |thread| &thread.credentials).borrow().clone()
+    /// Up to now.
+    pub fn current_usage(&self, cx: &Context) -> Usage {
+        usage::settle(cx);
+        self.usage()
     }
 
-    fn thread(&self, id: i32) -> Option<Rc<Thread>> {
-        self.threads.borrow().iter().find(|thread| thread.id.get() == id).cloned()
+    pub fn credentials(&self, cx: &Context) -> Rc<Credentials> {
+        self.threads.read(cx).first().map_or(&self.last_credentials, |thread| &thread.credentials).get()
+    }
+
+    fn thread(&self, id: i32, cx: &Context) -> Option<Rc<Thread>> {
+        self.threads.read(cx).iter().find(|thread| thread.id.get() == id).cloned()
     }
 }
 
@@ -134,112 +142,172 @@ pub struct Program {
     pub is_registered_for_barriers: Cell<bool>,
 }
 
-pub struct Thread {
+pub type Thread = sched::Thread<ThreadState>;
+
+/// This layer's part of a thread.
+pub struct ThreadState {
     /// `execve` makes it the process's.
     pub id: Cell<i32>,
-    pub(crate) frame: arch::Frame,
+
     /// The addresses given to `set_tid_address` and `set_robust_list`.
     pub clear_on_exit: Cell<u64>,
     pub robust_list: Cell<u64>,
     pub process: Rc<Process>,
-    pub credentials: RefCell<Rc<Credentials>>,
-    pub name: RefCell<Vec<u8>>,
+    pub credentials: Lock<Rc<Credentials>>,
+    pub name: Lock<Vec<u8>>,
     pub signals: signal::ThreadSignals,
-    pub(crate) semaphore_undo: RefCell<Option<Rc<ipc::semaphores::Undo>>>,
-    pub(crate) context: sched::Context,
+    /// What the IPC layer undoes when the last thread that shares it has ended.
+    pub semaphore_undo: Lock<Option<Rc<dyn Any>>>,
 }
 
 impl Thread {
     fn new(id: i32, process: Rc<Process>, credentials: Rc<Credentials>) -> Rc<Self> {
-        Rc::new_cyclic(|this| Self {
+        Self::with_task(ThreadState {
             id: Cell::new(id),
-            frame: arch::Frame::default(),
             clear_on_exit: Cell::new(0),
             robust_list: Cell::new(0),
             process,
-            credentials: RefCell::new(credentials),
-            name: RefCell::default(),
+            credentials: Lock::new(credentials),
+            name: Lock::default(),
             signals: Default::default(),
-            semaphore_undo: RefCell::new(None),
-            context: sched::Context::new(this),
+            semaphore_undo: Lock::new(None),
         })
+    }
+
+    /// Up to now.
+    pub fn current_usage(&self, cx: &Context) -> Usage {
+        Usage { peak: self.process.usage().peak, ..usage::of_thread(self, cx) }
+    }
+
+    /// What decides whether a parent and its child share what they learn about their code.
+    pub fn code_rights(&self) -> mm::code::Rights {
+        let (sandbox, is_undumpable) = (self.process.sandbox.number(), self.process.settings.is_undumpable.get());
+        mm::code::Rights { credentials: self.credentials.get(), sandbox, is_undumpable }
     }
 }
 
-#[inline]
-pub fn thread() -> Rc<Thread> {
-    host::this().current.borrow().clone().expect("a thread is running")
+/// These are about the current thread. The last five take the place of the file layer's, which go through a trait.
+impl Context {
+    #[inline]
+    pub fn thread(&self) -> Rc<Thread> {
+        // SAFETY: every thread is made by `Thread::new`.
+        unsafe { Rc::from_raw(Rc::into_raw(self.current()).cast()) }
+    }
+
+    #[inline]
+    fn with_thread<T>(&self, look: impl FnOnce(&Thread) -> T) -> T {
+        let current = self.vcpu().current.read(self);
+        let thread: &sched::Thread = current.as_ref().expect("a thread is running");
+        // SAFETY: as above.
+        look(unsafe { &*core::ptr::from_ref(thread).cast() })
+    }
+
+    #[inline]
+    pub fn process(&self) -> Rc<Process> {
+        self.with_thread(|thread| thread.process.clone())
+    }
+
+    #[inline]
+    pub fn process_id(&self) -> i32 {
+        self.with_thread(|thread| thread.process.id)
+    }
+
+    pub fn credentials(&self) -> Rc<Credentials> {
+        self.with_thread(|thread| thread.credentials.get())
+    }
+
+    #[inline]
+    pub fn descriptors(&self) -> Rc<descriptors::Table> {
+        self.with_thread(|thread| thread.process.descriptors.clone())
+    }
+
+    pub fn directories(&self) -> Rc<fs::Directories> {
+        self.with_thread(|thread| thread.process.directories.clone())
+    }
+
+    #[inline]
+    pub fn limit(&self, resource: u32) -> u64 {
+        self.with_thread(|thread| thread.process.limits.current(resource))
+    }
 }
 
-#[inline]
-pub fn process() -> Rc<Process> {
-    host::this().current.borrow().as_ref().expect("a thread is running").process.clone()
+/// The process whose memory it holds.
+pub fn owner_of(vcpu: &sched::vcpu::Vcpu) -> Option<Rc<Process>> {
+    vcpu.owner.get()?.upgrade()?.downcast().ok()
 }
 
-pub fn credentials() -> Rc<Credentials> {
-    thread().credentials.borrow().clone()
+fn set_owner(vcpu: &sched::vcpu::Vcpu, process: &Rc<Process>) {
+    let owner = Rc::downgrade(process);
+    vcpu.owner.replace(Some(owner));
 }
 
 /// By id, so the first comes first. Those that have ended are among them until they have been waited for.
-pub fn processes() -> Vec<Rc<Process>> {
-    kernel().tasks.processes.borrow().values().cloned().collect()
+pub fn processes(cx: &Context) -> Vec<Rc<Process>> {
+    cx.tasks().processes.read(cx).values().cloned().collect()
 }
 
 /// The program's threads, in all processes.
-pub fn threads() -> Vec<Rc<Thread>> {
-    kernel().tasks.processes.borrow().values().flat_map(|process| process.threads.borrow().clone()).collect()
+pub fn threads(cx: &Context) -> Vec<Rc<Thread>> {
+    cx.tasks().processes.read(cx).values().flat_map(|process| process.threads.get()).collect()
 }
 
-pub fn last_id() -> i32 {
-    kernel().tasks.last_id.get()
+pub fn last_id(cx: &Context) -> i32 {
+    cx.tasks().last_id.get()
 }
 
-pub fn first_process() -> Rc<Process> {
-    kernel().tasks.processes.borrow()[&FIRST_ID].clone()
+pub fn first_process(cx: &Context) -> Rc<Process> {
+    cx.tasks().processes.read(cx)[&FIRST_ID].clone()
 }
 
 /// 0 is the current one.
-pub fn find_thread(id: i32) -> Result<Rc<Thread>> {
-    let anywhere = || kernel().tasks.processes.borrow().values().find_map(|process| process.thread(id));
-    if id == 0 { Ok(thread()) } else { process().thread(id).or_else(anywhere).ok_or(Errno::ESRCH) }
+pub fn find_thread(id: i32, cx: &Context) -> Result<Rc<Thread>> {
+    let anywhere = || cx.tasks().processes.read(cx).values().find_map(|process| process.thread(id, cx));
+    if id == 0 { Ok(cx.thread()) } else { cx.process().thread(id, cx).or_else(anywhere).ok_or(Errno::ESRCH) }
 }
 
 /// As [`find_thread`], in the current process alone.
-pub fn find_own_thread(id: i32) -> Result<Rc<Thread>> {
-    if id == 0 { Ok(thread()) } else { process().thread(id).ok_or(Errno::ESRCH) }
+pub fn find_own_thread(id: i32, cx: &Context) -> Result<Rc<Thread>> {
+    if id == 0 { Ok(cx.thread()) } else { cx.process().thread(id, cx).ok_or(Errno::ESRCH) }
 }
 
 /// 0 is the current one. As on Linux, the id of any of its threads will do.
-pub fn find_process(id: i32) -> Result<Rc<Process>> {
-    let found = kernel().tasks.processes.borrow().get(&id).cloned();
-    found.map_or_else(|| find_thread(id).map(|thread| thread.process.clone()), Ok)
+pub fn find_process(id: i32, cx: &Context) -> Result<Rc<Process>> {
+    let found = cx.tasks().processes.read(cx).get(&id).cloned();
+    found.map_or_else(|| find_thread(id, cx).map(|thread| thread.process.clone()), Ok)
 }
 
-fn new_id() -> i32 {
+fn new_id(cx: &Context) -> i32 {
     /// Linux's `pid_max`.
     const IDS: i32 = 1 << 22;
-    let Table { last_id, ids_wrapped, .. } = &kernel().tasks;
+    let State { last_id, ids_wrapped, .. } = &cx.tasks();
     loop {
         ids_wrapped.set(ids_wrapped.get() || last_id.get() + 1 == IDS);
         last_id.set(last_id.get() % (IDS - 1) + 1);
         let id = last_id.get();
-        let is_taken =
-            || find_process(id).is_ok() || processes().iter().any(|it| it.group() == id || it.session() == id);
+        let is_taken = || {
+            processes(cx)
+                .iter()
+                .any(|it| [it.id, it.group(), it.session()].contains(&id) || it.thread(id, cx).is_some())
+        };
         if !ids_wrapped.get() || !is_taken() {
             return id;
         }
     }
 }
 
-pub(crate) fn first_thread() -> Rc<Thread> {
-    let process = Rc::new(Process { id: new_id(), family: Family::of_leader(FIRST_ID), ..Process::default() });
-    register(&process);
-    host::this().owner.replace(Rc::downgrade(&process));
+/// Makes the caller the first thread of the first process.
+pub fn start_first(started: Nanos, cx: &Context) {
+    let process =
+        Rc::new(Process { id: new_id(cx), family: Family::of_leader(FIRST_ID), started, ..Process::default() });
+    register(&process, cx);
+    set_owner(cx.vcpu(), &process);
     let thread = Thread::new(process.id, process.clone(), Rc::default());
-    process.threads.borrow_mut().push(thread.clone());
-    thread
+    process.threads.write(cx).push(thread.clone());
+    sched::start_first(thread, cx);
 }
 
-pub(crate) fn helper_thread() -> Rc<Thread> {
-    Thread::new(new_id(), first_process(), Rc::default())
+/// See [`sched::spawn`].
+pub fn new_kernel_thread(cx: &sched::Context) -> Rc<sched::Thread> {
+    let cx = Context::of(cx);
+    Thread::new(new_id(cx), first_process(cx), Rc::default())
 }

@@ -5,16 +5,15 @@ use alloc::vec::Vec;
 
 use linux_raw_sys::general::O_RDWR;
 
-use super::Process;
-use crate::file::{File, OpenFile};
-use crate::ready::READABLE;
-use crate::wait::{Events, WaitQueue};
-use crate::{Errno, Result, descriptors};
+use super::{Context, Process};
+use crate::fs::file::{File, OpenFile};
+use crate::sched::wait::{Events, READABLE, WaitQueue};
+use crate::{Errno, Result, fs};
 
 struct ProcessFile(Rc<Process>);
 
-pub fn open(process: Rc<Process>, flags: u32) -> Result<i32> {
-    descriptors::add(OpenFile::new(ProcessFile(process), O_RDWR | flags), true)
+pub fn open(process: Rc<Process>, flags: u32, cx: &Context) -> Result<i32> {
+    cx.descriptors().add(OpenFile::new(ProcessFile(process), O_RDWR | flags), true, cx)
 }
 
 pub fn process_of(open: &OpenFile) -> Result<Rc<Process>> {
@@ -22,11 +21,11 @@ pub fn process_of(open: &OpenFile) -> Result<Rc<Process>> {
 }
 
 impl File for ProcessFile {
-    fn name(&self) -> Vec<u8> {
+    fn name(&self, _: &fs::Context) -> Vec<u8> {
         b"anon_inode:[pidfd]".into()
     }
 
-    fn readiness(&self) -> Events {
+    fn readiness(&self, _: &fs::Context) -> Events {
         if self.0.ending().is_some() { READABLE } else { 0 }
     }
 

@@ -4,21 +4,52 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use core::cell::Cell;
 
-use libos_dirty::Table;
-use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Result, Time};
+use libos_dirty::{Entry, Table};
+use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Ino, Result, Time};
 
 use super::Ext4;
-use crate::driver::{Driver, Interest};
-use crate::file::Timestamp;
+use crate::fs::file::Timestamp;
+use crate::fs::{Context, log};
+use crate::memory::PAGE_SIZE;
 use crate::platform::{BlockDevice, Handles};
-use crate::time::{self, Deadline, Nanos, SECOND};
-use crate::wait::WaitQueue;
-use crate::{Errno, kernel, log, memory};
+use crate::sched::KernelRef;
+use crate::sched::driver::{Driver, Interest};
+use crate::sched::time::{self, Deadline, Nanos, SECOND};
+use crate::sched::wait::WaitQueue;
+use crate::{Errno, memory, sched};
 
 /// What a power cut may lose, or the deaths of both the guest and its flusher.
 const COMMIT_AFTER: Nanos = SECOND;
 
+/// The file system crate knows nothing of contexts, and blocks by calling [`Host::wait`]. So this gives out those of
+/// its methods that may do that only in exchange for the context.
+pub struct Volume(libos_ext4::Volume);
+
+impl Volume {
+    pub fn mount(device: Rc<Device>, read_only: bool, cache_size: usize, _: &mut Context) -> Result<Self> {
+        libos_ext4::Volume::mount(device, read_only, cache_size).map(Self)
+    }
+
+    #[inline]
+    pub fn blocking<'a>(&'a self, _: &'a mut sched::Context) -> &'a libos_ext4::Volume {
+        &self.0
+    }
+
+    pub fn shrink(&self, bytes: usize) {
+        self.0.shrink(bytes);
+    }
+
+    pub fn release(&self, ino: Ino) -> Result<()> {
+        self.0.release(ino)
+    }
+
+    pub fn note_mapped(&self, ino: Ino, index: u64, page: *mut [u8; PAGE_SIZE]) -> Entry {
+        self.0.note_mapped(ino, index, page)
+    }
+}
+
 pub struct Device {
+    pub kernel: KernelRef,
     pub block: Rc<dyn BlockDevice>,
     /// The volume's, for messages.
     pub name: String,
@@ -64,7 +95,7 @@ impl Host for Device {
 
     fn dirty_table(&self) -> Table {
         // The flusher knows a volume by its place among the block devices.
-        let machine = &kernel().machine;
+        let machine = self.kernel.enter(&(), |(), cx: &Context| cx.machine());
         machine.dirty_table(machine.blocks.iter().take_while(|other| !Rc::ptr_eq(other, &self.block)).count() as u64)
     }
 
@@ -79,25 +110,27 @@ impl Host for Device {
 
     fn wait(&self) {
         let seen = self.wakes.get();
-        self.waiters.wait_uninterruptibly(|| self.wakes.get() != seen);
+        // SAFETY: only the methods that `Volume` gives out for a `&mut Context` wait.
+        unsafe { self.kernel.enter_blocking(|cx| self.waiters.wait_uninterruptibly(cx, |_| self.wakes.get() != seen)) };
     }
 
     fn wake(&self) {
         self.wakes.set(self.wakes.get() + 1);
-        self.waiters.wake(0);
+        self.kernel.enter(&self.waiters, |waiters, cx: &Context| waiters.wake(0, cx));
     }
 
     fn now(&self) -> Time {
-        let Timestamp { seconds, nanoseconds } = Timestamp::now();
+        let Timestamp { seconds, nanoseconds } = self.kernel.enter(&(), |(), cx: &Context| Timestamp::now(cx));
         Time { seconds, nanoseconds }
     }
 
     fn is_short_of_memory(&self) -> bool {
-        memory::available() < memory::limit() / 8
+        self.kernel.enter(&(), |(), cx: &Context| memory::available(cx) < memory::limit(cx) / 8)
     }
 
     fn report(&self, error: Error) {
-        log!("{}. It takes no more changes", self.explain(error));
+        let cause = self.explain(error);
+        self.kernel.enter(&cause, |cause, cx: &Context| log!(cx, "{cause}. It takes no more changes"));
     }
 }
 
@@ -108,30 +141,31 @@ pub struct VolumeDriver {
 }
 
 impl Driver for VolumeDriver {
-    fn prepare(&self) -> Interest {
-        let deadline = || self.commit_at.get().or_else(|| time::after(COMMIT_AFTER));
-        self.commit_at.set(self.filesystem.volume.is_dirty().then(deadline).flatten());
+    fn prepare(&self, cx: &sched::Context) -> Interest {
+        let deadline = || self.commit_at.get().or_else(|| time::after(COMMIT_AFTER, cx));
+        self.commit_at.set(self.filesystem.volume.0.is_dirty().then(deadline).flatten());
         Interest {
-            handles: Handles::from(self.filesystem.volume.is_busy()) << self.handle,
+            handles: Handles::from(self.filesystem.volume.0.is_busy()) << self.handle,
             deadline: self.commit_at.get(),
         }
     }
 
-    fn service(&self, _: Handles) {
-        self.filesystem.volume.advance();
-        if self.commit_at.get().is_some_and(|deadline| deadline <= time::monotonic()) {
+    fn service(&self, _: Handles, cx: &sched::Context) {
+        self.filesystem.volume.0.advance();
+        if self.commit_at.get().is_some_and(|deadline| deadline <= time::monotonic(cx)) {
             self.commit_at.set(None);
-            self.filesystem.volume.start_commit();
+            self.filesystem.volume.0.start_commit();
         }
     }
 
-    fn finish(&self) {
+    fn finish(&self, cx: &mut sched::Context) {
+        let cx = Context::of_mut(cx);
         let Ext4 { volume, mapped, .. } = &*self.filesystem;
-        let saved = mapped.save_for_good(volume);
+        let saved = mapped.save_for_good(volume, cx);
         // A failure has been reported.
-        _ = volume.unmount();
-        if saved.is_err() || volume.has_lost_changes() {
-            kernel().drivers.has_lost_data.set(true);
+        _ = volume.blocking(cx).unmount();
+        if saved.is_err() || volume.0.has_lost_changes() {
+            cx.sched().drivers.has_lost_data.set(true);
         }
     }
 }

@@ -10,18 +10,21 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::ops::Range;
 
-use libos_ext4::{self as ext4, Time, Volume};
+use libos_ext4::{self as ext4, Time};
 use linux_raw_sys::general::EXT4_SUPER_MAGIC;
 
-use self::device::{Device, VolumeDriver};
+use self::device::{Device, Volume, VolumeDriver};
 use self::mapped::{MappedPages, WHOLE_FILE};
-use crate::file::Timestamp;
-use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
+use super::Context;
+use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage, checked_size};
+use crate::fs::file::Timestamp;
 use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
 use crate::fs::transfer::in_steps;
-use crate::memory::{self, PAGE_SIZE, Page};
-use crate::user::{Sink, Source};
-use crate::{Errno, Result, driver, fs, kernel};
+use crate::memory::user::{Sink, Source};
+use crate::memory::{PAGE_SIZE, Page};
+use crate::platform::convert::{Integer, to_usize};
+use crate::sched::driver;
+use crate::{Errno, Result, fs, memory};
 
 const PAGE: u64 = PAGE_SIZE as u64;
 /// The program's bytes pass through a buffer of this size, since a copy from the program may fault into the volume.
@@ -34,22 +37,26 @@ pub struct Ext4 {
 }
 
 /// An error is a line for the user.
-pub fn mount(wanted: &libos_launch::Mount) -> Result<(), String> {
-    let (machine, name, read_only) = (&kernel().machine, &wanted.volume, wanted.read_only);
+pub fn mount(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<(), String> {
+    let (machine, name, read_only) = (&cx.machine(), &wanted.volume, wanted.read_only);
     let block = machine.blocks.iter().find(|block| block.name() == wanted.device);
     let block = block.ok_or_else(|| format!("the volume '{name}' is not attached"))?.clone();
     let handle = block.handle();
-    let device = Rc::new(Device { block, name: name.clone(), waiters: Default::default(), wakes: Cell::new(0) });
+    let device = Rc::new(Device {
+        kernel: cx.kernel_ref(),
+        block,
+        name: name.clone(),
+        waiters: Default::default(),
+        wakes: Cell::new(0),
+    });
     let count = machine.launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
-    let volume = Volume::mount(device.clone(), read_only, memory::limit() / 2 / count);
+    let volume = Volume::mount(device.clone(), read_only, memory::limit(cx) / 2 / count, cx);
     let volume = volume.map_err(|error| device.explain(error))?;
     let filesystem = Rc::new(Ext4 { volume, mapped: MappedPages::default(), buffer: Cell::default() });
-    driver::register(Rc::new(VolumeDriver { filesystem: filesystem.clone(), handle, commit_at: Cell::new(None) }));
-    if kernel().fs.volumes.borrow().is_empty() {
-        memory::on_shortage(|bytes| kernel().fs.volumes.borrow().iter().for_each(|it| it.shrink(bytes)));
-    }
-    kernel().fs.volumes.borrow_mut().push(filesystem.clone());
-    fs::mount(&wanted.path, filesystem, name, read_only).map_err(|error| {
+    driver::register(Rc::new(VolumeDriver { filesystem: filesystem.clone(), handle, commit_at: Cell::new(None) }), cx);
+    let cached = filesystem.clone();
+    memory::on_shortage(cx, move |bytes, cx: &Context| cached.shrink(bytes, cx));
+    fs::mount(&wanted.path, filesystem, name, read_only, cx).map_err(|error| {
         format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
     })
 }
@@ -71,29 +78,40 @@ impl From<ext4::Error> for Errno {
 
 impl<'a> From<Name<'a>> for ext4::Name<'a> {
     fn from(Name { directory, name }: Name<'a>) -> Self {
-        Self { directory: directory as _, name }
+        Self { directory: number(directory), name }
     }
 }
 
+fn is_empty_directory(volume: &ext4::Volume, ino: ext4::Ino) -> bool {
+    let mut is_empty = volume.attributes(ino).is_ok_and(|it| Kind::from_mode(it.mode.into()) == Some(Kind::Directory));
+    let mut look = |listed: ext4::Listed| {
+        is_empty &= matches!(listed.name, b"." | b"..");
+        is_empty
+    };
+    volume.list(ino, 0, &mut look).is_ok() && is_empty
+}
+
+/// The VFS has no numbers but those that the volume gave it.
+fn number(ino: Ino) -> ext4::Ino {
+    ino.low_bits()
+}
+
 impl Ext4 {
-    fn shrink(&self, bytes: usize) {
-        self.mapped.shrink();
+    fn shrink(&self, bytes: usize, cx: &Context) {
+        self.mapped.shrink(cx);
         self.volume.shrink(bytes);
     }
 
-    fn is_empty_directory(&self, ino: ext4::Ino) -> bool {
-        let mut is_empty = self.attributes(ino.into()).is_ok_and(|it| it.kind == Kind::Directory);
-        let mut look = |listed: ext4::Listed| {
-            is_empty &= matches!(listed.name, b"." | b"..");
-            is_empty
-        };
-        self.volume.list(ino, 0, &mut look).is_ok() && is_empty
-    }
-
-    fn make(&self, name: Option<Name>, node: &NewNode) -> Result<Ino> {
+    fn make(&self, name: Option<Name>, node: &NewNode, cx: &mut Context) -> Result<Ino> {
         let NewNode { kind, permissions, uid, gid, device, target } = *node;
-        let new = ext4::NewNode { mode: (kind.mode() | permissions) as u16, uid, gid, device: device as u32, target };
-        Ok(self.volume.create(name.map(Into::into), &new)?.into())
+        let new = ext4::NewNode {
+            mode: (kind.mode() | permissions).low_bits::<u16>(),
+            uid,
+            gid,
+            device: device.low_bits::<u32>(),
+            target,
+        };
+        Ok(self.volume.blocking(cx).create(name.map(Into::into), &new)?.into())
     }
 }
 
@@ -102,8 +120,8 @@ impl FileSystem for Ext4 {
         "ext4"
     }
 
-    fn usage(&self) -> Result<Usage> {
-        let ext4::Usage { blocks, free_blocks, inodes, free_inodes } = self.volume.usage();
+    fn usage(&self, cx: &mut Context) -> Result<Usage> {
+        let ext4::Usage { blocks, free_blocks, inodes, free_inodes } = self.volume.blocking(cx).usage();
         Ok(Usage { magic: EXT4_SUPER_MAGIC.into(), blocks, free_blocks, inodes, free_inodes })
     }
 
@@ -111,8 +129,8 @@ impl FileSystem for Ext4 {
         ext4::ROOT.into()
     }
 
-    fn attributes(&self, ino: Ino) -> Result<Attributes> {
-        let it = self.volume.attributes(ino as _)?;
+    fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes> {
+        let it = self.volume.blocking(cx).attributes(number(ino))?;
         let time = |Time { seconds, nanoseconds }| Timestamp { seconds, nanoseconds };
         Ok(Attributes {
             kind: Kind::from_mode(it.mode.into()).ok_or(Errno::EIO)?,
@@ -120,7 +138,7 @@ impl FileSystem for Ext4 {
             links: it.links.into(),
             uid: it.uid,
             gid: it.gid,
-            size: it.size,
+            size: checked_size(it.size)?,
             blocks: it.sectors,
             device: it.device.into(),
             accessed: time(it.accessed),
@@ -130,90 +148,101 @@ impl FileSystem for Ext4 {
         })
     }
 
-    fn change(&self, ino: Ino, change: &Change) -> Result<()> {
+    fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
         let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
         let Change { permissions, uid, gid, accessed, modified, .. } = *change;
-        let permissions = permissions.map(|bits| bits as u16);
+        let permissions = permissions.map(|bits| bits.low_bits::<u16>());
         let change = ext4::Change { permissions, uid, gid, accessed: accessed.map(time), modified: modified.map(time) };
-        Ok(self.volume.set_attributes(ino as _, &change)?)
+        Ok(self.volume.blocking(cx).set_attributes(number(ino), &change)?)
     }
 
-    fn set_times(&self, ino: Ino, times: Times) -> Result<()> {
+    fn set_times(&self, ino: Ino, times: Times, cx: &mut Context) -> Result<()> {
         let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
         let [accessed, modified, changed] = [times.accessed, times.modified, times.changed].map(|it| it.map(time));
-        Ok(self.volume.set_times(ino as _, &ext4::Change { accessed, modified, ..ext4::Change::default() }, changed)?)
+        Ok(self.volume.blocking(cx).set_times(
+            number(ino),
+            &ext4::Change { accessed, modified, ..ext4::Change::default() },
+            changed,
+        )?)
     }
 
-    fn release(&self, ino: Ino) {
-        self.mapped.forget(ino as _);
+    fn release(&self, ino: Ino, cx: &Context) {
+        self.mapped.forget(number(ino), cx);
         // If it fails, the next mount frees the inode.
-        _ = self.volume.release(ino as _);
+        _ = self.volume.release(number(ino));
     }
 
-    fn lookup(&self, name: Name) -> Result<Ino> {
-        Ok(self.volume.lookup(name.into())?.into())
+    fn lookup(&self, name: Name, cx: &mut Context) -> Result<Ino> {
+        Ok(self.volume.blocking(cx).lookup(name.into())?.into())
     }
 
-    fn list(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
-        Ok(self.volume.list(directory as _, position, &mut |ext4::Listed { name, ino, kind, next }| {
+    fn list(
+        &self,
+        directory: Ino,
+        position: u64,
+        cx: &mut Context,
+        take: &mut dyn FnMut(Listed) -> bool,
+    ) -> Result<()> {
+        let volume = self.volume.blocking(cx);
+        Ok(volume.list(number(directory), position, &mut |ext4::Listed { name, ino, kind, next }| {
             // Programs such as PostgreSQL's `initdb` refuse a folder that isn't empty.
-            directory == self.root() && name == b"lost+found" && self.is_empty_directory(ino)
+            directory == self.root() && name == b"lost+found" && is_empty_directory(volume, ino)
                 || take(Listed { name, ino: ino.into(), kind: Kind::from_mode(u32::from(kind) << 12), next })
         })?)
     }
 
-    fn read_link(&self, ino: Ino) -> Result<Vec<u8>> {
-        Ok(self.volume.read_link(ino as _)?)
+    fn read_link(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>> {
+        Ok(self.volume.blocking(cx).read_link(number(ino))?)
     }
 
-    fn create(&self, name: Name, node: &NewNode) -> Result<Ino> {
-        self.make(Some(name), node)
+    fn create(&self, name: Name, node: &NewNode, cx: &mut Context) -> Result<Ino> {
+        self.make(Some(name), node, cx)
     }
 
-    fn create_unnamed(&self, node: &NewNode) -> Result<Ino> {
-        self.make(None, node)
+    fn create_unnamed(&self, node: &NewNode, cx: &mut Context) -> Result<Ino> {
+        self.make(None, node, cx)
     }
 
-    fn link(&self, name: Name, ino: Ino) -> Result<()> {
-        Ok(self.volume.link(name.into(), ino as _)?)
+    fn link(&self, name: Name, ino: Ino, cx: &mut Context) -> Result<()> {
+        Ok(self.volume.blocking(cx).link(name.into(), number(ino))?)
     }
 
-    fn remove(&self, name: Name) -> Result<()> {
-        Ok(self.volume.remove(name.into())?)
+    fn remove(&self, name: Name, cx: &mut Context) -> Result<()> {
+        Ok(self.volume.blocking(cx).remove(name.into())?)
     }
 
-    fn rename(&self, from: Name, to: Name) -> Result<()> {
-        Ok(self.volume.rename(from.into(), to.into())?)
+    fn rename(&self, from: Name, to: Name, cx: &mut Context) -> Result<()> {
+        Ok(self.volume.blocking(cx).rename(from.into(), to.into())?)
     }
 
-    fn exchange(&self, first: Name, second: Name) -> Result<()> {
-        Ok(self.volume.exchange(first.into(), second.into())?)
+    fn exchange(&self, first: Name, second: Name, cx: &mut Context) -> Result<()> {
+        Ok(self.volume.blocking(cx).exchange(first.into(), second.into())?)
     }
 
-    fn read(&self, ino: Ino, offset: u64, to: &mut Sink) -> Result<usize> {
-        in_steps(to.remaining(), |done| to.write(self.lend(ino, offset + done as u64, to.remaining())?.bytes()))
+    fn read(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &mut Context) -> Result<usize> {
+        in_steps(to.remaining(), |done| to.write(self.lend(ino, offset + done as u64, to.remaining(), cx)?.bytes()))
     }
 
-    fn lend(&self, ino: Ino, offset: u64, mut length: usize) -> Result<Loan> {
-        match self.mapped.next(ino as _, offset / PAGE) {
+    fn lend(&self, ino: Ino, offset: u64, mut length: usize, cx: &mut Context) -> Result<Loan> {
+        match self.mapped.next(number(ino), offset / PAGE, cx) {
             Some((index, page)) if index == offset / PAGE => {
-                let left = self.volume.attributes(ino as _)?.size.saturating_sub(offset) as usize;
-                let start = offset as usize % PAGE_SIZE;
+                let left = to_usize(self.volume.blocking(cx).attributes(number(ino))?.size.saturating_sub(offset));
+                let start = to_usize(offset) % PAGE_SIZE;
                 return Ok(Loan::Page(page, start..start + length.min(left).min(PAGE_SIZE - start)));
             }
-            Some((index, _)) => length = length.min((index * PAGE - offset) as usize),
+            Some((index, _)) => length = length.min(to_usize(index * PAGE - offset)),
             None => {}
         }
-        let ext4::Loan { buffer, range } = self.volume.read(ino as _, offset, length)?;
+        let ext4::Loan { buffer, range } = self.volume.blocking(cx).read(number(ino), offset, length)?;
         Ok(Loan::Cache(buffer, range))
     }
 
-    fn write(&self, ino: Ino, offset: u64, from: &mut Source) -> Result<usize> {
+    fn write(&self, ino: Ino, offset: u64, from: &mut Source, cx: &mut Context) -> Result<usize> {
         let mut buffer = self.buffer.take();
         buffer.resize(buffer.len().max(from.remaining().min(WRITE_STEP)), 0);
         let written = in_steps(from.remaining(), |done| {
             let (offset, count) = (offset + done as u64, from.clone().read(&mut buffer)?);
-            let written = self.mapped.write(&self.volume, ino as _, offset, &buffer[..count])?;
+            let written = self.mapped.write(&self.volume, number(ino), offset, &buffer[..count], cx)?;
             from.skip(written);
             Ok(written)
         });
@@ -221,52 +250,55 @@ impl FileSystem for Ext4 {
         written
     }
 
-    fn truncate(&self, ino: Ino, size: u64) -> Result<()> {
-        let kept = size.min(self.volume.attributes(ino as _)?.size);
-        self.volume.truncate(ino as _, size)?;
-        self.mapped.zero(ino as _, kept..i64::MAX as u64);
+    fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()> {
+        let kept = size.min(self.volume.blocking(cx).attributes(number(ino))?.size);
+        self.volume.blocking(cx).truncate(number(ino), size)?;
+        self.mapped.zero(number(ino), kept..i64::MAX as u64, cx);
         Ok(())
     }
 
-    fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation) -> Result<()> {
+    fn allocate(&self, ino: Ino, offset: u64, length: u64, how: Allocation, cx: &mut Context) -> Result<()> {
         match how {
-            Allocation::Reserve => self.volume.reserve(ino as _, offset, length)?,
+            Allocation::Reserve => self.volume.blocking(cx).reserve(number(ino), offset, length)?,
             Allocation::PunchHole => {
-                self.volume.punch(ino as _, offset, length)?;
-                self.mapped.zero(ino as _, offset..offset.saturating_add(length));
+                self.volume.blocking(cx).punch(number(ino), offset, length)?;
+                self.mapped.zero(number(ino), offset..offset.saturating_add(length), cx);
             }
         }
         Ok(())
     }
 
-    fn next_data(&self, ino: Ino, offset: u64) -> Result<Option<u64>> {
-        self.mapped.save(&self.volume, ino as _, WHOLE_FILE)?;
-        Ok(self.volume.seek(ino as _, offset, true)?)
+    fn next_data(&self, ino: Ino, offset: u64, cx: &mut Context) -> Result<Option<u64>> {
+        self.mapped.save(&self.volume, number(ino), WHOLE_FILE, cx)?;
+        Ok(self.volume.blocking(cx).seek(number(ino), offset, true)?)
     }
 
-    fn next_hole(&self, ino: Ino, offset: u64) -> Result<u64> {
-        self.mapped.save(&self.volume, ino as _, WHOLE_FILE)?;
-        self.volume.seek(ino as _, offset, false)?.map_or_else(|| Ok(self.attributes(ino)?.size), Ok)
+    fn next_hole(&self, ino: Ino, offset: u64, cx: &mut Context) -> Result<u64> {
+        self.mapped.save(&self.volume, number(ino), WHOLE_FILE, cx)?;
+        self.volume
+            .blocking(cx)
+            .seek(number(ino), offset, false)?
+            .map_or_else(|| Ok(self.attributes(ino, cx)?.size), Ok)
     }
 
-    fn sync(&self, ino: Option<Ino>, data_only: bool) -> Result<()> {
+    fn sync(&self, ino: Option<Ino>, data_only: bool, cx: &mut Context) -> Result<()> {
         match ino {
-            Some(ino) => self.mapped.save(&self.volume, ino as _, WHOLE_FILE)?,
-            None => self.mapped.save_all(&self.volume)?,
+            Some(ino) => self.mapped.save(&self.volume, number(ino), WHOLE_FILE, cx)?,
+            None => self.mapped.save_all(&self.volume, cx)?,
         }
-        Ok(self.volume.sync(data_only)?)
+        Ok(self.volume.blocking(cx).sync(data_only)?)
     }
 
-    fn share(&self, ino: Ino, pages: Range<u64>) -> Result<Vec<Page>> {
-        self.mapped.share(&self.volume, ino as _, pages)
+    fn share(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<Vec<Page>> {
+        self.mapped.share(&self.volume, number(ino), pages, cx)
     }
 
-    fn expect_stores(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
-        self.mapped.expect_stores(&self.volume, ino as _, pages);
+    fn expect_stores(&self, ino: Ino, pages: Range<u64>, cx: &Context) -> Result<()> {
+        self.mapped.expect_stores(&self.volume, number(ino), pages, cx);
         Ok(())
     }
 
-    fn mark_written(&self, ino: Ino, pages: Range<u64>) -> Result<()> {
-        self.mapped.save(&self.volume, ino as _, pages)
+    fn mark_written(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<()> {
+        self.mapped.save(&self.volume, number(ino), pages, cx)
     }
 }

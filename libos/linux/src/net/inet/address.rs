@@ -7,6 +7,7 @@ use linux_raw_sys::net::{AF_INET, AF_INET6};
 
 use crate::net::interfaces::ETHERNET;
 use crate::net::socket::family_of;
+use crate::platform::convert::Integer;
 use crate::{Errno, Result};
 
 /// A mapped address becomes the IPv4 address that it stands for.
@@ -32,7 +33,7 @@ pub fn as_v6(ip: IpAddr) -> Ipv6Addr {
 }
 
 pub fn encode(family: u32, address: SocketAddr) -> Vec<u8> {
-    let (head, port) = ((family as u16).to_ne_bytes(), address.port().to_be_bytes());
+    let (head, port) = (family.low_bits::<u16>().to_ne_bytes(), address.port().to_be_bytes());
     match address.ip() {
         IpAddr::V4(ip) if family != AF_INET6 => [&head[..], &port, &ip.octets(), &[0; 8]].concat(),
         ip => {

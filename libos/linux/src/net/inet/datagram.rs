@@ -9,11 +9,13 @@ use linux_raw_sys::net::*;
 
 use super::multicast::find_interface;
 use super::{Inet, address, network};
+use crate::memory::user::{Sink, Source};
+use crate::net::Context;
 use crate::net::control::Control;
 use crate::net::interfaces::index_of;
 use crate::net::options::UDP_CORK;
 use crate::net::socket::{Incoming, Outgoing, Socket};
-use crate::user::{Sink, Source};
+use crate::platform::convert::Integer;
 use crate::{Errno, Result, memory};
 
 const LONGEST: usize = 65535;
@@ -33,22 +35,22 @@ pub struct Corked {
 fn byte(data: &[u8]) -> Result<Option<u8>> {
     match data.try_into().map(i32::from_ne_bytes) {
         Ok(-1) => Ok(None),
-        Ok(value @ 0..=255) => Ok(Some(value as u8)),
+        Ok(value @ 0..=255) => Ok(Some(value.saturate::<u8>())),
         _ => Err(Errno::EINVAL),
     }
 }
 
-fn overrides(control: &[Control]) -> Result<Overrides> {
+fn overrides(control: &[Control], cx: &Context) -> Result<Overrides> {
     let mut chosen = Overrides::default();
     for message in control {
         let Control::Plain(name, data) = message else { continue };
         match (*name, data.as_slice()) {
             ((SOL_IP, IP_PKTINFO), &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
-                (chosen.source, chosen.via) = (Some([a, b, c, d].into()), find_interface([i, j, k, l], [0; 4])?);
+                (chosen.source, chosen.via) = (Some([a, b, c, d].into()), find_interface([i, j, k, l], [0; 4], cx)?);
             }
             ((SOL_IPV6, IPV6_PKTINFO), _) if data.len() >= 20 => {
                 chosen.source = data.first_chunk::<16>().map(|ip| IpAddr::from(*ip).to_canonical());
-                chosen.via = find_interface(data.as_chunks().0[4], [0; 4])?;
+                chosen.via = find_interface(data.as_chunks().0[4], [0; 4], cx)?;
             }
             ((SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_HOPLIMIT), _) => chosen.hop_limit = byte(data)?,
             ((SOL_IP, IP_TOS), &[class]) => chosen.traffic_class = Some(class),
@@ -61,44 +63,45 @@ fn overrides(control: &[Control]) -> Result<Overrides> {
 }
 
 impl Inet {
-    pub(super) fn send_datagram(&self, data: &mut Source, message: &Outgoing) -> Result<usize> {
+    pub(super) fn send_datagram(&self, data: &mut Source, message: &Outgoing, cx: &Context) -> Result<usize> {
         if data.remaining() > LONGEST {
             return Err(Errno::EMSGSIZE);
         }
         let to = message.name.as_deref().map(|name| self.peer(name)).transpose()?;
-        let overrides = Overrides { dont_route: message.flags & MSG_DONTROUTE != 0, ..overrides(&message.control)? };
+        let overrides =
+            Overrides { dont_route: message.flags & MSG_DONTROUTE != 0, ..overrides(&message.control, cx)? };
         let bytes = data.read_to_vec()?;
         let length = bytes.len();
         let mut datagram = Corked { to, overrides, bytes };
         if let Some(start) = self.corked.take() {
             datagram = Corked { bytes: [start.bytes, datagram.bytes].concat(), ..*start };
         }
-        if message.flags & MSG_MORE == 0 && !self.common.settings.is_on((SOL_UDP, UDP_CORK)) {
-            return self.send_whole(&datagram).map(|()| length);
+        if message.flags & MSG_MORE == 0 && !self.common.settings.is_on((SOL_UDP, UDP_CORK), cx) {
+            return self.send_whole(&datagram, cx).map(|()| length);
         }
         if datagram.bytes.len() > LONGEST {
             return Err(Errno::EMSGSIZE);
         }
-        if datagram.to.is_none() && self.peer_name().is_err() {
+        if datagram.to.is_none() && self.peer_name(cx).is_err() {
             return Err(Errno::EDESTADDRREQ);
         }
-        memory::ensure_room_for_records(datagram.bytes.len()).or(Err(Errno::ENOBUFS))?;
+        memory::ensure_room_for_records(datagram.bytes.len(), cx).or(Err(Errno::ENOBUFS))?;
         self.corked.set(Some(Box::new(datagram)));
         Ok(length)
     }
 
-    fn send_whole(&self, Corked { to, overrides, bytes }: &Corked) -> Result<()> {
-        Ok(network().act(|stack| stack.send_datagram(self.id, *to, *overrides, bytes))?)
+    fn send_whole(&self, Corked { to, overrides, bytes }: &Corked, cx: &Context) -> Result<()> {
+        Ok(network(cx).act(cx, |stack| stack.send_datagram(self.id, *to, *overrides, bytes))?)
     }
 
-    pub(super) fn send_corked(&self) -> Result<()> {
-        self.corked.take().map_or(Ok(()), |datagram| self.send_whole(&datagram))
+    pub(super) fn send_corked(&self, cx: &Context) -> Result<()> {
+        self.corked.take().map_or(Ok(()), |datagram| self.send_whole(&datagram, cx))
     }
 
     /// The control message is a `struct sock_extended_err`, and the address of whoever reported the error.
-    pub(super) fn receive_bounced(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
+    pub(super) fn receive_bounced(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
         let Failure { error, destination, report, mtu, bytes } =
-            network().look(|stack| stack.take_failure(self.id)).ok_or(Errno::EAGAIN)?;
+            network(cx).look(cx, |stack| stack.take_failure(self.id)).ok_or(Errno::EAGAIN)?;
         message.name = self.encode(destination);
         let (cause, reporter) = match report {
             None => ([FROM_OURSELVES, 0, 0, 0], alloc::vec![0; message.name.len()]),
@@ -107,27 +110,27 @@ impl Inet {
                 ([origin, it.kind, it.code, 0], self.encode((it.from, 0).into()))
             }
         };
-        let details = [(error as u32).to_ne_bytes(), cause, (mtu as u32).to_ne_bytes(), [0; 4]];
+        let details = [(error as u32).to_ne_bytes(), cause, mtu.saturate::<u32>().to_ne_bytes(), [0; 4]];
         let name = if self.common.family == AF_INET { (SOL_IP, IP_RECVERR) } else { (SOL_IPV6, IPV6_RECVERR) };
         message.control.push(Control::Plain(name, [details.as_flattened(), &reporter].concat()));
         (message.outcome, message.flags) = (MSG_ERRQUEUE, message.flags & !MSG_TRUNC);
         message.take_datagram(&bytes, room)
     }
 
-    pub(super) fn receive_datagram(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
-        let Some(datagram) = network().look(|stack| stack.take_datagram(self.id, message.peeks()))? else {
+    pub(super) fn receive_datagram(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
+        let Some(datagram) = network(cx).look(cx, |stack| stack.take_datagram(self.id, message.peeks()))? else {
             return Ok(0);
         };
         message.name = self.encode(datagram.source);
-        message.control = self.describe(&datagram);
+        message.control = self.describe(&datagram, cx);
         message.take_datagram(&datagram.bytes, room)
     }
 
     /// The control messages that the socket's options ask for.
-    fn describe(&self, datagram: &Datagram) -> Vec<Control> {
+    fn describe(&self, datagram: &Datagram, cx: &Context) -> Vec<Control> {
         let mut messages = Vec::new();
         let mut offer = |level, option, kind, parts: &[&[u8]]| {
-            if self.common.settings.is_on((level, option)) {
+            if self.common.settings.is_on((level, option), cx) {
                 messages.push(Control::Plain((level, kind), parts.concat()));
             }
         };

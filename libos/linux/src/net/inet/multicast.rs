@@ -7,8 +7,8 @@ use libos_net::{PerFamily, Via};
 use linux_raw_sys::net::*;
 
 use super::{Inet, address, network};
-use crate::net::interfaces;
 use crate::net::options::Name;
+use crate::net::{Context, interfaces};
 use crate::{Errno, Result};
 
 /// The size of `struct group_req`, and where its address lies.
@@ -33,7 +33,7 @@ pub fn is_membership(name: Name) -> bool {
 }
 
 /// The interface with this index, or else this address. Zeroes name none.
-pub fn find_interface(index: [u8; 4], address: [u8; 4]) -> Result<Option<Via>> {
+pub fn find_interface(index: [u8; 4], address: [u8; 4], cx: &Context) -> Result<Option<Via>> {
     let (index, address) = (u32::from_ne_bytes(index), IpAddr::from(address));
     let is_meant = |it: &interfaces::Interface| match index {
         0 => it.subnets.iter().any(|own| own.address == address || own.address.is_loopback() && own.contains(address)),
@@ -42,11 +42,11 @@ pub fn find_interface(index: [u8; 4], address: [u8; 4]) -> Result<Option<Via>> {
     if index == 0 && address.is_unspecified() {
         return Ok(None);
     }
-    interfaces::all().into_iter().find(is_meant).map(|it| Some(it.via)).ok_or(Errno::ENODEV)
+    interfaces::all(cx).into_iter().find(is_meant).map(|it| Some(it.via)).ok_or(Errno::ENODEV)
 }
 
 impl Inet {
-    pub(super) fn change_membership(&self, (level, option): Name, value: &[u8]) -> Result<()> {
+    pub(super) fn change_membership(&self, (level, option): Name, value: &[u8], cx: &Context) -> Result<()> {
         if self.common.is_stream() {
             return Err(Errno::EPROTO);
         }
@@ -61,16 +61,16 @@ impl Inet {
             (SOL_IPV6, _, &[_, _, _, _, index, ..]) => (value.as_chunks::<16>().0[0].into(), index, [0; 4]),
             _ => return Err(Errno::EINVAL),
         };
-        let via = find_interface(index, address);
+        let via = find_interface(index, address, cx);
         if matches!(option, IP_ADD_MEMBERSHIP | IPV6_ADD_MEMBERSHIP | MCAST_JOIN_GROUP) {
-            via.and_then(|via| Ok(network().act(|stack| stack.join(self.id, via, group))?))
+            via.and_then(|via| Ok(network(cx).act(cx, |stack| stack.join(self.id, via, group))?))
         } else {
             let via = via.or(Err(Errno::EADDRNOTAVAIL))?;
-            Ok(network().act(|stack| stack.leave(self.id, via, group))?)
+            Ok(network(cx).act(cx, |stack| stack.leave(self.id, via, group))?)
         }
     }
 
-    pub(super) fn choose_multicast_interface(&self, level: u32, value: &[u8]) -> Result<()> {
+    pub(super) fn choose_multicast_interface(&self, level: u32, value: &[u8], cx: &Context) -> Result<()> {
         let mut choice = self.multicast.get();
         match (level, value.as_chunks::<4>().0) {
             (SOL_IP, _) if self.common.is_stream() => return Err(Errno::EINVAL),
@@ -78,9 +78,9 @@ impl Inet {
             (SOL_IP, words @ (&[address] | &[_, address, ..])) => {
                 let index = words.get(2).copied().unwrap_or_default();
                 (choice.via.v4, choice.address) =
-                    (find_interface(index, address).or(Err(Errno::EADDRNOTAVAIL))?, address);
+                    (find_interface(index, address, cx).or(Err(Errno::EADDRNOTAVAIL))?, address);
             }
-            (SOL_IPV6, &[index, ..]) => choice.via.v6 = find_interface(index, [0; 4])?,
+            (SOL_IPV6, &[index, ..]) => choice.via.v6 = find_interface(index, [0; 4], cx)?,
             _ => return Err(Errno::EINVAL),
         }
         self.multicast.set(choice);

@@ -5,7 +5,7 @@ use alloc::format;
 use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 use core::net::IpAddr;
 
 use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via};
@@ -13,12 +13,14 @@ use linux_raw_sys::general::{POLLIN, POLLOUT};
 use linux_raw_sys::net::AF_INET6;
 
 use super::Inet;
-use crate::driver::{self, Driver, Interest};
+use crate::net::Context;
+use crate::platform::convert::to_usize;
 use crate::platform::{Handles, NetDevice};
-use crate::ready::{READABLE, WRITABLE};
-use crate::time::{self, MILLISECOND, Nanos, SECOND};
-use crate::wait::{Events, Mutex};
-use crate::{kernel, sched};
+use crate::sched;
+use crate::sched::Lock;
+use crate::sched::driver::{self, Driver, Interest};
+use crate::sched::time::{self, MILLISECOND, Nanos, SECOND};
+use crate::sched::wait::{Events, READABLE, WRITABLE};
 
 /// Sockets' buffers keep to this fraction of the guest's memory.
 const BUDGET_DIVISOR: u64 = 4;
@@ -30,16 +32,15 @@ const DRAIN_LIMIT: Nanos = 30 * SECOND;
 const DRAIN_STALL: Nanos = 2 * SECOND;
 
 pub struct Network {
-    /// A copy from the program can block, on a file mapping, while the stack is in use.
-    stack: Mutex<Stack>,
+    stack: Lock<Stack>,
     /// By [`SocketId`].
-    sockets: RefCell<Vec<Option<Rc<Inet>>>>,
-    device: RefCell<Option<Rc<dyn NetDevice>>>,
-    frame: RefCell<Vec<u8>>,
+    sockets: Lock<Vec<Option<Rc<Inet>>>>,
+    device: Lock<Option<Rc<dyn NetDevice>>>,
+    frame: Lock<Vec<u8>>,
     /// The last look at the device found several frames.
     busy: Cell<bool>,
-    /// The network server has answered our farewell.
-    may_go: Cell<bool>,
+    /// The network server has taken over what was left to send.
+    is_exit_acknowledged: Cell<bool>,
 }
 
 struct Port(Rc<dyn NetDevice>);
@@ -51,27 +52,27 @@ impl Device for Port {
     }
 }
 
-pub fn network() -> &'static Network {
-    kernel().net.network.get_or_init(|| {
+pub fn network(cx: &Context) -> &'static Network {
+    cx.net().network.get_or_init(|| {
         let mut secret = [0; 16];
-        kernel().platform.entropy(&mut secret);
-        let budget = SMALLEST_BUDGET.max(kernel().machine.launch.memory_limit / BUDGET_DIVISOR);
+        cx.platform().entropy(&mut secret);
+        let budget = SMALLEST_BUDGET.max(cx.machine().launch.memory_limit / BUDGET_DIVISOR);
         let network = Rc::new(Network {
-            stack: Mutex::new(Stack::new(secret, budget as usize)),
-            sockets: RefCell::default(),
-            device: RefCell::default(),
-            frame: RefCell::default(),
+            stack: Lock::new(Stack::new(secret, to_usize(budget))),
+            sockets: Lock::default(),
+            device: Lock::default(),
+            frame: Lock::default(),
             busy: Cell::new(false),
-            may_go: Cell::new(false),
+            is_exit_acknowledged: Cell::new(false),
         });
-        driver::register(network.clone());
+        driver::register(network.clone(), cx);
         network
     })
 }
 
 /// Brings the interface up. An error is a line for the user.
-pub fn start() -> Result<(), String> {
-    let machine = &kernel().machine;
+pub fn start(cx: &Context) -> Result<(), String> {
+    let machine = &cx.machine();
     let Some(wanted) = &machine.launch.network else { return Ok(()) };
     let device = machine.nets.iter().find(|device| device.name() == wanted.device);
     let device = device.ok_or_else(|| format!("the network device '{}' isn't attached", wanted.device))?;
@@ -88,25 +89,28 @@ pub fn start() -> Result<(), String> {
         neighbours: wanted.neighbours.iter().map(|it| (it.address, it.mac)).collect(),
         is_new: wanted.is_new,
     };
-    let network = network();
+    let network = network(cx);
     network.device.replace(Some(device.clone()));
-    network.frame.borrow_mut().reserve_exact(LONGEST_FRAME);
-    network.act(|stack| stack.attach(interface, Box::new(Port(device.clone()))));
+    network.frame.write(cx).reserve_exact(LONGEST_FRAME);
+    network.act(cx, |stack| stack.attach(interface, Box::new(Port(device.clone()))));
     Ok(())
 }
 
 /// Sends what the last write has left to gather with the next.
-pub fn flush() {
-    if let Some(network) = kernel().net.network.get()
-        && network.look(|stack| stack.is_gathering())
+pub fn flush(cx: &Context) {
+    if let Some(network) = cx.net().network.get()
+        && network.look(cx, |stack| stack.is_gathering())
     {
-        network.act(Stack::flush);
+        network.act(cx, Stack::flush);
     }
 }
 
 /// Reads frames without asking the host whether there are any, if there probably are. True if there were.
-pub fn receive_if_busy() -> bool {
-    kernel().net.network.get().is_some_and(|network| network.busy.get() && network.act(|stack| network.receive(stack)))
+pub fn receive_if_busy(cx: &Context) -> bool {
+    cx.net()
+        .network
+        .get()
+        .is_some_and(|network| network.busy.get() && network.act(cx, |stack| network.receive(stack, cx)))
 }
 
 /// For `/proc/net`. The inode and the user are 0 unless the program holds the socket.
@@ -117,14 +121,14 @@ pub struct Listed {
     pub user: u32,
 }
 
-pub fn list() -> Vec<Listed> {
+pub fn list(cx: &Context) -> Vec<Listed> {
     let describe = |socket: libos_net::Listed| {
-        let held = socket.id.and_then(|SocketId(index)| network().sockets.borrow().get(index).cloned()?);
+        let held = socket.id.and_then(|SocketId(index)| network(cx).sockets.read(cx).get(index).cloned()?);
         let is_v6 = held.as_ref().map_or(socket.local.is_ipv6(), |it| it.common.family == AF_INET6);
         let (inode, user) = held.map_or((0, 0), |it| (it.common.inode, it.common.owner.0));
         Listed { socket, is_v6, inode, user }
     };
-    network().act(|stack| stack.list()).into_iter().map(describe).collect()
+    network(cx).act(cx, |stack| stack.list()).into_iter().map(describe).collect()
 }
 
 /// Adds `POLLRDNORM` and `POLLWRNORM`.
@@ -134,22 +138,22 @@ pub fn widen(events: Events) -> Events {
 
 impl Network {
     /// For what sends nothing and wakes nobody.
-    pub fn look<T>(&self, action: impl FnOnce(&mut Stack) -> T) -> T {
-        action(&mut self.stack.lock())
+    pub fn look<T>(&self, cx: &sched::Context, action: impl FnOnce(&mut Stack) -> T) -> T {
+        action(&mut self.stack.write(cx))
     }
 
-    pub fn act<T>(&self, action: impl FnOnce(&mut Stack) -> T) -> T {
-        self.act_on(&mut self.stack.lock(), action)
+    pub fn act<T>(&self, cx: &sched::Context, action: impl FnOnce(&mut Stack) -> T) -> T {
+        self.act_on(&mut self.stack.write(cx), cx, action)
     }
 
-    fn act_on<T>(&self, stack: &mut Stack, action: impl FnOnce(&mut Stack) -> T) -> T {
-        stack.set_time(time::monotonic());
+    fn act_on<T>(&self, stack: &mut Stack, cx: &sched::Context, action: impl FnOnce(&mut Stack) -> T) -> T {
+        stack.set_time(time::monotonic(cx));
         let outcome = action(stack);
         while let Some((SocketId(index), events)) = stack.take_event() {
-            if let Some(Some(socket)) = self.sockets.borrow().get(index) {
-                socket.common.queue.wake(widen(events));
-                if socket.common.signals.is_watched() {
-                    socket.signal(stack, events);
+            if let Some(Some(socket)) = self.sockets.read(cx).get(index) {
+                socket.common.queue.wake(widen(events), cx);
+                if socket.common.signals.is_watched(cx) {
+                    socket.signal(stack, events, cx);
                 }
             }
         }
@@ -157,8 +161,8 @@ impl Network {
     }
 
     /// Says where a socket's events go.
-    pub fn direct_events(&self, SocketId(index): SocketId, socket: Option<Rc<Inet>>) {
-        let mut sockets = self.sockets.borrow_mut();
+    pub fn direct_events(&self, SocketId(index): SocketId, socket: Option<Rc<Inet>>, cx: &Context) {
+        let mut sockets = self.sockets.write(cx);
         if sockets.len() <= index {
             sockets.resize(index + 1, None);
         }
@@ -166,14 +170,14 @@ impl Network {
     }
 
     /// Has the network server take all that is left, however slow the peers. False if there is none to hear it.
-    fn say_farewell(&self) -> bool {
-        let [_, sent] = self.look(|stack| stack.traffic(Via::Ethernet));
-        let device = self.device.borrow().clone();
+    fn announce_exit(&self, cx: &Context) -> bool {
+        let [_, sent] = self.look(cx, |stack| stack.traffic(Via::Ethernet));
+        let device = self.device.get();
         sent.packets != 0 && device.is_some_and(|device| device.has_offloads() && device.send(&FAREWELL).is_ok())
     }
 
-    fn receive(&self, stack: &mut Stack) -> bool {
-        let (Some(device), mut frame) = (&*self.device.borrow(), self.frame.borrow_mut()) else { return false };
+    fn receive(&self, stack: &mut Stack, cx: &sched::Context) -> bool {
+        let (Some(device), mut frame) = (&*self.device.read(cx), self.frame.write(cx)) else { return false };
         frame.resize(LONGEST_FRAME, 0);
         let mut count = 0;
         while count < BATCH
@@ -181,7 +185,7 @@ impl Network {
         {
             let frame = &frame[..length.min(LONGEST_FRAME)];
             if frame == FAREWELL {
-                self.may_go.set(true);
+                self.is_exit_acknowledged.set(true);
             }
             stack.receive(frame);
             count += 1;
@@ -192,39 +196,43 @@ impl Network {
 }
 
 impl Driver for Network {
-    fn prepare(&self) -> Interest {
-        let Some(mut stack) = self.stack.try_lock() else { return Interest::default() };
+    fn prepare(&self, cx: &sched::Context) -> Interest {
+        let mut stack = self.stack.write(cx);
         if stack.is_gathering() {
-            self.act_on(&mut stack, Stack::flush);
+            self.act_on(&mut stack, cx, Stack::flush);
         }
-        let handles = self.device.borrow().as_ref().map_or(0, |device| 1 << device.handle());
+        let handles = self.device.read(cx).as_ref().map_or(0, |device| 1 << device.handle());
         Interest { handles, deadline: Some(stack.deadline()).filter(|&deadline| deadline != NEVER) }
     }
 
-    fn service(&self, ready: Handles) {
-        let Some(mut stack) = self.stack.try_lock() else { return };
-        self.act_on(&mut stack, |stack| {
+    fn service(&self, ready: Handles, cx: &sched::Context) {
+        let mut stack = self.stack.write(cx);
+        self.act_on(&mut stack, cx, |stack| {
             if ready != 0 {
-                self.receive(stack);
+                self.receive(stack, cx);
             }
             stack.run_timers();
         });
     }
 
     /// On Linux the kernel outlives the program, and delivers what it wrote.
-    fn finish(&self) {
-        let start = time::monotonic();
+    fn finish(&self, cx: &mut sched::Context) {
+        let cx = Context::of_mut(cx);
+        let start = time::monotonic(cx);
         let (mut least, mut since) = (usize::MAX, start);
         loop {
-            let (left, now) = (self.look(|stack| stack.undelivered()), time::monotonic());
-            let is_kept = self.say_farewell() && !self.may_go.get();
+            let (left, now) = (self.look(cx, |stack| stack.undelivered()), time::monotonic(cx));
+            let is_kept = self.announce_exit(cx) && !self.is_exit_acknowledged.get();
             if left < least {
                 (least, since) = (left, now);
             }
             if left == 0 && !is_kept || left != 0 && now - since > DRAIN_STALL || now - start > DRAIN_LIMIT {
                 return;
             }
-            sched::sleep_uninterruptibly(time::after(((now - start) / 4).clamp(MILLISECOND / 10, 10 * MILLISECOND)));
+            sched::sleep_uninterruptibly(
+                time::after(((now - start) / 4).clamp(MILLISECOND / 10, 10 * MILLISECOND), cx),
+                cx,
+            );
         }
     }
 }

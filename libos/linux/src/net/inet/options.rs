@@ -6,18 +6,20 @@ use libos_net::{Info, MtuDiscovery, Options, PerFamily};
 use linux_raw_sys::net::*;
 
 use super::{Inet, multicast, network};
+use crate::net::Context;
 use crate::net::options::{Name, UDP_CORK, number};
-use crate::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::platform::convert::Integer;
+use crate::sched::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::{Errno, Result};
 
 const CONGESTION_CONTROL: &[u8; 16] = b"cubic\0\0\0\0\0\0\0\0\0\0\0";
 
 impl Inet {
-    pub(super) fn live_option(&self, name: Name) -> Result<Vec<u8>> {
-        let info = network().look(|stack| stack.info(self.id));
+    pub(super) fn live_option(&self, name: Name, cx: &Context) -> Result<Vec<u8>> {
+        let info = network(cx).look(cx, |stack| stack.info(self.id));
         match name {
             (SOL_SOCKET, SO_ERROR) => {
-                number(network().look(|stack| stack.take_error(self.id)).map_or(0, |it| it as u16))
+                number(network(cx).look(cx, |stack| stack.take_error(self.id)).map_or(0, |it| it as u16))
             }
             (SOL_SOCKET, SO_ACCEPTCONN) => number(info.listening.is_some()),
             (SOL_SOCKET, SO_SNDBUF) if info.send_buffer != 0 => number(info.send_buffer),
@@ -26,18 +28,18 @@ impl Inet {
             (SOL_TCP, TCP_INFO) if self.common.is_stream() => Ok(tcp_info(&info)),
             (SOL_TCP, TCP_CONGESTION) if self.common.is_stream() => Ok(CONGESTION_CONTROL.into()),
             (SOL_IP, IP_MTU) | (SOL_IPV6, IPV6_MTU) if self.common.has_level(name.0) => {
-                number(network().look(|stack| stack.path_mtu(self.id))?)
+                number(network(cx).look(cx, |stack| stack.path_mtu(self.id))?)
             }
             (SOL_IP, IP_MULTICAST_IF) | (SOL_IPV6, IPV6_MULTICAST_IF) if self.common.has_level(name.0) => {
                 Ok(self.multicast_interface(name.0))
             }
             // No packet has IP options. sshd asks.
             (SOL_IP, IP_OPTIONS) => Ok(Vec::new()),
-            _ => self.common.option(name),
+            _ => self.common.option(name, cx),
         }
     }
 
-    pub(super) fn apply_option(&self, name: Name, value: &[u8]) -> Result<()> {
+    pub(super) fn apply_option(&self, name: Name, value: &[u8], cx: &Context) -> Result<()> {
         match name {
             (SOL_TCP, TCP_CONGESTION) if self.common.is_stream() => {
                 let ours = value.split(|&byte| byte == 0).next() == Some(b"cubic");
@@ -45,52 +47,54 @@ impl Inet {
             }
             (SOL_IPV6, IPV6_V6ONLY)
                 if self.common.family == AF_INET6
-                    && network().look(|stack| stack.local_address(self.id)).port() != 0 =>
+                    && network(cx).look(cx, |stack| stack.local_address(self.id)).port() != 0 =>
             {
                 return Err(Errno::EINVAL);
             }
             _ if !self.common.has_level(name.0) => return Err(Errno::ENOPROTOOPT),
-            _ if multicast::is_membership(name) => return self.change_membership(name, value),
+            _ if multicast::is_membership(name) => return self.change_membership(name, value, cx),
             (SOL_IP, IP_MULTICAST_IF) | (SOL_IPV6, IPV6_MULTICAST_IF) => {
-                self.choose_multicast_interface(name.0, value)?
+                self.choose_multicast_interface(name.0, value, cx)?
             }
-            _ => self.common.set_option(name, value)?,
+            _ => self.common.set_option(name, value, cx)?,
         }
-        network().act(|stack| stack.set_options(self.id, self.stack_options()));
-        match (name, self.common.settings.is_on(name)) {
-            ((SOL_TCP, TCP_QUICKACK), true) => network().act(|stack| stack.hurry_acknowledgements(self.id)),
+        network(cx).act(cx, |stack| stack.set_options(self.id, self.stack_options(cx)));
+        match (name, self.common.settings.is_on(name, cx)) {
+            ((SOL_TCP, TCP_QUICKACK), true) => network(cx).act(cx, |stack| stack.hurry_acknowledgements(self.id)),
             ((SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR), false) => {
-                network().look(|stack| stack.forget_failures(self.id));
+                network(cx).look(cx, |stack| stack.forget_failures(self.id));
             }
             // As on Linux, the option is set even if the datagram can't go.
-            ((SOL_UDP, UDP_CORK), false) => _ = self.send_corked(),
+            ((SOL_UDP, UDP_CORK), false) => _ = self.send_corked(cx),
             _ => {}
         }
         Ok(())
     }
 
-    fn stack_options(&self) -> Options {
+    fn stack_options(&self, cx: &Context) -> Options {
         let settings = &self.common.settings;
-        let size = |name| settings.chosen(name).map(|size| size as usize);
-        let either = |v6, v4| settings.chosen((SOL_IPV6, v6)).unwrap_or_else(|| settings.get((SOL_IP, v4))) as u8;
-        let tcp = |name| settings.get((SOL_TCP, name)) as u32;
-        let flags = |v4, v6| PerFamily { v4: settings.is_on((SOL_IP, v4)), v6: settings.is_on((SOL_IPV6, v6)) };
+        let size = |name| settings.chosen(name, cx).map(|size| size.saturate::<usize>());
+        let either = |v6, v4| {
+            settings.chosen((SOL_IPV6, v6), cx).unwrap_or_else(|| settings.get((SOL_IP, v4), cx)).low_bits::<u8>()
+        };
+        let tcp = |name| settings.get((SOL_TCP, name), cx).cast_unsigned();
+        let flags = |v4, v6| PerFamily { v4: settings.is_on((SOL_IP, v4), cx), v6: settings.is_on((SOL_IPV6, v6), cx) };
         // IPv6 has the same numbers.
-        let discovery = |name @ (level, _)| match settings.get(name) as u32 {
+        let discovery = |name @ (level, _)| match settings.get(name, cx).cast_unsigned() {
             IP_PMTUDISC_DO => MtuDiscovery::Do,
             IP_PMTUDISC_PROBE | IP_PMTUDISC_INTERFACE => MtuDiscovery::Probe,
-            _ if level == SOL_IPV6 && settings.is_on((SOL_IPV6, IPV6_DONTFRAG)) => MtuDiscovery::Do,
+            _ if level == SOL_IPV6 && settings.is_on((SOL_IPV6, IPV6_DONTFRAG), cx) => MtuDiscovery::Do,
             IP_PMTUDISC_WANT => MtuDiscovery::Want,
             _ => MtuDiscovery::Dont,
         };
         Options {
-            reuse_address: settings.is_on((SOL_SOCKET, SO_REUSEADDR)),
-            reuse_port: settings.is_on((SOL_SOCKET, SO_REUSEPORT)),
-            v6_only: settings.is_on((SOL_IPV6, IPV6_V6ONLY)),
-            broadcast: settings.is_on((SOL_SOCKET, SO_BROADCAST)),
+            reuse_address: settings.is_on((SOL_SOCKET, SO_REUSEADDR), cx),
+            reuse_port: settings.is_on((SOL_SOCKET, SO_REUSEPORT), cx),
+            v6_only: settings.is_on((SOL_IPV6, IPV6_V6ONLY), cx),
+            broadcast: settings.is_on((SOL_SOCKET, SO_BROADCAST), cx),
             send_buffer: size((SOL_SOCKET, SO_SNDBUF)),
             receive_buffer: size((SOL_SOCKET, SO_RCVBUF)),
-            receive_low_water: settings.receive_low_water(),
+            receive_low_water: settings.receive_low_water(cx),
             hop_limit: either(IPV6_UNICAST_HOPS, IP_TTL),
             multicast_hop_limit: either(IPV6_MULTICAST_HOPS, IP_MULTICAST_TTL),
             traffic_class: either(IPV6_TCLASS, IP_TOS),
@@ -98,7 +102,7 @@ impl Inet {
             cork: tcp(TCP_CORK) != 0,
             reset_on_close: settings.linger() == Some(0),
             max_segment: size((SOL_TCP, TCP_MAXSEG)),
-            keep_alive: settings.is_on((SOL_SOCKET, SO_KEEPALIVE)),
+            keep_alive: settings.is_on((SOL_SOCKET, SO_KEEPALIVE), cx),
             keep_idle: Nanos::from(tcp(TCP_KEEPIDLE)) * SECOND,
             keep_interval: Nanos::from(tcp(TCP_KEEPINTVL)) * SECOND,
             keep_count: tcp(TCP_KEEPCNT),
@@ -106,9 +110,9 @@ impl Inet {
             syn_retries: tcp(TCP_SYNCNT),
             defer_accept: Nanos::from(tcp(TCP_DEFER_ACCEPT)) * SECOND,
             unsent_limit: Some(tcp(TCP_NOTSENT_LOWAT) as usize).filter(|&limit| limit != 0),
-            urgent_inline: settings.is_on((SOL_SOCKET, SO_OOBINLINE)),
-            bind_without_port: settings.is_on((SOL_IP, IP_BIND_ADDRESS_NO_PORT)),
-            dont_route: settings.is_on((SOL_SOCKET, SO_DONTROUTE)),
+            urgent_inline: settings.is_on((SOL_SOCKET, SO_OOBINLINE), cx),
+            bind_without_port: settings.is_on((SOL_IP, IP_BIND_ADDRESS_NO_PORT), cx),
+            dont_route: settings.is_on((SOL_SOCKET, SO_DONTROUTE), cx),
             receive_errors: flags(IP_RECVERR, IPV6_RECVERR),
             mtu_discovery: PerFamily {
                 v4: discovery((SOL_IP, IP_MTU_DISCOVER)),
@@ -143,7 +147,7 @@ fn tcp_info(info: &Info) -> Vec<u8> {
         (offset_of!(tcp_info, tcpi_rcv_space), info.receive_buffer),
         (offset_of!(tcp_info, tcpi_total_retrans), info.retransmissions as usize),
     ] {
-        bytes[offset..offset + 4].copy_from_slice(&(value as u32).to_ne_bytes());
+        bytes[offset..offset + 4].copy_from_slice(&value.saturate::<u32>().to_ne_bytes());
     }
     bytes
 }

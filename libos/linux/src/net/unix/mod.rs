@@ -7,18 +7,21 @@ mod transfer;
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
 use linux_raw_sys::general::{POLLERR, POLLHUP, POLLIN, POLLRDHUP, POLLWRBAND};
-use linux_raw_sys::net::{AF_UNIX, AF_UNSPEC, SOCK_DGRAM, SOCK_RAW, SOCK_SEQPACKET, SOCK_STREAM};
-use linux_raw_sys::net::{SO_ACCEPTCONN, SO_ERROR, SO_PASSCRED, SO_PEERCRED, SOL_SOCKET};
+use linux_raw_sys::net::{
+    AF_UNIX, AF_UNSPEC, SO_ACCEPTCONN, SO_ERROR, SO_PASSCRED, SO_PEERCRED, SOCK_DGRAM, SOCK_RAW, SOCK_SEQPACKET,
+    SOCK_STREAM, SOL_SOCKET,
+};
 
-use super::options::{self, number};
-use super::socket::{Common, Incoming, Outgoing, Patience, Socket, family_of};
-use crate::ready::{READABLE, WRITABLE};
-use crate::user::{Sink, Source};
-use crate::wait::Events;
-use crate::{Errno, Result, kernel, task};
+use super::options::number;
+use super::socket::{Common, Incoming, Outgoing, Socket, Timeout, family_of};
+use super::{Context, options};
+use crate::memory::user::{Sink, Source};
+use crate::sched::Lock;
+use crate::sched::wait::{Events, READABLE, WRITABLE};
+use crate::{Errno, Result};
 
 /// Wakes every watcher, whatever it waits for.
 const ANYTHING: Events = 0;
@@ -26,21 +29,21 @@ const ANYTHING: Events = 0;
 /// `struct ucred`: a process, a user and a group.
 type Identity = [u32; 3];
 
-fn effective_identity() -> Identity {
-    let credentials = task::credentials();
-    [task::process().id as u32, credentials.user.effective, credentials.group.effective]
+fn effective_identity(cx: &Context) -> Identity {
+    let credentials = cx.credentials();
+    [cx.process_id().cast_unsigned(), credentials.user.effective, credentials.group.effective]
 }
 
 #[derive(Default)]
 pub struct State {
     /// Those that aren't closed, by inode.
-    sockets: RefCell<BTreeMap<u64, Weak<Unix>>>,
+    sockets: Lock<BTreeMap<u64, Weak<Unix>>>,
     abstract_names: name::AbstractNames,
     collector: garbage::Collector,
 }
 
-fn by_inode(inode: u64) -> Option<Rc<Unix>> {
-    kernel().net.unix.sockets.borrow().get(&inode)?.upgrade()
+fn by_inode(inode: u64, cx: &Context) -> Option<Rc<Unix>> {
+    cx.net().unix.sockets.read(cx).get(&inode)?.upgrade()
 }
 
 /// For `/proc/net/unix`.
@@ -53,16 +56,16 @@ pub struct Listed {
     pub name: name::Name,
 }
 
-pub fn list() -> Vec<Listed> {
+pub fn list(cx: &Context) -> Vec<Listed> {
     let describe = |socket: Rc<Unix>| Listed {
         inode: socket.common.inode,
         kind: socket.common.kind,
-        is_listening: socket.listener.borrow().is_some(),
+        is_listening: socket.listener.read(cx).is_some(),
         is_connected: socket.peer().is_some(),
         is_accepted: socket.queued_on.get().is_none(),
-        name: socket.name.borrow().clone(),
+        name: socket.name.get(),
     };
-    kernel().net.unix.sockets.borrow().values().filter_map(Weak::upgrade).map(describe).collect()
+    cx.net().unix.sockets.read(cx).values().filter_map(Weak::upgrade).map(describe).collect()
 }
 
 struct Listener {
@@ -74,18 +77,18 @@ struct Listener {
 pub struct Unix {
     this: Weak<Unix>,
     common: Common,
-    name: RefCell<name::Name>,
+    name: Lock<name::Name>,
     claim: Cell<Option<name::Claim>>,
-    listener: RefCell<Option<Listener>>,
+    listener: Lock<Option<Listener>>,
     /// The inode of the listener that has yet to accept it.
     queued_on: Cell<Option<u64>>,
     /// It stays after the peer has closed, for its name. Closing breaks the cycle.
-    peer: RefCell<Option<Rc<Unix>>>,
+    peer: Lock<Option<Rc<Unix>>>,
     /// The peer's when it connected, or a listener's own.
     peer_identity: Cell<Option<Identity>>,
     inbox: transfer::Inbox,
     /// Those that found the inbox or the listener's queue full.
-    waiting: RefCell<Vec<Weak<Unix>>>,
+    waiting: Lock<Vec<Weak<Unix>>>,
     reading_shut: Cell<bool>,
     writing_shut: Cell<bool>,
     closed: Cell<bool>,
@@ -93,64 +96,64 @@ pub struct Unix {
 }
 
 impl Unix {
-    pub fn new(kind: u32, protocol: u32) -> Result<Rc<Self>> {
+    pub fn new(kind: u32, protocol: u32, cx: &Context) -> Result<Rc<Self>> {
         match kind {
             _ if !matches!(protocol, 0 | AF_UNIX) => Err(Errno::EPROTONOSUPPORT),
-            SOCK_STREAM | SOCK_DGRAM | SOCK_SEQPACKET => Ok(Self::with(Common::new(AF_UNIX, kind, 0))),
-            SOCK_RAW => Self::new(SOCK_DGRAM, protocol),
+            SOCK_STREAM | SOCK_DGRAM | SOCK_SEQPACKET => Ok(Self::with(Common::new(AF_UNIX, kind, 0, cx), cx)),
+            SOCK_RAW => Self::new(SOCK_DGRAM, protocol, cx),
             _ => Err(Errno::ESOCKTNOSUPPORT),
         }
     }
 
-    fn with(common: Common) -> Rc<Self> {
+    fn with(common: Common, cx: &Context) -> Rc<Self> {
         let socket = Rc::new_cyclic(|this| Self {
             this: this.clone(),
             common,
-            name: RefCell::default(),
+            name: Lock::default(),
             claim: Cell::new(None),
-            listener: RefCell::new(None),
+            listener: Lock::new(None),
             queued_on: Cell::new(None),
-            peer: RefCell::new(None),
+            peer: Lock::new(None),
             peer_identity: Cell::new(None),
             inbox: transfer::Inbox::default(),
-            waiting: RefCell::default(),
+            waiting: Lock::default(),
             reading_shut: Cell::new(false),
             writing_shut: Cell::new(false),
             closed: Cell::new(false),
             error: Cell::new(None),
         });
-        kernel().net.unix.sockets.borrow_mut().insert(socket.common.inode, socket.this.clone());
+        cx.net().unix.sockets.write(cx).insert(socket.common.inode, socket.this.clone());
         socket
     }
 
-    pub fn pair(kind: u32, protocol: u32) -> Result<[Rc<Self>; 2]> {
-        let pair = [Self::new(kind, protocol)?, Self::new(kind, protocol)?];
-        pair[0].join(&pair[1], Some(effective_identity()));
+    pub fn pair(kind: u32, protocol: u32, cx: &Context) -> Result<[Rc<Self>; 2]> {
+        let pair = [Self::new(kind, protocol, cx)?, Self::new(kind, protocol, cx)?];
+        pair[0].join(&pair[1], Some(effective_identity(cx)), cx);
         Ok(pair)
     }
 
-    fn join(&self, other: &Rc<Self>, its_identity: Option<Identity>) {
+    fn join(&self, other: &Rc<Self>, its_identity: Option<Identity>, cx: &Context) {
         self.peer.replace(Some(other.clone()));
         self.peer_identity.set(its_identity);
         other.peer.replace(self.this.upgrade());
-        other.peer_identity.set(Some(effective_identity()));
+        other.peer_identity.set(Some(effective_identity(cx)));
     }
 
     fn peer(&self) -> Option<Rc<Self>> {
-        self.peer.borrow().clone()
+        self.peer.get()
     }
 
     fn has_connections(&self) -> bool {
         self.common.kind != SOCK_DGRAM
     }
 
-    fn passes_credentials(&self) -> bool {
-        self.common.settings.is_on((SOL_SOCKET, SO_PASSCRED))
+    fn passes_credentials(&self, cx: &Context) -> bool {
+        self.common.settings.is_on((SOL_SOCKET, SO_PASSCRED), cx)
     }
 
     /// One that passes credentials gets a name before it talks, if it has none.
-    fn name_for_credentials(&self) -> Result<()> {
-        if self.passes_credentials() { self.bind(&name::encode(&[])) } else { Ok(()) }
+    fn name_for_credentials(&self, cx: &mut Context) -> Result<()> {
+        if self.passes_credentials(cx) { self.bind(&name::encode(&[]), cx) } else { Ok(()) }
     }
 
     /// A datagram socket that is connected hears only from its peer.
@@ -159,81 +162,81 @@ impl Unix {
     }
 
     /// Has `self` woken when `other` has room again.
-    fn wait_for(&self, other: &Self) {
-        let mut waiting = other.waiting.borrow_mut();
+    fn wait_for(&self, other: &Self, cx: &Context) {
+        let mut waiting = other.waiting.write(cx);
         waiting.retain(|it| it.strong_count() > 0 && !it.ptr_eq(&self.this));
         waiting.push(self.this.clone());
     }
 
-    fn wake_waiting(&self) {
+    fn wake_waiting(&self, cx: &Context) {
         for socket in self.waiting.take().iter().filter_map(Weak::upgrade) {
-            socket.common.queue.wake(WRITABLE);
-            socket.common.signal_room();
+            socket.common.queue.wake(WRITABLE, cx);
+            socket.common.signal_room(cx);
         }
     }
 
-    fn announce_arrival(&self) {
-        self.common.queue.wake(READABLE);
-        self.common.signals.wake(POLLIN);
+    fn announce_arrival(&self, cx: &Context) {
+        self.common.queue.wake(READABLE, cx);
+        self.common.signals.wake(POLLIN, cx);
     }
 
     /// The peer has shut down or closed.
-    fn shut_by_peer(&self, reading: bool, writing: bool) {
-        self.shut(reading, writing);
+    fn shut_by_peer(&self, reading: bool, writing: bool, cx: &Context) {
+        self.shut(reading, writing, cx);
         if reading {
-            self.common.signals.wake(if writing { POLLHUP } else { POLLIN });
+            self.common.signals.wake(if writing { POLLHUP } else { POLLIN }, cx);
         }
     }
 
-    fn shut(&self, reading: bool, writing: bool) {
+    fn shut(&self, reading: bool, writing: bool, cx: &Context) {
         self.reading_shut.set(self.reading_shut.get() || reading);
         self.writing_shut.set(self.writing_shut.get() || writing);
-        self.common.queue.wake(ANYTHING);
-        self.wake_waiting();
+        self.common.queue.wake(ANYTHING, cx);
+        self.wake_waiting(cx);
     }
 
-    fn connect_stream(&self, address: &[u8]) -> Result<()> {
-        let server = name::find(address, self.common.kind)?;
-        let mut listener = server.listener.borrow_mut();
+    fn connect_stream(&self, address: &[u8], cx: &mut Context) -> Result<()> {
+        let server = name::find(address, self.common.kind, cx)?;
+        let mut listener = server.listener.write(cx);
         let listener = listener.as_mut().filter(|_| !server.reading_shut.get()).ok_or(Errno::ECONNREFUSED)?;
         if listener.queue.len() > listener.backlog {
-            self.wait_for(&server);
+            self.wait_for(&server, cx);
             return Err(Errno::EAGAIN);
         }
         if self.peer().is_some() {
             return Err(Errno::EISCONN);
         }
-        if !self.listener.try_borrow().is_ok_and(|own| own.is_none()) {
+        if !self.listener.try_write(cx).is_some_and(|own| own.is_none()) {
             return Err(Errno::EINVAL);
         }
-        let accepted = Self::with(server.common.inherit());
-        accepted.name.replace(server.name.borrow().clone());
-        self.join(&accepted, server.peer_identity.get());
+        let accepted = Self::with(server.common.inherit(cx), cx);
+        accepted.name.replace(server.name.get());
+        self.join(&accepted, server.peer_identity.get(), cx);
         accepted.queued_on.set(Some(server.common.inode));
         listener.queue.push_back(accepted);
-        server.announce_arrival();
-        self.common.queue.wake(WRITABLE);
+        server.announce_arrival(cx);
+        self.common.queue.wake(WRITABLE, cx);
         Ok(())
     }
 
     /// Closes the socket. With `abruptly`, or unread data, its peer gets `ECONNRESET`.
-    fn end(&self, abruptly: bool) {
+    fn end(&self, abruptly: bool, cx: &Context) {
         self.closed.set(true);
-        kernel().net.unix.sockets.borrow_mut().remove(&self.common.inode);
+        cx.net().unix.sockets.write(cx).remove(&self.common.inode);
         self.claim.take();
         if let Some(peer) = self.peer.take().filter(|_| self.has_connections()) {
             if abruptly || !self.inbox.is_empty() {
                 peer.error.set(Some(Errno::ECONNRESET));
             }
-            peer.shut_by_peer(true, true);
+            peer.shut_by_peer(true, true, cx);
         }
         self.listener
             .take()
             .into_iter()
             .flat_map(|listener| listener.queue)
-            .for_each(|unaccepted| unaccepted.end(true));
-        self.inbox.clear();
-        self.wake_waiting();
+            .for_each(|unaccepted| unaccepted.end(true, cx));
+        self.inbox.clear(cx);
+        self.wake_waiting(cx);
     }
 }
 
@@ -242,24 +245,24 @@ impl Socket for Unix {
         &self.common
     }
 
-    fn bind(&self, address: &[u8]) -> Result<()> {
-        let name = match (name::decode(address)?, self.name.borrow().is_empty()) {
+    fn bind(&self, address: &[u8], cx: &mut Context) -> Result<()> {
+        let name = match (name::decode(address)?, self.name.inspect(|name| name.is_empty())) {
             ([], false) => return Ok(()),
             (_, false) => return Err(Errno::EINVAL),
-            ([], true) => name::invent(self)?,
+            ([], true) => name::invent(self, cx)?,
             (name, true) => name.to_vec(),
         };
-        self.claim.set(Some(name::claim(&name, &self.this.upgrade().ok_or(Errno::EBADF)?)?));
+        self.claim.set(Some(name::claim(&name, &self.this.upgrade().ok_or(Errno::EBADF)?, cx)?));
         self.name.replace(name.into());
         Ok(())
     }
 
-    fn connect(&self, address: &[u8], patience: Patience) -> Result<()> {
-        self.name_for_credentials()?;
+    fn connect(&self, address: &[u8], timeout: Timeout, cx: &mut Context) -> Result<()> {
+        self.name_for_credentials(cx)?;
         if self.has_connections() {
-            return patience.retry(&self.common.queue, || self.connect_stream(address));
+            return timeout.retry(&self.common.queue, cx, |cx| self.connect_stream(address, cx));
         }
-        let peer = (family_of(address)? != AF_UNSPEC).then(|| name::find(address, SOCK_DGRAM)).transpose()?;
+        let peer = (family_of(address)? != AF_UNSPEC).then(|| name::find(address, SOCK_DGRAM, cx)).transpose()?;
         if peer.as_ref().is_some_and(|peer| !peer.hears(self)) {
             return Err(Errno::EPERM);
         }
@@ -267,62 +270,62 @@ impl Socket for Unix {
         Ok(())
     }
 
-    fn listen(&self, backlog: usize) -> Result<()> {
+    fn listen(&self, backlog: usize, cx: &Context) -> Result<()> {
         if !self.has_connections() {
             return Err(Errno::EOPNOTSUPP);
         }
-        if self.name.borrow().is_empty() || self.peer().is_some() {
+        if self.name.read(cx).is_empty() || self.peer().is_some() {
             return Err(Errno::EINVAL);
         }
-        self.listener.borrow_mut().get_or_insert_with(|| Listener { backlog, queue: VecDeque::new() }).backlog =
-            backlog;
-        self.peer_identity.set(Some(effective_identity()));
-        self.wake_waiting();
+        self.listener.write(cx).get_or_insert_with(|| Listener { backlog, queue: VecDeque::new() }).backlog = backlog;
+        self.peer_identity.set(Some(effective_identity(cx)));
+        self.wake_waiting(cx);
         Ok(())
     }
 
-    fn accept(&self) -> Result<(Rc<dyn Socket>, Vec<u8>)> {
+    fn accept(&self, cx: &Context) -> Result<(Rc<dyn Socket>, Vec<u8>)> {
         if !self.has_connections() {
             return Err(Errno::EOPNOTSUPP);
         }
-        let accepted = self.listener.borrow_mut().as_mut().ok_or(Errno::EINVAL)?.queue.pop_front();
+        let accepted = self.listener.write(cx).as_mut().ok_or(Errno::EINVAL)?.queue.pop_front();
         let accepted = accepted.ok_or(if self.reading_shut.get() { Errno::EINVAL } else { Errno::EAGAIN })?;
-        self.wake_waiting();
+        self.wake_waiting(cx);
         accepted.queued_on.set(None);
-        let peer = accepted.peer_name()?;
+        let peer = accepted.peer_name(cx)?;
         Ok((accepted, peer))
     }
 
-    fn shutdown(&self, reading: bool, writing: bool) -> Result<()> {
-        self.shut(reading, writing);
+    fn shutdown(&self, reading: bool, writing: bool, cx: &Context) -> Result<()> {
+        self.shut(reading, writing, cx);
         if let Some(peer) = self.peer().filter(|_| self.has_connections()) {
-            peer.shut_by_peer(writing, reading);
+            peer.shut_by_peer(writing, reading, cx);
         }
         Ok(())
     }
 
-    fn name(&self) -> Vec<u8> {
-        name::encode(&self.name.borrow())
+    fn name(&self, cx: &Context) -> Vec<u8> {
+        name::encode(&self.name.read(cx))
     }
 
-    fn peer_name(&self) -> Result<Vec<u8>> {
-        self.peer().map(|peer| peer.name()).ok_or(Errno::ENOTCONN)
+    fn peer_name(&self, cx: &Context) -> Result<Vec<u8>> {
+        self.peer().map(|peer| peer.name(cx)).ok_or(Errno::ENOTCONN)
     }
 
-    fn send(&self, data: &mut Source, message: &mut Outgoing) -> Result<usize> {
-        self.send_message(data, message)
+    fn send(&self, data: &mut Source, message: &mut Outgoing, cx: &mut Context) -> Result<usize> {
+        self.send_message(data, message, cx)
     }
 
-    fn receive(&self, room: &mut Sink, message: &mut Incoming) -> Result<usize> {
-        self.receive_message(room, message)
+    fn receive(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
+        self.receive_message(room, message, cx)
     }
 
-    fn readiness(&self) -> Events {
-        if let Some(listener) = &*self.listener.borrow() {
+    fn readiness(&self, cx: &Context) -> Events {
+        if let Some(listener) = &*self.listener.read(cx) {
             return if listener.queue.is_empty() && !self.reading_shut.get() { 0 } else { READABLE };
         }
         let peer = self.peer();
-        let congested = peer.as_ref().filter(|peer| !self.has_ample_room_in(peer)).inspect(|peer| self.wait_for(peer));
+        let congested =
+            peer.as_ref().filter(|peer| !self.has_ample_room_in(peer, cx)).inspect(|peer| self.wait_for(peer, cx));
         let hung_up = self.reading_shut.get() && self.writing_shut.get() || self.has_connections() && peer.is_none();
         let bits = [
             (self.error.get().is_some(), POLLERR),
@@ -334,33 +337,33 @@ impl Socket for Unix {
         bits.into_iter().filter(|(holds, _)| *holds).fold(0, |all, (_, events)| all | events)
     }
 
-    fn unread(&self) -> Result<usize> {
-        if self.listener.borrow().is_some() {
+    fn unread(&self, cx: &Context) -> Result<usize> {
+        if self.listener.read(cx).is_some() {
             Err(Errno::EINVAL)
         } else {
-            Ok(self.inbox.unread(self.has_connections()))
+            Ok(self.inbox.unread(self.has_connections(), cx))
         }
     }
 
-    fn undelivered(&self) -> usize {
+    fn undelivered(&self, _: &Context) -> usize {
         self.peer().map_or(0, |peer| peer.inbox.charged())
     }
 
-    fn option(&self, name: options::Name) -> Result<Vec<u8>> {
+    fn option(&self, name: options::Name, cx: &Context) -> Result<Vec<u8>> {
         match (name, self.peer_identity.get()) {
             ((SOL_SOCKET, SO_ERROR), _) => number(self.error.take().map_or(0, |error| error.0)),
-            ((SOL_SOCKET, SO_ACCEPTCONN), _) => number(self.listener.borrow().is_some()),
+            ((SOL_SOCKET, SO_ACCEPTCONN), _) => number(self.listener.read(cx).is_some()),
             ((SOL_SOCKET, SO_PEERCRED), Some(identity)) => Ok(identity.map(u32::to_ne_bytes).concat()),
-            _ => self.common.option(name),
+            _ => self.common.option(name, cx),
         }
     }
 
-    fn descriptor_closed(&self) {
-        garbage::collect(Some(self.common.inode));
+    fn descriptor_closed(&self, cx: &Context) {
+        garbage::collect(Some(self.common.inode), cx);
     }
 
-    fn close(&self) {
-        self.end(false);
-        garbage::collect(None);
+    fn close(self: Rc<Self>, cx: &Context) {
+        self.end(false, cx);
+        garbage::collect(None, cx);
     }
 }

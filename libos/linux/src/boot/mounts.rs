@@ -1,0 +1,110 @@
+//! What a program finds when it starts: the mounts, `/dev`, its working directory and its standard streams.
+
+use alloc::format;
+use alloc::rc::Rc;
+use alloc::string::String;
+
+use libos_erofs::Image;
+use libos_launch::{DeviceNode, Mount, MountKind};
+
+use crate::calls::Task;
+use crate::fs::attributes::{Change, Kind};
+use crate::fs::mounting::{make_directories, make_parent};
+use crate::fs::naming::Wanted;
+use crate::fs::tmpfs::{self, MemoryFs};
+use crate::fs::walk::{Caller, Links, Path};
+use crate::fs::{self, devices, hostfs, mount, restricting, streams, tree, volume, write_file};
+use crate::{Errno, Result, procfs, tty};
+
+const DEVICE_LINKS: [(&str, &str); 4] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+];
+
+/// Mounts everything, enters the working directory, and opens descriptors 0 to 2. An error is a line for the user.
+pub fn start(cx: &mut Task) -> Result<(), String> {
+    let image = Image::parse(cx.machine().root).map_err(|error| format!("the root image {error}; build it again"))?;
+    mount_system(MemoryFs::over(image), cx).map_err(|error| {
+        format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
+    })?;
+    for file in &cx.machine().launch.files {
+        // It may be a link that leads nowhere.
+        _ = Path::new(&file.path, cx).and_then(|path| Caller::system(cx).unlink(&path, cx));
+        write_file(&file.path, &file.bytes, cx)
+            .map_err(|error| format!("can't write {} ({error:?}); is it a folder?", file.path.escape_ascii()))?;
+    }
+    for node in &cx.machine().launch.devices {
+        make_device(node, cx)
+            .map_err(|error| format!("can't make the device {} ({error:?})", node.path.escape_ascii()))?;
+    }
+    for wanted in &cx.machine().launch.mounts {
+        mount_one(wanted, cx)?;
+    }
+    let streams = if cx.machine().launch.terminal { tty::start_console(cx) } else { streams::start(cx) };
+    streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
+
+    let folder = &cx.machine().launch.working_folder;
+    let cant_work =
+        |error| format!("can't work in {} ({error:?}); choose another folder with -w", folder.escape_ascii());
+    make_directories(folder, cx).map_err(cant_work)?;
+    restricting::apply(&cx.machine().launch, cx)?;
+    // That may have covered the folder.
+    make_directories(folder, cx).and_then(|entry| cx.directories().change_directory(entry, cx)).map_err(cant_work)?;
+    tree(cx).root.inode.mount.read_only.set(cx.machine().launch.read_only_root);
+    Ok(())
+}
+
+/// Each kind of mount has an arm here. An error is a line for the user.
+fn mount_one(wanted: &Mount, cx: &mut Task) -> Result<(), String> {
+    match &wanted.kind {
+        MountKind::Volume => volume::mount(wanted, cx),
+        MountKind::Host(share) => hostfs::mount(wanted, *share, cx),
+        MountKind::Tmpfs(settings) => tmpfs::mounting::tmpfs(wanted, settings, cx),
+        MountKind::Copy(contents) => tmpfs::mounting::copy(wanted, contents, cx),
+        // It is there already, and only gets its flags.
+        MountKind::Own => return Ok(()),
+    }?;
+    restricting::set_flags(wanted, cx);
+    Ok(())
+}
+
+pub fn mount_system(root: MemoryFs, cx: &mut Task) -> Result<()> {
+    fs::mounting::mount_root(Rc::new(root), cx)?;
+    devices::register(&tty::Terminals, cx);
+    mount(b"/proc", Rc::new(procfs::PROC), "proc", false, cx)?;
+    mount(b"/sys", Rc::new(procfs::SYS), "sysfs", true, cx)?;
+    mount(b"/dev", Rc::new(MemoryFs::empty(0o755, cx)), "tmpfs", false, cx)?;
+    make_directories(b"/dev/pts", cx)?;
+    mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777, cx)), "shm", false, cx)?;
+    // The root is writable in memory already, and a mount would hide what the image has in /tmp.
+    if Caller::system(cx).resolve(&Path::new(b"/tmp", cx)?, Links::Follow, cx).is_err() {
+        make(b"/tmp", &Wanted::new(Kind::Directory, 0o1777), cx)?;
+    }
+    for (path, device) in devices::nodes(cx) {
+        make(path.as_bytes(), &Wanted { device, ..Wanted::new(Kind::CharacterDevice, 0o666) }, cx)?;
+    }
+    for (path, target) in DEVICE_LINKS {
+        make(path.as_bytes(), &Wanted { target: target.as_bytes(), ..Wanted::new(Kind::Symlink, 0) }, cx)?;
+    }
+    Ok(())
+}
+
+fn make(path: &[u8], wanted: &Wanted, cx: &mut Task) -> Result<()> {
+    Caller::system(cx).make(&Path::new(path, cx)?, wanted, cx).map(drop)
+}
+
+/// One that the guest has already stays as it is.
+fn make_device(node: &DeviceNode, cx: &mut Task) -> Result<()> {
+    make_parent(&node.path, cx)?;
+    let kind = Kind::from_mode(node.mode).ok_or(Errno::EINVAL)?;
+    match Caller::system(cx).make(
+        &Path::new(&node.path, cx)?,
+        &Wanted { device: node.number, ..Wanted::new(kind, node.mode) },
+        cx,
+    ) {
+        Err(Errno::EEXIST) => Ok(()),
+        made => made?.inode.change(&Change { uid: Some(node.user), gid: Some(node.group), ..Change::default() }, cx),
+    }
+}

@@ -1,0 +1,97 @@
+//! What happens each time the program enters the library OS.
+
+use linux_raw_sys::general::{BUS_ADRERR, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGSEGV, SIGSYS};
+use solo5_abi::linux::TICK_SIGNAL;
+
+use super::{Task, dispatch, retry};
+use crate::memory::Access;
+use crate::mm::{Fault, code};
+use crate::platform::arch::{self, Event, Trap};
+use crate::platform::convert::Integer;
+use crate::sched::vcpu::kernel_lock;
+use crate::task::signal::{self, Interrupted};
+use crate::task::{Thread, seccomp};
+use crate::{Errno, sched};
+
+/// Returns false when the thread has ended. The lock is held from its first event on, but while the program runs.
+#[unsafe(no_mangle)]
+extern "C" fn libos_on_event(event: Event) -> bool {
+    // SAFETY: the stack's other context waits in `run_program`, as `&mut`.
+    let mut context = unsafe { sched::Context::at_entry() };
+    let task = Task::of_mut(&mut context);
+    if !matches!(event, Event::Started) {
+        kernel_lock::acquire(task);
+    }
+    let thread = task.thread();
+    let interrupted = match event {
+        Event::Started => None,
+        Event::Called => call(&thread, task),
+        Event::Trapped => trap(&thread, thread.frame.trap.get(), task),
+    };
+    if arch::take_tick() {
+        sched::on_tick(task);
+        // Only now, so that no other thread runs before this one has taken the signals.
+        signal::timers::on_tick(&thread.process, task);
+    }
+    if (thread.signals.need_attention() || interrupted.is_some()) && !finish_event(&thread, interrupted, task) {
+        return false;
+    }
+    code::leave_patched_site(&thread.process.memory, &thread.frame, task);
+    // Its count is guarded by the lock.
+    drop(thread);
+    kernel_lock::release(task);
+    true
+}
+
+/// Does the deferred work, and sets up the signal handlers that are due. Returns false if the thread is to end instead.
+fn finish_event(thread: &Thread, mut interrupted: Option<Interrupted>, task: &mut Task) -> bool {
+    loop {
+        sched::run_deferred(task);
+        let goes_on = signal::deliver(thread, interrupted.take(), task);
+        if !goes_on || !sched::has_deferred(task) {
+            return goes_on;
+        }
+    }
+}
+
+#[inline]
+fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
+    let r = thread.frame.registers.get();
+    let number = r.rax.low_bits::<u32>();
+    if let Some(result) = seccomp::refusal(thread, number, task) {
+        thread.frame.set_result(result);
+        return None;
+    }
+    let result = retry::with_prefetch(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], task, |arguments, task| {
+        dispatch(number, arguments, thread.process.sandbox.denies(number), task)
+    });
+    thread.frame.set_result(result.unwrap_or_else(Errno::to_register));
+    match result {
+        Err(error @ (Errno::RESTART | Errno::ALWAYS_RESTART | Errno::EINTR)) => Some(Interrupted { number, error }),
+        _ => None,
+    }
+}
+
+fn trap(thread: &Thread, trap: Trap, task: &mut Task) -> Option<Interrupted> {
+    const PAGE_FAULT: u64 = 14;
+    let rip = thread.frame.registers.get().rip;
+    match trap.signal.cast_unsigned() {
+        SIGSYS => {
+            code::count_trap(&thread.process.memory, rip, &thread.code_rights(), task);
+            return call(thread, task);
+        }
+        _ if trap.signal == TICK_SIGNAL => {}
+        SIGSEGV if trap.number == PAGE_FAULT => {
+            match thread.process.memory.resolve_fault(trap.address, Access::of_page_fault(trap.error), task) {
+                Ok(()) | Err(Fault::OutOfMemory) => {}
+                Err(Fault::Unmapped) => signal::fault(SIGSEGV, SEGV_MAPERR.cast_signed(), trap.address, task),
+                Err(Fault::Forbidden) => signal::fault(SIGSEGV, SEGV_ACCERR.cast_signed(), trap.address, task),
+                Err(Fault::PastEndOfFile) => signal::fault(SIGBUS, BUS_ADRERR.cast_signed(), trap.address, task),
+            }
+        }
+        signal if trap.number == PAGE_FAULT => signal::fault(signal, trap.code, trap.address, task),
+        signal @ (SIGSEGV | SIGBUS) => signal::fault(signal, trap.code, 0, task),
+        signal => signal::fault(signal, trap.code, rip, task),
+    }
+    None
+}

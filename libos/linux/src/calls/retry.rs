@@ -1,0 +1,90 @@
+//! System calls whose memory lies in mapped files.
+//!
+//! A copy to or from the program can't wait for a file, since its caller may hold locks. So what the arguments point to
+//! is fetched beforehand. A call that misses a page even so is made again once that has been fetched: from its start if
+//! it failed, and else for the rest of its buffer.
+
+use linux_raw_sys::general::*;
+
+use super::Task;
+use crate::platform::convert::{Integer, to_usize};
+use crate::{Errno, Result};
+
+/// Makes a system call by `call`.
+#[inline]
+pub fn with_prefetch(
+    number: u32,
+    arguments: &[u64; 6],
+    task: &mut Task,
+    call: impl Fn(&[u64; 6], &mut Task) -> Result<u64>,
+) -> Result<u64> {
+    if !task.memory().fetched_span.is_empty() {
+        begin(number, arguments, task);
+    }
+    let outcome = call(arguments, task);
+    if task.memory().fetched_span.is_empty() { outcome } else { finish(number, *arguments, outcome, task, &call) }
+}
+
+#[allow(non_upper_case_globals, reason = "Linux's names")]
+fn begin(number: u32, arguments: &[u64; 6], task: &mut Task) {
+    // These name memory, and don't use it.
+    let only_names =
+        matches!(number, __NR_mmap..=__NR_brk | __NR_mremap..=__NR_madvise | __NR_mlock | __NR_mlock2 | __NR_munlock);
+    task.process().memory.begin_call(if only_names { &[] } else { arguments }, task);
+}
+
+fn finish(
+    number: u32,
+    mut arguments: [u64; 6],
+    mut outcome: Result<u64>,
+    task: &mut Task,
+    call: &dyn Fn(&[u64; 6], &mut Task) -> Result<u64>,
+) -> Result<u64> {
+    let (process, mut done) = (task.process(), 0);
+    while let Some(mut miss) = process.memory.end_attempt(task) {
+        match (outcome, as_transfer(number)) {
+            (Err(Errno::EFAULT), _) => {}
+            (Ok(_), _) if has_no_sequel(number, &arguments, task) => break,
+            (Ok(moved @ 1..), Some(offset)) => {
+                if let Some(index) = offset.filter(|index| arguments[*index] != u64::MAX) {
+                    arguments[index] = arguments[index].saturating_add(moved);
+                }
+                (done, outcome) = (done + moved, Ok(0));
+                miss.release_held();
+            }
+            _ => break,
+        }
+        if process.memory.fetch_missed(miss, to_usize(done), task) {
+            outcome = call(&arguments, task);
+        }
+    }
+    if done == 0 { outcome } else { Ok(done + outcome.unwrap_or(0)) }
+}
+
+/// Whether the call moves the bytes of one buffer, and can go on where it stopped. Then, which argument is an offset.
+#[allow(non_upper_case_globals, reason = "Linux's names")]
+fn as_transfer(number: u32) -> Option<Option<usize>> {
+    match number {
+        __NR_read | __NR_write | __NR_readv | __NR_writev | __NR_getrandom => Some(None),
+        __NR_sendto | __NR_recvfrom | __NR_sendmsg | __NR_recvmsg => Some(None),
+        __NR_pread64 | __NR_pwrite64 | __NR_preadv | __NR_pwritev | __NR_preadv2 | __NR_pwritev2 => Some(Some(3)),
+        _ => None,
+    }
+}
+
+/// Whether a transfer has more to it than its bytes, and so must stop short: a control message must not be sent twice,
+/// and `recvmsg` has overwritten the sizes of the room for one and for a name.
+#[allow(non_upper_case_globals, reason = "Linux's names")]
+fn has_no_sequel(number: u32, arguments: &[u64; 6], task: &Task) -> bool {
+    const NAME: usize = 0;
+    const CONTROL: usize = 4;
+    const CONTROL_LENGTH: usize = 5;
+    let has = |word| crate::memory::user::UserPtr::<u64>::new(arguments[1]).at(word).read(task) != Ok(0);
+    let peeks = |flags: usize| arguments[flags].low_bits::<u32>() & linux_raw_sys::net::MSG_PEEK != 0;
+    match number {
+        __NR_sendmsg => has(CONTROL_LENGTH),
+        __NR_recvmsg => peeks(2) || has(NAME) || has(CONTROL),
+        __NR_recvfrom => peeks(3),
+        _ => false,
+    }
+}

@@ -1,0 +1,73 @@
+//! Puts file systems and files into the tree, for the library OS itself.
+
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::{O_CREAT, O_TRUNC, O_WRONLY};
+
+use super::Context;
+use crate::fs::attributes::Kind;
+use crate::fs::filesystem::FileSystem;
+use crate::fs::naming::Wanted;
+use crate::fs::tree;
+use crate::fs::tree::{Entry, Tree};
+use crate::fs::walk::{Caller, Links, Path};
+use crate::memory::user::Source;
+use crate::{Errno, Result};
+
+pub fn mount_root(filesystem: Rc<dyn FileSystem>, cx: &mut Context) -> Result<()> {
+    let tree = Tree::new(filesystem, "root", cx)?;
+    cx.fs().tree.set(tree).or(Err(Errno::EBUSY))
+}
+
+/// Makes the directory or file to cover, if it is missing. `source` is what `/proc/mounts` calls the device.
+pub fn mount(
+    path: &[u8],
+    filesystem: Rc<dyn FileSystem>,
+    source: &str,
+    read_only: bool,
+    cx: &mut Context,
+) -> Result<()> {
+    let mount = tree(cx).new_mount(filesystem, source, read_only, cx);
+    let root = mount.inode(mount.filesystem.root(), cx)?;
+    let covered = if root.is_directory() { make_directories(path, cx) } else { make_file(path, cx) }?;
+    tree(cx).attach(root, &covered, cx)
+}
+
+/// A link that leads nowhere, as many images have for `/etc/resolv.conf`, stands in for the file.
+fn make_file(path: &[u8], cx: &mut Context) -> Result<Rc<Entry>> {
+    make_parent(path, cx)?;
+    let (system, whole) = (Caller::system(cx), Path::new(path, cx)?);
+    let found = system.resolve(&whole, Links::Follow, cx).or_else(|_| system.resolve(&whole, Links::Keep, cx));
+    found.or_else(|_| system.make(&whole, &Wanted::new(Kind::Regular, 0o644), cx))
+}
+
+pub fn make_parent(path: &[u8], cx: &mut Context) -> Result<()> {
+    make_directories(&path[..=path.iter().rposition(|&byte| byte == b'/').ok_or(Errno::EINVAL)?], cx).map(drop)
+}
+
+/// Makes or replaces a file such as `/etc/hosts`, as root.
+pub fn write_file(path: &[u8], bytes: &[u8], cx: &mut Context) -> Result<()> {
+    make_parent(path, cx)?;
+    let open = Caller::system(cx).open(&Path::new(path, cx)?, O_WRONLY | O_CREAT | O_TRUNC, 0o644, cx)?;
+    if open.file.write(&open, &mut Source::slice(bytes), cx)? == bytes.len() { Ok(()) } else { Err(Errno::ENOSPC) }
+}
+
+/// As `mkdir -p`, but it also makes what a link that leads nowhere names.
+pub fn make_directories(path: &[u8], cx: &mut Context) -> Result<Rc<Entry>> {
+    make_along(&Path::new(path, cx)?, cx)
+}
+
+/// A chain of links is short, or else it gives `ELOOP`, so this recurses little.
+fn make_along(path: &Path, cx: &mut Context) -> Result<Rc<Entry>> {
+    let (system, text) = (Caller::system(cx), &path.text);
+    for end in (1..=text.len()).filter(|&end| text.get(end).is_none_or(|&byte| byte == b'/')) {
+        let part = Path { start: path.start.clone(), text: text[..end].into() };
+        if system.resolve(&part, Links::Follow, cx).err() == Some(Errno::ENOENT) {
+            match system.resolve(&part, Links::Keep, cx) {
+                Ok(link) => make_along(&Path::of_link(&link, cx)?, cx)?,
+                Err(_) => system.make(&part, &Wanted::new(Kind::Directory, 0o755), cx)?,
+            };
+        }
+    }
+    system.resolve(path, Links::Follow, cx)
+}

@@ -1,0 +1,39 @@
+//! Changes to the program's code in memory. They are for speed and for compatibility: the tender trusts none of them.
+
+mod children;
+mod decode;
+mod rewrite;
+mod sections;
+mod sites;
+mod stubs;
+
+use core::ops::Range;
+
+use super::Context;
+
+pub use children::Rights;
+pub use rewrite::make_executable;
+pub use sites::{count_childrens_traps, count_trap, leave_patched_site, original_address};
+
+#[derive(Default)]
+pub struct Patches {
+    sites: sites::Sites,
+    stubs: stubs::Stubs,
+    trap_counts: children::SharedTrapCounts,
+}
+
+impl Patches {
+    pub fn for_child(&self) -> Self {
+        Self { sites: self.sites.clone(), stubs: self.stubs.clone(), trap_counts: self.trap_counts.for_child() }
+    }
+
+    pub fn note_new_code(&self) {
+        self.trap_counts.detach();
+    }
+
+    /// The code in `range` is gone.
+    pub fn forget(&self, range: &Range<u64>, cx: &Context) {
+        self.sites.forget(range, cx);
+        self.stubs.forget(range, cx);
+    }
+}

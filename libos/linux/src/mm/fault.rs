@@ -1,0 +1,184 @@
+//! Page faults that are ours to resolve.
+
+use core::ops::Range;
+
+use linux_raw_sys::general::PROT_EXEC;
+
+use super::area::{Area, Content, overlap, whole_pages};
+use super::footprint::with_oom_killer;
+use super::{AddressSpace, Context, writeback};
+use crate::fs::file::Sharing;
+use crate::memory::{Access, PAGE, available, limit};
+use crate::platform::convert::to_usize;
+use crate::{Errno, memory};
+
+pub(super) const LARGEST_GRANT: u64 = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    Unmapped,
+    Forbidden,
+    /// The page lies beyond the file's end, can't be read, or has no room in the file system.
+    PastEndOfFile,
+    OutOfMemory,
+}
+
+impl From<Errno> for Fault {
+    fn from(error: Errno) -> Self {
+        match error {
+            Errno::ENOMEM => Self::OutOfMemory,
+            Errno::EACCES => Self::Forbidden,
+            _ => Self::PastEndOfFile,
+        }
+    }
+}
+
+/// It grows with the limit, so that scattered touches can't use up the host's count of mappings.
+pub(super) fn least_grant(cx: &Context) -> u64 {
+    (limit(cx) as u64 / 16384).next_power_of_two().clamp(64 << 10, LARGEST_GRANT)
+}
+
+pub(super) fn page_of(address: u64) -> Range<u64> {
+    whole_pages(&(address..address.saturating_add(1)))
+}
+
+impl AddressSpace {
+    /// After `Ok`, the access is worth another try. After [`Fault::OutOfMemory`], the process has been told to end.
+    pub fn resolve_fault(&self, address: u64, access: Access, cx: &mut Context) -> Result<(), Fault> {
+        if access == Access::Execute && self.areas.read(cx).at(address).is_some_and(|it| Area::emulates_code(it, cx)) {
+            return self.run_trampoline(cx);
+        }
+        with_oom_killer(cx, |cx| self.resolve(&page_of(address), access, cx))
+    }
+
+    /// The same for a copy of ours, which was to go on to the end of `rest`. It can't block, so a page that a file must
+    /// be asked for is left for another attempt at the call.
+    pub fn resolve_copy_fault(&self, rest: Range<u64>, access: Access, cx: &Context) -> Result<(), Fault> {
+        loop {
+            let outcome = self.resolve_without_blocking(&whole_pages(&rest), access, cx);
+            if outcome != Err(Fault::OutOfMemory) || !cx.mm().tasks.kill_for_memory(cx) {
+                return outcome;
+            }
+        }
+    }
+
+    /// The page at the address, unless the host lets the access through already.
+    fn faulting_page(&self, address: u64, access: Access, cx: &Context) -> Result<Option<Area>, Fault> {
+        loop {
+            let Some(page) = self.parts(&page_of(address)).next() else {
+                self.grow_stack(address, cx)?;
+                continue;
+            };
+            if !access.is_allowed_by(page.rights) {
+                return Err(Fault::Forbidden);
+            }
+            let passes = access.is_allowed_by(page.host_rights(cx)) || page.is_on_host() && page.emulates_code(cx);
+            return Ok((!passes).then_some(page));
+        }
+    }
+
+    /// Lets the access through at the first of these pages, and at others as far as that comes cheap.
+    pub(super) fn resolve(&self, pages: &Range<u64>, access: Access, cx: &mut Context) -> Result<(), Fault> {
+        let (address, mut outcome) = (pages.start, Err(Fault::Forbidden));
+        while let Some(page) = self.faulting_page(address, access, cx)? {
+            match page.content {
+                Content::Reserved => match self.grant(address, cx) {
+                    Err(_) if writeback::has_unsaved(cx) => {
+                        writeback::save_all(cx);
+                        memory::ensure_room(to_usize(PAGE), cx)?;
+                    }
+                    granted => granted.or(Err(Fault::OutOfMemory))?,
+                },
+                Content::Unverified { .. } => self.verify_against_image(address, cx)?,
+                Content::Absent => self.fetch(page, pages, access, cx)?,
+                Content::Pages { .. } => self.prepare_store(page, pages, cx)?,
+                _ => self.prepare_first_store(&page, pages, cx)?,
+            }
+            outcome = Ok(());
+        }
+        outcome
+    }
+
+    fn resolve_without_blocking(&self, pages: &Range<u64>, access: Access, cx: &Context) -> Result<(), Fault> {
+        let (address, mut outcome) = (pages.start, Err(Fault::Forbidden));
+        while let Some(page) = self.faulting_page(address, access, cx)? {
+            match page.content {
+                Content::Reserved => self.grant(address, cx).or(Err(Fault::OutOfMemory))?,
+                Content::Unverified { .. } if page.rights & PROT_EXEC == 0 => {
+                    for stored in self.drop_unchanged_pages(address, cx)? {
+                        self.change_unscanned(&stored, stored.with(Content::Private), cx)?;
+                    }
+                }
+                // Code may have to be rewritten first, which reads its file.
+                Content::Absent | Content::Unverified { .. } => {
+                    self.note_miss(address, access, cx);
+                    return Err(Fault::PastEndOfFile);
+                }
+                Content::Pages { .. } => self.allow_store_in_copy(&page, pages, cx)?,
+                _ => self.prepare_first_store(&page, pages, cx)?,
+            }
+            outcome = Ok(());
+        }
+        outcome
+    }
+
+    /// A store makes a private page the process's own. A shared one must be the file's own.
+    fn prepare_first_store(&self, page: &Area, pages: &Range<u64>, cx: &Context) -> crate::Result<()> {
+        if page.sharing != Sharing::Private {
+            return self.empty(&self.part_at(page.range.start, &self.window(page, pages, cx), cx), cx);
+        }
+        let area = self.part_at(page.range.start, pages, cx);
+        self.change_unscanned(&area, area.with(Content::Private), cx)
+    }
+
+    /// What lies in `range` of the area that holds the address.
+    pub(super) fn part_at(&self, address: u64, range: &Range<u64>, cx: &Context) -> Area {
+        self.areas.read(cx).at(address).expect("the caller has seen it").part(range)
+    }
+
+    /// Gives memory to anonymous pages around the address.
+    fn grant(&self, address: u64, cx: &Context) -> crate::Result<()> {
+        let area = self.part_at(address, &super::EVERYTHING, cx);
+        // Memory that is being filled from its start is granted in growing steps.
+        let start = (address & !(least_grant(cx) - 1)).max(area.range.start);
+        let behind = self.areas.read(cx).at(start - 1).filter(|it| it.content == Content::Private).map_or(0, Area::len);
+        let step = (behind / 4).min(available(cx) as u64 / 8).min(LARGEST_GRANT);
+        let end = (address + 1).max(start + step).next_multiple_of(least_grant(cx));
+        self.commit(area.part(&(start..end)), cx).or_else(|_| self.commit(area.part(&page_of(address)), cx))
+    }
+
+    /// Touches each page of the range that `access_for` has an access for, and stops at the first that fails.
+    pub(super) fn touch(
+        &self,
+        range: &Range<u64>,
+        cx: &mut Context,
+        access_for: impl Fn(&Area) -> Option<Access>,
+    ) -> Result<(), Fault> {
+        let mut rest = whole_pages(range);
+        loop {
+            let areas = self.areas.read(cx);
+            let lacks = |area: &Area| access_for(area).filter(|access| !access.is_allowed_by(area.host_rights(cx)));
+            let next = areas.overlapping(&rest).find_map(|area| Some((overlap(&area.range, &rest), lacks(area)?)));
+            drop(areas);
+            let Some((pages, access)) = next else { return Ok(()) };
+            self.resolve(&pages, access, cx)?;
+            rest.start = pages.start + PAGE;
+        }
+    }
+
+    /// `MADV_POPULATE_READ` and `MADV_POPULATE_WRITE`.
+    pub fn populate(&self, range: &Range<u64>, access: Access, cx: &mut Context) -> crate::Result<()> {
+        self.touch(range, cx, |_| Some(access)).map_err(|fault| match fault {
+            Fault::Forbidden => Errno::EINVAL,
+            Fault::PastEndOfFile => Errno::EFAULT,
+            Fault::Unmapped | Fault::OutOfMemory => Errno::ENOMEM,
+        })?;
+        self.ensure_mapped(range, cx)
+    }
+
+    /// `MAP_POPULATE`, which never fails. It leaves half of the free memory alone.
+    pub fn populate_if_room(&self, range: &Range<u64>, cx: &mut Context) {
+        let range = range.start..range.end.min(range.start.saturating_add(available(cx) as u64 / 2));
+        _ = self.touch(&range, cx, |area| (area.rights != 0).then_some(Access::Read));
+    }
+}

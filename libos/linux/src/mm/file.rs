@@ -1,0 +1,196 @@
+//! Fetches the pages of mapped files when they are touched.
+//!
+//! What a file still has in the root image is mapped from there. Otherwise a shared mapping gets the file's own pages,
+//! and a private one gets a copy, so that code never has a second address. [`super::coherence`] keeps copies true.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
+
+use super::area::{Area, Content, hull, overlap};
+use super::coherence::mapped;
+use super::fault::{LARGEST_GRANT, least_grant};
+use super::space::{host_map, length_of};
+use super::{AddressSpace, Context, EVERYTHING, READ_WRITE, coherence, evict, writeback};
+use crate::fs::file::Sharing;
+use crate::fs::filesystem::Loan;
+use crate::fs::inode::Inode;
+use crate::memory::{Access, PAGE, available, limit};
+use crate::platform::convert::to_usize;
+use crate::platform::{PageSource, arch};
+use crate::{Errno, Result};
+
+/// A private mapping of the image up to this size, such as a program's data, is charged as soon as it is writable,
+/// which saves a trap for each page. A larger one is charged as it is stored to.
+const WRITABLE_AT_ONCE: u64 = 16 << 20;
+/// More memory than files leave alone.
+const NEARLY_NONE: usize = 1 << 20;
+
+/// For an area that is mapped from the root image, in which its file begins at `start`.
+pub(super) fn root_content(area: &Area, start: u64, cx: &Context) -> Content {
+    let is_small = area.len() <= WRITABLE_AT_ONCE.min(limit(cx) as u64 / 8);
+    Content::Root { start, charged: area.rights & PROT_WRITE != 0 && area.sharing == Sharing::Private && is_small }
+}
+
+/// The most that is fetched at a time.
+pub(super) fn largest_window(cx: &Context) -> u64 {
+    (limit(cx) as u64 / 64).next_multiple_of(PAGE).clamp(least_grant(cx), LARGEST_GRANT)
+}
+
+/// Code that is scanned may have to be rewritten, which takes the bytes around it. So it comes in one piece.
+fn comes_whole(area: &Area, cx: &Context) -> bool {
+    area.rights & PROT_EXEC != 0 && cx.machine().scans_code
+}
+
+impl AddressSpace {
+    /// For a new area. Only the image, which costs nothing, and code that may be refused are mapped at once.
+    pub(super) fn begin_file(&self, area: &Area, cx: &mut Context) -> Result<()> {
+        let inode = area.inode().ok_or(Errno::ENODEV)?;
+        mapped(inode).note_mapping();
+        if let Some((start, length)) = inode.image_run(area.offsets().start, cx) {
+            self.map_root(&area.part(&(area.range.start..area.range.start.saturating_add(length))), start, cx)?;
+            if area.sharing != Sharing::Shared && inode.filesystem().image_offset(inode.ino, cx).is_some() {
+                return Ok(());
+            }
+        }
+        cx.memory().fetched_span.extend(&area.range);
+        match if comes_whole(area, cx) { self.touch(&area.range, cx, |_| Some(Access::Read)) } else { Ok(()) } {
+            Err(super::Fault::OutOfMemory) => Err(Errno::ENOMEM),
+            Err(super::Fault::Forbidden) => Err(Errno::EACCES),
+            _ => Ok(()),
+        }
+    }
+
+    fn map_root(&self, area: &Area, start: u64, cx: &mut Context) -> Result<()> {
+        let new = area.with(root_content(area, start, cx));
+        let rights = new.host_rights(cx);
+        let data_rights = if rights & PROT_EXEC != 0 { PROT_READ } else { rights };
+        area.inode().inspect(|inode| mapped(inode).note_copy(&area.offsets()));
+        self.record(new, cx)?;
+        host_map(&area.range, data_rights, PageSource::Root(start + area.offsets().start), cx)
+            .and_then(|()| if rights == data_rights { Ok(()) } else { self.host_protect(&area.range, rights, cx) })
+            .inspect_err(|_| self.abandon(area, cx))
+    }
+
+    /// After a failure on the way to mapping it.
+    fn abandon(&self, area: &Area, cx: &Context) {
+        _ = host_map(&area.range, 0, PageSource::Zeroes, cx);
+        _ = self.record(area.with(Content::Absent), cx);
+    }
+
+    /// The addresses to deal with at a fault in the first of `pages`, which is `page`. Faults in a row get ever more.
+    pub(super) fn window(&self, page: &Area, pages: &Range<u64>, cx: &Context) -> Range<u64> {
+        let address = page.range.start;
+        let before = (page.offsets().start % least_grant(cx)).min(address);
+        let around = address - before..address - before + least_grant(cx);
+        let ahead = length_of(pages).max(2 * self.recency.length_before(address, cx)).min(largest_window(cx));
+        hull(&around, &(address..address + ahead))
+    }
+
+    /// What lies in `window` of the area at `page`, if that is still as `page` was before we blocked.
+    pub(super) fn still(&self, page: &Area, window: &Range<u64>, cx: &Context) -> Option<Area> {
+        let now = self.parts(&page.range).next()?;
+        let ((file, offset), (old_file, old_offset)) = now.file.as_ref().zip(page.file.as_ref())?;
+        let is_same = Rc::ptr_eq(file, old_file)
+            && (offset, now.rights, now.sharing) == (old_offset, page.rights, page.sharing)
+            && now.content == page.content;
+        is_same.then(|| self.part_at(page.range.start, window, cx))
+    }
+
+    /// For `page`, which is absent and the first of `pages`. After `Ok` the caller looks at the table again.
+    pub(super) fn fetch(&self, page: Area, pages: &Range<u64>, access: Access, cx: &mut Context) -> Result<()> {
+        let inode = page.inode().ok_or(Errno::ENODEV)?;
+        cx.memory().fetched_span.extend(&page.range);
+        coherence::watch(inode, cx);
+        let _content = inode.hold_content(cx);
+        let size = inode.size(cx)?;
+        let in_file = size.checked_sub(page.offsets().start).filter(|left| *left != 0).ok_or(Errno::ENXIO)?;
+        let in_file = 0..page.range.start.saturating_add(in_file.next_multiple_of(PAGE));
+        let is_shared = page.sharing != Sharing::Private;
+        if !(is_shared && access == Access::Write)
+            && let Some((start, length)) = inode.image_run(page.offsets().start, cx)
+        {
+            let run = page.range.start..page.range.start.saturating_add(length);
+            return self.still(&page, &run, cx).map_or(Ok(()), |area| self.map_root(&area, start, cx));
+        }
+        let wanted = if comes_whole(&page, cx) { EVERYTHING } else { self.window(&page, pages, cx) };
+        let fetch = |window: &Range<u64>, cx: &mut Context| {
+            let Some(area) = self.still(&page, window, cx) else { return Ok(()) };
+            evict::make_room(area.len(), cx);
+            self.recency.note(&area.range, cx);
+            if is_shared && page.rights & PROT_EXEC == 0 {
+                self.share(inode, &page, &area, cx)
+            } else {
+                self.copy(inode, &page, &area, cx)
+            }
+        };
+        match fetch(&overlap(&wanted, &in_file), cx) {
+            Err(error) if error != Errno::EACCES && !comes_whole(&page, cx) => {
+                // It may be the host's count of mappings that is used up.
+                if error == Errno::ENOMEM {
+                    evict::unmap_all(cx);
+                }
+                fetch(&page.range, cx)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn is_unchanged(&self, page: &Area, area: &Area, cx: &Context) -> bool {
+        self.still(page, &area.range, cx).is_some_and(|now| now.range == area.range)
+    }
+
+    fn share(&self, inode: &Inode, page: &Area, area: &Area, cx: &mut Context) -> Result<()> {
+        let offsets = area.offsets();
+        let pages = inode.filesystem().share(inode.ino, offsets.start / PAGE..offsets.end / PAGE, cx);
+        // A file in memory has one answer for a full file system and for a full guest.
+        let pages =
+            pages.map_err(|it| if it == Errno::ENOSPC && available(cx) < NEARLY_NONE { Errno::ENOMEM } else { it })?;
+        if !self.is_unchanged(page, area, cx) {
+            return Ok(());
+        }
+        self.map_pages(
+            self.part_at(page.range.start, &area.range, cx).with(Content::Pages { pages, takes_stores: false }),
+            cx,
+        )
+    }
+
+    fn copy(&self, inode: &Inode, page: &Area, area: &Area, cx: &mut Context) -> Result<()> {
+        let (offsets, mut loans, mut done) = (area.offsets(), Vec::<Loan>::new(), 0);
+        // So the next store through a shared mapping faults, and takes this copy away again.
+        writeback::stop(inode, &offsets, cx);
+        while done < area.len() {
+            let loan = inode.filesystem().lend(inode.ino, offsets.start + done, to_usize(area.len() - done), cx)?;
+            if loan.bytes().is_empty() {
+                break;
+            }
+            done += loan.bytes().len() as u64;
+            loans.push(loan);
+        }
+        // The host has cut a file in one of its folders short.
+        if offsets.start + done <= page.offsets().start {
+            return Err(Errno::ENXIO);
+        } else if !self.is_unchanged(page, area, cx) {
+            return Ok(());
+        }
+        let fetched = area.range.start..area.range.start + done.next_multiple_of(PAGE);
+        let area = self.part_at(page.range.start, &fetched, cx).with(Content::Copy);
+        mapped(inode).note_copy(&offsets);
+        self.record(area.clone(), cx)?;
+        host_map(&area.range, READ_WRITE, PageSource::Zeroes, cx).inspect_err(|_| self.abandon(&area, cx))?;
+        let mut to = area.range.start;
+        for bytes in loans.iter().map(Loan::bytes).filter(|_| cx.has_memory()) {
+            // SAFETY: the destination is the program's, and has just been mapped.
+            unsafe { arch::copy_or_fault(to, bytes.as_ptr() as u64, bytes.len()) };
+            to += bytes.len() as u64;
+        }
+        self.host_protect(&area.range, area.host_rights(cx), cx).inspect_err(|_| self.abandon(&area, cx))
+    }
+
+    /// Before code in the range is read to be patched.
+    pub fn fetch_code(&self, range: &Range<u64>, cx: &mut Context) {
+        _ = self.touch(range, cx, |area| (area.file.is_some() && area.rights & PROT_EXEC != 0).then_some(Access::Read));
+    }
+}

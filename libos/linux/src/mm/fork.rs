@@ -1,0 +1,175 @@
+//! Which address space a process has, and what a child gets of its parent's.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::{Cell, OnceCell};
+use core::ops::{Deref, Range};
+
+use super::area::{Area, Areas, Content, Traits};
+use super::footprint::Footprint;
+use super::space::host_map;
+use super::{AddressSpace, Context, EVERYTHING};
+use crate::fs::file::Sharing;
+use crate::platform::PageSource;
+use crate::platform::convert::to_usize;
+use crate::sched::Lock;
+use crate::{Errno, Result, memory};
+
+/// What the child of a fork finds in a mapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Inheritance {
+    /// The same bytes: a copy of them, unless the mapping is shared.
+    #[default]
+    Copy,
+    Zeroes,
+    Nothing,
+}
+
+/// A process's address space. Until it has a host process of its own, it runs in one that holds another's.
+#[derive(Default)]
+pub struct ProcessMemory {
+    own: Rc<AddressSpace>,
+    lent: OnceCell<Rc<AddressSpace>>,
+    shares_vcpu: Cell<bool>,
+    /// What a child has yet to wipe from the host's copy.
+    withheld: Cell<Vec<Range<u64>>>,
+}
+
+impl Deref for ProcessMemory {
+    type Target = AddressSpace;
+
+    #[inline]
+    fn deref(&self) -> &AddressSpace {
+        self.in_use()
+    }
+}
+
+impl ProcessMemory {
+    #[inline]
+    pub(super) fn in_use(&self) -> &Rc<AddressSpace> {
+        if self.shares_vcpu.get() { self.lent.get().unwrap_or(&self.own) } else { &self.own }
+    }
+
+    /// For a process that has yet to execute its first program.
+    pub(crate) fn none() -> Self {
+        let memory = Self { shares_vcpu: Cell::new(true), ..Self::default() };
+        memory.note_lost();
+        memory
+    }
+
+    /// For the child of a `vfork`.
+    pub(crate) fn lend(&self) -> Self {
+        Self { lent: self.in_use().clone().into(), shares_vcpu: Cell::new(true), ..Self::default() }
+    }
+
+    /// How much of the account [`Self::copy`] will take. If that doesn't fit, pages of files are dropped first.
+    pub(crate) fn inherited_bytes(&self, cx: &Context) -> usize {
+        if self.bytes_for_child(cx) > memory::available(cx) {
+            super::evict::unmap_all(cx);
+        }
+        self.bytes_for_child(cx)
+    }
+
+    /// We can't see which pages the host goes on sharing, so all count.
+    fn bytes_for_child(&self, cx: &Context) -> usize {
+        let areas = self.areas.read(cx);
+        to_usize(
+            areas
+                .overlapping(&EVERYTHING)
+                .filter(|it| it.traits.inheritance == Inheritance::Copy)
+                .map(Area::charged)
+                .sum::<u64>(),
+        )
+    }
+
+    /// For the child of a fork, whose host process has just been made.
+    pub(crate) fn copy(&self, cx: &Context) -> Self {
+        let footprint = Footprint::of_copy(self.bytes_for_child(cx), cx);
+        let mut areas: Areas = self.areas.get();
+        let mut withheld = Vec::new();
+        let differs = |it: &&Area| it.traits.inheritance != Inheritance::Copy || it.traits.is_locked;
+        for area in self.areas.read(cx).overlapping(&EVERYTHING).filter(differs) {
+            areas.remove(&area.range);
+            let unlocked = Area { traits: Traits { is_locked: false, ..area.traits }, ..area.clone() };
+            match area.traits.inheritance {
+                Inheritance::Copy => areas.insert(unlocked),
+                Inheritance::Zeroes => areas.insert(unlocked.with(Content::Reserved)),
+                Inheritance::Nothing => {}
+            }
+            withheld.extend((area.traits.inheritance != Inheritance::Copy).then(|| area.range.clone()));
+        }
+        let own = AddressSpace {
+            areas: Lock::new(areas),
+            footprint,
+            floor: self.floor.clone(),
+            heap: self.heap.clone(),
+            patches: self.patches.for_child(),
+            explained_writable_code: self.explained_writable_code.clone(),
+            ..AddressSpace::default()
+        };
+        Self { own: Rc::new(own), withheld: Cell::new(withheld), ..Self::default() }
+    }
+
+    /// Before the child of a fork runs its first instruction. It fails if the child can't be kept from what it isn't to
+    /// have.
+    pub(crate) fn withhold_in_child(&self, cx: &Context) -> Result<()> {
+        self.withheld.take().iter().try_for_each(|range| host_map(range, 0, PageSource::Zeroes, cx))
+    }
+
+    pub(crate) fn shares_vcpu(&self) -> bool {
+        self.shares_vcpu.get()
+    }
+
+    /// Whether it is still the one that a `vfork` lent.
+    pub(crate) fn is_borrowed(&self) -> bool {
+        self.shares_vcpu.get() && self.lent.get().is_some()
+    }
+
+    /// From here on it is an empty one, in a host process of its own.
+    pub(crate) fn become_own(&self, cx: &Context) {
+        self.prefetches.forget(cx);
+        self.shares_vcpu.set(false);
+        self.own.is_lost.set(false);
+    }
+
+    /// For the current process, which ends. Its host process is about to, so nothing there is unmapped.
+    pub(crate) fn give_up(&self, cx: &mut Context) {
+        self.shares_vcpu.set(false);
+        self.note_lost();
+        cx.note_memory_gone();
+        self.unmap(&EVERYTHING, cx);
+    }
+}
+
+impl AddressSpace {
+    pub(crate) fn is_on_a_host(&self) -> bool {
+        !self.is_lost.get()
+    }
+
+    pub(crate) fn note_lost(&self) {
+        self.is_lost.set(true);
+    }
+
+    /// `MADV_DONTFORK`, `MADV_WIPEONFORK` and their opposites. Only what `applies` to is changed.
+    pub fn set_inheritance(
+        &self,
+        range: &Range<u64>,
+        to: Inheritance,
+        cx: &Context,
+        applies: impl Fn(Inheritance) -> bool,
+    ) -> Result<()> {
+        for area in self.parts(range).filter(|area| applies(area.traits.inheritance)) {
+            if to == Inheritance::Zeroes && (area.file.is_some() || area.sharing != Sharing::Private) {
+                return Err(Errno::EINVAL);
+            }
+            self.record(Area { traits: Traits { inheritance: to, ..area.traits }, ..area }, cx)?;
+        }
+        self.ensure_mapped(range, cx)
+    }
+}
+
+/// Removes what a new host process has of the memory of the one that it was forked from.
+pub(crate) fn clear_host(cx: &Context) {
+    cx.memory().fetched_span.clear();
+    host_map(&EVERYTHING, 0, PageSource::Zeroes, cx).expect("the host can unmap");
+}

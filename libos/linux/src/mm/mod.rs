@@ -1,0 +1,104 @@
+//! Address spaces: a process's mappings, the faults in them, and the patches to its code.
+
+mod area;
+pub mod code;
+mod coherence;
+mod evict;
+mod fault;
+mod file;
+pub mod footprint;
+mod fork;
+mod listing;
+mod mlock;
+mod place;
+mod prefetch;
+mod remap;
+mod shootdown;
+mod space;
+mod stack;
+mod withhold;
+mod writeback;
+
+use alloc::rc::Rc;
+use core::ops::Range;
+
+use crate::memory::Access;
+use crate::sched::vcpu::Vcpu;
+use crate::security::Sandbox;
+use crate::{Errno, Result, fs, memory, sched};
+
+pub use area::Traits;
+pub use coherence::is_mapped_for_stores;
+pub use fault::Fault;
+pub(crate) use fork::clear_host;
+pub use fork::{Inheritance, ProcessMemory};
+pub use listing::Mapping;
+pub use mlock::Locking;
+pub use place::Place;
+
+pub use remap::Move;
+pub use space::{AddressSpace, Commit, EVERYTHING, READ_WRITE, Request};
+pub use withhold::Portion;
+pub use writeback::save_all;
+
+sched::layer!(Context over fs::Context, with mm: State);
+
+pub struct State {
+    tasks: &'static dyn Tasks,
+    unsaved: writeback::Unsaved,
+}
+
+impl State {
+    pub fn new(tasks: &'static dyn Tasks) -> Self {
+        Self { tasks, unsaved: Default::default() }
+    }
+}
+
+/// What this layer asks of the task layer.
+pub trait Tasks {
+    fn current(&self, cx: &Context) -> Rc<dyn Process>;
+
+    /// The process whose memory it holds.
+    fn owner_of(&self, vcpu: &Vcpu) -> Option<Rc<dyn Process>>;
+
+    /// Kills a process for its memory. Returns whether the current one is still there to use it.
+    fn kill_for_memory(&self, cx: &Context) -> bool;
+}
+
+pub trait Process {
+    fn id(&self) -> i32;
+    fn memory(&self) -> &ProcessMemory;
+    fn sandbox(&self) -> &Sandbox;
+    fn kill(&self, cx: &Context);
+}
+
+impl Context {
+    /// The current process's.
+    fn address_space(&self) -> Rc<AddressSpace> {
+        self.mm().tasks.current(self).memory().in_use().clone()
+    }
+}
+
+/// Answers the memory layer's questions.
+pub struct Spaces;
+
+impl memory::AddressSpaces for Spaces {
+    fn resolve_copy_fault(&self, rest: Range<u64>, access: Access, cx: &memory::Context) -> Result<()> {
+        let cx = Context::of(cx);
+        cx.address_space().resolve_copy_fault(rest, access, cx).or(Err(Errno::EFAULT))
+    }
+
+    fn prefetch(&self, range: Range<u64>, access: Access, cx: &mut memory::Context) -> u64 {
+        let cx = Context::of_mut(cx);
+        cx.address_space().fetch_for_call(&range, access, cx)
+    }
+
+    fn resume_transfer(&self, cx: &memory::Context) -> (usize, u64) {
+        let cx = Context::of(cx);
+        (cx.address_space().bytes_transferred(cx), file::largest_window(cx))
+    }
+
+    fn evict(&self, bytes: usize, cx: &memory::Context) {
+        evict::evict(bytes, Context::of(cx));
+    }
+}

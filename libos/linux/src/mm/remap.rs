@@ -1,0 +1,146 @@
+//! `mremap`. The tender can't move pages, so private memory that must move is copied.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use linux_raw_sys::general::{__NR_openat, PROT_READ, PROT_WRITE};
+
+use super::area::{Area, Content};
+use super::fault::page_of;
+use super::space::{host_map, length_of};
+use super::{AddressSpace, Commit, Context, Place, READ_WRITE, Request, writeback};
+use crate::fs::file::Sharing;
+use crate::memory::ensure_room;
+use crate::platform::convert::to_usize;
+use crate::platform::{PageSource, arch};
+use crate::{Errno, Result};
+
+/// So much at most exists twice during a move.
+const STEP: u64 = 4 << 20;
+
+#[derive(Clone, Copy)]
+pub enum Move {
+    Never,
+    IfNeeded,
+    To(u64),
+    /// `MREMAP_DONTUNMAP`: the old addresses stay mapped, and private pages there are as if never touched.
+    LeavingEmpty(Place),
+}
+
+impl AddressSpace {
+    /// An empty `old` asks for a second mapping of shared memory.
+    pub fn remap(&self, old: Range<u64>, length: u64, how: Move, cx: &mut Context) -> Result<u64> {
+        // Nothing blocks until the table is whole again.
+        let mut removed = Vec::new();
+        let outcome = self.remap_deferring(old, length, how, &mut removed, cx);
+        writeback::write_back_removed(removed, cx);
+        outcome
+    }
+
+    fn remap_deferring(
+        &self,
+        mut old: Range<u64>,
+        length: u64,
+        mut how: Move,
+        removed: &mut Vec<Area>,
+        cx: &mut Context,
+    ) -> Result<u64> {
+        let first = self.parts(&page_of(old.start)).next().ok_or(Errno::EFAULT)?;
+        if old.is_empty() {
+            how = Move::LeavingEmpty(match how {
+                _ if first.sharing == Sharing::Private => return Err(Errno::EINVAL),
+                Move::Never => return Err(Errno::ENOMEM),
+                Move::To(start) => Place::Replacing(start),
+                _ => Place::Hint(0),
+            });
+            // A file gives the rest again. Anonymous memory has only the pages that are mapped.
+            old = if first.file.is_some() { first.range } else { old.start..old.start.saturating_add(length) };
+        }
+        let kept = old.start..old.end.min(old.start.saturating_add(length));
+        self.ensure_mapped(&kept, cx).or(Err(Errno::EFAULT))?;
+        let more = length - length_of(&kept);
+        let last = self.part_at(kept.end - 1, &page_of(kept.end - 1), cx);
+        // It would reach a part of the file that may have been withheld.
+        let process = cx.mm().tasks.current(cx);
+        let sandbox = process.sandbox();
+        let is_barred = if last.traits.hides_file { sandbox.number() != 0 } else { sandbox.denies(__NR_openat) };
+        if more != 0 && last.file.is_some() && is_barred {
+            return Err(Errno::EPERM);
+        }
+        if last.rights & PROT_WRITE != 0 && last.file.is_none() {
+            ensure_room(to_usize(more), cx)?;
+        }
+        let extend = |start, cx: &mut Context| match more {
+            0 => Ok(start),
+            _ => self.map(
+                Request {
+                    sharing: last.sharing,
+                    file: last.file.clone().map(|(file, offset)| (file, offset + last.len())),
+                    commit: Commit::Unchecked,
+                    label: last.label,
+                    traits: last.traits,
+                    ..Request::anonymous(Place::Exactly(start), more, last.rights)
+                },
+                cx,
+            ),
+        };
+        removed.append(&mut self.take_out(&(kept.end..old.end), cx));
+        let place = match how {
+            Move::To(start) => Place::Replacing(start),
+            Move::LeavingEmpty(place) => place,
+            _ => match (extend(kept.end, cx), how) {
+                (Ok(_), _) => return Ok(old.start),
+                (Err(Errno::EAGAIN), _) => return Err(Errno::EAGAIN),
+                (_, Move::Never) => return Err(Errno::ENOMEM),
+                _ => Place::Hint(0),
+            },
+        };
+        let start = self.choose(place, length, last.sharing, last.rights, cx)?;
+        let leaves = matches!(how, Move::LeavingEmpty(_));
+        if leaves {
+            self.check_limits(&Area { range: start..start + length, ..last.with(Content::Reserved) }, cx)?;
+        }
+        removed.append(&mut self.take_out(&(start..start + length), cx));
+        extend(start + length - more, cx)?;
+        let mut from = kept.start;
+        while let Some(area) = self.parts(&(from..kept.end)).next() {
+            if let Content::Unverified { .. } = area.content {
+                self.verify_against_image(from, cx)?;
+                continue;
+            }
+            let area = if area.charged() == 0 { area } else { area.part(&(area.range.start..area.range.start + STEP)) };
+            from = area.range.end;
+            self.move_area(&area, area.range.start - old.start + start, leaves, cx)?;
+        }
+        Ok(start)
+    }
+
+    fn move_area(&self, area: &Area, start: u64, leaves: bool, cx: &mut Context) -> Result<()> {
+        let (old, new) = (&area.range, start..start + area.len());
+        let moved = Area { range: new.clone(), ..area.clone() };
+        let vacate = |cx: &Context| match area.content {
+            _ if !leaves => drop(self.take_out(old, cx)),
+            Content::Reserved | Content::Absent | Content::Pages { .. } => {}
+            _ => _ = self.empty(area, cx),
+        };
+        if area.file.is_some() {
+            cx.memory().fetched_span.extend(&new);
+        }
+        if !matches!(area.content, Content::Private | Content::Root { charged: true, .. }) {
+            self.map_pages(if area.file.is_some() { moved.with(Content::Absent) } else { moved }, cx)?;
+            vacate(cx);
+            return Ok(());
+        }
+        host_map(&new, READ_WRITE, PageSource::Zeroes, cx)?;
+        if area.rights == 0 {
+            self.host_protect(old, PROT_READ, cx)?;
+        }
+        // SAFETY: both ranges are the program's.
+        _ = cx.has_memory() && unsafe { arch::copy_or_fault(new.start, old.start, to_usize(area.len())) };
+        vacate(cx);
+        let moved = moved.with(Content::Private);
+        let rights = moved.host_rights(cx);
+        self.record(moved, cx)?;
+        if rights == READ_WRITE { Ok(()) } else { self.host_protect(&new, rights, cx) }
+    }
+}

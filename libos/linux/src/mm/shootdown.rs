@@ -1,0 +1,95 @@
+//! Takes pages and rights from any process's mappings.
+//!
+//! The table changes at once. Only the host process that holds the memory can change what the host has, so that part is
+//! left to its virtual processor.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use linux_raw_sys::general::PROT_EXEC;
+
+use super::area::{Area, Content};
+use super::{AddressSpace, Context, EVERYTHING, Process};
+use crate::fs::inode::Inode;
+use crate::fs::log;
+use crate::platform::PageSource;
+use crate::sched::vcpu::{self, Vcpu};
+
+enum HostChange {
+    /// What was there is kept for as long as the program may be using it.
+    Unmap(Range<u64>, Content),
+    Protect(Range<u64>, u32),
+}
+
+impl HostChange {
+    fn apply(self, cx: &Context) {
+        let platform = cx.platform();
+        let outcome = match self {
+            Self::Unmap(range, content) => {
+                platform.map(range, 0, PageSource::Zeroes).inspect_err(|_| core::mem::forget(content))
+            }
+            Self::Protect(range, rights) => platform.protect(range, rights),
+        };
+        // The host's count of mappings is used up, and the program would go on with what it must not have.
+        if outcome.is_err()
+            && let Some(owner) = cx.mm().tasks.owner_of(cx.vcpu())
+        {
+            log!(cx, "process {} was killed: it has more mappings than the host's vm.max_map_count", owner.id());
+            owner.kill(cx);
+        }
+    }
+}
+
+/// An address space, with the host process that holds it.
+pub(super) struct Holder {
+    vcpu: Rc<Vcpu>,
+    owner: Rc<dyn Process>,
+}
+
+pub(super) fn holders(cx: &Context) -> impl Iterator<Item = Holder> + use<> {
+    let tasks = cx.mm().tasks;
+    vcpu::all(cx).into_iter().filter_map(|vcpu| Some(Holder { owner: tasks.owner_of(&vcpu)?, vcpu }))
+}
+
+impl Holder {
+    pub fn space(&self) -> &AddressSpace {
+        self.owner.memory()
+    }
+
+    pub fn is_this(&self, cx: &Context) -> bool {
+        self.vcpu.serial == cx.vcpu().serial
+    }
+
+    /// Copies of the areas of this file that are `wanted`.
+    pub fn areas_of(&self, inode: &Inode, cx: &Context, mut wanted: impl FnMut(&Area) -> bool) -> Vec<Area> {
+        let is_its = |area: &Area| area.inode().is_some_and(|it| core::ptr::eq(&**it, inode));
+        self.space().areas.read(cx).overlapping(&EVERYTHING).filter(|it| is_its(it) && wanted(it)).cloned().collect()
+    }
+
+    /// Makes a part of a file's mapping absent.
+    pub fn withdraw(&self, area: Area, cx: &Context) {
+        _ = self.space().record(area.with(Content::Absent), cx);
+        if area.rights & PROT_EXEC != 0 {
+            self.space().patches.forget(&area.range, cx);
+        }
+        // One that is idle runs no program before it has made the change.
+        let kept = if self.vcpu.is_idle.get() { Content::Absent } else { area.content };
+        self.request(HostChange::Unmap(area.range, kept), cx);
+    }
+
+    /// Records an area that keeps its pages, and is no code on the host.
+    pub fn restrict(&self, area: Area, cx: &Context) {
+        self.request(HostChange::Protect(area.range.clone(), area.host_rights(cx)), cx);
+        _ = self.space().record(area, cx);
+    }
+
+    /// So that it gives the memory back to the host soon, though it sleeps.
+    pub fn alert(&self, cx: &Context) {
+        vcpu::alert(&self.vcpu, cx);
+    }
+
+    fn request(&self, change: HostChange, cx: &Context) {
+        self.vcpu.run(cx, |cx| change.apply(cx));
+    }
+}

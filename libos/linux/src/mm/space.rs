@@ -1,0 +1,388 @@
+//! A process's address space: making, changing and removing mappings.
+
+use alloc::rc::Rc;
+use alloc::vec::Vec;
+use core::cell::Cell;
+use core::ops::Range;
+
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_AS, RLIMIT_DATA};
+use solo5_abi::linux::{ARENA, CODE_ARENA};
+
+use super::area::{Area, Areas, Content, Traits, overlap};
+use super::evict::Recency;
+use super::prefetch::Prefetches;
+use super::{Context, Locking, Place, code, writeback};
+use crate::fs::file::{Backing, OpenFile, Sharing};
+use crate::fs::log;
+use crate::memory::{PAGE, Page, USER_END, ensure_room};
+use crate::platform::PageSource;
+use crate::platform::convert::to_usize;
+use crate::sched::Lock;
+use crate::{Errno, Result};
+
+pub const EVERYTHING: Range<u64> = ARENA.start..USER_END;
+pub const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
+/// Anonymous memory up to this size is charged when it is asked for, which saves a trap. More is charged as it is used.
+const CHARGED_AT_ONCE: u64 = 2 << 20;
+
+#[derive(Default)]
+pub struct AddressSpace {
+    pub(super) areas: Lock<Areas>,
+    /// Where the search for free addresses starts.
+    pub floor: Cell<u64>,
+    /// The start and the end of the heap of `brk`.
+    pub heap: Cell<(u64, u64)>,
+    pub footprint: super::footprint::Footprint,
+    pub patches: code::Patches,
+    pub(super) prefetches: Prefetches,
+    pub(super) recency: Recency,
+    pub(super) last_store: writeback::LastStore,
+    /// As `mlockall` has asked.
+    pub(super) future_locking: Cell<Option<Locking>>,
+    pub(super) explained_writable_code: Cell<bool>,
+    /// No host process holds it.
+    pub(super) is_lost: Cell<bool>,
+}
+
+/// When anonymous memory counts against the limit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Commit {
+    /// It must fit now.
+    Checked,
+    Unchecked,
+    /// Even a little is charged only when it is touched: most of a stack never is.
+    OnTouch,
+}
+
+pub struct Request {
+    pub place: Place,
+    /// Whole pages.
+    pub length: u64,
+    pub rights: u32,
+    pub sharing: Sharing,
+    pub file: Option<(Rc<OpenFile>, u64)>,
+    pub commit: Commit,
+    pub label: &'static str,
+    pub traits: Traits,
+}
+
+impl Request {
+    pub fn anonymous(place: Place, length: u64, rights: u32) -> Self {
+        Self {
+            place,
+            length,
+            rights,
+            sharing: Sharing::Private,
+            file: None,
+            commit: Commit::Checked,
+            label: "",
+            traits: Traits::default(),
+        }
+    }
+}
+
+pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource, cx: &Context) -> Result<()> {
+    if !cx.has_memory() {
+        return Ok(());
+    }
+    cx.platform().map(range.clone(), rights, source).map_err(Errno::from)
+}
+
+/// It makes no attempt to rewrite code that the tender refuses.
+pub(super) fn protect_unscanned(range: &Range<u64>, rights: u32, cx: &Context) -> Result<()> {
+    if cx.has_memory() { cx.platform().protect(range.clone(), rights).map_err(Errno::from) } else { Ok(()) }
+}
+
+/// Whether `RLIMIT_DATA` counts it.
+fn is_data(area: &Area) -> bool {
+    area.sharing == Sharing::Private && area.rights & PROT_WRITE != 0 && !area.traits.grows_down
+}
+
+impl AddressSpace {
+    pub fn map(&self, request: Request, cx: &mut Context) -> Result<u64> {
+        let Request { place, length, rights, sharing, mut file, commit, label, mut traits } = request;
+        if length > USER_END {
+            return Err(Errno::ENOMEM);
+        }
+        if file.as_ref().map(|(file, _)| file.file.backing()).transpose()? == Some(Backing::Zeroes) {
+            file = None;
+        }
+        // Only a file has a way to refuse stores.
+        let sharing = if file.is_none() && sharing == Sharing::SharedReadOnly { Sharing::Private } else { sharing };
+        traits.is_stack &= file.is_none() && sharing == Sharing::Private;
+        traits.is_locked |= self.future_locking.get().is_some();
+        self.check_rights(rights, traits, cx)?;
+        if sharing == Sharing::Shared && rights & PROT_EXEC != 0 {
+            return Err(Errno::EPERM);
+        }
+        let start = self.choose(place, length, sharing, rights, cx)?;
+        let content = if file.is_some() { Content::Absent } else { Content::Reserved };
+        let area = Area { range: start..start + length, rights, content, sharing, file, label, traits };
+        self.check_limits(&area, cx)?;
+        let is_checked = sharing == Sharing::Shared || rights & PROT_WRITE != 0 && commit == Commit::Checked;
+        if area.file.is_none() && is_checked {
+            ensure_room(to_usize(length), cx)?;
+        }
+        let replaced = self.take_out(&area.range, cx);
+        self.areas.write(cx).insert(area.clone());
+        let outcome = self.fill(&area, commit, cx).inspect_err(|_| self.unmap(&area.range, cx));
+        writeback::write_back_removed(replaced, cx);
+        if outcome.is_ok() && self.future_locking.get() == Some(Locking::AtOnce) {
+            self.populate_if_room(&area.range, cx);
+        }
+        outcome.map(|()| start)
+    }
+
+    /// Puts memory under a new area, unless that can wait for the first touch.
+    fn fill(&self, area: &Area, commit: Commit, cx: &mut Context) -> Result<()> {
+        if area.file.is_some() {
+            self.begin_file(area, cx)
+        } else if area.sharing == Sharing::Shared {
+            let pages = (0..area.len() / PAGE).map(|_| Page::new(cx)).collect::<Result<_>>()?;
+            self.map_pages(area.with(Content::Pages { pages, takes_stores: true }), cx)
+        } else if area.rights == 0 || area.len() > CHARGED_AT_ONCE || commit == Commit::OnTouch {
+            Ok(())
+        } else {
+            self.commit(area.clone(), cx)
+        }
+    }
+
+    fn check_rights(&self, rights: u32, traits: Traits, cx: &Context) -> Result<()> {
+        if rights & PROT_WRITE == 0 || rights & PROT_EXEC == 0 || traits.is_stack || cx.machine().writable_code {
+            return Ok(());
+        }
+        if !self.explained_writable_code.replace(true) {
+            log!(cx, "the program was refused memory that is both writable and executable; a JIT needs --x-exec-heap");
+        }
+        Err(Errno::EACCES)
+    }
+
+    /// The bytes of the areas that `counts`, if all of `range` were to count too.
+    pub(super) fn size_with(&self, range: &Range<u64>, cx: &Context, counts: impl Fn(&Area) -> bool) -> u64 {
+        let outside = |area: &Area| area.len() - length_of(&overlap(&area.range, range));
+        let others: u64 = self.areas.read(cx).overlapping(&EVERYTHING).filter(|it| counts(it)).map(outside).sum();
+        others.saturating_add(length_of(range))
+    }
+
+    fn check_limit(&self, resource: u32, new: &Area, cx: &Context, counts: impl Fn(&Area) -> bool) -> Result<()> {
+        let limit = cx.limit(resource);
+        let exceeds = limit != u64::MAX && counts(new) && self.size_with(&new.range, cx, counts) > limit;
+        if exceeds { Err(Errno::ENOMEM) } else { Ok(()) }
+    }
+
+    /// Fails if the process's resource limits leave no room for the area.
+    pub(super) fn check_limits(&self, new: &Area, cx: &Context) -> Result<()> {
+        if new.traits.is_locked {
+            self.check_lock(&new.range, cx)
+                .map_err(|error| if error == Errno::ENOMEM { Errno::EAGAIN } else { error })?;
+        }
+        self.check_limit(RLIMIT_AS, new, cx, |_| true)?;
+        self.check_limit(RLIMIT_DATA, new, cx, is_data)
+    }
+
+    /// Its range isn't on the host yet.
+    pub(super) fn map_pages(&self, area: Area, cx: &Context) -> Result<()> {
+        if let Content::Pages { pages, .. } = &area.content {
+            let mut start = area.range.start;
+            for run in pages.chunk_by(|page, next| page.offset() + PAGE == next.offset()) {
+                let end = start + run.len() as u64 * PAGE;
+                host_map(&(start..end), area.host_rights(cx), PageSource::Shared(run[0].offset()), cx).inspect_err(
+                    |_| {
+                        if start != area.range.start {
+                            unmap_on_host(&(area.range.start..start), core::slice::from_ref(&area), cx);
+                        }
+                    },
+                )?;
+                start = end;
+            }
+        }
+        self.record(area, cx)
+    }
+
+    /// Charges for an area's zeroes, and maps them.
+    pub(super) fn commit(&self, area: Area, cx: &Context) -> Result<()> {
+        let new = area.with(Content::Private);
+        let rights = new.host_rights(cx);
+        self.record(new, cx)?;
+        host_map(&area.range.clone(), rights, PageSource::Zeroes, cx).inspect_err(|_| _ = self.record(area, cx))
+    }
+
+    /// Replaces what the table has for the area's range, and settles the account.
+    pub(super) fn record(&self, area: Area, cx: &Context) -> Result<()> {
+        let part = |old: &Area| old.charged().min(length_of(&overlap(&old.range, &area.range)));
+        let held: u64 = self.areas.read(cx).overlapping(&area.range).map(part).sum();
+        match area.charged().checked_sub(held) {
+            Some(0) => {}
+            Some(more) => self.footprint.charge(more, cx)?,
+            None => self.footprint.refund(held - area.charged(), cx),
+        }
+        let mut areas = self.areas.write(cx);
+        let old = areas.remove(&area.range);
+        areas.insert(area);
+        drop(areas);
+        drop(old);
+        Ok(())
+    }
+
+    /// Puts `new` in the place of `old`, whose pages it keeps.
+    pub(super) fn change(&self, old: &Area, new: Area, cx: &mut Context) -> Result<()> {
+        let rights = new.host_rights(cx);
+        self.record(new, cx)?;
+        if rights == old.host_rights(cx) {
+            return Ok(());
+        }
+        self.host_protect(&old.range, rights, cx).inspect_err(|_| {
+            _ = self.host_protect(&old.range, old.host_rights(cx), cx);
+            _ = self.record(old.clone(), cx);
+        })
+    }
+
+    /// As [`Self::change`], for an area that is writable or is no code. Such an area is never scanned, so this can't
+    /// block.
+    pub(super) fn change_unscanned(&self, old: &Area, new: Area, cx: &Context) -> Result<()> {
+        let rights = new.host_rights(cx);
+        self.record(new, cx)?;
+        if rights == old.host_rights(cx) {
+            return Ok(());
+        } else if rights & PROT_EXEC != 0 {
+            self.patches.note_new_code();
+        }
+        protect_unscanned(&old.range, rights, cx).inspect_err(|_| {
+            _ = protect_unscanned(&old.range, old.host_rights(cx), cx);
+            _ = self.record(old.clone(), cx);
+        })
+    }
+
+    pub(super) fn host_protect(&self, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
+        if rights & PROT_EXEC != 0 && cx.has_memory() {
+            code::make_executable(self, range, rights, cx)
+        } else {
+            protect_unscanned(range, rights, cx)
+        }
+    }
+
+    /// Copies of the parts of areas that lie in `range`. Each is read only when its turn comes, since blocking and
+    /// taking memory both change the table.
+    pub(super) fn parts(&self, range: &Range<u64>) -> impl Iterator<Item = Area> + use<'_> {
+        let mut rest = range.clone();
+        core::iter::from_fn(move || {
+            let wanted = rest.clone();
+            let area = self.areas.inspect(move |areas| Some(areas.overlapping(&wanted).next()?.part(&wanted)))?;
+            rest.start = area.range.end;
+            Some(area)
+        })
+    }
+
+    pub fn unmap(&self, range: &Range<u64>, cx: &mut Context) {
+        let removed = self.take_out(range, cx);
+        if *range == EVERYTHING {
+            self.prefetches.clear();
+            self.future_locking.take();
+            if cx.has_memory() {
+                cx.memory().fetched_span.clear();
+            }
+        }
+        writeback::write_back_removed(removed, cx);
+    }
+
+    /// The half of [`Self::unmap`] that doesn't block. [`writeback::write_back_removed`] is the other.
+    pub(super) fn take_out(&self, range: &Range<u64>, cx: &Context) -> Vec<Area> {
+        let removed = self.areas.write(cx).remove(range);
+        self.footprint.refund(removed.iter().map(Area::charged).sum(), cx);
+        let on_host = removed.iter().filter(|area| area.is_on_host()).map(|area| area.range.clone());
+        if let Some(span) = on_host.reduce(|first, last| first.start..last.end) {
+            self.patches.forget(&span, cx);
+            unmap_on_host(&span, &removed, cx);
+        }
+        removed
+    }
+
+    pub fn protect(&self, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
+        self.ensure_mapped(range, cx)?;
+        for area in self.parts(range).filter(|area| area.rights != rights) {
+            self.check_rights(rights, area.traits, cx)?;
+            let mut new = Area { rights, ..area.clone() };
+            let is_shared = area.sharing == Sharing::Shared || matches!(area.content, Content::Pages { .. });
+            if (rights & PROT_WRITE != 0 && area.sharing == Sharing::SharedReadOnly)
+                || (rights & PROT_EXEC != 0 && (is_shared || area.range.end > CODE_ARENA.end))
+                || (rights & PROT_EXEC != 0 && area.file.as_ref().is_some_and(|(file, _)| file.is_on_noexec_mount()))
+            {
+                return Err(Errno::EACCES);
+            }
+            if !is_data(&area) {
+                self.check_limit(RLIMIT_DATA, &new, cx, is_data)?;
+            }
+            match area.content {
+                Content::Reserved if area.rights == 0 && length_of(range) <= CHARGED_AT_ONCE => {
+                    self.commit(new, cx)?;
+                    continue;
+                }
+                Content::Root { start, charged: false } => new.content = super::file::root_content(&new, start, cx),
+                // Our patches would be lost with a copy that is no longer code, and so can be dropped.
+                Content::Copy if area.rights & PROT_EXEC != 0 => new.content = Content::Private,
+                _ => {}
+            }
+            self.change(&area, new, cx)?;
+        }
+        Ok(())
+    }
+
+    /// Whether an end of `range` lies inside an area.
+    pub fn is_cut_by(&self, range: &Range<u64>, cx: &Context) -> bool {
+        [range.start, range.end].iter().any(|&at| self.areas.read(cx).at(at).is_some_and(|it| it.range.start != at))
+    }
+
+    pub fn ensure_mapped(&self, range: &Range<u64>, cx: &Context) -> Result<()> {
+        if self.areas.read(cx).covers(range) { Ok(()) } else { Err(Errno::ENOMEM) }
+    }
+
+    /// `MADV_DONTNEED`: private memory goes back to zeroes, or to its file's bytes.
+    pub fn discard(&self, range: &Range<u64>, cx: &Context) -> Result<()> {
+        for area in self.parts(range).filter(|area| area.sharing == Sharing::Private && area.is_on_host()) {
+            if area.file.is_none() && area.rights != 0 && area.len() < super::fault::least_grant(cx) {
+                // The next touch would charge for it again, and split the table for little.
+                host_map(&area.range, area.host_rights(cx), PageSource::Zeroes, cx)?;
+            } else {
+                self.empty(&area, cx)?;
+            }
+        }
+        self.ensure_mapped(range, cx)
+    }
+
+    /// Takes the memory from under an area of the current process's.
+    pub(super) fn empty(&self, area: &Area, cx: &Context) -> Result<()> {
+        host_map(&area.range, 0, PageSource::Zeroes, cx)?;
+        self.patches.forget(&area.range, cx);
+        self.record(area.with(if area.file.is_some() { Content::Absent } else { Content::Reserved }), cx)
+    }
+
+    /// Moves the end of the heap if it can, and returns where the end is.
+    pub fn set_break(&self, wanted: u64, cx: &mut Context) -> u64 {
+        let (start, end) = self.heap.get();
+        if !(start..USER_END).contains(&wanted) {
+            return end;
+        }
+        let (old, new) = (end.next_multiple_of(PAGE), wanted.next_multiple_of(PAGE));
+        if new > old {
+            let request = Request::anonymous(Place::Exactly(old), new - old, READ_WRITE);
+            if self.map(Request { label: "[heap]", ..request }, cx).is_err() {
+                return end;
+            }
+        }
+        self.unmap(&(new..old.max(new)), cx);
+        self.heap.set((start, wanted));
+        wanted
+    }
+}
+
+pub(super) fn length_of(range: &Range<u64>) -> u64 {
+    range.end - range.start
+}
+
+/// It fails only when the host's count of mappings is used up, and then the pages stay until they are replaced. The
+/// program could reach whatever they were used for next, so they are never used again.
+fn unmap_on_host(span: &Range<u64>, areas: &[Area], cx: &Context) {
+    if host_map(span, 0, PageSource::Zeroes, cx).is_err() {
+        areas.iter().for_each(|area| core::mem::forget(area.content.clone()));
+    }
+}

@@ -1,0 +1,293 @@
+//! What `/proc` says of a process and its threads.
+
+use alloc::format;
+use alloc::string::String;
+use alloc::vec::Vec;
+use core::fmt::Write;
+use core::ops::Range;
+
+use linux_raw_sys::general::{CAP_SYS_RESOURCE, O_CLOEXEC, PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_RSS, SEEK_CUR};
+
+use super::Item::{Directory, Jump, Report, Setting, Text};
+use super::{Context, Destination, Row, Subject};
+use crate::fs::inode::Mount;
+use crate::memory::PAGE_SIZE;
+use crate::mm::Mapping;
+use crate::platform::convert::Integer;
+use crate::sched::time::CLOCK_TICK;
+use crate::security::Ids;
+use crate::task::{LONGEST_NAME, oom};
+use crate::{Errno, Result, fs, task, tty};
+
+pub(super) const ROWS: &[Row] = &[
+    ("%p", Directory),
+    ("%p/auxv", Report(auxiliary_vector)),
+    ("%p/cgroup", Text("0::/\n")),
+    ("%p/children", Report(children)),
+    ("%p/cmdline", Report(|of, cx| task::title::command_line(&of.thread.process, cx))),
+    ("%p/comm", Setting(|of, cx| [&of.thread.name.read(cx)[..], b"\n"].concat(), rename)),
+    ("%p/cwd", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.working_directory(cx))))),
+    ("%p/environ", Report(|of, cx| task::title::environment(&of.thread.process, cx))),
+    (
+        "%p/exe",
+        Jump(|of, cx| of.thread.process.program.read(cx).file.clone().map(Destination::Open).ok_or(Errno::ENOENT)),
+    ),
+    ("%p/fd", Directory),
+    ("%p/fd/%d", Jump(|of, cx| Ok(Destination::Open(of.file(cx)?.0)))),
+    ("%p/fdinfo", Directory),
+    ("%p/fdinfo/%d", Report(|of, cx| descriptor(of, cx).unwrap_or_default().into())),
+    ("%p/limits", Report(limits)),
+    ("%p/maps", Report(|of, cx| of.thread.process.memory.mappings(cx).iter().flat_map(|it| mapping(it, cx)).collect())),
+    ("%p/mountinfo", Report(mount_details)),
+    ("%p/mounts", Report(mounts)),
+    ("%p/oom_score", Report(|of, cx| format!("{}\n", oom::score(&of.thread.process, cx)).into())),
+    (
+        "%p/oom_score_adj",
+        Setting(|of, _| format!("{}\n", of.thread.process.settings.oom_adjustment.get()).into(), adjust),
+    ),
+    ("%p/root", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.root(cx))))),
+    ("%p/smaps", Report(mapping_details)),
+    ("%p/stat", Report(stat)),
+    ("%p/statm", Report(memory_in_pages)),
+    ("%p/status", Report(status)),
+    ("%p/task", Directory),
+    ("%p/task/%t", Directory),
+];
+
+fn auxiliary_vector(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    of.thread.process.program.read(cx).auxiliary.iter().flatten().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+fn rename(of: &Subject, name: &[u8], cx: &mut Context) -> Result<()> {
+    if of.thread.process.id != cx.process_id() {
+        return Err(Errno::EINVAL);
+    }
+    of.thread.name.replace(name.iter().copied().take_while(|&byte| byte != 0).take(LONGEST_NAME).collect());
+    Ok(())
+}
+
+fn adjust(of: &Subject, text: &[u8], cx: &mut Context) -> Result<()> {
+    let value = str::from_utf8(text).ok().and_then(|text| text.trim_matches([' ', '\n', '\0']).parse().ok());
+    let value = value.filter(|it| (oom::SPARED..=-oom::SPARED).contains(it)).ok_or(Errno::EINVAL)?;
+    let settings = &of.thread.process.settings;
+    if cx.credentials().can(CAP_SYS_RESOURCE) {
+        settings.least_oom_adjustment.set(value);
+    } else if value < settings.least_oom_adjustment.get() {
+        return Err(Errno::EACCES);
+    }
+    settings.oom_adjustment.set(value);
+    Ok(())
+}
+
+fn descriptor(of: &Subject, cx: &mut Context) -> Result<String> {
+    let (open, closes_on_exec) = of.file(cx)?;
+    let flags = open.flags.get() | if closes_on_exec { O_CLOEXEC } else { 0 };
+    let (position, stat) = (open.file.seek(0, SEEK_CUR, cx).unwrap_or(0), open.file.stat(cx)?);
+    Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\nmnt_id:\t{}\nino:\t{}\n", stat.device, stat.inode))
+}
+
+fn limits(of: &Subject, _: &mut Context) -> Vec<u8> {
+    const NAMES: &str = "cpu time:seconds,file size:bytes,data size:bytes,stack size:bytes,core file size:bytes,\
+        resident set:bytes,processes:processes,open files:files,locked memory:bytes,address space:bytes,\
+        file locks:locks,pending signals:signals,msgqueue size:bytes,nice priority:,realtime priority:,\
+        realtime timeout:us";
+    let mut report = format!("{:<25} {:<20} {:<20} {:<10}\n", "Limit", "Soft Limit", "Hard Limit", "Units");
+    let shown = |value| if value == u64::MAX { "unlimited".into() } else { format!("{value}") };
+    for (resource, (name, unit)) in (0..).zip(NAMES.split(',').filter_map(|row| row.split_once(':'))) {
+        if let Ok(limit) = of.thread.process.limits.get(resource) {
+            _ = writeln!(report, "Max {name:<21} {:<20} {:<20} {unit:<10}", shown(limit.current), shown(limit.maximum));
+        }
+    }
+    report.into()
+}
+
+/// Writes each of `special` as a backslash and three octal digits, so that a name stays one field.
+fn escaped(name: &[u8], special: &[u8]) -> Vec<u8> {
+    let escape = |&byte| if special.contains(&byte) { format!("\\{byte:03o}").into() } else { alloc::vec![byte] };
+    name.iter().flat_map(escape).collect()
+}
+
+fn mapping(mapping: &Mapping, cx: &mut Context) -> Vec<u8> {
+    let rights = [(PROT_READ, 'r'), (PROT_WRITE, 'w'), (PROT_EXEC, 'x')];
+    let rights = String::from_iter(rights.map(|(bit, letter)| if mapping.rights & bit == 0 { '-' } else { letter }));
+    let (stat, offset, name) = match &mapping.file {
+        Some((open, offset)) => (open.file.stat(cx).unwrap_or_default(), *offset, escaped(&open.file.name(cx), b"\n")),
+        None => (Default::default(), 0, mapping.label.into()),
+    };
+    let (Range { start, end }, sharing) = (&mapping.range, if mapping.shared { 's' } else { 'p' });
+    let line = format!("{start:08x}-{end:08x} {rights}{sharing} {offset:08x} 00:{:02x} {} ", stat.device, stat.inode);
+    let line = if name.is_empty() { line } else { format!("{line:<73}") };
+    [line.as_bytes(), &name, b"\n"].concat()
+}
+
+fn mapping_details(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    let mut report = Vec::new();
+    for one in of.thread.process.memory.mappings(cx) {
+        let (private, shared) = if one.shared { (0, one.charged) } else { (one.charged, 0) };
+        report.append(&mut mapping(&one, cx));
+        for (name, bytes) in [
+            ("Size:", one.range.end - one.range.start),
+            ("Rss:", one.charged),
+            ("Pss:", one.charged),
+            ("Shared_Clean:", 0),
+            ("Shared_Dirty:", shared),
+            ("Private_Clean:", 0),
+            ("Private_Dirty:", private),
+            ("AnonHugePages:", 0),
+            ("Swap:", 0),
+            ("Locked:", if one.traits.is_locked { one.charged } else { 0 }),
+        ] {
+            report.extend(format!("{name:<16}{:>8} kB\n", bytes >> 10).bytes());
+        }
+    }
+    report
+}
+
+/// Joins what `around` puts before and after the path of each mount that the process can reach.
+fn each_mount(of: &Subject, cx: &Context, around: impl Fn(&Mount, u64, &str) -> (String, String)) -> Vec<u8> {
+    let root = of.thread.process.directories.root(cx);
+    let reachable = fs::tree(cx).mounts(cx).into_iter().filter(|entry| entry.is_within(&root) && !entry.is_removed());
+    let lines = reachable.flat_map(|entry| {
+        let mount = &entry.inode.mount;
+        let options = &mount.options();
+        let (before, after) = around(mount, entry.parent().inode.mount.device, options);
+        [before.as_bytes(), &escaped(&entry.path(&root), b" \t\n\\"), after.as_bytes()].concat()
+    });
+    lines.collect()
+}
+
+fn mounts(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    each_mount(of, cx, |mount, _, options| {
+        (format!("{} ", mount.source), format!(" {} {options} 0 0\n", mount.filesystem.type_name()))
+    })
+}
+
+fn mount_details(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    each_mount(of, cx, |Mount { device, source, filesystem, .. }, parent, options| {
+        let after = format!(" {options} - {} {source} {}\n", filesystem.type_name(), &options[..2]);
+        (format!("{device} {parent} 0:{device} / "), after)
+    })
+}
+
+/// In bytes: what is mapped, and what of it counts against `--mem`.
+fn memory(of: &Subject, cx: &Context) -> (u64, u64) {
+    let mappings = of.thread.process.memory.mappings(cx);
+    (mappings.iter().map(|one| one.range.end - one.range.start).sum(), mappings.iter().map(|one| one.charged).sum())
+}
+
+fn memory_in_pages(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    let (mapped, charged) = memory(of, cx);
+    format!("{} {1} 0 0 0 {1} 0\n", mapped / PAGE_SIZE as u64, charged / PAGE_SIZE as u64).into()
+}
+
+fn state(of: &Subject) -> &'static str {
+    match &of.thread.process {
+        process if process.ending().is_some() => "Z (zombie)",
+        process if process.is_stopped() => "T (stopped)",
+        _ if of.thread.sched.is_asleep() => "S (sleeping)",
+        _ => "R (running)",
+    }
+}
+
+fn children(of: &Subject, _: &mut Context) -> Vec<u8> {
+    let children = of.thread.process.children().into_iter().filter(|child| child.is_child_of(&of.thread));
+    children.flat_map(|child| format!("{} ", child.id).into_bytes()).collect()
+}
+
+fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    let (process, (mapped, charged)) = (&of.thread.process, memory(of, cx));
+    let (program, priority) = (process.program.read(cx), of.thread.sched.priority.get());
+    let own = if of.thread.id.get() == process.id { process.current_usage(cx) } else { of.thread.current_usage(cx) };
+    let (children, [ignored, caught]) = (process.family.children_usage.get(), process.signals.ignored_and_caught(cx));
+    let (terminal, foreground) = tty::of_process(process, cx).unwrap_or((0, -1));
+    // By their numbers in proc(5).
+    let mut fields = [0; 53];
+    for (number, value) in [
+        (4, process.parent_id().saturate::<u64>()),
+        (5, process.group().saturate::<u64>()),
+        (6, process.session().saturate::<u64>()),
+        (7, terminal),
+        (8, foreground.low_bits::<u64>()),
+        (14, own.user / CLOCK_TICK),
+        (15, own.system / CLOCK_TICK),
+        (16, children.user / CLOCK_TICK),
+        (17, children.system / CLOCK_TICK),
+        (18, (20 + priority.nice).saturate::<u64>()),
+        (19, priority.nice.low_bits::<u64>()),
+        (20, process.threads.read(cx).len() as u64),
+        (22, process.started / CLOCK_TICK),
+        (23, mapped),
+        (24, charged / PAGE_SIZE as u64),
+        (25, process.limits.current(RLIMIT_RSS)),
+        (28, program.arguments.start),
+        (31, of.thread.signals.pending()),
+        (32, of.thread.signals.blocked()),
+        (33, ignored),
+        (34, caught),
+        (38, process.family.exit_signal.get().into()),
+        (41, priority.policy.into()),
+        (48, program.arguments.start),
+        (49, program.arguments.end),
+        (50, program.environment.start),
+        (51, program.environment.end),
+    ] {
+        fields[number] = value;
+    }
+    let mut rest = format!(") {}", &state(of)[..1]);
+    for (number, value) in fields.into_iter().enumerate().skip(4) {
+        _ = if matches!(number, 8 | 19) { write!(rest, " {}", value.cast_signed()) } else { write!(rest, " {value}") };
+    }
+    [format!("{} (", of.thread.id.get()).as_bytes(), &of.thread.name.read(cx), rest.as_bytes(), b"\n"].concat()
+}
+
+fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    let (thread, process, (mapped, charged)) = (&of.thread, &of.thread.process, memory(of, cx));
+    let credentials = thread.credentials.read(cx);
+    let ids = |Ids { real, effective, saved, files }| format!("{real}\t{effective}\t{saved}\t{files}");
+    let size = |bytes: u64| format!("{:>8} kB", bytes >> 10);
+    let mappings = process.memory.mappings(cx);
+    let size_of_all = |counts: fn(&&Mapping) -> bool| {
+        size(mappings.iter().filter(counts).map(|one| one.range.end - one.range.start).sum())
+    };
+    let (capabilities, set) = (credentials.capabilities, |bits: u64| format!("{bits:016x}"));
+    let [ignored, caught] = process.signals.ignored_and_caught(cx);
+    let used = thread.current_usage(cx);
+    let lines = [
+        ("Name", format!("{}", thread.name.read(cx).escape_ascii())),
+        ("Umask", format!("{:04o}", process.directories.umask.get())),
+        ("State", state(of).into()),
+        ("Tgid", format!("{}", process.id)),
+        ("Pid", format!("{}", thread.id.get())),
+        ("PPid", format!("{}", process.parent_id())),
+        ("TracerPid", "0".into()),
+        ("Uid", ids(credentials.user)),
+        ("Gid", ids(credentials.group)),
+        ("Groups", credentials.groups.iter().map(|group| format!("{group}")).collect::<Vec<_>>().join(" ")),
+        ("VmSize", size(mapped)),
+        ("VmLck", size_of_all(|one| one.traits.is_locked)),
+        ("VmHWM", size(used.peak.max(charged))),
+        ("VmRSS", size(charged)),
+        ("VmData", size_of_all(|one| !one.shared && one.rights & PROT_WRITE != 0 && !one.traits.grows_down)),
+        ("VmStk", size_of_all(|one| one.traits.grows_down)),
+        ("VmSwap", size(0)),
+        ("Threads", format!("{}", process.threads.read(cx).len())),
+        ("SigPnd", set(thread.signals.pending())),
+        ("ShdPnd", set(process.signals.pending())),
+        ("SigBlk", format!("{:016x}", thread.signals.blocked())),
+        ("SigIgn", format!("{ignored:016x}")),
+        ("SigCgt", format!("{caught:016x}")),
+        ("CapInh", set(capabilities.inheritable)),
+        ("CapPrm", set(capabilities.permitted)),
+        ("CapEff", set(capabilities.effective)),
+        ("CapBnd", set(capabilities.bounding)),
+        ("CapAmb", set(capabilities.ambient)),
+        ("NoNewPrivs", format!("{}", u8::from(credentials.no_new_privileges))),
+        ("Seccomp", format!("{}", credentials.seccomp_mode())),
+        ("Seccomp_filters", format!("{}", credentials.filter.as_ref().map_or(0, |it| it.chain().count()))),
+        ("Cpus_allowed", "1".into()),
+        ("Cpus_allowed_list", "0".into()),
+        ("voluntary_ctxt_switches", format!("{}", used.waits)),
+        ("nonvoluntary_ctxt_switches", format!("{}", used.preemptions)),
+    ];
+    lines.into_iter().flat_map(|(name, value)| format!("{name}:\t{value}\n").into_bytes()).collect()
+}

@@ -1,0 +1,139 @@
+//! How host processes sleep and wake each other, and which of them watch the devices meanwhile.
+//!
+//! One that has just run a thread watches. One that was woken for nothing leaves that to the others if they will do it,
+//! so a frame wakes the process that serves it, and not its shell and its idle siblings too.
+
+use core::cell::Cell;
+
+use solo5_abi::fork::{EVENTFDS, WOKEN};
+
+use super::{Vcpu, forking, kernel_lock};
+use crate::platform::Handles;
+use crate::sched::Context;
+use crate::sched::driver::Interest;
+use crate::sched::time::{MILLISECOND, Nanos};
+
+/// How often a process that the devices have served may be woken for nothing, before it counts as not waiting for them.
+const CREDIT: u8 = 8;
+
+/// Sleepers share eventfds when there are more of them than eventfds.
+#[derive(Default)]
+pub(super) struct Eventfds {
+    sleepers: [Cell<u32>; EVENTFDS as usize],
+    /// Those of the sleepers who have been woken. The last of them clears the eventfd.
+    woken: [Cell<u32>; EVENTFDS as usize],
+}
+
+#[derive(Default)]
+pub(super) struct SleepState {
+    sleep: Cell<Option<Sleep>>,
+    credit: Cell<u8>,
+}
+
+#[derive(Clone, Copy)]
+struct Sleep {
+    /// None if all were set for others, and it sleeps only briefly.
+    eventfd: Option<u32>,
+    is_woken: bool,
+    watches: Option<Interest>,
+}
+
+impl Vcpu {
+    fn is_awake(&self) -> bool {
+        self.sleep_state.sleep.get().is_none_or(|sleep| sleep.is_woken)
+    }
+
+    fn watches(&self) -> Option<Interest> {
+        self.sleep_state.sleep.get().filter(|sleep| !sleep.is_woken)?.watches
+    }
+}
+
+/// Wakes the host process if it sleeps.
+#[inline]
+pub(crate) fn alert(vcpu: &Vcpu, cx: &Context) {
+    if let Some(sleep @ Sleep { is_woken: false, .. }) = vcpu.sleep_state.sleep.get() {
+        vcpu.sleep_state.sleep.set(Some(Sleep { is_woken: true, ..sleep }));
+        if let Some(eventfd) = sleep.eventfd {
+            cx.sched().vcpus.eventfds.woken[eventfd as usize].update(|count| count + 1);
+            cx.local().lock_state.wake_later(eventfd);
+        }
+    }
+}
+
+/// A device has woken one of its threads.
+pub(crate) fn note_service(vcpu: &Vcpu) {
+    vcpu.sleep_state.credit.set(CREDIT);
+}
+
+fn others_will_watch(interest: Interest, cx: &Context) -> bool {
+    let machine = &cx.machine();
+    let credit = cx.vcpu().sleep_state.credit.replace(cx.vcpu().sleep_state.credit.get().saturating_sub(1));
+    // A disk's wake-up goes to whoever looks first, so no sleeper can be relied on for it.
+    let mut rings =
+        machine.blocks.iter().map(|disk| disk.handle()).chain(machine.folders.as_ref().map(|it| it.handle()));
+    if rings.any(|handle| interest.handles >> handle & 1 != 0) {
+        return false;
+    }
+    let covers = |theirs: Interest| {
+        interest.handles & !theirs.handles == 0
+            && theirs.deadline.unwrap_or(Nanos::MAX) <= interest.deadline.unwrap_or(Nanos::MAX)
+    };
+    let will = |vcpu: &Vcpu| vcpu.watches().is_some_and(covers) || credit == 0 && vcpu.is_awake();
+    cx.local().lock_state.will_wake()
+        || cx.sched().vcpus.all.read(cx).iter().any(|it| it.serial != cx.vcpu().serial && will(it))
+}
+
+/// Sleeps without the lock, and returns the handles that are ready. `was_spurious` says that the last wake-up brought
+/// no work.
+pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Context) -> Handles {
+    let eventfds = &cx.sched().vcpus.eventfds;
+    let watches = (!(was_spurious && others_will_watch(interest, cx))).then_some(interest);
+    let own = || Interest {
+        handles: 1 << cx.machine().signals,
+        deadline: cx.sched().timers.next_set_by(cx.vcpu().serial, cx),
+    };
+    let Interest { handles, deadline } = watches.unwrap_or_else(own);
+
+    let quiet =
+        (0..EVENTFDS).filter(|&eventfd| eventfd != kernel_lock::EVENTFD && eventfds.woken[eventfd as usize].get() == 0);
+    let eventfd = quiet.min_by_key(|&eventfd| eventfds.sleepers[eventfd as usize].get());
+    eventfd.inspect(|&eventfd| eventfds.sleepers[eventfd as usize].update(|count| count + 1));
+    cx.vcpu().sleep_state.sleep.set(Some(Sleep { eventfd, is_woken: false, watches }));
+    let longest = if eventfd.is_some() { Nanos::MAX } else { MILLISECOND };
+
+    kernel_lock::release(cx);
+    let ready =
+        cx.platform().poll(deadline.map_or(longest, |it| it.saturating_sub(now).min(longest)), !handles, eventfd);
+    kernel_lock::acquire(cx);
+
+    mark_awake(cx.vcpu(), cx);
+    if let Some(eventfd) = eventfd.filter(|&eventfd| ready & WOKEN != 0 && eventfds.woken[eventfd as usize].get() == 0)
+    {
+        forking(cx).clear_wake(eventfd);
+    }
+    ready & !WOKEN
+}
+
+pub(super) fn mark_awake(vcpu: &Vcpu, cx: &Context) {
+    if let Some(Sleep { eventfd: Some(eventfd), is_woken, .. }) = vcpu.sleep_state.sleep.take() {
+        let eventfds = &cx.sched().vcpus.eventfds;
+        eventfds.sleepers[eventfd as usize].update(|count| count - 1);
+        eventfds.woken[eventfd as usize].update(|count| count - u32::from(is_woken));
+    }
+}
+
+/// For a process that has been busy for a whole tick: those that wait for the devices shouldn't wait for its next.
+pub(crate) fn wake_device_poller(cx: &Context) {
+    let all = cx.sched().vcpus.all.read(cx);
+    if all.iter().all(|vcpu| vcpu.watches().is_none()) {
+        all.iter().find(|vcpu| !vcpu.is_awake() && vcpu.sleep_state.credit.get() != 0).inspect(|vcpu| alert(vcpu, cx));
+    }
+}
+
+/// For a process that leaves. What it did last may have given the devices more to do.
+pub(super) fn hand_over_devices(cx: &Context) {
+    let all = cx.sched().vcpus.all.read(cx);
+    if !all.iter().any(|vcpu| vcpu.is_awake()) {
+        alert(&all[0], cx);
+    }
+}
