@@ -242,6 +242,7 @@ def test_store_is_in_the_xdg_folder_by_default(tmp_path):
     [
         ("build --program /bin/true", "-t NAME"),
         ("build -t App --program /bin/true", "'App' is no name"),
+        (f"build -t sha256:{'0' * 64} --program /bin/true", "would be taken for an ID"),
         ("build -t app", "would be empty"),
         ("build -t app --program /bin/true .", "put a command after --"),
         ("build -t app --program absent", "can't find the program absent"),
@@ -252,7 +253,7 @@ def test_store_is_in_the_xdg_folder_by_default(tmp_path):
         ("build -t app --copy crlf:/etc/passwd/x", "/etc/passwd/x"),
         ("build -t app --rootfs crlf", "needs a folder"),
         ("build -t app --program /bin/true -u ann", "has no 'ann'"),
-        ("run absent", "no image has that name"),
+        ("run --pull=never absent", "no image has that name"),
         ("run -e", "-e: it needs a value"),
         ("run -e A=b ./crlf", "-e is for an image"),
         ("run --block:disk=crlf app", "use --tap and -v"),

@@ -287,7 +287,7 @@ def test_bad_command_line_is_refused(docker, tools):
         (["--cidfile=/"], "can't make /"),
     ]:
         docker.refuse("run", *options, tools, *SLEEP, cause=cause)
-    docker.refuse("run", "-d", "absent", cause="no image has that name")
+    docker.refuse("run", "-d", "--pull=never", "absent", cause="no image has that name")
     for words, cause in [
         (["stop"], "<INSTANCE>"),
         (["ps", "--\x1b[2J"], "unexpected argument"),

@@ -1,26 +1,30 @@
 """`load`, `pull`, `tag`, `images` and `rmi`."""
 
 import gzip
-import hashlib
-import io
 import json
 import lzma
 import os
-import shutil
-import socket
 import struct
 import subprocess
 import tarfile
-import tempfile
 from pathlib import Path
 
 import pytest
-from framework.guest import BIN, BUILD, wait_until, without_key_notice
-from framework.images import nabla, output_of, wait_for_port
-
-BUSYBOX = Path(shutil.which("busybox"))
-MANIFEST, INDEX = "application/vnd.oci.image.manifest.v1+json", "application/vnd.oci.image.index.v1+json"
-CONFIG = "application/vnd.oci.image.config.v1+json"
+from framework.archives import (
+    CONFIG,
+    INDEX,
+    MANIFEST,
+    Layout,
+    base,
+    digest,
+    entry,
+    layout_of,
+    skopeo,
+    succeed,
+    tar,
+)
+from framework.guest import BIN, BUILD, wait_until
+from framework.images import nabla, output_of
 
 
 @pytest.fixture(autouse=True)
@@ -30,80 +34,10 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def succeed(*words, **how):
-    result = nabla(*map(str, words), **how)
-    assert result.returncode == 0, without_key_notice(result.stderr)
-    return result.stdout
-
-
 def refuse(*words, cause):
     result = nabla(*words)
     assert result.returncode == 1 and cause in result.stderr and "\033" not in result.stderr, result.stderr
     assert succeed("images", "-q") == ""
-
-
-def entry(name, data=b"", **fields):
-    member = tarfile.TarInfo(name)
-    member.size, member.mode = len(data), 0o755
-    for key, value in fields.items():
-        setattr(member, key, value)
-    return member, data
-
-
-def tar(*entries):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w") as archive:
-        for member, data in entries:
-            archive.addfile(member, io.BytesIO(data))
-    return out.getvalue()
-
-
-def digest(data):
-    return "sha256:" + hashlib.sha256(data).hexdigest()
-
-
-class Layout:
-    def __init__(self, folder="layout"):
-        self.folder = Path(folder)
-        (self.folder / "blobs/sha256").mkdir(parents=True)
-        (self.folder / "oci-layout").write_text('{"imageLayoutVersion": "1.0.0"}')
-
-    def blob(self, kind, data, **more):
-        data = data if isinstance(data, bytes) else json.dumps(data).encode()
-        (self.folder / "blobs" / digest(data).replace(":", "/")).write_bytes(data)
-        return {"mediaType": kind, "digest": digest(data), "size": len(data), **more}
-
-    def image(self, *layers, architecture="amd64", pack=gzip.compress, **config):
-        platform = {"os": "linux", "architecture": architecture}
-        root = {"type": "layers", "diff_ids": [digest(layer) for layer in layers]}
-        settings = {**platform, "created": "2020-01-02T03:04:05Z", "config": config, "rootfs": root}
-        manifest = {
-            "schemaVersion": 2,
-            "config": self.blob(CONFIG, settings),
-            "layers": [self.blob("application/vnd.oci.image.layer.v1.tar+gzip", pack(layer)) for layer in layers],
-        }
-        return self.blob(MANIFEST, manifest, platform=platform)
-
-    def finish(self, top, name="app:latest"):
-        top = {**top, "annotations": {"org.opencontainers.image.ref.name": name} if name else {}}
-        (self.folder / "index.json").write_text(json.dumps({"schemaVersion": 2, "manifests": [top]}))
-        return self.folder
-
-
-def layout_of(*layers, **how):
-    layout = Layout()
-    return layout.finish(layout.image(*layers, **how))
-
-
-def base():
-    return tar(
-        entry("usr/bin/busybox", BUSYBOX.read_bytes()),
-        entry("bin", type=tarfile.SYMTYPE, linkname="usr/bin"),
-        entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\nweb:x:70:71::/srv:/bin/sh\n"),
-        entry("etc/resolv.conf", type=tarfile.SYMTYPE, linkname="../run/gone/resolv.conf"),
-        entry("srv/gone", b"a deleted secret"),
-        entry("srv/old/file"),
-    )
 
 
 def example(folder):
@@ -128,10 +62,6 @@ EXAMPLE_OUTPUT = ".\n./old\n./old/new\n./twin\n70:3000000 4640 2 86400\n70\n/srv
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
     return example(tmp_path_factory.mktemp("original") / "layout")
-
-
-def skopeo(*words):
-    output_of("skopeo", "--insecure-policy", "copy", "--quiet", *words)
 
 
 def test_settings_are_dockers(original, home):
@@ -162,21 +92,12 @@ def test_what_skopeo_writes_loads(original, options, target):
     assert succeed("run", "docker.io/library/redis") == EXAMPLE_OUTPUT
 
 
-def test_what_podman_saves_loads():
-    if os.stat("/").st_uid != 0:
-        pytest.skip("podman's store needs real users")
+def test_what_podman_saves_loads(podman_store):
     example("first")
-    # podman refuses a long path for its store.
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        store = [f"--root={folder}/store", f"--runroot={folder}/run", f"--tmpdir={folder}/tmp", "--storage-driver=vfs"]
-        store += [f"--network-config-dir={folder}/net", "--cgroup-manager=cgroupfs", "--events-backend=none"]
-        for words in (
-            "pull oci:first",
-            "tag first docker.io/library/second:2",
-            "save --multi-image-archive -o both.tar first second:2",
-            "save --format=oci-archive -o oci.tar first",
-        ):
-            output_of("unshare", "--mount", "podman", *store, *words.split())
+    podman_store("pull oci:first")
+    podman_store("tag first docker.io/library/second:2")
+    podman_store("save --multi-image-archive -o both.tar first second:2")
+    podman_store("save --format=oci-archive -o oci.tar first")
     assert succeed("load", "both.tar") == "Loaded image: localhost/first:latest\nLoaded image: second:2\n"
     assert succeed("run", "second:2") == EXAMPLE_OUTPUT
     succeed("rmi", "first")
@@ -265,7 +186,7 @@ def test_a_digest_names_an_image():
     for name in f"app@{manifest['digest']}", f"docker.io/library/app:any@{index['digest']}":
         assert succeed("run", name).startswith("uid=0(root) gid=5")
     for name in f"app@{digest(b'')}", f"other@{index['digest']}":
-        assert f"there is no image {name}" in nabla("run", name).stderr
+        assert f"there is no image {name}" in nabla("run", "--pull=never", name).stderr
     succeed("tag", f"app@{index['digest']}", "other")
     assert succeed("rmi", f"app@{index['digest']}") == "Untagged: app:latest\n"
 
@@ -368,19 +289,6 @@ def test_an_image_of_a_unikernel_runs():
     succeed("load", layout_of(tar(unikernel), Entrypoint=["/boot/hello"], Cmd=["image"]))
     assert "image" in succeed("run", "app") and "caller" in succeed("run", "app", "caller")
     assert nabla("run", "--block:disk=/dev/null", "app").stderr.startswith("solo5-nabla: the image app:latest ")
-
-
-@pytest.fixture
-def registry(guest, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    storage = {"filesystem": {"rootdirectory": str(tmp_path / "registry")}}
-    Path("registry.yml").write_text(
-        json.dumps({"version": 0.1, "storage": storage, "http": {"addr": f"127.0.0.1:{port}"}})
-    )
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    wait_for_port(guest.launch(["docker-registry", "serve", "registry.yml"], **quiet), "127.0.0.1", port)
-    return f"127.0.0.1:{port}"
 
 
 def test_pull_from_a_registry(original, registry):

@@ -6,7 +6,7 @@
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
 use nabla_home::{self as home, Error};
@@ -14,6 +14,8 @@ use nabla_host::descriptors;
 use nabla_image::{Image, Name};
 use rustix::fs::{AtFlags, CWD, linkat};
 use rustix::io::Errno;
+
+use crate::instance::Instance;
 
 const IMAGE: &str = "image";
 
@@ -46,6 +48,20 @@ pub fn open(folder: &Path, name: &Name) -> Result<Image, nabla_image::Error> {
     match File::open(elsewhere(folder).unwrap_or_else(|| folder.join(IMAGE))) {
         Ok(file) => Image::from_file(name.clone(), file),
         Err(_) => Image::open(name.clone())?.ok_or_else(|| nabla_image::Error::NoSuchName(name.clone())),
+    }
+}
+
+impl Instance {
+    /// The one that it was made from. None for a unikernel's file.
+    pub fn image(&self) -> Result<Option<Image>, nabla_image::Error> {
+        self.record.image_name().map(|name| open(&self.path(""), &Name::require(name.as_ref())?)).transpose()
+    }
+
+    /// What its files take of the disk, without an image that has another name too.
+    pub fn own_bytes(&self) -> u64 {
+        let files = fs::read_dir(self.path("")).into_iter().flatten().flatten();
+        let files = files.filter_map(|entry| fs::metadata(entry.path()).ok());
+        files.filter(|file| file.nlink() == 1).map(|file| file.blocks() * 512).sum()
     }
 }
 

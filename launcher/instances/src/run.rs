@@ -46,7 +46,7 @@ pub enum Outcome {
 }
 
 impl NewInstance {
-    /// It changes nothing.
+    /// It changes nothing, though it may pull the image.
     pub fn describe(mut options: Options, shell: &Shell) -> Result<Self, Error> {
         let (wanted, publishes_ports) = (options.instance.clone(), options.publishes_ports());
         let id = names::new_id().map_err(cannot("make", "an id"))?;

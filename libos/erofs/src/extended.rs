@@ -15,6 +15,15 @@ pub struct Extended<'a> {
 impl<'a> Image<'a> {
     /// Hands over the attributes in the `user`, `trusted` and `security` name spaces.
     pub fn extended(&self, inode: &Inode<'a>, mut take: impl FnMut(Extended<'a>)) -> Result<()> {
+        self.extended_with_acls(inode, |it| {
+            if !it.prefix.starts_with(b"system.") {
+                take(it);
+            }
+        })
+    }
+
+    /// The same with the access control lists, which a guest doesn't enforce and so must not show.
+    pub fn extended_with_acls(&self, inode: &Inode<'a>, mut take: impl FnMut(Extended<'a>)) -> Result<()> {
         if inode.extended.is_empty() {
             return Ok(());
         }
@@ -39,6 +48,8 @@ fn read<'a>(record: &'a [u8], take: &mut impl FnMut(Extended<'a>)) -> Result<usi
     let value = slice(record, 4 + name.len(), fields.u16(2)?.into())?;
     match fields.u8(1)? {
         1 => take(Extended { prefix: b"user.", name, value }),
+        2 => take(Extended { prefix: b"system.posix_acl_access", name, value }),
+        3 => take(Extended { prefix: b"system.posix_acl_default", name, value }),
         4 => take(Extended { prefix: b"trusted.", name, value }),
         6 => take(Extended { prefix: b"security.", name, value }),
         _ => {}

@@ -7,7 +7,7 @@ use nabla_image_cli::UsageError;
 use nabla_instances::store::Store;
 
 use crate::output::print;
-use crate::{Error, control, doctor, exec, explain, guest, manual, show, volume};
+use crate::{Error, control, doctor, exec, explain, guest, image, manual, show, system, volume};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -41,6 +41,12 @@ pub enum Command {
     Prune(control::Prune),
     /// List images
     Images(show::images::Images),
+    /// List, describe and remove images
+    #[command(subcommand, arg_required_else_help = false, after_help = image::OTHERS)]
+    Image(image::Command),
+    /// Show what is stored
+    #[command(subcommand, arg_required_else_help = false)]
+    System(system::Command),
     /// Make, list and remove volumes
     #[command(subcommand, arg_required_else_help = false)]
     Volume(volume::Volume),
@@ -91,6 +97,8 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Command::Prune(it) => it.run(&Store::new()?),
         Command::Volume(it) => it.run(&Store::new()?),
         Command::Images(it) => it.run(),
+        Command::Image(it) => it.run(),
+        Command::System(it) => it.run(&Store::new()?),
         Command::Explain(it) => it.run(),
         Command::Doctor(it) => it.run(),
         Command::Completion(it) => it.run(),

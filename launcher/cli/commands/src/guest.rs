@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use nabla_flags::help::{self, Page};
-use nabla_flags::{Dialect, Options, Request, Shell};
+use nabla_flags::{Dialect, Options, Pull, Request, Shell};
 use nabla_instances::run::{NewInstance, Outcome};
 use nabla_runtime::Guest;
 use seccomp_policies::Rule;
@@ -43,7 +43,8 @@ pub fn create(words: &[OsString]) -> Result<u8, Error> {
 
 pub fn policy(words: &[OsString]) -> Result<u8, Error> {
     let is_json = words.first().is_some_and(|word| word == "--json");
-    with_options(&help::POLICY, &words[is_json.into()..], |options, shell| {
+    with_options(&help::POLICY, &words[is_json.into()..], |mut options, shell| {
+        options.pull = Some(Pull::Never);
         let (spec, image) = options.into_spec(shell)?;
         let rules = Guest::prepare(&spec, image)?.rules()?;
         if !is_json {

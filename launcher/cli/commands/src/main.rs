@@ -9,9 +9,11 @@ mod error;
 mod exec;
 mod explain;
 mod guest;
+mod image;
 mod manual;
 mod output;
 mod show;
+mod system;
 mod volume;
 
 use std::process::ExitCode;

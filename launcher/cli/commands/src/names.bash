@@ -7,7 +7,7 @@ _solo5_nabla_with_names() {
         case "${COMP_WORDS[1]} ${COMP_WORDS[2]}" in
         attach\ * | exec\ * | kill\ * | port\ * | stats\ * | stop\ * | wait\ *) listing=(ps --format '{{.Names}}') ;;
         inspect\ * | logs\ * | restart\ * | rm\ * | start\ *) listing=(ps --all --format '{{.Names}}') ;;
-        create\ * | policy\ * | rmi\ * | run\ * | tag\ *) listing=(images) ;;
+        create\ * | policy\ * | push\ * | rmi\ * | run\ * | save\ * | tag\ *) listing=(images) ;;
         'volume inspect' | 'volume rm') ((COMP_CWORD == 2)) || listing=(volume ls --quiet) ;;
         esac
     fi

@@ -21,6 +21,8 @@ pub enum Error {
     NoGuest,
     #[error("can't open {}: {cause}, and no image has that name; {LISTING_HINT}", Shown(word))]
     NoSuchGuest { word: OsString, cause: io::Error },
+    #[error("{} was not pulled, so nothing is started; `solo5-nabla images` lists the images that are here", Shown(.0))]
+    NotPulled(OsString),
 
     #[error("{0} is for an image of Linux programs, not a unikernel's file; leave it out")]
     OnlyForLinux(String),
@@ -62,6 +64,8 @@ pub enum Error {
     User(#[from] nabla_spec::UserError),
     #[error(transparent)]
     Image(#[from] nabla_image::Error),
+    #[error(transparent)]
+    Installation(#[from] Box<tender_loader::Error>),
     #[error(transparent)]
     File(#[from] nabla_home::FileError),
 }

@@ -9,6 +9,7 @@ use nabla_spec::{
     environment,
 };
 
+use crate::Pull;
 use crate::network::NetworkOptions;
 use crate::scan::Given;
 
@@ -18,6 +19,8 @@ const DEFAULT_PIDS_LIMIT: u32 = 512;
 pub struct Options {
     /// The word after the flags, which names a file or an image.
     pub guest: OsString,
+    /// None pulls a missing image too, unless the word may be a mistyped path.
+    pub pull: Option<Pull>,
     pub(crate) arguments: Vec<OsString>,
     pub(crate) memory: Option<u64>,
     pub(crate) keys: Keys,

@@ -1,12 +1,11 @@
 //! Makes the spec from the flags, the files that they name, and the image's defaults.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::mem::take;
 use std::path::Path;
 
 use nabla_host::text::{Shown, say};
-use nabla_image::{Config, Image, Name, Pinned};
+use nabla_image::{Config, Image, Name};
 use nabla_spec::environment::{self, DEFAULT_PATH, DEFAULT_TERMINAL};
 use nabla_spec::{BlockSource, Bytes, GuestSpec, HostPath, Linux, Privileges, Process, Program, Restrictions};
 use nabla_spec::{Source, Unikernel, User, Version};
@@ -17,28 +16,11 @@ use crate::{Error, Options, Shell, files, mounts};
 const HOST_NAME: &str = "nabla";
 
 impl Options {
-    /// Finds the image, and resolves the options with it. The image is None for a unikernel's file.
+    /// Finds or pulls the image, and resolves the options with it. The image is None for a unikernel's file.
     pub fn into_spec(self, shell: &Shell) -> Result<(GuestSpec, Option<Image>), Error> {
         let image = self.find_image()?;
         image.iter().for_each(|image| self.warn_of_unkept_data(&image.config));
         Ok((self.resolve(image.as_ref().map(|image| (&image.name, &image.config)), shell)?, image))
-    }
-
-    /// An image wins over a file of the same name, since a program and its image often share one.
-    fn find_image(&self) -> Result<Option<Image>, Error> {
-        if let Some(pinned) = Pinned::parse(&self.guest) {
-            return Ok(Some(Image::open_pinned(&pinned)?));
-        }
-        let Some(name) = Name::parse(&self.guest) else { return Ok(None) };
-        if let Some(image) = Image::open(name)? {
-            return Ok(Some(image));
-        }
-        match Path::new(&self.guest).metadata() {
-            Err(cause) if cause.kind() == ErrorKind::NotFound => {
-                Err(Error::NoSuchGuest { word: self.guest.clone(), cause })
-            }
-            _ => Ok(None),
-        }
     }
 
     /// Docker would make a volume for each of these.

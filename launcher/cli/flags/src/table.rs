@@ -11,7 +11,7 @@ use nabla_spec::{Keys, environment, limits, size};
 use self::Form::{Attached, Boolean, Device, DeviceSwitch, Switch, Value};
 use self::Scope::{AnyGuest, Instance, Linux};
 use crate::scan::Given;
-use crate::{Options, Problem, mounts, network, values};
+use crate::{Options, Problem, Pull, mounts, network, values};
 
 pub struct Flag {
     /// Without its dashes.
@@ -203,6 +203,11 @@ pub static FLAGS: &[Flag] = &[
         |o, given| {
             let seconds = given.read("seconds, or -1 for no limit", |text| text.parse().ok())?;
             set(&mut o.instance.stop_timeout, Some(seconds))
+        }),
+    flag(Instance, "pull", Value("always|missing|never"), "when to pull the image first (default missing)",
+        |o, given| {
+            let choices = [("always", Pull::Always), ("missing", Pull::Missing), ("never", Pull::Never)];
+            set(&mut o.pull, Some(given.choice(&choices)?))
         }),
     flag(Instance, "cidfile", Value("FILE"), "write the id to this new file",
         |o, given| set(&mut o.instance.id_file, Some(given.path()?))),

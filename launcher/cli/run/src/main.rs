@@ -47,12 +47,24 @@ extern "C" fn main(_: c_int, _: *const *const c_char) -> c_int {
     let status = match (program.split('.').next(), words.get(1).and_then(|word| word.to_str())) {
         (Some(name @ ("solo5-spt" | "solo5-hvt")), _) => tender(name, &words),
         (_, Some("run")) => run(&words),
-        (_, Some("build" | "load" | "pull" | "rmi" | "tag")) => {
-            exec(IMAGE_COMMANDS, &words).map(|never| match never {})
-        }
-        _ => exec(COMMANDS, &words).map(|never| match never {}),
+        _ => hand_over(words).map(|never| match never {}),
     };
     status.map_err(say).unwrap_or(1)
+}
+
+fn hand_over(mut words: Vec<OsString>) -> Result<Infallible, Error> {
+    let is_for_images = |word: &OsString| {
+        ["build", "import", "load", "pull", "push", "rmi", "save", "tag"].iter().any(|command| word == command)
+    };
+    // Docker's `image rm` is `rmi`, and `image pull` is `pull`.
+    match &words[..] {
+        [_, group, command, ..] if group == "image" && (command == "rm" || command == "remove") => {
+            words.splice(1..3, ["rmi".into()]);
+        }
+        [_, group, command, ..] if group == "image" && is_for_images(command) => _ = words.remove(1),
+        _ => {}
+    }
+    exec(if words.get(1).is_some_and(is_for_images) { IMAGE_COMMANDS } else { COMMANDS }, &words)
 }
 
 fn run(words: &[OsString]) -> Result<c_int, Error> {

@@ -16,8 +16,14 @@ pub enum Command {
     Build(Box<Build>),
     /// Add the images of a Docker or OCI archive
     Load(Load),
+    /// Write images as an archive that Docker, podman and `load` read
+    Save(Save),
+    /// Make an image of a tar file of a root
+    Import(Import),
     /// Add an image from a registry
     Pull(Pull),
+    /// Send an image to a registry
+    Push(Push),
     /// Give an image another name
     Tag(Tag),
     /// Remove images
@@ -96,12 +102,52 @@ pub struct Load {
 }
 
 #[derive(Args)]
-pub struct Pull {
-    #[arg(value_name = "NAME[:TAG|@DIGEST]")]
-    pub name: String,
+pub struct Save {
+    /// Write to this file (default the standard output)
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    /// A name without a tag stands for all its tags
+    #[arg(required = true, value_name = "IMAGE")]
+    pub images: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Import {
+    /// Apply a Dockerfile's CMD, ENTRYPOINT, ENV, EXPOSE, LABEL, STOPSIGNAL, USER, VOLUME or WORKDIR
+    #[arg(short, long = "change", value_name = "INSTRUCTION")]
+    pub changes: Vec<String>,
+    /// The tar file, or - for the standard input
+    pub file: PathBuf,
+    #[arg(value_name = "NAME[:TAG]")]
+    pub name: Option<OsString>,
+    #[command(flatten)]
+    pub unpacking: Unpacking,
+}
+
+#[derive(Args)]
+pub struct Registry {
     /// With false, accept plain HTTP, or a certificate that can't be verified
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub tls_verify: Option<bool>,
+}
+
+#[derive(Args)]
+pub struct Push {
+    #[arg(value_name = "NAME[:TAG]")]
+    pub name: OsString,
+    #[command(flatten)]
+    pub registry: Registry,
+    /// Print only the name
+    #[arg(short, long)]
+    pub quiet: bool,
+}
+
+#[derive(Args)]
+pub struct Pull {
+    #[arg(value_name = "NAME[:TAG|@DIGEST]")]
+    pub name: String,
+    #[command(flatten)]
+    pub registry: Registry,
     #[command(flatten)]
     pub unpacking: Unpacking,
 }

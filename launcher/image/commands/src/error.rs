@@ -9,7 +9,7 @@ use nabla_host::text::Shown;
 use nabla_image::{BadName, Name};
 use nabla_image_cli::UsageError;
 
-use crate::{archive, build};
+use crate::{archive, build, import, save};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -35,7 +35,18 @@ pub enum Error {
     #[error("the archive holds {0} images, and -t names one; load it, and use tag")]
     SeveralImages(usize),
 
-    #[error("pull needs skopeo; install the package skopeo")]
+    #[error("can't import {}: {cause}", Shown(name))]
+    Import { name: PathBuf, cause: archive::Error },
+    #[error("--change '{}': {cause}", Shown(line))]
+    Change { line: String, cause: import::BadChange },
+    #[error("an archive is not for a terminal; give -o FILE, or redirect the output")]
+    ArchiveToTerminal,
+    #[error("can't read the image {name}: {cause}")]
+    Root { name: Name, cause: save::BadRoot },
+
+    #[error("can't push {0}, for the reason that skopeo gives above; check the name, or use `skopeo login`")]
+    Push(Name),
+    #[error("reaching a registry needs skopeo; install the package skopeo")]
     NoSkopeo,
     #[error("can't pull {0}, for the reason that skopeo gives above; check the name, or use `skopeo login`")]
     Pull(String),

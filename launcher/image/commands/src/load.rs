@@ -4,14 +4,13 @@ use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 
-use nabla_image::Name;
 use nabla_image_cli::Load;
 
 use crate::archive::{self, Allowance, Archive};
 use crate::{Error, Result, naming, print_line};
 
 pub fn load(Load { input, file, tags, unpacking }: &Load) -> Result<()> {
-    let tags = tags.iter().map(|tag| Name::require(tag)).collect::<Result<Vec<_>, _>>()?;
+    let tags = tags.iter().map(|tag| naming::new_name(tag)).collect::<Result<Vec<_>>>()?;
     let path = match input.as_deref().or(file.as_deref()) {
         None if io::stdin().is_terminal() => return Err(Error::NoArchive),
         path => path.filter(|path| path.as_os_str() != "-"),

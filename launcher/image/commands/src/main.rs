@@ -5,9 +5,13 @@ mod accounts;
 mod archive;
 mod build;
 mod error;
+mod import;
 mod load;
 mod naming;
 mod pull;
+mod push;
+mod save;
+mod skopeo;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -30,6 +34,9 @@ fn serve() -> Result<ExitCode> {
         Request::Command(Command::Build(options)) => build::build(&options)?,
         Request::Command(Command::Load(options)) => load::load(&options)?,
         Request::Command(Command::Pull(options)) => pull::pull(&options)?,
+        Request::Command(Command::Push(options)) => push::push(&options)?,
+        Request::Command(Command::Save(options)) => save::save(&options)?,
+        Request::Command(Command::Import(options)) => import::import(&options)?,
         Request::Command(Command::Tag(options)) => naming::tag(&options)?,
         Request::Command(Command::Rmi(options)) => return naming::remove(&options),
     }

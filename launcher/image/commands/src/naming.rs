@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use nabla_host::text::say;
-use nabla_image::{Catalog, Config, Image, Name, Pinned};
+use nabla_image::{Catalog, Config, Image, Name};
 use nabla_image_cli::{Remove, Tag};
 
 use crate::archive::Given;
@@ -46,24 +46,14 @@ pub fn store(names: &[Name], root: &Path, mut config: Config) -> Result<Vec<Name
     Ok(names)
 }
 
-/// The image of that name, or each name of the image that has that digest, or whose ID starts so.
-fn find(word: &OsStr, catalog: &Catalog) -> Result<Vec<Name>> {
-    if let Some(pinned) = Pinned::parse(word) {
-        return Ok(pinned.find(catalog)?);
-    }
+/// A name that an image is to get.
+pub fn new_name(word: &OsStr) -> Result<Name> {
     let name = Name::require(word)?;
-    if let Some(stored) = nabla_image::stored_name(&name) {
-        return Ok(vec![stored]);
-    }
-    let found = catalog.with_id(word)?;
-    if found.is_empty() { Err(nabla_image::Error::NoSuchName(name).into()) } else { Ok(found) }
+    if name.is_id() { Err(Error::NameIsId(name)) } else { Ok(name) }
 }
 
 pub fn tag(Tag { image, name }: &Tag) -> Result<()> {
-    let (source, target) = (find(image, &Catalog::read()?)?.remove(0), Name::require(name)?);
-    if target.is_id() {
-        return Err(Error::NameIsId(target));
-    }
+    let (source, target) = (Catalog::read()?.find(image)?.remove(0), new_name(name)?);
     nabla_image::add_name(&source, &target)?;
     if source.is_id() {
         nabla_image::remove(&source)?;
@@ -75,7 +65,7 @@ pub fn tag(Tag { image, name }: &Tag) -> Result<()> {
 pub fn remove(Remove { force, images }: &Remove) -> Result<ExitCode> {
     let mut catalog = Catalog::read()?;
     let mut remove_one = |word: &OsString| -> Result<()> {
-        let names = match find(word, &catalog) {
+        let names = match catalog.find(word) {
             Err(_) if *force && catalog.with_id(word).is_ok() => return Ok(()),
             names => names?,
         };

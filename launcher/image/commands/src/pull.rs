@@ -1,26 +1,19 @@
-//! `solo5-nabla pull`. skopeo does the talking, with its own settings for registries, logins and signatures.
+//! `solo5-nabla pull`.
 
-use std::ffi::OsString;
-use std::io;
-use std::net::IpAddr;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
 
-use nabla_home::{cannot, find_program};
 use nabla_image::{Image, Name, Pinned};
 use nabla_image_cli::{Pull, Unpacking};
-use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::archive::{self, Allowance, Archive, Digest};
-use crate::{Error, Result, naming, print_line};
+use crate::{Error, Result, naming, print_line, skopeo};
 
-pub fn pull(Pull { name, tls_verify, unpacking: options }: &Pull) -> Result<()> {
+pub fn pull(Pull { name, registry, unpacking: options }: &Pull) -> Result<()> {
     let text = name.trim_start_matches("docker://");
     let pinned = Pinned::parse(text.as_ref());
     let name = pinned.as_ref().map_or_else(|| Name::require(text.as_ref()), |it| Ok(it.name.clone()))?;
     let source = pinned.as_ref().map_or(name.to_string(), Pinned::to_string);
-    let verifies = tls_verify.or(is_on_loopback(&name).then_some(false));
+    let verifies = skopeo::verifies_tls(&name, registry);
 
     let scratch = nabla_image::scratch()?;
     let (folder, root) = (scratch.path.join("download"), scratch.path.join("root"));
@@ -46,18 +39,9 @@ pub fn pull(Pull { name, tls_verify, unpacking: options }: &Pull) -> Result<()> 
     print_line(name)
 }
 
-/// Docker speaks plain HTTP to such a registry, too.
-fn is_on_loopback(name: &Name) -> bool {
-    let host = name.repository.split_once('/').and_then(|(registry, _)| match registry.strip_prefix('[') {
-        Some(address) => address.split(']').next(),
-        None => registry.split(':').next(),
-    });
-    host.is_some_and(|host| host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback()))
-}
-
 /// The digest that a registry shows for a tag is that of its index, of which skopeo copies only one of `manifests`.
 fn index_digest(source: &str, verifies: Option<bool>, manifests: &[String]) -> Option<String> {
-    let mut command = Command::new(find_program("skopeo")?);
+    let mut command = skopeo::command().ok()?;
     command.args(["inspect", "--raw"]).args(verifies.map(|verifies| format!("--tls-verify={verifies}")));
     let index = command.arg(format!("docker://{source}")).output().ok().filter(|it| it.status.success())?.stdout;
     // The tag may have moved on meanwhile.
@@ -66,17 +50,9 @@ fn index_digest(source: &str, verifies: Option<bool>, manifests: &[String]) -> O
 }
 
 fn download(source: &str, folder: &Path, verifies: Option<bool>, options: &Unpacking) -> Result<()> {
-    let skopeo = find_program("skopeo").ok_or(Error::NoSkopeo)?;
-    let mut destination = OsString::from("dir:");
-    destination.push(folder);
-    let mut command = Command::new(&skopeo);
+    let mut command = skopeo::command()?;
     command.args(["--override-os=linux", "--override-arch=amd64", "copy"]).args(options.quiet.then_some("--quiet"));
     command.args(verifies.map(|verifies| format!("--src-tls-verify={verifies}")));
-    command.arg(format!("docker://{source}")).arg(destination).stdin(Stdio::null()).stdout(io::stderr());
-    // SAFETY: the closure makes one system call.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    if command.status().map_err(cannot("run", &skopeo))?.success() {
-        return Ok(());
-    }
-    Err(Error::Pull(source.into()))
+    command.arg(format!("docker://{source}")).arg(skopeo::folder(folder));
+    if skopeo::succeeds(&mut command)? { Ok(()) } else { Err(Error::Pull(source.into())) }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 
-use crate::{Error, Image, Name};
+use crate::{Error, Image, Name, Pinned};
 
 #[derive(Default)]
 pub struct Catalog {
@@ -19,6 +19,19 @@ impl Catalog {
             catalog.ids.entry(config.id).or_default().push(name);
         }
         Ok(catalog)
+    }
+
+    /// The image of that name, or each name of the image that has that digest, or whose ID starts so. Never none.
+    pub fn find(&self, word: &OsStr) -> Result<Vec<Name>, Error> {
+        if let Some(pinned) = Pinned::parse(word) {
+            return pinned.find(self);
+        }
+        let name = Name::require(word)?;
+        if let Some(stored) = crate::stored_name(&name) {
+            return Ok(vec![stored]);
+        }
+        let found = self.with_id(word)?;
+        if found.is_empty() { Err(Error::NoSuchName(name)) } else { Ok(found) }
     }
 
     /// The names of the one image whose ID starts with `word`.

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::FileExt;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::{Sandbox, Unikernel};
 
@@ -68,6 +69,24 @@ struct ConfigTooLarge;
 impl Config {
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.environment.iter().find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// The `config` of the image specification, which `image inspect` shows too.
+    pub fn for_docker(&self) -> Value {
+        let keys = |keys: &[String]| keys.iter().map(|key| (key.clone(), json!({}))).collect::<Value>();
+        let mut labels = self.labels.clone();
+        labels.extend(self.sandbox.iter().map(|sandbox| (Sandbox::LABEL.into(), json!(sandbox).to_string())));
+        json!({
+            "Cmd": self.command,
+            "Entrypoint": self.entrypoint,
+            "Env": self.environment,
+            "ExposedPorts": keys(&self.exposed_ports),
+            "Labels": labels,
+            "StopSignal": self.stop_signal.as_deref().unwrap_or_default(),
+            "User": self.user.as_deref().unwrap_or_default(),
+            "Volumes": keys(&self.volumes),
+            "WorkingDir": self.working_folder.as_deref().unwrap_or_default(),
+        })
     }
 
     pub fn append_to(&self, root: &File) -> io::Result<()> {

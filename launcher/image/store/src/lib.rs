@@ -9,6 +9,7 @@ mod pinned;
 mod sandbox;
 mod unikernel;
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -59,11 +60,16 @@ pub fn stored_name(name: &Name) -> Option<Name> {
     name.forms().into_iter().find(|form| folder.join(form.file_name()).exists())
 }
 
+/// Whether `run` takes it for an ID, and not for a name.
+pub fn is_id(word: &OsStr) -> bool {
+    word.len() >= SHORT_ID && catalog::id_digits(word).is_some()
+}
+
 impl Image {
     /// The name may also be an ID, as long as `images` shows it or longer.
     pub fn open(name: Name) -> Result<Option<Self>, Error> {
         let id = if name.tag == "latest" { &name.repository } else { &format!("{name}") };
-        let by_id = || match id.len() >= SHORT_ID && catalog::id_digits(id.as_ref()).is_some() {
+        let by_id = || match is_id(id.as_ref()) {
             true => Catalog::read()?.with_id(id.as_ref()).map(|names| names.into_iter().next()),
             false => Ok(None),
         };
@@ -74,7 +80,8 @@ impl Image {
         Self::open_stored(pinned.find(&Catalog::read()?)?.remove(0))
     }
 
-    fn open_stored(name: Name) -> Result<Self, Error> {
+    /// `name` is exactly what it is stored as.
+    pub fn open_stored(name: Name) -> Result<Self, Error> {
         let path = path_of(&name)?;
         Self::from_file(name, File::open(&path).map_err(cannot("open", path))?)
     }

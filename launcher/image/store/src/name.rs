@@ -70,6 +70,22 @@ impl Name {
         [self.familiar(), self.clone(), Self { repository: format!("localhost/{}", self.repository), ..self.clone() }]
     }
 
+    /// As other tools need it: with its registry, and with `library/` for Docker's own images.
+    pub fn qualified(&self) -> Self {
+        let Self { repository, tag } = self.familiar();
+        let repository = match repository.split_once('/') {
+            Some((host, _)) if host.contains(['.', ':']) || host == "localhost" => repository,
+            Some(_) => format!("docker.io/{repository}"),
+            None => format!("docker.io/library/{repository}"),
+        };
+        Self { repository, tag }
+    }
+
+    /// Whether `word`, of which this is the parsed form, gives the tag.
+    pub fn has_tag_in(&self, word: &OsStr) -> bool {
+        word.as_encoded_bytes().ends_with(format!(":{}", self.tag).as_bytes())
+    }
+
     pub fn file_name(&self) -> String {
         format!("{self}{SUFFIX}").replace('/', "+")
     }

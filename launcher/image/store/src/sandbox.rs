@@ -16,6 +16,8 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Outside the store it travels as JSON in this label, which other tools keep.
+    pub const LABEL: &str = "solo5-nabla.sandbox";
     pub const SHARED: &str = "shared";
     pub const ENVIRONMENT: &str = "environment";
 

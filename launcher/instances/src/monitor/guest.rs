@@ -6,7 +6,6 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 
-use nabla_image::Name;
 use nabla_runtime::{Connected, Guest, Start};
 use nabla_spec::GuestSpec;
 use rustix::io::fcntl_dupfd_cloexec;
@@ -16,7 +15,7 @@ use super::streams::{GuestEnds, Streams};
 use crate::instance::Instance;
 use crate::process::Process;
 use crate::state::{Network, Port};
-use crate::{Error, image_link};
+use crate::Error;
 
 /// The loader gives the numbers below this to the guest's devices.
 const FIRST_ABOVE_DEVICES: i32 = 400;
@@ -101,8 +100,7 @@ fn prepare(instance: &Instance, is_first: bool) -> Result<Guest, Error> {
     if let Some(folder) = record.bind_folder.as_ref().filter(|folder| !folder.absolute().is_dir()) {
         return Err(Error::FolderGone(folder.absolute().into()));
     }
-    let open = |name: &str| image_link::open(&instance.path(""), &Name::require(name.as_ref())?);
-    let guest = Guest::prepare(instance.spec()?, record.image_name().map(open).transpose()?)?;
+    let guest = Guest::prepare(instance.spec()?, instance.image()?)?;
     if record.has_volumes || !is_first {
         guest.require_volumes()?;
     }

@@ -70,7 +70,7 @@ fn keep_named(names: &mut Vec<Name>, word: &OsStr) -> Result<(), Error> {
         return Ok(());
     }
     let wanted = Name::require(word).map_err(nabla_image::Error::from)?;
-    let has_tag = word.as_encoded_bytes().ends_with(format!(":{}", wanted.tag).as_bytes());
+    let has_tag = wanted.has_tag_in(word);
     let forms = wanted.forms();
     names.retain(|it| forms.iter().any(|form| form.repository == it.repository && (!has_tag || form.tag == it.tag)));
     Ok(())
@@ -81,7 +81,7 @@ fn shown(name: &Name) -> [&str; 2] {
 }
 
 /// What a later layer replaced is a hole.
-fn size(image: &Image) -> u64 {
+pub fn size(image: &Image) -> u64 {
     image.file.metadata().map_or(0, |it| it.len().min(it.blocks() * 512))
 }
 

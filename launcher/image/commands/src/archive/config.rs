@@ -1,10 +1,13 @@
 //! An OCI image's configuration, and what the store keeps of it.
 
-use nabla_image::Config;
+use std::collections::BTreeMap;
+
+use nabla_image::{Config, Sandbox};
 use oci_spec::image::{self as oci, Arch, Os};
 use serde::Deserialize;
 
 use super::digest::Digest;
+use super::error::{Error, Result};
 
 /// oci-spec's `ImageConfiguration` would refuse an image without layers, for which Docker leaves `diff_ids` out and
 /// podman writes `null`, and a signature's configuration, which is to be passed over.
@@ -23,7 +26,7 @@ pub struct RootFs {
 }
 
 impl ImageConfig {
-    pub fn for_store(self, id: &Digest) -> Config {
+    pub fn for_store(self, id: &Digest) -> Result<Config> {
         let process = self.config.unwrap_or_default();
         let filled = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         let sorted = |keys: &Option<Vec<String>>| {
@@ -31,7 +34,10 @@ impl ImageConfig {
             keys.sort();
             keys
         };
-        Config {
+        let mut labels: BTreeMap<_, _> = process.labels().clone().into_iter().flatten().collect();
+        let sandbox = labels.remove(Sandbox::LABEL).map(|text| serde_json::from_str(&text)).transpose();
+        Ok(Config {
+            sandbox: sandbox.map_err(|cause| Error::Json { name: format!("the label {}", Sandbox::LABEL), cause })?,
             id: id.to_string(),
             created: self.created.as_deref().and_then(seconds_since_1970).unwrap_or_else(nabla_image::now),
             // `[""]` is how a Dockerfile clears its base's.
@@ -40,12 +46,12 @@ impl ImageConfig {
             environment: process.env().iter().flatten().filter(|setting| setting.contains('=')).cloned().collect(),
             working_folder: filled(process.working_dir()).map(|path| format!("/{}", path.trim_start_matches('/'))),
             user: filled(process.user()),
-            labels: process.labels().clone().into_iter().flatten().collect(),
+            labels,
             stop_signal: filled(process.stop_signal()),
             exposed_ports: sorted(process.exposed_ports()),
             volumes: sorted(process.volumes()),
             ..Config::default()
-        }
+        })
     }
 }
 

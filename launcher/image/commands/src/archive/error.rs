@@ -32,6 +32,8 @@ pub enum Error {
 
     #[error("it is damaged, or is not a tar file")]
     NotTar,
+    #[error("it is empty")]
+    Empty,
     #[error("it is cut short; fetch or save it again")]
     CutShort,
     #[error("a file's name and attributes take more than 1 MiB")]

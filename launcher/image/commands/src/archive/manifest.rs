@@ -15,7 +15,7 @@ const LONGEST_DOCUMENT: u64 = 16 << 20;
 pub const MOST_DOCUMENTS: usize = 4096;
 pub const MOST_LAYERS: usize = 1024;
 pub const DEEPEST_INDEX: usize = 8;
-const IMAGE_NAME: &str = "io.containerd.image.name";
+pub const IMAGE_NAME: &str = "io.containerd.image.name";
 /// What a descriptor may point to. The specification says to pass over any other type.
 const DOCUMENT_TYPES: [&str; 4] = [
     "application/vnd.oci.image.index.v1+json",

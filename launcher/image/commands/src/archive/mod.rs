@@ -19,16 +19,17 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+pub use self::tar::LONGEST_PATH;
 use compression::Compression;
 pub use digest::Digest;
 pub use error::Error;
 use error::Result;
-pub use manifest::{Given, find};
+pub use manifest::{Given, IMAGE_NAME, find};
 use nabla_home::Scratch;
 use nabla_image_cli::Unpacking;
 pub use transfer::Allowance;
 use transfer::{Progress, Watched};
-pub use unpack::pack;
+pub use unpack::{pack, pack_root};
 
 use self::tar::{Kind, RECORD};
 
@@ -63,31 +64,36 @@ fn plain(path: &[u8]) -> Option<Vec<u8>> {
     Some(components(path)?.join(&b'/'))
 }
 
-impl Archive {
-    /// A pipe, or what a compressed file holds, is first copied into `scratch`.
-    pub fn of_file(mut file: File, scratch: &Scratch, options: &Unpacking) -> Result<Self> {
-        if !file.metadata()?.is_file() {
-            file = spool(file, &scratch.path.join("received"), options)?;
-        }
-        let mut start = [0; 8];
-        _ = file.read_at(&mut start, 0)?;
-        file.rewind()?;
-        let whole = scratch.path.join("whole");
-        match Compression::of(&start) {
-            Compression::None => {}
-            Compression::Other(program) => {
-                let mut command = Command::new(program);
-                let child = command.arg("-dc").stdin(file).stdout(Stdio::piped()).spawn();
-                let mut child = child.map_err(|cause| Error::NoDecompressor { program, cause })?;
-                let spooled = spool(child.stdout.take().expect("it is piped"), &whole, options);
-                let status = child.wait()?;
-                file = spooled?;
-                if !status.success() {
-                    return Err(Error::DecompressorFailed(program));
-                }
+/// A pipe, or what a compressed file holds, is first copied into `scratch`.
+pub fn uncompressed(mut file: File, scratch: &Scratch, options: &Unpacking) -> Result<File> {
+    if !file.metadata()?.is_file() {
+        file = spool(file, &scratch.path.join("received"), options)?;
+    }
+    let mut start = [0; 8];
+    _ = file.read_at(&mut start, 0)?;
+    file.rewind()?;
+    let whole = scratch.path.join("whole");
+    match Compression::of(&start) {
+        Compression::None => {}
+        Compression::Other(program) => {
+            let mut command = Command::new(program);
+            let child = command.arg("-dc").stdin(file).stdout(Stdio::piped()).spawn();
+            let mut child = child.map_err(|cause| Error::NoDecompressor { program, cause })?;
+            let spooled = spool(child.stdout.take().expect("it is piped"), &whole, options);
+            let status = child.wait()?;
+            file = spooled?;
+            if !status.success() {
+                return Err(Error::DecompressorFailed(program));
             }
-            known => file = spool(known.undo(BufReader::with_capacity(1 << 16, file))?, &whole, options)?,
         }
+        known => file = spool(known.undo(BufReader::with_capacity(1 << 16, file))?, &whole, options)?,
+    }
+    Ok(file)
+}
+
+impl Archive {
+    pub fn of_file(file: File, scratch: &Scratch, options: &Unpacking) -> Result<Self> {
+        let file = uncompressed(file, scratch, options)?;
         let places = index(&file)?;
         Ok(Self::Tar(file, places))
     }

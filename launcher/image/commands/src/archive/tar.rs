@@ -13,7 +13,7 @@ use super::error::{BadMember, Error, Result};
 pub const RECORD: u64 = 512;
 /// For all the headers of one member.
 const LONGEST_HEADERS: u64 = 1 << 20;
-const LONGEST_PATH: usize = 4095;
+pub const LONGEST_PATH: usize = 4095;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {

@@ -1,7 +1,7 @@
 //! Turns an image's layers into one root, and verifies them on the way.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Seek};
 use std::path::Path;
 
 use nabla_image::{Config, Unikernel};
@@ -39,11 +39,35 @@ pub fn pack(
             .map_err(|cause| Error::Layer { number, cause: cause.into() })?;
     }
 
-    let mut config = image.config.for_store(&image.id);
+    let mut config = image.config.for_store(&image.id)?;
     config.digests = image.digests.iter().map(Digest::to_string).collect();
+    finish(&root, writer, &file, config)
+}
+
+/// The same for a plain tar file of a root, which has no digest to verify.
+pub fn pack_root(mut tar: File, config: Config, path: &Path, options: &Unpacking) -> Result<Config> {
+    let length = tar.metadata()?.len();
+    if length == 0 {
+        return Err(Error::Empty);
+    }
+    tar.rewind()?;
+    let file = File::options().read(true).write(true).create_new(true).open(path)?;
+    let (mut writer, mut root) = (Writer::new(&file)?, Root::default());
+    let mut progress = Progress::new("unpacked", Some(length), options);
+    let watch = |piece: &[u8]| {
+        progress.advance(piece.len());
+        Ok(())
+    };
+    let mut stream = BufReader::with_capacity(1 << 17, Watched(tar, watch));
+    root.add_layer(&mut stream, &mut writer, |length| Allowance::new(options).check(length))?;
+    finish(&root, writer, &file, config)
+}
+
+/// Writes the tree, and adds to the settings what depends on it.
+fn finish(root: &Root, mut writer: Writer, file: &File, mut config: Config) -> Result<Config> {
     accounts::record(&mut config, &root.tree, &mut writer)?;
     writer.finish(&root.tree)?;
-    config.unikernel = find_unikernel(&root.tree, &config, &file);
+    config.unikernel = find_unikernel(&root.tree, &config, file);
     Ok(config)
 }
 

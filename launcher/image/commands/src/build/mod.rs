@@ -17,7 +17,7 @@ use error::Result;
 use executable::{Elf, Executable};
 use nabla_home::cannot;
 use nabla_host::text::{Shown, say};
-use nabla_image::{Config, Name};
+use nabla_image::Config;
 use nabla_image_cli::Build;
 use nabla_spec::User;
 use nabla_spec::environment::DEFAULT_PATH;
@@ -28,7 +28,7 @@ pub fn build(options: &Build) -> crate::Result<()> {
     if let Some(word) = options.stray.first() {
         return Err(Error::Stray(word.clone()).into());
     }
-    let name = Name::require(options.tag.as_ref().ok_or(Error::NoName)?)?;
+    let name = crate::naming::new_name(options.tag.as_ref().ok_or(Error::NoName)?)?;
     if options.rootfs.is_none() && options.programs.is_empty() && options.copies.is_empty() {
         return Err(Error::Empty.into());
     }
