@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from framework.guest import BUILD
@@ -174,6 +175,9 @@ def test_names_and_priorities_are_as_given(box):
 
 def test_what_engines_send_by_default_is_taken(box):
     process = {"apparmorProfile": "containers-default-0.50.1", "selinuxLabel": "system_u:system_r:container_t:s0:c1,c2"}
+    if Path("/proc/self/attr/apparmor/current").exists():
+        # There the profile would have to be loaded, which test_oci_apparmor.py does.
+        process["apparmorProfile"] = "unconfined"
     resources = {"devices": [{"allow": False, "access": "rwm"}], "blockIO": {}, "memory": {"disableOOMKiller": False}}
     linux = {"sysctl": {"net.ipv4.ping_group_range": "0 0"}, "resources": resources, "rootfsPropagation": "rprivate"}
     assert box.shell("echo up", process=process, linux=linux) == "up\n"

@@ -13,7 +13,7 @@ use nabla_streams::terminal::{self, Discipline};
 use rustix::io::fcntl_dupfd_cloexec;
 
 use crate::channel::Channel;
-use crate::config::Config;
+use crate::config::{Config, labels};
 use crate::container::{Container, Status};
 use crate::namespaces::Namespaces;
 use crate::processes::Identity;
@@ -100,6 +100,7 @@ impl Init<'_> {
             link: link.as_ref(),
             exec_folder: Some(&folder),
             empty_root: self.namespaces.has_mounts(),
+            apparmor_profile: labels::profile_to_apply(&self.config.process),
             ..Start::default()
         })?)
     }

@@ -57,7 +57,7 @@ pub fn features() -> Value {
             "capabilities": nabla_spec::capabilities::names().collect::<Value>(),
             "cgroup": {"v1": true, "v2": true, "systemd": false, "systemdUser": false, "rdma": false},
             "seccomp": {"enabled": true, "archs": ["SCMP_ARCH_X86_64"]},
-            "apparmor": off, "selinux": off, "intelRdt": off,
+            "apparmor": {"enabled": true}, "selinux": off, "intelRdt": off,
             "mountExtensions": {"idmap": off},
         },
         "potentiallyUnsafeConfigAnnotations": bundle::annotations::WEAKENING,

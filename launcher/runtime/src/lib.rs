@@ -53,6 +53,8 @@ pub struct Start<'a> {
     pub exec_folder: Option<&'a Path>,
     /// Leaves the guest in a mount namespace with nothing in it, which takes root.
     pub empty_root: bool,
+    /// One that the host has loaded, for the guest's own processes.
+    pub apparmor_profile: Option<&'a str>,
     /// Is called once the network is set up, even if there is none.
     pub on_connected: Option<&'a dyn Fn(&Connected)>,
 }
@@ -138,6 +140,7 @@ impl Guest {
         }
 
         self.options.empty_root = start.empty_root;
+        self.options.apparmor_profile = start.apparmor_profile.map(Into::into);
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec));
         let Err(mut error) = tender_loader::run(&self.options, start.title);
         if matches!(error, tender_loader::Error::HvtMemory(_)) && !self.has_memory_limit {

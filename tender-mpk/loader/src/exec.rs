@@ -83,6 +83,12 @@ impl Core {
     }
 }
 
+/// It takes effect at the exec, as under runc. This must come while `/proc` is still in reach.
+pub fn set_apparmor_profile(profile: &str) -> Result<(), Error> {
+    fs::write("/proc/thread-self/attr/apparmor/exec", format!("exec {profile}"))
+        .map_err(|cause| Error::AppArmor { profile: profile.into(), cause })
+}
+
 fn leave_hosts_files() -> io::Result<()> {
     // SAFETY: it names no memory.
     if unsafe { libc::unshare(libc::CLONE_NEWNS) } != 0 {

@@ -84,6 +84,7 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
 
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
     memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
+    options.apparmor_profile.as_deref().map(exec::set_apparmor_profile).transpose()?;
     core.become_its_user()?;
     let first_eventfd = devices.descriptors_end();
     let may_fork =

@@ -98,6 +98,8 @@ pub struct Options {
     /// Leaves the guest in a mount namespace with nothing in it, which takes root. A tool that enters a container's
     /// mounts, as `podman cp` does, would otherwise work on the host's files.
     pub empty_root: bool,
+    /// The guest's process runs under it. The helpers don't, as they are started before.
+    pub apparmor_profile: Option<String>,
     /// Exit with this status after a fault, instead of dying by the signal.
     pub fault_status: Option<u8>,
 }

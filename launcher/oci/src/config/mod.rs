@@ -5,7 +5,7 @@
 //! that they don't know or a process without `user`, and their regular expressions add page faults to every command.
 
 mod error;
-mod labels;
+pub mod labels;
 
 use std::collections::BTreeMap;
 use std::fs::File;
