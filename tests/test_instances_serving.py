@@ -119,6 +119,11 @@ def test_exec_knows_the_users_that_the_instance_has_now(docker, tools):
     assert docker("exec", "-u", ":5", "a", "busybox", "id", "-g") == "5"
 
 
+def test_exec_with_an_empty_user_is_not_root(docker, tools):
+    docker("run", "-d", "--name=a", "-u", "nobody", tools, *SLEEP)
+    assert docker("exec", "-u", "", "a", "busybox", "id", "-un") == "nobody"
+
+
 def test_exec_is_refused_where_there_are_no_processes(docker, tools):
     docker("run", "-d", "--name=single", "--no-fork", tools, *SLEEP)
     docker("run", "-d", "--name=unikernel", image("tour"), "idle")

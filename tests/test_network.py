@@ -12,7 +12,7 @@ from pathlib import Path
 from socket import SOCK_DGRAM, SOCK_STREAM, inet_aton
 
 import pytest
-from framework.guest import BUILD, image, wait_until
+from framework.guest import BIN, BUILD, image, wait_until
 from framework.hosting import Host, RawGuest, both_paths, exchange, is_untouched, name_server
 from framework.site import HOST, OUTSIDE
 
@@ -187,6 +187,17 @@ def test_a_unikernel_without_a_gateway_serves_the_outside(site, host, disk, path
     assert ("nabla" in site.host.shell("ip link")) == (path == "tap")
     for machine, address in (site.outside, HOST), (site.host, "127.0.0.1"):
         assert exchange(machine, address, 6380, b"PING\r\n") == b"+PONG\r\n"
+
+
+@pytest.mark.parametrize("tender", ["solo5-spt", "solo5-hvt"])
+def test_solo5s_tenders_publish_a_port_and_leave_nothing(site, host, disk, tender):
+    host.command[-1] = BIN / tender
+    server = host.start("-p", "6380:6379", f"--block:storage={disk()}", image("kv"))
+    server.expect("6379")
+    assert exchange(site.outside, HOST, 6380, b"PING\r\n") == b"+PONG\r\n"
+    server.kill()
+    wait_until(lambda: not site.host.processes(), "the helpers' end")
+    assert not (host.linux.home / "instances").exists()
 
 
 def test_a_user_who_is_not_root_publishes_and_calls_out(site, host, images):

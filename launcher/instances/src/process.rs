@@ -45,7 +45,7 @@ fn boot() -> String {
 
 impl Process {
     pub fn find(pid: i32) -> io::Result<Self> {
-        let stat = Stat::read(pid).ok_or_else(|| io::Error::other(format!("/proc has no process {pid}")))?;
+        let stat = Stat::read(pid).ok_or(rustix::io::Errno::SRCH)?;
         Ok(Self { pid, start: stat.field(Stat::START), boot: boot() })
     }
 

@@ -53,8 +53,12 @@ impl fmt::Display for Moment {
     }
 }
 
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("expected a time such as 2025-01-02T13:23:37Z, seconds since 1970, or an age such as 42m")]
+pub struct BadMoment;
+
 impl FromStr for Moment {
-    type Err = &'static str;
+    type Err = BadMoment;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let unix = || {
@@ -64,8 +68,7 @@ impl FromStr for Moment {
         };
         let ago = || SystemTime::now().checked_sub(humantime::parse_duration(text).ok()?);
         let time = unix().or_else(|| date(text)).or_else(ago);
-        time.map(Self::from)
-            .ok_or("expected a time such as 2025-01-02T13:23:37Z, seconds since 1970, or an age such as 42m")
+        time.map(Self::from).ok_or(BadMoment)
     }
 }
 

@@ -85,7 +85,8 @@ impl Exec {
         }
         let linux = instance.spec()?.linux().ok_or_else(|| Error::NoProcesses(instance.name.clone()))?;
         let mut process = linux.process.clone();
-        if let Some(wanted) = &self.user {
+        // As in Docker, an empty one leaves the instance's, and doesn't mean root.
+        if let Some(wanted) = self.user.as_ref().filter(|user| !user.is_empty()) {
             match Session::accounts(&instance.path("")) {
                 Ok([passwd, groups]) => process.user = User::find(wanted, &passwd, &groups)?,
                 // The session's start says why.

@@ -12,10 +12,10 @@ use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
 
 use super::streams::{GuestEnds, Streams};
+use crate::Error;
 use crate::instance::Instance;
 use crate::process::Process;
 use crate::state::{Network, Port};
-use crate::Error;
 
 /// The loader gives the numbers below this to the guest's devices.
 const FIRST_ABOVE_DEVICES: i32 = 400;

@@ -81,10 +81,14 @@ pub fn start(store: &Store, instance: &Instance, how: Start, close_copies: impl 
     Ok(kept.expect("only the monitor's copy is taken"))
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("it has been removed")]
+struct Removed;
+
 fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -> io::Result<()> {
     let Some(lock) = instance.try_lock()? else { return Message::AlreadyRunning.send(starter) };
     if !store.has(instance) {
-        return Err(io::Error::other("it has been removed"));
+        return Err(io::Error::other(Removed));
     }
     let mut monitor = Monitor::new(instance, how.size)?;
     if monitor.state.guest.as_ref().is_some_and(|guest| guest.is_alive()) {

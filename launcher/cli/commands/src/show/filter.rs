@@ -21,23 +21,34 @@ pub enum Filter {
     Volume(String),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum BadFilter {
+    #[error("expected KEY=VALUE")]
+    Form,
+    #[error("expected created, running, restarting, exited or dead")]
+    Status,
+    #[error("expected an exit status")]
+    Exited,
+    #[error("expected id, name, label, status, exited, ancestor or volume")]
+    Key,
+}
+
 impl FromStr for Filter {
-    type Err = &'static str;
+    type Err = BadFilter;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let (key, value) = text.split_once('=').ok_or("expected KEY=VALUE")?;
+        let (key, value) = text.split_once('=').ok_or(BadFilter::Form)?;
         Ok(match key {
             "id" => Self::Id(value.into()),
             "name" => Self::Name(value.into()),
             "label" => Self::Label(value.into()),
-            "status" => Self::Status(
-                (Phase::ALL.into_iter().find(|phase| phase.name() == value))
-                    .ok_or("expected created, running, restarting, exited or dead")?,
-            ),
-            "exited" => Self::Exited(value.parse().map_err(|_| "expected an exit status")?),
+            "status" => {
+                Self::Status((Phase::ALL.into_iter().find(|phase| phase.name() == value)).ok_or(BadFilter::Status)?)
+            }
+            "exited" => Self::Exited(value.parse().map_err(|_| BadFilter::Exited)?),
             "ancestor" => Self::Ancestor(value.into()),
             "volume" => Self::Volume(value.into()),
-            _ => return Err("expected id, name, label, status, exited, ancestor or volume"),
+            _ => return Err(BadFilter::Key),
         })
     }
 }

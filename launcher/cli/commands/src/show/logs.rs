@@ -36,8 +36,12 @@ pub struct Logs {
     instance: String,
 }
 
-fn tail(text: &str) -> Result<u64, &'static str> {
-    let number: i64 = if text == "all" { -1 } else { text.parse().map_err(|_| "expected a number, or all")? };
+#[derive(Debug, thiserror::Error)]
+#[error("expected a number, or all")]
+struct BadTail;
+
+fn tail(text: &str) -> Result<u64, BadTail> {
+    let number: i64 = if text == "all" { -1 } else { text.parse().map_err(|_| BadTail)? };
     Ok(number.try_into().unwrap_or(u64::MAX))
 }
 
