@@ -25,6 +25,11 @@ $(LINUX_TESTS)/%.musl: tests/linux/%.c $(wildcard tests/linux/*.h)
 	@mkdir -p $(@D)
 	musl-gcc $(LINUX_CFLAGS) -o $@ $<
 
+TEST_GUESTS += $(patsubst %,$(LINUX_TESTS)/guest/sanitized.%,address leak thread)
+$(LINUX_TESTS)/guest/sanitized.%: tests/linux/guest/sanitized.c
+	@mkdir -p $(@D)
+	gcc $(LINUX_CFLAGS) -fsanitize=$* -o $@ $<
+
 # Libraries that hold the bytes of key instructions. As gold does, the last two have their constants among their code.
 TEST_GUESTS += $(patsubst %,$(LINUX_TESTS)/guest/%.so,key_bytes key_data key_data_near)
 $(LINUX_TESTS)/guest/key_bytes.so: tests/linux/guest/key_bytes.c

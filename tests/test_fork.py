@@ -84,7 +84,7 @@ def test_bad_limit_is_refused(linux, value):
 def test_childs_copy_counts_against_the_memory(linux):
     assert brood(linux, "copy", "20", options=["--mem=64"]).finish().stdout.endswith("= 0\n")
     result = brood(linux, "copy", "40", options=["--mem=64"]).finish()
-    assert result.stdout.endswith("Cannot allocate memory\n") and "raise --mem" in result.stderr
+    assert result.stdout.endswith("Cannot allocate memory\n") and "raise its memory limit" in result.stderr
 
 
 def test_no_fork_says_why_once(linux):

@@ -54,7 +54,11 @@ def test_host_folder_agrees_with_linux(linux, tmp_path, tmp_path_factory, monkey
     compare(linux, tmp_path, name, ["-e", "NO_SET_ID=1", "-v", f"{tmp_path_factory.mktemp('shared')}:/empty"])
 
 
+UNDER_KEYS = ["kernel_signals", "kernel_threads.static", "kernel_registers", "kernel_fork.static"]
+UNDER_KEYS += ["kernel_code.static", "code_with_key_bytes"]
+
+
 @pytest.mark.lab
-@pytest.mark.parametrize("name", ["kernel_signals", "kernel_threads.static", "kernel_registers", "kernel_fork.static"])
+@pytest.mark.parametrize("name", UNDER_KEYS)
 def test_guest_agrees_with_linux_under_keys(linux, tmp_path, name):
     compare(linux, tmp_path, name, ["--mpk=require"])

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from framework.guest import BUILD
 
 BUSYBOX = "/bin/busybox"
 
@@ -52,3 +53,28 @@ def test_files_in_memory_meet_the_limit_as_enospc(linux, folder):
     result = shell(linux, f"exec {BUSYBOX} dd if=/dev/zero of={folder}/large bs=1M", options=["--mem=32"]).finish()
     assert result.status == 1
     assert "No space left on device" in result.stderr
+
+
+def test_usage_counts_the_blocks_and_faults_of_a_volume(linux):
+    program, blocks = BUILD / "tests/linux/guest/usage", (4 << 20) // 512
+
+    def counts(action, path):
+        result = linux.run(linux.build(program), program, action, path, options=["-v", "data:/data"])
+        return [int(word) for word in result.stdout.split()]
+
+    assert counts("write", "/tmp/file") == [0, 0, 0]
+    assert counts("write", "/data/file")[2] == blocks
+    for action in ("read", "map"):
+        major_faults, read, written = counts(action, "/data/file")
+        assert (major_faults > 0, written) == (action == "map", 0)
+        assert blocks / 2 < read < 2 * blocks
+
+
+def test_tmpfs_on_dev_limits_it_and_keeps_its_devices(linux):
+    script = (
+        "stat -c %a /dev; head -c 70000 /dev/zero >/dev/shm/file; head -c 70000 /dev/zero >/dev/file; wc -c </dev/file"
+    )
+    image = linux.build("/bin/sh", "/usr/bin/head", "/usr/bin/wc", "/usr/bin/stat")
+    result = linux.run(image, "sh", "-c", script, options=["--tmpfs", "/dev:size=64k,mode=751,dev"])
+    assert result.stdout == "751\n65536\n", result.stderr
+    assert result.stderr.count("No space left on device") == 1

@@ -23,7 +23,7 @@ def test_hoarding_meets_the_limit_as_an_error(linux, kind):
 @pytest.mark.parametrize("kind", ["signals", "mapped_pages"])
 def test_hoarding_that_nothing_refuses_ends_the_guest_with_a_message(linux, kind):
     result = linux.run(linux.build(HOARD), HOARD, kind, options=TIGHT)
-    assert (result.status, "raise --mem" in result.stderr) == (137, True), result.stderr
+    assert (result.status, "raise its memory limit" in result.stderr) == (137, True), result.stderr
 
 
 # Whatever fuzzes system calls runs only in the lab, in case one of them should reach the host.

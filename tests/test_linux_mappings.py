@@ -38,13 +38,6 @@ def test_call_stores_its_result_in_a_shared_mapping_of_a_file_in_the_image(linux
     assert result.stdout == "1 3 1\n", result.stderr
 
 
-def test_stack_runs_nested_functions_and_no_other_code(linux, either_way):
-    image = linux.build(BUILD / "tests/linux/guest/trampoline")
-    result = linux.run(image, options=either_way)
-    assert result.stdout == "3 22\n" and "needs --x-exec-heap" in result.stderr
-    assert linux.run(image, options=["--x-exec-heap"]).stdout == "3 22\n7\n"
-
-
 @pytest.mark.keys
 @pytest.mark.parametrize("name", ["key_bytes.so", "key_data.so"])
 def test_library_in_a_host_folder_is_scanned_and_made_harmless(linux, tmp_path, name):

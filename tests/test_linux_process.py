@@ -60,13 +60,6 @@ def test_reading_the_clock_is_seldom_a_call(fate):
     assert stderr.count("clock_gettime") < 50
 
 
-def test_writable_code_needs_its_option(fate):
-    refused = fate("jit").finish()
-    assert refused.stdout.endswith("= 0\n")
-    assert "--x-exec-heap" in refused.stderr
-    assert fate("jit", "--x-exec-heap").finish().stdout.endswith("= 1\n")
-
-
 def test_allocation_fails_at_the_memory_limit(fate):
     result = fate("allocate", "--mem=64").finish()
     assert 55 <= int(result.stdout) < 64
@@ -75,7 +68,7 @@ def test_allocation_fails_at_the_memory_limit(fate):
 def test_touching_more_than_the_limit_ends_with_a_message(fate):
     result = fate("touch", "--mem=64").finish()
     assert result.status == 137
-    assert "64 MiB of memory are used up; raise --mem" in result.stderr
+    assert "64 MiB of memory are used up; raise its memory limit" in result.stderr
 
 
 def test_discarded_memory_goes_back_to_the_host(fate):

@@ -5,7 +5,6 @@ import json
 import random
 import signal
 
-import pytest
 from framework.guest import ROOT
 from framework.images import curl, on_tap, wrk
 
@@ -17,9 +16,8 @@ try { load(70000); } catch (error) { console.log(load(0), error.message); }
 """
 
 
-@pytest.mark.parametrize("way", ["--x-exec-heap", "--env=NODE_OPTIONS=--jitless"])
-def test_express_serves_and_stops(linux, tap, tmp_path, way, either_way):
-    process = linux.start(linux.from_recipe("node"), options=[*on_tap(tap()), way, *either_way])
+def test_express_serves_and_stops(linux, tap, tmp_path, either_way):
+    process = linux.start(linux.from_recipe("node"), options=[*on_tap(tap()), *either_way])
     process.expect("listening")
     assert curl("http://10.0.0.2:8080/").startswith("Hello from node v")
     assert curl("http://10.0.0.2:8080/source/server.js") == (ROOT / "unikernels/node/server.js").read_text()
@@ -33,10 +31,5 @@ def test_express_serves_and_stops(linux, tap, tmp_path, way, either_way):
 
 
 def test_compiled_webassembly_is_stopped_at_its_bounds(linux):
-    result = linux.run(linux.from_recipe("node"), "node", "-e", OUT_OF_BOUNDS, options=["--x-exec-heap"])
+    result = linux.run(linux.from_recipe("node"), "node", "-e", OUT_OF_BOUNDS)
     assert result.stdout == "0 memory access out of bounds\n", result.stderr
-
-
-def test_jit_without_leave_names_the_way_out(linux):
-    result = linux.run(linux.from_recipe("node"))
-    assert result.status != 0 and "--x-exec-heap" in result.stderr, result.stderr

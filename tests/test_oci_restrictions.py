@@ -131,6 +131,11 @@ def test_read_only_paths_cant_be_changed(box):
     assert output.split() == ["EROFS"] * 5 + ["ok"] * 5 + ["kept"]
 
 
+def test_dev_has_its_size_and_mode(box):
+    script = "head -c 20000 /dev/zero >/dev/f; stat -c %s /dev/f; stat -c %a /dev"
+    assert box.shell(script, mounts=[tmpfs("/dev", "nosuid", "size=8k", "mode=750")]).split() == ["8192", "750"]
+
+
 def test_masked_paths_show_nothing(box):
     masked = ["/srv/keys", "/srv/app/secret", "/proc/meminfo", "/proc/sys/kernel/ostype", "/sys/kernel", "/proc/kcore"]
     script = """cat /srv/app/secret /proc/meminfo /proc/sys/kernel/ostype; ls /srv/keys /sys/kernel | grep -v :

@@ -48,11 +48,22 @@ static void large_buffers(int sharing)
     SHOW(recv(pair[1], to, SIZE, MSG_WAITALL));
     SHOW(is_original(to));
     socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
-    if (fork() == 0)
-        _exit(send(pair[0], fresh(original, sharing), SIZE, 0) != SIZE);
+    setsockopt(pair[1], SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
+    struct {
+        struct cmsghdr header;
+        struct ucred sender;
+    } control = {.header = {CMSG_LEN(sizeof(struct ucred)), SOL_SOCKET, SCM_CREDENTIALS}};
+    struct iovec whole = {fresh(original, sharing), SIZE};
+    struct msghdr message = {.msg_iov = &whole, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    if (fork() == 0) {
+        control.sender = (struct ucred){getpid(), getuid(), getgid()};
+        _exit(sendmsg(pair[0], &message, 0) != SIZE);
+    }
     close(pair[0]);
-    to = fresh(empty_file("message"), sharing);
-    SHOW(recvmsg(pair[1], &(struct msghdr){.msg_iov = &(struct iovec){to, SIZE}, .msg_iovlen = 1}, MSG_WAITALL));
+    whole.iov_base = to = fresh(empty_file("message"), sharing);
+    message.msg_name = (char[16]){0}, message.msg_namelen = 16;
+    SHOW(recvmsg(pair[1], &message, MSG_WAITALL));
+    SHOW(message.msg_controllen + message.msg_flags + (control.sender.pid > 0));
     SHOW(is_original(to));
     shutdown(pair[1], SHUT_RD);
     wait(NULL);

@@ -30,6 +30,21 @@ static void race(int number)
     }
 }
 
+/* A lock that isn't robust goes to its waiter too, when its owner ends. */
+static void orphan(void)
+{
+    volatile int *word = shared_words();
+    pid_t owner = CHILD({
+        syscall(SYS_futex, word, FUTEX_LOCK_PI, 0, NULL);
+        wait_for_word(word, getpid() | FUTEX_WAITERS);
+    });
+    wait_for_word(word, owner);
+    SHOW(syscall(SYS_futex, word, FUTEX_LOCK_PI, 0, NULL));
+    SHOW((*word & FUTEX_TID_MASK) == getpid());
+    SHOW((*word & FUTEX_OWNER_DIED) != 0);
+    SHOW(status_of(owner, 0));
+}
+
 int main(void)
 {
     pthread_mutexattr_t kind;
@@ -53,5 +68,6 @@ int main(void)
     SHOW(syscall(SYS_futex, &shared->word, FUTEX_WAKE | FUTEX_CLOCK_REALTIME, 1));
     static const int constant = 0;
     SHOW(syscall(SYS_futex, &constant, FUTEX_TRYLOCK_PI_PRIVATE));
+    orphan();
     return 0;
 }

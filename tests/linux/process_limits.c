@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sched.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <time.h>
 
 #define LIMIT(resource, soft, hard) setrlimit(resource, &(struct rlimit){soft, hard})
@@ -78,6 +79,50 @@ static void priorities(void)
     }), 0);
 }
 
+static void programs_over_the_limit(void)
+{
+    volatile int *step = shared_words();
+    int user = 50000 + getpid() % 10000;
+    pid_t other = CHILD(setuid(user); *step = 1; wait_for_word(step, 2));
+    wait_for_word(step, 1);
+    LIMIT(RLIMIT_NPROC, 0, 9);
+    SHOW(setuid(user));
+    SHOW(execl("/missing", "missing", NULL));
+    LIMIT(RLIMIT_NPROC, 2, 9);
+    SHOW(execl("/missing", "missing", NULL));
+    /* Only a change of user makes it count. */
+    LIMIT(RLIMIT_NPROC, 0, 9);
+    SHOW(execl("/missing", "missing", NULL));
+    *step = 2;
+    SHOW(status_of(other, 0));
+}
+
+static void own_descriptors(void)
+{
+    struct stat found;
+    char parents[32];
+    sprintf(parents, "/proc/%d/fd", getppid());
+    SHOW(stat("/proc/self/fd", &found) + (found.st_mode & 0777));
+    become_stranger();
+    SHOW(stat("/proc/self/fd", &found) + found.st_uid);
+    SHOW(open("/proc/self/fd", O_RDONLY) > 0);
+    SHOW(lstat("/proc/self/fd/1", &found));
+    SHOW(open(parents, O_RDONLY));
+}
+
+static void faults(void)
+{
+    enum { SIZE = 8 << 20 };
+    struct rusage before, after;
+    char *memory = mmap(0, SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    madvise(memory, SIZE, MADV_NOHUGEPAGE);
+    getrusage(RUSAGE_SELF, &before);
+    memset(memory, 1, SIZE);
+    getrusage(RUSAGE_THREAD, &after);
+    SHOW((after.ru_minflt - before.ru_minflt + 128) / 256);
+    SHOW(after.ru_oublock - before.ru_oublock);
+}
+
 int main(void)
 {
     struct rusage usage;
@@ -89,5 +134,8 @@ int main(void)
     SHOW(status_of(CHILD(threads()), 0));
     SHOW(status_of(CHILD(queued_signals()), 0));
     SHOW(status_of(CHILD(priorities()), 0));
+    SHOW(status_of(CHILD(programs_over_the_limit()), 0));
+    SHOW(status_of(CHILD(own_descriptors()), 0));
+    SHOW(status_of(CHILD(faults()), 0));
     return 0;
 }

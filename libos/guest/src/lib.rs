@@ -20,7 +20,7 @@ use libos::platform::convert::to_usize;
 use libos::platform::{Machine, PageSource};
 use libos_launch::Launch;
 use solo5_abi::linux::rights::{READ, WRITE};
-use solo5_abi::linux::{feature, source};
+use solo5_abi::linux::{HIGH_ARENA, feature, source};
 use solo5_abi::nabla::call;
 
 use tender::Tender;
@@ -52,6 +52,8 @@ extern "C" fn solo5_app_main() -> ! {
         root,
         shared_base: shared,
         page_offsets: pages_start..shared_size,
+        // The tender keeps a gibibyte below its image, in which the gate lies.
+        high_arena_end: HIGH_ARENA.end.min((info.boot.gate - (2 << 30)) & !0xfff),
         writable_code: info.features & feature::WRITABLE_CODE != 0,
         scans_code: info.features & (feature::WRITABLE_CODE | feature::KEYS) == feature::KEYS,
         restore_state: info.restore_state,
@@ -66,7 +68,9 @@ extern "C" fn solo5_app_main() -> ! {
 
 fn map(start: u64, size: u64, rights: u64, source: PageSource) -> u64 {
     if let Err(error) = tender::map(start..start + size.next_multiple_of(4096), rights, source) {
-        refuse(format_args!("the host refused the guest's memory: {error:?}; lower --mem, or raise `ulimit -v`"));
+        refuse(format_args!(
+            "the host refused the guest's memory: {error:?}; lower its memory limit, or raise `ulimit -v`"
+        ));
     }
     start
 }

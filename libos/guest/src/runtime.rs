@@ -27,7 +27,7 @@ const _: () = {
     #[panic_handler]
     fn panic(info: &core::panic::PanicInfo) -> ! {
         if crate::heap::is_exhausted() {
-            die("the guest was killed: its memory is used up; raise --mem", 137);
+            die("the guest was killed: its memory is used up; raise its memory limit", 137);
         }
         die(format_args!("the library OS has a bug: {info}"), 255)
     }

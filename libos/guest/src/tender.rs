@@ -41,7 +41,7 @@ fn map_error(reply: Reply) -> MapError {
 }
 
 /// The pieces of the arena in which this host process has ever had memory. Only those need unmapping.
-static WAS_MAPPED: [AtomicBool; to_usize(linux::ARENA.end / linux::LONGEST_RANGE)] =
+static WAS_MAPPED: [AtomicBool; to_usize(linux::HIGH_ARENA.end.div_ceil(linux::LONGEST_RANGE))] =
     [const { AtomicBool::new(false) }; _];
 
 /// Cuts a range at each multiple of the longest that the tender takes.

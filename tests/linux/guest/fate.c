@@ -92,8 +92,6 @@ int main(int count, char **arguments)
         clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
     if (is("hot"))
         count_changed_sites();
-    if (is("jit"))
-        SHOW(mmap(0, 4096, RW | PROT_EXEC, ANONYMOUS, -1, 0) != MAP_FAILED);
     if (is("allocate") || is("touch") || is("give-back"))
         use_memory();
     if (is("user"))

@@ -1,4 +1,4 @@
-/* Code that holds the bytes of wrpkru and xrstor by accident, in each way that the library OS rewrites. */
+/* Code that holds the bytes of wrpkru and xrstor by accident, in each way that the library OS rewrites, and in a constant. */
 #include "../check.h"
 
 /* The distance 0x28ae0f is stored as 0f ae 28 00, which reads as `xrstor [rax]`. */

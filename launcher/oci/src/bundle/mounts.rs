@@ -44,7 +44,9 @@ fn convert(mount: &Mount, bundle: &Path) -> Result<spec::Mount> {
     });
     let mut flags = MountFlags::default();
     options.clone().for_each(|option| _ = flags.apply(option));
-    let source = if is_built_in(mount) {
+    // The library OS gives its own /dev the size and the mode of such a mount.
+    let describes_dev = mount.r#type == "tmpfs" && target == Path::new("/dev");
+    let source = if is_built_in(mount) && !describes_dev {
         MountSource::BuiltIn
     } else if let Some(size) = shared_memory_size(mount) {
         MountSource::Tmpfs(Tmpfs { size: Some(size).filter(|bytes| *bytes != 0), ..Tmpfs::default() })

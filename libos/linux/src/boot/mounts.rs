@@ -43,7 +43,7 @@ pub fn start(cx: &mut Task) -> Result<(), String> {
         mount_one(wanted, cx)?;
     }
     let streams = if cx.machine().launch.terminal { tty::start_console(cx) } else { streams::start(cx) };
-    streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise --mem"))?;
+    streams.map_err(|error| format!("can't open the standard streams ({error:?}); raise its memory limit"))?;
 
     let folder = &cx.machine().launch.working_folder;
     let cant_work =
@@ -61,10 +61,11 @@ fn mount_one(wanted: &Mount, cx: &mut Task) -> Result<(), String> {
     match &wanted.kind {
         MountKind::Volume => volume::mount(wanted, cx),
         MountKind::Host(share) => hostfs::mount(wanted, *share, cx),
+        // These are there already, and only get their flags.
+        MountKind::Own => return Ok(()),
+        MountKind::Tmpfs(_) if tmpfs::mounting::is_dev(wanted) => return Ok(()),
         MountKind::Tmpfs(settings) => tmpfs::mounting::tmpfs(wanted, settings, cx),
         MountKind::Copy(contents) => tmpfs::mounting::copy(wanted, contents, cx),
-        // It is there already, and only gets its flags.
-        MountKind::Own => return Ok(()),
     }?;
     restricting::set_flags(wanted, cx);
     Ok(())
@@ -75,7 +76,7 @@ pub fn mount_system(root: MemoryFs, cx: &mut Task) -> Result<()> {
     devices::register(&tty::Terminals, cx);
     mount(b"/proc", Rc::new(procfs::PROC), "proc", false, cx)?;
     mount(b"/sys", Rc::new(procfs::SYS), "sysfs", true, cx)?;
-    mount(b"/dev", Rc::new(MemoryFs::empty(0o755, cx)), "tmpfs", false, cx)?;
+    mount(b"/dev", Rc::new(tmpfs::mounting::dev(cx)?), "tmpfs", false, cx)?;
     make_directories(b"/dev/pts", cx)?;
     mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777, cx)), "shm", false, cx)?;
     // The root is writable in memory already, and a mount would hide what the image has in /tmp.

@@ -61,19 +61,22 @@ impl Cloning {
     }
 
     fn process(&self, number: u32, task: &mut Task) -> Result<Rc<Thread>> {
-        let known = u64::from(FOR_ANY | CLONE_VM | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
+        let with_memory = if self.has(CLONE_VM) { CLONE_VM | CLONE_FILES | CLONE_FS } else { 0 };
+        let known = u64::from(FOR_ANY | with_memory | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
         if self.has(NAMESPACES) {
             return Err(Errno::EPERM);
         } else if self.exit_signal > signal::LAST.into() {
             return Err(Errno::EINVAL);
-        } else if self.flags & !known != 0 || self.has(CLONE_VM) && !self.has(CLONE_VFORK) {
-            return lacking(number, ", for a process that shares more than a child of vfork,", task);
+        } else if self.flags & !known != 0 {
+            return lacking(number, ", with these flags,", task);
         } else if self.has(CLONE_PIDFD) {
             UserPtr::new(self.pidfd).write(task.descriptors().next_free(0, task)?, task)?;
         }
         let child = task::fork(
             &ForkOptions {
                 borrows_memory: self.has(CLONE_VM),
+                shares_descriptors: self.has(CLONE_FILES),
+                shares_directories: self.has(CLONE_FS),
                 stack: self.stack,
                 thread_pointer: self.thread_pointer(),
                 exit_signal: self.exit_signal.saturate::<u32>(),
@@ -126,13 +129,20 @@ fn fork(flags: u32, task: &mut Task) -> Result<i32> {
 }
 
 /// The first change among the children that are `wanted`. None if there is none yet, and the options say not to wait.
+/// `wanted` gets the id of a child or of a traced thread, and its process.
 fn wait(
-    wanted: impl Fn(&Process) -> bool,
+    wanted: impl Fn(i32, &Process) -> bool,
     options: u32,
     to: UserPtr<rusage>,
     task: &mut Task,
-) -> Result<Option<(Rc<Process>, Change)>> {
+) -> Result<Option<(i32, Change, Info)>> {
     let (parent, thread) = (task.process(), task.thread());
+    if let Some(tracee) = parent.newly_stopped(|it| wanted(it.id.get(), &it.process), options & WNOWAIT == 0, task) {
+        let (id, user) = (tracee.id.get(), tracee.credentials.get().user.real);
+        let info = Info::new(SIGCHLD, CLD_TRAPPED.cast_signed(), [id.cast_unsigned(), user], SIGSTOP.into());
+        to.write_unless_null(resources::describe(tracee.process.usage()), task)?;
+        return Ok(Some((id, Change::Stopped(SIGSTOP), info)));
+    }
     let is_of_kind = |child: &Process| {
         (options & __WALL != 0 || (child.family.exit_signal.get() != SIGCHLD) == (options & __WCLONE != 0))
             && (options & __WNOTHREAD == 0 || child.is_child_of(&thread))
@@ -143,7 +153,8 @@ fn wait(
         Change::Continued => options & WCONTINUED != 0,
     };
     let found = parent.family.children_changed.retry_unless(options & WNOHANG != 0, task, |_| {
-        let mut children = parent.children().into_iter().filter(|child| wanted(child) && is_of_kind(child)).peekable();
+        let mut children =
+            parent.children().into_iter().filter(|child| wanted(child.id, child) && is_of_kind(child)).peekable();
         children.peek().ok_or(Errno::ECHILD)?;
         children
             .find_map(|child| child.family.unreported.get().filter(is_asked).map(|it| (child, it)))
@@ -162,7 +173,7 @@ fn wait(
         }
     }
     to.write_unless_null(resources::describe(usage), task)?;
-    Ok(Some((child, change)))
+    Ok(Some((child.id, change, change.info(&child, task))))
 }
 
 const WHOSE: u32 = __WALL | __WCLONE | __WNOTHREAD;
@@ -201,9 +212,9 @@ impl Task {
         }
         let group = if target == 0 { self.process().group() } else { target.checked_neg().ok_or(Errno::ESRCH)? };
         let wanted =
-            |child: &Process| if target > 0 { child.id == target } else { target == -1 || child.group() == group };
-        let Some((child, change)) = wait(wanted, options | WEXITED, usage, self)? else { return Ok(0) };
-        status.write_unless_null(change.status(), self).map(|()| child.id)
+            |id, child: &Process| if target > 0 { id == target } else { target == -1 || child.group() == group };
+        let Some((id, change, _)) = wait(wanted, options | WEXITED, usage, self)? else { return Ok(0) };
+        status.write_unless_null(change.status(), self).map(|()| id)
     }
 
     fn waitid(&mut self, kind: u32, id: i32, to: UserPtr<Info>, options: u32, usage: UserPtr<rusage>) -> Result<()> {
@@ -212,16 +223,16 @@ impl Task {
             return Err(Errno::EINVAL);
         }
         let found = match (kind, id) {
-            (P_ALL, _) => wait(|_| true, options, usage, self)?,
-            (P_PID, 1..) => wait(|child| child.id == id, options, usage, self)?,
+            (P_ALL, _) => wait(|_, _| true, options, usage, self)?,
+            (P_PID, 1..) => wait(|child, _| child == id, options, usage, self)?,
             (P_PGID, 0..) => {
                 let group = if id == 0 { self.process().group() } else { id };
-                wait(|child| child.group() == group, options, usage, self)?
+                wait(|_, child| child.group() == group, options, usage, self)?
             }
             (P_PIDFD, 0..) => {
                 let open = self.descriptors().get(id, self)?;
                 let (process, no_wait) = (pidfd::process_of(&open)?, if open.is_nonblocking() { WNOHANG } else { 0 });
-                let found = wait(|child| core::ptr::eq(child, &*process), options | no_wait, usage, self)?;
+                let found = wait(|_, child| core::ptr::eq(child, &*process), options | no_wait, usage, self)?;
                 if found.is_none() && options & WNOHANG == 0 {
                     return Err(Errno::EAGAIN);
                 }
@@ -229,7 +240,7 @@ impl Task {
             }
             _ => return Err(Errno::EINVAL),
         };
-        to.write_unless_null(found.map(|(child, change)| change.info(&child, self)).unwrap_or_default(), self)
+        to.write_unless_null(found.map(|(_, _, info)| info).unwrap_or_default(), self)
     }
 
     fn pidfd_open(&mut self, id: i32, flags: u32) -> Result<i32> {

@@ -1,11 +1,12 @@
 //! What happens each time the program enters the library OS.
 
-use linux_raw_sys::general::{BUS_ADRERR, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGSEGV, SIGSYS};
+use linux_raw_sys::general::{BUS_ADRERR, ILL_ILLOPN, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGILL, SIGSEGV, SIGSYS};
 use solo5_abi::linux::TICK_SIGNAL;
 
 use super::{Task, dispatch, retry};
 use crate::memory::Access;
-use crate::mm::{Fault, code};
+use crate::mm::Fault;
+use crate::mm::code::{self, Detour, Obstacle};
 use crate::platform::arch::{self, Event, Trap};
 use crate::platform::convert::Integer;
 use crate::sched::vcpu::kernel_lock;
@@ -23,10 +24,11 @@ extern "C" fn libos_on_event(event: Event) -> bool {
         kernel_lock::acquire(task);
     }
     let thread = task.thread();
+    let mut detour = None;
     let interrupted = match event {
         Event::Started => None,
         Event::Called => call(&thread, task),
-        Event::Trapped => trap(&thread, thread.frame.trap.get(), task),
+        Event::Trapped => trap(&thread, thread.frame.trap.get(), &mut detour, task),
     };
     if arch::take_tick() {
         sched::on_tick(task);
@@ -37,6 +39,9 @@ extern "C" fn libos_on_event(event: Event) -> bool {
         return false;
     }
     code::leave_patched_site(&thread.process.memory, &thread.frame, task);
+    if let Some(detour) = detour {
+        thread.frame.update(|registers| thread.process.memory.patches.translations.enter(&detour, registers, task));
+    }
     // Its count is guarded by the lock.
     drop(thread);
     kernel_lock::release(task);
@@ -72,21 +77,26 @@ fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
     }
 }
 
-fn trap(thread: &Thread, trap: Trap, task: &mut Task) -> Option<Interrupted> {
+fn trap(thread: &Thread, trap: Trap, detour: &mut Option<Detour>, task: &mut Task) -> Option<Interrupted> {
     const PAGE_FAULT: u64 = 14;
+    let space = &thread.process.memory;
+    thread.frame.update(|registers| {
+        // `syscall` has left its own address in rcx.
+        if space.patches.translations.leave(registers, task) && trap.signal.cast_unsigned() == SIGSYS {
+            registers.rcx = registers.rip;
+        }
+    });
     let rip = thread.frame.registers.get().rip;
     match trap.signal.cast_unsigned() {
         SIGSYS => {
-            code::count_trap(&thread.process.memory, rip, &thread.code_rights(), task);
+            code::count_trap(space, rip, &thread.code_rights(), task);
             return call(thread, task);
         }
         _ if trap.signal == TICK_SIGNAL => {}
         SIGSEGV if trap.number == PAGE_FAULT => {
-            match thread.process.memory.resolve_fault(trap.address, Access::of_page_fault(trap.error), task) {
-                Ok(()) | Err(Fault::OutOfMemory) => {}
-                Err(Fault::Unmapped) => signal::fault(SIGSEGV, SEGV_MAPERR.cast_signed(), trap.address, task),
-                Err(Fault::Forbidden) => signal::fault(SIGSEGV, SEGV_ACCERR.cast_signed(), trap.address, task),
-                Err(Fault::PastEndOfFile) => signal::fault(SIGBUS, BUS_ADRERR.cast_signed(), trap.address, task),
+            match code::resolve_page_fault(space, rip, trap.address, Access::of_page_fault(trap.error), task) {
+                Ok(way) => *detour = way,
+                Err(obstacle) => raise(obstacle, rip, task),
             }
         }
         signal if trap.number == PAGE_FAULT => signal::fault(signal, trap.code, trap.address, task),
@@ -94,4 +104,16 @@ fn trap(thread: &Thread, trap: Trap, task: &mut Task) -> Option<Interrupted> {
         signal => signal::fault(signal, trap.code, rip, task),
     }
     None
+}
+
+fn raise(obstacle: Obstacle, rip: u64, task: &Task) {
+    let (signal, code, address) = match obstacle {
+        // The process has been told to end.
+        Obstacle::Fault(Fault::OutOfMemory, _) => return,
+        Obstacle::Fault(Fault::Unmapped, address) => (SIGSEGV, SEGV_MAPERR, address),
+        Obstacle::Fault(Fault::Forbidden, address) => (SIGSEGV, SEGV_ACCERR, address),
+        Obstacle::Fault(Fault::PastEndOfFile, address) => (SIGBUS, BUS_ADRERR, address),
+        Obstacle::IllegalInstruction => (SIGILL, ILL_ILLOPN, rip),
+    };
+    signal::fault(signal, code.cast_signed(), address, task);
 }

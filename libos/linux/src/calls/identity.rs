@@ -21,12 +21,17 @@ fn change(capability: u32, task: &Task, edit: impl FnOnce(&mut Credentials, bool
 }
 
 fn set_user(task: &Task, new: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<()> {
+    let before = task.credentials().user.real;
     change(CAP_SETUID, task, |credentials, is_root| {
         let ids = new(credentials.user, is_root)?;
         (credentials.user, credentials.capabilities) =
             (ids, credentials.capabilities.after_change(credentials.user, ids));
         Ok(())
-    })
+    })?;
+    if task.credentials().user.real != before {
+        task::note_new_user(task);
+    }
+    Ok(())
 }
 
 fn set_group(task: &Task, new: impl FnOnce(Ids, bool) -> Result<Ids>) -> Result<()> {

@@ -6,6 +6,7 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 
 use super::Task;
+use super::children::ADDRESSES_END;
 use crate::fs::file::{File, OpenFile, Sharing};
 use crate::fs::regular::RegularFile;
 use crate::memory::user::UserPtr;
@@ -47,7 +48,8 @@ fn changed(range: Range<u64>, task: &Task) -> Result<Range<u64>> {
     if is_short && task.process().memory.is_cut_by(&range, task) { Err(Errno::ENOMEM) } else { Ok(range) }
 }
 
-/// For anonymous shared memory that is only reserved. A file's pages are made when they are touched.
+/// For anonymous shared memory that is only reserved, or is code. A file's pages are made when they are touched, and it
+/// hears of stores.
 fn zeroes(length: u64, task: &mut Task) -> Result<Rc<OpenFile>> {
     let file = fs::open::open_memory_file(b"zero", 0o600, false, task)?;
     let inode = file.file.handle().ok_or(Errno::EINVAL)?.inode();
@@ -110,6 +112,10 @@ impl Task {
         }
         memory::ensure_room_for_records(0, self)?;
         let space = &self.process().memory;
+        let (end, replaces) = (address.saturating_add(length), flags & (MAP_FIXED | MAP_FIXED_NOREPLACE) == MAP_FIXED);
+        if is_plain && rights == 0 && replaces && end > USER_END && end <= ADDRESSES_END {
+            return space.close_off(&(address..end), self).map(|()| address);
+        }
         let place = match flags {
             _ if flags & MAP_FIXED_NOREPLACE != 0 => Place::Exactly(address),
             _ if is_fixed => Place::Replacing(address),
@@ -128,14 +134,14 @@ impl Task {
         {
             handle.inode().note_mapping(open.flags.get(), self);
         }
-        let hides_file = file.is_none() && sharing == Sharing::Shared && (rights == 0 || flags & MAP_NORESERVE != 0);
+        let needs_file = rights == 0 || flags & MAP_NORESERVE != 0 || rights & PROT_EXEC != 0;
+        let hides_file = file.is_none() && sharing == Sharing::Shared && needs_file;
         let file = match file {
             Some(file) => Some((file, offset)),
             None if hides_file => Some((zeroes(length, self)?, 0)),
             None => None,
         };
         let traits = Traits {
-            is_stack: flags & (MAP_STACK | MAP_GROWSDOWN) != 0,
             grows_down: flags & MAP_GROWSDOWN != 0,
             is_locked: flags & MAP_LOCKED != 0,
             hides_file,

@@ -13,6 +13,7 @@ mod identity;
 mod ipc;
 mod memory;
 mod processes;
+mod ptrace;
 mod resources;
 mod sandbox;
 mod scheduling;
@@ -58,6 +59,7 @@ const FAMILIES: &[&[Call]] = &[
     ipc::CALLS,
     memory::CALLS,
     processes::CALLS,
+    ptrace::CALLS,
     resources::CALLS,
     scheduling::CALLS,
     seccomp::CALLS,

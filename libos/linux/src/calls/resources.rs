@@ -19,6 +19,8 @@ pub fn describe(usage: Usage) -> rusage {
         (to.tv_sec, to.tv_usec) = (time.tv_sec, time.tv_usec);
     }
     (report.ru_nvcsw, report.ru_nivcsw) = (usage.waits.cast_signed(), usage.preemptions.cast_signed());
+    (report.ru_minflt, report.ru_majflt) = (usage.minor_faults.cast_signed(), usage.major_faults.cast_signed());
+    (report.ru_inblock, report.ru_oublock) = (usage.blocks_read.cast_signed(), usage.blocks_written.cast_signed());
     report.ru_maxrss = (usage.peak >> 10).cast_signed();
     report
 }

@@ -2,12 +2,12 @@
 //!
 //! A copy to or from the program can't wait for a file, since its caller may hold locks. So what the arguments point to
 //! is fetched beforehand. A call that misses a page even so is made again once that has been fetched: from its start if
-//! it failed, and else for the rest of its buffer.
+//! it failed, and else for the rest of its buffer. Sockets go on by themselves, since a message is more than its bytes.
 
 use linux_raw_sys::general::*;
 
 use super::Task;
-use crate::platform::convert::{Integer, to_usize};
+use crate::platform::convert::to_usize;
 use crate::{Errno, Result};
 
 /// Makes a system call by `call`.
@@ -44,7 +44,6 @@ fn finish(
     while let Some(mut miss) = process.memory.end_attempt(task) {
         match (outcome, as_transfer(number)) {
             (Err(Errno::EFAULT), _) => {}
-            (Ok(_), _) if has_no_sequel(number, &arguments, task) => break,
             (Ok(moved @ 1..), Some(offset)) => {
                 if let Some(index) = offset.filter(|index| arguments[*index] != u64::MAX) {
                     arguments[index] = arguments[index].saturating_add(moved);
@@ -66,25 +65,7 @@ fn finish(
 fn as_transfer(number: u32) -> Option<Option<usize>> {
     match number {
         __NR_read | __NR_write | __NR_readv | __NR_writev | __NR_getrandom => Some(None),
-        __NR_sendto | __NR_recvfrom | __NR_sendmsg | __NR_recvmsg => Some(None),
         __NR_pread64 | __NR_pwrite64 | __NR_preadv | __NR_pwritev | __NR_preadv2 | __NR_pwritev2 => Some(Some(3)),
         _ => None,
-    }
-}
-
-/// Whether a transfer has more to it than its bytes, and so must stop short: a control message must not be sent twice,
-/// and `recvmsg` has overwritten the sizes of the room for one and for a name.
-#[allow(non_upper_case_globals, reason = "Linux's names")]
-fn has_no_sequel(number: u32, arguments: &[u64; 6], task: &Task) -> bool {
-    const NAME: usize = 0;
-    const CONTROL: usize = 4;
-    const CONTROL_LENGTH: usize = 5;
-    let has = |word| crate::memory::user::UserPtr::<u64>::new(arguments[1]).at(word).read(task) != Ok(0);
-    let peeks = |flags: usize| arguments[flags].low_bits::<u32>() & linux_raw_sys::net::MSG_PEEK != 0;
-    match number {
-        __NR_sendmsg => has(CONTROL_LENGTH),
-        __NR_recvmsg => peeks(2) || has(NAME) || has(CONTROL),
-        __NR_recvfrom => peeks(3),
-        _ => false,
     }
 }

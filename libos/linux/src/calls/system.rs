@@ -64,7 +64,7 @@ impl Task {
     }
 
     fn getrandom(&mut self, buffer: UserPtr, length: usize, flags: u32) -> Result<usize> {
-        if flags & !(GRND_NONBLOCK | GRND_RANDOM | GRND_INSECURE) != 0 {
+        if !matches!(flags & !GRND_NONBLOCK, 0 | GRND_RANDOM | GRND_INSECURE) {
             return Err(Errno::EINVAL);
         }
         let (mut to, mut piece, mut done) = (Sink::user(buffer, length, self)?, [0; 1024], 0);

@@ -29,8 +29,8 @@ use crate::{Errno, Result, fs, task};
 const MOST_SCRIPTS: usize = 5;
 pub const LONGEST_ARGUMENT: usize = 128 << 10;
 /// A program that can lie anywhere goes a random way above this. Its heap follows it, then the stack, then mappings.
-/// AddressSanitizer needs the first 16 TiB for its shadow.
-const BASE: u64 = 17 << 40;
+/// It is where Linux puts one, and the sanitizers have other uses for nearly all other addresses.
+const BASE: u64 = 85 << 40;
 const ROOM_FOR_HEAP: u64 = 256 << 30;
 /// As on Linux, the stack starts with this much beyond the arguments. It grows as it is used.
 const FIRST_STACK: u64 = 128 << 10;
@@ -60,6 +60,7 @@ impl Command {
 
 /// On success, the current thread goes back to the new program, or ends if that turned out not to fit.
 pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
+    task::check_user_limit_for_program(cx)?;
     if command.arguments.is_empty() {
         command.arguments.push(Vec::new());
     }
@@ -75,6 +76,7 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     cx.credentials().for_program(grant)?;
 
     task::end_other_threads(cx)?;
+    task::end_borrowers(&cx.process(), cx);
     // Until now, another thread could still give this one a seccomp filter.
     let credentials = cx.credentials().for_program(grant)?;
     let thread = cx.thread();
@@ -85,7 +87,7 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     if let Err(error) = load(&thread, &command, program, interpreter, cx)
         && !thread.signals.is_ending()
     {
-        let advice = if error == Errno::ENOMEM { "; raise --mem" } else { "" };
+        let advice = if error == Errno::ENOMEM { "; raise its memory limit" } else { "" };
         log!(cx, "{} could not be loaded: {error:?}{advice}", command.path.escape_ascii());
         task::end_process(&thread.process, task::Ending::Killed(SIGSEGV), cx);
     }
@@ -140,7 +142,7 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     let strings = (command.size() + command.path.len()) as u64;
     let size = (strings + FIRST_STACK).min(allowed).max(strings + PAGE).next_multiple_of(PAGE);
     let rights = READ_WRITE | if program.wants_executable_stack() { PROT_EXEC } else { 0 };
-    let traits = Traits { is_stack: true, grows_down: true, ..Traits::default() };
+    let traits = Traits { grows_down: true, ..Traits::default() };
     let request = Request::anonymous(Place::Exactly(top - size), size, rights);
     space.map(Request { commit: Commit::OnTouch, label: "[stack]", traits, ..request }, cx)?;
 

@@ -96,6 +96,11 @@ pub trait FileSystem {
         None
     }
 
+    /// Whether the current process may use the file, though its permissions say no.
+    fn admits_caller(&self, _: Ino, _: &Context) -> bool {
+        false
+    }
+
     fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes>;
     /// Sets `changed` too.
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {

@@ -99,7 +99,8 @@ impl Identity {
         } else {
             permissions
         };
-        if rights & !granted == 0 || rights & !overridden == 0 { Ok(()) } else { Err(Errno::EACCES) }
+        let is_allowed = rights & !granted == 0 || rights & !overridden == 0;
+        if is_allowed || inode.filesystem().admits_caller(inode.ino, cx) { Ok(()) } else { Err(Errno::EACCES) }
     }
 
     /// Whether the name that `victim` has in `directory` may be taken away.

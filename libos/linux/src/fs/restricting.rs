@@ -26,7 +26,7 @@ pub fn set_flags(wanted: &Mount, cx: &Context) {
 
 /// Once everything is in its place. An error is a line for the user.
 pub fn apply(Launch { mounts, restrictions, .. }: &Launch, cx: &mut Context) -> Result<(), String> {
-    for wanted in mounts.iter().filter(|it| it.kind == MountKind::Own) {
+    for wanted in mounts.iter().filter(|it| it.kind == MountKind::Own || mounting::is_dev(it)) {
         // Some, such as /dev/pts, are only folders here.
         if let Some(root) = find(&wanted.path, cx).ok().filter(|entry| entry.is_mount_root(cx)) {
             root.inode.mount.flags.set(wanted.flags);

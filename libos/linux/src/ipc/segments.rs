@@ -5,12 +5,12 @@ use alloc::rc::{Rc, Weak};
 use alloc::string::String;
 use core::cell::Cell;
 
-use linux_raw_sys::general::{CAP_IPC_LOCK, PROT_READ, RLIMIT_MEMLOCK};
+use linux_raw_sys::general::{CAP_IPC_LOCK, PROT_EXEC, PROT_READ, RLIMIT_MEMLOCK};
 
 use super::Context;
 use super::table::{IPC_INFO, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
 use crate::fs::file::{OpenFile, Sharing};
-use crate::fs::permission::{READ, WRITE};
+use crate::fs::permission::{EXECUTE, READ, WRITE};
 use crate::memory::PAGE;
 use crate::memory::user::UserPtr;
 use crate::mm::{Mapping, Place, READ_WRITE, Request};
@@ -126,11 +126,12 @@ pub fn attach(id: i32, address: u64, flags: u32, cx: &mut Context) -> Result<u64
         (_, 0) => Place::Exactly(address),
         _ => Place::Replacing(address),
     };
-    let (needed, rights, sharing) = match flags & (SHM_RDONLY | SHM_EXEC) {
+    let (needed, rights, sharing) = match flags & SHM_RDONLY {
         0 => (READ | WRITE, READ_WRITE, Sharing::Shared),
-        SHM_RDONLY => (READ, PROT_READ, Sharing::SharedReadOnly),
-        _ => return Err(Errno::EACCES),
+        _ => (READ, PROT_READ, Sharing::SharedReadOnly),
     };
+    let (needed, rights) =
+        if flags & SHM_EXEC == 0 { (needed, rights) } else { (needed | EXECUTE, rights | PROT_EXEC) };
     memory::ensure_room_for_records(0, cx)?;
     let segment = segments(cx).get(id, needed, cx)?;
     let (file, size) = (segment.file.upgrade(), segment.size);

@@ -66,8 +66,18 @@ pub trait AddressSpaces {
     /// How many bytes of the call's buffer earlier attempts have moved, and how many may be fetched for this one.
     fn resume_transfer(&self, cx: &Context) -> (usize, u64);
 
+    /// See [`fetch_missed`].
+    fn fetch_missed(&self, keeps_held: bool, cx: &mut Context) -> bool;
+
     /// Tries to make that many bytes available by dropping pages of mapped files.
     fn evict(&self, bytes: usize, cx: &Context);
+}
+
+/// For a call that can't be made again, and so goes on by itself: fetches what a copy has missed of a mapped file, and
+/// returns whether there was any. What the call has used so far may be dropped, unless it `keeps_held`.
+#[inline]
+pub fn fetch_missed(keeps_held: bool, cx: &mut Context) -> bool {
+    !cx.memory().fetched_span.is_empty() && cx.memory().spaces.fetch_missed(keeps_held, cx)
 }
 
 pub fn set_limit(bytes: usize, cx: &Context) {

@@ -133,7 +133,9 @@ impl UserString {
 
 #[inline]
 fn check(address: u64, length: usize) -> Result<()> {
-    if address.saturating_add(length as u64) <= USER_END || length == 0 { Ok(()) } else { Err(Errno::EFAULT) }
+    let end = address.saturating_add(length as u64);
+    let is_high = || arch::high_arena().start <= address && end <= arch::high_arena().end;
+    if end <= USER_END || length == 0 || is_high() { Ok(()) } else { Err(Errno::EFAULT) }
 }
 
 /// # Safety
@@ -273,6 +275,7 @@ impl<'a> Cursor<'a> {
 pub struct Source<'a>(Cursor<'a>);
 
 /// The room for a read: the program's buffer or vector, or a slice of our own.
+#[derive(Clone)]
 pub struct Sink<'a>(Cursor<'a>);
 
 macro_rules! transfer {

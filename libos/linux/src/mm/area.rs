@@ -20,6 +20,8 @@ pub enum Content {
     Absent,
     /// The process's own, and charged.
     Private,
+    /// The same, where the program may both write and run, and has last run. See [`super::flip`].
+    Code,
     /// The root image's pages, in which the file begins at `start`. They are charged once the host lets stores through.
     Root { start: u64, charged: bool },
     /// Charged pages of the root image, whose file has changed. They are closed until the process has looked which of
@@ -35,7 +37,6 @@ pub enum Content {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Traits {
     pub inheritance: Inheritance,
-    pub is_stack: bool,
     pub grows_down: bool,
     pub is_locked: bool,
     /// The program takes it for anonymous, and its file is ours.
@@ -81,9 +82,8 @@ impl Area {
     /// The bytes that it holds of the account. [`Page`]s hold their own.
     pub fn charged(&self) -> u64 {
         match self.content {
-            Content::Private | Content::Copy | Content::Unverified { .. } | Content::Root { charged: true, .. } => {
-                self.len()
-            }
+            Content::Private | Content::Code | Content::Copy => self.len(),
+            Content::Unverified { .. } | Content::Root { charged: true, .. } => self.len(),
             _ => 0,
         }
     }
@@ -97,6 +97,11 @@ impl Area {
         matches!(self.content, Content::Copy | Content::Root { .. })
     }
 
+    /// Whether we may have changed its bytes, as we do only in private code.
+    pub fn may_be_patched(&self) -> bool {
+        self.rights & PROT_EXEC != 0 && self.sharing == Sharing::Private
+    }
+
     pub fn has_pages(&self) -> bool {
         matches!(self.content, Content::Pages { .. })
     }
@@ -105,24 +110,17 @@ impl Area {
         matches!(self.content, Content::Pages { takes_stores: true, .. })
     }
 
-    /// Whether it is a stack that the program takes for executable, and the host doesn't.
-    pub fn emulates_code(&self, cx: &Context) -> bool {
-        const BOTH: u32 = PROT_WRITE | PROT_EXEC;
-        self.traits.is_stack && self.rights & BOTH == BOTH && !cx.machine().writable_code
-    }
-
     /// The program's rights, less those whose use we must hear of.
     pub fn host_rights(&self, cx: &Context) -> u32 {
-        match self.content {
-            Content::Reserved | Content::Absent | Content::Unverified { .. } => 0,
-            Content::Copy | Content::Root { charged: false, .. } | Content::Pages { takes_stores: false, .. }
-                if self.rights & PROT_WRITE != 0 =>
-            {
-                self.rights & !PROT_WRITE | PROT_READ
-            }
-            _ if self.emulates_code(cx) => self.rights & !PROT_EXEC,
-            _ => self.rights,
-        }
+        let withheld = match self.content {
+            Content::Reserved | Content::Absent | Content::Unverified { .. } => return 0,
+            Content::Pages { takes_stores: false, .. } => PROT_WRITE | PROT_EXEC,
+            Content::Pages { .. } => PROT_EXEC,
+            Content::Code | Content::Copy | Content::Root { charged: false, .. } => PROT_WRITE,
+            _ if self.rights & PROT_WRITE != 0 && !cx.machine().writable_code => PROT_EXEC,
+            _ => 0,
+        };
+        if self.rights & withheld == 0 { self.rights } else { self.rights & !withheld | PROT_READ }
     }
 
     pub fn inode(&self) -> Option<&Rc<Inode>> {

@@ -9,11 +9,11 @@ use core::any::Any;
 use core::cell::Cell;
 use core::ops::Range;
 
-use linux_raw_sys::general::{PROT_EXEC, PROT_READ};
+use linux_raw_sys::general::PROT_READ;
 
 use super::area::{Area, Content, hull, overlap, whole_pages};
 use super::shootdown::{Holder, holders};
-use super::space::protect_unscanned;
+use super::space::protect_without_rewriting;
 use super::{AddressSpace, Context, EVERYTHING};
 use crate::fs::file::Sharing;
 use crate::fs::inode::Inode;
@@ -33,6 +33,8 @@ pub struct MappedFile {
     /// The offsets among which mappings may have copies.
     copied: Cell<(u64, u64)>,
     pub(super) may_take_stores: Cell<bool>,
+    /// Whether code has been run from a shared mapping of it.
+    pub(super) is_run_shared: Cell<bool>,
     /// By index, the pages that may hold stores which the file system hasn't been told of, and when each was opened.
     pub(super) unsaved: Lock<BTreeMap<u64, (Page, u64)>>,
     pub(super) saving: Mutex<()>,
@@ -75,7 +77,7 @@ pub(super) fn mapped(inode: &Inode) -> &MappedFile {
 impl Mappings for MappedFile {
     fn note_written(&self, inode: &Inode, bytes: Range<u64>, cx: &mut fs::Context) {
         if self.may_have_copies(&bytes) {
-            drop_copies(inode, &bytes, Context::of(cx), |_| true);
+            drop_copies(inode, &bytes, Context::of(cx), |_, _| true);
             vcpu::wait_for_pending(cx);
         }
     }
@@ -132,7 +134,7 @@ fn remove(inode: &Inode, bytes: Range<u64>, cx: &mut Context, is_removed: fn(&Ar
         return;
     }
     let inside = pages_inside(&bytes);
-    drop_copies(inode, &bytes, cx, |_| true);
+    drop_copies(inode, &bytes, cx, |_, _| true);
     for holder in holders(cx) {
         let wanted = |area: &Area| {
             mapped(inode).note_mapping();
@@ -146,8 +148,8 @@ fn remove(inode: &Inode, bytes: Range<u64>, cx: &mut Context, is_removed: fn(&Ar
     vcpu::wait_for_pending(cx);
 }
 
-/// Takes the copies of these bytes from the processes that are `chosen`.
-pub(super) fn drop_copies(inode: &Inode, bytes: &Range<u64>, cx: &Context, chosen: impl Fn(&Holder) -> bool) {
+/// Takes the copies of these bytes from the areas that are `chosen`.
+pub(super) fn drop_copies(inode: &Inode, bytes: &Range<u64>, cx: &Context, chosen: impl Fn(&Holder, &Area) -> bool) {
     if !mapped(inode).may_have_copies(bytes) {
         return;
     }
@@ -158,14 +160,14 @@ pub(super) fn drop_copies(inode: &Inode, bytes: &Range<u64>, cx: &Context, chose
             if area.is_copy() {
                 mapped(inode).note_copy(&area.offsets());
             }
-            area.is_copy() && !overlap(&area.offsets(), &pages).is_empty() && chosen(&holder)
+            area.is_copy() && !overlap(&area.offsets(), &pages).is_empty() && chosen(&holder, area)
         };
         for area in holder.areas_of(inode, cx, wanted) {
             let part = area.part(&area.addresses_of(&pages));
             match area.content {
                 Content::Root { start, charged: true } => holder.restrict(part.with(Content::Unverified { start }), cx),
                 // A patch of ours may lie across two pages.
-                _ if area.rights & PROT_EXEC != 0 => holder.withdraw(area, cx),
+                _ if area.may_be_patched() => holder.withdraw(area, cx),
                 _ => holder.withdraw(part, cx),
             }
         }
@@ -190,7 +192,7 @@ impl AddressSpace {
     pub(super) fn drop_unchanged_pages(&self, address: u64, cx: &Context) -> Result<Vec<Area>> {
         let (area, mut stored) = (self.part_at(address, &EVERYTHING, cx), Vec::new());
         let Content::Unverified { start } = area.content else { return Ok(stored) };
-        protect_unscanned(&area.range, PROT_READ, cx)?;
+        protect_without_rewriting(&area.range, PROT_READ, cx)?;
         for address in area.range.clone().step_by(PAGE_SIZE) {
             let page = area.part(&(address..address + PAGE));
             let original = cx.machine().root.get(to_usize(start + page.offsets().start)..).unwrap_or_default();

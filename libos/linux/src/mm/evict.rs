@@ -4,8 +4,6 @@
 use core::cell::Cell;
 use core::ops::Range;
 
-use linux_raw_sys::general::PROT_EXEC;
-
 use super::area::{Area, Content, overlap};
 use super::file::largest_window;
 use super::shootdown::{Holder, holders};
@@ -41,11 +39,11 @@ impl Recency {
     }
 }
 
-/// Code stays, since we may have patched it. The pages of a file in memory have nowhere else to be.
+/// Private code stays, since we may have patched it. The pages of a file in memory have nowhere else to be.
 fn frees_memory(area: &Area) -> bool {
     match area.content {
         _ if area.traits.is_locked || area.takes_stores() => false,
-        Content::Copy => area.rights & PROT_EXEC == 0,
+        Content::Copy => !area.may_be_patched(),
         Content::Pages { .. } => area.inode().is_some_and(|inode| !inode.filesystem().is_in_memory()),
         _ => false,
     }

@@ -45,9 +45,6 @@ pub(super) fn page_of(address: u64) -> Range<u64> {
 impl AddressSpace {
     /// After `Ok`, the access is worth another try. After [`Fault::OutOfMemory`], the process has been told to end.
     pub fn resolve_fault(&self, address: u64, access: Access, cx: &mut Context) -> Result<(), Fault> {
-        if access == Access::Execute && self.areas.read(cx).at(address).is_some_and(|it| Area::emulates_code(it, cx)) {
-            return self.run_trampoline(cx);
-        }
         with_oom_killer(cx, |cx| self.resolve(&page_of(address), access, cx))
     }
 
@@ -72,8 +69,7 @@ impl AddressSpace {
             if !access.is_allowed_by(page.rights) {
                 return Err(Fault::Forbidden);
             }
-            let passes = access.is_allowed_by(page.host_rights(cx)) || page.is_on_host() && page.emulates_code(cx);
-            return Ok((!passes).then_some(page));
+            return Ok((!access.is_allowed_by(page.host_rights(cx))).then_some(page));
         }
     }
 
@@ -91,6 +87,9 @@ impl AddressSpace {
                 },
                 Content::Unverified { .. } => self.verify_against_image(address, cx)?,
                 Content::Absent => self.fetch(page, pages, access, cx)?,
+                Content::Pages { .. } if access == Access::Execute && page.file.is_none() => break,
+                Content::Pages { .. } if access == Access::Execute => self.empty(&page, cx)?,
+                _ if access == Access::Execute => self.flip(&page, Content::Code, cx)?,
                 Content::Pages { .. } => self.prepare_store(page, pages, cx)?,
                 _ => self.prepare_first_store(&page, pages, cx)?,
             }
@@ -106,7 +105,7 @@ impl AddressSpace {
                 Content::Reserved => self.grant(address, cx).or(Err(Fault::OutOfMemory))?,
                 Content::Unverified { .. } if page.rights & PROT_EXEC == 0 => {
                     for stored in self.drop_unchanged_pages(address, cx)? {
-                        self.change_unscanned(&stored, stored.with(Content::Private), cx)?;
+                        self.change_without_rewriting(&stored, stored.with(Content::Private), cx)?;
                     }
                 }
                 // Code may have to be rewritten first, which reads its file.
@@ -128,7 +127,10 @@ impl AddressSpace {
             return self.empty(&self.part_at(page.range.start, &self.window(page, pages, cx), cx), cx);
         }
         let area = self.part_at(page.range.start, pages, cx);
-        self.change_unscanned(&area, area.with(Content::Private), cx)
+        match area.content {
+            Content::Code => self.flip(&area, Content::Private, cx),
+            _ => self.change_without_rewriting(&area, area.with(Content::Private), cx),
+        }
     }
 
     /// What lies in `range` of the area that holds the address.

@@ -1,7 +1,8 @@
 //! Fetches the pages of mapped files when they are touched.
 //!
 //! What a file still has in the root image is mapped from there. Otherwise a shared mapping gets the file's own pages,
-//! and a private one gets a copy, so that code never has a second address. [`super::coherence`] keeps copies true.
+//! and a private one gets a copy, as does one that is run: code never has a second address.
+//! [`super::coherence`] keeps copies true.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -20,6 +21,7 @@ use crate::fs::inode::Inode;
 use crate::memory::{Access, PAGE, available, limit};
 use crate::platform::convert::to_usize;
 use crate::platform::{PageSource, arch};
+use crate::sched::usage;
 use crate::{Errno, Result};
 
 /// A private mapping of the image up to this size, such as a program's data, is charged as soon as it is writable,
@@ -41,11 +43,11 @@ pub(super) fn largest_window(cx: &Context) -> u64 {
 
 /// Code that is scanned may have to be rewritten, which takes the bytes around it. So it comes in one piece.
 fn comes_whole(area: &Area, cx: &Context) -> bool {
-    area.rights & PROT_EXEC != 0 && cx.machine().scans_code
+    area.may_be_patched() && cx.machine().scans_code
 }
 
 impl AddressSpace {
-    /// For a new area. Only the image, which costs nothing, and code that may be refused are mapped at once.
+    /// For a new area. Only the image, which costs nothing, and code that may be rewritten are mapped at once.
     pub(super) fn begin_file(&self, area: &Area, cx: &mut Context) -> Result<()> {
         let inode = area.inode().ok_or(Errno::ENODEV)?;
         mapped(inode).note_mapping();
@@ -58,7 +60,6 @@ impl AddressSpace {
         cx.memory().fetched_span.extend(&area.range);
         match if comes_whole(area, cx) { self.touch(&area.range, cx, |_| Some(Access::Read)) } else { Ok(()) } {
             Err(super::Fault::OutOfMemory) => Err(Errno::ENOMEM),
-            Err(super::Fault::Forbidden) => Err(Errno::EACCES),
             _ => Ok(()),
         }
     }
@@ -115,19 +116,22 @@ impl AddressSpace {
             let run = page.range.start..page.range.start.saturating_add(length);
             return self.still(&page, &run, cx).map_or(Ok(()), |area| self.map_root(&area, start, cx));
         }
-        let wanted = if comes_whole(&page, cx) { EVERYTHING } else { self.window(&page, pages, cx) };
+        let is_run = is_shared && access == Access::Execute;
+        mapped(inode).is_run_shared.update(|before| before || is_run);
+        let wanted = match page.sharing {
+            _ if comes_whole(&page, cx) => EVERYTHING,
+            // A JIT writes the pages around it through another mapping.
+            Sharing::Shared if is_run => page.range.clone(),
+            _ => self.window(&page, pages, cx),
+        };
         let fetch = |window: &Range<u64>, cx: &mut Context| {
             let Some(area) = self.still(&page, window, cx) else { return Ok(()) };
             evict::make_room(area.len(), cx);
             self.recency.note(&area.range, cx);
-            if is_shared && page.rights & PROT_EXEC == 0 {
-                self.share(inode, &page, &area, cx)
-            } else {
-                self.copy(inode, &page, &area, cx)
-            }
+            if is_shared && !is_run { self.share(inode, &page, &area, cx) } else { self.copy(inode, &page, &area, cx) }
         };
-        match fetch(&overlap(&wanted, &in_file), cx) {
-            Err(error) if error != Errno::EACCES && !comes_whole(&page, cx) => {
+        match usage::count_fault(cx, |cx| fetch(&overlap(&wanted, &in_file), cx)) {
+            Err(error) if !comes_whole(&page, cx) => {
                 // It may be the host's count of mappings that is used up.
                 if error == Errno::ENOMEM {
                     evict::unmap_all(cx);

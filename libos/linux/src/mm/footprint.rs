@@ -4,6 +4,7 @@ use core::cell::Cell;
 
 use super::{Context, Fault};
 use crate::platform::convert::to_usize;
+use crate::sched::usage;
 use crate::{Errno, Result, memory};
 
 /// An address space's part of the account.
@@ -33,6 +34,7 @@ impl Footprint {
         memory::charge(to_usize(bytes), cx)?;
         self.bytes.update(|old| old + bytes);
         self.peak.update(|peak| peak.max(self.bytes.get()));
+        usage::count_new_pages(bytes / memory::PAGE, cx);
         Ok(())
     }
 

@@ -57,7 +57,7 @@ impl ProcessMemory {
         memory
     }
 
-    /// For the child of a `vfork`.
+    /// For a child that runs in this memory, as that of a `vfork` does.
     pub(crate) fn lend(&self) -> Self {
         Self { lent: self.in_use().clone().into(), shares_vcpu: Cell::new(true), ..Self::default() }
     }
@@ -104,7 +104,6 @@ impl ProcessMemory {
             floor: self.floor.clone(),
             heap: self.heap.clone(),
             patches: self.patches.for_child(),
-            explained_writable_code: self.explained_writable_code.clone(),
             ..AddressSpace::default()
         };
         Self { own: Rc::new(own), withheld: Cell::new(withheld), ..Self::default() }
@@ -116,11 +115,21 @@ impl ProcessMemory {
         self.withheld.take().iter().try_for_each(|range| host_map(range, 0, PageSource::Zeroes, cx))
     }
 
+    /// What the processes that run in one address space have in common.
+    pub(crate) fn identity(&self) -> usize {
+        Rc::as_ptr(self.in_use()).addr()
+    }
+
+    /// It errs towards yes.
+    pub(crate) fn is_lent(&self) -> bool {
+        !self.shares_vcpu.get() && Rc::strong_count(&self.own) > 1
+    }
+
     pub(crate) fn shares_vcpu(&self) -> bool {
         self.shares_vcpu.get()
     }
 
-    /// Whether it is still the one that a `vfork` lent.
+    /// Whether it is still the one that its parent lent.
     pub(crate) fn is_borrowed(&self) -> bool {
         self.shares_vcpu.get() && self.lent.get().is_some()
     }

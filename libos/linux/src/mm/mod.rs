@@ -6,6 +6,7 @@ mod coherence;
 mod evict;
 mod fault;
 mod file;
+mod flip;
 pub mod footprint;
 mod fork;
 mod listing;
@@ -96,6 +97,11 @@ impl memory::AddressSpaces for Spaces {
     fn resume_transfer(&self, cx: &memory::Context) -> (usize, u64) {
         let cx = Context::of(cx);
         (cx.address_space().bytes_transferred(cx), file::largest_window(cx))
+    }
+
+    fn fetch_missed(&self, keeps_held: bool, cx: &mut memory::Context) -> bool {
+        let cx = Context::of_mut(cx);
+        cx.address_space().fetch_missed_in_call(keeps_held, cx)
     }
 
     fn evict(&self, bytes: usize, cx: &memory::Context) {

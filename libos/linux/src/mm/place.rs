@@ -5,9 +5,15 @@ use core::ops::Range;
 use linux_raw_sys::general::PROT_EXEC;
 use solo5_abi::linux::CODE_ARENA;
 
+use super::area::Area;
 use super::{AddressSpace, Context, EVERYTHING};
 use crate::fs::file::Sharing;
+use crate::memory::USER_END;
+use crate::platform::arch;
 use crate::{Errno, Result};
+
+/// AddressSanitizer needs the first 16 TiB, and other programs the first 4 GiB.
+const ABOVE_SHADOW: u64 = 17 << 40;
 
 #[derive(Clone, Copy)]
 pub enum Place {
@@ -19,9 +25,12 @@ pub enum Place {
 }
 
 impl AddressSpace {
-    pub(super) fn choose(&self, place: Place, length: u64, sharing: Sharing, rights: u32, cx: &Context) -> Result<u64> {
-        let allowed = if rights & PROT_EXEC != 0 { CODE_ARENA } else { EVERYTHING };
-        let is_shared = sharing != Sharing::Private && rights & PROT_EXEC == 0;
+    pub(super) fn choose(&self, place: Place, length: u64, like: &Area, cx: &Context) -> Result<u64> {
+        let (is_code, is_private) = (like.rights & PROT_EXEC != 0, like.sharing == Sharing::Private);
+        let allowed = if is_code { CODE_ARENA } else { EVERYTHING.start..USER_END };
+        let may_lie_high = is_private && !is_code && like.file.is_none() && !like.traits.grows_down;
+        // What is only reserved may be meant for code, as .NET's is.
+        let is_shared = !is_private && !is_code && like.rights != 0;
         let areas = self.areas.read(cx);
         let (Place::Hint(start) | Place::Replacing(start) | Place::Exactly(start)) = place;
         let wanted = start..start.saturating_add(length);
@@ -34,12 +43,14 @@ impl AddressSpace {
                 let from = |lowest: u64| areas.find_free(lowest.max(allowed.start)..allowed.end, length);
                 // Where no code can be, the tender needn't keep track of shared memory.
                 let apart = is_shared.then(|| from(CODE_ARENA.end)).flatten();
-                apart.or_else(|| from(self.floor.get())).or_else(|| from(0)).ok_or(Errno::ENOMEM)
+                let for_code = |lowest: u64| areas.find_free(lowest.max(allowed.start)..CODE_ARENA.end, length);
+                let usual = || for_code(self.floor.get()).or_else(|| for_code(ABOVE_SHADOW));
+                apart.or_else(usual).or_else(|| from(0)).ok_or(Errno::ENOMEM)
             }
             _ if start < EVERYTHING.start => Err(Errno::EPERM),
             Place::Exactly(_) if !is_free() => Err(Errno::EEXIST),
-            _ if !lies_in(&allowed) => Err(Errno::ENOMEM),
-            _ => Ok(start),
+            _ if lies_in(&allowed) || may_lie_high && lies_in(&arch::high_arena()) => Ok(start),
+            _ => Err(Errno::ENOMEM),
         }
     }
 

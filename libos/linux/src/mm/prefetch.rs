@@ -98,6 +98,19 @@ impl AddressSpace {
         with_oom_killer(cx, |cx| self.touch(&page, cx, |_| Some(access))).is_ok()
     }
 
+    /// The same in the midst of an attempt.
+    pub(super) fn fetch_missed_in_call(&self, keeps_held: bool, cx: &mut Context) -> bool {
+        let done = self.bytes_transferred(cx);
+        if self.prefetches.0.read(cx).get(&thread_key(cx)).is_none_or(|prefetch| prefetch.missed.is_none()) {
+            return false;
+        }
+        let Some(mut miss) = self.end_attempt(cx) else { return false };
+        if !keeps_held {
+            miss.release_held();
+        }
+        self.fetch_missed(miss, done, cx)
+    }
+
     pub(super) fn bytes_transferred(&self, cx: &Context) -> usize {
         self.prefetches.0.read(cx).get(&thread_key(cx)).map_or(0, |visit| visit.done)
     }

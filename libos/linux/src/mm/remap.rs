@@ -95,7 +95,7 @@ impl AddressSpace {
                 _ => Place::Hint(0),
             },
         };
-        let start = self.choose(place, length, last.sharing, last.rights, cx)?;
+        let start = self.choose(place, length, &last, cx)?;
         let leaves = matches!(how, Move::LeavingEmpty(_));
         if leaves {
             self.check_limits(&Area { range: start..start + length, ..last.with(Content::Reserved) }, cx)?;
@@ -126,7 +126,7 @@ impl AddressSpace {
         if area.file.is_some() {
             cx.memory().fetched_span.extend(&new);
         }
-        if !matches!(area.content, Content::Private | Content::Root { charged: true, .. }) {
+        if !matches!(area.content, Content::Private | Content::Code | Content::Root { charged: true, .. }) {
             self.map_pages(if area.file.is_some() { moved.with(Content::Absent) } else { moved }, cx)?;
             vacate(cx);
             return Ok(());

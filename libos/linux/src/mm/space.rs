@@ -6,21 +6,21 @@ use core::cell::Cell;
 use core::ops::Range;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_AS, RLIMIT_DATA};
-use solo5_abi::linux::{ARENA, CODE_ARENA};
+use solo5_abi::linux::{ARENA, CODE_ARENA, HIGH_ARENA};
 
 use super::area::{Area, Areas, Content, Traits, overlap};
 use super::evict::Recency;
 use super::prefetch::Prefetches;
 use super::{Context, Locking, Place, code, writeback};
 use crate::fs::file::{Backing, OpenFile, Sharing};
-use crate::fs::log;
 use crate::memory::{PAGE, Page, USER_END, ensure_room};
-use crate::platform::PageSource;
 use crate::platform::convert::to_usize;
+use crate::platform::{MapError, PageSource, arch};
 use crate::sched::Lock;
 use crate::{Errno, Result};
 
-pub const EVERYTHING: Range<u64> = ARENA.start..USER_END;
+/// No area lies in the library OS's addresses among these.
+pub const EVERYTHING: Range<u64> = ARENA.start..HIGH_ARENA.end;
 pub const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
 /// Anonymous memory up to this size is charged when it is asked for, which saves a trap. More is charged as it is used.
 const CHARGED_AT_ONCE: u64 = 2 << 20;
@@ -39,7 +39,7 @@ pub struct AddressSpace {
     pub(super) last_store: writeback::LastStore,
     /// As `mlockall` has asked.
     pub(super) future_locking: Cell<Option<Locking>>,
-    pub(super) explained_writable_code: Cell<bool>,
+    pub(super) flips: super::flip::Flips,
     /// No host process holds it.
     pub(super) is_lost: Cell<bool>,
 }
@@ -85,12 +85,21 @@ pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource, cx: 
     if !cx.has_memory() {
         return Ok(());
     }
-    cx.platform().map(range.clone(), rights, source).map_err(Errno::from)
+    programs_parts(range).try_for_each(|part| cx.platform().map(part, rights, source)).map_err(Errno::from)
 }
 
-/// It makes no attempt to rewrite code that the tender refuses.
-pub(super) fn protect_unscanned(range: &Range<u64>, rights: u32, cx: &Context) -> Result<()> {
-    if cx.has_memory() { cx.platform().protect(range.clone(), rights).map_err(Errno::from) } else { Ok(()) }
+/// What the program may have of the range.
+fn programs_parts(range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    let parts = [ARENA.start..USER_END, arch::high_arena()].map(|own| overlap(&own, range));
+    parts.into_iter().filter(|part| !part.is_empty())
+}
+
+/// It makes no attempt to rewrite code that the tender refuses. All of that stays readable, and runs by a detour.
+pub(super) fn protect_without_rewriting(range: &Range<u64>, rights: u32, cx: &Context) -> Result<()> {
+    match cx.has_memory().then(|| cx.platform().protect(range.clone(), rights)) {
+        Some(Err(MapError::Refused(error))) => Err(error),
+        _ => Ok(()),
+    }
 }
 
 /// Whether `RLIMIT_DATA` counts it.
@@ -109,15 +118,11 @@ impl AddressSpace {
         }
         // Only a file has a way to refuse stores.
         let sharing = if file.is_none() && sharing == Sharing::SharedReadOnly { Sharing::Private } else { sharing };
-        traits.is_stack &= file.is_none() && sharing == Sharing::Private;
         traits.is_locked |= self.future_locking.get().is_some();
-        self.check_rights(rights, traits, cx)?;
-        if sharing == Sharing::Shared && rights & PROT_EXEC != 0 {
-            return Err(Errno::EPERM);
-        }
-        let start = self.choose(place, length, sharing, rights, cx)?;
         let content = if file.is_some() { Content::Absent } else { Content::Reserved };
-        let area = Area { range: start..start + length, rights, content, sharing, file, label, traits };
+        let mut area = Area { range: 0..0, rights, content, sharing, file, label, traits };
+        let start = self.choose(place, length, &area, cx)?;
+        area.range = start..start + length;
         self.check_limits(&area, cx)?;
         let is_checked = sharing == Sharing::Shared || rights & PROT_WRITE != 0 && commit == Commit::Checked;
         if area.file.is_none() && is_checked {
@@ -133,6 +138,13 @@ impl AddressSpace {
         outcome.map(|()| start)
     }
 
+    /// Maps a range without rights, as sanitizers do with all that they have no use for. The library OS's and the
+    /// tender's addresses in it stay as they are: no call takes them, and no mapping is ever put there.
+    pub fn close_off(&self, range: &Range<u64>, cx: &mut Context) -> Result<()> {
+        let request = |part: Range<u64>| Request::anonymous(Place::Replacing(part.start), length_of(&part), 0);
+        programs_parts(range).try_for_each(|part| self.map(request(part), cx).map(drop))
+    }
+
     /// Puts memory under a new area, unless that can wait for the first touch.
     fn fill(&self, area: &Area, commit: Commit, cx: &mut Context) -> Result<()> {
         if area.file.is_some() {
@@ -145,16 +157,6 @@ impl AddressSpace {
         } else {
             self.commit(area.clone(), cx)
         }
-    }
-
-    fn check_rights(&self, rights: u32, traits: Traits, cx: &Context) -> Result<()> {
-        if rights & PROT_WRITE == 0 || rights & PROT_EXEC == 0 || traits.is_stack || cx.machine().writable_code {
-            return Ok(());
-        }
-        if !self.explained_writable_code.replace(true) {
-            log!(cx, "the program was refused memory that is both writable and executable; a JIT needs --x-exec-heap");
-        }
-        Err(Errno::EACCES)
     }
 
     /// The bytes of the areas that `counts`, if all of `range` were to count too.
@@ -216,6 +218,7 @@ impl AddressSpace {
             Some(more) => self.footprint.charge(more, cx)?,
             None => self.footprint.refund(held - area.charged(), cx),
         }
+        self.patches.translations.note_change(&area.range, cx);
         let mut areas = self.areas.write(cx);
         let old = areas.remove(&area.range);
         areas.insert(area);
@@ -237,9 +240,9 @@ impl AddressSpace {
         })
     }
 
-    /// As [`Self::change`], for an area that is writable or is no code. Such an area is never scanned, so this can't
+    /// As [`Self::change`], for an area that is writable or is no code. Such an area is never rewritten, so this can't
     /// block.
-    pub(super) fn change_unscanned(&self, old: &Area, new: Area, cx: &Context) -> Result<()> {
+    pub(super) fn change_without_rewriting(&self, old: &Area, new: Area, cx: &Context) -> Result<()> {
         let rights = new.host_rights(cx);
         self.record(new, cx)?;
         if rights == old.host_rights(cx) {
@@ -247,8 +250,8 @@ impl AddressSpace {
         } else if rights & PROT_EXEC != 0 {
             self.patches.note_new_code();
         }
-        protect_unscanned(&old.range, rights, cx).inspect_err(|_| {
-            _ = protect_unscanned(&old.range, old.host_rights(cx), cx);
+        protect_without_rewriting(&old.range, rights, cx).inspect_err(|_| {
+            _ = protect_without_rewriting(&old.range, old.host_rights(cx), cx);
             _ = self.record(old.clone(), cx);
         })
     }
@@ -257,7 +260,7 @@ impl AddressSpace {
         if rights & PROT_EXEC != 0 && cx.has_memory() {
             code::make_executable(self, range, rights, cx)
         } else {
-            protect_unscanned(range, rights, cx)
+            protect_without_rewriting(range, rights, cx)
         }
     }
 
@@ -300,11 +303,9 @@ impl AddressSpace {
     pub fn protect(&self, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
         self.ensure_mapped(range, cx)?;
         for area in self.parts(range).filter(|area| area.rights != rights) {
-            self.check_rights(rights, area.traits, cx)?;
             let mut new = Area { rights, ..area.clone() };
-            let is_shared = area.sharing == Sharing::Shared || matches!(area.content, Content::Pages { .. });
             if (rights & PROT_WRITE != 0 && area.sharing == Sharing::SharedReadOnly)
-                || (rights & PROT_EXEC != 0 && (is_shared || area.range.end > CODE_ARENA.end))
+                || (rights & PROT_EXEC != 0 && area.sharing == Sharing::Private && area.range.end > CODE_ARENA.end)
                 || (rights & PROT_EXEC != 0 && area.file.as_ref().is_some_and(|(file, _)| file.is_on_noexec_mount()))
             {
                 return Err(Errno::EACCES);
@@ -319,7 +320,8 @@ impl AddressSpace {
                 }
                 Content::Root { start, charged: false } => new.content = super::file::root_content(&new, start, cx),
                 // Our patches would be lost with a copy that is no longer code, and so can be dropped.
-                Content::Copy if area.rights & PROT_EXEC != 0 => new.content = Content::Private,
+                Content::Copy if area.may_be_patched() => new.content = Content::Private,
+                Content::Code => new.content = Content::Private,
                 _ => {}
             }
             self.change(&area, new, cx)?;
@@ -342,6 +344,7 @@ impl AddressSpace {
             if area.file.is_none() && area.rights != 0 && area.len() < super::fault::least_grant(cx) {
                 // The next touch would charge for it again, and split the table for little.
                 host_map(&area.range, area.host_rights(cx), PageSource::Zeroes, cx)?;
+                self.patches.forget(&area.range, cx);
             } else {
                 self.empty(&area, cx)?;
             }

@@ -65,7 +65,8 @@ impl AddressSpace {
     pub(super) fn prepare_store(&self, page: Area, pages: &Range<u64>, cx: &mut Context) -> Result<()> {
         let inode = page.inode().ok_or(Errno::ENODEV)?;
         let _content = inode.hold_content(cx);
-        let mut window = self.window(&page, pages, cx);
+        // Each page that is opened costs a copy of it the next time that it is run.
+        let mut window = if mapped(inode).is_run_shared.get() { pages.clone() } else { self.window(&page, pages, cx) };
         let Some(area) = self.still(&page, &window, cx) else { return Ok(()) };
         self.recency.note(&area.range, cx);
         if !inode.filesystem().is_in_memory() {
@@ -104,6 +105,7 @@ impl AddressSpace {
         if !inode.filesystem().is_in_memory() {
             let (unsaved, indices) = (&cx.mm().unsaved, offsets.start / PAGE..offsets.end / PAGE);
             inode.filesystem().expect_stores(inode.ino, indices.clone(), cx)?;
+            sched::usage::count_written(area.len(), cx);
             unsaved.openings.update(|count| count + 1);
             let opened = pages.iter().map(|page| (page.clone(), unsaved.openings.get()));
             mapped(inode).unsaved.write(cx).extend(indices.zip(opened));
@@ -115,8 +117,11 @@ impl AddressSpace {
             }
         }
         mapped(inode).may_take_stores.set(true);
-        drop_copies(inode, &offsets, cx, |holder| !(keeps_own_copies && holder.is_this(cx)));
-        self.change_unscanned(area, area.with(Content::Pages { pages: pages.clone(), takes_stores: true }), cx)
+        // A shared mapping can read the file's own page in its copy's place.
+        drop_copies(inode, &offsets, cx, |holder, copy| {
+            !(keeps_own_copies && holder.is_this(cx) && copy.sharing == Sharing::Private)
+        });
+        self.change_without_rewriting(area, area.with(Content::Pages { pages: pages.clone(), takes_stores: true }), cx)
     }
 
     /// `msync`.

@@ -16,7 +16,7 @@ use crate::memory::user::{Sink, Source, UserPtr};
 use crate::platform::convert::Integer;
 use crate::sched::KernelRef;
 use crate::sched::wait::{Events, WaitQueue};
-use crate::{Errno, Result, fs};
+use crate::{Errno, Result, fs, memory};
 
 /// The device number of Linux's sockfs.
 const DEVICE: u64 = 8;
@@ -63,6 +63,7 @@ impl SocketFile {
             match timeout.retry(&common.queue, cx, attempt).inspect_err(note) {
                 Ok(sent) if sent == 0 || data.remaining() == 0 || !common.is_stream() => return Ok(done + sent),
                 Ok(sent) => done += sent,
+                Err(Errno::EFAULT) if done != 0 && memory::fetch_missed(false, cx) => {}
                 Err(_) if done != 0 => return Ok(done),
                 Err(Errno::EPIPE) if common.is_stream() && message.flags & MSG_NOSIGNAL == 0 => {
                     cx.raise(SIGPIPE);
@@ -92,13 +93,22 @@ impl SocketFile {
             };
             _ = timeout.retry(&common.queue, cx, |cx| if over(cx) { Ok(()) } else { Err(Errno::EAGAIN) });
         }
-        let mut done = 0;
+        let (mut done, whole) = (0, room.clone());
         loop {
             match timeout.retry(&common.queue, cx, |cx| {
                 self.check_error(done, cx).and_then(|()| self.0.receive(room, message, cx))
             }) {
                 Ok(0) => return Ok(done),
+                Ok(_) if message.peeks() && memory::fetch_missed(true, cx) => {
+                    *room = whole.clone();
+                    continue;
+                }
                 Ok(received) => done += received,
+                Err(Errno::EFAULT) if common.is_stream() && memory::fetch_missed(message.peeks(), cx) => {
+                    *room = whole.clone();
+                    room.skip(done);
+                    continue;
+                }
                 Err(error) => return if done == 0 { Err(error) } else { Ok(done) },
             }
             let has_files = || message.control.iter().any(|it| matches!(it, Control::Files(_)));

@@ -181,6 +181,8 @@ pub struct Machine {
     /// Where offset 0 of the shared memory is mapped, and the offsets that pages are taken from.
     pub shared_base: u64,
     pub page_offsets: Range<u64>,
+    /// Where the program's part of [`solo5_abi::linux::HIGH_ARENA`] ends. The tender may lie in the rest.
+    pub high_arena_end: u64,
     /// Whether memory may be writable and executable at once.
     pub writable_code: bool,
     /// Whether the platform may give [`MapError::ForbiddenCode`].

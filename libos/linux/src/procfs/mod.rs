@@ -38,6 +38,7 @@ const THREAD: &str = "%t";
 const DESCRIPTOR: &str = "%d";
 /// This one stands for a name, and its index takes the descriptor's place.
 const INTERFACE: &str = "%i";
+const DESCRIPTORS: &str = "%p/fd";
 type Row = (&'static str, Item);
 
 enum Item {
@@ -192,6 +193,13 @@ impl FileSystem for Synthetic {
         true
     }
 
+    /// A process that has changed its user can still list its own descriptors.
+    fn admits_caller(&self, ino: Ino, cx: &fs::Context) -> bool {
+        let (node, cx) = (Node::from_ino(ino), Context::of(cx));
+        self.row(node).is_ok_and(|(path, _)| *path == DESCRIPTORS)
+            && node.subject(cx).is_ok_and(|of| of.thread.process.id == cx.process_id())
+    }
+
     fn attributes(&self, ino: Ino, cx: &mut fs::Context) -> Result<Attributes> {
         let cx = Context::of_mut(cx);
         let node = Node::from_ino(ino);
@@ -202,6 +210,7 @@ impl FileSystem for Synthetic {
             Item::Directory if path.ends_with("/task") => {
                 (Kind::Directory, 0o555, 2 + node.threads(cx).len().saturate::<u32>())
             }
+            Item::Directory if *path == DESCRIPTORS => (Kind::Directory, 0o500, 2),
             Item::Directory => (Kind::Directory, 0o555, 2),
             _ if is_withheld(path, &node.subject(cx)?, cx) => (Kind::Regular, 0o400, 1),
             Item::Text(_) | Item::Report(_) => (Kind::Regular, 0o444, 1),
@@ -209,8 +218,8 @@ impl FileSystem for Synthetic {
             Item::Link(_) | Item::Jump(_) => (Kind::Symlink, 0o777, 1),
         };
         let thread = node.subject(cx)?.thread;
-        let is_hidden =
-            thread.process.settings.is_undumpable.get() && !matches!(item, Item::Directory | Item::Setting(..));
+        let is_public = matches!(item, Item::Directory | Item::Setting(..)) && *path != DESCRIPTORS;
+        let is_hidden = thread.process.settings.is_undumpable.get() && !is_public;
         let owner = thread.credentials.get();
         let (uid, gid) =
             if node.thread == 0 || is_hidden { (0, 0) } else { (owner.user.effective, owner.group.effective) };

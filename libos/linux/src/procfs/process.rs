@@ -183,6 +183,7 @@ fn memory_in_pages(of: &Subject, cx: &mut Context) -> Vec<u8> {
 fn state(of: &Subject) -> &'static str {
     match &of.thread.process {
         process if process.ending().is_some() => "Z (zombie)",
+        _ if of.thread.tracer().is_some() => "t (tracing stop)",
         process if process.is_stopped() => "T (stopped)",
         _ if of.thread.sched.is_asleep() => "S (sleeping)",
         _ => "R (running)",
@@ -208,6 +209,10 @@ fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
         (6, process.session().saturate::<u64>()),
         (7, terminal),
         (8, foreground.low_bits::<u64>()),
+        (10, own.minor_faults),
+        (11, children.minor_faults),
+        (12, own.major_faults),
+        (13, children.major_faults),
         (14, own.user / CLOCK_TICK),
         (15, own.system / CLOCK_TICK),
         (16, children.user / CLOCK_TICK),
@@ -259,7 +264,7 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("Tgid", format!("{}", process.id)),
         ("Pid", format!("{}", thread.id.get())),
         ("PPid", format!("{}", process.parent_id())),
-        ("TracerPid", "0".into()),
+        ("TracerPid", format!("{}", thread.tracer().unwrap_or(0))),
         ("Uid", ids(credentials.user)),
         ("Gid", ids(credentials.group)),
         ("Groups", credentials.groups.iter().map(|group| format!("{group}")).collect::<Vec<_>>().join(" ")),

@@ -3,6 +3,7 @@
 //! There is no idle thread. The last one to block waits for the devices: on its own stack until the guest has forked,
 //! and from then on on the host process's private stack.
 
+mod contention;
 mod context;
 mod deferred;
 pub(crate) mod driver;
@@ -51,6 +52,7 @@ pub struct State {
     spare_stacks: Lock<Vec<Stack>>,
     account: Account,
     load: load::Load,
+    contention: contention::Contention,
     /// A thread that is woken now was woken by a device.
     is_serving: Cell<bool>,
 }
@@ -61,7 +63,8 @@ impl State {
         machine: Machine,
         new_kernel_thread: fn(&Context) -> Rc<Thread>,
     ) -> Self {
-        let (drivers, timers, vcpus, deferred, spare_stacks, account, load, is_serving) = Default::default();
+        let (drivers, timers, vcpus, deferred, spare_stacks, account, load, contention, is_serving) =
+            Default::default();
         let local = context::Local::get();
         Self {
             platform,
@@ -75,6 +78,7 @@ impl State {
             spare_stacks,
             account,
             load,
+            contention,
             is_serving,
         }
     }
@@ -147,8 +151,10 @@ pub(crate) fn on_tick(cx: &mut Context) {
         usage::note(thread, |turns| turns.preemptions += 1, cx);
     }
     usage::settle(cx);
+    let waited = cx.vcpu().meter.waited.take();
     if vcpu::has_others(cx) {
         vcpu::wake_device_poller(cx);
+        cx.sched().contention.give_way(thread, waited, cx);
     }
     yield_now(cx);
 }

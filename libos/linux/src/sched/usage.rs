@@ -1,6 +1,6 @@
-//! Processor time.
+//! What `getrusage` reports, which is mostly processor time.
 //!
-//! Only the host knows how much of it a host process has had, and asking is a host call. So turns are timed by the
+//! Only the host knows how much time a host process has had, and asking is a host call. So turns are timed by the
 //! monotonic clock, and at each tick, or when somebody asks, the host's figure is shared out in their proportions.
 
 use alloc::rc::Rc;
@@ -8,8 +8,10 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::ops::Add;
 
-use super::{Context, Lock, Thread};
+use super::{Context, Layer, Lock, Thread};
 use crate::sched::time::{self, MILLISECOND, Nanos};
+
+const BLOCK: u64 = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -22,6 +24,12 @@ pub struct Usage {
     pub preemptions: u64,
     /// The most bytes of private memory that one process has had.
     pub peak: u64,
+    /// How many pages it has been given, and how often a fault has waited for a disk.
+    pub minor_faults: u64,
+    pub major_faults: u64,
+    /// Of [`BLOCK`] bytes.
+    pub blocks_read: u64,
+    pub blocks_written: u64,
 }
 
 impl Usage {
@@ -40,6 +48,10 @@ impl Add for Usage {
             waits: self.waits + more.waits,
             preemptions: self.preemptions + more.preemptions,
             peak: self.peak.max(more.peak),
+            minor_faults: self.minor_faults + more.minor_faults,
+            major_faults: self.major_faults + more.major_faults,
+            blocks_read: self.blocks_read + more.blocks_read,
+            blocks_written: self.blocks_written + more.blocks_written,
         }
     }
 }
@@ -67,7 +79,7 @@ impl Account {
         let fair = part(total, inside, in_program + inside).max(total.saturating_sub((in_program + 1) * LONGEST_TICK));
         let system = fair.saturating_sub(old.system).min(time);
         let Turns { waits, preemptions, .. } = *turns;
-        self.booked.set(old + Usage { user: time - system, system, waits, preemptions, peak: 0 });
+        self.booked.set(old + Usage { user: time - system, system, waits, preemptions, ..Usage::default() });
     }
 }
 
@@ -88,6 +100,8 @@ pub(super) struct Turns {
 pub struct Meter {
     /// The host's figure when it last settled.
     settled: Cell<Nanos>,
+    /// For how much of its turns since the last tick the host has run something else.
+    pub(super) waited: Cell<Nanos>,
     unsettled: Lock<Vec<(Rc<Thread>, Turns)>>,
 }
 
@@ -129,11 +143,41 @@ pub(crate) fn settle(cx: &Context) {
     let (now, vcpu) = (end_turn(cx), cx.vcpu());
     let figure = cx.platform().processor_time();
     let (used, unsettled) = (figure.saturating_sub(vcpu.meter.settled.replace(figure)), vcpu.meter.unsettled.take());
-    let whole = unsettled.iter().map(|(_, turns)| turns.length).sum();
+    let whole: Nanos = unsettled.iter().map(|(_, turns)| turns.length).sum();
+    vcpu.meter.waited.update(|waited| waited + whole.saturating_sub(used));
     for (thread, turns) in &unsettled {
         accounts(thread, cx).iter().for_each(|account| account.book(part(used, turns.length, whole), turns));
     }
     cx.sched().load.add(whole * (1 + vcpu.run_queue.read(cx).len() as u64), now);
+}
+
+/// Adds to the counts of the current thread.
+fn count(more: Usage, cx: &Context) {
+    accounts(&cx.current(), cx).iter().for_each(|account| account.booked.update(|old| old + more));
+}
+
+/// The host's own faults can't be seen, so each page counts as one when the process gets it.
+pub(crate) fn count_new_pages(pages: u64, cx: &Context) {
+    count(Usage { minor_faults: pages, ..Usage::default() }, cx);
+}
+
+/// A fault in a mapped file is a major one if `fetch` reads a disk.
+pub(crate) fn count_fault<C: Layer, T>(cx: &mut C, fetch: impl FnOnce(&mut C) -> T) -> T {
+    let thread = cx.base().current();
+    let before = thread.sched.account.booked().blocks_read;
+    let outcome = fetch(cx);
+    let is_major = thread.sched.account.booked().blocks_read != before;
+    count(Usage { minor_faults: (!is_major).into(), major_faults: is_major.into(), ..Usage::default() }, cx.base());
+    outcome
+}
+
+pub(crate) fn count_read(bytes: u64, cx: &Context) {
+    count(Usage { blocks_read: bytes / BLOCK, ..Usage::default() }, cx);
+}
+
+/// As on Linux, a write counts when it is made, and not when it reaches the disk.
+pub(crate) fn count_written(bytes: u64, cx: &Context) {
+    count(Usage { blocks_written: bytes / BLOCK, ..Usage::default() }, cx);
 }
 
 pub(super) fn count_tick(thread: &Thread, was_inside: bool, cx: &Context) {

@@ -330,12 +330,13 @@ pub(super) fn forget_stop(process: &Process) {
     process.family.unreported.set(None);
 }
 
-/// Holds the current thread, in its call, while its process is stopped. Returns whether it did.
+/// Holds the current thread, in its call, while it is traced or its process is stopped. Returns whether it did.
 pub fn wait_while_stopped(cx: &mut Context) -> bool {
-    let process = cx.process();
-    let was_stopped = process.is_stopped();
-    while process.is_stopped() {
-        report_stop(&process, cx);
+    let thread = cx.thread();
+    let is_stopped = || thread.process.is_stopped() || thread.tracer().is_some();
+    let was_stopped = is_stopped();
+    while is_stopped() {
+        report_stop(&thread.process, cx);
         sched::sleep_uninterruptibly(None, cx);
     }
     was_stopped

@@ -22,6 +22,9 @@ use crate::{Errno, Result, memory, mm, sched, task};
 pub struct ForkOptions {
     /// As for `vfork`: the child runs in its parent's memory and host process, until it executes a program.
     pub borrows_memory: bool,
+    /// These two last as long as that does.
+    pub shares_descriptors: bool,
+    pub shares_directories: bool,
     /// 0 for the parent's.
     pub stack: u64,
     pub thread_pointer: Option<u64>,
@@ -57,15 +60,34 @@ fn check_count(cx: &Context) -> Result<()> {
     if table.is_closing.get() || table.processes.read(cx).len() >= limit { Err(Errno::EAGAIN) } else { Ok(()) }
 }
 
-/// `RLIMIT_NPROC` counts a user's threads, and those of its processes that have yet to be waited for.
+/// Whether the current user would be over `RLIMIT_NPROC` with that many more. It counts a user's threads, and those of
+/// its processes that have yet to be waited for.
+fn exceeds_user_limit(more: isize, cx: &Context) -> bool {
+    let (user, limit) = (cx.credentials().user.real, cx.limit(RLIMIT_NPROC));
+    let of_user = || processes(cx).into_iter().filter(|it| it.credentials(cx).user.real == user);
+    let count = || of_user().map(|process| process.threads.read(cx).len().max(1)).sum::<usize>();
+    limit != u64::MAX && user != 0 && count().saturating_add_signed(more) as u64 > limit
+}
+
 pub(super) fn check_user_limit(cx: &Context) -> Result<()> {
-    let (caller, limit) = (cx.credentials(), cx.limit(RLIMIT_NPROC));
-    if limit == u64::MAX || caller.user.real == 0 || caller.can(CAP_SYS_RESOURCE) || caller.can(CAP_SYS_ADMIN) {
-        return Ok(());
+    let caller = cx.credentials();
+    if !caller.can(CAP_SYS_RESOURCE) && !caller.can(CAP_SYS_ADMIN) && exceeds_user_limit(1, cx) {
+        return Err(Errno::EAGAIN);
     }
-    let of_user = processes(cx).into_iter().filter(|it| it.credentials(cx).user.real == caller.user.real);
-    let count: usize = of_user.map(|process| process.threads.read(cx).len().max(1)).sum();
-    if (count as u64) < limit { Ok(()) } else { Err(Errno::EAGAIN) }
+    cx.thread().is_over_user_limit.set(false);
+    Ok(())
+}
+
+/// Programs seldom check `setuid`. So as on Linux it succeeds for a user who has too many others already, and the
+/// `execve` after it fails.
+pub fn note_new_user(cx: &Context) {
+    cx.thread().is_over_user_limit.set(exceeds_user_limit(-1, cx));
+}
+
+pub fn check_user_limit_for_program(cx: &Context) -> Result<()> {
+    let is_over = &cx.thread().is_over_user_limit;
+    is_over.set(is_over.get() && exceeds_user_limit(0, cx));
+    if is_over.get() { Err(Errno::EAGAIN) } else { Ok(()) }
 }
 
 /// `copied` is how many bytes of private memory the child gets.
@@ -77,7 +99,11 @@ fn check_room(copied: usize, cx: &Context) -> Result<()> {
     }
     memory::ensure_room(copied + STACK_COST, cx).inspect_err(|_| {
         if !cx.tasks().explained_shortage.replace(true) {
-            log!(cx, "a fork gets ENOMEM, since the child's copy of {} MiB doesn't fit; raise --mem", copied >> 20);
+            log!(
+                cx,
+                "a fork gets ENOMEM, since the child's copy of {} MiB doesn't fit; raise its memory limit",
+                copied >> 20
+            );
         }
     })
 }
@@ -97,11 +123,11 @@ fn new_vcpu(cx: &mut Context, check: impl Fn(&Context) -> Result<()>) -> Result<
 
 impl Process {
     /// All that a child has from its parent, but for its memory and its thread.
-    fn inherit(parent: &Rc<Self>, memory: ProcessMemory, exit_signal: u32, cx: &Context) -> Self {
+    fn inherit(parent: &Rc<Self>, memory: ProcessMemory, options: &ForkOptions, cx: &Context) -> Self {
         Self {
             id: new_id(cx),
-            descriptors: Rc::new((*parent.descriptors).clone()),
-            directories: Rc::new((*parent.directories).clone()),
+            descriptors: parent.descriptors.for_child(options.shares_descriptors),
+            directories: parent.directories.for_child(options.shares_directories),
             started: time::monotonic(cx),
             limits: parent.limits.clone(),
             memory,
@@ -113,7 +139,7 @@ impl Process {
                 ..parent.settings.clone()
             },
             sandbox: parent.sandbox.clone(),
-            family: Family::of_child(parent, exit_signal, cx),
+            family: Family::of_child(parent, options.exit_signal, cx),
             ..Self::default()
         }
     }
@@ -133,7 +159,7 @@ pub fn fork(options: &ForkOptions, cx: &mut Context) -> Result<Rc<Thread>> {
     let vcpu = vcpu.inspect_err(|_| stack.give_back(cx))?;
 
     let memory = if options.borrows_memory { space.lend() } else { space.copy(cx) };
-    let process = Rc::new(Process::inherit(&parent.process, memory, options.exit_signal, cx));
+    let process = Rc::new(Process::inherit(&parent.process, memory, options, cx));
     let confinement = sandbox::confine_by_image(&parent.process, &process, cx);
     let child = parent.copy(process.id, process.clone(), options.stack, options.thread_pointer, cx);
     child.signals.alternate_stack.set(parent.signals.alternate_stack.get());
@@ -171,6 +197,21 @@ pub fn wait_for_program(child: &Process, has_lent: bool, cx: &mut Context) {
     child.family.changed.remove(&watcher, cx);
 }
 
+/// One of the other processes that run in this one's memory.
+pub(super) fn borrower(owner: &Process, cx: &Context) -> Option<Rc<Process>> {
+    let all = owner.memory.is_lent().then(|| processes(cx))?;
+    all.into_iter().find(|it| it.memory.is_borrowed() && it.memory.identity() == owner.memory.identity())
+}
+
+/// Before a process leaves its memory. Those that run in it go with it, and those that it traces go on.
+pub(crate) fn end_borrowers(owner: &Process, cx: &mut Context) {
+    owner.detach(|_| true, cx);
+    while let Some(borrower) = borrower(owner, cx) {
+        task::end_process(&borrower, Ending::Killed(SIGKILL), cx);
+        borrower.family.changed.wait_uninterruptibly(cx, |_| !borrower.memory.is_borrowed());
+    }
+}
+
 /// Before a new program is loaded: a process that has no memory of its own moves to a host process of its own.
 pub(crate) fn leave_shared_vcpu(cx: &mut Context) -> Result<()> {
     let thread = cx.thread();
@@ -178,6 +219,8 @@ pub(crate) fn leave_shared_vcpu(cx: &mut Context) -> Result<()> {
         let vcpu = new_vcpu(cx, |_| if thread.signals.is_ending() { Err(Errno::EINTR) } else { Ok(()) })?;
         super::set_owner(&vcpu, &thread.process);
         thread.process.memory.become_own(cx);
+        thread.process.descriptors.unshare(Clone::clone);
+        thread.process.directories.unshare(Clone::clone);
         thread.process.family.changed.wake(0, cx);
         sched::move_to(vcpu, cx);
         mm::clear_host(cx);

@@ -20,7 +20,7 @@ use crate::{Errno, Result, sched, task};
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Key {
     Private {
-        process: i32,
+        space: usize,
         address: u64,
     },
     /// See [`crate::mm::AddressSpace::shared_place`].
@@ -37,10 +37,18 @@ struct Waiter {
     place: Cell<Option<Place>>,
 }
 
+/// One who waits for a priority-inheriting lock.
+struct Locker {
+    futex: Futex,
+    owner: u32,
+    owner_has_left: Cell<bool>,
+}
+
 #[derive(Default)]
 pub struct Table {
     waiters: Lock<BTreeMap<Place, Rc<Waiter>>>,
     turns: Cell<u64>,
+    lockers: Lock<Vec<Rc<Locker>>>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +59,7 @@ pub struct Futex {
 
 impl Futex {
     pub fn private(word: UserPtr<u32>, cx: &Context) -> Result<Self> {
-        let key = Key::Private { process: cx.process_id(), address: word.0 };
+        let key = Key::Private { space: cx.process().memory.identity(), address: word.0 };
         if word.0.is_multiple_of(4) { Ok(Self { word, key }) } else { Err(Errno::EINVAL) }
     }
 
@@ -123,14 +131,13 @@ impl Futex {
     }
 
     /// Takes a priority-inheriting lock if it is free, and else sets `marks` in its word and returns that.
-    /// No thread has a real-time priority, so there is none to inherit.
-    fn take_or_mark(self, marks: u32, cx: &mut Context) -> Result<Option<u32>> {
+    /// No thread has a real-time priority, so there is none to inherit. `departed` is an owner that has left its program.
+    fn take_or_mark(self, marks: u32, departed: u32, cx: &mut Context) -> Result<Option<u32>> {
         let id = cx.thread().id.get().cast_unsigned();
         let taken = |word: u32, cx: &Context| match word & FUTEX_TID_MASK {
             0 => Some(word | id),
-            owner => {
-                task::find_thread(owner.cast_signed(), cx).is_err().then_some(FUTEX_OWNER_DIED | FUTEX_WAITERS | id)
-            }
+            owner if owner != departed && task::find_thread(owner.cast_signed(), cx).is_ok() => None,
+            _ => Some(FUTEX_OWNER_DIED | FUTEX_WAITERS | id),
         };
         match self.update(cx, |word, cx| taken(word, cx).unwrap_or(word | marks))? {
             old if old & FUTEX_TID_MASK == id => Err(Errno::EDEADLK),
@@ -139,12 +146,19 @@ impl Futex {
     }
 
     pub fn try_lock(self, cx: &mut Context) -> Result<()> {
-        self.take_or_mark(0, cx)?.map_or(Ok(()), |_| Err(Errno::EAGAIN))
+        self.take_or_mark(0, 0, cx)?.map_or(Ok(()), |_| Err(Errno::EAGAIN))
     }
 
     pub fn lock(self, cx: &mut Context, deadline: impl Fn(&Context) -> Deadline) -> Result<()> {
-        while let Some(word) = self.take_or_mark(FUTEX_WAITERS, cx)? {
-            match self.wait(word, u32::MAX, cx, &deadline) {
+        let (lockers, mut departed) = (&cx.tasks().futexes.lockers, 0);
+        while let Some(word) = self.take_or_mark(FUTEX_WAITERS, departed, cx)? {
+            let locker =
+                Rc::new(Locker { futex: self, owner: word & FUTEX_TID_MASK, owner_has_left: Cell::new(false) });
+            lockers.write(cx).push(locker.clone());
+            let outcome = self.wait(word, u32::MAX, cx, &deadline);
+            lockers.write(cx).retain(|other| !Rc::ptr_eq(other, &locker));
+            departed = if locker.owner_has_left.get() { locker.owner } else { 0 };
+            match outcome {
                 Ok(()) | Err(Errno::EAGAIN) => {}
                 Err(Errno::EINTR | Errno::RESTART) => return Err(Errno::ALWAYS_RESTART),
                 Err(error) => return Err(error),
@@ -160,6 +174,14 @@ impl Futex {
         self.word.write(0, cx)?;
         self.wake(usize::MAX, u32::MAX, cx);
         Ok(())
+    }
+}
+
+/// At a thread's end, its priority-inheriting locks go to those who wait for them, whether or not they are robust.
+pub fn pass_on_locks(owner: i32, cx: &Context) {
+    for locker in cx.tasks().futexes.lockers.read(cx).iter().filter(|locker| locker.owner == owner.cast_unsigned()) {
+        locker.owner_has_left.set(true);
+        locker.futex.wake(usize::MAX, u32::MAX, cx);
     }
 }
 

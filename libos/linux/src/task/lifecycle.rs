@@ -94,11 +94,14 @@ fn leave_process(cx: &mut Context) {
     process.last_thread.replace(Some(thread.clone()));
     process.last_credentials.replace(thread.credentials.get());
     family::forget_stop(process);
+    super::end_borrowers(process, cx);
     if process.is_first() {
         exit_guest(process.status.get().shell_status(), cx);
     }
     signal::stop_interrupting(&thread);
     signal::forget_all(&thread);
+    process.descriptors.unshare(|_| Default::default());
+    process.directories.unshare(|_| Default::default());
     process.memory.give_up(cx);
     process.family.changed.wake(0, cx);
     process.program.take();
@@ -118,6 +121,7 @@ fn leave_process(cx: &mut Context) {
 /// Tells those who wait for the thread, or for a lock of its, that it is gone.
 pub fn release_futexes(thread: &Thread, cx: &mut Context) {
     futex::release_robust_list(thread.robust_list.take(), thread.id.get(), cx);
+    futex::pass_on_locks(thread.id.get(), cx);
     let word = UserPtr::<u32>::new(thread.clear_on_exit.take());
     word.prepare(1, memory::Access::Write, cx);
     if !word.is_null() && word.write(0, cx).is_ok() {

@@ -9,9 +9,11 @@ mod hooks;
 mod lifecycle;
 pub mod oom;
 pub mod pidfd;
+mod ptrace;
 mod quota;
 pub mod sandbox;
 pub mod seccomp;
+mod shareable;
 pub mod signal;
 pub mod title;
 pub mod trace;
@@ -66,8 +68,8 @@ pub struct State {
 #[derive(Default)]
 pub struct Process {
     pub id: i32,
-    pub descriptors: Rc<descriptors::Table>,
-    pub directories: Rc<fs::Directories>,
+    pub descriptors: shareable::Shareable<descriptors::Table>,
+    pub directories: shareable::Shareable<fs::Directories>,
     pub limits: Limits,
     pub memory: mm::ProcessMemory,
     pub program: Lock<Program>,
@@ -80,6 +82,7 @@ pub struct Process {
     /// On the monotonic clock.
     pub started: Nanos,
     pub account: Account,
+    tracees: ptrace::Tracees,
     /// How it will end.
     status: Cell<Ending>,
     is_exiting: Cell<bool>,
@@ -158,6 +161,9 @@ pub struct ThreadState {
     pub signals: signal::ThreadSignals,
     /// What the IPC layer undoes when the last thread that shares it has ended.
     pub semaphore_undo: Lock<Option<Rc<dyn Any>>>,
+    tracing: ptrace::Tracing,
+    /// It has become a user who had too many processes already.
+    is_over_user_limit: Cell<bool>,
 }
 
 impl Thread {
@@ -171,6 +177,8 @@ impl Thread {
             name: Lock::default(),
             signals: Default::default(),
             semaphore_undo: Lock::new(None),
+            tracing: Default::default(),
+            is_over_user_limit: Cell::new(false),
         })
     }
 

@@ -44,7 +44,11 @@ pub(super) fn kill_for_memory(cx: &Context) -> bool {
     let victim = choose_victim(cx).unwrap_or_else(|| caller.clone());
     if let Some(leader) = victim.leader(cx).filter(|_| !is_ending(&victim, cx)) {
         let (name, size) = (leader.name.get(), limit(cx) >> 20);
-        log!(cx, "{} was killed: the guest's {size} MiB of memory are used up; raise --mem", name.escape_ascii());
+        log!(
+            cx,
+            "{} was killed: the guest's {size} MiB of memory are used up; raise its memory limit",
+            name.escape_ascii()
+        );
         task::end_process(&victim, Ending::Killed(SIGKILL), cx);
     }
     if victim.id == caller.id {

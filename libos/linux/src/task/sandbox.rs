@@ -37,8 +37,8 @@ pub fn warn_unless_enforced(cx: &Context) {
 /// For the current process. After an error its calls are denied, but it may have memory that it wasn't to have.
 pub fn enter(denied: &CallSet, portions: &[Portion], cx: &mut Context) -> Result<()> {
     let process = cx.process();
-    // The child of a `vfork` would take the memory from its parent.
-    if process.memory.is_borrowed() {
+    // The child of a `vfork` would take the memory from its parent. A parent could make calls through such a child.
+    if process.memory.is_borrowed() || super::borrower(&process, cx).is_some() {
         return Err(Errno::EINVAL);
     }
     process.memory.check_portions(portions, cx)?;

@@ -5,7 +5,7 @@ use alloc::rc::Rc;
 use alloc::string::String;
 
 use libos_erofs::Image;
-use libos_launch::{Mount, Tmpfs};
+use libos_launch::{Mount, MountKind, Tmpfs};
 
 use super::MemoryFs;
 use crate::fs::attributes::{Change, Kind};
@@ -16,14 +16,29 @@ use crate::{Errno, Result, fs};
 
 pub fn tmpfs(wanted: &Mount, settings: &Tmpfs, cx: &mut Context) -> Result<(), String> {
     let shown = settings.shows_image.then(|| layer_over(&wanted.path, cx)).flatten();
-    let most_pages = settings.size.map(|bytes| bytes.div_ceil(super::PAGE));
-    let memory = MemoryFs { most_pages, ..shown.unwrap_or_else(|| MemoryFs::empty(0o1777, cx)) };
+    with_settings(shown.unwrap_or_else(|| MemoryFs::empty(0o1777, cx)), settings, cx)
+        .and_then(|memory| fs::mount(&wanted.path, Rc::new(memory), "tmpfs", wanted.read_only, cx))
+        .map_err(|error| explain(wanted, error))
+}
+
+fn with_settings(memory: MemoryFs, settings: &Tmpfs, cx: &mut Context) -> Result<MemoryFs> {
+    let memory = MemoryFs { most_pages: settings.size.map(|bytes| bytes.div_ceil(super::PAGE)), ..memory };
     let permissions = settings.permissions.map(|mode| mode & 0o7777);
     let change = Change { permissions, uid: settings.user, gid: settings.group, ..Change::default() };
-    memory
-        .change(memory.root, &change, cx)
-        .and_then(|()| fs::mount(&wanted.path, Rc::new(memory), "tmpfs", wanted.read_only, cx))
-        .map_err(|error| explain(wanted, error))
+    memory.change(memory.root, &change, cx).map(|()| memory)
+}
+
+/// Such a mount describes the `/dev` that every guest has, and doesn't hide its devices.
+pub fn is_dev(wanted: &Mount) -> bool {
+    wanted.path == b"/dev" && matches!(wanted.kind, MountKind::Tmpfs(_))
+}
+
+pub fn dev(cx: &mut Context) -> Result<MemoryFs> {
+    let memory = MemoryFs::empty(0o755, cx);
+    match cx.machine().launch.mounts.iter().rfind(|it| is_dev(it)).map(|it| &it.kind) {
+        Some(MountKind::Tmpfs(settings)) => with_settings(memory, settings, cx),
+        _ => Ok(memory),
+    }
 }
 
 /// A layer of its own over a folder of the image, if `path` is one.

@@ -6,6 +6,7 @@ use core::cell::Cell;
 
 use libos_dirty::{Entry, Table};
 use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Ino, Result, Time};
+use solo5_abi::nabla::operation;
 
 use super::Ext4;
 use crate::fs::file::Timestamp;
@@ -101,7 +102,11 @@ impl Host for Device {
 
     unsafe fn submit(&self, requests: &[BlockRequest]) -> Result<usize> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.block.submit(requests) }.map_err(|_| Error::Device)
+        let taken = unsafe { self.block.submit(requests) }.map_err(|_| Error::Device)?;
+        let reads = requests[..taken].iter().filter(|request| request.operation == operation::READ);
+        let bytes: u64 = reads.map(|request| request.length).sum();
+        self.kernel.enter(&bytes, |bytes, cx: &Context| sched::usage::count_read(*bytes, cx));
+        Ok(taken)
     }
 
     fn collect(&self, completions: &mut [BlockCompletion]) -> usize {

@@ -247,6 +247,10 @@ impl FileSystem for Ext4 {
             Ok(written)
         });
         self.buffer.set(buffer);
+        // A page counts for the write that covers its first byte.
+        let [start, end] =
+            [offset, offset + written.unwrap_or(0) as u64].map(|it| it.next_multiple_of(crate::memory::PAGE));
+        crate::sched::usage::count_written(end - start, cx);
         written
     }
 

@@ -5,6 +5,10 @@ pub const LONGEST: usize = 15;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Instruction {
     pub length: usize,
+    /// Where these parts begin: the opcode with any VEX prefix, ModRM, and the constant. The last two may be empty.
+    pub opcode: usize,
+    pub operand: usize,
+    pub constant: usize,
     pub relative: Relative,
 }
 
@@ -59,7 +63,8 @@ pub fn decode(code: &[u8]) -> Option<Instruction> {
         opcode => (1, ONE_BYTE[opcode as usize]),
     };
 
-    let mut length = prefixes.len() + opcode_length;
+    let (opcode, operand) = (prefixes.len(), prefixes.len() + opcode_length);
+    let mut length = operand;
     let mut relative = Relative::Nothing;
     if b"mbZ".contains(&form) {
         let modrm = *code.get(length)?;
@@ -75,6 +80,7 @@ pub fn decode(code: &[u8]) -> Option<Instruction> {
             _ => 0,
         };
     }
+    let constant = length;
     length += match form {
         b'.' | b'm' => 0,
         b'b' | b's' => 1,
@@ -90,7 +96,7 @@ pub fn decode(code: &[u8]) -> Option<Instruction> {
         _ if form == b's' || is_call || is_xbegin => relative = Relative::Pinned,
         _ => {}
     }
-    (length <= LONGEST.min(code.len())).then_some(Instruction { length, relative })
+    (length <= LONGEST.min(code.len())).then_some(Instruction { length, opcode, operand, constant, relative })
 }
 
 /// The instruction that holds `code[offset]`, and where it starts.

@@ -2,16 +2,20 @@
 
 mod children;
 mod decode;
+mod detour;
+mod encoding;
 mod rewrite;
 mod sections;
 mod sites;
 mod stubs;
+mod translate;
 
 use core::ops::Range;
 
 use super::Context;
 
 pub use children::Rights;
+pub use detour::{Detour, Obstacle, resolve_page_fault};
 pub use rewrite::make_executable;
 pub use sites::{count_childrens_traps, count_trap, leave_patched_site, original_address};
 
@@ -20,11 +24,13 @@ pub struct Patches {
     sites: sites::Sites,
     stubs: stubs::Stubs,
     trap_counts: children::SharedTrapCounts,
+    pub translations: detour::Translations,
 }
 
 impl Patches {
     pub fn for_child(&self) -> Self {
-        Self { sites: self.sites.clone(), stubs: self.stubs.clone(), trap_counts: self.trap_counts.for_child() }
+        let (sites, stubs, translations) = (self.sites.clone(), self.stubs.clone(), self.translations.clone());
+        Self { sites, stubs, trap_counts: self.trap_counts.for_child(), translations }
     }
 
     pub fn note_new_code(&self) {
@@ -35,5 +41,6 @@ impl Patches {
     pub fn forget(&self, range: &Range<u64>, cx: &Context) {
         self.sites.forget(range, cx);
         self.stubs.forget(range, cx);
+        self.translations.forget(range, cx);
     }
 }

@@ -1,21 +1,22 @@
 //! With keys on, the tender refuses code that holds the bytes of `wrpkru` or `xrstor`, wherever an instruction begins.
-//! Real programs have both, and have them by accident too. We rewrite them to code that does the same without.
+//! Real programs have both, and have them by accident too. Where it is plain what they are, we rewrite them to code that
+//! does the same without. Any other such page stays readable, and runs by [a detour](super::detour).
 
 use core::ops::Range;
 
-use linux_raw_sys::general::PROT_READ;
+use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 use solo5_abi::key_instruction::KeyInstruction::{self, Wrpkru, Xrstor};
+use solo5_abi::linux::CODE_ARENA;
 
 use super::decode::{Instruction, LONGEST, Relative};
 use super::stubs::{Code, JUMP};
 use super::{decode, sections};
-use crate::fs::log;
+use crate::Result;
 use crate::memory::PAGE;
 use crate::memory::user::UserPtr;
 use crate::mm::{AddressSpace, Context};
 use crate::platform::MapError;
 use crate::platform::convert::to_usize;
-use crate::{Errno, Result};
 
 const RDPKRU: &[u8] = &[0x0f, 0x01, 0xee];
 /// After a change, only this much is scanned again.
@@ -30,56 +31,33 @@ fn starts_with(bytes: &[u8], pattern: &[u8]) -> bool {
 
 pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
     space.patches.note_new_code();
+    if range.end > CODE_ARENA.end {
+        return Ok(cx.platform().protect(range.clone(), PROT_READ)?);
+    }
     let step = if cx.machine().scans_code { PIECE } else { range.end - range.start };
-    let mut piece = range.start..range.end.min(range.start + step);
-    // Pages of data that follow the piece, and stay without the right to run.
-    let mut skipped = 0..0;
+    let piece_at = |start: u64| start..range.end.min(start + step);
+    let mut piece = piece_at(range.start);
     while piece.start < range.end {
-        let address = match if piece.is_empty() { Ok(()) } else { cx.platform().protect(piece.clone(), rights) } {
-            Ok(()) => {
-                let next = if skipped.start == piece.end { skipped.end } else { piece.end };
-                piece = next..range.end.min(next + step);
-                continue;
-            }
-            Err(MapError::ForbiddenCode(address)) => address,
+        piece = match cx.platform().protect(piece.clone(), rights) {
+            Ok(()) => piece_at(piece.end),
+            Err(MapError::ForbiddenCode(address)) => match rewrite(space, address, cx) {
+                // A rewrite may reach back into the piece before, and leave a page of it only readable.
+                Some(changed) => piece.start.min(changed & !(PAGE - 1))..piece.end,
+                None if address < piece.start + PAGE => piece_at(piece.start + PAGE),
+                None => piece.start..address & !(PAGE - 1),
+            },
             Err(error) => return Err(error.into()),
         };
-        let data = data_pages(space, address, cx).map(|data| data.start.max(piece.start)..data.end.min(range.end));
-        match data {
-            Some(data) if data.start <= address && address + KeyInstruction::LENGTH as u64 <= data.end => {
-                cx.platform().protect(data.clone(), PROT_READ)?;
-                (piece.end, skipped) = (data.start, data);
-            }
-            Some(_) => return Err(refuse(space, address, cx)),
-            None => {
-                // A rewrite may reach back into the piece before, and leave a page of it only readable.
-                let changed = rewrite(space, address, cx).ok_or_else(|| refuse(space, address, cx))?;
-                piece.start = piece.start.min(changed & !(PAGE - 1));
-            }
-        }
     }
     Ok(())
 }
 
-fn refuse(space: &AddressSpace, address: u64, cx: &Context) -> Errno {
-    let place = space.describe(address, cx);
-    log!(cx, "the code at {place} could change the protection keys; run it with --mpk=off or --x-exec-heap");
-    Errno::EACCES
-}
-
-/// If the address holds data, which must never be rewritten: the whole pages of data around it, which may be none.
-fn data_pages(space: &AddressSpace, address: u64, cx: &mut Context) -> Option<Range<u64>> {
-    let ((mapping, _), (file, offset)) = (space.file_mapping(address, cx)?, space.file_at(address, cx)?);
-    let data = sections::data_around(&file, offset, cx)?;
-    let start = address.saturating_sub(offset - data.start).max(mapping.start);
-    let end = address.saturating_add(data.end - offset).min(mapping.end);
-    Some(start.next_multiple_of(PAGE)..end & !(PAGE - 1))
-}
-
-/// Returns the address of the first changed byte. Code that a program made itself is left alone: it may change it
-/// again.
+/// Returns the address of the first changed byte. Data is left alone, and so is code that the program may change.
 fn rewrite(space: &AddressSpace, address: u64, cx: &mut Context) -> Option<u64> {
-    let (mapping, _) = space.file_mapping(address, cx)?;
+    let ((mapping, rights), (file, offset)) = (space.file_mapping(address, cx)?, space.file_at(address, cx)?);
+    if rights & (PROT_WRITE | PROT_EXEC) != PROT_EXEC || !sections::is_code(&file, offset, cx)? {
+        return None;
+    }
     let window = mapping.start.max(address - RUN_UP)..mapping.end.min(address + LONGEST as u64);
     let code = UserPtr::new(window.start).read_vec(to_usize(window.end - window.start), cx).ok()?;
     let offset = to_usize(address - window.start);
@@ -103,8 +81,10 @@ fn rewrite(space: &AddressSpace, address: u64, cx: &mut Context) -> Option<u64> 
             let make = |stub| Some((restoring_stub(stub, distance, back, restore_state)?, Code::at(site).jump(stub)?));
             stubs.divert(space, site, PROT_READ, cx, make)?;
         }
-        // The instruction ends with 0f, and the next is `add edi, ebp`, which has a second encoding.
-        _ if offset + 1 == start + bytes.len() && KeyInstruction::at(&code[offset..]) == Some(Wrpkru) => {
+        // A rotation by 15 and then `add edi, ebp`, which has a second encoding.
+        [.., 0xc1, 0xc0..0xd0, _]
+            if offset + 1 == start + bytes.len() && KeyInstruction::at(&code[offset..]) == Some(Wrpkru) =>
+        {
             return Code::at(address + 1).add(&[0x03, 0xfd]).write(PROT_READ, cx).map(|()| address + 1);
         }
         _ if start == offset => return None,
@@ -124,7 +104,8 @@ fn restoring_stub(stub: u64, distance: u8, back: u64, restore_state: u64) -> Opt
         .map(|code| code.add(&restore_state.to_le_bytes()))
 }
 
-/// The stub and the site's new code, for an instruction whose bytes will be different at another address.
+/// The stub and the site's new code, for an instruction whose distance will be different at another address. Tables
+/// among the code seldom look like one of these, but any four bytes could be another's constant.
 fn moved(bytes: &[u8], instruction: Instruction, site: u64, stub: u64) -> Option<(Code, Code)> {
     let next = site + bytes.len() as u64;
     let target = |at: usize| Some(next.wrapping_add_signed(i32::from_le_bytes(*bytes[at..].first_chunk()?).into()));
@@ -141,13 +122,6 @@ fn moved(bytes: &[u8], instruction: Instruction, site: u64, stub: u64) -> Option
         Relative::Operand(at) => {
             Code::at(stub).add(&bytes[..at]).distance(target(at)?, bytes.len() - at - 4)?.add(&bytes[at + 4..])
         }
-        // `mov` of a constant becomes `mov` of its complement, and `not`, which leaves the flags alone too.
-        Relative::Nothing if matches!(bytes, [0xb8..=0xbf, _, _, _, _] | [0x41, 0xb8..=0xbf, _, _, _, _]) => {
-            let (operation, constant) = bytes.split_last_chunk::<4>()?;
-            let (opcode, prefix) = operation.split_last()?;
-            Code::at(stub).add(operation).add(&constant.map(|byte| !byte)).add(prefix).add(&[0xf7, 0xd0 | opcode & 7])
-        }
-        Relative::Nothing if bytes.len() >= JUMP => Code::at(stub).add(bytes),
         _ => return None,
     };
     Some((copy.jump(next)?, Code::at(site).jump(stub)?.pad(bytes.len())))

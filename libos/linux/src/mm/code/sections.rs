@@ -1,7 +1,5 @@
 //! Tells data from code in an executable mapping, by the file's sections. Some linkers put both in one segment.
 
-use core::ops::Range;
-
 use crate::fs::file::OpenFile;
 use crate::memory::user::Sink;
 use crate::mm::Context;
@@ -19,24 +17,18 @@ fn read(file: &OpenFile, offset: u64, cx: &mut Context) -> Option<Words> {
     (length == size_of::<Words>()).then_some(words)
 }
 
-/// The offsets between two sections of code that `offset` lies among. `None` if it is code, or the file doesn't say.
-pub fn data_around(file: &OpenFile, offset: u64, cx: &mut Context) -> Option<Range<u64>> {
+/// Whether the offset lies in a section of code. None if the file doesn't say.
+pub fn is_code(file: &OpenFile, offset: u64, cx: &mut Context) -> Option<bool> {
     let [identity, _, _, _, _, table, _, sizes] = read(file, 0, cx)?;
     let (entry_size, count) = (sizes >> 16 & 0xffff, sizes >> 32 & 0xffff);
     if identity << 16 >> 16 != IDENTITY || entry_size != size_of::<Words>() as u64 {
         return None;
     }
-    let (mut data, mut has_code) = (0..u64::MAX, false);
     for index in 0..count {
         let [_, flags, _, start, size, ..] = read(file, table.checked_add(index * entry_size)?, cx)?;
-        if flags & SHF_EXECINSTR != 0 {
-            has_code = true;
-            match start.saturating_add(size) {
-                end if end <= offset => data.start = data.start.max(end),
-                _ if start > offset => data.end = data.end.min(start),
-                _ => return None,
-            }
+        if flags & SHF_EXECINSTR != 0 && offset.wrapping_sub(start) < size {
+            return Some(true);
         }
     }
-    has_code.then_some(data)
+    Some(false)
 }

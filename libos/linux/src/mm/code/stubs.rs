@@ -7,6 +7,7 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_READ};
 
 use crate::memory::PAGE;
 use crate::memory::user::{UserPtr, read_or_zeroes};
+use crate::mm::space::protect_without_rewriting;
 use crate::mm::{AddressSpace, Context, Place, READ_WRITE, Request};
 use crate::sched::Lock;
 
@@ -65,12 +66,12 @@ impl Code {
         solo5_abi::key_instruction::find(&bytes).is_some()
     }
 
-    /// Writes it, and leaves its pages with `rights`.
+    /// Writes it, and leaves its pages with `rights`, or only readable if the tender won't have them as code.
     pub fn write(&self, rights: u32, cx: &Context) -> Option<()> {
         let pages = self.start & !(PAGE - 1)..self.end().next_multiple_of(PAGE);
-        cx.platform().protect(pages.clone(), READ_WRITE).ok()?;
+        protect_without_rewriting(&pages, READ_WRITE, cx).ok()?;
         let written = UserPtr::new(self.start).write_slice(&self.bytes, cx);
-        cx.platform().protect(pages, rights).ok().and(written.ok())
+        protect_without_rewriting(&pages, rights, cx).ok().and(written.ok())
     }
 }
 
@@ -94,6 +95,9 @@ impl Stubs {
         let free = self.0.read(cx)[index].start;
         let mut attempts = SHIFTS.iter().filter_map(|shift| make(free + shift));
         let (stub, patch) = attempts.find(|(stub, patch)| !stub.is_forbidden(cx) && !patch.is_forbidden(cx))?;
+        for code in [&stub, &patch] {
+            space.patches.translations.note_change(&(code.start..code.end()), cx);
+        }
         stub.write(CODE, cx)?;
         self.0.write(cx)[index].start = stub.end().next_multiple_of(16);
         patch.write(site_rights, cx)?;

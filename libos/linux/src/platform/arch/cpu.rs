@@ -6,7 +6,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use linux_raw_sys::general::{SIGBUS, SIGSEGV};
-use solo5_abi::linux::{Handover, TICK_SIGNAL};
+use solo5_abi::linux::{HIGH_ARENA, Handover, TICK_SIGNAL};
 use solo5_abi::nabla::Registers;
 
 use super::vector;
@@ -153,6 +153,7 @@ static CPU: Cpu = Cpu {
 };
 
 pub fn start(machine: &crate::platform::Machine) {
+    HIGH_ARENA_END.store(machine.high_arena_end, Relaxed);
     CPU.restore_state.store(machine.restore_state, Relaxed);
     PUBLIC.clock_gettime.store(machine.clock_gettime, Relaxed);
     let (wall, entry) = (machine.wall, libos_call as *const () as u64);
@@ -174,6 +175,13 @@ pub fn run_program(frame: &Frame) {
 /// Where a patched site jumps.
 pub fn call_entry() -> u64 {
     PUBLIC.call_entry.load(Relaxed)
+}
+
+static HIGH_ARENA_END: AtomicU64 = AtomicU64::new(0);
+
+/// The program's further addresses, above the library OS's. Sanitizers have their heaps there.
+pub fn high_arena() -> core::ops::Range<u64> {
+    HIGH_ARENA.start..HIGH_ARENA_END.load(Relaxed)
 }
 
 pub fn vdso() -> u64 {

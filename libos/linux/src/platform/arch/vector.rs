@@ -27,6 +27,8 @@ pub struct VectorState {
 plain!(VectorState);
 
 impl VectorState {
+    pub const SAVED_BYTES: usize = core::mem::offset_of!(Self, end);
+
     /// What a program, and a signal handler, starts with.
     pub fn initial() -> Self {
         Self { mxcsr: [0x1f80, 0], ..crate::platform::Plain::zeroed() }
@@ -47,7 +49,7 @@ impl VectorState {
     /// The program's state, as a signal frame holds it.
     pub fn for_signal(xmm: [u128; 16]) -> Self {
         const MAGIC: [u32; 2] = [0x4650_5853, 0x4650_5845];
-        let size = core::mem::offset_of!(Self, end).saturate::<u32>();
+        let size = Self::SAVED_BYTES.saturate::<u32>();
         let mut state = Self::initial();
         state.save();
         state.xmm = xmm;
@@ -101,6 +103,14 @@ pub struct SavedState {
 }
 
 impl SavedState {
+    /// The vector state as a tracer reads it.
+    pub fn for_tracer(&self, xmm: [u128; 16]) -> VectorState {
+        let mut state = VectorState { xmm, ..self.vector };
+        state.header[0] |= SSE;
+        state.description[0] = enabled_parts().low_bits();
+        state
+    }
+
     pub fn initial() -> Self {
         Self { vector: VectorState::initial(), bases: Bases::default() }
     }
