@@ -76,3 +76,34 @@ def test_guest_ends_with_a_logger_that_has_crashed(docker, tools):
     os.kill(logger_of(docker, "a"), signal.SIGSYS)
     assert docker("wait", "a") == "137"
     assert docker.state("a")["Error"] == "its logger has crashed"
+
+
+def test_helpers_outlast_the_signals_that_stop_a_whole_service(site, docker, tools, tmp_path):
+    """The guest may still be writing, or may have to be killed."""
+    (tmp_path / "shared").mkdir()
+    own = ["-v", "own:/own:size=16M"]
+    devices = [*own, "-v", f"{tmp_path}/shared:/shared", "--network=server", "-p", "8007:7"]
+    script = "echo kept >/own/f; echo ready; read -r line; echo $line >>/own/f; echo $line; read -r line"
+    docker("create", "-i", "--name=a", *devices, tools, "dash", "-c", script)
+    attached = docker.start("start", "-ai", "a", stdin=subprocess.PIPE, before=site.host.enter)
+    attached.expect("ready")
+    workers = {"blkworker", "fileserver", "flusher", "solo5-netserver", "nabla-logger"}
+
+    def find():
+        with suppress(OSError):
+            found = {pid: status(pid) for pid in site.host.processes()}
+            if workers <= {it["Name"] for it in found.values() if it["Seccomp"] == "2"}:
+                return {pid: it["Name"] for pid, it in found.items()}
+
+    names = {*workers, *SUPERVISORS, "solo5-blkserver"}
+    helpers = {pid: name for pid, name in wait_until(find, "the helpers").items() if name in names}
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGTERM:
+        for pid in helpers:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+    os.write(attached.stdin.fileno(), b"later\n")
+    attached.expect("later")
+    assert [name for pid, name in helpers.items() if not is_alive(pid)] == []
+    docker("kill", "a")
+    assert docker("run", "--rm", *own, tools, "busybox", "cat", "/own/f").split() == ["kept", "later"]
+    wait_until(lambda: not any(map(is_alive, helpers)), "their end")

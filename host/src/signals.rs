@@ -12,6 +12,14 @@ pub fn set_ignored(signal: i32, is_ignored: bool) {
     unsafe { libc::signal(signal, if is_ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
 }
 
+/// For a helper that ends with its guest. These signals come to all of a service's or a session's processes at once, and
+/// the guest needs its helpers while it shuts down, and after it is killed.
+pub fn ignore_requests_to_stop() {
+    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM] {
+        set_ignored(signal, true);
+    }
+}
+
 /// Ask before blocking a signal that `nohup` may have ignored: once blocked, it arrives even so.
 pub fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeroes is a valid action, and the call only fills it in.

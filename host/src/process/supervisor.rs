@@ -69,12 +69,16 @@ pub fn was_killed(status: ExitStatus) -> bool {
 impl Supervisor {
     /// As [`Helper::fork`](super::Helper::fork), for a supervisor that waits to be needed before it runs its program.
     pub fn fork(&self, kept: &[RawFd], work: impl FnOnce() -> u8) -> io::Result<Pid> {
-        fork_named(self.name, kept, work)
+        fork_named(self.name, kept, || {
+            signals::ignore_requests_to_stop();
+            work()
+        })
     }
 
     /// Returns in each new worker, and in this process once a worker has ended that isn't to be replaced.
     pub fn run(&self, server: &mut impl Watch) -> io::Result<Role> {
         signals::set_ignored(libc::SIGCHLD, false);
+        signals::ignore_requests_to_stop();
         let worker_name = name()?;
         set_name(self.name)?;
         loop {

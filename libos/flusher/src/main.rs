@@ -68,10 +68,8 @@ fn main() -> ExitCode {
 
 fn serve() -> Result<ExitCode, Box<dyn Error>> {
     signals::reset_all();
-    // The first three come to all of a service's or a session's processes at once, and the guest may not end well.
-    for signal in [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGPIPE] {
-        signals::set_ignored(signal, true);
-    }
+    signals::ignore_requests_to_stop();
+    signals::set_ignored(libc::SIGPIPE, true);
     // SAFETY: nothing has been opened yet.
     let launcher = unsafe { process::inherit_channel() };
     let charge = Charge::receive(&launcher)?;

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 
 use nabla_host::channel::Channel;
 use nabla_host::helpers::LOGGER;
+use nabla_host::signals;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{SendFlags, send};
@@ -96,6 +97,7 @@ pub fn run(
     outputs: Vec<(Stream, File)>,
     clients: Vec<OwnedFd>,
 ) -> io::Result<()> {
+    signals::ignore_requests_to_stop();
     LOGGER.confine().map_err(io::Error::other)?;
     let log = Writer::new(file, Monitor { channel, deferred: VecDeque::new() });
     let clients = clients.into_iter().map(Client::new).collect();
