@@ -2,12 +2,15 @@
 
 import os
 import shutil
+import signal
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
-from framework.guest import BUILD, image
+from framework.guest import BUILD, image, wait_until
 from framework.images import nabla
+from framework.process import forks, is_alive, status
 
 
 @pytest.fixture
@@ -83,18 +86,61 @@ def change_constants(path):
         file.write(changed)
 
 
-@pytest.mark.parametrize("act", [change_constants, lambda path: os.truncate(path, 0)], ids=["change", "truncate"])
-@pytest.mark.parametrize("forks", ["fork", "no-fork"])
-def test_linux_guest_goes_on_seeing_the_image_that_it_started_with(guest, either_way, tmp_path, forks, act):
+def start_constant(guest, tmp_path, options):
+    """Returns a running guest, and its image's file."""
     home = {**os.environ, "SOLO5_NABLA_HOME": str(tmp_path)}
     assert nabla("build", "-t", "own", "--program", BUILD / "tests/linux/guest/constant", env=home).returncode == 0
-    options = [*either_way, *["--no-fork"] * (forks == "no-fork")]
     process = guest.launch([BUILD / "bin/solo5-nabla", "run", *options, "own"], env=home, stdin=subprocess.PIPE)
     process.expect("ready")
     (root,) = (tmp_path / "images").glob("own*")
     root.chmod(0o644)
+    return process, root
+
+
+@pytest.mark.parametrize("act", [change_constants, lambda path: os.truncate(path, 0)], ids=["change", "truncate"])
+@pytest.mark.parametrize("forking", ["fork", "no-fork"])
+def test_linux_guest_goes_on_seeing_the_image_that_it_started_with(guest, either_way, tmp_path, forking, act):
+    process, root = start_constant(guest, tmp_path, [*either_way, *["--no-fork"] * (forking == "no-fork")])
     assert root.read_bytes().count(bytes.fromhex("11 22 33 44")) >= 3
     act(root)
     result = process.finish()
-    lines = [",".join(["44332211"] * 5)] * (5 if forks == "fork" else 1)
+    lines = [",".join(["44332211"] * 5)] * (5 if forking == "fork" else 1)
     assert (result.status, result.stdout.split()) == (0, lines), result.stderr
+
+
+def opens_for_writing_at_once(path):
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    except BlockingIOError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("command", ["echo ready; read line", "(echo ready; read line); true"], ids=["alone", "forked"])
+def test_linux_guest_lets_the_lease_go_before_linux_takes_it(guest, tmp_path, command):
+    home = {**os.environ, "SOLO5_NABLA_HOME": str(tmp_path)}
+    assert nabla("build", "-t", "own", "--program", "/usr/bin/dash", env=home).returncode == 0
+    run = [BUILD / "bin/solo5-nabla", "run", "own", "dash", "-c", command]
+    process = guest.launch(run, env=home, stdin=subprocess.PIPE)
+    process.expect("ready")
+    (root,) = (tmp_path / "images").glob("own*")
+    root.chmod(0o644)
+    start = time.monotonic()
+    wait_until(lambda: opens_for_writing_at_once(root), "the lease's end")
+    assert time.monotonic() - start < int(Path("/proc/sys/fs/lease-break-time").read_text()) - 1
+    assert is_alive(process.pid)
+
+
+@pytest.mark.full
+def test_no_child_sees_a_written_image_while_the_first_process_is_stopped(guest, tmp_path):
+    process, root = start_constant(guest, tmp_path, [])
+    children = wait_until(lambda: len(found := forks(process.pid)) == 2 and found, "both children")
+    os.kill(process.pid, signal.SIGSTOP)
+    try:
+        wait_until(lambda: status(process.pid)["State"][0] == "T", "its stop")
+        change_constants(root)
+        assert not any(map(is_alive, children))
+    finally:
+        os.kill(process.pid, signal.SIGCONT)
+    result = process.finish()
+    assert (result.status, "couldn't be kept as it was" in result.stderr) == (137, True), result.stderr

@@ -238,7 +238,10 @@ def test_init_process_holds_none_of_the_guests_devices_or_streams(libos):
     assert not [it for it in mappings(init) if it.start <= hostile.heap < it.end or it.start == END]
     assert fork_by(hostile, lambda: hostile.hypercall(FORK)[0] == OK)
     wait_until(lambda: status(init)["Seccomp"] == "2", "its filter")
-    assert all("eventfd" in it or "pidfd" in it for it in descriptors(init).values())
+    held = descriptors(init)
+    # It has the lease on the image, which is a file that the guest can read too.
+    assert held.pop(2) == descriptors(hostile.pid)[3]
+    assert all("eventfd" in it or "pidfd" in it for it in held.values())
 
 
 @pytest.mark.parametrize("keys", KEYS)

@@ -16,7 +16,7 @@ static SLOT: AtomicU32 = AtomicU32::new(0);
 /// Private, so that a guest that never forks never touches the table.
 static HAS_FORKED: AtomicBool = AtomicBool::new(false);
 
-fn table() -> Option<&'static ProcessTable> {
+pub fn table() -> Option<&'static ProcessTable> {
     // SAFETY: it is null, or mapped for good.
     unsafe { (plan::get().fork.table as *const ProcessTable).as_ref() }
 }
@@ -143,8 +143,8 @@ pub fn lock_devices() -> DevicesLocked {
         if tries > 200 {
             let mut watches = watches(0);
             _ = syscall::poll(&mut watches, NAP);
-            check_init(watches[1]);
             lease::catch_up();
+            check_init(watches[1]);
         }
     }
     DevicesLocked(Some(table))

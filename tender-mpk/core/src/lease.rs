@@ -5,13 +5,12 @@
 //! then moves its mappings off the file, and lets go.
 
 use core::sync::atomic::Ordering::SeqCst;
-use core::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicU64};
 
-use solo5_abi::fork::EVENTFDS;
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
 use solo5_abi::nabla::clock::MONOTONIC;
 use tender_plan::LEASE_PAGE;
-use tender_plan::fork::FREE;
+use tender_plan::fork::{INIT_EVENTFD, LEASE_PATIENCE};
 
 use crate::arena::{self, PAGE, RIGHTS, Source};
 use crate::hypercall::{Outcome, Refusal};
@@ -19,8 +18,6 @@ use crate::memory::GuestRange;
 use crate::ranges::{Entry, Ranges, UNUSED};
 use crate::{fork, plan, syscall};
 
-/// In seconds. Linux lets the writer go on after 45, so by then the guest must have let go or ended.
-const PATIENCE: u64 = 30;
 /// Bytes are copied this many at a time, through two windows near the arena's end, which the library OS never uses.
 const PIECE: u64 = 16 << 20;
 const WINDOWS: [u64; 2] = [LEASE_PAGE - 3 * PIECE, LEASE_PAGE - 2 * PIECE];
@@ -85,7 +82,7 @@ fn now() -> u64 {
 }
 
 pub fn on_signal() {
-    _ = DEADLINE.compare_exchange(0, now() + PATIENCE, SeqCst, SeqCst);
+    _ = DEADLINE.compare_exchange(0, now() + LEASE_PATIENCE, SeqCst, SeqCst);
     catch_up();
 }
 
@@ -93,28 +90,23 @@ pub fn on_signal() {
 pub fn catch_up() {
     let is_wanted = DEADLINE.load(SeqCst) != 0 || fork::shared().is_some_and(|it| it.is_lease_wanted.load(SeqCst) != 0);
     if is_wanted && !IS_BUSY.swap(true, SeqCst) {
+        if fork::shared().is_some_and(|table| table.is_lease_overdue.load(SeqCst) != 0) {
+            end();
+        }
         release();
-        agree_on_release();
+        report_release();
         DEADLINE.store(0, SeqCst);
         IS_BUSY.store(false, SeqCst);
     }
 }
 
-/// The first process tells the others, and waits until they have all let go. One that is born meanwhile does so at once.
-fn agree_on_release() {
-    let Some(table) = fork::shared() else { return };
+/// The first process lets go first. The init process then wakes the others, and ends the guest if one takes too long.
+fn report_release() {
+    let Some(table) = fork::table() else { return };
     if fork::slot() != 0 {
         table.has_released[fork::slot() as usize].store(table.is_lease_wanted.load(SeqCst), SeqCst);
     } else if table.is_lease_wanted.swap(1, SeqCst) == 0 {
-        let holds = |(slot, released): (&AtomicI32, &AtomicU32)| slot.load(SeqCst) > FREE && released.load(SeqCst) == 0;
-        loop {
-            (0..EVENTFDS).for_each(fork::wake);
-            _ = syscall::poll(&mut [], 10_000_000);
-            if !table.slots.iter().zip(&table.has_released).any(holds) {
-                break;
-            }
-            check_time();
-        }
+        fork::wake(INIT_EVENTFD);
     }
 }
 

@@ -66,8 +66,8 @@ pub fn wait(mut nanoseconds: u64, ignored: u64, eventfds: u64) -> u64 {
 
     let mut ready = 0;
     if let [eventfd, init] = watches[all.len()..] {
-        fork::check_init(init);
         lease::catch_up();
+        fork::check_init(init);
         ready = if eventfd.happened != 0 { WOKEN } else { 0 };
     }
     for (handle, device) in devices() {

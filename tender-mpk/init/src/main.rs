@@ -2,11 +2,13 @@
 //!
 //! It ends with the guest's first process, and reports the deaths of the others, since a sealed process can't wait for
 //! them. The core forks it before the guest exists. That child sleeps, and becomes this program only at the guest's
-//! first fork, so most guests never pay for the exec. It believes nothing in the [`ProcessTable`].
+//! first fork or when its image is opened for writing, so most guests never pay for the exec. It believes nothing in
+//! the [`ProcessTable`].
 
 #![no_std]
 #![no_main]
 
+mod lease;
 mod syscall;
 
 use core::sync::atomic::AtomicU32;
@@ -20,6 +22,7 @@ use tender_plan::fork::{
     DEAD, FREE, INIT_EVENTFD, InitSettings, PARENT_DESCRIPTOR, ProcessTable, TABLE_DESCRIPTOR, TABLE_SIZE,
 };
 
+use crate::lease::Lease;
 use crate::syscall::Watch;
 
 /// While there are births, it looks at the slots this often, instead of being woken for each. In nanoseconds.
@@ -58,7 +61,8 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32) {
     // SAFETY: this runs once.
     let (known, watches) = unsafe { &mut *state };
     watches[..2].copy_from_slice(&[PARENT_DESCRIPTOR, own_eventfd].map(Watch::new));
-    let (mut births, mut used) = (0, 0);
+    let (mut births, mut used, mut lease) = (0, 0, Lease::inherit());
+    let wake_all = || (0..EVENTFDS).for_each(|eventfd| syscall::wake(settings.first_eventfd + eventfd));
     while watches[0].happened == 0 && table.is_ending.load(SeqCst) == 0 {
         table.init_is_awake.store(0, SeqCst);
         let mut is_busy = core::mem::replace(&mut births, table.births.load(SeqCst)) != births;
@@ -91,13 +95,25 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32) {
                 watched.close();
                 table.deaths.fetch_add(1, SeqCst);
                 slot.store(DEAD, SeqCst);
-                (0..EVENTFDS).for_each(|eventfd| syscall::wake(settings.first_eventfd + eventfd));
+                wake_all();
             }
+        }
+        lease = lease.next(table);
+        match lease {
+            Lease::Overdue => return table.is_lease_overdue.store(1, SeqCst),
+            Lease::Wanted(_) => {
+                is_busy = true;
+                wake_all();
+            }
+            Lease::Held | Lease::Gone => {}
         }
         if is_busy {
             table.init_is_awake.store(1, SeqCst);
         }
-        syscall::poll(&mut watches[..used + 2], is_busy.then_some(PERIOD));
+        syscall::poll(
+            &mut watches[..used + 2],
+            is_busy.then_some(PERIOD).or((lease == Lease::Held).then_some(lease::PERIOD)),
+        );
         if watches[1].happened != 0 {
             syscall::clear(own_eventfd);
         }

@@ -4,8 +4,8 @@ use core::arch::asm;
 use core::ffi::CStr;
 
 use linux_raw_sys::general::{
-    __NR_close, __NR_exit_group, __NR_mmap, __NR_pidfd_open, __NR_ppoll, __NR_prctl, __NR_read, __NR_seccomp,
-    __NR_write, MAP_SHARED,
+    __NR_clock_gettime, __NR_close, __NR_exit_group, __NR_fcntl, __NR_mmap, __NR_pidfd_open, __NR_ppoll, __NR_prctl,
+    __NR_read, __NR_seccomp, __NR_write, CLOCK_MONOTONIC, F_GETLEASE, MAP_SHARED,
 };
 use linux_raw_sys::prctl::PR_SET_NAME;
 
@@ -96,9 +96,23 @@ pub fn clear(eventfd: u32) {
     _ = unsafe { call(__NR_read, &[eventfd.into(), &raw mut count as u64, 8]) };
 }
 
-/// The timeout is below a second.
+/// While a writer waits, it is `F_UNLCK`.
+pub fn get_lease(descriptor: u32) -> Result<u64, u32> {
+    // SAFETY: it names no memory.
+    unsafe { call(__NR_fcntl, &[descriptor.into(), F_GETLEASE.into()]) }
+}
+
+/// Of the monotonic clock.
+pub fn seconds() -> u64 {
+    let mut time = [0u64; 2];
+    // SAFETY: it writes `time`.
+    _ = unsafe { call(__NR_clock_gettime, &[CLOCK_MONOTONIC.into(), time.as_mut_ptr() as u64]) };
+    time[0]
+}
+
 pub fn poll(watches: &mut [Watch], nanoseconds: Option<u64>) {
-    let mut timeout = nanoseconds.map(|nanoseconds| [0, nanoseconds]);
+    const SECOND: u64 = 1_000_000_000;
+    let mut timeout = nanoseconds.map(|nanoseconds| [nanoseconds / SECOND, nanoseconds % SECOND]);
     let timeout = timeout.as_mut().map_or(0, |timeout| timeout.as_mut_ptr() as u64);
     // SAFETY: it writes within `watches` and `timeout`.
     _ = unsafe { call(__NR_ppoll, &[watches.as_mut_ptr() as u64, watches.len() as u64, timeout]) };

@@ -11,7 +11,9 @@ use rustix::process::{Resource, Rlimit, getpid, getrlimit, setrlimit};
 use seccomp_policies::{INIT, Refusal, Subject};
 use solo5_abi::fork::MOST_PROCESSES;
 use tender_plan::ANY_RESULT;
-use tender_plan::fork::{INIT_EVENTFD, InitSettings, PARENT_DESCRIPTOR, TABLE_DESCRIPTOR, TABLE_SIZE};
+use tender_plan::fork::{
+    INIT_EVENTFD, InitSettings, LEASE_DESCRIPTOR, PARENT_DESCRIPTOR, TABLE_DESCRIPTOR, TABLE_SIZE,
+};
 
 use crate::plan::{PlanWriter, word};
 use crate::{Error, Installation, Options, exec, linux};
@@ -50,14 +52,20 @@ impl Forking {
     ///
     /// The caller has given up root, whom no limit on processes binds, and forks no more: its next child would be the
     /// namespace's process 1.
-    pub fn prepare(&self, writer: &mut PlanWriter, first: u32, table: u64) -> Result<bool, Error> {
+    pub fn prepare(
+        &self,
+        writer: &mut PlanWriter,
+        first: u32,
+        table: u64,
+        lease: Option<&File>,
+    ) -> Result<bool, Error> {
         writer.on_failure("can't prepare the guest to fork; raise the host's limit on processes, or add --no-fork");
         // The fork comes before the guest's memory is mapped, so it has next to nothing to copy.
         let mapping = std::mem::take(&mut writer.steps);
         let [table_file, own_pidfd, init_pidfd] = [1, 2, 3].map(|after| eventfds(first).end() + after);
         let outcome = enter_namespaces(self.processes.into());
         if outcome.is_ok() {
-            self.describe_init(writer, first, table_file, own_pidfd);
+            self.describe_init(writer, first, table_file, own_pidfd, lease);
         }
         // The caller may have left descriptors open, and Linux gives each new one the lowest free number.
         writer.close(first..=init_pidfd);
@@ -80,8 +88,8 @@ impl Forking {
         Ok(outcome.is_ok())
     }
 
-    /// The init process lets go of the guest's devices, sleeps until the guest forks, and only then runs its program.
-    fn describe_init(&self, writer: &mut PlanWriter, first: u32, table_file: u32, parent: u32) {
+    /// The init process lets go of the guest's devices, sleeps until the guest needs it, and only then runs its program.
+    fn describe_init(&self, writer: &mut PlanWriter, first: u32, table_file: u32, parent: u32, lease: Option<&File>) {
         const PROGRAM: u32 = linux::ROOT;
         writer.set_signal_mask(u64::MAX);
         writer.step(libc::SYS_prctl, &[word(libc::PR_SET_PDEATHSIG), word(libc::SIGKILL)], 0);
@@ -92,7 +100,13 @@ impl Forking {
         {
             writer.step(libc::SYS_dup3, &[from.into(), to.into(), word(flags)], to.into());
         }
-        for unneeded in [2..=2, linux::SHARED + 1..=first - 1, table_file..=u32::MAX] {
+        match lease.map(|file| file.as_raw_fd().unsigned_abs()) {
+            Some(lease) => {
+                writer.step(libc::SYS_dup3, &[lease.into(), LEASE_DESCRIPTOR.into()], LEASE_DESCRIPTOR.into())
+            }
+            None => writer.close(LEASE_DESCRIPTOR..=LEASE_DESCRIPTOR),
+        }
+        for unneeded in [linux::SHARED + 1..=first - 1, table_file..=u32::MAX] {
             writer.close(unneeded);
         }
         // The parent may have died before it could signal the child. Each word is a `struct pollfd`.

@@ -87,8 +87,9 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     options.apparmor_profile.as_deref().map(exec::set_apparmor_profile).transpose()?;
     core.become_its_user()?;
     let first_eventfd = devices.descriptors_end();
+    let lease = linux.as_ref().and_then(LinuxFiles::lease);
     let may_fork =
-        forking.as_ref().map_or(Ok(false), |it| it.prepare(&mut plan, first_eventfd, memory.process_table()))?;
+        forking.as_ref().map_or(Ok(false), |it| it.prepare(&mut plan, first_eventfd, memory.process_table(), lease))?;
     let rules = rules_for(options, keys, devices.subjects()?, may_fork.then_some(first_eventfd))?;
     core.exec(plan.finish(&rules.compile(Refusal::Trap)?, first_unused, signals)?, title)
 }

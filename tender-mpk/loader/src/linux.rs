@@ -95,6 +95,10 @@ impl LinuxFiles {
         same_file(&self.root_file, file)
     }
 
+    pub fn lease(&self) -> Option<&File> {
+        self.lease.as_ref()
+    }
+
     pub fn shared(&self) -> BorrowedFd<'_> {
         self.descriptors[1].as_fd()
     }

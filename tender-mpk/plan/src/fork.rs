@@ -14,9 +14,13 @@ pub const INIT_EVENTFD: u32 = EVENTFDS;
 pub const FREE: i32 = 0;
 pub const DEAD: i32 = -1;
 
-/// The init process starts with these descriptors: the table's file, and a pidfd of the guest's first process.
+/// The init process starts with these descriptors: the table's file, a pidfd of the guest's first process, and the
+/// open file that has the root image's lease, if there is one.
 pub const TABLE_DESCRIPTOR: u32 = 0;
 pub const PARENT_DESCRIPTOR: u32 = 1;
+pub const LEASE_DESCRIPTOR: u32 = 2;
+/// In seconds. Linux lets the image's writer go on after 45, so by then the guest must have let go or ended.
+pub const LEASE_PATIENCE: u64 = 30;
 /// In the table's file, the [`InitSettings`] come after this, where no guest can map them.
 pub const TABLE_SIZE: u64 = (size_of::<ProcessTable>() as u64).next_multiple_of(4096);
 
@@ -57,13 +61,14 @@ pub struct ProcessTable {
     pub deaths: AtomicU32,
     /// No slot above this has been used.
     pub highest: AtomicU32,
-    /// These five are flags. No integer is invalid, whatever a guest without keys writes here.
+    /// These six are flags. No integer is invalid, whatever a guest without keys writes here.
     pub init_is_awake: AtomicU32,
     pub is_ending: AtomicU32,
     pub lost_a_lock: AtomicU32,
     pub is_root_copied: AtomicU32,
     pub is_lease_wanted: AtomicU32,
+    pub is_lease_overdue: AtomicU32,
     pub slots: [AtomicI32; MOST_PROCESSES as usize],
-    /// For each slot, whether its process has let the lease go since then.
+    /// For each slot, whether its process has let the lease go since it was wanted.
     pub has_released: [AtomicU32; MOST_PROCESSES as usize],
 }
