@@ -19,13 +19,13 @@ pub const FOLDER: &str = "/proc/self/fd";
 const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 
 /// A path that names this file for as long as the descriptor is open, even if the file is replaced or removed.
-pub fn path(file: impl AsFd) -> PathBuf {
+pub fn path(file: &impl AsFd) -> PathBuf {
     format!("{FOLDER}/{}", file.as_fd().as_raw_fd()).into()
 }
 
 /// Opens the same file anew. Unlike a duplicate, the result has flags, an offset and locks of its own.
 pub fn reopen(file: impl AsFd, flags: OFlags) -> io::Result<OwnedFd> {
-    Ok(rustix::fs::open(path(file.as_fd()), flags | OFlags::CLOEXEC, Mode::empty())?)
+    Ok(rustix::fs::open(path(&file), flags | OFlags::CLOEXEC, Mode::empty())?)
 }
 
 /// Opens a pipe or a pseudo-terminal anew, for writes that don't wait. `None` for anything else, or for another user's.

@@ -18,7 +18,7 @@ pub struct GuestMemory {
 impl GuestMemory {
     /// Opens it anew, only for reading, and without the locks of `memory`.
     pub fn open(memory: BorrowedFd, most_bytes: u64) -> io::Result<Self> {
-        File::open(descriptors::path(memory)).map(|file| Self { file, most_bytes })
+        File::open(descriptors::path(&memory)).map(|file| Self { file, most_bytes })
     }
 
     pub fn send(&self, helper: &Channel) -> io::Result<()> {

@@ -88,7 +88,7 @@ fn make(folder: &Path, place: &Path, mut original: &File, size: u64) -> io::Resu
     copy.set_modified(started)?;
     copy.sync_all()?;
     fs::create_dir_all(place.parent().unwrap_or(folder))?;
-    match linkat(CWD, nabla_host::descriptors::path(copy), CWD, place, AtFlags::SYMLINK_FOLLOW) {
+    match linkat(CWD, nabla_host::descriptors::path(&copy), CWD, place, AtFlags::SYMLINK_FOLLOW) {
         Ok(()) | Err(rustix::io::Errno::EXIST) => Ok(()),
         Err(error) => Err(error.into()),
     }
