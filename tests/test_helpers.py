@@ -15,6 +15,8 @@ HELPERS, SUPERVISORS = (set(re.findall(rf'{kind} {{\s*name: c"(.*?)"', TABLE)) f
 UNCONFINED = {*SUPERVISORS, "nabla-monitor", "solo5-blkserver"}
 # It belongs to the core, and installs its filter at the guest's first fork.
 INIT = "solo5-init"
+# It has ended when the guest starts, so test_image_volumes.py traces it.
+FILLER = "nabla-filler"
 ECHO = ["dash", "-c", "echo ready; while read -r line; do echo $line; done"]
 
 
@@ -37,7 +39,7 @@ def test_every_helper_is_confined_while_it_serves(site, docker, tools, blkserver
         with suppress(OSError):
             found = [status(pid) for pid in [engines_exec, *site.host.processes()]]
             confined, others = ({it["Name"] for it in found if (it["Seccomp"] == "2") == so} for so in (True, False))
-            return confined >= HELPERS and others - {INIT} <= UNCONFINED
+            return confined >= HELPERS - {FILLER} and others - {INIT} <= UNCONFINED
 
     assert len(HELPERS) == TABLE.count(": Helper =")
     wait_until(are_all_confined, "every helper's filter")

@@ -117,14 +117,6 @@ def test_a_compressed_archive_loads_from_a_pipe(compress):
     assert result.stdout == b"Loaded image: app:latest\n", result.stderr
 
 
-@pytest.mark.parametrize("command", ["run", "create"])
-def test_data_that_no_volume_keeps_is_named(command, tmp_path):
-    succeed("load", layout_of(base(), Cmd=["busybox", "true"], Volumes={"/data": {}, "/kept/logs/": {}}))
-    words = [BIN / "solo5-nabla", command, "-v", f"{tmp_path}:/kept", "app"]
-    said = subprocess.run(words, capture_output=True, text=True, check=True).stderr
-    assert "keeps data in /data, which ends with the guest; add -v NAME:/data\n" in said and "/kept" not in said
-
-
 def test_attributes_arrive(home):
     succeed("load", layout_of(tar(entry("a", b"data", pax_headers={"SCHILY.xattr.user.note": "one\ntwo"}))))
     assert b"\4\1\7\0noteone\ntwo" in (home / "images/app:latest.image").read_bytes()

@@ -35,6 +35,9 @@ pub static FLUSHER: Helper = Helper { name: c"flusher", policy: &policy::FLUSHER
 pub static FLUSH_SUPERVISOR: Supervisor =
     Supervisor { name: c"flushsupervisor", shares_descriptors: false, replaces_crashed: false };
 
+/// Copies an image's files into an empty volume. It has ended before the guest starts.
+pub static VOLUME_FILLER: Helper = Helper { name: c"nabla-filler", policy: &policy::VOLUME_FILLER };
+
 /// Owns the host's sockets for a guest.
 pub static NETWORK_WORKER: Helper = Helper { name: c"solo5-netserver", policy: &policy::NETSERVER };
 

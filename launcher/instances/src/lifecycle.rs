@@ -136,7 +136,15 @@ pub fn kill(instance: &Instance, signal: i32) -> Result<(), Error> {
     guest.signal(signal).map_err(instance.cannot("signal"))
 }
 
-pub fn remove(store: &Store, instance: &Instance, force: bool) -> Result<(), Error> {
+#[derive(Clone, Copy, Default)]
+pub struct Removal {
+    /// A guest that is running is killed.
+    pub force: bool,
+    /// Its anonymous volumes go too.
+    pub volumes: bool,
+}
+
+pub fn remove(store: &Store, instance: &Instance, Removal { force, volumes }: Removal) -> Result<(), Error> {
     let began = Instant::now();
     while store.has(instance) {
         if force {
@@ -145,7 +153,7 @@ pub fn remove(store: &Store, instance: &Instance, force: bool) -> Result<(), Err
             return Err(Error::Running(instance.name.clone()));
         }
         match instance.try_lock() {
-            Ok(Some(_held)) => return store.remove(instance).map_err(instance.cannot("remove")),
+            Ok(Some(_held)) => return store.remove(instance, volumes).map_err(instance.cannot("remove")),
             Err(cause) if store.has(instance) => return Err(instance.cannot("remove")(cause)),
             _ => thread::sleep(POLL_INTERVAL),
         }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use nabla_spec::VolumeName;
 use rustix::rand::{GetRandomFlags, getrandom};
 
 const MOODS: [&str; 16] = [
@@ -17,6 +18,12 @@ pub fn new_id() -> io::Result<String> {
     let mut bytes = [0; 32];
     getrandom(&mut bytes, GetRandomFlags::empty())?;
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())
+}
+
+pub fn new_volume_name() -> io::Result<VolumeName> {
+    let mut bytes = [0; _];
+    getrandom(&mut bytes, GetRandomFlags::empty())?;
+    Ok(VolumeName::anonymous(bytes))
 }
 
 pub fn invent(id: &str, is_free: impl Fn(&str) -> bool) -> String {

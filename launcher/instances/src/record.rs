@@ -88,7 +88,7 @@ impl Record {
 
     /// Those of its volumes that are files in the home.
     pub fn volume_files(&self) -> impl Iterator<Item = &VolumeName> {
-        let without_server = self.guest.iter().filter(|guest| guest.storage_server.is_none());
-        without_server.flat_map(GuestSpec::mounts).filter_map(Mount::volume)
+        let has_server = self.guest.as_ref().is_some_and(|guest| guest.storage_server.is_some());
+        self.mounts().iter().filter_map(if has_server { Mount::anonymous_volume } else { Mount::volume })
     }
 }

@@ -11,6 +11,7 @@ use nabla_host::process;
 use nabla_runtime::Guest;
 use nabla_spec::instance::restart::Policy;
 use nabla_spec::instance::signal;
+use nabla_spec::{GuestSpec, MountSource, Program};
 use nabla_streams::terminal::Size;
 use rustix::fs::{FileType, fstat, makedev};
 use rustix::stdio::{dup2_stderr, dup2_stdin, stderr, stdin, stdout};
@@ -69,7 +70,8 @@ impl NewInstance {
         if record.auto_remove && record.restart != Policy::No {
             return Err(Error::RemoveAndRestart);
         }
-        let (spec, image) = options.into_spec(shell)?;
+        let (mut spec, image) = options.into_spec(shell)?;
+        name_anonymous_volumes(&mut spec)?;
         let config = image.as_ref().map(|image| &image.config);
         record.labels = config.iter().flat_map(|it| it.labels.clone()).chain(wanted.labels).collect();
         let images_signal = || signal::parse(config?.stop_signal.as_deref()?);
@@ -84,9 +86,10 @@ impl NewInstance {
 
     /// Stores it with its volumes, for a later start.
     pub fn create(mut self) -> Result<Instance, Error> {
-        self.guest.make_mounts()?;
+        let store = Store::new()?;
         self.record.has_volumes = true;
-        self.store(&Store::new()?)
+        let instance = self.guest.make_mounts().map_err(Error::from).and_then(|()| self.store(&store));
+        instance.inspect_err(|_| _ = store.remove_anonymous_volumes(&self.record))
     }
 
     /// It may never return, as this process can become the guest.
@@ -128,6 +131,17 @@ impl NewInstance {
         let instance = store.create(self.name.as_deref(), &self.record, self.image.as_ref());
         instance.inspect_err(|_| _ = self.id_file.as_ref().map(fs::remove_file))
     }
+}
+
+/// With names, they outlast each run of the guest.
+fn name_anonymous_volumes(spec: &mut GuestSpec) -> Result<(), Error> {
+    let Program::Linux(linux) = &mut spec.program else { return Ok(()) };
+    for mount in &mut linux.mounts {
+        if let MountSource::Anonymous { name, .. } = &mut mount.source {
+            *name = Some(names::new_volume_name().map_err(cannot("make", "a volume's name"))?);
+        }
+    }
+    Ok(())
 }
 
 /// Whether output may reach it just after the command has ended. The reader of a file can't wait for that, and a write

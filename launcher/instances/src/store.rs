@@ -7,7 +7,9 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use nabla_home::{self as home, cannot};
+use nabla_spec::Mount;
 use nabla_spec::instance::is_name;
+use nabla_volume::files::{self, Use};
 use rustix::fs::{FlockOperation, flock};
 
 use crate::instance::{Instance, LOCK};
@@ -58,7 +60,7 @@ impl Store {
     fn look_at(&self, instance: Instance) -> Option<(Instance, State)> {
         let state = instance.state();
         if state.phase == Phase::Exited && instance.is_disposable() {
-            _ = instance.try_lock().map(|lock| lock.map(|_held| self.remove(&instance)));
+            _ = instance.try_lock().map(|lock| lock.map(|_held| self.remove(&instance, true)));
         }
         self.has(&instance).then_some((instance, state))
     }
@@ -130,8 +132,25 @@ impl Store {
         Ok(finish().inspect_err(|_| _ = self.clear_work()).map_err(cannot("make", &path))?)
     }
 
-    /// The caller holds the instance's lock.
-    pub fn remove(&self, instance: &Instance) -> io::Result<()> {
+    /// As in Docker, one that another instance or guest has by its name stays.
+    pub(crate) fn remove_anonymous_volumes(&self, record: &Record) -> Result<(), Error> {
+        let mut volumes: Vec<_> = record.mounts().iter().filter_map(Mount::anonymous_volume).collect();
+        if volumes.is_empty() {
+            return Ok(());
+        }
+        for other in self.names()?.iter().filter_map(|name| self.open(name)).filter(|it| it.record.id != record.id) {
+            volumes.retain(|name| other.record.volume_files().all(|it| it != *name));
+        }
+        volumes.retain(|name| matches!(files::current_use(name), Ok(Use::Free | Use::SlowServer)));
+        Ok(volumes.into_iter().try_for_each(files::remove).map_err(nabla_runtime::Error::from)?)
+    }
+
+    /// The caller holds the instance's lock. With `--rm`, its anonymous volumes always go too.
+    pub fn remove(&self, instance: &Instance, with_volumes: bool) -> io::Result<()> {
+        // They go first, so that whoever finishes for a killed command still finds them.
+        if (with_volumes || instance.record.auto_remove) && self.has(instance) {
+            self.remove_anonymous_volumes(&instance.record).map_err(|error| io::Error::other(error.to_string()))?;
+        }
         let _turn = self.lock()?;
         if self.has(instance) {
             fs::rename(self.path.join(&instance.name), self.path.join(WORK))?;

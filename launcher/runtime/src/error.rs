@@ -15,6 +15,8 @@ use crate::seccomp;
 pub enum Error {
     #[error("can't read the image {name}: {cause}")]
     ReadImage { name: Name, cause: io::Error },
+    #[error("can't read the image: {0}")]
+    ReadRoot(io::Error),
     #[error("the image {0} no longer holds a unikernel; run it anew")]
     NoUnikernel(Name),
     #[error("can't use the seccomp profile: {0}")]

@@ -7,6 +7,7 @@ mod error;
 mod linux;
 mod mounts;
 mod network;
+mod root;
 pub mod seccomp;
 mod source;
 mod unikernel;
@@ -117,12 +118,12 @@ impl Guest {
     }
 
     /// Makes the volumes and the host's folders that don't exist yet. [`Guest::start`] does so too.
-    pub fn make_mounts(&self) -> Result<(), Error> {
-        self.mounts.make_new()
+    pub fn make_mounts(&mut self) -> Result<(), Error> {
+        self.library_os.as_ref().map_or(Ok(()), |it| self.mounts.make_new(&it.root))
     }
 
     /// For a guest that has had its volumes before, and must not get an empty one in place of its data.
-    pub fn require_volumes(&self) -> Result<(), Error> {
+    pub fn require_volumes(&mut self) -> Result<(), Error> {
         self.mounts.require_volumes()
     }
 
@@ -139,6 +140,7 @@ impl Guest {
             self.mounts.read_copies(&mut library_os.launch.mounts)?;
         }
 
+        self.options.blocks.extend(self.mounts.blocks());
         self.options.empty_root = start.empty_root;
         self.options.apparmor_profile = start.apparmor_profile.map(Into::into);
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec));
@@ -153,6 +155,7 @@ impl Guest {
     /// The rules that [`Guest::start`] would install.
     pub fn rules(mut self) -> Result<Rules, Error> {
         self.options.nets.extend(self.connector.as_ref().map(Connector::future_device));
+        self.options.blocks.extend(self.mounts.blocks());
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, None));
         tender_loader::rules(&self.options).map_err(|error| self.files.explain(error))
     }

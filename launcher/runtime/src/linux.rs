@@ -17,7 +17,7 @@ pub struct LibraryOs {
     pub launch: Launch,
     /// The most that it may have at once.
     pub processes: u32,
-    root: PathBuf,
+    pub root: PathBuf,
 }
 
 impl LibraryOs {
@@ -66,7 +66,6 @@ impl LibraryOs {
             add_file(&mut launch, "/etc/hostname", format!("{}\n", spec.host_name));
         }
         options.image = files.call(Installation::find()?.part("libos.nabla"), "the guest".into());
-        options.blocks = mounts.blocks();
         Ok(Self { launch, processes: spec.pids_limit.unwrap_or(MOST_PROCESSES), root })
     }
 

@@ -5,15 +5,18 @@ use std::io::{ErrorKind, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use blk_client::Device;
+use blk_client::{Device, Source};
 use libos_launch::MountKind;
 use nabla_home::cannot;
+use nabla_host::descriptors;
 use nabla_host::text::Shown;
 use nabla_spec::{Linux, Mount, MountSource};
-use nabla_volume::{Owner, Volume};
+use nabla_volume::files::make_temporary;
+use nabla_volume::{NewVolume, Owner, Volume};
 use tender_loader::{BlockOptions, Folders, Share};
 
 use crate::Error;
+use crate::root::Root;
 
 pub const MAX_VOLUMES: usize = 16;
 pub const MAX_FOLDERS: u32 = 256;
@@ -33,10 +36,31 @@ pub struct Mounts {
 }
 
 struct Attached {
-    volume: Volume,
+    backing: Backing,
     device: String,
+    target: PathBuf,
     read_only: bool,
     size: Option<u64>,
+    copies_image: bool,
+}
+
+enum Backing {
+    Named(Volume),
+    /// A file without a name, once it has been made.
+    Temporary(Option<File>),
+}
+
+impl Attached {
+    fn volume(&self) -> Option<&Volume> {
+        if let Backing::Named(volume) = &self.backing { Some(volume) } else { None }
+    }
+
+    fn source(&self) -> Source {
+        match &self.backing {
+            Backing::Named(volume) => volume.source(),
+            Backing::Temporary(file) => Source::File(file.as_ref().map(descriptors::path).unwrap_or_default()),
+        }
+    }
 }
 
 impl Mounts {
@@ -49,20 +73,11 @@ impl Mounts {
     }
 
     fn add(&mut self, mount: &Mount, server: Option<&Path>) -> Result<(), Error> {
-        let &Mount { ref source, ref target, read_only, flags } = mount;
+        let &Mount { ref source, ref target, read_only, flags, .. } = mount;
         let in_memory = |kind| (kind, String::new(), "tmpfs".into());
         let (kind, device, volume) = match source {
-            MountSource::Volume { name, size } => {
-                if self.volumes.len() == MAX_VOLUMES {
-                    return Err(Error::TooManyVolumes);
-                }
-                if self.volumes.iter().any(|other| other.volume.name() == name) {
-                    return Err(Error::VolumeTwice(name.clone()));
-                }
-                let (volume, device) = (Volume::locate(name, server)?, format!("volume{}", self.volumes.len()));
-                self.volumes.push(Attached { volume, device: device.clone(), read_only, size: *size });
-                (MountKind::Volume, device, name.to_string())
-            }
+            MountSource::Volume { size, .. } => self.add_volume(mount, *size, server)?,
+            MountSource::Anonymous { size, .. } => self.add_volume(mount, *size, None)?,
             MountSource::Bind(path) => {
                 let share = u32::try_from(self.shares.len()).ok().filter(|share| *share < MAX_FOLDERS);
                 self.shares.push(Share { path: path.absolute().into(), read_only });
@@ -84,6 +99,29 @@ impl Mounts {
         Ok(())
     }
 
+    /// Returns its kind, its device, and what messages call it.
+    fn add_volume(
+        &mut self,
+        mount: &Mount,
+        size: Option<u64>,
+        server: Option<&Path>,
+    ) -> Result<(MountKind, String, String), Error> {
+        if self.volumes.len() == MAX_VOLUMES {
+            return Err(Error::TooManyVolumes);
+        }
+        let (&Mount { read_only, copies_image, .. }, target) = (mount, mount.target.as_path());
+        let (backing, label) = match mount.volume() {
+            Some(name) if self.volumes.iter().filter_map(Attached::volume).any(|other| other.name() == name) => {
+                return Err(Error::VolumeTwice(name.clone()));
+            }
+            Some(name) => (Backing::Named(Volume::locate(name, server)?), name.to_string()),
+            None => (Backing::Temporary(None), Shown(target).to_string()),
+        };
+        let (device, target) = (format!("volume{}", self.volumes.len()), target.into());
+        self.volumes.push(Attached { backing, device: device.clone(), target, read_only, size, copies_image });
+        Ok((MountKind::Volume, device, label))
+    }
+
     /// `mounts` is the library OS's copy of [`Mounts::in_order`].
     pub fn read_copies(&mut self, mounts: &mut [libos_launch::Mount]) -> Result<(), Error> {
         for (place, path, mut file) in self.copies.drain(..) {
@@ -96,7 +134,7 @@ impl Mounts {
 
     pub fn blocks(&self) -> Vec<BlockOptions> {
         let block = |it: &Attached| {
-            let (name, source, read_only) = (it.device.clone(), it.volume.source(), it.read_only);
+            let (name, source, read_only) = (it.device.clone(), it.source(), it.read_only);
             BlockOptions {
                 device: Device { name, source, sector_size: None, read_only, uncached: false },
                 direct: false,
@@ -110,13 +148,26 @@ impl Mounts {
         (!self.shares.is_empty()).then(|| Folders { owner, shares: self.shares.clone() })
     }
 
-    pub fn require_volumes(&self) -> Result<(), Error> {
-        Ok(self.volumes.iter().try_for_each(|it| it.volume.require_existing())?)
+    /// As in Docker, one that its guest has emptied stays empty.
+    pub fn require_volumes(&mut self) -> Result<(), Error> {
+        self.volumes.iter_mut().for_each(|it| it.copies_image = false);
+        Ok(self.volumes.iter().filter_map(Attached::volume).try_for_each(Volume::require_existing)?)
     }
 
-    pub fn make_new(&self) -> Result<(), Error> {
+    /// `root` is the image's file.
+    pub fn make_new(&mut self, root: &Path) -> Result<(), Error> {
         self.shares.iter().try_for_each(|share| make_folder_if_missing(&share.path))?;
-        Ok(self.volumes.iter().try_for_each(|it| it.volume.make_if_new(it.size, self.owner))?)
+        let needs_root = self.volumes.iter().any(|it| it.copies_image);
+        let root = needs_root.then(|| Root::open(root)).transpose().map_err(Error::ReadRoot)?;
+        for it in &mut self.volumes {
+            let contents = root.as_ref().filter(|_| it.copies_image).and_then(|root| root.folder(&it.target));
+            let new = NewVolume { size: it.size, owner: self.owner, contents };
+            match &mut it.backing {
+                Backing::Named(volume) => volume.make_if_new(&new)?,
+                Backing::Temporary(file) => *file = Some(make_temporary(&new, &Shown(&it.target).to_string())?),
+            }
+        }
+        Ok(())
     }
 
     /// The loader's advice would name a device, which the user has never seen.
@@ -124,7 +175,7 @@ impl Mounts {
         let tender_loader::Error::Block(blk_client::Error::InUseByGuest { holder, device, .. }) = error else {
             return None;
         };
-        let volume = self.volumes.iter().find(|it| it.device == *device)?.volume.name().clone();
+        let volume = self.volumes.iter().find(|it| it.device == *device)?.volume()?.name().clone();
         Some(Error::VolumeInUse { volume, holder: holder.to_string() })
     }
 }

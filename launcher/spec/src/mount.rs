@@ -22,6 +22,9 @@ pub struct Mount {
     pub read_only: bool,
     #[serde(with = "stored::MountFlagsFields")]
     pub flags: MountFlags,
+    /// A volume that is empty gets the files, owner and mode of the image's folder.
+    #[serde(default)]
+    pub copies_image: bool,
 }
 
 /// A new kind of mount starts here, and `nabla-runtime`'s `mounts` gives it its devices.
@@ -31,6 +34,12 @@ pub enum MountSource {
     /// An ext4 volume. `size` is for one that has to be made.
     Volume {
         name: VolumeName,
+        size: Option<u64>,
+    },
+    /// A new volume of the guest's own, which is always a file in the home. An instance gives it a random name. Without
+    /// one, it ends with the guest.
+    Anonymous {
+        name: Option<VolumeName>,
         size: Option<u64>,
     },
     /// A folder or a single file of the host.
@@ -71,6 +80,17 @@ impl TryFrom<String> for VolumeName {
 }
 
 impl VolumeName {
+    /// An anonymous volume's name has this many hexadecimal digits.
+    const RANDOM_DIGITS: usize = 48;
+
+    pub fn anonymous(random: [u8; Self::RANDOM_DIGITS / 2]) -> Self {
+        Self(random.iter().map(|byte| format!("{byte:02x}")).collect())
+    }
+
+    pub fn is_anonymous(&self) -> bool {
+        self.0.len() == Self::RANDOM_DIGITS && self.0.bytes().all(|it| it.is_ascii_hexdigit())
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }
@@ -85,7 +105,8 @@ impl fmt::Display for VolumeName {
 impl Mount {
     /// Writable, and without flags.
     pub fn new(source: MountSource, target: &Path) -> Self {
-        Self { source, target: Bytes::new(target), read_only: false, flags: MountFlags::default() }
+        let copies_image = matches!(source, MountSource::Volume { .. } | MountSource::Anonymous { .. });
+        Self { source, target: Bytes::new(target), read_only: false, flags: MountFlags::default(), copies_image }
     }
 
     /// Reads the options as `--tmpfs` and the OCI runtime specification give them. Of those that conflict, the last
@@ -118,7 +139,11 @@ impl Mount {
     }
 
     pub fn volume(&self) -> Option<&VolumeName> {
-        if let MountSource::Volume { name, .. } = &self.source { Some(name) } else { None }
+        if let MountSource::Volume { name, .. } = &self.source { Some(name) } else { self.anonymous_volume() }
+    }
+
+    pub fn anonymous_volume(&self) -> Option<&VolumeName> {
+        if let MountSource::Anonymous { name, .. } = &self.source { name.as_ref() } else { None }
     }
 
     pub fn host_path(&self) -> Option<&HostPath> {

@@ -22,6 +22,9 @@ pub enum Error {
     OtherData(String),
     #[error("can't prepare the volume '{name}': {cause}")]
     Prepare { name: String, cause: io::Error },
+    /// `why` is the helper's answer.
+    #[error("can't copy the image's files to the volume '{name}': {}", Shown(why))]
+    Fill { name: String, why: String },
     #[error("mke2fs is missing; install the package e2fsprogs")]
     NoMke2fs,
     /// On a full disk, mke2fs's own message had no room either.

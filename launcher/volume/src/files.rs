@@ -11,7 +11,8 @@ use blk_client::lock::{Holder, Range};
 use nabla_home::{Scratch, cannot};
 use nabla_spec::VolumeName;
 
-use crate::{Error, Owner, ext4};
+use crate::fill::fill_if_empty;
+use crate::{Error, ImageFolder, NewVolume, ext4};
 
 const FOLDER: &str = "volumes";
 const SUFFIX: &str = ".ext4";
@@ -64,18 +65,40 @@ pub fn remove(name: &VolumeName) -> Result<(), Error> {
     Ok(fs::remove_file(&path).map_err(cannot("remove", &path))?)
 }
 
-pub(crate) fn make_if_new(path: &Path, size: Option<u64>, owner: Owner) -> Result<(), Error> {
+/// A volume without a name, which lasts only while it is open. `purpose` is for messages.
+pub fn make_temporary(new: &NewVolume, purpose: &str) -> Result<File, Error> {
+    let scratch = Scratch::new(FOLDER)?;
+    let (path, file) = ext4::new_file(&scratch)?;
+    fs::remove_file(&path).map_err(cannot("remove", &path))?;
+    ext4::make(&file, new.size.unwrap_or(DEFAULT_SIZE), new, purpose, &scratch)?;
+    Ok(file)
+}
+
+/// One that a guest has, or that we may not write, is left as it is.
+fn fill_existing(name: &VolumeName, path: &Path, folder: ImageFolder) -> Result<(), Error> {
+    let (Use::Free, Ok(file)) = (current_use(name)?, File::options().read(true).write(true).open(path)) else {
+        return Ok(());
+    };
+    let is_ours = Range::disk(false).try_lock(&file).map_err(cannot("lock", path))?;
+    if is_ours { fill_if_empty(&file, folder, name.as_str()) } else { Ok(()) }
+}
+
+pub(crate) fn make_if_new(name: &VolumeName, path: &Path, new: &NewVolume) -> Result<(), Error> {
     let mut start = [0; ext4::BLOCK];
     match File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)) {
-        Ok(()) if ext4::starts(&start) => return Ok(()),
+        Ok(()) if ext4::starts(&start) => {
+            let contents = new.contents.filter(|_| ext4::may_be_empty(&start));
+            return contents.map_or(Ok(()), |folder| fill_existing(name, path, folder));
+        }
         Err(cause) if cause.kind() == ErrorKind::NotFound => {}
         Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => return Err(cannot("read", path)(cause).into()),
         _ => return Err(Error::NotExt4(path.into())),
     }
     let scratch = Scratch::new(FOLDER)?;
-    let new = ext4::make(&scratch, size.unwrap_or(DEFAULT_SIZE), owner)?;
+    let (made, file) = ext4::new_file(&scratch)?;
+    ext4::make(&file, new.size.unwrap_or(DEFAULT_SIZE), new, name.as_str(), &scratch)?;
     // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.
-    match fs::hard_link(new, path).and_then(|()| nabla_home::sync_folder_of(path)) {
+    match fs::hard_link(made, path).and_then(|()| nabla_home::sync_folder_of(path)) {
         Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cannot("make", path)(cause).into()),
         _ => Ok(()),
     }

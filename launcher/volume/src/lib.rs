@@ -1,14 +1,17 @@
 //! ext4 volumes: each is a sparse file in the home, or a volume of the shared storage server.
 
+mod device;
 mod error;
 mod ext4;
 pub mod files;
+mod fill;
 mod shared;
 
 use std::path::{Path, PathBuf};
 
 use blk_client::Source;
 pub use error::Error;
+pub use fill::ImageFolder;
 use nabla_home::cannot;
 use nabla_spec::VolumeName;
 
@@ -22,6 +25,15 @@ enum Place {
     File(PathBuf),
     /// The shared server's socket.
     Server(PathBuf),
+}
+
+/// What a volume is made with.
+#[derive(Clone, Copy, Default)]
+pub struct NewVolume<'a> {
+    pub size: Option<u64>,
+    pub owner: Owner,
+    /// Its owner replaces the other.
+    pub contents: Option<ImageFolder<'a>>,
 }
 
 /// Whose a new volume's top folder is.
@@ -53,11 +65,11 @@ impl Volume {
         }
     }
 
-    /// One that exists is left as it is.
-    pub fn make_if_new(&self, size: Option<u64>, owner: Owner) -> Result<(), Error> {
+    /// A file that exists gets the contents if it is empty, and is otherwise left as it is.
+    pub fn make_if_new(&self, new: &NewVolume) -> Result<(), Error> {
         match &self.place {
-            Place::File(path) => files::make_if_new(path, size, owner),
-            Place::Server(socket) => shared::make_if_new(socket, self.name.as_str(), size, owner),
+            Place::File(path) => files::make_if_new(&self.name, path, new),
+            Place::Server(socket) => shared::make_if_new(socket, self.name.as_str(), new),
         }
     }
 

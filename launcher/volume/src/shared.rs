@@ -14,7 +14,7 @@ use nabla_spec::size::MIN_VOLUME;
 use rustix::fs::{SeekFrom, seek};
 
 use crate::ext4::{self, BLOCK};
-use crate::{Error, Owner};
+use crate::{Error, NewVolume};
 
 /// The server sets a volume's whole size aside.
 const DEFAULT_SIZE: u64 = 1 << 30;
@@ -22,10 +22,10 @@ const CHUNK: usize = 1 << 20;
 /// Stands first on a volume until its formatting is complete, so that one cut short is known to hold nothing.
 const UNFINISHED: &[u8] = b"solo5-nabla has not finished formatting this volume\n";
 
-pub fn make_if_new(socket: &Path, name: &str, size: Option<u64>, owner: Owner) -> Result<(), Error> {
+pub fn make_if_new(socket: &Path, name: &str, new: &NewVolume) -> Result<(), Error> {
     let failed = |cause: io::Error| Error::Prepare { name: name.into(), cause };
     if !exists(socket, name)? {
-        create(socket, name, size.unwrap_or(DEFAULT_SIZE))?;
+        create(socket, name, new.size.unwrap_or(DEFAULT_SIZE))?;
     }
     if ext4::starts(&Disk::attach(socket, name, true)?.first_block().map_err(failed)?) {
         return Ok(());
@@ -42,8 +42,9 @@ pub fn make_if_new(socket: &Path, name: &str, size: Option<u64>, owner: Owner) -
         return Err(Error::OtherData(name.into()));
     }
     let scratch = Scratch::new("volumes")?;
-    let new = ext4::make(&scratch, disk.size, owner)?;
-    File::open(new).and_then(|new| disk.fill_from(&new)).map_err(failed)
+    let (_, file) = ext4::new_file(&scratch)?;
+    ext4::make(&file, disk.size, new, name, &scratch)?;
+    disk.fill_from(&file).map_err(failed)
 }
 
 pub fn exists(socket: &Path, name: &str) -> Result<bool, Error> {

@@ -3,7 +3,7 @@
 use clap::{ArgAction, Args};
 use nabla_host::text::Shown;
 use nabla_instances::attach::{self, Session};
-use nabla_instances::lifecycle::{self, Stopping};
+use nabla_instances::lifecycle::{self, Removal, Stopping};
 use nabla_instances::store::Store;
 use nabla_spec::instance::signal;
 
@@ -149,7 +149,7 @@ pub struct Remove {
     /// Kill those that are running, and pass over those that don't exist
     #[arg(short, long)]
     force: bool,
-    /// Changes nothing, since all volumes have names, and those are kept
+    /// Also remove their anonymous volumes
     #[arg(short, long)]
     volumes: bool,
     #[arg(value_name = "INSTANCE", required = true)]
@@ -161,7 +161,7 @@ impl Remove {
         Ok(for_each(&self.instances, |word| match store.find(word) {
             Err(nabla_instances::Error::NoSuchInstance { .. }) if self.force => Ok(()),
             instance => {
-                lifecycle::remove(store, &instance?, self.force)?;
+                lifecycle::remove(store, &instance?, Removal { force: self.force, volumes: self.volumes })?;
                 print_line(word)
             }
         }))
@@ -186,7 +186,7 @@ impl Prune {
         let stopped =
             store.all()?.filter(|(it, state)| !state.phase.is_active() && filter::pass(&self.filter, it, state));
         Ok(for_each(stopped, |(instance, _)| {
-            lifecycle::remove(store, &instance, false)?;
+            lifecycle::remove(store, &instance, Removal::default())?;
             print_line(Shown(&instance.record.id))
         }))
     }

@@ -37,7 +37,7 @@ pub enum Error {
     VolumesOnServer,
     #[error("--opt {}: expected size=SIZE from 16M to 8T, uid=N or gid=N", Shown(.0))]
     VolumeOption(String),
-    #[error("--filter {}: expected name=PART or dangling=true", Shown(.0))]
+    #[error("--filter {}: expected name=PART, label=KEY or dangling=true", Shown(.0))]
     VolumeFilter(String),
     #[error("'{}': {cause}", Shown(name))]
     VolumeName { name: String, cause: VolumeNameError },

@@ -12,8 +12,8 @@ use nabla_instances::names;
 use nabla_instances::store::Store;
 use nabla_instances::time::Moment;
 use nabla_spec::{VolumeName, size};
-use nabla_volume::Owner;
 use nabla_volume::files::{self, Use};
+use nabla_volume::{NewVolume, Owner};
 use serde_json::{Value, json};
 
 use crate::Error;
@@ -22,6 +22,8 @@ use crate::show::filter::name_matches;
 use crate::show::format::{Format, Headings};
 use crate::show::inspect::Inspect;
 
+/// Docker's label for a volume that nobody named. Volumes have no other.
+const ANONYMOUS: &str = "com.docker.volume.anonymous";
 const HEADINGS: &Headings = &[("Driver", "DRIVER"), ("Name", "VOLUME NAME"), ("Mountpoint", "MOUNTPOINT")];
 
 #[derive(Subcommand)]
@@ -42,7 +44,7 @@ pub enum Volume {
         #[arg(value_name = "VOLUME", required = true)]
         names: Vec<String>,
     },
-    /// Remove the volumes that no instance has, and that `volume create` named at random
+    /// Remove the anonymous volumes that no instance has
     Prune {
         /// Also those that you named
         #[arg(short, long)]
@@ -67,15 +69,12 @@ pub struct List {
     /// Only their names
     #[arg(short, long)]
     quiet: bool,
-    /// Only those that match: name=PART, or dangling=true for those that no instance has
+    /// Only those that match: name=PART, label=KEY, or dangling=true for those that no instance has
     #[arg(short, long, value_name = "KEY=VALUE")]
     filter: Vec<String>,
     #[command(flatten)]
     format: Format,
 }
-
-/// A random name has this many hexadecimal digits.
-const RANDOM_NAME: usize = 48;
 
 /// What keeps a volume from being removed.
 #[derive(Debug, thiserror::Error)]
@@ -106,13 +105,11 @@ impl Volume {
                 }))
             }
             Self::Prune { all, force } => {
-                let which = if all { "all volumes" } else { "the volumes with random names" };
+                let which = if all { "all volumes" } else { "the anonymous volumes" };
                 if !force && !is_confirmed(&format!("This will remove {which} that no instance has."))? {
                     return Ok(0);
                 }
-                let is_random = |name: &str| name.len() == RANDOM_NAME && name.bytes().all(|it| it.is_ascii_hexdigit());
-                let unused =
-                    |name: &VolumeName| (all || is_random(name.as_str())) && matches!(users.of(name), Ok(None));
+                let unused = |name: &VolumeName| (all || name.is_anonymous()) && matches!(users.of(name), Ok(None));
                 Ok(for_each(files::names()?.into_iter().filter(unused), |name| remove(&users, name)))
             }
         }
@@ -131,9 +128,11 @@ impl Create {
             };
             read.ok_or(Error::VolumeOption(option))?;
         }
-        let random = || names::new_id().map(|id| id[..RANDOM_NAME].into()).map_err(cannot("make", "a name"));
-        let name = volume_name(&self.name.map_or_else(random, Ok)?)?;
-        nabla_volume::Volume::locate(&name, None)?.make_if_new(size, owner)?;
+        let name = match self.name {
+            Some(word) => volume_name(&word)?,
+            None => names::new_volume_name().map_err(cannot("make", "a name"))?,
+        };
+        nabla_volume::Volume::locate(&name, None)?.make_if_new(&NewVolume { size, owner, contents: None })?;
         print_line(name).map(|()| 0)
     }
 }
@@ -144,6 +143,7 @@ impl List {
         for filter in &self.filter {
             match filter.split_once('=') {
                 Some(("name", pattern)) => names.retain(|name| name_matches(pattern, name.as_str())),
+                Some(("label", label)) => names.retain(|name| name.is_anonymous() && label == ANONYMOUS),
                 Some(("dangling", it @ ("true" | "1" | "false" | "0"))) => {
                     names.retain(|name| matches!(users.of(name), Ok(None)) == matches!(it, "true" | "1"));
                 }
@@ -164,7 +164,9 @@ fn describe(name: &VolumeName) -> Result<Value, Error> {
     let path = files::path(name)?;
     let file = path.metadata().map_err(|_| Error::NoSuchVolume(name.clone()))?;
     let created = file.created().or_else(|_| file.modified()).map(Moment::from).unwrap_or_default();
+    let labels = name.is_anonymous().then(|| json!({ANONYMOUS: ""}));
     Ok(json!({
+        "Labels": labels,
         "Name": name, "Driver": "local", "Scope": "local", "Mountpoint": path.to_string_lossy(),
         "CreatedAt": created.to_string(), "Capacity": file.len(), "Size": file.blocks() * 512,
     }))

@@ -34,6 +34,8 @@ pub enum Error {
     NoCommand(Name),
     #[error("two volumes are mounted on {}; leave one out", Shown(.0))]
     MountedTwice(PathBuf),
+    #[error("the image's VOLUME '{}' is no path below /; build it again without that", Shown(.0))]
+    ImageVolume(String),
 
     #[error("a guest on a tap of yours takes no -p or --network; reach it at its --ip")]
     TapAndBridge,
@@ -104,7 +106,7 @@ pub enum Problem {
     SecondAddress,
     #[error("after the path, expected ro or rw, noexec, nosuid or nodev")]
     BindOption,
-    #[error("after the path, expected ro, rw or size=SIZE, noexec, nosuid or nodev, with commas between")]
+    #[error("after the path, expected ro, rw or size=SIZE, nocopy, noexec, nosuid or nodev, with commas between")]
     VolumeOption,
     #[error(transparent)]
     VolumeName(#[from] nabla_spec::VolumeNameError),

@@ -13,32 +13,54 @@ use crate::{Error, Options, Problem};
 /// Docker takes these for a host's folder. They say what holds anyway, or set labels that no guest is checked against.
 const WITHOUT_EFFECT: [&str; 7] = ["z", "Z", "cached", "delegated", "consistent", "private", "rprivate"];
 const SHARED_MEMORY: &str = "/dev/shm";
+const VOLUME_SIZE: Problem = Problem::Expected("a size from 16M to 8T");
 
-/// `VOL:/PATH[:OPTION,...]` or `/HOST:/PATH[:OPTION,...]`.
+/// `/PATH`, `VOL:/PATH[:OPTION,...]` or `/HOST:/PATH[:OPTION,...]`.
 pub fn add_volume(options: &mut Options, given: &Given) -> Result<(), Problem> {
     let mut parts = given.value()?.as_bytes().splitn(3, |byte| *byte == b':');
-    let (source, path) = parts.next().zip(parts.next()).ok_or(Problem::Expected("VOL:/PATH or /HOST:/PATH"))?;
-    if source.starts_with(b".") {
-        options.bind_folder = Some(given.shell.path(".".as_ref())?);
-    }
-    let source = match source.first() {
-        Some(b'/' | b'.') => MountSource::Bind(given.shell.path(OsStr::from_bytes(source).as_ref())?),
-        _ => MountSource::Volume { name: String::from_utf8_lossy(source).into_owned().try_into()?, size: None },
+    let mut mount = match (parts.next().unwrap_or_default(), parts.next()) {
+        (path @ [b'/', ..], None) => anonymous(&target(path)?),
+        (_, None) => return Err(Problem::Expected("/PATH, VOL:/PATH or /HOST:/PATH")),
+        (source @ [b'/' | b'.', ..], Some(path)) => Mount::new(bind(source, options, given)?, &target(path)?),
+        (name, Some(path)) => Mount::new(named(name)?, &target(path)?),
     };
-    let mut mount = Mount::new(source, &target(path)?);
     for option in parts.next().map(String::from_utf8_lossy).iter().flat_map(|options| options.split(',')) {
         match (&mut mount.source, option.strip_prefix("size=")) {
             _ if option == "ro" || option == "rw" => mount.read_only = option == "ro",
             _ if mount.flags.apply(option) => {}
-            (MountSource::Volume { size, .. }, Some(text)) => {
-                *size = Some(size::of_volume(text).ok_or(Problem::Expected("a size from 16M to 8T"))?);
-            }
+            (MountSource::Volume { size, .. }, Some(text)) => *size = Some(size::of_volume(text).ok_or(VOLUME_SIZE)?),
+            (MountSource::Volume { .. }, None) if option == "nocopy" => mount.copies_image = false,
             (MountSource::Volume { .. }, None) => return Err(Problem::VolumeOption),
             _ if WITHOUT_EFFECT.contains(&option) => {}
             _ => return Err(Problem::BindOption),
         }
     }
     options.mounts.push(mount);
+    Ok(())
+}
+
+fn anonymous(target: &Path) -> Mount {
+    Mount::new(MountSource::Anonymous { name: None, size: None }, target)
+}
+
+fn named(name: &[u8]) -> Result<MountSource, Problem> {
+    Ok(MountSource::Volume { name: String::from_utf8_lossy(name).into_owned().try_into()?, size: None })
+}
+
+fn bind(path: &[u8], options: &mut Options, given: &Given) -> Result<MountSource, Problem> {
+    if !path.starts_with(b"/") {
+        options.bind_folder = Some(given.shell.path(".".as_ref())?);
+    }
+    Ok(MountSource::Bind(given.shell.path(OsStr::from_bytes(path).as_ref())?))
+}
+
+/// Gives each of an image's `VOLUME`s an anonymous volume, unless something is mounted on that very folder.
+pub fn add_image_volumes(mounts: &mut Vec<Mount>, folders: &[String]) -> Result<(), Error> {
+    let mut taken: BTreeSet<PathBuf> = mounts.iter().map(|mount| mount.target.as_path().into()).collect();
+    for folder in folders {
+        let path = target(format!("/{folder}").as_bytes()).map_err(|_| Error::ImageVolume(folder.clone()))?;
+        mounts.extend(taken.insert(path.clone()).then(|| anonymous(&path)));
+    }
     Ok(())
 }
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::mem::take;
 use std::path::Path;
 
-use nabla_host::text::{Shown, say};
+use nabla_host::text::Shown;
 use nabla_image::{Config, Image, Name};
 use nabla_spec::environment::{self, DEFAULT_PATH, DEFAULT_TERMINAL};
 use nabla_spec::{BlockSource, Bytes, GuestSpec, HostPath, Linux, Privileges, Process, Program, Restrictions};
@@ -17,19 +17,11 @@ const HOST_NAME: &str = "nabla";
 
 impl Options {
     /// Finds or pulls the image, and resolves the options with it. The image is None for a unikernel's file.
-    pub fn into_spec(self, shell: &Shell) -> Result<(GuestSpec, Option<Image>), Error> {
+    pub fn into_spec(mut self, shell: &Shell) -> Result<(GuestSpec, Option<Image>), Error> {
         let image = self.find_image()?;
-        image.iter().for_each(|image| self.warn_of_unkept_data(&image.config));
+        // It isn't part of `resolve`, since an instance of the first release has no such volumes.
+        image.iter().try_for_each(|image| mounts::add_image_volumes(&mut self.mounts, &image.config.volumes))?;
         Ok((self.resolve(image.as_ref().map(|image| (&image.name, &image.config)), shell)?, image))
-    }
-
-    /// Docker would make a volume for each of these.
-    fn warn_of_unkept_data(&self, config: &Config) {
-        let is_kept =
-            |folder: &&String| self.mounts.iter().any(|it| Path::new(folder).starts_with(it.target.as_path()));
-        for folder in config.volumes.iter().filter(|it| !is_kept(it)).map(|it| Shown(it.as_str())) {
-            say(format_args!("the image keeps data in {folder}, which ends with the guest; add -v NAME:{folder}"));
-        }
     }
 
     /// Without an image, the word after the flags names a unikernel's file.

@@ -143,7 +143,7 @@ pub static FLAGS: &[Flag] = &[
         |o, given| set(&mut o.host_name, Some(given.read("up to 64 letters, digits and . _ -", values::host_name)?))),
     flag(Linux, "entrypoint", Value("PROGRAM"), "run this, with the words after the image as its arguments",
         |o, given| set(&mut o.entrypoint, Some(given.value_or_empty()?.into()))),
-    flag(Linux, "v volume", Value("VOL|/HOST:/PATH[:ro]"),
+    flag(Linux, "v volume", Value("[VOL|/HOST:]/PATH[:ro]"),
         "mount an ext4 volume, made on first use (:size=SIZE chooses its size), or a folder or file of the host",
         mounts::add_volume),
     flag(Linux, "tmpfs", Value("/PATH[:OPTION,...]"), "mount a folder in memory; size=SIZE limits it",

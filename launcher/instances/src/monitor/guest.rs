@@ -100,7 +100,7 @@ fn prepare(instance: &Instance, is_first: bool) -> Result<Guest, Error> {
     if let Some(folder) = record.bind_folder.as_ref().filter(|folder| !folder.absolute().is_dir()) {
         return Err(Error::FolderGone(folder.absolute().into()));
     }
-    let guest = Guest::prepare(instance.spec()?, instance.image()?)?;
+    let mut guest = Guest::prepare(instance.spec()?, instance.image()?)?;
     if record.has_volumes || !is_first {
         guest.require_volumes()?;
     }

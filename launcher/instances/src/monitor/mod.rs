@@ -111,7 +111,7 @@ fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -
     };
     _ = fs::remove_file(instance.path(SOCKET));
     if remove {
-        _ = store.remove(instance);
+        _ = store.remove(instance, true);
     }
     // Whoever hears of the end finds the instance free.
     drop(lock);

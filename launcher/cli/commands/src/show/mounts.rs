@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 /// Each with the volume's name or the host's path.
 pub fn listed(record: &Record) -> impl Iterator<Item = (String, &Mount)> {
     record.mounts().iter().filter_map(|mount| match &mount.source {
-        MountSource::Volume { name, .. } => Some((name.to_string(), mount)),
+        MountSource::Volume { name, .. } | MountSource::Anonymous { name: Some(name), .. } => {
+            Some((name.to_string(), mount))
+        }
         MountSource::Bind(path) => Some((path.absolute().to_string_lossy().into(), mount)),
         _ => None,
     })

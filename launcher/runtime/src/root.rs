@@ -1,0 +1,63 @@
+//! Looks into a Linux guest's root image before the guest starts.
+
+use std::ffi::{OsStr, c_void};
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{io, ptr, slice};
+
+use libos_erofs::{Image, Inode};
+use nabla_pack::resolve_links;
+use nabla_volume::ImageFolder;
+use rustix::fs::FileType;
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+pub struct Root {
+    start: *mut c_void,
+    length: usize,
+}
+
+impl Root {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let file = File::open(path)?;
+        let length = file.metadata()?.len().try_into().map_err(io::Error::other)?;
+        // SAFETY: the kernel chooses a free place.
+        let start = unsafe { mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::PRIVATE, &file, 0) }?;
+        Ok(Self { start, length })
+    }
+
+    /// None if it is damaged, which the guest then reports.
+    pub fn image(&self) -> Option<Image<'_>> {
+        // SAFETY: the mapping lasts as long as `self`, and a stored image is replaced only by renaming.
+        Image::parse(unsafe { slice::from_raw_parts(self.start.cast(), self.length) }).ok()
+    }
+
+    /// `path` is absolute, and no link in it is followed.
+    pub fn inode(&self, path: &Path) -> Option<Inode<'_>> {
+        let image = self.image()?;
+        path.iter().skip(1).try_fold(image.inode(image.root()).ok()?, |folder, name| {
+            image.inode(folder.is_directory().then(|| folder.lookup(name.as_bytes()))?.ok()??).ok()
+        })
+    }
+
+    pub fn read_link(&self, path: &Path) -> Option<PathBuf> {
+        let link = self.inode(path).filter(|it| FileType::from_raw_mode(it.mode) == FileType::Symlink)?;
+        Some(OsStr::from_bytes(&[link.data.body, link.data.tail].concat()).into())
+    }
+
+    /// Where the image's links lead that path.
+    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
+        resolve_links(path, |step| self.read_link(step)).ok()
+    }
+
+    pub fn folder(&self, path: &Path) -> Option<ImageFolder<'_>> {
+        Some(ImageFolder { image: self.image()?, inode: self.inode(&self.resolve(path)?).filter(Inode::is_directory)? })
+    }
+}
+
+impl Drop for Root {
+    fn drop(&mut self) {
+        // SAFETY: it is our mapping, and nothing borrows it any more.
+        _ = unsafe { munmap(self.start, self.length) };
+    }
+}
