@@ -179,7 +179,7 @@ def test_what_cannot_be_mounted_is_named(busybox, shared, mount, complaint):
     os.mkfifo(shared / "pipe")
     (shared / "file").touch()
     result = busybox("true", options=["-v", mount.format(shared)])
-    assert (result.status, complaint in result.stderr, str(shared) in result.stderr) == (1, True, True), result.stderr
+    assert (result.status, complaint in result.stderr, str(shared) in result.stderr) == (125, True, True), result.stderr
 
 
 def test_filter_gains_no_call(linux, shared):

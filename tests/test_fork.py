@@ -78,7 +78,7 @@ def test_fork_loop_meets_the_limit_each_time(linux, limit):
 @pytest.mark.parametrize("value", ["4097", "-2", "many"])
 def test_bad_limit_is_refused(linux, value):
     result = brood(linux, "limit", options=[f"--pids-limit={value}"]).finish()
-    assert result.status == 1 and "a number of processes up to 4096" in result.stderr
+    assert result.status == 125 and "a number of processes up to 4096" in result.stderr
 
 
 def test_childs_copy_counts_against_the_memory(linux):

@@ -211,9 +211,9 @@ def test_damaged_or_newer_image_is_named(home):
     whole = path.read_bytes()
     path.chmod(0o644)
     path.write_bytes(whole[:-12] + b"\x03\0\0\0" + whole[-8:])
-    assert_refused(nabla("run", "app"), "app:latest has format version 3")
+    assert_refused(nabla("run", "app"), "app:latest has format version 3", status=125)
     path.write_bytes(whole[:-4096])
-    assert_refused(nabla("run", "app"), "app:latest is damaged")
+    assert_refused(nabla("run", "app"), "app:latest is damaged", status=125)
     assert nabla("rmi", "app").returncode == 0
 
 
@@ -275,4 +275,5 @@ def test_bad_command_line_is_one_line(words, cause):
     Path("crlf").write_bytes(b"#!/bin/sh\r\nexit 1\r\n")
     if words.startswith("run") and words.endswith("app"):
         build("--copy", "crlf:/", "--", "/crlf")
-    assert_refused(nabla(*words.split()), cause)
+    is_for_image = words.startswith("run") and words.endswith(("app", "absent"))
+    assert_refused(nabla(*words.split()), cause, status=125 if is_for_image else 1)

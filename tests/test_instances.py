@@ -36,7 +36,7 @@ def test_life_of_an_instance(docker, kind):
     assert (row[0], row[1], row[4][:3], row[-1]) == (identity[:12], str(idle[0]), "Up ", "one")
     assert status(docker.state("one")["Pid"])["Seccomp"] == "2"
     docker.refuse("rm", "one", cause="one is running")
-    docker.refuse("run", "-d", "--name", "one", *idle, cause="already in use")
+    docker.refuse("run", "-d", "--name", "one", *idle, cause="already in use", status=125 if "dash" in idle else 1)
 
     assert docker("stop", identity[:5]) == identity[:5]
     assert docker.names() == []
@@ -267,8 +267,22 @@ def test_memory_limit_of_0_means_none(docker, tools):
 @pytest.mark.parametrize("mode", ["-d", "-t", "--label=in-place"])
 def test_failed_set_up_fails_the_command_and_leaves_nothing(docker, mode, tmp_path):
     words = ["run", mode, "--name=a", f"--cidfile={tmp_path}/id", image("tour-disk")]
-    docker.refuse(*words, cause="needs a block device named 'storage'")
+    docker.refuse(*words, cause="needs a block device named 'storage'", status=1)
     assert (docker.names("-a"), os.listdir(tmp_path)) == ([], [])
+
+
+@pytest.mark.parametrize("mode", ["--rm", "-d"])
+def test_status_tells_a_failed_set_up_from_a_bad_command(docker, tools, mode, tmp_path):
+    docker.refuse("run", mode, "-u", "absent", tools, *SLEEP, cause="no 'absent'", status=125)
+    docker.refuse("run", mode, "-m", "1", image("hello"), cause="from 6m", status=1)
+    docker.refuse("run", mode, "absent.nabla", cause="can't open", status=1)
+    shared = ("run", mode, "-v", f"{tmp_path}:/shared", "-w", "/shared", tools)
+    (tmp_path / "script").write_text("#!/bin/dash\n")
+    for command, wanted in ("absent", 127), ("./absent", 127), ("/etc/passwd", 126), ("./script", 126):
+        docker.refuse(*shared, command, cause=command, status=wanted)
+    assert docker.names("-a") == []
+    (tmp_path / "script").chmod(0o755)
+    docker(*shared, "./script")
 
 
 def test_bad_command_line_is_refused(docker, tools):

@@ -199,7 +199,7 @@ def test_busy_volume_is_named_as_it_was_typed(docker, tools):
 def test_output_that_is_lost_fails_the_command(docker, tools):
     with open("/dev/full", "w") as full:
         for words in (tools, "dash", "-c", "echo lost; true"), (image("hello"),):
-            docker.refuse("run", "--label=any", *words, stdout=full, cause="can't write the output: No space")
+            docker.refuse("run", "--label=any", *words, stdout=full, cause="can't write the output: No space", status=1)
         docker("run", "-d", "--name=a", tools, *SLEEP)
         docker.refuse("exec", "a", "dash", "-c", "echo lost", stdout=full, cause="can't write the output: No space")
 

@@ -38,9 +38,9 @@ def home(tmp_path, monkeypatch):
     return tmp_path / "home"
 
 
-def refuse(*words, cause, **how):
+def refuse(*words, cause, status=1, **how):
     result = nabla(*words, **how)
-    assert (result.returncode, result.stdout) == (1, "") and cause in result.stderr, result
+    assert (result.returncode, result.stdout) == (status, "") and cause in result.stderr, result
 
 
 def every_kind(**extended):
@@ -204,10 +204,10 @@ def test_what_is_pushed_is_pulled_by_run(registry):
         return digest
 
     refuse("push", name, cause=f"there is no image {name}:latest")
-    refuse("run", name, cause=f"{name} was not pulled")
+    refuse("run", name, cause=f"{name} was not pulled", status=125)
     first = push("first")
-    refuse("run", "--pull=never", name, cause="no image has that name")
-    refuse("policy", name, cause="no image has that name")
+    refuse("run", "--pull=never", name, cause="no image has that name", status=125)
+    refuse("policy", name, cause="no image has that name", status=125)
     assert succeed("run", name) == "first\n"
     succeed("tag", name, "old")
     push("second")
@@ -248,7 +248,8 @@ def asked(tmp_path, monkeypatch):
     ],
 )
 def test_a_mistyped_path_is_not_pulled(asked, words):
-    refuse("run", *words.split(), cause="No such file or directory")
+    status = 125 if words.endswith(("0123456789ab", "nginx")) else 1
+    refuse("run", *words.split(), cause="No such file or directory", status=status)
     assert not asked.exists()
 
 

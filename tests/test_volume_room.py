@@ -62,7 +62,7 @@ def test_write_on_a_full_host_is_refused_until_there_is_room(host):
 def test_volume_that_a_full_host_cannot_make_names_the_folder_of_volumes(host):
     host.fill()
     result = host.run("true")
-    assert result.status == 1 and result.stderr.endswith("/home/volumes?\n"), result.stderr
+    assert result.status == 125 and result.stderr.endswith("/home/volumes?\n"), result.stderr
 
 
 def test_guest_that_fills_the_host_keeps_what_was_accepted_and_can_free_it(host):

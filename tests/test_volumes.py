@@ -67,7 +67,7 @@ def test_read_only_volume_refuses_writes_and_can_be_shared(linux, busybox):
     )
     holder.expect("up")
     assert "Read-only" in linux.run(busybox.image, "busybox", "rm", "/data/note", options=options).stderr
-    assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "volume 'data'", f"process {holder.pid}")
+    assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "volume 'data'", f"process {holder.pid}", status=125)
 
 
 def test_volumes_nest(linux, busybox):
@@ -182,7 +182,7 @@ def test_killed_guest_leaves_a_clean_volume_with_all_that_was_synced(linux, pyth
 def test_file_that_is_not_ext4_is_left_alone(linux, busybox):
     linux.volume("data").parent.mkdir()
     linux.volume("data").write_bytes(b"precious")
-    assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "data.ext4 is not an ext4 volume")
+    assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "data.ext4 is not an ext4 volume", status=125)
     assert linux.volume("data").read_bytes() == b"precious"
 
 
@@ -191,7 +191,7 @@ def test_damaged_volume_is_named(linux, busybox):
     with linux.volume("data").open("r+b") as file:
         os.pwrite(file.fileno(), b"junk", 4096 + 12)
     result = linux.run(busybox.image, options=DATA)
-    assert (result.status, result.stderr.count("\n")) == (1, 1) and "e2fsck" in result.stderr, result.stderr
+    assert (result.status, result.stderr.count("\n")) == (125, 1) and "e2fsck" in result.stderr, result.stderr
 
 
 def test_shared_server_holds_the_volume(linux, busybox, blkserver, tmp_path):
@@ -214,7 +214,7 @@ def test_shared_volume_is_formatted_only_if_it_holds_nothing(linux, busybox, blk
         (tmp_path / name).write_bytes(contents)
         server.do("volume", "import", name, tmp_path / name)
     result = nabla("run", f"--socket={server.socket}", "-v", "used:/data", busybox.image, env=linux.environment)
-    assert_refused(result, "'used' holds data that is not ext4")
+    assert_refused(result, "'used' holds data that is not ext4", status=125)
     assert server.contents("used") == (tmp_path / "used").read_bytes()
     assert busybox("ls", "/data", options=[f"--socket={server.socket}", "-v", "unfinished:/data"]) == ""
 

@@ -31,9 +31,9 @@ def blkserver_command(*words, **how):
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **how)
 
 
-def assert_refused(result, *causes):
-    """Status 1, and one line that holds each of `causes`."""
-    assert (result.returncode, result.stderr.count("\n")) == (1, 1), result.stderr
+def assert_refused(result, *causes, status=1):
+    """That status, and one line that holds each of `causes`."""
+    assert (result.returncode, result.stderr.count("\n")) == (status, 1), result.stderr
     assert all(str(cause) in result.stderr for cause in causes), result.stderr
 
 

@@ -36,9 +36,11 @@ class Commands:
         assert (result.status, result.stderr) == (0, ""), result
         return result.stdout.removesuffix("\n")
 
-    def refuse(self, *words, cause, **how):
+    def refuse(self, *words, cause, status=None, **how):
+        """`run` is taken to name an image, unless `status` says otherwise."""
+        status = status or (125 if words[0] == "run" else 1)
         result = self.attempt(*words, **how)
-        assert (result.status, result.stdout, result.stderr.count("\n")) == (1, "", 1), result
+        assert (result.status, result.stdout, result.stderr.count("\n")) == (status, "", 1), result
         assert cause in result.stderr and "\x1b" not in result.stderr
 
     def inspect(self, name):

@@ -43,6 +43,8 @@ pub enum Error {
     #[error(transparent)]
     Flags(#[from] nabla_flags::Error),
     #[error(transparent)]
+    Command(#[from] nabla_runtime::CommandError),
+    #[error(transparent)]
     Runtime(#[from] nabla_runtime::Error),
     #[error(transparent)]
     Image(#[from] nabla_image::Error),

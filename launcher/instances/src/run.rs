@@ -96,7 +96,9 @@ impl NewInstance {
     pub fn run(self) -> Result<Outcome, Error> {
         let store = Store::new()?;
         let session = Session { input: self.record.interactive, forward_signals: true };
-        if !self.detach {
+        if self.detach {
+            self.guest.check_command()?;
+        } else {
             session.check(&self.record)?;
         }
         let instance = self.store(&store)?;

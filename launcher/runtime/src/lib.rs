@@ -3,6 +3,7 @@
 //! [`Guest::prepare`] checks the spec and opens its files, and changes nothing. [`Guest::start`] connects the network,
 //! makes the volumes, and has the loader turn this process into the guest.
 
+mod command;
 mod error;
 mod linux;
 mod mounts;
@@ -17,6 +18,7 @@ use std::ffi::OsString;
 use std::net::Ipv4Addr;
 use std::path::Path;
 
+pub use command::CommandError;
 pub use error::{Error, LoaderError};
 use nabla_image::Image;
 use nabla_network::Link;
@@ -115,6 +117,11 @@ impl Guest {
     /// Whether it can have several processes, and so `exec`.
     pub fn may_fork(&self) -> bool {
         self.library_os.as_ref().is_some_and(|it| it.processes > 1)
+    }
+
+    /// For a caller that won't see the guest's status, but must know whether its command is there.
+    pub fn check_command(&self) -> Result<(), CommandError> {
+        self.library_os.as_ref().map_or(Ok(()), |it| command::check(&it.launch, &it.root, self.mounts.shares()))
     }
 
     /// Makes the volumes and the host's folders that don't exist yet. [`Guest::start`] does so too.

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use nabla_flags::help::{self, Page};
 use nabla_flags::{Dialect, Options, Pull, Request, Shell};
+use nabla_host::text::say;
 use nabla_instances::run::{NewInstance, Outcome};
 use nabla_runtime::Guest;
 use seccomp_policies::Rule;
@@ -29,9 +30,20 @@ fn with_options(
 }
 
 pub fn run(words: &[OsString]) -> Result<u8, Error> {
-    with_options(&help::RUN, words, |options, shell| match NewInstance::describe(options, shell)?.run()? {
-        Outcome::Detached { id } => print_line(id).map(|()| 0),
-        Outcome::Ended(status) => Ok(status),
+    let outcome =
+        with_options(&help::RUN, words, |options, shell| match NewInstance::describe(options, shell)?.run()? {
+            Outcome::Detached { id } => print_line(id).map(|()| 0),
+            Outcome::Ended(status) => Ok(status),
+        });
+    outcome.or_else(|error| {
+        let status = match &error {
+            // The guest has run.
+            Error::Output(_) | Error::Instance(nabla_instances::Error::Output(_)) => return Err(error),
+            Error::Instance(nabla_instances::Error::Command(cause)) => cause.status(),
+            _ => nabla_flags::failure_status(words),
+        };
+        say(error);
+        Ok(status)
     })
 }
 

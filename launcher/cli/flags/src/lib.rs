@@ -16,6 +16,7 @@ mod pull;
 mod resolve;
 mod scan;
 mod shell;
+mod status;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -27,4 +28,5 @@ pub use options::{InstanceOptions, Options};
 pub use pull::Pull;
 pub use scan::{Dialect, Request, parse};
 pub use shell::Shell;
+pub use status::failure_status;
 pub use table::{FLAGS, Flag, Form, Scope};

@@ -58,7 +58,7 @@ impl Options {
     }
 
     /// A mistyped path is often a valid name too. It must not reach a registry, where anybody may have taken that name.
-    fn resembles_file(&self, name: &Name) -> bool {
+    pub(crate) fn resembles_file(&self, name: &Name) -> bool {
         let (path, has_tag) = (&name.repository, name.has_tag_in(&self.guest));
         let (first, last) = (path.split_once('/').map(|(first, _)| first), path.rsplit('/').next().unwrap_or(path));
         let has_devices = !self.nets.is_empty() || !self.blocks.is_empty() || self.stack.is_some();

@@ -75,10 +75,8 @@ struct Scanner<'a> {
 
 /// It reads no file, so the same words can be parsed again by another program.
 pub fn parse(words: &[OsString], dialect: Dialect, shell: &Shell) -> Result<Request, Error> {
-    let options = Box::new(Options::new());
-    let mut scanner = Scanner { shell, dialect, rest: words, options, devices: BTreeMap::new() };
-    while let Some(word) = scanner.rest.first().filter(|word| word.as_bytes().starts_with(b"-")) {
-        scanner.rest.split_off_first();
+    let mut scanner = Scanner::new(words, dialect, shell);
+    while let Some(word) = scanner.next_flag() {
         // `-h` asks for help, unless a host name and an image follow.
         let names_host = matches!(scanner.rest, [name, _, ..] if !name.as_bytes().starts_with(b"-"));
         match word.as_bytes() {
@@ -86,11 +84,19 @@ pub fn parse(words: &[OsString], dialect: Dialect, shell: &Shell) -> Result<Requ
             b"--help" => return Ok(Request::Help),
             b"-h" if !names_host => return Ok(Request::Help),
             b"--version" => return Ok(Request::Version),
-            [b'-', b'-', long @ ..] => scanner.long(word, long)?,
-            letters => scanner.short(word, &letters[1..])?,
+            _ => scanner.flag(word)?,
         }
     }
     scanner.finish().map(Request::Guest)
+}
+
+/// What can be read of a bad command line. An unknown flag is taken to have no value.
+pub fn ignoring_errors(words: &[OsString], shell: &Shell) -> Options {
+    let mut scanner = Scanner::new(words, Dialect::Run, shell);
+    while let Some(word) = scanner.next_flag().filter(|word| *word != "--") {
+        _ = scanner.flag(word);
+    }
+    Options { guest: scanner.rest.first().cloned().unwrap_or_default(), ..*scanner.options }
 }
 
 fn bad(word: &OsStr, problem: Problem) -> Error {
@@ -98,6 +104,22 @@ fn bad(word: &OsStr, problem: Problem) -> Error {
 }
 
 impl<'a> Scanner<'a> {
+    fn new(words: &'a [OsString], dialect: Dialect, shell: &'a Shell) -> Self {
+        Self { shell, dialect, rest: words, options: Box::new(Options::new()), devices: BTreeMap::new() }
+    }
+
+    fn next_flag(&mut self) -> Option<&'a OsStr> {
+        self.rest.first().filter(|word| word.as_bytes().starts_with(b"-"))?;
+        self.rest.split_off_first().map(OsString::as_os_str)
+    }
+
+    fn flag(&mut self, word: &'a OsStr) -> Result<(), Error> {
+        match word.as_bytes() {
+            [b'-', b'-', long @ ..] => self.long(word, long),
+            letters => self.short(word, &letters[1..]),
+        }
+    }
+
     /// `FLAG[:DEVICE][=VALUE]`.
     fn long(&mut self, word: &'a OsStr, text: &'a [u8]) -> Result<(), Error> {
         let mut parts = text.splitn(2, |byte| *byte == b'=');

@@ -46,7 +46,10 @@ extern "C" fn main(_: c_int, _: *const *const c_char) -> c_int {
     // Albatross looks for `solo5-spt.2` first.
     let status = match (program.split('.').next(), words.get(1).and_then(|word| word.to_str())) {
         (Some(name @ ("solo5-spt" | "solo5-hvt")), _) => tender(name, &words),
-        (_, Some("run")) => run(&words),
+        (_, Some("run")) => run(&words).or_else(|error| {
+            say(error);
+            Ok(nabla_flags::failure_status(&words[2..]).into())
+        }),
         _ => hand_over(words).map(|never| match never {}),
     };
     status.map_err(say).unwrap_or(1)

@@ -14,6 +14,8 @@ use crate::platform::convert::to_usize;
 use crate::platform::{Machine, Platform, arch};
 use crate::{Errno, memory, net, task};
 
+/// As Docker gives it.
+const SET_UP_FAILED: u8 = 125;
 /// As a shell gives them.
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -34,10 +36,10 @@ pub unsafe fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
         task::sandbox::warn_unless_enforced(cx);
     }
     if let Err(why) = mounts::start(cx).and_then(|()| net::start(cx)) {
-        give_up(why, 1, cx);
+        give_up(why, SET_UP_FAILED, cx);
     }
     if let Err(error) = command::become_user(launch.user, launch.group, &launch.groups, &launch.privileges, cx) {
-        give_up(format!("can't apply the seccomp profile ({error:?})"), 1, cx);
+        give_up(format!("can't apply the seccomp profile ({error:?})"), SET_UP_FAILED, cx);
     }
     service::listen(cx);
 
