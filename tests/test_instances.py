@@ -314,3 +314,16 @@ def test_bad_command_line_is_refused(docker, tools):
     ]:
         docker.refuse(*words, cause=cause)
     assert json.loads(docker("ps", "-a", "--json")) == []
+
+
+def test_dockers_flags_reach_the_guest(docker, tools, tmp_path):
+    (tmp_path / "a,b").write_text("shared\n")
+    flags = ["--net", "none", "--platform=linux/amd64", "--group-add=44", "--shm-size=1m"]
+    flags += ["--mount", f'type=bind,"src={tmp_path}/a,b",dst=/file,readonly']
+    flags += ["--mount=type=tmpfs,target=/small,tmpfs-size=8k,tmpfs-mode=700", "--mount=target=/own"]
+    docker("run", "-d", "--name=a", *flags, tools, *SLEEP)
+    look = "id -G; cat /file; stat -fc%b /dev/shm /small; stat -c%a /dev/shm /small; ls /sys/class/net"
+    shown = docker("exec", "-u", "7:8", "a", "busybox", "sh", "-c", look)
+    assert shown.split() == ["8", "44", "shared", "256", "2", "1777", "700", "lo"]
+    assert [(it["Type"], it["RW"]) for it in docker.inspect("a")["Mounts"]] == [("bind", False), ("volume", True)]
+    docker.refuse("run", f"--mount=type=bind,src={tmp_path}/absent,dst=/a", tools, cause="absent doesn't exist")

@@ -111,6 +111,9 @@ pub struct Linux {
     pub root: Source,
     pub read_only_root: bool,
     pub process: Process,
+    /// Groups that the first process has, and that `exec` gives to any other user too.
+    #[serde(default)]
+    pub added_groups: Vec<u32>,
     /// The most processes that it may have at once. None for as many as a guest can have, and 1 forbids fork.
     pub pids_limit: Option<u32>,
     pub host_name: String,
@@ -226,6 +229,7 @@ impl Linux {
             root,
             read_only_root: false,
             process,
+            added_groups: Vec::new(),
             pids_limit: None,
             host_name,
             domain_name: None,

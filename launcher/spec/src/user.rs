@@ -23,6 +23,11 @@ fn rows(file: &str) -> impl Iterator<Item = Vec<&str>> {
     file.lines().map(|line| line.trim().split(':').collect())
 }
 
+/// Each group's name, number and members.
+fn group_rows(file: &str) -> impl Iterator<Item = (&str, u32, &str)> {
+    rows(file).filter_map(|row| Some((row[0], number(row.get(2)?)?, row.get(3).copied().unwrap_or(""))))
+}
+
 /// The largest means "unchanged" to Linux.
 fn number(text: &str) -> Option<u32> {
     text.parse().ok().filter(|number| *number != u32::MAX)
@@ -46,16 +51,27 @@ impl User {
         });
         let nameless = || number(user).map(|id| ("", id, 0, "/"));
         let (name, id, own_group, home) = account.or_else(nameless).ok_or_else(|| missing(user, "/etc/passwd"))?;
-        let groups =
-            rows(groups).filter_map(|row| Some((row[0], number(row.get(2)?)?, row.get(3).copied().unwrap_or(""))));
         let (group, others): (_, Vec<_>) = if group.is_empty() {
             let is_member = |members: &str| !name.is_empty() && members.split(',').any(|member| member == name);
-            (own_group, groups.filter(|it| it.1 != own_group && is_member(it.2)).map(|it| it.1).collect())
+            (own_group, group_rows(groups).filter(|it| it.1 != own_group && is_member(it.2)).map(|it| it.1).collect())
         } else {
-            let found = number(group).or_else(|| groups.into_iter().find(|it| it.0 == group).map(|it| it.1));
-            (found.ok_or_else(|| missing(group, "/etc/group"))?, Vec::new())
+            (Self::find_group(group, groups)?, Vec::new())
         };
         Ok(Self { id, group, groups: [vec![group], others].concat(), home: home.into() })
+    }
+
+    /// `groups` is the text of `/etc/group`.
+    pub fn find_group(wanted: &str, groups: &str) -> Result<u32, UserError> {
+        let found = number(wanted).or_else(|| group_rows(groups).find(|it| it.0 == wanted).map(|it| it.1));
+        found.ok_or_else(|| UserError { name: wanted.into(), file: "/etc/group" })
+    }
+
+    pub fn join(&mut self, groups: &[u32]) {
+        for group in groups {
+            if !self.groups.contains(group) {
+                self.groups.push(*group);
+            }
+        }
     }
 }
 

@@ -94,6 +94,7 @@ impl Exec {
                 Err(cause) => return Err(Error::Exec { instance: instance.name.clone(), cause }),
             }
         }
+        process.user.join(&linux.added_groups);
         let mut environment = process.whole_environment();
         environment::apply(&mut environment, changes);
         if self.tty && environment::value(&environment, "TERM").is_none() {

@@ -36,6 +36,8 @@ pub enum Error {
     MountedTwice(PathBuf),
     #[error("the image's VOLUME '{}' is no path below /; build it again without that", Shown(.0))]
     ImageVolume(String),
+    #[error("--mount: {} doesn't exist; make it, or use -v, which does", Shown(.0))]
+    NoSource(PathBuf),
 
     #[error("a guest on a tap of yours takes no -p or --network; reach it at its --ip")]
     TapAndBridge,
@@ -108,6 +110,8 @@ pub enum Problem {
     BindOption,
     #[error("after the path, expected ro, rw or size=SIZE, nocopy, noexec, nosuid or nodev, with commas between")]
     VolumeOption,
+    #[error("this type of mount takes no '{}'; the manual's reference lists what it takes", Shown(.0))]
+    MountOption(String),
     #[error(transparent)]
     VolumeName(#[from] nabla_spec::VolumeNameError),
     #[error(transparent)]

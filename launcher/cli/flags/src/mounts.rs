@@ -1,11 +1,11 @@
-//! Reads `-v` and `--tmpfs`, and puts a command line's mounts in order.
+//! Reads `-v`, `--mount` and `--tmpfs`, and puts a command line's mounts in order.
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
-use nabla_spec::{Mount, MountFlags, MountSource, size};
+use nabla_spec::{Mount, MountFlags, MountSource, Tmpfs, size};
 
 use crate::scan::Given;
 use crate::{Error, Options, Problem};
@@ -37,6 +37,76 @@ pub fn add_volume(options: &mut Options, given: &Given) -> Result<(), Problem> {
     }
     options.mounts.push(mount);
     Ok(())
+}
+
+/// Docker's `--mount`. Its fields are a line of CSV, so one with a comma stands in double quotes.
+pub fn add_mount(options: &mut Options, given: &Given) -> Result<(), Problem> {
+    let mut is_quoted = false;
+    let fields = given.read("UTF-8", Some)?.split(|it| {
+        is_quoted ^= it == '"';
+        it == ',' && !is_quoted
+    });
+    let unquoted = |field: &str| match field.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
+        Some(inside) => inside.replace("\"\"", "\""),
+        None => field.into(),
+    };
+    let fields: Vec<String> = fields.map(unquoted).collect();
+    let (mut kind, mut source, mut path, mut others) = ("volume", "", "", Vec::new());
+    for field in &fields {
+        let (key, value) = field.split_once('=').map_or((field.as_str(), None), |(key, value)| (key, Some(value)));
+        match (key.to_ascii_lowercase().as_str(), value) {
+            ("type", Some(value)) => kind = value,
+            ("source" | "src", Some(value)) => source = value,
+            ("target" | "destination" | "dst", Some(value)) => path = value,
+            (key, value) => others.push((field, key.to_owned(), value.unwrap_or("true"))),
+        }
+    }
+    let path = target(Some(path).filter(|it| !it.is_empty()).ok_or(Problem::Expected("target=/PATH"))?.as_bytes())?;
+    let mut mount = match (kind, source) {
+        ("volume", "") => anonymous(&path),
+        ("volume", name) => Mount::new(named(name.as_bytes())?, &path),
+        ("bind", "") => return Err(Problem::Expected("source=PATH for type=bind")),
+        ("bind", source) => Mount::new(bind(source.as_bytes(), options, given)?, &path),
+        ("tmpfs", "") => in_memory(&path, Tmpfs::default()),
+        _ => return Err(Problem::Expected("type=volume or type=bind, or type=tmpfs without a source")),
+    };
+    for (field, key, value) in others {
+        set_mount_option(&mut mount, &key, value).ok_or_else(|| Problem::MountOption(field.clone()))?;
+    }
+    options.required_sources.extend(mount.host_path().cloned());
+    options.mounts.push(mount);
+    Ok(())
+}
+
+fn set_mount_option(mount: &mut Mount, key: &str, value: &str) -> Option<()> {
+    let boolean = || match value {
+        "1" | "true" => Some(true),
+        "0" | "false" => Some(false),
+        _ => None,
+    };
+    match (key, &mut mount.source) {
+        ("readonly" | "ro", _) => mount.read_only = boolean()?,
+        ("consistency", _) | ("bind-propagation", MountSource::Bind(_)) if WITHOUT_EFFECT.contains(&value) => {}
+        ("volume-nocopy", MountSource::Volume { .. } | MountSource::Anonymous { .. }) => {
+            mount.copies_image = !boolean()?
+        }
+        ("volume-driver", MountSource::Volume { .. } | MountSource::Anonymous { .. }) if value == "local" => {}
+        ("volume-opt", MountSource::Volume { size, .. } | MountSource::Anonymous { size, .. }) => {
+            *size = Some(size::of_volume(value.strip_prefix("size=")?)?);
+        }
+        ("tmpfs-size", MountSource::Tmpfs(tmpfs)) => tmpfs.size = Some(size::bytes(value)?).filter(|it| *it != 0),
+        ("tmpfs-mode", MountSource::Tmpfs(tmpfs)) => {
+            tmpfs.permissions = Some(u32::from_str_radix(value, 8).ok().filter(|mode| *mode <= 0o7777)?);
+        }
+        _ => return None,
+    }
+    Some(())
+}
+
+/// With Docker's flags.
+fn in_memory(target: &Path, settings: Tmpfs) -> Mount {
+    let flags = MountFlags { noexec: true, nosuid: true, nodev: true, ..MountFlags::default() };
+    Mount { flags, ..Mount::new(MountSource::Tmpfs(settings), target) }
 }
 
 fn anonymous(target: &Path) -> Mount {
@@ -82,17 +152,23 @@ fn target(path: &[u8]) -> Result<PathBuf, Problem> {
 }
 
 /// As in Docker, those nearest the root come first, so a folder precedes those inside it. Equals keep their order,
-/// since a link such as `/var/run` may put one inside the other. `/dev/shm` gets Docker's flags, unless it is the
-/// user's.
-pub fn arrange(mut mounts: Vec<Mount>) -> Result<Vec<Mount>, Error> {
+/// since a link such as `/var/run` may put one inside the other. `/dev/shm` gets Docker's flags and the size
+/// `shared_memory`, unless it is the user's.
+pub fn arrange(mut mounts: Vec<Mount>, shared_memory: Option<u64>) -> Result<Vec<Mount>, Error> {
     mounts.sort_by_key(|mount| mount.target.as_path().components().count());
     let mut seen = BTreeSet::new();
     if let Some(twice) = mounts.iter().find(|mount| !seen.insert(&mount.target)) {
         return Err(Error::MountedTwice(twice.target.as_path().into()));
     }
     if !mounts.iter().any(|mount| Path::new(SHARED_MEMORY).starts_with(mount.target.as_path())) {
-        let flags = MountFlags { noexec: true, nosuid: true, nodev: true, ..MountFlags::default() };
-        mounts.push(Mount { flags, ..Mount::new(MountSource::BuiltIn, SHARED_MEMORY.as_ref()) });
+        let settings = Tmpfs { size: shared_memory, permissions: Some(0o1777), ..Tmpfs::default() };
+        let mount = in_memory(SHARED_MEMORY.as_ref(), settings);
+        if shared_memory.is_some() {
+            // It would cover the mounts inside it.
+            mounts.insert(0, mount);
+        } else {
+            mounts.push(Mount { source: MountSource::BuiltIn, ..mount });
+        }
     }
     Ok(mounts)
 }

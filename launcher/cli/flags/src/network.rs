@@ -21,6 +21,7 @@ pub struct NetworkOptions {
     pub publishes_all: bool,
     pub name_servers: Vec<IpAddr>,
     ports: Vec<Port>,
+    exposed: Vec<Port>,
     tap: Option<TapSource>,
     ipv4: Family<Ipv4Addr>,
     ipv6: Family<Ipv6Addr>,
@@ -83,6 +84,12 @@ impl NetworkOptions {
         if self.ports.len() > MOST_PORTS { Err(Problem::TooManyPorts) } else { Ok(()) }
     }
 
+    pub fn expose(&mut self, given: &Given) -> Result<(), Problem> {
+        let read = |text: &str| Port::parse(text).ok().filter(|_| !text.contains(':'));
+        self.exposed.extend(given.read("a port or a range, such as 80 or 5000-5009/udp", read)?);
+        if self.exposed.len() > MOST_PORTS { Err(Problem::TooManyPorts) } else { Ok(()) }
+    }
+
     pub fn set_tap(&mut self, tap: TapSource) -> Result<(), Problem> {
         set_once(&mut self.tap, tap)
     }
@@ -128,7 +135,7 @@ impl NetworkOptions {
             return Err(Error::ForeignGateway { gateway, address, prefix });
         }
         let (has_address, is_asked_for) = (ipv4.is_some() || ipv6.is_some(), self.asks_for_bridge());
-        let Self { mode, allows_host, publishes_all, name_servers, mut ports, tap, .. } = self;
+        let Self { mode, allows_host, publishes_all, name_servers, mut ports, tap, exposed: added, .. } = self;
         let path = match (tap, mode) {
             (Some(_), _) if !has_address => return Err(Error::TapWithoutAddress),
             (Some(_), _) if is_asked_for || mode.is_some() => return Err(Error::TapAndBridge),
@@ -145,12 +152,16 @@ impl NetworkOptions {
         if ipv4.is_some_and(|it| !(8..=30).contains(&it.prefix)) {
             return Err(Error::BridgePrefix);
         }
-        let is_new = |port: &Port| !ports.iter().any(|it| (it.guest, it.protocol) == (port.guest, port.protocol));
-        // An image doesn't get to choose the host's address or port.
-        let exposed = exposed.unwrap_or_default().iter().filter(|text| publishes_all && !text.contains(':'));
-        let exposed = exposed.flat_map(|text| Port::parse(text).unwrap_or_default()).filter(is_new);
-        let exposed: Vec<_> = exposed.take(MOST_PORTS).collect();
-        ports.extend(exposed);
+        if publishes_all {
+            // An image doesn't get to choose the host's address or port.
+            let exposed = exposed.unwrap_or_default().iter().filter(|text| !text.contains(':'));
+            let exposed = exposed.flat_map(|text| Port::parse(text).unwrap_or_default());
+            for port in added.into_iter().chain(exposed).take(MOST_PORTS) {
+                if !ports.iter().any(|it| (it.guest, it.protocol) == (port.guest, port.protocol)) {
+                    ports.push(port);
+                }
+            }
+        }
         Ok(Network::Bridge(Bridge {
             path,
             ports,

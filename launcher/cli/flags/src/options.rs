@@ -39,10 +39,14 @@ pub struct Options {
     pub(crate) env_files: Vec<HostPath>,
     pub(crate) working_folder: Option<OsString>,
     pub user: Option<String>,
+    pub(crate) added_groups: Vec<String>,
     pub host_name: Option<String>,
     /// Replaces the image's, and its command too. Empty for none.
     pub(crate) entrypoint: Option<OsString>,
     pub(crate) mounts: Vec<Mount>,
+    /// The sources of `--mount`, which unlike those of `-v` are not made.
+    pub(crate) required_sources: Vec<HostPath>,
+    pub(crate) shared_memory: Option<u64>,
     /// The working folder, if a relative `-v` starts there.
     pub bind_folder: Option<HostPath>,
     pub(crate) read_only_root: bool,

@@ -19,6 +19,9 @@ impl Options {
     /// Finds or pulls the image, and resolves the options with it. The image is None for a unikernel's file.
     pub fn into_spec(mut self, shell: &Shell) -> Result<(GuestSpec, Option<Image>), Error> {
         let image = self.find_image()?;
+        if let Some(path) = self.required_sources.iter().find(|it| matches!(it.shortest().try_exists(), Ok(false))) {
+            return Err(Error::NoSource(path.shortest().into()));
+        }
         // It isn't part of `resolve`, since an instance of the first release has no such volumes.
         image.iter().try_for_each(|image| mounts::add_image_volumes(&mut self.mounts, &image.config.volumes))?;
         Ok((self.resolve(image.as_ref().map(|image| (&image.name, &image.config)), shell)?, image))
@@ -93,7 +96,10 @@ impl Options {
 
     fn linux(&mut self, root: Source, arguments: Vec<Bytes>, config: &Config, shell: &Shell) -> Result<Linux, Error> {
         let wanted_user = self.user.as_ref().or(config.user.as_ref()).map_or("0", String::as_str);
-        let user = User::find(wanted_user, &config.passwd, &config.group)?;
+        let mut user = User::find(wanted_user, &config.passwd, &config.group)?;
+        let added_groups = self.added_groups.iter().map(|wanted| User::find_group(wanted, &config.group));
+        let added_groups: Vec<_> = added_groups.collect::<Result<_, _>>()?;
+        user.join(&added_groups);
         let host_name = self.host_name.take().unwrap_or_else(|| HOST_NAME.into());
         let working_folder = self.working_folder.take().or(config.working_folder.clone().map(Into::into));
         let process = Process {
@@ -111,10 +117,11 @@ impl Options {
             read_only_root: self.read_only_root,
             pids_limit: if self.no_fork { Some(1) } else { self.pids_limit },
             hosts: Some(take(&mut self.hosts)),
-            mounts: mounts::arrange(take(&mut self.mounts))?,
+            mounts: mounts::arrange(take(&mut self.mounts), self.shared_memory)?,
             // As under Docker, any user may bind any port.
             restrictions: Restrictions { seccomp, ..Restrictions::default() },
             trace: self.trace,
+            added_groups,
             ..Linux::new(root, process, host_name)
         })
     }

@@ -125,6 +125,8 @@ impl<'a> Scanner<'a> {
         let mut parts = text.splitn(2, |byte| *byte == b'=');
         let head = parts.next().and_then(|head| str::from_utf8(head).ok()).unwrap_or_default();
         let (long, device) = head.split_once(':').map_or((head, None), |(long, device)| (long, Some(device)));
+        // Without a device's name, it is Docker's flag and not Solo5's.
+        let long = if (long, device, self.dialect) == ("net", None, Dialect::Run) { "network" } else { long };
         let flag = FLAGS.iter().find(|flag| flag.long == long).ok_or_else(|| bad(word, Problem::Unknown))?;
         let device = if matches!(flag.form, Form::Device(_) | Form::DeviceSwitch) {
             let name = device.filter(|name| solo5_image::is_device_name(name));

@@ -126,6 +126,35 @@ fn a_mount_has_a_volume_a_path_and_options() {
 }
 
 #[test]
+fn a_mount_in_full_is_the_short_one() {
+    for (full, short) in [
+        ("source=v,target=/a,ro,volume-nocopy,volume-opt=size=1G", "-v v:/a:ro,nocopy,size=1G"),
+        ("type=volume,dst=/a,readonly=false", "-v /a"),
+        ("TYPE=bind,src=b,destination=/a,bind-propagation=rprivate", "-v ./b:/a"),
+        ("type=tmpfs,dst=/a,tmpfs-size=1m,tmpfs-mode=1770", "--tmpfs /a:size=1m,mode=1770"),
+    ] {
+        assert_eq!(linux(&format!("--mount {full} image")), linux(&format!("{short} image")));
+    }
+}
+
+#[test]
+fn what_a_guest_cant_honour_is_refused() {
+    let mounts = "src=v type=bind,dst=/a type=npipe,dst=/a type=tmpfs,src=v,dst=/a dst=/a,tmpfs-size=1 dst=/a,ro=maybe \
+                  dst=/a,volume-driver=nfs type=bind,src=/a,dst=/a,bind-propagation=shared";
+    let others = ["--platform linux/arm64", "--platform windows/amd64", "--expose 1:2", "--net host", "--shm-size x"];
+    for flag in mounts.split(' ').map(|it| format!("--mount {it}")).chain(others.map(String::from)) {
+        assert!(matches!(options(&format!("{flag} image")), Err(Error::Flag { .. })), "{flag}");
+    }
+}
+
+#[test]
+fn exposed_ports_are_published_only_with_all() {
+    let network = |flags| spec(&format!("{flags} image")).unwrap().network;
+    assert_eq!(network("-P --expose 80 --expose 80-81 --expose 53/udp"), network("-p 80-81 -p 53/udp"));
+    assert_eq!(network("--expose 80"), network("--rm"));
+}
+
+#[test]
 fn an_address_has_six_hexadecimal_bytes() {
     assert_eq!(values::mac("02:aB:0:ff:10:01"), Some([2, 0xab, 0, 0xff, 0x10, 1]));
     for text in ["", "02:00:00:00:00", "02:00:00:00:00:00:00", "02:00:00:00:00:+1", "002:00:00:00:00:01"] {

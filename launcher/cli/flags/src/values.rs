@@ -114,3 +114,12 @@ pub fn set_log_option(bounds: &mut log::Bounds, given: &Given) -> Result<(), Pro
         Some(())
     })
 }
+
+/// `OS[/ARCHITECTURE[/VARIANT]]`, or the architecture alone.
+pub fn platform(text: &str) -> Option<()> {
+    let text = text.to_ascii_lowercase();
+    let rest = text.strip_prefix("linux/").unwrap_or(&text);
+    let (architecture, variant) = rest.split_once('/').unwrap_or((rest, "v1"));
+    let is_ours = ["amd64", "x86_64", "x86-64"].contains(&architecture) && ["v1", "v2", "v3", "v4"].contains(&variant);
+    (text == "linux" || is_ours).then_some(())
+}

@@ -36,6 +36,7 @@ pub fn describe(
         process: process::describe(&config.process, view)?,
         device_nodes: config.linux.devices.iter().map(device_node).collect::<Result<_>>()?,
         read_only_root: config.root.readonly,
+        added_groups: Vec::new(),
         pids_limit,
         host_name: config.hostname.clone(),
         domain_name: Some(config.domainname.clone()).filter(|name| !name.is_empty()),
