@@ -5,9 +5,9 @@ import subprocess
 import tarfile
 
 import pytest
+from framework.archives import Layout, base, entry, tar
 from framework.images import assert_volume_is_clean
 from framework.instances import Commands
-from framework.archives import Layout, base, entry, tar
 
 SH = ("busybox", "sh", "-c")
 

@@ -67,7 +67,9 @@ def test_read_only_volume_refuses_writes_and_can_be_shared(linux, busybox):
     )
     holder.expect("up")
     assert "Read-only" in linux.run(busybox.image, "busybox", "rm", "/data/note", options=options).stderr
-    assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "volume 'data'", f"process {holder.pid}", status=125)
+    assert_refused(
+        nabla("run", *DATA, busybox.image, env=linux.environment), "volume 'data'", f"process {holder.pid}", status=125
+    )
 
 
 def test_volumes_nest(linux, busybox):
@@ -182,7 +184,9 @@ def test_killed_guest_leaves_a_clean_volume_with_all_that_was_synced(linux, pyth
 def test_file_that_is_not_ext4_is_left_alone(linux, busybox):
     linux.volume("data").parent.mkdir()
     linux.volume("data").write_bytes(b"precious")
-    assert_refused(nabla("run", *DATA, busybox.image, env=linux.environment), "data.ext4 is not an ext4 volume", status=125)
+    assert_refused(
+        nabla("run", *DATA, busybox.image, env=linux.environment), "data.ext4 is not an ext4 volume", status=125
+    )
     assert linux.volume("data").read_bytes() == b"precious"
 
 

@@ -17,6 +17,20 @@ pub enum Error {
     AmbiguousId { word: String },
     #[error("the name {0} is already in use; choose another, or free it with `solo5-nabla rm {0}`")]
     NameTaken(String),
+    #[error("'{}' is no name; use up to 255 letters, digits and . _ -, the first a letter or digit", Shown(.0))]
+    BadName(String),
+    #[error("{0} is paused; `solo5-nabla unpause` lets it go on")]
+    Paused(String),
+    #[error("{0} is not paused")]
+    NotPaused(String),
+    #[error("a process of {0} doesn't stop, so it was left running; try again")]
+    SlowToPause(String),
+    #[error("--no-healthcheck and the --health options conflict; leave one out")]
+    HealthAndNone,
+    #[error("a health check is a process of the guest's, and this one can't fork; leave out the --health options")]
+    HealthWithoutFork,
+    #[error("the image has no health check for the --health options to change; add --health-cmd")]
+    HealthWithoutCommand,
     #[error("the record of {0} can't be read: {1}; remove it with `solo5-nabla rm {0}`")]
     Damaged(String, Arc<Damage>),
     #[error("{0} is not running; `solo5-nabla start` starts it")]

@@ -12,6 +12,7 @@ use std::{mem, thread};
 
 use nabla_host::descriptors;
 use nabla_spec::GuestSpec;
+use nabla_spec::instance::is_name;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
@@ -62,6 +63,12 @@ impl Instance {
             Err(cause) => (Record::default(), Some(cause.into())),
         };
         Ok(Self { name: name.into(), record, damage, folder })
+    }
+
+    /// `rename` may have changed it since the folder was opened.
+    pub fn current_name(&self) -> String {
+        let path = fs::read_link(descriptors::path(&self.folder)).unwrap_or_default();
+        path.file_name().and_then(|name| name.to_str()).filter(|name| is_name(name)).unwrap_or(&self.name).into()
     }
 
     /// It is short enough for a socket, wherever the folder is.

@@ -5,6 +5,9 @@
 pub mod attach;
 pub mod detached;
 mod error;
+pub mod events;
+pub mod exec;
+pub mod health;
 mod image_link;
 pub mod instance;
 pub mod lifecycle;
@@ -14,6 +17,7 @@ mod message;
 mod migrate;
 mod monitor;
 pub mod names;
+pub mod pause;
 pub mod process;
 pub mod record;
 mod restart;

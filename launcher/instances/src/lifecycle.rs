@@ -1,5 +1,6 @@
 //! Starts, stops, signals and removes an instance that is stored.
 
+use std::io;
 use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use crate::message::Message;
 use crate::process::Process;
 use crate::state::{Phase, State};
 use crate::store::Store;
-use crate::{Error, monitor};
+use crate::{Error, events, monitor, pause};
 
 /// A monitor that is still there this long after its guest was killed is stuck, and is killed too.
 const MONITOR_TIMEOUT: Duration = Duration::from_secs(10);
@@ -82,14 +83,19 @@ impl Stopping {
     pub fn restart(self, store: &Store, instance: &Instance) -> Result<(), Error> {
         let work = |reply: &mut ReplySocket| {
             self.stop(instance, Intent::Restart)?;
-            start_within_task(store, instance, reply)
+            start_within_task(store, instance, reply).inspect(|()| events::note(instance, "restart", &[]))
         };
         DetachedTask::start(instance, work)?.finish()
     }
 
     fn stop(self, instance: &Instance, intent: Intent) -> Result<(), Error> {
         let record = &instance.record;
-        stop(instance, intent, self.signal.unwrap_or(record.stop_signal), self.timeout.unwrap_or(record.stop_timeout))
+        let was_running = instance.live_guest().is_some();
+        stop(instance, intent, self.signal.unwrap_or(record.stop_signal), self.timeout.unwrap_or(record.stop_timeout))?;
+        if was_running {
+            events::note(instance, "stop", &[]);
+        }
+        Ok(())
     }
 }
 
@@ -109,7 +115,10 @@ fn stop(instance: &Instance, intent: Intent, signal: i32, seconds: i64) -> Resul
         let signal = if last_sent.is_some() && is_past(timeout) { libc::SIGKILL } else { signal };
         match guest {
             Some(guest) if last_sent != Some((guest.clone(), signal)) => {
-                guest.signal(signal).map_err(failed())?;
+                send(instance, &guest, signal).map_err(failed())?;
+                if guest.is_stopped() {
+                    pause::resume(&guest).map_err(failed())?;
+                }
                 last_sent = Some((guest, signal));
             }
             Some(_) => {}
@@ -133,7 +142,12 @@ pub fn kill(instance: &Instance, signal: i32) -> Result<(), Error> {
     if signal == instance.record.stop_signal {
         instance.set_intent(Intent::Stop).map_err(instance.cannot("stop"))?;
     }
-    guest.signal(signal).map_err(instance.cannot("signal"))
+    send(instance, &guest, signal).map_err(instance.cannot("signal"))
+}
+
+fn send(instance: &Instance, guest: &Process, signal: i32) -> io::Result<()> {
+    events::note(instance, "kill", &[("signal", &signal.to_string())]);
+    guest.signal(signal)
 }
 
 #[derive(Clone, Copy, Default)]

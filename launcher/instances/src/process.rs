@@ -1,5 +1,6 @@
 //! Processes of the host, known in a way that a reused pid can't confuse.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -39,6 +40,42 @@ impl Stat {
     }
 }
 
+/// Every process of the host, at one time.
+pub struct Table {
+    processes: HashMap<i32, Stat>,
+    children: HashMap<u64, Vec<i32>>,
+}
+
+impl Table {
+    pub fn read() -> Self {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let mut children = HashMap::<_, Vec<_>>::new();
+        let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, Stat::read(pid)?))).collect();
+        processes.iter().for_each(|(pid, stat)| children.entry(stat.field(Stat::PARENT)).or_default().push(*pid));
+        Self { processes, children }
+    }
+
+    /// The process and its descendants.
+    pub fn family(&self, head: Option<i32>) -> Vec<(i32, &Stat)> {
+        let mut family: Vec<_> = head.and_then(|pid| Some((pid, self.processes.get(&pid)?))).into_iter().collect();
+        for index in 0..self.processes.len() {
+            let Some(&(parent, _)) = family.get(index) else { break };
+            let children = self.children.get(&parent.unsigned_abs().into()).into_iter().flatten();
+            family.extend(children.map(|pid| (*pid, &self.processes[pid])));
+        }
+        family
+    }
+
+    /// The same without the helpers, which have names of their own.
+    pub fn forks(&self, head: Option<i32>) -> Vec<(i32, &Stat)> {
+        let name = |pid: i32| fs::read(format!("/proc/{pid}/comm")).ok();
+        let (mut family, guests) = (self.family(head), head.and_then(name));
+        family.retain(|(member, _)| name(*member) == guests);
+        family
+    }
+}
+
 fn boot() -> String {
     fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default().trim().into()
 }
@@ -59,6 +96,17 @@ impl Process {
 
     pub fn is_alive(&self) -> bool {
         self.stat().is_some_and(|stat| !stat.0.starts_with(['Z', 'X']))
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stat().is_some_and(|stat| stat.0.starts_with('T'))
+    }
+
+    /// A guest's processes, with this one first.
+    pub fn with_forks(&self) -> Vec<Self> {
+        let (table, boot) = (Table::read(), boot());
+        let forks = table.forks(self.is_alive().then_some(self.pid));
+        forks.into_iter().map(|(pid, stat)| Self { pid, start: stat.field(Stat::START), boot: boot.clone() }).collect()
     }
 
     /// The descriptor becomes readable when the process ends.

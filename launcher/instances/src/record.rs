@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use nabla_image::HealthCheck;
 use nabla_spec::instance::log::Bounds;
 use nabla_spec::instance::restart::Policy;
 use nabla_spec::{GuestSpec, HostPath, Mount, Source, VolumeName};
@@ -45,6 +46,7 @@ pub struct Record {
     pub stop_signal: i32,
     /// In seconds; negative for no limit.
     pub stop_timeout: i64,
+    pub health_check: Option<HealthCheck>,
 }
 
 #[derive(Serialize, Deserialize)]

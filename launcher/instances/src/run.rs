@@ -23,7 +23,7 @@ use crate::monitor::{self, Run, Start, Streams};
 use crate::record::Record;
 use crate::store::Store;
 use crate::time::Moment;
-use crate::{Error, lifecycle, names};
+use crate::{Error, health, lifecycle, names};
 
 const DEFAULT_STOP_TIMEOUT: i64 = 10;
 
@@ -77,9 +77,13 @@ impl NewInstance {
         let images_signal = || signal::parse(config?.stop_signal.as_deref()?);
         record.stop_signal = wanted.stop_signal.or_else(images_signal).unwrap_or(libc::SIGTERM);
 
+        let images_check = config.and_then(|it| it.health_check.clone());
+
         let file = image.as_ref().and_then(|image| image.file.try_clone().ok());
         let guest = Guest::prepare(&spec, image)?;
         record.guest = Some(spec);
+        record.health_check =
+            health::choose(wanted.health_check, wanted.no_health_check, images_check, guest.may_fork())?;
         let id_file = wanted.id_file.map(|path| path.shortest().into());
         Ok(Self { record, guest, image: file, name: wanted.name, id_file, detach: wanted.detach, publishes_ports })
     }

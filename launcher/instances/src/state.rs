@@ -8,6 +8,7 @@ use crate::time::Moment;
 
 /// The status of a guest whose end nobody saw.
 pub const UNKNOWN_STATUS: i32 = -1;
+pub const PAUSED: &str = "paused";
 const KILLED: i32 = 128 + libc::SIGKILL;
 /// What Docker shows after a reboot.
 const HOST_WENT_DOWN: i32 = 255;
@@ -74,6 +75,15 @@ impl Phase {
 }
 
 impl State {
+    pub fn is_paused(&self) -> bool {
+        self.guest.as_ref().is_some_and(Process::is_stopped)
+    }
+
+    /// Docker's word for it.
+    pub fn name(&self) -> &'static str {
+        if self.is_paused() { PAUSED } else { self.phase.name() }
+    }
+
     pub fn ended(self, phase: Phase, status: i32, finished: Moment) -> Self {
         Self { phase, status, finished, guest: None, network: Network::default(), ..self }
     }

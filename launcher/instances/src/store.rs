@@ -15,7 +15,7 @@ use rustix::fs::{FlockOperation, flock};
 use crate::instance::{Instance, LOCK};
 use crate::record::Record;
 use crate::state::{Phase, State};
-use crate::{Error, image_link, names};
+use crate::{Error, events, image_link, names};
 
 /// Where an instance is put together or taken apart, by whoever has the store's lock.
 const WORK: &str = ".work";
@@ -53,7 +53,7 @@ impl Store {
     /// Whether it has not been removed.
     pub fn has(&self, instance: &Instance) -> bool {
         let identity = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
-        identity(fs::metadata(self.path.join(&instance.name))) == identity(instance.folder.metadata())
+        identity(fs::metadata(self.path.join(instance.current_name()))) == identity(instance.folder.metadata())
     }
 
     /// None if it has gone meanwhile. That is also where `--rm` is made good for a monitor that was killed.
@@ -129,7 +129,27 @@ impl Store {
             fs::rename(&work, &path)?;
             Instance::open(&path, &name)
         };
-        Ok(finish().inspect_err(|_| _ = self.clear_work()).map_err(cannot("make", &path))?)
+        let instance = finish().inspect_err(|_| _ = self.clear_work()).map_err(cannot("make", &path))?;
+        events::note(&instance, "create", &[]);
+        Ok(instance)
+    }
+
+    /// It may be running, since its monitor holds the folder and not its path.
+    pub fn rename(&self, instance: &Instance, name: &str) -> Result<(), Error> {
+        let name = Some(name.strip_prefix('/').unwrap_or(name))
+            .filter(|it| is_name(it))
+            .ok_or_else(|| Error::BadName(name.into()))?;
+        let _turn = self.lock().map_err(cannot("lock", &self.path))?;
+        let (old, path) = (instance.current_name(), self.path.join(name));
+        if !self.has(instance) {
+            return Err(Error::NoSuchInstance { word: old });
+        }
+        if path.symlink_metadata().is_ok() {
+            return Err(Error::NameTaken(name.into()));
+        }
+        fs::rename(self.path.join(&old), path).map_err(instance.cannot("rename"))?;
+        events::note(instance, "rename", &[("oldName", &format!("/{old}"))]);
+        Ok(())
     }
 
     /// As in Docker, one that another instance or guest has by its name stays.
@@ -153,7 +173,9 @@ impl Store {
         }
         let _turn = self.lock()?;
         if self.has(instance) {
-            fs::rename(self.path.join(&instance.name), self.path.join(WORK))?;
+            let name = instance.current_name();
+            fs::rename(self.path.join(&name), self.path.join(WORK))?;
+            events::note(instance, "destroy", &[("name", &name)]);
             // Another command may be making a file in it. The next holder of the lock tries again.
             _ = self.clear_work();
         }

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use clap::{FromArgMatches, Subcommand};
 use nabla_image_cli::UsageError;
+use nabla_instances::pause;
 use nabla_instances::store::Store;
 
 use crate::output::print;
@@ -25,6 +26,14 @@ pub enum Command {
     Start(control::Start),
     /// Stop instances, and start them again
     Restart(control::Stop),
+    /// Suspend all processes of instances
+    Pause(control::Pause),
+    /// Let paused instances go on
+    Unpause(control::Pause),
+    /// Give an instance another name
+    Rename(control::Rename),
+    /// Print what happens to instances
+    Events(show::events::Events),
     /// Wait for instances to end, and print their statuses
     Wait(control::Wait),
     /// Connect this terminal to a running instance
@@ -88,6 +97,10 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Command::Rm(it) => it.run(&Store::new()?),
         Command::Start(it) => it.run(&Store::new()?),
         Command::Restart(it) => it.restart(&Store::new()?),
+        Command::Pause(it) => it.run(&Store::new()?, pause::pause),
+        Command::Unpause(it) => it.run(&Store::new()?, pause::unpause),
+        Command::Rename(it) => it.run(&Store::new()?),
+        Command::Events(it) => it.run(),
         Command::Wait(it) => it.run(&Store::new()?),
         Command::Attach(it) => it.run(&Store::new()?),
         Command::Exec(it) => it.run(&Store::new()?),

@@ -1,8 +1,9 @@
-//! `start`, `attach`, `stop`, `restart`, `kill`, `wait`, `rm` and `prune`.
+//! `start`, `attach`, `stop`, `restart`, `kill`, `pause`, `unpause`, `rename`, `wait`, `rm` and `prune`.
 
 use clap::{ArgAction, Args};
 use nabla_host::text::Shown;
 use nabla_instances::attach::{self, Session};
+use nabla_instances::instance::Instance;
 use nabla_instances::lifecycle::{self, Removal, Stopping};
 use nabla_instances::store::Store;
 use nabla_spec::instance::signal;
@@ -122,6 +123,33 @@ impl Kill {
             lifecycle::kill(&store.find(word)?, self.signal)?;
             print_line(word)
         }))
+    }
+}
+
+#[derive(Args)]
+pub struct Pause {
+    #[arg(value_name = "INSTANCE", required = true)]
+    instances: Vec<String>,
+}
+
+impl Pause {
+    pub fn run(self, store: &Store, act: fn(&Instance) -> Result<(), nabla_instances::Error>) -> Result<u8, Error> {
+        Ok(for_each(&self.instances, |word| {
+            act(&store.find(word)?)?;
+            print_line(word)
+        }))
+    }
+}
+
+#[derive(Args)]
+pub struct Rename {
+    instance: String,
+    name: String,
+}
+
+impl Rename {
+    pub fn run(self, store: &Store) -> Result<u8, Error> {
+        Ok(store.rename(&store.find(&self.instance)?, &self.name).map(|()| 0)?)
     }
 }
 

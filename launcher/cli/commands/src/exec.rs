@@ -14,7 +14,7 @@ use nabla_instances::attach;
 use nabla_instances::instance::Instance;
 use nabla_instances::store::Store;
 use nabla_spec::environment::{self, DEFAULT_TERMINAL};
-use nabla_spec::{Privileges, User, capabilities};
+use nabla_spec::{Bytes, User, capabilities};
 use nabla_streams::exec::{self, Linger, Request, Session};
 use nabla_streams::terminal::Size;
 
@@ -57,7 +57,9 @@ pub struct Exec {
 impl Exec {
     pub fn run(self, store: &Store) -> Result<u8, Error> {
         let instance = store.find(&self.words[0].to_string_lossy())?;
-        instance.state().guest.ok_or_else(|| instance.not_running())?;
+        if instance.state().guest.ok_or_else(|| instance.not_running())?.is_stopped() {
+            return Err(nabla_instances::Error::Paused(instance.name).into());
+        }
         let has_input = self.interactive && !self.detach;
         attach::check_input(has_input, self.tty)?;
         let size = Size::of_own_terminal().unwrap_or(attach::DEFAULT_SIZE);
@@ -95,25 +97,19 @@ impl Exec {
             }
         }
         process.user.join(&linux.added_groups);
-        let mut environment = process.whole_environment();
-        environment::apply(&mut environment, changes);
-        if self.tty && environment::value(&environment, "TERM").is_none() {
-            environment.push(DEFAULT_TERMINAL.into());
+        if self.privileged {
+            process.privileges.bounding = capabilities::ALL;
         }
-        let Privileges { bounding, no_new_privileges, .. } = process.privileges;
-        let bounding = if self.privileged { capabilities::ALL } else { bounding };
-        Ok(Request {
-            arguments: self.words[1..].iter().cloned().map(OsString::into_vec).collect(),
-            environment,
-            working_folder: self.workdir.clone().map_or(process.working_folder.0, |it| it.into_os_string().into_vec()),
-            user: process.user.id,
-            group: process.user.group,
-            privileges: Privileges { no_new_privileges, ..capabilities::for_user(bounding, process.user.id) },
-            groups: process.user.groups,
-            umask: process.umask,
-            limits: process.limits,
-            terminal: self.tty,
-        })
+        if let Some(folder) = &self.workdir {
+            process.working_folder = Bytes::new(folder);
+        }
+        let arguments = self.words[1..].iter().cloned().map(OsString::into_vec).collect();
+        let mut request = Request { terminal: self.tty, ..nabla_instances::exec::request(&process, arguments) };
+        environment::apply(&mut request.environment, changes);
+        if self.tty && environment::value(&request.environment, "TERM").is_none() {
+            request.environment.push(DEFAULT_TERMINAL.into());
+        }
+        Ok(request)
     }
 
     fn environment_changes(&self) -> Result<environment::Changes, Error> {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 
+use nabla_image::HealthCheck;
 use nabla_spec::instance::{log, restart};
 use nabla_spec::{
     BlockDevice, BlockSource, DEFAULT_MEMORY, HostPath, Keys, Limit, Mount, NetDevice, TapSource, capabilities,
@@ -82,6 +83,8 @@ pub struct InstanceOptions {
     pub stop_signal: Option<i32>,
     pub stop_timeout: Option<i64>,
     pub id_file: Option<HostPath>,
+    pub health_check: Option<HealthCheck>,
+    pub no_health_check: bool,
 }
 
 impl Options {
@@ -107,10 +110,16 @@ impl Options {
             stop_signal,
             stop_timeout,
             id_file,
+            health_check,
+            no_health_check: _,
         } = &self.instance;
         let is_named = name.is_some() || !labels.is_empty() || id_file.is_some();
         let is_managed = restart.is_some() || log.is_some() || stop_signal.is_some() || stop_timeout.is_some();
-        *detach || *terminal || is_named || is_managed || self.publishes_ports()
+        *detach || *terminal || is_named || is_managed || health_check.is_some() || self.publishes_ports()
+    }
+
+    pub(crate) fn health_check(&mut self) -> &mut HealthCheck {
+        self.instance.health_check.get_or_insert_default()
     }
 
     /// The device that the flag names. Its source is set by `--net`, which `parse` requires.

@@ -123,3 +123,10 @@ pub fn platform(text: &str) -> Option<()> {
     let is_ours = ["amd64", "x86_64", "x86-64"].contains(&architecture) && ["v1", "v2", "v3", "v4"].contains(&variant);
     (text == "linux" || is_ours).then_some(())
 }
+
+/// In nanoseconds.
+pub fn duration(given: &Given) -> Result<u64, Problem> {
+    given.read("a time from 1ms up, such as 30s or 1m30s", |text| {
+        humantime::parse_duration(text).ok()?.as_nanos().try_into().ok().filter(|it| !(1..1_000_000).contains(it))
+    })
+}

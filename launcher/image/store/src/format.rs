@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::{Sandbox, Unikernel};
+use crate::{HealthCheck, Sandbox, Unikernel};
 
 /// Only an image with a sandbox, an entry point or a unikernel needs it: a program that knows only version 1 would pass
 /// over those, and run something else.
@@ -49,6 +49,8 @@ pub struct Config {
     pub exposed_ports: Vec<String>,
     /// The folders in which it keeps data that should last.
     pub volumes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub health_check: Option<HealthCheck>,
     pub unikernel: Option<Unikernel>,
 }
 
@@ -76,7 +78,7 @@ impl Config {
         let keys = |keys: &[String]| keys.iter().map(|key| (key.clone(), json!({}))).collect::<Value>();
         let mut labels = self.labels.clone();
         labels.extend(self.sandbox.iter().map(|sandbox| (Sandbox::LABEL.into(), json!(sandbox).to_string())));
-        json!({
+        let mut config = json!({
             "Cmd": self.command,
             "Entrypoint": self.entrypoint,
             "Env": self.environment,
@@ -86,7 +88,11 @@ impl Config {
             "User": self.user.as_deref().unwrap_or_default(),
             "Volumes": keys(&self.volumes),
             "WorkingDir": self.working_folder.as_deref().unwrap_or_default(),
-        })
+        });
+        if let Some(check) = &self.health_check {
+            config["Healthcheck"] = json!(check);
+        }
+        config
     }
 
     pub fn append_to(&self, root: &File) -> io::Result<()> {

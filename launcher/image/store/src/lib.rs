@@ -4,6 +4,7 @@
 mod catalog;
 mod error;
 mod format;
+mod health;
 mod name;
 mod pinned;
 mod sandbox;
@@ -18,6 +19,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 pub use catalog::Catalog;
 pub use error::Error;
 pub use format::{Config, Unreadable};
+pub use health::HealthCheck;
 use nabla_home::{self as home, cannot};
 pub use name::{BadName, Name};
 pub use pinned::Pinned;

@@ -28,7 +28,7 @@ use crate::message::Message;
 use crate::state::{Phase, State, UNKNOWN_STATUS};
 use crate::store::Store;
 use crate::time::Moment;
-use crate::{Error, log, restart};
+use crate::{Error, health, log, restart};
 
 const SET_UP_FAILED: u8 = 1;
 
@@ -184,6 +184,8 @@ impl<'a> Monitor<'a> {
                     run.process.exit_status(&run.handle);
                 }
             })?;
+            crate::events::note(instance, "start", &[]);
+            health::start_checks(instance, &run.process, &run.handle);
             self.tell_all(&Message::Started);
             Ok(run)
         });
@@ -221,6 +223,9 @@ impl<'a> Monitor<'a> {
     }
 
     fn end(&mut self, phase: Phase, status: i32) -> i32 {
+        if self.state.phase == Phase::Running {
+            crate::events::note(self.instance, "die", &[("exitCode", &status.to_string())]);
+        }
         let finished = if self.state.phase == Phase::Restarting { self.state.finished } else { Moment::now() };
         self.state = self.state.clone().ended(phase, status, finished);
         _ = self.instance.write_state(&self.state);

@@ -5,8 +5,9 @@ use std::str::FromStr;
 
 use nabla_image::Name;
 
+use nabla_instances::health;
 use nabla_instances::instance::Instance;
-use nabla_instances::state::{Phase, State};
+use nabla_instances::state::{PAUSED, Phase, State};
 
 use super::mounts;
 
@@ -15,7 +16,8 @@ pub enum Filter {
     Id(String),
     Name(String),
     Label(String),
-    Status(Phase),
+    Status(String),
+    Health(Option<health::Status>),
     Exited(i32),
     Ancestor(String),
     Volume(String),
@@ -25,11 +27,13 @@ pub enum Filter {
 pub enum BadFilter {
     #[error("expected KEY=VALUE")]
     Form,
-    #[error("expected created, running, restarting, exited or dead")]
+    #[error("expected created, running, paused, restarting, exited or dead")]
     Status,
+    #[error("expected starting, healthy, unhealthy or none")]
+    Health,
     #[error("expected an exit status")]
     Exited,
-    #[error("expected id, name, label, status, exited, ancestor or volume")]
+    #[error("expected id, name, label, status, health, exited, ancestor or volume")]
     Key,
 }
 
@@ -42,9 +46,12 @@ impl FromStr for Filter {
             "id" => Self::Id(value.into()),
             "name" => Self::Name(value.into()),
             "label" => Self::Label(value.into()),
-            "status" => {
-                Self::Status((Phase::ALL.into_iter().find(|phase| phase.name() == value)).ok_or(BadFilter::Status)?)
-            }
+            "status" if value == PAUSED || Phase::ALL.map(Phase::name).contains(&value) => Self::Status(value.into()),
+            "status" => return Err(BadFilter::Status),
+            "health" if value == "none" => Self::Health(None),
+            "health" => Self::Health(Some(
+                (health::Status::ALL.into_iter().find(|status| status.name() == value)).ok_or(BadFilter::Health)?,
+            )),
             "exited" => Self::Exited(value.parse().map_err(|_| BadFilter::Exited)?),
             "ancestor" => Self::Ancestor(value.into()),
             "volume" => Self::Volume(value.into()),
@@ -66,7 +73,7 @@ pub fn name_matches(pattern: &str, name: &str) -> bool {
 }
 
 impl Filter {
-    fn matches(&self, Instance { name, record, .. }: &Instance, state: &State) -> bool {
+    fn matches(&self, instance @ Instance { name, record, .. }: &Instance, state: &State) -> bool {
         match self {
             Self::Id(start) => record.id.starts_with(start),
             Self::Name(pattern) => name_matches(pattern, name),
@@ -74,7 +81,8 @@ impl Filter {
                 Some((key, value)) => record.labels.get(key).is_some_and(|it| it == value),
                 None => record.labels.contains_key(label),
             },
-            Self::Status(phase) => state.phase == *phase,
+            Self::Status(word) => state.name() == word,
+            Self::Health(status) => health::of(instance, state).map(|it| it.status) == *status,
             Self::Exited(status) => state.phase == Phase::Exited && state.status == *status,
             Self::Ancestor(image) => {
                 let whole = Name::parse(image.as_ref()).map(|name| name.to_string());

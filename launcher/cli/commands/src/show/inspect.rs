@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use clap::Args;
+use nabla_instances::health::{self, Health, Outcome};
 use nabla_instances::instance::Instance;
 use nabla_instances::state::Phase;
 use nabla_instances::store::Store;
@@ -65,9 +66,9 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         "Image": record.image_name().unwrap_or(&record.image),
         "RestartCount": state.restarts,
         "State": {
-            "Status": state.phase.name(),
+            "Status": state.name(),
             "Running": state.phase.is_active(),
-            "Paused": false,
+            "Paused": state.is_paused(),
             "Restarting": state.phase == Phase::Restarting,
             "Dead": state.phase == Phase::Dead,
             "Pid": state.guest.as_ref().map_or(0, |guest| guest.pid),
@@ -75,6 +76,7 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
             "ExitCode": state.status,
             "Error": state.error,
             "StartedAt": state.started.to_string(),
+            "Health": health::of(instance, &state).map(describe_health),
             "FinishedAt": state.finished.to_string(),
         },
         "Config": {
@@ -84,6 +86,7 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
             "WorkingDir": linux.map(|it| it.process.working_folder.to_string_lossy()).unwrap_or_default(),
             "User": record.user,
             "Hostname": linux.map_or("", |it| &it.host_name),
+            "Healthcheck": record.health_check,
             "Labels": record.labels,
             "Tty": record.terminal,
             "OpenStdin": record.interactive,
@@ -109,4 +112,10 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
             "Ports": ports,
         },
     }))
+}
+
+fn describe_health(health: Health) -> Value {
+    let describe = |Outcome { start, end, status, output }| json!({"Start": start.to_string(), "End": end.to_string(), "ExitCode": status, "Output": output});
+    let log: Value = health.results.into_iter().map(describe).collect();
+    json!({"Status": health.status.name(), "FailingStreak": health.failing_streak, "Log": log})
 }

@@ -1,5 +1,6 @@
 //! The commands that only look.
 
+pub mod events;
 pub mod filter;
 pub mod format;
 pub mod images;

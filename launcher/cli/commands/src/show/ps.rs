@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::filter::{self, Filter};
 use super::format::{Format, Headings};
 use super::mounts;
+use nabla_instances::health;
 use nabla_instances::instance::Instance;
 use nabla_instances::state::{Phase, State};
 use nabla_instances::store::Store;
@@ -39,7 +40,7 @@ pub struct Ps {
     /// Only their ids
     #[arg(short, long)]
     quiet: bool,
-    /// Only those that match: id, name, label, status, exited, ancestor or volume
+    /// Only those that match: id, name, label, status, health, exited, ancestor or volume
     #[arg(short, long, value_name = "KEY=VALUE")]
     filter: Vec<Filter>,
     /// The N that were made last, running or not
@@ -83,8 +84,8 @@ impl Ps {
             "Command": format!("\"{}\"", command.replace('"', "\\\"")),
             "CreatedAt": format!("{} {} +0000 UTC", &created[..10], &created[11..19]),
             "RunningFor": if instance.damage.is_some() { String::new() } else { format!("{} ago", record.created.age()) },
-            "State": state.phase.name(),
-            "Status": status(state),
+            "State": state.name(),
+            "Status": status(instance, state),
             "Ports": ports.collect::<Vec<_>>().join(", "),
             "Names": instance.name,
             "Labels": labels.collect::<Vec<_>>().join(","),
@@ -93,10 +94,15 @@ impl Ps {
     }
 }
 
-fn status(state: &State) -> String {
+fn status(instance: &Instance, state: &State) -> String {
     match state.phase {
         Phase::Created => "Created".into(),
-        Phase::Running => format!("Up {}", state.started.age()),
+        Phase::Running if state.is_paused() => format!("Up {} (Paused)", state.started.age()),
+        Phase::Running => match health::of(instance, state).map(|it| it.status) {
+            None => format!("Up {}", state.started.age()),
+            Some(health::Status::Starting) => format!("Up {} (health: starting)", state.started.age()),
+            Some(health) => format!("Up {} ({})", state.started.age(), health.name()),
+        },
         Phase::Restarting => format!("Restarting ({}) {} ago", state.status, state.finished.age()),
         Phase::Exited => format!("Exited ({}) {} ago", state.status, state.finished.age()),
         Phase::Dead => "Dead".into(),

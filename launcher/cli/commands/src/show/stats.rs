@@ -1,6 +1,5 @@
 //! `stats`, from what the host's `/proc` says of each guest's processes.
 
-use std::collections::HashMap;
 use std::fs;
 use std::io::{self, IsTerminal};
 use std::thread;
@@ -12,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::format::{Format, Headings};
 use nabla_instances::instance::Instance;
-use nabla_instances::process::Stat;
+use nabla_instances::process::{Stat, Table};
 use nabla_instances::state::State;
 use nabla_instances::store::Store;
 
@@ -53,36 +52,18 @@ pub struct Stats {
     instances: Vec<String>,
 }
 
-/// Every process of the host, at one time.
 struct Sample {
     time: Instant,
-    processes: HashMap<i32, Stat>,
-    children: HashMap<u64, Vec<i32>>,
+    table: Table,
 }
 
 impl Sample {
     fn take() -> Self {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let pids = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        let (time, mut children) = (Instant::now(), HashMap::<_, Vec<_>>::new());
-        let processes: HashMap<_, _> = pids.filter_map(|pid| Some((pid, Stat::read(pid)?))).collect();
-        processes.iter().for_each(|(pid, stat)| children.entry(stat.field(Stat::PARENT)).or_default().push(*pid));
-        Self { time, processes, children }
-    }
-
-    /// The process and its descendants.
-    fn family(&self, head: Option<i32>) -> Vec<(i32, &Stat)> {
-        let mut family: Vec<_> = head.and_then(|pid| Some((pid, self.processes.get(&pid)?))).into_iter().collect();
-        for index in 0..self.processes.len() {
-            let Some(&(parent, _)) = family.get(index) else { break };
-            let children = self.children.get(&parent.unsigned_abs().into()).into_iter().flatten();
-            family.extend(children.map(|pid| (*pid, &self.processes[pid])));
-        }
-        family
+        Self { time: Instant::now(), table: Table::read() }
     }
 
     fn ticks(&self, head: Option<i32>) -> u64 {
-        self.family(head).iter().flat_map(|(_, stat)| Stat::TIMES.map(|field| stat.field(field))).sum()
+        self.table.family(head).iter().flat_map(|(_, stat)| Stat::TIMES.map(|field| stat.field(field))).sum()
     }
 }
 
@@ -113,9 +94,7 @@ impl Stats {
 
     fn row(&self, instance: &Instance, state: &State, before: &Sample, now: &Sample) -> Value {
         let pid = state.guest.as_ref().map(|guest| guest.pid);
-        // The helpers have names of their own.
-        let mut family = now.family(pid);
-        family.retain(|(member, _)| name(*member) == pid.and_then(name));
+        let family = now.table.forks(pid);
         let seconds = now.ticks(pid).saturating_sub(before.ticks(pid)) as f64 / clock_ticks_per_second() as f64;
         let memory: u64 = family.iter().map(|(pid, stat)| memory(*pid, stat)).sum();
         let limit = instance.record.guest.as_ref().filter(|_| pid.is_some()).map_or(0, nabla_runtime::memory_of);
@@ -133,10 +112,6 @@ impl Stats {
             "PIDs": family.len().to_string(),
         })
     }
-}
-
-fn name(pid: i32) -> Option<String> {
-    fs::read_to_string(format!("/proc/{pid}/comm")).ok()
 }
 
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use nabla_image::{Config, Sandbox};
+use nabla_image::{Config, HealthCheck, Sandbox};
 use oci_spec::image::{self as oci, Arch, Os};
 use serde::Deserialize;
 
@@ -17,7 +17,16 @@ pub struct ImageConfig {
     pub architecture: Option<Arch>,
     pub rootfs: Option<RootFs>,
     created: Option<String>,
-    config: Option<oci::Config>,
+    config: Option<Process>,
+}
+
+/// The OCI's fields, and the one that Docker adds.
+#[derive(Default, Deserialize)]
+struct Process {
+    #[serde(flatten)]
+    process: oci::Config,
+    #[serde(rename = "Healthcheck")]
+    health_check: Option<HealthCheck>,
 }
 
 #[derive(Deserialize)]
@@ -27,7 +36,7 @@ pub struct RootFs {
 
 impl ImageConfig {
     pub fn for_store(self, id: &Digest) -> Result<Config> {
-        let process = self.config.unwrap_or_default();
+        let Process { process, health_check } = self.config.unwrap_or_default();
         let filled = |text: &Option<String>| text.clone().filter(|text| !text.is_empty());
         let sorted = |keys: &Option<Vec<String>>| {
             let mut keys = keys.clone().unwrap_or_default();
@@ -50,6 +59,7 @@ impl ImageConfig {
             stop_signal: filled(process.stop_signal()),
             exposed_ports: sorted(process.exposed_ports()),
             volumes: sorted(process.volumes()),
+            health_check,
             ..Config::default()
         })
     }
