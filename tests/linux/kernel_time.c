@@ -1,4 +1,5 @@
 #include "check.h"
+#include <limits.h>
 #include <signal.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -75,9 +76,27 @@ static void timers(void)
     SHOW(alarm(0) > 900);
 }
 
+static void overruns_stop_at_their_limit(void)
+{
+    sigset_t set;
+    timer_t timer;
+    sigemptyset(&set);
+    sigaddset(&set, SIGUSR2);
+    sigprocmask(SIG_BLOCK, &set, NULL);
+    struct sigevent notice = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGUSR2};
+    struct itimerspec each_nanosecond_since_1970 = {{0, 1}, {0, 1}};
+    SHOW(timer_create(CLOCK_REALTIME, &notice, &timer));
+    for (int i = 0; i < 16; i++)
+        SHOW(timer_settime(timer, TIMER_ABSTIME, &each_nanosecond_since_1970, NULL));
+    SHOW(sigwaitinfo(&set, NULL));
+    SHOW(timer_getoverrun(timer) == INT_MAX);
+    SHOW(timer_delete(timer));
+}
+
 int main(void)
 {
     clocks();
     processor_time_moves_between_ticks();
     timers();
+    overruns_stop_at_their_limit();
 }

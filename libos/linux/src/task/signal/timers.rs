@@ -128,7 +128,8 @@ impl SignalTimer {
         let thread = self.thread.as_ref().map(Weak::upgrade);
         let pending = thread.iter().flatten().next().map_or(&process.signals.pending, |it| &it.signals.pending);
         let is_queued = self.expiries.get() != 0 && pending.set.get() & bit(info.signal) != 0;
-        self.expiries.set(expiries + if is_queued { self.expiries.get() } else { 0 });
+        // Each setting of a time that is long past can add as many expiries as the clock has nanoseconds.
+        self.expiries.set(expiries.saturating_add(if is_queued { self.expiries.get() } else { 0 }));
         _ = match &thread {
             _ if is_queued => Ok(()),
             Some(thread) => thread.as_ref().map_or(Ok(()), |thread| send_to_thread(thread, info, cx)),
