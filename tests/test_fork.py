@@ -12,7 +12,7 @@ import time
 import pytest
 from framework.guest import BIN, BUILD, PATIENCE, ROOT, wait_until
 from framework.images import assert_volume_is_clean
-from framework.process import descendants, forks, is_alive, is_asleep
+from framework.process import forks, init_of, is_alive, is_asleep
 
 BROOD, STORM = (BUILD / "tests/linux/guest" / name for name in ("brood", "storm"))
 KEYS = ["off", pytest.param("require", marks=pytest.mark.keys)]
@@ -108,7 +108,7 @@ def test_children_that_spin_end_with_the_guest(linux, victim, status):
     process = brood(linux, "spin", stdin=subprocess.PIPE)
     process.expect("ready")
     children = wait_until(lambda: len(found := forks(process.pid)) == 2 and found, "the middle one's end")
-    (init,) = (pid for pid, name in descendants(process.pid).items() if name == "solo5-init")
+    init = init_of(process.pid)
     if victim != "nobody":
         os.kill(process.pid if victim == "first" else init, signal.SIGKILL)
         process.wait(PATIENCE)

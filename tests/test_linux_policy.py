@@ -8,7 +8,7 @@ import struct
 
 import pytest
 from framework.guest import wait_until
-from framework.process import descendants, descriptors, forks, is_alive, is_asleep, mappings, status
+from framework.process import descendants, descriptors, forks, init_of, is_alive, is_asleep, mappings, status
 from framework.puppet import AGAIN, FAILED, INVALID, OK, POLL, SPIN, TRAP_HANDLER, Died
 
 MAP, PROTECT, STREAM_READ, STREAM_WRITE, STREAM_OFFER = 32, 33, 34, 35, 37
@@ -189,7 +189,7 @@ def test_limit_on_processes_holds_against_a_hostile_guest_and_all_end_with_the_f
     assert [fork_by(hostile, attempt) for _ in range(8)] == [True] * 5 + [False] * 3
     everyone = descendants(hostile.pid)
     assert len(forks(hostile.pid)) == 5
-    (init,) = (pid for pid, name in everyone.items() if name == "solo5-init")
+    init = init_of(hostile.pid)
     # Only this call wakes it, and until then it reads nothing of the guest's.
     assert hostile.hypercall(FORK) == (FAILED, errno.EAGAIN)
     wait_until(lambda: status(init)["Seccomp"] == "2", "the init process's filter")
@@ -230,7 +230,7 @@ def test_filter_allows_the_eventfds_and_not_the_descriptors_around_them(libos):
 
 def test_init_process_holds_none_of_the_guests_devices_or_streams(libos):
     hostile = libos()
-    (init,) = wait_until(lambda: [it for it, name in descendants(hostile.pid).items() if name == "solo5-init"], "init")
+    init = init_of(hostile.pid)
     wait_until(lambda: is_asleep(init), "its sleep")
     assert not [
         it for it in descriptors(init).values() if it.startswith(("pipe", "socket")) or it.endswith("signalfd]")

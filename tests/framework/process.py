@@ -6,6 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from framework.guest import wait_until
+
 
 @dataclass
 class Mapping:
@@ -61,14 +63,22 @@ def descendants(pid):
 
 def forks(pid):
     """The host's ids of a guest's processes, but for the first."""
-    return sorted(child for child, name in descendants(pid).items() if name == "solo5-nabla" and is_nested(child, pid))
+    return sorted(child for child, name in descendants(pid).items() if name == "solo5-nabla" and is_fork(child, pid))
 
 
-def is_nested(child, parent):
+def is_fork(child, parent):
+    """Process 1 of the namespace is the guest's init, which has the guest's name until the host first runs it."""
     try:
-        return len(status(child)["NSpid"].split()) > len(status(parent)["NSpid"].split())
+        ids = status(child)["NSpid"].split()
+        return len(ids) > len(status(parent)["NSpid"].split()) and ids[-1] != "1"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def init_of(pid):
+    """The host's id of a guest's init process, once that has taken its name."""
+    (init,) = wait_until(lambda: [it for it, name in descendants(pid).items() if name == "solo5-init"], "init")
+    return init
 
 
 def is_asleep(pid):
