@@ -9,6 +9,7 @@ use super::area::{Area, Content};
 use super::fault::page_of;
 use super::space::{host_map, length_of};
 use super::{AddressSpace, Commit, Context, Place, READ_WRITE, Request, writeback};
+use crate::fs::attributes::LARGEST_FILE;
 use crate::fs::file::Sharing;
 use crate::memory::ensure_room;
 use crate::platform::convert::to_usize;
@@ -66,6 +67,9 @@ impl AddressSpace {
         let is_barred = if last.traits.hides_file { sandbox.number() != 0 } else { sandbox.denies(__NR_openat) };
         if more != 0 && last.file.is_some() && is_barred {
             return Err(Errno::EPERM);
+        }
+        if last.offsets().end + more > LARGEST_FILE {
+            return Err(Errno::EINVAL);
         }
         if last.rights & PROT_WRITE != 0 && last.file.is_none() {
             ensure_room(to_usize(more), cx)?;
