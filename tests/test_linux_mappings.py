@@ -20,6 +20,18 @@ def test_file_larger_than_memory_is_written_and_read_through_mappings(linux, tmp
     assert result.stdout == "0 0 1 0\n", result.stderr
 
 
+@pytest.mark.parametrize("place", ["memory", "volume", "folder"])
+@pytest.mark.parametrize("case", ["offsets", "buffers"])
+def test_extreme_offsets_and_awkward_buffers_leave_the_guest_and_its_files_whole(linux, tmp_path, place, case):
+    (tmp_path / "shared").mkdir()
+    mounts = {"memory": [], "volume": ["-v", "data:/data:size=16M"], "folder": ["-v", f"{tmp_path / 'shared'}:/data"]}
+    program = BUILD / "tests/linux/guest/extremes"
+    result = linux.run(linux.build(program), program, case, options=["-w", "/data", *mounts[place]])
+    assert (result.status, result.stdout, result.stderr) == (0, "done\n", "")
+    if place == "volume":
+        assert_volume_is_clean(linux.volume("data"))
+
+
 def test_store_to_a_full_volume_is_sigbus_and_loses_no_earlier_one(linux):
     result = linux.run(linux.build(MAPPER), MAPPER, "fill", "/data/file", "32", options=["-v", "data:/data:size=16M"])
     assert result.stdout == f"{signal.SIGBUS:d} 0 1\n", result.stderr

@@ -475,14 +475,22 @@ impl Volume {
     pub fn write(&self, ino: Ino, offset: u64, bytes: &[u8]) -> Result<usize> {
         let mut done = 0;
         while done < bytes.len() {
-            let part = &bytes[done..bytes.len().min(done + 4 * CHUNK)];
-            match self.change_node(ino, |node, disk| node.write_some(disk, offset + done as u64, part)) {
+            match self.write_some(ino, offset + done as u64, || &bytes[done..]) {
                 Ok(count) => done += count,
                 Err(Error::NoSpace | Error::FileTooLarge) if done > 0 => break,
                 Err(error) => return Err(error),
             }
         }
         Ok(done)
+    }
+
+    /// Writes the start of what `bytes` gives, and nothing if that is empty. No wait comes between a call of `bytes` and
+    /// the last use of its result, so they may be bytes that a wait could take away. It must not use the volume.
+    pub fn write_some<'a>(&self, ino: Ino, offset: u64, bytes: impl Fn() -> &'a [u8]) -> Result<usize> {
+        self.change_node(ino, |node, disk| match bytes() {
+            [] => Ok(0),
+            bytes => node.write_some(disk, offset, &bytes[..bytes.len().min(4 * CHUNK)]),
+        })
     }
 
     pub fn truncate(&self, ino: Ino, size: u64) -> Result<()> {

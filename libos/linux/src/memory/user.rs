@@ -331,9 +331,35 @@ impl Source<'_> {
 
     /// The bytes that come next, as far as they are in one piece, if they lie in `region`.
     pub fn next_within<'r>(&self, region: &'r [u8]) -> Option<&'r [u8]> {
+        let next = self.next_piece();
+        region.get(to_usize(next.address).checked_sub(region.as_ptr().addr())?..)?.get(..next.length)
+    }
+
+    /// Where the bytes that come next lie, as far as they are in one piece.
+    pub fn next_piece(&self) -> Segment {
         let Cursor { current, rest, remaining, .. } = &self.0;
-        let next = if current.length == 0 { rest.first()? } else { current };
-        region.get(to_usize(next.address).checked_sub(region.as_ptr().addr())?..)?.get(..next.length.min(*remaining))
+        let next = if current.length == 0 { rest.first().copied().unwrap_or_default() } else { *current };
+        Segment { length: next.length.min(*remaining), ..next }
+    }
+
+    /// The next `length` bytes where they lie, if they are in one piece and reading them would not fault.
+    ///
+    /// # Safety
+    /// The caller only copies from them, since another process may change them. It is done before it blocks or takes
+    /// memory from the account, either of which may unmap them.
+    pub unsafe fn in_place(&self, length: usize) -> Option<&[u8]> {
+        let next = self.next_piece();
+        let has_memory = self.0.kernel.is_none_or(|kernel| kernel.enter(&(), |(), cx: &Context| cx.has_memory()));
+        if !has_memory || next.address == 0 || !(1..=next.length).contains(&length) {
+            return None;
+        }
+        let mut byte = 0u8;
+        let mut pages = (next.address & !(super::PAGE - 1)..next.address + length as u64).step_by(PAGE_SIZE);
+        // SAFETY: the destination is ours, and a fault only makes the copy return.
+        let is_present =
+            pages.all(|page| unsafe { arch::copy_or_fault(&raw mut byte as u64, page.max(next.address), 1) });
+        // SAFETY: each of its pages has just been read, and the rest is the caller's promise.
+        is_present.then(|| unsafe { core::slice::from_raw_parts(next.address as *const u8, length) })
     }
 
     /// The caller bounds [`Self::remaining`].

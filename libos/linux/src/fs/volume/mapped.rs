@@ -33,6 +33,12 @@ impl MappedPages {
         pages.range((ino, indices.start)..(ino, indices.end)).map(|((_, index), page)| (*index, page.clone())).collect()
     }
 
+    /// Whether any holds the byte at `offset`, or a later one.
+    pub fn has_any_from(&self, ino: Ino, offset: u64) -> bool {
+        let keys = (ino, offset / PAGE)..(ino, u64::MAX);
+        self.pages.inspect(move |pages| !pages.is_empty() && pages.range(keys).next().is_some())
+    }
+
     /// The first from `index`.
     pub fn next(&self, ino: Ino, index: u64, cx: &Context) -> Option<(u64, Page)> {
         self.pages.read(cx).range((ino, index)..(ino, u64::MAX)).next().map(|((_, index), page)| (*index, page.clone()))
@@ -89,7 +95,7 @@ impl MappedPages {
 
     /// Calls `change` with each page's part of `bytes`: the page, the range in it, and how far into `bytes` that is.
     fn change(&self, ino: Ino, bytes: Range<u64>, cx: &Context, change: impl Fn(&Page, Range<usize>, usize)) {
-        if bytes.is_empty() {
+        if bytes.is_empty() || self.pages.read(cx).is_empty() {
             return;
         }
         for (index, page) in self.within(ino, bytes.start / PAGE..bytes.end.div_ceil(PAGE), cx) {

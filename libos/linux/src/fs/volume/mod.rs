@@ -27,7 +27,7 @@ use crate::sched::driver;
 use crate::{Errno, Result, fs, memory};
 
 const PAGE: u64 = PAGE_SIZE as u64;
-/// The program's bytes pass through a buffer of this size, since a copy from the program may fault into the volume.
+/// The most that is written at a time, and so the size of the buffer for bytes that can't be used where they lie.
 const WRITE_STEP: usize = 64 << 10;
 
 pub struct Ext4 {
@@ -100,6 +100,31 @@ impl Ext4 {
     fn shrink(&self, bytes: usize, cx: &Context) {
         self.mapped.shrink(cx);
         self.volume.shrink(bytes);
+    }
+
+    /// Writes nothing if the bytes are scattered, if reading them would fault, or if mapped pages may need them too.
+    fn write_in_place(&self, ino: ext4::Ino, offset: u64, from: &Source, cx: &mut Context) -> Result<usize> {
+        let length = from.remaining().min(WRITE_STEP);
+        if from.next_piece().length < length || self.mapped.has_any_from(ino, offset) {
+            return Ok(0);
+        }
+        // The volume may wait first, and a read-only view of the file may be mapped meanwhile.
+        let bytes = || {
+            // SAFETY: the volume copies them before it waits, and its cache is on the heap.
+            let bytes = (!self.mapped.has_any_from(ino, offset)).then(|| unsafe { from.in_place(length) });
+            bytes.flatten().unwrap_or_default()
+        };
+        Ok(self.volume.blocking(cx).write_some(ino, offset, bytes)?)
+    }
+
+    /// Resolving a fault may shrink the volume's cache, or fail, so it can't happen in the middle of a change.
+    fn write_through_buffer(&self, ino: ext4::Ino, offset: u64, from: &Source, cx: &mut Context) -> Result<usize> {
+        let mut buffer = self.buffer.take();
+        buffer.resize(buffer.len().max(from.remaining().min(WRITE_STEP)), 0);
+        let count = from.clone().read(&mut buffer);
+        let written = count.and_then(|count| self.mapped.write(&self.volume, ino, offset, &buffer[..count], cx));
+        self.buffer.set(buffer);
+        written
     }
 
     fn make(&self, name: Option<Name>, node: &NewNode, cx: &mut Context) -> Result<Ino> {
@@ -238,15 +263,15 @@ impl FileSystem for Ext4 {
     }
 
     fn write(&self, ino: Ino, offset: u64, from: &mut Source, cx: &mut Context) -> Result<usize> {
-        let mut buffer = self.buffer.take();
-        buffer.resize(buffer.len().max(from.remaining().min(WRITE_STEP)), 0);
         let written = in_steps(from.remaining(), |done| {
-            let (offset, count) = (offset + done as u64, from.clone().read(&mut buffer)?);
-            let written = self.mapped.write(&self.volume, number(ino), offset, &buffer[..count], cx)?;
+            let (ino, offset) = (number(ino), offset + done as u64);
+            let written = match self.write_in_place(ino, offset, from, cx)? {
+                0 => self.write_through_buffer(ino, offset, from, cx)?,
+                written => written,
+            };
             from.skip(written);
             Ok(written)
         });
-        self.buffer.set(buffer);
         // A page counts for the write that covers its first byte.
         let [start, end] =
             [offset, offset + written.unwrap_or(0) as u64].map(|it| it.next_multiple_of(crate::memory::PAGE));
