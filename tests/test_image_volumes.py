@@ -66,6 +66,7 @@ def test_only_rm_without_v_leaves_an_anonymous_volume(docker):
 def test_guest_that_is_no_instance_leaves_no_volume(docker):
     plain = docker.start("run", "app", *SH, "grep -c ' ext4 ' /proc/mounts; cat /db/link; cat", stdin=subprocess.PIPE)
     plain.expect("1\nseed")
+    assert "exit_group" in docker("policy", "app", "none")
     plain.kill()
     plain.wait()
     assert [it for it in (docker.home / "volumes").rglob("*") if it.is_file()] == []

@@ -90,11 +90,19 @@ pub fn parse(words: &[OsString], dialect: Dialect, shell: &Shell) -> Result<Requ
     scanner.finish().map(Request::Guest)
 }
 
-/// What can be read of a bad command line. An unknown flag is taken to have no value.
-pub fn ignoring_errors(words: &[OsString], shell: &Shell) -> Options {
+/// What can be read of a bad command line. The word after a bad flag is taken for its value, unless it `is_guest` or is
+/// the last.
+pub fn ignoring_errors(words: &[OsString], shell: &Shell, is_guest: fn(&OsStr) -> bool) -> Options {
     let mut scanner = Scanner::new(words, Dialect::Run, shell);
     while let Some(word) = scanner.next_flag().filter(|word| *word != "--") {
-        _ = scanner.flag(word);
+        if let Err(Error::Flag { problem: Problem::Unknown | Problem::NeedsAttachedValue, .. }) = scanner.flag(word)
+            && let [next, _, ..] = scanner.rest
+            && !word.as_bytes().contains(&b'=')
+            && !next.as_bytes().starts_with(b"-")
+            && !is_guest(next)
+        {
+            scanner.rest.split_off_first();
+        }
     }
     Options { guest: scanner.rest.first().cloned().unwrap_or_default(), ..*scanner.options }
 }

@@ -1,6 +1,6 @@
 //! The status of a `run` that fails before its guest starts.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use nabla_image::{Name, Pinned, stored_name};
@@ -12,7 +12,11 @@ const SOLO5S: u8 = 1;
 
 /// Docker's for an image, and Solo5's for a unikernel's file. `words` follow `run`, and may be bad.
 pub fn failure_status(words: &[OsString]) -> u8 {
-    if scan::ignoring_errors(words, &Shell::current()).names_image() { DOCKERS } else { SOLO5S }
+    if scan::ignoring_errors(words, &Shell::current(), exists).names_image() { DOCKERS } else { SOLO5S }
+}
+
+fn exists(word: &OsStr) -> bool {
+    Path::new(word).is_file() || Name::parse(word).is_some_and(|name| stored_name(&name).is_some())
 }
 
 impl Options {
