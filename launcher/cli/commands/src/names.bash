@@ -5,8 +5,10 @@ _solo5_nabla_with_names() {
     local -a listing=()
     if ((COMP_CWORD > 1)) && [[ $current != -* ]]; then
         case "${COMP_WORDS[1]} ${COMP_WORDS[2]}" in
-        attach\ * | exec\ * | kill\ * | port\ * | stats\ * | stop\ * | wait\ *) listing=(ps --format '{{.Names}}') ;;
-        inspect\ * | logs\ * | restart\ * | rm\ * | start\ *) listing=(ps --all --format '{{.Names}}') ;;
+        attach\ * | exec\ * | kill\ * | pause\ * | port\ * | stats\ * | stop\ * | unpause\ * | wait\ *)
+            listing=(ps --format '{{.Names}}')
+            ;;
+        inspect\ * | logs\ * | rename\ * | restart\ * | rm\ * | start\ *) listing=(ps --all --format '{{.Names}}') ;;
         create\ * | policy\ * | push\ * | rmi\ * | run\ * | save\ * | tag\ *) listing=(images) ;;
         'volume inspect' | 'volume rm') ((COMP_CWORD == 2)) || listing=(volume ls --quiet) ;;
         esac
