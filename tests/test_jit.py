@@ -111,12 +111,13 @@ def test_git_greps_with_a_compiled_pattern(linux, tmp_path, either_way):
 
 @pytest.mark.full
 @pytest.mark.skipif(not shutil.which("javac"), reason="it needs a JDK, such as default-jdk-headless")
-def test_javac_compiles_and_java_runs(linux, tmp_path, either_way):
+def test_javac_compiles_and_java_runs(linux, tmp_path):
+    """It has keys where the host does. In the lab, javac takes minutes."""
     home = Path(shutil.which("javac")).resolve().parents[1]
     (tmp_path / "Sum.java").write_text(SUM)
     settings = {str(it): it for it in Path("/etc").glob("java-*-openjdk")}
     image = linux.build(home / "bin/javac", home / "lib/server/libjvm.so", copy={str(home): home, **settings})
-    options = ["-v", f"{tmp_path}:/work", "-w", "/work", *either_way]
+    options = ["-v", f"{tmp_path}:/work", "-w", "/work"]
     result = linux.run(image, home / "bin/javac", "Sum.java", options=options)
     assert result.status == 0, result.stdout + result.stderr
     result = linux.run(image, home / "bin/java", "Sum", options=options)
