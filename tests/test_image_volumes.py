@@ -54,6 +54,21 @@ def test_anonymous_volumes_last_until_rm_v(docker):
     assert volumes(docker) == [names["/db"]] == docker("volume", "prune", "-f").split()
 
 
+def test_images_volume_never_hides_data_that_is_mounted_above_it(docker, tmp_path):
+    layout = Layout(tmp_path / "deep")
+    docker.attempt(
+        "load",
+        layout.finish(layout.image(base(), tar(entry("app/db/f", b"image")), Volumes={"/app/db": {}}), "deep:latest"),
+    )
+    docker("run", "-v", "old:/app", "app", *SH, "busybox mkdir /app/db; echo volume >/app/db/f")
+    assert docker("run", "-v", "old:/app", "deep", "busybox", "cat", "/app/db/f") == "volume"
+    (tmp_path / "folder/db").mkdir(parents=True)
+    show = ("run", "-v", f"{tmp_path}/folder:/app", "deep", "busybox", "cat", "/app/db/f")
+    assert docker(*show) == "image"
+    (tmp_path / "folder/db/f").write_text("folder")
+    assert docker(*show) == "folder"
+
+
 def test_only_rm_without_v_leaves_an_anonymous_volume(docker):
     docker("create", "--name=a", "app", "none")
     kept = volumes(docker)

@@ -124,14 +124,27 @@ fn bind(path: &[u8], options: &mut Options, given: &Given) -> Result<MountSource
     Ok(MountSource::Bind(given.shell.path(OsStr::from_bytes(path).as_ref())?))
 }
 
-/// Gives each of an image's `VOLUME`s an anonymous volume, unless something is mounted on that very folder.
+/// Gives each of an image's `VOLUME`s an anonymous volume, unless something is mounted on that very folder, or the
+/// volume could hide the user's data.
 pub fn add_image_volumes(mounts: &mut Vec<Mount>, folders: &[String]) -> Result<(), Error> {
     let mut taken: BTreeSet<PathBuf> = mounts.iter().map(|mount| mount.target.as_path().into()).collect();
     for folder in folders {
         let path = target(format!("/{folder}").as_bytes()).map_err(|_| Error::ImageVolume(folder.clone()))?;
-        mounts.extend(taken.insert(path.clone()).then(|| anonymous(&path)));
+        if !holds_data(mounts, &path) && taken.insert(path.clone()) {
+            mounts.push(anonymous(&path));
+        }
     }
     Ok(())
+}
+
+/// Whether the folder lies in a named volume, or in a host folder that has files there.
+fn holds_data(mounts: &[Mount], folder: &Path) -> bool {
+    let above = mounts.iter().filter_map(|mount| Some((mount, folder.strip_prefix(mount.target.as_path()).ok()?)));
+    above.min_by_key(|(_, rest)| rest.components().count()).is_some_and(|(mount, rest)| match &mount.source {
+        MountSource::Volume { .. } => true,
+        MountSource::Bind(source) => source.absolute().join(rest).read_dir().is_ok_and(|mut it| it.next().is_some()),
+        _ => false,
+    })
 }
 
 /// `/PATH[:OPTION,...]`, with Docker's defaults.
