@@ -23,7 +23,7 @@ def test_renamed_instance_is_still_removed_at_its_end(docker, tools):
     docker.refuse("rename", "b", "../c", cause="is no name")
     assert docker.names() == ["b"]
     docker("kill", "b")
-    assert [it.name for it in (docker.home / "instances").iterdir()] == ["a"]
+    wait_until(lambda: [it.name for it in (docker.home / "instances").iterdir()] == ["a"], "the removal of b")
 
 
 def test_pause_stops_every_process_until_unpause_or_stop(docker, tools):
@@ -70,6 +70,13 @@ def test_health_follows_the_images_check_and_the_flags(guest, tmp_path):
     finally:
         docker.remove_all()
     wait_until(lambda: not docker.processes(), "the checkers' end")
+
+
+def test_only_the_start_of_a_checks_output_is_kept(docker, linux):
+    image = linux.build("busybox", "/bin/dash", copy={"/bin/sh": "/bin/dash"})
+    docker("run", "-d", "--name=a", "--health-cmd=busybox yes | busybox head -c 100000", QUICKLY, image, *SLEEP)
+    wait_until(lambda: len(docker.state("a")["Health"]["Log"]) > 1, "two checks")
+    assert {(it["ExitCode"], it["Output"]) for it in docker.state("a")["Health"]["Log"]} == {(0, "y\n" * 2048)}
 
 
 def test_check_that_takes_too_long_fails(docker, linux):

@@ -1,9 +1,10 @@
-//! Health checks. Each run of a guest gets a process, `nabla-health`, which runs them and writes `health.json`.
+//! Health checks. Each run of a guest gets a process, `nabla-health`, which runs them and writes the file `health`.
 //!
-//! A check is an `exec`, whose output a confined relay passes on.
+//! A check is an `exec`, whose output a confined relay passes on. The checker has no filter, so it reads none
+//! of that: the kernel moves it to the file, after a line of JSON.
 
-use std::fs;
-use std::io::{self, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, Seek, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
@@ -11,6 +12,8 @@ use nabla_host::{descriptors, process, signals};
 use nabla_image::HealthCheck;
 use nabla_streams::exec::{Linger, Request, Session};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{MemfdFlags, memfd_create, sendfile};
+use rustix::pipe::{SpliceFlags, splice};
 use rustix::process::{Signal, kill_process, set_parent_process_death_signal};
 use rustix::stdio::{dup2_stderr, dup2_stdout};
 use serde::{Deserialize, Serialize};
@@ -22,7 +25,7 @@ use crate::state::{Phase, State};
 use crate::time::Moment;
 use crate::{Error, events, exec};
 
-const FILE: &str = "health.json";
+const FILE: &str = "health";
 const VERSION: u32 = 1;
 const SECOND: u64 = 1_000_000_000;
 /// These three are Docker's.
@@ -60,6 +63,10 @@ pub struct Outcome {
     pub end: Moment,
     /// -1 if the check didn't end by itself.
     pub status: i32,
+    /// Of its output, which follows the file's first line.
+    length: usize,
+    /// Only [`of`] fills it in.
+    #[serde(skip)]
     pub output: String,
 }
 
@@ -105,12 +112,21 @@ pub(crate) fn choose(
 /// was killed, since nothing vouches for it.
 pub fn of(instance: &Instance, state: &State) -> Option<Health> {
     instance.record.health_check.as_ref().filter(|_| state.phase != Phase::Created)?;
-    let stored = fs::read(instance.path(FILE)).ok().and_then(|bytes| serde_json::from_slice::<Stored>(&bytes).ok());
+    let stored = fs::read(instance.path(FILE)).ok().and_then(|bytes| parse(&bytes));
     let stored =
         stored.filter(|it| it.version == VERSION && state.guest.as_ref().is_none_or(|guest| *guest == it.guest));
     let is_watched = state.guest.is_some() && stored.as_ref().is_none_or(|it| it.checker.is_alive());
     let health = stored.map(|it| it.health).unwrap_or_default();
     Some(if is_watched { health } else { Health { status: Status::Unhealthy, ..health } })
+}
+
+fn parse(bytes: &[u8]) -> Option<Stored> {
+    let mut parts = bytes.splitn(2, |byte| *byte == b'\n');
+    let (mut stored, mut outputs) = (serde_json::from_slice::<Stored>(parts.next()?).ok()?, parts.next()?);
+    for outcome in &mut stored.health.results {
+        outcome.output = String::from_utf8_lossy(outputs.split_off(..outcome.length)?).into();
+    }
+    Some(stored)
 }
 
 /// `handle` becomes readable when the guest ends, and the checks end with it.
@@ -147,9 +163,10 @@ impl Checker<'_> {
     fn run(&self) -> io::Result<()> {
         let (began, checker) = (Instant::now(), Process::find(std::process::id().cast_signed())?);
         let mut stored = Stored { version: VERSION, guest: self.guest.clone(), checker, health: Health::default() };
+        let mut outputs = Vec::new();
         let is_early =
             |it: &Health| it.status == Status::Starting && began.elapsed().as_nanos() < self.check.start_period.into();
-        _ = self.write(&stored);
+        _ = self.write(&stored, &outputs);
         loop {
             let pause = if is_early(&stored.health) { self.check.start_interval } else { self.check.interval };
             if await_input(self.handle, Duration::from_nanos(pause))? {
@@ -159,28 +176,42 @@ impl Checker<'_> {
                 continue;
             }
             let (start, is_excused, before) = (Moment::now(), is_early(&stored.health), stored.health.status);
-            let (status, output) = self.probe().unwrap_or_else(|cause| (-1, cause.to_string()));
+            let mut output = File::from(memfd_create("health", MemfdFlags::CLOEXEC)?);
+            let status = self.probe(&output).unwrap_or_else(|cause| {
+                _ = output.rewind().and_then(|()| write!(output, "{cause}"));
+                -1
+            });
             if self.guest.is_stopped() || !self.guest.is_alive() {
                 continue;
             }
-            stored.health.add(Outcome { start, end: Moment::now(), status, output }, is_excused, self.check.retries);
+            let length = output.stream_position()?.try_into().map_err(io::Error::other)?;
+            let outcome = Outcome { start, end: Moment::now(), status, length, output: String::new() };
+            stored.health.add(outcome, is_excused, self.check.retries);
+            outputs.push(output);
+            outputs.drain(..outputs.len() - stored.health.results.len());
             // On a full disk, the next check tries again.
-            _ = self.write(&stored);
+            _ = self.write(&stored, &outputs);
             if stored.health.status != before {
                 events::note(self.instance, &format!("health_status: {}", stored.health.status.name()), &[]);
             }
         }
     }
 
-    fn write(&self, stored: &Stored) -> io::Result<()> {
+    fn write(&self, stored: &Stored, outputs: &[File]) -> io::Result<()> {
         let path = self.instance.path(FILE);
-        fs::write(path.with_extension("new"), serde_json::to_vec(stored)?)?;
+        let mut file = File::create(path.with_extension("new"))?;
+        file.write_all((serde_json::to_string(stored)? + "\n").as_bytes())?;
+        for (outcome, output) in stored.health.results.iter().zip(outputs) {
+            if sendfile(&file, output, Some(&mut 0), outcome.length)? < outcome.length {
+                return Err(io::ErrorKind::StorageFull.into());
+            }
+        }
         fs::rename(path.with_extension("new"), path)
     }
 
-    /// Returns the check's status and output.
-    fn probe(&self) -> io::Result<(i32, String)> {
-        let (mut reader, writer) = io::pipe()?;
+    /// Returns the check's status. The start of what it prints goes to `output`.
+    fn probe(&self, output: &File) -> io::Result<i32> {
+        let ((reader, writer), nowhere) = (io::pipe()?, File::create("/dev/null")?);
         let relay = process::fork(|| {
             _ = set_parent_process_death_signal(Some(Signal::KILL));
             _ = dup2_stdout(&writer).and_then(|()| dup2_stderr(&writer));
@@ -194,22 +225,22 @@ impl Checker<'_> {
         })?;
         drop(writer);
         let (began, timeout) = (Instant::now(), Duration::from_nanos(self.check.timeout));
-        let (mut output, mut buffer) = (Vec::new(), [0; MAX_OUTPUT]);
-        while let Some(left) = timeout.checked_sub(began.elapsed()) {
-            match await_input(&reader, left).and_then(|is_ready| is_ready.then(|| reader.read(&mut buffer)).transpose())
-            {
-                Ok(Some(0)) => {
-                    let status = process::shell_status(process::wait(relay)?);
-                    return Ok((status.into(), String::from_utf8_lossy(&output).into()));
-                }
-                Ok(Some(count)) => output.extend(&buffer[..count.min(MAX_OUTPUT - output.len())]),
-                _ => break,
+        let move_to = |file: &File, most| splice(&reader, None, file, None, most, SpliceFlags::empty());
+        let mut room = MAX_OUTPUT;
+        while let Some(left) = timeout.checked_sub(began.elapsed())
+            && await_input(&reader, left).unwrap_or(false)
+        {
+            match if room > 0 { move_to(output, room) } else { move_to(&nowhere, MAX_OUTPUT) } {
+                Ok(0) => return Ok(process::shell_status(process::wait(relay)?).into()),
+                Ok(count) => room = room.saturating_sub(count),
+                Err(_) => break,
             }
         }
         // The guest kills a process whose client has gone.
         kill_process(relay, Signal::KILL)?;
         process::wait(relay)?;
-        Ok((-1, format!("Health check exceeded timeout ({})", humantime::format_duration(timeout))))
+        let message = format!("Health check exceeded timeout ({})", humantime::format_duration(timeout));
+        Err(io::Error::new(io::ErrorKind::TimedOut, message))
     }
 }
 

@@ -115,7 +115,7 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
 }
 
 fn describe_health(health: Health) -> Value {
-    let describe = |Outcome { start, end, status, output }| json!({"Start": start.to_string(), "End": end.to_string(), "ExitCode": status, "Output": output});
+    let describe = |Outcome { start, end, status, output, .. }| json!({"Start": start.to_string(), "End": end.to_string(), "ExitCode": status, "Output": output});
     let log: Value = health.results.into_iter().map(describe).collect();
     json!({"Status": health.status.name(), "FailingStreak": health.failing_streak, "Log": log})
 }
