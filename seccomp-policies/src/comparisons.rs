@@ -1,27 +1,29 @@
 //! Puts a rule in the terms that libseccomp compiles rightly.
 //!
-//! It takes one comparison for each argument. And given an inequality before a rule's last argument, its release 2.5
-//! merges rules wrongly, and allows what none of them does. So a range becomes aligned blocks, each tested by a mask.
-//! `tests/compiled.rs` runs the programs against the rules.
+//! It takes one comparison for each argument. And given inequalities on two arguments, its release 2.5 merges rules
+//! wrongly, and allows what none of them does. So a rule gets at most one, and its other ranges become aligned blocks,
+//! each tested by a mask. `tests/compiled.rs` runs the programs against the rules.
 
-use std::iter;
+use std::{iter, mem};
 
 use libseccomp::{ScmpArgCompare, ScmpCompareOp};
 
 use crate::{Rule, Test};
 
+const ARGUMENTS: u32 = 6;
+
 /// The rule allows a call if all the comparisons of any one of these hold.
 pub fn alternatives(rule: &Rule) -> Vec<Vec<ScmpArgCompare>> {
-    let last = rule.conditions.iter().map(|&(index, ..)| index).max();
-    last.into_iter().flat_map(|last| 0..=last).fold(vec![Vec::new()], |so_far, index| {
-        let Some(choices) = choices(rule, index, last == Some(index)) else { return so_far };
+    let mut has_inequality = false;
+    let choices = (0..ARGUMENTS).filter_map(|index| choices(rule, index, &mut has_inequality));
+    choices.fold(vec![Vec::new()], |so_far, choices| {
         let with = |before: &[ScmpArgCompare], choice| [before, &[choice]].concat();
         so_far.iter().flat_map(|before| choices.iter().map(|choice| with(before, *choice))).collect()
     })
 }
 
 /// The argument passes its tests if it passes any one of these. None if it has no test.
-fn choices(rule: &Rule, index: u32, is_last: bool) -> Option<Vec<ScmpArgCompare>> {
+fn choices(rule: &Rule, index: u32, has_inequality: &mut bool) -> Option<Vec<ScmpArgCompare>> {
     let compare = |operator, value| ScmpArgCompare::new(index, operator, value);
     let mut bounds = None;
     for &(_, test, value) in rule.conditions.iter().filter(|condition| condition.0 == index) {
@@ -36,7 +38,7 @@ fn choices(rule: &Rule, index: u32, is_last: bool) -> Option<Vec<ScmpArgCompare>
         }
     }
     let (least, most) = bounds?;
-    Some(if is_last && least == 0 && blocks(least, most).nth(1).is_some() {
+    Some(if least == 0 && blocks(least, most).nth(1).is_some() && !mem::replace(has_inequality, true) {
         vec![compare(ScmpCompareOp::LessOrEqual, most)]
     } else {
         blocks(least, most).map(|(start, mask)| compare(ScmpCompareOp::MaskedEqual(mask), start)).collect()

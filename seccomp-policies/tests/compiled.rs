@@ -1,5 +1,7 @@
 //! The program that libseccomp compiles allows what the rules say and nothing else, for any arguments.
 
+use std::collections::BTreeSet;
+
 use libseccomp::ScmpSyscall;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -137,4 +139,35 @@ fn filter_matches_the_rules_for_disks_on_both_sides_of_4_gib() {
 #[test]
 fn filter_matches_the_rules_for_63_large_disks() {
     check(&(1..=63).map(|number| number * (3 << 30) + (number << 20)).collect::<Vec<_>>());
+}
+
+/// These have an inequality and masks on one argument, which random cases would cover too thinly.
+#[test]
+fn memory_rules_hold_for_every_combination_of_values_at_their_edges() {
+    let rules = LINUX_FORK.rules(&every_kind_of_subject(&[])).unwrap();
+    let filter: Vec<_> = rules.compile(Refusal::Trap).unwrap().instructions().collect();
+    for call in ["mmap", "mprotect", "pkey_mprotect"] {
+        let number = ScmpSyscall::from_name(call).unwrap().as_raw_syscall();
+        let mut cases = vec![[0; 6]];
+        for index in 0..6 {
+            let conditions = rules.iter().filter(|rule| rule.call == call).flat_map(|rule| &rule.conditions);
+            let values = conditions.filter(|condition| condition.0 == index).map(|condition| condition.2);
+            let edges: BTreeSet<_> = values.flat_map(|it| [it.wrapping_sub(1), it, it + 4, it + (1 << 32)]).collect();
+            let with = |mut case: [u64; 6], edge| {
+                case[index as usize] = edge;
+                case
+            };
+            if !edges.is_empty() {
+                cases = cases.iter().flat_map(|case| edges.iter().map(|edge| with(*case, *edge))).collect();
+            }
+        }
+        assert!(cases.iter().any(|case| rules_allow(&rules, call, *case)));
+        for case in cases {
+            assert_eq!(
+                program_allows(&filter, X86_64, number, case),
+                rules_allow(&rules, call, case),
+                "{call}{case:x?}"
+            );
+        }
+    }
 }
