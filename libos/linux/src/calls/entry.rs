@@ -3,7 +3,7 @@
 use linux_raw_sys::general::{BUS_ADRERR, ILL_ILLOPN, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGILL, SIGSEGV, SIGSYS};
 use solo5_abi::linux::TICK_SIGNAL;
 
-use super::{Task, dispatch, retry};
+use super::{Task, retry};
 use crate::memory::Access;
 use crate::mm::Fault;
 use crate::mm::code::{self, Detour, Obstacle};
@@ -31,16 +31,14 @@ extern "C" fn libos_on_event(event: Event) -> bool {
         Event::Trapped => trap(&thread, thread.frame.trap.get(), &mut detour, task),
     };
     if arch::take_tick() {
-        sched::on_tick(task);
-        // Only now, so that no other thread runs before this one has taken the signals.
-        signal::timers::on_tick(&thread.process, task);
+        tick(&thread, task);
     }
     if (thread.signals.need_attention() || interrupted.is_some()) && !finish_event(&thread, interrupted, task) {
         return false;
     }
     code::leave_patched_site(&thread.process.memory, &thread.frame, task);
     if let Some(detour) = detour {
-        thread.frame.update(|registers| thread.process.memory.patches.translations.enter(&detour, registers, task));
+        enter_translation(&thread, &detour, task);
     }
     // Its count is guarded by the lock.
     drop(thread);
@@ -48,7 +46,22 @@ extern "C" fn libos_on_event(event: Event) -> bool {
     true
 }
 
+#[cold]
+#[inline(never)]
+fn tick(thread: &Thread, task: &mut Task) {
+    sched::on_tick(task);
+    // Only now, so that no other thread runs before this one has taken the signals.
+    signal::timers::on_tick(&thread.process, task);
+}
+
+#[cold]
+#[inline(never)]
+fn enter_translation(thread: &Thread, detour: &Detour, task: &mut Task) {
+    thread.frame.update(|registers| thread.process.memory.patches.translations.enter(detour, registers, task));
+}
+
 /// Does the deferred work, and sets up the signal handlers that are due. Returns false if the thread is to end instead.
+#[inline(never)]
 fn finish_event(thread: &Thread, mut interrupted: Option<Interrupted>, task: &mut Task) -> bool {
     loop {
         sched::run_deferred(task);
@@ -59,7 +72,7 @@ fn finish_event(thread: &Thread, mut interrupted: Option<Interrupted>, task: &mu
     }
 }
 
-#[inline]
+#[inline(always)]
 fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
     let r = thread.frame.registers.get();
     let number = r.rax.low_bits::<u32>();
@@ -67,9 +80,8 @@ fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
         thread.frame.set_result(result);
         return None;
     }
-    let result = retry::with_prefetch(number, &[r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], task, |arguments, task| {
-        dispatch(number, arguments, thread.process.sandbox.denies(number), task)
-    });
+    let (arguments, is_denied) = ([r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], thread.process.sandbox.denies(number));
+    let result = retry::dispatch_with_prefetch(number, &arguments, is_denied, task);
     thread.frame.set_result(result.unwrap_or_else(Errno::to_register));
     match result {
         Err(error @ (Errno::RESTART | Errno::ALWAYS_RESTART | Errno::EINTR)) => Some(Interrupted { number, error }),
@@ -77,6 +89,7 @@ fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
     }
 }
 
+#[inline(never)]
 fn trap(thread: &Thread, trap: Trap, detour: &mut Option<Detour>, task: &mut Task) -> Option<Interrupted> {
     const PAGE_FAULT: u64 = 14;
     let space = &thread.process.memory;

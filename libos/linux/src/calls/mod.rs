@@ -116,7 +116,7 @@ pub struct State {
     named: Lock<BTreeSet<u32>>,
 }
 
-#[inline]
+#[inline(always)]
 fn dispatch(number: u32, arguments: &[u64; 6], is_denied: bool, task: &mut Task) -> Result<u64> {
     let call = TABLE.get(number as usize).copied().flatten();
     let run = |task: &mut Task| match call {
@@ -124,7 +124,11 @@ fn dispatch(number: u32, arguments: &[u64; 6], is_denied: bool, task: &mut Task)
         Some(call) => (call.run)(task, arguments),
         None => absent(number, task),
     };
-    if task.machine().launch.trace { trace::around(number, call, arguments, task, &run) } else { run(task) }
+    match call {
+        _ if task.machine().launch.trace => trace::around(number, call, arguments, task, &run),
+        Some(call) if !is_denied => (call.run)(task, arguments),
+        _ => run(task),
+    }
 }
 
 #[cold]

@@ -6,25 +6,20 @@
 
 use linux_raw_sys::general::*;
 
-use super::Task;
+use super::{Task, dispatch};
 use crate::platform::convert::to_usize;
 use crate::{Errno, Result};
 
-/// Makes a system call by `call`.
-#[inline]
-pub fn with_prefetch(
-    number: u32,
-    arguments: &[u64; 6],
-    task: &mut Task,
-    call: impl Fn(&[u64; 6], &mut Task) -> Result<u64>,
-) -> Result<u64> {
+#[inline(always)]
+pub fn dispatch_with_prefetch(number: u32, arguments: &[u64; 6], is_denied: bool, task: &mut Task) -> Result<u64> {
     if !task.memory().fetched_span.is_empty() {
         begin(number, arguments, task);
     }
-    let outcome = call(arguments, task);
-    if task.memory().fetched_span.is_empty() { outcome } else { finish(number, *arguments, outcome, task, &call) }
+    let outcome = dispatch(number, arguments, is_denied, task);
+    if task.memory().fetched_span.is_empty() { outcome } else { finish(number, arguments, is_denied, outcome, task) }
 }
 
+#[inline(never)]
 #[allow(non_upper_case_globals, reason = "Linux's names")]
 fn begin(number: u32, arguments: &[u64; 6], task: &mut Task) {
     // These name memory, and don't use it.
@@ -33,14 +28,15 @@ fn begin(number: u32, arguments: &[u64; 6], task: &mut Task) {
     task.process().memory.begin_call(if only_names { &[] } else { arguments }, task);
 }
 
+#[inline(never)]
 fn finish(
     number: u32,
-    mut arguments: [u64; 6],
+    arguments: &[u64; 6],
+    is_denied: bool,
     mut outcome: Result<u64>,
     task: &mut Task,
-    call: &dyn Fn(&[u64; 6], &mut Task) -> Result<u64>,
 ) -> Result<u64> {
-    let (process, mut done) = (task.process(), 0);
+    let (process, mut arguments, mut done) = (task.process(), *arguments, 0);
     while let Some(mut miss) = process.memory.end_attempt(task) {
         match (outcome, as_transfer(number)) {
             (Err(Errno::EFAULT), _) => {}
@@ -54,7 +50,7 @@ fn finish(
             _ => break,
         }
         if process.memory.fetch_missed(miss, to_usize(done), task) {
-            outcome = call(&arguments, task);
+            outcome = dispatch(number, &arguments, is_denied, task);
         }
     }
     if done == 0 { outcome } else { Ok(done + outcome.unwrap_or(0)) }

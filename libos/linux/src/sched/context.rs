@@ -215,7 +215,7 @@ impl Context {
 
     #[inline]
     pub(super) fn local(&self) -> &'static Local {
-        self.sched().local
+        Local::get()
     }
 
     /// The one that this thread runs on, until it blocks.

@@ -42,7 +42,6 @@ pub(crate) use usage::begin_turn;
 pub struct State {
     platform: &'static dyn Platform,
     machine: Machine,
-    local: &'static context::Local,
     new_kernel_thread: fn(&Context) -> Rc<Thread>,
     pub(crate) drivers: driver::Drivers,
     timers: time::Timers,
@@ -65,11 +64,9 @@ impl State {
     ) -> Self {
         let (drivers, timers, vcpus, deferred, spare_stacks, account, load, contention, is_serving) =
             Default::default();
-        let local = context::Local::get();
         Self {
             platform,
             machine,
-            local,
             new_kernel_thread,
             drivers,
             timers,
@@ -330,7 +327,9 @@ pub(crate) fn start_first(thread: Rc<Thread>, cx: &Context) {
 
 fn arrive(thread: &Rc<Thread>, vcpu: Rc<Vcpu>, is_queued: bool, cx: &Context) {
     vcpu.threads.write(cx).push(thread.clone());
-    vcpu.current.write(cx).get_or_insert_with(|| thread.clone());
+    if vcpu.current.address().is_none() {
+        vcpu.current.replace(Some(thread.clone()));
+    }
     if is_queued {
         vcpu.run_queue.write(cx).push_back(thread.clone());
         vcpu::alert(&vcpu, cx);

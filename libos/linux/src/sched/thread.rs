@@ -122,7 +122,7 @@ impl Scheduling {
 
     /// Whether another host process may be running the program on this thread right now.
     pub(crate) fn runs_elsewhere(&self, cx: &Context) -> bool {
-        let runs = |vcpu: &Vcpu| vcpu.current.read(cx).as_ref().is_some_and(|it| core::ptr::eq(&it.sched, self));
+        let runs = |vcpu: &Vcpu| vcpu.current.get().is_some_and(|it| core::ptr::eq(&it.sched, self));
         !self.is_here(cx) && self.vcpu.read(cx).as_deref().is_some_and(|vcpu| !vcpu.is_idle.get() && runs(vcpu))
     }
 }

@@ -197,17 +197,20 @@ impl Thread {
 /// These are about the current thread. The last five take the place of the file layer's, which go through a trait.
 impl Context {
     #[inline]
+    fn thread_address(&self) -> *const Thread {
+        self.vcpu().current.address().expect("a thread is running").as_ptr().cast()
+    }
+
+    #[inline]
     pub fn thread(&self) -> Rc<Thread> {
-        // SAFETY: every thread is made by `Thread::new`.
-        unsafe { Rc::from_raw(Rc::into_raw(self.current()).cast()) }
+        // SAFETY: every thread is made by `Thread::new`, and the virtual processor holds a count of this one.
+        Rc::clone(&core::mem::ManuallyDrop::new(unsafe { Rc::from_raw(self.thread_address()) }))
     }
 
     #[inline]
     fn with_thread<T>(&self, look: impl FnOnce(&Thread) -> T) -> T {
-        let current = self.vcpu().current.read(self);
-        let thread: &sched::Thread = current.as_ref().expect("a thread is running");
-        // SAFETY: as above.
-        look(unsafe { &*core::ptr::from_ref(thread).cast() })
+        // SAFETY: as above. Only what blocks changes the current thread, and that needs this context exclusively.
+        look(unsafe { &*self.thread_address() })
     }
 
     #[inline]
@@ -220,6 +223,7 @@ impl Context {
         self.with_thread(|thread| thread.process.id)
     }
 
+    #[inline]
     pub fn credentials(&self) -> Rc<Credentials> {
         self.with_thread(|thread| thread.credentials.get())
     }

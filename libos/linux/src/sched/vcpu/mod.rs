@@ -4,6 +4,7 @@
 //! A thread's stack in the library OS is shared memory, so it can go on in another host process. That is how a child of
 //! `vfork` gets one of its own, and how the threads of one that was killed let go of what they hold.
 
+mod current;
 pub(crate) mod kernel_lock;
 mod pending;
 mod sleep;
@@ -44,7 +45,7 @@ pub struct Vcpu {
     pub threads: Lock<Vec<Rc<Thread>>>,
     pub run_queue: Lock<VecDeque<Rc<Thread>>>,
     /// The thread that runs, or ran last.
-    pub current: Lock<Option<Rc<Thread>>>,
+    pub current: current::Current,
     /// Whether the processor has that thread's vector state and segment bases.
     pub is_loaded: Cell<bool>,
     /// It is on its private stack, so any of its threads could go on elsewhere.
@@ -145,7 +146,7 @@ pub(crate) fn has_others(cx: &Context) -> bool {
 /// Ends this host process, on its private stack, once its last thread has gone.
 pub(crate) fn leave(cx: &Context) -> ! {
     let serial = cx.vcpu().serial;
-    cx.vcpu().current.take();
+    cx.vcpu().current.replace(None);
     cx.sched().vcpus.all.write(cx).retain(|vcpu| vcpu.serial != serial);
     sleep::hand_over_devices(cx);
     kernel_lock::release(cx);
@@ -160,7 +161,7 @@ pub(crate) fn reap_killed(cx: &Context) {
         let dead = all.write(cx).remove(index);
         sleep::mark_awake(&dead, cx);
         // Between calls, a thread's stack holds nothing that it must let go of.
-        let in_program = dead.current.take().filter(|_| !dead.is_idle.get());
+        let in_program = dead.current.replace(None).filter(|_| !dead.is_idle.get());
         dead.run_queue.take();
         for thread in dead.threads.take() {
             sched::adopt(&thread, in_program.as_ref().is_some_and(|it| Rc::ptr_eq(it, &thread)), cx);
