@@ -1,5 +1,6 @@
 """Loads the fixtures, and moves the whole run into a network namespace of its own."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,11 @@ pytest_plugins = [f"framework.{path.stem}" for path in sorted(Path(__file__).par
 
 
 def pytest_configure():
+    # A shell's `&` and nohup ignore these. Guests would inherit that, but they don't inherit a handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in signal.SIGHUP, signal.SIGQUIT:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     try:
         enter_private_network()
     except OSError as error:
