@@ -74,17 +74,27 @@ struct Volume {
     lost: Option<Instant>,
 }
 
+/// Why the reconnector gives up on a volume.
+#[derive(Debug, thiserror::Error)]
+enum Loss {
+    #[error("{reason}")]
+    Refused { reason: String },
+    #[error("its server has stopped, and it was in that server's memory")]
+    WasInMemory,
+    #[error("no server has offered it for {} s", .0.as_secs())]
+    NoServer(Duration),
+}
+
 impl Volume {
-    /// An error is the reason to give up.
-    fn tend(&mut self) -> Result<(), String> {
+    fn tend(&mut self) -> Result<(), Loss> {
         let has_news =
             |server: &Channel| poll(&mut [PollFd::new(server, PollFlags::IN)], Some(&Timespec::default())) == Ok(1);
         match &self.server {
             Some(server) if has_news(server) => match control::grant(server) {
                 Ok(_) => self.lost = None,
-                Err(blk_client::Error::Refused { reason, lasting: true }) => return Err(reason),
+                Err(blk_client::Error::Refused { reason, lasting: true }) => return Err(Loss::Refused { reason }),
                 Err(_) if self.keep.request.resume.is_some_and(|grant| grant.ram) => {
-                    return Err("its server has stopped, and it was in that server's memory".to_owned());
+                    return Err(Loss::WasInMemory);
                 }
                 Err(_) => (self.server, self.lost) = (None, self.lost.or_else(|| Some(Instant::now()))),
             },
@@ -95,14 +105,12 @@ impl Volume {
             }
         }
         match self.lost {
-            Some(since) if since.elapsed() >= self.keep.patience => {
-                Err(format!("no server has offered it for {} s", self.keep.patience.as_secs()))
-            }
+            Some(since) if since.elapsed() >= self.keep.patience => Err(Loss::NoServer(self.keep.patience)),
             _ => Ok(()),
         }
     }
 
-    fn give_up(&self, reason: &str) {
+    fn give_up(&self, reason: &Loss) {
         say(&format!("volume '{}' is lost to this guest: {reason}", self.keep.request.volume));
         // Closing would not do: a server that is slow to answer may hold a copy.
         let _ = shutdown(&self.ends.wake, Shutdown::Both);
