@@ -1,10 +1,10 @@
 //! Connects a guest to the host's network, or to a container's. `docs/design-network.md` describes the paths.
 
+pub mod bridge;
 mod conntrack;
 pub mod container;
 mod error;
 mod guard;
-pub mod host;
 pub mod names;
 mod nat;
 mod nftables;

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use libos_launch::Route;
 use net_job::{Access, Job, Segment, TAP_PREFIX};
 
-use crate::host::settings;
+use crate::bridge::settings;
 use crate::routing::Routing;
 use crate::tap::Tap;
 use crate::{Error, Link, Port, Protocol, cannot, conntrack, nat, server};

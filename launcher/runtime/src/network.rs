@@ -7,7 +7,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use libos_launch::Launch;
-use nabla_network::{DEVICE, Link, host};
+use nabla_network::{DEVICE, Link, bridge};
 use nabla_spec::{Addressing, Bridge, Network, Tap, TapSource};
 use solo5_image::{DeviceKind, Notes};
 use tender_loader::{NetOptions, NetSource, Options};
@@ -105,7 +105,7 @@ pub fn connect(
     mut launch: Option<&mut Launch>,
 ) -> Result<(Connected, Option<Link>), Error> {
     let bridge = connector.and_then(|it| it.bridge.as_ref());
-    let connection = bridge.map(|bridge| host::connect(bridge, launch.is_none())).transpose()?;
+    let connection = bridge.map(|bridge| bridge::connect(bridge, launch.is_none())).transpose()?;
     let link = connection.as_ref().map(|it| &it.link).or(namespace_link);
     if connector.is_some() && link.is_none() && launch.is_none() {
         return Err(Error::NoInterface);

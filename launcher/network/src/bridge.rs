@@ -1,4 +1,4 @@
-//! Connects a guest to the network of the host, with published ports and a way out.
+//! `--network bridge`: gives a guest an address, published ports and a way out, through a tap or the network server.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::{AsRawFd, OwnedFd};
