@@ -1,11 +1,15 @@
 """Anonymous volumes, and what an empty volume gets from its image."""
 
 import json
+import os
+import signal
 import subprocess
 import tarfile
+from pathlib import Path
 
 import pytest
 from framework.archives import Layout, base, entry, tar
+from framework.guest import wait_until
 from framework.images import assert_volume_is_clean
 from framework.instances import Commands
 
@@ -109,6 +113,24 @@ def test_files_that_dont_fit_leave_the_volume_empty(docker):
     docker.refuse("run", "-v", "v:/large", "app", "none", cause="to the volume 'v': they don't fit")
     assert docker("run", "-v", "v:/db:nocopy", "app", "busybox", "ls", "/db/") == ""
     assert_volume_is_clean(docker.home / "volumes/v.ext4")
+
+
+def test_filling_goes_on_when_its_command_is_killed(docker, tmp_path):
+    docker("volume", "create", "v")
+    traced = ("strace", "-ffo", tmp_path / "trace", "-e", "prctl,seccomp", "-e", "inject=seccomp:signal=STOP:when=1")
+    docker.start("create", "-v", "v:/db", "app", "none", before=traced)
+
+    def stopped():
+        return [int(it.suffix[1:]) for it in tmp_path.glob("trace.*") if "stopped by SIGSTOP" in it.read_text()]
+
+    wait_until(stopped, "the filler's stop")
+    [filler] = stopped()
+    command = int(Path(f"/proc/{filler}/stat").read_text().split()[3])
+    os.kill(command, signal.SIGKILL)
+    wait_until(lambda: not Path(f"/proc/{command}").exists(), "the command's end")
+    os.kill(filler, signal.SIGTERM)
+    os.kill(filler, signal.SIGCONT)
+    assert docker("run", "-v", "v:/db:nocopy", "app", "busybox", "ls", "/db/") == "deep\nlink\ntwin"
 
 
 def test_volume_is_read_only_under_a_filter(docker, tmp_path):

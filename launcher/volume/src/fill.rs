@@ -12,9 +12,8 @@ use std::rc::Rc;
 use libos_erofs::{Image, Inode};
 use libos_ext4::{self as ext4, Change, Ino, Name, NewNode, ROOT, Time, Volume};
 use nabla_host::helpers::VOLUME_FILLER;
-use nabla_host::process;
+use nabla_host::{process, signals};
 use rustix::fs::FileType;
-use rustix::process::{Signal, set_parent_process_death_signal};
 
 use crate::Error;
 use crate::device::Device;
@@ -60,7 +59,9 @@ pub fn fill_if_empty(file: &File, folder: ImageFolder, name: &str) -> Result<(),
         let kept = [device.as_raw_fd(), writer.as_raw_fd()];
         let device = Rc::new(Device::new(device)?);
         let helper = VOLUME_FILLER.fork(&kept, || {
-            _ = set_parent_process_death_signal(Some(Signal::KILL));
+            // It finishes even if the command is killed, or the next guest would take a part for the whole. That guest
+            // waits for the file's lock.
+            signals::ignore_requests_to_stop();
             let outcome = VOLUME_FILLER.confine().map_err(Failure::from).and_then(|()| fill(&device, folder));
             let answer = outcome.map_or_else(|failure| failure.to_string(), |()| DONE.into());
             (&writer).write_all(answer.as_bytes()).is_err().into()
