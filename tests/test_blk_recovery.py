@@ -122,16 +122,18 @@ def test_a_guest_is_never_given_another_volume_of_the_same_name(blkserver, remot
 def reconnector_of(guest):
     """It is the only other process that holds the guest's stderr."""
     stderr = os.readlink(f"/proc/{guest.process.pid}/fd/2")
-    reconnectors = [
-        pid for pid in os.listdir("/proc") if pid.isdigit() and process_status(pid).get("Name") == "reconnector"
-    ]
-    return next(int(pid) for pid in reconnectors if os.path.realpath(f"/proc/{pid}/fd/2").endswith(stderr))
+
+    def find():
+        named = (it for it in os.listdir("/proc") if it.isdigit() and process_status(it).get("Name") == "reconnector")
+        return next((int(pid) for pid in named if os.path.realpath(f"/proc/{pid}/fd/2").endswith(stderr)), None)
+
+    return wait_until(find, "the reconnector")
 
 
 def test_the_reconnector_is_confined_and_ends_with_its_guest(blkserver, remote):
     server = blkserver()
     guest = remote(server.create("v"), server=server)
-    reconnector = wait_until(lambda: reconnector_of(guest), "the reconnector")
+    reconnector = reconnector_of(guest)
     wait_until(lambda: process_status(reconnector)["Seccomp"] == "2", "its filter")
     assert int(process_status(reconnector)["CapPrm"], 16) in (0, 2)
     server.stop()
