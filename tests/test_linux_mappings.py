@@ -32,6 +32,12 @@ def test_extreme_offsets_and_awkward_buffers_leave_the_guest_and_its_files_whole
         assert_volume_is_clean(linux.volume("data"))
 
 
+def test_child_in_borrowed_memory_shares_no_descriptors_that_would_outlast_its_execve(linux):
+    program = BUILD / "tests/linux/guest/nested_sharing"
+    result = linux.run(linux.build(program), program)
+    assert result.status == 0, result.stderr
+
+
 def test_store_to_a_full_volume_is_sigbus_and_loses_no_earlier_one(linux):
     result = linux.run(linux.build(MAPPER), MAPPER, "fill", "/data/file", "32", options=["-v", "data:/data:size=16M"])
     assert result.stdout == f"{signal.SIGBUS:d} 0 1\n", result.stderr

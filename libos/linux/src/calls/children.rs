@@ -61,7 +61,10 @@ impl Cloning {
     }
 
     fn process(&self, number: u32, task: &mut Task) -> Result<Rc<Thread>> {
-        let with_memory = if self.has(CLONE_VM) { CLONE_VM | CLONE_FILES | CLONE_FS } else { 0 };
+        // Only the memory's owner ends its borrowers at `execve`. Any other process would go on sharing its
+        // descriptors and folders with them, even as a set-user-id program.
+        let shareable = if task.process().memory.is_borrowed() { 0 } else { CLONE_FILES | CLONE_FS };
+        let with_memory = if self.has(CLONE_VM) { CLONE_VM | shareable } else { 0 };
         let known = u64::from(FOR_ANY | with_memory | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
         if self.has(NAMESPACES) {
             return Err(Errno::EPERM);
