@@ -81,12 +81,14 @@ static void buffers(int file)
     munmap(fresh + 20 * PAGE, PAGE);
     const size_t sizes[] = {SIZE, 20 * PAGE};
     for (int index = 0; index < 2; index++) {
-        ssize_t written = pwrite(file, fresh + 1, sizes[index], 0);
-        assert(written == -1 ? errno == EFAULT : written > 0 && written < 20 * PAGE);
-        if (written > 0)
-            expect(file, 0, fresh + 1, written);
-        expect(file, 20 * PAGE, bytes + 20 * PAGE, SIZE - 20 * PAGE);
+        const ssize_t before = 20 * PAGE - 1;
+        assert(pwrite(file, bytes, SIZE, 0) == SIZE);
+        assert(pwrite(file, fresh + 1, sizes[index], 0) == before);
+        expect(file, 0, fresh + 1, before);
+        expect(file, before, bytes + before, SIZE - before);
     }
+    assert(pwrite(file, fresh + 20 * PAGE, SIZE, 0) == -1 && errno == EFAULT);
+    assert(pwritev(file, (struct iovec[]){{bytes, 9}, {0, 0}, {fresh + 20 * PAGE - 3, 8}}, 3, 0) == 12);
 
     char *mapped = mmap(0, SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     memset(mapped, 3, SIZE);

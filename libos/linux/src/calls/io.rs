@@ -16,16 +16,19 @@ use crate::{Errno, Result};
 
 const RWF_NOAPPEND: u32 = 0x20;
 
-pub(super) fn readable(descriptor: i32, task: &Task) -> Result<Rc<OpenFile>> {
+#[inline(always)]
+fn with_access(descriptor: i32, task: &Task, has_access: impl Fn(&OpenFile) -> bool) -> Result<Rc<OpenFile>> {
     task.descriptors()
         .get(descriptor, task)
-        .and_then(|open| if open.is_readable() { Ok(open) } else { Err(Errno::EBADF) })
+        .and_then(|open| if has_access(&open) { Ok(open) } else { Err(Errno::EBADF) })
+}
+
+pub(super) fn readable(descriptor: i32, task: &Task) -> Result<Rc<OpenFile>> {
+    with_access(descriptor, task, OpenFile::is_readable)
 }
 
 pub(super) fn writable(descriptor: i32, task: &Task) -> Result<Rc<OpenFile>> {
-    task.descriptors()
-        .get(descriptor, task)
-        .and_then(|open| if open.is_writable() { Ok(open) } else { Err(Errno::EBADF) })
+    with_access(descriptor, task, OpenFile::is_writable)
 }
 
 pub(super) fn unsigned(offset: i64) -> Result<u64> {
@@ -39,6 +42,21 @@ fn positioned(descriptor: i32, task: &Task, has_access: fn(&OpenFile) -> bool) -
         open if open.file.wait_queue().is_some() => Err(Errno::ESPIPE),
         _ => Err(Errno::EBADF),
     }
+}
+
+/// For a call whose offset is -1 for the file's own position.
+#[inline(always)]
+fn with_optional_offset(
+    descriptor: i32,
+    offset: i64,
+    task: &Task,
+    has_access: fn(&OpenFile) -> bool,
+) -> Result<(Rc<OpenFile>, Option<u64>)> {
+    if offset == -1 {
+        return Ok((with_access(descriptor, task, has_access)?, None));
+    }
+    let offset = unsigned(offset)?;
+    Ok((positioned(descriptor, task, has_access)?, Some(offset)))
 }
 
 /// The open file's flags, and those that `RWF_*` stand for.
@@ -108,12 +126,7 @@ impl Task {
         _: u64,
         flags: u32,
     ) -> Result<usize> {
-        let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
-        let open = if offset.is_some() {
-            positioned(descriptor, self, OpenFile::is_readable)
-        } else {
-            readable(descriptor, self)
-        }?;
+        let (open, offset) = with_optional_offset(descriptor, offset, self, OpenFile::is_readable)?;
         let segments = read_segments(vector, count, self)?;
         let mut to = Sink::segments(&segments, self)?;
         let flags = status_flags(&open, flags)?;
@@ -133,12 +146,7 @@ impl Task {
         _: u64,
         flags: u32,
     ) -> Result<usize> {
-        let offset = (offset != -1).then(|| unsigned(offset)).transpose()?;
-        let open = if offset.is_some() {
-            positioned(descriptor, self, OpenFile::is_writable)
-        } else {
-            writable(descriptor, self)
-        }?;
+        let (open, offset) = with_optional_offset(descriptor, offset, self, OpenFile::is_writable)?;
         let segments = read_segments(vector, count, self)?;
         let mut from = Source::segments(&segments, self)?;
         if from.remaining() == 0 && offset.is_none() {

@@ -329,6 +329,31 @@ impl Source<'_> {
             .advance(buffer.len(), |from, done, length| unsafe { Cursor::copy(kernel, to + done as u64, from, length) })
     }
 
+    /// As [`Self::read`], but a fault is an error only at the first byte. A later one cuts it short.
+    #[inline]
+    pub fn read_until_fault(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        self.read(buffer).or_else(|_| self.read_by_pages(buffer))
+    }
+
+    #[cold]
+    fn read_by_pages(&mut self, buffer: &mut [u8]) -> Result<usize> {
+        let mut done = 0;
+        loop {
+            let end = buffer.len().min(done + self.rest_of_page());
+            match self.read(&mut buffer[done..end]) {
+                Ok(count @ 1..) => done += count,
+                Err(error) if done == 0 => return Err(error),
+                _ => return Ok(done),
+            }
+        }
+    }
+
+    /// How many of the next bytes are sure to lie in one page, so that all can be read or none. It is at least 1.
+    pub fn rest_of_page(&self) -> usize {
+        let next = self.next_piece();
+        next.length.clamp(1, PAGE_SIZE - to_usize(next.address) % PAGE_SIZE)
+    }
+
     /// The bytes that come next, as far as they are in one piece, if they lie in `region`.
     pub fn next_within<'r>(&self, region: &'r [u8]) -> Option<&'r [u8]> {
         let next = self.next_piece();

@@ -235,7 +235,7 @@ impl Folder {
         let fill = |message: &mut Vec<u8>| {
             let head = message.len();
             message.resize(head + length, 0);
-            from.clone().read(&mut message[head..]).map(drop)
+            from.clone().read_until_fault(&mut message[head..]).map(|count| message.truncate(head + count))
         };
         let reply = self.ask_with(ino, Operation::Write { offset }, fill, 0, cx)?.reply;
         let count = length.min(to_usize(reply.value));

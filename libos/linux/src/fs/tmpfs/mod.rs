@@ -360,7 +360,10 @@ impl FileSystem for MemoryFs {
     fn write(&self, ino: Ino, offset: u64, from: &mut Source, cx: &mut Context) -> Result<usize> {
         let written = in_steps(from.remaining(), |done| {
             let position = offset + done as u64;
-            self.page(ino, position / PAGE, cx)?.write(to_usize(position) % PAGE_SIZE..PAGE_SIZE, from)
+            let (page, start) = (self.page(ino, position / PAGE, cx)?, to_usize(position) % PAGE_SIZE);
+            // The bytes before a fault are still written.
+            page.write(start..PAGE_SIZE, from)
+                .or_else(|_| page.write(start..PAGE_SIZE.min(start + from.rest_of_page()), from))
         })?;
         self.edit_content(ino, cx, |content| {
             content.size = content.size.max(offset + written as u64);

@@ -121,7 +121,7 @@ impl Ext4 {
     fn write_through_buffer(&self, ino: ext4::Ino, offset: u64, from: &Source, cx: &mut Context) -> Result<usize> {
         let mut buffer = self.buffer.take();
         buffer.resize(buffer.len().max(from.remaining().min(WRITE_STEP)), 0);
-        let count = from.clone().read(&mut buffer);
+        let count = from.clone().read_until_fault(&mut buffer);
         let written = count.and_then(|count| self.mapped.write(&self.volume, ino, offset, &buffer[..count], cx));
         self.buffer.set(buffer);
         written
