@@ -149,6 +149,8 @@ int main(int argc, char **argv)
         return 2;
     /* Below the children's shared mappings, and so out of their reach. */
     progress = mmap((void *)(1ul << 42), 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    /* Else the first signal could end a child that is slow to set its own handlers. */
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = interrupted}, NULL);
     for (int seed = atoi(argv[1]), end = seed + atoi(argv[2]); seed < end; seed++) {
         printf("seed %d\n", seed);
         fflush(stdout);
