@@ -6,7 +6,7 @@
 export PATH := $(CURDIR)/build/toolchain:$(PATH)
 
 PYTEST := /usr/bin/python3 -m pytest
-LAB_KERNELS := 6.1 6.12
+LAB_KERNELS := 6.1
 
 # Narrows a pytest marker expression.
 SELECTION := and not full
@@ -15,6 +15,7 @@ lint:
 	ci/lint
 
 test-full: SELECTION :=
+test-full: LAB_KERNELS := 6.1 6.12
 
 # Separate runs of make, because what can be built depends on what is installed. The host's tests mostly wait, so the
 # other suites run beside them.
@@ -22,7 +23,7 @@ test test-full:
 	ci/setup test
 	$(MAKE) --no-print-directory --jobs=$(shell nproc) test-programs
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going --assume-old=test-programs \
-		test-host test-cargo test-lab SELECTION='$(SELECTION)'
+		test-host test-cargo test-lab SELECTION='$(SELECTION)' LAB_KERNELS='$(LAB_KERNELS)'
 
 test-programs: all test-guests
 
