@@ -10,7 +10,6 @@ import shutil
 import signal
 import struct
 import subprocess
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -30,6 +29,7 @@ from framework.puppet import (
     XRSTOR,
     Died,
     code_segments,
+    gets_through,
 )
 from framework.weakened import CORE, PARTS, WEAKENED_CORE, defences
 from harness.stepping import traced
@@ -296,15 +296,6 @@ def read_the_library_oss_registers_in_a_frame(hostile):
         if turn > 60 and MARK in hostile.words(stack, 7 << 10):
             return True
     return False
-
-
-def gets_through(move, start):
-    """A tick may undo what an attack has staged, or find keys open and end the guest. An attacker would try again."""
-    for _ in range(9):
-        with suppress(Died):
-            if move(start()):
-                return True
-    return move(start())
 
 
 @pytest.mark.parametrize("product", [True, False], ids=["stopped", "gets-through"])

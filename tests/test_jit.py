@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from framework.guest import BUILD
 from framework.process import mappings
-from framework.puppet import WRPKRU, Died
+from framework.puppet import WRPKRU, Died, gets_through
 
 PROGRAMS = BUILD / "tests/linux/guest"
 PAGE, MMAP, READ_WRITE_EXECUTE, PRIVATE, SHARED = 4096, 9, 7, 0x22, 0x21
@@ -70,7 +70,7 @@ def test_users_option_spares_the_flips(intruder):
     ids=["wrpkru", "shared", "inside a constant", "xrstor"],
 )
 def test_generated_key_instruction_gains_nothing_but_with_the_users_option(intruder, code, offset, sharing, fate):
-    def reads_the_secret(hostile, sharing):
+    def reads_the_secret(hostile, sharing=PRIVATE):
         # An area of zeroes loads the initial state, in which every key is open.
         registers = {"rax": 0x200, "rcx": hostile.heap} if code.startswith(XRSTOR_RCX) else {}
         entry = generate(hostile, code, sharing) + offset
@@ -78,7 +78,7 @@ def test_generated_key_instruction_gains_nothing_but_with_the_users_option(intru
 
     with pytest.raises(Died, match=fate):
         reads_the_secret(intruder("--mpk=require"), sharing)
-    assert reads_the_secret(intruder("--mpk=require", "--x-exec-heap"), PRIVATE)
+    assert gets_through(reads_the_secret, lambda: intruder("--mpk=require", "--x-exec-heap"))
 
 
 def test_stack_runs_nested_functions_and_other_code(linux, either_way):

@@ -6,6 +6,7 @@ import select
 import socket
 import struct
 import subprocess
+from contextlib import suppress
 
 import pytest
 from harness.stepping import symbols
@@ -153,6 +154,15 @@ class Intruder(Puppet):
 
     def read_clock(self, clock, address):
         return self.order(READ_CLOCK, clock, address)[1]
+
+
+def gets_through(move, start):
+    """A tick may undo what an attack has staged, or find keys open and end the guest. An attacker would try again."""
+    for _ in range(9):
+        with suppress(Died):
+            if move(start()):
+                return True
+    return move(start())
 
 
 @pytest.fixture
