@@ -39,7 +39,7 @@ build/lib/$(TRIPLE)/solo5_%.o: solo5/bindings/abi_%.c $(BINDINGS) solo5/bindings
 
 # The Rust SDK's sources, in a workspace of their own, so that an installed copy can build Rust guests.
 SDK := build/share/solo5-nabla/rust
-SDK_SOURCES := $(wildcard $(foreach crate,abi sdk macros tcp,solo5/$(crate)/Cargo.toml solo5/$(crate)/src/*.rs solo5/$(crate)/src/*/*.rs))
+SDK_SOURCES := $(wildcard $(foreach crate,abi sdk macros tcp,solo5/$(crate)/Cargo.toml solo5/$(crate)/src/*.* solo5/$(crate)/src/*/*.rs))
 PRODUCT += $(SDK)/Cargo.toml
 $(SDK)/Cargo.toml: Cargo.toml $(SDK_SOURCES)
 	rm -rf $(SDK) && mkdir -p $(SDK) && cp --parents $(SDK_SOURCES) $(SDK)
