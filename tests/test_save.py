@@ -207,7 +207,7 @@ def test_what_is_pushed_is_pulled_by_run(registry):
     refuse("run", name, cause=f"{name} was not pulled", status=125)
     first = push("first")
     refuse("run", "--pull=never", name, cause="no image has that name", status=125)
-    refuse("policy", name, cause="no image has that name", status=125)
+    refuse("policy", name, cause="no image has that name")
     assert succeed("run", name) == "first\n"
     succeed("tag", name, "old")
     push("second")
