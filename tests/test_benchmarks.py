@@ -17,9 +17,10 @@ from harness.processes import wait_until_quiet
 from harness.servers import contenders
 
 NAMES = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py") if "\ndef run(" in path.read_text())
+LONG = {"block", "files", "linux", "nginx", "surface", "trinity", "web"}
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.full] * (it in LONG)) for it in NAMES])
 def test_benchmark_runs(tmp_path, name):
     command = [ROOT / "benchmarks/run", name, "--quick", "--json", tmp_path / "figures.json"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=600)

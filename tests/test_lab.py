@@ -51,6 +51,7 @@ def test_status_comes_back_though_a_child_lingers(probe):
     assert probe[1].returncode == 42
 
 
+@pytest.mark.full
 def test_other_kernel_boots_and_a_signal_shows_in_the_status(lab):
     result = lab("sh", "-c", "uname -r; kill -SEGV $$", options=["--kernel=6.12"])
     assert result.stdout.startswith(b"6.12.")

@@ -65,6 +65,7 @@ def test_volume_that_a_full_host_cannot_make_names_the_folder_of_volumes(host):
     assert result.status == 125 and result.stderr.endswith("/home/volumes?\n"), result.stderr
 
 
+@pytest.mark.full
 def test_guest_that_fills_the_host_keeps_what_was_accepted_and_can_free_it(host):
     guest = host.start("busybox yes >/d/big; busybox wc -c </d/big; read _", stdin=subprocess.PIPE)
     accepted = int(guest.expect("\n"))
