@@ -14,7 +14,7 @@ CLOCK_GETTIME, PROCESS_CLOCK, THREAD_CLOCK, CLOCK_OF_PROCESS_ONE = 228, 2, 3, -1
 
 def test_ulimit_warns_at_the_soft_limit_and_kills_at_the_hard_one(linux):
     script = f"trap 'echo warned' XCPU; {SPIN}"
-    result = linux.run(linux.build(BUSYBOX), BUSYBOX, "sh", "-c", script, options=["--ulimit=cpu=0:1"])
+    result = linux.run(linux.build(BUSYBOX), BUSYBOX, "sh", "-c", script, options=["--ulimit=cpu=1:2"])
     assert (result.stdout, result.status) == ("warned\n", 128 + signal.SIGKILL)
 
 

@@ -88,6 +88,7 @@ static void overruns_stop_at_their_limit(void)
     SHOW(timer_create(CLOCK_REALTIME, &notice, &timer));
     for (int i = 0; i < 16; i++)
         SHOW(timer_settime(timer, TIMER_ABSTIME, &each_nanosecond_since_1970, NULL));
+    usleep(20000); /* Until the last setting has expired too. */
     SHOW(sigwaitinfo(&set, NULL));
     SHOW(timer_getoverrun(timer) == INT_MAX);
     SHOW(timer_delete(timer));
