@@ -463,7 +463,7 @@ impl Cache {
 
     /// Gives the room of these blocks back to the host. None may be dirty, or in the journal.
     pub fn discard(&mut self, blocks: Range<u64>) {
-        self.room = Room::default();
+        self.room.give_up(&self.queue, blocks.clone());
         self.queue.discard(blocks);
     }
 
@@ -471,9 +471,20 @@ impl Cache {
         if self.queue.failed { Err(Error::Device) } else { Ok(()) }
     }
 
+    /// Those of `blocks` that are in the journal, and that no checkpoint has sent to their places.
+    pub fn unplaced(&self, blocks: Range<u64>) -> impl Iterator<Item = u64> {
+        self.logged.range(blocks).filter(|(_, logged)| logged.placed_by.is_none()).map(|(block, _)| *block)
+    }
+
     fn in_journal(&self, number: u64) -> Mask {
-        let logged = self.logged.range(number * CHUNK_BLOCKS..(number + 1) * CHUNK_BLOCKS);
-        logged.filter(|(_, logged)| logged.placed_by.is_none()).fold(0, |mask, (block, _)| mask | locate(*block).1)
+        self.unplaced(number * CHUNK_BLOCKS..(number + 1) * CHUNK_BLOCKS).fold(0, |mask, block| mask | locate(block).1)
+    }
+
+    /// For a new file system, which has no journal yet: writes all that is dirty to its place.
+    pub fn write_back_all(&mut self) {
+        self.chunks.values_mut().for_each(|chunk| chunk.metadata = 0);
+        (self.dirty_metadata, self.structure_changed) = (0, false);
+        self.write_back();
     }
 
     /// Writes the dirty data that may go straight to its place. Returns false if some may not.

@@ -7,7 +7,7 @@ use libos_dirty::Entry;
 
 use crate::cache::{Cache, WriteMode};
 use crate::groups::Groups;
-use crate::layout::{NEEDS_RECOVERY, Superblock, split};
+use crate::layout::{EXTENDED, NEEDS_RECOVERY, Superblock, split};
 use crate::unsaved::Unsaved;
 use crate::{Error, Ino, Result, Time, low32};
 
@@ -98,9 +98,13 @@ impl Disk {
         let last_orphan = self.orphans.last().copied().unwrap_or(0);
         let now = (split(self.groups.free_blocks()), low32(self.groups.free_inodes()), last_orphan);
         let it = &mut self.superblock;
-        if now != ((it.free_blocks_low, it.free_blocks_high), it.free_inodes, it.last_orphan) {
+        if now != ((it.free_blocks_low, it.free_blocks_high), it.free_inodes, it.last_orphan)
+            || it.compatible & EXTENDED == 0
+        {
             ((it.free_blocks_low, it.free_blocks_high), it.free_inodes, it.last_orphan) = now;
             it.incompatible |= NEEDS_RECOVERY;
+            // Any commit may bring the first extended attribute, and a flusher can't tell.
+            it.compatible |= EXTENDED;
             it.write(self.cache.change(0, WriteMode::Metadata)?);
         }
         Ok(())

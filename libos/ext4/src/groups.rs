@@ -1,6 +1,6 @@
 //! Block groups: which blocks and inodes are free.
 
-use alloc::collections::BTreeSet;
+use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
 use core::mem;
 use core::ops::Range;
@@ -17,11 +17,13 @@ use crate::{BLOCK, BLOCK_BYTES, Block, Error, Ino, Result, index, low16, low32};
 const BLOCKS: usize = 0;
 const INODES: usize = 1;
 /// A bitmap with its flag has never been written, and must be worked out.
-const UNINITIALIZED: [u16; 2] = [2, 1];
-const DESCRIPTORS: usize = BLOCK / DESCRIPTOR_SIZE;
-const INODES_IN_BLOCK: u64 = (BLOCK / INODE_SIZE) as u64;
+pub const UNINITIALIZED: [u16; 2] = [2, 1];
+pub const DESCRIPTORS: usize = BLOCK / DESCRIPTOR_SIZE;
+pub const INODES_IN_BLOCK: u64 = (BLOCK / INODE_SIZE) as u64;
 /// A shorter run of free blocks isn't worth a request to give it back to the host.
 const SHORTEST_DISCARD: u64 = 16;
+/// Fewer freed blocks than this wait for more. A database that deletes a file in each transaction soon needs them again.
+const FEWEST_DISCARDED: u64 = 256;
 
 /// A group has at most 32768 of anything, so the high halves of its counts are zero.
 struct Group {
@@ -68,6 +70,9 @@ pub struct Groups {
     touched: Vec<usize>,
     /// Those with blocks that have been freed, and still have their room on the host.
     undiscarded: BTreeSet<usize>,
+    /// Since the last discard: the bits between which each group's were freed, and how many there were in all.
+    recently_freed: BTreeMap<usize, Range<u64>>,
+    recently_freed_blocks: u64,
     /// How many have a bitmap of blocks.
     pub in_use: usize,
     seed: u32,
@@ -93,12 +98,12 @@ fn is_set(bitmap: &[u8], bit: u64) -> bool {
 
 /// Returns how many bits changed.
 fn assign(bitmap: &mut [u8], bits: Range<u64>, value: bool) -> u64 {
-    let mut changed = 0;
-    for bit in bits {
-        if is_set(bitmap, bit) != value {
-            bitmap[index(bit / 8)] ^= 1 << (bit % 8);
-            changed += 1;
-        }
+    let (mut changed, mut bit) = (0, bits.start);
+    while bit < bits.end {
+        let (byte, count) = (&mut bitmap[index(bit / 8)], (8 - bit % 8).min(bits.end - bit));
+        let wrong = if value { !*byte } else { *byte } & (u8::MAX >> (8 - count)) << (bit % 8);
+        *byte ^= wrong;
+        (changed, bit) = (changed + u64::from(wrong.count_ones()), bit + count);
     }
     changed
 }
@@ -109,11 +114,11 @@ fn first_clear(bitmap: &Block, bits: Range<u64>) -> Option<u64> {
     words.flat_map(|word| word * 64..word * 64 + 64).find(|bit| bits.contains(bit) && !is_set(bitmap, *bit))
 }
 
-fn has_superblock(group: u64) -> bool {
-    group == 0 || [3_u64, 5, 7].iter().any(|base| base.pow(group.ilog(*base)) == group)
+pub fn has_superblock(group: u64) -> bool {
+    group == 0 || group % 2 == 1 && [3_u64, 5, 7].iter().any(|base| base.pow(group.ilog(*base)) == group)
 }
 
-fn descriptor_checksum(seed: u32, number: usize, descriptor: &Descriptor) -> u16 {
+pub fn descriptor_checksum(seed: u32, number: usize, descriptor: &Descriptor) -> u16 {
     let mut descriptor = descriptor.clone();
     descriptor.checksum = 0;
     low16(checksum(seed, &[&low32(number as u64).to_le_bytes(), descriptor.as_bytes()]))
@@ -127,6 +132,8 @@ impl Groups {
             changed: BTreeSet::new(),
             touched: Vec::new(),
             undiscarded: BTreeSet::new(),
+            recently_freed: BTreeMap::new(),
+            recently_freed_blocks: 0,
             in_use: 0,
             seed: superblock.seed(),
             blocks: superblock.blocks(),
@@ -214,9 +221,10 @@ impl Groups {
         if which == BLOCKS {
             let first = number as u64 * self.per_group[BLOCKS];
             let header = has_superblock(number as u64).then_some(first..first + self.header_blocks);
-            for used in self.groups.iter().flat_map(|group| self.tables(group)).chain(header) {
-                assign(bitmap, used.start.saturating_sub(first)..used.end.saturating_sub(first).min(size), true);
-            }
+            let all = self.groups.iter().flat_map(|group| self.tables(group)).chain(header);
+            all.filter(|used| used.start < first + size && used.end > first).for_each(|used| {
+                assign(bitmap, used.start.saturating_sub(first)..(used.end - first).min(size), true);
+            });
         }
     }
 
@@ -353,6 +361,14 @@ impl Groups {
         Ok(blocks)
     }
 
+    /// For a new file system: takes the first `count` free blocks without taking room for them, and gives the last group
+    /// its bitmap, as `e2fsck` demands.
+    pub fn allocate_journal(&mut self, cache: &mut Cache, count: u64) -> Result<Range<u64>> {
+        self.bitmap(cache, self.groups.len() - 1, BLOCKS)?;
+        let start = self.search(cache, BLOCKS, 0)?;
+        self.mark(cache, 0, BLOCKS, start..start + count, true).map(|()| start..start + count)
+    }
+
     pub fn free(&mut self, cache: &mut Cache, blocks: Range<u64>) {
         cache.forget(blocks.clone());
         self.freed_blocks += blocks.end - blocks.start;
@@ -365,14 +381,32 @@ impl Groups {
         !self.undiscarded.is_empty()
     }
 
-    /// Gives free blocks back to the host, in the groups where some were freed. The journal must be empty.
+    /// Gives all free blocks back to the host, in the groups where some were freed. The journal must be empty.
     pub fn discard_freed(&mut self, cache: &mut Cache) -> Result<()> {
+        self.recently_freed = mem::take(&mut self.undiscarded).into_iter().map(|it| (it, 0..8 * BLOCK_BYTES)).collect();
+        self.discard_recently_freed(cache)
+    }
+
+    pub fn has_freed_much(&self) -> bool {
+        self.recently_freed_blocks >= FEWEST_DISCARDED
+    }
+
+    /// Gives back to the host what commits have freed and is still free.
+    pub fn discard_recently_freed(&mut self, cache: &mut Cache) -> Result<()> {
         self.reserved.clear();
-        for number in mem::take(&mut self.undiscarded) {
-            let (first, size) = (number as u64 * self.per_group[BLOCKS], self.size(number, BLOCKS));
-            let (bitmap, mut end) = (*self.bitmap(cache, number, BLOCKS)?, 0);
-            while let Some(start) = first_clear(&bitmap, end..size) {
-                end = (start..size).find(|bit| is_set(&bitmap, *bit)).unwrap_or(size);
+        self.recently_freed_blocks = 0;
+        for (number, span) in mem::take(&mut self.recently_freed) {
+            // Beside it may lie runs that were too short on their own.
+            let first = number as u64 * self.per_group[BLOCKS];
+            let limit = self.size(number, BLOCKS).min(span.end + SHORTEST_DISCARD);
+            let (mut bitmap, mut end) =
+                (*self.bitmap(cache, number, BLOCKS)?, span.start.saturating_sub(SHORTEST_DISCARD));
+            // A checkpoint or a replay will write these, and needs their room.
+            for block in cache.unplaced(first..first + limit) {
+                assign(&mut bitmap, block - first..block - first + 1, true);
+            }
+            while let Some(start) = first_clear(&bitmap, end..limit) {
+                end = (start..limit).find(|bit| is_set(&bitmap, *bit)).unwrap_or(limit);
                 if end - start >= SHORTEST_DISCARD {
                     cache.discard(first + start..first + end);
                 }
@@ -428,10 +462,12 @@ impl Groups {
                 let count = (blocks.end - blocks.start).min(self.per_group[BLOCKS] - first);
                 self.mark(cache, index(number), BLOCKS, first..first + count, false)?;
                 self.undiscarded.insert(index(number));
+                let span = self.recently_freed.entry(index(number)).or_insert(first..first);
+                *span = span.start.min(first)..span.end.max(first + count);
                 blocks.start += count;
             }
         }
-        self.freed_blocks = 0;
+        self.recently_freed_blocks += mem::take(&mut self.freed_blocks);
         self.touched.clear();
         for number in mem::take(&mut self.changed) {
             self.groups[number].listed = None;

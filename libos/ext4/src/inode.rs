@@ -9,8 +9,8 @@ use crate::cache::WriteMode;
 use crate::directory::Index;
 use crate::disk::Disk;
 use crate::extents::{self, Extents};
-use crate::layout::{INODE_SIZE, RawInode, checksum, get, join, put, split};
-use crate::{BLOCK, BLOCK_BYTES, Error, Ino, Result, Time, index, low16, low32};
+use crate::layout::{EXTRA_SIZE, INODE_SIZE, RawInode, checksum, get, join, put, split};
+use crate::{BLOCK_BYTES, Error, Ino, Result, Time, extended, index, low16, low32};
 
 const HUGE_FILE: u32 = 0x4_0000;
 const HAS_EXTENTS: u32 = 0x8_0000;
@@ -43,6 +43,12 @@ pub struct Attributes {
     pub created: Time,
 }
 
+impl Attributes {
+    pub fn is_whiteout(&self) -> bool {
+        self.mode >> 12 == kind::CHARACTER_DEVICE && self.device == 0
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Change {
     pub permissions: Option<u16>,
@@ -63,6 +69,9 @@ pub struct NewNode<'a> {
 }
 
 impl NewNode<'_> {
+    /// In a union's upper half, it hides the lower half's file of the same name.
+    pub const WHITEOUT: Self = Self { mode: kind::CHARACTER_DEVICE << 12, uid: 0, gid: 0, device: 0, target: b"" };
+
     pub(crate) fn needs_block(&self) -> bool {
         self.mode >> 12 == kind::DIRECTORY || self.target.len() >= size_of_val(&RawInode::new_zeroed().body)
     }
@@ -115,7 +124,7 @@ impl Node {
     /// It has no links yet. The caller has seen to it that there is a block, if it needs one.
     pub fn create(disk: &mut Disk, new: &NewNode) -> Result<Self> {
         let (now, mut raw) = (disk.now(), RawInode::new_zeroed());
-        (raw.mode, raw.extra_size, raw.generation) = (new.mode, 32, now.nanoseconds);
+        (raw.mode, raw.extra_size, raw.generation) = (new.mode, EXTRA_SIZE, now.nanoseconds);
         (raw.created, raw.created_extra) = encode_time(now);
         let ino = disk.groups.allocate_inode(&mut disk.cache, new.mode >> 12 == kind::DIRECTORY)?;
         let mut it = Self::of(disk, ino, raw);
@@ -195,8 +204,20 @@ impl Node {
         (self.raw.size_low, self.raw.size_high) = split(size);
     }
 
-    fn attribute_block(&self) -> Option<u64> {
+    pub fn attribute_block(&self) -> Option<u64> {
         Some(join(self.raw.attribute_block_low, self.raw.attribute_block_high)).filter(|block| *block != 0)
+    }
+
+    pub fn set_attribute_block(&mut self, block: Option<u64>) {
+        let (low, high) = split(block.unwrap_or(0));
+        (self.raw.attribute_block_low, self.raw.attribute_block_high) = (low, low16(high));
+        self.count_sectors();
+    }
+
+    fn count_sectors(&mut self) {
+        let (low, high) = split(self.sectors());
+        (self.raw.sectors_low, self.raw.sectors_high) = (low, low16(high));
+        self.raw.flags &= !HUGE_FILE;
     }
 
     fn sectors(&self) -> u64 {
@@ -242,9 +263,7 @@ impl Node {
     /// The caller then writes the inode.
     pub fn write_extents(&mut self, disk: &mut Disk) -> Result<()> {
         self.extents.write(disk, self.seed, &mut self.raw.body)?;
-        let (low, high) = split(self.sectors());
-        (self.raw.sectors_low, self.raw.sectors_high) = (low, low16(high));
-        self.raw.flags &= !HUGE_FILE;
+        self.count_sectors();
         Ok(())
     }
 
@@ -267,30 +286,10 @@ impl Node {
     pub fn destroy(mut self, disk: &mut Disk) -> Result<()> {
         self.free_blocks(disk, 0..extents::END)?;
         if let Some(block) = self.attribute_block() {
-            release_attribute_block(disk, block)?;
+            extended::release_block(disk, block)?;
         }
         let (block, offset) = disk.groups.locate_inode(self.ino)?;
         disk.cache.change_part(block, offset..offset + INODE_SIZE, WriteMode::Metadata)?.fill(0);
         disk.groups.free_inode(&mut disk.cache, self.ino, self.is_directory())
     }
-}
-
-/// Linux may have given a file a block of extended attributes, which several can share.
-fn release_attribute_block(disk: &mut Disk, block: u64) -> Result<()> {
-    const MAGIC: u32 = 0xea02_0000;
-    const REFERENCES_AT: usize = 4;
-    const CHECKSUM_AT: usize = 16;
-    if !disk.groups.contains(&(block..block + 1)) || get::<u32>(disk.cache.get(block)?, 0) != MAGIC {
-        return Err(Error::Damaged("extended attributes"));
-    }
-    let bytes: &mut [u8; BLOCK] = disk.cache.change(block, WriteMode::Metadata)?;
-    let references = get::<u32>(bytes, REFERENCES_AT).saturating_sub(1);
-    put(bytes, REFERENCES_AT, &references);
-    put(bytes, CHECKSUM_AT, &0_u32);
-    let sum = checksum(disk.seed, &[&block.to_le_bytes(), bytes]);
-    put(bytes, CHECKSUM_AT, &sum);
-    if references == 0 {
-        disk.free(block..block + 1);
-    }
-    Ok(())
 }

@@ -2,9 +2,9 @@
 
 use core::arch::x86_64::{_mm_crc32_u8, _mm_crc32_u64};
 
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use crate::{BLOCK, Error, Result, low32};
+use crate::{BLOCK, Error, Ino, Result, low16, low32};
 
 pub const SUPERBLOCK_AT: usize = 1024;
 pub const INODE_SIZE: usize = size_of::<RawInode>();
@@ -13,6 +13,17 @@ pub const DESCRIPTOR_SIZE: usize = size_of::<Descriptor>();
 /// The journal may hold transactions that are not yet in place.
 pub const NEEDS_RECOVERY: u32 = 0x4;
 const CHECKSUM_SEED: u32 = 0x2000;
+const HAS_JOURNAL: u32 = 0x4;
+/// Inodes may have extended attributes.
+pub const EXTENDED: u32 = 0x8;
+/// The features that we need, and those that we allow: `filetype`, `extent` and `64bit`; and `flex_bg`.
+const INCOMPATIBLE: (u32, u32) = (0xc2, 0x200 | NEEDS_RECOVERY | CHECKSUM_SEED);
+/// `sparse_super`, `large_file`, `huge_file` and `metadata_csum`; and `dir_nlink` and `extra_isize`.
+const READ_ONLY_COMPATIBLE: (u32, u32) = (0x40b, 0x60);
+const MAGIC: u16 = 0xef53;
+pub const JOURNAL_INODE: Ino = 8;
+/// How many bytes of a new inode's second half are fields.
+pub const EXTRA_SIZE: u16 = 32;
 
 /// Continues a CRC-32C, without the inversions at either end.
 pub fn checksum(seed: u32, parts: &[&[u8]]) -> u32 {
@@ -55,18 +66,22 @@ pub struct Superblock {
     pub free_inodes: u32,
     first_data_block: u32,
     log_block_size: u32,
-    _log_cluster_size: u32,
+    log_cluster_size: u32,
     pub blocks_per_group: u32,
-    _clusters_per_group: u32,
+    clusters_per_group: u32,
     pub inodes_per_group: u32,
-    _at_0x2c: [u8; 0xc],
+    _at_0x2c: [u8; 0xa],
+    most_mounts: u16,
     magic: u16,
     state: u16,
-    _at_0x3c: [u8; 0x18],
+    on_error: u16,
+    _at_0x3e: [u8; 0xe],
+    revision: u32,
+    _at_0x50: u32,
     pub first_inode: u32,
     inode_size: u16,
     _group: u16,
-    compatible: u32,
+    pub compatible: u32,
     pub incompatible: u32,
     read_only_compatible: u32,
     uuid: [u8; 16],
@@ -76,31 +91,74 @@ pub struct Superblock {
     pub journal_inode: u32,
     _journal_device: u32,
     pub last_orphan: u32,
-    _at_0xec: [u8; 0x12],
+    _at_0xec: [u8; 0x11],
+    has_journal_copy: u8,
     descriptor_size: u16,
-    _at_0x100: [u8; 0x50],
+    _at_0x100: [u8; 0xc],
+    /// The journal's inode's `body`, and the high and low halves of its size.
+    journal_copy: [u8; 68],
     blocks_high: u32,
     _reserved_blocks_high: u32,
     pub free_blocks_high: u32,
-    _at_0x15c: [u8; 0x114],
+    /// The least that an inode has, and what a new one gets.
+    extra_sizes: [u16; 2],
+    _at_0x160: [u8; 0x15],
+    checksum_kind: u8,
+    _at_0x176: [u8; 0xfa],
     checksum_seed: u32,
     _at_0x274: [u8; 0x188],
     checksum: u32,
 }
 
 impl Superblock {
+    /// Its counts of what is free are still zero, and no inode is reserved yet.
+    pub fn new(uuid: [u8; 16], blocks: u64, blocks_per_group: u32, inodes_per_group: u32) -> Self {
+        const CLEAN: u16 = 1;
+        const REMOUNT_READ_ONLY: u16 = 2;
+        const CRC32C: u8 = 1;
+        let (blocks_low, blocks_high) = split(blocks);
+        Self {
+            inodes: low32(blocks.div_ceil(blocks_per_group.into())) * inodes_per_group,
+            blocks_low,
+            log_block_size: 2,
+            log_cluster_size: 2,
+            blocks_per_group,
+            clusters_per_group: blocks_per_group,
+            inodes_per_group,
+            most_mounts: u16::MAX,
+            magic: MAGIC,
+            state: CLEAN,
+            on_error: REMOUNT_READ_ONLY,
+            revision: 1,
+            first_inode: 1,
+            inode_size: low16(low32(INODE_SIZE as u64)),
+            compatible: HAS_JOURNAL | EXTENDED,
+            incompatible: INCOMPATIBLE.0,
+            read_only_compatible: READ_ONLY_COMPATIBLE.0 | READ_ONLY_COMPATIBLE.1,
+            uuid,
+            journal_inode: JOURNAL_INODE,
+            descriptor_size: low16(low32(DESCRIPTOR_SIZE as u64)),
+            blocks_high,
+            extra_sizes: [EXTRA_SIZE; 2],
+            checksum_kind: CRC32C,
+            ..Self::new_zeroed()
+        }
+    }
+
+    /// `e2fsck` wants it, to find the journal when its inode is damaged.
+    pub fn copy_journal_inode(&mut self, inode: &RawInode) {
+        put(&mut self.journal_copy, 0, &inode.body);
+        put(&mut self.journal_copy, inode.body.len(), &[inode.size_high, inode.size_low]);
+        self.has_journal_copy = 1;
+    }
+
     pub fn read(block: &[u8], capacity: u64) -> Result<Self> {
-        const HAS_JOURNAL: u32 = 0x4;
         const SPARSE_SUPER2: u32 = 0x200;
-        /// `filetype`, `extent` and `64bit`; and `flex_bg`.
-        const INCOMPATIBLE: (u32, u32) = (0xc2, 0x200 | NEEDS_RECOVERY | CHECKSUM_SEED);
-        /// `sparse_super`, `large_file`, `huge_file` and `metadata_csum`; and `dir_nlink` and `extra_isize`.
-        const READ_ONLY_COMPATIBLE: (u32, u32) = (0x40b, 0x60);
         const HAS_ERRORS: u16 = 2;
         let suits = |features: u32, (required, optional): (u32, u32)| features & !optional == required;
         let it: Self = get(block, SUPERBLOCK_AT);
         let per_group = 8..=low32(8 * BLOCK as u64);
-        if it.magic != 0xef53 {
+        if it.magic != MAGIC {
             Err(Error::Unsupported("no ext4 file system"))
         } else if it.log_block_size != 2 || usize::from(it.inode_size) != INODE_SIZE {
             Err(Error::Unsupported("blocks of other than 4096 bytes, or inodes of other than 256"))

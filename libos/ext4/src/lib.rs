@@ -1,7 +1,8 @@
 //! ext4, as `mke2fs` makes it and `e2fsck` checks it, for a guest whose disk takes queued requests.
 //!
 //! From the bottom: `queue` keeps requests in order, `cache` holds blocks, and `journal` makes their changes atomic.
-//! `groups` allocates; `extents`, `inode`, `file` and `directory` are the structures; `names` and `volume` are the calls.
+//! `groups` allocates; `extents`, `inode`, `file`, `directory` and `extended` are the structures; `names` and `volume`
+//! are the calls. `format` makes a new file system.
 //!
 //! A call changes cached blocks only, and leaves them consistent, so a commit can come between any two. The caller
 //! checks permissions, and that names and kinds suit a call.
@@ -16,9 +17,11 @@ extern crate alloc;
 mod cache;
 mod directory;
 mod disk;
+mod extended;
 mod extents;
 mod file;
 mod finish;
+mod format;
 mod groups;
 mod inode;
 mod journal;
@@ -35,7 +38,9 @@ use alloc::rc::Rc;
 use core::ops::Range;
 
 pub use directory::Listed;
+pub use extended::ExtendedName;
 pub use finish::finish;
+pub use format::NewVolume;
 pub use inode::{Attributes, Change, NewNode};
 pub use names::Name;
 pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};

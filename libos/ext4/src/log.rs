@@ -12,7 +12,7 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::layout::{get, join, put, split};
-use crate::{BLOCK, Block, Error, Result};
+use crate::{BLOCK, BLOCK_BYTES, Block, Error, Result, low32};
 
 const MAGIC: [u8; 4] = [0xc0, 0x3b, 0x39, 0x98];
 const DESCRIPTOR: u32 = 1;
@@ -76,9 +76,27 @@ pub struct Superblock {
     pub start: U32,
     error: U32,
     pub features: [U32; 3],
+    uuid: [u8; 16],
+    users: U32,
 }
 
 impl Superblock {
+    /// For an empty journal. Its first number comes from `uuid`, so that no earlier journal on the disk has it.
+    pub fn new(uuid: [u8; 16], length: u32) -> Self {
+        Self {
+            header: header(SUPERBLOCK, 0),
+            block_size: low32(BLOCK_BYTES).into(),
+            length: length.into(),
+            first: 1.into(),
+            sequence: (get::<u32>(&uuid, 0) / 2 + 1).into(),
+            start: U32::ZERO,
+            error: U32::ZERO,
+            features: FEATURES,
+            uuid,
+            users: 1.into(),
+        }
+    }
+
     pub fn read(block: &Block) -> Result<Self> {
         let it: Self = get(block, 0);
         if it.header != header(SUPERBLOCK, it.header.sequence.get())

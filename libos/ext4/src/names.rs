@@ -155,24 +155,41 @@ impl Tree {
         self.with(ino, Node::write_changed)
     }
 
-    pub fn rename(&mut self, from: Name, to: Name) -> Result<()> {
+    /// The caller gives it a name. It is the last step of a call that can fail for want of room.
+    fn create_whiteout(&mut self) -> Result<Target> {
+        let mut node = Node::create(&mut self.disk, &NewNode::WHITEOUT)?;
+        node.raw.links = 1;
+        node.write_changed(&mut self.disk).map(|()| (node.ino, node.kind()))
+    }
+
+    pub fn replace_with_whiteout(&mut self, name: Name) -> Result<()> {
+        let target = self.target(name)?;
+        self.ensure_removable(target)?;
+        let whiteout = self.create_whiteout()?;
+        self.redirect(name, whiteout)?;
+        self.drop_link(name.directory, target)
+    }
+
+    pub fn rename(&mut self, from: Name, to: Name, leaves_whiteout: bool) -> Result<()> {
         let moved = self.target(from)?;
-        match self.target(to) {
-            Ok(replaced) => {
-                self.ensure_removable(replaced)?;
-                self.redirect(to, moved)?;
-                self.drop_link(to.directory, replaced)?;
-            }
-            Err(Error::NotFound) => {
-                if moved.1 == kind::DIRECTORY && from.directory != to.directory {
-                    self.ensure_linkable(to.directory)?;
-                }
-                self.make_room(to)?;
-                self.with(to.directory, |directory, disk| directory.add(disk, to.name, moved))?;
-            }
+        let replaced = match self.target(to) {
+            Ok(replaced) => self.ensure_removable(replaced).map(|()| Some(replaced))?,
+            Err(Error::NotFound) => self.make_room(to).map(|()| None)?,
             Err(error) => return Err(error),
+        };
+        let replaces_directory = replaced.is_some_and(|(_, kind)| kind == kind::DIRECTORY);
+        if moved.1 == kind::DIRECTORY && from.directory != to.directory && !replaces_directory {
+            self.ensure_linkable(to.directory)?;
         }
-        self.with(from.directory, |directory, disk| directory.remove(disk, from.name))?;
+        let whiteout = leaves_whiteout.then(|| self.create_whiteout()).transpose()?;
+        match replaced {
+            Some(replaced) => self.redirect(to, moved).and_then(|()| self.drop_link(to.directory, replaced)),
+            None => self.with(to.directory, |directory, disk| directory.add(disk, to.name, moved)),
+        }?;
+        match whiteout {
+            Some(whiteout) => self.redirect(from, whiteout),
+            None => self.with(from.directory, |directory, disk| directory.remove(disk, from.name)),
+        }?;
         self.note_move(moved, from.directory, to.directory)
     }
 

@@ -9,7 +9,9 @@ use libos_dirty::{Entry, Table};
 use crate::cache::{CHUNK, Cache, WriteMode};
 use crate::directory::{self, Listed};
 use crate::disk::Disk;
+use crate::extended::ExtendedName;
 use crate::file::MAX_SIZE;
+use crate::format::{NewVolume, format};
 use crate::inode::{Attributes, Change, NewNode, Node};
 use crate::journal::Journal;
 use crate::names::{Name, Tree};
@@ -99,7 +101,7 @@ impl State {
 
     /// Commits, and gives freed blocks back to the host. If there are any, it returns the ticket to wait for.
     fn discard_freed(&mut self) -> Result<Option<Ticket>> {
-        if self.tree.disk.groups.has_freed() {
+        if !self.cache().queue.is_discarding() && self.tree.disk.groups.has_freed() {
             self.commit()?;
             let Disk { cache, groups, .. } = &mut self.tree.disk;
             self.journal.checkpoint(cache);
@@ -109,6 +111,18 @@ impl State {
         }
         let queue = &self.cache().queue;
         Ok(queue.is_discarding().then_some(queue.last_discard))
+    }
+
+    /// Waiting until the commit is durable lets a busy volume use the blocks again first, and keeps short the time for
+    /// which the discards hold up whoever wants them.
+    fn advance(&mut self) {
+        self.cache().advance();
+        let Disk { cache, groups, .. } = &mut self.tree.disk;
+        if groups.has_freed_much() && cache.queue.is_done(cache.queue.last_flush) && self.write_error.is_none() {
+            let result = groups.discard_recently_freed(cache);
+            _ = self.fail_on_damage(result);
+            self.cache().advance();
+        }
     }
 
     /// Makes sure that whatever the next call changes can be committed.
@@ -137,7 +151,10 @@ impl State {
     fn change<T>(&mut self, mut action: impl FnMut(&mut Tree) -> Result<T>) -> Result<T> {
         self.ensure_writable()?;
         let mut result = self.attempt(&mut action);
-        if matches!(result, Err(Error::NoSpace)) && self.tree.disk.groups.freed_blocks > 0 {
+        if matches!(result, Err(Error::NoSpace))
+            && self.tree.disk.groups.freed_blocks > 0
+            && !self.cache().queue.is_discarding()
+        {
             self.commit()?;
             result = self.attempt(&mut action);
         }
@@ -200,6 +217,14 @@ impl Volume {
         it.destroy_orphans().map(|()| it)
     }
 
+    /// Makes an empty file system on all of a disk of 16 MiB to 2 TiB, and mounts it. It reads nothing and waits for no
+    /// write. After a power cut before the first sync, a disk that was blank may still hold no file system.
+    pub fn format(host: Rc<dyn Host>, new: &NewVolume, cache_limit: usize) -> Result<Self> {
+        let it = Self::on(format(Cache::new(Queue::new(host), cache_limit), new)?, false)?;
+        it.advance();
+        Ok(it)
+    }
+
     /// Whether the journal holds a transaction.
     pub(crate) fn has_transaction(&self) -> bool {
         self.state.borrow_mut().cache().logged_blocks() > 0
@@ -234,7 +259,10 @@ impl Volume {
 
     /// Replays the journal into the cache, and writes nothing.
     pub(crate) fn open(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
-        let mut disk = Disk::open(Cache::new(Queue::new(host.clone()), cache_limit))?;
+        Self::on(Disk::open(Cache::new(Queue::new(host), cache_limit))?, read_only)
+    }
+
+    fn on(mut disk: Disk, read_only: bool) -> Result<Self> {
         let ino = disk.superblock.journal_inode;
         let extents = Node::read(&mut disk, ino)?.extents;
         let (mut runs, mut length) = (Vec::new(), 0);
@@ -249,7 +277,7 @@ impl Volume {
         }
         let write_error = read_only.then_some(Error::ReadOnly);
         let readers = [Reader::default(); READERS];
-        let table = disk.cache.queue.table.clone();
+        let (host, table) = (disk.cache.queue.host.clone(), disk.cache.queue.table.clone());
         let mounted = (!read_only).then(|| table.add(Unsaved::Mounted.encode()));
         let state = State { tree: Tree::new(disk), journal, write_error, mounted, readers, next_reader: 0 };
         Ok(Self { host, table, state: RefCell::new(state) })
@@ -299,7 +327,7 @@ impl Volume {
 
     /// To be called when the disk has finished a request.
     pub fn advance(&self) {
-        self.state.borrow_mut().cache().advance();
+        self.state.borrow_mut().advance();
     }
 
     /// Whether the disk has requests.
@@ -408,6 +436,25 @@ impl Volume {
         })
     }
 
+    /// `NotFound` if it has none of that name.
+    pub fn extended(&self, ino: Ino, name: ExtendedName) -> Result<Vec<u8>> {
+        self.inspect(ino, |node, disk| node.extended(disk, name))
+    }
+
+    /// The names, with their prefixes.
+    pub fn list_extended(&self, ino: Ino) -> Result<Vec<Vec<u8>>> {
+        self.inspect(ino, Node::list_extended)
+    }
+
+    /// `NoSpace` also if the inode's attributes would outgrow it and one block.
+    pub fn set_extended(&self, ino: Ino, name: ExtendedName, value: &[u8]) -> Result<()> {
+        self.change_node(ino, |node, disk| node.set_extended(disk, name, Some(value)))
+    }
+
+    pub fn remove_extended(&self, ino: Ino, name: ExtendedName) -> Result<()> {
+        self.change_node(ino, |node, disk| node.set_extended(disk, name, None))
+    }
+
     pub fn lookup(&self, name: Name) -> Result<Ino> {
         self.inspect(name.directory, |directory, disk| directory.find(disk, name.name))
     }
@@ -444,7 +491,18 @@ impl Volume {
     }
 
     pub fn rename(&self, from: Name, to: Name) -> Result<()> {
-        self.change(|tree| tree.rename(from, to))
+        self.change(|tree| tree.rename(from, to, false))
+    }
+
+    /// `RENAME_WHITEOUT`: a [whiteout](NewNode::WHITEOUT) takes the old name in the same step. Either rename lets a
+    /// directory replace a whiteout.
+    pub fn rename_leaving_whiteout(&self, from: Name, to: Name) -> Result<()> {
+        self.change(|tree| tree.rename(from, to, true))
+    }
+
+    /// As [`Self::remove`], and a [whiteout](NewNode::WHITEOUT) takes the name in the same step.
+    pub fn replace_with_whiteout(&self, name: Name) -> Result<()> {
+        self.change(|tree| tree.replace_with_whiteout(name))
     }
 
     pub fn exchange(&self, first: Name, second: Name) -> Result<()> {

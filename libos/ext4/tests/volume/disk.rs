@@ -38,7 +38,18 @@ fn temporary_file() -> NamedTempFile {
 impl Image {
     pub fn new(mebibytes: u64, options: &[&str]) -> Self {
         let words = [&["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-O", "^orphan_file"], options].concat();
-        Self { size: mebibytes << 20, blocks: Blocks::new() }.after("mke2fs", &words, &[0])
+        Self::blank(mebibytes << 20).after("mke2fs", &words, &[0])
+    }
+
+    pub fn blank(size: u64) -> Self {
+        Self { size, blocks: Blocks::new() }
+    }
+
+    /// What `debugfs` makes of it with these commands.
+    pub fn edited(&self, commands: &str) -> Self {
+        let script = temporary_file();
+        std::fs::write(&script, commands).unwrap();
+        self.after("debugfs", &["-w", "-f", script.path().to_str().unwrap()], &[0])
     }
 
     fn to_file(&self) -> NamedTempFile {

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crc::{CRC_32_ISCSI, Crc};
 use fastrand::Rng;
-use libos_ext4::{BLOCK, Change, Ino, Name, ROOT, Result, Time, Volume};
+use libos_ext4::{BLOCK, Change, ExtendedName, Ino, Name, ROOT, Result, Time, Volume};
 
 use crate::disk::{Disk, Image};
 use crate::model::Model;
@@ -51,7 +51,7 @@ fn craft(image: &mut Image, ino: Ino, random: &mut Rng) {
     let (start, length, fields) = match kind {
         0 => (1024, 1024, 0..0x160),
         1 => (4096 + 64 * u64::from(group), 64, 0..64),
-        2 | 3 => (4096 * u64::from(table) + 256 * u64::from(ino - 1), 256, 0..160),
+        2 | 3 => (4096 * u64::from(table) + 256 * u64::from(ino - 1), 256, 0..200),
         // The root of the extent tree.
         _ => (4096 * u64::from(table) + 256 * u64::from(ino - 1), 256, 40..76),
     };
@@ -80,12 +80,15 @@ fn craft(image: &mut Image, ino: Ino, random: &mut Rng) {
 /// Only the absence of a panic or a hang counts, so the calls' errors are ignored.
 fn abuse(volume: &Volume, ino: Ino, random: &mut Rng) -> Result<()> {
     let kind = volume.attributes(ino)?.mode >> 12;
+    let attribute = ExtendedName::new(b"user.a").unwrap();
     for _ in 0..12 {
         let [offset, length] = [(); 2].map(|()| random.choice(EXTREMES).unwrap());
         let time = Some(Time { seconds: offset.cast_signed(), nanoseconds: 999_999_999 });
         let inside = Name { directory: ino, name: &[random.u8(b'a'..b'd')] };
-        _ = match (kind, random.u8(..7)) {
+        _ = match (kind, random.u8(..9)) {
             (_, 0) => volume.set_attributes(ino, &Change { modified: time, ..Change::default() }),
+            (_, 7) => volume.list_extended(ino).map(drop),
+            (_, 8) => volume.set_extended(ino, attribute, &[1; 5000][..length.min(5000).try_into().unwrap()]),
             (4, 1) => volume.list(ino, offset, &mut |_| true),
             (4, _) if volume.lookup(inside).is_ok() => volume.remove(inside),
             (4, _) => volume.create(Some(inside), &DIRECTORY).map(drop),
@@ -106,7 +109,7 @@ fn extreme_fields_with_right_checksums_are_never_a_panic() {
     let (sound, model) = used_volume(&[SMALL_GROUPS, &["-O", "^metadata_csum_seed"]].concat());
     let (names, mut random, mut outcomes) = (model.snapshot(), Rng::with_seed(1), [0; 2]);
     for _ in seeds(1000) {
-        let (((directory, name), (ino, _)), mut image) = (random.choice(&names).unwrap(), sound.clone());
+        let (((directory, name), ((ino, _), _)), mut image) = (random.choice(&names).unwrap(), sound.clone());
         for _ in 0..random.u8(1..4) {
             craft(&mut image, random.choice([*ino, *ino, *ino, ROOT, 8]).unwrap(), &mut random);
         }

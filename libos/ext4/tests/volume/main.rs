@@ -1,10 +1,13 @@
 //! The driver against e2fsprogs, on a simulated disk. `EXT4_SEEDS=N` runs the random tests with more seeds.
 
 mod disk;
+mod extended;
+mod format;
 mod hostile;
 mod kills;
 mod model;
 mod room;
+mod whiteouts;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use libos_ext4::{BLOCK, Error, Ino, Name, NewNode, ROOT, Volume};
+use libos_ext4::{BLOCK, Error, ExtendedName, Ino, Name, NewNode, ROOT, Volume};
 
 use crate::{DIRECTORY, FILE, contents, list};
 
@@ -13,10 +13,19 @@ pub enum Content {
     File(Rc<Vec<u8>>),
     Link(Vec<u8>),
     Directory,
+    Whiteout,
 }
 
+/// Values by name.
+pub type Extended = BTreeMap<Vec<u8>, Vec<u8>>;
+
 /// Every name, by its directory.
-pub type Snapshot = BTreeMap<(Ino, Vec<u8>), (Ino, Content)>;
+pub type Snapshot = BTreeMap<(Ino, Vec<u8>), ((Ino, Extended), Content)>;
+
+pub fn read_extended(volume: &Volume, ino: Ino) -> Extended {
+    let value = |name: &[u8]| volume.extended(ino, ExtendedName::new(name).unwrap()).unwrap();
+    volume.list_extended(ino).unwrap().into_iter().map(|name| (name.clone(), value(&name))).collect()
+}
 
 pub fn read_all(volume: &Volume) -> Snapshot {
     let (mut found, mut directories) = (Snapshot::new(), vec![ROOT]);
@@ -24,12 +33,13 @@ pub fn read_all(volume: &Volume) -> Snapshot {
         for (name, ino) in list(volume, directory).into_iter().filter(|(name, _)| name != b"lost+found") {
             assert_eq!(volume.lookup(Name { directory, name: &name }), Ok(ino));
             let content = match volume.attributes(ino).unwrap().mode >> 12 {
+                2 if volume.attributes(ino).unwrap().is_whiteout() => Content::Whiteout,
                 4 => Content::Directory,
                 8 => Content::File(contents(volume, ino).into()),
                 _ => Content::Link(volume.read_link(ino).unwrap()),
             };
             directories.extend((content == Content::Directory).then_some(ino));
-            found.insert((directory, name), (ino, content));
+            found.insert((directory, name), ((ino, read_extended(volume, ino)), content));
         }
     }
     found
@@ -39,6 +49,7 @@ pub struct Model {
     pub random: Rng,
     names: BTreeMap<(Ino, Vec<u8>), Ino>,
     nodes: BTreeMap<Ino, Content>,
+    extended: BTreeMap<Ino, Extended>,
     /// Deleted, but still open.
     orphans: Vec<Ino>,
     /// An overwrite isn't atomic with anything, so a model that must match after a crash makes none.
@@ -52,11 +63,13 @@ fn name((directory, name): &(Ino, Vec<u8>)) -> Name<'_> {
 impl Model {
     pub fn new(seed: u64, overwrites: bool) -> Self {
         let nodes = [(ROOT, Content::Directory)].into();
-        Self { random: Rng::with_seed(seed), names: BTreeMap::new(), nodes, orphans: Vec::new(), overwrites }
+        let (names, extended, orphans) = Default::default();
+        Self { random: Rng::with_seed(seed), names, nodes, extended, orphans, overwrites }
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        self.names.iter().map(|(key, ino)| (key.clone(), (*ino, self.nodes[ino].clone()))).collect()
+        let describe = |ino| ((ino, self.extended.get(&ino).cloned().unwrap_or_default()), self.nodes[&ino].clone());
+        self.names.iter().map(|(key, ino)| (key.clone(), describe(*ino))).collect()
     }
 
     /// Whether a crash in the call that led from `before` to `after` could leave `found`. A long write is several
@@ -70,7 +83,7 @@ impl Model {
             }
             _ => false,
         };
-        let suits = |(key, it): (_, &(Ino, Content))| {
+        let suits = |(key, it): (_, &(_, Content))| {
             after[key] == *it || matches!(&it.1, Content::File(bytes) if is_partial(key, bytes))
         };
         found == before || (found.keys().eq(after.keys()) && found.iter().all(suits))
@@ -109,15 +122,17 @@ impl Model {
 
     /// Makes one call. A full volume and a directory that isn't empty must change nothing.
     pub fn step(&mut self, volume: &Volume) {
-        let result = match self.random.u8(..20) {
+        let result = match self.random.u8(..24) {
             0..4 => self.create(volume),
             4..12 => self.change_file(volume),
             12..15 => self.rename(volume),
             15..18 => self.link_or_remove(volume),
+            18..22 => self.change_extended(volume),
             _ if self.orphans.is_empty() => Ok(()),
             _ => {
                 let ino = self.orphans.swap_remove(self.random.usize(..self.orphans.len()));
                 self.nodes.remove(&ino);
+                self.extended.remove(&ino);
                 volume.release(ino)
             }
         };
@@ -171,11 +186,35 @@ impl Model {
         }
     }
 
+    fn change_extended(&mut self, volume: &Volume) -> Result<(), Error> {
+        let Some((_, ino)) = self.old_name().into_iter().chain(self.old_name()).min() else { return Ok(()) };
+        let (all, random) = (self.extended.entry(ino).or_default(), &mut self.random);
+        let text = random.choice(["user.a", "user.é", "trusted.overlay.opaque", "security.capability"]).unwrap();
+        let (name, most) = (ExtendedName::new(text.as_bytes()).unwrap(), [1, 40, 90, 4200][random.usize(..4)]);
+        // When `e2fsck` 1.47.0 frees an orphan that has no data blocks, it forgets the block of attributes.
+        let is_small = most <= 40 && all.keys().all(|other| other == text.as_bytes());
+        if !is_small && matches!(self.nodes[&ino], Content::Link(_) | Content::Whiteout) {
+            return Ok(());
+        }
+        if all.contains_key(text.as_bytes()) && random.bool() {
+            return volume.remove_extended(ino, name).map(|()| drop(all.remove(text.as_bytes())));
+        }
+        let value = vec![random.u8(..); random.usize(..most)];
+        volume.set_extended(ino, name, &value).map(|()| drop(all.insert(text.into(), value)))
+    }
+
+    fn note_whiteout(&mut self, volume: &Volume, key: (Ino, Vec<u8>)) {
+        let ino = volume.lookup(name(&key)).unwrap();
+        assert!(self.nodes.insert(ino, Content::Whiteout).is_none());
+        self.names.insert(key, ino);
+    }
+
     fn rename(&mut self, volume: &Volume) -> Result<(), Error> {
         let Some(((from, moved), (other, replaced))) = self.old_name().zip(self.old_name()) else { return Ok(()) };
         let how = self.random.u8(..3);
         let to = if how == 0 { self.new_name() } else { other };
-        let is_alike = (self.nodes[&moved] == Content::Directory) == (self.nodes[&replaced] == Content::Directory);
+        let is_alike = (self.nodes[&moved] == Content::Directory) == (self.nodes[&replaced] == Content::Directory)
+            || self.nodes[&replaced] == Content::Whiteout;
         if moved == replaced || self.is_within(to.0, moved) || self.is_within(from.0, replaced) {
             return Ok(());
         }
@@ -183,8 +222,13 @@ impl Model {
             volume.exchange(name(&from), name(&to))?;
             self.names.extend([(from, replaced), (to, moved)]);
         } else {
-            volume.rename(name(&from), name(&to))?;
-            self.names.remove(&from);
+            if self.random.u8(..3) == 0 {
+                volume.rename_leaving_whiteout(name(&from), name(&to))?;
+                self.note_whiteout(volume, from);
+            } else {
+                volume.rename(name(&from), name(&to))?;
+                self.names.remove(&from);
+            }
             self.names.insert(to, moved).into_iter().for_each(|replaced| self.note_unlinked(replaced));
         }
         Ok(())
@@ -198,6 +242,12 @@ impl Model {
             self.orphans.retain(|orphan| *orphan != ino);
         } else if let Some((key, ino)) = self.old_name() {
             let has_children = self.names.keys().any(|(directory, _)| *directory == ino);
+            if !has_children && self.random.u8(..5) == 0 {
+                volume.replace_with_whiteout(name(&key))?;
+                self.note_whiteout(volume, key);
+                self.note_unlinked(ino);
+                return Ok(());
+            }
             assert_eq!(volume.remove(name(&key)), if has_children { Err(Error::NotEmpty) } else { Ok(()) });
             if !has_children {
                 self.names.remove(&key);

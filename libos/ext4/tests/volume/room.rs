@@ -1,6 +1,6 @@
 //! The host's disk is full. In every test, the simulated disk refuses a write for which no room was taken beforehand.
 
-use libos_ext4::{BLOCK, Error};
+use libos_ext4::{BLOCK, Error, Host};
 
 use crate::disk::{Disk, Image};
 use crate::model::{Model, read_all};
@@ -76,4 +76,48 @@ fn room_is_taken_in_few_requests() {
     let ino = volume.create(Some(top("file")), &FILE).unwrap();
     (0..32 << 20).step_by(BLOCK).for_each(|offset| assert_eq!(volume.write(ino, offset, &[1; BLOCK]), Ok(BLOCK)));
     assert!(disk.allocations.get() < 16, "{} requests", disk.allocations.get());
+}
+
+#[test]
+fn freed_blocks_go_back_to_the_host_once_their_commit_is_durable() {
+    let disk = Disk::new(&Image::new(64, &[]), 0);
+    let volume = disk.mount();
+    let [big, kept] = ["big", "kept"].map(|name| volume.create(Some(top(name)), &FILE).unwrap());
+    // The first block goes through the journal, which still needs its room after it is freed.
+    for (ino, offset, length) in [(big, 0, BLOCK), (big, BLOCK, 8 << 20), (kept, 0, BLOCK)] {
+        volume.write(ino, offset as u64, &vec![7; length]).unwrap();
+        volume.sync(false).unwrap();
+    }
+    let room = disk.room.get();
+    volume.remove(top("big")).unwrap();
+    volume.release(big).unwrap();
+    disk.is_slow.set(true);
+    volume.start_commit();
+    while volume.is_busy() {
+        if disk.room.get() > room {
+            assert!(disk.durable.borrow().replayed().debugfs("cat big").is_empty());
+        }
+        disk.wait();
+        volume.advance();
+    }
+    assert!(disk.room.get() >= room + 2048, "{} blocks", disk.room.get() - room);
+    disk.power_cut().replayed().assert_clean();
+    assert_eq!(unmounted(volume, &disk).debugfs("cat kept"), [7; BLOCK]);
+}
+
+#[test]
+fn a_block_that_is_being_discarded_is_used_only_afterwards() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = disk.mount();
+    let file = volume.create(Some(top("file")), &FILE).unwrap();
+    disk.is_slow.set(true);
+    for round in 1..4 {
+        assert_eq!(volume.write(file, 0, &vec![round; 8 << 20]), Ok(8 << 20));
+        volume.sync(false).unwrap();
+        assert!(disk.power_cut().replayed().debugfs("cat file") == vec![round; 8 << 20]);
+        volume.truncate(file, 0).unwrap();
+        volume.sync(false).unwrap();
+        assert!(volume.is_busy());
+    }
+    unmounted(volume, &disk);
 }
