@@ -20,7 +20,7 @@ test-full: LAB_KERNELS := 6.1 6.12
 # Separate runs of make, because what can be built depends on what is installed. The host's tests mostly wait, so the
 # other suites run beside them.
 test test-full:
-	ci/setup test
+	ci/setup $@
 	$(MAKE) --no-print-directory --jobs=$(shell nproc) test-programs
 	$(MAKE) --no-print-directory --jobs=2 --output-sync --keep-going --assume-old=test-programs \
 		test-host test-cargo test-lab SELECTION='$(SELECTION)' LAB_KERNELS='$(LAB_KERNELS)'
