@@ -15,6 +15,7 @@ use crate::process::{Helper, Supervisor};
 pub static STORAGE_WORKER: Helper = Helper { name: c"blkworker", policy: &policy::BLKWORKER };
 
 /// Starts a private storage server again. That server supervises its own worker, and reads no ring itself.
+/// For a layer that is blank, it starts the first one only at the guest's first request.
 pub static STORAGE_RESTARTER: Supervisor =
     Supervisor { name: c"blkrestarter", shares_descriptors: false, replaces_crashed: true };
 

@@ -185,6 +185,7 @@ pub struct PrivateDisk {
     pub capacity: u64,
     pub sector_size: u32,
     pub read_only: bool,
+    pub is_temporary: bool,
 }
 
 /// From the launcher to a reconnector, with the connection and its ring.

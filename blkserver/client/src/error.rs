@@ -34,6 +34,8 @@ pub enum Error {
     DirectUncached(String),
     #[error("'{}' is a volume, so its server decides on caching; start that with --direct", Shown(.0))]
     VolumeCache(String),
+    #[error("can't prepare {label}: {cause}")]
+    Prepare { label: String, cause: io::Error },
     #[error("can't make a block ring: {0}")]
     Ring(io::Error),
     #[error("can't start {}: {cause}", Shown(.program))]

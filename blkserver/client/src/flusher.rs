@@ -31,15 +31,14 @@ pub struct Charge {
     pub volumes: Vec<(Volume, Attachment)>,
 }
 
-/// `held` is the open file of `memory` that every process of the guest will hold. Each volume comes with its ring, kick and wake.
-pub fn start(
-    program: &Path,
-    memory: &GuestMemory,
-    held: BorrowedFd,
-    volumes: &[(Volume, [BorrowedFd; 3])],
-) -> Result<(), Error> {
+/// Marks the guest as alive. `held` is the open file of its memory that each of its processes will hold.
+pub fn lock_memory(held: BorrowedFd) -> io::Result<()> {
+    Ok(flock(held, FlockOperation::LockExclusive)?)
+}
+
+/// It follows [`lock_memory`]. Each volume comes with its ring, kick and wake.
+pub fn start(program: &Path, memory: &GuestMemory, volumes: &[(Volume, [BorrowedFd; 3])]) -> Result<(), Error> {
     let hand_over = || {
-        flock(held, FlockOperation::LockExclusive)?;
         let channel = process::spawn(program, &[""; 0])?;
         memory.send(&channel)?;
         volumes.iter().try_for_each(|(volume, ends)| channel.send(volume, ends))

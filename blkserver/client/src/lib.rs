@@ -9,12 +9,15 @@ pub mod flusher;
 pub mod handover;
 pub mod lock;
 pub mod memory;
+mod on_demand;
 pub mod ring;
 mod session;
+mod sparse;
 
 use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use backing::Backing;
@@ -23,19 +26,24 @@ pub use error::Error;
 use nabla_host::channel::Channel;
 use nabla_host::process;
 use nabla_host::text::Shown;
+pub use on_demand::OnDemand;
 use ring::Ends;
 pub use session::Session;
+pub use sparse::SparseFile;
 
 /// How long a reconnector looks for a new server, unless [`PATIENCE_VARIABLE`] gives another number of seconds.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(60);
 const PATIENCE_VARIABLE: &str = "SOLO5_BLKSERVER_TIMEOUT";
+/// The arguments of a private server.
+const PRIVATE: &[&str] = &["private"];
 /// What a [`Source::Service`] claims, in sectors of one byte: enough for the longest request at any offset in use.
 pub const SERVICE_CAPACITY: u64 = 1 << 32;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum Source {
     /// A file or a block device.
     File(PathBuf),
+    Sparse(Arc<SparseFile>),
     Volume(String),
     /// No disk, but a program that takes messages of any length over the ring, and ends with the guest.
     Service {
@@ -65,6 +73,12 @@ pub struct Options {
     pub socket: Option<PathBuf>,
 }
 
+impl Options {
+    fn server(&self) -> PathBuf {
+        self.bin_dir.join("solo5-blkserver")
+    }
+}
+
 /// The guest's end of a device. All descriptors close on exec. The device is released when `wake` is closed.
 #[derive(Debug)]
 pub struct Attachment {
@@ -76,6 +90,13 @@ pub struct Attachment {
     pub sector_size: u32,
 }
 
+impl Attachment {
+    fn new(ends: &Ends, wake: OwnedFd, capacity: u64, sector_size: u32) -> Result<Self, Error> {
+        let (ring, kick) = (ends.ring.try_clone().map_err(Error::Ring)?, ends.kick.try_clone().map_err(Error::Ring)?);
+        Ok(Self { ring, kick, wake, capacity, sector_size })
+    }
+}
+
 /// Attaches all of a guest's devices, in order. The calling process is taken to be the guest.
 ///
 /// What this starts is no child of the caller, and ends when the attachments are closed. A service's comes with its
@@ -84,17 +105,22 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, 
     let (mut attachments, mut files, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
     for device in devices {
         let (ends, wake) = Ends::create().map_err(Error::Ring)?;
-        let (ring, kick) = (ends.ring.try_clone().map_err(Error::Ring)?, ends.kick.try_clone().map_err(Error::Ring)?);
+        let attachment = Attachment::new(&ends, wake, 0, 0)?;
         let mut service = None;
         let (capacity, sector_size) = match &device.source {
             Source::File(path) => {
                 let Opened { backing: Backing { file, capacity, .. }, sector_size } = open(device, path)?;
                 let label = Shown(path).to_string();
                 files.push((
-                    PrivateDisk { label, capacity, sector_size, read_only: device.read_only },
+                    PrivateDisk { label, capacity, sector_size, read_only: device.read_only, is_temporary: false },
                     file.into(),
                     ends,
                 ));
+                (capacity, sector_size)
+            }
+            Source::Sparse(sparse) => {
+                let (disk @ PrivateDisk { capacity, sector_size, .. }, file) = sparse.for_server(device.read_only)?;
+                files.push((disk, file, ends));
                 (capacity, sector_size)
             }
             Source::Service { program, arguments } => {
@@ -113,9 +139,9 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, 
                 (granted.capacity, granted.sector_size)
             }
         };
-        attachments.push((Attachment { ring, kick, wake, capacity, sector_size }, service));
+        attachments.push((Attachment { capacity, sector_size, ..attachment }, service));
     }
-    hand_over(&options.bin_dir.join("solo5-blkserver"), &["private"], &files)?;
+    hand_over(&options.server(), PRIVATE, &files)?;
     hand_over(&options.bin_dir.join("../lib/solo5-nabla/reconnector"), &[], &volumes)?;
     Ok(attachments)
 }
@@ -162,11 +188,12 @@ fn hand_over<T: serde::Serialize>(program: &Path, words: &[&str], work: &[(T, Ow
     }
     let failed = |cause| Error::Start { program: program.into(), cause };
     let channel = process::spawn(program, words).map_err(failed)?;
-    for (message, first, ends) in work {
-        let [ring, kick, wake] = ends.as_fds();
-        channel.send(message, &[first.as_fd(), ring, kick, wake]).map_err(failed)?;
-    }
-    Ok(())
+    work.iter().try_for_each(|(message, first, ends)| send_disk(&channel, message, first, ends)).map_err(failed)
+}
+
+fn send_disk(channel: &Channel, message: &impl serde::Serialize, first: &OwnedFd, ends: &Ends) -> std::io::Result<()> {
+    let [ring, kick, wake] = ends.as_fds();
+    channel.send(message, &[first.as_fd(), ring, kick, wake])
 }
 
 fn patience() -> Result<Duration, Error> {

@@ -31,6 +31,16 @@ impl Range {
         }
     }
 
+    /// Waits for as long as another open file holds a conflicting lock.
+    pub fn lock(self, file: impl AsFd) -> io::Result<()> {
+        loop {
+            match self.ask(&file, libc::F_OFD_SETLKW) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                result => return result.map(drop),
+            }
+        }
+    }
+
     /// Who stands in the way of this lock.
     pub fn holder(self, file: impl AsFd) -> io::Result<Option<Holder>> {
         let lock = self.ask(file, libc::F_OFD_GETLK)?;
@@ -43,7 +53,7 @@ impl Range {
         #[expect(clippy::cast_possible_truncation, reason = "0 or 1")]
         let l_type = if self.shared { libc::F_RDLCK } else { libc::F_WRLCK } as i16;
         let mut lock = libc::flock { l_type, l_whence: 0, l_start: self.start, l_len: self.length, l_pid: 0 };
-        // SAFETY: both commands take a pointer to one `flock`.
+        // SAFETY: each command takes a pointer to one `flock`.
         match unsafe { libc::fcntl(file.as_fd().as_raw_fd(), command, &raw mut lock) } {
             0 => Ok(lock),
             _ => Err(io::Error::last_os_error()),

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use blk_ring::layout::{RING_SIZE, SIGNATURE};
+use blk_ring::layout::{Control, RING_SIZE, SIGNATURE};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -32,6 +32,12 @@ impl Ends {
         let kick = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (wake, guest) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::CLOEXEC, None)?;
         Ok((Self { ring, kick, wake }, guest))
+    }
+
+    /// Has the client kick for its first request, as a server does before it sleeps.
+    pub fn ask_for_kick(&self) -> io::Result<()> {
+        let flag = std::mem::offset_of!(Control, server.asleep);
+        Ok(rustix::io::pwrite(&self.ring, &1_u32.to_ne_bytes(), flag as u64).map(drop)?)
     }
 
     pub fn as_fds(&self) -> [BorrowedFd<'_>; 3] {

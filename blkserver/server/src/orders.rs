@@ -48,6 +48,8 @@ pub struct Traits {
     pub medium: Medium,
     /// Whether a discard is passed on to the disk.
     pub discards: bool,
+    /// The same for a flush. A file that ends with its guest needs none.
+    pub flushes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

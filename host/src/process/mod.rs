@@ -14,7 +14,7 @@ use std::process::ExitStatus;
 
 pub use fork::{fork, fork_and_continue, fork_into, fork_orphan, succeeds_in_child};
 pub use helper::{ConfineError, Helper};
-pub use program::{inherit_channel, spawn};
+pub use program::{exec, inherit_channel, spawn};
 use rustix::io::{Errno, retry_on_intr};
 pub use rustix::process::Pid;
 use rustix::process::{PidfdFlags, WaitOptions, getpid, pidfd_open, waitpid};

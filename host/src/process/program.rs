@@ -1,5 +1,6 @@
 //! Starts a helper that is a program of its own. Both sides are here.
 
+use std::convert::Infallible;
 use std::ffi::{OsStr, c_int, c_void};
 use std::io;
 use std::mem::MaybeUninit;
@@ -24,9 +25,7 @@ const STACK_SIZE: usize = 64 << 10;
 #[expect(clippy::disallowed_methods, reason = "this is the one place for it")]
 pub fn spawn(program: &Path, words: &[impl AsRef<OsStr>]) -> io::Result<Channel> {
     accessat(CWD, program, Access::EXEC_OK, AtFlags::EACCESS)?;
-    let (channel, theirs) = Channel::pair()?;
-    let mut command = Command::new(program);
-    command.args(words).env_clear().stdin(theirs).stdout(Stdio::null());
+    let (channel, mut command) = with_channel(program, words)?;
     let mut stack = Box::<[u128]>::new_uninit_slice(STACK_SIZE / size_of::<u128>());
     let top: *mut MaybeUninit<u128> = stack.as_mut_ptr_range().end;
     // The process in the middle borrows our memory, which is so copied only once.
@@ -39,6 +38,20 @@ pub fn spawn(program: &Path, words: &[impl AsRef<OsStr>]) -> io::Result<Channel>
         Some(errno @ 1..) => Err(io::Error::from_raw_os_error(errno)),
         _ => Ok(channel),
     }
+}
+
+/// As [`spawn`], but this process becomes `program`. That finds on its channel what `send` has sent, and then the end.
+pub fn exec(program: &Path, words: &[&str], send: impl FnOnce(&Channel) -> io::Result<()>) -> io::Result<Infallible> {
+    let (channel, mut command) = with_channel(program, words)?;
+    send(&channel)?;
+    Err(command.exec())
+}
+
+fn with_channel(program: &Path, words: &[impl AsRef<OsStr>]) -> io::Result<(Channel, Command)> {
+    let (channel, theirs) = Channel::pair()?;
+    let mut command = Command::new(program);
+    command.args(words).env_clear().stdin(theirs).stdout(Stdio::null());
+    Ok((channel, command))
 }
 
 /// Exits with the error number of a failed fork.

@@ -24,6 +24,7 @@ use crate::time::Moment;
 use crate::{Damage, Error, state_file};
 
 const STATE: &str = "state.json";
+const LAYER: &str = "layer.ext4";
 pub const SOCKET: &str = "socket";
 /// Whoever holds its lock may start the guest, write the state, or remove the folder.
 pub const LOCK: &str = "lock";
@@ -74,6 +75,11 @@ impl Instance {
     /// It is short enough for a socket, wherever the folder is.
     pub fn path(&self, file: &str) -> PathBuf {
         descriptors::path(&self.folder).join(file)
+    }
+
+    /// The writable layer. It is missing or empty until the guest first writes.
+    pub fn layer_file(&self) -> PathBuf {
+        self.path(LAYER)
     }
 
     /// For `map_err`: "can't ACTION NAME: cause".

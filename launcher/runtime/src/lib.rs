@@ -5,6 +5,7 @@
 
 mod command;
 mod error;
+mod layer;
 mod linux;
 mod mounts;
 mod network;
@@ -26,6 +27,7 @@ use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
 use seccomp_policies::Rules;
 use tender_loader::Options;
 
+use crate::layer::WantedLayer;
 use crate::linux::LibraryOs;
 use crate::mounts::Mounts;
 use crate::network::Connector;
@@ -40,6 +42,7 @@ pub struct Guest {
     /// None for a unikernel.
     library_os: Option<LibraryOs>,
     mounts: Mounts,
+    layer: Option<WantedLayer>,
     /// None unless the start has a network to connect.
     connector: Option<Connector>,
     files: Files,
@@ -54,6 +57,8 @@ pub struct Start<'a> {
     pub link: Option<&'a Link>,
     /// Where to listen for `exec`, if the guest may fork.
     pub exec_folder: Option<&'a Path>,
+    /// Where the writable layer is kept. Without it, the layer ends with the guest.
+    pub layer_file: Option<&'a Path>,
     /// Leaves the guest in a mount namespace with nothing in it, which takes root.
     pub empty_root: bool,
     /// One that the host has loaded, for the guest's own processes.
@@ -111,7 +116,8 @@ impl Guest {
             }
         };
         let connector = network::describe(&spec.network, &mut options, library_os.as_mut().map(|it| &mut it.launch))?;
-        Ok(Self { options, has_memory_limit: spec.memory.is_some(), library_os, mounts, connector, files })
+        let layer = spec.linux().and_then(WantedLayer::of);
+        Ok(Self { options, has_memory_limit: spec.memory.is_some(), library_os, mounts, layer, connector, files })
     }
 
     /// Whether it can have several processes, and so `exec`.
@@ -143,11 +149,15 @@ impl Guest {
         let exec_folder = start.exec_folder.filter(|_| self.may_fork());
         let exec = exec_folder.map(nabla_streams::exec::offer).transpose().map_err(Error::OfferExec)?;
         self.make_mounts()?;
-        if let Some(library_os) = &mut self.library_os {
-            self.mounts.read_copies(&mut library_os.launch.mounts)?;
+        self.options.blocks.extend(self.mounts.blocks());
+        if let Some(LibraryOs { launch, .. }) = &mut self.library_os {
+            self.mounts.read_copies(&mut launch.mounts)?;
+            self.mounts.note_free_space(&mut launch.mounts);
+            let (block, settings) = self.layer.map(|it| it.open(start.layer_file)).transpose()?.unzip();
+            self.options.blocks.extend(block);
+            launch.layer = settings;
         }
 
-        self.options.blocks.extend(self.mounts.blocks());
         self.options.empty_root = start.empty_root;
         self.options.apparmor_profile = start.apparmor_profile.map(Into::into);
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec));
@@ -163,6 +173,7 @@ impl Guest {
     pub fn rules(mut self) -> Result<Rules, Error> {
         self.options.nets.extend(self.connector.as_ref().map(Connector::future_device));
         self.options.blocks.extend(self.mounts.blocks());
+        self.options.blocks.extend(self.layer.map(WantedLayer::future_device));
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, None));
         tender_loader::rules(&self.options).map_err(|error| self.files.explain(error))
     }

@@ -49,6 +49,7 @@ impl LibraryOs {
             umask: process.umask,
             limits: process.limits.clone(),
             read_only_root: spec.read_only_root,
+            layer: None,
             host_name: spec.host_name.clone().into(),
             domain_name: spec.domain_name.clone().map(Into::into),
             memory_limit: options.memory,

@@ -95,7 +95,8 @@ impl Mounts {
             }
             MountSource::BuiltIn => in_memory(MountKind::Own),
         };
-        self.in_order.push(libos_launch::Mount { kind, device, volume, path: target.0.clone(), read_only, flags });
+        let path = target.0.clone();
+        self.in_order.push(libos_launch::Mount { kind, device, volume, path, read_only, flags, host_free: None });
         Ok(())
     }
 
@@ -130,6 +131,17 @@ impl Mounts {
             mounts[place].kind = MountKind::Copy(contents);
         }
         Ok(())
+    }
+
+    /// The volumes have been made. `mounts` is as for [`Mounts::read_copies`].
+    pub fn note_free_space(&self, mounts: &mut [libos_launch::Mount]) {
+        for mount in mounts {
+            mount.host_free =
+                self.volumes.iter().find(|it| it.device == mount.device).and_then(|it| match &it.backing {
+                    Backing::Named(volume) => volume.host_free(),
+                    Backing::Temporary(file) => nabla_volume::host_free(file.as_ref()?),
+                });
+        }
     }
 
     pub fn blocks(&self) -> Vec<BlockOptions> {

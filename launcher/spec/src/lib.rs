@@ -110,6 +110,9 @@ pub struct Unikernel {
 pub struct Linux {
     pub root: Source,
     pub read_only_root: bool,
+    /// The most that the writable layer takes, in bytes. None leaves that to the host's disk.
+    #[serde(default)]
+    pub layer_size: Option<u64>,
     pub process: Process,
     /// Groups that the first process has, and that `exec` gives to any other user too.
     #[serde(default)]
@@ -228,6 +231,7 @@ impl Linux {
         Self {
             root,
             read_only_root: false,
+            layer_size: None,
             process,
             added_groups: Vec::new(),
             pids_limit: None,

@@ -22,6 +22,11 @@ pub fn of_volume(text: &str) -> Option<u64> {
     mebibytes(text).filter(|size| *size >= MIN_VOLUME)
 }
 
+/// Docker's form, rounded down to whole mebibytes, since it is a bound.
+pub fn of_layer(text: &str) -> Option<u64> {
+    bytes(text).map(|size| size - size % MIB).filter(|size| *size >= MIN_VOLUME)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

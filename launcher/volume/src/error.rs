@@ -25,6 +25,13 @@ pub enum Error {
     /// `why` is the helper's answer.
     #[error("can't copy the image's files to the volume '{name}': {}", Shown(why))]
     Fill { name: String, why: String },
+    #[error("can't open the writable layer: {0}")]
+    Layer(io::Error),
+    #[error(
+        "can't make a file in the home or in {}: {cause}; set TMPDIR to a folder that you can write",
+        Shown(folder)
+    )]
+    NoUnnamedFile { folder: PathBuf, cause: io::Error },
     #[error("mke2fs is missing; install the package e2fsprogs")]
     NoMke2fs,
     /// On a full disk, mke2fs's own message had no room either.

@@ -4,8 +4,8 @@ use std::fs::{self, File};
 use std::io::ErrorKind;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use blk_client::lock::{Holder, Range};
 use nabla_home::{Scratch, cannot};
@@ -63,6 +63,19 @@ pub fn current_use(name: &VolumeName) -> Result<Use, Error> {
 pub fn remove(name: &VolumeName) -> Result<(), Error> {
     let path = path(name)?;
     Ok(fs::remove_file(&path).map_err(cannot("remove", &path))?)
+}
+
+/// A file that lasts only while it is open. It lies beside the volumes or else in the home, unless neither can be
+/// written. `/tmp` is no such place, as it is often in memory.
+pub(crate) fn unnamed() -> Result<File, Error> {
+    let in_home = [FOLDER, ""].into_iter().find_map(|name| tempfile::tempfile_in(nabla_home::folder(name).ok()?).ok());
+    in_home.map_or_else(
+        || {
+            let folder: PathBuf = env::var_os("TMPDIR").filter(|it| !it.is_empty()).unwrap_or("/var/tmp".into()).into();
+            tempfile::tempfile_in(&folder).map_err(|cause| Error::NoUnnamedFile { folder, cause })
+        },
+        Ok,
+    )
 }
 
 /// A volume without a name, which lasts only while it is open. `purpose` is for messages.

@@ -5,8 +5,11 @@ mod error;
 mod ext4;
 pub mod files;
 mod fill;
+pub mod layer;
 mod shared;
+mod space;
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use blk_client::Source;
@@ -14,6 +17,7 @@ pub use error::Error;
 pub use fill::ImageFolder;
 use nabla_home::cannot;
 use nabla_spec::VolumeName;
+pub use space::host_free;
 
 /// A volume, which may not exist yet.
 pub struct Volume {
@@ -63,6 +67,12 @@ impl Volume {
             Place::File(path) => Source::File(path.clone()),
             Place::Server(_) => Source::Volume(self.name.to_string()),
         }
+    }
+
+    /// The bytes that the host's disk has free, if the volume is a file there.
+    pub fn host_free(&self) -> Option<u64> {
+        let Place::File(path) = &self.place else { return None };
+        host_free(&File::open(path).ok()?)
     }
 
     /// A file that exists gets the contents if it is empty, and is otherwise left as it is.

@@ -45,6 +45,8 @@ record! {
         /// Those that aren't named keep their defaults.
         pub limits: Vec<Limit>,
         pub read_only_root: bool,
+        /// What takes the changes to the root image.
+        pub layer: Option<Layer>,
         pub host_name: Vec<u8>,
         pub domain_name: Option<Vec<u8>>,
         /// In bytes.
@@ -61,6 +63,21 @@ record! {
         /// Written into the root before anything is mounted.
         pub files: Vec<SmallFile>,
         pub devices: Vec<DeviceNode>,
+    }
+}
+
+record! {
+    /// A disk for the writable layer. The library OS formats it if its first block is zeroes.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Layer {
+        /// The block device's name in the manifest.
+        pub device: String,
+        /// It has never been written. Its server may start only at the first request, so nothing should be read.
+        pub is_blank: bool,
+        /// It ends with the guest, and so needs no syncs, no flusher and no unmounting.
+        pub is_temporary: bool,
+        /// In bytes, on the host's disk at the start.
+        pub host_free: Option<u64>,
     }
 }
 
@@ -158,6 +175,8 @@ record! {
         pub path: Vec<u8>,
         pub read_only: bool,
         pub flags: MountFlags,
+        /// For a volume that is a sparse file, the bytes that the host's disk had free at the start.
+        pub host_free: Option<u64>,
     }
 }
 
@@ -270,6 +289,7 @@ mod tests {
             umask: Some(0o27),
             limits: vec![Limit { resource: 7, current: 1024, maximum: u64::MAX }],
             read_only_root: true,
+            layer: Some(Layer { device: "layer".into(), is_blank: true, is_temporary: false, host_free: Some(9) }),
             host_name: "web".into(),
             memory_limit: 5 << 32,
             trace: true,
@@ -296,6 +316,7 @@ mod tests {
                 path: "/data".into(),
                 read_only: true,
                 flags: MountFlags { noexec: true, ..MountFlags::default() },
+                host_free: None,
             }],
         }
     }

@@ -6,7 +6,7 @@ use std::io::{Seek, SeekFrom};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 
-use blk_client::Source;
+use blk_client::{OnDemand, Source};
 use nabla_host::channel::Channel;
 use seccomp_policies::Subject;
 use tender_plan::DIRECT_SPAN;
@@ -26,6 +26,8 @@ pub struct Block {
     pub ring: Option<OwnedFd>,
     /// A service waits on it for the guest's memory.
     pub service: Cell<Option<Channel>>,
+    /// Its server, if that is still to be started.
+    pub on_demand: Cell<Option<OnDemand>>,
 }
 
 impl BlockOptions {
@@ -90,16 +92,28 @@ pub fn attach(
             descriptors: vec![direct.file],
             ring: None,
             service: Cell::default(),
+            on_demand: Cell::default(),
         }));
     }
-    let on_rings: Vec<_> =
-        disks.iter().filter(|disk| !disk.direct).map(|disk| disk.device.clone()).chain(folders).collect();
+    let mut on_rings: Vec<_> = disks.iter().filter(|disk| !disk.direct).map(|disk| disk.device.clone()).collect();
     let how = blk_client::Options { bin_dir: installation.bin.clone(), socket: options.socket.clone() };
-    let mut rings = blk_client::attach(&on_rings, &how)?.into_iter().map(|(attachment, service)| Block {
+    // Beside a disk that is read at once, a blank one shares that one's helpers.
+    let blank = match &on_rings[..] {
+        [blk_client::Device { source: Source::Sparse(disk), .. }] if disk.is_blank => {
+            Some(OnDemand::attach(disk.clone(), &how)?)
+        }
+        _ => None,
+    };
+    on_rings.retain(|_| blank.is_none());
+    on_rings.extend(folders);
+    let served = blk_client::attach(&on_rings, &how)?.into_iter().map(|(ends, service)| (ends, service, None));
+    let all = blank.map(|(ends, server)| (ends, None, Some(server))).into_iter().chain(served);
+    let mut rings = all.map(|(attachment, service, on_demand)| Block {
         geometry: Geometry { capacity: attachment.capacity, sector_size: attachment.sector_size },
         descriptors: vec![attachment.kick, attachment.wake],
         ring: Some(attachment.ring),
         service: Cell::new(service),
+        on_demand: Cell::new(on_demand),
     });
     let disks: Vec<_> = blocks.into_iter().filter_map(|direct| direct.or_else(|| rings.next())).collect();
     Ok(disks.into_iter().chain(rings).collect())

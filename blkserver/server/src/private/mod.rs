@@ -21,11 +21,13 @@ pub fn serve() -> Result<()> {
     let launcher = unsafe { process::inherit_channel() };
     let work = handover::take_over::<PrivateDisk>(&launcher).context("`private` is for solo5-nabla to start")?;
     let supervisor = Supervisor::new()?;
-    for (account, (PrivateDisk { label, capacity, sector_size, read_only }, file, ends)) in work.into_iter().enumerate()
-    {
-        let disk = Arc::new(Disk::on_file(File::from(file), true).with_context(|| label.clone())?);
+    for (account, (disk, file, ends)) in work.into_iter().enumerate() {
+        let PrivateDisk { label, capacity, sector_size, read_only, is_temporary } = disk;
+        let mut disk = Disk::on_file(File::from(file), true).with_context(|| label.clone())?;
+        disk.traits.flushes = !is_temporary;
         let view = View { extents: Extents::whole(capacity), capacity, sector_size, read_only, account };
-        supervisor.add(Tenant { label, disk, view, ends: ends.into(), visitor: None }, Limits::default());
+        supervisor
+            .add(Tenant { label, disk: Arc::new(disk), view, ends: ends.into(), visitor: None }, Limits::default());
     }
     let null = File::options().write(true).open("/dev/null").context("/dev/null")?;
     let restarter = Restarter::new(&supervisor).context("can't open a disk again")?;

@@ -32,7 +32,7 @@ impl Disk {
 
     fn new(file: File, medium: Medium, discards: bool, witness: Option<File>) -> Self {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
-        let traits = Traits { id: LAST_ID.fetch_add(1, Relaxed), medium, discards };
+        let traits = Traits { id: LAST_ID.fetch_add(1, Relaxed), medium, discards, flushes: true };
         Self { file, traits, flush_failed: AtomicBool::new(false), witness }
     }
 

@@ -150,7 +150,7 @@ impl Tenant {
         let Backing::Disk(route) = &self.backing else { return None };
         match work.action {
             Action::Read | Action::Write => Some(route),
-            Action::Flush => (!self.read_only).then_some(route),
+            Action::Flush => (!self.read_only && route.disk.flushes).then_some(route),
             // Where nothing is discarded, all has been allocated.
             Action::Discard | Action::Allocate => route.disk.discards.then_some(route),
         }

@@ -71,7 +71,8 @@ impl Bench {
             let extents = Extents(vec![half(VOLUME / 2), half(0)]);
             let view =
                 View { extents, capacity: VOLUME, sector_size: 512, read_only: false, account: to_usize(number) };
-            let (disk, limits) = (Traits { id: 0, medium: Medium::Uncached, discards: false }, Limits::default());
+            let (disk, limits) =
+                (Traits { id: 0, medium: Medium::Uncached, discards: false, flushes: true }, Limits::default());
             let assignment =
                 Assignment { tenant: number + 1, view, disk, limits, flush_failed: false, failing_request: None };
             engine.attach(assignment, ring.try_clone().unwrap(), ring.as_fd(), far_wake).unwrap();

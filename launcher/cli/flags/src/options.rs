@@ -51,6 +51,7 @@ pub struct Options {
     /// The working folder, if a relative `-v` starts there.
     pub bind_folder: Option<HostPath>,
     pub(crate) read_only_root: bool,
+    pub(crate) layer_size: Option<u64>,
     pub(crate) capabilities: capabilities::Choice,
     pub(crate) no_new_privileges: bool,
     pub(crate) seccomp: Option<SeccompSource>,

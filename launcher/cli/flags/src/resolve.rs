@@ -115,6 +115,7 @@ impl Options {
         let seccomp = self.seccomp.take().map(files::read_profile).transpose()?;
         Ok(Linux {
             read_only_root: self.read_only_root,
+            layer_size: self.layer_size,
             pids_limit: if self.no_fork { Some(1) } else { self.pids_limit },
             hosts: Some(take(&mut self.hosts)),
             mounts: mounts::arrange(take(&mut self.mounts), self.shared_memory)?,

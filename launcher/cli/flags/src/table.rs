@@ -160,6 +160,11 @@ pub static FLAGS: &[Flag] = &[
         |o, given| add(&mut o.mounts, mounts::tmpfs(given)?)),
     flag(Linux, "read-only", Boolean, "make the image's own files read-only",
         |o, given| set(&mut o.read_only_root, given.boolean()?)),
+    flag(Linux, "storage-opt", Value("size=SIZE"), "the most that the writable layer takes of the disk, such as 10g",
+        |o, given| {
+            let read = |text: &str| size::of_layer(text.strip_prefix("size=")?);
+            set(&mut o.layer_size, Some(given.read("size=SIZE, from 16m to 8t", read)?))
+        }),
     flag(Linux, "cap-add", Value("NAME|ALL"), "add a capability to Docker's default set",
         |o, given| given.read(CAPABILITY, |name| o.capabilities.added.add(name))),
     flag(Linux, "cap-drop", Value("NAME|ALL"), "take one out",

@@ -85,6 +85,7 @@ impl GuestSide {
             Ok(guest.start(Start {
                 title,
                 exec_folder: Some(&folder),
+                layer_file: Some(&instance.layer_file()),
                 on_connected: Some(&on_connected),
                 ..Start::default()
             })?)

@@ -201,7 +201,8 @@ impl<'a> Monitor<'a> {
                 self.serve_until_end(&mut run);
                 run.process.exit_status(&run.handle).unwrap_or(UNKNOWN_STATUS)
             });
-            // By then its volumes hold all that it wrote.
+            // By then its layer and its volumes hold all that it wrote.
+            _ = nabla_volume::layer::await_helpers(&self.instance.layer_file());
             self.instance.record.volume_files().for_each(|name| _ = nabla_volume::files::current_use(name));
             if self.is_over() || !self.instance.record.restart.restarts(status, self.state.restarts) {
                 return self.end(Phase::Exited, status);

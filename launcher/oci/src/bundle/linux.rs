@@ -33,6 +33,7 @@ pub fn describe(
         Ok(limit) => Some(limit.min(MOST_PROCESSES)),
     };
     Ok(Linux {
+        layer_size: None,
         process: process::describe(&config.process, view)?,
         device_nodes: config.linux.devices.iter().map(device_node).collect::<Result<_>>()?,
         read_only_root: config.root.readonly,
