@@ -1,5 +1,6 @@
 """Anonymous volumes, and what an empty volume gets from its image."""
 
+import hashlib
 import json
 import os
 import signal
@@ -131,6 +132,22 @@ def test_filling_goes_on_when_its_command_is_killed(docker, tmp_path):
     os.kill(filler, signal.SIGTERM)
     os.kill(filler, signal.SIGCONT)
     assert docker("run", "-v", "v:/db:nocopy", "app", "busybox", "ls", "/db/") == "deep\nlink\ntwin"
+
+
+def test_volume_whose_filling_was_cut_off_is_filled_again(docker, tmp_path):
+    docker("volume", "create", "-osize=64M", "v")
+    killed = ("strace", "-fo", tmp_path / "trace", "-e", "pwrite64", "-e", "inject=pwrite64:signal=KILL:when=40")
+    docker.refuse("create", "-v", "v:/large", "app", "none", before=killed, cause="the helper died")
+    assert docker("run", "-v", "v:/large", "app", *SH, "cd /large; cat first second | wc -c") == str((20 << 20) + 1)
+    assert (docker.home / "volumes/v.ext4").stat().st_size == 64 << 20
+    assert_volume_is_clean(docker.home / "volumes/v.ext4")
+
+
+def test_prune_spares_a_volume_whose_name_only_looks_random(docker):
+    names = [hashlib.new(kind, b"lock file").hexdigest()[:length] for kind, length in [("sha256", 64), ("sha512", 48)]]
+    anonymous, *_ = (docker("volume", "create", *name) for name in [[], names[:1], names[1:]])
+    assert docker("volume", "prune", "-f") == anonymous and len(anonymous) == 64
+    assert volumes(docker) == sorted(names)
 
 
 def test_volume_is_read_only_under_a_filter(docker, tmp_path):

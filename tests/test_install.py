@@ -79,10 +79,10 @@ def test_doctor_says_what_is_lacking_and_the_way_out():
 
 def test_doctor_names_the_package_of_a_missing_program():
     assert doctor(BIN)[1]["programs"][0] == "ok"
-    hide = f'mount --bind /dev/null {shutil.which("mke2fs")} && exec "$@"'
+    hide = f'mount --bind /dev/null {shutil.which("skopeo")} && exec "$@"'
     status, findings = doctor(BIN, before=["unshare", "--mount", "sh", "-c", hide, "sh"])
     assert status == 0
-    assert findings["programs"] == ("lacking", "mke2fs is missing; install the package e2fsprogs, for volumes")
+    assert findings["programs"] == ("lacking", "skopeo is missing; install the package skopeo, for pull and push")
 
 
 def test_doctor_fails_a_broken_installation(prefix):

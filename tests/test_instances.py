@@ -287,6 +287,20 @@ def test_status_tells_a_failed_set_up_from_a_bad_command(docker, tools, mode, tm
     docker(*shared, "./script")
 
 
+def test_failure_inside_the_guest_fails_a_start_in_the_background(docker, tools):
+    docker("run", "-v", "v:/v", tools, "dash", "-c", "echo text >/v/text; busybox chmod 700 /v/text")
+    detached = ("run", "-d", "--restart=always", "-v", "v:/v", "-v", "/anonymous")
+    docker.refuse(*detached, tools, "/v/absent", cause="/v/absent, or its interpreter", status=127)
+    docker.refuse(*detached, tools, "/v/text", cause="no x86-64 Linux program", status=126)
+    docker.refuse(*detached, "-u", "1", tools, "/v/text", cause="may not be executed", status=126)
+    docker.refuse(*detached, "-w", "/v/text", tools, *SLEEP, cause="/v/text", status=125)
+    assert (docker.names("-a"), docker("volume", "ls", "-q")) == ([], "v")
+    docker("create", "--name=a", tools, "absent")
+    docker.refuse("start", "a", cause="absent, or its interpreter")
+    docker("run", "-d", "--name=b", tools, "dash", "-c", "exit 127")
+    assert docker("wait", "a", "b").split() == ["127", "127"]
+
+
 def test_bad_command_line_is_refused(docker, tools):
     for options, cause in [
         (["--name", "../a"], "letters, digits"),

@@ -45,7 +45,7 @@ def test_volume_is_made_on_first_use_and_keeps_its_files(linux, busybox):
     busybox("sh", "-c", "echo kept >/data/note", options=[*DATA, "-u", "1000:100"])
     assert busybox("stat", "-c", "%u:%g %s", "/other/note", options=["-v", "data:/other"]) == "1000:100 5\n"
     volume = linux.volume("data")
-    assert (volume.stat().st_size, volume.stat().st_mode & 0o777) == (16 << 30, 0o600)
+    assert volume.stat().st_mode & 0o777 == 0o600
     assert volume.stat().st_blocks * 512 < 16 * MIB
     assert "needs_recovery" not in output_of("dumpe2fs", "-h", volume)
     assert read_from_volume(volume, "note") == b"kept\n"

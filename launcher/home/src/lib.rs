@@ -66,8 +66,6 @@ pub fn find_program(name: impl AsRef<Path>) -> Option<PathBuf> {
 /// A private folder for unfinished work. One that a killed process left is removed when the next is made.
 pub struct Scratch {
     pub path: PathBuf,
-    /// The home's folder that holds it, which is what a message names.
-    pub within: PathBuf,
     _lock: File,
 }
 
@@ -80,8 +78,7 @@ impl Scratch {
             rustix::fs::flock(&folder, how)?;
             Ok(folder)
         };
-        let within = folder(name)?;
-        let all = within.join(".scratch");
+        let all = folder(name)?.join(".scratch");
         make_folder(&all)?;
         let all = fs::canonicalize(&all).map_err(cannot("find", &all))?;
         // Otherwise another's new folder could be taken for abandoned before it is locked.
@@ -93,7 +90,7 @@ impl Scratch {
         }
         let path = (0_u32..).map(|number| all.join(number.to_string())).find(|path| !path.exists()).unwrap_or_default();
         make_folder(&path)?;
-        Ok(Self { _lock: lock(&path, LockExclusive).map_err(cannot("lock", &path))?, path, within })
+        Ok(Self { _lock: lock(&path, LockExclusive).map_err(cannot("lock", &path))?, path })
     }
 }
 

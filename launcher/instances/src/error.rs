@@ -56,6 +56,9 @@ pub enum Error {
     Output(io::Error),
     #[error(transparent)]
     Flags(#[from] nabla_flags::Error),
+    /// As the guest has told it.
+    #[error(transparent)]
+    Boot(nabla_streams::exec::Error),
     #[error(transparent)]
     Command(#[from] nabla_runtime::CommandError),
     #[error(transparent)]

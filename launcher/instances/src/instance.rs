@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -80,6 +80,16 @@ impl Instance {
     /// The writable layer. It is missing or empty until the guest first writes.
     pub fn layer_file(&self) -> PathBuf {
         self.path(LAYER)
+    }
+
+    /// What the writable layer takes of the disk.
+    pub fn layer_bytes(&self) -> u64 {
+        fs::metadata(self.layer_file()).map_or(0, |file| file.blocks() * 512)
+    }
+
+    /// The layer's file, by a path that other programs can open.
+    pub fn shown_layer_file(&self) -> PathBuf {
+        fs::read_link(descriptors::path(&self.folder)).unwrap_or_default().join(LAYER)
     }
 
     /// For `map_err`: "can't ACTION NAME: cause".

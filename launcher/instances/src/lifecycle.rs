@@ -6,6 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use nabla_spec::instance::restart::Policy;
+use nabla_streams::exec::BootWatch;
 use nabla_streams::terminal::Size;
 
 use crate::attach::Session;
@@ -46,6 +47,27 @@ pub(crate) fn await_start(instance: &Instance, monitor: UnixStream) -> Result<Op
     }
 }
 
+/// Returns when the guest has started its program. If it can't, a new instance is removed.
+pub(crate) fn start_detached(
+    store: &Store,
+    instance: &Instance,
+    is_new: bool,
+    close_copies: impl FnOnce(),
+) -> Result<(), Error> {
+    let (watch, watcher) = BootWatch::new().map_err(instance.cannot("start"))?;
+    let (mut watch, how) = (Some(watch), monitor::Start { is_new, boot_watcher: Some(watcher), ..Default::default() });
+    let close_all_copies = || {
+        watch = None;
+        close_copies();
+    };
+    await_start(instance, monitor::start(store, instance, how, close_all_copies)?)?;
+    let outcome = watch.map_or(Ok(()), BootWatch::wait);
+    if outcome.is_err() && is_new {
+        remove(store, instance, Removal { force: true, volumes: true })?;
+    }
+    outcome.map_err(Error::Boot)
+}
+
 /// One that is running is left as it is.
 pub fn start(store: &Store, instance: &Instance) -> Result<(), Error> {
     start_within_task(store, instance, &mut None)
@@ -53,7 +75,7 @@ pub fn start(store: &Store, instance: &Instance) -> Result<(), Error> {
 
 fn start_within_task(store: &Store, instance: &Instance, reply: &mut ReplySocket) -> Result<(), Error> {
     if !instance.state().phase.is_active() {
-        await_start(instance, monitor::start(store, instance, monitor::Start::default(), || *reply = None)?)?;
+        start_detached(store, instance, false, || *reply = None)?;
     }
     Ok(())
 }

@@ -21,9 +21,9 @@ pub fn new_id() -> io::Result<String> {
 }
 
 pub fn new_volume_name() -> io::Result<VolumeName> {
-    let mut bytes = [0; _];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(VolumeName::anonymous(bytes))
+    let mut words = [[0; _]; _];
+    getrandom(words.as_flattened_mut(), GetRandomFlags::empty())?;
+    Ok(VolumeName::anonymous(words.map(u64::from_le_bytes)))
 }
 
 pub fn invent(id: &str, is_free: impl Fn(&str) -> bool) -> String {

@@ -111,16 +111,15 @@ impl NewInstance {
         let remove_id_file = |_: &Error| _ = id_file.as_ref().map(fs::remove_file);
         let is_relayed = record.terminal || publishes_ports;
         if detach {
-            let how = Start { is_new: true, ..Start::default() };
-            lifecycle::start_monitor(&store, &instance, how).inspect_err(remove_id_file)?;
+            lifecycle::start_detached(&store, &instance, true, || {}).inspect_err(remove_id_file)?;
             Ok(Outcome::Detached { id: record.id })
         } else if is_relayed || !can_lag(stdout()) || !can_lag(stderr()) {
             // Where the output alone calls for a relay, the guest still has this command's input.
             let input =
                 (!is_relayed).then(|| stdin().try_clone_to_owned()).transpose().map_err(instance.cannot("start"))?;
             let session = Session { input: session.input && is_relayed, ..session };
-            let how =
-                Start { is_new: true, attach: true, own: true, size: Size::of_own_terminal(), adopt: None, input };
+            let size = Size::of_own_terminal();
+            let how = Start { is_new: true, attach: true, own: true, size, input, ..Start::default() };
             let monitor = lifecycle::start_monitor(&store, &instance, how).inspect_err(remove_id_file)?;
             let monitor = monitor.ok_or_else(|| Error::StartedByAnother(instance.name.clone()))?;
             session.run(&instance, monitor).map(Outcome::Ended)
@@ -182,7 +181,7 @@ fn become_guest(store: &Store, instance: &Instance) -> Result<u8, Error> {
     };
     process::fork_orphan(pass_on).map_err(failed())?;
     drop(monitor);
-    let error = guest_side.expect("only the orphan's copy is taken").become_guest(instance, true);
+    let error = guest_side.expect("only the orphan's copy is taken").become_guest(instance, true, None);
     errors.map(dup2_stderr).transpose().map_err(|cause| failed()(cause.into()))?;
     Err(error)
 }

@@ -17,6 +17,7 @@ mod unikernel;
 use std::convert::Infallible;
 use std::ffi::OsString;
 use std::net::Ipv4Addr;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 pub use command::CommandError;
@@ -24,6 +25,7 @@ pub use error::{Error, LoaderError};
 use nabla_image::Image;
 use nabla_network::Link;
 use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
+use nabla_streams::exec;
 use seccomp_policies::Rules;
 use tender_loader::Options;
 
@@ -57,6 +59,8 @@ pub struct Start<'a> {
     pub link: Option<&'a Link>,
     /// Where to listen for `exec`, if the guest may fork.
     pub exec_folder: Option<&'a Path>,
+    /// Hears whether such a guest has started its first process.
+    pub boot_watcher: Option<OwnedFd>,
     /// Where the writable layer is kept. Without it, the layer ends with the guest.
     pub layer_file: Option<&'a Path>,
     /// Leaves the guest in a mount namespace with nothing in it, which takes root.
@@ -125,7 +129,8 @@ impl Guest {
         self.library_os.as_ref().is_some_and(|it| it.processes > 1)
     }
 
-    /// For a caller that won't see the guest's status, but must know whether its command is there.
+    /// For a caller that won't see the guest's status. Only a guest that may fork can say itself that its command
+    /// is not there.
     pub fn check_command(&self) -> Result<(), CommandError> {
         self.library_os.as_ref().map_or(Ok(()), |it| command::check(&it.launch, &it.root, self.mounts.shares()))
     }
@@ -147,7 +152,8 @@ impl Guest {
         let (connected, _link) = network::connect(self.connector.as_ref(), start.link, &mut self.options, launch)?;
         start.on_connected.inspect(|tell| tell(&connected));
         let exec_folder = start.exec_folder.filter(|_| self.may_fork());
-        let exec = exec_folder.map(nabla_streams::exec::offer).transpose().map_err(Error::OfferExec)?;
+        let exec = exec_folder.zip(Some(start.boot_watcher)).map(|(folder, watcher)| exec::offer(folder, watcher));
+        let exec = exec.transpose().map_err(Error::OfferExec)?;
         self.make_mounts()?;
         self.options.blocks.extend(self.mounts.blocks());
         if let Some(LibraryOs { launch, .. }) = &mut self.library_os {

@@ -4,11 +4,11 @@ use std::fs::{self, File};
 use std::io::{ErrorKind, Read};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use blk_client::{Device, Source};
+use blk_client::{Device, Source, SparseFile};
 use libos_launch::MountKind;
 use nabla_home::cannot;
-use nabla_host::descriptors;
 use nabla_host::text::Shown;
 use nabla_spec::{Linux, Mount, MountSource};
 use nabla_volume::files::make_temporary;
@@ -33,6 +33,8 @@ pub struct Mounts {
     copies: Vec<(usize, PathBuf, File)>,
     /// The guest's user, who gets the new volumes and stands for ours in the shares.
     owner: Owner,
+    /// The guest has had its volumes before.
+    is_restart: bool,
 }
 
 struct Attached {
@@ -47,7 +49,7 @@ struct Attached {
 enum Backing {
     Named(Volume),
     /// A file without a name, once it has been made.
-    Temporary(Option<File>),
+    Temporary(Option<Arc<SparseFile>>),
 }
 
 impl Attached {
@@ -58,7 +60,7 @@ impl Attached {
     fn source(&self) -> Source {
         match &self.backing {
             Backing::Named(volume) => volume.source(),
-            Backing::Temporary(file) => Source::File(file.as_ref().map(descriptors::path).unwrap_or_default()),
+            Backing::Temporary(disk) => disk.clone().map_or(Source::File(PathBuf::new()), Source::Sparse),
         }
     }
 }
@@ -139,7 +141,7 @@ impl Mounts {
             mount.host_free =
                 self.volumes.iter().find(|it| it.device == mount.device).and_then(|it| match &it.backing {
                     Backing::Named(volume) => volume.host_free(),
-                    Backing::Temporary(file) => nabla_volume::host_free(file.as_ref()?),
+                    Backing::Temporary(disk) => nabla_volume::host_free(&disk.as_ref()?.file),
                 });
         }
     }
@@ -166,7 +168,7 @@ impl Mounts {
 
     /// As in Docker, one that its guest has emptied stays empty.
     pub fn require_volumes(&mut self) -> Result<(), Error> {
-        self.volumes.iter_mut().for_each(|it| it.copies_image = false);
+        self.is_restart = true;
         Ok(self.volumes.iter().filter_map(Attached::volume).try_for_each(Volume::require_existing)?)
     }
 
@@ -177,10 +179,10 @@ impl Mounts {
         let root = needs_root.then(|| Root::open(root)).transpose().map_err(Error::ReadRoot)?;
         for it in &mut self.volumes {
             let contents = root.as_ref().filter(|_| it.copies_image).and_then(|root| root.folder(&it.target));
-            let new = NewVolume { size: it.size, owner: self.owner, contents };
+            let new = NewVolume { size: it.size, owner: self.owner, contents, stays_empty: self.is_restart };
             match &mut it.backing {
                 Backing::Named(volume) => volume.make_if_new(&new)?,
-                Backing::Temporary(file) => *file = Some(make_temporary(&new, &Shown(&it.target).to_string())?),
+                Backing::Temporary(disk) => *disk = Some(make_temporary(&new, &Shown(&it.target).to_string())?.into()),
             }
         }
         Ok(())

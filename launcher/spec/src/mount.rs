@@ -57,7 +57,7 @@ pub enum MountSource {
 pub struct VolumeName(String);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error("a volume's name has 1 to 63 letters, digits and . _ -; a host's folder starts with / or .")]
+#[error("a volume's name has 1 to 128 letters, digits and . _ -; a host's folder starts with / or .")]
 pub struct VolumeNameError;
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -72,7 +72,7 @@ impl TryFrom<String> for VolumeName {
     type Error = VolumeNameError;
 
     fn try_from(name: String) -> Result<Self, VolumeNameError> {
-        let is_name = name.len() <= 63
+        let is_name = name.len() <= 128
             && name.starts_with(|it: char| it.is_ascii_alphanumeric())
             && name.chars().all(|it| it.is_ascii_alphanumeric() || "._-".contains(it));
         is_name.then_some(Self(name)).ok_or(VolumeNameError)
@@ -80,15 +80,17 @@ impl TryFrom<String> for VolumeName {
 }
 
 impl VolumeName {
-    /// An anonymous volume's name has this many hexadecimal digits.
-    const RANDOM_DIGITS: usize = 48;
-
-    pub fn anonymous(random: [u8; Self::RANDOM_DIGITS / 2]) -> Self {
-        Self(random.iter().map(|byte| format!("{byte:02x}")).collect())
+    /// It has 64 hexadecimal digits, as in Docker. The last 16 follow from the first 16, so that a name of the user's,
+    /// such as a file's hash, is never taken for one.
+    pub fn anonymous(random: [u64; 3]) -> Self {
+        let [first, second, third] = random;
+        let check = (!first).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Self(format!("{first:016x}{second:016x}{third:016x}{check:016x}"))
     }
 
     pub fn is_anonymous(&self) -> bool {
-        self.0.len() == Self::RANDOM_DIGITS && self.0.bytes().all(|it| it.is_ascii_hexdigit())
+        let part = |at| self.0.get(at..at + 16).and_then(|it| u64::from_str_radix(it, 16).ok()).unwrap_or_default();
+        *self == Self::anonymous([0, 16, 32].map(part))
     }
 
     pub fn as_str(&self) -> &str {

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::path::PathBuf;
-use std::process::ExitStatus;
 
 use nabla_host::text::Shown;
 use nabla_spec::VolumeName;
@@ -20,6 +19,8 @@ pub enum Error {
     TooSmall(String),
     #[error("the volume '{0}' holds data that is not ext4; name another, or remove it")]
     OtherData(String),
+    #[error("can't make the volume '{name}': {cause}")]
+    Make { name: String, cause: io::Error },
     #[error("can't prepare the volume '{name}': {cause}")]
     Prepare { name: String, cause: io::Error },
     /// `why` is the helper's answer.
@@ -32,16 +33,6 @@ pub enum Error {
         Shown(folder)
     )]
     NoUnnamedFile { folder: PathBuf, cause: io::Error },
-    #[error("mke2fs is missing; install the package e2fsprogs")]
-    NoMke2fs,
-    /// On a full disk, mke2fs's own message had no room either.
-    #[error(
-        "mke2fs failed ({status}){}{}; is there room in {}?",
-        if output.is_empty() { "" } else { ": " },
-        Shown(output),
-        Shown(folder)
-    )]
-    Mke2fs { status: ExitStatus, output: String, folder: PathBuf },
     #[error(transparent)]
     Server(#[from] blk_client::Error),
     #[error(transparent)]

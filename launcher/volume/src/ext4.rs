@@ -1,69 +1,62 @@
-//! Makes an ext4 file system in a sparse file.
+//! Makes an ext4 file system in a sparse file, and tells what a volume holds by its first block.
 
-use std::fs::{self, File};
-use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
-use nabla_home::{Scratch, cannot, find_program};
-use rustix::process::{Signal, set_parent_process_death_signal};
+pub use libos_ext4::BLOCK;
+use libos_ext4::Volume;
+use rustix::rand::{GetRandomFlags, getrandom};
 
+use crate::device::Device;
 use crate::fill::fill_if_empty;
 use crate::{Error, NewVolume, Owner};
 
-pub const BLOCK: usize = 4096;
+pub const CACHE_LIMIT: usize = 32 << 20;
+/// The reserved ones, and `lost+found`.
+pub const INODES_WHEN_NEW: u64 = 11;
 const INODES_AT: usize = 1024;
 const FREE_INODES_AT: usize = 1040;
-/// The reserved ones, and `lost+found`.
-const INODES_WHEN_NEW: u32 = 11;
 const MAGIC_AT: usize = 1080;
-/// Every one is named, so that the host's `mke2fs.conf` adds none that the library OS lacks.
-const FEATURES: &str = "none,has_journal,ext_attr,filetype,extent,64bit,flex_bg,sparse_super,large_file,huge_file,\
-                        dir_nlink,extra_isize,metadata_csum";
+const UNFINISHED: &[u8] = b"solo5-nabla has not finished formatting this volume\n";
+
+pub fn first_block(file: &File) -> io::Result<[u8; BLOCK]> {
+    let mut block = [0; BLOCK];
+    file.read_exact_at(&mut block, 0).map(|()| block)
+}
 
 pub fn starts(block: &[u8; BLOCK]) -> bool {
     block[MAGIC_AT..].starts_with(&[0x53, 0xef])
 }
 
+/// A volume's first block while it is formatted or filled. So no guest takes a part for the whole, and one that was cut
+/// short is known to hold nothing.
+pub fn unfinished() -> [u8; BLOCK] {
+    let mut block = [0; BLOCK];
+    block[..UNFINISHED.len()].copy_from_slice(UNFINISHED);
+    block
+}
+
 /// False if it has more inodes in use than a new one has.
 pub fn may_be_empty(block: &[u8; BLOCK]) -> bool {
     let number = |at: usize| block[at..].first_chunk().copied().map_or(0, u32::from_le_bytes);
-    number(INODES_AT).saturating_sub(number(FREE_INODES_AT)) <= INODES_WHEN_NEW
+    u64::from(number(INODES_AT).saturating_sub(number(FREE_INODES_AT))) <= INODES_WHEN_NEW
 }
 
-/// An empty file in `scratch`.
-pub fn new_file(scratch: &Scratch) -> Result<(PathBuf, File), Error> {
-    let path = scratch.path.join("volume");
-    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&path);
-    Ok((path.clone(), file.map_err(cannot("make", &path))?))
+/// The file has no name yet, or is unfinished. `name` is for messages.
+pub fn make(file: &File, size: u64, new: &NewVolume, name: &str, is_named: bool) -> Result<(), Error> {
+    format(file, size, new.owner, is_named).map_err(|cause| Error::Make { name: name.into(), cause })?;
+    new.contents.map_or(Ok(()), |folder| fill_if_empty(file, folder, name, is_named))
 }
 
-/// `name` is for messages.
-pub fn make(file: &File, size: u64, new: &NewVolume, name: &str, scratch: &Scratch) -> Result<(), Error> {
-    let copy =
-        file.set_len(size).and_then(|()| file.try_clone()).map_err(cannot("make a volume in", &scratch.within))?;
-    let Owner { user, group } = new.owner;
-    let extended = format!("root_owner={user}:{group},nodiscard,lazy_itable_init=1,lazy_journal_init=1");
-    let words = ["-q", "-F", "-b", "4096", "-I", "256", "-i", "16384", "-m", "0", "-O", FEATURES, "-E", &extended];
-    mke2fs(&words, copy, scratch)?;
-    new.contents.map_or(Ok(()), |folder| fill_if_empty(file, folder, name))
-}
-
-/// The file may have no name, so mke2fs gets it as its input.
-fn mke2fs(options: &[&str], volume: File, scratch: &Scratch) -> Result<(), Error> {
-    let (program, log) = (find_program("mke2fs").ok_or(Error::NoMke2fs)?, scratch.path.join("log"));
-    let mut command = Command::new(&program);
-    // Variables such as MKE2FS_CONFIG and SOURCE_DATE_EPOCH would change the format.
-    command.args(options).arg("/proc/self/fd/0").env_clear().stdin(volume).stdout(Stdio::null());
-    command.stderr(File::create(&log).map_err(cannot("write", &log))?);
-    // SAFETY: the closure makes one system call.
-    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
-    let status = command.status().map_err(cannot("run", &program))?;
-    if status.success() {
-        return Ok(());
+fn format(file: &File, size: u64, owner: Owner, is_named: bool) -> io::Result<()> {
+    let mut new = libos_ext4::NewVolume { uuid: [0; 16], permissions: 0o755, uid: owner.user, gid: owner.group };
+    getrandom(&mut new.uuid, GetRandomFlags::empty())?;
+    file.set_len(size)?;
+    let device = Rc::new(Device::new(file.try_clone()?, is_named)?);
+    match Volume::format(device.clone(), &new, CACHE_LIMIT).and_then(|volume| volume.unmount()) {
+        Ok(()) => device.finish(),
+        Err(_) => Err(device.failure().unwrap_or_else(|| io::ErrorKind::InvalidInput.into())),
     }
-    let output = fs::read(&log).unwrap_or_default();
-    let output = String::from_utf8_lossy(&output).split_whitespace().collect::<Vec<_>>().join(" ");
-    Err(Error::Mke2fs { status, output, folder: scratch.within.clone() })
 }

@@ -1,23 +1,24 @@
 //! The volumes that are files in the home: `volumes/NAME.ext4`.
 
 use std::fs::{self, File};
-use std::io::ErrorKind;
-use std::os::unix::fs::FileExt;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use blk_client::SparseFile;
 use blk_client::lock::{Holder, Range};
 use nabla_home::{Scratch, cannot};
 use nabla_spec::VolumeName;
+use nabla_spec::size::MIN_VOLUME;
 
 use crate::fill::fill_if_empty;
+use crate::space::{Space, default_size};
 use crate::{Error, ImageFolder, NewVolume, ext4};
 
 const FOLDER: &str = "volumes";
 const SUFFIX: &str = ".ext4";
-/// The file is sparse, so it takes only what is written.
-const DEFAULT_SIZE: u64 = 16 << 30;
 /// How long a volume's helpers get to finish with it after their guest has ended.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
@@ -79,12 +80,41 @@ pub(crate) fn unnamed() -> Result<File, Error> {
 }
 
 /// A volume without a name, which lasts only while it is open. `purpose` is for messages.
-pub fn make_temporary(new: &NewVolume, purpose: &str) -> Result<File, Error> {
+pub fn make_temporary(new: &NewVolume, purpose: &str) -> Result<SparseFile, Error> {
+    let (file, label) = (unnamed()?, format!("the volume '{purpose}'"));
+    let capacity = size_for(&file, new);
+    ext4::make(&file, capacity, new, purpose, false)?;
+    Ok(SparseFile { file, label, capacity, is_blank: false, is_temporary: true })
+}
+
+fn size_for(file: &File, new: &NewVolume) -> u64 {
+    new.size.unwrap_or_else(|| default_size(Space::around(file).ok().flatten().as_ref()))
+}
+
+pub(crate) fn make_if_new(name: &VolumeName, path: &Path, new: &NewVolume) -> Result<(), Error> {
+    match File::open(path).and_then(|file| ext4::first_block(&file)) {
+        Ok(start) if ext4::starts(&start) => {
+            let contents = new.contents.filter(|_| !new.stays_empty && ext4::may_be_empty(&start));
+            contents.map_or(Ok(()), |folder| fill_existing(name, path, folder))
+        }
+        Ok(start) if start == ext4::unfinished() => make_again(name, path, new),
+        Err(cause) if cause.kind() == ErrorKind::NotFound => make(name, path, new),
+        Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => Err(cannot("read", path)(cause).into()),
+        _ => Err(Error::NotExt4(path.into())),
+    }
+}
+
+fn make(name: &VolumeName, path: &Path, new: &NewVolume) -> Result<(), Error> {
     let scratch = Scratch::new(FOLDER)?;
-    let (path, file) = ext4::new_file(&scratch)?;
-    fs::remove_file(&path).map_err(cannot("remove", &path))?;
-    ext4::make(&file, new.size.unwrap_or(DEFAULT_SIZE), new, purpose, &scratch)?;
-    Ok(file)
+    let made = scratch.path.join("volume");
+    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(&made);
+    let file = file.map_err(cannot("make", path))?;
+    ext4::make(&file, size_for(&file, new), new, name.as_str(), false)?;
+    // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.
+    match file.sync_all().and_then(|()| fs::hard_link(made, path)).and_then(|()| nabla_home::sync_folder_of(path)) {
+        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cannot("make", path)(cause).into()),
+        _ => Ok(()),
+    }
 }
 
 /// One that a guest has, or that we may not write, is left as it is.
@@ -93,26 +123,25 @@ fn fill_existing(name: &VolumeName, path: &Path, folder: ImageFolder) -> Result<
         return Ok(());
     };
     let is_ours = Range::disk(false).try_lock(&file).map_err(cannot("lock", path))?;
-    if is_ours { fill_if_empty(&file, folder, name.as_str()) } else { Ok(()) }
+    if is_ours { fill_if_empty(&file, folder, name.as_str(), true) } else { Ok(()) }
 }
 
-pub(crate) fn make_if_new(name: &VolumeName, path: &Path, new: &NewVolume) -> Result<(), Error> {
-    let mut start = [0; ext4::BLOCK];
-    match File::open(path).and_then(|file| file.read_exact_at(&mut start, 0)) {
-        Ok(()) if ext4::starts(&start) => {
-            let contents = new.contents.filter(|_| ext4::may_be_empty(&start));
-            return contents.map_or(Ok(()), |folder| fill_existing(name, path, folder));
+/// Waits for whoever is filling the volume, and starts anew if that was cut short.
+fn make_again(name: &VolumeName, path: &Path, new: &NewVolume) -> Result<(), Error> {
+    let file = File::options().read(true).write(true).open(path).map_err(cannot("open", path))?;
+    let clear = || -> io::Result<Option<u64>> {
+        loop {
+            let is_ours = Range::disk(false).try_lock(&file)?;
+            if ext4::first_block(&file)? != ext4::unfinished() {
+                return Ok(None);
+            } else if is_ours {
+                let size = Some(file.metadata()?.len()).filter(|size| *size >= MIN_VOLUME);
+                // The old journal must go, or its transactions could pass for the new one's.
+                file.set_len(ext4::BLOCK as u64)?;
+                return Ok(Some(size.unwrap_or_else(|| size_for(&file, new))));
+            }
+            thread::sleep(POLL_INTERVAL);
         }
-        Err(cause) if cause.kind() == ErrorKind::NotFound => {}
-        Err(cause) if cause.kind() != ErrorKind::UnexpectedEof => return Err(cannot("read", path)(cause).into()),
-        _ => return Err(Error::NotExt4(path.into())),
-    }
-    let scratch = Scratch::new(FOLDER)?;
-    let (made, file) = ext4::new_file(&scratch)?;
-    ext4::make(&file, new.size.unwrap_or(DEFAULT_SIZE), new, name.as_str(), &scratch)?;
-    // Unlike a rename, a link can't replace the volume that another guest has made meanwhile.
-    match fs::hard_link(made, path).and_then(|()| nabla_home::sync_folder_of(path)) {
-        Err(cause) if cause.kind() != ErrorKind::AlreadyExists => Err(cannot("make", path)(cause).into()),
-        _ => Ok(()),
-    }
+    };
+    clear().map_err(cannot("clear", path))?.map_or(Ok(()), |size| ext4::make(&file, size, new, name.as_str(), true))
 }

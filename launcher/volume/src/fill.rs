@@ -17,8 +17,8 @@ use rustix::fs::FileType;
 
 use crate::Error;
 use crate::device::Device;
+use crate::ext4::{CACHE_LIMIT, INODES_WHEN_NEW};
 
-const CACHE_LIMIT: usize = 32 << 20;
 const LOST_AND_FOUND: &[u8] = b"lost+found";
 const DONE: &str = "done";
 
@@ -53,14 +53,13 @@ impl From<ext4::Error> for Failure {
 }
 
 /// Nobody else may be using the file. `name` is for messages.
-pub fn fill_if_empty(file: &File, folder: ImageFolder, name: &str) -> Result<(), Error> {
+pub fn fill_if_empty(file: &File, folder: ImageFolder, name: &str, is_named: bool) -> Result<(), Error> {
     let ask_helper = || -> io::Result<String> {
         let (device, (answer, writer)) = (file.try_clone()?, io::pipe()?);
         let kept = [device.as_raw_fd(), writer.as_raw_fd()];
-        let device = Rc::new(Device::new(device)?);
+        let device = Rc::new(Device::new(device, is_named)?);
         let helper = VOLUME_FILLER.fork(&kept, || {
-            // It finishes even if the command is killed, or the next guest would take a part for the whole. That guest
-            // waits for the file's lock.
+            // It finishes even if the command is killed. The next guest waits for the file's lock.
             signals::ignore_requests_to_stop();
             let outcome = VOLUME_FILLER.confine().map_err(Failure::from).and_then(|()| fill(&device, folder));
             let answer = outcome.map_or_else(|failure| failure.to_string(), |()| DONE.into());
@@ -85,6 +84,7 @@ fn fill(device: &Rc<Device>, folder: ImageFolder) -> Result<(), Failure> {
     if !Volume::mount(device.clone(), true, CACHE_LIMIT).is_ok_and(|volume| is_empty(&volume)) {
         return Ok(());
     }
+    device.begin().or(Err(Failure::Device))?;
     let volume = Volume::mount(device.clone(), false, CACHE_LIMIT)?;
     let mut made = Vec::new();
     let outcome = copy_tree(&volume, folder, &mut made);
@@ -92,16 +92,18 @@ fn fill(device: &Rc<Device>, folder: ImageFolder) -> Result<(), Failure> {
         // Otherwise the next guest would take a part for the whole.
         made.into_iter().rev().for_each(|name| _ = volume.remove(name));
     }
-    outcome.and(volume.unmount().map_err(Failure::from))
+    let finished = volume.unmount().and_then(|()| device.finish().or(Err(ext4::Error::Device)));
+    outcome.and(finished.map_err(Failure::from))
 }
 
 fn is_empty(volume: &Volume) -> bool {
+    let ext4::Usage { inodes, free_inodes, .. } = volume.usage();
     let mut is_empty = true;
     let mut look = |listed: ext4::Listed| {
         is_empty = matches!(listed.name, b"." | b".." | LOST_AND_FOUND);
         is_empty
     };
-    volume.list(ROOT, 0, &mut look).is_ok() && is_empty
+    inodes - free_inodes <= INODES_WHEN_NEW && volume.list(ROOT, 0, &mut look).is_ok() && is_empty
 }
 
 fn copy_tree<'a>(volume: &Volume, top: ImageFolder<'a>, made: &mut Vec<Name<'a>>) -> Result<(), Failure> {

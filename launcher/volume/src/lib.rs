@@ -38,6 +38,8 @@ pub struct NewVolume<'a> {
     pub owner: Owner,
     /// Its owner replaces the other.
     pub contents: Option<ImageFolder<'a>>,
+    /// A volume that exists doesn't get them, even if it is empty.
+    pub stays_empty: bool,
 }
 
 /// Whose a new volume's top folder is.

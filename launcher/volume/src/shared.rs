@@ -8,19 +8,16 @@ use std::path::Path;
 use blk_client::control::{self, Attach, Reply, Request, Settings};
 use blk_client::ring::Ends;
 use blk_client::{Attachment, Session};
-use nabla_home::Scratch;
 use nabla_host::progress::Meter;
 use nabla_spec::size::MIN_VOLUME;
 use rustix::fs::{SeekFrom, seek};
 
 use crate::ext4::{self, BLOCK};
-use crate::{Error, NewVolume};
+use crate::{Error, NewVolume, files};
 
 /// The server sets a volume's whole size aside.
 const DEFAULT_SIZE: u64 = 1 << 30;
 const CHUNK: usize = 1 << 20;
-/// Stands first on a volume until its formatting is complete, so that one cut short is known to hold nothing.
-const UNFINISHED: &[u8] = b"solo5-nabla has not finished formatting this volume\n";
 
 pub fn make_if_new(socket: &Path, name: &str, new: &NewVolume) -> Result<(), Error> {
     let failed = |cause: io::Error| Error::Prepare { name: name.into(), cause };
@@ -38,12 +35,11 @@ pub fn make_if_new(socket: &Path, name: &str, new: &NewVolume) -> Result<(), Err
     if disk.size < MIN_VOLUME {
         return Err(Error::TooSmall(name.into()));
     }
-    if !first.starts_with(UNFINISHED) && !disk.is_blank().map_err(failed)? {
+    if first != ext4::unfinished() && !disk.is_blank().map_err(failed)? {
         return Err(Error::OtherData(name.into()));
     }
-    let scratch = Scratch::new("volumes")?;
-    let (_, file) = ext4::new_file(&scratch)?;
-    ext4::make(&file, disk.size, new, name, &scratch)?;
+    let file = files::unnamed()?;
+    ext4::make(&file, disk.size, new, name, false)?;
     disk.fill_from(&file).map_err(failed)
 }
 
@@ -101,8 +97,7 @@ impl Disk {
     /// Copies all but the holes of `source`, its first block last.
     fn fill_from(&mut self, source: &File) -> io::Result<()> {
         let mut buffer = vec![0; CHUNK];
-        buffer[..UNFINISHED.len()].copy_from_slice(UNFINISHED);
-        self.session.write(0, &buffer[..BLOCK])?;
+        self.session.write(0, &ext4::unfinished())?;
         self.session.flush()?;
         let (mut meter, mut offset) = (Meter::new("formatted"), BLOCK as u64);
         while offset < self.size {

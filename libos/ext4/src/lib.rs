@@ -36,6 +36,7 @@ mod volume;
 
 use alloc::rc::Rc;
 use core::ops::Range;
+use core::time::Duration;
 
 pub use directory::Listed;
 pub use extended::ExtendedName;
@@ -77,6 +78,12 @@ pub enum Error {
 pub struct Time {
     pub seconds: i64,
     pub nanoseconds: u32,
+}
+
+impl From<Duration> for Time {
+    fn from(since_1970: Duration) -> Self {
+        Self { seconds: since_1970.as_secs().cast_signed(), nanoseconds: since_1970.subsec_nanos() }
+    }
 }
 
 /// Bytes of a file, where they lie in the cache. Later writes don't change them.

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
 use blk_client::Session;
 use libos_dirty::Table;
@@ -32,8 +32,7 @@ impl Host for Device {
 
     fn allocate(&self, offset: u64, length: u64) -> Result<()> {
         match self.session.borrow_mut().allocate(offset, length).map_err(|error| error.kind()) {
-            // A shared server of an earlier release doesn't know the request, and its volumes have no holes.
-            Ok(()) | Err(ErrorKind::InvalidInput) => Ok(()),
+            Ok(()) => Ok(()),
             Err(ErrorKind::StorageFull) => Err(Error::NoSpace),
             Err(_) => Err(Error::Device),
         }
@@ -61,8 +60,7 @@ impl Host for Device {
     fn wake(&self) {}
 
     fn now(&self) -> Time {
-        let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Time { seconds: since.as_secs().cast_signed(), nanoseconds: since.subsec_nanos() }
+        UNIX_EPOCH.elapsed().unwrap_or_default().into()
     }
 
     fn is_short_of_memory(&self) -> bool {

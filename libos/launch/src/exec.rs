@@ -16,6 +16,9 @@ pub const LARGEST_PACKET: usize = SESSION_SIZE + 1 + PIECE;
 /// How many packets of a stream may be on their way before the first is acknowledged. So nobody queues without bound.
 pub const WINDOW: usize = 4;
 pub const LARGEST_REQUEST: usize = 4 << 20;
+/// On it the guest says once, unasked, how the start of its first process went: as for any other process, or with
+/// [`FromGuest::Errors`] if its own set-up failed.
+pub const BOOT_SESSION: u32 = 0;
 
 record! {
     /// The fields are as in [`crate::Launch`], whose restrictions hold here too.

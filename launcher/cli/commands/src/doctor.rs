@@ -186,12 +186,8 @@ fn clock() -> Verdict {
 }
 
 fn programs() -> Verdict {
-    let needed = [("mke2fs", "e2fsprogs", "volumes"), ("skopeo", "skopeo", "pull")];
-    let missing = needed.iter().filter(|(program, ..)| nabla_home::find_program(program).is_none());
-    let advice =
-        |(program, package, why): &(_, _, _)| format!("{program} is missing; install the package {package}, for {why}");
-    let missing: Vec<_> = missing.map(advice).collect();
-    verdict(missing.is_empty(), "those for volumes and pull", missing.join(". "))
+    let has_skopeo = nabla_home::find_program("skopeo").is_some();
+    verdict(has_skopeo, "skopeo, for pull and push", "skopeo is missing; install the package skopeo, for pull and push")
 }
 
 fn taps() -> Verdict {

@@ -40,6 +40,7 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
             // The guest has run.
             Error::Output(_) | Error::Instance(nabla_instances::Error::Output(_)) => return Err(error),
             Error::Instance(nabla_instances::Error::Command(cause)) => cause.status(),
+            Error::Instance(nabla_instances::Error::Boot(cause)) => cause.status(),
             _ => nabla_flags::failure_status(words),
         };
         say(error);

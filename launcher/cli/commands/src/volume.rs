@@ -57,7 +57,7 @@ pub enum Volume {
 
 #[derive(Args)]
 pub struct Create {
-    /// size=SIZE, and uid=N and gid=N for the owner of its top folder [default: 16G, and root]
+    /// size=SIZE, and uid=N and gid=N for the owner of its top folder [default: as the disk, and root]
     #[arg(short, long = "opt", value_name = "KEY=VALUE", value_delimiter = ',')]
     options: Vec<String>,
     /// [default: a random one]
@@ -132,7 +132,7 @@ impl Create {
             Some(word) => volume_name(&word)?,
             None => names::new_volume_name().map_err(cannot("make", "a name"))?,
         };
-        nabla_volume::Volume::locate(&name, None)?.make_if_new(&NewVolume { size, owner, contents: None })?;
+        nabla_volume::Volume::locate(&name, None)?.make_if_new(&NewVolume { size, owner, ..NewVolume::default() })?;
         print_line(name).map(|()| 0)
     }
 }

@@ -28,5 +28,5 @@ pub use options::{InstanceOptions, Options};
 pub use pull::Pull;
 pub use scan::{Dialect, Request, parse};
 pub use shell::Shell;
-pub use status::failure_status;
+pub use status::{failure_status, set_up_status};
 pub use table::{FLAGS, Flag, Form, Scope};

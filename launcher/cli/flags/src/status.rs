@@ -12,7 +12,11 @@ const SOLO5S: u8 = 1;
 
 /// Docker's for an image, and Solo5's for a unikernel's file. `words` follow `run`, and may be bad.
 pub fn failure_status(words: &[OsString]) -> u8 {
-    if scan::ignoring_errors(words, &Shell::current(), exists).names_image() { DOCKERS } else { SOLO5S }
+    set_up_status(scan::ignoring_errors(words, &Shell::current(), exists).names_image())
+}
+
+pub fn set_up_status(is_image: bool) -> u8 {
+    if is_image { DOCKERS } else { SOLO5S }
 }
 
 fn exists(word: &OsStr) -> bool {

@@ -73,7 +73,7 @@ impl Run {
 
 impl GuestSide {
     /// Returns only if it fails, which the monitor has then been told.
-    pub fn become_guest(self, instance: &Instance, is_first: bool) -> Error {
+    pub fn become_guest(self, instance: &Instance, is_first: bool, boot_watcher: Option<OwnedFd>) -> Error {
         let Self { streams, reports } = self;
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
@@ -85,6 +85,7 @@ impl GuestSide {
             Ok(guest.start(Start {
                 title,
                 exec_folder: Some(&folder),
+                boot_watcher,
                 layer_file: Some(&instance.layer_file()),
                 on_connected: Some(&on_connected),
                 ..Start::default()

@@ -30,8 +30,6 @@ use crate::store::Store;
 use crate::time::Moment;
 use crate::{Error, health, log, restart};
 
-const SET_UP_FAILED: u8 = 1;
-
 /// How the starting command wants it.
 #[derive(Default)]
 pub struct Start {
@@ -46,6 +44,8 @@ pub struct Start {
     pub adopt: Option<Run>,
     /// The first run's input, in place of what the record says.
     pub input: Option<OwnedFd>,
+    /// Hears whether the first run's program was started.
+    pub boot_watcher: Option<OwnedFd>,
 }
 
 struct Monitor<'a> {
@@ -99,14 +99,15 @@ fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -
     (client.is_attached, client.is_owner) = (how.attach, how.own);
     monitor.clients.push(client);
 
-    let (last_message, remove) = match monitor.begin(how.adopt, how.input) {
+    let is_new = how.is_new;
+    let (last_message, remove) = match monitor.begin(how) {
         Ok(run) => {
             let status = monitor.supervise(run);
             (Message::Ended(status), instance.is_disposable())
         }
         Err(error) => {
-            monitor.end(Phase::Exited, SET_UP_FAILED.into());
-            (Message::Failed(error.to_string()), how.is_new)
+            monitor.end(Phase::Exited, set_up_failed(instance).into());
+            (Message::Failed(error.to_string()), is_new)
         }
     };
     _ = fs::remove_file(instance.path(SOCKET));
@@ -117,6 +118,11 @@ fn serve(store: &Store, instance: &Instance, how: Start, starter: &UnixStream) -
     drop(lock);
     monitor.part(&last_message);
     Ok(())
+}
+
+/// The status of a run that never began, as `run` gives it.
+fn set_up_failed(instance: &Instance) -> u8 {
+    nabla_flags::set_up_status(instance.record.image_name().is_some())
 }
 
 /// Closes all that the caller may be waiting on, but for the descriptors in `kept`.
@@ -148,47 +154,48 @@ impl<'a> Monitor<'a> {
         })
     }
 
-    fn fork_guest(&self, input: Option<OwnedFd>) -> io::Result<Run> {
+    fn fork_guest(&self, input: Option<OwnedFd>, boot_watcher: Option<OwnedFd>) -> io::Result<Run> {
         let (monitor, record) = (getpid(), &self.instance.record);
         Run::new(Streams::new(record, self.size, input)?, |guest_side| {
             process::fork(|| {
                 signals::reset_all();
                 _ = setsid();
                 if set_parent_process_death_signal(Some(Signal::KILL)).is_ok() && getppid() == Some(monitor) {
-                    guest_side.become_guest(self.instance, self.state.phase == Phase::Created);
+                    guest_side.become_guest(self.instance, self.state.phase == Phase::Created, boot_watcher);
                 }
-                SET_UP_FAILED
+                set_up_failed(self.instance)
             })
             .map(|pid| pid.as_raw_pid())
         })
     }
 
     /// Returns once there is a guest, and tells the starting command.
-    fn begin(&mut self, adopted: Option<Run>, input: Option<OwnedFd>) -> Result<Run, Error> {
-        let (instance, is_adopted) = (self.instance, adopted.is_some());
+    fn begin(&mut self, Start { adopt, input, boot_watcher, .. }: Start) -> Result<Run, Error> {
+        let (instance, is_adopted) = (self.instance, adopt.is_some());
         let failed = |cause| instance.cannot("start")(cause);
-        let outcome = adopted.map_or_else(|| self.fork_guest(input), Ok).map_err(failed).and_then(|mut run| {
-            // From here on `stop` can reach it, however long its set-up takes.
-            let (guest, started, error) = (Some(run.process.clone()), Moment::now(), String::new());
-            self.state = State { phase: Phase::Running, guest, started, error, status: 0, ..self.state.clone() };
-            let written = instance.write_state(&self.state).map_err(failed);
-            if is_adopted && written.is_ok() {
-                self.tell_all(&Message::Started);
-            }
-            let connected = written.and_then(|()| run.outcome(instance)).and_then(|network| {
-                self.state.network = network;
-                instance.write_state(&self.state).map_err(failed)
-            });
-            connected.inspect_err(|_| {
-                if !is_adopted && run.process.signal(libc::SIGKILL).is_ok() {
-                    run.process.exit_status(&run.handle);
+        let outcome =
+            adopt.map_or_else(|| self.fork_guest(input, boot_watcher), Ok).map_err(failed).and_then(|mut run| {
+                // From here on `stop` can reach it, however long its set-up takes.
+                let (guest, started, error) = (Some(run.process.clone()), Moment::now(), String::new());
+                self.state = State { phase: Phase::Running, guest, started, error, status: 0, ..self.state.clone() };
+                let written = instance.write_state(&self.state).map_err(failed);
+                if is_adopted && written.is_ok() {
+                    self.tell_all(&Message::Started);
                 }
-            })?;
-            crate::events::note(instance, "start", &[]);
-            health::start_checks(instance, &run.process, &run.handle);
-            self.tell_all(&Message::Started);
-            Ok(run)
-        });
+                let connected = written.and_then(|()| run.outcome(instance)).and_then(|network| {
+                    self.state.network = network;
+                    instance.write_state(&self.state).map_err(failed)
+                });
+                connected.inspect_err(|_| {
+                    if !is_adopted && run.process.signal(libc::SIGKILL).is_ok() {
+                        run.process.exit_status(&run.handle);
+                    }
+                })?;
+                crate::events::note(instance, "start", &[]);
+                health::start_checks(instance, &run.process, &run.handle);
+                self.tell_all(&Message::Started);
+                Ok(run)
+            });
         outcome.inspect_err(|error| self.state.error = error.to_string())
     }
 
@@ -197,7 +204,7 @@ impl<'a> Monitor<'a> {
         let (mut run, mut pause) = (Some(first), Duration::ZERO);
         loop {
             let began = Instant::now();
-            let status = run.map_or(SET_UP_FAILED.into(), |mut run| {
+            let status = run.map_or(set_up_failed(self.instance).into(), |mut run| {
                 self.serve_until_end(&mut run);
                 run.process.exit_status(&run.handle).unwrap_or(UNKNOWN_STATUS)
             });
@@ -215,7 +222,7 @@ impl<'a> Monitor<'a> {
                 return self.end(Phase::Exited, status);
             }
             self.state.restarts += 1;
-            run = self.begin(None, None).ok();
+            run = self.begin(Start::default()).ok();
         }
     }
 

@@ -3,6 +3,7 @@
 //! A sealed guest can't accept a connection. So it gets one more device, a socket, whose other end a server holds: that
 //! listens in the guest's folder, and passes each client's packets on. [`libos_launch::exec`] has their format.
 
+mod boot;
 mod client;
 mod process;
 mod server;
@@ -12,6 +13,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
+pub use boot::BootWatch;
 pub use client::Session;
 pub use libos_launch::exec::Request;
 use nabla_host::descriptors;
@@ -32,6 +34,8 @@ pub enum Error {
     Refused(String),
     #[error("{}", Shown(.0))]
     NotFound(String),
+    #[error("{}", Shown(.0))]
+    SetUp(String),
     #[error("the guest has ended, or has its limit of {} such processes", server::MOST_CLIENTS)]
     Gone,
     #[error("the guest's /etc/passwd or /etc/group is larger than 8 MiB")]
@@ -48,6 +52,7 @@ impl Error {
         match self {
             Self::NotFound(_) => 127,
             Self::Refused(_) => 126,
+            Self::SetUp(_) => 125,
             _ => 1,
         }
     }

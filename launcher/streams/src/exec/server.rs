@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 use std::path::Path;
 use std::{fs, io};
 
-use libos_launch::exec::{LARGEST_PACKET, SESSION_SIZE, ToGuest};
+use libos_launch::exec::{BOOT_SESSION, LARGEST_PACKET, SESSION_SIZE, ToGuest};
 use nabla_host::helpers::EXEC_SERVER;
 use nabla_host::signals::Set;
 use nabla_host::{descriptors, privileges, process};
@@ -20,32 +20,40 @@ pub const MOST_CLIENTS: usize = 256;
 /// Call it in the process that is about to become the guest, which has one thread, and give the guest the socket.
 ///
 /// Whoever can reach `folder` can run anything in the guest. The server is the caller's child, and ends with the guest.
-pub fn offer(folder: &Path) -> io::Result<RawFd> {
+/// `watcher` is the other end of a [`BootWatch`](super::BootWatch).
+pub fn offer(folder: &Path, watcher: Option<OwnedFd>) -> io::Result<RawFd> {
     _ = fs::remove_file(folder.join(SOCKET));
     let listener =
         socket_in(folder, |socket, address| net::bind(socket, address).and_then(|()| net::listen(socket, 128)))?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (guests, ours) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
-    EXEC_SERVER.fork(&[ours.as_raw_fd(), listener.as_raw_fd()], || serve(&ours, &listener).is_err().into())?;
+    let kept: Vec<_> = [&ours, &listener].into_iter().chain(&watcher).map(AsRawFd::as_raw_fd).collect();
+    EXEC_SERVER.fork(&kept, || serve(&ours, &listener, watcher.as_ref()).is_err().into())?;
     Ok(guests.into_raw_fd())
 }
 
-fn serve(guest: &OwnedFd, listener: &OwnedFd) -> io::Result<()> {
+fn serve(guest: &OwnedFd, listener: &OwnedFd, watcher: Option<&OwnedFd>) -> io::Result<()> {
     Set::ALL.block();
-    // The policy names the listener by this number, which the other may have now.
+    // The policy names the listener by this number, which another may have now.
     let guest = fcntl_dupfd_cloexec(guest, 3)?;
+    let watcher = watcher.map(|it| fcntl_dupfd_cloexec(it, 3)).transpose()?;
     stdio::dup2_stdout(listener)?;
-    // SAFETY: the two that were lent to us aren't used again, and their owners are never dropped in this process.
-    unsafe { descriptors::close_all_but(&[guest.as_raw_fd(), stdio::raw_stdout()]) };
-    let (clients, hang_up) = (Vec::with_capacity(MOST_CLIENTS), ToGuest::HangUp.encode());
-    let mut server = Server { guest, listener: stdio::stdout(), clients, last_session: 0, waiting: 0, hang_up };
+    let kept: Vec<_> = watcher.iter().chain([&guest]).map(AsRawFd::as_raw_fd).chain([stdio::raw_stdout()]).collect();
+    // SAFETY: those that were lent to us aren't used again, and their owners are never dropped in this process.
+    unsafe { descriptors::close_all_but(&kept) };
+    let (mut clients, hang_up) = (Vec::with_capacity(MOST_CLIENTS), ToGuest::HangUp.encode());
+    clients.extend(watcher.map(|socket| (BOOT_SESSION, socket)));
+    let mut server =
+        Server { guest, listener: stdio::stdout(), clients, last_session: BOOT_SESSION, waiting: 0, hang_up };
     let [mut inbound, mut outbound] = [vec![0; LARGEST_PACKET], vec![0; LARGEST_PACKET]];
-    // Most guests never get a client, and nothing is read before then. So no start pays for compiling the filter.
+    // Most guests never get a client, and nothing is read before then. So their starts don't compile the filter.
     privileges::give_up().map_err(io::Error::other)?;
-    let mut first = [PollFd::new(&server.guest, PollFlags::empty()), PollFd::new(&server.listener, PollFlags::IN)];
-    retry_on_intr(|| poll(&mut first, None))?;
-    if !first[0].revents().is_empty() {
-        return Ok(());
+    if server.clients.is_empty() {
+        let mut first = [PollFd::new(&server.guest, PollFlags::empty()), PollFd::new(&server.listener, PollFlags::IN)];
+        retry_on_intr(|| poll(&mut first, None))?;
+        if !first[0].revents().is_empty() {
+            return Ok(());
+        }
     }
     EXEC_SERVER.confine().map_err(io::Error::other)?;
     while retry_on_intr(|| server.step(&mut inbound, &mut outbound)).is_ok() {}

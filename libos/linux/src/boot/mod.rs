@@ -7,6 +7,8 @@ pub(crate) mod mounts;
 use alloc::format;
 use alloc::string::String;
 
+use libos_launch::exec::{FromGuest, PIECE};
+
 use crate::calls::Task;
 use crate::exec::{command, service};
 use crate::fs::log;
@@ -65,10 +67,17 @@ pub unsafe fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
             _ => give_up(format!("{name} can't be executed: {error:?}"), CANNOT_EXECUTE, cx),
         }
     }
+    service::report_boot(FromGuest::Started, cx);
     task::run_first_thread(cx)
 }
 
 fn give_up(why: String, status: u8, cx: &mut Task) -> ! {
     log!(cx, "{why}");
+    let outcome = match status {
+        NOT_FOUND => FromGuest::NotFound(why.as_bytes()),
+        CANNOT_EXECUTE => FromGuest::Refused(why.as_bytes()),
+        _ => FromGuest::Errors(&why.as_bytes()[..why.len().min(PIECE)]),
+    };
+    service::report_boot(outcome, cx);
     task::exit_guest(status, cx)
 }

@@ -4,7 +4,7 @@ use alloc::collections::BTreeMap;
 use alloc::rc::Rc;
 use core::cell::Cell;
 
-use libos_launch::exec::{LARGEST_PACKET, ToGuest};
+use libos_launch::exec::{BOOT_SESSION, FromGuest, LARGEST_PACKET, ToGuest};
 
 use super::session::Session;
 use crate::platform::{ExecChannel, Handles};
@@ -28,6 +28,10 @@ pub fn listen(cx: &Context) {
     if let Some(device) = cx.machine().exec.clone() {
         driver::register(Rc::new(Service { device, sessions: Lock::default(), misses: Cell::new(0) }), cx);
     }
+}
+
+pub fn report_boot(outcome: FromGuest, cx: &Context) {
+    _ = cx.machine().exec.as_ref().map(|device| device.send(&outcome.encode(BOOT_SESSION)));
 }
 
 impl Service {

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use clap::Args;
 use nabla_host::text::say;
 use nabla_image::{Catalog, Image, Name, Pinned};
+use nabla_instances::instance::Instance;
 use serde_json::{Value, json};
 
 use super::format::{Format, Headings};
@@ -83,6 +84,11 @@ fn shown(name: &Name) -> [&str; 2] {
 /// What a later layer replaced is a hole.
 pub fn size(image: &Image) -> u64 {
     image.file.metadata().map_or(0, |it| it.len().min(it.blocks() * 512))
+}
+
+/// An instance's writable layer and its image together.
+pub fn size_of_root(instance: &Instance) -> u64 {
+    instance.layer_bytes() + instance.image().ok().flatten().as_ref().map_or(0, size)
 }
 
 fn settings(image @ Image { name, config, .. }: &Image) -> Value {

@@ -11,7 +11,7 @@ use nabla_spec::instance::restart::Policy;
 use nabla_spec::instance::signal;
 use serde_json::{Value, json};
 
-use super::{format, mounts};
+use super::{format, images, mounts};
 use crate::Error;
 use crate::output::{for_each, print};
 
@@ -23,6 +23,9 @@ pub struct Inspect {
     /// Changes nothing, since the output is JSON
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    /// Changes nothing, since sizes are always given
+    #[arg(short, long)]
+    size: bool,
     #[arg(value_name = "NAME", required = true)]
     names: Vec<String>,
 }
@@ -57,6 +60,9 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         Some((program, arguments)) if record.image_name().is_some() => (program, arguments),
         _ => (&record.image, &command[..]),
     };
+    let layer = linux.filter(|it| !it.read_only_root).map(|_| instance.shown_layer_file());
+    let layer = layer.map(|file| json!({"UpperFile": file.to_string_lossy()}));
+    let storage_options = linux.and_then(|it| it.layer_size).map(|size| json!({"size": size.to_string()}));
     Ok(json!({
         "Id": record.id,
         "Name": format!("/{}", instance.name),
@@ -65,6 +71,9 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         "Args": arguments,
         "Image": record.image_name().unwrap_or(&record.image),
         "RestartCount": state.restarts,
+        "SizeRw": instance.layer_bytes(),
+        "SizeRootFs": images::size_of_root(instance),
+        "GraphDriver": {"Name": "ext4", "Data": layer},
         "State": {
             "Status": state.name(),
             "Running": state.phase.is_active(),
@@ -96,6 +105,8 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         "HostConfig": {
             "AutoRemove": record.auto_remove,
             "Memory": spec.memory.unwrap_or(0),
+            "ReadonlyRootfs": linux.is_some_and(|it| it.read_only_root),
+            "StorageOpt": storage_options,
             "RestartPolicy": {
                 "Name": record.restart.name(),
                 "MaximumRetryCount": if let Policy::OnFailure(most) = record.restart { most } else { 0 },

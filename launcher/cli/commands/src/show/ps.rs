@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 
 use super::filter::{self, Filter};
 use super::format::{Format, Headings};
-use super::mounts;
+use super::stats::decimal;
+use super::{images, mounts};
 use nabla_instances::health;
 use nabla_instances::instance::Instance;
 use nabla_instances::state::{Phase, State};
@@ -29,6 +30,7 @@ const HEADINGS: &Headings = &[
     ("Names", "NAMES"),
     ("Labels", "LABELS"),
     ("Mounts", "MOUNTS"),
+    ("Size", "SIZE"),
 ];
 const COMMAND_WIDTH: usize = 20;
 
@@ -49,6 +51,9 @@ pub struct Ps {
     /// The one that was made last
     #[arg(short, long)]
     latest: bool,
+    /// Add what each writable layer takes of the disk
+    #[arg(short, long)]
+    size: bool,
     /// Whole ids and commands
     #[arg(long)]
     no_trunc: bool,
@@ -66,7 +71,14 @@ impl Ps {
         let mut rows: Vec<_> = listed.map(|(it, state)| (Reverse(it.record.created), self.row(&it, &state))).collect();
         rows.sort_by_key(|(created, _)| *created);
         let rows: Vec<_> = rows.into_iter().map(|(_, row)| row).take(last.unwrap_or(usize::MAX)).collect();
-        print(&self.format.render(&rows, if self.quiet { "{{.ID}}" } else { TABLE }, HEADINGS)?)
+        let table = [TABLE, if self.size { "\t{{.Size}}" } else { "" }].concat();
+        print(&self.format.render(&rows, if self.quiet { "{{.ID}}" } else { &table }, HEADINGS)?)
+    }
+
+    /// As in Docker, the image is opened only on request.
+    fn size_of(&self, instance: &Instance) -> String {
+        let whole = self.size.then(|| format!(" (virtual {})", decimal(images::size_of_root(instance))));
+        decimal(instance.layer_bytes()) + &whole.unwrap_or_default()
     }
 
     fn row(&self, instance: &Instance, state: &State) -> Value {
@@ -88,6 +100,7 @@ impl Ps {
             "Status": status(instance, state),
             "Ports": ports.collect::<Vec<_>>().join(", "),
             "Names": instance.name,
+            "Size": self.size_of(instance),
             "Labels": labels.collect::<Vec<_>>().join(","),
             "Mounts": mounts::listed(record).map(|(source, _)| source).collect::<Vec<_>>().join(","),
         })

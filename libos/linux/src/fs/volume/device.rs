@@ -87,8 +87,7 @@ impl Host for Device {
 
     fn allocate(&self, offset: u64, length: u64) -> Result<()> {
         match self.block.allocate(offset, length) {
-            // A shared server of an earlier release doesn't know the request, and its volumes have no holes.
-            Ok(()) | Err(Errno::EINVAL) => Ok(()),
+            Ok(()) => Ok(()),
             Err(Errno::EAGAIN) => Err(Error::NoSpace),
             Err(_) => Err(Error::Device),
         }
