@@ -73,8 +73,9 @@ def test_settings_are_dockers(original, home):
     assert "\033" not in listed and "\x9b" not in listed
     [image] = json.loads(listed)
     assert (image["labels"], image["stop_signal"], image["created"]) == ({"a": "\033[2J\x9b"}, "SIGQUIT", 1577934245)
-    assert b"a deleted secret" not in (home / "images/app:latest.image").read_bytes()
-    output_of("fsck.erofs", "--extract", home / "images/app:latest.image")
+    layers = json.loads(succeed("image", "inspect", "app"))[0]["RootFS"]["Layers"]
+    devices = [f"--device={home}/images/.layers/{layer.removeprefix('sha256:')}" for layer in layers]
+    output_of("fsck.erofs", *devices, home / "images/app:latest.image")
 
 
 @pytest.mark.parametrize(

@@ -267,12 +267,12 @@ def test_prune_and_df_spare_what_instances_have():
     succeed("tag", "app", "other")
     succeed("create", "--name=user", "-v", "data:/data:size=16M", kept, "true")
     assert counts() == ["Images 3 1", "Containers 1 0", "Local Volumes 1 1"]
-    assert succeed("system", "df").split("\n")[1].split() == ["Images", "3", "1", "36.9kB", "24.6kB", "(66%)"]
+    assert succeed("system", "df").split("\n")[1].split() == ["Images", "3", "1", "59.4kB", "32.8kB", "(55%)"]
     assert inspect(named[7:12])["RepoTags"] == ["app:latest", "other:latest"]
     assert "Deleted" not in succeed("image", "prune", input="n\n")
-    assert succeed("image", "prune", "-f") == f"Deleted Images:\ndeleted: {unnamed}\n\nTotal reclaimed space: 12.3kB\n"
+    assert succeed("image", "prune", "-f") == f"Deleted Images:\ndeleted: {unnamed}\n\nTotal reclaimed space: 16.4kB\n"
     removed = f"untagged: app:latest\nuntagged: other:latest\ndeleted: {named}\n"
-    assert succeed("image", "prune", "-af") == f"Deleted Images:\n{removed}\nTotal reclaimed space: 12.3kB\n"
+    assert succeed("image", "prune", "-af") == f"Deleted Images:\n{removed}\nTotal reclaimed space: 16.4kB\n"
     assert succeed("image", "ls", "-q", "--no-trunc") == f"{kept}\n"
     succeed("rm", "user")
     assert counts() == ["Images 1 0", "Containers 0 0", "Local Volumes 1 0"]

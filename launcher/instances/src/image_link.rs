@@ -44,8 +44,12 @@ fn elsewhere(folder: &Path) -> Option<PathBuf> {
     beside_images(fs::read_link(folder.join(IMAGE)).ok()?.file_name()?).ok()
 }
 
+pub fn path(folder: &Path) -> PathBuf {
+    elsewhere(folder).unwrap_or_else(|| folder.join(IMAGE))
+}
+
 pub fn open(folder: &Path, name: &Name) -> Result<Image, nabla_image::Error> {
-    match File::open(elsewhere(folder).unwrap_or_else(|| folder.join(IMAGE))) {
+    match File::open(path(folder)) {
         Ok(file) => Image::from_file(name.clone(), file),
         Err(_) => Image::open(name.clone())?.ok_or_else(|| nabla_image::Error::NoSuchName(name.clone())),
     }

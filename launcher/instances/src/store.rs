@@ -171,7 +171,7 @@ impl Store {
         if (with_volumes || instance.record.auto_remove) && self.has(instance) {
             self.remove_anonymous_volumes(&instance.record).map_err(|error| io::Error::other(error.to_string()))?;
         }
-        let _turn = self.lock()?;
+        let (turn, image) = (self.lock()?, File::open(image_link::path(&instance.path(""))));
         if self.has(instance) {
             let name = instance.current_name();
             fs::rename(self.path.join(&name), self.path.join(WORK))?;
@@ -179,6 +179,26 @@ impl Store {
             // Another command may be making a file in it. The next holder of the lock tries again.
             _ = self.clear_work();
         }
+        drop(turn);
+        if image.and_then(|file| file.metadata()).is_ok_and(|file| file.nlink() == 0) {
+            self.remove_unused_layers();
+        }
         Ok(())
+    }
+
+    /// Removes the layers that no image has, whether by its name or for an instance. Returns the bytes that it freed.
+    pub fn remove_unused_layers(&self) -> u64 {
+        let images = || {
+            // No instance may appear or change its name meanwhile.
+            let turn = match self.lock() {
+                Err(cause) if cause.kind() == ErrorKind::NotFound => None,
+                turn => Some(turn.ok()?),
+            };
+            Some(self.names().ok()?.into_iter().map(move |name| {
+                let _held = &turn;
+                image_link::path(&self.path.join(name))
+            }))
+        };
+        nabla_image::layers::remove_unused(images).unwrap_or(0)
     }
 }

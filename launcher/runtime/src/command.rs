@@ -14,7 +14,7 @@ use nabla_host::text::Shown;
 use nabla_pack::resolve_links;
 use nabla_spec::environment::{self, DEFAULT_PATH};
 use rustix::fs::FileType;
-use tender_loader::Share;
+use tender_loader::{RootFiles, Share};
 
 use crate::root::Root;
 
@@ -68,7 +68,7 @@ fn of_mode(mode: u32) -> Found {
     }
 }
 
-pub fn check(launch: &Launch, root: &Path, shares: &[Share]) -> Result<(), CommandError> {
+pub fn check(launch: &Launch, root: &RootFiles, shares: &[Share]) -> Result<(), CommandError> {
     let Some(root) = Root::open(root).ok().filter(|root| root.image().is_some()) else { return Ok(()) };
     let mounts = launch.mounts.iter().filter_map(|mount| Some((root.resolve(path(&mount.path))?, mount))).collect();
     let (view, name) = (View { root: &root, mounts, shares }, &launch.arguments[0]);

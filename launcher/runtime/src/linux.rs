@@ -2,12 +2,11 @@
 
 use std::net::IpAddr;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
 
 use libos_launch::{Launch, Restrictions, SmallFile};
 use nabla_image::{Image, Sandbox};
 use nabla_spec::{Bytes, Linux, Source};
-use tender_loader::{Installation, MOST_PROCESSES, Options};
+use tender_loader::{Installation, MOST_PROCESSES, Options, RootFiles};
 
 use crate::mounts::Mounts;
 use crate::source::{self, Files};
@@ -17,7 +16,7 @@ pub struct LibraryOs {
     pub launch: Launch,
     /// The most that it may have at once.
     pub processes: u32,
-    pub root: PathBuf,
+    pub root: RootFiles,
 }
 
 impl LibraryOs {
@@ -28,15 +27,18 @@ impl LibraryOs {
         options: &mut Options,
         files: &mut Files,
     ) -> Result<Self, Error> {
-        let (root, sandbox) = match &spec.root {
+        let mut layers = Vec::new();
+        let (image, sandbox) = match &spec.root {
             Source::File(path) => (path.shortest().into(), None),
             Source::Open(file) => (files.borrow(file), None),
             Source::Image(name) => {
-                let Image { name, file, config } = source::image(name, image)?;
+                let image = source::image(name, image)?;
+                layers = files.layers(&image)?;
+                let Image { name, file, config } = image;
                 (files.hold(file, &name), config.sandbox.as_ref().map(Sandbox::for_launch).transpose()?)
             }
         };
-        let process = &spec.process;
+        let (root, process) = (RootFiles { image, layers }, &spec.process);
         let mut launch = Launch {
             arguments: bytes(&process.arguments),
             environment: process.whole_environment(),

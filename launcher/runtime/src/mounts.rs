@@ -13,7 +13,7 @@ use nabla_host::text::Shown;
 use nabla_spec::{Linux, Mount, MountSource};
 use nabla_volume::files::make_temporary;
 use nabla_volume::{NewVolume, Owner, Volume};
-use tender_loader::{BlockOptions, Folders, Share};
+use tender_loader::{BlockOptions, Folders, RootFiles, Share};
 
 use crate::Error;
 use crate::root::Root;
@@ -172,8 +172,7 @@ impl Mounts {
         Ok(self.volumes.iter().filter_map(Attached::volume).try_for_each(Volume::require_existing)?)
     }
 
-    /// `root` is the image's file.
-    pub fn make_new(&mut self, root: &Path) -> Result<(), Error> {
+    pub fn make_new(&mut self, root: &RootFiles) -> Result<(), Error> {
         self.shares.iter().try_for_each(|share| make_folder_if_missing(&share.path))?;
         let needs_root = self.volumes.iter().any(|it| it.copies_image);
         let root = needs_root.then(|| Root::open(root)).transpose().map_err(Error::ReadRoot)?;

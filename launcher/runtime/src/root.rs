@@ -11,6 +11,7 @@ use nabla_pack::resolve_links;
 use nabla_volume::ImageFolder;
 use rustix::fs::FileType;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use tender_loader::{Layer, RootFiles};
 
 pub struct Root {
     start: *mut c_void,
@@ -18,12 +19,23 @@ pub struct Root {
 }
 
 impl Root {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let file = File::open(path)?;
-        let length = file.metadata()?.len().try_into().map_err(io::Error::other)?;
+    pub fn open(files: &RootFiles) -> io::Result<Self> {
+        let size = |bytes: u64| usize::try_from(bytes).map_err(io::Error::other);
+        let file = File::open(&files.image)?;
+        let length = size(files.layers.last().map_or(file.metadata()?.len(), |layer| layer.place.end))?;
         // SAFETY: the kernel chooses a free place.
         let start = unsafe { mmap(ptr::null_mut(), length, ProtFlags::READ, MapFlags::PRIVATE, &file, 0) }?;
-        Ok(Self { start, length })
+        let root = Self { start, length };
+        for Layer { path, place } in &files.layers {
+            let (file, place) = (File::open(path)?, size(place.start)?..size(place.end)?);
+            if place.end > length || size(file.metadata()?.len())? < place.len() {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            let (at, flags) = (start.wrapping_byte_add(place.start), MapFlags::PRIVATE | MapFlags::FIXED);
+            // SAFETY: it replaces a part of our own mapping, which nothing borrows yet.
+            unsafe { mmap(at, place.len(), ProtFlags::READ, flags, &file, 0) }?;
+        }
+        Ok(root)
     }
 
     /// None if it is damaged, which the guest then reports.

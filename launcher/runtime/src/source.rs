@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use nabla_host::descriptors;
 use nabla_image::{Image, Name};
 use nabla_spec::OpenFile;
+use tender_loader::Layer;
 
 use crate::{Error, LoaderError};
 
@@ -38,6 +39,16 @@ impl Files {
         let path = self.call(descriptors::path(&file), format!("the image {image}"));
         self.open.push(file);
         path
+    }
+
+    /// Those in which its root has data.
+    pub fn layers(&mut self, image: &Image) -> Result<Vec<Layer>, nabla_image::Error> {
+        let mut layers = Vec::new();
+        for (name, place) in image.layers().iter().filter_map(|it| Some((&it.name, it.place.clone()?))) {
+            let called = format!("a layer of the image {} (load or pull it again)", image.name);
+            layers.push(Layer { path: self.call(nabla_image::layers::path(name)?, called), place });
+        }
+        Ok(layers)
     }
 
     pub fn borrow(&mut self, OpenFile { descriptor, name }: &OpenFile) -> PathBuf {

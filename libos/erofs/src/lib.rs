@@ -20,6 +20,9 @@ const SUPERBLOCK: usize = 1024;
 const MAGIC: u32 = 0xe0f5_e1e2;
 /// Padding of compressed data, which `mkfs.erofs` may announce without using it, and long prefixes of attribute names.
 const HARMLESS_FEATURES: u32 = 0x01 | 0x40;
+/// Files' data may lie on further devices, whose blocks are numbered on from the image's own.
+const DEVICE_TABLE: u32 = 0x08;
+const DEVICE_SLOT: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {
@@ -56,16 +59,22 @@ pub struct Image<'a> {
 }
 
 impl<'a> Image<'a> {
+    /// The bytes of any further devices follow the image's own, where its table of devices puts them.
     pub fn parse(bytes: &'a [u8]) -> Result<Self> {
         let header = Fields(slice(bytes, SUPERBLOCK, 128).map_err(|_| Error::NotErofs)?);
         if header.u32(0)? != MAGIC {
             return Err(Error::NotErofs);
         }
-        if header.u8(12)? != 12 || header.u32(80)? & !HARMLESS_FEATURES != 0 {
+        if header.u8(12)? != 12 || header.u32(80)? & !(HARMLESS_FEATURES | DEVICE_TABLE) != 0 {
             return Err(Error::Unsupported);
         }
+        let mut end = header.block(36)?;
+        for device in 0..if header.u32(80)? & DEVICE_TABLE != 0 { header.u16(86)?.into() } else { 0 } {
+            let slot = Fields(slice(bytes, (usize::from(header.u16(88)?) + device) * DEVICE_SLOT, DEVICE_SLOT)?);
+            end = end.max(slot.block(68)? + slot.block(64)?);
+        }
         let image = Self {
-            bytes: bytes.get(..header.block(36)?).ok_or(Error::Truncated)?,
+            bytes: bytes.get(..end).ok_or(Error::Truncated)?,
             root: header.u16(14)?.into(),
             inode_area: header.block(40)?,
             extended_area: header.block(44)?,

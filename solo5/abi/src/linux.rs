@@ -172,7 +172,7 @@ pub mod rights {
 pub mod source {
     /// Private, and free until touched.
     pub const ZEROES: u64 = 0;
-    /// The root image's file. Instances share its pages until they write to them.
+    /// The root image's files, one after another. Instances share their pages until they write to them.
     pub const ROOT: u64 = 1 << 8;
     /// Memory that every mapping of the same offset shares, in all of the guest's processes. It starts as zeroes and
     /// is free until touched, but is never given back.

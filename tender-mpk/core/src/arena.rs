@@ -9,7 +9,7 @@ use linux_raw_sys::general::{
 use solo5_abi::key_instruction;
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
 use solo5_abi::linux::{ARENA, CODE_ARENA, HIGH_ARENA, LONGEST_RANGE, MOST_SHARED_RANGES, PROGRAM_END, source};
-use tender_plan::{LIBOS_KEY, SIGNAL_STACK_SIZE};
+use tender_plan::{FIRST_LAYER, LIBOS_KEY, SIGNAL_STACK_SIZE};
 
 use crate::defence::Defence;
 use crate::hypercall::{Outcome, Refusal};
@@ -31,6 +31,7 @@ static SHARED_PAGES: Ranges = unsafe { Ranges::new(&raw mut POOL) };
 #[derive(Clone, Copy)]
 pub enum Source {
     Zeroes,
+    /// The pages lie within one of its files.
     Root(u64),
     /// What [`lease`] has saved of the root image, mapped privately.
     RootCopy(u64),
@@ -65,10 +66,22 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
         source::ZEROES => replace(pages, rights, Source::Zeroes),
         _ if pages.start >= ARENA.end => Err(Refusal::Invalid),
         source::ROOT if lease::is_released() => replace(pages, rights, Source::RootCopy(offset)),
-        source::ROOT => replace(pages, rights, Source::Root(offset)),
+        source::ROOT => map_root(pages, rights, offset),
         source::SHARED => replace(pages, rights, Source::Shared(offset)),
         _ => Err(Refusal::Invalid),
     })
+}
+
+/// Each of the root image's files gives its part.
+pub fn map_root(mut pages: GuestRange, rights: u64, mut offset: u64) -> Outcome {
+    for &start in plan::array(plan::get().linux.layer_starts) {
+        let length = start.saturating_sub(offset);
+        if (1..pages.length).contains(&length) {
+            replace(GuestRange { length, ..pages }, rights, Source::Root(offset))?;
+            (pages, offset) = (GuestRange { start: pages.start + length, length: pages.length - length }, start);
+        }
+    }
+    replace(pages, rights, Source::Root(offset))
 }
 
 pub fn replace(pages: GuestRange, rights: u64, source: Source) -> Outcome {
@@ -77,7 +90,11 @@ pub fn replace(pages: GuestRange, rights: u64, source: Source) -> Outcome {
     // Linux ignores the descriptor of anonymous memory, so one rule of the filter does for the first two.
     let (flags, descriptor, offset) = match source {
         Source::Zeroes => (PRIVATE | MAP_ANONYMOUS, linux.root, 0),
-        Source::Root(offset) => (PRIVATE, linux.root, offset),
+        Source::Root(offset) => {
+            let begun = plan::array(linux.layer_starts).iter().zip(FIRST_LAYER..).filter(|it| *it.0 <= offset);
+            let (start, descriptor) = begun.last().unwrap_or((&0, linux.root));
+            (PRIVATE, descriptor, offset - start)
+        }
         Source::RootCopy(offset) => (PRIVATE, linux.shared, linux.root_copy.wrapping_add(offset)),
         Source::Shared(_) if pages.start < CODE_ARENA.end && SHARED_PAGES.set(pages.addresses(), Some(0)).is_err() => {
             return Err(Refusal::Host(ENOMEM.into()));

@@ -1,6 +1,6 @@
-//! Keeps a Linux guest's root image as it was when somebody opens its file for writing.
+//! Keeps a Linux guest's root image as it was when somebody opens one of its files for writing.
 //!
-//! The loader has a lease on the file, which lasts while any of the guest's processes maps [`LEASE_PAGE`]. The writer
+//! The loader has a lease on each file, which lasts while any of the guest's processes maps its [`LEASE_PAGE`]. A writer
 //! waits for it, and the first process gets a signal. That copies the image into the guest's shared memory. Each process
 //! then moves its mappings off the file, and lets go.
 
@@ -36,7 +36,7 @@ static IS_RELEASED: AtomicBool = AtomicBool::new(false);
 static IS_BUSY: AtomicBool = AtomicBool::new(false);
 
 fn is_held() -> bool {
-    plan::get().linux.has_lease != 0 && !is_released()
+    plan::get().linux.leases != 0 && !is_released()
 }
 
 /// From then on, the file may change at any moment.
@@ -67,8 +67,8 @@ fn with_rights(value: u64, rights: u64) -> u64 {
 
 pub fn undisturbed(work: impl FnOnce() -> Outcome) -> Outcome {
     IS_BUSY.store(true, SeqCst);
-    // No hypercall splits more than two ranges, so none finds the table full.
-    if ROOT_PAGES.room() < 2 {
+    // No hypercall adds more than two ranges and one for each layer, so none finds the table full.
+    if ROOT_PAGES.room() < 2 + plan::array(plan::get().linux.layer_starts).len() {
         release();
     }
     let outcome = work();
@@ -111,7 +111,7 @@ fn report_release() {
 }
 
 fn release() {
-    if plan::get().linux.has_lease != 0 && !IS_RELEASED.swap(true, SeqCst) && leave_file().is_err() {
+    if plan::get().linux.leases != 0 && !IS_RELEASED.swap(true, SeqCst) && leave_file().is_err() {
         end();
     }
 }
@@ -122,7 +122,7 @@ fn leave_file() -> Outcome {
     if fork::shared().is_none_or(|table| table.is_root_copied.load(SeqCst) == 0) {
         for piece in pieces(GuestRange { start: 0, length: linux.root_size.next_multiple_of(PAGE) }) {
             let [from, to] = WINDOWS.map(|start| GuestRange { start, ..piece });
-            arena::replace(from, READ, Source::Root(piece.start))?;
+            arena::map_root(from, READ, piece.start)?;
             copy(from, to, Source::Shared(linux.root_copy + piece.start))?;
         }
         fork::shared().inspect(|table| table.is_root_copied.store(1, SeqCst));
@@ -141,7 +141,8 @@ fn leave_file() -> Outcome {
         rest.start = end;
     }
     // The filter allows no address above the arena, but a range that runs on from inside it.
-    arena::replace(GuestRange { start: WINDOWS[0], length: LEASE_PAGE + PAGE - WINDOWS[0] }, 0, Source::Zeroes)
+    let length = LEASE_PAGE + linux.leases * PAGE - WINDOWS[0];
+    arena::replace(GuestRange { start: WINDOWS[0], length }, 0, Source::Zeroes)
 }
 
 /// Puts pages that no file backs in the place of readable ones, and leaves them read-only.

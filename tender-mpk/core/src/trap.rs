@@ -53,7 +53,7 @@ fn is_plausible(Frame { signal, vector_state, .. }: &Frame) -> bool {
 fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64> {
     let handler = HANDLER.load(Relaxed);
     let is_tick = signal.number == TICK_SIGNAL;
-    let wants_lease = signal.is_the_leases() && plan::get().linux.has_lease != 0;
+    let wants_lease = signal.is_the_leases() && plan::get().linux.leases != 0;
     if is_tick || wants_lease || gate::interrupted_core() {
         gate::make_resumable(registers);
     }

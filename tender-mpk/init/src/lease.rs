@@ -7,7 +7,7 @@ use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicI32, AtomicU32};
 
 use linux_raw_sys::general::F_RDLCK;
-use tender_plan::fork::{FREE, LEASE_DESCRIPTOR, LEASE_PATIENCE, ProcessTable};
+use tender_plan::fork::{FREE, LEASE_PATIENCE, ProcessTable, lease_descriptors};
 
 use crate::syscall;
 
@@ -26,21 +26,22 @@ pub enum Lease {
 }
 
 impl Lease {
-    /// Call it before a pidfd can take the descriptor's number.
-    pub fn inherit() -> Self {
-        if syscall::get_lease(LEASE_DESCRIPTOR).is_ok() { Self::Held } else { Self::Gone }
+    /// An image has a lease for each of its files, `count` in all, and they come and go together.
+    pub fn inherit(count: u64) -> Self {
+        if count != 0 { Self::Held } else { Self::Gone }
     }
 
-    pub fn next(self, table: &ProcessTable) -> Self {
+    pub fn next(self, count: u64, table: &ProcessTable) -> Self {
+        let has_writer = |descriptor| syscall::get_lease(descriptor) != Ok(F_RDLCK.into());
         let first_has_released = table.is_lease_wanted.load(SeqCst) != 0;
         let holds = |(slot, released): (&AtomicI32, &AtomicU32)| slot.load(SeqCst) > FREE && released.load(SeqCst) == 0;
         match self {
             Self::Gone => self,
             _ if first_has_released && !table.slots.iter().zip(&table.has_released).any(holds) => {
-                syscall::close(LEASE_DESCRIPTOR);
+                lease_descriptors(count).for_each(syscall::close);
                 Self::Gone
             }
-            Self::Held if first_has_released || syscall::get_lease(LEASE_DESCRIPTOR) != Ok(F_RDLCK.into()) => {
+            Self::Held if first_has_released || lease_descriptors(count).any(has_writer) => {
                 Self::Wanted(syscall::seconds())
             }
             Self::Wanted(since) if syscall::seconds() > since + LEASE_PATIENCE => Self::Overdue,

@@ -61,7 +61,7 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32) {
     // SAFETY: this runs once.
     let (known, watches) = unsafe { &mut *state };
     watches[..2].copy_from_slice(&[PARENT_DESCRIPTOR, own_eventfd].map(Watch::new));
-    let (mut births, mut used, mut lease) = (0, 0, Lease::inherit());
+    let (mut births, mut used, mut lease) = (0, 0, Lease::inherit(settings.leases));
     let wake_all = || (0..EVENTFDS).for_each(|eventfd| syscall::wake(settings.first_eventfd + eventfd));
     while watches[0].happened == 0 && table.is_ending.load(SeqCst) == 0 {
         table.init_is_awake.store(0, SeqCst);
@@ -98,7 +98,7 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32) {
                 wake_all();
             }
         }
-        lease = lease.next(table);
+        lease = lease.next(settings.leases, table);
         match lease {
             Lease::Overdue => return table.is_lease_overdue.store(1, SeqCst),
             Lease::Wanted(_) => {

@@ -10,17 +10,17 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getpid, getrlimit, setrlimit};
 use seccomp_policies::{INIT, Refusal, Subject};
 use solo5_abi::fork::MOST_PROCESSES;
-use tender_plan::ANY_RESULT;
 use tender_plan::fork::{
-    INIT_EVENTFD, InitSettings, LEASE_DESCRIPTOR, PARENT_DESCRIPTOR, TABLE_DESCRIPTOR, TABLE_SIZE,
+    INIT_EVENTFD, InitSettings, LEASE_DESCRIPTOR, PARENT_DESCRIPTOR, TABLE_DESCRIPTOR, TABLE_SIZE, lease_descriptors,
 };
+use tender_plan::{ANY_RESULT, FIRST_LAYER};
 
 use crate::plan::{PlanWriter, word};
 use crate::{Error, Installation, Options, exec, linux};
 
 /// The steps open these after the devices' descriptors: the eventfds, the table's file, and a pidfd of each process.
 pub const DESCRIPTORS: u32 = INIT_EVENTFD + 4;
-/// Besides a pidfd for each process, the init process has fewer descriptors than this.
+/// Besides a pidfd for each process and the leases of layers, the init process has fewer descriptors than this.
 const INITS_OWN: u64 = 32;
 
 pub fn is_wanted(options: &Options) -> bool {
@@ -52,20 +52,14 @@ impl Forking {
     ///
     /// The caller has given up root, whom no limit on processes binds, and forks no more: its next child would be the
     /// namespace's process 1.
-    pub fn prepare(
-        &self,
-        writer: &mut PlanWriter,
-        first: u32,
-        table: u64,
-        lease: Option<&File>,
-    ) -> Result<bool, Error> {
+    pub fn prepare(&self, writer: &mut PlanWriter, first: u32, table: u64, leases: &[File]) -> Result<bool, Error> {
         writer.on_failure("can't prepare the guest to fork; raise the host's limit on processes, or add --no-fork");
         // The fork comes before the guest's memory is mapped, so it has next to nothing to copy.
         let mapping = std::mem::take(&mut writer.steps);
         let [table_file, own_pidfd, init_pidfd] = [1, 2, 3].map(|after| eventfds(first).end() + after);
-        let outcome = enter_namespaces(self.processes.into());
+        let outcome = enter_namespaces(self.processes.into(), INITS_OWN + leases.len().saturating_sub(1) as u64);
         if outcome.is_ok() {
-            self.describe_init(writer, first, table_file, own_pidfd, lease);
+            self.describe_init(writer, first, table_file, own_pidfd, leases);
         }
         // The caller may have left descriptors open, and Linux gives each new one the lowest free number.
         writer.close(first..=init_pidfd);
@@ -89,7 +83,7 @@ impl Forking {
     }
 
     /// The init process lets go of the guest's devices, sleeps until the guest needs it, and only then runs its program.
-    fn describe_init(&self, writer: &mut PlanWriter, first: u32, table_file: u32, parent: u32, lease: Option<&File>) {
+    fn describe_init(&self, writer: &mut PlanWriter, first: u32, table_file: u32, parent: u32, leases: &[File]) {
         const PROGRAM: u32 = linux::ROOT;
         writer.set_signal_mask(u64::MAX);
         writer.step(libc::SYS_prctl, &[word(libc::PR_SET_PDEATHSIG), word(libc::SIGKILL)], 0);
@@ -100,15 +94,15 @@ impl Forking {
         {
             writer.step(libc::SYS_dup3, &[from.into(), to.into(), word(flags)], to.into());
         }
-        match lease.map(|file| file.as_raw_fd().unsigned_abs()) {
-            Some(lease) => {
-                writer.step(libc::SYS_dup3, &[lease.into(), LEASE_DESCRIPTOR.into()], LEASE_DESCRIPTOR.into())
+        writer.close(LEASE_DESCRIPTOR..=LEASE_DESCRIPTOR);
+        let mut unneeded = vec![linux::SHARED + 1..=first - 1, table_file..=u32::MAX];
+        for (lease, number) in leases.iter().zip(lease_descriptors(leases.len() as u64)) {
+            writer.step(libc::SYS_dup3, &[word(lease.as_raw_fd()), number.into()], number.into());
+            if number >= FIRST_LAYER {
+                unneeded.splice(1.., [table_file..=FIRST_LAYER - 1, number + 1..=u32::MAX]);
             }
-            None => writer.close(LEASE_DESCRIPTOR..=LEASE_DESCRIPTOR),
         }
-        for unneeded in [linux::SHARED + 1..=first - 1, table_file..=u32::MAX] {
-            writer.close(unneeded);
-        }
+        unneeded.into_iter().for_each(|numbers| writer.close(numbers));
         // The parent may have died before it could signal the child. Each word is a `struct pollfd`.
         let watch = |descriptor: u32| u64::from(descriptor) | word(libc::POLLIN.into()) << 32;
         let watches = writer.data(&[PARENT_DESCRIPTOR, *eventfds(first).end()].map(watch));
@@ -128,8 +122,9 @@ fn describe_start(writer: &mut PlanWriter, table_file: u32, own_pidfd: u32) -> R
     for number in eventfds(first_eventfd) {
         writer.step(libc::SYS_eventfd2, &[0, word(libc::EFD_NONBLOCK)], number.into());
     }
+    let leases = writer.plan.linux.leases;
     let mut settings =
-        InitSettings { processes, first_eventfd, shared: linux::SHARED, filter_length: 0, filter: [0; _] };
+        InitSettings { processes, first_eventfd, shared: linux::SHARED, leases, filter_length: 0, filter: [0; _] };
     for instruction in INIT.rules(&[subject(first_eventfd)])?.compile(Refusal::Kill)?.instructions() {
         settings.filter[usize::try_from(settings.filter_length).map_err(io::Error::other)?] = instruction;
         settings.filter_length += 1;
@@ -148,14 +143,14 @@ fn describe_start(writer: &mut PlanWriter, table_file: u32, own_pidfd: u32) -> R
 }
 
 /// Returns how many processes the host's own limits leave of those wanted.
-fn enter_namespaces(wanted: u64) -> Result<u64, Errno> {
+fn enter_namespaces(wanted: u64, inits_own: u64) -> Result<u64, Errno> {
     let descriptors = getrlimit(Resource::Nofile).maximum;
-    if descriptors.is_some_and(|most| most < INITS_OWN + 2) {
+    if descriptors.is_some_and(|most| most < inits_own + 2) {
         return Err(Errno::MFILE);
     }
     setrlimit(Resource::Nofile, Rlimit { current: descriptors, maximum: descriptors })?;
     let for_host =
-        [descriptors.map(|most| most - INITS_OWN), getrlimit(Resource::Nproc).maximum.map(|most| most.max(1) - 1)];
+        [descriptors.map(|most| most - inits_own), getrlimit(Resource::Nproc).maximum.map(|most| most.max(1) - 1)];
     let processes = for_host.into_iter().flatten().fold(wanted, u64::min);
     if processes < 2 {
         return Err(Errno::AGAIN);

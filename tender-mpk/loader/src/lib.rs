@@ -37,10 +37,11 @@ use std::ffi::OsString;
 pub use error::Error;
 pub use installation::Installation;
 pub use net::make_tap;
-pub use options::{BlockOptions, Folders, Keys, Linux, NetOptions, NetSource, Options, Share, Wire};
+pub use options::{BlockOptions, Folders, Keys, Layer, Linux, NetOptions, NetSource, Options, RootFiles, Share, Wire};
 pub use processor::{has_keys, has_tls_instructions};
 use seccomp_policies::{LINUX, LINUX_FORK, NABLA, Refusal, Rules, Subject};
 pub use solo5_abi::fork::MOST_PROCESSES;
+pub use tender_plan::MOST_LAYERS;
 
 use crate::descriptors::Descriptors;
 use crate::devices::{Devices, Handles};
@@ -80,16 +81,20 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     devices.list_descriptors(&mut descriptors);
     let gap = if forking.is_some() { fork::DESCRIPTORS } else { 0 };
     descriptors.files.extend(forking.as_mut().map(|forking| &mut forking.init_program));
-    let first_unused = descriptors.renumber(gap, core.file())?;
+    let (before_layers, first_unused) = descriptors.renumber(gap, core.file())?;
 
     let mut plan = PlanWriter::new(keys, options.fault_status)?;
     memory.describe(&mut plan, &command_line, &devices, linux.as_ref())?;
     options.apparmor_profile.as_deref().map(exec::set_apparmor_profile).transpose()?;
     core.become_its_user()?;
     let first_eventfd = devices.descriptors_end();
-    let lease = linux.as_ref().and_then(LinuxFiles::lease);
-    let may_fork =
-        forking.as_ref().map_or(Ok(false), |it| it.prepare(&mut plan, first_eventfd, memory.process_table(), lease))?;
+    let leases = linux.as_ref().map_or(&[][..], LinuxFiles::leases);
+    let may_fork = forking
+        .as_ref()
+        .map_or(Ok(false), |it| it.prepare(&mut plan, first_eventfd, memory.process_table(), leases))?;
+    if !before_layers.is_empty() {
+        plan.close(before_layers.start.unsigned_abs()..=before_layers.end.unsigned_abs() - 1);
+    }
     let rules = rules_for(options, keys, devices.subjects()?, may_fork.then_some(first_eventfd))?;
     core.exec(plan.finish(&rules.compile(Refusal::Trap)?, first_unused, signals)?, title)
 }

@@ -4,6 +4,7 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use libc::c_int;
 use nabla_host::signals;
@@ -13,7 +14,7 @@ use solo5_abi::linux::{ARENA, CODE_ARENA, HIGH_ARENA, LONGEST_RANGE, LinuxInfo, 
 use solo5_abi::nabla::BootInfo;
 use solo5_image::PAGE;
 use tender_plan::signal::FAULTS;
-use tender_plan::{LEASE_PAGE, LIBOS_KEY, RIGHTS_KEY, Region, RegionKind};
+use tender_plan::{FIRST_LAYER, LEASE_PAGE, LIBOS_KEY, MOST_LAYERS, RIGHTS_KEY, Region, RegionKind};
 
 use crate::descriptors::{Descriptors, FIRST};
 use crate::image::{is_mappable, open_regular, same_file};
@@ -28,9 +29,12 @@ pub const DESCRIPTORS: u32 = 2;
 const SHARED_PER_BYTE_OF_MEMORY: u64 = 4;
 
 pub struct LinuxFiles {
-    root_file: Metadata,
+    /// The image's own, and then its layers'.
+    root_files: Vec<Metadata>,
     descriptors: [OwnedFd; DESCRIPTORS as usize],
-    lease: Option<File>,
+    layers: Vec<OwnedFd>,
+    layer_starts: Vec<u64>,
+    leases: Vec<File>,
     info: LinuxInfo,
 }
 
@@ -43,11 +47,13 @@ pub fn subjects(options: &Options, keys: bool) -> Vec<Subject> {
         ("length", 2 * LONGEST_RANGE),
         ("root", ROOT.into()),
         ("shared", SHARED.into()),
+        ("first_layer", FIRST_LAYER.into()),
     ];
     let kinds =
         if keys { ["arena", "keyed-rights", "keyed-writable-code"] } else { ["arena", "rights", "writable-code"] };
     let kinds = &kinds[..if options.executable_heap { 3 } else { 2 }];
-    kinds.iter().map(|kind| Subject::new(kind, "memory", arena)).collect()
+    let layers = options.linux.iter().any(|linux| !linux.root.layers.is_empty()).then_some(&"layers");
+    kinds.iter().chain(layers).map(|kind| Subject::new(kind, "memory", arena)).collect()
 }
 
 /// Puts the library OS's own memory under its key, as `solo5_abi::linux` describes.
@@ -72,31 +78,44 @@ pub fn raise_wall(writer: &mut PlanWriter, regions: &[Region], heap_rights: c_in
 
 impl LinuxFiles {
     pub fn open(linux: &Linux, options: &Options, keys: bool) -> Result<Self, Error> {
-        let (root, root_file) = open_regular(&linux.root)?;
-        if !is_mappable(&root) {
-            return Err(Error::NoExec(linux.root.clone()));
-        }
-        let (root, lease) = lease::hold_root(root, &linux.root, keys && !options.executable_heap)?;
+        let (mut root_files, mut leases) = (Vec::new(), Vec::new());
+        let mut open = |path: &Path, least: u64| -> Result<OwnedFd, Error> {
+            let (file, metadata) = open_regular(path)?;
+            if metadata.len() < least {
+                return Err(Error::Open { path: path.into(), cause: io::ErrorKind::UnexpectedEof.into() });
+            }
+            if !is_mappable(&file) {
+                return Err(Error::NoExec(path.into()));
+            }
+            let (file, lease) = lease::hold_root(file, path, keys && !options.executable_heap)?;
+            root_files.push(metadata);
+            leases.extend(lease);
+            Ok(file.into())
+        };
+        let (root, layers) = (open(&linux.root.image, 0)?, linux.root.layers.iter().take(MOST_LAYERS));
+        let layers = layers.map(|it| open(&it.path, it.place.end - it.place.start)).collect::<Result<_, _>>()?;
+        let root_size = linux.root.layers.last().map_or(root_files[0].len(), |layer| layer.place.end);
         let launch_size = linux.launch.len() as u64;
         let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
         let shared_size = shared_size.min(LONGEST_RANGE);
         let shared = File::from(memfd_create("guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
-        shared.set_len(root_copy(shared_size) + root_file.len().next_multiple_of(PAGE))?;
+        shared.set_len(root_copy(shared_size) + root_size.next_multiple_of(PAGE))?;
         shared.write_all_at(&linux.launch, 0)?;
         fcntl_add_seals(&shared, SealFlags::GROW | SealFlags::SHRINK | SealFlags::SEAL)?;
 
         let features = [(options.executable_heap, feature::WRITABLE_CODE), (keys, feature::KEYS)];
         let features = features.into_iter().filter_map(|(on, bit)| on.then_some(bit)).sum();
-        let info = LinuxInfo { root_size: root_file.len(), shared_size, launch_size, features, ..LinuxInfo::default() };
-        Ok(Self { root_file, descriptors: [root.into(), shared.into()], lease, info })
+        let info = LinuxInfo { root_size, shared_size, launch_size, features, ..LinuxInfo::default() };
+        let layer_starts = linux.root.layers.iter().map(|layer| layer.place.start).collect();
+        Ok(Self { root_files, descriptors: [root, shared.into()], layers, layer_starts, leases, info })
     }
 
     pub fn is_root(&self, file: &Metadata) -> bool {
-        same_file(&self.root_file, file)
+        self.root_files.iter().any(|root| same_file(root, file))
     }
 
-    pub fn lease(&self) -> Option<&File> {
-        self.lease.as_ref()
+    pub fn leases(&self) -> &[File] {
+        &self.leases
     }
 
     pub fn shared(&self) -> BorrowedFd<'_> {
@@ -105,7 +124,8 @@ impl LinuxFiles {
 
     pub fn list_descriptors<'d>(&'d mut self, list: &mut Descriptors<'d>) {
         list.kept.extend(&mut self.descriptors);
-        list.files.extend(&mut self.lease);
+        list.layers.extend(&mut self.layers);
+        list.files.extend(&mut self.leases);
     }
 
     pub fn info(&self, boot: BootInfo, offloads: u64) -> LinuxInfo {
@@ -114,11 +134,12 @@ impl LinuxFiles {
 
     /// From here on, stdout and stderr may not block.
     pub fn describe(&self, writer: &mut PlanWriter) {
-        if let Some(lease) = &self.lease {
-            writer.map_file(LEASE_PAGE, PAGE, libc::PROT_NONE, lease.as_fd(), 0);
+        for (lease, number) in self.leases.iter().zip(0..) {
+            writer.map_file(LEASE_PAGE + number * PAGE, PAGE, libc::PROT_NONE, lease.as_fd(), 0);
         }
         writer.plan.linux = tender_plan::Linux {
-            has_lease: self.lease.is_some().into(),
+            leases: self.leases.len() as u64,
+            layer_starts: writer.array(&self.layer_starts),
             enabled: 1,
             writable_code: (self.info.features & feature::WRITABLE_CODE != 0).into(),
             root: ROOT,

@@ -1,6 +1,7 @@
 //! What the user asked for.
 
 use std::ffi::OsString;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
@@ -52,8 +53,7 @@ pub struct BlockOptions {
 /// Makes the guest the library OS, which takes whatever devices it is given.
 #[derive(Clone, Debug)]
 pub struct Linux {
-    /// The root image's file.
-    pub root: PathBuf,
+    pub root: RootFiles,
     /// The message to the library OS, which the tender doesn't read.
     pub launch: Vec<u8>,
     /// The most that it may have at once. With fewer than two it gets the policy that can't fork.
@@ -61,6 +61,21 @@ pub struct Linux {
     /// The guest's end of the socket to the relay of `exec`. It doesn't block.
     pub exec: Option<RawFd>,
     pub folders: Option<Folders>,
+}
+
+/// The files that, one after another, make up the root image.
+#[derive(Clone, Debug)]
+pub struct RootFiles {
+    pub image: PathBuf,
+    /// In the order of their starts, and at most [`MOST_LAYERS`](crate::MOST_LAYERS).
+    pub layers: Vec<Layer>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layer {
+    pub path: PathBuf,
+    /// The whole pages of the root image that are the first of this file.
+    pub place: Range<u64>,
 }
 
 /// The host's folders and files that a guest shares. One server and one ring serve them all.

@@ -4,7 +4,7 @@ use core::sync::atomic::{AtomicI32, AtomicU32, AtomicU64};
 
 use solo5_abi::fork::{EVENTFDS, MOST_PROCESSES};
 
-use crate::{Span, Step};
+use crate::{FIRST_LAYER, Span, Step};
 
 /// What the core's sleep watches besides the handles, once the guest has forked. The filter bounds their sum.
 pub const EXTRA_WATCHES: usize = 2;
@@ -15,7 +15,7 @@ pub const FREE: i32 = 0;
 pub const DEAD: i32 = -1;
 
 /// The init process starts with these descriptors: the table's file, a pidfd of the guest's first process, and the
-/// open file that has the root image's lease, if there is one.
+/// [open files that have the root image's leases](lease_descriptors).
 pub const TABLE_DESCRIPTOR: u32 = 0;
 pub const PARENT_DESCRIPTOR: u32 = 1;
 pub const LEASE_DESCRIPTOR: u32 = 2;
@@ -23,6 +23,10 @@ pub const LEASE_DESCRIPTOR: u32 = 2;
 pub const LEASE_PATIENCE: u64 = 30;
 /// In the table's file, the [`InitSettings`] come after this, where no guest can map them.
 pub const TABLE_SIZE: u64 = (size_of::<ProcessTable>() as u64).next_multiple_of(4096);
+
+pub fn lease_descriptors(count: u64) -> impl Iterator<Item = u32> {
+    [LEASE_DESCRIPTOR].into_iter().chain(FIRST_LAYER..).zip(0..count).map(|(descriptor, _)| descriptor)
+}
 
 /// All zeroes, unless the guest was asked to be able to fork.
 #[derive(Clone, Copy, Default)]
@@ -47,6 +51,7 @@ pub struct InitSettings {
     pub first_eventfd: u32,
     /// The descriptor of the guest's shared memory, which starts with the library OS's lock.
     pub shared: u32,
+    pub leases: u64,
     pub filter_length: u64,
     pub filter: [u64; 64],
 }

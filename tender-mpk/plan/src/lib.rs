@@ -107,8 +107,10 @@ pub struct Linux {
     /// This and the next are descriptors.
     pub root: u32,
     pub shared: u32,
-    /// 1 if [`LEASE_PAGE`] is mapped.
-    pub has_lease: u64,
+    /// How many pages are mapped from [`LEASE_PAGE`] up.
+    pub leases: u64,
+    /// The root image is the file `root`, and from each of these offsets on, the next descriptor from [`FIRST_LAYER`].
+    pub layer_starts: Span<u64>,
     pub root_size: u64,
     /// Where in the shared memory there is room for a copy of the root image.
     pub root_copy: u64,
@@ -118,8 +120,11 @@ pub struct Linux {
 
 /// The `struct itimerval` of a Linux guest's ticks.
 pub const TICK_TIMER: [u64; 4] = [0, TICK_NANOSECONDS / 1000, 0, TICK_NANOSECONDS / 1000];
-/// Maps the root image by the open file that has its lease, and so keeps that.
+/// From here up, a page maps each of the root image's files by the open file that has its lease, and so keeps that.
 pub const LEASE_PAGE: u64 = solo5_abi::linux::ARENA.end;
+/// The descriptors of the root image's layers differ only in their low seven bits, so one rule of the filter names all.
+pub const FIRST_LAYER: u32 = 128;
+pub const MOST_LAYERS: usize = 128;
 
 /// An array in the plan.
 #[repr(C)]

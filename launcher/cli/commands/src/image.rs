@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use clap::{Args, Subcommand};
 use nabla_host::text::say;
-use nabla_image::{Catalog, Image};
+use nabla_image::{Catalog, Image, layers};
 use nabla_instances::store::Store;
 use nabla_instances::time::Moment;
 use serde_json::{Value, json};
@@ -71,6 +71,7 @@ fn describe(word: &str, catalog: &Catalog) -> Result<Value, Error> {
     let mut repositories: Vec<_> = names.iter().map(|name| &name.repository).collect();
     repositories.dedup();
     let pinned = |repository| config.digests.iter().map(move |digest| format!("{repository}@sha256:{digest}"));
+    let digest = |layer: &layers::Layer| format!("sha256:{:.64}", layer.name);
     Ok(json!({
         "Id": format!("sha256:{}", config.id),
         "RepoTags": names.iter().map(ToString::to_string).collect::<Value>(),
@@ -80,6 +81,7 @@ fn describe(word: &str, catalog: &Catalog) -> Result<Value, Error> {
         "Os": "linux",
         "Size": size(&image),
         "Config": config.for_docker(),
+        "RootFS": {"Type": "layers", "Layers": image.layers().iter().map(digest).collect::<Value>()},
     }))
 }
 
@@ -95,9 +97,7 @@ impl Prune {
         let status = for_each(unused, |image| {
             nabla_image::remove(&image.name)?;
             catalog.forget(&image);
-            if image.file.metadata().is_ok_and(|it| it.nlink() == 0) {
-                reclaimed += size(&image);
-            }
+            reclaimed += image.file.metadata().ok().filter(|it| it.nlink() == 0).map_or(0, |it| layers::room(&it));
             if std::mem::take(&mut is_first) {
                 print_line("Deleted Images:")?;
             }
@@ -109,6 +109,7 @@ impl Prune {
             }
             Ok(())
         });
+        reclaimed += store.remove_unused_layers();
         let gap = if is_first { "" } else { "\n" };
         print_line(format_args!("{gap}Total reclaimed space: {}", decimal(reclaimed))).map(|()| status)
     }

@@ -5,6 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use clap::Subcommand;
+use nabla_image::layers;
 use nabla_instances::store::Store;
 use nabla_volume::files::{self, Use};
 use serde_json::{Value, json};
@@ -49,18 +50,30 @@ impl Command {
             let is_active = attached.contains(&name) || !matches!(files::current_use(&name), Ok(Use::Free));
             volumes.push(Usage { bytes: file.blocks() * 512, is_active });
         }
-        let rows = [("Images", of_images(store)?), ("Containers", instances), ("Local Volumes", volumes)];
-        print(&format.render(&rows.map(|(kind, all)| row(kind, &all)), TABLE, HEADINGS)?)
+        let rows = [of_images(store)?, row("Containers", &instances), row("Local Volumes", &volumes)];
+        print(&format.render(&rows, TABLE, HEADINGS)?)
     }
 }
 
-/// Names that share a file count once.
-fn of_images(store: &Store) -> Result<Vec<Usage>, Error> {
-    let (used, mut files, mut by_id) = (image::in_use(store)?, HashSet::new(), HashMap::<String, u64>::new());
-    for image in image::stored()?.filter(|it| it.file.metadata().is_ok_and(|file| files.insert(file.ino()))) {
-        *by_id.entry(image.config.id.clone()).or_default() += images::size(&image);
+/// A file counts once, however many names and images have it. It can be reclaimed unless an instance needs it.
+fn of_images(store: &Store) -> Result<Value, Error> {
+    let (mut used, mut needed) = (HashSet::new(), HashSet::new());
+    for image in store.all()?.filter_map(|(instance, _)| instance.image().ok()?) {
+        needed.extend(images::files(&image).iter().map(MetadataExt::ino));
+        used.insert(image.config.id);
     }
-    Ok(by_id.into_iter().map(|(id, bytes)| Usage { bytes, is_active: used.contains(&id) }).collect())
+    let (mut ids, mut files) = (HashSet::new(), HashMap::new());
+    let own = image::stored()?.filter_map(|image| {
+        ids.insert(image.config.id);
+        image.file.metadata().ok()
+    });
+    for file in own.chain(layers::all()?.into_iter().map(|(_, file)| file)) {
+        files.insert(file.ino(), Usage { bytes: layers::room(&file), is_active: needed.contains(&file.ino()) });
+    }
+    let mut row = row("Images", &files.into_values().collect::<Vec<_>>());
+    row["TotalCount"] = ids.len().to_string().into();
+    row["Active"] = ids.intersection(&used).count().to_string().into();
+    Ok(row)
 }
 
 fn row(kind: &str, all: &[Usage]) -> Value {

@@ -116,6 +116,9 @@ pub struct Import {
     /// Apply a Dockerfile's CMD, ENTRYPOINT, ENV, EXPOSE, LABEL, STOPSIGNAL, USER, VOLUME or WORKDIR
     #[arg(short, long = "change", value_name = "INSTRUCTION")]
     pub changes: Vec<String>,
+    /// A comment for the image's history
+    #[arg(short, long, value_name = "TEXT")]
+    pub message: Option<String>,
     /// The tar file, or - for the standard input
     pub file: PathBuf,
     #[arg(value_name = "NAME[:TAG]")]

@@ -9,7 +9,7 @@ use nabla_host::text::Shown;
 use nabla_image::{BadName, Name};
 use nabla_image_cli::UsageError;
 
-use crate::{archive, build, import, save};
+use crate::{archive, build, import};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -42,7 +42,7 @@ pub enum Error {
     #[error("an archive is not for a terminal; give -o FILE, or redirect the output")]
     ArchiveToTerminal,
     #[error("can't read the image {name}: {cause}")]
-    Root { name: Name, cause: save::BadRoot },
+    Root { name: Name, cause: archive::Error },
 
     #[error("can't push {0}, for the reason that skopeo gives above; check the name, or use `skopeo login`")]
     Push(Name),

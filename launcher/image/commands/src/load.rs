@@ -27,7 +27,8 @@ pub fn load(Load { input, file, tags, unpacking }: &Load) -> Result<()> {
         return Err(Error::SeveralImages(found.len()));
     }
 
-    // Nothing is stored until all is verified.
+    // No image is stored until all is verified, and layers that no image has are removed afterwards.
+    let _held = nabla_image::layers::hold()?;
     let (mut allowance, mut packed) = (Allowance::new(unpacking), Vec::new());
     for (number, image) in found.into_iter().enumerate() {
         let (root, given) = (scratch.path.join(number.to_string()), image.names.clone());

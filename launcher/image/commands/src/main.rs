@@ -6,8 +6,10 @@ mod archive;
 mod build;
 mod error;
 mod import;
+mod layers;
 mod load;
 mod naming;
+mod output;
 mod pull;
 mod push;
 mod save;
@@ -18,14 +20,20 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use error::{Error, Result};
-use nabla_host::signals;
 use nabla_host::text::say;
+use nabla_host::{descriptors, signals};
 use nabla_image_cli::{Command, Request};
+use nabla_instances::store::Store;
 
 fn main() -> ExitCode {
     // With this, `rmi ... | head` ends quietly.
     signals::set_ignored(libc::SIGPIPE, false);
-    serve().map_err(say).unwrap_or(ExitCode::FAILURE)
+    // An image may have a thousand layers, and each is a file.
+    descriptors::raise_limit();
+    let status = serve().map_err(say).unwrap_or(ExitCode::FAILURE);
+    // A command may have replaced or removed an image, or have failed after it stored a layer.
+    _ = Store::new().map(|store| store.remove_unused_layers());
+    status
 }
 
 fn serve() -> Result<ExitCode> {

@@ -54,6 +54,8 @@ pub fn new_name(word: &OsStr) -> Result<Name> {
 
 pub fn tag(Tag { image, name }: &Tag) -> Result<()> {
     let (source, target) = (Catalog::read()?.find(image)?.remove(0), new_name(name)?);
+    // A look at all images could miss one that changes its name.
+    let _held = nabla_image::layers::hold()?;
     nabla_image::add_name(&source, &target)?;
     if source.is_id() {
         nabla_image::remove(&source)?;

@@ -1,12 +1,18 @@
 //! `solo5-nabla pull`.
 
+use std::fs::{self, File};
 use std::path::Path;
 
+use nabla_home::cannot;
 use nabla_image::{Image, Name, Pinned};
 use nabla_image_cli::{Pull, Unpacking};
+use serde_json::Value;
 
 use crate::archive::{self, Allowance, Archive, Digest};
+use crate::layers::LayerFile;
 use crate::{Error, Result, naming, print_line, skopeo};
+
+const PLATFORM: [&str; 2] = ["--override-os=linux", "--override-arch=amd64"];
 
 pub fn pull(Pull { name, registry, unpacking: options }: &Pull) -> Result<()> {
     let text = name.trim_start_matches("docker://");
@@ -17,10 +23,15 @@ pub fn pull(Pull { name, registry, unpacking: options }: &Pull) -> Result<()> {
 
     let scratch = nabla_image::scratch()?;
     let (folder, root) = (scratch.path.join("download"), scratch.path.join("root"));
-    download(&source, &folder, verifies, options)?;
+    let _held = nabla_image::layers::hold()?;
+    let omitted = stored_layers(&source, verifies).unwrap_or_default();
+    download(&source, &folder, &omitted, verifies, options)?;
     let archive = Archive::Folder(folder);
     let failed = |cause| Error::Archive { name: source.clone().into(), cause };
-    let image = archive::find(&archive).map_err(failed)?.remove(0);
+    let mut image = archive::find(&archive).map_err(failed)?.remove(0);
+    for layer in &mut image.layers {
+        layer.is_omitted = layer.stored.as_ref().is_some_and(|blob| omitted.contains(blob));
+    }
     let allowance = &mut Allowance::new(options);
     let mut config = archive::pack(&archive, image, &root, allowance, options).map_err(failed)?;
     let index =
@@ -41,18 +52,56 @@ pub fn pull(Pull { name, registry, unpacking: options }: &Pull) -> Result<()> {
 
 /// The digest that a registry shows for a tag is that of its index, of which skopeo copies only one of `manifests`.
 fn index_digest(source: &str, verifies: Option<bool>, manifests: &[String]) -> Option<String> {
-    let mut command = skopeo::command().ok()?;
-    command.args(["inspect", "--raw"]).args(verifies.map(|verifies| format!("--tls-verify={verifies}")));
-    let index = command.arg(format!("docker://{source}")).output().ok().filter(|it| it.status.success())?.stdout;
+    let index = inspect(source, verifies, &["--raw"])?;
     // The tag may have moved on meanwhile.
     let lists = |manifest: &String| String::from_utf8_lossy(&index).contains(manifest);
     manifests.iter().any(lists).then(|| Digest::of(&index).to_string())
 }
 
-fn download(source: &str, folder: &Path, verifies: Option<bool>, options: &Unpacking) -> Result<()> {
+/// None if it fails, which the download then reports.
+fn inspect(source: &str, verifies: Option<bool>, options: &[&str]) -> Option<Vec<u8>> {
+    let mut command = skopeo::command().ok()?;
+    command.args(PLATFORM).arg("inspect").args(options);
+    command.args(verifies.map(|verifies| format!("--tls-verify={verifies}")));
+    Some(command.arg(format!("docker://{source}")).output().ok().filter(|it| it.status.success())?.stdout)
+}
+
+/// The registry's digests of those of the image's layers that the store has. It knows them by what they unpack to.
+fn stored_layers(source: &str, verifies: Option<bool>) -> Option<Vec<Digest>> {
+    let digests = |options: &[&str], pointer: &str| -> Option<Vec<Digest>> {
+        let document: Value = serde_json::from_slice(&inspect(source, verifies, options)?).ok()?;
+        let list = document.pointer(pointer)?.as_array()?;
+        list.iter().map(|it| Digest::of_digits(it.as_str()?.strip_prefix("sha256:")?)).collect()
+    };
+    nabla_image::layers::all().ok().filter(|all| !all.is_empty())?;
+    let is_stored: Vec<_> =
+        digests(&["--config", "--raw"], "/rootfs/diff_ids")?.iter().map(|it| LayerFile::find(it).is_some()).collect();
+    let blobs = is_stored.contains(&true).then(|| digests(&["--no-tags"], "/Layers"))??;
+    Some(blobs.into_iter().zip(is_stored).filter_map(|(blob, is_stored)| is_stored.then_some(blob)).collect())
+}
+
+fn download(
+    source: &str,
+    folder: &Path,
+    omitted: &[Digest],
+    verifies: Option<bool>,
+    options: &Unpacking,
+) -> Result<()> {
     let mut command = skopeo::command()?;
-    command.args(["--override-os=linux", "--override-arch=amd64", "copy"]).args(options.quiet.then_some("--quiet"));
+    command.args(PLATFORM).arg("copy").args(options.quiet.then_some("--quiet"));
     command.args(verifies.map(|verifies| format!("--src-tls-verify={verifies}")));
-    command.arg(format!("docker://{source}")).arg(skopeo::folder(folder));
+    command.arg(format!("docker://{source}"));
+    if omitted.is_empty() {
+        command.arg(skopeo::folder(folder));
+    } else {
+        // skopeo fetches no blob that a layout has a file for. A layout's path can't hold a colon, so it is relative.
+        let blobs = folder.join("blobs/sha256");
+        let prepare = || {
+            fs::create_dir_all(&blobs)?;
+            omitted.iter().try_for_each(|blob| File::create(blobs.join(blob.to_string())).map(drop))
+        };
+        prepare().map_err(cannot("write in", folder))?;
+        command.current_dir(folder).args(["oci:.:image", "--preserve-digests", "--remove-signatures"]);
+    }
     if skopeo::succeeds(&mut command)? { Ok(()) } else { Err(Error::Pull(source.into())) }
 }

@@ -16,6 +16,7 @@ pub fn push(Push { name, registry, quiet }: &Push) -> Result<()> {
     let stored = nabla_image::stored_name(&name).filter(|it| !it.is_id());
     let name = stored.ok_or(nabla_image::Error::NoSuchName(name))?;
     let (mut command, scratch) = (skopeo::command()?, nabla_image::scratch()?);
+    let _held = nabla_image::layers::hold()?;
     write_folder(&Blobs::of(&Image::open_stored(name.clone())?)?, &scratch.path)?;
 
     let digest_file = scratch.path.join("digest");
@@ -33,9 +34,11 @@ pub fn push(Push { name, registry, quiet }: &Push) -> Result<()> {
 /// In the form of skopeo's `dir:`.
 fn write_folder(blobs: &Blobs, folder: &Path) -> Result<()> {
     let write = || {
-        let mut layer = BufWriter::new(File::create(folder.join(blobs.layer.digest.to_string()))?);
-        blobs.layer.write(&mut layer)?;
-        layer.flush()?;
+        for layer in &blobs.layers {
+            let mut file = BufWriter::new(File::create(folder.join(layer.digest.to_string()))?);
+            layer.write(&mut file, "wrote")?;
+            file.flush()?;
+        }
         fs::write(folder.join(blobs.config.digest.to_string()), &blobs.config.text)?;
         fs::write(folder.join("manifest.json"), &blobs.manifest.text)
     };

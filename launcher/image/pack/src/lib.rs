@@ -16,6 +16,6 @@ pub use error::CopyError;
 pub use folder::{Copier, Rules, Treatment};
 pub use links::resolve_links;
 pub use tree::{Attributes, Content, Extent, Id, LONGEST_NAME, Node, Tree};
-pub use writer::Writer;
+pub use writer::{Device, Writer};
 
 pub const BLOCK: usize = 4096;

@@ -8,6 +8,9 @@ use crate::{Attributes, BLOCK, Content, Node};
 pub const INODE: usize = 64;
 /// An inode's number is its place, in these.
 pub const SLOT: usize = 32;
+/// The table of devices starts after the superblock, and each has this many bytes of it.
+pub const DEVICE_TABLE: usize = 1024 + DEVICE_SLOT;
+pub const DEVICE_SLOT: usize = 128;
 const ENTRY: usize = 12;
 const NAME_SPACES: [(u8, &[u8]); 5] = [
     (1, b"user."),
@@ -37,6 +40,24 @@ pub fn superblock(root: u16, inodes: u64, blocks: u32, inode_area: u32) -> Vec<u
     bytes.extend([&MAGIC.to_le_bytes()[..], &[0; 8], &[12, 0], &root.to_le_bytes(), &inodes.to_le_bytes()].concat());
     bytes.extend([&[0; 12][..], &blocks.to_le_bytes(), &inode_area.to_le_bytes()].concat());
     bytes
+}
+
+/// Completes a superblock. Each device comes with its tag, and the first and the count of the blocks that it holds.
+pub fn add_devices(superblock: &mut Vec<u8>, devices: &[(&str, u32, u32)]) -> io::Result<()> {
+    const HAS_DEVICE_TABLE: u32 = 8;
+    let [count, first_slot] =
+        [devices.len(), DEVICE_TABLE / DEVICE_SLOT].map(|it| fit::<u16, _>(it, "a list of layers"));
+    superblock.resize(1024 + 80, 0);
+    superblock.extend([&HAS_DEVICE_TABLE.to_le_bytes()[..], &[0; 2], &count?.to_le_bytes()].concat());
+    superblock.extend(first_slot?.to_le_bytes());
+    for (index, (tag, first, blocks)) in devices.iter().enumerate() {
+        let slot = DEVICE_TABLE + index * DEVICE_SLOT;
+        superblock.resize(slot, 0);
+        superblock.extend(tag.bytes());
+        superblock.resize(slot + 64, 0);
+        superblock.extend([blocks.to_le_bytes(), first.to_le_bytes()].concat());
+    }
+    Ok(())
 }
 
 /// What follows the inode.

@@ -27,9 +27,11 @@ pub struct Attributes {
     pub extended: BTreeMap<Vec<u8>, Vec<u8>>,
 }
 
-/// Where a file's data lies in the image, in bytes.
+/// Where a file's data lies, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extent {
+    /// None for the image itself, or else one of the writer's [`Device`](crate::Device)s.
+    pub device: Option<usize>,
     pub offset: u64,
     pub size: u64,
 }
@@ -144,6 +146,12 @@ impl Tree {
 
     pub fn link(&mut self, folder: Id, name: &[u8], id: Id) {
         self.entries_mut(folder).expect("only a folder is given names").insert(name.into(), id);
+    }
+
+    /// Where the data lies of each file that can be reached.
+    pub fn extents(&self) -> impl Iterator<Item = (Id, Extent)> {
+        let extent = |(id, _)| if let Content::File(extent) = self[id].content { Some((id, extent)) } else { None };
+        self.reachable().into_iter().filter_map(extent)
     }
 
     /// Each node that can be reached, once, with the folder that it was first found in. The root comes first.

@@ -1,6 +1,7 @@
 //! Why the store can't give or take an image.
 
 use nabla_home::FileError;
+use nabla_host::text::Shown;
 
 use crate::format::Unreadable;
 use crate::name::BadName;
@@ -18,6 +19,8 @@ pub enum Error {
     AmbiguousId(String),
     #[error("the image {name} {cause}")]
     Unreadable { name: Name, cause: Unreadable },
+    #[error("an image lists the layer '{}', which is no digest; load it again", Shown(.0))]
+    LayerName(String),
     #[error("in the image's sandbox, {}", libos_launch::UnknownCall(.0))]
     UnknownCall(String),
     #[error(transparent)]

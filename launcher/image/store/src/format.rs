@@ -10,18 +10,19 @@ use std::os::unix::fs::FileExt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::layers::Layered;
 use crate::{HealthCheck, Sandbox, Unikernel};
 
-/// Only an image with a sandbox, an entry point or a unikernel needs it: a program that knows only version 1 would pass
-/// over those, and run something else.
-const VERSION: u32 = 2;
+/// Only an image with layers needs it, and only one with a sandbox, an entry point or a unikernel needs version 2: a
+/// program that knows only an earlier one would pass over those, and run something else.
+const VERSION: u32 = 3;
 const MAGIC: &[u8; 8] = b"NABLAIMG";
 /// The length of the JSON with its spaces, [`VERSION`] and [`MAGIC`].
 const FOOTER: usize = 16;
 const PAGE: usize = 4096;
 const MAX_CONFIG: u32 = 64 << 20;
 
-#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Config {
     /// In seconds since 1970.
@@ -52,6 +53,8 @@ pub struct Config {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub health_check: Option<HealthCheck>,
     pub unikernel: Option<Unikernel>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub layered: Option<Layered>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -101,7 +104,7 @@ impl Config {
         let length = u32::try_from(bytes.len()).ok().filter(|length| *length <= MAX_CONFIG);
         let length = length.ok_or_else(|| io::Error::other(ConfigTooLarge))?;
         let is_plain = self.sandbox.is_none() && self.entrypoint.is_empty() && self.unikernel.is_none();
-        let version = if is_plain { 1 } else { VERSION };
+        let version = if self.layered.is_some() { VERSION } else { 1 + u32::from(!is_plain) };
         bytes.extend([&length.to_le_bytes()[..], &version.to_le_bytes(), MAGIC].concat());
         root.write_all_at(&bytes, root.metadata()?.len().next_multiple_of(PAGE as u64))
     }

@@ -5,6 +5,7 @@ mod catalog;
 mod error;
 mod format;
 mod health;
+pub mod layers;
 mod name;
 mod pinned;
 mod sandbox;
@@ -86,6 +87,10 @@ impl Image {
     pub fn open_stored(name: Name) -> Result<Self, Error> {
         let path = path_of(&name)?;
         Self::from_file(name, File::open(&path).map_err(cannot("open", path))?)
+    }
+
+    pub fn layers(&self) -> &[layers::Layer] {
+        self.config.layered.as_ref().map_or(&[], |layered| &layered.layers)
     }
 
     /// For a file that may have left the store. `name` is for messages.

@@ -12,7 +12,9 @@ use solo5_image::Source;
 pub struct Unikernel {
     /// The first word of the image's entry point or command.
     pub program: String,
-    /// Where its file lies in the image's.
+    /// Where its file lies: in this layer's, or else in the image's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer: Option<String>,
     pub offset: u64,
     pub size: u64,
 }
@@ -38,7 +40,10 @@ impl Unikernel {
     }
 
     /// The loader takes a whole file.
-    pub fn copy_from(&self, mut image: &File) -> io::Result<File> {
+    pub fn copy_from(&self, image: &File) -> io::Result<File> {
+        let open = |name: &String| File::open(crate::layers::path(name).map_err(io::Error::other)?);
+        let layer = self.layer.as_ref().map(open).transpose()?;
+        let mut image = layer.as_ref().unwrap_or(image);
         let mut copy = File::from(memfd_create("unikernel", MemfdFlags::CLOEXEC)?);
         image.seek(SeekFrom::Start(self.offset))?;
         io::copy(&mut image.take(self.size), &mut copy).map(|_| copy)

@@ -87,5 +87,5 @@ fn pack(root: &Path, file: File, linux: &Linux) -> Result<File> {
     let (mut tree, mut writer) = (Tree::default(), Writer::new(&file).map_err(cannot("pack", root))?);
     Copier::new(&mut tree, &mut writer, RootRules { linux, device }).copy(root, "/".as_ref())?;
     // Nobody may have it open for writing once it is stored.
-    Ok(writer.finish(&tree).and_then(|()| File::open(descriptors::path(&file))).map_err(cannot("pack", root))?)
+    Ok(writer.finish(&tree).and_then(|_| File::open(descriptors::path(&file))).map_err(cannot("pack", root))?)
 }

@@ -2,11 +2,12 @@
 
 use std::cmp::Reverse;
 use std::ffi::{OsStr, OsString};
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
 use clap::Args;
 use nabla_host::text::say;
-use nabla_image::{Catalog, Image, Name, Pinned};
+use nabla_image::{Catalog, Image, Name, Pinned, layers};
 use nabla_instances::instance::Instance;
 use serde_json::{Value, json};
 
@@ -81,9 +82,18 @@ fn shown(name: &Name) -> [&str; 2] {
     if name.is_id() { ["<none>"; 2] } else { [&name.repository, &name.tag] }
 }
 
-/// What a later layer replaced is a hole.
+/// The image's own, and its layers', each once.
+pub fn files(image: &Image) -> Vec<Metadata> {
+    let layers = image.layers().iter().filter_map(|layer| layers::path(&layer.name).ok()?.metadata().ok());
+    let mut files: Vec<_> = image.file.metadata().into_iter().chain(layers).collect();
+    files.sort_by_key(Metadata::ino);
+    files.dedup_by_key(|file| file.ino());
+    files
+}
+
+/// With the layers that it shares, as in Docker.
 pub fn size(image: &Image) -> u64 {
-    image.file.metadata().map_or(0, |it| it.len().min(it.blocks() * 512))
+    files(image).iter().map(layers::room).sum()
 }
 
 /// An instance's writable layer and its image together.

@@ -11,6 +11,7 @@ use ruzstd::decoding::errors::FrameDecoderError;
 use super::MOST_MEMBERS;
 use super::digest::Digest;
 use super::manifest::{DEEPEST_INDEX, MOST_DOCUMENTS, MOST_LAYERS};
+use super::tar::LONGEST_PATH;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -36,12 +37,25 @@ pub enum Error {
     Empty,
     #[error("it is cut short; fetch or save it again")]
     CutShort,
+    #[error("a file is shorter than it was said to be")]
+    ShortFile,
     #[error("a file's name and attributes take more than 1 MiB")]
     LongHeaders,
     #[error("it holds more than {MOST_MEMBERS} files, so it is no archive of images")]
     TooManyMembers,
     #[error("{} {cause}", shown(path))]
     Member { path: Vec<u8>, cause: BadMember },
+
+    #[error("its root {0}; build or load it again")]
+    Erofs(#[from] libos_erofs::Error),
+    #[error("a layer can't hold /{}, since such a name deletes a file there; rename it", shown(.0))]
+    Whiteout(Vec<u8>),
+    #[error("it has a path longer than {LONGEST_PATH} bytes, which no tool could unpack")]
+    LongPath,
+    #[error("its layer {0} is missing from the store, or damaged; load or pull the image again")]
+    StoredLayer(String),
+    #[error(transparent)]
+    Store(#[from] Box<nabla_image::Error>),
 
     #[error("it lacks the file {}", Shown(.0))]
     Missing(String),
@@ -94,8 +108,14 @@ pub enum BadMember {
     TooManyNames,
 }
 
-fn shown(path: &[u8]) -> Shown<&OsStr> {
+pub fn shown(path: &[u8]) -> Shown<&OsStr> {
     Shown(OsStr::from_bytes(&path[..path.len().min(300)]))
+}
+
+impl From<nabla_image::Error> for Error {
+    fn from(error: nabla_image::Error) -> Self {
+        Self::Store(error.into())
+    }
 }
 
 /// A reader can only fail with an `io::Error`, so ours travel inside one.

@@ -1,15 +1,14 @@
 //! Lays one layer after another over a tree. No name in a layer ever reaches the host's file system.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, Read};
 
-use nabla_pack::{Content, Extent, Id, LONGEST_NAME, Node, Tree, Writer};
+use nabla_pack::{Content, Extent, Id, LONGEST_NAME, Node, Tree};
 
 use super::components;
-use super::error::{BadMember, Error, Result};
-use super::tar::{self, Kind, Member, RECORD};
+use super::error::{BadMember, Result};
+use super::tar::{Kind, Member};
 
-const WHITEOUT: &[u8] = b".wh.";
+pub const WHITEOUT: &[u8] = b".wh.";
 const OPAQUE: &[u8] = b".wh..wh..opq";
 /// As in Linux.
 const MOST_LINKS: usize = 40;
@@ -64,25 +63,7 @@ impl AsRef<Tree> for Root {
 }
 
 impl Root {
-    /// `check` is told how long the image is about to become.
-    pub fn add_layer(
-        &mut self,
-        stream: &mut impl Read,
-        writer: &mut Writer,
-        check: impl Fn(u64) -> Result<()>,
-    ) -> Result<()> {
-        self.start_layer();
-        while let Some(member) = tar::next(stream)? {
-            check(writer.length() + member.size)?;
-            let extent = writer.add(&mut *stream, member.size)?;
-            io::copy(&mut stream.take(member.size.next_multiple_of(RECORD) - member.size), &mut io::sink())?;
-            let path = member.path.clone();
-            self.add(member, extent).map_err(|cause| Error::Member { path, cause })?;
-        }
-        Ok(())
-    }
-
-    fn start_layer(&mut self) {
+    pub fn start_layer(&mut self) {
         self.written.clear();
         self.cleared.clear();
     }

@@ -42,7 +42,8 @@ pub struct Found {
     /// Of the manifest, and of the indexes that lead to it.
     pub digests: Vec<Digest>,
     pub id: Digest,
-    pub config: ImageConfig,
+    /// The bytes of which `id` is the digest.
+    pub configuration: Vec<u8>,
     pub layers: Vec<Layer>,
 }
 
@@ -51,6 +52,8 @@ pub struct Layer {
     /// Of the file. Docker's archives don't give it.
     pub stored: Option<Digest>,
     pub unpacked: Digest,
+    /// The store has it, and so the file is only a placeholder.
+    pub is_omitted: bool,
 }
 
 #[derive(Deserialize)]
@@ -122,7 +125,7 @@ fn json(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8], name: &str) -> Result<T> {
+pub fn parse<T: DeserializeOwned>(bytes: &[u8], name: &str) -> Result<T> {
     serde_json::from_slice(json(bytes)).map_err(|cause| Error::Json { name: name.into(), cause })
 }
 
@@ -272,8 +275,13 @@ impl Search<'_> {
         if files.len() != unpacked.len() {
             return Err(Error::LayerCount);
         }
-        let layers = files.into_iter().zip(unpacked).map(|((file, stored), unpacked)| Layer { file, stored, unpacked });
-        Ok(Some(Found { names: Vec::new(), digests: Vec::new(), id, layers: layers.collect(), config }))
+        let layers = files.into_iter().zip(unpacked).map(|((file, stored), unpacked)| Layer {
+            file,
+            stored,
+            unpacked,
+            is_omitted: false,
+        });
+        Ok(Some(Found { names: Vec::new(), digests: Vec::new(), id, layers: layers.collect(), configuration: bytes }))
     }
 }
 

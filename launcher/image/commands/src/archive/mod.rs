@@ -8,9 +8,10 @@ mod digest;
 mod error;
 mod layer;
 mod manifest;
-mod tar;
+pub mod tar;
 mod transfer;
 mod unpack;
+pub mod writing;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -19,17 +20,16 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-pub use self::tar::LONGEST_PATH;
 use compression::Compression;
+pub use config::ImageConfig;
 pub use digest::Digest;
-pub use error::Error;
-use error::Result;
-pub use manifest::{Given, IMAGE_NAME, find};
+pub use error::{Error, Result, shown};
+pub use layer::{Root, WHITEOUT};
+pub use manifest::{Given, IMAGE_NAME, find, parse};
 use nabla_home::Scratch;
 use nabla_image_cli::Unpacking;
-pub use transfer::Allowance;
-use transfer::{Progress, Watched};
-pub use unpack::{pack, pack_root};
+pub use transfer::{Allowance, Progress, Watched};
+pub use unpack::pack;
 
 use self::tar::{Kind, RECORD};
 
@@ -48,7 +48,7 @@ pub enum Place {
 }
 
 /// `None` if the path leads out of its root.
-fn components(path: &[u8]) -> Option<Vec<&[u8]>> {
+pub fn components(path: &[u8]) -> Option<Vec<&[u8]>> {
     let mut names = Vec::new();
     for name in path.split(|byte| *byte == b'/') {
         match name {
@@ -60,7 +60,7 @@ fn components(path: &[u8]) -> Option<Vec<&[u8]>> {
     Some(names)
 }
 
-fn plain(path: &[u8]) -> Option<Vec<u8>> {
+pub fn plain(path: &[u8]) -> Option<Vec<u8>> {
     Some(components(path)?.join(&b'/'))
 }
 

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read};
 
 use nabla_pack::Attributes;
+use rustix::fs::{FileType, major, minor};
 use tar::{EntryType, Header};
 
 use super::error::{BadMember, Error, Result};
@@ -24,6 +25,21 @@ pub enum Kind {
     CharacterDevice(u32, u32),
     BlockDevice(u32, u32),
     Pipe,
+}
+
+impl Kind {
+    /// `device` is as `st_rdev` has it, and `target` is for a link. None for a socket, which no archive holds.
+    pub fn of_mode(mode: u32, device: u64, target: impl FnOnce() -> Vec<u8>) -> Option<Self> {
+        Some(match FileType::from_raw_mode(mode) {
+            FileType::RegularFile => Self::File,
+            FileType::Directory => Self::Folder,
+            FileType::Symlink => Self::Link(target()),
+            FileType::CharacterDevice => Self::CharacterDevice(major(device), minor(device)),
+            FileType::BlockDevice => Self::BlockDevice(major(device), minor(device)),
+            FileType::Fifo => Self::Pipe,
+            FileType::Socket | FileType::Unknown => return None,
+        })
+    }
 }
 
 #[derive(Clone, Debug)]

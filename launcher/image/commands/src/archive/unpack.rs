@@ -1,25 +1,21 @@
-//! Turns an image's layers into one root, and verifies them on the way.
+//! Takes an image's layers into the store, and verifies them on the way.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use nabla_image::{Config, Unikernel};
+use nabla_image::Config;
 use nabla_image_cli::Unpacking;
-use nabla_pack::{Extent, Tree, Writer};
-use nabla_spec::environment::DEFAULT_PATH;
 use sha2::{Digest as _, Sha256};
 
 use super::Archive;
 use super::compression::Compression;
 use super::digest::Digest;
 use super::error::{Error, Result};
-use super::layer::Root;
 use super::manifest::{Found, Layer};
 use super::transfer::{Allowance, Progress, Watched};
-use crate::accounts;
+use crate::layers::{self, LayerFile, NewLayer};
 
-/// Writes the image's root to `path`.
+/// Writes the image's own file to `path`, in a scratch folder. The caller holds the layers.
 pub fn pack(
     archive: &Archive,
     image: Found,
@@ -27,48 +23,21 @@ pub fn pack(
     allowance: &mut Allowance,
     options: &Unpacking,
 ) -> Result<Config> {
-    let file = File::options().read(true).write(true).create_new(true).open(path)?;
-    let (mut writer, mut root) = (Writer::new(&file)?, Root::default());
     let total = image.layers.iter().map(|layer| Ok(archive.open(&layer.file)?.limit())).sum::<Result<u64>>()?;
-    let mut progress = Progress::new("unpacked", Some(total), options);
-    for (layer, number) in image.layers.iter().zip(1..) {
-        // Each file takes whole pages, so the image can be larger than its layers.
-        let check_length = |length| Allowance::new(options).check(length);
-        let unpack = |mut stream: &mut dyn io::Read| root.add_layer(&mut stream, &mut writer, check_length);
-        read_layer(archive, layer, allowance, &mut progress, unpack)
-            .map_err(|cause| Error::Layer { number, cause: cause.into() })?;
-    }
-
-    let mut config = image.config.for_store(&image.id)?;
-    config.digests = image.digests.iter().map(Digest::to_string).collect();
-    finish(&root, writer, &file, config)
-}
-
-/// The same for a plain tar file of a root, which has no digest to verify.
-pub fn pack_root(mut tar: File, config: Config, path: &Path, options: &Unpacking) -> Result<Config> {
-    let length = tar.metadata()?.len();
-    if length == 0 {
-        return Err(Error::Empty);
-    }
-    tar.rewind()?;
-    let file = File::options().read(true).write(true).create_new(true).open(path)?;
-    let (mut writer, mut root) = (Writer::new(&file)?, Root::default());
-    let mut progress = Progress::new("unpacked", Some(length), options);
-    let watch = |piece: &[u8]| {
-        progress.advance(piece.len());
-        Ok(())
+    let (mut progress, mut pages) = (Progress::new("unpacked", Some(total), options), Allowance::new(options));
+    let mut take = |layer: &Layer| match LayerFile::find(&layer.unpacked) {
+        Some(stored) if layer.is_omitted => Ok(stored),
+        Some(stored) => read_layer(archive, layer, allowance, &mut progress, |_| Ok(())).map(|()| stored),
+        None => {
+            let mut new = NewLayer::beside(path)?;
+            read_layer(archive, layer, allowance, &mut progress, |stream| new.fill(stream, &mut pages))?;
+            new.store(&layer.unpacked)
+        }
     };
-    let mut stream = BufReader::with_capacity(1 << 17, Watched(tar, watch));
-    root.add_layer(&mut stream, &mut writer, |length| Allowance::new(options).check(length))?;
-    finish(&root, writer, &file, config)
-}
-
-/// Writes the tree, and adds to the settings what depends on it.
-fn finish(root: &Root, mut writer: Writer, file: &File, mut config: Config) -> Result<Config> {
-    accounts::record(&mut config, &root.tree, &mut writer)?;
-    writer.finish(&root.tree)?;
-    config.unikernel = find_unikernel(&root.tree, &config, file);
-    Ok(config)
+    let numbered = |(layer, number)| take(layer).map_err(|cause| Error::Layer { number, cause: cause.into() });
+    let stored = image.layers.iter().zip(1..).map(numbered).collect::<Result<Vec<_>>>()?;
+    let config = layers::assemble(&image.configuration, &stored, path)?;
+    Ok(Config { digests: image.digests.iter().map(Digest::to_string).collect(), ..config })
 }
 
 /// Hands over the layer's tar stream, and then verifies it.
@@ -103,15 +72,4 @@ fn read_layer(
     outcome?;
     let unpacked = Digest::from(unpacked);
     layer.stored.iter().filter(|_| !is_hashed_twice).chain([&layer.unpacked]).try_for_each(|it| it.check(&unpacked))
-}
-
-fn find_unikernel(tree: &Tree, config: &Config, image: &File) -> Option<Unikernel> {
-    let program = config.entrypoint.iter().chain(&config.command).next()?;
-    let path = config.variable("PATH").unwrap_or(DEFAULT_PATH);
-    let here = if program.starts_with('/') { "" } else { config.working_folder.as_deref().unwrap_or_default() };
-    let mut folders = path.split(':').filter(|_| !program.contains('/')).chain([here]);
-    let Extent { offset, size } = folders.find_map(|folder| tree.file(format!("{folder}/{program}")))?;
-    let unikernel = Unikernel { program: program.clone(), offset, size };
-    let has_notes = solo5_image::Notes::read(&unikernel.within(image)).is_ok();
-    has_notes.then_some(unikernel)
 }

@@ -113,7 +113,7 @@ impl<'a> Root<'a> {
     }
 
     pub fn executable(&mut self, path: &Path) -> Option<Executable> {
-        let Extent { offset, size } = self.tree.file(path)?;
+        let Extent { offset, size, .. } = self.tree.file(path)?;
         self.writer.flush().and_then(|()| File::open(self.image)).ok().map(|it| Executable::within(it, offset, size))
     }
 
@@ -168,6 +168,6 @@ impl<'a> Root<'a> {
     pub fn finish(mut self) -> Result<()> {
         // A root from `mktemp -d` would shut out every other user.
         self.tree[Tree::ROOT].attributes.permissions = 0o755;
-        Ok(self.writer.finish(&self.tree).map_err(cannot("write", self.image))?)
+        Ok(self.writer.finish(&self.tree).map(drop).map_err(cannot("write", self.image))?)
     }
 }

@@ -1,28 +1,23 @@
 //! A stored image in the form of the OCI image specification. The same image always gives the same bytes.
 
-use std::time::{Duration, UNIX_EPOCH};
-
 use nabla_image::Image;
 use serde_json::{Value, json};
 
-use super::layer::Layer;
 use crate::archive::Digest;
+use crate::layers::{self, LayerFile};
 use crate::{Error, Result};
 
-/// The end of the year 9999, after which RFC 3339 has no dates.
-const LATEST: u64 = 253_402_300_799;
 const MANIFEST_TYPE: &str = "application/vnd.oci.image.manifest.v1+json";
 
 pub struct Blobs {
-    /// The store keeps only the sum of an image's layers.
-    pub layer: Layer,
+    pub layers: Vec<LayerFile>,
     pub config: Document,
     pub manifest: Document,
 }
 
 pub struct Document {
     media_type: &'static str,
-    pub text: String,
+    pub text: Vec<u8>,
     pub digest: Digest,
 }
 
@@ -31,9 +26,8 @@ fn descriptor(media_type: &str, digest: &Digest, size: u64) -> Value {
 }
 
 impl Document {
-    fn new(media_type: &'static str, value: &Value) -> Self {
-        let text = value.to_string();
-        Self { media_type, digest: Digest::of(text.as_bytes()), text }
+    fn new(media_type: &'static str, text: Vec<u8>) -> Self {
+        Self { media_type, digest: Digest::of(&text), text }
     }
 
     pub fn descriptor(&self) -> Value {
@@ -42,25 +36,17 @@ impl Document {
 }
 
 impl Blobs {
-    pub fn of(Image { name, file, config }: &Image) -> Result<Self> {
-        let layer = Layer::of(file).map_err(|cause| Error::Root { name: name.clone(), cause })?;
-        let created =
-            humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(config.created.min(LATEST))).to_string();
-        let settings = json!({
-            "architecture": "amd64",
-            "os": "linux",
-            "created": created,
-            "config": config.for_docker(),
-            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", layer.digest)]},
-            "history": [{"created": created, "created_by": "solo5-nabla"}],
-        });
-        let config = Document::new("application/vnd.oci.image.config.v1+json", &settings);
+    pub fn of(image: &Image) -> Result<Self> {
+        let (config, layers) =
+            layers::of_image(image).map_err(|cause| Error::Root { name: image.name.clone(), cause })?;
+        let config = Document::new("application/vnd.oci.image.config.v1+json", config);
+        let layer = |it: &LayerFile| descriptor("application/vnd.oci.image.layer.v1.tar", &it.digest, it.size);
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": MANIFEST_TYPE,
             "config": config.descriptor(),
-            "layers": [descriptor("application/vnd.oci.image.layer.v1.tar", &layer.digest, layer.size)],
+            "layers": layers.iter().map(layer).collect::<Value>(),
         });
-        Ok(Self { layer, config, manifest: Document::new(MANIFEST_TYPE, &manifest) })
+        Ok(Self { layers, config, manifest: Document::new(MANIFEST_TYPE, manifest.to_string().into()) })
     }
 }

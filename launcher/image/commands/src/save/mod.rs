@@ -1,41 +1,30 @@
 //! `solo5-nabla save`. As Docker's, the archive is an OCI layout that also has Docker's `manifest.json`.
 
 mod blobs;
-mod layer;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
-use std::io::{self, BufWriter, IsTerminal, Write};
-use std::path::Path;
+use std::io::{self, BufWriter, Write};
 
 pub use blobs::Blobs;
-pub use layer::BadRoot;
-use nabla_home::cannot;
-use nabla_host::descriptors;
 use nabla_image::{Catalog, Image, Name};
 use nabla_image_cli::Save;
 use oci_spec::image::ANNOTATION_REF_NAME;
-use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 use serde_json::{Value, json};
-use tar::{EntryType, Header};
+use tar::EntryType;
 
-use crate::archive::{Digest, IMAGE_NAME};
-use crate::{Error, Result};
+use crate::archive::{Digest, IMAGE_NAME, writing};
+use crate::{Error, Result, output};
 
 /// An image, with the names that it gets in the archive.
 type Saved = (Blobs, BTreeSet<Name>);
 
 pub fn save(Save { output, images }: &Save) -> Result<()> {
-    let output = output.as_deref().filter(|path| path.as_os_str() != "-");
-    if output.is_none() && io::stdout().is_terminal() {
-        return Err(Error::ArchiveToTerminal);
-    }
+    let destination = output::Destination::new(output.as_deref())?;
+    // A store that may not be written has nobody to remove layers either.
+    let _held = nabla_image::layers::hold();
     let images = gather(images)?;
-    match output {
-        Some(path) => Ok(write_file(&images, path).map_err(cannot("write", path))?),
-        None => write_archive(&images, io::stdout().lock()).map_err(Error::Output),
-    }
+    destination.write(|file| write_archive(&images, file).map_err(|cause| destination.failed(cause)))
 }
 
 fn gather(words: &[OsString]) -> Result<Vec<Saved>> {
@@ -69,60 +58,29 @@ fn with_tags(word: &OsStr, stored: &[Name]) -> Vec<Name> {
     name.forms().into_iter().map(of).find(|names| !names.is_empty()).unwrap_or_default()
 }
 
-/// The file has no name until it is whole, so a failure or a kill leaves an old one as it was. Only its owner may read
-/// it, as with Docker's, since an image can hold secrets.
-fn write_file(images: &[Saved], path: &Path) -> io::Result<()> {
-    if path.metadata().is_ok_and(|it| !it.is_file()) {
-        return write_archive(images, File::create(path)?);
-    }
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let (folder, mode) = (path.with_file_name("."), Mode::RUSR | Mode::WUSR);
-    let partial = folder.join(format!(".solo5-nabla-{:.12}", nabla_image::new_id()?));
-    let write = |file: &File| write_archive(images, file).and_then(|()| file.sync_all());
-    let written = match rustix::fs::open(&folder, OFlags::TMPFILE | OFlags::WRONLY, mode).map(File::from) {
-        Ok(file) => write(&file).and_then(|()| {
-            Ok(rustix::fs::linkat(CWD, descriptors::path(&file), CWD, &partial, AtFlags::SYMLINK_FOLLOW)?)
-        }),
-        // NFS and FAT have no files without a name.
-        Err(_) => write(&rustix::fs::open(&partial, OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY, mode)?.into()),
-    };
-    written.and_then(|()| fs::rename(&partial, &path)).inspect_err(|_| _ = fs::remove_file(&partial))
-}
-
 fn blob_path(digest: &Digest) -> String {
     format!("blobs/sha256/{digest}")
-}
-
-fn header(path: &str, kind: EntryType, size: u64) -> io::Result<Header> {
-    let mut header = Header::new_ustar();
-    header.set_path(path)?;
-    header.set_entry_type(kind);
-    header.set_mode(if kind.is_dir() { 0o755 } else { 0o644 });
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_size(size);
-    header.set_cksum();
-    Ok(header)
 }
 
 fn write_archive(images: &[Saved], out: impl Write) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(1 << 18, out);
     for folder in ["blobs/", "blobs/sha256/"] {
-        layer::append(&mut out, &header(folder, EntryType::Directory, 0)?, &[])?;
+        writing::append(&mut out, folder, EntryType::Directory, &[])?;
     }
-    let mut documents = BTreeMap::from(listings(images).map(|(name, value)| (name.to_owned(), value.to_string())));
-    let mut layers = BTreeSet::new();
-    for (Blobs { layer, config, manifest }, _) in images {
-        if layers.insert(layer.digest.to_string()) {
-            out.write_all(header(&blob_path(&layer.digest), EntryType::Regular, layer.size)?.as_bytes())?;
-            layer.write(&mut out)?;
+    let mut documents = BTreeMap::from(listings(images).map(|(name, it)| (name.to_owned(), it.to_string().into())));
+    let mut written = BTreeSet::new();
+    for (Blobs { layers, config, manifest }, _) in images {
+        for layer in layers.iter().filter(|layer| written.insert(layer.digest.to_string())) {
+            writing::plain_header(&mut out, &blob_path(&layer.digest), EntryType::Regular, layer.size)?;
+            layer.write(&mut out, "wrote")?;
+            out.write_all(writing::padding(layer.size))?;
         }
         documents.extend([config, manifest].map(|it| (blob_path(&it.digest), it.text.clone())));
     }
     for (path, text) in documents {
-        layer::append(&mut out, &header(&path, EntryType::Regular, text.len() as u64)?, &[text.as_bytes()])?;
+        writing::append(&mut out, &path, EntryType::Regular, &text)?;
     }
-    out.write_all(&layer::END)?;
+    out.write_all(&writing::END)?;
     out.flush()
 }
 
@@ -133,7 +91,7 @@ fn listings(images: &[Saved]) -> [(&'static str, Value); 3] {
         for_docker.push(json!({
             "Config": blob_path(&blobs.config.digest),
             "RepoTags": names.iter().map(Name::to_string).collect::<Value>(),
-            "Layers": [blob_path(&blobs.layer.digest)],
+            "Layers": blobs.layers.iter().map(|layer| blob_path(&layer.digest)).collect::<Value>(),
         }));
         for_oci.extend(names.is_empty().then(|| blobs.manifest.descriptor()));
         for name in names {

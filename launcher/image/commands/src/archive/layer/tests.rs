@@ -11,7 +11,7 @@ type Listing = BTreeMap<String, Option<u64>>;
 fn add(root: &mut Root, path: &str, kind: Kind, number: u64) -> Result<(), BadMember> {
     root.add(
         Member { path: path.into(), kind, attributes: Attributes::default(), size: 0 },
-        Extent { offset: number, size: 1 },
+        Extent { device: None, offset: number, size: 1 },
     )
 }
 
