@@ -135,7 +135,9 @@ def test_child_knows_what_its_parent_had_shared(libos):
 
 def test_signals_arrive_as_a_stream_and_nothing_else_is_open(libos):
     hostile = libos("--no-fork", "--network=none")
-    assert sorted(descriptors(hostile.pid)) == [1, 2, 3, 4, 5, 6]
+    held = descriptors(hostile.pid)
+    assert sorted(held) == [1, 2, 3, 4, 5, 6, 7, 8]
+    assert sum(it.startswith(("anon_inode:[eventfd]", "socket:")) for it in held.values()) == 2, "the layer's ring"
     assert hostile.hypercall(STREAM_READ, SIGNALS, hostile.heap, 128)[0] == AGAIN
     hostile.process.send_signal(signal.SIGTERM)
     assert hostile.hypercall(POLL, 0, ROOM | 1 << SIGNALS) == (OK, 0)
@@ -213,7 +215,7 @@ def test_filter_alone_allows_only_a_plain_fork(libos):
     assert libos("--no-fork").hypercall(FORK)[0] == INVALID
     hostile = libos()
     assert [hostile.hypercall(call, 15)[0] for call in (LEAVE, WAKE, CLEAR_WAKE)] == [INVALID] * 3
-    others = [target for number, target in sorted(descriptors(hostile.pid).items()) if number > 7]
+    others = [target for number, target in sorted(descriptors(hostile.pid).items()) if number > 9]
     assert others[:-1] == ["anon_inode:[eventfd]"] * 16 and "pidfd" in others[-1]
 
 
@@ -222,8 +224,8 @@ def test_filter_allows_the_eventfds_and_not_the_descriptors_around_them(libos):
         hostile = libos("--mpk=off", "--network=none")
         return hostile.system_call(1, descriptor, hostile.heap + PAGE, 8)
 
-    assert [write(7), write(22)] == [8, 8]
-    for descriptor in 6, 23, 25, 2**32 + 7:
+    assert [write(9), write(24)] == [8, 8]
+    for descriptor in 8, 25, 27, 2**32 + 9:
         with pytest.raises(Died, match="refused system call: write"):
             write(descriptor)
 
