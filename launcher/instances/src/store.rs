@@ -176,8 +176,8 @@ impl Store {
             let name = instance.current_name();
             fs::rename(self.path.join(&name), self.path.join(WORK))?;
             events::note(instance, "destroy", &[("name", &name)]);
-            // Another command may be making a file in it. The next holder of the lock tries again.
-            _ = self.clear_work();
+            // Another command may be making a file in it. Failing these tries, the next holder of the lock has more.
+            _ = (0..8).any(|_| self.clear_work().is_ok());
         }
         drop(turn);
         if image.and_then(|file| file.metadata()).is_ok_and(|file| file.nlink() == 0) {
