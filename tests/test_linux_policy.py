@@ -16,9 +16,10 @@ READ, WRITE, EXECUTE, ROOT, SHARED = 1, 2, 4, 1 << 8, 2 << 8
 PAGE, LOW, TIB = 4096, 0x400000, 1 << 40
 CODE_END, SHARED_START, END, REACH = 96 * TIB, 96 * TIB, 104 * TIB, 106 * TIB
 HIGH, HIGH_END = 0x7000 << 32, 0x7C80 << 32
-INPUT, SIGNALS = 1, 2
+# Without a network, the writable layer has the first handle.
+INPUT, SIGNALS = 2, 3
 # The handles that are ready while stdout and stderr have room.
-ROOM = 1 << 3 | 1 << 5
+ROOM = 1 << 4 | 1 << 6
 MMAP, MPROTECT = 9, 10
 FORK, LEAVE, WAKE, CLEAR_WAKE = 48, 49, 51, 52
 CLONE, FORK_FLAGS = 56, 0x100_0011
