@@ -8,7 +8,8 @@ use crate::wire::Wire;
 const GROUPS: &[(&str, &str)] = &[
     (
         "@open",
-        "open creat openat openat2 open_by_handle_at open_tree open_tree_attr shmat mq_open msgget msgsnd msgrcv msgctl \
+        "open creat openat openat2 open_by_handle_at open_tree open_tree_attr fsmount pidfd_getfd \
+         shmat mq_open msgget msgsnd msgrcv msgctl \
          semget semop semtimedop semctl",
     ),
     (
@@ -17,7 +18,8 @@ const GROUPS: &[(&str, &str)] = &[
          rename renameat renameat2 mkdir mkdirat rmdir link linkat unlink unlinkat symlink symlinkat mknod mknodat \
          chmod fchmodat fchmodat2 chown lchown fchownat utime utimes futimesat utimensat setxattr lsetxattr setxattrat \
          getxattr lgetxattr getxattrat listxattr llistxattr listxattrat removexattr lremovexattr removexattrat \
-         file_getattr file_setattr inotify_add_watch name_to_handle_at mq_unlink",
+         file_getattr file_setattr inotify_add_watch name_to_handle_at mq_unlink mount umount2 pivot_root move_mount \
+         mount_setattr fspick",
     ),
     ("@exec", "execve execveat"),
     ("@fork", "fork vfork clone clone3"),

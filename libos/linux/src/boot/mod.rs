@@ -31,8 +31,8 @@ pub unsafe fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     let cx = Task::of_mut(&mut context);
     let launch = &cx.machine().launch;
     memory::set_limit(to_usize(launch.memory_limit), cx);
-    cx.tasks().host_name.replace(launch.host_name.clone());
-    cx.tasks().domain_name.replace(launch.domain_name.clone());
+    cx.uts().host_name.replace(launch.host_name.clone());
+    cx.uts().domain_name.replace(launch.domain_name.clone());
     host_signals::listen_to_host(cx);
     if launch.sandbox.is_some() {
         task::sandbox::warn_unless_enforced(cx);

@@ -13,8 +13,8 @@ use crate::fs::mounting::{make_directories, make_parent};
 use crate::fs::naming::Wanted;
 use crate::fs::tmpfs::{self, MemoryFs};
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{self, devices, hostfs, mount, restricting, streams, tree, volume, write_file};
-use crate::{Errno, Result, procfs, tty};
+use crate::fs::{self, devices, hostfs, mount, restricting, streams, volume, write_file};
+use crate::{Errno, Result, ipc, procfs, tty};
 
 const DEVICE_LINKS: [(&str, &str); 4] = [
     ("/dev/fd", "/proc/self/fd"),
@@ -52,7 +52,9 @@ pub fn start(cx: &mut Task) -> Result<(), String> {
     restricting::apply(&cx.machine().launch, cx)?;
     // That may have covered the folder.
     make_directories(folder, cx).and_then(|entry| cx.directories().change_directory(entry, cx)).map_err(cant_work)?;
-    tree(cx).root.inode.mount.read_only.set(cx.machine().launch.read_only_root);
+    if cx.machine().launch.read_only_root {
+        restricting::make_root_read_only(cx);
+    }
     Ok(())
 }
 
@@ -67,8 +69,7 @@ fn mount_one(wanted: &Mount, cx: &mut Task) -> Result<(), String> {
         MountKind::Tmpfs(settings) => tmpfs::mounting::tmpfs(wanted, settings, cx),
         MountKind::Copy(contents) => tmpfs::mounting::copy(wanted, contents, cx),
     }?;
-    restricting::set_flags(wanted, cx);
-    Ok(())
+    restricting::set_flags(wanted, cx)
 }
 
 pub fn mount_system(root: MemoryFs, cx: &mut Task) -> Result<()> {
@@ -77,7 +78,8 @@ pub fn mount_system(root: MemoryFs, cx: &mut Task) -> Result<()> {
     mount(b"/proc", Rc::new(procfs::PROC), "proc", false, cx)?;
     mount(b"/sys", Rc::new(procfs::SYS), "sysfs", true, cx)?;
     mount(b"/dev", Rc::new(tmpfs::mounting::dev(cx)?), "tmpfs", false, cx)?;
-    make_directories(b"/dev/pts", cx)?;
+    tty::mount(cx)?;
+    mount(b"/dev/mqueue", Rc::new(ipc::posix::Folder), "mqueue", false, cx)?;
     mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777, cx)), "shm", false, cx)?;
     // The root is writable in memory already, and a mount would hide what the image has in /tmp.
     if Caller::system(cx).resolve(&Path::new(b"/tmp", cx)?, Links::Follow, cx).is_err() {

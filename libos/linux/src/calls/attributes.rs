@@ -1,6 +1,5 @@
 //! Modes, owners, times and extended attributes.
 
-use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{
@@ -19,7 +18,7 @@ use crate::fs::tree::Entry;
 use crate::memory::user::{UserPtr, UserString};
 use crate::{Errno, Result};
 
-fn entry_at(directory: i32, path: UserString, flags: u32, task: &mut Task) -> Result<Rc<Entry>> {
+fn entry_at(directory: i32, path: UserString, flags: u32, task: &mut Task) -> Result<Entry> {
     check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
     match target(directory, path, flags, task)? {
         Target::Named(entry) => Ok(entry),
@@ -28,25 +27,25 @@ fn entry_at(directory: i32, path: UserString, flags: u32, task: &mut Task) -> Re
 }
 
 /// The three ways in which the calls name a file: by a path, by the path of a link, and by a descriptor.
-fn file(path: UserString, task: &mut Task) -> Result<Rc<Entry>> {
+fn file(path: UserString, task: &mut Task) -> Result<Entry> {
     entry_at(AT_FDCWD, path, 0, task)
 }
 
-fn link(path: UserString, task: &mut Task) -> Result<Rc<Entry>> {
+fn link(path: UserString, task: &mut Task) -> Result<Entry> {
     entry_at(AT_FDCWD, path, AT_SYMLINK_NOFOLLOW, task)
 }
 
-fn open(descriptor: i32, task: &mut Task) -> Result<Rc<Entry>> {
+fn open(descriptor: i32, task: &mut Task) -> Result<Entry> {
     Ok(task.descriptors().usable(descriptor, task)?.changeable(task)?.entry.clone())
 }
 
-fn chmod(entry: Rc<Entry>, mode: u32, task: &mut Task) -> Result<()> {
-    Identity::current(task).change_mode(&entry.inode, mode, task).inspect(|()| entry.notify(IN_ATTRIB, task))
+fn chmod(entry: Entry, mode: u32, task: &mut Task) -> Result<()> {
+    Identity::current(task).change_mode(&entry, mode, task).inspect(|()| entry.notify(IN_ATTRIB, task))
 }
 
-fn chown(entry: Rc<Entry>, uid: i32, gid: i32, task: &mut Task) -> Result<()> {
+fn chown(entry: Entry, uid: i32, gid: i32, task: &mut Task) -> Result<()> {
     let [uid, gid] = [uid, gid].map(|id| (id != -1).then_some(id.cast_unsigned()));
-    Identity::current(task).change_owner(&entry.inode, uid, gid, task).inspect(|()| entry.notify(IN_ATTRIB, task))
+    Identity::current(task).change_owner(&entry, uid, gid, task).inspect(|()| entry.notify(IN_ATTRIB, task))
 }
 
 fn set_times(
@@ -79,7 +78,7 @@ fn set_times(
         (None, Some(_)) => IN_MODIFY,
         _ => IN_ATTRIB,
     };
-    Identity::current(task).change_times(&entry.inode, &change, task).inspect(|()| entry.notify(event, task))
+    Identity::current(task).change_times(&entry, &change, task).inspect(|()| entry.notify(event, task))
 }
 
 fn attribute_name(name: UserString, task: &Task) -> Result<Vec<u8>> {
@@ -96,22 +95,15 @@ fn give(bytes: &[u8], buffer: UserPtr, size: usize, task: &Task) -> Result<usize
     }
 }
 
-fn getxattr(entry: Rc<Entry>, name: UserString, buffer: UserPtr, size: usize, task: &mut Task) -> Result<usize> {
-    give(&Identity::current(task).extended(&entry.inode, &attribute_name(name, task)?, task)?, buffer, size, task)
+fn getxattr(entry: Entry, name: UserString, buffer: UserPtr, size: usize, task: &mut Task) -> Result<usize> {
+    give(&Identity::current(task).extended(&entry, &attribute_name(name, task)?, task)?, buffer, size, task)
 }
 
-fn listxattr(entry: Rc<Entry>, buffer: UserPtr, size: usize, task: &mut Task) -> Result<usize> {
+fn listxattr(entry: Entry, buffer: UserPtr, size: usize, task: &mut Task) -> Result<usize> {
     give(&Identity::current(task).extended_names(&entry.inode, task)?, buffer, size, task)
 }
 
-fn setxattr(
-    entry: Rc<Entry>,
-    name: UserString,
-    value: UserPtr,
-    size: usize,
-    flags: u32,
-    task: &mut Task,
-) -> Result<()> {
+fn setxattr(entry: Entry, name: UserString, value: UserPtr, size: usize, flags: u32, task: &mut Task) -> Result<()> {
     check_flags(flags, XATTR_CREATE | XATTR_REPLACE)?;
     let name = attribute_name(name, task)?;
     if size > XATTR_SIZE_MAX as usize {
@@ -119,13 +111,13 @@ fn setxattr(
     }
     let expected = Expectation { absent: flags & XATTR_CREATE != 0, present: flags & XATTR_REPLACE != 0 };
     Identity::current(task)
-        .set_extended(&entry.inode, &name, Some(&value.read_vec(size, task)?), expected, task)
+        .set_extended(&entry, &name, Some(&value.read_vec(size, task)?), expected, task)
         .inspect(|()| entry.notify(IN_ATTRIB, task))
 }
 
-fn removexattr(entry: Rc<Entry>, name: UserString, task: &mut Task) -> Result<()> {
+fn removexattr(entry: Entry, name: UserString, task: &mut Task) -> Result<()> {
     Identity::current(task)
-        .set_extended(&entry.inode, &attribute_name(name, task)?, None, Expectation::default(), task)
+        .set_extended(&entry, &attribute_name(name, task)?, None, Expectation::default(), task)
         .inspect(|()| entry.notify(IN_ATTRIB, task))
 }
 

@@ -10,6 +10,7 @@ use crate::memory::PAGE_SIZE;
 use crate::memory::user::UserPtr;
 use crate::platform::Plain;
 use crate::platform::convert::Integer;
+use crate::task::namespaces::{Choice, SEVERAL};
 use crate::task::signal::{self, Info};
 use crate::task::{Change, ForkOptions, Process, Thread, pidfd};
 use crate::{Errno, Result, task};
@@ -24,7 +25,7 @@ const FOR_ANY: u32 = CLONE_SYSVSEM
     | CLONE_DETACHED
     | CLONE_IO
     | CLONE_UNTRACED;
-const NAMESPACES: u32 =
+pub const NAMESPACES: u32 =
     CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET;
 
 #[derive(Default)]
@@ -65,16 +66,18 @@ impl Cloning {
         // descriptors and folders with them, even as a set-user-id program.
         let shareable = if task.process().memory.is_borrowed() { 0 } else { CLONE_FILES | CLONE_FS };
         let with_memory = if self.has(CLONE_VM) { CLONE_VM | shareable } else { 0 };
-        let known = u64::from(FOR_ANY | with_memory | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
-        if self.has(NAMESPACES) {
+        let known = u64::from(FOR_ANY | with_memory | SEVERAL | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
+        let clashes = self.has(CLONE_NEWNS) && self.has(CLONE_FS) || self.has(CLONE_NEWIPC) && self.has(CLONE_SYSVSEM);
+        if self.has(NAMESPACES & !SEVERAL) {
             return Err(Errno::EPERM);
-        } else if self.exit_signal > signal::LAST.into() {
+        } else if self.exit_signal > signal::LAST.into() || clashes {
             return Err(Errno::EINVAL);
         } else if self.flags & !known != 0 {
             return lacking(number, ", with these flags,", task);
         } else if self.has(CLONE_PIDFD) {
             UserPtr::new(self.pidfd).write(task.descriptors().next_free(0, task)?, task)?;
         }
+        let namespaces = Choice::fresh(self.flags.low_bits(), task)?;
         let child = task::fork(
             &ForkOptions {
                 borrows_memory: self.has(CLONE_VM),
@@ -87,6 +90,7 @@ impl Cloning {
             },
             task,
         )?;
+        namespaces.give_to(&child, task);
         if self.flags & CLONE_CLEAR_SIGHAND != 0 {
             child.process.signals.forget_handlers(task);
         }

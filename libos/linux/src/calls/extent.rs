@@ -1,7 +1,5 @@
 //! A file's size and room, and making it durable.
 
-use alloc::rc::Rc;
-
 use linux_raw_sys::general::{
     AT_FDCWD, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE, POSIX_FADV_NOREUSE, SYNC_FILE_RANGE_WAIT_AFTER,
     SYNC_FILE_RANGE_WAIT_BEFORE, SYNC_FILE_RANGE_WRITE,
@@ -19,7 +17,7 @@ use crate::fs::walk::{Caller, Links};
 use crate::memory::user::UserString;
 use crate::{Errno, Result, fs};
 
-fn entry_of<'a>(open: &'a OpenFile, kinds: &[Kind]) -> Option<&'a Rc<Entry>> {
+fn entry_of<'a>(open: &'a OpenFile, kinds: &[Kind]) -> Option<&'a Entry> {
     open.file.handle().map(|handle| &handle.entry).filter(|entry| kinds.contains(&entry.inode.kind))
 }
 
@@ -39,7 +37,7 @@ impl Task {
         let entry = caller.resolve(&at(AT_FDCWD, path, self)?, Links::Follow, self)?;
         match entry.inode.kind {
             Kind::Regular => {
-                caller.identity.check(&entry.inode, WRITE, self)?;
+                caller.identity.check(&entry, WRITE, self)?;
                 entry.inode.check_not_running()?;
                 entry.truncate(size, self)
             }
@@ -79,7 +77,7 @@ impl Task {
 
     fn sync(&mut self) -> Result<()> {
         // It has no way to report a failure; `fsync` and `syncfs` have.
-        fs::tree(self).mounts(self).iter().for_each(|root| _ = root.inode.filesystem().sync(None, false, self));
+        fs::tree(self).superblocks(self).iter().for_each(|it| _ = it.filesystem.sync(None, false, self));
         Ok(())
     }
 

@@ -132,7 +132,7 @@ impl Task {
         if let Some((open, handle)) =
             file.as_ref().and_then(|open| Some(open).zip(open.downcast::<RegularFile>()?.handle()))
         {
-            handle.inode().note_mapping(open.flags.get(), self);
+            handle.entry.note_mapping(open.flags.get(), self);
         }
         let needs_file = rights == 0 || flags & MAP_NORESERVE != 0 || rights & PROT_EXEC != 0;
         let hides_file = file.is_none() && sharing == Sharing::Shared && needs_file;

@@ -12,6 +12,7 @@ mod children;
 mod identity;
 mod ipc;
 mod memory;
+mod namespaces;
 mod processes;
 mod ptrace;
 mod resources;
@@ -28,6 +29,7 @@ mod attributes;
 mod control;
 mod extent;
 mod io;
+mod mounting;
 mod names;
 mod opening;
 mod splicing;
@@ -58,6 +60,7 @@ const FAMILIES: &[&[Call]] = &[
     identity::CALLS,
     ipc::CALLS,
     memory::CALLS,
+    namespaces::CALLS,
     processes::CALLS,
     ptrace::CALLS,
     resources::CALLS,
@@ -72,6 +75,7 @@ const FAMILIES: &[&[Call]] = &[
     control::CALLS,
     extent::CALLS,
     io::CALLS,
+    mounting::CALLS,
     names::CALLS,
     opening::CALLS,
     splicing::CALLS,

@@ -137,7 +137,7 @@ impl Task {
         let Some(link) = link.entry().ok().filter(|entry| entry.inode.kind == Kind::Symlink) else {
             return Err(if path.read(1, self)?.is_empty() { Errno::ENOENT } else { Errno::EINVAL });
         };
-        link.inode.note_access(0, self);
+        link.note_access(0, self);
         let mut text = link.inode.filesystem().read_link(link.inode.ino, self)?;
         text.truncate(size.saturate::<usize>());
         buffer.write_slice(&text, self).map(|()| text.len())

@@ -1,14 +1,13 @@
 //! Getting descriptors, and giving them up.
 
-use linux_raw_sys::general::{
-    AT_FDCWD, F_SEAL_EXEC, MFD_ALLOW_SEALING, MFD_CLOEXEC, MFD_EXEC, MFD_NOEXEC_SEAL, O_CLOEXEC, O_CREAT, O_DIRECT,
-    O_NONBLOCK, O_TRUNC, O_WRONLY,
-};
+use linux_raw_sys::general::*;
 
 use super::Task;
+use super::children::read_extensible;
+use super::names::{at, check_flags};
 use crate::fs::open::open_memory_file;
 use crate::fs::pipe;
-use crate::fs::walk::{Caller, Path};
+use crate::fs::walk::{Caller, Path, SCOPED};
 use crate::memory::user::{UserPtr, UserString};
 use crate::platform::convert::Integer;
 use crate::{Errno, Result};
@@ -27,6 +26,30 @@ impl Task {
             flags & O_CLOEXEC != 0,
             self,
         )
+    }
+
+    fn openat2(&mut self, directory: i32, path: UserString, how: UserPtr, size: usize) -> Result<i32> {
+        const FOR_PATH: u32 = O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
+        const FLAGS: u32 = (__O_TMPFILE << 1) - O_CREAT + O_ACCMODE;
+        const LIMITS: u32 = (RESOLVE_CACHED << 1) - 1;
+        if size < size_of::<[u64; 3]>() {
+            return Err(Errno::EINVAL);
+        }
+        let words = read_extensible::<[u64; 3]>(how, size, self)?.map(u32::try_from);
+        let [Ok(flags), Ok(mode), Ok(limits)] = words else { return Err(Errno::EINVAL) };
+        let creates = flags & (O_CREAT | __O_TMPFILE) != 0;
+        check_flags(flags, if flags & O_PATH == 0 { FLAGS } else { FOR_PATH })?;
+        check_flags(mode, if creates { 0o7777 } else { 0 })?;
+        check_flags(limits, if limits & RESOLVE_BENEATH == 0 { LIMITS } else { LIMITS & !RESOLVE_IN_ROOT })?;
+        if limits & RESOLVE_CACHED != 0 && (creates || flags & O_TRUNC != 0) {
+            return Err(Errno::EAGAIN);
+        }
+        let (path, mut caller) = (at(directory, path, self)?, Caller { limits, ..Caller::current(self) });
+        if limits & SCOPED != 0 {
+            caller.root = Path::at(directory, b".".into(), self)?.start;
+        }
+        self.descriptors().next_free(0, self)?;
+        self.descriptors().add(caller.open(&path, flags, mode, self)?, flags & O_CLOEXEC != 0, self)
     }
 
     fn open(&mut self, path: UserString, flags: u32, mode: u32) -> Result<i32> {
@@ -109,6 +132,7 @@ impl Task {
 calls! {
     __NR_open => Task::open,
     __NR_openat => Task::openat,
+    __NR_openat2 => Task::openat2,
     __NR_creat => Task::creat,
     __NR_memfd_create => Task::memfd_create,
     __NR_pipe => Task::pipe,

@@ -1,8 +1,8 @@
 //! Asking about files and file systems.
 
-use libos_launch::MountFlags;
 use linux_raw_sys::general::{
     AT_EACCESS, AT_EMPTY_PATH, AT_FDCWD, AT_NO_AUTOMOUNT, AT_STATX_FORCE_SYNC, AT_STATX_SYNC_TYPE, AT_SYMLINK_NOFOLLOW,
+    DEVPTS_SUPER_MAGIC, MS_NOATIME, MS_NODEV, MS_NODIRATIME, MS_NOEXEC, MS_NOSUID, MS_NOSYMFOLLOW, MS_RELATIME,
     NAME_MAX, STATX__RESERVED, STATX_ATTR_MOUNT_ROOT, STATX_BASIC_STATS, STATX_BTIME, STATX_MNT_ID, stat, statfs,
     statx,
 };
@@ -11,7 +11,7 @@ use super::Task;
 use super::names::{check_flags, target};
 use crate::fs::attributes::Usage;
 use crate::fs::file::{Stat, Timestamp};
-use crate::fs::inode::Mount;
+use crate::fs::mounts::Mount;
 use crate::fs::open::Target;
 use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
 use crate::fs::walk::Caller;
@@ -62,27 +62,21 @@ fn write_stat(found: &Stat, result: UserPtr<stat>, task: &Task) -> Result<()> {
 
 /// Linux's `ST_*`.
 fn mount_flags(mount: &Mount) -> i64 {
-    let MountFlags { noexec, nosuid, nodev, nosymfollow, noatime, nodiratime } = mount.flags.get();
-    let bits = [
-        (mount.read_only.get(), 0),
-        (nosuid, 1),
-        (nodev, 2),
-        (noexec, 3),
-        (noatime, 10),
-        (nodiratime, 11),
-        (!noatime, 12),
-        (nosymfollow, 13),
-    ];
-    bits.into_iter().map(|(is_set, bit)| i64::from(is_set) << bit).sum()
+    const SAME: u32 = MS_NOSUID | MS_NODEV | MS_NOEXEC | MS_NOATIME | MS_NODIRATIME;
+    let moved = [(mount.is_read_only(), 0), (mount.has(MS_RELATIME), 12), (mount.has(MS_NOSYMFOLLOW), 13)];
+    moved.into_iter().map(|(is_set, bit)| i64::from(is_set) << bit).sum::<i64>() | i64::from(mount.flags.get() & SAME)
 }
 
 fn write_usage(file: &Target, result: UserPtr<statfs>, task: &mut Task) -> Result<()> {
     let mut answer = statfs::zeroed();
     let mut usage = Usage { magic: ANONYMOUS_MAGIC, ..Usage::default() };
     if let Ok(entry) = file.entry() {
-        usage = entry.inode.filesystem().usage(task)?;
-        answer.f_fsid.val[0] = entry.inode.mount.device.saturate::<i32>();
-        answer.f_flags = mount_flags(&entry.inode.mount);
+        usage = match entry.inode.superblock.type_name {
+            "devpts" => Usage { magic: DEVPTS_SUPER_MAGIC.into(), ..Usage::default() },
+            _ => entry.inode.filesystem().usage(task)?,
+        };
+        answer.f_fsid.val[0] = entry.inode.superblock.device.saturate::<i32>();
+        answer.f_flags = mount_flags(&entry.mount);
     }
     result.write(
         statfs {
@@ -120,9 +114,7 @@ impl Task {
         }
         let file = find(directory, path, flags, self)?;
         let found = file.stat(self)?;
-        let is_mount_root = file
-            .entry()
-            .is_ok_and(|entry| entry.inode.ino == entry.inode.filesystem().root() && entry.is_mount_root(self));
+        let is_mount_root = file.entry().is_ok_and(|entry| entry.is_mount_root());
         let split =
             |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00).low_bits::<u32>());
         let mut answer = statx {
@@ -137,7 +129,7 @@ impl Task {
             stx_ino: found.inode,
             stx_size: found.size,
             stx_blocks: found.blocks,
-            stx_mnt_id: found.device,
+            stx_mnt_id: file.entry().map_or(0, |entry| entry.mount.id),
             ..statx::zeroed()
         };
         (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
@@ -156,11 +148,7 @@ impl Task {
         check_flags(flags, AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)?;
         let identity = if flags & AT_EACCESS == 0 { Identity::real(self) } else { Identity::current(self) };
         let caller = Caller { identity, ..Caller::current(self) };
-        caller.identity.check(
-            &caller.target(directory, path.read_path(self)?, flags, self)?.entry()?.inode,
-            rights,
-            self,
-        )
+        caller.identity.check(caller.target(directory, path.read_path(self)?, flags, self)?.entry()?, rights, self)
     }
 }
 

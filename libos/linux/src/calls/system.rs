@@ -37,7 +37,7 @@ fn read_name(name: UserPtr, length: usize, task: &Task) -> Result<Vec<u8>> {
 
 impl Task {
     fn uname(&mut self, to: UserPtr<[[u8; LONGEST_NAME + 1]; 6]>) -> Result<()> {
-        let (host, domain) = (self.tasks().host_name.get(), self.tasks().domain_name.get());
+        let (host, domain) = (self.uts().host_name.get(), self.uts().domain_name.get());
         let domain = domain.as_deref().unwrap_or(b"(none)");
         let fields = [b"Linux", &host[..], RELEASE.as_bytes(), VERSION.as_bytes(), b"x86_64", domain];
         to.write(
@@ -79,10 +79,10 @@ impl Task {
 calls! {
     __NR_uname => Task::uname,
     __NR_sethostname => |task, name, length| {
-        read_name(name, length, task).map(|name| drop(task.tasks().host_name.replace(name)))
+        read_name(name, length, task).map(|name| drop(task.uts().host_name.replace(name)))
     },
     __NR_setdomainname => |task, name, length| {
-        read_name(name, length, task).map(|name| drop(task.tasks().domain_name.replace(Some(name))))
+        read_name(name, length, task).map(|name| drop(task.uts().domain_name.replace(Some(name))))
     },
     __NR_sysinfo => Task::sysinfo,
     __NR_getrandom => Task::getrandom,

@@ -27,12 +27,12 @@ impl Task {
         let (open, caller) = (self.descriptors().usable(descriptor, self)?, Caller::current(self));
         let inotify = open.downcast::<Inotify>().ok_or(Errno::EINVAL)?;
         let links = if mask & IN_DONT_FOLLOW == 0 { Links::Follow } else { Links::Keep };
-        let inode = &caller.resolve(&at(AT_FDCWD, path, self)?, links, self)?.inode;
-        if mask & IN_ONLYDIR != 0 && !inode.is_directory() {
+        let entry = caller.resolve(&at(AT_FDCWD, path, self)?, links, self)?;
+        if mask & IN_ONLYDIR != 0 && !entry.inode.is_directory() {
             return Err(Errno::ENOTDIR);
         }
-        caller.identity.check(inode, READ, self)?;
-        inotify.watch(inode, mask, self)
+        caller.identity.check(&entry, READ, self)?;
+        inotify.watch(&entry.inode, mask, self)
     }
 
     fn inotify_rm_watch(&mut self, descriptor: i32, id: i32) -> Result<()> {

@@ -72,7 +72,7 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     if command.size() > room_for_arguments(cx) {
         return Err(Errno::E2BIG);
     }
-    let grant = program.file.file.handle().map(|handle| handle.inode().grant(cx)).transpose()?.unwrap_or_default();
+    let grant = program.file.grant(cx)?;
     cx.credentials().for_program(grant)?;
 
     task::end_other_threads(cx)?;

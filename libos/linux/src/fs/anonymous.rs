@@ -22,7 +22,7 @@ impl OpenFile {
         inode.change(&Change { uid: Some(uid), gid: Some(gid), ..Change::default() }, cx)?;
         let times = Times { accessed: Some(accessed), modified: Some(modified), changed: Some(changed) };
         inode.filesystem().set_times(inode.ino, times, cx)?;
-        Ok(self.anonymous.get_or_init(|| Handle::new(Entry::unnamed(inode, None, b""), O_RDWR, cx).into()))
+        Ok(self.anonymous.get_or_init(|| Handle::new(Entry::unnamed(inode, b"", cx), O_RDWR, cx).into()))
     }
 
     /// What has its mode, owner and times. As on Linux, those of an eventfd and its like can't be changed.

@@ -9,6 +9,7 @@ use crate::fs::attributes::{Change, Kind};
 use crate::fs::inode::Inode;
 use crate::fs::permission::{GROUP_EXECUTE, Identity, READ, SET_GID, SET_UID, STICKY, WRITE};
 use crate::fs::privileges::{self, CAPABILITIES};
+use crate::fs::tree::Entry;
 use crate::{Errno, Result};
 
 /// What `setxattr` demands of the attribute beforehand.
@@ -19,8 +20,9 @@ pub struct Expectation {
 }
 
 impl Identity {
-    pub fn change_mode(&self, inode: &Inode, mode: u32, cx: &mut Context) -> Result<()> {
-        inode.mount.check_writable()?;
+    pub fn change_mode(&self, entry: &Entry, mode: u32, cx: &mut Context) -> Result<()> {
+        let inode = &entry.inode;
+        entry.mount.check_writable()?;
         if inode.kind == Kind::Symlink {
             return Err(Errno::EOPNOTSUPP);
         }
@@ -34,8 +36,9 @@ impl Identity {
         inode.change(&Change { permissions: Some(mode & 0o7777 & !forbidden), ..Change::default() }, cx)
     }
 
-    pub fn change_owner(&self, inode: &Inode, uid: Option<u32>, gid: Option<u32>, cx: &mut Context) -> Result<()> {
-        inode.mount.check_writable()?;
+    pub fn change_owner(&self, entry: &Entry, uid: Option<u32>, gid: Option<u32>, cx: &mut Context) -> Result<()> {
+        let inode = &entry.inode;
+        entry.mount.check_writable()?;
         inode.refresh_ownership(cx)?;
         let old = inode.ownership();
         let owns = self.uid == old.uid;
@@ -53,11 +56,12 @@ impl Identity {
     }
 
     /// Whoever may write to a file may set both of its times to the present, and only its owner to anything else.
-    pub fn change_times(&self, inode: &Inode, times: &Change, cx: &mut Context) -> Result<()> {
-        inode.mount.check_writable()?;
+    pub fn change_times(&self, entry: &Entry, times: &Change, cx: &mut Context) -> Result<()> {
+        let inode = &entry.inode;
+        entry.mount.check_writable()?;
         match (self.acts_as_owner(inode, cx), times.is_touch) {
             (true, _) => {}
-            (false, true) => self.check(inode, WRITE, cx)?,
+            (false, true) => self.check(entry, WRITE, cx)?,
             (false, false) => return Err(Errno::EPERM),
         }
         inode.change(times, cx)
@@ -81,8 +85,9 @@ impl Identity {
         }
     }
 
-    pub fn extended(&self, inode: &Inode, name: &[u8], cx: &mut Context) -> Result<Vec<u8>> {
-        self.check_extended(inode, name, READ, cx)?;
+    pub fn extended(&self, entry: &Entry, name: &[u8], cx: &mut Context) -> Result<Vec<u8>> {
+        let inode = &entry.inode;
+        self.check_extended(entry, name, READ, cx)?;
         let all = inode.filesystem().extended(inode.ino, cx)?;
         all.into_iter().find(|(other, _)| other == name).map(|(_, value)| value).ok_or(Errno::ENODATA)
     }
@@ -100,18 +105,19 @@ impl Identity {
     /// `None` removes it.
     pub fn set_extended(
         &self,
-        inode: &Inode,
+        entry: &Entry,
         name: &[u8],
         value: Option<&[u8]>,
         expected: Expectation,
         cx: &mut Context,
     ) -> Result<()> {
-        inode.mount.check_writable()?;
+        let inode = &entry.inode;
+        entry.mount.check_writable()?;
         if name == CAPABILITIES {
             value.map(privileges::parse).transpose()?;
             inode.may_have_capabilities.set(true);
         }
-        self.check_extended(inode, name, WRITE, cx)?;
+        self.check_extended(entry, name, WRITE, cx)?;
         match inode.filesystem().extended(inode.ino, cx)?.iter().any(|(other, _)| other == name) {
             true if expected.absent => Err(Errno::EEXIST),
             false if expected.present || value.is_none() => Err(Errno::ENODATA),
@@ -119,13 +125,14 @@ impl Identity {
         }
     }
 
-    fn check_extended(&self, inode: &Inode, name: &[u8], right: u32, cx: &mut Context) -> Result<()> {
+    fn check_extended(&self, entry: &Entry, name: &[u8], right: u32, cx: &mut Context) -> Result<()> {
+        let inode = &entry.inode;
         let dot = name.iter().position(|&byte| byte == b'.').ok_or(Errno::EOPNOTSUPP)?;
         let allowed = match &name[..dot] {
             b"trusted" => self.can(CAP_SYS_ADMIN),
             b"security" => right == READ || self.can(if name == CAPABILITIES { CAP_SETFCAP } else { CAP_SYS_ADMIN }),
             b"user" if matches!(inode.kind, Kind::Regular | Kind::Directory) => {
-                self.check(inode, right, cx)?;
+                self.check(entry, right, cx)?;
                 let is_sticky = inode.is_directory() && inode.ownership().permissions & STICKY != 0;
                 right == READ || !is_sticky || self.acts_as_owner(inode, cx)
             }

@@ -61,6 +61,11 @@ pub trait File: Any {
     /// What `/proc/self/fd` and `/proc/self/maps` show: a path, or such as `socket:[12]` and `anon_inode:[eventfd]`.
     fn name(&self, cx: &Context) -> Vec<u8>;
 
+    /// Whether a link in `/proc` opens it, though it has no [handle](File::handle).
+    fn can_be_reopened(&self) -> bool {
+        false
+    }
+
     /// What holds now.
     fn readiness(&self, cx: &Context) -> Events {
         POLLIN | POLLOUT | POLLRDNORM | POLLWRNORM

@@ -5,15 +5,18 @@
 //! or doesn't exist, and that a file's kind suits the call. The file system keeps link counts, and sets `modified` and
 //! `changed` as Linux does.
 //!
-//! The VFS runs one change of names at a time in a mount, and one write at a time in a file.
+//! The VFS runs one change of names at a time in a file system, and one write at a time in a file.
 
 use alloc::rc::Rc;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::Context;
 use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
 use crate::fs::file::OpenFile;
+use crate::fs::generated::GeneratedFile;
+use crate::fs::handle::Handle;
 use crate::fs::hostfs::Folder;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
@@ -85,6 +88,14 @@ impl Loan {
 pub trait FileSystem {
     /// As `/proc/mounts` gives it.
     fn type_name(&self) -> &'static str;
+    /// Those of its own for `/proc/mounts`, each after a comma.
+    fn options(&self) -> String {
+        String::new()
+    }
+    /// For a tmpfs that is mounted again.
+    fn resize(&self, bytes: u64) -> Result<()> {
+        Err(Errno::EINVAL)
+    }
     fn usage(&self, cx: &mut Context) -> Result<Usage>;
     fn root(&self) -> Ino;
     /// Whether names come and go by themselves, so that none may be cached.
@@ -121,7 +132,7 @@ pub trait FileSystem {
     -> Result<()>;
     fn read_link(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>>;
     /// Where a link leads whatever its text says, as those in `/proc/self/fd` do.
-    fn jump(&self, link: &Inode, cx: &mut Context) -> Result<Option<Rc<Entry>>> {
+    fn jump(&self, link: &Inode, cx: &mut Context) -> Result<Option<Entry>> {
         Ok(None)
     }
 
@@ -158,6 +169,10 @@ pub trait FileSystem {
 
     /// Short only at the end of the file.
     fn read(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &mut Context) -> Result<usize>;
+    /// Opens a regular file of a volatile file system.
+    fn open_volatile(&self, handle: Handle, flags: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
+        Ok(OpenFile::new(GeneratedFile::new(handle), flags))
+    }
     /// The whole text of a file in a volatile file system, as of now.
     fn generate(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>> {
         Err(Errno::EINVAL)

@@ -37,7 +37,7 @@ impl LockWaiters {
 
 /// Its address identifies the open file, so it must not move once it has taken a lock.
 pub struct Handle {
-    pub entry: Rc<Entry>,
+    pub entry: Entry,
     /// What watchers hear of the last close.
     closing: u32,
     role: Cell<Role>,
@@ -53,7 +53,7 @@ enum Role {
 
 impl Handle {
     /// `flags` are `open`'s.
-    pub fn new(entry: Rc<Entry>, flags: u32, cx: &Context) -> Self {
+    pub fn new(entry: Entry, flags: u32, cx: &Context) -> Self {
         let closing = match flags & (O_PATH | O_ACCMODE) {
             O_PATH => return Self { entry, closing: 0, role: Cell::new(Role::Neither) },
             O_RDONLY => IN_CLOSE_NOWRITE,
@@ -64,12 +64,18 @@ impl Handle {
         Self { entry, closing, role: Cell::new(Role::Neither) }
     }
 
-    /// Keeps the file from being executed.
+    /// Keeps the file from being executed, and its mount from becoming read-only.
     pub(super) fn become_writer(&self) -> Result<()> {
         self.inode().check_not_running()?;
-        self.inode().writers.update(|count| count + 1);
+        // The mount may have become read-only while the open waited.
+        self.entry.mount.check_writable()?;
+        self.writer_counts().into_iter().for_each(|writers| writers.update(|count| count + 1));
         self.role.set(Role::Writer);
         Ok(())
+    }
+
+    fn writer_counts(&self) -> [&Cell<usize>; 2] {
+        [&self.inode().writers, &self.entry.mount.writers]
     }
 
     /// Keeps the file from being written.
@@ -86,7 +92,7 @@ impl Handle {
     pub fn give_up_role(&self) {
         match self.role.replace(Role::Neither) {
             Role::Neither => {}
-            Role::Writer => self.inode().writers.update(|count| count - 1),
+            Role::Writer => self.writer_counts().into_iter().for_each(|writers| writers.update(|count| count - 1)),
             Role::Runner => self.inode().runners.update(|count| count - 1),
         }
     }
@@ -97,7 +103,7 @@ impl Handle {
 
     /// The path that `/proc/self/fd` shows.
     pub fn name(&self, cx: &Context) -> Vec<u8> {
-        self.entry.shown_path(&cx.directories().root(cx), cx)
+        self.entry.shown_path(&cx.directories().root(cx))
     }
 
     pub fn id(&self) -> usize {
@@ -106,7 +112,7 @@ impl Handle {
 
     /// For the destructor of the file that holds it.
     pub fn kernel_ref(&self) -> KernelRef {
-        self.inode().mount.kernel
+        self.inode().superblock.kernel
     }
 
     pub fn lock(&self, lock: FileLock, waits: bool, cx: &mut Context) -> Result<()> {

@@ -7,8 +7,6 @@ use alloc::vec::Vec;
 use core::any::Any;
 use core::cell::{Cell, OnceCell};
 
-use libos_launch::MountFlags;
-
 use super::Context;
 use crate::fs::attributes::{Attributes, Change, Kind};
 use crate::fs::file::Stat;
@@ -16,23 +14,26 @@ use crate::fs::filesystem::{FileSystem, Ino, Name};
 use crate::fs::hostfs::{Folder, Lease};
 use crate::fs::locks::Locks;
 use crate::fs::mapping::Mappings;
+use crate::fs::mounts::Mount;
 use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
+use crate::fs::tree;
 use crate::sched::time::Nanos;
 use crate::sched::wait::Mutex;
 use crate::sched::{KernelRef, Lock};
 use crate::{Errno, Result};
 
-pub struct Mount {
+/// A file system that has been mounted, however often.
+pub struct Superblock {
     pub filesystem: Rc<dyn FileSystem>,
+    pub type_name: &'static str,
     /// As `st_dev` has it.
     pub device: u64,
     pub read_only: Cell<bool>,
-    pub flags: Cell<MountFlags>,
-    /// The mount that this one is a view of.
-    original: Option<Rc<Mount>>,
     /// What `/proc/mounts` calls the device.
     pub source: Box<str>,
+    /// By their ids.
+    pub(super) mounts: Lock<BTreeMap<u64, Weak<Mount>>>,
     /// Held while names change, and while one that isn't cached is looked up.
     pub(super) naming: Mutex<()>,
     in_use: Lock<BTreeMap<Ino, Weak<Inode>>>,
@@ -41,41 +42,38 @@ pub struct Mount {
     pub kernel: KernelRef,
 }
 
-impl Mount {
-    pub fn new(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool, cx: &Context) -> Rc<Self> {
-        Rc::new(Self::unshared(filesystem, device, source, read_only, cx))
+impl Superblock {
+    pub fn new(filesystem: Rc<dyn FileSystem>, source: &str, cx: &Context) -> Rc<Self> {
+        Self::of_type(filesystem.type_name(), filesystem, source, cx)
     }
 
-    fn unshared(filesystem: Rc<dyn FileSystem>, device: u64, source: &str, read_only: bool, cx: &Context) -> Self {
-        Self {
-            filesystem,
-            device,
-            read_only: Cell::new(read_only),
-            flags: Cell::default(),
-            original: None,
-            source: source.into(),
-            naming: Mutex::default(),
-            in_use: Lock::default(),
-
-            kernel: cx.kernel_ref(),
+    /// For a file system that stands in for another kind.
+    pub fn of_type(type_name: &'static str, filesystem: Rc<dyn FileSystem>, source: &str, cx: &Context) -> Rc<Self> {
+        let mut all = tree(cx).superblocks.write(cx);
+        let index = all.iter().position(|it| it.strong_count() == 0).unwrap_or(all.len());
+        // Its major number is 0.
+        let minor = index as u64 + 1;
+        let (device, source, kernel) = (minor & 0xff | minor >> 8 << 20, source.into(), cx.kernel_ref());
+        let (read_only, mounts, naming, in_use) = Default::default();
+        let new = Rc::new(Self { filesystem, type_name, device, read_only, source, mounts, naming, in_use, kernel });
+        match all.get_mut(index) {
+            Some(vacant) => *vacant = Rc::downgrade(&new),
+            None => all.push(Rc::downgrade(&new)),
         }
+        new
     }
 
-    /// Another mount of the same files, as a bind mount is.
-    pub(super) fn read_only_view(self: &Rc<Self>, cx: &Context) -> Rc<Self> {
-        let view = Self::unshared(self.filesystem.clone(), self.device, &self.source, true, cx);
-        Rc::new(Self { flags: self.flags.clone(), original: Some(self.clone()), ..view })
+    pub(super) fn all_mounts(&self, cx: &Context) -> Vec<Rc<Mount>> {
+        self.mounts.read(cx).values().filter_map(Weak::upgrade).collect()
     }
 
-    /// As `/proc/mounts` gives them.
-    pub fn options(&self) -> alloc::string::String {
-        let (access, flags) = (if self.read_only.get() { "ro" } else { "rw" }, self.flags.get());
-        [access]
-            .into_iter()
-            .chain(flags.options())
-            .chain((!flags.noatime).then_some("relatime"))
-            .collect::<Vec<_>>()
-            .join(",")
+    /// For all its mounts at once.
+    pub fn set_read_only(&self, read_only: bool, cx: &mut Context) -> Result<()> {
+        if read_only && self.all_mounts(cx).iter().any(|mount| mount.writers.get() != 0) {
+            return Err(Errno::EBUSY);
+        }
+        self.read_only.set(read_only);
+        if read_only { self.filesystem.sync(None, false, cx) } else { Ok(()) }
     }
 
     pub fn inode(self: &Rc<Self>, ino: Ino, cx: &mut Context) -> Result<Rc<Inode>> {
@@ -83,13 +81,12 @@ impl Mount {
             return Ok(inode);
         }
         let attributes = self.filesystem.attributes(ino, cx)?;
-        let original = self.original.as_ref().map(|mount| mount.inode(ino, cx)).transpose()?;
         // That may have blocked.
         if let Some(inode) = self.in_use(ino, cx) {
             return Ok(inode);
         }
         let inode = Rc::new(Inode {
-            mount: self.clone(),
+            superblock: self.clone(),
             ino,
             kind: attributes.kind,
             ownership: Cell::new(Ownership::from(&attributes)),
@@ -102,7 +99,6 @@ impl Mount {
             writing: Mutex::default(),
             mappings: OnceCell::new(),
             may_have_capabilities: Cell::new(true),
-            _original: original,
             writers: Cell::new(0),
             runners: Cell::new(0),
             access_time_holds_until: Cell::new(0),
@@ -122,21 +118,15 @@ impl Mount {
         self.in_use.read(cx).values().filter_map(Weak::upgrade).collect()
     }
 
-    pub fn check_writable(&self) -> Result<()> {
-        if self.read_only.get() { Err(Errno::EROFS) } else { Ok(()) }
-    }
-
     fn release(&self, ino: Ino, cx: &Context) {
         self.in_use.write(cx).remove(&ino);
-        if self.original.is_none() {
-            self.filesystem.release(ino, cx);
-        }
+        self.filesystem.release(ino, cx);
     }
 }
 
 /// There is one for a file, however many names it has.
 pub struct Inode {
-    pub mount: Rc<Mount>,
+    pub superblock: Rc<Superblock>,
     pub ino: Ino,
     pub kind: Kind,
     /// A copy, so that a path walk asks the file system nothing.
@@ -159,15 +149,13 @@ pub struct Inode {
     pub(super) runners: Cell<usize>,
     /// So that only a first write has to look for them.
     pub(super) may_have_capabilities: Cell<bool>,
-    /// In a view, the same file in the original mount, which tells the file system when it is no longer in use.
-    _original: Option<Rc<Inode>>,
     /// Until then, or until it changes, a read needn't look at its times.
     pub(super) access_time_holds_until: Cell<Nanos>,
 }
 
 impl Inode {
     pub fn filesystem(&self) -> &dyn FileSystem {
-        &*self.mount.filesystem
+        &*self.superblock.filesystem
     }
 
     pub(super) fn folder(&self) -> Option<&Folder> {
@@ -197,7 +185,8 @@ impl Inode {
             changed,
             created,
         } = self.attributes(cx)?;
-        let (mode, special_device, device, inode) = (kind.mode() | permissions, device, self.mount.device, self.ino);
+        let (mode, special_device, device, inode) =
+            (kind.mode() | permissions, device, self.superblock.device, self.ino);
         Ok(Stat {
             device,
             inode,
@@ -267,6 +256,6 @@ impl Inode {
 
 impl Drop for Inode {
     fn drop(&mut self) {
-        self.mount.kernel.enter(&*self, |inode, cx| inode.mount.release(inode.ino, cx));
+        self.superblock.kernel.enter(&*self, |inode, cx| inode.superblock.release(inode.ino, cx));
     }
 }

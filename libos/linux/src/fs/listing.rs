@@ -32,10 +32,10 @@ impl Listing {
         if entry.is_removed() {
             return Err(Errno::ENOENT);
         }
-        entry.inode.note_access(open.flags.get(), cx);
+        entry.note_access(open.flags.get(), cx);
         entry.notify(IN_ACCESS, cx);
         let mut take = |listed: Listed| take(listed).then(|| self.position.set(listed.next)).is_some();
-        let parent = if entry.is_mount_root(cx) { entry.clone() } else { entry.parent() };
+        let parent = entry.directory().unwrap_or_else(|| entry.dentry.clone());
         for (next, name, ino) in [(1, &b"."[..], entry.inode.ino), (DOTS, b"..", parent.inode.ino)] {
             if self.position.get() < next && !take(Listed { name, ino, kind: Some(Kind::Directory), next }) {
                 return Ok(());

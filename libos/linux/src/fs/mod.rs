@@ -3,13 +3,14 @@
 mod anonymous;
 pub mod attributes;
 pub mod changing;
+pub mod dentry;
 pub mod descriptors;
 pub mod devices;
 pub mod epoll;
 pub mod eventfd;
 pub mod file;
 pub mod filesystem;
-mod generated;
+pub mod generated;
 pub mod handle;
 pub mod hostfs;
 pub mod inode;
@@ -18,6 +19,7 @@ pub mod locks;
 pub mod log;
 pub mod mapping;
 pub mod mounting;
+pub mod mounts;
 pub mod naming;
 pub mod notify;
 pub mod open;
@@ -47,7 +49,8 @@ use linux_raw_sys::general::CAP_SYS_CHROOT;
 
 use self::attributes::Kind;
 use self::filesystem::NewNode;
-use self::inode::{Inode, Mount};
+use self::inode::Inode;
+use self::mounts::{Mount, Namespace};
 use self::naming::Wanted;
 use self::permission::{EXECUTE, Identity, WRITE};
 use self::tree::{Entry, Tree};
@@ -65,7 +68,7 @@ pub use open::open_executable;
 sched::layer!(Context over memory::Context, with fs: State);
 pub struct State {
     tasks: &'static dyn Tasks,
-    tree: OnceCell<Tree>,
+    tree: Tree,
     /// Holds the inodes of pipes and memfds.
     anonymous: OnceCell<Rc<Mount>>,
     file_server: OnceCell<Rc<hostfs::Server>>,
@@ -145,7 +148,7 @@ impl Context {
 }
 
 pub fn tree(cx: &Context) -> &'static Tree {
-    cx.fs().tree.get().expect("the root is mounted first")
+    &cx.fs().tree
 }
 
 /// Names and attributes in the host's folders are asked for anew.
@@ -154,55 +157,81 @@ pub fn invalidate_host_cache(cx: &Context) {
 }
 
 fn anonymous(cx: &Context) -> &'static Rc<Mount> {
-    cx.fs().anonymous.get_or_init(|| Mount::new(Rc::new(tmpfs::MemoryFs::empty(0, cx)), 0xff, "none", false, cx))
+    cx.fs().anonymous.get().expect("it is mounted with the root")
 }
 
 fn anonymous_inode(kind: Kind, permissions: u32, cx: &mut Context) -> Result<Rc<Inode>> {
     let Identity { uid, gid, .. } = Identity::current(cx);
     let node = NewNode { kind, permissions, uid, gid, device: 0, target: &[] };
-    anonymous(cx).inode(anonymous(cx).filesystem.create_unnamed(&node, cx).map_err(|_| Errno::ENOMEM)?, cx)
+    let superblock = anonymous(cx).superblock();
+    superblock.inode(superblock.filesystem.create_unnamed(&node, cx).map_err(|_| Errno::ENOMEM)?, cx)
 }
 
 fn is_anonymous(inode: &Inode, cx: &Context) -> bool {
-    Rc::ptr_eq(&inode.mount, anonymous(cx))
+    Rc::ptr_eq(&inode.superblock, anonymous(cx).superblock())
 }
 
-/// A process's root and working directory, and its umask: Linux's `fs_struct`.
+/// A process's root and working directory, its mounts and its umask: Linux's `fs_struct`.
 #[derive(Clone)]
 pub struct Directories {
     /// Both are the tree's root at first.
-    root: Lock<Option<Rc<Entry>>>,
-    working_directory: Lock<Option<Rc<Entry>>>,
+    root: Lock<Option<Entry>>,
+    working_directory: Lock<Option<Entry>>,
+    /// The first one, unless it has left that.
+    namespace: Lock<Option<Rc<Namespace>>>,
     pub umask: Cell<u32>,
 }
 
 impl Default for Directories {
     fn default() -> Self {
-        Self { root: Lock::default(), working_directory: Lock::default(), umask: Cell::new(0o022) }
+        let (root, working_directory, namespace) = Default::default();
+        Self { root, working_directory, namespace, umask: Cell::new(0o022) }
     }
 }
 
 impl Directories {
     /// For a process that has ended, and should keep no removed folder in being.
     pub fn forget_folders(&self) {
-        drop((self.root.take(), self.working_directory.take()));
+        drop((self.root.take(), self.working_directory.take(), self.namespace.take()));
     }
 
-    pub fn root(&self, cx: &Context) -> Rc<Entry> {
-        self.root.read(cx).as_ref().unwrap_or(&tree(cx).root).clone()
+    pub fn root(&self, cx: &Context) -> Entry {
+        self.root.get().unwrap_or_else(|| tree(cx).root())
     }
 
-    pub fn working_directory(&self, cx: &Context) -> Rc<Entry> {
-        self.working_directory.read(cx).as_ref().unwrap_or(&tree(cx).root).clone()
+    pub fn working_directory(&self, cx: &Context) -> Entry {
+        self.working_directory.get().unwrap_or_else(|| tree(cx).root())
     }
 
-    pub fn change_directory(&self, directory: Rc<Entry>, cx: &mut Context) -> Result<()> {
+    pub fn namespace(&self, cx: &Context) -> Rc<Namespace> {
+        self.namespace.get().unwrap_or_else(|| tree(cx).first_namespace().clone())
+    }
+
+    /// A copy of its mount namespace, with its root and its working directory there.
+    pub fn copy_of_mounts(&self, cx: &Context) -> Result<(Rc<Namespace>, [Entry; 2])> {
+        self.namespace(cx).copy([self.root(cx), self.working_directory(cx)], cx)
+    }
+
+    pub fn enter_namespace(&self, namespace: Rc<Namespace>, [root, working_directory]: [Entry; 2]) {
+        self.root.replace(Some(root));
+        self.working_directory.replace(Some(working_directory));
+        self.namespace.replace(Some(namespace));
+    }
+
+    /// For `pivot_root`.
+    pub fn replace_root(&self, old: &Entry, new: &Entry) {
+        for folder in [&self.root, &self.working_directory].into_iter().filter(|it| it.get().as_ref() == Some(old)) {
+            folder.replace(Some(new.clone()));
+        }
+    }
+
+    pub fn change_directory(&self, directory: Entry, cx: &mut Context) -> Result<()> {
         check_entering(&directory, cx)?;
         self.working_directory.replace(Some(directory));
         Ok(())
     }
 
-    pub fn change_root(&self, directory: Rc<Entry>, cx: &mut Context) -> Result<()> {
+    pub fn change_root(&self, directory: Entry, cx: &mut Context) -> Result<()> {
         check_entering(&directory, cx)?;
         if !cx.credentials().can(CAP_SYS_CHROOT) {
             return Err(Errno::EPERM);
@@ -214,14 +243,14 @@ impl Directories {
 
 fn check_entering(directory: &Entry, cx: &mut Context) -> Result<()> {
     if directory.inode.is_directory() {
-        Identity::current(cx).check(&directory.inode, EXECUTE, cx)
+        Identity::current(cx).check(directory, EXECUTE, cx)
     } else {
         Err(Errno::ENOTDIR)
     }
 }
 
 /// Makes a socket node that leads to `socket` while that lives. Keep the result for as long.
-pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>, permissions: u32, cx: &mut Context) -> Result<Rc<Entry>> {
+pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>, permissions: u32, cx: &mut Context) -> Result<Entry> {
     let made = Caller::current(cx).make(&Path::new(path, cx)?, &Wanted::new(Kind::Socket, permissions), cx);
     let entry = made.map_err(|error| if error == Errno::EEXIST { Errno::EADDRINUSE } else { error })?;
     entry.inode.set_endpoint(socket, cx);
@@ -232,6 +261,6 @@ pub fn bind_socket<T: Any>(path: &[u8], socket: &Rc<T>, permissions: u32, cx: &m
 pub fn find_socket<T: Any>(path: &[u8], cx: &mut Context) -> Result<Rc<T>> {
     let caller = Caller::current(cx);
     let entry = caller.resolve(&Path::new(path, cx)?, Links::Follow, cx)?;
-    caller.identity.check(&entry.inode, WRITE, cx)?;
+    caller.identity.check(&entry, WRITE, cx)?;
     entry.inode.endpoint(cx).ok_or(Errno::ECONNREFUSED)
 }

@@ -8,6 +8,7 @@ use linux_raw_sys::general::{
 
 use super::Context;
 use crate::fs::attributes::Kind;
+use crate::fs::dentry::Dentry;
 use crate::fs::filesystem::NewNode;
 use crate::fs::inode::Inode;
 use crate::fs::permission::{EXECUTE, GROUP_EXECUTE, SET_GID, WRITE};
@@ -40,13 +41,13 @@ impl Wanted<'_> {
 }
 
 pub enum Found {
-    Existing(Rc<Entry>),
-    Created(Rc<Entry>),
+    Existing(Entry),
+    Created(Entry),
 }
 
 impl Caller {
     /// `mkdir`, `mknod` and `symlink`.
-    pub fn make(&self, path: &Path, wanted: &Wanted, cx: &mut Context) -> Result<Rc<Entry>> {
+    pub fn make(&self, path: &Path, wanted: &Wanted, cx: &mut Context) -> Result<Entry> {
         let place = self.place(path, cx)?;
         let _held = place.hold(cx);
         check_vacant(&place, wanted.kind == Kind::Directory, cx)?;
@@ -75,11 +76,11 @@ impl Caller {
                 continue;
             };
             drop(held);
+            let entry = self.cross(&place.directory, entry.topmost(cx))?;
             if entry.inode.kind != Kind::Symlink || links == Links::Keep {
                 return Ok(Found::Existing(entry));
             }
-            followed.count()?;
-            if let Some(target) = entry.inode.filesystem().jump(&entry.inode, cx)? {
+            if let Some(target) = self.jump(&entry, &mut followed, cx)? {
                 return Ok(Found::Existing(target));
             }
             link = Some(Path::of_link(&entry, cx)?);
@@ -87,12 +88,13 @@ impl Caller {
     }
 
     /// `O_TMPFILE`.
-    pub fn make_unnamed(&self, directory: &Rc<Entry>, permissions: u32, cx: &mut Context) -> Result<Rc<Entry>> {
+    pub fn make_unnamed(&self, directory: &Entry, permissions: u32, cx: &mut Context) -> Result<Entry> {
         let parent = &directory.inode;
-        self.identity.check(parent, WRITE | EXECUTE, cx)?;
+        self.identity.check(directory, WRITE | EXECUTE, cx)?;
         let ino =
             parent.filesystem().create_unnamed(&self.new_node(parent, &Wanted::new(Kind::Regular, permissions)), cx)?;
-        Ok(Entry::unnamed(parent.mount.inode(ino, cx)?, Some(directory.clone()), alloc::format!("#{ino}").as_bytes()))
+        let (inode, name) = (parent.superblock.inode(ino, cx)?, alloc::format!("#{ino}"));
+        Ok(directory.with(Dentry::unnamed(inode, Some(directory.dentry.clone()), name.as_bytes())))
     }
 
     pub fn link(&self, file: &Entry, path: &Path, cx: &mut Context) -> Result<()> {
@@ -100,11 +102,11 @@ impl Caller {
         let _held = place.hold(cx);
         check_vacant(&place, false, cx)?;
         let directory = &place.directory.inode;
-        directory.mount.check_writable()?;
-        if !Rc::ptr_eq(&directory.mount, &file.inode.mount) {
+        place.directory.mount.check_writable()?;
+        if !Rc::ptr_eq(&place.directory.mount, &file.mount) {
             return Err(Errno::EXDEV);
         }
-        self.identity.check(directory, WRITE | EXECUTE, cx)?;
+        self.identity.check(&place.directory, WRITE | EXECUTE, cx)?;
         if file.inode.is_directory() {
             return Err(Errno::EPERM);
         }
@@ -123,16 +125,16 @@ impl Caller {
         if !place.is_ordinary() {
             return Err(Errno::EISDIR);
         }
-        place.directory.inode.mount.check_writable()?;
+        place.directory.mount.check_writable()?;
         let _held = place.hold(cx);
         let victim = place.find(cx)?;
         if !place.ends_in_slash {
-            self.identity.check_removal(&place.directory.inode, &victim.inode, cx)?;
+            self.identity.check_removal(&place.directory, &victim.inode, cx)?;
         }
         match (victim.inode.is_directory(), place.ends_in_slash) {
             (true, _) => Err(Errno::EISDIR),
             (false, true) => Err(Errno::ENOTDIR),
-            _ if victim.is_mount_root(cx) => Err(Errno::EBUSY),
+            _ if victim.is_mount_point(cx) => Err(Errno::EBUSY),
             (false, false) => remove(&place, victim, cx),
         }
     }
@@ -143,15 +145,15 @@ impl Caller {
             b"" => return Err(Errno::EBUSY),
             b"." => return Err(Errno::EINVAL),
             b".." => return Err(Errno::ENOTEMPTY),
-            _ => place.directory.inode.mount.check_writable()?,
+            _ => place.directory.mount.check_writable()?,
         }
         let _held = place.hold(cx);
         let victim = place.find(cx)?;
-        self.identity.check_removal(&place.directory.inode, &victim.inode, cx)?;
+        self.identity.check_removal(&place.directory, &victim.inode, cx)?;
         if !victim.inode.is_directory() {
             return Err(Errno::ENOTDIR);
         }
-        if victim.is_mount_root(cx) { Err(Errno::EBUSY) } else { remove(&place, victim, cx) }
+        if victim.is_mount_point(cx) { Err(Errno::EBUSY) } else { remove(&place, victim, cx) }
     }
 
     pub fn rename(&self, from: &Path, to: &Path, collision: Collision, cx: &mut Context) -> Result<()> {
@@ -161,16 +163,18 @@ impl Caller {
         if target.as_ref().is_some_and(|target| Rc::ptr_eq(&target.inode, &source.inode)) {
             return Ok(());
         }
-        self.check_move(&source, &to.directory, cx)?;
+        self.check_move(&source, &from.directory, &to.directory, cx)?;
         match &target {
-            None => self.identity.check(&to.directory.inode, WRITE | EXECUTE, cx)?,
-            Some(target) if collision == Collision::Exchange => self.check_move(target, &from.directory, cx)?,
+            None => self.identity.check(&to.directory, WRITE | EXECUTE, cx)?,
+            Some(target) if collision == Collision::Exchange => {
+                self.check_move(target, &to.directory, &from.directory, cx)?
+            }
             Some(target) => {
-                self.identity.check_removal(&to.directory.inode, &target.inode, cx)?;
+                self.identity.check_removal(&to.directory, &target.inode, cx)?;
                 match (source.inode.is_directory(), target.inode.is_directory()) {
                     (true, false) => return Err(Errno::ENOTDIR),
                     (false, true) => return Err(Errno::EISDIR),
-                    _ if target.is_mount_root(cx) => return Err(Errno::EBUSY),
+                    _ if target.is_mount_point(cx) => return Err(Errno::EBUSY),
                     _ => {}
                 }
             }
@@ -198,29 +202,28 @@ impl Caller {
         Ok(())
     }
 
-    fn check_move(&self, file: &Rc<Entry>, new_directory: &Rc<Entry>, cx: &mut Context) -> Result<()> {
-        let directory = file.parent();
-        self.identity.check_removal(&directory.inode, &file.inode, cx)?;
-        if file.is_mount_root(cx) {
+    fn check_move(&self, file: &Entry, directory: &Entry, new_directory: &Entry, cx: &mut Context) -> Result<()> {
+        self.identity.check_removal(directory, &file.inode, cx)?;
+        if file.is_mount_point(cx) {
             return Err(Errno::EBUSY);
         }
         // Its `..` changes.
-        if file.inode.is_directory() && !Rc::ptr_eq(&directory, new_directory) {
-            self.identity.check(&file.inode, WRITE, cx)?;
+        if file.inode.is_directory() && directory != new_directory {
+            self.identity.check(file, WRITE, cx)?;
         }
         Ok(())
     }
 
-    fn make_at(&self, place: &Place, wanted: &Wanted, cx: &mut Context) -> Result<Rc<Entry>> {
+    fn make_at(&self, place: &Place, wanted: &Wanted, cx: &mut Context) -> Result<Entry> {
         let directory = &place.directory.inode;
-        self.identity.check(directory, WRITE | EXECUTE, cx)?;
+        self.identity.check(&place.directory, WRITE | EXECUTE, cx)?;
         if matches!(wanted.kind, Kind::CharacterDevice | Kind::BlockDevice) && !self.identity.can(CAP_MKNOD) {
             return Err(Errno::EPERM);
         }
         let ino = directory.filesystem().create(directory.name(place.name), &self.new_node(directory, wanted), cx)?;
-        let inode = directory.mount.inode(ino, cx)?;
+        let inode = directory.superblock.inode(ino, cx)?;
         directory.notify(inode.mask(IN_CREATE), 0, place.name, cx);
-        Ok(tree(cx).add(&place.directory, place.name, inode, cx))
+        Ok(place.directory.with(tree(cx).names.add(&place.directory, place.name, inode, cx)))
     }
 
     fn new_node<'a>(&self, directory: &Inode, wanted: &Wanted<'a>) -> NewNode<'a> {
@@ -249,7 +252,7 @@ fn check_vacant(place: &Place, for_directory: bool, cx: &mut Context) -> Result<
     if place.ends_in_slash && !for_directory { Err(Errno::ENOENT) } else { Ok(()) }
 }
 
-fn remove(place: &Place, victim: Rc<Entry>, cx: &mut Context) -> Result<()> {
+fn remove(place: &Place, victim: Entry, cx: &mut Context) -> Result<()> {
     let directory = &place.directory.inode;
     directory.filesystem().remove(directory.name(place.name), cx)?;
     victim.remove(cx);
@@ -258,7 +261,7 @@ fn remove(place: &Place, victim: Rc<Entry>, cx: &mut Context) -> Result<()> {
     }
     let mask = victim.inode.mask(IN_DELETE);
     // If nothing else holds it, its own watchers hear of its end first.
-    if Rc::strong_count(&victim) == 1 && victim.inode.is_watched() {
+    if Rc::strong_count(&victim.dentry) == 1 && victim.inode.is_watched() {
         victim.inode.notify_if_deleted(cx);
     }
     drop(victim);
@@ -266,7 +269,7 @@ fn remove(place: &Place, victim: Rc<Entry>, cx: &mut Context) -> Result<()> {
     Ok(())
 }
 
-fn notify_move(file: &Entry, from: &Place, to: &Place, replaced: Option<Rc<Entry>>, cx: &Context) {
+fn notify_move(file: &Entry, from: &Place, to: &Place, replaced: Option<Entry>, cx: &Context) {
     let cookie = notify::new_cookie(cx);
     from.directory.inode.notify(file.inode.mask(IN_MOVED_FROM), cookie, from.name, cx);
     to.directory.inode.notify(file.inode.mask(IN_MOVED_TO), cookie, to.name, cx);
@@ -277,21 +280,16 @@ fn notify_move(file: &Entry, from: &Place, to: &Place, replaced: Option<Rc<Entry
 }
 
 /// The file to move and the one in its way, if the paths make sense for them.
-fn rename_ends(
-    from: &Place,
-    to: &Place,
-    collision: Collision,
-    cx: &mut Context,
-) -> Result<(Rc<Entry>, Option<Rc<Entry>>)> {
+fn rename_ends(from: &Place, to: &Place, collision: Collision, cx: &mut Context) -> Result<(Entry, Option<Entry>)> {
     let exchanges = collision == Collision::Exchange;
-    if !Rc::ptr_eq(&from.directory.inode.mount, &to.directory.inode.mount) {
+    if !Rc::ptr_eq(&from.directory.mount, &to.directory.mount) {
         return Err(Errno::EXDEV);
     }
     if !from.is_ordinary() || !to.is_ordinary() {
         let refuses = from.is_ordinary() && collision == Collision::Refuse;
         return Err(if refuses { Errno::EEXIST } else { Errno::EBUSY });
     }
-    from.directory.inode.mount.check_writable()?;
+    from.directory.mount.check_writable()?;
     let (source, target) = (from.find(cx)?, to.existing(cx)?);
     match (&target, collision) {
         (Some(_), Collision::Refuse) => return Err(Errno::EEXIST),
@@ -304,10 +302,10 @@ fn rename_ends(
     if !source.inode.is_directory() && (from.ends_in_slash || to.ends_in_slash && !exchanges) {
         return Err(Errno::ENOTDIR);
     }
-    if to.directory.is_within(&source) {
+    if to.directory.descends_from(&source) {
         return Err(Errno::EINVAL);
     }
-    if target.as_ref().is_some_and(|target| from.directory.is_within(target)) {
+    if target.as_ref().is_some_and(|target| from.directory.descends_from(target)) {
         return Err(if exchanges { Errno::EINVAL } else { Errno::ENOTEMPTY });
     }
     Ok((source, target))

@@ -7,7 +7,7 @@ use core::cell::Cell;
 
 use linux_raw_sys::general::{
     IN_ALL_EVENTS, IN_ATTRIB, IN_DELETE_SELF, IN_EXCL_UNLINK, IN_IGNORED, IN_ISDIR, IN_MASK_ADD, IN_MASK_CREATE,
-    IN_MODIFY, IN_ONESHOT, IN_Q_OVERFLOW, POLLIN, POLLRDNORM,
+    IN_MODIFY, IN_ONESHOT, IN_Q_OVERFLOW, IN_UNMOUNT, POLLIN, POLLRDNORM,
 };
 
 use super::Context;
@@ -103,6 +103,15 @@ impl Inode {
         }
     }
 
+    pub(super) fn notify_of_unmount(&self, cx: &Context) {
+        for Watch { instance, id, .. } in self.watches.get() {
+            if let Some(instance) = instance.upgrade() {
+                instance.report(id, self.mask(IN_UNMOUNT), 0, b"", cx);
+                _ = instance.end_watch(id, cx);
+            }
+        }
+    }
+
     /// The host has dropped events.
     pub(super) fn notify_of_loss(&self, cx: &Context) {
         let watches = self.watches.get();
@@ -135,7 +144,7 @@ impl Inode {
 impl Entry {
     /// Tells those who watch the file, and those who watch its directory.
     #[inline]
-    pub fn notify(self: &Rc<Self>, event: u32, cx: &Context) {
+    pub fn notify(&self, event: u32, cx: &Context) {
         if event & (IN_MODIFY | IN_ATTRIB) != 0 {
             self.inode.note_change();
         }
@@ -143,8 +152,8 @@ impl Entry {
             return;
         }
         let (mask, excluding) = (self.inode.mask(event), if self.is_removed() { IN_EXCL_UNLINK } else { 0 });
-        if !self.is_mount_root(cx) {
-            self.parent().inode.notify_unless(excluding, mask, 0, &self.name(), cx);
+        if let Some(directory) = self.directory() {
+            directory.inode.notify_unless(excluding, mask, 0, &self.name(), cx);
         }
         self.inode.notify_unless(excluding, mask, 0, b"", cx);
     }

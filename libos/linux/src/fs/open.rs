@@ -3,16 +3,15 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::{
-    __O_TMPFILE, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, F_SEAL_SEAL, FASYNC, O_ACCMODE, O_APPEND, O_CREAT,
-    O_DIRECT, O_DIRECTORY, O_DSYNC, O_EXCL, O_LARGEFILE, O_NOATIME, O_NOFOLLOW, O_NONBLOCK, O_PATH, O_RDONLY, O_RDWR,
-    O_SYNC, O_TMPFILE, O_TRUNC, O_WRONLY, POLLNVAL,
+    __O_TMPFILE, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, F_SEAL_SEAL, FASYNC, MS_NODEV, O_ACCMODE, O_APPEND,
+    O_CREAT, O_DIRECT, O_DIRECTORY, O_DSYNC, O_EXCL, O_LARGEFILE, O_NOATIME, O_NOFOLLOW, O_NONBLOCK, O_PATH, O_RDONLY,
+    O_RDWR, O_SYNC, O_TMPFILE, O_TRUNC, O_WRONLY, POLLNVAL,
 };
 
 use super::Context;
 use crate::fs::attributes::Kind;
 use crate::fs::devices;
 use crate::fs::file::{File, OpenFile, Stat};
-use crate::fs::generated::GeneratedFile;
 use crate::fs::handle::Handle;
 use crate::fs::inode::Inode;
 use crate::fs::listing::Listing;
@@ -43,11 +42,16 @@ impl Caller {
             Found::Existing(_) if is_exclusive => return Err(Errno::EEXIST),
             Found::Existing(entry) => entry,
         };
+        self.open_found(entry, flags, permissions, cx)
+    }
+
+    /// The rest of `open`, for a file that exists. `flags` have been [`checked`].
+    pub fn open_found(&self, entry: Entry, flags: u32, permissions: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
         if flags & O_DIRECTORY != 0 && !entry.inode.is_directory() {
             return Err(Errno::ENOTDIR);
         }
         if flags & O_PATH != 0 {
-            return Ok(OpenFile::new(Location(Handle::new(entry, flags, cx)), flags));
+            return Ok(open_location(entry, flags, cx));
         }
         if flags & __O_TMPFILE != 0 {
             let file = self.make_unnamed(&entry, permissions, cx)?;
@@ -68,10 +72,10 @@ impl Caller {
         match entry.inode.kind {
             Kind::Symlink => return Err(Errno::ELOOP),
             Kind::Directory if writes != 0 || flags & O_CREAT != 0 => return Err(Errno::EISDIR),
-            Kind::CharacterDevice | Kind::BlockDevice if entry.inode.mount.flags.get().nodev => {
+            Kind::CharacterDevice | Kind::BlockDevice if entry.mount.has(MS_NODEV) => {
                 return Err(Errno::EACCES);
             }
-            _ => self.identity.check(&entry.inode, reads | writes, cx)?,
+            _ => self.identity.check(entry, reads | writes, cx)?,
         }
         // Not even root can write what the library OS only reports.
         if writes != 0 && entry.inode.filesystem().is_volatile() && entry.inode.ownership().permissions & 0o200 == 0 {
@@ -107,7 +111,7 @@ impl Inode {
 }
 
 pub enum Target {
-    Named(Rc<Entry>),
+    Named(Entry),
     Open(Rc<OpenFile>),
 }
 
@@ -127,7 +131,7 @@ impl Target {
     }
 
     /// `EOPNOTSUPP` for what has no inode of its own, such as a socket.
-    pub fn entry(&self) -> Result<&Rc<Entry>> {
+    pub fn entry(&self) -> Result<&Entry> {
         match self {
             Self::Named(entry) => Ok(entry),
             Self::Open(open) => open.file.handle().map(|handle| &handle.entry).ok_or(Errno::EOPNOTSUPP),
@@ -136,7 +140,7 @@ impl Target {
 }
 
 /// The flags that count, if they go together.
-fn checked(flags: u32) -> Result<u32> {
+pub fn checked(flags: u32) -> Result<u32> {
     if flags & O_PATH != 0 {
         return Ok(flags & (O_PATH | O_DIRECTORY | O_NOFOLLOW));
     }
@@ -148,13 +152,15 @@ fn checked(flags: u32) -> Result<u32> {
 }
 
 /// Checks nobody's rights.
-fn open_entry(entry: Rc<Entry>, asked: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
+fn open_entry(entry: Entry, asked: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
     if let Some(folder) = entry.inode.folder().filter(|_| matches!(entry.inode.kind, Kind::Regular | Kind::Directory)) {
         folder.open(entry.inode.ino, asked & O_ACCMODE != O_WRONLY, asked & O_ACCMODE != O_RDONLY, cx)?;
     }
     let (handle, flags) = (Handle::new(entry, asked, cx), asked & KEPT_FLAGS | O_LARGEFILE);
     Ok(match handle.inode().kind {
-        Kind::Regular if handle.inode().filesystem().is_volatile() => OpenFile::new(GeneratedFile::new(handle), flags),
+        Kind::Regular if handle.inode().filesystem().is_volatile() => {
+            handle.inode().superblock.filesystem.clone().open_volatile(handle, flags, cx)?
+        }
         Kind::Regular => {
             if matches!(asked & O_ACCMODE, O_WRONLY | O_RDWR) {
                 handle.become_writer()?;
@@ -167,7 +173,11 @@ fn open_entry(entry: Rc<Entry>, asked: u32, cx: &mut Context) -> Result<Rc<OpenF
             Some(stream) => OpenFile::new(StreamEnd::new(handle, stream), flags),
             None => OpenFile::new(PipeEnd::open(handle, flags, cx)?, flags),
         },
-        Kind::BlockDevice | Kind::Socket | Kind::Symlink => return Err(Errno::ENXIO),
+        Kind::Socket => {
+            let open = handle.inode().filesystem().stands_for(handle.inode(), cx);
+            open.filter(|open| open.file.can_be_reopened()).ok_or(Errno::ENXIO)?
+        }
+        Kind::BlockDevice | Kind::Symlink => return Err(Errno::ENXIO),
     })
 }
 
@@ -178,7 +188,7 @@ pub fn open_executable(directory: i32, path: &[u8], flags: u32, cx: &mut Context
     let entry = caller.target(directory, path.into(), flags, cx)?.entry().map_err(|_| Errno::EACCES)?.clone();
     match entry.inode.kind {
         Kind::Symlink => return Err(Errno::ELOOP),
-        Kind::Regular => caller.identity.check(&entry.inode, EXECUTE, cx)?,
+        Kind::Regular => caller.identity.check(&entry, EXECUTE, cx)?,
         _ => return Err(Errno::EACCES),
     }
     let open = open_entry(entry, O_RDONLY, cx)?;
@@ -190,9 +200,14 @@ pub fn open_executable(directory: i32, path: &[u8], flags: u32, cx: &mut Context
 pub fn open_memory_file(name: &[u8], permissions: u32, allows_seals: bool, cx: &mut Context) -> Result<Rc<OpenFile>> {
     let inode = fs::anonymous_inode(Kind::Regular, permissions, cx)?;
     inode.seals.set(Some(if allows_seals { 0 } else { F_SEAL_SEAL }));
-    let entry = Entry::unnamed(inode, Some(fs::tree(cx).root.clone()), &[b"memfd:", name].concat());
+    let entry = Entry::unnamed(inode, &[b"/memfd:", name, b" (deleted)"].concat(), cx);
     // As on Linux, it can be executed while this descriptor is open.
     Ok(OpenFile::new(RegularFile::new(Handle::new(entry, O_RDWR, cx)), O_RDWR | O_LARGEFILE))
+}
+
+/// `flags` have `O_PATH`.
+pub fn open_location(entry: Entry, flags: u32, cx: &Context) -> Rc<OpenFile> {
+    OpenFile::new(Location(Handle::new(entry, flags, cx)), flags)
 }
 
 /// What `O_PATH` opens. Closing it leaves POSIX locks alone.

@@ -2,11 +2,12 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::{CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER};
+use linux_raw_sys::general::{CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER, MS_NOEXEC};
 
 use super::Context;
 use crate::fs::attributes::{Attributes, Kind};
 use crate::fs::inode::Inode;
+use crate::fs::tree::Entry;
 use crate::security::{Capabilities, Credentials};
 use crate::{Errno, Result};
 
@@ -74,11 +75,12 @@ impl Identity {
     }
 
     /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
-    pub fn check(&self, inode: &Inode, rights: u32, cx: &mut Context) -> Result<()> {
+    pub fn check(&self, entry: &Entry, rights: u32, cx: &mut Context) -> Result<()> {
+        let inode = &entry.inode;
         if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
-            inode.mount.check_writable()?;
+            entry.mount.check_writable()?;
         }
-        if rights & EXECUTE != 0 && inode.kind == Kind::Regular && inode.mount.flags.get().noexec {
+        if rights & EXECUTE != 0 && inode.kind == Kind::Regular && entry.mount.has(MS_NOEXEC) {
             return Err(Errno::EACCES);
         }
         if self.can(CAP_DAC_OVERRIDE) && (inode.is_directory() || rights & EXECUTE == 0) {
@@ -104,10 +106,10 @@ impl Identity {
     }
 
     /// Whether the name that `victim` has in `directory` may be taken away.
-    pub(super) fn check_removal(&self, directory: &Inode, victim: &Inode, cx: &mut Context) -> Result<()> {
+    pub(super) fn check_removal(&self, directory: &Entry, victim: &Inode, cx: &mut Context) -> Result<()> {
         self.check(directory, WRITE | EXECUTE, cx)?;
-        let is_sticky = directory.ownership().permissions & STICKY != 0;
-        if is_sticky && !self.acts_as_owner(victim, cx) && !self.acts_as_owner(directory, cx) {
+        let is_sticky = directory.inode.ownership().permissions & STICKY != 0;
+        if is_sticky && !self.acts_as_owner(victim, cx) && !self.acts_as_owner(&directory.inode, cx) {
             return Err(Errno::EPERM);
         }
         Ok(())

@@ -124,10 +124,10 @@ impl Pipe {
 }
 
 /// The inode of a pipe that has no name.
-pub(super) fn new_inode(permissions: u32, cx: &mut Context) -> Result<Rc<Entry>> {
+pub(super) fn new_inode(permissions: u32, cx: &mut Context) -> Result<Entry> {
     let inode = fs::anonymous_inode(Kind::Fifo, permissions, cx)?;
     let name = format!("pipe:[{}]", inode.ino);
-    Ok(Entry::unnamed(inode, None, name.as_bytes()))
+    Ok(Entry::unnamed(inode, name.as_bytes(), cx))
 }
 
 /// Returns the end to read and the end to write. `flags` are `O_NONBLOCK` and `O_DIRECT`.
@@ -192,7 +192,7 @@ impl PipeEnd {
     fn note_read(&self, count: usize, flags: u32, cx: &mut Context) {
         if count > 0 {
             if self.is_named {
-                self.handle.inode().note_access(flags, cx);
+                self.handle.entry.note_access(flags, cx);
             }
             self.handle.entry.notify(IN_ACCESS, cx);
         }
@@ -201,7 +201,7 @@ impl PipeEnd {
     fn note_written(&self, count: usize, cx: &mut Context) {
         if count > 0 {
             if self.is_named {
-                self.handle.inode().mark_modified(cx);
+                self.handle.entry.mark_modified(cx);
             }
             self.handle.entry.notify(IN_MODIFY, cx);
         }

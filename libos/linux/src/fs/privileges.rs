@@ -1,6 +1,6 @@
 //! What a file gives to whoever executes it: its owner's ids, and capabilities. Its mount may forbid that.
 
-use linux_raw_sys::general::{VFS_CAP_FLAGS_EFFECTIVE, VFS_CAP_REVISION_2, VFS_CAP_REVISION_3};
+use linux_raw_sys::general::{MS_NOEXEC, MS_NOSUID, VFS_CAP_FLAGS_EFFECTIVE, VFS_CAP_REVISION_2, VFS_CAP_REVISION_3};
 
 use super::Context;
 use crate::fs::file::OpenFile;
@@ -29,7 +29,14 @@ pub fn parse(value: &[u8]) -> Result<Option<FileCapabilities>> {
 impl OpenFile {
     /// Then none of it may be mapped as code.
     pub fn is_on_noexec_mount(&self) -> bool {
-        self.file.handle().is_some_and(|handle| handle.inode().mount.flags.get().noexec)
+        self.file.handle().is_some_and(|handle| handle.entry.mount.has(MS_NOEXEC))
+    }
+
+    pub fn grant(&self, cx: &mut Context) -> Result<Grant> {
+        match self.file.handle() {
+            Some(handle) if !handle.entry.mount.has(MS_NOSUID) => handle.inode().grant(cx),
+            _ => Ok(Grant::default()),
+        }
     }
 }
 
@@ -45,10 +52,7 @@ impl Inode {
         }
     }
 
-    pub fn grant(&self, cx: &mut Context) -> Result<Grant> {
-        if self.mount.flags.get().nosuid {
-            return Ok(Grant::default());
-        }
+    fn grant(&self, cx: &mut Context) -> Result<Grant> {
         self.refresh_ownership(cx)?;
         let Ownership { permissions, uid, gid } = self.ownership();
         Ok(Grant {

@@ -1,7 +1,5 @@
 //! An open regular file.
 
-use alloc::rc::Rc;
-
 use linux_raw_sys::general::{
     F_SEAL_FUTURE_WRITE, F_SEAL_GROW, F_SEAL_SHRINK, F_SEAL_WRITE, IN_ACCESS, IN_MODIFY, O_APPEND, O_DSYNC, O_SYNC,
     RLIMIT_FSIZE, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE, SEEK_SET, SIGXFSZ,
@@ -36,7 +34,7 @@ impl RegularFile {
     /// A read that copies nothing.
     pub fn lend(&self, open: &OpenFile, offset: u64, length: usize, cx: &mut Context) -> Result<Loan> {
         let inode = self.handle.inode();
-        inode.note_access(open.flags.get(), cx);
+        self.handle.entry.note_access(open.flags.get(), cx);
         let loan = inode.filesystem().lend(inode.ino, offset, length, cx)?;
         if !loan.bytes().is_empty() {
             self.handle.entry.notify(IN_ACCESS, cx);
@@ -101,7 +99,7 @@ impl File for RegularFile {
         check_range(offset, to.remaining())?;
         let inode = self.handle.inode();
         if to.remaining() > 0 {
-            inode.note_access(open.flags.get(), cx);
+            self.handle.entry.note_access(open.flags.get(), cx);
         }
         let count = inode.filesystem().read(inode.ino, offset, to, cx)?;
         if count > 0 {
@@ -143,7 +141,7 @@ impl File for RegularFile {
 
 /// The changes of a regular file's size and room.
 impl Entry {
-    pub fn truncate(self: &Rc<Self>, size: u64, cx: &mut Context) -> Result<()> {
+    pub fn truncate(&self, size: u64, cx: &mut Context) -> Result<()> {
         let inode = &self.inode;
         let _writing = inode.writing.lock(cx);
         inode.check_resize(size, cx)?;
@@ -156,7 +154,7 @@ impl Entry {
 
     /// `fallocate`. The range is a valid one.
     pub fn allocate(
-        self: &Rc<Self>,
+        &self,
         offset: u64,
         length: u64,
         how: Allocation,

@@ -114,7 +114,7 @@ fn a_directory_of_the_image_moves_with_its_files_and_a_new_one_in_its_place_is_e
     assert_eq!(caller.remove_directory(&path("/dir", cx), cx), Err(Errno::ENOTEMPTY));
     caller.rename(&path("/dir", cx), &path("/many/moved", cx), Collision::Refuse, cx).unwrap();
     caller.make(&path("/dir", cx), &Wanted::new(Kind::Directory, 0o755), cx).unwrap();
-    tree(cx).sweep(cx);
+    tree(cx).names.sweep(cx);
     assert_eq!(content(&open("/many/moved/sub/../sub/leaf", O_RDONLY, cx).unwrap(), cx), b"leaf");
     assert_eq!(open("/dir/sub", O_RDONLY, cx).err(), Some(Errno::ENOENT));
     assert_eq!(open("/many", O_RDONLY, cx).unwrap().file.stat(cx).unwrap().links, 3);
@@ -242,14 +242,14 @@ fn a_mount_keeps_its_place_and_a_read_only_one_refuses_changes() {
 #[test]
 fn a_deep_chain_of_removed_directories_is_freed_without_recursion() {
     let cx = start();
-    let (caller, mut chain) = (Caller::current(cx), vec![tree(cx).root.clone()]);
-    let below = |start: &Rc<Entry>| Path { start: start.clone(), text: b"d".into() };
+    let (caller, mut chain) = (Caller::current(cx), vec![tree(cx).root()]);
+    let below = |start: &Entry| Path { start: start.clone(), text: b"d".into() };
     for depth in 0..50_000 {
         chain.push(caller.make(&below(&chain[depth]), &Wanted::new(Kind::Directory, 0o755), cx).unwrap());
     }
     let deepest = chain.pop();
     chain.iter().rev().for_each(|parent| caller.remove_directory(&below(parent), cx).unwrap());
-    let top = Rc::downgrade(&chain[1]);
+    let top = Rc::downgrade(&chain[1].dentry);
     drop((chain, deepest));
     assert_eq!(top.strong_count(), 0);
 }

@@ -1,12 +1,13 @@
 //! The times that the use of a file sets. Those of a change to a file's content or attributes are its file system's to
 //! set.
 
-use linux_raw_sys::general::O_NOATIME;
+use linux_raw_sys::general::{MS_NOATIME, MS_NODIRATIME, MS_RELATIME, O_NOATIME};
 
 use super::Context;
 use crate::fs::attributes::{Attributes, Times};
 use crate::fs::file::Timestamp;
 use crate::fs::inode::Inode;
+use crate::fs::tree::Entry;
 use crate::sched::time::{self, Nanos, SECOND};
 
 const SECONDS_IN_DAY: i64 = 24 * 60 * 60;
@@ -35,14 +36,14 @@ impl Attributes {
 }
 
 /// As on Linux, a time that can't be stored doesn't fail the call that set it.
-impl Inode {
+impl Entry {
     /// The file is about to be read, listed, mapped or followed. `flags` are the open file's.
     #[inline]
     pub fn note_access(&self, flags: u32, cx: &mut Context) {
-        let keeps_time = flags & O_NOATIME != 0;
-        if self.is_in_folder() {
-            self.folder().inspect(|folder| folder.note_access(self.ino, keeps_time || self.mount_keeps_time(), cx));
-        } else if !keeps_time && self.access_time_holds_until.get() <= cx.vcpu().turn_start.get() {
+        let (inode, keeps_time) = (&self.inode, flags & O_NOATIME != 0);
+        if inode.is_in_folder() {
+            inode.folder().inspect(|folder| folder.note_access(inode.ino, keeps_time || self.mount_keeps_time(), cx));
+        } else if !keeps_time && inode.access_time_holds_until.get() <= cx.vcpu().turn_start.get() {
             self.review_access_time(cx);
         }
     }
@@ -50,26 +51,36 @@ impl Inode {
     /// Making a mapping counts as an access, though it reads nothing yet.
     pub fn note_mapping(&self, flags: u32, cx: &mut Context) {
         self.note_access(flags, cx);
-        self.folder().inspect(|folder| folder.access_if_due(self.ino, cx));
+        self.inode.folder().inspect(|folder| folder.access_if_due(self.inode.ino, cx));
     }
 
     fn mount_keeps_time(&self) -> bool {
-        let flags = self.mount.flags.get();
-        flags.noatime || flags.nodiratime && self.is_directory()
+        self.mount.has(MS_NOATIME) || self.mount.has(MS_NODIRATIME) && self.inode.is_directory()
     }
 
-    #[cold]
+    #[inline(never)]
     fn review_access_time(&self, cx: &mut Context) {
-        self.access_time_holds_until.set(cx.vcpu().turn_start.get() + SECOND);
-        if self.mount.read_only.get() || self.mount_keeps_time() || self.filesystem().is_volatile() {
+        let (inode, is_strict) = (&self.inode, !self.mount.has(MS_RELATIME));
+        if self.mount.is_read_only() || self.mount_keeps_time() || inode.filesystem().is_volatile() {
             return;
+        } else if !is_strict {
+            inode.access_time_holds_until.set(cx.vcpu().turn_start.get() + SECOND);
         }
         let now = Timestamp::now(cx);
-        if self.attributes(cx).is_ok_and(|attributes| attributes.is_access_time_due(now)) {
-            _ = self.filesystem().set_times(self.ino, Times { accessed: Some(now), ..Times::default() }, cx);
+        if is_strict || inode.attributes(cx).is_ok_and(|attributes| attributes.is_access_time_due(now)) {
+            _ = inode.filesystem().set_times(inode.ino, Times { accessed: Some(now), ..Times::default() }, cx);
         }
     }
 
+    /// For a write to a FIFO, which a read-only mount allows.
+    pub fn mark_modified(&self, cx: &mut Context) {
+        if !self.mount.is_read_only() {
+            self.inode.mark_modified(cx);
+        }
+    }
+}
+
+impl Inode {
     /// One of its times has moved, so the next read may count.
     #[inline]
     pub(super) fn note_change(&self) {
@@ -78,11 +89,9 @@ impl Inode {
 
     /// For a write that the file system doesn't see.
     pub fn mark_modified(&self, cx: &mut Context) {
-        if !self.mount.read_only.get() {
-            let now = Some(Timestamp::now(cx));
-            _ = self.filesystem().set_times(self.ino, Times { accessed: None, modified: now, changed: now }, cx);
-            self.note_change();
-        }
+        let now = Some(Timestamp::now(cx));
+        _ = self.filesystem().set_times(self.ino, Times { accessed: None, modified: now, changed: now }, cx);
+        self.note_change();
     }
 
     /// `w` tells from these how long a terminal has been idle.

@@ -1,9 +1,11 @@
 //! From a path to a file.
 
-use alloc::rc::Rc;
 use alloc::vec::Vec;
 
-use linux_raw_sys::general::AT_FDCWD;
+use linux_raw_sys::general::{
+    AT_FDCWD, MS_NOSYMFOLLOW, RESOLVE_BENEATH, RESOLVE_CACHED, RESOLVE_IN_ROOT, RESOLVE_NO_MAGICLINKS,
+    RESOLVE_NO_SYMLINKS, RESOLVE_NO_XDEV,
+};
 
 use super::Context;
 use crate::fs::attributes::Kind;
@@ -14,18 +16,22 @@ use crate::sched::wait::MutexGuard;
 use crate::{Errno, Result};
 
 const MOST_LINKS: u32 = 40;
+/// The flags that keep a walk below where it starts.
+pub const SCOPED: u32 = RESOLVE_BENEATH | RESOLVE_IN_ROOT;
 
 /// Someone who uses the tree.
 pub struct Caller {
-    pub root: Rc<Entry>,
+    pub root: Entry,
     pub identity: Identity,
     pub umask: u32,
+    /// `RESOLVE_*`. With one of [`SCOPED`], `root` is where the walk starts.
+    pub limits: u32,
 }
 
 /// A path, and the directory from which it starts unless it is absolute.
 #[derive(Clone)]
 pub struct Path {
-    pub start: Rc<Entry>,
+    pub start: Entry,
     pub text: Vec<u8>,
 }
 
@@ -34,7 +40,7 @@ impl Path {
     pub fn at(directory: i32, text: Vec<u8>, cx: &Context) -> Result<Self> {
         let start = match text.first() {
             None => return Err(Errno::ENOENT),
-            Some(b'/') => tree(cx).root.clone(),
+            Some(b'/') => tree(cx).root(),
             Some(_) if directory == AT_FDCWD => cx.directories().working_directory(cx),
             Some(_) => cx.descriptors().get(directory, cx)?.file.handle().ok_or(Errno::ENOTDIR)?.entry.clone(),
         };
@@ -47,12 +53,13 @@ impl Path {
     }
 
     /// Where a symbolic link's text leads.
-    pub(super) fn of_link(link: &Rc<Entry>, cx: &mut Context) -> Result<Self> {
-        if link.inode.mount.flags.get().nosymfollow {
+    pub(super) fn of_link(link: &Entry, cx: &mut Context) -> Result<Self> {
+        if link.mount.has(MS_NOSYMFOLLOW) {
             return Err(Errno::ELOOP);
         }
-        link.inode.note_access(0, cx);
-        Ok(Self { start: link.parent(), text: link.inode.filesystem().read_link(link.inode.ino, cx)? })
+        link.note_access(0, cx);
+        let start = link.parent(&tree(cx).root()).ok_or(Errno::ELOOP)?;
+        Ok(Self { start, text: link.inode.filesystem().read_link(link.inode.ino, cx)? })
     }
 }
 
@@ -65,7 +72,7 @@ pub enum Links {
 
 /// A path that has been walked up to its last name.
 pub(super) struct Place<'a> {
-    pub directory: Rc<Entry>,
+    pub directory: Entry,
     /// Empty for the path `/`.
     pub name: &'a [u8],
     pub ends_in_slash: bool,
@@ -77,18 +84,18 @@ impl Place<'_> {
         !matches!(self.name, b"" | b"." | b"..")
     }
 
-    /// Keeps others from changing names in the mount, for as long as the result is kept.
+    /// Keeps others from changing names in the file system, for as long as the result is kept.
     pub fn hold(&self, cx: &mut Context) -> MutexGuard<'_, ()> {
-        self.directory.inode.mount.naming.lock(cx)
+        self.directory.inode.superblock.naming.lock(cx)
     }
 
-    /// What an ordinary name names, while the place is held.
-    pub fn find(&self, cx: &mut Context) -> Result<Rc<Entry>> {
-        tree(cx).child_while_held(&self.directory, self.name, cx)
+    /// What an ordinary name names, under any mounts, while the place is held.
+    pub fn find(&self, cx: &mut Context) -> Result<Entry> {
+        tree(cx).names.child_while_held(&self.directory, self.name, cx).map(|it| self.directory.with(it))
     }
 
     /// Likewise, but `None` if the name could be made.
-    pub fn existing(&self, cx: &mut Context) -> Result<Option<Rc<Entry>>> {
+    pub fn existing(&self, cx: &mut Context) -> Result<Option<Entry>> {
         match self.find(cx) {
             Err(Errno::ENOENT) if !self.directory.is_removed() => Ok(None),
             found => found.map(Some),
@@ -110,15 +117,15 @@ impl Followed {
 impl Caller {
     pub fn current(cx: &Context) -> Self {
         let context = &cx.directories();
-        Self { root: context.root(cx), identity: Identity::current(cx), umask: context.umask.get() }
+        Self { root: context.root(cx), identity: Identity::current(cx), umask: context.umask.get(), limits: 0 }
     }
 
     /// The library OS itself.
     pub fn system(cx: &Context) -> Self {
-        Self { root: tree(cx).root.clone(), identity: Identity::root(cx), umask: 0 }
+        Self { root: tree(cx).root(), identity: Identity::root(cx), umask: 0, limits: 0 }
     }
 
-    pub fn resolve(&self, path: &Path, links: Links, cx: &mut Context) -> Result<Rc<Entry>> {
+    pub fn resolve(&self, path: &Path, links: Links, cx: &mut Context) -> Result<Entry> {
         self.walk(path, links, &mut Followed::default(), cx)
     }
 
@@ -126,7 +133,7 @@ impl Caller {
         self.walk_to_place(path, &mut Followed::default(), cx)
     }
 
-    fn walk(&self, path: &Path, links: Links, followed: &mut Followed, cx: &mut Context) -> Result<Rc<Entry>> {
+    fn walk(&self, path: &Path, links: Links, followed: &mut Followed, cx: &mut Context) -> Result<Entry> {
         let place = self.walk_to_place(path, followed, cx)?;
         let mut entry = self.step(&place.directory, place.name, cx)?;
         if links == Links::Follow || place.ends_in_slash {
@@ -143,6 +150,8 @@ impl Caller {
     ) -> Result<Place<'a>> {
         let mut directory = match path.text.first() {
             None => return Err(Errno::ENOENT),
+            Some(b'/') if self.limits & RESOLVE_BENEATH != 0 => return Err(Errno::EXDEV),
+            Some(b'/') if followed.0 != 0 => self.cross(&path.start, self.root.clone())?,
             Some(b'/') => self.root.clone(),
             Some(_) => path.start.clone(),
         };
@@ -152,7 +161,7 @@ impl Caller {
             if !directory.inode.is_directory() {
                 return Err(Errno::ENOTDIR);
             }
-            self.identity.check(&directory.inode, EXECUTE, cx)?;
+            self.identity.check(&directory, EXECUTE, cx)?;
             let Some(next) = names.next() else {
                 return Ok(Place { directory, name, ends_in_slash: path.text.ends_with(b"/") });
             };
@@ -161,23 +170,55 @@ impl Caller {
         }
     }
 
-    pub(super) fn step(&self, directory: &Rc<Entry>, name: &[u8], cx: &mut Context) -> Result<Rc<Entry>> {
-        match name {
-            b"" | b"." => Ok(directory.clone()),
-            b".." if Rc::ptr_eq(directory, &self.root) => Ok(directory.clone()),
-            b".." => Ok(directory.parent()),
-            _ => tree(cx).child(directory, name, cx),
+    pub(super) fn step(&self, directory: &Entry, name: &[u8], cx: &mut Context) -> Result<Entry> {
+        let next = match name {
+            b"" | b"." => return Ok(directory.clone()),
+            b".." => self.step_up(directory)?,
+            _ if self.limits & RESOLVE_CACHED != 0 => {
+                let cached = directory.cached_child(name, cx).filter(|it| !it.inode.is_in_folder());
+                directory.with(cached.ok_or(Errno::EAGAIN)?)
+            }
+            _ => directory.with(tree(cx).names.child(directory, name, cx)?),
+        };
+        self.cross(directory, next.topmost(cx))
+    }
+
+    fn step_up(&self, directory: &Entry) -> Result<Entry> {
+        match directory.parent(&self.root) {
+            None if self.limits & RESOLVE_BENEATH != 0 => Err(Errno::EXDEV),
+            None => Ok(directory.clone()),
+            // A rename may have taken the directory out of what is bound, or out of the walk's scope.
+            Some(up) if up.mount.root.directory().is_some() && !up.descends_from(&up.mount.root) => Err(Errno::ENOENT),
+            Some(up) if self.limits & SCOPED != 0 && !up.is_within(&self.root) => Err(Errno::EAGAIN),
+            Some(up) => Ok(up),
         }
     }
 
-    fn follow(&self, entry: Rc<Entry>, followed: &mut Followed, cx: &mut Context) -> Result<Rc<Entry>> {
+    #[inline]
+    pub(super) fn cross(&self, from: &Entry, to: Entry) -> Result<Entry> {
+        if self.limits & RESOLVE_NO_XDEV != 0 && from.mount.id != to.mount.id { Err(Errno::EXDEV) } else { Ok(to) }
+    }
+
+    /// Counts a link that is to be followed, and returns where it leads if its text doesn't say.
+    pub(super) fn jump(&self, link: &Entry, followed: &mut Followed, cx: &mut Context) -> Result<Option<Entry>> {
+        followed.count()?;
+        if self.limits & RESOLVE_NO_SYMLINKS != 0 {
+            return Err(Errno::ELOOP);
+        }
+        match link.inode.filesystem().jump(&link.inode, cx)? {
+            Some(_) if self.limits & RESOLVE_NO_MAGICLINKS != 0 => Err(Errno::ELOOP),
+            Some(_) if self.limits & SCOPED != 0 => Err(Errno::EXDEV),
+            target => target.map(|it| self.cross(link, it)).transpose(),
+        }
+    }
+
+    fn follow(&self, entry: Entry, followed: &mut Followed, cx: &mut Context) -> Result<Entry> {
         if entry.inode.kind != Kind::Symlink {
             return Ok(entry);
         }
-        followed.count()?;
-        if let Some(target) = entry.inode.filesystem().jump(&entry.inode, cx)? {
-            return Ok(target);
+        match self.jump(&entry, followed, cx)? {
+            Some(target) => Ok(target),
+            None => self.walk(&Path::of_link(&entry, cx)?, Links::Follow, followed, cx),
         }
-        self.walk(&Path::of_link(&entry, cx)?, Links::Follow, followed, cx)
     }
 }

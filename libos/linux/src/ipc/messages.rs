@@ -74,8 +74,8 @@ pub(super) struct Queue {
     receivers: WaitList<Selection, Rc<Message>>,
 }
 
-fn queues(cx: &Context) -> &'static Table<Queue> {
-    &cx.ipc().queues
+fn queues(cx: &Context) -> Rc<Table<Queue>> {
+    super::objects(cx).queues.clone()
 }
 
 impl Queue {

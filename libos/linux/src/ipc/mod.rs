@@ -7,6 +7,7 @@ pub mod semaphores;
 mod table;
 mod wait_list;
 
+use alloc::rc::Rc;
 use core::cell::Cell;
 
 use table::Table;
@@ -17,9 +18,20 @@ sched::layer!(Context over task::Context, with ipc: State);
 
 #[derive(Default)]
 pub struct State {
-    names: posix::Names,
     queues_made: Cell<u64>,
-    queues: Table<messages::Queue>,
-    segments: Table<segments::Segment>,
-    sets: Table<semaphores::Set>,
+}
+
+/// What one IPC namespace holds.
+#[derive(Default)]
+struct Objects {
+    names: posix::Names,
+    queues: Rc<Table<messages::Queue>>,
+    segments: Rc<Table<segments::Segment>>,
+    sets: Rc<Table<semaphores::Set>>,
+}
+
+/// The current thread's.
+fn objects(cx: &Context) -> Rc<Objects> {
+    let objects = cx.ipc_namespace().objects.get_or_init(|| Rc::new(Objects::default())).clone();
+    objects.downcast().expect("only this layer sets it")
 }

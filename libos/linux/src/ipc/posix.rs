@@ -1,5 +1,7 @@
 //! POSIX message queues.
 
+mod folder;
+
 use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::rc::Rc;
@@ -12,10 +14,11 @@ use linux_raw_sys::general::{
     S_IFREG, SEEK_CUR, SEEK_END, SI_MESGQ, SIGEV_NONE, SIGEV_SIGNAL, SIGEV_THREAD, timespec,
 };
 
-use super::Context;
 use super::wait_list::WaitList;
+use super::{Context, objects};
+use crate::fs::Handle;
 use crate::fs::attributes::LARGEST_FILE;
-use crate::fs::file::{File, OpenFile, Stat};
+use crate::fs::file::{File, OpenFile, Stat, Timestamp};
 use crate::fs::permission::{Identity, READ, WRITE};
 use crate::memory::user::{Sink, UserPtr, UserString};
 use crate::net::netlink;
@@ -28,6 +31,8 @@ use crate::task::Charge;
 use crate::task::signal::timers::SignalEvent;
 use crate::task::signal::{self, Info};
 use crate::{Errno, Result, fs, memory, task};
+
+pub use folder::Folder;
 
 /// Linux's `fs.mqueue.queues_max`, `msg_max` and `msgsize_max`. The last two are also the defaults.
 pub const MOST_QUEUES: usize = 256;
@@ -108,7 +113,7 @@ impl Queue {
         let usual = [MOST_MESSAGES, LONGEST];
         let [capacity, longest] = wanted.read_unless_null(cx)?.map_or(usual, |it| [it.capacity, it.longest]);
         let limits = if caller.can(CAP_SYS_RESOURCE) { HARD_LIMITS } else { usual };
-        if cx.ipc().names.read(cx).len() >= MOST_QUEUES && !caller.can(CAP_SYS_RESOURCE) {
+        if objects(cx).names.read(cx).len() >= MOST_QUEUES && !caller.can(CAP_SYS_RESOURCE) {
             return Err(Errno::ENOSPC);
         } else if !(1..=limits[0]).contains(&capacity) || !(1..=limits[1]).contains(&longest) {
             return Err(Errno::EINVAL);
@@ -116,10 +121,21 @@ impl Queue {
         memory::ensure_room_for_records(0, cx)?;
         let charge = Charge::new(&process, RLIMIT_MSGQUEUE, (capacity * (longest + OVERHEAD)) as u64, cx);
         let (mode, made) = (S_IFREG | mode & 0o7777 & !process.directories.umask.get(), &cx.ipc().queues_made);
-        let inode = made.replace(made.get() + 1) + 1;
+        let (inode, [accessed, modified, changed]) = (made.replace(made.get() + 1) + 2, [Timestamp::now(cx); 3]);
         Ok(Self {
             name: name.into(),
-            stat: Cell::new(Stat { inode, mode, links: 1, uid: caller.uid, gid: caller.gid, ..Stat::default() }),
+            stat: Cell::new(Stat {
+                inode,
+                mode,
+                links: 1,
+                uid: caller.uid,
+                gid: caller.gid,
+                size: 80,
+                accessed,
+                modified,
+                changed,
+                ..Stat::default()
+            }),
             capacity,
             longest,
             messages: Lock::default(),
@@ -169,6 +185,8 @@ impl Queue {
 struct QueueFile {
     queue: Rc<Queue>,
     position: Cell<u64>,
+    /// If it was opened by its path.
+    handle: Option<Handle>,
 }
 
 impl File for QueueFile {
@@ -197,8 +215,12 @@ impl File for QueueFile {
         Ok(self.queue.stat.get())
     }
 
-    fn name(&self, _: &fs::Context) -> Vec<u8> {
-        [b"/", &self.queue.name[..]].concat()
+    fn handle(&self) -> Option<&Handle> {
+        self.handle.as_ref()
+    }
+
+    fn name(&self, cx: &fs::Context) -> Vec<u8> {
+        self.handle.as_ref().map_or_else(|| [b"/", &self.queue.name[..]].concat(), |handle| handle.name(cx))
     }
 
     fn readiness(&self, cx: &fs::Context) -> Events {
@@ -235,7 +257,7 @@ fn read_name(name: UserString, cx: &Context) -> Result<Vec<u8>> {
 }
 
 pub fn open(name: UserString, flags: u32, mode: u32, attributes: UserPtr<Attributes>, cx: &Context) -> Result<i32> {
-    let (name, names) = (read_name(name, cx)?, &cx.ipc().names);
+    let (name, names) = (read_name(name, cx)?, &objects(cx).names);
     cx.descriptors().next_free(0, cx)?;
     let found = names.read(cx).get(&name).cloned();
     let queue = match found {
@@ -246,14 +268,14 @@ pub fn open(name: UserString, flags: u32, mode: u32, attributes: UserPtr<Attribu
     };
     names.write(cx).insert(name, queue.clone());
     cx.descriptors().add(
-        OpenFile::new(QueueFile { queue, position: Cell::new(0) }, flags & (O_ACCMODE | O_NONBLOCK)),
+        OpenFile::new(QueueFile { queue, position: Cell::new(0), handle: None }, flags & (O_ACCMODE | O_NONBLOCK)),
         true,
         cx,
     )
 }
 
 pub fn unlink(name: UserString, cx: &Context) -> Result<()> {
-    let (name, names, caller) = (read_name(name, cx)?, &cx.ipc().names, Identity::current(cx));
+    let (name, names, caller) = (read_name(name, cx)?, &objects(cx).names, Identity::current(cx));
     let queue = names.read(cx).get(&name).cloned().ok_or(Errno::ENOENT)?;
     if caller.uid != queue.stat.get().uid && !caller.can(CAP_FOWNER) {
         return Err(Errno::EPERM);

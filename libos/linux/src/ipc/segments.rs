@@ -64,8 +64,8 @@ pub(super) struct Segment {
     held: Cell<Option<Rc<OpenFile>>>,
 }
 
-fn segments(cx: &Context) -> &'static Table<Segment> {
-    let table = &cx.ipc().segments;
+fn segments(cx: &Context) -> Rc<Table<Segment>> {
+    let table = super::objects(cx).segments.clone();
     table
         .all(cx)
         .iter()

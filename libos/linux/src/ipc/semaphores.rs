@@ -104,8 +104,8 @@ pub(super) struct Set {
     waiting: WaitList<Request>,
 }
 
-fn sets(cx: &Context) -> &'static Table<Set> {
-    &cx.ipc().sets
+fn sets(cx: &Context) -> Rc<Table<Set>> {
+    super::objects(cx).sets.clone()
 }
 
 impl Set {

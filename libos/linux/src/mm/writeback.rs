@@ -228,7 +228,11 @@ pub(super) fn write_back_removed(areas: Vec<Area>, cx: &mut Context) {
         if !mapped(inode).unsaved.read(cx).is_empty()
             && let Err(error) = save(inode, &offsets, cx)
         {
-            log!(cx, "what was stored through a mapping of a file in {} can't be saved: {error:?}", inode.mount.source);
+            log!(
+                cx,
+                "what was stored through a mapping of a file in {} can't be saved: {error:?}",
+                inode.superblock.source
+            );
             cx.sched().drivers.has_lost_data.set(true);
         }
     }

@@ -1,5 +1,6 @@
 //! `/proc` and `/sys`: file systems that are a table of paths.
 
+mod mounts;
 mod network;
 mod process;
 
@@ -53,7 +54,7 @@ enum Item {
 }
 
 enum Destination {
-    Named(Rc<Entry>),
+    Named(Entry),
     Open(Rc<OpenFile>),
 }
 
@@ -74,7 +75,7 @@ impl Subject {
 /// An inode number, taken apart.
 #[derive(Clone, Copy, Default)]
 struct Node {
-    row: u8,
+    row: u16,
     /// It stands for the file without an inode, such as a socket, that the row's link leads to.
     is_destination: bool,
     /// 0 outside a process's directory.
@@ -84,15 +85,20 @@ struct Node {
 
 impl Node {
     fn from_ino(ino: Ino) -> Self {
-        let (descriptor, thread) = ((ino >> 9 & 0x3f_ffff) as i32, (ino >> 31).low_bits::<i32>());
-        Self { row: ino.low_bits::<u8>().wrapping_sub(1), is_destination: ino & 0x100 != 0, thread, descriptor }
+        let (descriptor, thread) = ((ino >> 16 & 0x3f_ffff) as i32, (ino >> 38).low_bits::<i32>());
+        Self {
+            row: (ino.low_bits::<u16>() & 0x7fff).wrapping_sub(1),
+            is_destination: ino & 0x8000 != 0,
+            thread,
+            descriptor,
+        }
     }
 
     fn ino(self) -> Ino {
         let row = u64::from(self.row) + 1;
-        row | u64::from(self.is_destination) << 8
-            | self.descriptor.saturate::<u64>() << 9
-            | self.thread.saturate::<u64>() << 31
+        row | u64::from(self.is_destination) << 15
+            | self.descriptor.saturate::<u64>() << 16
+            | self.thread.saturate::<u64>() << 38
     }
 
     /// The ids of its process's threads.
@@ -119,7 +125,7 @@ pub struct Synthetic {
 }
 
 impl Synthetic {
-    fn rows(&self) -> impl Iterator<Item = (u8, &'static Row)> {
+    fn rows(&self) -> impl Iterator<Item = (u16, &'static Row)> {
         (0..).zip(self.tables.iter().copied().flatten())
     }
 
@@ -133,8 +139,8 @@ impl Synthetic {
         // A thread's directory holds what its process's does, but for the threads.
         let (path, left_out) = if path.ends_with(THREAD) { (PROCESS, "task") } else { (path, "") };
         Ok(self.rows().filter_map(move |(row, (child, _))| {
-            let (parent, name) = child.rsplit_once('/').unwrap_or(("", child));
-            (parent == path && name != left_out && !name.is_empty()).then_some((Node { row, ..directory }, name))
+            let name = if path.is_empty() { child } else { child.strip_prefix(path)?.strip_prefix('/')? };
+            (name != left_out && !name.is_empty() && !name.contains('/')).then_some((Node { row, ..directory }, name))
         }))
     }
 
@@ -296,7 +302,7 @@ impl FileSystem for Synthetic {
         let node = Node::from_ino(ino);
         match (&self.row(node)?.1, self.destination(node, cx)?) {
             (Item::Link(text), _) => Ok(text(&node.subject(cx)?, cx)),
-            (_, Some(Destination::Named(entry))) => Ok(entry.shown_path(&cx.directories().root(cx), cx)),
+            (_, Some(Destination::Named(entry))) => Ok(entry.shown_path(&cx.directories().root(cx))),
             (_, Some(Destination::Open(open))) => Ok(open.file.name(cx)),
             _ => Err(Errno::EINVAL),
         }
@@ -306,7 +312,7 @@ impl FileSystem for Synthetic {
         Err(Errno::ENOENT)
     }
 
-    fn jump(&self, link: &Inode, cx: &mut fs::Context) -> Result<Option<Rc<Entry>>> {
+    fn jump(&self, link: &Inode, cx: &mut fs::Context) -> Result<Option<Entry>> {
         let cx = Context::of_mut(cx);
         let node = Node::from_ino(link.ino);
         Ok(match self.destination(node, cx)? {
@@ -315,8 +321,8 @@ impl FileSystem for Synthetic {
             Some(Destination::Open(open)) => Some(match open.file.handle() {
                 Some(handle) => handle.entry.clone(),
                 None => {
-                    let stand_in = link.mount.inode(Node { is_destination: true, ..node }.ino(), cx)?;
-                    Entry::unnamed(stand_in, None, &open.file.name(cx))
+                    let stand_in = link.superblock.inode(Node { is_destination: true, ..node }.ino(), cx)?;
+                    Entry::unnamed(stand_in, &open.file.name(cx), cx)
                 }
             }),
         })
@@ -368,10 +374,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_row_has_a_number_and_a_directory() {
+    fn each_row_has_a_directory() {
         for filesystem in [PROC, SYS] {
             let rows: Vec<_> = filesystem.tables.iter().copied().flatten().collect();
-            assert!(rows.len() < 255);
             for (path, _) in &rows {
                 let parent = path.rsplit_once('/').map_or("", |(parent, _)| parent);
                 assert!(rows.iter().any(|row| matches!(row, (other, Item::Directory) if *other == parent)), "{path}");

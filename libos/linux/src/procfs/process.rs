@@ -6,18 +6,18 @@ use alloc::vec::Vec;
 use core::fmt::Write;
 use core::ops::Range;
 
-use linux_raw_sys::general::{CAP_SYS_RESOURCE, O_CLOEXEC, PROT_EXEC, PROT_READ, PROT_WRITE, RLIMIT_RSS, SEEK_CUR};
+use linux_raw_sys::general::*;
 
 use super::Item::{Directory, Jump, Report, Setting, Text};
-use super::{Context, Destination, Row, Subject};
-use crate::fs::inode::Mount;
+use super::{Context, Destination, Row, Subject, mounts};
 use crate::memory::PAGE_SIZE;
 use crate::mm::Mapping;
 use crate::platform::convert::Integer;
 use crate::sched::time::CLOCK_TICK;
 use crate::security::Ids;
+use crate::task::namespaces::NamespaceFile;
 use crate::task::{LONGEST_NAME, oom};
-use crate::{Errno, Result, fs, task, tty};
+use crate::{Errno, Result, task, tty};
 
 pub(super) const ROWS: &[Row] = &[
     ("%p", Directory),
@@ -38,8 +38,16 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/fdinfo/%d", Report(|of, cx| descriptor(of, cx).unwrap_or_default().into())),
     ("%p/limits", Report(limits)),
     ("%p/maps", Report(|of, cx| of.thread.process.memory.mappings(cx).iter().flat_map(|it| mapping(it, cx)).collect())),
-    ("%p/mountinfo", Report(mount_details)),
-    ("%p/mounts", Report(mounts)),
+    ("%p/mountinfo", Report(mounts::details)),
+    ("%p/mounts", Report(mounts::table)),
+    ("%p/ns", Directory),
+    ("%p/ns/cgroup", Jump(namespace::<CLONE_NEWCGROUP>)),
+    ("%p/ns/ipc", Jump(namespace::<CLONE_NEWIPC>)),
+    ("%p/ns/mnt", Jump(namespace::<CLONE_NEWNS>)),
+    ("%p/ns/net", Jump(namespace::<CLONE_NEWNET>)),
+    ("%p/ns/pid", Jump(namespace::<CLONE_NEWPID>)),
+    ("%p/ns/user", Jump(namespace::<CLONE_NEWUSER>)),
+    ("%p/ns/uts", Jump(namespace::<CLONE_NEWUTS>)),
     ("%p/oom_score", Report(|of, cx| format!("{}\n", oom::score(&of.thread.process, cx)).into())),
     (
         "%p/oom_score_adj",
@@ -53,6 +61,11 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/task", Directory),
     ("%p/task/%t", Directory),
 ];
+
+fn namespace<const KIND: u32>(of: &Subject, cx: &mut Context) -> Result<Destination> {
+    let is_alive = of.thread.process.ending().is_none();
+    is_alive.then(|| Destination::Open(NamespaceFile::open(&of.thread, KIND, cx))).ok_or(Errno::ENOENT)
+}
 
 fn auxiliary_vector(of: &Subject, cx: &mut Context) -> Vec<u8> {
     of.thread.process.program.read(cx).auxiliary.iter().flatten().flat_map(|word| word.to_le_bytes()).collect()
@@ -83,7 +96,8 @@ fn descriptor(of: &Subject, cx: &mut Context) -> Result<String> {
     let (open, closes_on_exec) = of.file(cx)?;
     let flags = open.flags.get() | if closes_on_exec { O_CLOEXEC } else { 0 };
     let (position, stat) = (open.file.seek(0, SEEK_CUR, cx).unwrap_or(0), open.file.stat(cx)?);
-    Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\nmnt_id:\t{}\nino:\t{}\n", stat.device, stat.inode))
+    let mount = open.file.handle().map_or(0, |handle| handle.entry.mount.id);
+    Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\nmnt_id:\t{mount}\nino:\t{}\n", stat.inode))
 }
 
 fn limits(of: &Subject, _: &mut Context) -> Vec<u8> {
@@ -102,7 +116,7 @@ fn limits(of: &Subject, _: &mut Context) -> Vec<u8> {
 }
 
 /// Writes each of `special` as a backslash and three octal digits, so that a name stays one field.
-fn escaped(name: &[u8], special: &[u8]) -> Vec<u8> {
+pub(super) fn escaped(name: &[u8], special: &[u8]) -> Vec<u8> {
     let escape = |&byte| if special.contains(&byte) { format!("\\{byte:03o}").into() } else { alloc::vec![byte] };
     name.iter().flat_map(escape).collect()
 }
@@ -141,32 +155,6 @@ fn mapping_details(of: &Subject, cx: &mut Context) -> Vec<u8> {
         }
     }
     report
-}
-
-/// Joins what `around` puts before and after the path of each mount that the process can reach.
-fn each_mount(of: &Subject, cx: &Context, around: impl Fn(&Mount, u64, &str) -> (String, String)) -> Vec<u8> {
-    let root = of.thread.process.directories.root(cx);
-    let reachable = fs::tree(cx).mounts(cx).into_iter().filter(|entry| entry.is_within(&root) && !entry.is_removed());
-    let lines = reachable.flat_map(|entry| {
-        let mount = &entry.inode.mount;
-        let options = &mount.options();
-        let (before, after) = around(mount, entry.parent().inode.mount.device, options);
-        [before.as_bytes(), &escaped(&entry.path(&root), b" \t\n\\"), after.as_bytes()].concat()
-    });
-    lines.collect()
-}
-
-fn mounts(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    each_mount(of, cx, |mount, _, options| {
-        (format!("{} ", mount.source), format!(" {} {options} 0 0\n", mount.filesystem.type_name()))
-    })
-}
-
-fn mount_details(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    each_mount(of, cx, |Mount { device, source, filesystem, .. }, parent, options| {
-        let after = format!(" {options} - {} {source} {}\n", filesystem.type_name(), &options[..2]);
-        (format!("{device} {parent} 0:{device} / "), after)
-    })
 }
 
 /// In bytes: what is mapped, and what of it counts against `--mem`.

@@ -20,7 +20,10 @@ pub(super) const PROC: &[Row] = &[
     ("thread-self", Link(|of, _| format!("{}/task/{}", of.thread.process.id, of.thread.id.get()).into())),
     ("mounts", Link(|_, _| b"self/mounts".into())),
     ("cpuinfo", Report(processor)),
-    ("filesystems", Text("nodev\tsysfs\nnodev\ttmpfs\nnodev\tproc\nnodev\toverlay\n\text4\n")),
+    (
+        "filesystems",
+        Text("nodev\tsysfs\nnodev\ttmpfs\nnodev\tproc\nnodev\tdevpts\nnodev\tmqueue\nnodev\toverlay\n\text4\n"),
+    ),
     ("loadavg", Report(load_averages)),
     ("meminfo", Report(memory_use)),
     ("stat", Report(statistics)),
@@ -42,7 +45,7 @@ pub(super) const PROC: &[Row] = &[
     // With these two, Linux dumps no core either.
     ("sys/kernel/core_pattern", Text("\n")),
     ("sys/kernel/core_uses_pid", Text("0\n")),
-    ("sys/kernel/hostname", Report(|_, cx| [&cx.tasks().host_name.read(cx)[..], b"\n"].concat())),
+    ("sys/kernel/hostname", Report(|_, cx| [&cx.uts().host_name.get()[..], b"\n"].concat())),
     ("sys/kernel/msgmax", Report(|_, _| line(messages::LONGEST))),
     ("sys/kernel/msgmnb", Report(|_, _| line(messages::USUAL_CAPACITY))),
     ("sys/kernel/msgmni", Report(|_, _| line(messages::MOST_QUEUES))),

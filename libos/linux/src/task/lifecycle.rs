@@ -30,6 +30,7 @@ impl Thread {
     ) -> Rc<Self> {
         let child = Self::new(id, process, self.credentials.get());
         child.name.replace(self.name.get());
+        child.namespaces.replace(self.namespaces.get());
         child.signals.inherit(&self.signals);
         child.sched.priority.set(self.sched.priority.get().for_child());
         child.frame.registers.set(self.frame.registers.get());
@@ -84,6 +85,7 @@ fn leave_process(cx: &mut Context) {
     let process = &thread.process;
     release_futexes(&thread, cx);
     thread.semaphore_undo.take();
+    thread.namespaces.take();
     process.threads.write(cx).retain(|other| !Rc::ptr_eq(other, &thread));
     if !process.threads.read(cx).is_empty() {
         family::leave_children(&thread, cx);

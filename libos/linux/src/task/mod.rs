@@ -7,6 +7,7 @@ mod fork;
 pub mod futex;
 mod hooks;
 mod lifecycle;
+pub mod namespaces;
 pub mod oom;
 pub mod pidfd;
 mod ptrace;
@@ -61,8 +62,7 @@ pub struct State {
     explained_shortage: Cell<bool>,
     /// Woken when any process is sent a signal: a signalfd reads those of whichever process uses it.
     pub signal_arrivals: WaitQueue,
-    pub host_name: Lock<Vec<u8>>,
-    pub domain_name: Lock<Option<Vec<u8>>>,
+    first_namespaces: namespaces::Namespaces,
 }
 
 #[derive(Default)]
@@ -117,6 +117,11 @@ impl Process {
         self.threads.read(cx).first().map_or(&self.last_credentials, |thread| &thread.credentials).get()
     }
 
+    /// Its threads share their descriptors and folders for good.
+    pub fn check_alone(&self, cx: &Context) -> Result<()> {
+        if self.threads.read(cx).len() == 1 { Ok(()) } else { Err(Errno::EINVAL) }
+    }
+
     fn thread(&self, id: i32, cx: &Context) -> Option<Rc<Thread>> {
         self.threads.read(cx).iter().find(|thread| thread.id.get() == id).cloned()
     }
@@ -161,6 +166,8 @@ pub struct ThreadState {
     pub signals: signal::ThreadSignals,
     /// What the IPC layer undoes when the last thread that shares it has ended.
     pub semaphore_undo: Lock<Option<Rc<dyn Any>>>,
+    /// None for the first ones.
+    namespaces: Lock<Option<namespaces::Namespaces>>,
     tracing: ptrace::Tracing,
     /// It has become a user who had too many processes already.
     is_over_user_limit: Cell<bool>,
@@ -177,6 +184,7 @@ impl Thread {
             name: Lock::default(),
             signals: Default::default(),
             semaphore_undo: Lock::new(None),
+            namespaces: Lock::new(None),
             tracing: Default::default(),
             is_over_user_limit: Cell::new(false),
         })

@@ -4,6 +4,8 @@ use alloc::rc::Rc;
 use core::cell::OnceCell;
 use core::ops::Deref;
 
+use crate::{Errno, Result};
+
 #[derive(Default)]
 pub struct Shareable<T> {
     first: Rc<T>,
@@ -25,6 +27,12 @@ impl<T: Clone> Shareable<T> {
     pub(super) fn for_child(&self, is_shared: bool) -> Self {
         let first = if is_shared { Rc::clone(self) } else { Rc::new(T::clone(self)) };
         Self { first, is_parents: is_shared, own: OnceCell::new() }
+    }
+
+    /// `unshare`. It fails if a child has this one.
+    pub fn make_own(&self) -> Result<()> {
+        self.unshare(T::clone);
+        if Rc::strong_count(self) == 1 { Ok(()) } else { Err(Errno::EINVAL) }
     }
 
     /// If it is the parent's, goes on with what `own` makes of it.

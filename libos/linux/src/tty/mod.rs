@@ -10,9 +10,9 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::Cell;
+use core::cell::{Cell, OnceCell};
 
-use linux_raw_sys::general::{O_NOCTTY, O_RDWR, POLLIN, SIGWINCH};
+use linux_raw_sys::general::{MS_NOEXEC, MS_NOSUID, O_NOCTTY, O_RDWR, POLLIN, SIGWINCH};
 
 use self::discipline::Discipline;
 use self::ends::{Master, Slave};
@@ -20,7 +20,9 @@ use crate::fs::attributes::{Change, Kind};
 use crate::fs::devices::CharacterDriver;
 use crate::fs::file::OpenFile;
 use crate::fs::handle::Handle;
+use crate::fs::inode::Superblock;
 use crate::fs::naming::Wanted;
+use crate::fs::tmpfs::MemoryFs;
 use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Path};
 use crate::sched::Lock;
@@ -47,11 +49,13 @@ pub struct State {
     /// By number, while the master is open.
     terminals: Lock<BTreeMap<u64, Rc<Terminal>>>,
     console: Lock<Option<Rc<Terminal>>>,
+    /// `/dev/pts` through a mount that no program can change, and where it was first mounted.
+    folders: OnceCell<[Entry; 2]>,
 }
 
 pub struct Terminal {
     number: u64,
-    node: Rc<Entry>,
+    node: Entry,
     line: Lock<Discipline>,
     /// Rows, columns, and the same in pixels.
     size: Cell<[u16; 4]>,
@@ -77,8 +81,21 @@ fn all(cx: &Context) -> Vec<Rc<Terminal>> {
     cx.tty().terminals.read(cx).values().cloned().collect()
 }
 
-fn path_of(number: u64, cx: &Context) -> Result<Path> {
-    Path::new(format!("/dev/pts/{number}").as_bytes(), cx)
+/// Mounts `/dev/pts`.
+pub fn mount(cx: &mut Context) -> Result<()> {
+    let superblock = Superblock::of_type("devpts", Rc::new(MemoryFs::empty(0o755, cx)), "devpts", cx);
+    let shown = fs::mounting::mount_superblock(b"/dev/pts", &superblock, MS_NOSUID | MS_NOEXEC, cx)?;
+    _ = cx.tty().folders.set([shown.bind(false, cx)?.root_entry(), shown]);
+    let wanted = Wanted { device: MULTIPLEXER, ..Wanted::new(Kind::CharacterDevice, 0o666) };
+    Caller::system(cx).make(&path_of("ptmx", cx), &wanted, cx).map(drop)
+}
+
+fn folders(cx: &Context) -> &'static [Entry; 2] {
+    cx.tty().folders.get().expect("it is mounted first")
+}
+
+fn path_of(name: impl core::fmt::Display, cx: &Context) -> Path {
+    Path { start: folders(cx)[0].clone(), text: format!("{name}").into() }
 }
 
 impl Terminal {
@@ -86,7 +103,8 @@ impl Terminal {
         memory::ensure_room(FOOTPRINT, cx)?;
         let number = (0..MOST).find(|number| !cx.tty().terminals.read(cx).contains_key(number)).ok_or(Errno::ENOSPC)?;
         let wanted = Wanted { device: FIRST + number, ..Wanted::new(Kind::CharacterDevice, 0o620) };
-        let node = Caller::system(cx).make(&path_of(number, cx)?, &wanted, cx)?;
+        let node = Caller::system(cx).make(&path_of(number, cx), &wanted, cx)?;
+        let node = folders(cx)[1].with(node.dentry);
         let ownership =
             Change { uid: Some(owner), gid: Some(TTY_GROUP), permissions: Some(0o620), ..Change::default() };
         node.inode.change(&ownership, cx)?;
@@ -170,7 +188,7 @@ impl Terminal {
         let terminal = self.clone();
         sched::defer(cx, move |cx| {
             // Root may have removed it. Its number stays taken until it is gone.
-            _ = path_of(terminal.number, cx).and_then(|path| Caller::system(cx).unlink(&path, cx));
+            _ = Caller::system(cx).unlink(&path_of(terminal.number, cx), cx);
             cx.tty().terminals.write(cx).remove(&terminal.number);
         });
     }
@@ -224,7 +242,7 @@ fn open(handle: Handle, device: u64, flags: u32, asked: u32, cx: &mut Context) -
 
 /// A new terminal's master and slave.
 pub fn open_pair(cx: &mut Context) -> Result<(Rc<OpenFile>, Rc<OpenFile>)> {
-    let master = Caller::system(cx).open(&Path::new(b"/dev/ptmx", cx)?, O_RDWR, 0, cx)?;
+    let master = Caller::system(cx).open(&path_of("ptmx", cx), O_RDWR, 0, cx)?;
     let terminal = &master.downcast::<Master>().ok_or(Errno::ENOTTY)?.terminal;
     terminal.is_locked.set(false);
     Ok((master.clone(), terminal.open_own_slave(O_RDWR, cx)?))

@@ -69,8 +69,8 @@ pub fn mount(wanted: &libos_launch::Mount, share: u32, cx: &mut Context) -> Resu
         let server = Rc::new(Server::new(Channel::new(device.clone())));
         driver::register(server.clone(), cx);
         memory::on_shortage(cx, |_, cx: &Context| {
-            let mounts = fs::tree(cx).mounts(cx);
-            mounts.iter().filter_map(|root| root.inode.folder()).for_each(|folder| folder.mapped.shrink(cx));
+            let mounts = fs::tree(cx).superblocks(cx);
+            mounts.iter().filter_map(|it| it.filesystem.as_folder()).for_each(|folder| folder.mapped.shrink(cx));
         });
         server
     });

@@ -62,9 +62,9 @@ impl Server {
 
     fn deliver_events(&self, cx: &Context) {
         for answer in self.channel.events.take() {
-            let mounts = fs::tree(cx).mounts(cx);
+            let mounts = fs::tree(cx).superblocks(cx);
             for Event { share, node, mask, cookie, name } in each(answer.payload()) {
-                for mount in mounts.iter().map(|root| &root.inode.mount) {
+                for mount in &mounts {
                     match mount.filesystem.as_folder() {
                         Some(_) if mask == IN_Q_OVERFLOW => {
                             for inode in mount.all_in_use(cx) {
@@ -95,7 +95,7 @@ impl Driver for Server {
         self.deliver_events(cx);
         if self.forget_at.get().is_some_and(|deadline| deadline <= time::monotonic(cx)) {
             self.forget_at.set(None);
-            fs::tree(cx).sweep_leased(cx);
+            fs::tree(cx).names.sweep_leased(cx);
         }
 
         Interest { handles: self.channel.handles(cx), deadline: self.forget_at.get() }

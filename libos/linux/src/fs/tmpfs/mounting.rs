@@ -21,7 +21,7 @@ pub fn tmpfs(wanted: &Mount, settings: &Tmpfs, cx: &mut Context) -> Result<(), S
         .map_err(|error| explain(wanted, error))
 }
 
-fn with_settings(memory: MemoryFs, settings: &Tmpfs, cx: &mut Context) -> Result<MemoryFs> {
+pub fn with_settings(memory: MemoryFs, settings: &Tmpfs, cx: &mut Context) -> Result<MemoryFs> {
     let memory = MemoryFs { most_pages: settings.size.map(|bytes| bytes.div_ceil(super::PAGE)), ..memory };
     let permissions = settings.permissions.map(|mode| mode & 0o7777);
     let change = Change { permissions, uid: settings.user, gid: settings.group, ..Change::default() };
@@ -45,7 +45,7 @@ pub fn dev(cx: &mut Context) -> Result<MemoryFs> {
 fn layer_over(path: &[u8], cx: &mut Context) -> Option<MemoryFs> {
     let folder = Caller::system(cx).resolve(&Path::new(path, cx).ok()?, Links::Follow, cx).ok()?;
     let layer = MemoryFs { root: folder.inode.ino, ..MemoryFs::over(Image::parse(cx.machine().root).ok()?) };
-    let is_images = Rc::ptr_eq(&folder.inode.mount, &tree(cx).root.inode.mount) && layer.original(layer.root).is_ok();
+    let is_images = Rc::ptr_eq(&folder.mount, &tree(cx).root().mount) && layer.original(layer.root).is_ok();
     is_images.then_some(layer)
 }
 
@@ -59,10 +59,9 @@ pub fn single(kind: Kind, permissions: u32, device: u64, cx: &Context) -> Memory
 pub fn copy(wanted: &Mount, contents: &[u8], cx: &mut Context) -> Result<(), String> {
     let mut mount = || {
         fs::mount(&wanted.path, Rc::new(single(Kind::Regular, 0o644, 0, cx)), "tmpfs", false, cx)?;
-        fs::write_file(&wanted.path, contents, cx)?;
-        Caller::system(cx).resolve(&Path::new(&wanted.path, cx)?, Links::Follow, cx)
+        fs::write_file(&wanted.path, contents, cx)
     };
-    mount().map(|file| file.inode.mount.read_only.set(wanted.read_only)).map_err(|error| explain(wanted, error))
+    mount().map_err(|error| explain(wanted, error))
 }
 
 fn explain(wanted: &Mount, error: Errno) -> String {

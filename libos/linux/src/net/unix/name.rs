@@ -4,7 +4,6 @@ use alloc::collections::BTreeMap;
 use alloc::format;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
-use core::any::Any;
 
 use linux_raw_sys::net::AF_UNIX;
 
@@ -26,7 +25,7 @@ pub type Name = Rc<[u8]>;
 
 /// What keeps a name for its socket.
 pub enum Claim {
-    Path(#[allow(dead_code, reason = "it is only held")] Rc<dyn Any>),
+    Path(#[allow(dead_code, reason = "it is only held")] fs::tree::Entry),
     Abstract(&'static AbstractNames, (u32, Vec<u8>)),
 }
 
