@@ -10,7 +10,7 @@ use std::os::fd::AsRawFd;
 use std::rc::Rc;
 
 use libos_erofs::{Image, Inode};
-use libos_ext4::{self as ext4, Change, Ino, Name, NewNode, ROOT, Time, Volume};
+use libos_ext4::{self as ext4, Change, ExtendedName, Ino, Name, NewNode, ROOT, Time, Volume};
 use nabla_host::helpers::VOLUME_FILLER;
 use nabla_host::{process, signals};
 use rustix::fs::FileType;
@@ -127,12 +127,12 @@ fn copy_tree<'a>(volume: &Volume, top: ImageFolder<'a>, made: &mut Vec<Name<'a>>
                         folders.push((inode, copy));
                     } else {
                         copy_data(volume, copy, &inode)?;
-                        copy_attributes(volume, copy, &inode)?;
+                        copy_attributes(volume, copy, &top.image, &inode)?;
                     }
                 }
             }
         }
-        copy_attributes(volume, directory, &folder)?;
+        copy_attributes(volume, directory, &top.image, &folder)?;
     }
     Ok(())
 }
@@ -159,8 +159,13 @@ fn copy_data(volume: &Volume, copy: Ino, inode: &Inode) -> ext4::Result<()> {
     Ok(())
 }
 
-fn copy_attributes(volume: &Volume, copy: Ino, inode: &Inode) -> ext4::Result<()> {
+fn copy_attributes<'a>(volume: &Volume, copy: Ino, image: &Image<'a>, inode: &Inode<'a>) -> Result<(), Failure> {
+    let mut extended = Vec::new();
+    image.extended(inode, |it| extended.push(([it.prefix, it.name].concat(), it.value)))?;
+    for (name, value) in extended {
+        volume.set_extended(copy, ExtendedName::new(&name).ok_or(ext4::Error::NameTooLong)?, value)?;
+    }
     let time = Some(Time { seconds: inode.modified.0, nanoseconds: inode.modified.1 });
     let (permissions, uid, gid) = (Some(mode(inode) & 0o7777), Some(inode.uid), Some(inode.gid));
-    volume.set_attributes(copy, &Change { permissions, uid, gid, accessed: time, modified: time })
+    Ok(volume.set_attributes(copy, &Change { permissions, uid, gid, accessed: time, modified: time })?)
 }

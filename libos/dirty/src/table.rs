@@ -60,6 +60,8 @@ struct Shared {
     base: usize,
     /// It and the pages are never freed, since the list goes on leading to them.
     header: &'static Header,
+    /// The word that leads to the newest header, if this one is in the list.
+    list: Option<&'static Word>,
     slots: RefCell<Slots>,
 }
 
@@ -80,11 +82,11 @@ pub struct Entry {
 impl Table {
     /// One that no other process will look for.
     pub fn unlisted() -> Self {
-        Self::at(0)
+        Self::at(0, None)
     }
 
-    fn at(base: usize) -> Self {
-        Self(Rc::new(Shared { base, header: Box::leak(Box::default()), slots: RefCell::default() }))
+    fn at(base: usize, list: Option<&'static Word>) -> Self {
+        Self(Rc::new(Shared { base, header: Box::leak(Box::default()), list, slots: RefCell::default() }))
     }
 
     /// One that [`read`](crate::read) finds by `owner`.
@@ -92,9 +94,9 @@ impl Table {
     /// # Safety
     /// `memory` is the page-aligned start of the memory that holds the heap. Its second and third words have no other use.
     pub unsafe fn listed(memory: *mut u8, owner: u64) -> Self {
-        let table = Self::at(memory.expose_provenance());
         // SAFETY: the caller's promise.
         let [magic, first] = unsafe { &*memory.add(ROOT_AT).cast::<[Word; 2]>() };
+        let table = Self::at(memory.expose_provenance(), Some(first));
         let header = table.0.header;
         header.owner.set(owner);
         header.next.set(if magic.get() == MAGIC { first.get() } else { 0 });
@@ -158,6 +160,10 @@ impl Table {
     /// Ends every record at once. The table is not used again.
     pub fn withdraw(&self) {
         self.0.header.first_page.set(0);
+        // A reader follows only so many headers, and a format that meets a full disk may be tried any number of times.
+        if let Some(first) = self.0.list.filter(|first| first.get() == self.offset_of(self.0.header)) {
+            first.set(self.0.header.next.get());
+        }
     }
 }
 

@@ -64,6 +64,14 @@ fn a_reader_sees_the_last_publication_and_what_counts_at_once() {
     assert_eq!((memory.numbers(1).len(), memory.numbers(2).len()), (0, 1));
 }
 
+#[test]
+fn tables_that_were_withdrawn_at_once_hide_no_other() {
+    let memory = Own::new();
+    let _entry = memory.table(1).add_at_once([7; 4]);
+    (0..1000).for_each(|_| memory.table(2).withdraw());
+    assert_eq!(memory.numbers(1), BTreeSet::from([7]));
+}
+
 impl Memory for Vec<u64> {
     fn read(&self, offset: u64, bytes: &mut [u8]) -> Result<(), Damaged> {
         let rest = self.as_bytes().get(usize::try_from(offset).unwrap()..).ok_or(Damaged)?;

@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use crate::cache::WriteMode;
+use crate::cache::{CHUNK, WriteMode};
 use crate::disk::Disk;
 use crate::extents::{END, Extent, Run};
 use crate::inode::Node;
@@ -34,9 +34,9 @@ impl Node {
         }
     }
 
-    /// Writes as much as fits one extent, which is at least a byte.
+    /// Writes as much as fits one extent and a few chunks, which is at least a byte.
     pub fn write_some(&mut self, disk: &mut Disk, offset: u64, bytes: &[u8]) -> Result<usize> {
-        let size = self.size();
+        let (size, bytes) = (self.size(), &bytes[..bytes.len().min(4 * CHUNK)]);
         let end = offset.saturating_add(bytes.len() as u64).min(MAX_SIZE);
         if offset >= end {
             return Err(Error::FileTooLarge);

@@ -3,7 +3,7 @@
 //! Every group starts with its two bitmaps and its inode table, none of which is written before it is used. Nor are the
 //! copies of the superblock, which `e2fsck` needs only when the first is damaged.
 
-use core::ops::RangeInclusive;
+use core::ops::{Range, RangeInclusive};
 
 use zerocopy::FromZeros;
 
@@ -17,9 +17,8 @@ use crate::names::{Name, Tree};
 use crate::{BLOCK, BLOCK_BYTES, Error, Ino, ROOT, Result, index, log, low16, low32};
 
 const GROUP_BLOCKS: u64 = 8 * BLOCK_BYTES;
-/// In blocks. Beyond 2 TiB, the journal would not fit in the first group.
-const SIZES: RangeInclusive<u64> = 4096..=1 << 29;
-const BLOCKS_PER_INODE: u64 = 4;
+/// In blocks. Beyond 8 TiB, the journal would need more extents than its inode holds.
+const SIZES: RangeInclusive<u64> = 4096..=1 << 31;
 const FIRST_INODE: Ino = 11;
 
 pub struct NewVolume {
@@ -38,8 +37,9 @@ struct Geometry {
 }
 
 impl Geometry {
+    /// With an inode for each block, only empty files can use up the inodes first.
     fn of(blocks: u64) -> Self {
-        let it = Self { blocks, inode_table: blocks.min(GROUP_BLOCKS) / BLOCKS_PER_INODE / INODES_IN_BLOCK };
+        let it = Self { blocks, inode_table: blocks.min(GROUP_BLOCKS) / INODES_IN_BLOCK };
         let last = it.groups() - 1;
         let is_too_short = it.size(last) <= it.overhead(last);
         Self { blocks: if is_too_short { last * GROUP_BLOCKS } else { blocks }, ..it }
@@ -68,7 +68,7 @@ impl Geometry {
 
     /// One transaction may hold every group's bitmap and descriptor.
     fn journal(&self) -> u64 {
-        (self.blocks / 4).min(4096 + self.groups() * 3 / 2)
+        (self.blocks / 16).clamp(1024, 4096 + self.groups() * 3 / 2)
     }
 
     fn descriptor(&self, group: u64) -> Descriptor {
@@ -86,7 +86,7 @@ impl Geometry {
 pub fn format(mut cache: Cache, new: &NewVolume) -> Result<Disk> {
     let geometry = match cache.queue.host.capacity() / BLOCK_BYTES {
         blocks if SIZES.contains(&blocks) => Geometry::of(blocks),
-        _ => return Err(Error::Unsupported("a size that is not between 16 MiB and 2 TiB")),
+        _ => return Err(Error::Unsupported("a size that is not between 16 MiB and 8 TiB")),
     };
     write_empty_groups(&mut cache, &geometry, new.uuid)?;
     let mut disk = Disk::open(cache)?;
@@ -129,9 +129,7 @@ fn create_reserved_inodes(disk: &mut Disk, geometry: &Geometry, new: &NewVolume)
     let journal = disk.groups.allocate_journal(&mut disk.cache, geometry.journal())?;
     (1..FIRST_INODE).try_for_each(|ino| match ino {
         ROOT => create_root(disk, new),
-        JOURNAL_INODE => {
-            create_journal(disk, Extent { physical: journal.start, length: geometry.journal(), is_written: true }, new)
-        }
+        JOURNAL_INODE => create_journal(disk, &journal, new),
         _ => disk.groups.allocate_inode(&mut disk.cache, false).map(drop),
     })
 }
@@ -143,15 +141,19 @@ fn create_root(disk: &mut Disk, &NewVolume { permissions, uid, gid, .. }: &NewVo
     [&b"."[..], b".."].into_iter().try_for_each(|name| root.add(disk, name, (ROOT, kind::DIRECTORY)))
 }
 
-fn create_journal(disk: &mut Disk, extent: Extent, new: &NewVolume) -> Result<()> {
+fn create_journal(disk: &mut Disk, runs: &[Range<u64>], new: &NewVolume) -> Result<()> {
     let mut node = Node::create(disk, &NewNode { mode: kind::FILE << 12 | 0o600, ..NewNode::default() })?;
     node.raw.links = 1;
-    node.set_size(extent.length * BLOCK_BYTES);
-    node.extents.insert(0, extent);
+    let mut length = 0;
+    for run in runs {
+        node.extents.insert(length, Extent { physical: run.start, length: run.end - run.start, is_written: true });
+        length += run.end - run.start;
+    }
+    node.set_size(length * BLOCK_BYTES);
     node.write_extents(disk)?;
     disk.superblock.copy_journal_inode(&node.raw);
-    disk.cache.take_room_for(extent.physical)?;
-    let first_block = disk.cache.replace_with_zeroes(extent.physical, WriteMode::Metadata);
-    put(first_block, 0, &log::Superblock::new(new.uuid, low32(extent.length)));
+    disk.cache.take_room_for(runs[0].start)?;
+    let first_block = disk.cache.replace_with_zeroes(runs[0].start, WriteMode::Metadata);
+    put(first_block, 0, &log::Superblock::new(new.uuid, low32(length)));
     node.write_changed(disk)
 }

@@ -363,10 +363,18 @@ impl Groups {
 
     /// For a new file system: takes the first `count` free blocks without taking room for them, and gives the last group
     /// its bitmap, as `e2fsck` demands.
-    pub fn allocate_journal(&mut self, cache: &mut Cache, count: u64) -> Result<Range<u64>> {
+    pub fn allocate_journal(&mut self, cache: &mut Cache, mut count: u64) -> Result<Vec<Range<u64>>> {
         self.bitmap(cache, self.groups.len() - 1, BLOCKS)?;
-        let start = self.search(cache, BLOCKS, 0)?;
-        self.mark(cache, 0, BLOCKS, start..start + count, true).map(|()| start..start + count)
+        let mut runs = Vec::new();
+        while count > 0 {
+            let start = self.search(cache, BLOCKS, 0)?;
+            let (number, first) = (index(start / self.per_group[BLOCKS]), start % self.per_group[BLOCKS]);
+            let length = count.min(self.groups[number].free(BLOCKS));
+            self.mark(cache, number, BLOCKS, first..first + length, true)?;
+            runs.push(start..start + length);
+            count -= length;
+        }
+        Ok(runs)
     }
 
     pub fn free(&mut self, cache: &mut Cache, blocks: Range<u64>) {

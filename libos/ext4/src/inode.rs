@@ -41,6 +41,8 @@ pub struct Attributes {
     pub modified: Time,
     pub changed: Time,
     pub created: Time,
+    /// The caller gives it a meaning. A new inode has 0.
+    pub tag: u32,
 }
 
 impl Attributes {
@@ -239,6 +241,7 @@ impl Node {
             modified: decode_time(raw.modified, raw.modified_extra),
             changed: decode_time(raw.changed, raw.changed_extra),
             created: decode_time(raw.created, raw.created_extra),
+            tag: raw.version,
         }
     }
 

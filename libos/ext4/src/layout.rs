@@ -249,7 +249,8 @@ pub struct RawInode {
     pub links: u16,
     pub sectors_low: u32,
     pub flags: u32,
-    _version: u32,
+    /// Linux counts changes here. We keep the caller's tag.
+    pub version: u32,
     /// The root of the extent tree, a short link's target, or a device's number.
     pub body: [u8; 60],
     pub generation: u32,

@@ -2,7 +2,7 @@
 //!
 //! From the bottom: `queue` keeps requests in order, `cache` holds blocks, and `journal` makes their changes atomic.
 //! `groups` allocates; `extents`, `inode`, `file`, `directory` and `extended` are the structures; `names` and `volume`
-//! are the calls. `format` makes a new file system.
+//! are the calls, and `transaction` joins several. `format` makes a new file system.
 //!
 //! A call changes cached blocks only, and leaves them consistent, so a commit can come between any two. The caller
 //! checks permissions, and that names and kinds suit a call.
@@ -30,6 +30,7 @@ mod log;
 mod names;
 mod queue;
 mod room;
+mod transaction;
 mod undo;
 mod unsaved;
 mod volume;
@@ -45,6 +46,7 @@ pub use format::NewVolume;
 pub use inode::{Attributes, Change, NewNode};
 pub use names::Name;
 pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};
+pub use transaction::Transaction;
 pub use volume::{Usage, Volume};
 
 pub const BLOCK: usize = 4096;

@@ -62,11 +62,23 @@ impl Tree {
         if kind != kind::DIRECTORY || self.with(ino, Node::is_empty)? { Ok(()) } else { Err(Error::NotEmpty) }
     }
 
-    fn make_room(&mut self, name: Name) -> Result<()> {
-        self.with(name.directory, |directory, disk| match directory.raw.links {
-            0 => Err(Error::NotFound),
-            _ => directory.make_room(disk, name.name).map(drop),
-        })
+    /// After this, [`Self::set_name`] can't fail for want of room. Returns what has the name now.
+    fn prepare_name(&mut self, name: Name) -> Result<Option<Target>> {
+        match self.target(name) {
+            Ok(replaced) => self.ensure_removable(replaced).map(|()| Some(replaced)),
+            Err(Error::NotFound) => self.with(name.directory, |directory, disk| match directory.raw.links {
+                0 => Err(Error::NotFound),
+                _ => directory.make_room(disk, name.name).map(|_| None),
+            }),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn set_name(&mut self, name: Name, target: Target, replaced: Option<Target>) -> Result<()> {
+        match replaced {
+            Some(replaced) => self.redirect(name, target).and_then(|()| self.drop_link(name.directory, replaced)),
+            None => self.with(name.directory, |directory, disk| directory.add(disk, name.name, target)),
+        }
     }
 
     fn count_subdirectory(&mut self, directory: Ino, change: i16) -> Result<()> {
@@ -85,10 +97,8 @@ impl Tree {
         if new.target.len() >= BLOCK {
             return Err(Error::NameTooLong);
         }
-        if let Some(name) = name {
-            is_directory.then(|| self.ensure_linkable(name.directory)).transpose()?;
-            self.make_room(name)?;
-        }
+        name.filter(|_| is_directory).map(|name| self.ensure_linkable(name.directory)).transpose()?;
+        let replaced = name.map(|name| self.prepare_name(name)).transpose()?.flatten();
         if new.needs_block() {
             self.disk.ensure_room_for_block()?;
         }
@@ -103,7 +113,7 @@ impl Tree {
         node.write_changed(&mut self.disk)?;
         self.nodes.insert(ino, node);
         match name {
-            Some(name) => self.with(name.directory, |directory, disk| directory.add(disk, name.name, target))?,
+            Some(name) => self.set_name(name, target, replaced)?,
             None => self.add_orphan(ino)?,
         }
         Ok(ino)
@@ -111,13 +121,13 @@ impl Tree {
 
     pub fn link(&mut self, name: Name, ino: Ino) -> Result<()> {
         self.ensure_linkable(ino)?;
-        self.make_room(name)?;
+        let replaced = self.prepare_name(name)?;
         self.remove_orphan(ino)?;
         let kind = self.with(ino, |node, disk| {
             node.raw.links += 1;
             node.write_changed(disk).map(|()| node.kind())
         })?;
-        self.with(name.directory, |directory, disk| directory.add(disk, name.name, (ino, kind)))
+        self.set_name(name, (ino, kind), replaced)
     }
 
     pub fn remove(&mut self, name: Name) -> Result<()> {
@@ -162,30 +172,15 @@ impl Tree {
         node.write_changed(&mut self.disk).map(|()| (node.ino, node.kind()))
     }
 
-    pub fn replace_with_whiteout(&mut self, name: Name) -> Result<()> {
-        let target = self.target(name)?;
-        self.ensure_removable(target)?;
-        let whiteout = self.create_whiteout()?;
-        self.redirect(name, whiteout)?;
-        self.drop_link(name.directory, target)
-    }
-
     pub fn rename(&mut self, from: Name, to: Name, leaves_whiteout: bool) -> Result<()> {
         let moved = self.target(from)?;
-        let replaced = match self.target(to) {
-            Ok(replaced) => self.ensure_removable(replaced).map(|()| Some(replaced))?,
-            Err(Error::NotFound) => self.make_room(to).map(|()| None)?,
-            Err(error) => return Err(error),
-        };
+        let replaced = self.prepare_name(to)?;
         let replaces_directory = replaced.is_some_and(|(_, kind)| kind == kind::DIRECTORY);
         if moved.1 == kind::DIRECTORY && from.directory != to.directory && !replaces_directory {
             self.ensure_linkable(to.directory)?;
         }
         let whiteout = leaves_whiteout.then(|| self.create_whiteout()).transpose()?;
-        match replaced {
-            Some(replaced) => self.redirect(to, moved).and_then(|()| self.drop_link(to.directory, replaced)),
-            None => self.with(to.directory, |directory, disk| directory.add(disk, to.name, moved)),
-        }?;
+        self.set_name(to, moved, replaced)?;
         match whiteout {
             Some(whiteout) => self.redirect(from, whiteout),
             None => self.with(from.directory, |directory, disk| directory.remove(disk, from.name)),

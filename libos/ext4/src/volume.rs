@@ -16,6 +16,7 @@ use crate::inode::{Attributes, Change, NewNode, Node};
 use crate::journal::Journal;
 use crate::names::{Name, Tree};
 use crate::queue::{Queue, Ticket};
+use crate::transaction::Transaction;
 use crate::unsaved::Unsaved;
 use crate::{BLOCK_BYTES, Block, Error, Host, Ino, Loan, Result, Time};
 
@@ -217,7 +218,7 @@ impl Volume {
         it.destroy_orphans().map(|()| it)
     }
 
-    /// Makes an empty file system on all of a disk of 16 MiB to 2 TiB, and mounts it. It reads nothing and waits for no
+    /// Makes an empty file system on all of a disk of 16 MiB to 8 TiB, and mounts it. It reads nothing and waits for no
     /// write. After a power cut before the first sync, a disk that was blank may still hold no file system.
     pub fn format(host: Rc<dyn Host>, new: &NewVolume, cache_limit: usize) -> Result<Self> {
         let it = Self::on(format(Cache::new(Queue::new(host), cache_limit), new)?, false)?;
@@ -410,6 +411,12 @@ impl Volume {
         self.change(|tree| tree.with(ino, &mut action))
     }
 
+    /// `steps` is run again if it fails with `NoSpace` and room can be freed. It may change up to about 50 blocks, and
+    /// must not use the volume.
+    pub fn transaction<T>(&self, mut steps: impl FnMut(&mut Transaction) -> Result<T>) -> Result<T> {
+        self.change(|tree| steps(&mut Transaction(tree)))
+    }
+
     pub fn usage(&self) -> Usage {
         let disk = &self.state.borrow().tree.disk;
         let groups = &disk.groups;
@@ -494,17 +501,6 @@ impl Volume {
         self.change(|tree| tree.rename(from, to, false))
     }
 
-    /// `RENAME_WHITEOUT`: a [whiteout](NewNode::WHITEOUT) takes the old name in the same step. Either rename lets a
-    /// directory replace a whiteout.
-    pub fn rename_leaving_whiteout(&self, from: Name, to: Name) -> Result<()> {
-        self.change(|tree| tree.rename(from, to, true))
-    }
-
-    /// As [`Self::remove`], and a [whiteout](NewNode::WHITEOUT) takes the name in the same step.
-    pub fn replace_with_whiteout(&self, name: Name) -> Result<()> {
-        self.change(|tree| tree.replace_with_whiteout(name))
-    }
-
     pub fn exchange(&self, first: Name, second: Name) -> Result<()> {
         self.change(|tree| tree.exchange(first, second))
     }
@@ -547,7 +543,7 @@ impl Volume {
     pub fn write_some<'a>(&self, ino: Ino, offset: u64, bytes: impl Fn() -> &'a [u8]) -> Result<usize> {
         self.change_node(ino, |node, disk| match bytes() {
             [] => Ok(0),
-            bytes => node.write_some(disk, offset, &bytes[..bytes.len().min(4 * CHUNK)]),
+            bytes => node.write_some(disk, offset, bytes),
         })
     }
 

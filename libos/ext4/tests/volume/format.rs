@@ -19,7 +19,7 @@ fn format(disk: &Rc<Disk>) -> Volume {
 fn every_size_is_clean_and_holds_files() {
     // The last group is whole, too short for its tables, or just long enough, with and without a superblock.
     for size in
-        [16 << 20, (17 << 20) + 512, GROUP, GROUP + 516 * 4096, GROUP + 517 * 4096, 2 * GROUP + 515 * 4096, 9 << 30]
+        [16 << 20, (17 << 20) + 512, GROUP, GROUP + 2052 * 4096, GROUP + 2053 * 4096, 2 * GROUP + 2051 * 4096, 9 << 30]
     {
         let disk = Disk::new(&Image::blank(size), 0);
         let empty = unmounted(format(&disk), &disk);
@@ -30,7 +30,7 @@ fn every_size_is_clean_and_holds_files() {
         (0..100).for_each(|_| model.step(&volume));
         assert!(read_all(&Disk::new(&unmounted(volume, &disk), 0).mount()) == model.snapshot(), "{size}");
     }
-    for size in [0, (16 << 20) - 1, (2 << 40) + 4096, u64::MAX] {
+    for size in [0, (16 << 20) - 1, (8 << 40) + 4096, u64::MAX] {
         assert!(matches!(Volume::format(Disk::new(&Image::blank(size), 0), &NEW, 0), Err(Error::Unsupported(_))));
     }
 }
@@ -40,7 +40,7 @@ fn files_and_inodes_reach_the_later_groups() {
     let disk = Disk::new(&Image::blank(4 * GROUP), 0);
     let volume = format(&disk);
     let file = volume.create(Some(top("file")), &FILE).unwrap();
-    (0..8200).for_each(|number| _ = volume.create(Some(top(&number.to_string())), &FILE).unwrap());
+    (0..32_800).for_each(|number| _ = volume.create(Some(top(&number.to_string())), &FILE).unwrap());
     assert_eq!(volume.reserve(file, 0, 4 * GROUP), Err(Error::NoSpace));
     assert!(volume.attributes(file).unwrap().sectors * 512 > 3 * GROUP);
     unmounted(volume, &disk);
@@ -57,6 +57,15 @@ fn a_large_disk_costs_its_descriptors_and_no_wait() {
         assert!(disk.allocations.get() <= 5 && (room - disk.room.get()) * BLOCK <= 6 << 20);
         assert_eq!(unmounted(volume, &disk).blocks.len(), descriptors + 8);
     }
+}
+
+#[test]
+fn the_largest_disk_has_its_journal_in_four_groups() {
+    let disk = Disk::new(&Image::blank(8 << 40), 0);
+    let volume = format(&disk);
+    volume.write(volume.create(Some(top("file")), &FILE).unwrap(), 0, b"kept").unwrap();
+    volume.sync(false).unwrap();
+    assert_eq!(read_all(&Disk::new(&disk.power_cut(), 0).mount()).len(), 1);
 }
 
 #[test]

@@ -223,7 +223,7 @@ impl Model {
             self.names.extend([(from, replaced), (to, moved)]);
         } else {
             if self.random.u8(..3) == 0 {
-                volume.rename_leaving_whiteout(name(&from), name(&to))?;
+                volume.transaction(|steps| steps.rename(name(&from), name(&to), true))?;
                 self.note_whiteout(volume, from);
             } else {
                 volume.rename(name(&from), name(&to))?;
@@ -243,7 +243,7 @@ impl Model {
         } else if let Some((key, ino)) = self.old_name() {
             let has_children = self.names.keys().any(|(directory, _)| *directory == ino);
             if !has_children && self.random.u8(..5) == 0 {
-                volume.replace_with_whiteout(name(&key))?;
+                volume.create(Some(name(&key)), &NewNode::WHITEOUT)?;
                 self.note_whiteout(volume, key);
                 self.note_unlinked(ino);
                 return Ok(());

@@ -13,8 +13,8 @@ fn a_whiteout_is_the_character_device_0_0() {
     {
         volume.create(Some(top(path)), &new).unwrap();
     }
-    volume.rename_leaving_whiteout(top("moved"), top("to")).unwrap();
-    volume.replace_with_whiteout(top("removed")).unwrap();
+    volume.transaction(|steps| steps.rename(top("moved"), top("to"), true)).unwrap();
+    volume.create(Some(top("removed")), &NewNode::WHITEOUT).unwrap();
     let image = unmounted(volume, &disk);
     let shown = |path| String::from_utf8(image.debugfs(&format!("stat {path}"))).unwrap();
     for status in ["moved", "removed", "made"].map(shown) {
@@ -28,8 +28,11 @@ fn without_an_inode_for_the_whiteout_nothing_changes() {
     let disk = Disk::new(&Image::new(16, &["-N", "16"]), 0);
     let volume = disk.mount();
     let files = Vec::from_iter((0..).map_while(|it: u8| volume.create(Some(top(&it.to_string())), &FILE).ok()));
-    assert_eq!(["1", "new"].map(|to| volume.rename_leaving_whiteout(top("0"), top(to))), [Err(Error::NoSpace); 2]);
-    assert_eq!(volume.replace_with_whiteout(top("0")), Err(Error::NoSpace));
+    assert_eq!(
+        ["1", "new"].map(|to| volume.transaction(|steps| steps.rename(top("0"), top(to), true))),
+        [Err(Error::NoSpace); 2]
+    );
+    assert_eq!(volume.create(Some(top("0")), &NewNode::WHITEOUT), Err(Error::NoSpace));
     assert_eq!(["0", "1", "new"].map(|it| volume.lookup(top(it)).ok()), [Some(files[0]), Some(files[1]), None]);
     unmounted(volume, &disk);
 }

@@ -65,6 +65,16 @@ pub enum Allocation {
     PunchHole,
 }
 
+/// Where a file of the root comes from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// It is as the image has it.
+    Image,
+    /// The library OS has made it at the start, as a mount point for example, and nothing has changed it since.
+    Boot,
+    Written,
+}
+
 /// Bytes of a file, where they lie.
 pub enum Loan {
     Image(&'static [u8]),
@@ -209,6 +219,9 @@ pub trait FileSystem {
         Ok(())
     }
 
+    fn origin(&self, ino: Ino) -> Origin {
+        Origin::Written
+    }
     /// Where the file starts in the root image, if a private mapping can be made from there.
     fn image_offset(&self, ino: Ino, cx: &Context) -> Option<u64> {
         None

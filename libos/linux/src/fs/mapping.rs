@@ -6,7 +6,6 @@ use core::ops::Range;
 
 use super::Context;
 use crate::Result;
-use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
 use crate::memory::PAGE;
 use crate::sched::wait::MutexGuard;
@@ -32,21 +31,11 @@ impl Inode {
         self.writing.lock(cx)
     }
 
-    /// If the page at `offset` is still the root image's: where the file begins in the image, and how many bytes of
-    /// whole pages can be mapped from there.
+    /// If the file's bytes are still the root image's: where it begins in the image, and how many bytes of whole pages
+    /// can be mapped from `offset` on.
     pub fn image_run(&self, offset: u64, cx: &mut Context) -> Option<(u64, u64)> {
-        let filesystem = Some(self.filesystem()).filter(|it| it.is_in_memory())?;
-        let (start, length) = match filesystem.image_offset(self.ino, cx) {
-            Some(start) => (start, self.size(cx).ok()?.saturating_sub(offset).next_multiple_of(PAGE)),
-            None => {
-                let Loan::Image(bytes) = filesystem.lend(self.ino, offset, isize::MAX as usize, cx).ok()? else {
-                    return None;
-                };
-                let root = cx.machine().root;
-                let at = bytes.as_ptr().addr().checked_sub(root.as_ptr().addr()).filter(|at| *at < root.len())?;
-                ((at as u64).checked_sub(offset)?, bytes.len() as u64 & !(PAGE - 1))
-            }
-        };
+        let start = self.filesystem().image_offset(self.ino, cx)?;
+        let length = self.size(cx).ok()?.saturating_sub(offset).next_multiple_of(PAGE);
         (length != 0 && start.is_multiple_of(PAGE)).then_some((start, length))
     }
 
@@ -57,7 +46,7 @@ impl Inode {
 
     /// Whether the file has data at `offset` that needs no disk.
     pub fn has_in_memory(&self, offset: u64, cx: &mut Context) -> bool {
-        self.filesystem().is_in_memory()
+        (self.filesystem().is_in_memory() || self.filesystem().image_offset(self.ino, cx).is_some())
             && self.size(cx).is_ok_and(|size| offset < size)
             && self.filesystem().next_data(self.ino, offset, cx) == Ok(Some(offset))
     }

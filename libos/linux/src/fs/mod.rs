@@ -13,6 +13,7 @@ pub mod filesystem;
 pub mod generated;
 pub mod handle;
 pub mod hostfs;
+pub mod image;
 pub mod inode;
 pub mod listing;
 pub mod locks;

@@ -5,10 +5,10 @@ use alloc::string::String;
 use core::cell::Cell;
 
 use libos_dirty::{Entry, Table};
-use libos_ext4::{BlockCompletion, BlockRequest, Error, Host, Ino, Result, Time};
+use libos_ext4::{Attributes, BlockCompletion, BlockRequest, Error, Host, Ino, NewVolume, Result, Time, Usage};
 use solo5_abi::nabla::operation;
 
-use super::Ext4;
+use super::{Disk, Ext4};
 use crate::fs::file::Timestamp;
 use crate::fs::{Context, log};
 use crate::memory::PAGE_SIZE;
@@ -29,6 +29,18 @@ pub struct Volume(libos_ext4::Volume);
 impl Volume {
     pub fn mount(device: Rc<Device>, read_only: bool, cache_size: usize, _: &mut Context) -> Result<Self> {
         libos_ext4::Volume::mount(device, read_only, cache_size).map(Self)
+    }
+
+    pub fn format(device: Rc<Device>, new: &NewVolume, cache_size: usize) -> Result<Self> {
+        libos_ext4::Volume::format(device, new, cache_size).map(Self)
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.0.usage()
+    }
+
+    pub fn attributes(&self, ino: Ino) -> Result<Attributes> {
+        self.0.attributes(ino)
     }
 
     #[inline]
@@ -52,26 +64,29 @@ impl Volume {
 pub struct Device {
     pub kernel: KernelRef,
     pub block: Rc<dyn BlockDevice>,
-    /// The volume's, for messages.
+    /// For messages.
     pub name: String,
     pub waiters: WaitQueue,
     pub wakes: Cell<u64>,
 }
 
 impl Device {
+    pub fn new(disk: &Disk, cx: &Context) -> Rc<Self> {
+        let (block, name) = (disk.block.clone(), disk.name.clone());
+        Rc::new(Self { kernel: cx.kernel_ref(), block, name, waiters: WaitQueue::default(), wakes: Cell::new(0) })
+    }
+
     /// The cause, and the way out.
     pub fn explain(&self, error: Error) -> String {
         let name = &self.name;
         match error {
             Error::Damaged(part) => {
-                alloc::format!("the volume '{name}' has a fault in its {part}; run e2fsck -f on it")
+                alloc::format!("{name} has a fault in its {part}; run e2fsck -f on it")
             }
             Error::Unsupported(what) => {
-                alloc::format!("the volume '{name}' has {what}; copy its files to a new volume")
+                alloc::format!("{name} has {what}; copy its files to a new volume")
             }
-            _ => alloc::format!(
-                "the disk of the volume '{name}' has failed; check the host's room and its storage server"
-            ),
+            _ => alloc::format!("the disk of {name} has failed; check the host's room and its storage server"),
         }
     }
 }
@@ -124,8 +139,7 @@ impl Host for Device {
     }
 
     fn now(&self) -> Time {
-        let Timestamp { seconds, nanoseconds } = self.kernel.enter(&(), |(), cx: &Context| Timestamp::now(cx));
-        Time { seconds, nanoseconds }
+        self.kernel.enter(&(), |(), cx: &Context| Timestamp::now(cx)).into()
     }
 
     fn is_short_of_memory(&self) -> bool {
@@ -163,6 +177,9 @@ impl Driver for VolumeDriver {
     }
 
     fn finish(&self, cx: &mut sched::Context) {
+        if self.filesystem.is_temporary {
+            return;
+        }
         let cx = Context::of_mut(cx);
         let Ext4 { volume, mapped, .. } = &*self.filesystem;
         let saved = mapped.save_for_good(volume, cx);

@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::ops::Range;
 
-use libos_ext4::{self as ext4, Time};
+use libos_ext4::{self as ext4, ExtendedName, Time};
 use linux_raw_sys::general::EXT4_SUPER_MAGIC;
 
 use self::device::{Device, Volume, VolumeDriver};
@@ -22,6 +22,7 @@ use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, New
 use crate::fs::transfer::in_steps;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
+use crate::platform::BlockDevice;
 use crate::platform::convert::{Integer, to_usize};
 use crate::sched::driver;
 use crate::{Errno, Result, fs, memory};
@@ -31,34 +32,104 @@ const PAGE: u64 = PAGE_SIZE as u64;
 const WRITE_STEP: usize = 64 << 10;
 
 pub struct Ext4 {
-    volume: Volume,
+    pub(super) volume: Volume,
     mapped: MappedPages,
     buffer: Cell<Vec<u8>>,
+    is_temporary: bool,
+    /// How many of its blocks can be in use before the host's disk is full, as far as was known at the start.
+    most_used: u64,
+}
+
+/// A block device that has, or is to have, a file system.
+pub struct Disk {
+    pub block: Rc<dyn BlockDevice>,
+    /// What messages call it, such as "the volume 'data'".
+    pub name: String,
+    /// In bytes.
+    pub cache_size: usize,
+    pub host_free: Option<u64>,
+    /// Nothing outlives the guest, so nothing need be made durable.
+    pub is_temporary: bool,
+}
+
+impl Disk {
+    pub fn find(device: &str, name: String, cache_size: usize, cx: &Context) -> Result<Self, String> {
+        let block = cx.machine().blocks.iter().find(|block| block.name() == device);
+        let block = block.ok_or_else(|| format!("{name} is not attached"))?.clone();
+        Ok(Self { block, name, cache_size, host_free: None, is_temporary: false })
+    }
+
+    /// An error is a line for the user.
+    pub fn mount(&self, read_only: bool, cx: &mut Context) -> Result<Rc<Ext4>, String> {
+        let device = Device::new(self, cx);
+        let volume = Volume::mount(device.clone(), read_only, self.cache_size, cx);
+        Ok(self.start(volume.map_err(|error| device.explain(error))?, cx))
+    }
+
+    /// It doesn't block.
+    pub fn format(&self, cx: &Context) -> Result<Rc<Ext4>> {
+        let mut new = ext4::NewVolume { uuid: [0; 16], permissions: 0o700, uid: 0, gid: 0 };
+        cx.platform().entropy(&mut new.uuid);
+        Ok(self.start(Volume::format(Device::new(self, cx), &new, self.cache_size)?, cx))
+    }
+
+    fn start(&self, volume: Volume, cx: &Context) -> Rc<Ext4> {
+        let ext4::Usage { blocks, free_blocks, .. } = volume.usage();
+        let most_used = self.host_free.map_or(blocks, |bytes| blocks.saturating_sub(free_blocks) + bytes / PAGE);
+        let (mapped, buffer) = Default::default();
+        let filesystem = Rc::new(Ext4 { volume, mapped, buffer, is_temporary: self.is_temporary, most_used });
+        let (handle, cached) = (self.block.handle(), filesystem.clone());
+        let driver = VolumeDriver { filesystem: filesystem.clone(), handle, commit_at: Cell::new(None) };
+        driver::register(Rc::new(driver), cx);
+        memory::on_shortage(cx, move |bytes, cx: &Context| cached.shrink(bytes, cx));
+        filesystem
+    }
 }
 
 /// An error is a line for the user.
 pub fn mount(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<(), String> {
-    let (machine, name, read_only) = (&cx.machine(), &wanted.volume, wanted.read_only);
-    let block = machine.blocks.iter().find(|block| block.name() == wanted.device);
-    let block = block.ok_or_else(|| format!("the volume '{name}' is not attached"))?.clone();
-    let handle = block.handle();
-    let device = Rc::new(Device {
-        kernel: cx.kernel_ref(),
-        block,
-        name: name.clone(),
-        waiters: Default::default(),
-        wakes: Cell::new(0),
-    });
-    let count = machine.launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
-    let volume = Volume::mount(device.clone(), read_only, memory::limit(cx) / 2 / count, cx);
-    let volume = volume.map_err(|error| device.explain(error))?;
-    let filesystem = Rc::new(Ext4 { volume, mapped: MappedPages::default(), buffer: Cell::default() });
-    driver::register(Rc::new(VolumeDriver { filesystem: filesystem.clone(), handle, commit_at: Cell::new(None) }), cx);
-    let cached = filesystem.clone();
-    memory::on_shortage(cx, move |bytes, cx: &Context| cached.shrink(bytes, cx));
+    let (name, read_only) = (&wanted.volume, wanted.read_only);
+    let count = cx.machine().launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
+    let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::limit(cx) / 2 / count, cx)?;
+    let filesystem = disk.mount(read_only, cx)?;
     fs::mount(&wanted.path, filesystem, name, read_only, cx).map_err(|error| {
         format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
     })
+}
+
+impl From<Timestamp> for Time {
+    fn from(Timestamp { seconds, nanoseconds }: Timestamp) -> Self {
+        Self { seconds, nanoseconds }
+    }
+}
+
+impl<'a> From<&NewNode<'a>> for ext4::NewNode<'a> {
+    fn from(&NewNode { kind, permissions, uid, gid, device, target }: &NewNode<'a>) -> Self {
+        let mode = (kind.mode() | permissions).low_bits::<u16>();
+        Self { mode, uid, gid, device: device.low_bits::<u32>(), target }
+    }
+}
+
+impl TryFrom<ext4::Attributes> for Attributes {
+    type Error = Errno;
+
+    fn try_from(it: ext4::Attributes) -> Result<Self> {
+        let time = |Time { seconds, nanoseconds }| Timestamp { seconds, nanoseconds };
+        Ok(Self {
+            kind: Kind::from_mode(it.mode.into()).ok_or(Errno::EIO)?,
+            permissions: u32::from(it.mode) & 0o7777,
+            links: it.links.into(),
+            uid: it.uid,
+            gid: it.gid,
+            size: checked_size(it.size)?,
+            blocks: it.sectors,
+            device: it.device.into(),
+            accessed: time(it.accessed),
+            modified: time(it.modified),
+            changed: time(it.changed),
+            created: Some(time(it.created)),
+        })
+    }
 }
 
 impl From<ext4::Error> for Errno {
@@ -128,15 +199,7 @@ impl Ext4 {
     }
 
     fn make(&self, name: Option<Name>, node: &NewNode, cx: &mut Context) -> Result<Ino> {
-        let NewNode { kind, permissions, uid, gid, device, target } = *node;
-        let new = ext4::NewNode {
-            mode: (kind.mode() | permissions).low_bits::<u16>(),
-            uid,
-            gid,
-            device: device.low_bits::<u32>(),
-            target,
-        };
-        Ok(self.volume.blocking(cx).create(name.map(Into::into), &new)?.into())
+        Ok(self.volume.blocking(cx).create(name.map(Into::into), &node.into())?.into())
     }
 }
 
@@ -145,8 +208,9 @@ impl FileSystem for Ext4 {
         "ext4"
     }
 
-    fn usage(&self, cx: &mut Context) -> Result<Usage> {
-        let ext4::Usage { blocks, free_blocks, inodes, free_inodes } = self.volume.blocking(cx).usage();
+    fn usage(&self, _: &mut Context) -> Result<Usage> {
+        let ext4::Usage { blocks, free_blocks, inodes, free_inodes } = self.volume.usage();
+        let free_blocks = free_blocks.min(self.most_used.saturating_sub(blocks.saturating_sub(free_blocks)));
         Ok(Usage { magic: EXT4_SUPER_MAGIC.into(), blocks, free_blocks, inodes, free_inodes })
     }
 
@@ -155,35 +219,25 @@ impl FileSystem for Ext4 {
     }
 
     fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes> {
-        let it = self.volume.blocking(cx).attributes(number(ino))?;
-        let time = |Time { seconds, nanoseconds }| Timestamp { seconds, nanoseconds };
-        Ok(Attributes {
-            kind: Kind::from_mode(it.mode.into()).ok_or(Errno::EIO)?,
-            permissions: u32::from(it.mode) & 0o7777,
-            links: it.links.into(),
-            uid: it.uid,
-            gid: it.gid,
-            size: checked_size(it.size)?,
-            blocks: it.sectors,
-            device: it.device.into(),
-            accessed: time(it.accessed),
-            modified: time(it.modified),
-            changed: time(it.changed),
-            created: Some(time(it.created)),
-        })
+        self.volume.blocking(cx).attributes(number(ino))?.try_into()
     }
 
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
-        let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
         let Change { permissions, uid, gid, accessed, modified, .. } = *change;
         let permissions = permissions.map(|bits| bits.low_bits::<u16>());
-        let change = ext4::Change { permissions, uid, gid, accessed: accessed.map(time), modified: modified.map(time) };
+        let change = ext4::Change {
+            permissions,
+            uid,
+            gid,
+            accessed: accessed.map(Time::from),
+            modified: modified.map(Time::from),
+        };
         Ok(self.volume.blocking(cx).set_attributes(number(ino), &change)?)
     }
 
     fn set_times(&self, ino: Ino, times: Times, cx: &mut Context) -> Result<()> {
-        let time = |Timestamp { seconds, nanoseconds }| Time { seconds, nanoseconds };
-        let [accessed, modified, changed] = [times.accessed, times.modified, times.changed].map(|it| it.map(time));
+        let [accessed, modified, changed] =
+            [times.accessed, times.modified, times.changed].map(|it| it.map(Time::from));
         Ok(self.volume.blocking(cx).set_times(
             number(ino),
             &ext4::Change { accessed, modified, ..ext4::Change::default() },
@@ -315,7 +369,7 @@ impl FileSystem for Ext4 {
             Some(ino) => self.mapped.save(&self.volume, number(ino), WHOLE_FILE, cx)?,
             None => self.mapped.save_all(&self.volume, cx)?,
         }
-        Ok(self.volume.blocking(cx).sync(data_only)?)
+        if self.is_temporary { Ok(()) } else { Ok(self.volume.blocking(cx).sync(data_only)?) }
     }
 
     fn share(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<Vec<Page>> {
@@ -329,5 +383,23 @@ impl FileSystem for Ext4 {
 
     fn mark_written(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<()> {
         self.mapped.save(&self.volume, number(ino), pages, cx)
+    }
+
+    fn extended(&self, ino: Ino, cx: &mut Context) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let (volume, mut all) = (self.volume.blocking(cx), Vec::new());
+        for name in volume.list_extended(number(ino))? {
+            if let Some(value) = ExtendedName::new(&name).map(|name| volume.extended(number(ino), name)).transpose()? {
+                all.push((name, value));
+            }
+        }
+        Ok(all)
+    }
+
+    fn set_extended(&self, ino: Ino, name: &[u8], value: Option<&[u8]>, cx: &mut Context) -> Result<()> {
+        let (volume, name) = (self.volume.blocking(cx), ExtendedName::new(name).ok_or(Errno::EOPNOTSUPP)?);
+        Ok(match value {
+            Some(value) => volume.set_extended(number(ino), name, value),
+            None => volume.remove_extended(number(ino), name),
+        }?)
     }
 }
