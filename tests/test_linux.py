@@ -43,7 +43,7 @@ def test_guest_agrees_with_linux(linux, tmp_path, name):
     compare(linux, tmp_path, name)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("files_") and name != "files_xattrs"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("files_")])
 def test_volume_agrees_with_linux(linux, tmp_path, name):
     compare(linux, tmp_path, name, ["-v", "data:/empty"])
 

@@ -48,9 +48,8 @@ def test_changes_to_the_image_last_for_one_run(linux, tmp_path):
         assert shell(linux, script, copy={"/note": tmp_path / "note"}).finish().stdout == "first\nsecond\n"
 
 
-@pytest.mark.parametrize("folder", ["/tmp", "/dev/shm"])
-def test_files_in_memory_meet_the_limit_as_enospc(linux, folder):
-    result = shell(linux, f"exec {BUSYBOX} dd if=/dev/zero of={folder}/large bs=1M", options=["--mem=32"]).finish()
+def test_files_in_memory_meet_the_limit_as_enospc(linux):
+    result = shell(linux, f"exec {BUSYBOX} dd if=/dev/zero of=/dev/shm/large bs=1M", options=["--mem=32"]).finish()
     assert result.status == 1
     assert "No space left on device" in result.stderr
 
@@ -62,7 +61,7 @@ def test_usage_counts_the_blocks_and_faults_of_a_volume(linux):
         result = linux.run(linux.build(program), program, action, path, options=["-v", "data:/data"])
         return [int(word) for word in result.stdout.split()]
 
-    assert counts("write", "/tmp/file") == [0, 0, 0]
+    assert counts("write", "/dev/shm/file") == [0, 0, 0]
     assert counts("write", "/data/file")[2] == blocks
     for action in ("read", "map"):
         major_faults, read, written = counts(action, "/data/file")

@@ -7,6 +7,9 @@ use crate::platform::{Forking, Handles, Machine, MapError, PageSource, Platform}
 use crate::sched::time::{Nanos, SECOND};
 use crate::{Errno, Result, sched};
 
+/// A device with this handle is ready whenever it is waited for.
+pub const DISK_HANDLE: u32 = 50;
+
 struct FakePlatform {
     now: Cell<Nanos>,
     random: Cell<u64>,
@@ -76,7 +79,10 @@ impl Platform for FakePlatform {
         });
     }
 
-    fn poll(&self, timeout: Nanos, _: Handles, _: Option<u32>) -> Handles {
+    fn poll(&self, timeout: Nanos, wanted: Handles, _: Option<u32>) -> Handles {
+        if wanted & 1 << DISK_HANDLE != 0 {
+            return 1 << DISK_HANDLE;
+        }
         assert_ne!(timeout, Nanos::MAX, "every thread sleeps for ever");
         self.now.set(self.now.get() + timeout);
         0

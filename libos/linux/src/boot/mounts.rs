@@ -5,15 +5,18 @@ use alloc::rc::Rc;
 use alloc::string::String;
 
 use libos_erofs::Image;
-use libos_launch::{DeviceNode, Mount, MountKind};
+use libos_launch::{DeviceNode, Mount, MountKind, SmallFile};
 
 use crate::calls::Task;
 use crate::fs::attributes::{Change, Kind};
+use crate::fs::filesystem::FileSystem;
+use crate::fs::image::ImageFs;
 use crate::fs::mounting::{make_directories, make_parent};
 use crate::fs::naming::Wanted;
 use crate::fs::tmpfs::{self, MemoryFs};
+use crate::fs::union::Union;
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{self, devices, hostfs, mount, restricting, streams, volume, write_file};
+use crate::fs::{self, devices, hostfs, mount, restricting, streams, volume};
 use crate::{Errno, Result, ipc, procfs, tty};
 
 const DEVICE_LINKS: [(&str, &str); 4] = [
@@ -26,14 +29,14 @@ const DEVICE_LINKS: [(&str, &str); 4] = [
 /// Mounts everything, enters the working directory, and opens descriptors 0 to 2. An error is a line for the user.
 pub fn start(cx: &mut Task) -> Result<(), String> {
     let image = Image::parse(cx.machine().root).map_err(|error| format!("the root image {error}; build it again"))?;
-    mount_system(MemoryFs::over(image), cx).map_err(|error| {
+    let (launch, root) = (&cx.machine().launch, open_root(image, cx)?);
+    mount_system(root.clone(), cx).map_err(|error| {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
-    for file in &cx.machine().launch.files {
-        // It may be a link that leads nowhere.
-        _ = Path::new(&file.path, cx).and_then(|path| Caller::system(cx).unlink(&path, cx));
-        write_file(&file.path, &file.bytes, cx)
-            .map_err(|error| format!("can't write {} ({error:?}); is it a folder?", file.path.escape_ascii()))?;
+    for SmallFile { path, bytes } in &launch.files {
+        tmpfs::mounting::small_file(path, bytes, launch.read_only_root, cx)
+            .and_then(|()| if launch.read_only_root { restricting::keep_read_only(path, cx) } else { Ok(()) })
+            .map_err(|error| format!("can't write {} ({error:?}); is it a folder?", path.escape_ascii()))?;
     }
     for node in &cx.machine().launch.devices {
         make_device(node, cx)
@@ -52,10 +55,20 @@ pub fn start(cx: &mut Task) -> Result<(), String> {
     restricting::apply(&cx.machine().launch, cx)?;
     // That may have covered the folder.
     make_directories(folder, cx).and_then(|entry| cx.directories().change_directory(entry, cx)).map_err(cant_work)?;
-    if cx.machine().launch.read_only_root {
+    root.finish_boot();
+    if launch.read_only_root {
         restricting::make_root_read_only(cx);
     }
     Ok(())
+}
+
+/// An error is a line for the user.
+fn open_root(image: Image<'static>, cx: &mut Task) -> Result<Rc<dyn FileSystem>, String> {
+    let launch = &cx.machine().launch;
+    if launch.layer.is_none() && !launch.read_only_root {
+        return Ok(Rc::new(MemoryFs::over(image)));
+    }
+    Ok(Rc::new(Union::of_launch(ImageFs::new(image), cx)?))
 }
 
 /// Each kind of mount has an arm here. An error is a line for the user.
@@ -72,8 +85,8 @@ fn mount_one(wanted: &Mount, cx: &mut Task) -> Result<(), String> {
     restricting::set_flags(wanted, cx)
 }
 
-pub fn mount_system(root: MemoryFs, cx: &mut Task) -> Result<()> {
-    fs::mounting::mount_root(Rc::new(root), cx)?;
+pub fn mount_system(root: Rc<dyn FileSystem>, cx: &mut Task) -> Result<()> {
+    fs::mounting::mount_root(root, cx)?;
     devices::register(&tty::Terminals, cx);
     mount(b"/proc", Rc::new(procfs::PROC), "proc", false, cx)?;
     mount(b"/sys", Rc::new(procfs::SYS), "sysfs", true, cx)?;
@@ -81,7 +94,7 @@ pub fn mount_system(root: MemoryFs, cx: &mut Task) -> Result<()> {
     tty::mount(cx)?;
     mount(b"/dev/mqueue", Rc::new(ipc::posix::Folder), "mqueue", false, cx)?;
     mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777, cx)), "shm", false, cx)?;
-    // The root is writable in memory already, and a mount would hide what the image has in /tmp.
+    // As in Docker, /tmp is a folder of the root, and no mount.
     if Caller::system(cx).resolve(&Path::new(b"/tmp", cx)?, Links::Follow, cx).is_err() {
         make(b"/tmp", &Wanted::new(Kind::Directory, 0o1777), cx)?;
     }

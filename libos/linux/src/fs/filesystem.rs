@@ -219,6 +219,8 @@ pub trait FileSystem {
         Ok(())
     }
 
+    /// For the root: whatever is made from now on is the program's doing.
+    fn finish_boot(&self) {}
     fn origin(&self, ino: Ino) -> Origin {
         Origin::Written
     }

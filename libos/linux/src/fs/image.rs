@@ -1,6 +1,7 @@
 //! The root image as a read-only file system. Every file system that shows the image's files gives them these numbers.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use libos_erofs::{Image, Inode};
 use linux_raw_sys::general::EROFS_SUPER_MAGIC_V1;
@@ -10,8 +11,8 @@ use crate::fs::attributes::{Attributes, Kind, Usage};
 use crate::fs::file::Timestamp;
 use crate::fs::filesystem::{FileSystem, Ino, Listed, Loan, Name};
 use crate::fs::transfer::in_steps;
-use crate::memory::PAGE;
 use crate::memory::user::{Sink, Source};
+use crate::memory::{PAGE, PAGE_SIZE, Page};
 use crate::platform::convert::to_usize;
 use crate::{Errno, Result};
 
@@ -22,7 +23,7 @@ pub const LAST_INO: Ino = u32::MAX as Ino;
 pub struct ImageFs(Image<'static>);
 
 /// The image numbers its inodes from 0. A number too high for any image stays one.
-pub fn image_ino(number: u64) -> Ino {
+fn image_ino(number: u64) -> Ino {
     number.min(LAST_INO - 1) + 1
 }
 
@@ -38,6 +39,11 @@ impl ImageFs {
 
     fn inode(&self, ino: Ino) -> Result<Inode<'static>> {
         self.0.inode(ino.wrapping_sub(1)).map_err(errno)
+    }
+
+    pub fn totals(&self) -> Usage {
+        let (blocks, inodes) = (self.0.size() as u64 / PAGE, self.0.inode_count());
+        Usage { magic: EROFS_SUPER_MAGIC_V1.into(), blocks, free_blocks: 0, inodes, free_inodes: 0 }
     }
 
     pub fn kind(&self, ino: Ino) -> Result<Kind> {
@@ -64,8 +70,7 @@ impl FileSystem for ImageFs {
     }
 
     fn usage(&self, _: &mut Context) -> Result<Usage> {
-        let (blocks, inodes) = (self.0.size() as u64 / PAGE, self.0.inode_count());
-        Ok(Usage { magic: EROFS_SUPER_MAGIC_V1.into(), blocks, free_blocks: 0, inodes, free_inodes: 0 })
+        Ok(self.totals())
     }
 
     fn root(&self) -> Ino {
@@ -126,6 +131,16 @@ impl FileSystem for ImageFs {
     fn image_offset(&self, ino: Ino, _: &Context) -> Option<u64> {
         let data = self.inode(ino).ok()?.data;
         data.tail.is_empty().then_some(data.offset as u64)
+    }
+
+    /// For a file that can't be mapped from the image. Nothing changes it, so each mapping may have its own pages.
+    fn share(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<Vec<Page>> {
+        let data = self.inode(ino)?.data;
+        let copy = |index| {
+            let page = Page::new(cx)?;
+            page.write(0..PAGE_SIZE, &mut Source::slice(data.run(to_usize(index * PAGE)))).map(|_| page)
+        };
+        pages.map(copy).collect()
     }
 
     fn extended(&self, ino: Ino, _: &mut Context) -> Result<Vec<(Vec<u8>, Vec<u8>)>> {

@@ -38,6 +38,7 @@ mod times;
 pub mod tmpfs;
 pub mod transfer;
 pub mod tree;
+pub mod union;
 pub mod volume;
 pub mod walk;
 
@@ -63,7 +64,7 @@ use crate::{Errno, Result, memory, sched};
 
 pub use handle::Handle;
 pub(crate) use log::log;
-pub use mounting::{mount, write_file};
+pub use mounting::mount;
 pub use open::open_executable;
 
 sched::layer!(Context over memory::Context, with fs: State);

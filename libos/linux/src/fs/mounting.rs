@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::{MS_RDONLY, MS_RELATIME, O_CREAT, O_TRUNC, O_WRONLY};
+use linux_raw_sys::general::{MS_RDONLY, MS_RELATIME};
 
 use super::Context;
 use crate::fs::attributes::Kind;
@@ -14,7 +14,6 @@ use crate::fs::tmpfs::MemoryFs;
 use crate::fs::tree;
 use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Links, Path};
-use crate::memory::user::Source;
 use crate::{Errno, Result};
 
 pub fn mount_root(filesystem: Rc<dyn FileSystem>, cx: &mut Context) -> Result<()> {
@@ -56,13 +55,6 @@ fn make_file(path: &[u8], cx: &mut Context) -> Result<Entry> {
 
 pub fn make_parent(path: &[u8], cx: &mut Context) -> Result<()> {
     make_directories(&path[..=path.iter().rposition(|&byte| byte == b'/').ok_or(Errno::EINVAL)?], cx).map(drop)
-}
-
-/// Makes or replaces a file such as `/etc/hosts`, as root.
-pub fn write_file(path: &[u8], bytes: &[u8], cx: &mut Context) -> Result<()> {
-    make_parent(path, cx)?;
-    let open = Caller::system(cx).open(&Path::new(path, cx)?, O_WRONLY | O_CREAT | O_TRUNC, 0o644, cx)?;
-    if open.file.write(&open, &mut Source::slice(bytes), cx)? == bytes.len() { Ok(()) } else { Err(Errno::ENOSPC) }
 }
 
 /// As `mkdir -p`, but it also makes what a link that leads nowhere names.

@@ -46,6 +46,11 @@ pub fn make_root_read_only(cx: &Context) {
     root.restrict(root.flags.get() | MS_RDONLY);
 }
 
+/// For a file that the library OS has mounted in a read-only root.
+pub fn keep_read_only(path: &[u8], cx: &mut Context) -> Result<()> {
+    make_read_only(find(path, cx)?, cx)
+}
+
 /// Once everything is in its place. An error is a line for the user.
 pub fn apply(Launch { mounts, restrictions, .. }: &Launch, cx: &mut Context) -> Result<(), String> {
     for wanted in mounts.iter().filter(|it| it.kind == MountKind::Own || mounting::is_dev(it)) {

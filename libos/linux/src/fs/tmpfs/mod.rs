@@ -6,6 +6,7 @@
 
 mod content;
 mod directory;
+mod filling;
 pub mod mounting;
 mod node;
 

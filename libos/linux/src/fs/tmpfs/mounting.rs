@@ -4,19 +4,27 @@ use alloc::format;
 use alloc::rc::Rc;
 use alloc::string::String;
 
-use libos_erofs::Image;
 use libos_launch::{Mount, MountKind, Tmpfs};
 
 use super::MemoryFs;
+use crate::fs::Context;
 use crate::fs::attributes::{Change, Kind};
 use crate::fs::filesystem::{FileSystem, NewNode};
 use crate::fs::walk::{Caller, Links, Path};
-use crate::fs::{Context, tree};
+use crate::memory::user::Source;
 use crate::{Errno, Result, fs};
 
 pub fn tmpfs(wanted: &Mount, settings: &Tmpfs, cx: &mut Context) -> Result<(), String> {
-    let shown = settings.shows_image.then(|| layer_over(&wanted.path, cx)).flatten();
-    with_settings(shown.unwrap_or_else(|| MemoryFs::empty(0o1777, cx)), settings, cx)
+    let memory = with_settings(MemoryFs::empty(0o1777, cx), settings, cx).map_err(|error| explain(wanted, error))?;
+    let covered = Path::new(&wanted.path, cx).and_then(|path| Caller::system(cx).resolve(&path, Links::Follow, cx));
+    if let Some(folder) = covered.ok().filter(|it| settings.shows_image && it.inode.is_directory()) {
+        memory.fill_from(folder, cx).map_err(|error| {
+            let path = wanted.path.escape_ascii();
+            format!("can't copy {path} into its tmpfs ({error:?}); give that more room, or leave out tmpcopyup")
+        })?;
+    }
+    // The settings come before the folder's own mode and owner.
+    with_settings(memory, settings, cx)
         .and_then(|memory| fs::mount(&wanted.path, Rc::new(memory), "tmpfs", wanted.read_only, cx))
         .map_err(|error| explain(wanted, error))
 }
@@ -41,14 +49,6 @@ pub fn dev(cx: &mut Context) -> Result<MemoryFs> {
     }
 }
 
-/// A layer of its own over a folder of the image, if `path` is one.
-fn layer_over(path: &[u8], cx: &mut Context) -> Option<MemoryFs> {
-    let folder = Caller::system(cx).resolve(&Path::new(path, cx).ok()?, Links::Follow, cx).ok()?;
-    let layer = MemoryFs { root: folder.inode.ino, ..MemoryFs::over(Image::parse(cx.machine().root).ok()?) };
-    let is_images = Rc::ptr_eq(&folder.mount, &tree(cx).root().mount) && layer.original(layer.root).is_ok();
-    is_images.then_some(layer)
-}
-
 /// A file system that is one file.
 pub fn single(kind: Kind, permissions: u32, device: u64, cx: &Context) -> MemoryFs {
     let mut memory = MemoryFs::empty(0, cx);
@@ -56,12 +56,17 @@ pub fn single(kind: Kind, permissions: u32, device: u64, cx: &Context) -> Memory
     memory
 }
 
+/// Covers the file at `path`, which is made if it is missing, with one that has these contents.
+pub fn small_file(path: &[u8], contents: &[u8], read_only: bool, cx: &mut Context) -> Result<()> {
+    let memory = single(Kind::Regular, 0o644, 0, cx);
+    if memory.write(memory.root, 0, &mut Source::slice(contents), cx)? < contents.len() {
+        return Err(Errno::ENOSPC);
+    }
+    fs::mount(path, Rc::new(memory), "tmpfs", read_only, cx)
+}
+
 pub fn copy(wanted: &Mount, contents: &[u8], cx: &mut Context) -> Result<(), String> {
-    let mut mount = || {
-        fs::mount(&wanted.path, Rc::new(single(Kind::Regular, 0o644, 0, cx)), "tmpfs", false, cx)?;
-        fs::write_file(&wanted.path, contents, cx)
-    };
-    mount().map_err(|error| explain(wanted, error))
+    small_file(&wanted.path, contents, wanted.read_only, cx).map_err(|error| explain(wanted, error))
 }
 
 fn explain(wanted: &Mount, error: Errno) -> String {

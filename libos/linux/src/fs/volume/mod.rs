@@ -91,7 +91,7 @@ pub fn mount(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<(), Strin
     let (name, read_only) = (&wanted.volume, wanted.read_only);
     let count = cx.machine().launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
     let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::limit(cx) / 2 / count, cx)?;
-    let filesystem = disk.mount(read_only, cx)?;
+    let filesystem = Disk { host_free: wanted.host_free, ..disk }.mount(read_only, cx)?;
     fs::mount(&wanted.path, filesystem, name, read_only, cx).map_err(|error| {
         format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
     })
