@@ -29,7 +29,8 @@ const DEVICE_LINKS: [(&str, &str); 4] = [
 /// Mounts everything, enters the working directory, and opens descriptors 0 to 2. An error is a line for the user.
 pub fn start(cx: &mut Task) -> Result<(), String> {
     let image = Image::parse(cx.machine().root).map_err(|error| format!("the root image {error}; build it again"))?;
-    let (launch, root) = (&cx.machine().launch, open_root(image, cx)?);
+    let launch = &cx.machine().launch;
+    let root: Rc<dyn FileSystem> = Rc::new(Union::of_launch(ImageFs::new(image), cx)?);
     mount_system(root.clone(), cx).map_err(|error| {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
@@ -60,15 +61,6 @@ pub fn start(cx: &mut Task) -> Result<(), String> {
         restricting::make_root_read_only(cx);
     }
     Ok(())
-}
-
-/// An error is a line for the user.
-fn open_root(image: Image<'static>, cx: &mut Task) -> Result<Rc<dyn FileSystem>, String> {
-    let launch = &cx.machine().launch;
-    if launch.layer.is_none() && !launch.read_only_root {
-        return Ok(Rc::new(MemoryFs::over(image)));
-    }
-    Ok(Rc::new(Union::of_launch(ImageFs::new(image), cx)?))
 }
 
 /// Each kind of mount has an arm here. An error is a line for the user.

@@ -26,13 +26,8 @@ impl Directory {
     }
 
     pub fn set(&mut self, name: &[u8], ino: Ino, kind: Option<Kind>) {
-        self.set_at(self.end, name, ino, kind);
-    }
-
-    /// `position` is used if the name is new, and is above those of the others.
-    pub fn set_at(&mut self, position: u64, name: &[u8], ino: Ino, kind: Option<Kind>) {
         let name: Rc<[u8]> = name.into();
-        let position = *self.positions.entry(name.clone()).or_insert(position);
+        let position = *self.positions.entry(name.clone()).or_insert(self.end);
         self.entries.insert(position, (name, ino, kind));
         self.end = self.end.max(position + 1);
     }

@@ -1,8 +1,4 @@
-//! A file system in memory: tmpfs, and over an image the writable root.
-//!
-//! A file of the image is copied up under the inode number that it has there, when it first changes, so its hard links
-//! and open files follow. A directory is copied up with all of its entries, which name inodes and not paths, so there
-//! are no whiteouts, and any directory can be renamed. Data is copied up a page at a time.
+//! A file system in memory.
 
 mod content;
 mod directory;
@@ -17,11 +13,8 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::ops::Range;
 
-use libos_erofs::Image;
-
 use self::content::{Content, PAGE};
-use self::directory::Directory;
-use self::node::{Body, Node, image_attributes, image_error, image_ino};
+use self::node::{Body, Node};
 use super::Context;
 use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage};
 use crate::fs::file::Timestamp;
@@ -34,7 +27,6 @@ use crate::sched::Lock;
 use crate::{Errno, Result, memory};
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
-const OVERLAY_MAGIC: u64 = 0x794c_7630;
 /// All of one file's extended attributes, names and values.
 const EXTENDED_BYTES: usize = 128 << 10;
 
@@ -47,7 +39,6 @@ fn check_room(bytes: usize, cx: &Context) -> Result<()> {
 }
 
 pub struct MemoryFs {
-    image: Option<Image<'static>>,
     root: Ino,
     nodes: Lock<BTreeMap<Ino, Box<Node>>>,
     last_ino: Cell<Ino>,
@@ -60,50 +51,24 @@ impl MemoryFs {
     pub fn empty(permissions: u32, cx: &Context) -> Self {
         let root = NewNode { kind: Kind::Directory, permissions, uid: 0, gid: 0, device: 0, target: &[] };
         let nodes = BTreeMap::from([(1, Box::new(Node::new(&root, 2, Timestamp::now(cx))))]);
-        Self {
-            image: None,
-            root: 1,
-            nodes: Lock::new(nodes),
-            last_ino: Cell::new(1),
-            most_pages: None,
-            pages: Cell::new(0),
-        }
-    }
-
-    pub fn over(image: Image<'static>) -> Self {
-        let (root, last_ino) = (image_ino(image.root()), Cell::new(image_ino(u64::MAX)));
-        Self { image: Some(image), root, nodes: Lock::default(), last_ino, most_pages: None, pages: Cell::new(0) }
-    }
-
-    fn original(&self, ino: Ino) -> Result<libos_erofs::Inode<'static>> {
-        self.image.as_ref().ok_or(Errno::ESTALE)?.inode(ino - 1).map_err(image_error)
-    }
-
-    fn copy_of_original(&self, ino: Ino) -> Result<Node> {
-        Node::from_image(self.image.as_ref().ok_or(Errno::ESTALE)?, &self.original(ino)?)
+        Self { root: 1, nodes: Lock::new(nodes), last_ino: Cell::new(1), most_pages: None, pages: Cell::new(0) }
     }
 
     fn inspect<T>(&self, ino: Ino, cx: &Context, look: impl FnOnce(&Node) -> Result<T>) -> Result<T> {
-        match self.nodes.read(cx).get(&ino) {
-            Some(node) => look(node),
-            None => look(&self.copy_of_original(ino)?),
-        }
+        look(self.nodes.read(cx).get(&ino).ok_or(Errno::ESTALE)?)
     }
 
     fn inspect_content<T>(&self, ino: Ino, cx: &Context, look: impl FnOnce(&Content) -> Result<T>) -> Result<T> {
-        match self.nodes.read(cx).get(&ino).map(|node| &node.body) {
-            Some(Body::File(content)) => look(content),
-            Some(_) => Err(Errno::EINVAL),
-            None => look(&Content::over(self.original(ino)?.data)),
-        }
+        self.inspect(
+            ino,
+            cx,
+            |node| if let Body::File(content) = &node.body { look(content) } else { Err(Errno::EINVAL) },
+        )
     }
 
     fn edit<T>(&self, ino: Ino, cx: &Context, change: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
         let mut nodes = self.nodes.write(cx);
-        let node = match nodes.entry(ino) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Box::new(self.copy_of_original(ino)?)),
-        };
+        let node = nodes.get_mut(&ino).ok_or(Errno::ESTALE)?;
         let before = node.pages();
         let outcome = change(node);
         self.pages.set(self.pages.get() + node.pages() - before);
@@ -144,14 +109,6 @@ impl MemoryFs {
     /// Makes `name` refer to `file`, or to nothing.
     fn set_entry(&self, name: Name, file: Option<(Ino, Kind)>, cx: &Context) -> Result<()> {
         self.edit(name.directory, cx, |node| {
-            if matches!(node.body, Body::ImageDirectory) {
-                let mut entries = Directory::default();
-                self.list_original(name.directory, 0, &mut |entry| {
-                    entries.set_at(entry.next - 1, entry.name, entry.ino, entry.kind);
-                    true
-                })?;
-                node.body = Body::Directory(entries);
-            }
             let Body::Directory(entries) = &mut node.body else { return Err(Errno::ENOTDIR) };
             match file {
                 Some((ino, kind)) => entries.set(name.name, ino, Some(kind)),
@@ -184,14 +141,6 @@ impl MemoryFs {
         self.add_links(file.0, 0, cx)
     }
 
-    fn list_original(&self, directory: Ino, position: u64, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {
-        let convert = |entry: libos_erofs::Entry| {
-            let (ino, next) = (image_ino(entry.inode), entry.position as u64 + 1);
-            take(Listed { name: entry.name, ino, kind: Kind::from_mode(entry.kind), next })
-        };
-        self.original(directory)?.list(to_usize(position), convert).map_err(image_error)
-    }
-
     fn add_node(&self, new: &NewNode, links: u32, cx: &Context) -> Ino {
         let ino = self.last_ino.get() + 1;
         self.last_ino.set(ino);
@@ -202,19 +151,14 @@ impl MemoryFs {
 
 impl FileSystem for MemoryFs {
     fn type_name(&self) -> &'static str {
-        if self.image.is_some() { "overlay" } else { "tmpfs" }
+        "tmpfs"
     }
 
     fn usage(&self, cx: &mut Context) -> Result<Usage> {
         let (pages, free) =
             (memory::limit(cx) as u64 / PAGE, memory::available(cx).saturating_sub(SPARED) as u64 / PAGE);
         let (pages, free) = (pages.min(self.most_pages.unwrap_or(pages)), free.min(self.pages_left()));
-        let (magic, blocks, inodes) = match &self.image {
-            Some(image) => (OVERLAY_MAGIC, image.size() as u64 / PAGE, image.inode_count()),
-            None => (TMPFS_MAGIC, 0, 0),
-        };
-        let (blocks, inodes) = (blocks + pages, inodes.saturating_add(pages));
-        Ok(Usage { magic, blocks, free_blocks: free, inodes, free_inodes: free })
+        Ok(Usage { magic: TMPFS_MAGIC, blocks: pages, free_blocks: free, inodes: pages, free_inodes: free })
     }
 
     fn root(&self) -> Ino {
@@ -222,10 +166,7 @@ impl FileSystem for MemoryFs {
     }
 
     fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes> {
-        match self.nodes.read(cx).get(&ino) {
-            Some(node) => Ok(node.attributes()),
-            None => image_attributes(&self.original(ino)?),
-        }
+        self.inspect(ino, cx, |node| Ok(node.attributes()))
     }
 
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
@@ -244,10 +185,6 @@ impl FileSystem for MemoryFs {
     }
 
     fn set_times(&self, ino: Ino, times: Times, cx: &mut Context) -> Result<()> {
-        // As in Docker's overlay, a read doesn't copy a file of the image up.
-        if times.modified.is_none() && !self.nodes.read(cx).contains_key(&ino) {
-            return Ok(());
-        }
         self.edit(ino, cx, |Node { attributes: it, .. }| {
             it.accessed = times.accessed.unwrap_or(it.accessed);
             it.modified = times.modified.unwrap_or(it.modified);
@@ -265,11 +202,7 @@ impl FileSystem for MemoryFs {
     }
 
     fn lookup(&self, Name { directory, name }: Name, cx: &mut Context) -> Result<Ino> {
-        let found = match self.nodes.read(cx).get(&directory).map(|node| &node.body) {
-            Some(Body::Directory(entries)) => entries.get(name),
-            _ => self.original(directory)?.lookup(name).map_err(image_error)?.map(image_ino),
-        };
-        found.ok_or(Errno::ENOENT)
+        self.inspect(directory, cx, |node| node.entries()?.get(name).ok_or(Errno::ENOENT))
     }
 
     fn list(
@@ -279,11 +212,7 @@ impl FileSystem for MemoryFs {
         cx: &mut Context,
         take: &mut dyn FnMut(Listed) -> bool,
     ) -> Result<()> {
-        match self.nodes.read(cx).get(&directory).map(|node| &node.body) {
-            Some(Body::Directory(entries)) => entries.list(position, take),
-            _ => self.list_original(directory, position, take)?,
-        }
-        Ok(())
+        self.inspect(directory, cx, |node| node.entries().map(|entries| entries.list(position, take)))
     }
 
     fn read_link(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>> {
@@ -384,7 +313,10 @@ impl FileSystem for MemoryFs {
             Allocation::Reserve => self
                 .check_size(content, offset / PAGE..(offset + length).div_ceil(PAGE))
                 .and_then(|()| content.reserve(offset, offset + length, cx)),
-            Allocation::PunchHole => content.punch(offset, offset + length, cx),
+            Allocation::PunchHole => {
+                content.clear(offset, offset + length);
+                Ok(())
+            }
         })
     }
 
@@ -394,12 +326,6 @@ impl FileSystem for MemoryFs {
 
     fn next_hole(&self, ino: Ino, offset: u64, cx: &mut Context) -> Result<u64> {
         self.inspect_content(ino, cx, |content| Ok(content.next_hole(offset)))
-    }
-
-    fn image_offset(&self, ino: Ino, cx: &Context) -> Option<u64> {
-        let data = self.inspect_content(ino, cx, |content| Ok(content.untouched())).ok()??;
-        // After a truncation, the rest of the last page isn't zeroes.
-        (data.tail.is_empty() && data.len() == self.original(ino).ok()?.data.len()).then_some(data.offset as u64)
     }
 
     fn is_in_memory(&self) -> bool {

@@ -1,14 +1,12 @@
-//! A file in memory, and how one of the image's becomes one.
+//! A file in memory.
 
 use alloc::vec::Vec;
 
-use libos_erofs::{Image, Inode};
-
-use super::content::{Content, PAGE};
+use super::content::Content;
 use super::directory::Directory;
 use crate::fs::attributes::{Attributes, Kind};
 use crate::fs::file::Timestamp;
-use crate::fs::filesystem::{Ino, NewNode};
+use crate::fs::filesystem::NewNode;
 use crate::{Errno, Result};
 
 /// What tmpfs counts for each entry in a directory's size.
@@ -17,8 +15,6 @@ const ENTRY_SIZE: u64 = 20;
 pub enum Body {
     File(Content),
     Directory(Directory),
-    /// A directory whose entries are still the image's.
-    ImageDirectory,
     Link(Vec<u8>),
     Empty,
 }
@@ -57,20 +53,8 @@ impl Node {
         Self { attributes, body, extended: Vec::new() }
     }
 
-    /// Copies none of a file's data, and none of a directory's entries.
-    pub fn from_image(image: &Image<'static>, inode: &Inode<'static>) -> Result<Self> {
-        let attributes = image_attributes(inode)?;
-        let body = match attributes.kind {
-            Kind::Regular => Body::File(Content::over(inode.data)),
-            Kind::Directory => Body::ImageDirectory,
-            Kind::Symlink if attributes.size < PAGE => Body::Link([inode.data.body, inode.data.tail].concat()),
-            Kind::Symlink => return Err(Errno::EUCLEAN),
-            _ => Body::Empty,
-        };
-        let mut extended = Vec::new();
-        let add = |one: libos_erofs::Extended| extended.push(([one.prefix, one.name].concat(), one.value.into()));
-        image.extended(inode, add).map_err(image_error)?;
-        Ok(Self { attributes, body, extended })
+    pub fn entries(&self) -> Result<&Directory> {
+        if let Body::Directory(entries) = &self.body { Ok(entries) } else { Err(Errno::ENOTDIR) }
     }
 
     pub fn attributes(&self) -> Attributes {
@@ -93,32 +77,4 @@ impl Node {
     pub fn mark_modified(&mut self, now: Timestamp) {
         (self.attributes.modified, self.attributes.changed) = (now, now);
     }
-}
-
-pub fn image_attributes(inode: &Inode) -> Result<Attributes> {
-    let time = Timestamp { seconds: inode.modified.0, nanoseconds: inode.modified.1 };
-    let size = inode.data.len() as u64;
-    Ok(Attributes {
-        kind: Kind::from_mode(inode.mode).ok_or(Errno::EUCLEAN)?,
-        permissions: inode.mode & 0o7777,
-        links: inode.links,
-        uid: inode.uid,
-        gid: inode.gid,
-        size,
-        blocks: size.next_multiple_of(PAGE) / 512,
-        device: inode.device.into(),
-        accessed: time,
-        modified: time,
-        changed: time,
-        created: Some(time),
-    })
-}
-
-/// The image numbers its inodes from 0. A number too high for any image stays one, and below those of new files.
-pub fn image_ino(number: u64) -> Ino {
-    number.min(u32::MAX.into()) + 1
-}
-
-pub fn image_error(error: libos_erofs::Error) -> Errno {
-    if error == libos_erofs::Error::Unsupported { Errno::EOPNOTSUPP } else { Errno::EUCLEAN }
 }
