@@ -26,7 +26,7 @@ def test_real_tools_mount_and_list(outcomes):
     commands = [
         "mkdir /a /p /s",
         "/usr/bin/mount -t tmpfs -o size=1m,noexec mine /a",
-        "/usr/bin/findmnt -n -S mine -O noexec /a",
+        "/usr/bin/findmnt -n -S mine -O noexec -M /a",
         "/usr/bin/mount -t proc proc /p && test -e /p/1/status",
         "/usr/bin/mount -t sysfs sysfs /s && test -d /s/devices",
         "/usr/bin/unshare -m --mount-proc busybox umount /a && /usr/bin/findmnt /a",

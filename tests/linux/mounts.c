@@ -186,7 +186,7 @@ static void namespaces(void)
         SHOW(syscall(SYS_pivot_root, "own", "own/old") ?: chdir("/") ?: access("/f", F_OK));
         SHOW(umount2("/old", MNT_DETACH) ?: rmdir("/old"));
         SHOW(mount("none", "queues", "mqueue", 0, NULL) ?: type_of("queues"));
-        SHOW(mq_open("/q", O_CREAT, 0600, NULL) < 0 ?: mq_send(open("queues/q", O_WRONLY), "a", 1, 0));
+        SHOW(mq_open("/q", O_CREAT, 0600, NULL) < 0 || mq_send(open("queues/q", O_WRONLY), "a", 1, 0));
         SHOW(unlink("queues/q") ?: mq_unlink("/q"));
         SHOW(mount("none", "pts", "devpts", 0, "newinstance,ptmxmode=0666") ?: type_of("pts"));
         SHOW(open("pts/ptmx", O_RDWR) >= 0);
