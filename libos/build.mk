@@ -15,9 +15,11 @@ TEST_GUESTS += $(foreach way,static musl,$(patsubst %,$(LINUX_TESTS)/%.$(way),$(
 TEST_GUESTS += $(patsubst tests/linux/guest/%.c,$(LINUX_TESTS)/guest/%,$(wildcard tests/linux/guest/*.c))
 
 $(LINUX_TESTS)/guest/intruder: tests/guests/jump.h
+$(LINUX_TESTS)/guest/debugged: LINUX_CFLAGS += -O0
+$(LINUX_TESTS)/files_aio: LINUX_LIBRARIES := -laio
 $(LINUX_TESTS)/%: tests/linux/%.c $(wildcard tests/linux/*.h)
 	@mkdir -p $(@D)
-	gcc $(LINUX_CFLAGS) -o $@ $< -lm
+	gcc $(LINUX_CFLAGS) -o $@ $< -lm $(LINUX_LIBRARIES)
 $(LINUX_TESTS)/%.static: tests/linux/%.c $(wildcard tests/linux/*.h)
 	@mkdir -p $(@D)
 	gcc $(LINUX_CFLAGS) -static -o $@ $< -lm

@@ -11,12 +11,16 @@ NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("*.c"))
 # The C libraries differ most in how they start, and use memory, threads and signals.
 PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel_") for way in ("static", "musl")]
 SEVERAL_USERS = {"files_permissions", "capabilities", "set_user_id", "process_limits", "process_settings"}
-SEVERAL_USERS |= {"ipc_messages", "ipc_posix_queues", "ipc_semaphores"}
+SEVERAL_USERS |= {"ipc_messages", "ipc_posix_queues", "ipc_semaphores", "tracing_rights"}
 
 
 def skip_unless_the_host_can_run(name, folder):
     if name in SEVERAL_USERS and Path("/proc/self/uid_map").read_text().split()[2] == "1":
         pytest.skip("it acts as several users, and a test run that isn't root's has only one")
+    if name == "keyrings" and not Path("/proc/keys").exists():
+        pytest.skip("the host's kernel has no keys")
+    if name == "process_policies" and not Path("/sys/devices/system/node").exists():
+        pytest.skip("the host's kernel has no NUMA")
     if name == "files_times" and not os.statvfs(folder).f_flag & os.ST_RELATIME:
         pytest.skip("the host's temporary folder isn't mounted with relatime")
     if name == "files_xattrs":
@@ -55,7 +59,7 @@ def test_host_folder_agrees_with_linux(linux, tmp_path, tmp_path_factory, monkey
 
 
 UNDER_KEYS = ["kernel_signals", "kernel_threads.static", "kernel_registers", "kernel_fork.static"]
-UNDER_KEYS += ["kernel_code.static", "code_with_key_bytes"]
+UNDER_KEYS += ["kernel_code.static", "code_with_key_bytes", "tracing"]
 
 
 @pytest.mark.lab

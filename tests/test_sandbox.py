@@ -60,16 +60,16 @@ def test_sandbox_starts_with_empty_vector_registers(facts):
     assert facts("registers") == {"left": "0"}
 
 
-def test_child_cant_reach_its_parent_through_proc(facts):
+def test_child_cant_reach_its_parent_through_proc_or_ptrace(facts):
     stopped = {"environ": "EBADF", "descriptor": "EBADF", "limits": "EPERM", "own": "ok", "through a child": "ENODATA"}
+    stopped |= {"mem": "ENOENT", "readv": "EPERM", "take": "EPERM", "trace": "EPERM"}
     assert facts("proc", "sandboxed") == stopped
     assert facts("proc") == dict.fromkeys(stopped, "ok")
 
 
 @pytest.mark.parametrize("keys", WITH_AND_WITHOUT_KEYS)
 def test_one_process_cant_address_anothers_private_memory(facts, keys):
-    refused = {"mem": "ENOENT", "readv": "ENOSYS", "killed": "SEGV"}
-    assert facts("privacy", options=[keys]) == {"child": "e!", "mapped there": "0", "parent": "pp"} | refused
+    assert facts("privacy", options=[keys]) == {"child": "e!", "mapped there": "0", "parent": "pp", "killed": "SEGV"}
 
 
 def test_a_child_that_cant_open_files_cant_regain_their_memory(facts):

@@ -10,7 +10,7 @@ const GROUPS: &[(&str, &str)] = &[
         "@open",
         "open creat openat openat2 open_by_handle_at open_tree open_tree_attr fsmount pidfd_getfd \
          shmat mq_open msgget msgsnd msgrcv msgctl \
-         semget semop semtimedop semctl",
+         semget semop semtimedop semctl add_key request_key keyctl",
     ),
     (
         "@paths",

@@ -9,6 +9,7 @@
 #include <sys/mman.h>
 #include <sys/msg.h>
 #include <sys/shm.h>
+#include <sys/ptrace.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
@@ -167,8 +168,13 @@ static void pry(int kept)
     TRY("environ", has_secret("/proc/%d/environ", getppid()));
     TRY("descriptor", has_secret(format, getppid()));
     TRY("limits", prlimit(getppid(), RLIMIT_NOFILE, NULL, &limit));
+    snprintf(format, sizeof format, "/proc/%d/mem", getppid());
+    TRY("mem", open(format, O_RDONLY));
+    TRY("readv", process_vm_readv(getppid(), &(struct iovec){format, 1}, 1, &(struct iovec){environ, 1}, 1, 0));
+    TRY("take", syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, getppid(), 0), kept, 0));
     TRY("own", open("/proc/self/status", O_RDONLY));
     IN_CHILD(fork(), TRY("through a child", has_secret("/proc/%d/environ", getppid())));
+    TRY("trace", ptrace(PTRACE_SEIZE, getppid(), 0, 0));
 }
 
 static void check_proc(int is_sandboxed)
@@ -183,7 +189,7 @@ static void check_proc(int is_sandboxed)
 static void check_privacy(void)
 {
     int ends[2];
-    char *early = map(PAGE, MAP_PRIVATE, 'e'), *late, byte;
+    char *early = map(PAGE, MAP_PRIVATE, 'e'), *late;
     pipe(ends);
     if (fork() != 0) {
         *early = 'p', late = map(PAGE, MAP_PRIVATE, 'p');
@@ -192,12 +198,8 @@ static void check_privacy(void)
         dprintf(1, "parent: %c%c\n", *early, *late);
         return;
     }
-    char path[64];
     read(ends[0], &late, sizeof late);
     dprintf(1, "child: %c%c\n", peek(early), peek(late));
-    snprintf(path, sizeof path, "/proc/%d/mem", getppid());
-    TRY("mem", open(path, O_RDONLY));
-    TRY("readv", process_vm_readv(getppid(), &(struct iovec){&byte, 1}, 1, &(struct iovec){late, 1}, 1, 0));
     IN_CHILD(fork(), *(volatile char *)late);
     mmap(late, PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     dprintf(1, "mapped there: %c\n", peek(late));

@@ -3,6 +3,7 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::*;
+use linux_raw_sys::ptrace::{PTRACE_EVENT_CLONE, PTRACE_EVENT_FORK, PTRACE_EVENT_VFORK, PTRACE_EVENT_VFORK_DONE};
 
 use super::{Task, lacking, resources};
 use crate::ipc::semaphores;
@@ -12,7 +13,7 @@ use crate::platform::Plain;
 use crate::platform::convert::Integer;
 use crate::task::namespaces::{Choice, SEVERAL};
 use crate::task::signal::{self, Info};
-use crate::task::{Change, ForkOptions, Process, Thread, pidfd};
+use crate::task::{Change, ForkOptions, Process, Thread, pidfd, ptrace};
 use crate::{Errno, Result, task};
 
 /// Above this an address can't be loaded into a segment's base.
@@ -24,6 +25,7 @@ const FOR_ANY: u32 = CLONE_SYSVSEM
     | CLONE_CHILD_CLEARTID
     | CLONE_DETACHED
     | CLONE_IO
+    | CLONE_PTRACE
     | CLONE_UNTRACED;
 pub const NAMESPACES: u32 =
     CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET;
@@ -115,10 +117,29 @@ impl Cloning {
         if self.has(CLONE_SYSVSEM) {
             child.semaphore_undo.replace(Some(semaphores::undo(task) as _));
         }
+        if task.thread().is_traced() {
+            self.tell_tracer(&child, task);
+        }
         if self.has(CLONE_VFORK) {
             task::wait_for_program(&child.process, self.has(CLONE_VM), task);
+            ptrace::stops::at_event(PTRACE_EVENT_VFORK_DONE, id.saturate(), task);
         }
         Ok(id)
+    }
+
+    fn tell_tracer(&self, child: &Rc<Thread>, task: &mut Task) {
+        let event = match self.exit_signal {
+            _ if self.has(CLONE_VFORK) => PTRACE_EVENT_VFORK,
+            signal if signal == SIGCHLD.into() => PTRACE_EVENT_FORK,
+            _ => PTRACE_EVENT_CLONE,
+        };
+        let is_reported = !self.has(CLONE_UNTRACED) && task.thread().reports(event);
+        if is_reported || self.has(CLONE_PTRACE) {
+            ptrace::pass_on(child, task);
+        }
+        if is_reported {
+            ptrace::stops::at_event(event, child.id.get().saturate(), task);
+        }
     }
 }
 
@@ -144,34 +165,40 @@ fn wait(
     task: &mut Task,
 ) -> Result<Option<(i32, Change, Info)>> {
     let (parent, thread) = (task.process(), task.thread());
-    if let Some(tracee) = parent.newly_stopped(|it| wanted(it.id.get(), &it.process), options & WNOWAIT == 0, task) {
-        let (id, user) = (tracee.id.get(), tracee.credentials.get().user.real);
-        let info = Info::new(SIGCHLD, CLD_TRAPPED.cast_signed(), [id.cast_unsigned(), user], SIGSTOP.into());
-        to.write_unless_null(resources::describe(tracee.process.usage()), task)?;
-        return Ok(Some((id, Change::Stopped(SIGSTOP), info)));
-    }
     let is_of_kind = |child: &Process| {
         (options & __WALL != 0 || (child.family.exit_signal.get() != SIGCHLD) == (options & __WCLONE != 0))
             && (options & __WNOTHREAD == 0 || child.is_child_of(&thread))
     };
-    let is_asked = |change: &Change| match change {
+    let is_asked = |child: &Process, change: &Change, task: &Task| match change {
         Change::Ended(_) => options & WEXITED != 0,
-        Change::Stopped(_) => options & WSTOPPED != 0,
+        // A tracer hears of that from each thread.
+        Change::Stopped(_) => options & WSTOPPED != 0 && !child.is_traced_by(&parent, task),
         Change::Continued => options & WCONTINUED != 0,
     };
-    let found = parent.family.children_changed.retry_unless(options & WNOHANG != 0, task, |_| {
+    let found = parent.family.children_changed.retry_unless(options & WNOHANG != 0, task, |task| {
+        let otherwise = match parent.changed_tracee(|it| wanted(it.id.get(), &it.process), options & WEXITED != 0, task)
+        {
+            Ok((tracee, change)) => return Ok((tracee.process.clone(), Some(tracee), change)),
+            Err(error) => error,
+        };
         let mut children =
             parent.children().into_iter().filter(|child| wanted(child.id, child) && is_of_kind(child)).peekable();
-        children.peek().ok_or(Errno::ECHILD)?;
-        children
-            .find_map(|child| child.family.unreported.get().filter(is_asked).map(|it| (child, it)))
-            .ok_or(Errno::EAGAIN)
+        children.peek().ok_or(otherwise)?;
+        let change_of = |child: &Process| child.family.unreported.get().filter(|it| is_asked(child, it, task));
+        children.find_map(|child| change_of(&child).map(|it| (child, None, it))).ok_or(Errno::EAGAIN)
     });
-    let (child, change) = match found {
+    let (child, tracee, change) = match found {
         Err(Errno::EAGAIN) => return Ok(None),
         found => found?,
     };
     let usage = child.usage() + child.family.children_usage.get();
+    if let Some(tracee) = tracee {
+        if options & WNOWAIT == 0 {
+            parent.note_reported(&tracee, task);
+        }
+        to.write_unless_null(resources::describe(usage), task)?;
+        return Ok(Some((tracee.id.get(), change, tracee.info_for_tracer(change, task))));
+    }
     if options & WNOWAIT == 0 {
         child.family.unreported.set(None);
         if matches!(change, Change::Ended(_)) {

@@ -1,15 +1,20 @@
 //! What happens each time the program enters the library OS.
 
-use linux_raw_sys::general::{BUS_ADRERR, ILL_ILLOPN, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGILL, SIGSEGV, SIGSYS};
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::{
+    BUS_ADRERR, ILL_ILLOPN, SEGV_ACCERR, SEGV_MAPERR, SIGBUS, SIGILL, SIGSEGV, SIGSYS, SIGTRAP, TRAP_TRACE,
+};
 use solo5_abi::linux::TICK_SIGNAL;
 
-use super::{Task, retry};
+use super::{Task, io, retry, traced};
 use crate::memory::Access;
 use crate::mm::Fault;
 use crate::mm::code::{self, Detour, Obstacle};
 use crate::platform::arch::{self, Event, Trap};
 use crate::platform::convert::Integer;
 use crate::sched::vcpu::kernel_lock;
+use crate::task::ptrace::stops;
 use crate::task::signal::{self, Interrupted};
 use crate::task::{Thread, seccomp};
 use crate::{Errno, sched};
@@ -28,6 +33,7 @@ extern "C" fn libos_on_event(event: Event) -> bool {
     let interrupted = match event {
         Event::Started => None,
         Event::Called => call(&thread, task),
+        Event::Trapped if thread.is_traced() && traced::is_within_step(&thread, task) => return go_back(thread, task),
         Event::Trapped => trap(&thread, thread.frame.trap.get(), &mut detour, task),
     };
     if arch::take_tick() {
@@ -37,9 +43,17 @@ extern "C" fn libos_on_event(event: Event) -> bool {
         return false;
     }
     code::leave_patched_site(&thread.process.memory, &thread.frame, task);
+    if thread.is_traced() {
+        stops::leave(&thread);
+    }
     if let Some(detour) = detour {
         enter_translation(&thread, &detour, task);
     }
+    go_back(thread, task)
+}
+
+#[inline(always)]
+fn go_back(thread: Rc<Thread>, task: &Task) -> bool {
     // Its count is guarded by the lock.
     drop(thread);
     kernel_lock::release(task);
@@ -74,16 +88,27 @@ fn finish_event(thread: &Thread, mut interrupted: Option<Interrupted>, task: &mu
 
 #[inline(always)]
 fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
-    let r = thread.frame.registers.get();
-    let number = r.rax.low_bits::<u32>();
+    if thread.is_traced() {
+        return traced::call(thread, task);
+    }
+    let number = thread.frame.registers.get().rax.low_bits::<u32>();
     if let Some(result) = seccomp::refusal(thread, number, task) {
         thread.frame.set_result(result);
         return None;
     }
+    make_call(thread, number, task)
+}
+
+/// For a call that the filters allow.
+#[inline(always)]
+pub(super) fn make_call(thread: &Thread, number: u32, task: &mut Task) -> Option<Interrupted> {
+    let r = thread.frame.registers.get();
     let (arguments, is_denied) = ([r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], thread.process.sandbox.denies(number));
     let result = retry::dispatch_with_prefetch(number, &arguments, is_denied, task);
     thread.frame.set_result(result.unwrap_or_else(Errno::to_register));
+    io::count_transfer(&thread.process, number, result.unwrap_or(0));
     match result {
+        Err(Errno::EINTR) if thread.is_traced() => Some(traced::interruption(thread, number)),
         Err(error @ (Errno::RESTART | Errno::ALWAYS_RESTART | Errno::EINTR)) => Some(Interrupted { number, error }),
         _ => None,
     }
@@ -93,6 +118,7 @@ fn call(thread: &Thread, task: &mut Task) -> Option<Interrupted> {
 fn trap(thread: &Thread, trap: Trap, detour: &mut Option<Detour>, task: &mut Task) -> Option<Interrupted> {
     const PAGE_FAULT: u64 = 14;
     let space = &thread.process.memory;
+    let was_stepping = stops::end_step(thread, trap.signal.cast_unsigned() == SIGSYS);
     thread.frame.update(|registers| {
         // `syscall` has left its own address in rcx.
         if space.patches.translations.leave(registers, task) && trap.signal.cast_unsigned() == SIGSYS {
@@ -102,9 +128,18 @@ fn trap(thread: &Thread, trap: Trap, detour: &mut Option<Detour>, task: &mut Tas
     let rip = thread.frame.registers.get().rip;
     match trap.signal.cast_unsigned() {
         SIGSYS => {
-            code::count_trap(space, rip, &thread.code_rights(), task);
+            // A patch could take a tracer's breakpoint for the program's own code.
+            if !thread.is_traced() {
+                code::count_trap(space, rip, &thread.code_rights(), task);
+            }
             return call(thread, task);
         }
+        // A step from a patched site has led to our own door.
+        SIGTRAP if was_stepping && rip == arch::call_entry() => {
+            thread.frame.update(|registers| (registers.rip, registers.r11) = (registers.rcx, registers.rflags));
+            return call(thread, task);
+        }
+        SIGTRAP if was_stepping && trap.code == TRAP_TRACE.cast_signed() && !thread.is_traced() => {}
         _ if trap.signal == TICK_SIGNAL => {}
         SIGSEGV if trap.number == PAGE_FAULT => {
             match code::resolve_page_fault(space, rip, trap.address, Access::of_page_fault(trap.error), task) {

@@ -21,7 +21,7 @@ fn entry_of<'a>(open: &'a OpenFile, kinds: &[Kind]) -> Option<&'a Entry> {
     open.file.handle().map(|handle| &handle.entry).filter(|entry| kinds.contains(&entry.inode.kind))
 }
 
-fn sync_file(descriptor: i32, data_only: bool, task: &mut Task) -> Result<()> {
+pub(super) fn sync_file(descriptor: i32, data_only: bool, task: &mut Task) -> Result<()> {
     let open = task.descriptors().usable(descriptor, task)?;
     let inode = &entry_of(&open, &[Kind::Regular, Kind::Directory]).ok_or(Errno::EINVAL)?.inode;
     if inode.filesystem().is_volatile() {

@@ -12,6 +12,7 @@ use crate::fs::pipe::PipeEnd;
 use crate::fs::regular::RegularFile;
 use crate::fs::transfer::End;
 use crate::memory::user::{Segment, Sink, Source, UserPtr, read_segments};
+use crate::task::{Process, Transfers};
 use crate::{Errno, Result};
 
 const RWF_NOAPPEND: u32 = 0x20;
@@ -60,7 +61,7 @@ fn with_optional_offset(
 }
 
 /// The open file's flags, and those that `RWF_*` stand for.
-fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
+pub(super) fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
     const MEANINGS: [(u32, u32); 6] = [
         (RWF_HIPRI, 0),
         (RWF_NOAPPEND, 0),
@@ -78,6 +79,23 @@ fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
         return Err(Errno::EOPNOTSUPP);
     }
     Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(own, |all, (_, status)| all | status))
+}
+
+/// For `/proc/PID/io`, after any call.
+#[inline(always)]
+#[allow(non_upper_case_globals, reason = "Linux's names")]
+pub(super) fn count_transfer(process: &Process, number: u32, bytes: u64) {
+    use linux_raw_sys::general::*;
+    let count = |transfers: &Transfers| {
+        transfers.calls.update(|calls| calls.wrapping_add(1));
+        transfers.bytes.update(|sum| sum.wrapping_add(bytes));
+    };
+    match number {
+        __NR_read | __NR_pread64 | __NR_readv | __NR_preadv | __NR_preadv2 => count(&process.reads),
+        __NR_write | __NR_pwrite64 | __NR_writev | __NR_pwritev | __NR_pwritev2 => count(&process.writes),
+        __NR_sendfile | __NR_copy_file_range => [&process.reads, &process.writes].into_iter().for_each(count),
+        _ => {}
+    }
 }
 
 impl Task {

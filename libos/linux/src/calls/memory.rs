@@ -198,6 +198,15 @@ impl Task {
         self.process().memory.remap(old, length, how, self)
     }
 
+    /// As on Linux, it is a new mapping of the same file.
+    fn remap_file_pages(&mut self, address: u64, length: u64, rights: u32, page: u64) -> Result<()> {
+        let (space, start, length) = (&self.process().memory, address & !(PAGE - 1), length & !(PAGE - 1));
+        let offset = page.checked_mul(PAGE).filter(|it| it.saturating_add(length) <= i64::MAX as u64);
+        let offset = offset.filter(|_| rights == 0 && length != 0).ok_or(Errno::EINVAL)?;
+        memory::ensure_room_for_records(0, self)?;
+        space.map_elsewhere_in_file(pages(start, to_usize(length))?, offset, self)
+    }
+
     fn madvise(&mut self, address: u64, length: usize, advice: u32) -> Result<()> {
         let (space, range) = (&self.process().memory, changed(pages(address, length)?, self)?);
         match advice {
@@ -263,6 +272,7 @@ calls! {
     __NR_munmap => Task::munmap,
     __NR_mprotect => Task::mprotect,
     __NR_mremap => Task::mremap,
+    __NR_remap_file_pages => Task::remap_file_pages,
     __NR_madvise => Task::madvise,
     __NR_msync => Task::msync,
     __NR_mincore => Task::mincore,

@@ -5,17 +5,24 @@ mod handler;
 mod entry;
 mod retry;
 mod trace;
+mod traced;
 
 // Programs, memory, threads, signals and time
 mod capabilities;
 mod children;
 mod identity;
+mod inspecting;
+mod io_priority;
 mod ipc;
+mod keys;
+mod machine;
 mod memory;
 mod namespaces;
+mod numa;
 mod processes;
 mod ptrace;
 mod resources;
+mod restart;
 mod sandbox;
 mod scheduling;
 mod seccomp;
@@ -25,6 +32,7 @@ mod threads;
 mod times;
 
 // Files
+mod aio;
 mod attributes;
 mod control;
 mod extent;
@@ -58,12 +66,18 @@ const FAMILIES: &[&[Call]] = &[
     capabilities::CALLS,
     children::CALLS,
     identity::CALLS,
+    inspecting::CALLS,
+    io_priority::CALLS,
     ipc::CALLS,
+    keys::CALLS,
+    machine::CALLS,
     memory::CALLS,
     namespaces::CALLS,
+    numa::CALLS,
     processes::CALLS,
     ptrace::CALLS,
     resources::CALLS,
+    restart::CALLS,
     scheduling::CALLS,
     seccomp::CALLS,
     signals::CALLS,
@@ -71,6 +85,7 @@ const FAMILIES: &[&[Call]] = &[
     threads::CALLS,
     times::CALLS,
     // Files
+    aio::CALLS,
     attributes::CALLS,
     control::CALLS,
     extent::CALLS,

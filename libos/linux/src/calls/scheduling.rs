@@ -82,7 +82,7 @@ fn set_scheduler(thread: i32, policy: Option<u32>, priority: UserPtr<i32>, task:
 }
 
 /// At least one. As on Linux, a nice value is a thread's, and `PRIO_PROCESS` names a thread.
-fn threads_named(which: u32, who: i32, task: &Task) -> Result<Vec<Rc<Thread>>> {
+pub(super) fn threads_named(which: u32, who: i32, task: &Task) -> Result<Vec<Rc<Thread>>> {
     let or_own = |own: i32| if who == 0 { own } else { who };
     let (group, user) =
         (or_own(task.process().group()), or_own(task.credentials().user.real.cast_signed()).cast_unsigned());

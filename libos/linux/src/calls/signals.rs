@@ -144,7 +144,11 @@ impl Task {
         if flags != 0 {
             return Err(Errno::EINVAL);
         }
-        let process = task::pidfd::process_of(&*self.descriptors().get(descriptor, self)?)?;
+        let open = self.descriptors().get(descriptor, self)?;
+        let process = task::pidfd::process_of(&open).or_else(|_| crate::procfs::process_of(&open, self))?;
+        if info.read_unless_null(self)?.is_some_and(|info| info.signal != signal.cast_unsigned()) {
+            return Err(Errno::EINVAL);
+        }
         let info = if info.is_null() {
             Info::from_caller(0, SI_USER.cast_signed(), self)
         } else {

@@ -1,5 +1,7 @@
 //! Threads and futexes.
 
+use alloc::vec::Vec;
+
 use linux_raw_sys::general::*;
 
 use super::children::ADDRESSES_END;
@@ -122,6 +124,31 @@ impl Task {
         Ok(0)
     }
 
+    fn futex_waitv(
+        &mut self,
+        list: UserPtr<[u64; 3]>,
+        count: u32,
+        flags: u32,
+        end: UserPtr<timespec>,
+        clock: u32,
+    ) -> Result<usize> {
+        let has_clock = end.is_null() || matches!(clock, CLOCK_REALTIME | CLOCK_MONOTONIC);
+        if flags != 0 || list.is_null() || !(1..=FUTEX_WAITV_MAX).contains(&count) || !has_clock {
+            return Err(Errno::EINVAL);
+        }
+        let (end, mut futexes) = (end.read_unless_null(self)?.map(time::from_timespec).transpose()?, Vec::new());
+        for [value, address, flags] in list.read_vec(count as usize, self)? {
+            let (word, value) = (UserPtr::new(address), u32::try_from(value).or(Err(Errno::EINVAL))?);
+            futexes.push(match flags ^ u64::from(FUTEX2_SIZE_U32) {
+                0 => (Futex::shared(word, self)?, value),
+                rest if rest == FUTEX2_PRIVATE.into() => (Futex::private(word, self)?, value),
+                _ => return Err(Errno::EINVAL),
+            });
+        }
+        let on_wall = |task: &task::Context| end.and_then(|end| time::on_wall(end, task));
+        task::futex::wait_for_any(&futexes, self, |task| if clock == CLOCK_REALTIME { on_wall(task) } else { end })
+    }
+
     /// A process's threads never run at once, so each already sees what the others have written.
     fn membarrier(&mut self, command: u32, flags: u32) -> Result<u32> {
         const QUERY: u32 = 0;
@@ -147,5 +174,6 @@ calls! {
     __NR_set_robust_list => Task::set_robust_list,
     __NR_get_robust_list => Task::get_robust_list,
     __NR_futex => Task::futex,
+    __NR_futex_waitv => Task::futex_waitv,
     __NR_membarrier => Task::membarrier,
 }

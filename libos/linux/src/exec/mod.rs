@@ -21,7 +21,7 @@ use crate::memory::user::Sink;
 use crate::mm::{Commit, EVERYTHING, Place, READ_WRITE, Request, Traits};
 use crate::platform::arch::SavedState;
 use crate::security::Limit;
-use crate::task::{Program, Thread, signal};
+use crate::task::{Program, Thread, ptrace, signal};
 use crate::tty::Context;
 use crate::{Errno, Result, fs, task};
 
@@ -79,11 +79,12 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     task::end_borrowers(&cx.process(), cx);
     // Until now, another thread could still give this one a seccomp filter.
     let credentials = cx.credentials().for_program(grant)?;
-    let thread = cx.thread();
+    let without_gain = cx.credentials().for_traced_program(grant)?;
+    let (thread, former_id) = (cx.thread(), cx.thread().id.get());
     task::release_futexes(&thread, cx);
     task::leave_shared_vcpu(cx)?;
     leave_old_program(&thread, cx);
-    thread.take_programs_credentials(credentials);
+    thread.take_programs_credentials(if thread.has_unprivileged_tracer() { without_gain } else { credentials });
     if let Err(error) = load(&thread, &command, program, interpreter, cx)
         && !thread.signals.is_ending()
     {
@@ -91,6 +92,7 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
         log!(cx, "{} could not be loaded: {error:?}{advice}", command.path.escape_ascii());
         task::end_process(&thread.process, task::Ending::Killed(SIGSEGV), cx);
     }
+    ptrace::stops::at_new_program(former_id, cx);
     Ok(())
 }
 
@@ -117,8 +119,12 @@ fn find_program(command: &mut Command, cx: &mut Context) -> Result<Elf> {
 fn leave_old_program(thread: &Thread, cx: &mut Context) {
     thread.process.family.has_executed.set(true);
     thread.process.family.exit_signal.set(SIGCHLD);
+    ptrace::forget_ended_leader(&thread.process, cx);
     thread.id.set(thread.process.id);
     thread.process.memory.unmap(&EVERYTHING, cx);
+    thread.process.aio.clear();
+    thread.process.keyring.take();
+    thread.keyrings.own.take();
     signal::reset_for_exec(thread, cx);
     for descriptor in cx.descriptors().all(cx) {
         if cx.descriptors().closes_on_exec(descriptor, cx) == Ok(true) {

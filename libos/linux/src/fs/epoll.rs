@@ -1,7 +1,9 @@
 //! epoll. Each watched file's events put its item on a list of candidates, and a wait asks only those.
 
 use alloc::collections::{BTreeMap, VecDeque};
+use alloc::format;
 use alloc::rc::{Rc, Weak};
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
@@ -218,6 +220,14 @@ impl File for Epoll {
 
     fn seek(&self, _: i64, _: u32, _: &mut Context) -> Result<u64> {
         Ok(0)
+    }
+
+    fn details(&self, cx: &Context) -> String {
+        let line = |(&(descriptor, _), item): (&(i32, usize), &Rc<Item>)| {
+            let Event { events, data } = item.wanted.get();
+            item.file.upgrade().map(|_| format!("tfd: {descriptor:8} events: {events:8x} data: {data:16x}\n"))
+        };
+        self.0.items.read(cx).iter().filter_map(line).collect()
     }
 
     fn readiness(&self, cx: &Context) -> Events {

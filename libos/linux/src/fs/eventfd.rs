@@ -1,5 +1,7 @@
 //! eventfd: a counter to wait for.
 
+use alloc::format;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
@@ -23,6 +25,12 @@ pub struct Counter {
 impl Counter {
     pub fn new(count: u64, semaphore: bool) -> Self {
         Self { count: Cell::new(count), semaphore, queue: WaitQueue::default() }
+    }
+
+    /// Adds one for an event of ours, which can't wait for room.
+    pub fn signal(&self, cx: &Context) {
+        self.count.update(|count| HIGHEST.min(count + 1));
+        self.queue.wake(POLLIN, cx);
     }
 }
 
@@ -59,6 +67,10 @@ impl File for Counter {
 
     fn name(&self, _: &Context) -> Vec<u8> {
         b"anon_inode:[eventfd]".into()
+    }
+
+    fn details(&self, _: &Context) -> String {
+        format!("eventfd-count: {:16x}\n", self.count.get())
     }
 
     fn readiness(&self, _: &Context) -> Events {

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::any::Any;
 use core::cell::{Cell, OnceCell};
@@ -60,6 +61,11 @@ pub trait File: Any {
 
     /// What `/proc/self/fd` and `/proc/self/maps` show: a path, or such as `socket:[12]` and `anon_inode:[eventfd]`.
     fn name(&self, cx: &Context) -> Vec<u8>;
+
+    /// The lines of its own in `/proc/self/fdinfo`.
+    fn details(&self, cx: &Context) -> String {
+        String::new()
+    }
 
     /// Whether a link in `/proc` opens it, though it has no [handle](File::handle).
     fn can_be_reopened(&self) -> bool {

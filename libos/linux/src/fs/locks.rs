@@ -49,6 +49,10 @@ impl FileLock {
 pub struct Locks(Vec<FileLock>);
 
 impl Locks {
+    pub fn all(&self) -> &[FileLock] {
+        &self.0
+    }
+
     /// The locks of `range`'s owner that reach into it.
     pub fn held(&self, range: &FileLock) -> Vec<FileLock> {
         let is_in = |held: &&FileLock| held.owner == range.owner && held.overlaps(range.first, range.last);

@@ -1,5 +1,6 @@
 //! Files: the tree of names, the file systems in it, and each kind of open file that has an inode.
 
+pub mod aio;
 mod anonymous;
 pub mod attributes;
 pub mod changing;
@@ -79,6 +80,9 @@ pub struct State {
     pub outputs: output::Outputs,
     lock_waiters: handle::LockWaiters,
     notify: notify::State,
+    /// Linux's `aio-nr` and `pipe-max-size`.
+    pub aio_requests: Cell<usize>,
+    pub largest_pipe: Cell<usize>,
     /// When the guest started, on the monotonic clock.
     started: Nanos,
     /// The wall clock's time when the monotonic one showed 0.
@@ -87,19 +91,19 @@ pub struct State {
 
 impl State {
     pub fn new(tasks: &'static dyn Tasks, started: Nanos) -> Self {
-        let (tree, anonymous, file_server, character_drivers, outputs, lock_waiters, notify, boot_time) =
-            Default::default();
         Self {
             tasks,
-            tree,
-            anonymous,
-            file_server,
-            character_drivers,
-            outputs,
-            lock_waiters,
-            notify,
+            tree: Default::default(),
+            anonymous: Default::default(),
+            file_server: Default::default(),
+            character_drivers: Default::default(),
+            outputs: Default::default(),
+            lock_waiters: Default::default(),
+            notify: Default::default(),
+            aio_requests: Cell::new(0),
+            largest_pipe: Cell::new(pipe::MOST_BYTES),
             started,
-            boot_time,
+            boot_time: Default::default(),
         }
     }
 }

@@ -235,7 +235,10 @@ impl Mount {
     /// Puts it, with the mounts below it, on top of `point`, and copies on the same name in the receivers of that.
     pub fn attach(self: &Rc<Self>, point: Entry, cx: &Context) -> Result<()> {
         let point = point.topmost(cx);
-        if point.is_removed() {
+        // Such as a link in `/proc/PID/fd`, which programs trust to lead where it says.
+        let is_magic =
+            point.inode.filesystem().is_volatile() && point.inode.kind == crate::fs::attributes::Kind::Symlink;
+        if point.is_removed() || is_magic {
             return Err(Errno::ENOENT);
         } else if point.inode.is_directory() != self.root.inode.is_directory() {
             return Err(Errno::ENOTDIR);

@@ -1,7 +1,9 @@
 //! inotify. The guest's own changes are reported as they are made, and the file server tells of the host's.
 
 use alloc::collections::{BTreeMap, VecDeque};
+use alloc::format;
 use alloc::rc::{Rc, Weak};
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
@@ -22,7 +24,7 @@ use crate::sched::{KernelRef, Lock};
 use crate::{Errno, Result, memory};
 
 /// Linux's `fs.inotify.max_queued_events`.
-const MOST_QUEUED: usize = 16384;
+pub const MOST_QUEUED: usize = 16384;
 const HEADER: usize = 16;
 
 #[derive(Default)]
@@ -205,6 +207,18 @@ impl File for Inotify {
 
     fn name(&self, _: &Context) -> Vec<u8> {
         b"anon_inode:inotify".into()
+    }
+
+    fn details(&self, cx: &Context) -> String {
+        let line = |(id, inode): (&i32, &Rc<Inode>)| {
+            let is_ours = |watch: &&Watch| watch.instance.as_ptr() == Rc::as_ptr(&self.0);
+            let mask = inode.watches.read(cx).iter().find(is_ours).map_or(0, |watch| watch.mask);
+            format!(
+                "inotify wd:{id:x} ino:{:x} sdev:{:x} mask:{mask:x} ignored_mask:0\n",
+                inode.ino, inode.superblock.device
+            )
+        };
+        self.0.watched.read(cx).iter().map(line).collect()
     }
 
     fn readiness(&self, cx: &Context) -> Events {

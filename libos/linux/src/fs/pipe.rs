@@ -213,7 +213,7 @@ impl PipeEnd {
 
     pub fn set_capacity(&self, bytes: u32, cx: &Context) -> Result<usize> {
         let bytes = bytes.checked_next_power_of_two().ok_or(Errno::EINVAL)? as usize;
-        if bytes > MOST_BYTES.max(self.capacity()) && !cx.credentials().can(CAP_SYS_RESOURCE) {
+        if bytes > cx.fs().largest_pipe.get().max(self.capacity()) && !cx.credentials().can(CAP_SYS_RESOURCE) {
             return Err(Errno::EPERM);
         }
         if bytes.div_ceil(PAGE_SIZE) < self.pipe.chunks.read(cx).len() {

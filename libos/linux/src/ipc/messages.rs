@@ -9,9 +9,9 @@ use core::cell::Cell;
 
 use linux_raw_sys::general::CAP_SYS_RESOURCE;
 
-use super::Context;
 use super::table::{IPC_INFO, IPC_NOWAIT, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
 use super::wait_list::WaitList;
+use super::{Context, Tunable, limit};
 use crate::fs::permission::{READ, WRITE};
 use crate::memory::user::UserPtr;
 use crate::platform::convert::Integer;
@@ -19,10 +19,6 @@ use crate::platform::{Plain, plain};
 use crate::sched::Lock;
 use crate::{Errno, Result, memory};
 
-/// Linux's `kernel.msgmax`, `kernel.msgmnb` and `kernel.msgmni`.
-pub const LONGEST: usize = 8192;
-pub const USUAL_CAPACITY: usize = 16384;
-pub const MOST_QUEUES: i32 = 32000;
 const MSG_NOERROR: u32 = 0o10000;
 const MSG_EXCEPT: u32 = 0o20000;
 const MSG_COPY: u32 = 0o40000;
@@ -121,14 +117,15 @@ impl Queue {
 }
 
 pub fn open(key: i32, flags: u32, cx: &mut Context) -> Result<i32> {
-    let make = |_: &mut Context| Ok(Queue { capacity: Cell::new(USUAL_CAPACITY), ..Queue::default() });
-    queues(cx).open(key, flags, MOST_QUEUES, cx, |_| true, make)
+    let make =
+        |cx: &mut Context| Ok(Queue { capacity: Cell::new(limit(Tunable::QueueCapacity, cx)), ..Queue::default() });
+    queues(cx).open(key, flags, limit(Tunable::MostQueues, cx), cx, |_| true, make)
 }
 
 /// A message is its kind, and then its text.
 pub fn send(id: i32, from: UserPtr<i64>, length: usize, flags: u32, cx: &mut Context) -> Result<()> {
     let kind = from.read(cx)?;
-    if length > LONGEST || kind < 1 {
+    if length > limit(Tunable::LongestMessage, cx) || kind < 1 {
         return Err(Errno::EINVAL);
     }
     memory::ensure_room(length + size_of::<Message>(), cx)?;
@@ -183,7 +180,9 @@ fn status(queue: &Object<Queue>, cx: &Context) -> Status {
 fn write_summary([pool, map, total]: [usize; 3], to: u64, cx: &Context) -> Result<i32> {
     /// Linux's `MSGSSZ` and `MSGSEG`, which describe nothing.
     const SEGMENTS: [usize; 2] = [16, 0xffff];
-    let summary = [pool, map, LONGEST, USUAL_CAPACITY, MOST_QUEUES as usize, SEGMENTS[0], total, SEGMENTS[1]];
+    let [longest, capacity, most] =
+        [Tunable::LongestMessage, Tunable::QueueCapacity, Tunable::MostQueues].map(|it| limit(it, cx));
+    let summary = [pool, map, longest, capacity, most, SEGMENTS[0], total, SEGMENTS[1]];
     UserPtr::new(to).write(summary.map(|it| it.saturate::<i32>()), cx).map(|()| queues(cx).highest_index(cx))
 }
 
@@ -192,7 +191,8 @@ pub fn control(id: i32, command: i32, buffer: u64, cx: &Context) -> Result<i32> 
     match command {
         _ if id < 0 => Err(Errno::EINVAL),
         IPC_INFO => {
-            write_summary([MOST_QUEUES as usize * USUAL_CAPACITY / 1024, USUAL_CAPACITY, USUAL_CAPACITY], buffer, cx)
+            let [most, capacity]: [usize; 2] = [Tunable::MostQueues, Tunable::QueueCapacity].map(|it| limit(it, cx));
+            write_summary([most * capacity / 1024, capacity, capacity], buffer, cx)
         }
         MSG_INFO => {
             let sum = |of: fn(Status) -> usize| queues(cx).all(cx).iter().map(|queue| of(status(queue, cx))).sum();
@@ -204,7 +204,7 @@ pub fn control(id: i32, command: i32, buffer: u64, cx: &Context) -> Result<i32> 
         IPC_SET => {
             let (Status { permissions, capacity, .. }, queue) =
                 (UserPtr::new(buffer).read(cx)?, queues(cx).owned(id, cx)?);
-            if capacity > USUAL_CAPACITY && !cx.credentials().can(CAP_SYS_RESOURCE) {
+            if capacity > limit(Tunable::QueueCapacity, cx) && !cx.credentials().can(CAP_SYS_RESOURCE) {
                 return Err(Errno::EPERM);
             }
             queue.set_permissions(permissions, cx)?;

@@ -5,6 +5,7 @@ pub mod posix;
 pub mod segments;
 pub mod semaphores;
 mod table;
+mod tunables;
 mod wait_list;
 
 use alloc::rc::Rc;
@@ -13,6 +14,8 @@ use core::cell::Cell;
 use table::Table;
 
 use crate::{sched, task};
+
+pub use tunables::{Tunable, limit, tune};
 
 sched::layer!(Context over task::Context, with ipc: State);
 
@@ -24,6 +27,7 @@ pub struct State {
 /// What one IPC namespace holds.
 #[derive(Default)]
 struct Objects {
+    tunables: tunables::Tunables,
     names: posix::Names,
     queues: Rc<Table<messages::Queue>>,
     segments: Rc<Table<segments::Segment>>,

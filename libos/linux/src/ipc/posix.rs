@@ -15,7 +15,7 @@ use linux_raw_sys::general::{
 };
 
 use super::wait_list::WaitList;
-use super::{Context, objects};
+use super::{Context, Tunable, limit, objects};
 use crate::fs::Handle;
 use crate::fs::attributes::LARGEST_FILE;
 use crate::fs::file::{File, OpenFile, Stat, Timestamp};
@@ -34,11 +34,7 @@ use crate::{Errno, Result, fs, memory, task};
 
 pub use folder::Folder;
 
-/// Linux's `fs.mqueue.queues_max`, `msg_max` and `msgsize_max`. The last two are also the defaults.
-pub const MOST_QUEUES: usize = 256;
-pub const MOST_MESSAGES: usize = 10;
-pub const LONGEST: usize = 8192;
-/// Those two limits for a caller with `CAP_SYS_RESOURCE`.
+/// A queue's most messages and its longest one, for a caller with `CAP_SYS_RESOURCE`.
 const HARD_LIMITS: [usize; 2] = [1 << 16, 16 << 20];
 const PRIORITIES: u32 = 1 << 15;
 /// What Linux counts against `RLIMIT_MSGQUEUE` for a message, besides its text.
@@ -110,10 +106,12 @@ pub(super) struct Queue {
 impl Queue {
     fn new(name: &[u8], mode: u32, wanted: UserPtr<Attributes>, cx: &Context) -> Result<Self> {
         let (process, caller) = (cx.process(), Identity::current(cx));
-        let usual = [MOST_MESSAGES, LONGEST];
+        let most: [usize; 2] = [Tunable::MostPosixMessages, Tunable::LongestPosixMessage].map(|it| limit(it, cx));
+        let usual =
+            [most[0].min(limit(Tunable::UsualPosixMessages, cx)), most[1].min(limit(Tunable::UsualPosixLength, cx))];
         let [capacity, longest] = wanted.read_unless_null(cx)?.map_or(usual, |it| [it.capacity, it.longest]);
-        let limits = if caller.can(CAP_SYS_RESOURCE) { HARD_LIMITS } else { usual };
-        if objects(cx).names.read(cx).len() >= MOST_QUEUES && !caller.can(CAP_SYS_RESOURCE) {
+        let limits = if caller.can(CAP_SYS_RESOURCE) { HARD_LIMITS } else { most };
+        if objects(cx).names.read(cx).len() >= limit(Tunable::MostPosixQueues, cx) && !caller.can(CAP_SYS_RESOURCE) {
             return Err(Errno::ENOSPC);
         } else if !(1..=limits[0]).contains(&capacity) || !(1..=limits[1]).contains(&longest) {
             return Err(Errno::EINVAL);

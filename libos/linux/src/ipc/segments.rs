@@ -7,8 +7,8 @@ use core::cell::Cell;
 
 use linux_raw_sys::general::{CAP_IPC_LOCK, PROT_EXEC, PROT_READ, RLIMIT_MEMLOCK};
 
-use super::Context;
 use super::table::{IPC_INFO, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
+use super::{Context, Tunable, limit};
 use crate::fs::file::{OpenFile, Sharing};
 use crate::fs::permission::{EXECUTE, READ, WRITE};
 use crate::memory::PAGE;
@@ -19,9 +19,6 @@ use crate::sched::Lock;
 use crate::task::Charge;
 use crate::{Errno, Result, fs, memory, task};
 
-/// Linux's `kernel.shmmni`, and both its `kernel.shmmax` and its `kernel.shmall`.
-pub const MOST_SEGMENTS: i32 = 4096;
-pub const LARGEST: u64 = u64::MAX - (1 << 24);
 const SHM_DEST: u32 = 0o1000;
 const SHM_LOCKED: u32 = 0o2000;
 const SHM_HUGETLB: u32 = 0o4000;
@@ -76,8 +73,11 @@ fn segments(cx: &Context) -> Rc<Table<Segment>> {
 
 impl Segment {
     fn new(key: i32, size: u64, flags: u32, cx: &mut Context) -> Result<Self> {
-        if size == 0 || size > LARGEST {
+        let pages: u64 = segments(cx).all(cx).iter().map(|it| it.size.div_ceil(PAGE)).sum();
+        if size == 0 || size > limit(Tunable::LargestSegment, cx) {
             return Err(Errno::EINVAL);
+        } else if pages + size.div_ceil(PAGE) > limit(Tunable::MostSegmentPages, cx) {
+            return Err(Errno::ENOSPC);
         } else if size > memory::limit(cx) as u64 || flags & SHM_HUGETLB != 0 {
             return Err(Errno::ENOMEM);
         }
@@ -111,7 +111,7 @@ pub fn open(key: i32, size: u64, flags: u32, cx: &mut Context) -> Result<i32> {
     segments(cx).open(
         key,
         flags,
-        MOST_SEGMENTS,
+        limit(Tunable::MostSegments, cx),
         cx,
         |segment| size <= segment.size,
         |cx| Segment::new(key, size, flags, cx),
@@ -195,7 +195,11 @@ pub fn control(id: i32, command: i32, buffer: u64, cx: &mut Context) -> Result<i
     match command {
         _ if id < 0 => Err(Errno::EINVAL),
         // Linux's `struct shminfo64`, and its `struct shm_info`.
-        IPC_INFO => write_summary(&[LARGEST, 1, MOST_SEGMENTS as u64, MOST_SEGMENTS as u64, LARGEST, 0, 0, 0, 0], cx),
+        IPC_INFO => {
+            let [largest, most, pages] =
+                [Tunable::LargestSegment, Tunable::MostSegments, Tunable::MostSegmentPages].map(|it| limit(it, cx));
+            write_summary(&[largest, 1, most, most, pages, 0, 0, 0, 0], cx)
+        }
         SHM_INFO => {
             let all = table.all(cx);
             let pages = all.iter().map(|it| it.size.div_ceil(PAGE)).sum();

@@ -9,9 +9,9 @@ use core::cell::Cell;
 
 use linux_raw_sys::general::timespec;
 
-use super::Context;
 use super::table::{IPC_INFO, IPC_NOWAIT, IPC_RMID, IPC_SET, IPC_STAT, Object, Permissions, Table, now};
 use super::wait_list::WaitList;
+use super::{Context, Tunable, limit};
 use crate::fs::permission::{READ, WRITE};
 use crate::memory::user::UserPtr;
 use crate::platform::convert::Integer;
@@ -19,11 +19,6 @@ use crate::platform::{Plain, plain};
 use crate::sched::{KernelRef, Lock, time};
 use crate::{Errno, Result, memory};
 
-/// The four numbers of Linux's `kernel.sem`.
-pub const LIMITS: [i32; 4] = [MOST_IN_A_SET, MOST_IN_A_SET * MOST_SETS, MOST_OPERATIONS, MOST_SETS];
-const MOST_IN_A_SET: i32 = 32000;
-const MOST_OPERATIONS: i32 = 500;
-const MOST_SETS: i32 = 32000;
 const HIGHEST: i32 = i16::MAX as i32;
 const SEM_UNDO: u32 = 0x1000;
 const GETPID: i32 = 11;
@@ -196,17 +191,22 @@ pub fn undo(cx: &Context) -> Rc<Undo> {
     undo.downcast().expect("only this function makes one")
 }
 
+fn count_all(cx: &Context) -> usize {
+    sets(cx).all(cx).iter().map(|set| set.semaphores.len()).sum()
+}
+
 pub fn open(key: i32, count: i32, flags: u32, cx: &mut Context) -> Result<i32> {
-    if !(0..=MOST_IN_A_SET).contains(&count) {
+    if !(0..=limit(Tunable::MostInASet, cx)).contains(&count) {
         return Err(Errno::EINVAL);
     }
     let count = count.saturate::<usize>();
     let make = |cx: &mut Context| match count {
         0 => Err(Errno::EINVAL),
+        _ if count_all(cx) + count > limit(Tunable::MostSemaphores, cx) => Err(Errno::ENOSPC),
         _ => memory::ensure_room(count * size_of::<Semaphore>(), cx)
             .map(|()| Set { semaphores: alloc::vec![Cell::default(); count], ..Set::default() }),
     };
-    sets(cx).open(key, flags, MOST_SETS, cx, |set| count <= set.semaphores.len(), make)
+    sets(cx).open(key, flags, limit(Tunable::MostSets, cx), cx, |set| count <= set.semaphores.len(), make)
 }
 
 pub fn operate(
@@ -216,7 +216,7 @@ pub fn operate(
     timeout: UserPtr<timespec>,
     cx: &mut Context,
 ) -> Result<()> {
-    if count > MOST_OPERATIONS as u32 {
+    if count > limit(Tunable::MostOperations, cx) {
         return Err(Errno::E2BIG);
     }
     let operations = operations.read_vec(count as usize, cx)?;
@@ -260,7 +260,9 @@ fn write_status(set: &Object<Set>, to: u64, cx: &Context) -> Result<i32> {
 
 /// Linux's `struct seminfo`, two of whose fields depend on the command.
 fn write_summary([size_or_sets, highest_or_count]: [i32; 2], to: u64, cx: &Context) -> Result<i32> {
-    let [in_a_set, in_all, operations, most_sets] = LIMITS;
+    let [in_a_set, in_all, operations, most_sets] =
+        [Tunable::MostInASet, Tunable::MostSemaphores, Tunable::MostOperations, Tunable::MostSets]
+            .map(|it| limit(it, cx));
     let summary =
         [in_all, most_sets, in_all, in_all, in_a_set, operations, operations, size_or_sets, HIGHEST, highest_or_count];
     UserPtr::new(to).write(summary, cx).map(|()| sets(cx).highest_index(cx))

@@ -37,6 +37,7 @@ pub enum Content {
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Traits {
     pub inheritance: Inheritance,
+    pub policy: super::Policy,
     pub grows_down: bool,
     pub is_locked: bool,
     /// The program takes it for anonymous, and its file is ours.

@@ -57,6 +57,11 @@ impl AddressSpace {
         area.is_on_host() || area.inode().is_some_and(|inode| inode.has_in_memory(area.offsets().start, cx))
     }
 
+    /// Those of the mapping at the address, if it is a private one.
+    pub fn private_rights(&self, address: u64, cx: &Context) -> Option<u32> {
+        self.areas.read(cx).at(address).filter(|area| area.sharing == Sharing::Private).map(|area| area.rights)
+    }
+
     /// The file that is mapped at the address, and the offset in it.
     pub fn file_at(&self, address: u64, cx: &Context) -> Option<(Rc<OpenFile>, u64)> {
         let areas = self.areas.read(cx);

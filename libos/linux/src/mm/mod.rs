@@ -12,6 +12,7 @@ mod fork;
 mod listing;
 mod mlock;
 mod place;
+mod policy;
 mod prefetch;
 mod remap;
 mod shootdown;
@@ -36,6 +37,7 @@ pub use fork::{Inheritance, ProcessMemory};
 pub use listing::Mapping;
 pub use mlock::Locking;
 pub use place::Place;
+pub use policy::Policy;
 
 pub use remap::Move;
 pub use space::{AddressSpace, Commit, EVERYTHING, READ_WRITE, Request};

@@ -138,6 +138,20 @@ impl AddressSpace {
         outcome.map(|()| start)
     }
 
+    /// Replaces a part of a shared mapping with the bytes at another offset of its file.
+    pub fn map_elsewhere_in_file(&self, range: Range<u64>, offset: u64, cx: &mut Context) -> Result<()> {
+        let first = self.parts(&range).next().filter(|area| area.sharing != Sharing::Private && area.file.is_some());
+        let Area { rights, sharing, file, label, traits, .. } = first.ok_or(Errno::EINVAL)?;
+        let open = |file: &Option<(Rc<OpenFile>, u64)>| file.as_ref().map(|(open, _)| Rc::as_ptr(open).addr());
+        let is_alike = |area: Area| (area.rights, area.sharing, open(&area.file)) == (rights, sharing, open(&file));
+        if self.ensure_mapped(&range, cx).is_err() || !self.parts(&range).all(is_alike) {
+            return Err(Errno::EINVAL);
+        }
+        let (place, length, file) = (Place::Replacing(range.start), length_of(&range), file.map(|it| (it.0, offset)));
+        self.map(Request { place, length, rights, sharing, file, commit: Commit::Unchecked, label, traits }, cx)
+            .map(drop)
+    }
+
     /// Maps a range without rights, as sanitizers do with all that they have no use for. The library OS's and the
     /// tender's addresses in it stay as they are: no call takes them, and no mapping is ever put there.
     pub fn close_off(&self, range: &Range<u64>, cx: &mut Context) -> Result<()> {

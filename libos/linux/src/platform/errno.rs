@@ -37,6 +37,12 @@ impl Errno {
     /// As [`Self::RESTART`], whatever the handler's flags.
     pub const ALWAYS_RESTART: Self = Self(513);
 
+    /// For a traced thread: the call starts again unless a handler runs.
+    pub const RESTART_UNLESS_HANDLED: Self = Self(514);
+
+    /// The same, and it goes on as `restart_syscall`.
+    pub const RESUME: Self = Self(516);
+
     pub fn to_register(self) -> u64 {
         u64::from(self.0).wrapping_neg()
     }
@@ -51,7 +57,7 @@ impl fmt::Debug for Errno {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match NUMBERS.iter().zip(NAMES.split(' ')).find(|(number, _)| *number == self) {
             Some((_, name)) => formatter.write_str(name),
-            None if matches!(*self, Self::RESTART | Self::ALWAYS_RESTART) => formatter.write_str("ERESTARTSYS"),
+            None if self.0 >= Self::RESTART.0 => formatter.write_str("ERESTARTSYS"),
             None => write!(formatter, "error {}", self.0),
         }
     }

@@ -1,9 +1,13 @@
 //! `/proc` and `/sys`: file systems that are a table of paths.
 
+mod config;
+mod descriptors;
+mod hardware;
+mod mem;
 mod mounts;
 mod network;
 mod process;
-
+mod sysctl;
 mod system;
 
 use alloc::format;
@@ -14,6 +18,8 @@ use core::cell::OnceCell;
 use crate::fs::attributes::{Attributes, Kind, Usage};
 use crate::fs::file::{OpenFile, Timestamp};
 use crate::fs::filesystem::{FileSystem, Ino, Listed, Name, NewNode};
+use crate::fs::generated::GeneratedFile;
+use crate::fs::handle::Handle;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
 use crate::memory::user::{Sink, Source};
@@ -22,16 +28,20 @@ use crate::platform::convert::{Integer, to_usize};
 use crate::task::Thread;
 use crate::{Errno, Result, fs, sched, task, tty};
 
+pub use system::FILE_SYSTEMS;
+
 sched::layer!(Context over tty::Context, with procfs: State);
 
 #[derive(Default)]
 pub struct State {
     boot_id: OnceCell<Vec<u8>>,
+    pub console: sysctl::Console,
 }
 
 pub const PROC: Synthetic =
-    Synthetic { name: "proc", magic: 0x9fa0, tables: &[system::PROC, process::ROWS, network::PROC] };
-pub const SYS: Synthetic = Synthetic { name: "sysfs", magic: 0x6265_6572, tables: &[system::SYS, network::SYS] };
+    Synthetic { name: "proc", magic: 0x9fa0, tables: &[system::PROC, process::ROWS, network::PROC, sysctl::ROWS] };
+pub const SYS: Synthetic =
+    Synthetic { name: "sysfs", magic: 0x6265_6572, tables: &[system::SYS, hardware::SYS, network::SYS] };
 
 /// A path and what is there. Its directory has a row too. These names in it stand for numbers:
 const PROCESS: &str = "%p";
@@ -49,6 +59,8 @@ enum Item {
     /// A report that can also be written.
     Setting(fn(&Subject, &mut Context) -> Vec<u8>, fn(&Subject, &[u8], &mut Context) -> Result<()>),
     Link(fn(&Subject, &mut Context) -> Vec<u8>),
+    /// `/proc/PID/mem`
+    Memory,
     /// A link that leads to a file even if no path does.
     Jump(fn(&Subject, &mut Context) -> Result<Destination>),
 }
@@ -155,9 +167,17 @@ impl Synthetic {
     }
 }
 
+/// The process whose folder in `/proc` this is, if it is one.
+pub fn process_of(open: &OpenFile, cx: &Context) -> Result<Rc<task::Process>> {
+    let inode = open.file.handle().map(Handle::inode).filter(|inode| inode.superblock.type_name == PROC.name);
+    let node =
+        inode.map(|inode| Node::from_ino(inode.ino)).filter(|&it| PROC.row(it).is_ok_and(|row| row.0 == PROCESS));
+    Ok(node.ok_or(Errno::EBADF)?.subject(cx).or(Err(Errno::ESRCH))?.thread.process.clone())
+}
+
 /// Whether the file tells of a process's memory or descriptors, and the caller may not look into that process.
 fn is_withheld(path: &str, of: &Subject, cx: &Context) -> bool {
-    const PRIVATE: [&str; 4] = ["/auxv", "/environ", "maps", "/fdinfo/%d"];
+    const PRIVATE: [&str; 6] = ["/auxv", "/environ", "maps", "/smaps_rollup", "/fdinfo/%d", "%p/io"];
     PRIVATE.iter().any(|name| path.ends_with(name)) && !of.thread.process.is_open_to_caller(cx)
 }
 
@@ -221,6 +241,10 @@ impl FileSystem for Synthetic {
             _ if is_withheld(path, &node.subject(cx)?, cx) => (Kind::Regular, 0o400, 1),
             Item::Text(_) | Item::Report(_) => (Kind::Regular, 0o444, 1),
             Item::Setting(..) => (Kind::Regular, 0o644, 1),
+            Item::Memory => (Kind::Regular, 0o600, 1),
+            Item::Jump(_) if path.ends_with(DESCRIPTOR) => {
+                (Kind::Symlink, descriptors::link_mode(&node.subject(cx)?, cx), 1)
+            }
             Item::Link(_) | Item::Jump(_) => (Kind::Symlink, 0o777, 1),
         };
         let thread = node.subject(cx)?.thread;
@@ -335,6 +359,14 @@ impl FileSystem for Synthetic {
         } else {
             None
         }
+    }
+
+    fn open_volatile(&self, handle: Handle, flags: u32, cx: &mut fs::Context) -> Result<Rc<OpenFile>> {
+        let (node, cx) = (Node::from_ino(handle.inode().ino), Context::of(cx));
+        Ok(match self.row(node)?.1 {
+            Item::Memory => OpenFile::new(mem::MemoryFile::open(handle, &node.subject(cx)?.thread, cx)?, flags),
+            _ => OpenFile::new(GeneratedFile::new(handle), flags),
+        })
     }
 
     fn generate(&self, ino: Ino, cx: &mut fs::Context) -> Result<Vec<u8>> {

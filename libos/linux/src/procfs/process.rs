@@ -8,12 +8,13 @@ use core::ops::Range;
 
 use linux_raw_sys::general::*;
 
-use super::Item::{Directory, Jump, Report, Setting, Text};
-use super::{Context, Destination, Row, Subject, mounts};
+use super::Item::{Directory, Jump, Memory, Report, Setting, Text};
+use super::{Context, Destination, Row, Subject, descriptors, mounts};
 use crate::memory::PAGE_SIZE;
 use crate::mm::Mapping;
 use crate::platform::convert::Integer;
 use crate::sched::time::CLOCK_TICK;
+use crate::sched::usage::BLOCK;
 use crate::security::Ids;
 use crate::task::namespaces::NamespaceFile;
 use crate::task::{LONGEST_NAME, oom};
@@ -26,6 +27,7 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/children", Report(children)),
     ("%p/cmdline", Report(|of, cx| task::title::command_line(&of.thread.process, cx))),
     ("%p/comm", Setting(|of, cx| [&of.thread.name.read(cx)[..], b"\n"].concat(), rename)),
+    ("%p/cpuset", Text("/\n")),
     ("%p/cwd", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.working_directory(cx))))),
     ("%p/environ", Report(|of, cx| task::title::environment(&of.thread.process, cx))),
     (
@@ -35,9 +37,12 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/fd", Directory),
     ("%p/fd/%d", Jump(|of, cx| Ok(Destination::Open(of.file(cx)?.0)))),
     ("%p/fdinfo", Directory),
-    ("%p/fdinfo/%d", Report(|of, cx| descriptor(of, cx).unwrap_or_default().into())),
+    ("%p/fdinfo/%d", Report(|of, cx| descriptors::details(of, cx).unwrap_or_default().into())),
+    ("%p/gid_map", Text(ALL_IDS)),
+    ("%p/io", Report(transfers)),
     ("%p/limits", Report(limits)),
     ("%p/maps", Report(|of, cx| of.thread.process.memory.mappings(cx).iter().flat_map(|it| mapping(it, cx)).collect())),
+    ("%p/mem", Memory),
     ("%p/mountinfo", Report(mounts::details)),
     ("%p/mounts", Report(mounts::table)),
     ("%p/ns", Directory),
@@ -46,6 +51,7 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/ns/mnt", Jump(namespace::<CLONE_NEWNS>)),
     ("%p/ns/net", Jump(namespace::<CLONE_NEWNET>)),
     ("%p/ns/pid", Jump(namespace::<CLONE_NEWPID>)),
+    ("%p/ns/pid_for_children", Jump(namespace::<CLONE_NEWPID>)),
     ("%p/ns/user", Jump(namespace::<CLONE_NEWUSER>)),
     ("%p/ns/uts", Jump(namespace::<CLONE_NEWUTS>)),
     ("%p/oom_score", Report(|of, cx| format!("{}\n", oom::score(&of.thread.process, cx)).into())),
@@ -54,13 +60,21 @@ pub(super) const ROWS: &[Row] = &[
         Setting(|of, _| format!("{}\n", of.thread.process.settings.oom_adjustment.get()).into(), adjust),
     ),
     ("%p/root", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.root(cx))))),
+    ("%p/schedstat", Report(turns)),
+    ("%p/setgroups", Text("allow\n")),
     ("%p/smaps", Report(mapping_details)),
     ("%p/stat", Report(stat)),
     ("%p/statm", Report(memory_in_pages)),
     ("%p/status", Report(status)),
     ("%p/task", Directory),
     ("%p/task/%t", Directory),
+    ("%p/uid_map", Text(ALL_IDS)),
+    // As on a kernel without symbols.
+    ("%p/wchan", Text("0")),
 ];
+
+/// Each id stands for itself.
+const ALL_IDS: &str = "         0          0 4294967295\n";
 
 fn namespace<const KIND: u32>(of: &Subject, cx: &mut Context) -> Result<Destination> {
     let is_alive = of.thread.process.ending().is_none();
@@ -92,12 +106,24 @@ fn adjust(of: &Subject, text: &[u8], cx: &mut Context) -> Result<()> {
     Ok(())
 }
 
-fn descriptor(of: &Subject, cx: &mut Context) -> Result<String> {
-    let (open, closes_on_exec) = of.file(cx)?;
-    let flags = open.flags.get() | if closes_on_exec { O_CLOEXEC } else { 0 };
-    let (position, stat) = (open.file.seek(0, SEEK_CUR, cx).unwrap_or(0), open.file.stat(cx)?);
-    let mount = open.file.handle().map_or(0, |handle| handle.entry.mount.id);
-    Ok(format!("pos:\t{position}\nflags:\t0{flags:o}\nmnt_id:\t{mount}\nino:\t{}\n", stat.inode))
+fn transfers(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    let (process, used) = (&of.thread.process, of.thread.process.current_usage(cx));
+    let lines = [
+        ("rchar", process.reads.bytes.get()),
+        ("wchar", process.writes.bytes.get()),
+        ("syscr", process.reads.calls.get()),
+        ("syscw", process.writes.calls.get()),
+        ("read_bytes", used.blocks_read * BLOCK),
+        ("write_bytes", used.blocks_written * BLOCK),
+        ("cancelled_write_bytes", 0),
+    ];
+    lines.into_iter().flat_map(|(name, count)| format!("{name}: {count}\n").into_bytes()).collect()
+}
+
+/// How long it has run, how long it has waited to (which nobody measures), and how many turns it has had.
+fn turns(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    let used = of.thread.current_usage(cx);
+    format!("{} 0 {}\n", used.total(), used.waits + used.preemptions + 1).into()
 }
 
 fn limits(of: &Subject, _: &mut Context) -> Vec<u8> {
@@ -171,8 +197,8 @@ fn memory_in_pages(of: &Subject, cx: &mut Context) -> Vec<u8> {
 fn state(of: &Subject) -> &'static str {
     match &of.thread.process {
         process if process.ending().is_some() => "Z (zombie)",
-        _ if of.thread.tracer().is_some() => "t (tracing stop)",
-        process if process.is_stopped() => "T (stopped)",
+        _ if of.thread.is_in_tracing_stop() => "t (tracing stop)",
+        process if process.is_stopped() && !of.thread.is_traced() => "T (stopped)",
         _ if of.thread.sched.is_asleep() => "S (sleeping)",
         _ => "R (running)",
     }
@@ -219,10 +245,12 @@ fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
         (34, caught),
         (38, process.family.exit_signal.get().into()),
         (41, priority.policy.into()),
+        (47, process.memory.heap.get().0),
         (48, program.arguments.start),
         (49, program.arguments.end),
         (50, program.environment.start),
         (51, program.environment.end),
+        (52, process.ending().map_or(0, |ending| task::Change::Ended(ending).status().into())),
     ] {
         fields[number] = value;
     }
@@ -250,12 +278,18 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("Umask", format!("{:04o}", process.directories.umask.get())),
         ("State", state(of).into()),
         ("Tgid", format!("{}", process.id)),
+        ("Ngid", "0".into()),
         ("Pid", format!("{}", thread.id.get())),
         ("PPid", format!("{}", process.parent_id())),
-        ("TracerPid", format!("{}", thread.tracer().unwrap_or(0))),
+        ("TracerPid", format!("{}", thread.tracer().map_or(0, |tracer| tracer.id))),
         ("Uid", ids(credentials.user)),
         ("Gid", ids(credentials.group)),
+        ("FDSize", format!("{}", process.descriptors.capacity(cx))),
         ("Groups", credentials.groups.iter().map(|group| format!("{group}")).collect::<Vec<_>>().join(" ")),
+        ("NStgid", format!("{}", process.id)),
+        ("NSpid", format!("{}", thread.id.get())),
+        ("NSpgid", format!("{}", process.group())),
+        ("NSsid", format!("{}", process.session())),
         ("VmSize", size(mapped)),
         ("VmLck", size_of_all(|one| one.traits.is_locked)),
         ("VmHWM", size(used.peak.max(charged))),
@@ -279,6 +313,8 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("Seccomp_filters", format!("{}", credentials.filter.as_ref().map_or(0, |it| it.chain().count()))),
         ("Cpus_allowed", "1".into()),
         ("Cpus_allowed_list", "0".into()),
+        ("Mems_allowed", "1".into()),
+        ("Mems_allowed_list", "0".into()),
         ("voluntary_ctxt_switches", format!("{}", used.waits)),
         ("nonvoluntary_ctxt_switches", format!("{}", used.preemptions)),
     ];

@@ -110,6 +110,7 @@ pub fn sleep(deadline: Deadline, cx: &mut Context) -> Result<()> {
         return Ok(());
     }
     if thread.is_interrupted() {
+        thread.sched.missed_deadline.set(deadline);
         return Err(Errno::RESTART);
     }
     if deadline.is_some_and(|deadline| deadline <= time::monotonic(cx)) {

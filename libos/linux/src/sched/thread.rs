@@ -7,7 +7,7 @@ use core::ops::Deref;
 
 use super::deferred::Deferred;
 use super::priority::Deficit;
-use super::time::Timer;
+use super::time::{Deadline, Timer};
 use super::usage::Account;
 use super::vcpu::Vcpu;
 use super::wait::{Events, Watcher};
@@ -58,6 +58,8 @@ pub struct Scheduling {
     /// Only the program's threads have it.
     pub saved: Lock<Option<Box<SavedState>>>,
     pub priority: Cell<Priority>,
+    /// That of the last sleep that was interrupted.
+    pub missed_deadline: Cell<Deadline>,
     pub(super) deficit: Deficit,
     pub(super) account: Account,
     pub(super) place_in_meter: Cell<usize>,
@@ -79,6 +81,7 @@ impl<T: Task + 'static> Thread<T> {
                 start: Lock::new(None),
                 saved: Lock::new(None),
                 priority: Cell::default(),
+                missed_deadline: Cell::new(None),
                 deficit: Deficit::default(),
                 account: Account::default(),
                 place_in_meter: Cell::new(0),

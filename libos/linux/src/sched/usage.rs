@@ -11,7 +11,7 @@ use core::ops::Add;
 use super::{Context, Layer, Lock, Thread};
 use crate::sched::time::{self, MILLISECOND, Nanos};
 
-const BLOCK: u64 = 512;
+pub const BLOCK: u64 = 512;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {

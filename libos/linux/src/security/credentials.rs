@@ -108,6 +108,12 @@ impl Credentials {
         Ok(Self { user, group, capabilities, is_secure, ..self.clone() })
     }
 
+    /// The same under a tracer that may not have more rights than these.
+    pub fn for_traced_program(&self, grant: Grant) -> Result<Self> {
+        let new = Self { no_new_privileges: true, ..self.clone() }.for_program(grant)?;
+        Ok(Self { no_new_privileges: self.no_new_privileges, ..new })
+    }
+
     pub fn is_in_group(&self, group: u32) -> bool {
         self.group.files == group || self.groups.contains(&group)
     }

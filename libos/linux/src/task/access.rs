@@ -29,6 +29,17 @@ impl Thread {
             settings.parent_death_signal.set(0);
         }
         self.change_credentials(|old| *old = new);
+        self.process.programs.update(|count| count + 1);
+    }
+
+    /// Whether the current thread may trace it, or take its memory or its descriptors.
+    pub fn admits_tracer(&self, cx: &Context) -> bool {
+        self.process.admits_caller(CAP_SYS_PTRACE, cx, |ours, _| {
+            let theirs = self.credentials.get();
+            theirs.is_wholly(ours.user.real, ours.group.real)
+                && theirs.capabilities.permitted & !ours.capabilities.permitted == 0
+                && !self.process.settings.is_undumpable.get()
+        })
     }
 }
 

@@ -8,7 +8,7 @@ use linux_raw_sys::general::{
     CLD_CONTINUED, CLD_EXITED, CLD_KILLED, CLD_STOPPED, POLLIN, SI_KERNEL, SI_USER, SIGCHLD, SIGCONT, SIGHUP, SIGSTOP,
 };
 
-use super::{Context, Process, Thread, find_process, first_process, processes};
+use super::{Context, Process, Thread, find_process, first_process, processes, ptrace};
 use crate::platform::convert::Integer;
 use crate::sched::Lock;
 use crate::sched::time::CLOCK_TICK;
@@ -272,6 +272,7 @@ pub(super) fn leave_children(thread: &Thread, cx: &Context) {
 pub(super) fn announce_end(process: &Rc<Process>, cx: &Context) {
     let ending = process.status.get();
     process.family.ending.set(Some(ending));
+    ptrace::note_process_end(process, cx);
     let is_reaper = |it: &Rc<Process>| it.settings.is_subreaper.get() && !it.is_exiting.get();
     let reaper =
         core::iter::successors(process.parent(), |it| it.parent()).find(is_reaper).unwrap_or_else(|| first_process(cx));
@@ -301,12 +302,16 @@ pub(super) fn announce_end(process: &Rc<Process>, cx: &Context) {
 /// The default action of a signal that stops. Nothing could continue the first process, or an orphaned group.
 pub fn stop(process: &Process, signal: u32, cx: &Context) {
     let is_spared = process.is_first() || signal != SIGSTOP && is_orphaned(process.group(), cx);
-    if is_spared || process.is_exiting.get() || process.family.is_stopped.replace(true) {
+    if is_spared || process.is_exiting.get() {
+        return;
+    }
+    ptrace::note_group_stop(process, signal, cx);
+    if process.family.is_stopped.replace(true) {
         return;
     }
     process.family.stopping.set(Some(signal));
     process.threads.read(cx).iter().for_each(|thread| thread.signals.ask_for_attention());
-    if !process.threads.read(cx).iter().any(|thread| thread.sched.runs_elsewhere(cx)) {
+    if !process.threads.read(cx).iter().any(|thread| thread.sched.runs_elsewhere(cx) && !thread.is_traced()) {
         report_stop(process, cx);
     }
 }
@@ -316,6 +321,7 @@ fn report_stop(process: &Process, cx: &Context) {
 }
 
 pub fn resume(process: &Process, cx: &Context) {
+    ptrace::note_continued(process, cx);
     if process.family.is_stopped.replace(false) {
         process.family.stopping.set(None);
         process.threads.read(cx).iter().for_each(|thread| sched::wake(&**thread, cx));
@@ -330,10 +336,10 @@ pub(super) fn forget_stop(process: &Process) {
     process.family.unreported.set(None);
 }
 
-/// Holds the current thread, in its call, while it is traced or its process is stopped. Returns whether it did.
+/// Holds the current thread, in its call, while its process is stopped. Returns whether it did.
 pub fn wait_while_stopped(cx: &mut Context) -> bool {
     let thread = cx.thread();
-    let is_stopped = || thread.process.is_stopped() || thread.tracer().is_some();
+    let is_stopped = || thread.process.is_stopped() && !thread.is_traced();
     let was_stopped = is_stopped();
     while is_stopped() {
         report_stop(&thread.process, cx);

@@ -153,7 +153,9 @@ pub fn fork(options: &ForkOptions, cx: &mut Context) -> Result<Rc<Thread>> {
     let vcpu = if options.borrows_memory {
         check_room(0, cx).map(|()| parent.sched.vcpu())
     } else {
-        code::count_childrens_traps(space, &parent.code_rights(), cx);
+        if !parent.is_traced() {
+            code::count_childrens_traps(space, &parent.code_rights(), cx);
+        }
         new_vcpu(cx, |cx| check_room(space.inherited_bytes(cx), cx))
     };
     let vcpu = vcpu.inspect_err(|_| stack.give_back(cx))?;
@@ -203,9 +205,8 @@ pub(super) fn borrower(owner: &Process, cx: &Context) -> Option<Rc<Process>> {
     all.into_iter().find(|it| it.memory.is_borrowed() && it.memory.identity() == owner.memory.identity())
 }
 
-/// Before a process leaves its memory. Those that run in it go with it, and those that it traces go on.
+/// Before a process leaves its memory. Those that run in it go with it.
 pub(crate) fn end_borrowers(owner: &Process, cx: &mut Context) {
-    owner.detach(|_| true, cx);
     while let Some(borrower) = borrower(owner, cx) {
         task::end_process(&borrower, Ending::Killed(SIGKILL), cx);
         borrower.family.changed.wait_uninterruptibly(cx, |_| !borrower.memory.is_borrowed());

@@ -177,6 +177,34 @@ impl Futex {
     }
 }
 
+/// Waits on each futex while it has its value, and returns the index of one that was woken.
+pub fn wait_for_any(
+    futexes: &[(Futex, u32)],
+    cx: &mut Context,
+    deadline: impl Fn(&Context) -> Deadline,
+) -> Result<usize> {
+    for (futex, expected) in futexes {
+        (futex.word.read(cx)? == *expected).then_some(()).ok_or(Errno::EAGAIN)?;
+    }
+    let enqueue = |(futex, _): &(Futex, u32)| {
+        let waiter = Rc::new(Waiter { thread: cx.thread(), bits: u32::MAX, place: Cell::new(None) });
+        futex.enqueue(waiter.clone(), cx);
+        waiter
+    };
+    let waiters: Vec<_> = futexes.iter().map(enqueue).collect();
+    let outcome = loop {
+        if let Some(index) = waiters.iter().rposition(|waiter| waiter.place.get().is_none()) {
+            break Ok(index);
+        } else if let Err(error) = sched::sleep(deadline(cx), cx) {
+            break Err(error);
+        }
+    };
+    for place in waiters.iter().filter_map(|waiter| waiter.place.get()) {
+        cx.tasks().futexes.waiters.write(cx).remove(&place);
+    }
+    outcome
+}
+
 /// At a thread's end, its priority-inheriting locks go to those who wait for them, whether or not they are robust.
 pub fn pass_on_locks(owner: i32, cx: &Context) {
     for locker in cx.tasks().futexes.lockers.read(cx).iter().filter(|locker| locker.owner == owner.cast_unsigned()) {

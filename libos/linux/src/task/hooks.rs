@@ -18,7 +18,7 @@ impl sched::Task for ThreadState {
     }
 
     fn wait_while_stopped(&self, cx: &mut sched::Context) -> bool {
-        (self.process.is_stopped() || self.tracer().is_some()) && super::wait_while_stopped(Context::of_mut(cx))
+        self.process.is_stopped() && super::wait_while_stopped(Context::of_mut(cx))
     }
 
     fn ask_for_attention(&self) {

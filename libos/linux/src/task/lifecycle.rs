@@ -5,7 +5,7 @@ use alloc::rc::Rc;
 
 use linux_raw_sys::general::SIGKILL;
 
-use super::{Context, Ending, Process, Thread, family, futex, new_id, processes};
+use super::{Context, Ending, Process, Thread, family, futex, new_id, processes, ptrace};
 use crate::memory::user::UserPtr;
 use crate::platform::arch::{self, SavedState};
 use crate::sched::time::{self, Nanos, SECOND};
@@ -31,6 +31,10 @@ impl Thread {
         let child = Self::new(id, process, self.credentials.get());
         child.name.replace(self.name.get());
         child.namespaces.replace(self.namespaces.get());
+        child.keyrings.session.replace(self.keyrings.session.get());
+        child.keyrings.for_requests.set(self.keyrings.for_requests.get());
+        child.io_priority.set(self.io_priority.get());
+        child.memory_policy.set(self.memory_policy.get());
         child.signals.inherit(&self.signals);
         child.sched.priority.set(self.sched.priority.get().for_child());
         child.frame.registers.set(self.frame.registers.get());
@@ -83,10 +87,14 @@ pub(super) fn finish_thread(cx: &mut Context) {
 fn leave_process(cx: &mut Context) {
     let thread = cx.thread();
     let process = &thread.process;
+    ptrace::stops::at_end(cx);
     release_futexes(&thread, cx);
     thread.semaphore_undo.take();
     thread.namespaces.take();
+    thread.keyrings.own.take();
+    thread.keyrings.session.take();
     process.threads.write(cx).retain(|other| !Rc::ptr_eq(other, &thread));
+    ptrace::note_thread_end(&thread, cx);
     if !process.threads.read(cx).is_empty() {
         family::leave_children(&thread, cx);
         process.thread_ended.wake(0, cx);
@@ -107,6 +115,8 @@ fn leave_process(cx: &mut Context) {
     process.memory.give_up(cx);
     process.family.changed.wake(0, cx);
     process.program.take();
+    process.aio.clear();
+    process.keyring.take();
     cx.descriptors().close_all(cx);
     process.directories.forget_folders();
     // Its parent must find the files closed.
@@ -147,6 +157,9 @@ pub fn exit_process(status: u8, cx: &Context) {
 
 /// Of several reasons to end, the first counts.
 pub fn end_process(process: &Process, ending: Ending, cx: &Context) {
+    if ending == Ending::Killed(SIGKILL) {
+        ptrace::note_kill(process, cx);
+    }
     if !process.is_exiting.replace(true) {
         process.status.set(ending);
         family::forget_stop(process);

@@ -6,12 +6,14 @@ mod family;
 mod fork;
 pub mod futex;
 mod hooks;
+pub mod keys;
 mod lifecycle;
 pub mod namespaces;
 pub mod oom;
 pub mod pidfd;
-mod ptrace;
+pub mod ptrace;
 mod quota;
+pub mod remote;
 pub mod sandbox;
 pub mod seccomp;
 mod shareable;
@@ -42,6 +44,7 @@ pub use quota::Charge;
 
 pub const LONGEST_NAME: usize = 15;
 const FIRST_ID: i32 = 1;
+pub const MOST_IDS: i32 = 1 << 22;
 
 sched::layer!(Context over net::Context, with tasks: State);
 
@@ -49,10 +52,12 @@ sched::layer!(Context over net::Context, with tasks: State);
 pub struct State {
     last_id: Cell<i32>,
     ids_wrapped: Cell<bool>,
+    lowered_id_limit: Cell<Option<i32>>,
     /// By id, until they have been waited for.
     processes: Lock<BTreeMap<i32, Rc<Process>>>,
     quotas: quota::Quotas,
     futexes: futex::Table,
+    keys: keys::State,
     sandboxes: sandbox::State,
     /// The first process has ended, and no more may begin.
     is_closing: Cell<bool>,
@@ -82,7 +87,13 @@ pub struct Process {
     /// On the monotonic clock.
     pub started: Nanos,
     pub account: Account,
+    pub keyring: Lock<Option<Rc<keys::Key>>>,
+    pub aio: fs::aio::Table,
+    pub reads: Transfers,
+    pub writes: Transfers,
     tracees: ptrace::Tracees,
+    /// How many it has executed.
+    programs: Cell<u64>,
     /// How it will end.
     status: Cell<Ending>,
     is_exiting: Cell<bool>,
@@ -127,6 +138,13 @@ impl Process {
     }
 }
 
+/// How many calls have read or written, and how many bytes.
+#[derive(Default)]
+pub struct Transfers {
+    pub calls: Cell<u64>,
+    pub bytes: Cell<u64>,
+}
+
 /// What a program sets with `prctl`, or in `/proc`.
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -168,7 +186,12 @@ pub struct ThreadState {
     pub semaphore_undo: Lock<Option<Rc<dyn Any>>>,
     /// None for the first ones.
     namespaces: Lock<Option<namespaces::Namespaces>>,
-    tracing: ptrace::Tracing,
+    pub keyrings: keys::Keyrings,
+    pub io_priority: Cell<i32>,
+    pub memory_policy: Cell<mm::Policy>,
+    pub tracing: ptrace::Tracing,
+    /// The call that `restart_syscall` goes on with, and its deadline.
+    pub unfinished_wait: Cell<Option<(u32, Nanos)>>,
     /// It has become a user who had too many processes already.
     is_over_user_limit: Cell<bool>,
 }
@@ -185,7 +208,11 @@ impl Thread {
             signals: Default::default(),
             semaphore_undo: Lock::new(None),
             namespaces: Lock::new(None),
+            keyrings: Default::default(),
+            io_priority: Cell::new(0),
+            memory_policy: Cell::default(),
             tracing: Default::default(),
+            unfinished_wait: Cell::new(None),
             is_over_user_limit: Cell::new(false),
         })
     }
@@ -296,13 +323,24 @@ pub fn find_process(id: i32, cx: &Context) -> Result<Rc<Process>> {
     found.map_or_else(|| find_thread(id, cx).map(|thread| thread.process.clone()), Ok)
 }
 
+/// Linux's `pid_max`.
+pub fn id_limit(cx: &Context) -> i32 {
+    cx.tasks().lowered_id_limit.get().unwrap_or(MOST_IDS)
+}
+
+pub fn set_id_limit(limit: i32, cx: &Context) {
+    cx.tasks().lowered_id_limit.set(Some(limit));
+}
+
+/// It goes beyond a lowered limit only when every id below that is taken.
 fn new_id(cx: &Context) -> i32 {
-    /// Linux's `pid_max`.
-    const IDS: i32 = 1 << 22;
     let State { last_id, ids_wrapped, .. } = &cx.tasks();
+    let mut attempts = 0;
     loop {
-        ids_wrapped.set(ids_wrapped.get() || last_id.get() + 1 == IDS);
-        last_id.set(last_id.get() % (IDS - 1) + 1);
+        attempts += 1;
+        let wraps = last_id.get() + 1 >= if attempts < id_limit(cx) { id_limit(cx) } else { MOST_IDS };
+        ids_wrapped.set(ids_wrapped.get() || wraps);
+        last_id.set(if wraps { FIRST_ID } else { last_id.get() + 1 });
         let id = last_id.get();
         let is_taken = || {
             processes(cx)

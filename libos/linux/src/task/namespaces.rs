@@ -14,6 +14,8 @@ use linux_raw_sys::general::{
 use super::{Context, Thread};
 use crate::fs::file::{File, OpenFile, Stat};
 use crate::fs::mounts;
+use crate::memory::user::UserPtr;
+use crate::platform::convert::Integer;
 use crate::sched::Lock;
 use crate::{Errno, Result, fs, memory};
 
@@ -181,8 +183,22 @@ impl File for NamespaceFile {
         true
     }
 
-    fn ioctl(&self, _: &OpenFile, request: u32, _: u64, _: &mut fs::Context) -> Result<usize> {
+    /// Nothing leads out of the guest's one namespace of users, or out of that of processes.
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64, cx: &mut fs::Context) -> Result<usize> {
+        const NS_GET_USERNS: u32 = 0xb701;
+        const NS_GET_PARENT: u32 = 0xb702;
         const NS_GET_NSTYPE: u32 = 0xb703;
-        if request == NS_GET_NSTYPE { Ok(self.kind as usize) } else { Err(Errno::ENOTTY) }
+        const NS_GET_OWNER_UID: u32 = 0xb704;
+        match (request, self.kind) {
+            (NS_GET_NSTYPE, kind) => Ok(kind as usize),
+            (NS_GET_USERNS | NS_GET_PARENT, CLONE_NEWUSER) | (NS_GET_PARENT, CLONE_NEWPID) => Err(Errno::EPERM),
+            (NS_GET_USERNS, _) => {
+                let users = OpenFile::new(Self { kind: CLONE_NEWUSER, choice: Choice::default() }, O_RDONLY);
+                cx.descriptors().add(users, true, cx).map(Integer::saturate)
+            }
+            (NS_GET_OWNER_UID, CLONE_NEWUSER) => UserPtr::new(argument).write(0u32, cx).map(|()| 0),
+            (NS_GET_PARENT | NS_GET_OWNER_UID, _) => Err(Errno::EINVAL),
+            _ => Err(Errno::ENOTTY),
+        }
     }
 }

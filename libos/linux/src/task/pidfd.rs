@@ -1,6 +1,8 @@
 //! A file that stands for a process.
 
+use alloc::format;
 use alloc::rc::Rc;
+use alloc::string::String;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::O_RDWR;
@@ -23,6 +25,11 @@ pub fn process_of(open: &OpenFile) -> Result<Rc<Process>> {
 impl File for ProcessFile {
     fn name(&self, _: &fs::Context) -> Vec<u8> {
         b"anon_inode:[pidfd]".into()
+    }
+
+    fn details(&self, cx: &fs::Context) -> String {
+        let id = self.0.leader(Context::of(cx)).map_or(-1, |_| self.0.id);
+        format!("Pid:\t{id}\nNSpid:\t{id}\n")
     }
 
     fn readiness(&self, _: &fs::Context) -> Events {

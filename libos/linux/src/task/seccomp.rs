@@ -20,22 +20,36 @@ pub fn refusal(thread: &Thread, number: u32, cx: &Context) -> Option<u64> {
     if is_allowed { None } else { consult(thread, number, cx) }
 }
 
+/// What the filters leave for a tracer, if they hand the call to one.
+pub fn message_for_tracer(thread: &Thread, number: u32, cx: &Context) -> Option<u32> {
+    let (_, verdict) = judge(thread, number, cx)?;
+    (verdict & SECCOMP_RET_ACTION_FULL == SECCOMP_RET_TRACE).then_some(verdict & SECCOMP_RET_DATA)
+}
+
+fn head(number: u32) -> u64 {
+    u64::from(AUDIT_ARCH_X86_64) << 32 | u64::from(number)
+}
+
+fn judge(thread: &Thread, number: u32, cx: &Context) -> Option<(Rc<Filter>, u32)> {
+    let (filter, r) = (thread.credentials.read(cx).filter.clone()?, thread.frame.registers.get());
+    let words = [head(number), r.rip, r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9];
+    let verdict = filter.judge(&core::array::from_fn(|half| (words[half / 2] >> (32 * (half % 2))).low_bits::<u32>()));
+    Some((filter, verdict))
+}
+
 #[inline(never)]
 fn consult(thread: &Thread, number: u32, cx: &Context) -> Option<u64> {
-    let (filter, r) = (thread.credentials.read(cx).filter.clone()?, thread.frame.registers.get());
-    let head = u64::from(AUDIT_ARCH_X86_64) << 32 | u64::from(number);
-    let words = [head, r.rip, r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9];
-    let verdict = filter.judge(&core::array::from_fn(|half| (words[half / 2] >> (32 * (half % 2))).low_bits::<u32>()));
+    let ((filter, verdict), r) = (judge(thread, number, cx)?, thread.frame.registers.get());
     let detail = (verdict & SECCOMP_RET_DATA) as u16;
     let error = match verdict & SECCOMP_RET_ACTION_FULL {
         _ if allows(verdict) => return None,
         SECCOMP_RET_ERRNO => Some(Errno(detail.min(4095))),
-        // No process traces another, or listens for its calls.
+        // No tracer has asked for these calls, and nobody can listen for them.
         SECCOMP_RET_TRACE | SECCOMP_RET_USER_NOTIF => Some(Errno::ENOSYS),
         SECCOMP_RET_TRAP => {
             const SYS_SECCOMP: i32 = 1;
             let mut info = Info::of_fault(SIGSYS, SYS_SECCOMP, r.rip);
-            (info.errno, info.value) = (detail.into(), head);
+            (info.errno, info.value) = (detail.into(), head(number));
             signal::force(info, cx);
             None
         }

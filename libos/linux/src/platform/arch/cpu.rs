@@ -188,6 +188,12 @@ pub fn vdso() -> u64 {
     libos_vdso as *const () as u64
 }
 
+/// The page that holds the vDSO's tables and code.
+pub fn vdso_page() -> &'static [u8; 4096] {
+    // SAFETY: it starts a page of our code, which never changes.
+    unsafe { &*(libos_vdso as *const () as *const [u8; 4096]) }
+}
+
 /// The tender's function that stands in for `xrstor`.
 pub(super) fn restore_state() -> u64 {
     CPU.restore_state.load(Relaxed)

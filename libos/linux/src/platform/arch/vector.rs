@@ -111,6 +111,13 @@ impl SavedState {
         state
     }
 
+    pub fn set_from_tracer(&mut self, state: &VectorState) {
+        const X87: u64 = 1;
+        self.vector = *state;
+        self.vector.header[0] |= X87 | SSE;
+        self.vector.make_loadable();
+    }
+
     pub fn initial() -> Self {
         Self { vector: VectorState::initial(), bases: Bases::default() }
     }

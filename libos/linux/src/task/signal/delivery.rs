@@ -1,10 +1,12 @@
 //! What a thread does about its signals on the way back to the program.
 
-use linux_raw_sys::general::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SI_KERNEL, SIGSEGV};
+use linux_raw_sys::general::{__NR_restart_syscall, SA_NODEFER, SA_RESETHAND, SA_RESTART, SI_KERNEL, SIGSEGV};
 
 use super::{DEFAULT, IGNORE, Info, STOPPING, bit, deliverable, frame, name, set_mask};
 use crate::fs::log;
 use crate::platform::arch;
+use crate::platform::convert::Integer;
+use crate::task::ptrace::stops;
 use crate::task::{Context, Thread, trace};
 use crate::{Errno, task};
 
@@ -15,23 +17,58 @@ pub struct Interrupted {
     pub error: Errno,
 }
 
+impl Interrupted {
+    /// What the registers say, which a tracer may have changed.
+    pub fn of_tracee(thread: &Thread) -> Option<Self> {
+        let errors =
+            [Errno::RESTART, Errno::ALWAYS_RESTART, Errno::RESTART_UNLESS_HANDLED, Errno::RESUME, Errno::EINTR];
+        let error = errors.into_iter().find(|error| error.to_register() == thread.frame.registers.get().rax)?;
+        Some(Self { number: thread.tracing.call.get()?.low_bits(), error })
+    }
+}
+
+/// Lets `stop` hold a traced thread, whose tracer may take it out of its call or put it back.
+fn stop_in_call<T>(thread: &Thread, interrupted: &mut Option<Interrupted>, stop: impl FnOnce() -> T) -> T {
+    interrupted.inspect(|call| thread.tracing.call.set(Some(call.number.into())));
+    let outcome = stop();
+    *interrupted = Interrupted::of_tracee(thread);
+    outcome
+}
+
+/// The signal to act on in place of this one.
+fn after_tracer(thread: &Thread, info: Info, interrupted: &mut Option<Interrupted>, cx: &mut Context) -> Option<Info> {
+    if thread.is_traced() {
+        stop_in_call(thread, interrupted, || stops::at_signal(thread, info, cx))
+    } else {
+        Some(info)
+    }
+}
+
 /// Sets up the handlers that are due. Returns false if the thread is to end instead.
 pub fn deliver(thread: &Thread, mut interrupted: Option<Interrupted>, cx: &mut Context) -> bool {
     let (signals, shared) = (&thread.signals, &thread.process.signals);
     if interrupted.is_none() {
         restore_mask(thread, cx);
     }
-    if let Some(info @ Info { signal, .. }) = signals.fault.take().filter(|_| !signals.is_ending()) {
+    if let Some(fault) = signals.fault.take().filter(|_| !signals.is_ending())
+        && let Some(info @ Info { signal, .. }) = after_tracer(thread, fault, &mut interrupted, cx)
+    {
         let handler = shared.action(signal, cx).handler;
-        if matches!(handler, DEFAULT | IGNORE) || signals.blocked() & bit(signal) != 0 {
-            return die_of_fault(thread, signal, cx);
-        }
-        if !run_handler(thread, info, cx) {
+        if signal != fault.signal {
+            _ = super::send_to_thread(&cx.thread(), info, cx);
+        } else if matches!(handler, DEFAULT | IGNORE)
+            || signals.blocked() & bit(signal) != 0
+            || !run_handler(thread, info, cx)
+        {
             return die_of_fault(thread, signal, cx);
         }
     }
     while !signals.is_ending() {
         if task::wait_while_stopped(cx) {
+            continue;
+        }
+        if thread.is_summoned() {
+            stop_in_call(thread, &mut interrupted, || stops::if_summoned(thread, cx));
             continue;
         }
         let among = deliverable(thread);
@@ -43,11 +80,13 @@ pub fn deliver(thread: &Thread, mut interrupted: Option<Interrupted>, cx: &mut C
             if restore_mask(thread, cx) {
                 continue;
             }
+            thread.tracing.call.set(None);
             signals.chosen.set(false);
             signals.attention.set(false);
             return true;
         };
         let info = shared.timers.note_taken(info, cx);
+        let Some(info) = after_tracer(thread, info, &mut interrupted, cx) else { continue };
         trace::signal(&info, cx);
         let action = shared.action(info.signal, cx);
         if shared.ignores(info.signal, cx) {
@@ -85,8 +124,9 @@ fn restore_mask(thread: &Thread, cx: &Context) -> bool {
 }
 
 fn restart(thread: &Thread, call: Interrupted) {
+    thread.tracing.call.set(None);
     thread.frame.update(|registers| {
-        registers.rax = call.number.into();
+        registers.rax = if call.error == Errno::RESUME { __NR_restart_syscall } else { call.number }.into();
         // With keys, the program may have entered with any address here.
         registers.rip = registers.rip.wrapping_sub(2);
     });
@@ -108,6 +148,7 @@ fn run_handler(thread: &Thread, info: Info, cx: &mut Context) -> bool {
     if action.flags & u64::from(SA_RESETHAND) != 0 {
         shared.actions.write(cx).insert(info.signal, super::Action { handler: DEFAULT, ..action });
     }
+    stops::at_handler(thread, cx);
     true
 }
 

@@ -17,7 +17,7 @@ use crate::{Errno, Result};
 
 const RED_ZONE: u64 = 128;
 /// The flags that a program can set, and among them those that a handler starts without.
-const PROGRAM_FLAGS: u64 = 0x5_0dd5;
+pub const PROGRAM_FLAGS: u64 = 0x5_0dd5;
 const CLEARED_FLAGS: u64 = 0x1_0500;
 
 /// Linux's `stack_t`.

@@ -27,7 +27,7 @@ use crate::task::{Charge, Ending, Process, Thread, ThreadState};
 use crate::{Errno, Result, sched, task};
 
 pub use delivery::{Interrupted, deliver};
-pub use frame::{AlternateStack, return_from_handler};
+pub use frame::{AlternateStack, PROGRAM_FLAGS, return_from_handler};
 
 pub use info::{Info, name};
 
@@ -159,6 +159,10 @@ impl ThreadSignals {
         self.attention.set(true);
     }
 
+    pub fn has_fault(&self) -> bool {
+        self.fault.get().is_some()
+    }
+
     pub fn is_ending(&self) -> bool {
         self.ending.get()
     }
@@ -247,13 +251,19 @@ pub fn is_pending(cx: &Context) -> bool {
 }
 
 pub(super) fn interrupts(thread: &ThreadState) -> bool {
-    thread.signals.need_attention() && (deliverable(thread) != 0 || thread.signals.is_ending())
+    thread.signals.need_attention() && (deliverable(thread) != 0 || thread.signals.is_ending() || thread.is_summoned())
 }
 
 /// All that wait for the current thread, blocked or not.
 pub fn pending(cx: &Context) -> SignalSet {
     let thread = cx.thread();
     thread.signals.pending.set.get() | thread.process.signals.pending.set.get()
+}
+
+/// Those that wait for the thread, or for its whole process.
+pub fn queued(thread: &Thread, is_shared: bool, cx: &Context) -> Vec<Info> {
+    let pending = if is_shared { &thread.process.signals.pending } else { &thread.signals.pending };
+    pending.queue.read(cx).iter().map(|(info, _)| *info).collect()
 }
 
 /// Takes a signal without running its handler.
@@ -295,8 +305,9 @@ pub fn choose_takers(process: &Process, cx: &Context) {
     }
 }
 
-/// Does what a signal does as soon as it is sent. Returns whether it is still to be queued.
-fn act_at_once(process: &Process, signal: u32, is_blocked: bool, cx: &Context) -> bool {
+/// Does what a signal does as soon as it is sent. Returns whether it is still to be queued, as one is for a tracer to see.
+fn act_at_once(receiver: &Thread, signal: u32, cx: &Context) -> bool {
+    let (process, is_blocked) = (&receiver.process, receiver.signals.blocked() & bit(signal) != 0);
     if signal == SIGKILL {
         task::end_process(process, Ending::Killed(SIGKILL), cx);
         return false;
@@ -305,12 +316,13 @@ fn act_at_once(process: &Process, signal: u32, is_blocked: bool, cx: &Context) -
         task::resume(process, cx);
     } else if STOPPING.contains(&signal) {
         discard(process, SIGCONT, cx);
-        if signal == SIGSTOP || !is_blocked && process.signals.action(signal, cx).handler == DEFAULT {
+        let stops = signal == SIGSTOP || !is_blocked && process.signals.action(signal, cx).handler == DEFAULT;
+        if stops && !receiver.is_traced() {
             task::stop(process, signal, cx);
             return false;
         }
     }
-    is_blocked || !process.signals.ignores(signal, cx)
+    is_blocked || receiver.is_traced() || !process.signals.ignores(signal, cx)
 }
 
 fn announce(process: &Process, cx: &Context) {
@@ -319,8 +331,8 @@ fn announce(process: &Process, cx: &Context) {
 }
 
 pub fn send_to_process(process: &Process, info: Info, cx: &Context) -> Result<()> {
-    let Some(blocked) = process.threads.read(cx).first().map(|it| it.signals.blocked()) else { return Ok(()) };
-    if act_at_once(process, info.signal, blocked & bit(info.signal) != 0, cx) {
+    let Some(first) = process.threads.read(cx).first().cloned() else { return Ok(()) };
+    if act_at_once(&first, info.signal, cx) {
         process.signals.pending.add(info, process, cx)?;
         announce(process, cx);
         choose_takers(process, cx);
@@ -334,7 +346,7 @@ fn send_to_running(info: Info, cx: &Context) -> Result<()> {
     let thread = cx.thread();
     if thread.signals.blocked() & bit(info.signal) != 0 || thread.signals.is_ending() {
         return send_to_process(&thread.process, info, cx);
-    } else if act_at_once(&thread.process, info.signal, false, cx) {
+    } else if act_at_once(&thread, info.signal, cx) {
         thread.process.signals.pending.add(info, &thread.process, cx)?;
         announce(&thread.process, cx);
         thread.signals.chosen.set(true);
@@ -350,7 +362,7 @@ pub fn send_to_group(group: i32, info: Info, cx: &Context) -> Result<()> {
 
 pub fn send_to_thread(thread: &Rc<Thread>, info: Info, cx: &Context) -> Result<()> {
     let is_blocked = thread.signals.blocked() & bit(info.signal) != 0;
-    if act_at_once(&thread.process, info.signal, is_blocked, cx) {
+    if act_at_once(thread, info.signal, cx) {
         thread.signals.pending.add(info, &thread.process, cx)?;
         announce(&thread.process, cx);
         if !is_blocked {
