@@ -56,6 +56,11 @@ def test_child_gets_a_copy_a_share_zeroes_or_nothing(facts):
     }
 
 
+def test_child_stops_sharing_its_parents_tables(facts):
+    assert facts("tables", "sandboxed") == {"its descriptor": "EBADF", "its folder": "ENOENT"}
+    assert facts("tables") == {"its descriptor": "ok", "its folder": "ok"}
+
+
 def test_sandbox_starts_with_empty_vector_registers(facts):
     assert facts("registers") == {"left": "0"}
 

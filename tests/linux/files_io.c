@@ -14,6 +14,7 @@ static void vectors(void)
     SHOW(writev(fd, out, 3));
     SHOW(pwritev(fd, out, 3, 12));
     SHOW(pwritev2(fd, out, 1, 0, RWF_APPEND | RWF_DSYNC));
+    SHOW(pwritev2(fd, out, 1, 0, -1));
     SHOW(pwritev2(fd, out, 1, 0, 1 << 30));
     SHOW(readv(fd, in, 2));
     show_bytes("second", second, 11);

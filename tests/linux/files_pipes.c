@@ -136,6 +136,8 @@ static void through_pipes(void)
     SHOW(splice(first[0], &offset, to, NULL, 1, 0));
     SHOW(tee(first[0], first[1], 1, 0));
     SHOW(sendfile(to, first[0], &offset, 1));
+    static _Alignas(4096) char more_than_fits[1 << 17];
+    SHOW(vmsplice(first[1], &(struct iovec){more_than_fits, sizeof more_than_fits}, 1, 0));
 }
 
 int main(void)

@@ -153,8 +153,23 @@ static void opening_and_closing(void)
     SHOW(read(master, bytes, sizeof bytes));
 }
 
+static void oldest_settings(void)
+{
+    int terminal = posix_openpt(O_RDWR | O_NOCTTY);
+    struct termio old;
+    struct termios new;
+    SHOW(ioctl(terminal, TCGETA, &old));
+    printf("%x %x %x %d\n", old.c_iflag, old.c_oflag, old.c_lflag, old.c_cc[VERASE]);
+    old.c_lflag &= ~ECHO;
+    old.c_cc[VERASE] = '#';
+    SHOW(ioctl(terminal, TCSETAF, &old) + tcgetattr(terminal, &new));
+    printf("%x %d %d\n", new.c_lflag, new.c_cc[VERASE], new.c_cc[VWERASE]);
+    close(terminal);
+}
+
 int main(void)
 {
+    oldest_settings();
     editing();
     rare_modes();
     lines_and_flow();

@@ -5,6 +5,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/msg.h>
@@ -251,6 +252,19 @@ static void fork_plainly(void)
     try_socket("parent");
 }
 
+static void share_tables(int is_sandboxed)
+{
+    struct nabla_sandbox sandbox = denying("@network");
+    IN_CHILD(syscall(SYS_clone, CLONE_FILES | CLONE_FS | SIGCHLD, 0, 0, 0, 0), {
+        if (is_sandboxed)
+            nabla_sandbox_enter(&sandbox);
+        dup2(1, 40);
+        chdir("/proc");
+    });
+    TRY("its descriptor", fcntl(40, F_GETFD));
+    TRY("its folder", access("self", F_OK));
+}
+
 int main(int count, char **words)
 {
     const char *what = words[1], *how = count > 2 ? words[2] : "";
@@ -270,6 +284,8 @@ int main(int count, char **words)
         regain();
     } else if (strcmp(what, "proc") == 0) {
         check_proc(*how);
+    } else if (strcmp(what, "tables") == 0) {
+        share_tables(*how);
     } else if (strcmp(what, "privacy") == 0) {
         check_privacy();
     } else if (strcmp(what, "registers") == 0) {

@@ -66,7 +66,10 @@ impl Task {
             Ok(_) | Err(Errno::EINVAL) if data.is_null() => return Ok(()),
             header => header?,
         };
-        let it = task::find_thread(thread, self)?.credentials.read(self).capabilities;
+        if thread < 0 {
+            return Err(Errno::EINVAL);
+        }
+        let it = task::find_thread_or_zombie(thread, self)?.credentials.read(self).capabilities;
         let part = |index: usize| {
             [it.effective, it.permitted, it.inheritable].map(|set: u64| (set >> (32 * index)).low_bits::<u32>())
         };

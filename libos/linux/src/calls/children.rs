@@ -53,7 +53,7 @@ impl Cloning {
 
     fn thread(&self, task: &Task) -> Result<Rc<Thread>> {
         const NEEDED: u32 = CLONE_VM | CLONE_FS | CLONE_FILES | CLONE_SIGHAND | CLONE_THREAD;
-        if self.flags & !u64::from(FOR_ANY) != NEEDED.into() {
+        if self.flags & !u64::from(FOR_ANY | CLONE_PARENT) != NEEDED.into() {
             return Err(Errno::EINVAL);
         }
         let child = task::clone_thread(self.stack, self.thread_pointer(), task)?;
@@ -64,12 +64,12 @@ impl Cloning {
     }
 
     fn process(&self, number: u32, task: &mut Task) -> Result<Rc<Thread>> {
-        // Only the memory's owner ends its borrowers at `execve`. Any other process would go on sharing its
-        // descriptors and folders with them, even as a set-user-id program.
-        let shareable = if task.process().memory.is_borrowed() { 0 } else { CLONE_FILES | CLONE_FS };
-        let with_memory = if self.has(CLONE_VM) { CLONE_VM | shareable } else { 0 };
-        let known = u64::from(FOR_ANY | with_memory | SEVERAL | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
-        let clashes = self.has(CLONE_NEWNS) && self.has(CLONE_FS) || self.has(CLONE_NEWIPC) && self.has(CLONE_SYSVSEM);
+        const SHARED: u32 = CLONE_VM | CLONE_FILES | CLONE_FS | CLONE_SIGHAND | CLONE_PARENT;
+        let known = u64::from(FOR_ANY | SHARED | SEVERAL | CLONE_VFORK | CLONE_PIDFD) | CLONE_CLEAR_SIGHAND;
+        let clashes = self.has(CLONE_NEWNS) && self.has(CLONE_FS)
+            || self.has(CLONE_NEWIPC) && self.has(CLONE_SYSVSEM)
+            || self.has(CLONE_SIGHAND) && (!self.has(CLONE_VM) || self.flags & CLONE_CLEAR_SIGHAND != 0)
+            || self.has(CLONE_PARENT) && task.process().parent().is_none();
         if self.has(NAMESPACES & !SEVERAL) {
             return Err(Errno::EPERM);
         } else if self.exit_signal > signal::LAST.into() || clashes {
@@ -85,6 +85,8 @@ impl Cloning {
                 borrows_memory: self.has(CLONE_VM),
                 shares_descriptors: self.has(CLONE_FILES),
                 shares_directories: self.has(CLONE_FS),
+                shares_handlers: self.has(CLONE_SIGHAND),
+                is_sibling: self.has(CLONE_PARENT),
                 stack: self.stack,
                 thread_pointer: self.thread_pointer(),
                 exit_signal: self.exit_signal.saturate::<u32>(),
@@ -225,9 +227,9 @@ impl Task {
         }
         let [flags, pidfd, child_id, parent_id, exit_signal, stack, stack_size, thread_pointer, ids, id_count, _group] =
             read_extensible::<[u64; 11]>(arguments, size, self)?;
-        let is_thread = flags & u64::from(CLONE_THREAD) != 0;
+        let keeps_parent = flags & u64::from(CLONE_THREAD | CLONE_PARENT) != 0;
         if flags & u64::from(CLONE_DETACHED) != 0
-            || is_thread && exit_signal != 0
+            || keeps_parent && exit_signal != 0
             || (stack == 0) != (stack_size == 0)
             || (ids == 0) != (id_count == 0)
         {

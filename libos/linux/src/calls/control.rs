@@ -3,14 +3,15 @@
 use linux_raw_sys::general::{
     F_ADD_SEALS, F_DUPFD, F_DUPFD_CLOEXEC, F_GET_SEALS, F_GETFD, F_GETFL, F_GETLEASE, F_GETLK, F_GETOWN, F_GETOWN_EX,
     F_GETPIPE_SZ, F_GETSIG, F_OFD_GETLK, F_OFD_SETLK, F_OFD_SETLKW, F_RDLCK, F_SEAL_EXEC, F_SEAL_FUTURE_WRITE,
-    F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLK, F_SETLKW, F_SETOWN, F_SETOWN_EX,
-    F_SETPIPE_SZ, F_SETSIG, F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN, O_APPEND,
-    O_DIRECT, O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
+    F_SEAL_GROW, F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_WRITE, F_SETFD, F_SETFL, F_SETLEASE, F_SETLK, F_SETLKW, F_SETOWN,
+    F_SETOWN_EX, F_SETPIPE_SZ, F_SETSIG, F_UNLCK, F_WRLCK, FASYNC, FD_CLOEXEC, LOCK_EX, LOCK_NB, LOCK_SH, LOCK_UN,
+    O_APPEND, O_DIRECT, O_NOATIME, O_NONBLOCK, SEEK_CUR, SEEK_END, SEEK_SET,
 };
 use linux_raw_sys::ioctl::{FIOASYNC, FIOCLEX, FIOGETOWN, FIONBIO, FIONCLEX, FIOSETOWN, SIOCGPGRP, SIOCSPGRP};
 
 use super::Task;
 use crate::fs::file::OpenFile;
+use crate::fs::leases::Strength;
 use crate::fs::locks::{FileLock, Owner};
 use crate::fs::permission::Identity;
 use crate::fs::pipe::PipeEnd;
@@ -47,8 +48,15 @@ fn control(open: &OpenFile, descriptor: i32, command: u32, argument: u64, task: 
         // The host's pipe isn't ours to resize.
         F_SETPIPE_SZ if is_stream && value as usize > streams::PIECE => return Err(Errno::EPERM),
         F_GETPIPE_SZ | F_SETPIPE_SZ if is_stream => return Ok(streams::PIECE.saturate::<i64>()),
-        // As on Linux with leases turned off, none can be taken.
-        F_GETLEASE => return Ok(F_UNLCK.into()),
+        F_GETLEASE => {
+            return Ok(match open.file.handle().map_or(Strength::None, |handle| handle.lease(task)) {
+                Strength::None => F_UNLCK,
+                Strength::Read => F_RDLCK,
+                Strength::Write => F_WRLCK,
+            }
+            .into());
+        }
+        F_SETLEASE => set_lease(open, descriptor, value, task)?,
         F_GETPIPE_SZ => return Ok(pipe?.capacity().saturate::<i64>()),
         F_SETPIPE_SZ => return Ok(pipe?.set_capacity(value, task)?.saturate::<i64>()),
         F_GET_SEALS => {
@@ -80,6 +88,20 @@ fn set_status(open: &OpenFile, descriptor: i32, flags: u32, task: &mut Task) -> 
     set_flags(open, O_APPEND | O_NONBLOCK | O_DIRECT | O_NOATIME, flags);
     // As on Linux, a file that can't signal is left without the flag, and that is no error.
     _ = sigio::set_async(open, descriptor, flags & FASYNC != 0, task);
+    Ok(())
+}
+
+fn set_lease(open: &OpenFile, descriptor: i32, kind: u32, task: &Task) -> Result<()> {
+    let wanted = match kind {
+        F_UNLCK => Strength::None,
+        F_RDLCK => Strength::Read,
+        F_WRLCK => Strength::Write,
+        _ => return Err(Errno::EINVAL),
+    };
+    open.file.handle().ok_or(Errno::EINVAL)?.set_lease(wanted, sigio::for_lease(open, descriptor, task), task)?;
+    if wanted != Strength::None && sigio::signed_owner(open, task) == 0 {
+        sigio::set_signed_owner(open, task.process_id(), task)?;
+    }
     Ok(())
 }
 

@@ -38,6 +38,7 @@ impl Task {
         match entry.inode.kind {
             Kind::Regular => {
                 caller.identity.check(&entry, WRITE, self)?;
+                entry.inode.break_leases(true, true, self)?;
                 entry.inode.check_not_running()?;
                 entry.truncate(size, self)
             }

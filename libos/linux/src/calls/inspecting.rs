@@ -57,12 +57,11 @@ fn transfer(
 fn identity(thread: &Thread, kind: u32, index: i32, task: &Task) -> Result<usize> {
     let process = &thread.process;
     Ok(match kind {
-        0 => Rc::as_ptr(&process.descriptors.get(index, task)?).addr(),
+        0 => Rc::as_ptr(&process.descriptors.current().get(index, task)?).addr(),
         1 => process.memory.identity(),
-        2 => Rc::as_ptr(&process.descriptors).addr(),
-        3 => Rc::as_ptr(&process.directories).addr(),
-        // Its signal handlers.
-        4 => Rc::as_ptr(process).addr(),
+        2 => Rc::as_ptr(&process.descriptors.current()).addr(),
+        3 => Rc::as_ptr(&process.directories.current()).addr(),
+        4 => Rc::as_ptr(&process.signals.actions.current()).addr(),
         // No thread has a context for I/O.
         5 => 0,
         6 => thread.semaphore_undo.get().map_or(0, |undo| Rc::as_ptr(&undo).addr()),
@@ -136,7 +135,7 @@ impl Task {
 
     fn pidfd_getfd(&mut self, descriptor: i32, theirs: i32, flags: u32) -> Result<i32> {
         check_flags(flags, 0)?;
-        let open = admitted(by_pidfd(descriptor, self)?, self)?.process.descriptors.get(theirs, self)?;
+        let open = admitted(by_pidfd(descriptor, self)?, self)?.process.descriptors.current().get(theirs, self)?;
         self.descriptors().add(open, true, self)
     }
 

@@ -70,13 +70,13 @@ pub(super) fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
         (RWF_NOWAIT, O_NONBLOCK),
         (RWF_APPEND, O_APPEND),
     ];
-    if flags & (RWF_APPEND | RWF_NOAPPEND) == RWF_APPEND | RWF_NOAPPEND {
-        return Err(Errno::EINVAL);
-    }
     let own = open.flags.get() & !if flags & RWF_NOAPPEND == 0 { 0 } else { O_APPEND };
     let is_unknown = flags & !MEANINGS.iter().fold(0, |known, (flag, _)| known | flag) != 0;
     if is_unknown || flags & RWF_NOWAIT != 0 && open.downcast::<PipeEnd>().is_none() {
         return Err(Errno::EOPNOTSUPP);
+    }
+    if flags & (RWF_APPEND | RWF_NOAPPEND) == RWF_APPEND | RWF_NOAPPEND {
+        return Err(Errno::EINVAL);
     }
     Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(own, |all, (_, status)| all | status))
 }

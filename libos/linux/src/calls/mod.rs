@@ -19,6 +19,7 @@ mod machine;
 mod memory;
 mod namespaces;
 mod numa;
+mod prctl;
 mod processes;
 mod ptrace;
 mod resources;
@@ -74,6 +75,7 @@ const FAMILIES: &[&[Call]] = &[
     memory::CALLS,
     namespaces::CALLS,
     numa::CALLS,
+    prctl::CALLS,
     processes::CALLS,
     ptrace::CALLS,
     resources::CALLS,

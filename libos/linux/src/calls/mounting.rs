@@ -287,7 +287,7 @@ impl Task {
         }
         let old = self.directories().root(self);
         self.directories().namespace(self).pivot(&old, &new, put_old, self)?;
-        task::processes(self).iter().for_each(|process| process.directories.replace_root(&old, &new));
+        task::processes(self).iter().for_each(|process| process.directories.current().replace_root(&old, &new));
         Ok(())
     }
 

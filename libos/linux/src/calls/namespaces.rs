@@ -22,14 +22,16 @@ impl Task {
         if flags & OF_PROCESS != 0 {
             process.check_alone(self)?;
         }
-        if flags & CLONE_VM != 0 && (process.memory.is_borrowed() || process.memory.is_lent()) {
+        if flags & CLONE_VM != 0 && (process.memory.is_borrowed() || process.memory.is_lent())
+            || flags & CLONE_SIGHAND != 0 && process.signals.actions.is_shared()
+        {
             return Err(Errno::EINVAL);
         }
         if flags & (CLONE_FS | CLONE_NEWNS) != 0 {
-            process.directories.make_own()?;
+            process.directories.unshare();
         }
         if flags & CLONE_FILES != 0 {
-            process.descriptors.make_own()?;
+            process.descriptors.unshare();
         }
         if flags & CLONE_SYSVSEM != 0 {
             thread.semaphore_undo.take();

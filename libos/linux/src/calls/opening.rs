@@ -116,6 +116,9 @@ impl Task {
         if flags & !(CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC) != 0 || first > last || unshares {
             return Err(Errno::EINVAL);
         }
+        if flags & CLOSE_RANGE_UNSHARE != 0 {
+            self.process().descriptors.unshare();
+        }
         for descriptor in
             self.descriptors().all(self).into_iter().filter(|&number| (first..=last).contains(&number.cast_unsigned()))
         {

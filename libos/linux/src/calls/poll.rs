@@ -91,7 +91,7 @@ fn counting_down<T: Plain>(
     let timeout = limit.read_unless_null(task)?.map(decode).transpose()?;
     let deadline = timeout.filter(|&timeout| timeout != 0).and_then(|it| time::after(it, task));
     let outcome = wait(timeout, task);
-    if let Some(deadline) = deadline {
+    if let Some(deadline) = deadline.filter(|_| !task.process().settings.personality.get().has_sticky_timeouts()) {
         // It may be in read-only memory.
         _ = limit.write(encode(deadline.saturating_sub(time::monotonic(task))), task);
     }

@@ -34,7 +34,7 @@ struct Attributes {
 plain!(Attributes);
 
 fn find(id: i32, task: &Task) -> Result<Rc<Thread>> {
-    if id < 0 { Err(Errno::EINVAL) } else { task::find_thread(id, task) }
+    if id < 0 { Err(Errno::EINVAL) } else { task::find_thread_or_zombie(id, task) }
 }
 
 fn check_owner(thread: &Thread, task: &Task) -> Result<()> {
@@ -87,11 +87,7 @@ pub(super) fn threads_named(which: u32, who: i32, task: &Task) -> Result<Vec<Rc<
     let (group, user) =
         (or_own(task.process().group()), or_own(task.credentials().user.real.cast_signed()).cast_unsigned());
     let found: Vec<_> = match which {
-        PRIO_PROCESS => task::find_thread(who, task)
-            .ok()
-            .or_else(|| task::find_process(who, task).ok()?.leader(task))
-            .into_iter()
-            .collect(),
+        PRIO_PROCESS => task::find_thread_or_zombie(who, task).into_iter().collect(),
         PRIO_PGRP => task::threads(task).into_iter().filter(|it| it.process.group() == group).collect(),
         PRIO_USER => task::threads(task).into_iter().filter(|it| it.credentials.read(task).user.real == user).collect(),
         _ => return Err(Errno::EINVAL),
@@ -109,12 +105,12 @@ impl Task {
         if size == 0 || !size.is_multiple_of(size_of::<u64>()) {
             return Err(Errno::EINVAL);
         }
-        task::find_thread(thread, self)?;
+        task::find_thread_or_zombie(thread, self)?;
         mask.write(1, self).map(|()| size_of::<u64>())
     }
 
     fn sched_setaffinity(&mut self, thread: i32, size: usize, mask: UserPtr) -> Result<()> {
-        check_owner(&*task::find_thread(thread, self)?, self)?;
+        check_owner(&*task::find_thread_or_zombie(thread, self)?, self)?;
         if size != 0 && mask.read(self)? & 1 != 0 { Ok(()) } else { Err(Errno::EINVAL) }
     }
 
@@ -198,7 +194,7 @@ calls! {
     __NR_sched_getscheduler => Task::sched_getscheduler,
     __NR_sched_setscheduler => |task, thread, policy, priority| set_scheduler(thread, Some(policy), priority, task),
     __NR_sched_getparam => |task, thread, priority: UserPtr<i32>| {
-        find(thread, task).and_then(|_| priority.write(0, task))
+        if priority.is_null() { Err(Errno::EINVAL) } else { find(thread, task).and_then(|_| priority.write(0, task)) }
     },
     __NR_sched_setparam => |task, thread, priority| set_scheduler(thread, None, priority, task),
     __NR_sched_getattr => Task::sched_getattr,

@@ -203,11 +203,18 @@ impl Task {
             return open.file.write(&open, &mut from, self);
         }
         let pipe = open.downcast::<PipeEnd>().ok_or(Errno::EBADF)?;
-        let flags = if nonblocking { O_NONBLOCK } else { 0 };
-        if open.is_writable() {
-            pipe.write_with(flags, &mut Source::segments(&segments, self)?, self)
-        } else {
-            pipe.read_with(flags, &mut Sink::segments(&segments, self)?, self)
+        if !open.is_writable() {
+            let flags = if nonblocking { O_NONBLOCK } else { 0 };
+            return pipe.read_with(flags, &mut Sink::segments(&segments, self)?, self);
+        }
+        // Unlike `write`, it waits only for some room. The caller is often the one who empties the pipe.
+        let mut from = Source::segments(&segments, self)?;
+        match pipe.write_with(O_NONBLOCK, &mut from, self) {
+            Err(Errno::EAGAIN) if !nonblocking => {
+                from.limit(PAGE_SIZE);
+                pipe.write_with(0, &mut from, self)
+            }
+            outcome => outcome,
         }
     }
 }

@@ -6,7 +6,7 @@ use linux_raw_sys::general::{CAP_SYS_ADMIN, GRND_INSECURE, GRND_NONBLOCK, GRND_R
 
 use super::Task;
 use crate::memory::user::{Sink, UserPtr};
-use crate::platform::{Plain, RELEASE, VERSION, plain};
+use crate::platform::{Plain, VERSION, plain};
 use crate::sched::time;
 use crate::{Errno, Result, memory, sched, task};
 
@@ -39,7 +39,9 @@ impl Task {
     fn uname(&mut self, to: UserPtr<[[u8; LONGEST_NAME + 1]; 6]>) -> Result<()> {
         let (host, domain) = (self.uts().host_name.get(), self.uts().domain_name.get());
         let domain = domain.as_deref().unwrap_or(b"(none)");
-        let fields = [b"Linux", &host[..], RELEASE.as_bytes(), VERSION.as_bytes(), b"x86_64", domain];
+        let personality = self.process().settings.personality.get();
+        let (release, machine) = (personality.release(), personality.machine());
+        let fields = [b"Linux", &host[..], release.as_bytes(), VERSION.as_bytes(), machine.as_bytes(), domain];
         to.write(
             fields.map(|text| {
                 core::array::from_fn(|at| text.get(at).copied().filter(|_| at < LONGEST_NAME).unwrap_or(0))

@@ -9,7 +9,7 @@ use super::{Task, lacking};
 use crate::memory::user::UserPtr;
 use crate::platform::arch::Bases;
 use crate::platform::convert::Integer;
-use crate::sched::time;
+use crate::sched::{time, vcpu};
 use crate::task::futex::Futex;
 use crate::{Errno, Result, task};
 
@@ -38,11 +38,13 @@ impl Task {
         Ok(thread.id.get())
     }
 
-    fn arch_prctl(&mut self, option: u32, argument: u64) -> Result<()> {
+    fn arch_prctl(&mut self, option: u32, argument: u64) -> Result<u32> {
         const SET_GS: u32 = 0x1001;
         const SET_FS: u32 = 0x1002;
         const GET_FS: u32 = 0x1003;
         const GET_GS: u32 = 0x1004;
+        const GET_CPUID: u32 = 0x1011;
+        const SET_CPUID: u32 = 0x1012;
         let bases = Bases::read();
         match option {
             SET_FS | SET_GS if argument >= ADDRESSES_END => return Err(Errno::EPERM),
@@ -50,9 +52,12 @@ impl Task {
             SET_GS => Bases { gs: argument, ..bases }.load(),
             GET_FS => UserPtr::new(argument).write(bases.fs, self)?,
             GET_GS => UserPtr::new(argument).write(bases.gs, self)?,
+            // As on a processor that can't make the instruction fault.
+            GET_CPUID => return Ok(1),
+            SET_CPUID => return Err(Errno::ENODEV),
             _ => return Err(Errno::EINVAL),
         }
-        Ok(())
+        Ok(0)
     }
 
     fn set_robust_list(&mut self, head: u64, size: usize) -> Result<()> {
@@ -149,19 +154,27 @@ impl Task {
         task::futex::wait_for_any(&futexes, self, |task| if clock == CLOCK_REALTIME { on_wall(task) } else { end })
     }
 
-    /// A process's threads never run at once, so each already sees what the others have written.
+    /// A process's threads never run at once, so each already sees what the others have written, code included.
     fn membarrier(&mut self, command: u32, flags: u32) -> Result<u32> {
         const QUERY: u32 = 0;
-        const PRIVATE_EXPEDITED: u32 = 8;
-        const REGISTER: u32 = 16;
+        const GLOBAL: u32 = 1;
+        /// Each of these has a command that registers for it, which is the next bit.
+        const GLOBAL_EXPEDITED: u32 = 2;
+        const PRIVATE: u32 = 8 | 32;
+        const REGISTER: u32 = (GLOBAL_EXPEDITED | PRIVATE) << 1;
         let process = self.process();
-        let is_registered = &process.program.read(self).is_registered_for_barriers;
-        match (command, flags) {
-            (QUERY, 0) => return Ok(PRIVATE_EXPEDITED | REGISTER),
-            (REGISTER, 0) => is_registered.set(true),
-            (PRIVATE_EXPEDITED, 0) if is_registered.get() => {}
-            (PRIVATE_EXPEDITED, 0) => return Err(Errno::EPERM),
-            _ => return Err(Errno::EINVAL),
+        let registered = process.program.read(self).barriers.get();
+        match command {
+            _ if flags != 0 || command.count_ones() > 1 => return Err(Errno::EINVAL),
+            QUERY => return Ok(GLOBAL | GLOBAL_EXPEDITED | PRIVATE | REGISTER),
+            // Each of the others takes the kernel lock for this, which is a barrier.
+            GLOBAL | GLOBAL_EXPEDITED => {
+                vcpu::all(self).iter().for_each(|vcpu| vcpu.run(self, |_| {}));
+                vcpu::wait_for_pending(self);
+            }
+            _ if command & REGISTER != 0 => process.program.read(self).barriers.set(registered | command >> 1),
+            _ if command & registered != 0 => {}
+            _ => return Err(if command & PRIVATE != 0 { Errno::EPERM } else { Errno::EINVAL }),
         }
         Ok(0)
     }

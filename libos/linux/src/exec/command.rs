@@ -29,7 +29,7 @@ pub fn become_user(user: u32, group: u32, groups: &[u32], privileges: &Privilege
 
 pub fn impose(umask: Option<u32>, limits: &[libos_launch::Limit], cx: &Context) {
     let process = cx.process();
-    umask.inspect(|mask| process.directories.umask.set(mask & 0o777));
+    umask.inspect(|mask| process.directories.current().umask.set(mask & 0o777));
     for wanted in limits {
         process.limits.impose(wanted.resource, Limit { current: wanted.current, maximum: wanted.maximum });
     }

@@ -117,6 +117,7 @@ fn find_program(command: &mut Command, cx: &mut Context) -> Result<Elf> {
 }
 
 fn leave_old_program(thread: &Thread, cx: &mut Context) {
+    thread.process.unshare_all();
     thread.process.family.has_executed.set(true);
     thread.process.family.exit_signal.set(SIGCHLD);
     ptrace::forget_ended_leader(&thread.process, cx);
@@ -136,7 +137,9 @@ fn leave_old_program(thread: &Thread, cx: &mut Context) {
 fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<Elf>, cx: &mut Context) -> Result<()> {
     let space = &thread.process.memory;
     let mut random = [0; 2];
-    cx.platform().entropy(&mut random);
+    if thread.process.settings.personality.get().randomizes_addresses() {
+        cx.platform().entropy(&mut random);
+    }
     let base = BASE + (u64::from(u16::from_le_bytes(random)) << 21) + (1 << 20);
     let top = base + ROOM_FOR_HEAP - (512 << 10);
     space.floor.set(top);

@@ -3,13 +3,17 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::{IN_ACCESS, IN_MODIFY};
+use linux_raw_sys::ioctl::RNDGETENTCNT;
 
 use super::Context;
 use crate::fs::file::{Backing, File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::transfer::in_steps;
-use crate::memory::user::{Sink, Source};
+use crate::memory::user::{Sink, Source, UserPtr};
 use crate::{Errno, Result};
+
+/// The size of Linux's pool of entropy.
+pub const POOL_BITS: u32 = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Behaviour {
@@ -113,6 +117,15 @@ impl File for Device {
 
     fn seek(&self, _: i64, _: u32, _: &mut Context) -> Result<u64> {
         Ok(0)
+    }
+
+    /// The host's pool has been full since before the guest started.
+    fn ioctl(&self, _: &OpenFile, request: u32, argument: u64, cx: &mut Context) -> Result<usize> {
+        match (self.behaviour, request) {
+            (Behaviour::Random, RNDGETENTCNT) => UserPtr::new(argument).write(POOL_BITS, cx).map(|()| 0),
+            (Behaviour::Random, _) => Err(Errno::EINVAL),
+            _ => Err(Errno::ENOTTY),
+        }
     }
 
     fn backing(&self) -> Result<Backing> {

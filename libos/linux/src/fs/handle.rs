@@ -60,6 +60,7 @@ impl Handle {
             _ => IN_CLOSE_WRITE,
         };
         entry.inode.folder().inspect(|folder| folder.note_opening(entry.inode.ino, closing == IN_CLOSE_WRITE, cx));
+        entry.inode.leases.openers.update(|count| count + 1);
         entry.notify(IN_OPEN, cx);
         Self { entry, closing, role: Cell::new(Role::Neither) }
     }
@@ -166,7 +167,9 @@ impl Drop for Handle {
             handle.give_up_role();
             handle.unlock_all(Owner::OpenFile(handle.id()), cx);
             handle.unlock_all(Owner::Flock(handle.id()), cx);
+            handle.give_up_lease(cx);
             let inode = handle.inode();
+            inode.leases.openers.update(|count| count - usize::from(handle.closing != 0));
             inode.folder().inspect(|folder| folder.note_closing(inode.ino, handle.closing == IN_CLOSE_WRITE, cx));
             handle.entry.notify(handle.closing, cx);
         });

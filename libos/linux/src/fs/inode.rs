@@ -12,6 +12,7 @@ use crate::fs::attributes::{Attributes, Change, Kind};
 use crate::fs::file::Stat;
 use crate::fs::filesystem::{FileSystem, Ino, Name};
 use crate::fs::hostfs::{Folder, Lease};
+use crate::fs::leases::Leases;
 use crate::fs::locks::Locks;
 use crate::fs::mapping::Mappings;
 use crate::fs::mounts::Mount;
@@ -92,6 +93,7 @@ impl Superblock {
             ownership: Cell::new(Ownership::from(&attributes)),
             lease: Cell::new(self.filesystem.as_folder().map(|it| Folder::lease(it, cx))),
             locks: Lock::default(),
+            leases: Leases::default(),
             watches: Lock::default(),
             endpoint: Lock::default(),
             may_get_first_link: Cell::new(false),
@@ -134,6 +136,7 @@ pub struct Inode {
     /// In a host's folder, what that copy is good under.
     lease: Cell<Option<Lease>>,
     pub locks: Lock<Locks>,
+    pub(super) leases: Leases,
     pub(super) watches: Lock<Vec<Watch>>,
     endpoint: Lock<Option<Weak<dyn Any>>>,
     /// It was made by `O_TMPFILE` without `O_EXCL`.

@@ -16,6 +16,7 @@ pub mod handle;
 pub mod hostfs;
 pub mod image;
 pub mod inode;
+pub mod leases;
 pub mod listing;
 pub mod locks;
 pub mod log;
@@ -79,6 +80,7 @@ pub struct State {
     character_drivers: Lock<Vec<&'static dyn devices::CharacterDriver>>,
     pub outputs: output::Outputs,
     lock_waiters: handle::LockWaiters,
+    pub leases: leases::State,
     notify: notify::State,
     /// Linux's `aio-nr` and `pipe-max-size`.
     pub aio_requests: Cell<usize>,
@@ -99,6 +101,7 @@ impl State {
             character_drivers: Default::default(),
             outputs: Default::default(),
             lock_waiters: Default::default(),
+            leases: Default::default(),
             notify: Default::default(),
             aio_requests: Cell::new(0),
             largest_pipe: Cell::new(pipe::MOST_BYTES),

@@ -153,6 +153,7 @@ pub fn checked(flags: u32) -> Result<u32> {
 
 /// Checks nobody's rights.
 fn open_entry(entry: Entry, asked: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
+    entry.inode.break_leases(asked & (O_ACCMODE | O_TRUNC) != O_RDONLY, asked & O_NONBLOCK == 0, cx)?;
     if let Some(folder) = entry.inode.folder().filter(|_| matches!(entry.inode.kind, Kind::Regular | Kind::Directory)) {
         folder.open(entry.inode.ino, asked & O_ACCMODE != O_WRONLY, asked & O_ACCMODE != O_RDONLY, cx)?;
     }

@@ -118,7 +118,8 @@ impl Queue {
         }
         memory::ensure_room_for_records(0, cx)?;
         let charge = Charge::new(&process, RLIMIT_MSGQUEUE, (capacity * (longest + OVERHEAD)) as u64, cx);
-        let (mode, made) = (S_IFREG | mode & 0o7777 & !process.directories.umask.get(), &cx.ipc().queues_made);
+        let (mode, made) =
+            (S_IFREG | mode & 0o7777 & !process.directories.current().umask.get(), &cx.ipc().queues_made);
         let (inode, [accessed, modified, changed]) = (made.replace(made.get() + 1) + 2, [Timestamp::now(cx); 3]);
         Ok(Self {
             name: name.into(),

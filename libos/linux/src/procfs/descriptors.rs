@@ -45,7 +45,13 @@ fn numbered(lines: impl IntoIterator<Item = String>, prefix: &str) -> String {
 pub(super) fn locks(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let (mut seen, mut lines) = (BTreeSet::new(), BTreeSet::new());
     for process in task::processes(cx).iter().filter(|it| cx.process().sandbox.reaches(&it.sandbox)) {
-        for open in process.descriptors.all(cx).into_iter().filter_map(|it| process.descriptors.get(it, cx).ok()) {
+        for open in process
+            .descriptors
+            .current()
+            .all(cx)
+            .into_iter()
+            .filter_map(|it| process.descriptors.current().get(it, cx).ok())
+        {
             // An open file's own locks go by the first process that has it.
             let is_first = seen.insert(alloc::rc::Rc::as_ptr(&open).addr());
             let held = locks_of(&open, process, cx).into_iter();

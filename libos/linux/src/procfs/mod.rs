@@ -79,7 +79,7 @@ struct Subject {
 impl Subject {
     /// The descriptor's, and whether it is closed on exec.
     fn file(&self, cx: &Context) -> Result<(Rc<OpenFile>, bool)> {
-        let table = &self.thread.process.descriptors;
+        let table = self.thread.process.descriptors.current();
         table.get(self.descriptor, cx).ok().zip(table.closes_on_exec(self.descriptor, cx).ok()).ok_or(Errno::ENOENT)
     }
 }
@@ -195,7 +195,8 @@ fn numbered(node: Node, name: &str, cx: &Context) -> Option<Vec<(i32, Node)>> {
         }
         THREAD => node.threads(cx).into_iter().map(of_thread).collect(),
         DESCRIPTOR => {
-            let numbers = node.subject(cx).map(|of| of.thread.process.descriptors.all(cx)).unwrap_or_default();
+            let numbers =
+                node.subject(cx).map(|of| of.thread.process.descriptors.current().all(cx)).unwrap_or_default();
             numbers.into_iter().map(|number| (number, Node { descriptor: number, ..node })).collect()
         }
         _ => return None,

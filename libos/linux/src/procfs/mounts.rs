@@ -26,7 +26,7 @@ fn options(mount: &Mount, is_read_only: bool) -> String {
 
 /// A line for each mount that the process can reach. `fields` gets the mount, its source and its path.
 fn lines(of: &Subject, cx: &Context, fields: impl Fn(&Mount, Vec<u8>, Vec<u8>) -> Vec<Vec<u8>>) -> Vec<u8> {
-    let directories = &of.thread.process.directories;
+    let directories = of.thread.process.directories.current();
     let root = directories.root(cx);
     let line = |mount: Rc<Mount>| {
         let source = Some(field(mount.superblock().source.as_bytes())).filter(|it| !it.is_empty());

@@ -28,7 +28,7 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/cmdline", Report(|of, cx| task::title::command_line(&of.thread.process, cx))),
     ("%p/comm", Setting(|of, cx| [&of.thread.name.read(cx)[..], b"\n"].concat(), rename)),
     ("%p/cpuset", Text("/\n")),
-    ("%p/cwd", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.working_directory(cx))))),
+    ("%p/cwd", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.current().working_directory(cx))))),
     ("%p/environ", Report(|of, cx| task::title::environment(&of.thread.process, cx))),
     (
         "%p/exe",
@@ -59,7 +59,8 @@ pub(super) const ROWS: &[Row] = &[
         "%p/oom_score_adj",
         Setting(|of, _| format!("{}\n", of.thread.process.settings.oom_adjustment.get()).into(), adjust),
     ),
-    ("%p/root", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.root(cx))))),
+    ("%p/personality", Report(|of, _| format!("{:08x}\n", of.thread.process.settings.personality.get().bits()).into())),
+    ("%p/root", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.current().root(cx))))),
     ("%p/schedstat", Report(turns)),
     ("%p/setgroups", Text("allow\n")),
     ("%p/smaps", Report(mapping_details)),
@@ -275,7 +276,7 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
     let used = thread.current_usage(cx);
     let lines = [
         ("Name", format!("{}", thread.name.read(cx).escape_ascii())),
-        ("Umask", format!("{:04o}", process.directories.umask.get())),
+        ("Umask", format!("{:04o}", process.directories.current().umask.get())),
         ("State", state(of).into()),
         ("Tgid", format!("{}", process.id)),
         ("Ngid", "0".into()),
@@ -284,7 +285,7 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("TracerPid", format!("{}", thread.tracer().map_or(0, |tracer| tracer.id))),
         ("Uid", ids(credentials.user)),
         ("Gid", ids(credentials.group)),
-        ("FDSize", format!("{}", process.descriptors.capacity(cx))),
+        ("FDSize", format!("{}", process.descriptors.current().capacity(cx))),
         ("Groups", credentials.groups.iter().map(|group| format!("{group}")).collect::<Vec<_>>().join(" ")),
         ("NStgid", format!("{}", process.id)),
         ("NSpid", format!("{}", thread.id.get())),

@@ -36,6 +36,14 @@ pub(super) const ROWS: &[Row] = &[
     ("sys/fs/inotify/max_queued_events", Report(|_, _| line(notify::MOST_QUEUED))),
     ("sys/fs/inotify/max_user_instances", Text(ONLY_MEMORY_LIMITS)),
     ("sys/fs/inotify/max_user_watches", Text(ONLY_MEMORY_LIMITS)),
+    (
+        "sys/fs/lease-break-time",
+        Setting(
+            |_, cx| line(cx.fs().leases.break_seconds.get()),
+            |_, text, cx| number(text, 0..=i32::MAX as u64, cx).map(|it| cx.fs().leases.break_seconds.set(it)),
+        ),
+    ),
+    ("sys/fs/leases-enable", Text("1\n")),
     ("sys/fs/mqueue", Directory),
     ("sys/fs/mqueue/msg_default", tunable!(UsualPosixMessages)),
     ("sys/fs/mqueue/msg_max", tunable!(MostPosixMessages)),
@@ -101,8 +109,8 @@ pub(super) const ROWS: &[Row] = &[
     ),
     ("sys/kernel/random", Directory),
     ("sys/kernel/random/boot_id", Report(|_, cx| cx.procfs().boot_id.get_or_init(|| new_uuid(cx)).clone())),
-    ("sys/kernel/random/entropy_avail", Text("256\n")),
-    ("sys/kernel/random/poolsize", Text("256\n")),
+    ("sys/kernel/random/entropy_avail", Report(|_, _| line(fs::devices::POOL_BITS))),
+    ("sys/kernel/random/poolsize", Report(|_, _| line(fs::devices::POOL_BITS))),
     ("sys/kernel/random/uuid", Report(|_, cx| new_uuid(cx))),
     ("sys/kernel/randomize_va_space", Text("1\n")),
     ("sys/kernel/sem", tunable!(MostInASet, MostSemaphores, MostOperations, MostSets)),
@@ -196,7 +204,7 @@ fn drop_caches(_: &Subject, text: &[u8], cx: &mut Context) -> Result<()> {
 }
 
 fn open_files(_: &Subject, cx: &mut Context) -> Vec<u8> {
-    let count: usize = task::processes(cx).iter().map(|process| process.descriptors.all(cx).len()).sum();
+    let count: usize = task::processes(cx).iter().map(|process| process.descriptors.current().all(cx).len()).sum();
     line(format_args!("{count}\t0\t{}", i64::MAX))
 }
 

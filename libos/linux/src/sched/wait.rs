@@ -105,7 +105,7 @@ impl WaitQueue {
         }
     }
 
-    fn watching<T>(&self, cx: &mut Context, sleep: impl FnOnce(&mut Context) -> T) -> T {
+    pub fn watching<T>(&self, cx: &mut Context, sleep: impl FnOnce(&mut Context) -> T) -> T {
         let watcher = current_watcher(cx);
         self.add(watcher.clone(), cx);
         let result = sleep(cx);

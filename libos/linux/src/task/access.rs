@@ -4,6 +4,7 @@ use alloc::rc::Rc;
 
 use linux_raw_sys::general::{CAP_SYS_NICE, CAP_SYS_PTRACE};
 
+use super::personality::Personality;
 use super::{Context, Process, Thread};
 use crate::security::Credentials;
 
@@ -27,6 +28,7 @@ impl Thread {
         settings.is_undumpable.set(old.user.real != old.user.effective || old.group.real != old.group.effective);
         if new.is_secure {
             settings.parent_death_signal.set(0);
+            settings.personality.update(Personality::secured);
         }
         self.change_credentials(|old| *old = new);
         self.process.programs.update(|count| count + 1);

@@ -130,6 +130,17 @@ impl Family {
             ..Self::default()
         }
     }
+
+    pub(super) fn of_sibling(&self) -> Self {
+        Self {
+            parent: self.parent.clone(),
+            parent_thread: self.parent_thread.clone(),
+            group: self.group.clone(),
+            session: self.session.clone(),
+            exit_signal: self.exit_signal.clone(),
+            ..Self::default()
+        }
+    }
 }
 
 impl Session {

@@ -22,9 +22,12 @@ use crate::{Errno, Result, memory, mm, sched, task};
 pub struct ForkOptions {
     /// As for `vfork`: the child runs in its parent's memory and host process, until it executes a program.
     pub borrows_memory: bool,
-    /// These two last as long as that does.
+    /// These three last until either executes a program.
     pub shares_descriptors: bool,
     pub shares_directories: bool,
+    pub shares_handlers: bool,
+    /// It becomes a child of the caller's parent.
+    pub is_sibling: bool,
     /// 0 for the parent's.
     pub stack: u64,
     pub thread_pointer: Option<u64>,
@@ -132,14 +135,18 @@ impl Process {
             limits: parent.limits.clone(),
             memory,
             program: Lock::new(parent.program.get()),
-            signals: parent.signals.for_child(),
+            signals: parent.signals.for_child(options.shares_handlers),
             settings: Settings {
                 is_subreaper: Cell::new(false),
                 parent_death_signal: Cell::new(0),
                 ..parent.settings.clone()
             },
             sandbox: parent.sandbox.clone(),
-            family: Family::of_child(parent, options.exit_signal, cx),
+            family: if options.is_sibling {
+                parent.family.of_sibling()
+            } else {
+                Family::of_child(parent, options.exit_signal, cx)
+            },
             ..Self::default()
         }
     }
@@ -220,8 +227,6 @@ pub(crate) fn leave_shared_vcpu(cx: &mut Context) -> Result<()> {
         let vcpu = new_vcpu(cx, |_| if thread.signals.is_ending() { Err(Errno::EINTR) } else { Ok(()) })?;
         super::set_owner(&vcpu, &thread.process);
         thread.process.memory.become_own(cx);
-        thread.process.descriptors.unshare(Clone::clone);
-        thread.process.directories.unshare(Clone::clone);
         thread.process.family.changed.wake(0, cx);
         sched::move_to(vcpu, cx);
         mm::clear_host(cx);

@@ -33,6 +33,7 @@ impl Thread {
         child.namespaces.replace(self.namespaces.get());
         child.keyrings.session.replace(self.keyrings.session.get());
         child.keyrings.for_requests.set(self.keyrings.for_requests.get());
+        child.timer_slack.inherit(&self.timer_slack);
         child.io_priority.set(self.io_priority.get());
         child.memory_policy.set(self.memory_policy.get());
         child.signals.inherit(&self.signals);
@@ -110,15 +111,14 @@ fn leave_process(cx: &mut Context) {
     }
     signal::stop_interrupting(&thread);
     signal::forget_all(&thread);
-    process.descriptors.unshare(|_| Default::default());
-    process.directories.unshare(|_| Default::default());
+    process.unshare_all();
     process.memory.give_up(cx);
     process.family.changed.wake(0, cx);
     process.program.take();
     process.aio.clear();
     process.keyring.take();
     cx.descriptors().close_all(cx);
-    process.directories.forget_folders();
+    cx.directories().forget_folders();
     // Its parent must find the files closed.
     sched::run_deferred(cx);
     if process.session() == process.id

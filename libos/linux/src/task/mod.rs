@@ -10,6 +10,7 @@ pub mod keys;
 mod lifecycle;
 pub mod namespaces;
 pub mod oom;
+pub mod personality;
 pub mod pidfd;
 pub mod ptrace;
 mod quota;
@@ -133,6 +134,13 @@ impl Process {
         if self.threads.read(cx).len() == 1 { Ok(()) } else { Err(Errno::EINVAL) }
     }
 
+    /// From now on, no other process can change its descriptors, its folders or its signal handlers.
+    pub fn unshare_all(&self) {
+        self.descriptors.unshare();
+        self.directories.unshare();
+        self.signals.actions.unshare();
+    }
+
     fn thread(&self, id: i32, cx: &Context) -> Option<Rc<Thread>> {
         self.threads.read(cx).iter().find(|thread| thread.id.get() == id).cloned()
     }
@@ -155,6 +163,34 @@ pub struct Settings {
     pub is_subreaper: Cell<bool>,
     pub refuses_huge_pages: Cell<bool>,
     pub parent_death_signal: Cell<u32>,
+    pub personality: Cell<personality::Personality>,
+}
+
+/// How late a thread's timers may be, so that the host can expire several at once. Ours are never put off.
+pub struct TimerSlack {
+    current: Cell<Nanos>,
+    /// What its maker had.
+    first: Cell<Nanos>,
+}
+
+impl TimerSlack {
+    fn new(first: Nanos) -> Self {
+        Self { current: Cell::new(first), first: Cell::new(first) }
+    }
+
+    fn inherit(&self, maker: &Self) {
+        self.first.set(maker.current());
+        self.set(0);
+    }
+
+    pub fn current(&self) -> Nanos {
+        self.current.get()
+    }
+
+    /// 0 brings the first value back.
+    pub fn set(&self, slack: Nanos) {
+        self.current.set(if slack == 0 { self.first.get() } else { slack });
+    }
 }
 
 /// What the process last executed.
@@ -165,7 +201,8 @@ pub struct Program {
     pub arguments: core::ops::Range<u64>,
     pub environment: core::ops::Range<u64>,
     pub auxiliary: Vec<[u64; 2]>,
-    pub is_registered_for_barriers: Cell<bool>,
+    /// The commands of `membarrier` that it has registered for.
+    pub barriers: Cell<u32>,
 }
 
 pub type Thread = sched::Thread<ThreadState>;
@@ -188,6 +225,7 @@ pub struct ThreadState {
     namespaces: Lock<Option<namespaces::Namespaces>>,
     pub keyrings: keys::Keyrings,
     pub io_priority: Cell<i32>,
+    pub timer_slack: TimerSlack,
     pub memory_policy: Cell<mm::Policy>,
     pub tracing: ptrace::Tracing,
     /// The call that `restart_syscall` goes on with, and its deadline.
@@ -210,6 +248,7 @@ impl Thread {
             namespaces: Lock::new(None),
             keyrings: Default::default(),
             io_priority: Cell::new(0),
+            timer_slack: TimerSlack::new(50 * sched::time::MICROSECOND),
             memory_policy: Cell::default(),
             tracing: Default::default(),
             unfinished_wait: Cell::new(None),
@@ -265,11 +304,11 @@ impl Context {
 
     #[inline]
     pub fn descriptors(&self) -> Rc<descriptors::Table> {
-        self.with_thread(|thread| thread.process.descriptors.clone())
+        self.with_thread(|thread| thread.process.descriptors.current())
     }
 
     pub fn directories(&self) -> Rc<fs::Directories> {
-        self.with_thread(|thread| thread.process.directories.clone())
+        self.with_thread(|thread| thread.process.directories.current())
     }
 
     #[inline]
@@ -310,6 +349,11 @@ pub fn first_process(cx: &Context) -> Rc<Process> {
 pub fn find_thread(id: i32, cx: &Context) -> Result<Rc<Thread>> {
     let anywhere = || cx.tasks().processes.read(cx).values().find_map(|process| process.thread(id, cx));
     if id == 0 { Ok(cx.thread()) } else { cx.process().thread(id, cx).or_else(anywhere).ok_or(Errno::ESRCH) }
+}
+
+/// As [`find_thread`], but a process that has ended keeps a thread until it has been waited for.
+pub fn find_thread_or_zombie(id: i32, cx: &Context) -> Result<Rc<Thread>> {
+    find_thread(id, cx).or_else(|error| find_process(id, cx)?.leader(cx).ok_or(error))
 }
 
 /// As [`find_thread`], in the current process alone.

@@ -97,7 +97,8 @@ impl Choice {
 
     /// Those of the `kinds` that the thread is in.
     pub fn of(thread: &Thread, kinds: u32, cx: &Context) -> Self {
-        let (Namespaces { uts, ipc }, mounts) = (thread.namespaces(cx), thread.process.directories.namespace(cx));
+        let (Namespaces { uts, ipc }, mounts) =
+            (thread.namespaces(cx), thread.process.directories.current().namespace(cx));
         Self {
             uts: (kinds & CLONE_NEWUTS != 0).then_some(uts),
             ipc: (kinds & CLONE_NEWIPC != 0).then_some(ipc),
@@ -116,7 +117,7 @@ impl Choice {
         }
         if let Some(namespace) = self.mounts {
             let folders = self.folders.unwrap_or_else(|| [(); 2].map(|()| namespace.root().root_entry().topmost(cx)));
-            thread.process.directories.enter_namespace(namespace, folders);
+            thread.process.directories.current().enter_namespace(namespace, folders);
         }
     }
 
@@ -125,7 +126,10 @@ impl Choice {
         check_capability(kinds, cx)?;
         if self.mounts.is_some() {
             cx.credentials().can(CAP_SYS_CHROOT).then_some(()).ok_or(Errno::EPERM)?;
-            cx.process().check_alone(cx).and_then(|()| cx.process().directories.make_own())?;
+            cx.process().check_alone(cx)?;
+            if cx.process().directories.is_shared() {
+                return Err(Errno::EINVAL);
+            }
         }
         // Nobody can enter the user namespace that it is in already.
         if kinds & CLONE_NEWUSER != 0 {

@@ -51,8 +51,11 @@ pub fn enter(denied: &CallSet, portions: &[Portion], cx: &mut Context) -> Result
 }
 
 fn confine(process: &Process, denied: &CallSet, cx: &Context) {
+    // Through what they shared, it could act as a process that is outside the sandbox.
+    if !process.memory.is_borrowed() {
+        process.unshare_all();
+    }
     let last_number = &cx.tasks().sandboxes.last_number;
-
     last_number.set(last_number.get() + 1);
     process.sandbox.enter(last_number.get(), denied, cx);
 }

@@ -1,44 +1,39 @@
-//! What a child that runs in its parent's memory may share with it besides: its descriptors, and its folders.
+//! What `clone` may share between processes: their descriptors, their folders and their signal handlers.
 
 use alloc::rc::Rc;
-use core::cell::OnceCell;
-use core::ops::Deref;
 
-use crate::{Errno, Result};
+use crate::sched::Lock;
 
 #[derive(Default)]
 pub struct Shareable<T> {
-    first: Rc<T>,
-    is_parents: bool,
-    /// What takes the place of its parent's, once it leaves that memory.
-    own: OnceCell<Rc<T>>,
-}
-
-impl<T> Deref for Shareable<T> {
-    type Target = Rc<T>;
-
-    #[inline]
-    fn deref(&self) -> &Rc<T> {
-        self.own.get().unwrap_or(&self.first)
-    }
+    value: Lock<Rc<T>>,
+    /// Its count is that of the processes. The value's own includes every call that is using it.
+    sharers: Lock<Rc<()>>,
 }
 
 impl<T: Clone> Shareable<T> {
+    #[inline]
+    pub fn current(&self) -> Rc<T> {
+        self.value.get()
+    }
+
     pub(super) fn for_child(&self, is_shared: bool) -> Self {
-        let first = if is_shared { Rc::clone(self) } else { Rc::new(T::clone(self)) };
-        Self { first, is_parents: is_shared, own: OnceCell::new() }
+        if is_shared {
+            Self { value: self.value.clone(), sharers: self.sharers.clone() }
+        } else {
+            Self { value: Lock::new(Rc::new(T::clone(&self.current()))), sharers: Lock::default() }
+        }
     }
 
-    /// `unshare`. It fails if a child has this one.
-    pub fn make_own(&self) -> Result<()> {
-        self.unshare(T::clone);
-        if Rc::strong_count(self) == 1 { Ok(()) } else { Err(Errno::EINVAL) }
+    pub fn is_shared(&self) -> bool {
+        self.sharers.inspect(Rc::strong_count) > 1
     }
 
-    /// If it is the parent's, goes on with what `own` makes of it.
-    pub(super) fn unshare(&self, own: impl FnOnce(&T) -> T) {
-        if self.is_parents {
-            self.own.get_or_init(|| Rc::new(own(&self.first)));
+    /// If another process has it too, goes on with a copy.
+    pub fn unshare(&self) {
+        if self.is_shared() {
+            self.sharers.take();
+            self.value.replace(Rc::new(T::clone(&self.current())));
         }
     }
 }

@@ -7,9 +7,9 @@ use linux_raw_sys::general::{
     VSTART, VSTOP, termios, termios2,
 };
 use linux_raw_sys::ioctl::{
-    FIONREAD, TCFLSH, TCGETS, TCGETS2, TCSBRK, TCSBRKP, TCSETS, TCSETS2, TCSETSF, TCSETSF2, TCSETSW, TCSETSW2, TCXONC,
-    TIOCGPGRP, TIOCGPTN, TIOCGPTPEER, TIOCGSID, TIOCGWINSZ, TIOCNOTTY, TIOCOUTQ, TIOCSCTTY, TIOCSPGRP, TIOCSPTLCK,
-    TIOCSWINSZ,
+    FIONREAD, TCFLSH, TCGETA, TCGETS, TCGETS2, TCSBRK, TCSBRKP, TCSETA, TCSETAF, TCSETAW, TCSETS, TCSETS2, TCSETSF,
+    TCSETSF2, TCSETSW, TCSETSW2, TCXONC, TIOCGPGRP, TIOCGPTN, TIOCGPTPEER, TIOCGSID, TIOCGWINSZ, TIOCNOTTY, TIOCOUTQ,
+    TIOCSCTTY, TIOCSPGRP, TIOCSPTLCK, TIOCSWINSZ,
 };
 
 use super::{Context, Terminal};
@@ -19,6 +19,35 @@ use crate::platform::{Plain, plain};
 use crate::{Errno, Result};
 
 plain!(termios2);
+
+/// Linux's `struct termio`, which has the lower halves of the flags, and the first of the keys.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Short {
+    flags: [u16; 4],
+    line: u8,
+    keys: [u8; SHORT_KEYS],
+    padding: u8,
+}
+plain!(Short);
+const SHORT_KEYS: usize = 8;
+
+impl Short {
+    fn of(it: &termios2) -> Self {
+        let flags = [it.c_iflag, it.c_oflag, it.c_cflag, it.c_lflag].map(|flags| flags.low_bits());
+        Self { flags, line: it.c_line, keys: core::array::from_fn(|at| it.c_cc[at]), padding: 0 }
+    }
+
+    fn apply(self, to: &mut termios2) {
+        for (to, low) in
+            [&mut to.c_iflag, &mut to.c_oflag, &mut to.c_cflag, &mut to.c_lflag].into_iter().zip(self.flags)
+        {
+            *to = *to & !0xffff | u32::from(low);
+        }
+        to.c_line = self.line;
+        to.c_cc[..SHORT_KEYS].copy_from_slice(&self.keys);
+    }
+}
 
 fn answer<T: Plain>(argument: u64, value: T, cx: &Context) -> Result<usize> {
     UserPtr::new(argument).write(value, cx).map(|()| 0)
@@ -71,7 +100,8 @@ impl Terminal {
             TIOCSPGRP => self.set_foreground(UserPtr::new(argument).read(cx)?, cx).map(|()| 0),
             TIOCSCTTY => self.control(argument == 1, cx).map(|()| 0),
             TIOCNOTTY => self.give_up(cx).map(|()| 0),
-            TCSETS | TCSETSW | TCSETSF | TCSETS2 | TCSETSW2 | TCSETSF2 | TCFLSH | TCXONC | TCSBRK | TCSBRKP => {
+            TCSETA | TCSETAW | TCSETAF | TCSETS | TCSETSW | TCSETSF | TCSETS2 | TCSETSW2 | TCSETSF2 | TCFLSH
+            | TCXONC | TCSBRK | TCSBRKP => {
                 self.check_foreground(SIGTTOU, cx).and_then(|()| self.ioctl(request, argument, cx))
             }
             _ => self.ioctl(request, argument, cx),
@@ -88,9 +118,14 @@ impl Terminal {
             (TCGETS | TCGETS2, _) => return UserPtr::new(argument).write_slice(bytes, cx).map(|()| 0),
             (TIOCGWINSZ, _) => return answer(argument, self.size.get(), cx),
             (TIOCOUTQ, _) => return answer(argument, 0, cx),
-            (TCSETS | TCSETSW | TCSETSF | TCSETS2 | TCSETSW2 | TCSETSF2, _) => {
-                UserPtr::new(argument).read_slice(bytes, cx)?;
-                if matches!(request, TCSETSF | TCSETSF2) {
+            (TCGETA, _) => return answer(argument, Short::of(&settings), cx),
+            (TCSETA | TCSETAW | TCSETAF | TCSETS | TCSETSW | TCSETSF | TCSETS2 | TCSETSW2 | TCSETSF2, _) => {
+                if matches!(request, TCSETA | TCSETAW | TCSETAF) {
+                    UserPtr::<Short>::new(argument).read(cx)?.apply(&mut settings);
+                } else {
+                    UserPtr::new(argument).read_slice(bytes, cx)?;
+                }
+                if matches!(request, TCSETAF | TCSETSF | TCSETSF2) {
                     self.line.write(cx).discard_input();
                 }
                 self.line.write(cx).change(settings);

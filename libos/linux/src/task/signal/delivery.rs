@@ -146,7 +146,7 @@ fn run_handler(thread: &Thread, info: Info, cx: &mut Context) -> bool {
     let itself = if action.flags & u64::from(SA_NODEFER) == 0 { bit(info.signal) } else { 0 };
     set_mask(thread, signals.blocked() | action.mask | itself, cx);
     if action.flags & u64::from(SA_RESETHAND) != 0 {
-        shared.actions.write(cx).insert(info.signal, super::Action { handler: DEFAULT, ..action });
+        shared.actions.current().write(cx).insert(info.signal, super::Action { handler: DEFAULT, ..action });
     }
     stops::at_handler(thread, cx);
     true

@@ -23,6 +23,7 @@ use crate::memory::user::UserPtr;
 use crate::platform::plain;
 use crate::sched::Lock;
 use crate::sched::wait::WaitQueue;
+use crate::task::shareable::Shareable;
 use crate::task::{Charge, Ending, Process, Thread, ThreadState};
 use crate::{Errno, Result, sched, task};
 
@@ -118,7 +119,7 @@ impl Pending {
 
 #[derive(Default)]
 pub struct ProcessSignals {
-    actions: Lock<BTreeMap<u32, Action>>,
+    pub actions: Shareable<Lock<BTreeMap<u32, Action>>>,
     pending: Pending,
     /// Woken when a signal is sent to the process or to one of its threads.
     pub arrivals: WaitQueue,
@@ -176,12 +177,13 @@ impl ThreadSignals {
 
 impl ProcessSignals {
     pub fn action(&self, signal: u32, cx: &Context) -> Action {
-        self.actions.read(cx).get(&signal).copied().unwrap_or_default()
+        self.actions.current().read(cx).get(&signal).copied().unwrap_or_default()
     }
 
     /// The signals that it has set to be ignored, and those that it has handlers for.
     pub fn ignored_and_caught(&self, cx: &Context) -> [SignalSet; 2] {
-        let actions = self.actions.read(cx);
+        let actions = self.actions.current();
+        let actions = actions.read(cx);
         let those = |is: fn(u64) -> bool| actions.iter().filter(|(_, it)| is(it.handler)).map(|(&it, _)| bit(it)).sum();
         [those(|handler| handler == IGNORE), those(|handler| handler > IGNORE)]
     }
@@ -190,12 +192,12 @@ impl ProcessSignals {
         self.pending.set.get()
     }
 
-    pub fn for_child(&self) -> Self {
-        Self { actions: self.actions.clone(), ..Self::default() }
+    pub fn for_child(&self, shares_handlers: bool) -> Self {
+        Self { actions: self.actions.for_child(shares_handlers), ..Self::default() }
     }
 
     pub fn forget_handlers(&self, cx: &Context) {
-        self.actions.write(cx).retain(|_, action| action.handler == IGNORE);
+        self.actions.current().write(cx).retain(|_, action| action.handler == IGNORE);
     }
 
     fn ignores(&self, signal: u32, cx: &Context) -> bool {
@@ -212,7 +214,7 @@ pub fn set_action(signal: u32, action: Action, cx: &Context) -> Result<()> {
     }
     let process = cx.process();
     let action = Action { mask: action.mask & !UNBLOCKABLE, flags: action.flags & KNOWN_FLAGS, ..action };
-    process.signals.actions.write(cx).insert(signal, action);
+    process.signals.actions.current().write(cx).insert(signal, action);
     if process.signals.ignores(signal, cx) {
         discard(&process, signal, cx);
     }

@@ -1,5 +1,6 @@
 //! Signal-driven I/O: an open file's events become `SIGIO` and `SIGURG` for its owner.
 
+use alloc::boxed::Box;
 use alloc::rc::{Rc, Weak};
 use core::cell::Cell;
 
@@ -12,7 +13,7 @@ use crate::sched::wait::{Events, READABLE, WRITABLE, Watcher};
 use crate::security::Ids;
 use crate::task::signal::{self, Info};
 use crate::task::{Context, Process, Thread};
-use crate::{Errno, Result, sched, task};
+use crate::{Errno, Result, fs, sched, task};
 
 /// Each event with its `si_code` and `si_band`. The first that fits is told.
 const REASONS: [(Events, u32, Events); 5] = [
@@ -125,11 +126,31 @@ pub fn set_signal(open: &OpenFile, signal: u32, cx: &Context) -> Result<()> {
     (signal <= signal::LAST).then(|| notifier(open, cx).signal.set(signal)).ok_or(Errno::EINVAL)
 }
 
+/// What tells the file's owner that somebody is waiting for its lease.
+pub fn for_lease(open: &OpenFile, descriptor: i32, cx: &Context) -> Box<dyn Fn(&fs::Context)> {
+    notifier(open, cx);
+    let notifier = open.notifier.get().cloned();
+    Box::new(move |cx| {
+        if let Some(notifier) = notifier.as_ref().and_then(|it| it.downcast_ref::<Notifier>()) {
+            notifier.report(descriptor, POLL_MSG, READABLE | POLLMSG, Context::of(cx));
+        }
+    })
+}
+
 fn plain(signal: u32) -> Info {
     Info::new(signal, SI_KERNEL.cast_signed(), [0, 0], 0)
 }
 
 impl Notifier {
+    fn report(&self, descriptor: i32, code: u32, band: Events, cx: &Context) {
+        let signal = self.signal.get();
+        let code = if WITH_OWN_CODES.contains(&signal) { SI_SIGIO } else { code.cast_signed() };
+        self.send(
+            if signal == 0 { plain(SIGIO) } else { Info::new(signal, code, [band, 0], descriptor.low_bits()) },
+            cx,
+        );
+    }
+
     fn send(&self, info: Info, cx: &Context) {
         let deliver = |target: &Process, send: &dyn Fn(Info) -> Result<()>| {
             let (ours, theirs) = (self.sender.get(), target.credentials(cx).user);
@@ -160,14 +181,8 @@ impl Watcher for Notifier {
         if event == POLLPRI {
             self.send(plain(SIGURG), cx);
         }
-        match (self.descriptor.get(), self.signal.get()) {
-            (None, _) => {}
-            (Some(_), 0) if event == POLLPRI => {}
-            (Some(_), 0) => self.send(plain(SIGIO), cx),
-            (Some(descriptor), signal) => {
-                let code = if WITH_OWN_CODES.contains(&signal) { SI_SIGIO } else { code.cast_signed() };
-                self.send(Info::new(signal, code, [band, 0], descriptor.low_bits::<u64>()), cx);
-            }
+        if let Some(descriptor) = self.descriptor.get().filter(|_| event != POLLPRI || self.signal.get() != 0) {
+            self.report(descriptor, code, band, cx);
         }
     }
 }
