@@ -7,7 +7,7 @@ use crate::platform::{Forking, Handles, Machine, MapError, PageSource, Platform}
 use crate::sched::time::{Nanos, SECOND};
 use crate::{Errno, Result, sched};
 
-/// A device with this handle is ready whenever it is waited for.
+/// A device with this handle is ready whenever nothing else is waited for.
 pub const DISK_HANDLE: u32 = 50;
 
 struct FakePlatform {
@@ -79,8 +79,8 @@ impl Platform for FakePlatform {
         });
     }
 
-    fn poll(&self, timeout: Nanos, wanted: Handles, _: Option<u32>) -> Handles {
-        if wanted & 1 << DISK_HANDLE != 0 {
+    fn poll(&self, timeout: Nanos, ignored: Handles, _: Option<u32>) -> Handles {
+        if !ignored == 1 << DISK_HANDLE {
             return 1 << DISK_HANDLE;
         }
         assert_ne!(timeout, Nanos::MAX, "every thread sleeps for ever");
