@@ -124,7 +124,12 @@ def test_a_guest_keeps_its_code_when_a_layer_is_overwritten(home):
     script = "busybox echo ready; read line; busybox cat /name"
     files = [home / "images/.layers" / digest(layer)[7:] for layer in (base(), own("app"))]
     with open(os.devnull) as extra:
-        how = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "pass_fds": [os.dup2(extra.fileno(), 100)]}
+        how = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.PIPE,
+            "text": True,
+            "pass_fds": [os.dup2(extra.fileno(), 100)],
+        }
         guest = subprocess.Popen([BIN / "solo5-nabla", "run", "-i", "app", "sh", "-c", script], **how)
         os.close(100)
     with guest:

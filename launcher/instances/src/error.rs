@@ -21,6 +21,8 @@ pub enum Error {
     BadName(String),
     #[error("{0} is paused; `solo5-nabla unpause` lets it go on")]
     Paused(String),
+    #[error("{0} is a unikernel, and has no files")]
+    NoFiles(String),
     #[error("{0} is not paused")]
     NotPaused(String),
     #[error("a process of {0} doesn't stop, so it was left running; try again")]

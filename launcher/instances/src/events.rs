@@ -30,7 +30,7 @@ pub struct Event {
 }
 
 /// It is lost if there is no room, since that mustn't keep an instance from stopping.
-pub(crate) fn note(instance: &Instance, action: &str, details: &[(&str, &str)]) {
+pub fn note(instance: &Instance, action: &str, details: &[(&str, &str)]) {
     let (record, name) = (&instance.record, instance.current_name());
     let mut attributes = record.labels.clone();
     let own = [("name", name.as_str()), ("image", &record.image)];

@@ -7,6 +7,7 @@ pub mod detached;
 mod error;
 pub mod events;
 pub mod exec;
+pub mod files;
 pub mod health;
 mod image_link;
 pub mod instance;

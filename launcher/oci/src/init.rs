@@ -93,12 +93,12 @@ impl Init<'_> {
     fn start(&self, guest: Guest, link: Option<Link>) -> Result<Infallible> {
         // Rootless podman and Docker plug the network in between `create` and `start`.
         let link = if link.is_some() { link } else { self.take_interface()? };
-        let folder = self.container.folder();
+        let folder = guest.may_fork().then(|| self.container.folder());
         self.namespaces.become_root()?;
         Ok(guest.start(Start {
             title: &["solo5-nabla-oci", "guest", &self.container.id].map(Into::into),
             link: link.as_ref(),
-            exec_folder: Some(&folder),
+            exec_folder: folder.as_deref(),
             empty_root: self.namespaces.has_mounts(),
             apparmor_profile: labels::profile_to_apply(&self.config.process),
             ..Start::default()

@@ -57,7 +57,7 @@ pub struct Start<'a> {
     pub title: &'a [OsString],
     /// The interface for [`nabla_spec::Network::Namespace`]. Without it, such a guest has only loopback.
     pub link: Option<&'a Link>,
-    /// Where to listen for `exec`, if the guest may fork.
+    /// Where a Linux guest listens for `exec` and `cp`.
     pub exec_folder: Option<&'a Path>,
     /// Hears whether such a guest has started its first process.
     pub boot_watcher: Option<OwnedFd>,
@@ -151,7 +151,7 @@ impl Guest {
         // It holds the guest's end of the network open.
         let (connected, _link) = network::connect(self.connector.as_ref(), start.link, &mut self.options, launch)?;
         start.on_connected.inspect(|tell| tell(&connected));
-        let exec_folder = start.exec_folder.filter(|_| self.may_fork());
+        let exec_folder = start.exec_folder.filter(|_| self.library_os.is_some());
         let exec = exec_folder.zip(Some(start.boot_watcher)).map(|(folder, watcher)| exec::offer(folder, watcher));
         let exec = exec.transpose().map_err(Error::OfferExec)?;
         self.make_mounts()?;

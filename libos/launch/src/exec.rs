@@ -70,6 +70,8 @@ pub enum ToGuest<'a> {
     /// In place of a request and `Start`. Nothing runs: the guest's `/etc/passwd` comes as the output, and its
     /// `/etc/group` as the errors.
     ReadAccounts,
+    /// In place of `Start`, after a request of [`crate::files`].
+    Transfer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +102,7 @@ impl<'a> ToGuest<'a> {
             Self::Resize { rows, columns } => [&[6][..], &rows.to_le_bytes(), &columns.to_le_bytes()].concat(),
             Self::ReaderGone(stream) => [7, stream].into(),
             Self::ReadAccounts => [8].into(),
+            Self::Transfer => [30].into(),
         }
     }
 
@@ -114,6 +117,7 @@ impl<'a> ToGuest<'a> {
             [6, a, b, c, d] => Self::Resize { rows: u16::from_le_bytes([a, b]), columns: u16::from_le_bytes([c, d]) },
             [7, stream] => Self::ReaderGone(stream),
             [8] => Self::ReadAccounts,
+            [30] => Self::Transfer,
             _ => return None,
         })
     }

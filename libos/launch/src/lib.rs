@@ -8,6 +8,7 @@ extern crate alloc;
 
 mod calls;
 pub mod exec;
+pub mod files;
 mod restrictions;
 mod wire;
 
@@ -29,7 +30,8 @@ pub const RELEASE: &str = "6.1.0-nabla";
 record! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub struct Launch {
-        /// Never empty. As with `execvp`, a first word without a slash is looked for in the environment's `PATH`.
+        /// As with `execvp`, a first word without a slash is looked for in the environment's `PATH`. With none, the
+        /// guest only serves [`files`], until its standard input ends.
         pub arguments: Vec<Vec<u8>>,
         /// Each is `NAME=VALUE`.
         pub environment: Vec<Vec<u8>>,

@@ -86,6 +86,9 @@ impl Exec {
             return Err(Error::RelativeFolder);
         }
         let linux = instance.spec()?.linux().ok_or_else(|| Error::NoProcesses(instance.name.clone()))?;
+        if linux.pids_limit == Some(1) {
+            return Err(Error::Exec { instance: instance.name.clone(), cause: exec::Error::NotOffered });
+        }
         let mut process = linux.process.clone();
         // As in Docker, an empty one leaves the instance's, and doesn't mean root.
         if let Some(wanted) = self.user.as_ref().filter(|user| !user.is_empty()) {

@@ -72,11 +72,15 @@ fn describe(word: &str, catalog: &Catalog) -> Result<Value, Error> {
     repositories.dedup();
     let pinned = |repository| config.digests.iter().map(move |digest| format!("{repository}@sha256:{digest}"));
     let digest = |layer: &layers::Layer| format!("sha256:{:.64}", layer.name);
+    let whole = image.configuration().map_err(nabla_home::cannot("read", word))?;
+    let whole: Value = whole.and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
     Ok(json!({
         "Id": format!("sha256:{}", config.id),
         "RepoTags": names.iter().map(ToString::to_string).collect::<Value>(),
         "RepoDigests": repositories.into_iter().flat_map(pinned).collect::<Value>(),
         "Created": Moment(config.created.saturating_mul(1_000_000_000)).to_string(),
+        "Author": whole["author"].as_str().unwrap_or_default(),
+        "Comment": whole["comment"].as_str().unwrap_or_default(),
         "Architecture": "amd64",
         "Os": "linux",
         "Size": size(&image),

@@ -8,7 +8,9 @@ _solo5_nabla_with_names() {
         attach\ * | exec\ * | kill\ * | pause\ * | port\ * | stats\ * | stop\ * | unpause\ * | wait\ *)
             listing=(ps --format '{{.Names}}')
             ;;
-        inspect\ * | logs\ * | rename\ * | restart\ * | rm\ * | start\ *) listing=(ps --all --format '{{.Names}}') ;;
+        commit\ * | diff\ * | export\ * | inspect\ * | logs\ * | rename\ * | restart\ * | rm\ * | start\ *)
+            listing=(ps --all --format '{{.Names}}')
+            ;;
         create\ * | policy\ * | push\ * | rmi\ * | run\ * | save\ * | tag\ *) listing=(images) ;;
         'volume inspect' | 'volume rm') ((COMP_CWORD == 2)) || listing=(volume ls --quiet) ;;
         esac

@@ -59,15 +59,24 @@ fn hand_over(mut words: Vec<OsString>) -> Result<Infallible, Error> {
     let is_for_images = |word: &OsString| {
         ["build", "import", "load", "pull", "push", "rmi", "save", "tag"].iter().any(|command| word == command)
     };
-    // Docker's `image rm` is `rmi`, and `image pull` is `pull`.
+    let is_for_files = |word: &OsString| ["commit", "cp", "diff", "export"].iter().any(|command| word == command);
+    // Docker's `image rm` is `rmi`, `image pull` is `pull`, and `container cp` is `cp`.
     match &words[..] {
         [_, group, command, ..] if group == "image" && (command == "rm" || command == "remove") => {
             words.splice(1..3, ["rmi".into()]);
         }
         [_, group, command, ..] if group == "image" && is_for_images(command) => _ = words.remove(1),
+        [_, group, command, ..] if group == "container" && is_for_files(command) => _ = words.remove(1),
         _ => {}
     }
-    exec(if words.get(1).is_some_and(is_for_images) { IMAGE_COMMANDS } else { COMMANDS }, &words)
+    exec(
+        if words.get(1).is_some_and(|word| is_for_images(word) || is_for_files(word)) {
+            IMAGE_COMMANDS
+        } else {
+            COMMANDS
+        },
+        &words,
+    )
 }
 
 fn run(words: &[OsString]) -> Result<c_int, Error> {

@@ -1,4 +1,4 @@
-//! The command lines of the commands that make and name images.
+//! The command lines of the commands that make and name images, and that copy an instance's files.
 //!
 //! They stand apart from the commands themselves so that the manual can be written without linking those.
 
@@ -28,6 +28,14 @@ pub enum Command {
     Tag(Tag),
     /// Remove images
     Rmi(Remove),
+    /// Copy files to or from an instance
+    Cp(Cp),
+    /// List the files that an instance has added, changed or deleted
+    Diff(Diff),
+    /// Make an image of an instance
+    Commit(Commit),
+    /// Write an instance's root as a tar file
+    Export(Export),
 }
 
 #[derive(Args)]
@@ -84,6 +92,12 @@ pub struct Unpacking {
     /// Show no progress
     #[arg(short, long)]
     pub quiet: bool,
+}
+
+impl Unpacking {
+    pub fn quiet(max_size: Size) -> Self {
+        Self { max_size, platform: None, quiet: true }
+    }
 }
 
 #[derive(Args)]
@@ -169,6 +183,62 @@ pub struct Remove {
     pub force: bool,
     #[arg(required = true, value_name = "IMAGE")]
     pub images: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Cp {
+    /// Keep owners and groups
+    #[arg(short, long)]
+    pub archive: bool,
+    /// If SOURCE is a symbolic link, copy what it leads to
+    #[arg(short = 'L', long)]
+    pub follow_link: bool,
+    /// Changes nothing, since no progress is shown
+    #[arg(short, long)]
+    quiet: bool,
+    /// PATH, INSTANCE:PATH, or - for a tar stream; FOLDER/. stands for its contents
+    pub source: OsString,
+    /// The same
+    pub destination: OsString,
+}
+
+#[derive(Args)]
+pub struct Diff {
+    pub instance: String,
+}
+
+#[derive(Args)]
+pub struct Commit {
+    /// For the image's history
+    #[arg(short, long, value_name = "NAME")]
+    pub author: Option<String>,
+    /// Apply a Dockerfile's CMD, ENTRYPOINT, ENV, EXPOSE, LABEL, STOPSIGNAL, USER, VOLUME or WORKDIR
+    #[arg(short, long = "change", value_name = "INSTRUCTION")]
+    pub changes: Vec<String>,
+    /// A comment for the image's history
+    #[arg(short, long, value_name = "TEXT")]
+    pub message: Option<String>,
+    /// With false, its programs go on running meanwhile
+    #[arg(short, long, value_name = "BOOL", action = clap::ArgAction::Set, default_value = "true")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub pause: bool,
+    /// The same as --pause=false
+    #[arg(long, conflicts_with = "pause")]
+    pub no_pause: bool,
+    /// Refuse changes that take more
+    #[arg(long, value_name = "SIZE", default_value = "64G", overrides_with = "max_size")]
+    pub max_size: Size,
+    pub instance: String,
+    #[arg(value_name = "NAME[:TAG]")]
+    pub name: Option<OsString>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// Write to this file (default the standard output)
+    #[arg(short, long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    pub instance: String,
 }
 
 #[derive(Debug, thiserror::Error)]

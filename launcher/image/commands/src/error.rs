@@ -51,6 +51,17 @@ pub enum Error {
     #[error("can't pull {0}, for the reason that skopeo gives above; check the name, or use `skopeo login`")]
     Pull(String),
 
+    #[error(transparent)]
+    Instance(#[from] nabla_instances::Error),
+    #[error("can't {action} {name}: {cause}")]
+    Files { action: &'static str, name: String, cause: io::Error },
+    #[error("one of the two must be INSTANCE:PATH, and the other a path of the host or -")]
+    NoInstance,
+    #[error("both name an instance; use `cp A:PATH - | solo5-nabla cp - B:FOLDER`, or start a host's path with ./")]
+    BetweenInstances,
+    #[error("an archive is not for a terminal; redirect the output")]
+    CopyToTerminal,
+
     #[error("{0} would be taken for an ID; choose another name")]
     NameIsId(Name),
     #[error("the image {} has {count} names; remove each, or add -f", Shown(image))]

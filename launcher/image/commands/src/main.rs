@@ -1,10 +1,16 @@
-//! The commands that make and name images, which `solo5-nabla` hands over so that their libraries cost a guest's start
-//! nothing. A new one gets its command line in `nabla-image-cli`, and a file here.
+//! The commands that make and name images, and that copy an instance's files. `solo5-nabla` hands them over so that
+//! their libraries cost a guest's start nothing. A new one gets its command line in `nabla-image-cli`, and a file
+//! here.
 
 mod accounts;
 mod archive;
 mod build;
+mod commit;
+mod copy;
+mod diff;
 mod error;
+mod export;
+mod files;
 mod import;
 mod layers;
 mod load;
@@ -46,6 +52,10 @@ fn serve() -> Result<ExitCode> {
         Request::Command(Command::Save(options)) => save::save(&options)?,
         Request::Command(Command::Import(options)) => import::import(&options)?,
         Request::Command(Command::Tag(options)) => naming::tag(&options)?,
+        Request::Command(Command::Cp(options)) => copy::copy(&options)?,
+        Request::Command(Command::Diff(options)) => diff::diff(&options)?,
+        Request::Command(Command::Commit(options)) => commit::commit(&options)?,
+        Request::Command(Command::Export(options)) => export::export(&options)?,
         Request::Command(Command::Rmi(options)) => return naming::remove(&options),
     }
     Ok(ExitCode::SUCCESS)

@@ -14,6 +14,7 @@ mod unikernel;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -91,6 +92,14 @@ impl Image {
 
     pub fn layers(&self) -> &[layers::Layer] {
         self.config.layered.as_ref().map_or(&[], |layered| &layered.layers)
+    }
+
+    /// The OCI's, which only an image with layers has.
+    pub fn configuration(&self) -> io::Result<Option<Vec<u8>>> {
+        let Some(place) = self.config.layered.as_ref().map(|it| &it.configuration) else { return Ok(None) };
+        let length = place.end.min(self.file.metadata()?.len()).saturating_sub(place.start);
+        let mut bytes = vec![0; usize::try_from(length).map_err(io::Error::other)?];
+        self.file.read_exact_at(&mut bytes, place.start).map(|()| Some(bytes))
     }
 
     /// For a file that may have left the store. `name` is for messages.

@@ -32,7 +32,7 @@ impl Session {
         session.begin(ToGuest::Start)
     }
 
-    fn connect(folder: &Path, has_terminal: bool) -> Result<Self, Error> {
+    pub(super) fn connect(folder: &Path, has_terminal: bool) -> Result<Self, Error> {
         let socket = socket_in(folder, |socket, address| net::connect(socket, address));
         let socket = socket.map_err(|cause| match cause.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotOffered,

@@ -7,6 +7,7 @@ mod boot;
 mod client;
 mod process;
 mod server;
+mod transfer;
 
 use std::fs::File;
 use std::io;
@@ -21,6 +22,7 @@ use nabla_host::text::Shown;
 pub use process::Linger;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 pub use server::offer;
+pub use transfer::Transfer;
 
 const SOCKET: &str = "exec";
 

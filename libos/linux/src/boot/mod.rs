@@ -44,6 +44,9 @@ pub unsafe fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
         give_up(format!("can't apply the seccomp profile ({error:?})"), SET_UP_FAILED, cx);
     }
     service::listen(cx);
+    if launch.arguments.is_empty() {
+        service::idle(cx);
+    }
 
     if let Err(error) = command::execute(&launch.arguments, &launch.environment, cx) {
         let name = launch.arguments[0].escape_ascii();

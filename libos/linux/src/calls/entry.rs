@@ -16,7 +16,7 @@ use crate::platform::convert::Integer;
 use crate::sched::vcpu::kernel_lock;
 use crate::task::ptrace::stops;
 use crate::task::signal::{self, Interrupted};
-use crate::task::{Thread, seccomp};
+use crate::task::{Thread, pause, seccomp};
 use crate::{Errno, sched};
 
 /// Returns false when the thread has ended. The lock is held from its first event on, but while the program runs.
@@ -31,7 +31,10 @@ extern "C" fn libos_on_event(event: Event) -> bool {
     let thread = task.thread();
     let mut detour = None;
     let interrupted = match event {
-        Event::Started => None,
+        Event::Started => {
+            pause::hold(task);
+            None
+        }
         Event::Called => call(&thread, task),
         Event::Trapped if thread.is_traced() && traced::is_within_step(&thread, task) => return go_back(thread, task),
         Event::Trapped => trap(&thread, thread.frame.trap.get(), &mut detour, task),
@@ -80,7 +83,7 @@ fn finish_event(thread: &Thread, mut interrupted: Option<Interrupted>, task: &mu
     loop {
         sched::run_deferred(task);
         let goes_on = signal::deliver(thread, interrupted.take(), task);
-        if !goes_on || !sched::has_deferred(task) {
+        if !goes_on || !sched::has_deferred(task) && !pause::hold(task) {
             return goes_on;
         }
     }

@@ -7,17 +7,21 @@ use core::cell::Cell;
 use libos_launch::exec::{BOOT_SESSION, FromGuest, LARGEST_PACKET, ToGuest};
 
 use super::session::Session;
+use crate::fs::dentry::Dentry;
+use crate::memory::user::Sink;
 use crate::platform::{ExecChannel, Handles};
-use crate::sched;
 use crate::sched::Lock;
 use crate::sched::driver::{self, Driver, Interest};
 use crate::tty::Context;
+use crate::{fs, sched, task};
 
 /// So that a stream of packets doesn't keep the guest's threads from running.
 const PACKETS_AT_ONCE: usize = 16;
 
 struct Service {
     device: Rc<dyn ExecChannel>,
+    /// As it was at the start.
+    root: Rc<Dentry>,
     sessions: Lock<BTreeMap<u32, Rc<Session>>>,
     /// How many times in a row it was ready and had nothing, as it is for ever once the relay is gone.
     misses: Cell<u32>,
@@ -26,12 +30,21 @@ struct Service {
 /// Only a guest that has the device takes requests.
 pub fn listen(cx: &Context) {
     if let Some(device) = cx.machine().exec.clone() {
-        driver::register(Rc::new(Service { device, sessions: Lock::default(), misses: Cell::new(0) }), cx);
+        let root = fs::tree(cx).root().dentry;
+        driver::register(Rc::new(Service { device, root, sessions: Lock::default(), misses: Cell::new(0) }), cx);
     }
 }
 
 pub fn report_boot(outcome: FromGuest, cx: &Context) {
     _ = cx.machine().exec.as_ref().map(|device| device.send(&outcome.encode(BOOT_SESSION)));
+}
+
+/// For a guest that runs no program: it takes requests until its standard input ends.
+pub fn idle(cx: &mut Context) -> ! {
+    if let Ok(input) = cx.descriptors().get(0, cx) {
+        _ = input.file.read(&input, &mut Sink::slice(&mut [0]), cx);
+    }
+    task::exit_guest(0, cx)
 }
 
 impl Service {
@@ -43,7 +56,7 @@ impl Service {
                 Some(self.sessions.write(cx).entry(number).or_insert_with(new).clone())
             }
         };
-        session.inspect(|session| session.take(packet, cx));
+        session.inspect(|session| session.take(packet, &self.root, cx));
     }
 
     fn is_cut_off(&self) -> bool {
@@ -70,7 +83,7 @@ impl Driver for Service {
             }
         }
         if self.is_cut_off() {
-            self.sessions.take().values().for_each(|session| session.take(ToGuest::HangUp, cx));
+            self.sessions.take().values().for_each(|session| session.take(ToGuest::HangUp, &self.root, cx));
         }
     }
 }

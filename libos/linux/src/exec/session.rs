@@ -1,5 +1,7 @@
 //! One process that the host has asked for, and the thread that carries its streams.
 
+mod files;
+
 use alloc::collections::VecDeque;
 use alloc::format;
 use alloc::rc::Rc;
@@ -12,6 +14,7 @@ use linux_raw_sys::general::{O_NONBLOCK, O_RDONLY, POLLERR, SI_USER, SIGKILL};
 
 use super::command;
 use crate::fs::attributes::Kind;
+use crate::fs::dentry::Dentry;
 use crate::fs::file::OpenFile;
 use crate::fs::pipe;
 use crate::fs::walk::{Caller, Links, Path};
@@ -78,7 +81,7 @@ impl Session {
         Self { number, device, request, process, outcome, input, unacknowledged, size, has_hung_up, unread, changed }
     }
 
-    pub fn take(self: &Rc<Self>, packet: ToGuest, cx: &Context) {
+    pub fn take(self: &Rc<Self>, packet: ToGuest, root: &Rc<Dentry>, cx: &Context) {
         match packet {
             ToGuest::Request(piece) if self.request.read(cx).len() < LARGEST_REQUEST => {
                 self.request.write(cx).extend(piece);
@@ -89,6 +92,7 @@ impl Session {
             ToGuest::Request(_) | ToGuest::Input(_) => {}
             ToGuest::Start => self.start_program(cx).unwrap_or_else(|why| self.refuse(why)),
             ToGuest::ReadAccounts => self.send_accounts(cx).unwrap_or_else(|why| self.refuse(why)),
+            ToGuest::Transfer => self.transfer(root.clone(), cx),
             ToGuest::OutputTaken => self.unacknowledged.set(self.unacknowledged.get().saturating_sub(1)),
             ToGuest::Signal(number) => self.signal(number.into(), cx),
             ToGuest::Resize { rows, columns } => self.size.set(Some((rows, columns))),

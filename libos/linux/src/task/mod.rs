@@ -10,6 +10,7 @@ pub mod keys;
 mod lifecycle;
 pub mod namespaces;
 pub mod oom;
+pub mod pause;
 pub mod personality;
 pub mod pidfd;
 pub mod ptrace;
@@ -60,6 +61,7 @@ pub struct State {
     futexes: futex::Table,
     keys: keys::State,
     sandboxes: sandbox::State,
+    pauses: pause::State,
     /// The first process has ended, and no more may begin.
     is_closing: Cell<bool>,
     /// Each reason why a fork fails is given once.

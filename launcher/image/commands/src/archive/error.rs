@@ -100,6 +100,8 @@ pub enum BadMember {
     Kind,
     #[error("leads out of the image's root")]
     OutsideRoot,
+    #[error("leads out of the destination")]
+    OutsideDestination,
     #[error("lies behind a loop of links")]
     LinkLoop,
     #[error("is a hard link to {}, which is no file of the image", shown(.0))]

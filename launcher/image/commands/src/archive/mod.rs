@@ -23,7 +23,7 @@ use std::process::{Command, Stdio};
 use compression::Compression;
 pub use config::ImageConfig;
 pub use digest::Digest;
-pub use error::{Error, Result, shown};
+pub use error::{BadMember, Error, Result, shown};
 pub use layer::{Root, WHITEOUT};
 pub use manifest::{Given, IMAGE_NAME, find, parse};
 use nabla_home::Scratch;

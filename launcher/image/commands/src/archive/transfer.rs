@@ -35,6 +35,10 @@ impl Allowance {
         Self { limit: options.max_size.0, used: 0 }
     }
 
+    pub fn unlimited() -> Self {
+        Self { limit: u64::MAX, used: 0 }
+    }
+
     /// Fails unless `more` bytes are left.
     pub fn check(&self, more: u64) -> Result<()> {
         if self.used.saturating_add(more) <= self.limit {

@@ -8,8 +8,7 @@ mod flat;
 
 use std::cmp::Reverse;
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom, Write};
-use std::os::unix::fs::FileExt;
+use std::io::{Seek, SeekFrom, Write};
 use std::path::Path;
 
 pub use file::{LayerFile, NewLayer};
@@ -20,18 +19,30 @@ use nabla_spec::environment::DEFAULT_PATH;
 use tender_loader::MOST_LAYERS;
 
 use crate::accounts;
-use crate::archive::{self, Digest, Error, ImageConfig, Result, Root};
+use crate::archive::{self, Allowance, Digest, Error, ImageConfig, Result, Root};
 
 /// An image's OCI configuration and its layers. One that was built here has none, and gives its root as one.
 pub fn of_image(image: &Image) -> Result<(Vec<u8>, Vec<LayerFile>)> {
-    let Some(Layered { configuration, layers }) = &image.config.layered else {
+    let Some(configuration) = image.configuration()? else {
         let layer = LayerFile::of_flat_image(&image.file)?;
         return Ok((configuration::of_flat_image(&image.config, &layer.digest), vec![layer]));
     };
-    let length = configuration.end.min(image.file.metadata()?.len()).saturating_sub(configuration.start);
-    let mut bytes = vec![0; usize::try_from(length).map_err(io::Error::other)?];
-    image.file.read_exact_at(&mut bytes, configuration.start)?;
-    Ok((bytes, layers.iter().map(|layer| LayerFile::open(&layer.name)).collect::<Result<_>>()?))
+    Ok((configuration, image.layers().iter().map(|layer| LayerFile::open(&layer.name)).collect::<Result<_>>()?))
+}
+
+/// The same, for another image to have: all of the layers are in the store. `beside` is in a scratch folder.
+pub fn for_sharing(image: &Image, beside: &Path) -> Result<(Vec<u8>, Vec<LayerFile>)> {
+    let (configuration, layers) = of_image(image)?;
+    let stored = |layer: LayerFile| {
+        if let Some(found) = LayerFile::find(&layer.digest) {
+            return Ok(found);
+        }
+        let mut tar = File::options().read(true).write(true).create_new(true).open(beside.with_file_name("base"))?;
+        layer.write(&mut tar, "read")?;
+        tar.rewind()?;
+        NewLayer::store_stream(beside, tar, &mut Allowance::unlimited())
+    };
+    Ok((configuration, layers.into_iter().map(stored).collect::<Result<_>>()?))
 }
 
 /// Writes to `path` the file of the image that has this OCI configuration, all but the settings that it returns.

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tar::EntryType;
 
 use crate::archive::{Digest, IMAGE_NAME, writing};
-use crate::{Error, Result, output};
+use crate::{Result, output};
 
 /// An image, with the names that it gets in the archive.
 type Saved = (Blobs, BTreeSet<Name>);
