@@ -50,8 +50,9 @@ pub fn start() -> &'static mut Task {
         // SAFETY: the last case has ended, and with it the use of its context.
         unsafe { sched::Context::at_entry() }
     } else {
+        // The first page lists the dirty tables.
         let machine =
-            Machine { shared_base: leak(SHARED_SIZE), page_offsets: 0..SHARED_SIZE as u64, ..Machine::default() };
+            Machine { shared_base: leak(SHARED_SIZE), page_offsets: 4096..SHARED_SIZE as u64, ..Machine::default() };
         let platform = Box::leak(Box::new(FakePlatform { now: Cell::new(SECOND), random: Cell::new(1) }));
         // SAFETY: each test has a thread, and so process-local values, of its own.
         unsafe { crate::boot::kernel::create(platform, machine) }

@@ -251,6 +251,9 @@ fn the_union_behaves_as_a_copy_of_the_image_through_changes_and_restarts() {
         }
         compare(&sides, &mut numbers, cx);
         sides[0].filesystem.sync(None, false, cx).unwrap();
+        // A mount frees the files that were deleted while open. e2fsck 1.47.0 would leave a FIFO's attributes behind.
+        let disk = MemoryDisk::with(disk.blocks.get());
+        boot(image, &disk, &[], cx).sync(None, false, cx).unwrap();
         assert_clean(&disk.blocks.get());
     });
     assert!(changes > 20 * cases, "{changes}");
