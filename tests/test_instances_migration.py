@@ -80,6 +80,13 @@ def test_terminal_and_published_port_are_kept(docker, released):
     assert docker("exec", "ports", "dash", "-c", "echo $TERM; busybox readlink /proc/1/fd/0").startswith("xterm\n/dev/")
 
 
+def test_root_lasts_across_a_restart(docker, released):
+    docker("start", released("ports"))
+    docker("exec", "ports", "dash", "-c", "echo kept >/tmp/note")
+    docker("restart", "-t0", "ports")
+    assert docker("exec", "ports", "busybox", "cat", "/tmp/note") == "kept"
+
+
 def test_storage_server_is_the_one_that_run_had(docker, released, project):
     environment = {**docker.popen["env"], "SOLO5_BLKSERVER": "/another"}
     docker.refuse("start", released("server"), cause=f"{project}/server.sock", env=environment)

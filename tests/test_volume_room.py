@@ -1,4 +1,4 @@
-"""A volume is a sparse file, and the host's disk fills up."""
+"""A volume or a writable layer is a sparse file, and the host's disk fills up."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from framework.blkserver import MIB
-from framework.guest import BIN
+from framework.guest import BIN, wait_until
 from framework.images import assert_volume_is_clean, read_from_volume
 
 
@@ -25,9 +25,11 @@ class SmallHost:
         (self.home / "images").symlink_to(linux.home / "images")
         self.volume = self.home / "volumes/v.ext4"
 
+    def nabla(self, *words, **popen):
+        return self.linux.guests.launch([*self.enter, BIN / "solo5-nabla", *words], env=self.linux.environment, **popen)
+
     def start(self, script, **popen):
-        words = [*self.enter, BIN / "solo5-nabla", "run", "-v", "v:/d", self.image, "busybox", "sh", "-c", script]
-        return self.linux.guests.launch(words, env=self.linux.environment, **popen)
+        return self.nabla("run", "-v", "v:/d", self.image, "busybox", "sh", "-c", script, **popen)
 
     def run(self, script):
         return self.start(script).finish()
@@ -59,12 +61,6 @@ def test_write_on_a_full_host_is_refused_until_there_is_room(host):
     assert read_from_volume(host.volume, "f") == b"data\n"
 
 
-def test_volume_that_a_full_host_cannot_make_names_the_folder_of_volumes(host):
-    host.fill()
-    result = host.run("true")
-    assert result.status == 125 and result.stderr.endswith("/home/volumes?\n"), result.stderr
-
-
 @pytest.mark.full
 def test_guest_that_fills_the_host_keeps_what_was_accepted_and_can_free_it(host):
     guest = host.start("busybox yes >/d/big; busybox wc -c </d/big; read _", stdin=subprocess.PIPE)
@@ -92,9 +88,30 @@ def test_running_guest_writes_again_once_there_is_room(host):
     assert read_from_volume(host.volume, "f") == b"two\n"
 
 
+@pytest.mark.parametrize("instance", [[], ["--name=a"]], ids=["plain", "instance"])
+def test_layer_on_a_full_host_refuses_writes_and_loses_nothing(host, instance):
+    script = """echo up; read _; echo one >/f || echo refused; read _
+        echo kept >/f; busybox cat /dev/zero >/big; busybox rm /big && echo more >>/f; busybox cat /f"""
+    words = ("run", *instance, host.image, "busybox", "sh", "-c", script)
+    guest = host.nabla(*words, stdin=subprocess.PIPE, bufsize=0)
+    guest.expect("up")
+    host.fill()
+    guest.stdin.write(b"\n")
+    guest.expect("refused")
+    host.make_room()
+    result = guest.finish()
+    assert (result.status, result.stdout.split()[-2:]) == (0, ["kept", "more"]), result
+    assert result.stderr.count("No space left on device") == 2, result
+    if instance:
+        assert host.nabla("wait", "a").finish().status == 0
+        assert_volume_is_clean(host.home / "instances/a/layer.ext4")
+    wait_until(lambda: host.room() > 16 * MIB, "the room's return")
+
+
 def test_volume_that_does_not_fit_is_not_made(host):
     host.fill()
-    assert host.run("true").status != 0
+    result = host.run("true")
+    assert result.status == 125 and "the volume 'v': No space left on device" in result.stderr, result.stderr
     assert not host.volume.exists()
     host.make_room()
     assert host.run("echo data >/d/f").status == 0
