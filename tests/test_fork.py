@@ -81,12 +81,6 @@ def test_bad_limit_is_refused(linux, value):
     assert result.status == 125 and "a number of processes up to 4096" in result.stderr
 
 
-def test_childs_copy_counts_against_the_memory(linux):
-    assert brood(linux, "copy", "20", options=["--mem=64"]).finish().stdout.endswith("= 0\n")
-    result = brood(linux, "copy", "40", options=["--mem=64"]).finish()
-    assert result.stdout.endswith("Cannot allocate memory\n") and "raise its memory limit" in result.stderr
-
-
 def test_no_fork_says_why_once(linux):
     result = brood(linux, "limit", options=["--no-fork"]).finish()
     assert result.stdout == "0 Function not implemented\n" * 2

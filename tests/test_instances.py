@@ -256,9 +256,8 @@ def test_inherited_network_device_reaches_a_background_guest(docker, wire):
 
 
 def test_memory_limit_of_0_means_none(docker, tools):
-    take = ("busybox", "dd", "if=/dev/null", "of=/dev/null", "bs=1G")
-    assert "out of memory" in docker.attempt("run", "-m", "64m", tools, *take).stderr
-    assert docker.attempt("run", "--name=a", "-m", "0", tools, *take).status == 0
+    total = docker("run", "--name=a", "-m", "0", tools, "busybox", "grep", "MemTotal", "/proc/meminfo")
+    assert int(total.split()[1]) << 10 >= os.sysconf("SC_PHYS_PAGES") * 4096
     assert docker.inspect("a")["HostConfig"]["Memory"] == 0
     for name in "tour.nabla", "tour.spt", "tour.hvt":
         assert docker("run", "--memory=0", image(name), "say", "fine") == "fine"

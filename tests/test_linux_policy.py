@@ -21,7 +21,7 @@ INPUT, SIGNALS = 2, 3
 # The handles that are ready while stdout and stderr have room.
 ROOM = 1 << 4 | 1 << 6
 MMAP, MPROTECT = 9, 10
-FORK, LEAVE, WAKE, CLEAR_WAKE = 48, 49, 51, 52
+FORK, LEAVE, WAKE, CLEAR_WAKE, WAKE_INIT = 48, 49, 51, 52, 54
 CLONE, FORK_FLAGS = 56, 0x100_0011
 KEYS = ["auto", "off", pytest.param("require", marks=pytest.mark.keys)]
 
@@ -244,7 +244,22 @@ def test_init_process_holds_none_of_the_guests_devices_or_streams(libos):
     held = descriptors(init)
     # It has the lease on the image, which is a file that the guest can read too.
     assert held.pop(2) == descriptors(hostile.pid)[3]
+    assert held.pop(4) == descriptors(hostile.pid)[4], "the shared memory, whose pages it frees"
     assert all("eventfd" in it or "pidfd" in it for it in held.values())
+
+
+def test_init_process_frees_shared_memory_but_not_the_copy_of_the_image(libos):
+    hostile, size = libos("--mem=64"), (4 * 64 + 1) << 20
+    request, page, copy = LOW, LOW + PAGE, LOW + 2 * PAGE
+    offsets = {request: size - 4 * PAGE, page: 1 << 20, copy: size + (65 << 30)}
+    for address, offset in offsets.items():
+        assert hostile.hypercall(MAP, address, PAGE, WRITE | SHARED, offset)[0] == OK
+        hostile.store(address, 2**32 - 1)
+    for index, word in enumerate([offsets[page], PAGE, offsets[copy], PAGE, offsets[copy] - PAGE, 2 * PAGE], start=1):
+        hostile.store(request + 8 * index, word)
+    assert hostile.hypercall(WAKE_INIT)[0] == OK
+    wait_until(lambda: hostile.load(request) == 0, "its answer")
+    assert (hostile.load(page), hostile.load(copy)) == (0, 2**32 - 1)
 
 
 @pytest.mark.parametrize("keys", KEYS)

@@ -60,13 +60,9 @@ def test_reading_the_clock_is_seldom_a_call(fate):
     assert stderr.count("clock_gettime") < 50
 
 
-def test_allocation_fails_at_the_memory_limit(fate):
-    result = fate("allocate", "--mem=64").finish()
-    assert 55 <= int(result.stdout) < 64
-
-
-def test_touching_more_than_the_limit_ends_with_a_message(fate):
-    result = fate("touch", "--mem=64").finish()
+@pytest.mark.parametrize("way", ["allocate", "touch"])
+def test_touching_more_than_the_limit_ends_with_a_message(fate, way):
+    result = fate(way, "--mem=64").finish()
     assert result.status == 137
     assert "64 MiB of memory are used up; raise its memory limit" in result.stderr
 

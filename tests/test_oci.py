@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from framework.guest import BUILD, wait_until
 from framework.oci import NAMESPACES, console_socket, read_until
-from framework.process import status
+from framework.process import memory_of_host, status
 from harness.enclosure import why_not_here
 
 
@@ -105,14 +105,14 @@ def test_guest_is_sealed_in_namespaces_of_its_own_with_none_of_the_hosts_files(o
         assert [int(status(pid)["Uid"].split()[0]) for pid in pids] == [0x70000000 + pid for pid in pids]
 
 
-def test_memory_limit_holds_and_zero_means_none(oci):
+def test_memory_limit_holds_and_zero_means_half_of_the_hosts(oci):
     def total(limit):
         linux = {"resources": {"memory": {"limit": limit}}}
         words = oci.bundle("grep", "MemTotal", "/proc/meminfo", linux=linux)
         return int(oci.must("--cgroup-manager=disabled", "run", *words).split()[1]) << 10
 
     assert total(64 << 20) == 64 << 20
-    assert total(0) == total(-1) >= os.sysconf("SC_PHYS_PAGES") * 4096
+    assert total(0) == total(-1) == pytest.approx(memory_of_host() / 2, abs=1 << 20)
 
 
 def test_process_limit_holds(oci):

@@ -3,6 +3,7 @@
 pub mod channel;
 pub mod descriptors;
 pub mod helpers;
+pub mod memory;
 pub mod privileges;
 pub mod process;
 pub mod progress;

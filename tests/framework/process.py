@@ -1,5 +1,6 @@
 """What /proc says of a guest's process."""
 
+import os
 import re
 import time
 from contextlib import suppress
@@ -94,3 +95,15 @@ def is_alive(pid):
         return status(pid)["State"][0] not in "ZX"
     except (FileNotFoundError, ProcessLookupError):
         return False
+
+
+def memory_of_host():
+    """In bytes: what the host has, or less if a cgroup of this process says so."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * 4096]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        for cgroup in Path(path), *Path(path).parents:
+            files = Path(f"/sys/fs/cgroup/{controllers}{cgroup}").glob("memory.*")
+            texts = [it.read_text() for it in files if it.name in ("memory.max", "memory.limit_in_bytes")]
+            limits += [int(text) for text in texts if text != "max\n"]
+    return min(limits)

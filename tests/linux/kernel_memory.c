@@ -52,6 +52,8 @@ static void large_reservations(void)
     char *p = mmap(0, size, PROT_NONE, ANONYMOUS | MAP_NORESERVE, -1, 0), *middle = p + size / 2;
     SHOW(mprotect(middle, 64 * MIB, RW));
     int zero = open("/dev/zero", O_RDONLY);
+    SHOW(mprotect(mmap(0, PAGE, PROT_READ, MAP_SHARED, zero, 0), PAGE, RW));
+    SHOW(mincore(p, -1, (unsigned char *)middle));
     SHOW(read(zero, middle + 12345, 5 * MIB));
     memset(middle, 1, 20 * MIB);
     SHOW(madvise(middle + PAGE, PAGE, MADV_DONTNEED) + madvise(middle + MIB, 10 * MIB, MADV_DONTNEED));

@@ -37,6 +37,8 @@ pub struct State {
     pub started: Moment,
     pub finished: Moment,
     pub restarts: u32,
+    /// Whether a process of the last run has been killed for its memory.
+    pub oom_killed: bool,
     pub network: Network,
     /// Output that the log had no room for, until it has room to say so itself.
     pub lost_output: Option<Gap>,

@@ -16,12 +16,14 @@ mod unikernel;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
+use std::fmt::Display;
 use std::net::Ipv4Addr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 pub use command::CommandError;
 pub use error::{Error, LoaderError};
+use nabla_host::memory;
 use nabla_image::Image;
 use nabla_network::Link;
 use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
@@ -63,6 +65,8 @@ pub struct Start<'a> {
     pub boot_watcher: Option<OwnedFd>,
     /// Where the writable layer is kept. Without it, the layer ends with the guest.
     pub layer_file: Option<&'a Path>,
+    /// An eventfd that doesn't block, to which a Linux guest adds each of [`solo5_abi::linux::report`].
+    pub reports: Option<BorrowedFd<'a>>,
     /// Leaves the guest in a mount namespace with nothing in it, which takes root.
     pub empty_root: bool,
     /// One that the host has loaded, for the guest's own processes.
@@ -79,18 +83,11 @@ pub struct Connected {
     pub ports: Vec<Port>,
 }
 
-/// In bytes, without swap.
-pub fn host_memory() -> u64 {
-    let host = rustix::system::sysinfo();
-    host.totalram * u64::from(host.mem_unit)
-}
-
-/// The guest's memory in bytes. Without a limit, that is all of the host's memory and swap.
-pub fn memory_of(spec: &GuestSpec) -> u64 {
-    spec.memory.unwrap_or_else(|| {
-        let host = rustix::system::sysinfo();
-        ((host.totalram + host.totalswap) * u64::from(host.mem_unit)).next_multiple_of(MIB).min(MAX_SIZE)
-    })
+/// The guest's memory in bytes. `process` is the name in `/proc` of the one that is or becomes the guest.
+pub fn memory_of(spec: &GuestSpec, process: impl Display) -> u64 {
+    let of_host =
+        || if spec.has_default_memory { memory::available_to(process) / 2 } else { memory::total_with_swap() };
+    spec.memory.unwrap_or_else(|| of_host().next_multiple_of(MIB).min(MAX_SIZE))
 }
 
 impl Guest {
@@ -98,7 +95,7 @@ impl Guest {
     pub fn prepare(spec: &GuestSpec, image: Option<Image>) -> Result<Self, Error> {
         let mut files = Files::default();
         let mut options = Options {
-            memory: memory_of(spec),
+            memory: memory_of(spec, "self"),
             executable_heap: spec.executable_heap,
             keys: match spec.keys {
                 Keys::Auto => tender_loader::Keys::Auto,
@@ -119,6 +116,7 @@ impl Guest {
                 (Some(LibraryOs::describe(linux, image, &mounts, &mut options, &mut files)?), mounts)
             }
         };
+        library_os.iter_mut().for_each(|it| it.launch.has_default_memory = spec.has_default_memory);
         let connector = network::describe(&spec.network, &mut options, library_os.as_mut().map(|it| &mut it.launch))?;
         let layer = spec.linux().and_then(WantedLayer::of);
         Ok(Self { options, has_memory_limit: spec.memory.is_some(), library_os, mounts, layer, connector, files })
@@ -166,7 +164,8 @@ impl Guest {
 
         self.options.empty_root = start.empty_root;
         self.options.apparmor_profile = start.apparmor_profile.map(Into::into);
-        self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec));
+        let reports = start.reports.map(|eventfd| eventfd.as_raw_fd());
+        self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec, reports));
         let Err(mut error) = tender_loader::run(&self.options, start.title);
         if matches!(error, tender_loader::Error::HvtMemory(_)) && !self.has_memory_limit {
             self.options.memory = MAX_HVT_MEMORY;
@@ -180,7 +179,7 @@ impl Guest {
         self.options.nets.extend(self.connector.as_ref().map(Connector::future_device));
         self.options.blocks.extend(self.mounts.blocks());
         self.options.blocks.extend(self.layer.map(WantedLayer::future_device));
-        self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, None));
+        self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, None, None));
         tender_loader::rules(&self.options).map_err(|error| self.files.explain(error))
     }
 }

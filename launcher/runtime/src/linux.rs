@@ -55,6 +55,7 @@ impl LibraryOs {
             host_name: spec.host_name.clone().into(),
             domain_name: spec.domain_name.clone().map(Into::into),
             memory_limit: options.memory,
+            has_default_memory: false,
             trace: spec.trace,
             sandbox,
             terminal: process.terminal,
@@ -72,10 +73,10 @@ impl LibraryOs {
         Ok(Self { launch, processes: spec.pids_limit.unwrap_or(MOST_PROCESSES), root })
     }
 
-    /// `exec` is the guest's end of the socket for that.
-    pub fn for_loader(&self, mounts: &Mounts, exec: Option<RawFd>) -> tender_loader::Linux {
+    /// `exec` is the guest's end of the socket for that, and `reports` its monitor's eventfd.
+    pub fn for_loader(&self, mounts: &Mounts, exec: Option<RawFd>, reports: Option<RawFd>) -> tender_loader::Linux {
         let (root, launch) = (self.root.clone(), self.launch.encode());
-        tender_loader::Linux { root, launch, processes: self.processes, exec, folders: mounts.folders() }
+        tender_loader::Linux { root, launch, processes: self.processes, exec, reports, folders: mounts.folders() }
     }
 }
 

@@ -44,6 +44,9 @@ pub struct GuestSpec {
     pub version: Version,
     /// In bytes. None for no limit, which gives the guest all of the host's memory and swap.
     pub memory: Option<u64>,
+    /// In place of all that, a guest without a limit gets half of what the host or its cgroup has at each start.
+    #[serde(default)]
+    pub has_default_memory: bool,
     pub keys: Keys,
     /// Makes the heap and the stack executable.
     pub executable_heap: bool,
@@ -170,6 +173,7 @@ impl GuestSpec {
         Self {
             version: Version,
             memory: Some(DEFAULT_MEMORY),
+            has_default_memory: false,
             keys: Keys::Auto,
             executable_heap: false,
             dump_folder: None,

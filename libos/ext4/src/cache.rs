@@ -240,6 +240,10 @@ impl Cache {
         self.spares.clear();
     }
 
+    pub fn bytes(&self) -> usize {
+        self.chunks.len() * CHUNK
+    }
+
     fn make_room_for(&mut self, number: u64) {
         if !self.chunks.contains_key(&number) {
             if self.chunks.len() >= FEWEST_CHUNKS && self.queue.host.is_short_of_memory() {

@@ -354,6 +354,10 @@ impl Volume {
         }
     }
 
+    pub fn cached_bytes(&self) -> usize {
+        self.state.try_borrow_mut().map_or(0, |mut state| state.cache().bytes())
+    }
+
     fn wait_until(&self, mut is_over: impl FnMut(&mut State) -> bool) {
         while !is_over(&mut self.state.borrow_mut()) {
             self.advance();

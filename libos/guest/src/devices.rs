@@ -22,12 +22,23 @@ struct Device<Properties> {
 /// In place of the properties of the channel for `exec`, which has none.
 struct Exec;
 
-pub fn find() -> Machine {
+fn entries() -> impl Iterator<Item = (u32, &'static Entry)> {
     let header = info().boot.manifest as *const Header;
     // SAFETY: the tender's copy of the manifest stays readable.
     let entries: &[Entry] = unsafe { core::slice::from_raw_parts(header.add(1).cast(), (*header).entries as usize) };
+    (0..).zip(entries)
+}
+
+/// Only an instance has somebody to report to.
+pub fn report(event: u64) {
+    if let Some((handle, _)) = entries().find(|(_, entry)| entry.kind == linux::KIND_REPORTS) {
+        _ = hypercall(linux::call::EXEC_WRITE, [handle.into(), &raw const event as u64, 8, 0]);
+    }
+}
+
+pub fn find() -> Machine {
     let (mut machine, mut output) = (Machine::default(), 0);
-    for (handle, entry) in (0..).zip(entries) {
+    for (handle, entry) in entries() {
         let name = CStr::from_bytes_until_nul(&entry.name).ok().and_then(|name| name.to_str().ok()).unwrap_or("");
         // SAFETY: both kinds of properties are all integers.
         let (net, block) = unsafe { (entry.properties.net, entry.properties.block) };

@@ -11,6 +11,7 @@ mod devices;
 mod heap;
 mod runtime;
 mod tender;
+mod trim;
 
 use alloc::boxed::Box;
 use core::fmt::Display;
@@ -51,7 +52,7 @@ extern "C" fn solo5_app_main() -> ! {
         launch: Launch::decode(message).unwrap_or_else(|error| refuse(error)),
         root,
         shared_base: shared,
-        page_offsets: pages_start..shared_size,
+        page_offsets: pages_start..shared_size - solo5_abi::fork::TRIM_SIZE,
         // The tender keeps a gibibyte below its image, in which the gate lies.
         high_arena_end: HIGH_ARENA.end.min((info.boot.gate - (2 << 30)) & !0xfff),
         writable_code: info.features & feature::WRITABLE_CODE != 0,

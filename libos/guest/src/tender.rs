@@ -12,6 +12,9 @@ use solo5_abi::fork;
 use solo5_abi::linux::{self, LinuxInfo, rights, source};
 use solo5_abi::nabla::{Gate, Reply, call, clock, status};
 
+use crate::SHARED_START;
+use crate::trim::trim;
+
 unsafe extern "C" {
     safe fn solo5_nabla_boot_info() -> &'static LinuxInfo;
 }
@@ -100,6 +103,11 @@ impl Tender {
         let process_limit = hypercall(fork::call::PROCESS_LIMIT, [0; 4]).map_err(errno);
         Self { stacks: Cell::new((stacks.start, stacks.end)), process_limit }
     }
+
+    fn offsets_of_stack(&self, top: u64) -> Range<u64> {
+        let end = info().shared_size + (top - self.stacks.get().0);
+        end - STACK_SIZE..end
+    }
 }
 
 impl Platform for Tender {
@@ -161,7 +169,7 @@ impl Platform for Tender {
     }
 
     fn map_stack(&self, top: u64) -> Result<()> {
-        map_stack(top, PageSource::Shared(info().shared_size + (top - STACK_SIZE - self.stacks.get().0)))
+        map_stack(top, PageSource::Shared(self.offsets_of_stack(top).start))
     }
 
     fn forking(&self) -> Result<&dyn Forking> {
@@ -170,6 +178,14 @@ impl Platform for Tender {
 
     fn heap_used(&self) -> usize {
         crate::heap::used()
+    }
+
+    fn heap_idle(&self) -> usize {
+        crate::heap::idle()
+    }
+
+    fn report(&self, event: u64) {
+        crate::devices::report(event);
     }
 
     fn exit(&self, status: u8) -> ! {
@@ -207,5 +223,19 @@ impl Forking for Tender {
 
     fn clear_wake(&self, eventfd: u32) {
         _ = hypercall(fork::call::CLEAR_WAKE, [eventfd.into(), 0, 0, 0]);
+    }
+
+    fn trim_shared(&self, offsets: &mut dyn Iterator<Item = Range<u64>>) {
+        trim(offsets);
+    }
+
+    fn trim_stacks(&self, tops: &mut dyn Iterator<Item = u64>) {
+        // A thread that ends gives its stack back before it leaves it.
+        let here = &raw const tops as u64;
+        trim(tops.filter(|&top| !(top - STACK_SIZE..top).contains(&here)).map(|top| self.offsets_of_stack(top)));
+    }
+
+    fn trim_heap(&self) {
+        crate::heap::with_free_pages(|pages| trim(pages.map(|it| it.start - SHARED_START..it.end - SHARED_START)));
     }
 }

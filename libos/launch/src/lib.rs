@@ -23,7 +23,7 @@ use wire::{Wire, record};
 
 pub const MAGIC: [u8; 8] = *b"NABLARUN";
 /// Goes up with every change to the fields.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// The Linux whose interface the library OS has, as `uname` gives it.
 pub const RELEASE: &str = "6.1.0-nabla";
 
@@ -53,6 +53,8 @@ record! {
         pub domain_name: Option<Vec<u8>>,
         /// In bytes.
         pub memory_limit: u64,
+        /// The user has set no limit, so this one is a share of the host's memory.
+        pub has_default_memory: bool,
         /// Print each system call on stderr.
         pub trace: bool,
         pub sandbox: Option<ImageSandbox>,

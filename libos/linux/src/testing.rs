@@ -126,6 +126,12 @@ impl Platform for FakePlatform {
         0
     }
 
+    fn heap_idle(&self) -> usize {
+        0
+    }
+
+    fn report(&self, _: u64) {}
+
     fn exit(&self, status: u8) -> ! {
         panic!("the guest exited with status {status}")
     }

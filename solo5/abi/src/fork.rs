@@ -8,6 +8,11 @@
 //!
 //! **The lock.** The library OS keeps its lock in the first 32 bits of the shared memory, once it has read the
 //! launcher's message. If a process dies while [`LOCK_HOLDER`] of that word is its slot plus one, the guest is stopped.
+//!
+//! **Trimming.** The last [`TRIM_SIZE`] bytes of [`LinuxInfo::shared_size`](crate::linux::LinuxInfo::shared_size) hold a
+//! [`Trim`]. After [`call::WAKE_INIT`], the init process frees the pages that it lists, and then sets its count to 0.
+
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 pub const EVENTFDS: u32 = 15;
 /// The bit of handle 0, which is no device's.
@@ -16,6 +21,17 @@ pub const LOCK_HOLDER: u32 = 0xffff;
 pub const MOST_PROCESSES: u32 = 4096;
 /// Added to the slot that [`call::FORK`] returns in the child.
 pub const IN_CHILD: u64 = 1 << 32;
+
+pub const TRIM_SIZE: u64 = 16 << 10;
+
+#[repr(C)]
+pub struct Trim {
+    pub count: AtomicU32,
+    /// Each is an offset in the shared memory and a length.
+    pub ranges: [[AtomicU64; 2]; 1023],
+}
+
+const _: () = assert!(size_of::<Trim>() as u64 <= TRIM_SIZE);
 
 pub mod call {
     /// `() -> the child's slot`, in both processes. The child has ticks and a stream of entropy of its own. `FAILED`
@@ -32,4 +48,6 @@ pub mod call {
     /// `() -> how many processes the guest may have at once`. `INVALID` if it wasn't asked to fork, and `FAILED`, with
     /// an errno as the value, if the host refused the namespaces.
     pub const PROCESS_LIMIT: u64 = 53;
+    /// `()`: has the init process look at the [`Trim`](super::Trim). From then on the guest ends if that process does.
+    pub const WAKE_INIT: u64 = 54;
 }

@@ -2,9 +2,9 @@
 //!
 //! For any other guest these calls are unknown.
 //!
-//! **Devices.** The library OS declares none. Its manifest lists its network devices and disks, then a [`KIND_FOLDERS`]
-//! and a [`KIND_EXEC`] if it has them. It ends with one [`KIND_INPUT`], one [`KIND_SIGNALS`], and a [`KIND_ROOM`] and a
-//! [`KIND_READER_GONE`] for stdout and then for stderr.
+//! **Devices.** The library OS declares none. Its manifest lists its network devices and disks, then a [`KIND_FOLDERS`],
+//! a [`KIND_EXEC`] and a [`KIND_REPORTS`] if it has them. It ends with one [`KIND_INPUT`], one [`KIND_SIGNALS`], and a
+//! [`KIND_ROOM`] and a [`KIND_READER_GONE`] for stdout and then for stderr.
 //! `POLL` takes a second argument: the set of handles not to watch.
 //!
 //! **Traps.** A [`TrapHandler`](crate::nabla::TrapHandler)'s registers are the start of Linux's whole
@@ -67,6 +67,8 @@ pub const KIND_EXEC: u32 = crate::manifest::KIND_RESERVED + 5;
 /// The ring of the server of host folders. Its messages travel as a disk's requests do, by the `BLOCK_` calls and with
 /// a disk's properties, but they may have any length.
 pub const KIND_FOLDERS: u32 = crate::manifest::KIND_RESERVED + 6;
+/// An eventfd of an instance's monitor. [`call::EXEC_WRITE`] adds one of [`report`] to it, as a packet of 8 bytes.
+pub const KIND_REPORTS: u32 = crate::manifest::KIND_RESERVED + 7;
 
 /// Linux's system calls in the order of their numbers, parted by white space, with a dash for a number that has none.
 pub const CALL_NAMES: &str = include_str!("call_names.txt");
@@ -129,6 +131,11 @@ pub struct Handover {
     pub spare: [u64; 5],
 }
 
+pub mod report {
+    /// A process has been killed for its memory. Any sum from this up says so.
+    pub const OOM_KILL: u64 = 2;
+}
+
 pub mod feature {
     /// Memory may be writable and executable at once, and code isn't scanned.
     pub const WRITABLE_CODE: u64 = 1;
@@ -175,7 +182,7 @@ pub mod source {
     /// The root image's files, one after another. Instances share their pages until they write to them.
     pub const ROOT: u64 = 1 << 8;
     /// Memory that every mapping of the same offset shares, in all of the guest's processes. It starts as zeroes and
-    /// is free until touched, but is never given back.
+    /// is free until touched. Only [the init process](crate::fork) can give it back.
     pub const SHARED: u64 = 2 << 8;
 }
 

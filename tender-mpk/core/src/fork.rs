@@ -13,7 +13,7 @@ use crate::syscall::{self, EAGAIN, POLLIN, Watch};
 use crate::{entropy, lease, plan};
 
 static SLOT: AtomicU32 = AtomicU32::new(0);
-/// Private, so that a guest that never forks never touches the table.
+/// Or has woken the init process. Private, so that a guest that never does either never touches the table.
 static HAS_FORKED: AtomicBool = AtomicBool::new(false);
 
 pub fn table() -> Option<&'static ProcessTable> {
@@ -54,6 +54,11 @@ pub fn serve(number: u64, argument: u64) -> Outcome {
             eventfd.map(|it| _ = syscall::read(plan::get().fork.first_eventfd + it, &mut [0; 8])).map(|()| 0)
         }
         call::PROCESS_LIMIT => Ok(plan::get().fork.processes),
+        call::WAKE_INIT => {
+            HAS_FORKED.store(true, Relaxed);
+            wake(INIT_EVENTFD);
+            Ok(0)
+        }
         _ => Err(Refusal::Invalid),
     }
 }

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use solo5_abi::fork::call::{FORK, PROCESS_LIMIT};
+use solo5_abi::fork::call::{FORK, WAKE_INIT};
 use solo5_abi::linux;
 use solo5_abi::nabla::{Reply, call, clock, status};
 use tender_plan::report::END_REPORT;
@@ -77,7 +77,7 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
         linux::call::STREAM_OFFER if is_linux() => stream::offer(a, range(b, c)),
         linux::call::EXEC_READ => device(a, packet::EXEC).and_then(|relay| packet::read(relay, range(b, c))),
         linux::call::EXEC_WRITE => device(a, packet::EXEC).and_then(|relay| packet::write(relay, range(b, c))),
-        FORK..=PROCESS_LIMIT => fork::serve(number, a),
+        FORK..=WAKE_INIT => fork::serve(number, a),
         _ => Err(Refusal::Invalid),
     };
     reply(outcome)

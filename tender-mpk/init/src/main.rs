@@ -2,21 +2,22 @@
 //!
 //! It ends with the guest's first process, and reports the deaths of the others, since a sealed process can't wait for
 //! them. The core forks it before the guest exists. That child sleeps, and becomes this program only at the guest's
-//! first fork or when its image is opened for writing, so most guests never pay for the exec. It believes nothing in
-//! the [`ProcessTable`].
+//! first fork or [`trim`], or when its image is opened for writing, so most guests never pay for the exec. It believes
+//! nothing in the [`ProcessTable`].
 
 #![no_std]
 #![no_main]
 
 mod lease;
 mod syscall;
+mod trim;
 
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::SeqCst;
 
 use linux_raw_sys::errno::ESRCH;
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
-use solo5_abi::fork::{EVENTFDS, LOCK_HOLDER, MOST_PROCESSES};
+use solo5_abi::fork::{EVENTFDS, LOCK_HOLDER, MOST_PROCESSES, TRIM_SIZE, Trim};
 use tender_bare as _;
 use tender_plan::fork::{
     DEAD, FREE, INIT_EVENTFD, InitSettings, PARENT_DESCRIPTOR, ProcessTable, TABLE_DESCRIPTOR, TABLE_SIZE,
@@ -38,21 +39,22 @@ extern "C" fn main() -> ! {
 }
 
 fn run() -> Result<(), u32> {
-    // SAFETY: the loader wrote the settings, and the other two are valid with any bytes.
-    let (settings, table, lock) = unsafe {
+    // SAFETY: the loader wrote the settings, and the others are valid with any bytes.
+    let (settings, table, lock, trim) = unsafe {
         let settings = syscall::map::<InitSettings>(TABLE_DESCRIPTOR, TABLE_SIZE, PROT_READ)?;
         let table = syscall::map::<ProcessTable>(TABLE_DESCRIPTOR, 0, PROT_READ | PROT_WRITE)?;
-        (settings, table, syscall::map::<AtomicU32>(settings.shared, 0, PROT_READ)?)
+        let trim = syscall::map::<Trim>(settings.shared, settings.shared_size - TRIM_SIZE, PROT_READ | PROT_WRITE)?;
+        (settings, table, syscall::map::<AtomicU32>(settings.shared, 0, PROT_READ)?, trim)
     };
-    [TABLE_DESCRIPTOR, settings.shared].into_iter().for_each(syscall::close);
+    syscall::close(TABLE_DESCRIPTOR);
     syscall::set_name(c"solo5-init")?;
     syscall::install_filter(&settings.filter[..usize::try_from(settings.filter_length).unwrap_or(0)])?;
-    watch(settings, table, lock);
+    watch(settings, table, lock, trim);
     Ok(())
 }
 
 /// Returns when the guest is to end.
-fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32) {
+fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32, trim: &Trim) {
     let own_eventfd = settings.first_eventfd + INIT_EVENTFD;
     // For each slot from 1 up, which `watches` has one place further on: what it last held, and for how many periods.
     // The watches start as zeroes, so that no page is touched for slots that are never used.
@@ -98,6 +100,7 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32) {
                 wake_all();
             }
         }
+        trim::serve(trim, settings);
         lease = lease.next(settings.leases, table);
         match lease {
             Lease::Overdue => return table.is_lease_overdue.store(1, SeqCst),

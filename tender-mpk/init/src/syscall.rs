@@ -4,8 +4,9 @@ use core::arch::asm;
 use core::ffi::CStr;
 
 use linux_raw_sys::general::{
-    __NR_clock_gettime, __NR_close, __NR_exit_group, __NR_fcntl, __NR_mmap, __NR_pidfd_open, __NR_ppoll, __NR_prctl,
-    __NR_read, __NR_seccomp, __NR_write, CLOCK_MONOTONIC, F_GETLEASE, MAP_SHARED,
+    __NR_clock_gettime, __NR_close, __NR_exit_group, __NR_fallocate, __NR_fcntl, __NR_mmap, __NR_pidfd_open,
+    __NR_ppoll, __NR_prctl, __NR_read, __NR_seccomp, __NR_write, CLOCK_MONOTONIC, F_GETLEASE, FALLOC_FL_KEEP_SIZE,
+    FALLOC_FL_PUNCH_HOLE, MAP_SHARED,
 };
 use linux_raw_sys::prctl::PR_SET_NAME;
 
@@ -94,6 +95,12 @@ pub fn clear(eventfd: u32) {
     let mut count = 0u64;
     // SAFETY: it writes `count`.
     _ = unsafe { call(__NR_read, &[eventfd.into(), &raw mut count as u64, 8]) };
+}
+
+pub fn punch_hole(descriptor: u32, offset: u64, length: u64) {
+    let mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+    // SAFETY: of our memory, it can change only words that others may change at any time.
+    _ = unsafe { call(__NR_fallocate, &[descriptor.into(), mode.into(), offset, length]) };
 }
 
 /// While a writer waits, it is `F_UNLCK`.

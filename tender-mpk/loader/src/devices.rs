@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
 
 use blk_ring::RING_SIZE;
 use seccomp_policies::Subject;
-use solo5_abi::linux::{KIND_EXEC, KIND_FOLDERS, KIND_INPUT, KIND_READER_GONE, KIND_ROOM, KIND_SIGNALS};
+use solo5_abi::linux::{KIND_EXEC, KIND_FOLDERS, KIND_INPUT, KIND_READER_GONE, KIND_REPORTS, KIND_ROOM, KIND_SIGNALS};
 use solo5_abi::manifest::{self, Entry, Properties};
 use solo5_image::DeviceKind as Declared;
 use tender_plan::compat::TOKEN_BASE;
@@ -29,6 +29,7 @@ enum Kind<'a> {
     Disk(&'a BlockOptions),
     Folders,
     Exec(RawFd),
+    Reports(RawFd),
     Input,
     Signals,
     /// This and the next tell of stdout or stderr, by its number, and have no descriptor of their own.
@@ -40,7 +41,7 @@ impl<'a> Kind<'a> {
     fn descriptor_count(self) -> u32 {
         match self {
             Self::Reserved(_) | Self::Room(_) | Self::ReaderGone(_) => 0,
-            Self::Net(_) | Self::Exec(_) | Self::Input | Self::Signals => 1,
+            Self::Net(_) | Self::Exec(_) | Self::Reports(_) | Self::Input | Self::Signals => 1,
             Self::Folders => 2,
             Self::Disk(disk) => disk.descriptor_count(),
         }
@@ -54,6 +55,7 @@ impl<'a> Kind<'a> {
             Self::Disk(disk) => (&disk.device.name, manifest::KIND_BLOCK),
             Self::Folders => (folders::NAME, KIND_FOLDERS),
             Self::Exec(_) => ("exec", KIND_EXEC),
+            Self::Reports(_) => ("reports", KIND_REPORTS),
             Self::Input => ("input", KIND_INPUT),
             Self::Signals => ("signals", KIND_SIGNALS),
             Self::Room(_) => ("output", KIND_ROOM),
@@ -80,6 +82,7 @@ impl<'a> Handles<'a> {
         let mut all: Vec<_> = options.nets.iter().map(Kind::Net).chain(options.blocks.iter().map(Kind::Disk)).collect();
         all.extend(linux.folders.as_ref().map(|_| Kind::Folders));
         all.extend(linux.exec.map(Kind::Exec));
+        all.extend(linux.reports.map(Kind::Reports));
         let count = all.len();
         all.extend([
             Kind::Input,
@@ -141,6 +144,7 @@ impl<'a> Handles<'a> {
                 Kind::Disk(disk) => subjects.extend(disk.subjects(first, geometry(handle, disk)?)),
                 Kind::Folders => subjects.push(Subject::new("folders", name, [("kick", fd), ("wake", fd + 1)])),
                 Kind::Exec(_) => subjects.push(Subject::new("exec", name, [("fd", fd)])),
+                Kind::Reports(_) => subjects.push(Subject::new("reports", name, [("fd", fd)])),
                 Kind::Input | Kind::Signals => subjects.push(Subject::new("stream", name, [("fd", fd)])),
             }
         }
@@ -174,7 +178,9 @@ impl<'a> Devices<'a> {
         for &(kind, _) in &handles.0 {
             attached.push(match kind {
                 Kind::Net(net) => Attached::Net(Net::attach(net, options.linux.is_some())?),
-                Kind::Exec(socket) => Attached::Descriptor(net::borrow(socket).try_clone_to_owned()?),
+                Kind::Exec(given) | Kind::Reports(given) => {
+                    Attached::Descriptor(net::borrow(given).try_clone_to_owned()?)
+                }
                 Kind::Input => Attached::Descriptor(std::io::stdin().as_fd().try_clone_to_owned()?),
                 Kind::Signals => Attached::Descriptor(linux::open_signals(signals)?),
                 // These come last, so that no server is started for a guest that then can't be.
@@ -308,7 +314,7 @@ impl<'a> Devices<'a> {
                     Wire::Tap | Wire::TapWithOffloads => plain(DeviceKind::Tap, descriptor),
                     Wire::Relay | Wire::RelayWithOffloads => plain(DeviceKind::NetSocket, descriptor),
                 },
-                (Kind::Exec(_), _) => plain(DeviceKind::Exec, descriptor),
+                (Kind::Exec(_) | Kind::Reports(_), _) => plain(DeviceKind::Exec, descriptor),
                 (Kind::Input | Kind::Signals, _) => plain(DeviceKind::Stream, descriptor),
                 (Kind::Room(output), _) => plain(DeviceKind::Room, output),
                 (Kind::ReaderGone(output), _) => plain(DeviceKind::ReaderGone, output),

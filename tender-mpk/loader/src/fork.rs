@@ -38,6 +38,7 @@ pub fn subject(first: u32) -> Subject {
 /// For a guest that was asked to be able to fork.
 pub struct Forking {
     processes: u32,
+    shared_size: u64,
     pub init_program: File,
 }
 
@@ -45,7 +46,8 @@ impl Forking {
     pub fn open(options: &Options, installation: &Installation) -> Result<Option<Self>, Error> {
         let Some(linux) = options.linux.as_ref().filter(|_| is_wanted(options)) else { return Ok(None) };
         let init_program = exec::open_part(&installation.part("solo5-nabla-init"))?;
-        Ok(Some(Self { processes: linux.processes.min(MOST_PROCESSES), init_program }))
+        let shared_size = linux::shared_size(linux, options);
+        Ok(Some(Self { processes: linux.processes.min(MOST_PROCESSES), shared_size, init_program }))
     }
 
     /// Returns whether the guest may fork. [`DESCRIPTORS`] numbers are free from `first` up, and `table` is an address.
@@ -68,7 +70,7 @@ impl Forking {
                 let fork = &mut writer.plan.fork;
                 (fork.processes, fork.table, fork.first_eventfd, fork.init_pidfd) =
                     (processes, table, first, init_pidfd);
-                describe_start(writer, table_file, own_pidfd)?;
+                describe_start(writer, table_file, own_pidfd, self.shared_size)?;
                 writer.steps.extend(mapping);
                 writer.map_shared(table, TABLE_SIZE, table_file.cast_signed());
                 writer.give_to_tender(table, TABLE_SIZE);
@@ -117,15 +119,23 @@ impl Forking {
 }
 
 /// The steps that make what the init process shares with the guest, and fork it.
-fn describe_start(writer: &mut PlanWriter, table_file: u32, own_pidfd: u32) -> Result<(), Error> {
+fn describe_start(writer: &mut PlanWriter, table_file: u32, own_pidfd: u32, shared_size: u64) -> Result<(), Error> {
     let tender_plan::fork::Fork { processes, first_eventfd, .. } = writer.plan.fork;
     for number in eventfds(first_eventfd) {
         writer.step(libc::SYS_eventfd2, &[0, word(libc::EFD_NONBLOCK)], number.into());
     }
     let leases = writer.plan.linux.leases;
-    let mut settings =
-        InitSettings { processes, first_eventfd, shared: linux::SHARED, leases, filter_length: 0, filter: [0; _] };
-    for instruction in INIT.rules(&[subject(first_eventfd)])?.compile(Refusal::Kill)?.instructions() {
+    let mut settings = InitSettings {
+        processes,
+        first_eventfd,
+        shared: linux::SHARED,
+        shared_size,
+        leases,
+        filter_length: 0,
+        filter: [0; _],
+    };
+    let shared = Subject::new("shared", "memory", [("fd", linux::SHARED.into())]);
+    for instruction in INIT.rules(&[subject(first_eventfd), shared])?.compile(Refusal::Kill)?.instructions() {
         settings.filter[usize::try_from(settings.filter_length).map_err(io::Error::other)?] = instruction;
         settings.filter_length += 1;
     }

@@ -96,8 +96,7 @@ impl LinuxFiles {
         let layers = layers.map(|it| open(&it.path, it.place.end - it.place.start)).collect::<Result<_, _>>()?;
         let root_size = linux.root.layers.last().map_or(root_files[0].len(), |layer| layer.place.end);
         let launch_size = linux.launch.len() as u64;
-        let shared_size = options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size.next_multiple_of(1 << 20);
-        let shared_size = shared_size.min(LONGEST_RANGE);
+        let shared_size = shared_size(linux, options);
         let shared = File::from(memfd_create("guest", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
         shared.set_len(root_copy(shared_size) + root_size.next_multiple_of(PAGE))?;
         shared.write_all_at(&linux.launch, 0)?;
@@ -149,6 +148,11 @@ impl LinuxFiles {
             blocking_outputs: outputs::stop_blocking().into(),
         };
     }
+}
+
+pub fn shared_size(linux: &Linux, options: &Options) -> u64 {
+    let launch_size = (linux.launch.len() as u64).next_multiple_of(1 << 20);
+    (options.memory * SHARED_PER_BYTE_OF_MEMORY + launch_size).min(LONGEST_RANGE)
 }
 
 /// The shared memory ends with room for the copy of the root image that the core makes before the file is written.

@@ -60,6 +60,8 @@ pub struct Linux {
     pub processes: u32,
     /// The guest's end of the socket to the relay of `exec`. It doesn't block.
     pub exec: Option<RawFd>,
+    /// The eventfd of an instance's monitor. It doesn't block.
+    pub reports: Option<RawFd>,
     pub folders: Option<Folders>,
 }
 

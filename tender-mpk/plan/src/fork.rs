@@ -52,6 +52,7 @@ pub struct InitSettings {
     /// The descriptor of the guest's shared memory, which starts with the library OS's lock.
     pub shared: u32,
     pub leases: u64,
+    pub shared_size: u64,
     pub filter_length: u64,
     pub filter: [u64; 64],
 }

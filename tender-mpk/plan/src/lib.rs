@@ -241,7 +241,7 @@ pub enum DeviceKind {
     Tap,
     /// A network device whose reader never stalls, so a write waits for room.
     NetSocket,
-    /// The socket of `exec`'s relay. A write waits for room.
+    /// The socket of `exec`'s relay, or the eventfd of reports. A write waits for room.
     Exec,
     /// The library OS's input or signals.
     Stream,

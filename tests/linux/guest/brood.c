@@ -1,6 +1,5 @@
 /*
  * brood limit     forks until that fails, twice over, and prints how often it didn't and why it did.
- * brood copy MIB  forks once with that much memory in use.
  * brood spin      leaves children, an orphan among them, that spin, and waits for the end of its input.
  * brood blocked   has a child that is blocked in a write to a pipe, and prints what follows from its death.
  */
@@ -18,11 +17,9 @@ int main(int count, char **words)
 {
     static char bytes[100000];
     volatile int *started = shared_words();
-    if (count == 3) {
-        size_t size = (size_t)atoi(words[2]) << 20;
-        memset(mmap(0, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, size);
-        SHOW(CHILD() > 0 ? 0 : -1);
-    } else if (!strcmp(words[1], "limit")) {
+    if (count != 2)
+        return 2;
+    if (!strcmp(words[1], "limit")) {
         for (int round = 0, children = 0; round < 2; round++, children = 0) {
             while (CHILD(pause()) > 0)
                 children++;

@@ -153,8 +153,7 @@ pub fn tmpfs(given: &Given) -> Result<Mount, Problem> {
     let target = target(parts.next().unwrap_or_default())?;
     let options = String::from_utf8_lossy(parts.next().unwrap_or_default());
     let options = ["noexec", "nosuid", "nodev"].into_iter().chain(options.split_terminator(','));
-    let host = rustix::system::sysinfo();
-    Ok(Mount::tmpfs(&target, options, host.totalram * u64::from(host.mem_unit))?)
+    Ok(Mount::tmpfs(&target, options, nabla_host::memory::total())?)
 }
 
 fn target(path: &[u8]) -> Result<PathBuf, Problem> {

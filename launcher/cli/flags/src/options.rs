@@ -6,8 +6,7 @@ use std::ffi::OsString;
 use nabla_image::HealthCheck;
 use nabla_spec::instance::{log, restart};
 use nabla_spec::{
-    BlockDevice, BlockSource, DEFAULT_MEMORY, HostPath, Keys, Limit, Mount, NetDevice, TapSource, capabilities,
-    environment,
+    BlockDevice, BlockSource, HostPath, Keys, Limit, Mount, NetDevice, TapSource, capabilities, environment,
 };
 
 use crate::Pull;
@@ -23,7 +22,8 @@ pub struct Options {
     /// None pulls a missing image too, unless the word may be a mistyped path.
     pub pull: Option<Pull>,
     pub(crate) arguments: Vec<OsString>,
-    pub(crate) memory: Option<u64>,
+    /// None unless a flag has set it, to a limit or to none.
+    pub(crate) memory: Option<Option<u64>>,
     pub(crate) keys: Keys,
     pub(crate) executable_heap: bool,
     pub(crate) dump_folder: Option<HostPath>,
@@ -90,7 +90,7 @@ pub struct InstanceOptions {
 
 impl Options {
     pub(crate) fn new() -> Self {
-        Self { memory: Some(DEFAULT_MEMORY), pids_limit: Some(DEFAULT_PIDS_LIMIT), ..Self::default() }
+        Self { pids_limit: Some(DEFAULT_PIDS_LIMIT), ..Self::default() }
     }
 
     pub fn publishes_ports(&self) -> bool {

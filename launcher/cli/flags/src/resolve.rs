@@ -8,7 +8,7 @@ use nabla_host::text::Shown;
 use nabla_image::{Config, Image, Name};
 use nabla_spec::environment::{self, DEFAULT_PATH, DEFAULT_TERMINAL};
 use nabla_spec::{BlockSource, Bytes, GuestSpec, HostPath, Linux, Privileges, Process, Program, Restrictions};
-use nabla_spec::{Source, Unikernel, User, Version};
+use nabla_spec::{DEFAULT_MEMORY, Source, Unikernel, User, Version};
 
 use crate::{Error, Options, Shell, files, mounts};
 
@@ -24,7 +24,13 @@ impl Options {
         }
         // It isn't part of `resolve`, since an instance of the first release has no such volumes.
         image.iter().try_for_each(|image| mounts::add_image_volumes(&mut self.mounts, &image.config.volumes))?;
-        Ok((self.resolve(image.as_ref().map(|image| (&image.name, &image.config)), shell)?, image))
+        let has_no_memory_flag = self.memory.is_none();
+        let mut spec = self.resolve(image.as_ref().map(|image| (&image.name, &image.config)), shell)?;
+        // Such an instance also keeps its 512 MiB.
+        if has_no_memory_flag && spec.linux().is_some() {
+            (spec.memory, spec.has_default_memory) = (None, true);
+        }
+        Ok((spec, image))
     }
 
     /// Without an image, the word after the flags names a unikernel's file.
@@ -38,7 +44,8 @@ impl Options {
         };
         Ok(GuestSpec {
             version: Version,
-            memory: self.memory,
+            memory: self.memory.unwrap_or(Some(DEFAULT_MEMORY)),
+            has_default_memory: false,
             keys: self.keys,
             executable_heap: self.executable_heap,
             storage_server: self.storage_server(&program, shell)?,

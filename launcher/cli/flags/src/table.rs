@@ -75,10 +75,10 @@ const CAPABILITY: &str = "a capability such as NET_ADMIN, or ALL";
 
 #[rustfmt::skip]
 pub static FLAGS: &[Flag] = &[
-    flag(AnyGuest, "mem", Attached("SIZE"), "the guest's memory: MiB, or with M, G or T (default 512)",
-        |o, given| set(&mut o.memory, Some(given.read(SIZE, size::mebibytes)?))),
+    flag(AnyGuest, "mem", Attached("SIZE"), "the guest's memory: MiB, or with M, G or T (default: half of the host's, or 512 for a unikernel)",
+        |o, given| set(&mut o.memory, Some(Some(given.read(SIZE, size::mebibytes)?)))),
     flag(AnyGuest, "m memory", Value("SIZE"), "the same, as Docker writes it: 512m or 1.5g, and 0 for no limit",
-        |o, given| set(&mut o.memory, values::memory_limit(given)?)),
+        |o, given| set(&mut o.memory, Some(values::memory_limit(given)?))),
     flag(AnyGuest, "stack", Attached("SIZE"), "how much of that is stack (default an eighth, at most 8 MiB)",
         |o, given| set(&mut o.stack, Some(given.read(SIZE, size::mebibytes)?))),
     flag(AnyGuest, "p publish", Value("[[IP:]HOST:]GUEST"),

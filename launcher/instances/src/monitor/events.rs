@@ -89,8 +89,9 @@ impl Monitor<'_> {
             self.clients.iter().map(|client| client.interest(takes_input || !client.is_attached)).collect();
         waits.extend(self.logger.iter().map(|logger| PollFd::new(logger, PollFlags::IN)));
         waits.push(PollFd::new(&self.signals, PollFlags::IN));
-        if let Some(Run { handle, streams, .. }) = run.as_deref() {
+        if let Some(Run { handle, streams, events, .. }) = run.as_deref() {
             waits.push(PollFd::new(handle, PollFlags::IN));
+            waits.extend(events.iter().map(|events| PollFd::new(events, PollFlags::IN)));
             let input = streams.input.iter().filter(|_| !streams.pending.is_empty());
             waits.extend(input.map(|input| PollFd::new(input, PollFlags::OUT)));
         }
@@ -125,6 +126,11 @@ impl Monitor<'_> {
         let Some(run) = run else { return false };
         if is_signalled || has_lost_owner {
             _ = run.process.signal(if has_lost_owner { libc::SIGKILL } else { self.instance.record.stop_signal });
+        }
+        if run.take_oom_kill() {
+            self.state.oom_killed = true;
+            _ = self.instance.write_state(&self.state);
+            crate::events::note(self.instance, "oom", &[]);
         }
         run.streams.write();
         !others[1].is_empty()

@@ -8,8 +8,10 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use nabla_runtime::{Connected, Guest, Start};
 use nabla_spec::GuestSpec;
+use rustix::event::{EventfdFlags, eventfd};
 use rustix::io::fcntl_dupfd_cloexec;
 use serde::{Deserialize, Serialize};
+use solo5_abi::linux::report;
 
 use super::streams::{GuestEnds, Streams};
 use crate::Error;
@@ -26,6 +28,8 @@ pub struct Run {
     pub handle: OwnedFd,
     pub streams: Streams,
     reports: io::PipeReader,
+    /// The eventfd to which the guest adds each of [`solo5_abi::linux::report`], for as long as there is more to hear.
+    pub events: Option<OwnedFd>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -39,6 +43,7 @@ pub struct GuestSide {
     streams: GuestEnds,
     /// The exec of the core closes it.
     reports: File,
+    events: File,
 }
 
 pub fn duplicate_above_devices(descriptor: impl AsFd) -> io::Result<File> {
@@ -52,9 +57,23 @@ impl Run {
         spawn: impl FnOnce(GuestSide) -> io::Result<i32>,
     ) -> io::Result<Self> {
         let (reports, writer) = io::pipe()?;
-        let guest_side = GuestSide { streams: ends, reports: duplicate_above_devices(OwnedFd::from(writer))? };
+        let events = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let guest_side = GuestSide {
+            streams: ends,
+            reports: duplicate_above_devices(OwnedFd::from(writer))?,
+            events: duplicate_above_devices(&events)?,
+        };
         let process = Process::find(spawn(guest_side)?)?;
-        Ok(Self { handle: process.open()?, process, streams, reports })
+        Ok(Self { handle: process.open()?, process, streams, reports, events: Some(events) })
+    }
+
+    /// Whether the guest has reported a kill for memory. It says so once, so that a guest can't keep the monitor busy.
+    pub fn take_oom_kill(&mut self) -> bool {
+        let has_kill = |events: &mut OwnedFd| {
+            let mut sum = [0; 8];
+            rustix::io::read(events, &mut sum).is_ok() && u64::from_ne_bytes(sum) >= report::OOM_KILL
+        };
+        self.events.take_if(has_kill).is_some()
     }
 
     /// Waits until the process is the guest, or has failed to become it.
@@ -74,7 +93,7 @@ impl Run {
 impl GuestSide {
     /// Returns only if it fails, which the monitor has then been told.
     pub fn become_guest(self, instance: &Instance, is_first: bool, boot_watcher: Option<OwnedFd>) -> Error {
-        let Self { streams, reports } = self;
+        let Self { streams, reports, events } = self;
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
             let (spec, folder) = (instance.spec()?, instance.path(""));
@@ -87,6 +106,7 @@ impl GuestSide {
                 exec_folder: Some(&folder),
                 boot_watcher,
                 layer_file: Some(&instance.layer_file()),
+                reports: Some(events.as_fd()),
                 on_connected: Some(&on_connected),
                 ..Start::default()
             })?)

@@ -177,6 +177,7 @@ impl<'a> Monitor<'a> {
             adopt.map_or_else(|| self.fork_guest(input, boot_watcher), Ok).map_err(failed).and_then(|mut run| {
                 // From here on `stop` can reach it, however long its set-up takes.
                 let (guest, started, error) = (Some(run.process.clone()), Moment::now(), String::new());
+                self.state.oom_killed = false;
                 self.state = State { phase: Phase::Running, guest, started, error, status: 0, ..self.state.clone() };
                 let written = instance.write_state(&self.state).map_err(failed);
                 if is_adopted && written.is_ok() {

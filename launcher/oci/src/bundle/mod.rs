@@ -69,7 +69,8 @@ pub fn describe(
         say(format_args!("running without protection keys, as the annotation {} asks", annotations::KEYS));
     }
     let Options { keys, executable_heap, .. } = options;
-    Ok((GuestSpec { memory, keys, executable_heap, network, ..GuestSpec::new(program) }, files))
+    let has_default_memory = memory.is_none() && matches!(program, Program::Linux(_));
+    Ok((GuestSpec { memory, has_default_memory, keys, executable_heap, network, ..GuestSpec::new(program) }, files))
 }
 
 fn memory(config: &Config) -> Result<Option<u64>> {

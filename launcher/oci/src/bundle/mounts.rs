@@ -60,7 +60,7 @@ fn convert(mount: &Mount, bundle: &Path) -> Result<spec::Mount> {
         let source = HostPath::within(bundle, &mount.source);
         if is_copied { MountSource::Copy(source) } else { MountSource::Bind(source) }
     } else if mount.r#type == "tmpfs" {
-        let tmpfs = spec::Mount::tmpfs(&target, options, nabla_runtime::host_memory());
+        let tmpfs = spec::Mount::tmpfs(&target, options, nabla_host::memory::total());
         return tmpfs.map_err(|cause| Error::Tmpfs { target, cause });
     } else {
         return Err(Error::FileSystem { target, kind: mount.r#type.clone() });

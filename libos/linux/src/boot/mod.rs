@@ -31,6 +31,7 @@ pub unsafe fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     let cx = Task::of_mut(&mut context);
     let launch = &cx.machine().launch;
     memory::set_limit(to_usize(launch.memory_limit), cx);
+    memory::start_trimming(cx);
     cx.uts().host_name.replace(launch.host_name.clone());
     cx.uts().domain_name.replace(launch.domain_name.clone());
     host_signals::listen_to_host(cx);

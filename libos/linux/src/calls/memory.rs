@@ -7,11 +7,11 @@ use linux_raw_sys::general::*;
 
 use super::Task;
 use super::children::ADDRESSES_END;
-use crate::fs::file::{File, OpenFile, Sharing};
+use crate::fs::file::{Backing, File, OpenFile, Sharing};
 use crate::fs::regular::RegularFile;
 use crate::memory::user::UserPtr;
 use crate::memory::{Access, PAGE, USER_END};
-use crate::mm::{Commit, Inheritance, Locking, Move, Place, Request, Traits};
+use crate::mm::{Commit, Inheritance, Locking, Move, Place, Request, Traits, is_charged_at_once};
 use crate::platform::convert::to_usize;
 use crate::{Errno, Result, fs, memory};
 
@@ -48,8 +48,8 @@ fn changed(range: Range<u64>, task: &Task) -> Result<Range<u64>> {
     if is_short && task.process().memory.is_cut_by(&range, task) { Err(Errno::ENOMEM) } else { Ok(range) }
 }
 
-/// For anonymous shared memory that is only reserved, or is code. A file's pages are made when they are touched, and it
-/// hears of stores.
+/// For anonymous shared memory that is large, only reserved, or code. A file's pages are made when they are touched,
+/// and it hears of stores.
 fn zeroes(length: u64, task: &mut Task) -> Result<Rc<OpenFile>> {
     let file = fs::open::open_memory_file(b"zero", 0o600, false, task)?;
     let inode = file.file.handle().ok_or(Errno::EINVAL)?.inode();
@@ -134,17 +134,17 @@ impl Task {
         {
             handle.entry.note_mapping(open.flags.get(), self);
         }
-        let needs_file = rights == 0 || flags & MAP_NORESERVE != 0 || rights & PROT_EXEC != 0;
-        let hides_file = file.is_none() && sharing == Sharing::Shared && needs_file;
-        let file = match file {
-            Some(file) => Some((file, offset)),
-            None if hides_file => Some((zeroes(length, self)?, 0)),
-            None => None,
-        };
+        let may_be_code = rights == 0 || flags & MAP_NORESERVE != 0 || rights & PROT_EXEC != 0;
+        let is_zeroes = file.as_ref().is_none_or(|open| open.file.backing() == Ok(Backing::Zeroes));
+        // Only a file has a way to refuse stores.
+        let needs_file = may_be_code || sharing == Sharing::SharedReadOnly || !is_charged_at_once(length, self);
+        let hides_file = is_zeroes && sharing != Sharing::Private && needs_file;
+        let file = if hides_file { Some((zeroes(length, self)?, 0)) } else { file.map(|file| (file, offset)) };
         let traits = Traits {
             grows_down: flags & MAP_GROWSDOWN != 0,
             is_locked: flags & MAP_LOCKED != 0,
             hides_file,
+            is_shmem: hides_file && !may_be_code,
             ..Traits::default()
         };
         let start = space
@@ -243,7 +243,8 @@ impl Task {
     }
 
     fn mincore(&mut self, address: u64, length: usize, vector: UserPtr) -> Result<()> {
-        let (space, range) = (&self.process().memory, pages(address, length)?);
+        pages(address, 0)?;
+        let (space, range) = (&self.process().memory, pages(address, length).or(Err(Errno::ENOMEM))?);
         space.ensure_mapped(&range, self)?;
         let mut pages = range.step_by(to_usize(PAGE)).enumerate();
         pages.try_for_each(|(index, page)| vector.at(index).write(space.is_resident(page, self).into(), self))

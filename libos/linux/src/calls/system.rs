@@ -8,7 +8,7 @@ use super::Task;
 use crate::memory::user::{Sink, UserPtr};
 use crate::platform::{Plain, VERSION, plain};
 use crate::sched::time;
-use crate::{Errno, Result, memory, sched, task};
+use crate::{Errno, Result, mm, sched, task};
 
 const LONGEST_NAME: usize = 64;
 
@@ -18,9 +18,10 @@ const LONGEST_NAME: usize = 64;
 struct Summary {
     uptime: u64,
     loads: [u64; 3],
-    total_memory: usize,
-    free_memory: usize,
-    shared_buffers_and_swap: [u64; 4],
+    total_memory: u64,
+    free_memory: u64,
+    shared_memory: u64,
+    buffers_and_swap: [u64; 3],
     threads: usize,
     high_memory: [u64; 2],
     memory_unit: u64,
@@ -51,12 +52,14 @@ impl Task {
     }
 
     fn sysinfo(&mut self, to: UserPtr<Summary>) -> Result<()> {
+        let memory = mm::memory_use(self);
         to.write(
             Summary {
                 uptime: time::monotonic(self) / time::SECOND,
                 loads: sched::load::averages(self),
-                total_memory: memory::limit(self),
-                free_memory: memory::available(self),
+                total_memory: memory.total,
+                free_memory: memory.free,
+                shared_memory: memory.shmem,
                 threads: task::threads(self).len().min(u16::MAX.into()),
                 memory_unit: 1,
                 ..Summary::zeroed()

@@ -1,8 +1,9 @@
 //! Pages, copies to and from the program, and the account against `--mem`. That counts the program's private memory,
-//! [`Page`]s, and our own heap.
+//! [`Page`]s, and our own heap and stacks.
 
 mod pages;
 mod span;
+mod trim;
 pub mod user;
 
 use alloc::boxed::Box;
@@ -18,33 +19,44 @@ use crate::sched::{Layer, Lock};
 use crate::{Errno, Result, sched};
 
 pub use pages::Page;
+pub use trim::start_trimming;
 
 pub use crate::platform::USER_END;
 
 pub const PAGE_SIZE: usize = 4096;
 pub const PAGE: u64 = PAGE_SIZE as u64;
+/// What a thread's stack in the library OS is taken to cost.
+pub const STACK_COST: usize = 16 << 10;
 
 sched::layer!(Context over sched::Context, with memory: State);
 pub struct State {
     limit: Cell<Option<usize>>,
     /// The bytes of [`Page`]s and of private memory.
     charged: Cell<usize>,
+    peak: Cell<usize>,
+    /// What is about to be freed, and may be used before it is.
+    overdraft: Cell<usize>,
     pages: pages::Pool,
     reclaimers: Lock<Vec<Reclaimer>>,
+    cache_sizes: Lock<Vec<CacheSize>>,
     spaces: &'static dyn AddressSpaces,
     pub fetched_span: &'static Span,
 }
 
 type Reclaimer = Box<dyn Fn(usize, &Context)>;
+type CacheSize = Box<dyn Fn(&Context) -> usize>;
 
 impl State {
     pub fn new(machine: &Machine, spaces: &'static dyn AddressSpaces) -> Self {
-        let (limit, charged, reclaimers) = Default::default();
+        let (limit, charged, peak, overdraft, reclaimers, cache_sizes) = Default::default();
         Self {
             limit,
             charged,
+            peak,
+            overdraft,
             pages: pages::Pool::new(machine),
             reclaimers,
+            cache_sizes,
             spaces,
             fetched_span: sched::process_local!(Span),
         }
@@ -88,12 +100,28 @@ pub fn limit(cx: &Context) -> usize {
     cx.memory().limit.get().unwrap_or(usize::MAX)
 }
 
+/// What all caches of files may take together. The host can't take their memory when it is short itself, so a guest that
+/// merely has the default limit doesn't fill it with files.
+pub fn cache_limit(cx: &Context) -> usize {
+    const BY_DEFAULT: usize = 256 << 20;
+    if cx.machine().launch.has_default_memory { BY_DEFAULT.min(limit(cx) / 2) } else { limit(cx) / 2 }
+}
+
+pub fn set_overdraft(bytes: usize, cx: &Context) {
+    cx.memory().overdraft.set(bytes);
+}
+
+/// The most that has been [`used`].
+pub fn peak(cx: &Context) -> usize {
+    cx.memory().peak.get().max(used(cx))
+}
+
 pub fn used(cx: &Context) -> usize {
-    cx.memory().charged.get() + cx.platform().heap_used()
+    cx.memory().charged.get() + cx.platform().heap_used() + cx.sched().stacks.in_use() * STACK_COST
 }
 
 pub fn available(cx: &Context) -> usize {
-    limit(cx).saturating_sub(used(cx))
+    limit(cx).saturating_add(cx.memory().overdraft.get()).saturating_sub(used(cx))
 }
 
 /// Fails with `ENOMEM` unless this many more bytes fit. Ask before a large or lasting allocation on the heap, which
@@ -105,7 +133,11 @@ pub fn ensure_room(bytes: usize, cx: &Context) -> Result<()> {
             cx.memory().spaces.evict(bytes, cx);
         }
     }
-    if bytes <= available(cx) { Ok(()) } else { Err(Errno::ENOMEM) }
+    if bytes > available(cx) {
+        return Err(Errno::ENOMEM);
+    }
+    trim::keep_within_limit(bytes, cx);
+    Ok(())
 }
 
 /// Tries to make that many bytes available.
@@ -130,6 +162,22 @@ pub fn on_shortage<C: Layer>(cx: &C, reclaim: impl Fn(usize, &C) + 'static) {
     cx.memory().reclaimers.write(cx).push(Box::new(move |bytes, cx| reclaim(bytes, C::from_base(cx))));
 }
 
+/// Registers a way to learn how many bytes a cache has, for `/proc/meminfo`.
+pub fn report_cache<C: Layer>(cx: &C, size: impl Fn(&C) -> usize + 'static) {
+    let cx = Context::of(cx.base());
+    cx.memory().cache_sizes.write(cx).push(Box::new(move |cx| size(C::from_base(cx))));
+}
+
+/// The bytes of the caches, which give way to any other use.
+pub fn cached(cx: &Context) -> usize {
+    cx.memory().cache_sizes.read(cx).iter().map(|size| size(cx)).sum()
+}
+
+/// The bytes of [`Page`]s and of private memory.
+pub fn charged(cx: &Context) -> usize {
+    cx.memory().charged.get()
+}
+
 pub fn charge(bytes: usize, cx: &Context) -> Result<()> {
     ensure_room(bytes, cx).map(|()| charge_unchecked(bytes, cx))
 }
@@ -137,6 +185,7 @@ pub fn charge(bytes: usize, cx: &Context) -> Result<()> {
 pub fn charge_unchecked(bytes: usize, cx: &Context) {
     let charged = &cx.memory().charged;
     charged.set(charged.get() + bytes);
+    cx.memory().peak.set(peak(cx));
 }
 
 pub fn refund(bytes: usize, cx: &Context) {

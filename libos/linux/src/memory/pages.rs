@@ -3,7 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{Context, PAGE_SIZE, State, charge, refund};
+use super::{Context, PAGE, PAGE_SIZE, State, charge, refund};
 use crate::memory::user::{Sink, Source};
 use crate::platform::Machine;
 use crate::platform::convert::to_usize;
@@ -21,6 +21,32 @@ impl Pool {
     pub fn new(machine: &Machine) -> Self {
         Self { frames: Lock::default(), base: machine.shared_base, offsets: machine.page_offsets.clone() }
     }
+
+    /// The bytes of the free pages that hold memory.
+    pub(super) fn idle(&self, cx: &Context) -> usize {
+        self.frames.read(cx).idle_count * PAGE_SIZE
+    }
+
+    /// Hands over the offsets of those, to have their memory taken.
+    pub(super) fn trim(&self, cx: &Context, take: impl FnOnce(&mut dyn Iterator<Item = Range<u64>>)) {
+        let Frames { idle, idle_count, .. } = &mut *self.frames.write(cx);
+        let frames_of = |(index, &word): (u64, &u64)| {
+            (0..u64::from(64 - word.leading_zeros()))
+                .filter(move |bit| word >> bit & 1 != 0)
+                .map(move |bit| index * 64 + bit)
+        };
+        let mut offsets =
+            (0..).zip(idle.iter()).flat_map(frames_of).map(|frame| self.offsets.start + frame * PAGE).peekable();
+        take(&mut core::iter::from_fn(|| {
+            let mut run = offsets.next().map(|start| start..start + PAGE)?;
+            while offsets.next_if_eq(&run.end).is_some() {
+                run.end += PAGE;
+            }
+            Some(run)
+        }));
+        idle.fill(0);
+        *idle_count = 0;
+    }
 }
 
 #[derive(Default)]
@@ -31,6 +57,9 @@ struct Frames {
     free: Vec<u64>,
     /// The words of `free` before this are zero.
     first_free: usize,
+    /// A bit for each free one that hasn't been trimmed since.
+    idle: Vec<u64>,
+    idle_count: usize,
 }
 
 impl Frames {
@@ -40,6 +69,8 @@ impl Frames {
         let frame = self.first_free * 64 + word.trailing_zeros() as usize;
         *word &= *word - 1;
         self.references[frame] = 1;
+        self.idle_count -= usize::from(self.idle[frame / 64] >> (frame % 64) & 1 != 0);
+        self.idle[frame / 64] &= !(1 << (frame % 64));
         Some(frame)
     }
 
@@ -48,6 +79,8 @@ impl Frames {
         self.references[frame] -= 1;
         if self.references[frame] == 0 {
             self.free[frame / 64] |= 1 << (frame % 64);
+            self.idle[frame / 64] |= 1 << (frame % 64);
+            self.idle_count += 1;
             self.first_free = self.first_free.min(frame / 64);
         }
         self.references[frame] == 0
@@ -58,6 +91,7 @@ impl Frames {
         (frame < to_usize(offsets.end - offsets.start) / PAGE_SIZE).then(|| {
             self.references.push(1);
             self.free.resize(frame / 64 + 1, 0);
+            self.idle.resize(frame / 64 + 1, 0);
             frame
         })
     }
@@ -168,5 +202,20 @@ mod tests {
         let mut bytes = [1; 4];
         Page::new(cx).unwrap().read(0..4, &mut Sink::slice(&mut bytes)).unwrap();
         assert_eq!(bytes, [0; 4]);
+    }
+
+    #[test]
+    fn only_free_pages_are_trimmed_and_each_once() {
+        let cx = crate::testing::start();
+        let mut pages: Vec<Page> = (0..70).map(|_| Page::new(cx).unwrap()).collect();
+        pages.drain(60..68).for_each(drop);
+        pages.drain(2..5).for_each(drop);
+        pages.push(Page::new(cx).unwrap());
+        let pool = &cx.memory().pages;
+        let at = |frame| pool.offsets.start + frame * PAGE;
+        assert_eq!(pool.idle(cx), 10 * PAGE_SIZE);
+        pool.trim(cx, |runs| assert_eq!(runs.collect::<Vec<_>>(), [at(3)..at(5), at(60)..at(68)]));
+        pages.push(Page::new(cx).unwrap());
+        pool.trim(cx, |runs| assert_eq!(runs.count(), 0));
     }
 }

@@ -7,6 +7,7 @@ use core::ops::Range;
 
 use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
+use super::cow::CowPages;
 use super::{Context, Inheritance};
 use crate::fs::file::{OpenFile, Sharing};
 use crate::fs::inode::Inode;
@@ -16,6 +17,8 @@ use crate::memory::{PAGE, Page};
 pub enum Content {
     /// Zeroes that nobody has touched. They aren't mapped on the host, and cost nothing.
     Reserved,
+    /// Zeroes that have only been read. The host has one page for them all.
+    Zeroes,
     /// A part of a file that has yet to be fetched, or lies beyond its end. Nor is that mapped on the host.
     Absent,
     /// The process's own, and charged.
@@ -31,6 +34,8 @@ pub enum Content {
     Copy,
     /// The pages of a file, or of anonymous shared memory. A file hears of the first store, so that one faults.
     Pages { pages: Vec<Page>, takes_stores: bool },
+    /// The pages of a hidden file, which holds them for us. See [`super::shmem`].
+    Shmem,
 }
 
 /// What the program has said about a mapping, apart from its rights.
@@ -42,6 +47,8 @@ pub struct Traits {
     pub is_locked: bool,
     /// The program takes it for anonymous, and its file is ours.
     pub hides_file: bool,
+    /// No copy of that file is ever run, so its pages can be [`Content::Shmem`].
+    pub is_shmem: bool,
 }
 
 #[derive(Clone)]
@@ -54,6 +61,17 @@ pub struct Area {
     pub file: Option<(Rc<OpenFile>, u64)>,
     pub label: &'static str,
     pub traits: Traits,
+    /// Other processes may have these private pages too, since a fork.
+    pub cow: Option<Rc<CowPages>>,
+}
+
+impl Content {
+    fn is_private(&self) -> bool {
+        matches!(
+            self,
+            Self::Private | Self::Code | Self::Copy | Self::Unverified { .. } | Self::Root { charged: true, .. }
+        )
+    }
 }
 
 pub fn overlap(a: &Range<u64>, b: &Range<u64>) -> Range<u64> {
@@ -80,13 +98,23 @@ impl Area {
         self.range.end - self.range.start
     }
 
-    /// The bytes that it holds of the account. [`Page`]s hold their own.
-    pub fn charged(&self) -> u64 {
-        match self.content {
-            Content::Private | Content::Code | Content::Copy => self.len(),
-            Content::Unverified { .. } | Content::Root { charged: true, .. } => self.len(),
-            _ => 0,
-        }
+    /// Whether it has private pages, which may be copy-on-write.
+    pub fn has_private_pages(&self) -> bool {
+        self.content.is_private()
+    }
+
+    /// Whether it has pages that its process alone is charged for.
+    pub fn is_own(&self) -> bool {
+        self.has_private_pages() && self.cow.is_none()
+    }
+
+    /// What its process alone is charged for. [`Page`]s, [`CowPages`] and page tables have their own charges.
+    pub fn own_bytes(&self) -> u64 {
+        if self.is_own() { self.len() } else { 0 }
+    }
+
+    pub fn resident(&self) -> u64 {
+        if self.has_private_pages() || self.has_pages() { self.len() } else { 0 }
     }
 
     pub fn is_on_host(&self) -> bool {
@@ -104,7 +132,7 @@ impl Area {
     }
 
     pub fn has_pages(&self) -> bool {
-        matches!(self.content, Content::Pages { .. })
+        matches!(self.content, Content::Pages { .. } | Content::Shmem)
     }
 
     pub fn takes_stores(&self) -> bool {
@@ -115,12 +143,13 @@ impl Area {
     pub fn host_rights(&self, cx: &Context) -> u32 {
         let withheld = match self.content {
             Content::Reserved | Content::Absent | Content::Unverified { .. } => return 0,
-            Content::Pages { takes_stores: false, .. } => PROT_WRITE | PROT_EXEC,
-            Content::Pages { .. } => PROT_EXEC,
+            Content::Zeroes | Content::Pages { takes_stores: false, .. } => PROT_WRITE | PROT_EXEC,
+            Content::Pages { .. } | Content::Shmem => PROT_EXEC,
             Content::Code | Content::Copy | Content::Root { charged: false, .. } => PROT_WRITE,
             _ if self.rights & PROT_WRITE != 0 && !cx.machine().writable_code => PROT_EXEC,
             _ => 0,
         };
+        let withheld = if self.cow.is_some() { withheld | PROT_WRITE } else { withheld };
         if self.rights & withheld == 0 { self.rights } else { self.rights & !withheld | PROT_READ }
     }
 
@@ -144,7 +173,8 @@ impl Area {
     }
 
     pub fn with(&self, content: Content) -> Self {
-        Self { range: self.range.clone(), content, file: self.file.clone(), ..*self }
+        let cow = self.cow.clone().filter(|_| content.is_private());
+        Self { range: self.range.clone(), content, file: self.file.clone(), cow, ..*self }
     }
 
     /// A copy of the part that lies in `range`.
@@ -158,7 +188,7 @@ impl Area {
             ref other => other.clone(),
         };
         let file = self.file.clone().map(|(file, offset)| (file, offset + (range.start - self.range.start)));
-        Self { range, content, file, ..*self }
+        Self { range, content, file, cow: self.cow.clone(), ..*self }
     }
 
     /// Whether the program sees the two as one mapping.
@@ -174,7 +204,10 @@ impl Area {
     }
 
     fn is_continued_by(&self, next: &Self) -> bool {
-        !self.has_pages() && self.content == next.content && self.is_one_with(next)
+        !matches!(self.content, Content::Pages { .. })
+            && self.content == next.content
+            && self.cow.as_ref().map(Rc::as_ptr) == next.cow.as_ref().map(Rc::as_ptr)
+            && self.is_one_with(next)
     }
 }
 
@@ -183,6 +216,10 @@ impl Area {
 pub struct Areas(BTreeMap<u64, Area>);
 
 impl Areas {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn at(&self, address: u64) -> Option<&Area> {
         self.0.range(..=address).next_back().map(|(_, area)| area).filter(|area| area.range.contains(&address))
     }
@@ -266,7 +303,8 @@ mod tests {
                 pages.fill(rights);
                 if let Some(rights) = rights {
                     let (content, sharing) = (Content::Reserved, Sharing::Private);
-                    areas.insert(Area { range, rights, content, sharing, file: None, label: "", traits: Traits::default() });
+                    let (file, label, traits, cow) = Default::default();
+                    areas.insert(Area { range, rights, content, sharing, file, label, traits, cow });
                 }
             }
             for (page, rights) in (0..).zip(model) {

@@ -2,13 +2,13 @@
 
 use core::ops::Range;
 
-use linux_raw_sys::general::PROT_EXEC;
+use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 
 use super::area::{Area, Content, overlap, whole_pages};
 use super::footprint::with_oom_killer;
 use super::{AddressSpace, Context, writeback};
 use crate::fs::file::Sharing;
-use crate::memory::{Access, PAGE, available, limit};
+use crate::memory::{Access, PAGE, available};
 use crate::platform::convert::to_usize;
 use crate::{Errno, memory};
 
@@ -33,13 +33,23 @@ impl From<Errno> for Fault {
     }
 }
 
-/// It grows with the limit, so that scattered touches can't use up the host's count of mappings.
-pub(super) fn least_grant(cx: &Context) -> u64 {
-    (limit(cx) as u64 / 16384).next_power_of_two().clamp(64 << 10, LARGEST_GRANT)
-}
-
 pub(super) fn page_of(address: u64) -> Range<u64> {
     whole_pages(&(address..address.saturating_add(1)))
+}
+
+/// Whether the access needs the process to be given the page.
+fn needs_grant(page: &Area, access: Access) -> bool {
+    match page.content {
+        Content::Reserved | Content::Zeroes => true,
+        Content::Private | Content::Root { .. } => page.cow.is_some() && access == Access::Write,
+        _ => false,
+    }
+}
+
+/// The access that gives a page its memory, for `mlock` and `MAP_POPULATE`.
+pub(super) fn access_to_populate(area: &Area) -> Access {
+    let is_untouched = matches!(area.content, Content::Reserved | Content::Zeroes);
+    if is_untouched && area.rights & PROT_WRITE != 0 { Access::Write } else { Access::Read }
 }
 
 impl AddressSpace {
@@ -78,7 +88,7 @@ impl AddressSpace {
         let (address, mut outcome) = (pages.start, Err(Fault::Forbidden));
         while let Some(page) = self.faulting_page(address, access, cx)? {
             match page.content {
-                Content::Reserved => match self.grant(address, cx) {
+                _ if needs_grant(&page, access) => match self.grant(pages, access, cx) {
                     Err(_) if writeback::has_unsaved(cx) => {
                         writeback::save_all(cx);
                         memory::ensure_room(to_usize(PAGE), cx)?;
@@ -87,6 +97,7 @@ impl AddressSpace {
                 },
                 Content::Unverified { .. } => self.verify_against_image(address, cx)?,
                 Content::Absent => self.fetch(page, pages, access, cx)?,
+                Content::Shmem => break,
                 Content::Pages { .. } if access == Access::Execute && page.file.is_none() => break,
                 Content::Pages { .. } if access == Access::Execute => self.empty(&page, cx)?,
                 _ if access == Access::Execute => self.flip(&page, Content::Code, cx)?,
@@ -102,7 +113,7 @@ impl AddressSpace {
         let (address, mut outcome) = (pages.start, Err(Fault::Forbidden));
         while let Some(page) = self.faulting_page(address, access, cx)? {
             match page.content {
-                Content::Reserved => self.grant(address, cx).or(Err(Fault::OutOfMemory))?,
+                _ if needs_grant(&page, access) => self.grant(pages, access, cx).or(Err(Fault::OutOfMemory))?,
                 Content::Unverified { .. } if page.rights & PROT_EXEC == 0 => {
                     for stored in self.drop_unchanged_pages(address, cx)? {
                         self.change_without_rewriting(&stored, stored.with(Content::Private), cx)?;
@@ -138,17 +149,6 @@ impl AddressSpace {
         self.areas.read(cx).at(address).expect("the caller has seen it").part(range)
     }
 
-    /// Gives memory to anonymous pages around the address.
-    fn grant(&self, address: u64, cx: &Context) -> crate::Result<()> {
-        let area = self.part_at(address, &super::EVERYTHING, cx);
-        // Memory that is being filled from its start is granted in growing steps.
-        let start = (address & !(least_grant(cx) - 1)).max(area.range.start);
-        let behind = self.areas.read(cx).at(start - 1).filter(|it| it.content == Content::Private).map_or(0, Area::len);
-        let step = (behind / 4).min(available(cx) as u64 / 8).min(LARGEST_GRANT);
-        let end = (address + 1).max(start + step).next_multiple_of(least_grant(cx));
-        self.commit(area.part(&(start..end)), cx).or_else(|_| self.commit(area.part(&page_of(address)), cx))
-    }
-
     /// Touches each page of the range that `access_for` has an access for, and stops at the first that fails.
     pub(super) fn touch(
         &self,
@@ -181,6 +181,6 @@ impl AddressSpace {
     /// `MAP_POPULATE`, which never fails. It leaves half of the free memory alone.
     pub fn populate_if_room(&self, range: &Range<u64>, cx: &mut Context) {
         let range = range.start..range.end.min(range.start.saturating_add(available(cx) as u64 / 2));
-        _ = self.touch(&range, cx, |area| (area.rights != 0).then_some(Access::Read));
+        _ = self.touch(&range, cx, |area| (area.rights != 0).then(|| access_to_populate(area)));
     }
 }

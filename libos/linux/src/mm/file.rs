@@ -12,33 +12,43 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content, hull, overlap};
 use super::coherence::mapped;
-use super::fault::{LARGEST_GRANT, least_grant};
+use super::fault::LARGEST_GRANT;
+use super::footprint::with_oom_killer;
+use super::grant::{BLOCK, is_far_from_limit};
 use super::space::{host_map, length_of};
 use super::{AddressSpace, Context, EVERYTHING, READ_WRITE, coherence, evict, writeback};
 use crate::fs::file::Sharing;
 use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
-use crate::memory::{Access, PAGE, available, limit};
+use crate::memory::{Access, PAGE, Page, available, limit};
 use crate::platform::convert::to_usize;
 use crate::platform::{PageSource, arch};
 use crate::sched::usage;
 use crate::{Errno, Result};
 
 /// A private mapping of the image up to this size, such as a program's data, is charged as soon as it is writable,
-/// which saves a trap for each page. A larger one is charged as it is stored to.
+/// which saves a trap for each page. A larger one, or any but the smallest near the limit, is charged as it is stored to.
 const WRITABLE_AT_ONCE: u64 = 16 << 20;
 /// More memory than files leave alone.
 const NEARLY_NONE: usize = 1 << 20;
 
 /// For an area that is mapped from the root image, in which its file begins at `start`.
 pub(super) fn root_content(area: &Area, start: u64, cx: &Context) -> Content {
-    let is_small = area.len() <= WRITABLE_AT_ONCE.min(limit(cx) as u64 / 8);
+    let is_small = area.len() <= WRITABLE_AT_ONCE && is_far_from_limit(area.len(), cx)
+        || area.len() <= BLOCK.min(available(cx) as u64);
     Content::Root { start, charged: area.rights & PROT_WRITE != 0 && area.sharing == Sharing::Private && is_small }
 }
 
 /// The most that is fetched at a time.
 pub(super) fn largest_window(cx: &Context) -> u64 {
-    (limit(cx) as u64 / 64).next_multiple_of(PAGE).clamp(least_grant(cx), LARGEST_GRANT)
+    (limit(cx) as u64 / 64).next_multiple_of(PAGE).clamp(BLOCK, LARGEST_GRANT)
+}
+
+/// The file's own pages at these offsets.
+pub(super) fn shared_pages(inode: &Inode, offsets: &Range<u64>, cx: &mut Context) -> Result<Vec<Page>> {
+    let pages = inode.filesystem().share(inode.ino, offsets.start / PAGE..offsets.end / PAGE, cx);
+    // A file in memory has one answer for a full file system and for a full guest.
+    pages.map_err(|it| if it == Errno::ENOSPC && available(cx) < NEARLY_NONE { Errno::ENOMEM } else { it })
 }
 
 /// Code that is scanned may have to be rewritten, which takes the bytes around it. So it comes in one piece.
@@ -58,7 +68,8 @@ impl AddressSpace {
             }
         }
         cx.memory().fetched_span.extend(&area.range);
-        match if comes_whole(area, cx) { self.touch(&area.range, cx, |_| Some(Access::Read)) } else { Ok(()) } {
+        let fetch = |cx: &mut Context| self.touch(&area.range, cx, |_| Some(Access::Read));
+        match if comes_whole(area, cx) { with_oom_killer(cx, fetch) } else { Ok(()) } {
             Err(super::Fault::OutOfMemory) => Err(Errno::ENOMEM),
             _ => Ok(()),
         }
@@ -83,9 +94,9 @@ impl AddressSpace {
 
     /// The addresses to deal with at a fault in the first of `pages`, which is `page`. Faults in a row get ever more.
     pub(super) fn window(&self, page: &Area, pages: &Range<u64>, cx: &Context) -> Range<u64> {
-        let address = page.range.start;
-        let before = (page.offsets().start % least_grant(cx)).min(address);
-        let around = address - before..address - before + least_grant(cx);
+        let (address, least) = (page.range.start, self.least_grant(cx).max(BLOCK));
+        let before = (page.offsets().start % least).min(address);
+        let around = address - before..address - before + least;
         let ahead = length_of(pages).max(2 * self.recency.length_before(address, cx)).min(largest_window(cx));
         hull(&around, &(address..address + ahead))
     }
@@ -109,6 +120,17 @@ impl AddressSpace {
         let size = inode.size(cx)?;
         let in_file = size.checked_sub(page.offsets().start).filter(|left| *left != 0).ok_or(Errno::ENXIO)?;
         let in_file = 0..page.range.start.saturating_add(in_file.next_multiple_of(PAGE));
+        if page.traits.is_shmem {
+            return usage::count_fault(cx, |cx| {
+                self.fetch_shmem(inode, &page, pages, size, cx).or_else(|_| {
+                    // It may be the host's count of mappings that is used up.
+                    if available(cx) > NEARLY_NONE {
+                        evict::unmap_all(cx);
+                    }
+                    self.fetch_shmem(inode, &page, &page.range, size, cx)
+                })
+            });
+        }
         let is_shared = page.sharing != Sharing::Private;
         if !(is_shared && access == Access::Write)
             && let Some((start, length)) = inode.image_run(page.offsets().start, cx)
@@ -142,23 +164,17 @@ impl AddressSpace {
         }
     }
 
-    fn is_unchanged(&self, page: &Area, area: &Area, cx: &Context) -> bool {
+    pub(super) fn is_unchanged(&self, page: &Area, area: &Area, cx: &Context) -> bool {
         self.still(page, &area.range, cx).is_some_and(|now| now.range == area.range)
     }
 
     fn share(&self, inode: &Inode, page: &Area, area: &Area, cx: &mut Context) -> Result<()> {
-        let offsets = area.offsets();
-        let pages = inode.filesystem().share(inode.ino, offsets.start / PAGE..offsets.end / PAGE, cx);
-        // A file in memory has one answer for a full file system and for a full guest.
-        let pages =
-            pages.map_err(|it| if it == Errno::ENOSPC && available(cx) < NEARLY_NONE { Errno::ENOMEM } else { it })?;
+        let pages = shared_pages(inode, &area.offsets(), cx)?;
         if !self.is_unchanged(page, area, cx) {
             return Ok(());
         }
-        self.map_pages(
-            self.part_at(page.range.start, &area.range, cx).with(Content::Pages { pages, takes_stores: false }),
-            cx,
-        )
+        let content = Content::Pages { pages: pages.clone(), takes_stores: false };
+        self.map_pages(self.part_at(page.range.start, &area.range, cx).with(content), &pages, cx)
     }
 
     fn copy(&self, inode: &Inode, page: &Area, area: &Area, cx: &mut Context) -> Result<()> {

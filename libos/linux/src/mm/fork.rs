@@ -6,9 +6,10 @@ use core::cell::{Cell, OnceCell};
 use core::ops::{Deref, Range};
 
 use super::area::{Area, Areas, Content, Traits};
-use super::footprint::Footprint;
+use super::cow::is_copied_by_fork;
+use super::footprint::{Footprint, HOST_PROCESS_COST, with_oom_killer};
 use super::space::host_map;
-use super::{AddressSpace, Context, EVERYTHING};
+use super::{AddressSpace, Context, EVERYTHING, Fault};
 use crate::fs::file::Sharing;
 use crate::platform::PageSource;
 use crate::platform::convert::to_usize;
@@ -62,29 +63,26 @@ impl ProcessMemory {
         Self { lent: self.in_use().clone().into(), shares_vcpu: Cell::new(true), ..Self::default() }
     }
 
-    /// How much of the account [`Self::copy`] will take. If that doesn't fit, pages of files are dropped first.
-    pub(crate) fn inherited_bytes(&self, cx: &Context) -> usize {
-        if self.bytes_for_child(cx) > memory::available(cx) {
-            super::evict::unmap_all(cx);
-        }
-        self.bytes_for_child(cx)
-    }
-
-    /// We can't see which pages the host goes on sharing, so all count.
-    fn bytes_for_child(&self, cx: &Context) -> usize {
-        let areas = self.areas.read(cx);
-        to_usize(
-            areas
-                .overlapping(&EVERYTHING)
-                .filter(|it| it.traits.inheritance == Inheritance::Copy)
-                .map(Area::charged)
-                .sum::<u64>(),
-        )
+    /// Makes room for [`Self::copy`] and for `more` bytes. The caller must not block between the two.
+    pub(crate) fn prepare_copy(&self, more: usize, cx: &mut Context) -> Result<()> {
+        let attempt = |cx: &mut Context| {
+            let copied =
+                self.areas.read(cx).overlapping(&EVERYTHING).filter(|it| is_copied_by_fork(it)).map(Area::len).sum();
+            if !cx.mm().totals.may_double(copied, cx) {
+                self.make_copy_on_write(cx);
+            }
+            // The nodes of the table of areas may be half empty.
+            let cost = |area: &Area| area.own_bytes() + 2 * size_of::<Area>() as u64;
+            let is_inherited = |area: &&Area| area.traits.inheritance == Inheritance::Copy;
+            let bytes: u64 = self.areas.read(cx).overlapping(&EVERYTHING).filter(is_inherited).map(cost).sum();
+            let bytes = bytes + self.footprint.page_table_bytes(cx) + HOST_PROCESS_COST;
+            memory::ensure_room(to_usize(bytes) + more, cx).or(Err(Fault::OutOfMemory))
+        };
+        with_oom_killer(cx, attempt).or(Err(Errno::ENOMEM))
     }
 
     /// For the child of a fork, whose host process has just been made.
     pub(crate) fn copy(&self, cx: &Context) -> Self {
-        let footprint = Footprint::of_copy(self.bytes_for_child(cx), cx);
         let mut areas: Areas = self.areas.get();
         let mut withheld = Vec::new();
         let differs = |it: &&Area| it.traits.inheritance != Inheritance::Copy || it.traits.is_locked;
@@ -99,8 +97,8 @@ impl ProcessMemory {
             withheld.extend((area.traits.inheritance != Inheritance::Copy).then(|| area.range.clone()));
         }
         let own = AddressSpace {
+            footprint: Footprint::of_copy(&areas, cx),
             areas: Lock::new(areas),
-            footprint,
             floor: self.floor.clone(),
             heap: self.heap.clone(),
             patches: self.patches.for_child(),
@@ -139,6 +137,7 @@ impl ProcessMemory {
         self.prefetches.forget(cx);
         self.shares_vcpu.set(false);
         self.own.is_lost.set(false);
+        self.own.footprint.add_host_process(cx);
     }
 
     /// For the current process, which ends. Its host process is about to, so nothing there is unmapped.

@@ -10,7 +10,7 @@ use super::area::{Area, Content};
 use super::{AddressSpace, Context, EVERYTHING, Traits};
 use crate::fs::file::{OpenFile, Sharing};
 use crate::memory::PAGE;
-use crate::{Errno, Result};
+use crate::{Errno, Result, memory};
 
 /// A line of `/proc/self/maps`.
 pub struct Mapping {
@@ -23,8 +23,74 @@ pub struct Mapping {
     /// `[stack]`, `[heap]` or nothing.
     pub label: &'static str,
     pub traits: Traits,
-    /// How many of its bytes count against `--mem`.
-    pub charged: u64,
+    pub resident: Resident,
+}
+
+/// How many bytes of a mapping count against `--mem`, of each kind.
+#[derive(Clone, Copy, Default)]
+pub struct Resident {
+    /// Private memory, and the part of it that other processes have too, since a fork.
+    pub anonymous: u64,
+    pub copy_on_write: u64,
+    /// The pages and unchanged copies of files on a disk.
+    pub file: u64,
+    /// Anonymous shared memory, and the pages of files in memory.
+    pub shmem: u64,
+    /// All of these, with each copy-on-write page divided by its users.
+    pub proportional: u64,
+}
+
+impl Resident {
+    fn of(area: &Area) -> Self {
+        let (length, mut kinds) = (area.resident(), Self::default());
+        match area.content {
+            Content::Copy => kinds.file = length,
+            _ if area.has_private_pages() => kinds.anonymous = length,
+            _ if area.inode().is_some_and(|inode| !inode.filesystem().is_in_memory()) => kinds.file = length,
+            _ => kinds.shmem = length,
+        }
+        kinds.copy_on_write = area.cow.as_ref().map_or(0, |cow| length - cow.bytes_with(1, &area.range));
+        kinds.proportional = area.cow.as_ref().map_or(length, |cow| cow.proportional_bytes(&area.range));
+        kinds
+    }
+
+    pub fn total(&self) -> u64 {
+        self.anonymous + self.file + self.shmem
+    }
+}
+
+impl core::iter::Sum for Resident {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |sum, part| Self {
+            anonymous: sum.anonymous + part.anonymous,
+            copy_on_write: sum.copy_on_write + part.copy_on_write,
+            file: sum.file + part.file,
+            shmem: sum.shmem + part.shmem,
+            proportional: sum.proportional + part.proportional,
+        })
+    }
+}
+
+/// What the guest's memory is used for, in bytes.
+pub struct Use {
+    pub total: u64,
+    pub free: u64,
+    /// Private memory.
+    pub anonymous: u64,
+    /// Shared memory, files in memory and pipes.
+    pub shmem: u64,
+    /// The caches of disks.
+    pub cache: u64,
+    /// The rest of our heap.
+    pub kernel: u64,
+}
+
+pub fn memory_use(cx: &Context) -> Use {
+    let [total, used, charged, cache] =
+        [memory::limit(cx), memory::used(cx), memory::charged(cx), memory::cached(cx)].map(|bytes| bytes as u64);
+    let anonymous = cx.mm().totals.private();
+    let kernel = (used - charged).saturating_sub(cache);
+    Use { total, free: total.saturating_sub(used), anonymous, shmem: charged - anonymous, cache, kernel }
 }
 
 impl AddressSpace {
@@ -54,7 +120,8 @@ impl AddressSpace {
     /// Whether the page could be used without waiting for a disk, and isn't yet to be made.
     pub fn is_resident(&self, address: u64, cx: &mut Context) -> bool {
         let Some(area) = self.parts(&(address..address + PAGE)).next() else { return false };
-        area.is_on_host() || area.inode().is_some_and(|inode| inode.has_in_memory(area.offsets().start, cx))
+        area.is_on_host() && area.content != Content::Zeroes
+            || area.inode().is_some_and(|inode| inode.has_in_memory(area.offsets().start, cx))
     }
 
     /// Those of the mapping at the address, if it is a private one.
@@ -85,7 +152,6 @@ impl AddressSpace {
     pub fn mappings(&self, cx: &Context) -> Vec<Mapping> {
         let areas = self.areas.read(cx);
         let areas: Vec<&Area> = areas.overlapping(&EVERYTHING).collect();
-        let charged = |area: &&Area| if let Content::Pages { .. } = area.content { area.len() } else { area.charged() };
         // What has been touched of a mapping, and what hasn't, is one line.
         let is_one = |a: &&Area, b: &&Area| a.is_one_with(b) && (a.file.is_some() || a.sharing == Sharing::Private);
         let line = |parts: &[&Area]| {
@@ -98,7 +164,7 @@ impl AddressSpace {
                 file: file.clone(),
                 label,
                 traits,
-                charged: parts.iter().map(charged).sum(),
+                resident: parts.iter().map(|area| Resident::of(area)).sum(),
             }
         };
         areas.chunk_by(is_one).map(line).collect()

@@ -5,8 +5,8 @@ use core::ops::Range;
 use linux_raw_sys::general::{CAP_IPC_LOCK, RLIMIT_MEMLOCK};
 
 use super::area::{Area, Traits};
+use super::fault::access_to_populate;
 use super::{AddressSpace, Context, EVERYTHING, Fault};
-use crate::memory::Access;
 use crate::{Errno, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,7 +43,7 @@ impl AddressSpace {
         self.check_lock(range, cx)?;
         self.ensure_mapped(range, cx)?;
         self.set_locked(range, true, cx)?;
-        let touched = self.touch(range, cx, |_| (how == Locking::AtOnce).then_some(Access::Read));
+        let touched = self.touch(range, cx, |area| (how == Locking::AtOnce).then(|| access_to_populate(area)));
         touched.map_err(|fault| if fault == Fault::OutOfMemory { Errno::EAGAIN } else { Errno::ENOMEM })
     }
 

@@ -3,18 +3,22 @@
 mod area;
 pub mod code;
 mod coherence;
+mod cow;
 mod evict;
 mod fault;
 mod file;
 mod flip;
 pub mod footprint;
 mod fork;
+mod grant;
 mod listing;
 mod mlock;
+mod page_tables;
 mod place;
 mod policy;
 mod prefetch;
 mod remap;
+mod shmem;
 mod shootdown;
 mod space;
 mod stack;
@@ -34,7 +38,8 @@ pub use coherence::is_mapped_for_stores;
 pub use fault::Fault;
 pub(crate) use fork::clear_host;
 pub use fork::{Inheritance, ProcessMemory};
-pub use listing::Mapping;
+pub use grant::is_charged_at_once;
+pub use listing::{Mapping, Resident, Use, memory_use};
 pub use mlock::Locking;
 pub use place::Place;
 pub use policy::Policy;
@@ -49,11 +54,12 @@ sched::layer!(Context over fs::Context, with mm: State);
 pub struct State {
     tasks: &'static dyn Tasks,
     unsaved: writeback::Unsaved,
+    totals: footprint::Totals,
 }
 
 impl State {
     pub fn new(tasks: &'static dyn Tasks) -> Self {
-        Self { tasks, unsaved: Default::default() }
+        Self { tasks, unsaved: Default::default(), totals: Default::default() }
     }
 }
 

@@ -7,14 +7,13 @@ use linux_raw_sys::general::{__NR_openat, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content};
 use super::fault::page_of;
-use super::space::{host_map, length_of};
+use super::space::{check_overcommit, host_map, length_of};
 use super::{AddressSpace, Commit, Context, Place, READ_WRITE, Request, writeback};
 use crate::fs::attributes::LARGEST_FILE;
 use crate::fs::file::Sharing;
-use crate::memory::ensure_room;
 use crate::platform::convert::to_usize;
 use crate::platform::{PageSource, arch};
-use crate::{Errno, Result};
+use crate::{Errno, Result, memory};
 
 /// So much at most exists twice during a move.
 const STEP: u64 = 4 << 20;
@@ -72,7 +71,7 @@ impl AddressSpace {
             return Err(Errno::EINVAL);
         }
         if last.rights & PROT_WRITE != 0 && last.file.is_none() {
-            ensure_room(to_usize(more), cx)?;
+            check_overcommit(more, cx)?;
         }
         let extend = |start, cx: &mut Context| match more {
             0 => Ok(start),
@@ -112,7 +111,8 @@ impl AddressSpace {
                 self.verify_against_image(from, cx)?;
                 continue;
             }
-            let area = if area.charged() == 0 { area } else { area.part(&(area.range.start..area.range.start + STEP)) };
+            let area =
+                if area.has_private_pages() { area.part(&(area.range.start..area.range.start + STEP)) } else { area };
             from = area.range.end;
             self.move_area(&area, area.range.start - old.start + start, leaves, cx)?;
         }
@@ -121,30 +121,41 @@ impl AddressSpace {
 
     fn move_area(&self, area: &Area, start: u64, leaves: bool, cx: &mut Context) -> Result<()> {
         let (old, new) = (&area.range, start..start + area.len());
-        let moved = Area { range: new.clone(), ..area.clone() };
+        let moved = Area { range: new.clone(), cow: None, ..area.clone() };
         let vacate = |cx: &Context| match area.content {
             _ if !leaves => drop(self.take_out(old, cx)),
-            Content::Reserved | Content::Absent | Content::Pages { .. } => {}
+            Content::Reserved | Content::Absent | Content::Pages { .. } | Content::Shmem => {}
             _ => _ = self.empty(area, cx),
         };
         if area.file.is_some() {
             cx.memory().fetched_span.extend(&new);
         }
         if !matches!(area.content, Content::Private | Content::Code | Content::Root { charged: true, .. }) {
-            self.map_pages(if area.file.is_some() { moved.with(Content::Absent) } else { moved }, cx)?;
+            match &area.content {
+                _ if area.file.is_some() => self.record(moved.with(Content::Absent), cx)?,
+                Content::Pages { pages, .. } => self.map_pages(moved, pages, cx)?,
+                _ => self.record(moved.with(Content::Reserved), cx)?,
+            }
             vacate(cx);
             return Ok(());
+        }
+        // The copy is the process's own, and it is too late to refuse.
+        if area.cow.is_some() {
+            while memory::ensure_room(to_usize(area.len()), cx).is_err() {
+                cx.mm().tasks.kill_for_memory(cx).then_some(()).ok_or(Errno::ENOMEM)?;
+            }
         }
         host_map(&new, READ_WRITE, PageSource::Zeroes, cx)?;
         if area.rights == 0 {
             self.host_protect(old, PROT_READ, cx)?;
         }
+        self.footprint.note_on_host(&new, true, cx);
         // SAFETY: both ranges are the program's.
         _ = cx.has_memory() && unsafe { arch::copy_or_fault(new.start, old.start, to_usize(area.len())) };
         vacate(cx);
         let moved = moved.with(Content::Private);
         let rights = moved.host_rights(cx);
-        self.record(moved, cx)?;
+        self.record_unchecked(moved, cx);
         if rights == READ_WRITE { Ok(()) } else { self.host_protect(&new, rights, cx) }
     }
 }

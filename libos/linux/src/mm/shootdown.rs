@@ -18,7 +18,11 @@ use crate::sched::vcpu::{self, Vcpu};
 
 enum HostChange {
     /// What was there is kept for as long as the program may be using it.
-    Unmap(Range<u64>, Content),
+    Unmap {
+        range: Range<u64>,
+        with_gaps: Range<u64>,
+        content: Content,
+    },
     Protect(Range<u64>, u32),
 }
 
@@ -26,8 +30,9 @@ impl HostChange {
     fn apply(self, cx: &Context) {
         let platform = cx.platform();
         let outcome = match self {
-            Self::Unmap(range, content) => {
-                platform.map(range, 0, PageSource::Zeroes).inspect_err(|_| core::mem::forget(content))
+            Self::Unmap { range, with_gaps, content } => {
+                let unmap = |range| platform.map(range, 0, PageSource::Zeroes);
+                unmap(with_gaps).or_else(|_| unmap(range)).inspect_err(|_| core::mem::forget(content))
             }
             Self::Protect(range, rights) => platform.protect(range, rights),
         };
@@ -74,8 +79,9 @@ impl Holder {
             self.space().patches.forget(&area.range, cx);
         }
         // One that is idle runs no program before it has made the change.
-        let kept = if self.vcpu.is_idle.get() { Content::Absent } else { area.content };
-        self.request(HostChange::Unmap(area.range, kept), cx);
+        let content = if self.vcpu.is_idle.get() { Content::Absent } else { area.content };
+        let with_gaps = self.space().footprint.with_gaps(&area.range, cx);
+        self.request(HostChange::Unmap { range: area.range, with_gaps, content }, cx);
     }
 
     /// Records an area that keeps its pages, and is no code on the host.

@@ -10,11 +10,11 @@ use solo5_abi::linux::{ARENA, CODE_ARENA, HIGH_ARENA};
 
 use super::area::{Area, Areas, Content, Traits, overlap};
 use super::evict::Recency;
+use super::grant::{BLOCK, Runs, is_charged_at_once};
 use super::prefetch::Prefetches;
 use super::{Context, Locking, Place, code, writeback};
 use crate::fs::file::{Backing, OpenFile, Sharing};
-use crate::memory::{PAGE, Page, USER_END, ensure_room};
-use crate::platform::convert::to_usize;
+use crate::memory::{PAGE, Page, USER_END, limit};
 use crate::platform::{MapError, PageSource, arch};
 use crate::sched::Lock;
 use crate::{Errno, Result};
@@ -22,8 +22,6 @@ use crate::{Errno, Result};
 /// No area lies in the library OS's addresses among these.
 pub const EVERYTHING: Range<u64> = ARENA.start..HIGH_ARENA.end;
 pub const READ_WRITE: u32 = PROT_READ | PROT_WRITE;
-/// Anonymous memory up to this size is charged when it is asked for, which saves a trap. More is charged as it is used.
-const CHARGED_AT_ONCE: u64 = 2 << 20;
 
 #[derive(Default)]
 pub struct AddressSpace {
@@ -36,6 +34,7 @@ pub struct AddressSpace {
     pub patches: code::Patches,
     pub(super) prefetches: Prefetches,
     pub(super) recency: Recency,
+    pub(super) runs: Runs,
     pub(super) last_store: writeback::LastStore,
     /// As `mlockall` has asked.
     pub(super) future_locking: Cell<Option<Locking>>,
@@ -47,7 +46,7 @@ pub struct AddressSpace {
 /// When anonymous memory counts against the limit.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Commit {
-    /// It must fit now.
+    /// It is refused if it is more than any machine would promise.
     Checked,
     Unchecked,
     /// Even a little is charged only when it is touched: most of a stack never is.
@@ -89,7 +88,7 @@ pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource, cx: 
 }
 
 /// What the program may have of the range.
-fn programs_parts(range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
+pub(super) fn programs_parts(range: &Range<u64>) -> impl Iterator<Item = Range<u64>> {
     let parts = [ARENA.start..USER_END, arch::high_arena()].map(|own| overlap(&own, range));
     parts.into_iter().filter(|part| !part.is_empty())
 }
@@ -100,6 +99,17 @@ pub(super) fn protect_without_rewriting(range: &Range<u64>, rights: u32, cx: &Co
         Some(Err(MapError::Refused(error))) => Err(error),
         _ => Ok(()),
     }
+}
+
+/// Under a cgroup, Linux refuses only a mapping that is larger than the whole host, whose size a guest doesn't know.
+pub(super) fn check_overcommit(length: u64, cx: &Context) -> Result<()> {
+    const USUAL_HOST: u64 = 64 << 30;
+    if length > (limit(cx) as u64).saturating_mul(2).max(USUAL_HOST) { Err(Errno::ENOMEM) } else { Ok(()) }
+}
+
+/// Small code has its pages from the start, since we write our stubs there without a fault.
+fn is_filled_at_once(length: u64, rights: u32, cx: &Context) -> bool {
+    is_charged_at_once(length, cx) || rights & (PROT_WRITE | PROT_EXEC) == PROT_EXEC && length <= 4 * BLOCK
 }
 
 /// Whether `RLIMIT_DATA` counts it.
@@ -116,17 +126,14 @@ impl AddressSpace {
         if file.as_ref().map(|(file, _)| file.file.backing()).transpose()? == Some(Backing::Zeroes) {
             file = None;
         }
-        // Only a file has a way to refuse stores.
-        let sharing = if file.is_none() && sharing == Sharing::SharedReadOnly { Sharing::Private } else { sharing };
         traits.is_locked |= self.future_locking.get().is_some();
         let content = if file.is_some() { Content::Absent } else { Content::Reserved };
-        let mut area = Area { range: 0..0, rights, content, sharing, file, label, traits };
+        let mut area = Area { range: 0..0, rights, content, sharing, file, label, traits, cow: None };
         let start = self.choose(place, length, &area, cx)?;
         area.range = start..start + length;
         self.check_limits(&area, cx)?;
-        let is_checked = sharing == Sharing::Shared || rights & PROT_WRITE != 0 && commit == Commit::Checked;
-        if area.file.is_none() && is_checked {
-            ensure_room(to_usize(length), cx)?;
+        if (area.file.is_none() || traits.hides_file) && rights & PROT_WRITE != 0 && commit == Commit::Checked {
+            check_overcommit(length, cx)?;
         }
         let replaced = self.take_out(&area.range, cx);
         self.areas.write(cx).insert(area.clone());
@@ -164,12 +171,12 @@ impl AddressSpace {
         if area.file.is_some() {
             self.begin_file(area, cx)
         } else if area.sharing == Sharing::Shared {
-            let pages = (0..area.len() / PAGE).map(|_| Page::new(cx)).collect::<Result<_>>()?;
-            self.map_pages(area.with(Content::Pages { pages, takes_stores: true }), cx)
-        } else if area.rights == 0 || area.len() > CHARGED_AT_ONCE || commit == Commit::OnTouch {
-            Ok(())
+            let pages: Vec<Page> = (0..area.len() / PAGE).map(|_| Page::new(cx)).collect::<Result<_>>()?;
+            self.map_pages(area.with(Content::Pages { pages: pages.clone(), takes_stores: true }), &pages, cx)
+        } else if area.rights != 0 && commit != Commit::OnTouch && is_filled_at_once(area.len(), area.rights, cx) {
+            self.map_zeroes(area, Content::Private, cx)
         } else {
-            self.commit(area.clone(), cx)
+            Ok(())
         }
     }
 
@@ -196,49 +203,36 @@ impl AddressSpace {
         self.check_limit(RLIMIT_DATA, new, cx, is_data)
     }
 
-    /// Its range isn't on the host yet.
-    pub(super) fn map_pages(&self, area: Area, cx: &Context) -> Result<()> {
-        if let Content::Pages { pages, .. } = &area.content {
-            let mut start = area.range.start;
-            for run in pages.chunk_by(|page, next| page.offset() + PAGE == next.offset()) {
-                let end = start + run.len() as u64 * PAGE;
-                host_map(&(start..end), area.host_rights(cx), PageSource::Shared(run[0].offset()), cx).inspect_err(
-                    |_| {
-                        if start != area.range.start {
-                            unmap_on_host(&(area.range.start..start), core::slice::from_ref(&area), cx);
-                        }
-                    },
-                )?;
-                start = end;
-            }
+    /// Records an area whose range isn't on the host yet, and maps these pages there.
+    pub(super) fn map_pages(&self, area: Area, pages: &[Page], cx: &Context) -> Result<()> {
+        let (mut start, range, rights) = (area.range.start, area.range.clone(), area.host_rights(cx));
+        self.ensure_room_for(&area, cx)?;
+        for run in pages.chunk_by(|page, next| page.offset() + PAGE == next.offset()) {
+            let end = start + run.len() as u64 * PAGE;
+            host_map(&(start..end), rights, PageSource::Shared(run[0].offset()), cx).inspect_err(|_| {
+                if start != range.start && self.unmap_on_host(&(range.start..start), cx).is_err() {
+                    core::mem::forget(pages.to_vec());
+                }
+            })?;
+            start = end;
         }
-        self.record(area, cx)
-    }
-
-    /// Charges for an area's zeroes, and maps them.
-    pub(super) fn commit(&self, area: Area, cx: &Context) -> Result<()> {
-        let new = area.with(Content::Private);
-        let rights = new.host_rights(cx);
-        self.record(new, cx)?;
-        host_map(&area.range.clone(), rights, PageSource::Zeroes, cx).inspect_err(|_| _ = self.record(area, cx))
+        self.record_unchecked(area, cx);
+        Ok(())
     }
 
     /// Replaces what the table has for the area's range, and settles the account.
     pub(super) fn record(&self, area: Area, cx: &Context) -> Result<()> {
-        let part = |old: &Area| old.charged().min(length_of(&overlap(&old.range, &area.range)));
-        let held: u64 = self.areas.read(cx).overlapping(&area.range).map(part).sum();
-        match area.charged().checked_sub(held) {
-            Some(0) => {}
-            Some(more) => self.footprint.charge(more, cx)?,
-            None => self.footprint.refund(held - area.charged(), cx),
-        }
+        self.ensure_room_for(&area, cx).map(|()| self.record_unchecked(area, cx))
+    }
+
+    pub(super) fn record_unchecked(&self, area: Area, cx: &Context) {
         self.patches.translations.note_change(&area.range, cx);
         let mut areas = self.areas.write(cx);
         let old = areas.remove(&area.range);
+        self.footprint.exchange(&old, Some(&area), cx);
         areas.insert(area);
         drop(areas);
         drop(old);
-        Ok(())
     }
 
     /// Puts `new` in the place of `old`, whose pages it keeps.
@@ -295,6 +289,8 @@ impl AddressSpace {
         if *range == EVERYTHING {
             self.prefetches.clear();
             self.future_locking.take();
+            self.runs.clear();
+            self.footprint.forget_fork(cx);
             if cx.has_memory() {
                 cx.memory().fetched_span.clear();
             }
@@ -305,13 +301,23 @@ impl AddressSpace {
     /// The half of [`Self::unmap`] that doesn't block. [`writeback::write_back_removed`] is the other.
     pub(super) fn take_out(&self, range: &Range<u64>, cx: &Context) -> Vec<Area> {
         let removed = self.areas.write(cx).remove(range);
-        self.footprint.refund(removed.iter().map(Area::charged).sum(), cx);
+        self.footprint.exchange(&removed, None, cx);
         let on_host = removed.iter().filter(|area| area.is_on_host()).map(|area| area.range.clone());
         if let Some(span) = on_host.reduce(|first, last| first.start..last.end) {
             self.patches.forget(&span, cx);
-            unmap_on_host(&span, &removed, cx);
+            // It fails only when the host's count of mappings is used up, and then the pages stay until they are
+            // replaced. The program could reach whatever they were used for next, so they are never used again.
+            if self.unmap_on_host(&span, cx).is_err() {
+                removed.iter().filter(|area| area.has_pages()).for_each(|area| core::mem::forget(area.clone()));
+            }
         }
         removed
+    }
+
+    fn unmap_on_host(&self, range: &Range<u64>, cx: &Context) -> Result<()> {
+        // The wider range may be too much for the host's `ulimit -v`.
+        let unmap = |range| host_map(range, 0, PageSource::Zeroes, cx);
+        unmap(&self.footprint.with_gaps(range, cx)).or_else(|_| unmap(range))
     }
 
     pub fn protect(&self, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
@@ -328,8 +334,8 @@ impl AddressSpace {
                 self.check_limit(RLIMIT_DATA, &new, cx, is_data)?;
             }
             match area.content {
-                Content::Reserved if area.rights == 0 && length_of(range) <= CHARGED_AT_ONCE => {
-                    self.commit(new, cx)?;
+                Content::Reserved if area.rights == 0 && is_filled_at_once(length_of(range), rights, cx) => {
+                    self.map_zeroes(&new, Content::Private, cx)?;
                     continue;
                 }
                 Content::Root { start, charged: false } => new.content = super::file::root_content(&new, start, cx),
@@ -355,7 +361,7 @@ impl AddressSpace {
     /// `MADV_DONTNEED`: private memory goes back to zeroes, or to its file's bytes.
     pub fn discard(&self, range: &Range<u64>, cx: &Context) -> Result<()> {
         for area in self.parts(range).filter(|area| area.sharing == Sharing::Private && area.is_on_host()) {
-            if area.file.is_none() && area.rights != 0 && area.len() < super::fault::least_grant(cx) {
+            if area.file.is_none() && area.rights != 0 && area.is_own() && self.is_worth_keeping(area.len(), cx) {
                 // The next touch would charge for it again, and split the table for little.
                 host_map(&area.range, area.host_rights(cx), PageSource::Zeroes, cx)?;
                 self.patches.forget(&area.range, cx);
@@ -366,9 +372,13 @@ impl AddressSpace {
         self.ensure_mapped(range, cx)
     }
 
+    fn is_worth_keeping(&self, length: u64, cx: &Context) -> bool {
+        length < self.least_grant(cx) || length < BLOCK && super::grant::is_far_from_limit(0, cx)
+    }
+
     /// Takes the memory from under an area of the current process's.
     pub(super) fn empty(&self, area: &Area, cx: &Context) -> Result<()> {
-        host_map(&area.range, 0, PageSource::Zeroes, cx)?;
+        self.unmap_on_host(&area.range, cx)?;
         self.patches.forget(&area.range, cx);
         self.record(area.with(if area.file.is_some() { Content::Absent } else { Content::Reserved }), cx)
     }
@@ -394,12 +404,4 @@ impl AddressSpace {
 
 pub(super) fn length_of(range: &Range<u64>) -> u64 {
     range.end - range.start
-}
-
-/// It fails only when the host's count of mappings is used up, and then the pages stay until they are replaced. The
-/// program could reach whatever they were used for next, so they are never used again.
-fn unmap_on_host(span: &Range<u64>, areas: &[Area], cx: &Context) {
-    if host_map(span, 0, PageSource::Zeroes, cx).is_err() {
-        areas.iter().for_each(|area| core::mem::forget(area.content.clone()));
-    }
 }

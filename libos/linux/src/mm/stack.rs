@@ -3,7 +3,7 @@
 use linux_raw_sys::general::RLIMIT_STACK;
 
 use super::area::{Area, Content};
-use super::fault::least_grant;
+use super::grant::BLOCK;
 use super::{AddressSpace, Context, EVERYTHING, Fault};
 use crate::Errno;
 use crate::memory::PAGE;
@@ -28,7 +28,7 @@ impl AddressSpace {
         if address < lowest {
             return Err(Fault::Unmapped);
         }
-        let range = (address & !(least_grant(cx) - 1)).max(lowest)..stack.range.start;
+        let range = (address & !(BLOCK - 1)).max(lowest)..stack.range.start;
         let new = Area { range, ..stack.with(Content::Reserved) };
         drop(rest);
         drop(areas);

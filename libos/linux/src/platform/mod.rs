@@ -53,6 +53,10 @@ pub trait Platform {
     fn forking(&self) -> Result<&dyn Forking>;
     /// How many bytes the global allocator has handed out.
     fn heap_used(&self) -> usize;
+    /// About how many more it has touched since [`Forking::trim_heap`].
+    fn heap_idle(&self) -> usize;
+    /// Tells an instance's monitor of one of [`solo5_abi::linux::report`].
+    fn report(&self, event: u64);
     fn exit(&self, status: u8) -> !;
 }
 
@@ -68,6 +72,11 @@ pub trait Forking {
     /// Wakes those who poll this eventfd, until it is cleared.
     fn wake(&self, eventfd: u32);
     fn clear_wake(&self, eventfd: u32);
+    /// These give memory back to the host, and leave zeroes: the pages at these offsets of the shared memory, the stacks
+    /// with these tops except for the caller's, and the larger free parts of the heap.
+    fn trim_shared(&self, offsets: &mut dyn Iterator<Item = Range<u64>>);
+    fn trim_stacks(&self, tops: &mut dyn Iterator<Item = u64>);
+    fn trim_heap(&self);
 }
 
 /// Which of the two this is, and the child's slot.

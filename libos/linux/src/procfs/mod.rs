@@ -4,6 +4,7 @@ mod config;
 mod descriptors;
 mod hardware;
 mod mem;
+mod memory;
 mod mounts;
 mod network;
 mod process;

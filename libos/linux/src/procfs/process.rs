@@ -9,7 +9,7 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 
 use super::Item::{Directory, Jump, Memory, Report, Setting, Text};
-use super::{Context, Destination, Row, Subject, descriptors, mounts};
+use super::{Context, Destination, Row, Subject, descriptors, memory, mounts};
 use crate::memory::PAGE_SIZE;
 use crate::mm::Mapping;
 use crate::platform::convert::Integer;
@@ -63,9 +63,10 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/root", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.current().root(cx))))),
     ("%p/schedstat", Report(turns)),
     ("%p/setgroups", Text("allow\n")),
-    ("%p/smaps", Report(mapping_details)),
+    ("%p/smaps", Report(memory::smaps)),
+    ("%p/smaps_rollup", Report(memory::smaps_rollup)),
     ("%p/stat", Report(stat)),
-    ("%p/statm", Report(memory_in_pages)),
+    ("%p/statm", Report(memory::statm)),
     ("%p/status", Report(status)),
     ("%p/task", Directory),
     ("%p/task/%t", Directory),
@@ -148,7 +149,7 @@ pub(super) fn escaped(name: &[u8], special: &[u8]) -> Vec<u8> {
     name.iter().flat_map(escape).collect()
 }
 
-fn mapping(mapping: &Mapping, cx: &mut Context) -> Vec<u8> {
+pub(super) fn mapping(mapping: &Mapping, cx: &mut Context) -> Vec<u8> {
     let rights = [(PROT_READ, 'r'), (PROT_WRITE, 'w'), (PROT_EXEC, 'x')];
     let rights = String::from_iter(rights.map(|(bit, letter)| if mapping.rights & bit == 0 { '-' } else { letter }));
     let (stat, offset, name) = match &mapping.file {
@@ -159,40 +160,6 @@ fn mapping(mapping: &Mapping, cx: &mut Context) -> Vec<u8> {
     let line = format!("{start:08x}-{end:08x} {rights}{sharing} {offset:08x} 00:{:02x} {} ", stat.device, stat.inode);
     let line = if name.is_empty() { line } else { format!("{line:<73}") };
     [line.as_bytes(), &name, b"\n"].concat()
-}
-
-fn mapping_details(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    let mut report = Vec::new();
-    for one in of.thread.process.memory.mappings(cx) {
-        let (private, shared) = if one.shared { (0, one.charged) } else { (one.charged, 0) };
-        report.append(&mut mapping(&one, cx));
-        for (name, bytes) in [
-            ("Size:", one.range.end - one.range.start),
-            ("Rss:", one.charged),
-            ("Pss:", one.charged),
-            ("Shared_Clean:", 0),
-            ("Shared_Dirty:", shared),
-            ("Private_Clean:", 0),
-            ("Private_Dirty:", private),
-            ("AnonHugePages:", 0),
-            ("Swap:", 0),
-            ("Locked:", if one.traits.is_locked { one.charged } else { 0 }),
-        ] {
-            report.extend(format!("{name:<16}{:>8} kB\n", bytes >> 10).bytes());
-        }
-    }
-    report
-}
-
-/// In bytes: what is mapped, and what of it counts against `--mem`.
-fn memory(of: &Subject, cx: &Context) -> (u64, u64) {
-    let mappings = of.thread.process.memory.mappings(cx);
-    (mappings.iter().map(|one| one.range.end - one.range.start).sum(), mappings.iter().map(|one| one.charged).sum())
-}
-
-fn memory_in_pages(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    let (mapped, charged) = memory(of, cx);
-    format!("{} {1} 0 0 0 {1} 0\n", mapped / PAGE_SIZE as u64, charged / PAGE_SIZE as u64).into()
 }
 
 fn state(of: &Subject) -> &'static str {
@@ -211,7 +178,7 @@ fn children(of: &Subject, _: &mut Context) -> Vec<u8> {
 }
 
 fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    let (process, (mapped, charged)) = (&of.thread.process, memory(of, cx));
+    let (process, (mapped, resident)) = (&of.thread.process, memory::sizes(of, cx));
     let (program, priority) = (process.program.read(cx), of.thread.sched.priority.get());
     let own = if of.thread.id.get() == process.id { process.current_usage(cx) } else { of.thread.current_usage(cx) };
     let (children, [ignored, caught]) = (process.family.children_usage.get(), process.signals.ignored_and_caught(cx));
@@ -237,7 +204,7 @@ fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
         (20, process.threads.read(cx).len() as u64),
         (22, process.started / CLOCK_TICK),
         (23, mapped),
-        (24, charged / PAGE_SIZE as u64),
+        (24, resident / PAGE_SIZE as u64),
         (25, process.limits.current(RLIMIT_RSS)),
         (28, program.arguments.start),
         (31, of.thread.signals.pending()),
@@ -263,14 +230,9 @@ fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
 }
 
 fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    let (thread, process, (mapped, charged)) = (&of.thread, &of.thread.process, memory(of, cx));
+    let (thread, process) = (&of.thread, &of.thread.process);
     let credentials = thread.credentials.read(cx);
     let ids = |Ids { real, effective, saved, files }| format!("{real}\t{effective}\t{saved}\t{files}");
-    let size = |bytes: u64| format!("{:>8} kB", bytes >> 10);
-    let mappings = process.memory.mappings(cx);
-    let size_of_all = |counts: fn(&&Mapping) -> bool| {
-        size(mappings.iter().filter(counts).map(|one| one.range.end - one.range.start).sum())
-    };
     let (capabilities, set) = (credentials.capabilities, |bits: u64| format!("{bits:016x}"));
     let [ignored, caught] = process.signals.ignored_and_caught(cx);
     let used = thread.current_usage(cx);
@@ -291,13 +253,8 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("NSpid", format!("{}", thread.id.get())),
         ("NSpgid", format!("{}", process.group())),
         ("NSsid", format!("{}", process.session())),
-        ("VmSize", size(mapped)),
-        ("VmLck", size_of_all(|one| one.traits.is_locked)),
-        ("VmHWM", size(used.peak.max(charged))),
-        ("VmRSS", size(charged)),
-        ("VmData", size_of_all(|one| !one.shared && one.rights & PROT_WRITE != 0 && !one.traits.grows_down)),
-        ("VmStk", size_of_all(|one| one.traits.grows_down)),
-        ("VmSwap", size(0)),
+    ];
+    let later_lines = [
         ("Threads", format!("{}", process.threads.read(cx).len())),
         ("SigPnd", set(thread.signals.pending())),
         ("ShdPnd", set(process.signals.pending())),
@@ -319,5 +276,6 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("voluntary_ctxt_switches", format!("{}", used.waits)),
         ("nonvoluntary_ctxt_switches", format!("{}", used.preemptions)),
     ];
-    lines.into_iter().flat_map(|(name, value)| format!("{name}:\t{value}\n").into_bytes()).collect()
+    let lines = lines.into_iter().chain(memory::status_lines(of, cx)).chain(later_lines);
+    lines.flat_map(|(name, value)| format!("{name}:\t{value}\n").into_bytes()).collect()
 }

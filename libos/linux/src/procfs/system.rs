@@ -50,7 +50,7 @@ pub(super) const PROC: &[Row] = &[
     ("tty", Directory),
     ("tty/drivers", Text(TERMINAL_DRIVERS)),
     ("loadavg", Report(load_averages)),
-    ("meminfo", Report(memory_use)),
+    ("meminfo", Report(super::memory::meminfo)),
     ("stat", Report(statistics)),
     ("uptime", Report(uptime)),
     ("version", Report(|_, _| format!("Linux version {RELEASE} {VERSION}\n").into())),
@@ -75,8 +75,13 @@ pub(super) const SYS: &[Row] = &[
     ("fs/cgroup/pids.current", Report(|_, cx| line(task::processes(cx).len()))),
     ("fs/cgroup/pids.max", Report(|_, cx| line(cx.platform().forking().map_or(1, |forking| forking.limit())))),
     ("fs/cgroup/memory.current", Report(|_, cx| format!("{}\n", memory::used(cx)).into())),
+    ("fs/cgroup/memory.events", Report(super::memory::cgroup_events)),
     ("fs/cgroup/memory.high", Text("max\n")),
     ("fs/cgroup/memory.max", Report(|_, cx| format!("{}\n", memory::limit(cx)).into())),
+    ("fs/cgroup/memory.peak", Report(super::memory::cgroup_peak)),
+    ("fs/cgroup/memory.stat", Report(super::memory::cgroup_statistics)),
+    ("fs/cgroup/memory.swap.current", Text("0\n")),
+    ("fs/cgroup/memory.swap.max", Text("0\n")),
     ("kernel", Directory),
     ("kernel/mm", Directory),
     ("kernel/mm/transparent_hugepage", Directory),
@@ -126,13 +131,6 @@ fn load_averages(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let hundredths = load::averages(cx).map(|average| (average * 100 + load::ONE / 2) / load::ONE);
     let averages = hundredths.map(|it| format!("{}.{:02}", it / 100, it % 100)).join(" ");
     line(format_args!("{averages} {}/{} {}", running_threads(cx), task::threads(cx).len(), task::last_id(cx)))
-}
-
-fn memory_use(_: &Subject, cx: &mut Context) -> Vec<u8> {
-    let (total, free) = (memory::limit(cx), memory::available(cx));
-    let absent = ["Buffers:", "Cached:", "SwapCached:", "Shmem:", "SwapTotal:", "SwapFree:"].map(|name| (name, 0));
-    let lines = [("MemTotal:", total), ("MemFree:", free), ("MemAvailable:", free)].into_iter().chain(absent);
-    lines.flat_map(|(name, bytes)| format!("{name:<16}{:>8} kB\n", bytes >> 10).into_bytes()).collect()
 }
 
 fn uptime(_: &Subject, cx: &mut Context) -> Vec<u8> {

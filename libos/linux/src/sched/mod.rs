@@ -10,6 +10,7 @@ pub(crate) mod driver;
 pub(crate) mod load;
 mod lock;
 mod priority;
+mod stack;
 mod thread;
 pub mod time;
 pub(crate) mod usage;
@@ -18,7 +19,6 @@ pub mod wait;
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
-use alloc::vec::Vec;
 use core::cell::Cell;
 
 use usage::{Account, end_turn};
@@ -35,6 +35,7 @@ pub use deferred::defer;
 pub(crate) use deferred::{accept_deferred, finish_deferred, has_deferred, run_all_deferred, run_deferred};
 pub use lock::Lock;
 pub use priority::Priority;
+pub use stack::Stack;
 pub use thread::{Task, Thread};
 pub(crate) use usage::begin_turn;
 
@@ -47,8 +48,7 @@ pub struct State {
     timers: time::Timers,
     vcpus: vcpu::Vcpus,
     deferred: deferred::Deferred,
-    /// Those of threads that have ended.
-    spare_stacks: Lock<Vec<Stack>>,
+    pub stacks: stack::Stacks,
     account: Account,
     load: load::Load,
     contention: contention::Contention,
@@ -62,8 +62,7 @@ impl State {
         machine: Machine,
         new_kernel_thread: fn(&Context) -> Rc<Thread>,
     ) -> Self {
-        let (drivers, timers, vcpus, deferred, spare_stacks, account, load, contention, is_serving) =
-            Default::default();
+        let (drivers, timers, vcpus, deferred, stacks, account, load, contention, is_serving) = Default::default();
         Self {
             platform,
             machine,
@@ -72,21 +71,13 @@ impl State {
             timers,
             vcpus,
             deferred,
-            spare_stacks,
+            stacks,
             account,
             load,
             contention,
             is_serving,
         }
     }
-}
-
-/// The default is the one that the guest started on.
-#[derive(Clone, Copy, Default)]
-pub struct Stack {
-    top: u64,
-    /// The serial number of a host process that has it mapped.
-    mapped_in: Option<u64>,
 }
 
 pub fn wake(thread: &Thread, cx: &Context) {
@@ -244,7 +235,7 @@ fn hand_over(next: Rc<Thread>, cx: &Context) -> Option<u64> {
         let work = cx.current().sched.start.take().expect("a new thread has work");
         work(cx);
         let thread = cx.current();
-        cx.sched().spare_stacks.write(cx).push(thread.sched.stack.get());
+        thread.sched.stack.get().give_back(cx);
         thread.sched.saved.take();
         depart(&thread, cx);
         drop(thread);
@@ -271,31 +262,6 @@ fn hand_over(next: Rc<Thread>, cx: &Context) -> Option<u64> {
     let resume = scheduling.stack_pointer.get();
     vcpu.current.replace(Some(next));
     Some(resume)
-}
-
-impl Stack {
-    pub(crate) fn take(cx: &Context) -> Result<Self> {
-        let spare = cx.sched().spare_stacks.write(cx).pop();
-        spare.map_or_else(|| cx.platform().new_stack().map(|top| Self { top, mapped_in: None }), Ok)
-    }
-
-    pub(crate) fn give_back(self, cx: &Context) {
-        cx.sched().spare_stacks.write(cx).push(self);
-    }
-
-    fn mapped(self, cx: &Context) -> Result<Self> {
-        let here = Some(cx.vcpu().serial);
-        if self.top != 0 && self.mapped_in != here {
-            cx.platform().map_stack(self.top)?;
-        }
-        Ok(Self { mapped_in: here, ..self })
-    }
-
-    /// For a thread of this host process.
-    pub(crate) fn take_mapped(cx: &Context) -> Result<Self> {
-        let stack = Self::take(cx)?;
-        stack.mapped(cx).inspect_err(|_| stack.give_back(cx))
-    }
 }
 
 /// Runs `work` on a thread of the library OS's own, which may block, gets no signals, and doesn't keep the guest alive.

@@ -6,9 +6,10 @@ use core::cell::Cell;
 use linux_raw_sys::general::{CAP_SYS_ADMIN, CAP_SYS_RESOURCE, RLIMIT_NPROC, SIGKILL};
 
 use super::family::Family;
-use super::lifecycle::{STACK_COST, finish_thread, run_thread};
+use super::lifecycle::{finish_thread, run_thread};
 use super::{Context, Ending, Process, Settings, Thread, family, new_id, processes, sandbox};
 use crate::fs::log;
+use crate::memory::STACK_COST;
 use crate::memory::user::UserPtr;
 use crate::mm::{ProcessMemory, code};
 use crate::platform::Forking;
@@ -93,26 +94,14 @@ pub fn check_user_limit_for_program(cx: &Context) -> Result<()> {
     if is_over.get() { Err(Errno::EAGAIN) } else { Ok(()) }
 }
 
-/// `copied` is how many bytes of private memory the child gets.
-fn check_room(copied: usize, cx: &Context) -> Result<()> {
+fn check_limits(cx: &Context) -> Result<()> {
     check_count(cx)?;
     check_user_limit(cx)?;
-    if cx.thread().signals.is_ending() {
-        return Err(Errno::EAGAIN);
-    }
-    memory::ensure_room(copied + STACK_COST, cx).inspect_err(|_| {
-        if !cx.tasks().explained_shortage.replace(true) {
-            log!(
-                cx,
-                "a fork gets ENOMEM, since the child's copy of {} MiB doesn't fit; raise its memory limit",
-                copied >> 20
-            );
-        }
-    })
+    if cx.thread().signals.is_ending() { Err(Errno::EAGAIN) } else { Ok(()) }
 }
 
 /// A process that has ended counts against the host's limit for a moment more.
-fn new_vcpu(cx: &mut Context, check: impl Fn(&Context) -> Result<()>) -> Result<Rc<Vcpu>> {
+fn new_vcpu(cx: &mut Context, check: impl Fn(&mut Context) -> Result<()>) -> Result<Rc<Vcpu>> {
     const ATTEMPTS: u32 = 1000;
     for _ in 0..ATTEMPTS {
         check(cx)?;
@@ -158,12 +147,17 @@ pub fn fork(options: &ForkOptions, cx: &mut Context) -> Result<Rc<Thread>> {
     let space = &parent.process.memory;
     let stack = Stack::take(cx)?;
     let vcpu = if options.borrows_memory {
-        check_room(0, cx).map(|()| parent.sched.vcpu())
+        check_limits(cx).and_then(|()| memory::ensure_room(STACK_COST, cx)).map(|()| parent.sched.vcpu())
     } else {
         if !parent.is_traced() {
             code::count_childrens_traps(space, &parent.code_rights(), cx);
         }
-        new_vcpu(cx, |cx| check_room(space.inherited_bytes(cx), cx))
+        new_vcpu(cx, |cx| {
+            check_limits(cx)?;
+            space.prepare_copy(STACK_COST, cx)?;
+            // It may have waited for memory.
+            check_limits(cx)
+        })
     };
     let vcpu = vcpu.inspect_err(|_| stack.give_back(cx))?;
 

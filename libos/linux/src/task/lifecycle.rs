@@ -13,8 +13,6 @@ use crate::sched::{Stack, wait};
 use crate::task::signal;
 use crate::{Errno, Result, memory, mm, sched};
 
-/// What a thread's stack in the library OS is taken to cost.
-pub(super) const STACK_COST: usize = 16 << 10;
 /// How long the guest's end waits for a process that it has killed. One that is stopped from outside never answers.
 const KILL_TIMEOUT: Nanos = 10 * SECOND;
 
@@ -57,7 +55,7 @@ impl Thread {
 pub fn clone_thread(stack: u64, thread_pointer: Option<u64>, cx: &Context) -> Result<Rc<Thread>> {
     let parent = cx.thread();
     super::fork::check_user_limit(cx)?;
-    memory::ensure_room(STACK_COST, cx).map_err(|_| Errno::EAGAIN)?;
+    memory::ensure_room(memory::STACK_COST, cx).map_err(|_| Errno::EAGAIN)?;
     let own_stack = Stack::take_mapped(cx)?;
     let child = parent.copy(new_id(cx), parent.process.clone(), stack, thread_pointer, cx);
     sched::start(child.clone(), own_stack, parent.sched.vcpu(), cx, run_thread);
@@ -121,6 +119,7 @@ fn leave_process(cx: &mut Context) {
     cx.directories().forget_folders();
     // Its parent must find the files closed.
     sched::run_deferred(cx);
+    process.memory.footprint.close(cx);
     if process.session() == process.id
         && let Some(terminal) = process.family.session.get().terminal.get().and_then(|it| it.upgrade())
     {

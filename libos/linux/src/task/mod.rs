@@ -67,7 +67,8 @@ pub struct State {
     /// Each reason why a fork fails is given once.
     explained_refusal: Cell<bool>,
     explained_limit: Cell<bool>,
-    explained_shortage: Cell<bool>,
+    /// How many processes have been killed for their memory.
+    oom_kills: Cell<u64>,
     /// Woken when any process is sent a signal: a signalfd reads those of whichever process uses it.
     pub signal_arrivals: WaitQueue,
     first_namespaces: namespaces::Namespaces,

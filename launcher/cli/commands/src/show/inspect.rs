@@ -79,6 +79,7 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
             "Running": state.phase.is_active(),
             "Paused": state.is_paused(),
             "Restarting": state.phase == Phase::Restarting,
+            "OOMKilled": state.oom_killed,
             "Dead": state.phase == Phase::Dead,
             "Pid": state.guest.as_ref().map_or(0, |guest| guest.pid),
             "MonitorPid": instance.holder().unwrap_or(0),

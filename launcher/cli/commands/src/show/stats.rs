@@ -97,7 +97,8 @@ impl Stats {
         let family = now.table.forks(pid);
         let seconds = now.ticks(pid).saturating_sub(before.ticks(pid)) as f64 / clock_ticks_per_second() as f64;
         let memory: u64 = family.iter().map(|(pid, stat)| memory(*pid, stat)).sum();
-        let limit = instance.record.guest.as_ref().filter(|_| pid.is_some()).map_or(0, nabla_runtime::memory_of);
+        let limit =
+            instance.record.guest.as_ref().zip(pid).map_or(0, |(spec, pid)| nabla_runtime::memory_of(spec, pid));
         let percent = |part: f64, whole: f64| format!("{:.2}%", if whole > 0.0 { 100.0 * part / whole } else { 0.0 });
         let both_ways = |(read, written)| format!("{} / {}", decimal(read), decimal(written));
         json!({

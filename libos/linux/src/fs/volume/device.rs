@@ -48,6 +48,10 @@ impl Volume {
         &self.0
     }
 
+    pub fn cached_bytes(&self) -> usize {
+        self.0.cached_bytes()
+    }
+
     pub fn shrink(&self, bytes: usize) {
         self.0.shrink(bytes);
     }

@@ -82,6 +82,8 @@ impl Disk {
         let driver = VolumeDriver { filesystem: filesystem.clone(), handle, commit_at: Cell::new(None) };
         driver::register(Rc::new(driver), cx);
         memory::on_shortage(cx, move |bytes, cx: &Context| cached.shrink(bytes, cx));
+        let cached = filesystem.clone();
+        memory::report_cache(cx, move |_: &Context| cached.volume.cached_bytes());
         filesystem
     }
 }
@@ -90,7 +92,7 @@ impl Disk {
 pub fn mount(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<(), String> {
     let (name, read_only) = (&wanted.volume, wanted.read_only);
     let count = cx.machine().launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
-    let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::limit(cx) / 2 / count, cx)?;
+    let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::cache_limit(cx) / count, cx)?;
     let filesystem = Disk { host_free: wanted.host_free, ..disk }.mount(read_only, cx)?;
     fs::mount(&wanted.path, filesystem, name, read_only, cx).map_err(|error| {
         format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())

@@ -69,6 +69,7 @@ impl Code {
     /// Writes it, and leaves its pages with `rights`, or only readable if the tender won't have them as code.
     pub fn write(&self, rights: u32, cx: &Context) -> Option<()> {
         let pages = self.start & !(PAGE - 1)..self.end().next_multiple_of(PAGE);
+        cx.address_space().make_own(&pages, cx).ok()?;
         protect_without_rewriting(&pages, READ_WRITE, cx).ok()?;
         let written = UserPtr::new(self.start).write_slice(&self.bytes, cx);
         protect_without_rewriting(&pages, rights, cx).ok().and(written.ok())
