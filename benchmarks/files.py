@@ -60,8 +60,7 @@ def sysbench_fileio(bench: Bench) -> None:
     fileio = [sysbench, "fileio", f"--file-total-size={bench.size(128, 4)}M", f"--file-num={bench.size(16, 2)}"]
 
     def both(memory: int, *words: str) -> dict[str, Command]:
-        # sysbench has LuaJIT in it.
-        guest = [*nabla, "run", "--x-exec-heap", f"--mem={memory}", "-v", "sysbench:/data", "sysbench"]
+        guest = [*nabla, "run", f"--mem={memory}", "-v", "sysbench:/data", "sysbench"]
         return {OURS: [*guest, *fileio, *words], "native": ["env", "-C", folder, *fileio, *words]}
 
     for command in both(512, "prepare").values():
@@ -87,7 +86,7 @@ def host_folder(bench: Bench) -> None:
     sharing = ["-v", f"{folder}:/data", "-w", "/data"]
 
     def both(measure: Callable[[Command], float], *words: str) -> dict[str, Contender]:
-        guest = [*nabla, "run", "--x-exec-heap", *sharing, "shared", *words]
+        guest = [*nabla, "run", *sharing, "shared", *words]
         return {OURS: partial(measure, guest), "native": partial(measure, [env, "-C", folder, *words])}
 
     output_of(["env", "-C", folder, *fileio, "prepare"])

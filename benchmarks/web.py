@@ -1,6 +1,5 @@
 """Web servers in python, node and OCaml, under wrk. Each sends a page of 612 bytes."""
 
-import os
 import shutil
 import tarfile
 from collections.abc import Callable
@@ -29,9 +28,7 @@ def tornado(folder: Path) -> Server:
 def express(folder: Path) -> Server:
     folder.mkdir()
     command = ["/usr/bin/node", "-e", EXPRESS, PAGE.content.decode()]
-    # node sizes its young generation by the memory that it sees, and the peers see all of the host's.
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-    return Server(command, folder, PAGE.port, root=built("debian/node"), options=["--x-exec-heap", f"--mem={memory}"])
+    return Server(command, folder, PAGE.port, root=built("debian/node"))
 
 
 def cohttp(folder: Path) -> Server:
