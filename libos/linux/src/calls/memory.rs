@@ -244,10 +244,7 @@ impl Task {
 
     fn mincore(&mut self, address: u64, length: usize, vector: UserPtr) -> Result<()> {
         pages(address, 0)?;
-        let (space, range) = (&self.process().memory, pages(address, length).or(Err(Errno::ENOMEM))?);
-        space.ensure_mapped(&range, self)?;
-        let mut pages = range.step_by(to_usize(PAGE)).enumerate();
-        pages.try_for_each(|(index, page)| vector.at(index).write(space.is_resident(page, self).into(), self))
+        self.process().memory.write_residency(&pages(address, length).or(Err(Errno::ENOMEM))?, vector, self)
     }
 
     fn mlock2(&mut self, address: u64, length: usize, flags: u32) -> Result<()> {

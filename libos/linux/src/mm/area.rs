@@ -113,8 +113,12 @@ impl Area {
         if self.is_own() { self.len() } else { 0 }
     }
 
-    pub fn resident(&self) -> u64 {
+    pub fn resident_bytes(&self) -> u64 {
         if self.has_private_pages() || self.has_pages() { self.len() } else { 0 }
+    }
+
+    pub fn is_resident(&self) -> bool {
+        self.is_on_host() && self.content != Content::Zeroes
     }
 
     pub fn is_on_host(&self) -> bool {

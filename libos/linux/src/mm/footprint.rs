@@ -120,14 +120,14 @@ impl Footprint {
     fn add(&self, area: &Area, cx: &Context) {
         let charged = area.own_bytes();
         self.charged.update(|bytes| bytes + charged);
-        self.resident.update(|bytes| bytes + area.resident());
+        self.resident.update(|bytes| bytes + area.resident_bytes());
         cx.mm().totals.settle(charged + area.cow.as_ref().map_or(0, |cow| cow.acquire(&area.range)), 0, cx);
     }
 
     fn remove(&self, area: &Area, cx: &Context) {
         let charged = area.own_bytes();
         self.charged.update(|bytes| bytes - charged);
-        self.resident.update(|bytes| bytes - area.resident());
+        self.resident.update(|bytes| bytes - area.resident_bytes());
         cx.mm().totals.settle(0, charged + area.cow.as_ref().map_or(0, |cow| cow.release(&area.range)), cx);
     }
 

@@ -7,9 +7,13 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::area::{Area, Content};
+use super::shootdown::holders;
 use super::{AddressSpace, Context, EVERYTHING, Traits};
 use crate::fs::file::{OpenFile, Sharing};
-use crate::memory::PAGE;
+use crate::fs::inode::Inode;
+use crate::memory::user::UserPtr;
+use crate::memory::{PAGE, PAGE_SIZE};
+use crate::platform::convert::to_usize;
 use crate::{Errno, Result, memory};
 
 /// A line of `/proc/self/maps`.
@@ -42,7 +46,7 @@ pub struct Resident {
 
 impl Resident {
     fn of(area: &Area) -> Self {
-        let (length, mut kinds) = (area.resident(), Self::default());
+        let (length, mut kinds) = (area.resident_bytes(), Self::default());
         match area.content {
             Content::Copy => kinds.file = length,
             _ if area.has_private_pages() => kinds.anonymous = length,
@@ -93,6 +97,14 @@ pub fn memory_use(cx: &Context) -> Use {
     Use { total, free: total.saturating_sub(used), anonymous, shmem: charged - anonymous, cache, kernel }
 }
 
+/// What any process has mapped of the file, in the order of the starts.
+fn offsets_on_host(inode: &Inode, cx: &Context) -> Vec<Range<u64>> {
+    let areas = holders(cx).flat_map(|holder| holder.areas_of(inode, cx, Area::is_on_host));
+    let mut offsets: Vec<_> = areas.map(|area| area.offsets()).collect();
+    offsets.sort_unstable_by_key(|it| it.start);
+    offsets
+}
+
 impl AddressSpace {
     /// What every shared mapping of the byte at this address has in common: a number for its file and the offset there,
     /// or 0 and its offset in the shared memory. `None` if it is private.
@@ -117,11 +129,30 @@ impl AddressSpace {
         Some((area.range.clone(), area.rights))
     }
 
-    /// Whether the page could be used without waiting for a disk, and isn't yet to be made.
-    pub fn is_resident(&self, address: u64, cx: &mut Context) -> bool {
-        let Some(area) = self.parts(&(address..address + PAGE)).next() else { return false };
-        area.is_on_host() && area.content != Content::Zeroes
-            || area.inode().is_some_and(|inode| inode.has_in_memory(area.offsets().start, cx))
+    /// Whether the process has a page at the address.
+    pub fn is_resident(&self, address: u64, cx: &Context) -> bool {
+        self.areas.read(cx).at(address).is_some_and(Area::is_resident)
+    }
+
+    /// `mincore`: for each page, whether it could be used without waiting for a disk, and isn't yet to be made.
+    pub fn write_residency(&self, range: &Range<u64>, vector: UserPtr, cx: &mut Context) -> Result<()> {
+        self.ensure_mapped(range, cx)?;
+        for area in self.parts(range) {
+            let inode = area.inode().filter(|_| !area.is_on_host());
+            let mut elsewhere =
+                inode.map(|inode| offsets_on_host(inode, cx)).unwrap_or_default().into_iter().peekable();
+            for from_start in (0..area.len()).step_by(PAGE_SIZE) {
+                let is_resident = inode.map_or(area.is_resident(), |inode| {
+                    let offset = area.offsets().start + from_start;
+                    while elsewhere.next_if(|it| it.end <= offset).is_some() {}
+                    elsewhere.peek().is_some_and(|it| it.start <= offset) || inode.has_in_memory(offset, cx)
+                });
+                vector
+                    .at(to_usize((area.range.start + from_start - range.start) / PAGE))
+                    .write(is_resident.into(), cx)?;
+            }
+        }
+        Ok(())
     }
 
     /// Those of the mapping at the address, if it is a private one.
