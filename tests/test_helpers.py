@@ -89,7 +89,7 @@ def test_helpers_outlast_the_signals_that_stop_a_whole_service(site, docker, too
     docker("create", "-i", "--name=a", *devices, tools, "dash", "-c", script)
     attached = docker.start("start", "-ai", "a", stdin=subprocess.PIPE, before=site.host.enter)
     attached.expect("ready")
-    workers = {"blkworker", "fileserver", "flusher", "solo5-netserver", "nabla-logger"}
+    workers = {"blkworker", "fileserver", "flusher", "keeper", "solo5-netserver", "nabla-logger"}
 
     def find():
         with suppress(OSError):

@@ -1,5 +1,6 @@
 """Instances on a disk that is full, with files that are damaged or gone, and in their thousands."""
 
+import fcntl
 import json
 import os
 import re
@@ -189,11 +190,13 @@ def test_start_refuses_a_volume_that_has_gone(docker, linux, tools, command):
     docker("start", "-a", "a")
 
 
-def test_busy_volume_is_named_as_it_was_typed(docker, tools):
-    docker("run", "-d", "--name=a", "-v", "v:/d:size=16m", tools, *SLEEP)
-    message = f"the volume 'v' is in use by process {docker.state('a')['Pid']}; stop it, or mount it with :ro in both"
-    for options in [], ["-d"]:
-        docker.refuse("run", *options, "-v", "v:/d", tools, "busybox", "true", cause=f"solo5-nabla: {message}\n")
+def test_busy_volume_is_named_as_it_was_typed(linux, docker, tools):
+    docker("volume", "create", "-o", "size=16m", "v")
+    message = f"solo5-nabla: the volume 'v' is in use by process {os.getpid()}, which can't share it; stop that first\n"
+    with linux.volume("v").open("r+") as file:
+        fcntl.lockf(file, fcntl.LOCK_EX)
+        for options in [], ["-d"]:
+            docker.refuse("run", *options, "-v", "v:/d", tools, "busybox", "true", cause=message)
 
 
 def test_output_that_is_lost_fails_the_command(docker, tools):

@@ -36,6 +36,13 @@ pub static FLUSHER: Helper = Helper { name: c"flusher", policy: &policy::FLUSHER
 pub static FLUSH_SUPERVISOR: Supervisor =
     Supervisor { name: c"flushsupervisor", shares_descriptors: false, replaces_crashed: false };
 
+/// Takes turns on a Linux guest's volumes with the other guests that have them.
+pub static KEEPER: Helper = Helper { name: c"keeper", policy: &policy::KEEPER };
+
+/// It holds the open files whose locks are all of a keeper's state.
+pub static KEEPER_SUPERVISOR: Supervisor =
+    Supervisor { name: c"keepsupervisor", shares_descriptors: false, replaces_crashed: false };
+
 /// Copies an image's files into an empty volume. It has ended before the guest starts.
 pub static VOLUME_FILLER: Helper = Helper { name: c"nabla-filler", policy: &policy::VOLUME_FILLER };
 

@@ -20,7 +20,7 @@ pub const LARGEST_SECTOR: u32 = 32768;
 /// How long to wait for a holder that seems alive: it may just have been sent a signal.
 const GRACE: Duration = Duration::from_millis(200);
 /// How long to wait for the last I/O of a holder that has ended.
-const DRAIN: Duration = Duration::from_secs(30);
+pub(crate) const DRAIN: Duration = Duration::from_secs(30);
 
 #[derive(Debug)]
 pub struct Backing {
@@ -66,6 +66,12 @@ impl Backing {
             alignment = bypass_page_cache(&file).ok_or_else(|| Error::NoDirectIo(path.into()))?;
         }
         Ok(Self { file, capacity, alignment, is_device })
+    }
+
+    /// The same open file, which has its locks already.
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
+        let (file, capacity) = (file.try_clone()?, file.metadata()?.len());
+        Ok(Self { file, capacity, alignment: SMALLEST_SECTOR, is_device: false })
     }
 
     pub fn use_page_cache(&self) -> io::Result<()> {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use nabla_host::text::Shown;
 
 use crate::backing::Geometry;
+use crate::board::MOST_GUESTS;
 use crate::lock::Holder;
 
 /// Each is one line.
@@ -24,6 +25,8 @@ pub enum Error {
     InUse { path: PathBuf, holder: Holder },
     #[error("{} is in use by {holder}; stop it, or attach both with --block-read-only:{}", Shown(.path), Shown(.device))]
     InUseByGuest { path: PathBuf, holder: Holder, device: String },
+    #[error("{} has {MOST_GUESTS} guests, which is the limit; stop one first", Shown(.0))]
+    TooManyGuests(PathBuf),
     #[error("the file system of {} offers no direct I/O; use the page cache, or move the file", Shown(.0))]
     NoDirectIo(PathBuf),
     #[error("{} {problem}", Shown(.path))]

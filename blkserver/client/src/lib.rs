@@ -3,6 +3,7 @@
 //! The modules also hold what the server, the reconnector and their clients have to agree on.
 
 pub mod backing;
+pub mod board;
 pub mod control;
 mod error;
 pub mod flusher;
@@ -21,6 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use backing::Backing;
+use board::Board;
 use control::{Attach, Keep, PrivateDisk};
 pub use error::Error;
 use nabla_host::channel::Channel;
@@ -44,6 +46,10 @@ pub enum Source {
     /// A file or a block device.
     File(PathBuf),
     Sparse(Arc<SparseFile>),
+    /// A volume's file, on which Linux guests take turns. A [`Source::Keeper`] must follow.
+    Shared(PathBuf),
+    /// No disk, but the helper that takes the turns on the devices before it.
+    Keeper,
     Volume(String),
     /// No disk, but a program that takes messages of any length over the ring, and ends with the guest.
     Service {
@@ -103,13 +109,16 @@ impl Attachment {
 /// channel: it starts to serve once that has brought it the [guest's memory](memory::GuestMemory), or is dropped.
 pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, Option<Channel>)>, Error> {
     let (mut attachments, mut files, mut volumes) = (Vec::new(), Vec::new(), Vec::new());
+    let mut boards = Vec::new();
     for device in devices {
+        boards.push(join(device)?);
         let (ends, wake) = Ends::create().map_err(Error::Ring)?;
         let attachment = Attachment::new(&ends, wake, 0, 0)?;
         let mut service = None;
         let (capacity, sector_size) = match &device.source {
-            Source::File(path) => {
-                let Opened { backing: Backing { file, capacity, .. }, sector_size } = open(device, path)?;
+            Source::File(path) | Source::Shared(path) => {
+                let Opened { backing: Backing { file, capacity, .. }, sector_size } =
+                    open(device, path, boards.last().and_then(Option::as_ref))?;
                 let label = Shown(path).to_string();
                 files.push((
                     PrivateDisk { label, capacity, sector_size, read_only: device.read_only, is_temporary: false },
@@ -127,6 +136,11 @@ pub fn attach(devices: &[Device], options: &Options) -> Result<Vec<(Attachment, 
                 let failed = |cause| Error::Start { program: program.clone(), cause };
                 let channel = service.insert(process::spawn(program, arguments).map_err(failed)?);
                 channel.send(&(), &ends.as_fds()).map_err(failed)?;
+                (SERVICE_CAPACITY, 1)
+            }
+            Source::Keeper => {
+                let program = options.bin_dir.join("../lib/solo5-nabla/keeper");
+                start_keeper(&program, &ends, &boards).map_err(|cause| Error::Start { program, cause })?;
                 (SERVICE_CAPACITY, 1)
             }
             Source::Volume(_) if device.uncached => return Err(Error::VolumeCache(device.name.clone())),
@@ -161,7 +175,7 @@ pub fn open_direct(device: &Device) -> Result<Direct, Error> {
     if device.uncached {
         return Err(Error::DirectUncached(device.name.clone()));
     }
-    let Opened { backing, sector_size } = open(device, path)?;
+    let Opened { backing, sector_size } = open(device, path, None)?;
     backing.use_page_cache().map_err(|cause| Error::Open { path: path.clone(), cause })?;
     Ok(Direct { file: backing.file.into(), capacity: backing.capacity, sector_size })
 }
@@ -171,11 +185,33 @@ struct Opened {
     sector_size: u32,
 }
 
-fn open(device: &Device, path: &Path) -> Result<Opened, Error> {
-    let backing = Backing::open(path, device.read_only, device.uncached).map_err(|error| match error {
+fn naming_device(error: Error, device: &Device) -> Error {
+    match error {
         Error::InUse { path, holder } => Error::InUseByGuest { path, holder, device: device.name.clone() },
         other => other,
-    })?;
+    }
+}
+
+fn join(device: &Device) -> Result<Option<Board>, Error> {
+    let Source::Shared(path) = &device.source else { return Ok(None) };
+    Board::join(path, device.read_only).map_err(|error| naming_device(error, device))
+}
+
+fn start_keeper(program: &Path, ends: &Ends, boards: &[Option<Board>]) -> std::io::Result<()> {
+    let channel = process::spawn(program, &[""; 0])?;
+    channel.send(&(), &ends.as_fds())?;
+    boards.iter().try_for_each(|board| match board {
+        Some(board) => channel.send(&board.seat, &board.as_fds()),
+        None => channel.send(&(), &[]),
+    })
+}
+
+/// Without a board, it takes the whole disk.
+fn open(device: &Device, path: &Path, board: Option<&Board>) -> Result<Opened, Error> {
+    let backing = match board {
+        Some(board) => Backing::of(&board.volume).map_err(|cause| Error::Open { path: path.into(), cause }),
+        None => Backing::open(path, device.read_only, device.uncached).map_err(|error| naming_device(error, device)),
+    }?;
     let sector_size = backing::choose_sector_size(device.sector_size, backing.alignment, backing.capacity)
         .map_err(|problem| Error::Geometry { path: path.into(), problem })?;
     Ok(Opened { backing, sector_size })

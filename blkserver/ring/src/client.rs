@@ -292,6 +292,9 @@ impl Client {
         };
         if matches!(job.operation, operation::WRITE | operation::DISCARD) {
             self.lanes.forget(job.offset, job.length);
+        } else if job.operation == operation::PING {
+            // For a disk that another guest has written to.
+            self.lanes.forget(0, u64::MAX);
         }
         if !job.queued {
             return self.lanes.finish(to_usize(job.tag), status);

@@ -105,6 +105,19 @@ fn sequential_sectors_are_read_ahead_and_random_ones_are_not() {
 }
 
 #[test]
+fn a_ping_drops_what_was_read_ahead() {
+    let (bench, mut client) = Bench::new();
+    (0..8).for_each(|sector| drop(read(&bench, &mut client, sector * 512, 512)));
+    bench.wait();
+    bench.disk.borrow_mut().fill(7);
+    assert_eq!(read(&bench, &mut client, 8 * 512, 512).1, [0; 512]);
+    assert_eq!(submit(&mut client, operation::PING, 0, 0, &mut []), status::OK);
+    bench.wait();
+    assert_eq!(collect(&bench, &mut client), [(0, status::OK)]);
+    assert_eq!(read(&bench, &mut client, 9 * 512, 512).1, [7; 512]);
+}
+
+#[test]
 fn a_slow_request_holds_up_no_other() {
     let (mut bench, mut client) = Bench::new();
     bench.flushes_hang = true;

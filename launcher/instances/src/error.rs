@@ -47,6 +47,8 @@ pub enum Error {
     TaskKilled(String),
     #[error("the working folder is gone, and a relative -v starts there; put {} back", Shown(.0))]
     FolderGone(PathBuf),
+    #[error("the volumes of {0} are kept elsewhere; give the same --socket as it has, or none if it has none")]
+    OtherServer(String),
     #[error("--rm and --restart conflict; leave one out")]
     RemoveAndRestart,
     #[error("the input device is not a TTY; leave out -t or -i")]

@@ -27,5 +27,6 @@ pub mod state;
 mod state_file;
 pub mod store;
 pub mod time;
+pub mod volumes_from;
 
 pub use error::{Damage, Error};

@@ -6,6 +6,8 @@ use std::io;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nabla_volume::files;
+
 use crate::instance::{Instance, POLL_INTERVAL};
 use crate::process::Process;
 use crate::{Error, events};
@@ -17,6 +19,11 @@ pub fn pause(instance: &Instance) -> Result<(), Error> {
     if guest.is_stopped() {
         return Err(Error::Paused(instance.name.clone()));
     }
+    let volumes: Vec<_> = instance.record.volume_files().filter_map(|name| files::path(name).ok()).collect();
+    nabla_volume::between_turns(&volumes, TIMEOUT, || stop(instance, &guest))
+}
+
+fn stop(instance: &Instance, guest: &Process) -> Result<(), Error> {
     let (began, mut stopped) = (Instant::now(), Vec::new());
     // Until a process has stopped, it may fork another. So all must be seen stopped, and then no new one.
     while began.elapsed() < TIMEOUT {
@@ -33,7 +40,7 @@ pub fn pause(instance: &Instance) -> Result<(), Error> {
         thread::sleep(POLL_INTERVAL);
         stopped = all.into_iter().filter(Process::is_stopped).collect();
     }
-    resume(&guest).map_err(instance.cannot("pause"))?;
+    resume(guest).map_err(instance.cannot("pause"))?;
     Err(Error::SlowToPause(instance.name.clone()))
 }
 

@@ -23,7 +23,7 @@ use crate::monitor::{self, Run, Start, Streams};
 use crate::record::Record;
 use crate::store::Store;
 use crate::time::Moment;
-use crate::{Error, health, lifecycle, names};
+use crate::{Error, health, lifecycle, names, volumes_from};
 
 const DEFAULT_STOP_TIMEOUT: i64 = 10;
 
@@ -70,6 +70,7 @@ impl NewInstance {
         if record.auto_remove && record.restart != Policy::No {
             return Err(Error::RemoveAndRestart);
         }
+        volumes_from::inherit(&mut options, shell)?;
         let (mut spec, image) = options.into_spec(shell)?;
         name_anonymous_volumes(&mut spec)?;
         let config = image.as_ref().map(|image| &image.config);
@@ -142,7 +143,7 @@ impl NewInstance {
 fn name_anonymous_volumes(spec: &mut GuestSpec) -> Result<(), Error> {
     let Program::Linux(linux) = &mut spec.program else { return Ok(()) };
     for mount in &mut linux.mounts {
-        if let MountSource::Anonymous { name, .. } = &mut mount.source {
+        if let MountSource::Anonymous { name: name @ None, .. } = &mut mount.source {
             *name = Some(names::new_volume_name().map_err(cannot("make", "a volume's name"))?);
         }
     }

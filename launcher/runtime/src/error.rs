@@ -28,7 +28,7 @@ pub enum Error {
     TooManyFolders,
     #[error("the volume '{0}' is mounted twice; leave one out")]
     VolumeTwice(VolumeName),
-    #[error("the volume '{volume}' is in use by {holder}; stop it, or mount it with :ro in both")]
+    #[error("the volume '{volume}' is in use by {holder}, which can't share it; stop that first")]
     VolumeInUse { volume: VolumeName, holder: String },
     #[error("{} is a socket, pipe or device, which no guest can reach; leave it out", Shown(.0))]
     SpecialFile(PathBuf),

@@ -154,7 +154,13 @@ impl Mounts {
                 direct: false,
             }
         };
-        self.volumes.iter().map(block).collect()
+        let mut blocks: Vec<_> = self.volumes.iter().map(block).collect();
+        if blocks.iter().any(|it| matches!(it.device.source, Source::Shared(_))) {
+            let (name, source) = (libos_launch::keeper::DEVICE.into(), Source::Keeper);
+            let device = Device { name, source, sector_size: None, read_only: false, uncached: false };
+            blocks.push(BlockOptions { device, direct: false });
+        }
+        blocks
     }
 
     pub fn shares(&self) -> &[Share] {

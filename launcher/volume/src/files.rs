@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use blk_client::SparseFile;
 use blk_client::lock::{Holder, Range};
+use blk_client::{SparseFile, board};
 use nabla_home::{Scratch, cannot};
 use nabla_spec::VolumeName;
 use nabla_spec::size::MIN_VOLUME;
@@ -63,6 +63,7 @@ pub fn current_use(name: &VolumeName) -> Result<Use, Error> {
 
 pub fn remove(name: &VolumeName) -> Result<(), Error> {
     let path = path(name)?;
+    board::remove(&path);
     Ok(fs::remove_file(&path).map_err(cannot("remove", &path))?)
 }
 

@@ -13,6 +13,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use blk_client::Source;
+pub use blk_client::board::between_turns;
 pub use error::Error;
 pub use fill::ImageFolder;
 use nabla_home::cannot;
@@ -66,7 +67,7 @@ impl Volume {
     /// What to attach as its block device.
     pub fn source(&self) -> Source {
         match &self.place {
-            Place::File(path) => Source::File(path.clone()),
+            Place::File(path) => Source::Shared(path.clone()),
             Place::Server(_) => Source::Volume(self.name.to_string()),
         }
     }

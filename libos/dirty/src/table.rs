@@ -157,6 +157,12 @@ impl Table {
         kept.clear();
     }
 
+    /// While it is hidden, [`read`](crate::read) doesn't find it. No owner has the top bit.
+    pub fn set_hidden(&self, is_hidden: bool) {
+        let owner = &self.0.header.owner;
+        owner.set(owner.get() & (u64::MAX >> 1) | u64::from(is_hidden) << 63);
+    }
+
     /// Ends every record at once. The table is not used again.
     pub fn withdraw(&self) {
         self.0.header.first_page.set(0);

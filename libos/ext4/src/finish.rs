@@ -54,6 +54,9 @@ pub fn finish(
     repeat_requests(&host, if is_done(Done::Requests) { &[] } else { &unsaved }, memory)?;
     note(Done::Requests);
     let volume = Volume::open(host, false, CACHE_LIMIT)?;
+    volume.keep(
+        unsaved.iter().filter_map(|it| if let Unsaved::Kept { first, last } = *it { Some(first..=last) } else { None }),
+    );
     if is_done(Done::Checkpoint) && volume.has_transaction() {
         note(Done::DirtyBlocks);
     }
@@ -159,7 +162,11 @@ fn restore(disk: &mut Disk, unsaved: &[Unsaved], memory: &dyn Memory) -> Result<
             }
             Unsaved::Freed { .. } => return Err(DAMAGED),
             Unsaved::LastOrphan(ino) => disk.orphans.push(ino),
-            Unsaved::Mounted | Unsaved::Request { .. } | Unsaved::Undo { .. } | Unsaved::Mapped { .. } => {}
+            Unsaved::Mounted
+            | Unsaved::Request { .. }
+            | Unsaved::Undo { .. }
+            | Unsaved::Mapped { .. }
+            | Unsaved::Kept { .. } => {}
         }
     }
     Ok(())

@@ -65,13 +65,25 @@ pub struct Queue {
     pub writing: u64,
     /// After a failed write or flush the disk's state is unknown, and no other is sent. Nor is the table published.
     pub failed: bool,
+    /// The table has gone to another queue.
+    has_successor: bool,
 }
 
 impl Queue {
     pub fn new(host: Rc<dyn Host>) -> Self {
+        Self::with(host.dirty_table(), host)
+    }
+
+    /// A new one for the same disk and table. This one is idle, and isn't used again.
+    pub fn successor(&mut self) -> Self {
+        self.has_successor = true;
+        Self::with(self.table.clone(), self.host.clone())
+    }
+
+    fn with(table: Table, host: Rc<dyn Host>) -> Self {
         let (listed, reads, changes, running) = Default::default();
         Self {
-            table: host.dirty_table(),
+            table,
             host,
             listed,
             reads,
@@ -85,6 +97,7 @@ impl Queue {
             reading: 0,
             writing: 0,
             failed: false,
+            has_successor: false,
         }
     }
 
@@ -230,7 +243,9 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        self.table.withdraw();
+        if !self.has_successor {
+            self.table.withdraw();
+        }
         // The disk may still use these buffers.
         self.running.drain(..).for_each(core::mem::forget);
     }

@@ -28,6 +28,8 @@ pub enum Unsaved {
     LastOrphan(Ino),
     /// A page of a file that the program can store to.
     Mapped { ino: Ino, page: u64, at: u64 },
+    /// Inodes that another guest has in use.
+    Kept { first: Ino, last: Ino },
 }
 
 impl Unsaved {
@@ -46,6 +48,7 @@ impl Unsaved {
             Self::Freed { start, end } => [6, start, end, 0],
             Self::LastOrphan(ino) => [7, ino.into(), 0, 0],
             Self::Mapped { ino, page, at } => [8, ino.into(), page, at],
+            Self::Kept { first, last } => [9, first.into(), last.into(), 0],
         }
     }
 
@@ -65,6 +68,7 @@ impl Unsaved {
             6 => Self::Freed { start: a, end: b },
             7 => Self::LastOrphan(low32(a)),
             8 => Self::Mapped { ino: low32(a), page: b, at: c },
+            9 => Self::Kept { first: low32(a), last: low32(b) },
             _ => return None,
         })
     }

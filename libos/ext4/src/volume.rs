@@ -1,8 +1,11 @@
 //! A mounted volume: the calls, and when to commit, read ahead, write back and wait.
 
+mod turns;
+
 use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::cell::RefCell;
+use core::cell::{Cell, RefCell};
+use core::ops::RangeInclusive;
 
 use libos_dirty::{Entry, Table};
 
@@ -40,6 +43,10 @@ pub struct Volume {
     table: Table,
     /// Never borrowed during a wait.
     state: RefCell<State>,
+    /// The inodes that other guests have in use.
+    kept: RefCell<Vec<(RangeInclusive<Ino>, Entry)>>,
+    /// The last request that changed the disk before this guest last took it back from them.
+    change_before_turn: Cell<Ticket>,
 }
 
 struct State {
@@ -215,7 +222,7 @@ impl Volume {
             it.empty_journal()?;
             it.read_orphans()?;
         }
-        it.destroy_orphans().map(|()| it)
+        it.free_orphans(&[]).map(|()| it)
     }
 
     /// Makes an empty file system on all of a disk of 16 MiB to 8 TiB, and mounts it. It reads nothing and waits for no
@@ -281,12 +288,14 @@ impl Volume {
         let (host, table) = (disk.cache.queue.host.clone(), disk.cache.queue.table.clone());
         let mounted = (!read_only).then(|| table.add(Unsaved::Mounted.encode()));
         let state = State { tree: Tree::new(disk), journal, write_error, mounted, readers, next_reader: 0 };
-        Ok(Self { host, table, state: RefCell::new(state) })
+        Ok(Self { host, table, state: RefCell::new(state), kept: RefCell::default(), change_before_turn: Cell::new(0) })
     }
 
-    /// Without room on the host, they are left for a later mount.
-    fn destroy_orphans(&self) -> Result<()> {
-        let orphans = self.state.borrow().tree.disk.orphans.clone();
+    /// Frees the deleted files but those `in_use`, which is in order. Without room on the host, they are left for a later
+    /// mount.
+    pub fn free_orphans(&self, in_use: &[Ino]) -> Result<()> {
+        let mut orphans = self.state.borrow().tree.disk.orphans.clone();
+        orphans.retain(|ino| in_use.binary_search(ino).is_err());
         match orphans.into_iter().rev().try_for_each(|ino| self.release(ino)) {
             Err(Error::NoSpace) => Ok(()),
             result => result,
@@ -298,7 +307,10 @@ impl Volume {
         if self.state.borrow().write_error == Some(Error::ReadOnly) {
             return Ok(());
         }
-        self.destroy_orphans()?;
+        self.free_orphans(&[]).and_then(|()| self.close())
+    }
+
+    fn close(&self) -> Result<()> {
         let ticket = {
             let state = &mut *self.state.borrow_mut();
             state.commit()?;
@@ -512,7 +524,11 @@ impl Volume {
     /// Nothing refers to `ino` any more. It never waits.
     pub fn release(&self, ino: Ino) -> Result<()> {
         let mut state = self.state.borrow_mut();
-        if state.tree.disk.orphans.contains(&ino) { state.change(|tree| tree.destroy_orphan(ino)) } else { Ok(()) }
+        if state.tree.disk.orphans.contains(&ino) && !self.is_kept(ino) {
+            state.change(|tree| tree.destroy_orphan(ino))
+        } else {
+            Ok(())
+        }
     }
 
     /// Up to `length` bytes from `offset`; none only at the end of the file.

@@ -9,6 +9,7 @@ extern crate alloc;
 mod calls;
 pub mod exec;
 pub mod files;
+pub mod keeper;
 mod restrictions;
 mod wire;
 

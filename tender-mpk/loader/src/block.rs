@@ -77,7 +77,7 @@ pub fn attach(
     is_code: impl Fn(&Metadata) -> bool,
 ) -> Result<Vec<Block>, Error> {
     for BlockOptions { device, .. } in disks {
-        if let Source::File(path) = &device.source
+        if let Source::File(path) | Source::Shared(path) = &device.source
             && !device.read_only
             && fs::metadata(path).is_ok_and(|file| is_code(&file))
         {

@@ -45,11 +45,11 @@ pub fn start(
 fn if_written<'a>((options, block): (&BlockOptions, &'a Block), number: u64) -> Option<(Volume, [BorrowedFd<'a>; 3])> {
     let label = match &options.device.source {
         _ if options.device.read_only => return None,
-        Source::File(path) => Shown(path).to_string(),
+        Source::File(path) | Source::Shared(path) => Shown(path).to_string(),
         Source::Sparse(disk) if disk.is_temporary => return None,
         Source::Sparse(disk) => disk.label.clone(),
         Source::Volume(name) => format!("the volume '{name}'"),
-        Source::Service { .. } => return None,
+        Source::Service { .. } | Source::Keeper => return None,
     };
     let (Some(ring), [kick, wake]) = (&block.ring, &block.descriptors[..]) else { return None };
     let volume = Volume { label, number, capacity: block.geometry.capacity, sector_size: block.geometry.sector_size };

@@ -58,6 +58,7 @@ pub fn policy(words: &[OsString]) -> Result<u8, Error> {
     let is_json = words.first().is_some_and(|word| word == "--json");
     with_options(&help::POLICY, &words[is_json.into()..], |mut options, shell| {
         options.pull = Some(Pull::Never);
+        nabla_instances::volumes_from::inherit(&mut options, shell)?;
         let (spec, image) = options.into_spec(shell)?;
         let rules = Guest::prepare(&spec, image)?.rules()?;
         if !is_json {

@@ -39,6 +39,12 @@ pub fn add_volume(options: &mut Options, given: &Given) -> Result<(), Problem> {
     Ok(())
 }
 
+/// `INSTANCE[:ro|:rw]`.
+pub fn volumes_from(text: &str) -> Option<(String, bool)> {
+    let (name, mode) = text.split_once(':').unwrap_or((text, "rw"));
+    (!name.is_empty() && matches!(mode, "ro" | "rw")).then(|| (name.into(), mode == "ro"))
+}
+
 /// Docker's `--mount`. Its fields are a line of CSV, so one with a comma stands in double quotes.
 pub fn add_mount(options: &mut Options, given: &Given) -> Result<(), Problem> {
     let mut is_quoted = false;

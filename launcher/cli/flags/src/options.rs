@@ -45,6 +45,8 @@ pub struct Options {
     /// Replaces the image's, and its command too. Empty for none.
     pub(crate) entrypoint: Option<OsString>,
     pub(crate) mounts: Vec<Mount>,
+    /// Instances, and whether their mounts become read-only. The caller [inherits](Options::inherit) those.
+    pub volumes_from: Vec<(String, bool)>,
     /// The sources of `--mount`, which unlike those of `-v` are not made.
     pub(crate) required_sources: Vec<HostPath>,
     pub(crate) shared_memory: Option<u64>,
@@ -116,7 +118,20 @@ impl Options {
         } = &self.instance;
         let is_named = name.is_some() || !labels.is_empty() || id_file.is_some();
         let is_managed = restart.is_some() || log.is_some() || stop_signal.is_some() || stop_timeout.is_some();
-        *detach || *terminal || is_named || is_managed || health_check.is_some() || self.publishes_ports()
+        *detach
+            || *terminal
+            || is_named
+            || is_managed
+            || health_check.is_some()
+            || self.publishes_ports()
+            || !self.volumes_from.is_empty()
+    }
+
+    /// Adds another instance's mount, unless something is mounted there already.
+    pub fn inherit(&mut self, mount: Mount) {
+        if self.mounts.iter().all(|it| it.target != mount.target) {
+            self.mounts.push(mount);
+        }
     }
 
     pub(crate) fn health_check(&mut self) -> &mut HealthCheck {

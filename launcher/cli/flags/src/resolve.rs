@@ -55,6 +55,12 @@ impl Options {
         })
     }
 
+    /// The shared storage server that a Linux guest would have.
+    pub fn chosen_storage_server(&self, shell: &Shell) -> Result<Option<HostPath>, Error> {
+        let default = || shell.storage_server.as_ref().map(|socket| host_path(socket, shell));
+        self.storage_server.clone().map(Ok).or_else(default).transpose()
+    }
+
     /// A disk that is a server's volume implies the server. `-v` does not, as its volumes can be files.
     fn storage_server(&mut self, program: &Program, shell: &Shell) -> Result<Option<HostPath>, Error> {
         let is_implied = matches!(program, Program::Unikernel(unikernel)

@@ -154,6 +154,8 @@ pub static FLAGS: &[Flag] = &[
         mounts::add_volume),
     flag(Linux, "mount", Value("KEY=VALUE,..."), "the same in full: type=volume|bind|tmpfs, source, target and readonly",
         mounts::add_mount),
+    flag(Linux, "volumes-from", Value("INSTANCE[:ro]"), "mount the volumes and host folders that an instance has",
+        |o, given| add(&mut o.volumes_from, given.read("INSTANCE, INSTANCE:ro or INSTANCE:rw", mounts::volumes_from)?)),
     flag(Linux, "shm-size", Value("SIZE"), "the most that /dev/shm holds, such as 256m",
         |o, given| set(&mut o.shared_memory, Some(given.read("a size such as 256m", size::bytes)?).filter(|it| *it != 0))),
     flag(Linux, "tmpfs", Value("/PATH[:OPTION,...]"), "mount a folder in memory; size=SIZE limits it",

@@ -138,7 +138,7 @@ fn hostile_records_are_an_error_and_never_a_panic() {
             [random.u64(..most), random.u64(..16) << 12, u64::MAX][random.usize(..5) / 2]
         };
         let record =
-            |random: &mut Rng| [random.u64(1..9) | word(random) << 32, word(random), word(random), word(random)];
+            |random: &mut Rng| [random.u64(1..10) | word(random) << 32, word(random), word(random), word(random)];
         let records: Vec<_> = (0..random.usize(1..4)).map(|_| record(&mut random)).collect();
         let disk = Disk::new(&image, 0);
         disk.allocate_all();

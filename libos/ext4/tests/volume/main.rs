@@ -7,6 +7,7 @@ mod hostile;
 mod kills;
 mod model;
 mod room;
+mod turns;
 mod whiteouts;
 
 use std::collections::BTreeMap;

@@ -109,11 +109,15 @@ impl Dentry {
         self.children.read(cx).get(name).cloned()
     }
 
+    pub(super) fn cached_children(&self, cx: &Context) -> Vec<Rc<Self>> {
+        self.children.read(cx).values().cloned().collect()
+    }
+
     fn lease_now(&self, cx: &Context) -> Option<Lease> {
         self.inode.folder().map(|it| Folder::lease(it, cx))
     }
 
-    fn leave_parent(&self, cx: &Context) {
+    pub(super) fn leave_parent(&self, cx: &Context) {
         let (Some(parent), name) = (self.parent.get(), self.name()) else { return };
         // Another file may have its name by now.
         if parent.cached_child(&name, cx).is_some_and(|child| core::ptr::eq(&*child, self)) {
@@ -180,10 +184,11 @@ impl Names {
     pub(super) fn child(&self, directory: &Rc<Dentry>, name: &[u8], cx: &mut Context) -> Result<Rc<Dentry>> {
         if let Some(entry) = directory.cached_child(name, cx)
             && entry.lease.get().is_none_or(|lease| Some(lease) == entry.lease_now(cx))
+            && !directory.inode.is_with_others()
         {
             return Ok(entry);
         }
-        let _naming = directory.inode.superblock.naming.lock(cx);
+        let _naming = directory.inode.superblock.hold_names(cx);
         self.child_while_held(directory, name, cx)
     }
 

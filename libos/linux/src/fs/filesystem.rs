@@ -20,6 +20,7 @@ use crate::fs::handle::Handle;
 use crate::fs::hostfs::Folder;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
+use crate::fs::volume::shared::SharedVolume;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
 use crate::{Errno, Result};
@@ -114,6 +115,11 @@ pub trait FileSystem {
     }
     /// A host's folder has more to do than this trait says, since others use it too.
     fn as_folder(&self) -> Option<&Folder> {
+        None
+    }
+
+    /// So has a volume that other guests may have.
+    fn as_shared_volume(&self) -> Option<&SharedVolume> {
         None
     }
 

@@ -16,7 +16,7 @@ use crate::sched::wait::WaitQueue;
 use crate::sched::{KernelRef, Lock};
 use crate::{Errno, Result, sched};
 
-/// The host doesn't say when a lock that is in the way has gone.
+/// Neither the host nor another guest says when a lock that is in the way has gone.
 const ASK_HOST_EVERY: Nanos = SECOND / 100;
 
 /// Those who wait for a lock on any file. They are few, so one queue will do.
@@ -118,8 +118,8 @@ impl Handle {
 
     pub fn lock(&self, lock: FileLock, waits: bool, cx: &mut Context) -> Result<()> {
         loop {
-            let former = self.lock_in_guest(lock, waits, cx)?;
-            let outcome = self.inode().lock_on_host(&lock, &former, cx);
+            let former = self.lock_in_guest(lock, waits, cx)?.ok_or(Errno::EAGAIN);
+            let outcome = former.and_then(|former| self.inode().lock_on_host(&lock, &former, cx));
             // It may have replaced an exclusive lock, or been given back.
             cx.fs().lock_waiters.queue.wake(0, cx);
             match outcome {
@@ -129,13 +129,18 @@ impl Handle {
         }
     }
 
-    /// Returns what the owner held in the range before.
-    fn lock_in_guest(&self, lock: FileLock, waits: bool, cx: &mut Context) -> Result<Vec<FileLock>> {
+    /// Returns what the owner held in the range before, or `None` if another guest's lock is in the way.
+    fn lock_in_guest(&self, lock: FileLock, waits: bool, cx: &mut Context) -> Result<Option<Vec<FileLock>>> {
         crate::memory::ensure_room(size_of::<FileLock>(), cx).map_err(|_| Errno::ENOLCK)?;
         let (waiters, thread) = (&cx.fs().lock_waiters, cx.thread_id());
         let result = waiters.queue.retry_unless(!waits, cx, |cx| {
+            if let Some(volume) = self.inode().shared_volume()
+                && volume.conflict(self.inode(), &lock, cx)?.is_some()
+            {
+                return Ok(None);
+            }
             let former = self.inode().locks.read(cx).held(&lock);
-            let Err(conflict) = self.inode().locks.write(cx).take(lock) else { return Ok(former) };
+            let Err(conflict) = self.inode().locks.write(cx).take(lock) else { return Ok(Some(former)) };
             if let (true, Owner::Process(waiter), Owner::Process(holder)) = (waits, lock.owner, conflict.owner) {
                 if waiters.would_deadlock(waiter, holder, cx) {
                     return Err(Errno::EDEADLK);

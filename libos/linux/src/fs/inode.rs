@@ -19,10 +19,14 @@ use crate::fs::mounts::Mount;
 use crate::fs::notify::Watch;
 use crate::fs::permission::Ownership;
 use crate::fs::tree;
+use crate::fs::volume::shared::{Hold, SharedVolume};
 use crate::sched::time::Nanos;
-use crate::sched::wait::Mutex;
+use crate::sched::wait::{Mutex, MutexGuard};
 use crate::sched::{KernelRef, Lock};
 use crate::{Errno, Result};
+
+/// One of a file system's mutexes, and in a volume, the guest's turn.
+pub type Held<'a> = (MutexGuard<'a, ()>, Option<Hold<'a>>);
 
 /// A file system that has been mounted, however often.
 pub struct Superblock {
@@ -36,7 +40,7 @@ pub struct Superblock {
     /// By their ids.
     pub(super) mounts: Lock<BTreeMap<u64, Weak<Mount>>>,
     /// Held while names change, and while one that isn't cached is looked up.
-    pub(super) naming: Mutex<()>,
+    naming: Mutex<()>,
     in_use: Lock<BTreeMap<Ino, Weak<Inode>>>,
 
     /// For the destructors of its inodes, their entries and their open files.
@@ -62,6 +66,16 @@ impl Superblock {
             None => all.push(Rc::downgrade(&new)),
         }
         new
+    }
+
+    pub(super) fn hold_names(&self, cx: &mut Context) -> Held<'_> {
+        (self.naming.lock(cx), self.hold_turn(cx))
+    }
+
+    /// Keeps other guests from a volume.
+    #[inline]
+    pub(super) fn hold_turn(&self, cx: &mut Context) -> Option<Hold<'_>> {
+        self.filesystem.as_shared_volume().map(|volume| volume.hold(cx))
     }
 
     pub(super) fn all_mounts(&self, cx: &Context) -> Vec<Rc<Mount>> {
@@ -165,6 +179,24 @@ impl Inode {
         self.filesystem().as_folder()
     }
 
+    pub(super) fn shared_volume(&self) -> Option<&SharedVolume> {
+        self.filesystem().as_shared_volume()
+    }
+
+    /// Whether other guests may have changed it, and the names in it, since they were cached.
+    #[inline]
+    pub(super) fn is_with_others(&self) -> bool {
+        self.shared_volume().is_some_and(|volume| !volume.is_here())
+    }
+
+    /// Takes note of what other guests have made of it. They can't have changed its kind.
+    pub(super) fn follow(&self, now: &Attributes) -> Result<()> {
+        self.ownership.set(Ownership::from(now));
+        self.may_have_capabilities.set(true);
+        self.note_change();
+        if now.kind == self.kind { Ok(()) } else { Err(Errno::EIO) }
+    }
+
     pub(super) fn is_in_folder(&self) -> bool {
         self.lease.get().is_some()
     }
@@ -215,8 +247,11 @@ impl Inode {
         self.ownership.get()
     }
 
-    /// Catches up with what the host may have changed.
+    /// Catches up with what the host or another guest may have changed.
     pub(super) fn refresh_ownership(&self, cx: &mut Context) -> Result<()> {
+        if self.is_with_others() {
+            return self.attributes(cx).map(drop);
+        }
         let Some(held) = self.lease.get() else { return Ok(()) };
         let now = self.folder().map(|it| Folder::lease(it, cx));
         if now != Some(held) {

@@ -126,7 +126,8 @@ impl Handle {
             return Err(Errno::EACCES);
         }
         // As on a network file system: what is opened outside the guest would break no lease.
-        if inode.kind != Kind::Regular || inode.is_in_folder() || inode.filesystem().is_volatile() {
+        let is_open_to_others = inode.is_in_folder() || inode.shared_volume().is_some();
+        if inode.kind != Kind::Regular || is_open_to_others || inode.filesystem().is_volatile() {
             return Err(Errno::EINVAL);
         }
         let is_awaited = |lease: &Rc<Lease>| lease.breaking.get().is_some_and(|(target, _)| target < wanted);

@@ -6,9 +6,8 @@ use core::ops::Range;
 
 use super::Context;
 use crate::Result;
-use crate::fs::inode::Inode;
+use crate::fs::inode::{Held, Inode};
 use crate::memory::PAGE;
-use crate::sched::wait::MutexGuard;
 
 /// The mappings of one file, in every process. For the first three methods, the caller holds the file's content.
 pub trait Mappings: Any {
@@ -21,14 +20,17 @@ pub trait Mappings: Any {
     /// Before a hole is punched.
     fn prepare_hole(&self, inode: &Inode, bytes: Range<u64>, cx: &mut Context);
 
+    /// Another guest is to have the volume. The caller saves what was stored, and no page is fetched meanwhile.
+    fn withdraw_shared(&self, inode: &Inode, cx: &mut Context);
+
     /// The host has changed a file in one of its folders, and doesn't say where.
     fn note_changed_by_host(&self, inode: &Rc<Inode>, cx: &Context);
 }
 
 impl Inode {
     /// Keeps writes and truncation out.
-    pub fn hold_content(&self, cx: &mut Context) -> MutexGuard<'_, ()> {
-        self.writing.lock(cx)
+    pub fn hold_content(&self, cx: &mut Context) -> Held<'_> {
+        (self.writing.lock(cx), self.superblock.hold_turn(cx))
     }
 
     /// If the file's bytes are still the root image's: where it begins in the image, and how many bytes of whole pages

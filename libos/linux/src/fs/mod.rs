@@ -76,6 +76,7 @@ pub struct State {
     /// Holds the inodes of pipes and memfds.
     anonymous: OnceCell<Rc<Mount>>,
     file_server: OnceCell<Rc<hostfs::Server>>,
+    keeper: OnceCell<Rc<volume::shared::Keeper>>,
     /// The drivers of character devices that the layers above have added.
     character_drivers: Lock<Vec<&'static dyn devices::CharacterDriver>>,
     pub outputs: output::Outputs,
@@ -98,6 +99,7 @@ impl State {
             tree: Default::default(),
             anonymous: Default::default(),
             file_server: Default::default(),
+            keeper: Default::default(),
             character_drivers: Default::default(),
             outputs: Default::default(),
             lock_waiters: Default::default(),

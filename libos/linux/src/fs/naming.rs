@@ -91,6 +91,7 @@ impl Caller {
     pub fn make_unnamed(&self, directory: &Entry, permissions: u32, cx: &mut Context) -> Result<Entry> {
         let parent = &directory.inode;
         self.identity.check(directory, WRITE | EXECUTE, cx)?;
+        let _turn = parent.superblock.hold_turn(cx);
         let ino =
             parent.filesystem().create_unnamed(&self.new_node(parent, &Wanted::new(Kind::Regular, permissions)), cx)?;
         let (inode, name) = (parent.superblock.inode(ino, cx)?, alloc::format!("#{ino}"));

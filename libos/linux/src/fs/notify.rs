@@ -172,6 +172,7 @@ impl Inotify {
     pub fn watch(&self, inode: &Rc<Inode>, mask: u32, cx: &mut Context) -> Result<i32> {
         memory::ensure_room(memory::PAGE_SIZE, cx).map_err(|_| Errno::ENOSPC)?;
         inode.folder().map_or(Ok(()), |folder| folder.watch(inode.ino, cx))?;
+        let _turn = inode.superblock.hold_turn(cx);
         let (instance, mut watches) = (Rc::downgrade(&self.0), inode.watches.write(cx));
         match watches.iter_mut().find(|watch| watch.instance.ptr_eq(&instance)) {
             Some(_) if mask & IN_MASK_CREATE != 0 => Err(Errno::EEXIST),

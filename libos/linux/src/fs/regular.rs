@@ -49,7 +49,7 @@ impl RegularFile {
         }
         check_range(offset, from.remaining())?;
         let inode = self.handle.inode();
-        let writing = inode.writing.lock(cx);
+        let writing = inode.hold_content(cx);
         let appends = flags & O_APPEND != 0;
         let offset = if appends { inode.size(cx)? } else { offset };
         from.limit(to_usize(check_size(offset + 1, cx)? - offset));
@@ -143,7 +143,7 @@ impl File for RegularFile {
 impl Entry {
     pub fn truncate(&self, size: u64, cx: &mut Context) -> Result<()> {
         let inode = &self.inode;
-        let _writing = inode.writing.lock(cx);
+        let _writing = inode.hold_content(cx);
         inode.check_resize(size, cx)?;
         inode.note_write(cx)?;
         if let Some(mappings) = inode.mappings.get() {
@@ -162,7 +162,7 @@ impl Entry {
         cx: &mut Context,
     ) -> Result<()> {
         let inode = &self.inode;
-        let _writing = inode.writing.lock(cx);
+        let _writing = inode.hold_content(cx);
         if how == Allocation::PunchHole {
             inode.check_seals(WRITE_SEALS)?;
         }

@@ -9,10 +9,10 @@ use linux_raw_sys::general::{
 
 use super::Context;
 use crate::fs::attributes::Kind;
+use crate::fs::inode::Held;
 use crate::fs::permission::{EXECUTE, Identity};
 use crate::fs::tree;
 use crate::fs::tree::Entry;
-use crate::sched::wait::MutexGuard;
 use crate::{Errno, Result};
 
 const MOST_LINKS: u32 = 40;
@@ -85,8 +85,8 @@ impl Place<'_> {
     }
 
     /// Keeps others from changing names in the file system, for as long as the result is kept.
-    pub fn hold(&self, cx: &mut Context) -> MutexGuard<'_, ()> {
-        self.directory.inode.superblock.naming.lock(cx)
+    pub fn hold(&self, cx: &mut Context) -> Held<'_> {
+        self.directory.inode.superblock.hold_names(cx)
     }
 
     /// What an ordinary name names, under any mounts, while the place is held.
@@ -175,7 +175,9 @@ impl Caller {
             b"" | b"." => return Ok(directory.clone()),
             b".." => self.step_up(directory)?,
             _ if self.limits & RESOLVE_CACHED != 0 => {
-                let cached = directory.cached_child(name, cx).filter(|it| !it.inode.is_in_folder());
+                let cached = directory
+                    .cached_child(name, cx)
+                    .filter(|it| !it.inode.is_in_folder() && !it.inode.is_with_others());
                 directory.with(cached.ok_or(Errno::EAGAIN)?)
             }
             _ => directory.with(tree(cx).names.child(directory, name, cx)?),

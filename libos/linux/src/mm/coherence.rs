@@ -95,6 +95,17 @@ impl Mappings for MappedFile {
         self.forget_unsaved(&pages_inside(&bytes), cx, |_| true);
     }
 
+    /// Private copies stay, so a program that runs from the volume needs no turn.
+    fn withdraw_shared(&self, inode: &Inode, cx: &mut fs::Context) {
+        let cx = Context::of_mut(cx);
+        for holder in holders(cx).filter(|_| self.may_be_mapped.get()) {
+            let is_shared = |area: &Area| area.has_pages() || area.is_copy() && area.sharing != Sharing::Private;
+            holder.areas_of(inode, cx, is_shared).into_iter().for_each(|area| holder.withdraw(area, cx));
+        }
+        vcpu::wait_for_pending(cx);
+        self.unsaved.take();
+    }
+
     fn note_changed_by_host(&self, inode: &Rc<Inode>, cx: &fs::Context) {
         self.has_changed.set(self.is_watched.get());
         if self.has_changed.get() && !self.has_follower.get() {

@@ -21,11 +21,15 @@ impl Inode {
 
     /// Backs a lock that has just been taken in the guest. If it fails, the owner holds `former` in its range again.
     pub(in crate::fs) fn lock_on_host(&self, lock: &FileLock, former: &[FileLock], cx: &mut Context) -> Result<()> {
-        let Some(folder) = self.locking_folder() else { return Ok(()) };
-        let outcome = folder.ask(self.ino, Operation::Lock { lock: on_host(lock) }, 0, cx);
-        // Its last holder's changes must be seen.
-        folder.server.end_lease();
-        outcome.map(drop).inspect_err(|_| {
+        let outcome = if let Some(folder) = self.locking_folder() {
+            let outcome = folder.ask(self.ino, Operation::Lock { lock: on_host(lock) }, 0, cx);
+            // Its last holder's changes must be seen.
+            folder.server.end_lease();
+            outcome.map(drop)
+        } else {
+            self.shared_volume().map_or(Ok(()), |volume| volume.confirm_lock(self, lock, cx))
+        };
+        outcome.inspect_err(|_| {
             self.locks.write(cx).release(lock);
             former.iter().for_each(|held| _ = self.locks.write(cx).take(*held));
             self.unlock_on_host(lock, cx);
@@ -34,6 +38,7 @@ impl Inode {
 
     /// Gives up those parts of the range that nobody in the guest holds.
     pub(in crate::fs) fn unlock_on_host(&self, range: &FileLock, cx: &Context) {
+        self.shared_volume().inspect(|volume| volume.note_unlock(self, range, cx));
         let Some(folder) = self.locking_folder() else { return };
         let gaps = self.locks.read(cx).gaps(range);
         gaps.iter().for_each(|gap| folder.post(self.ino, Operation::Unlock { lock: on_host(gap) }, cx));
@@ -42,6 +47,9 @@ impl Inode {
     /// The first lock that is in the way of `wanted`, in the guest or else on the host.
     pub fn conflict(&self, wanted: &FileLock, cx: &mut Context) -> Result<Option<FileLock>> {
         let ours = self.locks.read(cx).conflict(wanted);
+        if let Some(volume) = self.shared_volume().filter(|_| ours.is_none()) {
+            return volume.conflict(self, wanted, cx);
+        }
         let Some(folder) = self.locking_folder().filter(|_| ours.is_none()) else { return Ok(ours) };
         let answer = folder.ask(self.ino, Operation::TestLock { lock: on_host(wanted) }, 32, cx)?;
         // As Linux shows a holder from outside the caller's namespace.

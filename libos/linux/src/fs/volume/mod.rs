@@ -2,6 +2,7 @@
 
 mod device;
 mod mapped;
+pub mod shared;
 
 use alloc::format;
 use alloc::rc::Rc;
@@ -93,8 +94,12 @@ pub fn mount(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<(), Strin
     let (name, read_only) = (&wanted.volume, wanted.read_only);
     let count = cx.machine().launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
     let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::cache_limit(cx) / count, cx)?;
-    let filesystem = Disk { host_free: wanted.host_free, ..disk }.mount(read_only, cx)?;
-    fs::mount(&wanted.path, filesystem, name, read_only, cx).map_err(|error| {
+    let disk = Disk { host_free: wanted.host_free, ..disk };
+    let mounted = match shared::Seat::take_first(&disk, cx)? {
+        Some(seat) => seat.mount(&disk, wanted, cx)?,
+        None => fs::mount(&wanted.path, disk.mount(read_only, cx)?, name, read_only, cx),
+    };
+    mounted.map_err(|error| {
         format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
     })
 }

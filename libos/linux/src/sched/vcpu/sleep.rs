@@ -69,8 +69,9 @@ fn others_will_watch(interest: Interest, cx: &Context) -> bool {
     let machine = &cx.machine();
     let credit = cx.vcpu().sleep_state.credit.replace(cx.vcpu().sleep_state.credit.get().saturating_sub(1));
     // A disk's wake-up goes to whoever looks first, so no sleeper can be relied on for it.
-    let mut rings =
-        machine.blocks.iter().map(|disk| disk.handle()).chain(machine.folders.as_ref().map(|it| it.handle()));
+    // The keeper's goes to all, and one request to it is always pending.
+    let disks = machine.blocks.iter().filter(|disk| disk.name() != libos_launch::keeper::DEVICE);
+    let mut rings = disks.map(|disk| disk.handle()).chain(machine.folders.as_ref().map(|it| it.handle()));
     if rings.any(|handle| interest.handles >> handle & 1 != 0) {
         return false;
     }
