@@ -12,6 +12,9 @@ NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("*.c"))
 PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel_") for way in ("static", "musl")]
 SEVERAL_USERS = {"files_permissions", "capabilities", "set_user_id", "process_limits", "process_settings"}
 SEVERAL_USERS |= {"ipc_messages", "ipc_posix_queues", "ipc_semaphores", "tracing_rights"}
+# These see all the traffic, or change addresses.
+ALONE_ON_THE_NETWORK = {"socket_netlink", "socket_packet", "socket_raw"}
+NEW_NETWORK = 'ip link set lo up; echo $(id -g) $(id -g) >/proc/sys/net/ipv4/ping_group_range; exec "$0"'
 
 
 def skip_unless_the_host_can_run(name, folder):
@@ -34,7 +37,10 @@ def compare(linux, tmp_path, name, options=()):
     skip_unless_the_host_can_run(name, tmp_path)
     program = BUILD / "tests/linux" / name
     how = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "errors": "replace", "umask": 0o022}
-    native = subprocess.run([program], cwd=tmp_path, timeout=PATIENCE, **how)
+    command = [program]
+    if name in ALONE_ON_THE_NETWORK:
+        command, options = ["unshare", "--net", "sh", "-ec", NEW_NETWORK, program], ["--network=none"]
+    native = subprocess.run(command, cwd=tmp_path, timeout=PATIENCE, **how)
     assert (native.returncode, bool(native.stdout)) == (0, True), native.stdout + native.stderr
 
     inside = linux.run(linux.build(program), options=["-w", "/empty", "--cap-add=ALL", *options])

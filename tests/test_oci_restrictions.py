@@ -170,6 +170,12 @@ def test_longest_backlog_is_a_sysctl(box):
     assert box.shell(read, linux={"sysctl": {"net.core.somaxconn": "9000"}}) == "9000\n"
 
 
+def test_the_groups_that_may_ping_are_a_sysctl(box):
+    user, groups = {"user": {"uid": 5, "gid": 5}}, "net.ipv4.ping_group_range"
+    assert box.shell("try icmp ping icmp raw", process=user, linux={"sysctl": {groups: "0 4"}}).split() == ["EACCES", "EPERM"]
+    assert box.shell("try icmp ping icmp raw", process=user, linux={"sysctl": {groups: "5 5"}}).split() == ["ok", "EPERM"]
+
+
 def test_names_and_priorities_are_as_given(box):
     process = {"scheduler": {"policy": "SCHED_BATCH", "nice": 19}, "ioPriority": {"class": "IOPRIO_CLASS_IDLE"}}
     pid = box.state(box.start("sleep", "1000", process=process))["pid"]

@@ -73,8 +73,8 @@ pub enum Error {
     IoPriority,
     #[error("a guest has no sysctl '{}'; leave it out", Shown(.0))]
     UnknownSysctl(String),
-    #[error("{name} is '{}'; give a number up to {most}", Shown(value))]
-    SysctlValue { name: &'static str, value: String, most: u32 },
+    #[error("{name} is '{}'; give {} up to {most}", Shown(value), if *count == 1 { "a number" } else { "two numbers" })]
+    SysctlValue { name: &'static str, value: String, count: usize, most: u32 },
 
     #[error("--console-socket is given, and process.terminal is false; change either")]
     NoTerminal,

@@ -9,7 +9,6 @@ use crate::{Error, Result, cannot};
 
 const FIRST_PORT: &str = "net.ipv4.ip_unprivileged_port_start";
 const BACKLOG: &str = "net.core.somaxconn";
-/// Engines set it by default. It says who may open ICMP sockets, and a guest has none.
 const PING_GROUPS: &str = "net.ipv4.ping_group_range";
 
 /// For the container's process, once it is in its namespaces. A unikernel has no `restrictions`.
@@ -18,22 +17,26 @@ pub fn apply(config: &Config, has_own_network: bool, restrictions: Option<&mut R
     if let Some((name, _)) = given.iter().find(|(name, _)| ![FIRST_PORT, BACKLOG, PING_GROUPS].contains(&&**name)) {
         return Err(Error::UnknownSysctl(name.clone()));
     }
-    let number = |name: &'static str, most: u32| -> Result<u32> {
+    let numbers = |name: &'static str, count: usize, most: u32| -> Result<Vec<u32>> {
         let file = format!("/proc/sys/{}", name.replace('.', "/"));
         let given = given.iter().find(|it| it.0 == name).map(|it| it.1.clone());
         // In a pod, the sandbox has the sysctls, and leaves them in the network namespace for the container that follows.
         let is_for_the_pod = given.is_some() && has_own_network && config.is_sandbox();
         let text = given.map_or_else(|| fs::read_to_string(&file).map_err(cannot("read", &file)), Ok)?;
-        let number = text.trim().parse().ok().filter(|number| *number <= most);
-        let number = number.ok_or_else(|| Error::SysctlValue { name, value: text.clone(), most })?;
+        let numbers: Option<Vec<u32>> = text.split_whitespace().map(|word| word.parse().ok()).collect();
+        let numbers = numbers.filter(|all| all.len() == count && all.iter().all(|number| *number <= most));
+        let numbers = numbers.ok_or_else(|| Error::SysctlValue { name, value: text.clone(), count, most })?;
         if is_for_the_pod {
             fs::write(&file, text).map_err(cannot("write", &file))?;
         }
-        Ok(number)
+        Ok(numbers)
     };
-    let (port, backlog) = (number(FIRST_PORT, u16::MAX.into())?, number(BACKLOG, i32::MAX.cast_unsigned())?);
+    let port = numbers(FIRST_PORT, 1, u16::MAX.into())?[0];
+    let backlog = numbers(BACKLOG, 1, i32::MAX.cast_unsigned())?[0];
+    let groups = numbers(PING_GROUPS, 2, u32::MAX - 1)?;
     if let Some(restrictions) = restrictions {
         (restrictions.first_unprivileged_port, restrictions.longest_backlog) = (port, Some(backlog));
+        restrictions.ping_groups = Some([groups[0], groups[1]]);
     }
     Ok(())
 }

@@ -96,6 +96,7 @@ fn restrictions(Linux { restrictions, process, .. }: &Linux) -> Result<Restricti
         masked_paths: bytes(&restrictions.masked_paths),
         first_unprivileged_port: restrictions.first_unprivileged_port,
         longest_backlog: restrictions.longest_backlog,
+        ping_groups: restrictions.ping_groups.map(|[first, last]| libos_launch::Groups { first, last }),
     })
 }
 

@@ -165,6 +165,9 @@ pub struct Restrictions {
     pub first_unprivileged_port: u32,
     /// Linux's `somaxconn`, if it isn't the default.
     pub longest_backlog: Option<u32>,
+    /// The first and the last group that may open ping sockets, unless all may.
+    #[serde(default)]
+    pub ping_groups: Option<[u32; 2]>,
 }
 
 impl GuestSpec {

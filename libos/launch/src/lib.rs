@@ -19,7 +19,7 @@ use core::fmt;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 pub use calls::{CallSet, UnknownCall};
-pub use restrictions::{DeviceNode, MountFlags, Privileges, Restrictions, Seccomp};
+pub use restrictions::{DeviceNode, Groups, MountFlags, Privileges, Restrictions, Seccomp};
 use wire::{Wire, record};
 
 pub const MAGIC: [u8; 8] = *b"NABLARUN";

@@ -29,6 +29,17 @@ record! {
         pub first_unprivileged_port: u32,
         /// Linux's `somaxconn`, if it isn't the default.
         pub longest_backlog: Option<u32>,
+        /// Those that may open ping sockets, unless all may.
+        pub ping_groups: Option<Groups>,
+    }
+}
+
+record! {
+    /// A range of group ids. It is empty if the first lies beyond the last.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Groups {
+        pub first: u32,
+        pub last: u32,
     }
 }
 

@@ -1,21 +1,16 @@
 //! What a datagram socket hears of datagrams that didn't arrive: its pending error, and `IP_RECVERR`'s queue.
 
 use alloc::vec::Vec;
-use core::net::{IpAddr, SocketAddr};
+use core::net::SocketAddr;
+
+use smoltcp::wire::IpProtocol;
 
 use crate::events::{ALL, ERR};
-use crate::link::{IcmpError, Problem};
+use crate::icmp::{self, Problem};
+use crate::link::IpHeader;
 use crate::sockets::Protocol;
 use crate::stack::{Ends, SocketId, Stack};
-use crate::{Error, MtuDiscovery};
-
-/// An ICMP error's sender, type and code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Report {
-    pub from: IpAddr,
-    pub kind: u8,
-    pub code: u8,
-}
+use crate::{Error, MtuDiscovery, Report, raw};
 
 #[derive(Clone, Debug)]
 pub struct Failure {
@@ -30,27 +25,47 @@ pub struct Failure {
 }
 
 impl Stack {
+    /// Takes the news that a packet of ours didn't arrive. `packet` is its start, and `payload` what of that follows `ours`.
+    pub(crate) fn take_icmp_error(&mut self, report: Report, ours: &IpHeader, packet: &[u8], payload: &[u8]) -> Option<()> {
+        let (&[a, b, c, d, sequence @ ..], data) = payload.split_first_chunk::<8>()?;
+        let (IpHeader { source, destination, protocol, .. }, (problem, _)) = (*ours, report.problem()?);
+        let (host, local) = (SocketAddr::new(destination, 0), SocketAddr::new(source, u16::from_be_bytes([a, b])));
+        let ends = Ends { local, remote: SocketAddr::new(destination, u16::from_be_bytes([c, d])) };
+        for id in self.raw_sockets_for(protocol.into(), source, destination) {
+            let quote = if self.datagrams(id).ok()?.options.header_included { packet } else { payload };
+            self.report_to(id, report, host, quote);
+        }
+        match protocol {
+            IpProtocol::Tcp => self.take_tcp_error(&ends, u32::from_be_bytes(sequence), problem),
+            IpProtocol::Udp => self.report_to(self.best_candidate(Protocol::Udp, &ends)?, report, ends.remote, data)?,
+            _ if protocol == icmp::protocol(source) && raw::is_echo_request(source, payload) => {
+                let id = self.ping_socket(u16::from_be_bytes([sequence[0], sequence[1]]), source, destination)?;
+                self.report_to(id, report, host, payload);
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
     /// As on Linux, a socket that hasn't asked for errors hears only of the lasting ones, and only if it is connected.
-    pub(crate) fn take_udp_error(&mut self, ends: &Ends, icmp_error: IcmpError) {
-        let Some(id) = self.best_candidate(Protocol::Udp, ends) else { return };
-        let remote = ends.remote.ip();
-        let (error, mtu) = match icmp_error.problem {
+    fn report_to(&mut self, id: SocketId, report: Report, destination: SocketAddr, quote: &[u8]) -> Option<()> {
+        let (remote, (problem, is_lasting)) = (destination.ip(), report.problem()?);
+        let (error, mtu) = match problem {
             Problem::Failed(error) => (error, 0),
             Problem::TooBig(mtu) => {
                 self.link.lower_path_mtu(remote, mtu);
                 if self.options(id).mtu_discovery.of(remote) == MtuDiscovery::Dont {
-                    return;
+                    return None;
                 }
                 (Error::TooLong, mtu)
             }
         };
-        let is_lasting = matches!(error, Error::Refused | Error::TooLong);
-        if self.options(id).receive_errors.of(remote) || is_lasting && self.peer_address(id).is_ok() {
-            let (destination, report) = (ends.remote, Some(icmp_error.report));
-            self.queue_failure(id, Failure { error, destination, report, mtu, bytes: icmp_error.rest });
+        if self.options(id).receive_errors.of(remote) || is_lasting && self.datagrams(id).ok()?.peer.is_some() {
+            self.queue_failure(id, Failure { error, destination, report: Some(report), mtu, bytes: quote.into() });
             self.sockets[id.0].error = Some(error);
             self.events.push_back((id, ALL));
         }
+        Some(())
     }
 
     /// Does nothing unless the socket has asked for errors and has room.

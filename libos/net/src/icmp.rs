@@ -2,85 +2,149 @@
 
 use core::net::IpAddr;
 
-use smoltcp::wire::{IpProtocol, checksum};
+use smoltcp::wire::IpProtocol;
 
-use crate::link::{IcmpError, IpHeader, Link, Packet, Problem, Transport, header_length, quoted};
-use crate::{Error, Report, field};
+use crate::Error;
+use crate::link::{IpHeader, Link, Packet, Transport, header_length, quoted};
+use crate::stack::Stack;
 
-const HEADER: usize = 8;
+pub const HEADER: usize = 8;
 /// An error is no longer than every link can carry.
-const LONGEST_QUOTE: usize = 500;
+const LONGEST_QUOTE: usize = 548;
 
-pub fn receive(link: &mut Link, packet: &Packet) -> Option<()> {
-    let (ip_header, message) = (&packet.ip_header, &*packet.payload);
-    let (&[kind, code, _, _, rest @ ..], body) = message.split_first_chunk::<HEADER>()?;
-    if ip_header.protocol != protocol(ip_header.source) || !packet.is_intact(message.len()) {
-        return None;
-    }
-    let problem = match (ip_header.source, kind, code) {
-        (IpAddr::V4(_), 8, 0) => return echo(link, ip_header, message, 0),
-        (IpAddr::V6(_), 128, 0) => return echo(link, ip_header, message, 129),
-        (IpAddr::V4(_), 3, 3) | (IpAddr::V6(_), 1, 4) => Problem::Failed(Error::Refused),
-        (IpAddr::V4(_), 3, 0) | (IpAddr::V6(_), 1, 0) => Problem::Failed(Error::NetworkUnreachable),
-        (IpAddr::V4(_), 3, 4) | (IpAddr::V6(_), 2, _) => Problem::TooBig(u16::from_be_bytes([rest[2], rest[3]]).into()),
-        (IpAddr::V4(_), 3 | 11, _) | (IpAddr::V6(_), 1 | 3, _) => Problem::Failed(Error::HostUnreachable),
-        (IpAddr::V6(_), 130, _) => return link.receive_query(packet),
-        (IpAddr::V6(_), ..) => return link.receive_discovery(ip_header, message),
-        _ => return None,
-    };
-    let (ours, head, rest) = quoted(body).filter(|(ours, ..)| ours.source == ip_header.destination)?;
-    let report = Report { from: ip_header.source, kind, code };
-    link.icmp_errors.push(IcmpError { ip_header: ours, head, rest: rest.into(), problem, report });
-    Some(())
+/// An ICMP error's sender, type and code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Report {
+    pub from: IpAddr,
+    pub kind: u8,
+    pub code: u8,
+    /// The rest of its header: an MTU, or the place of a bad field.
+    pub info: u32,
 }
 
-fn protocol(address: IpAddr) -> IpProtocol {
+#[derive(Clone, Copy)]
+pub enum Problem {
+    Failed(Error),
+    /// With the path's MTU.
+    TooBig(usize),
+}
+
+impl Report {
+    fn new(from: IpAddr, on_ipv4: [u8; 2], on_ipv6: [u8; 2]) -> Self {
+        let [kind, code] = if from.is_ipv4() { on_ipv4 } else { on_ipv6 };
+        Self { from, kind, code, info: 0 }
+    }
+
+    pub fn no_route(from: IpAddr) -> Self {
+        Self::new(from, [3, 0], [1, 0])
+    }
+
+    pub fn no_host(from: IpAddr) -> Self {
+        Self::new(from, [3, 1], [1, 3])
+    }
+
+    pub fn closed_port(from: IpAddr) -> Self {
+        Self::new(from, [3, 3], [1, 4])
+    }
+
+    pub fn time_exceeded(from: IpAddr) -> Self {
+        Self::new(from, [11, 0], [3, 0])
+    }
+
+    pub fn unknown_protocol(from: IpAddr) -> Self {
+        const NEXT_HEADER: u32 = 6;
+        Self { info: if from.is_ipv4() { 0 } else { NEXT_HEADER }, ..Self::new(from, [3, 2], [4, 1]) }
+    }
+
+    /// What Linux makes of it, and whether it takes that to last. `None` if it is no error.
+    pub(crate) fn problem(&self) -> Option<(Problem, bool)> {
+        use IpAddr::{V4, V6};
+        let (error, is_lasting) = match (self.from, self.kind, self.code) {
+            (V4(_), 3, 4) | (V6(_), 2, _) => return Some((Problem::TooBig(self.info as usize & 0xffff), true)),
+            (V4(_), 3, 0 | 11) | (V6(_), 1, 0) => (Error::NetworkUnreachable, false),
+            (V4(_), 3, 6 | 9) => (Error::NetworkUnreachable, true),
+            (V4(_), 3, 2) => (Error::NoProtocol, true),
+            (V4(_), 3, 3) | (V6(_), 1, 4) => (Error::Refused, true),
+            (V4(_), 3, 5) => (Error::NotSupported, false),
+            (V4(_), 3, 7) => (Error::HostDown, true),
+            (V4(_), 3, 8) => (Error::NoNetwork, true),
+            (V4(_), 3, 10 | 13..=15) => (Error::HostUnreachable, true),
+            (V6(_), 1, 1 | 5 | 6) => (Error::Denied, true),
+            (V4(_), 3 | 11, _) | (V6(_), 1 | 3, _) => (Error::HostUnreachable, false),
+            (V4(_), 12, _) | (V6(_), 4, _) => (Error::WrongProtocol, true),
+            _ => return None,
+        };
+        Some((Problem::Failed(error), is_lasting))
+    }
+}
+
+pub fn protocol(address: IpAddr) -> IpProtocol {
     if address.is_ipv4() { IpProtocol::Icmp } else { IpProtocol::Icmpv6 }
 }
 
+/// Those of a request and of a reply.
+pub fn echo_types(address: IpAddr) -> [u8; 2] {
+    if address.is_ipv4() { [8, 0] } else { [128, 129] }
+}
+
+impl Stack {
+    pub(crate) fn receive_icmp(&mut self, packet: &Packet) -> Option<()> {
+        const LISTENER_QUERY: u8 = 130;
+        let (ip_header, message) = (&packet.ip_header, &*packet.payload);
+        let (&[kind, code, _, _, rest @ ..], body) = message.split_first_chunk::<HEADER>()?;
+        if !packet.is_intact(message.len()) {
+            return None;
+        }
+        let report = Report { from: ip_header.source, kind, code, info: u32::from_be_bytes(rest) };
+        let [request, reply] = echo_types(report.from);
+        if report.problem().is_some() {
+            let (ours, payload) = quoted(body).filter(|(ours, _)| ours.source == ip_header.destination)?;
+            self.take_icmp_error(report, &ours, body, payload)
+        } else if kind == request && code == 0 {
+            echo(&mut self.link, ip_header, message, reply)
+        } else if kind == reply {
+            let id = self.ping_socket(u16::from_be_bytes([rest[0], rest[1]]), ip_header.destination, report.from)?;
+            self.queue_datagram(id, ip_header, 0, message, 0);
+            Some(())
+        } else if report.from.is_ipv4() {
+            None
+        } else if kind == LISTENER_QUERY {
+            self.link.receive_query(packet)
+        } else {
+            self.link.receive_discovery(ip_header, message)
+        }
+    }
+}
+
+/// As on Linux, a request to a group is answered only on IPv6.
 fn echo(link: &mut Link, request: &IpHeader, message: &[u8], kind: u8) -> Option<()> {
-    if link.is_group(request.destination)
-        || request.source.is_unspecified()
-        || message.len() > 65535 - header_length(request.source)
-    {
+    let ours = match request.destination {
+        IpAddr::V6(group) if group.is_multicast() => link.source_for(request.source).ok()?,
+        ours => ours,
+    };
+    if link.is_group(ours) || request.source.is_unspecified() || message.len() > 65535 - header_length(ours) {
         return None;
     }
     let reply = link.payload(message.len());
     reply.copy_from_slice(message);
     reply[..4].copy_from_slice(&[kind, 0, 0, 0]);
-    link.send(&IpHeader::new(request.destination, request.source, request.protocol), message.len(), Transport::Icmp);
+    let ip_header = IpHeader::new(ours, request.source, request.protocol);
+    link.send(&IpHeader { traffic_class: request.traffic_class, ..ip_header }, message.len(), Transport::ICMP);
     Some(())
 }
 
-/// Tells the sender of a datagram that no socket has its port.
-pub fn refuse(link: &mut Link, packet: &Packet) {
-    let IpHeader { source, destination, hop_limit, .. } = packet.ip_header;
-    if link.is_group(destination) {
-        return;
+/// Tells a packet's sender what became of it, unless it was for a group. Both are of one family.
+pub fn send_error(link: &mut Link, report: Report, about: &IpHeader, payload: &[u8]) {
+    if !link.is_group(about.destination) && !about.source.is_unspecified() {
+        let packet = [&about.encode(payload.len()), &payload[..payload.len().min(LONGEST_QUOTE)]].concat();
+        send_quoting(link, report, about.source, &packet);
     }
-    let quote = &packet.payload[..packet.payload.len().min(LONGEST_QUOTE)];
-    let length = HEADER + header_length(source) + quote.len();
-    let message = link.payload(length);
-    message.fill(0);
-    let (header, rest) = message[HEADER..].split_at_mut(header_length(source));
+}
+
+pub fn send_quoting(link: &mut Link, report: Report, to: IpAddr, packet: &[u8]) {
+    let quote = &packet[..packet.len().min(LONGEST_QUOTE)];
+    let (header, rest) = link.payload(HEADER + quote.len()).split_at_mut(HEADER);
+    header.copy_from_slice([[report.kind, report.code, 0, 0], report.info.to_be_bytes()].as_flattened());
     rest.copy_from_slice(quote);
-    let udp = IpProtocol::Udp.into();
-    match (source, destination) {
-        (IpAddr::V4(source), IpAddr::V4(destination)) => {
-            let [a, b] = field(header.len() + packet.payload.len()).to_be_bytes();
-            header[..10].copy_from_slice(&[0x45, 0, a, b, 0, 0, 0, 0, hop_limit, udp]);
-            header[12..].copy_from_slice([source.octets(), destination.octets()].as_flattened());
-            let sum = !checksum::data(header);
-            header[10..12].copy_from_slice(&sum.to_be_bytes());
-            message[..2].copy_from_slice(&[3, 3]);
-        }
-        (IpAddr::V6(source), IpAddr::V6(destination)) => {
-            let [a, b] = field(packet.payload.len()).to_be_bytes();
-            header[..8].copy_from_slice(&[0x60, 0, 0, 0, a, b, udp, hop_limit]);
-            header[8..].copy_from_slice([source.octets(), destination.octets()].as_flattened());
-            message[..2].copy_from_slice(&[1, 4]);
-        }
-        _ => return,
-    }
-    link.send(&IpHeader::new(destination, source, protocol(source)), length, Transport::Icmp);
+    link.send(&IpHeader::new(report.from, to, protocol(to)), HEADER + quote.len(), Transport::ICMP);
 }

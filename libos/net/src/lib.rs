@@ -1,4 +1,4 @@
-//! TCP and UDP on IPv4 and IPv6, over loopback and at most one Ethernet device.
+//! TCP, UDP, ping and raw sockets on IPv4 and IPv6, over loopback and at most one Ethernet device.
 //!
 //! Nothing here waits or reads a clock. The owner of a [`Stack`] sets its time, hands it frames, and takes the
 //! [`events`] of its sockets after each call. Addresses are canonical: an IPv4 peer of an IPv6 socket is `V4`.
@@ -8,6 +8,7 @@
 
 extern crate alloc;
 
+mod datagrams;
 mod failures;
 mod icmp;
 mod link;
@@ -18,14 +19,17 @@ mod options;
 mod pages;
 mod ports;
 mod ranges;
+mod raw;
 mod router;
 mod sockets;
 mod stack;
 mod tcp;
 mod udp;
 
-pub use failures::{Failure, Report};
-pub use link::{Device, Interface, IpHeader, LONGEST_FRAME, Packet, Subnet, Traffic, Via};
+pub use datagrams::{Datagram, DatagramOptions, Filter, Overrides};
+pub use failures::Failure;
+pub use icmp::Report;
+pub use link::{Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, Packet, Subnet, Traffic, Via};
 pub use listing::Listed;
 pub use loan::Loan;
 pub use options::{MtuDiscovery, Options, PerFamily};
@@ -33,7 +37,6 @@ pub use router::FAREWELL;
 pub use sockets::{Family, Protocol};
 pub use stack::{Ends, SocketId, Stack};
 pub use tcp::{Bytes, Info, PendingSyn, Push, Relayed, Status};
-pub use udp::{Datagram, Overrides};
 
 /// Nanoseconds on a monotonic clock.
 pub type Time = u64;
@@ -66,9 +69,11 @@ pub enum Error {
     NoDevice = 19,
     Invalid = 22,
     BrokenPipe = 32,
+    NoNetwork = 64,
     WrongProtocol = 71,
     NoDestination = 89,
     TooLong = 90,
+    NoProtocol = 92,
     NotSupported = 95,
     WrongFamily = 97,
     AddressInUse = 98,
@@ -81,6 +86,7 @@ pub enum Error {
     NotConnected = 107,
     TimedOut = 110,
     Refused = 111,
+    HostDown = 112,
     HostUnreachable = 113,
     Already = 114,
     InProgress = 115,

@@ -5,7 +5,7 @@ use core::net::{IpAddr, SocketAddr};
 
 use crate::sockets::{Owner, Protocol, Role};
 use crate::stack::{SocketId, Stack};
-use crate::{Traffic, Via};
+use crate::{Info, Neighbour, Traffic, Via};
 
 /// Linux's numbers for the states that the stack doesn't keep as a connection's.
 const ESTABLISHED: u8 = 1;
@@ -27,24 +27,28 @@ pub struct Listed {
     pub incoming: usize,
     /// The datagrams that found no room.
     pub drops: u64,
+    pub info: Info,
+    pub v6_only: bool,
+    pub device: Option<Via>,
 }
 
 impl Stack {
-    /// As on Linux, TCP's sockets that listen or have a connection, and UDP's that have a port.
+    /// As on Linux, TCP's sockets that listen or have a connection, raw sockets, and the others that have a port.
     pub fn list(&self) -> Vec<Listed> {
         let sockets = self.sockets.iter().filter_map(|(index, socket)| {
             let info = self.info(SocketId(index));
             let (state, remote, incoming, drops) = match &socket.role {
                 Role::Listener(it) => (info.state, None, it.queue.len(), 0),
                 Role::Stream(it) if !it.is_closed() => (info.state, Some(it.ends.remote), it.unread(), 0),
-                Role::Datagrams(it) if socket.holds_port => {
+                Role::Datagrams(it) if socket.holds_port || socket.is_raw() => {
                     (it.peer.map_or(info.state, |_| ESTABLISHED), it.peer, it.charged, it.drops)
                 }
                 _ => return None,
             };
             let (id, protocol) = ((socket.owner == Owner::Program).then_some(SocketId(index)), socket.protocol());
             let (is_orphan, local, outgoing) = (socket.owner == Owner::Nobody, socket.local, info.queued);
-            Some(Listed { id, is_orphan, protocol, state, local, remote, outgoing, incoming, drops })
+            let (v6_only, device) = (socket.options.v6_only, socket.options.device);
+            Some(Listed { id, is_orphan, protocol, state, local, remote, outgoing, incoming, drops, info, v6_only, device })
         });
         let time_wait = self.tcp.in_time_wait(self.link.now).map(|ends| Listed {
             id: None,
@@ -56,6 +60,9 @@ impl Stack {
             outgoing: 0,
             incoming: 0,
             drops: 0,
+            info: Info::default(),
+            v6_only: false,
+            device: None,
         });
         sockets.chain(time_wait).collect()
     }
@@ -65,8 +72,10 @@ impl Stack {
         if via == Via::Loopback { [self.link.sent_to_self; 2] } else { [self.link.received, self.link.sent] }
     }
 
-    pub fn neighbours(&self) -> Vec<(IpAddr, [u8; 6])> {
-        self.link.interface.neighbours.iter().copied().chain(self.link.neighbours.known()).collect()
+    pub fn neighbours(&self) -> Vec<Neighbour> {
+        let fixed = self.link.interface.neighbours.iter();
+        let fixed = fixed.map(|&(address, mac)| Neighbour { address, mac, is_fixed: true, is_stale: false });
+        fixed.chain(self.link.neighbours.known(self.link.now)).collect()
     }
 
     /// The groups that sockets have joined on an interface, each with their number.

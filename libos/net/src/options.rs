@@ -69,6 +69,10 @@ pub struct Options {
     pub urgent_inline: bool,
     /// Binding to port 0 leaves the choice of a port until it is needed.
     pub bind_without_port: bool,
+    /// It may be bound to an address that isn't ours.
+    pub free_bind: bool,
+    /// It sends and receives on this interface alone.
+    pub device: Option<Via>,
     /// No IPv4 packet goes through a gateway.
     pub dont_route: bool,
     /// Every ICMP error is told, and a datagram socket queues them.
@@ -108,6 +112,8 @@ impl Default for Options {
             unsent_limit: None,
             urgent_inline: false,
             bind_without_port: false,
+            free_bind: false,
+            device: None,
             dont_route: false,
             receive_errors: PerFamily::default(),
             mtu_discovery: PerFamily::default(),

@@ -32,7 +32,8 @@ impl Socket {
     }
 
     fn may_share_with(&self, other: &Self) -> bool {
-        self.options.reuse_port && other.options.reuse_port
+        self.options.device.zip(other.options.device).is_some_and(|(ours, theirs)| ours != theirs)
+            || self.options.reuse_port && other.options.reuse_port
             || self.options.reuse_address && other.options.reuse_address && !matches!(other.role, Role::Listener(_))
     }
 }
@@ -98,7 +99,7 @@ impl Stack {
             };
             let (bound, address) = (socket.local.ip(), ends.local.ip());
             let fit = 4 * u8::from(connected) + 2 * u8::from(bound == address) + u8::from(bound.is_ipv4());
-            socket.covers(bound, address).then_some((fit, id))
+            (socket.covers(bound, address) && socket.is_on_device(address, ends.remote.ip())).then_some((fit, id))
         })
     }
 

@@ -33,7 +33,7 @@ impl Stack {
         let (header, body) = self.link.payload(length).split_at_mut(parts[0].len());
         header.copy_from_slice(parts[0]);
         body.copy_from_slice(parts[1]);
-        let transport = if protocol == IpProtocol::Udp { Transport::Udp } else { Transport::Icmp };
+        let transport = if protocol == IpProtocol::Udp { Transport::Udp } else { Transport::ICMP };
         self.link.send(&IpHeader::new(source, destination, protocol), length, transport);
         self.run_loopback();
     }

@@ -1,12 +1,12 @@
-//! The calls that TCP and UDP sockets share.
+//! The calls that all sockets share.
 
 use alloc::boxed::Box;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use crate::datagrams::Datagrams;
 use crate::events::{ERR, HUP, IN, OUT, SHUT};
 use crate::stack::{Ends, SocketId, Stack};
 use crate::tcp::{Connection, Listener};
-use crate::udp::Datagrams;
 use crate::{Error, NEVER, Options, Result, Time, Via};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,10 +15,14 @@ pub enum Family {
     V6,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
     Tcp,
+    #[default]
     Udp,
+    Ping,
+    /// With its number in the IP header, which Linux also shows as its port.
+    Raw(u8),
 }
 
 pub enum Role {
@@ -59,7 +63,16 @@ impl Socket {
     }
 
     pub fn protocol(&self) -> Protocol {
-        if matches!(self.role, Role::Datagrams(_)) { Protocol::Udp } else { Protocol::Tcp }
+        if let Role::Datagrams(datagrams) = &self.role { datagrams.protocol } else { Protocol::Tcp }
+    }
+
+    pub fn is_raw(&self) -> bool {
+        matches!(self.protocol(), Protocol::Raw(_))
+    }
+
+    /// Whether it may have packets between these two, if it is bound to an interface.
+    pub fn is_on_device(&self, ours: IpAddr, theirs: IpAddr) -> bool {
+        self.options.device.is_none_or(|device| device == Via::of(if ours.is_multicast() { theirs } else { ours }))
     }
 }
 
@@ -67,13 +80,16 @@ impl Stack {
     pub fn open(&mut self, family: Family, protocol: Protocol) -> SocketId {
         let role = match protocol {
             Protocol::Tcp => Role::Fresh,
-            Protocol::Udp => Role::Datagrams(Box::default()),
+            _ => Role::Datagrams(Box::new(Datagrams::new(protocol))),
         };
         let any: IpAddr = match family {
             Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
             Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
         };
-        SocketId(self.sockets.insert(Socket::new(role, Owner::Program, Options::default(), SocketAddr::new(any, 0))))
+        let local = SocketAddr::new(any, if let Protocol::Raw(number) = protocol { number.into() } else { 0 });
+        let id = SocketId(self.sockets.insert(Socket::new(role, Owner::Program, Options::default(), local)));
+        self.raw_sockets.extend(self.sockets[id.0].is_raw().then_some(id));
+        id
     }
 
     /// A connection goes on until its data is delivered.
@@ -97,6 +113,7 @@ impl Stack {
         match socket.role {
             Role::Stream(mut connection) => connection.release(&mut self.pool),
             Role::Datagrams(datagrams) => {
+                self.raw_sockets.retain(|&raw| raw != id);
                 self.pool.refund(datagrams.charged);
                 datagrams.groups.into_iter().for_each(|(via, group)| self.link.leave(via, group));
             }
@@ -119,8 +136,23 @@ impl Stack {
         if ip.is_ipv4() && socket.options.v6_only {
             return Err(Error::Invalid);
         }
-        if !(ip.is_unspecified() || self.link.is_local(ip) || self.link.is_group(ip)) {
+        let is_ours = ip.is_unspecified() || self.link.is_local(ip) || socket.options.free_bind;
+        let is_possible = match socket.protocol() {
+            Protocol::Ping | Protocol::Raw(_) if ip.is_ipv4() != socket.local.is_ipv4() => false,
+            Protocol::Ping => is_ours,
+            _ => is_ours || self.link.is_group(ip),
+        };
+        if !is_possible {
             return Err(Error::NoSuchAddress);
+        }
+        if socket.is_raw() {
+            if self.datagrams(id)?.peer.is_some() {
+                return Err(Error::Invalid);
+            }
+            let socket = &mut self.sockets[id.0];
+            socket.local.set_ip(ip);
+            socket.bound = socket.local;
+            return Ok(());
         }
         if socket.holds_port || matches!(&socket.role, Role::Stream(connection) if !connection.is_closed()) {
             return Err(Error::Invalid);
@@ -138,7 +170,7 @@ impl Stack {
     pub fn connect(&mut self, id: SocketId, remote: SocketAddr) -> Result<()> {
         match self.sockets[id.0].protocol() {
             Protocol::Tcp => self.connect_stream(id, remote),
-            Protocol::Udp => self.connect_datagrams(id, remote),
+            _ => self.connect_datagrams(id, remote),
         }
     }
 
@@ -160,7 +192,8 @@ impl Stack {
             IpAddr::V6(Ipv6Addr::UNSPECIFIED) => remote.set_ip(Ipv6Addr::LOCALHOST.into()),
             _ => {}
         }
-        let via = via.or(socket.options.multicast_via.of(remote.ip())).unwrap_or(Via::of(bound));
+        let device = socket.options.device;
+        let via = via.or(device).or(socket.options.multicast_via.of(remote.ip())).unwrap_or(Via::of(bound));
         let source = match remote.ip() {
             group if group.is_multicast() && via == Via::Loopback && bound.is_loopback() => bound,
             IpAddr::V4(group) if group.is_multicast() && via == Via::Loopback => Ipv4Addr::LOCALHOST.into(),
@@ -168,9 +201,13 @@ impl Stack {
             ip @ IpAddr::V4(_) if socket.options.dont_route && self.link.needs_gateway(ip) => {
                 return Err(Error::NetworkUnreachable);
             }
+            ip if device == Some(Via::Loopback) && !self.link.is_local(ip) => return Err(Error::NetworkUnreachable),
+            ip if device == Some(Via::Ethernet) && ip.is_loopback() => return Err(Error::NetworkUnreachable),
             ip => match self.link.source_for(ip)? {
                 _ if bound.is_loopback() && !self.link.is_local(ip) => return Err(Error::Invalid),
                 _ if self.link.is_local(bound) => bound,
+                // It was bound freely, or has lost its address.
+                _ if !bound.is_unspecified() && !self.link.is_group(bound) => return Err(Error::NetworkUnreachable),
                 usual => usual,
             },
         };

@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use alloc::collections::{BTreeSet, VecDeque};
+use alloc::vec::Vec;
 use core::hash::{BuildHasher, Hash};
 use core::net::{IpAddr, SocketAddr};
 
@@ -9,11 +10,11 @@ use siphasher::sip::SipHasher13;
 use slab::Slab;
 use smoltcp::wire::IpProtocol;
 
-use crate::link::{Device, IcmpError, Interface, Link, Packet};
+use crate::link::{Device, Interface, Link, Packet};
 use crate::pages::Pool;
 use crate::ports::Ports;
 use crate::sockets::Socket;
-use crate::{NEVER, Time, icmp, tcp};
+use crate::{NEVER, Report, Result, Subnet, Time, icmp, tcp};
 
 /// Small, and used again once the socket is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -61,6 +62,7 @@ pub struct Stack {
     pub(crate) secret: Secret,
     pub(crate) sockets: Slab<Socket>,
     pub(crate) ports: Ports,
+    pub(crate) raw_sockets: Vec<SocketId>,
     pub(crate) tcp: tcp::Table,
     /// At most one for each socket. It may be earlier than the socket still needs.
     pub(crate) timers: BTreeSet<(Time, SocketId)>,
@@ -78,6 +80,7 @@ impl Stack {
             secret,
             sockets: Slab::new(),
             ports: Ports::default(),
+            raw_sockets: Vec::new(),
             tcp: tcp::Table::new(secret),
             timers: BTreeSet::new(),
             events: VecDeque::new(),
@@ -92,6 +95,27 @@ impl Stack {
 
     pub fn interface(&self) -> Option<&Interface> {
         self.link.is_attached().then_some(&self.link.interface)
+    }
+
+    /// A route's gateway must be of its family, a prefix no longer than its address, and the MTU at least 576.
+    pub fn interface_mut(&mut self) -> Option<&mut Interface> {
+        self.link.is_attached().then_some(&mut self.link.interface)
+    }
+
+    /// Those besides 127.0.0.1/8 and ::1.
+    pub fn loopback_subnets(&mut self) -> &mut Vec<Subnet> {
+        &mut self.link.loopback_subnets
+    }
+
+    /// Forgets a MAC that was learnt. False if there is none.
+    pub fn forget_neighbour(&mut self, address: IpAddr) -> bool {
+        self.link.neighbours.forget(address)
+    }
+
+    /// The source of a packet to `destination`, and its next hop unless it stays here.
+    pub fn route_to(&self, destination: IpAddr) -> Result<(IpAddr, Option<IpAddr>)> {
+        let hop = self.link.next_hop(destination).filter(|_| !self.link.is_local(destination));
+        Ok((self.link.source_for(destination)?, hop))
     }
 
     /// The bytes that sockets' buffers hold.
@@ -135,36 +159,27 @@ impl Stack {
 
     /// Delivers what we sent to ourselves. Every call that can send ends with it, so loopback has no delay.
     pub(crate) fn run_loopback(&mut self) {
-        loop {
-            if let Some((ip_header, payload)) = self.link.looped.pop_front() {
-                self.deliver(&Packet { ip_header, payload: payload.into(), checked: true });
-            } else if let Some(icmp_error) = self.link.icmp_errors.pop() {
-                self.deliver_icmp_error(icmp_error);
-            } else {
-                return;
+        while let Some(packet) = self.link.looped.pop_front() {
+            if let Some(capture) = &mut self.link.capture {
+                capture.add_looped(&packet);
             }
+            self.deliver(&packet);
         }
     }
 
     fn deliver(&mut self, packet: &Packet) {
-        _ = match packet.ip_header.protocol {
+        let is_heard = !self.raw_sockets.is_empty() && self.copy_to_raw_sockets(packet);
+        let ip_header = &packet.ip_header;
+        _ = match ip_header.protocol {
             IpProtocol::Tcp => self.receive_segment(packet),
             IpProtocol::Udp => self.receive_datagram(packet),
             IpProtocol::Igmp => self.link.receive_query(packet),
-            _ => icmp::receive(&mut self.link, packet),
+            protocol if protocol == icmp::protocol(ip_header.source) => self.receive_icmp(packet),
+            IpProtocol::Ipv6NoNxt => None,
+            _ => (!is_heard).then(|| {
+                let report = Report::unknown_protocol(ip_header.destination);
+                icmp::send_error(&mut self.link, report, ip_header, &packet.payload);
+            }),
         };
-    }
-
-    fn deliver_icmp_error(&mut self, icmp_error: IcmpError) {
-        let [a, b, c, d, sequence @ ..] = icmp_error.head;
-        let ends = Ends {
-            local: SocketAddr::new(icmp_error.ip_header.source, u16::from_be_bytes([a, b])),
-            remote: SocketAddr::new(icmp_error.ip_header.destination, u16::from_be_bytes([c, d])),
-        };
-        match icmp_error.ip_header.protocol {
-            IpProtocol::Tcp => self.take_tcp_error(&ends, u32::from_be_bytes(sequence), icmp_error.problem),
-            IpProtocol::Udp => self.take_udp_error(&ends, icmp_error),
-            _ => {}
-        }
     }
 }

@@ -46,6 +46,8 @@ static long attempt(const char *what, char *path)
         struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(path))};
         return bind(socket(AF_INET, SOCK_STREAM, 0), (void *)&address, sizeof address);
     }
+    if (!strcmp(what, "icmp"))
+        return socket(AF_INET, strcmp(path, "raw") ? SOCK_DGRAM : SOCK_RAW, IPPROTO_ICMP);
     if (!strcmp(what, "strict"))
         return prctl(PR_SET_SECCOMP, 1);
     if (!strcmp(what, "flags")) {

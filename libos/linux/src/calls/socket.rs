@@ -24,7 +24,7 @@ pub(super) fn with_socket<T>(
     task: &mut Task,
     action: impl FnOnce(&OpenFile, &SocketFile, &mut Task) -> Result<T>,
 ) -> Result<T> {
-    let open = task.descriptors().get(descriptor, task)?;
+    let open = task.descriptors().usable(descriptor, task)?;
     action(&open, open.downcast().ok_or(Errno::ENOTSOCK)?, task)
 }
 

@@ -8,6 +8,7 @@ use linux_raw_sys::net::{SCM_CREDENTIALS, SCM_RIGHTS, SOL_SOCKET};
 use super::Context;
 use super::options::Name;
 use crate::fs::file::OpenFile;
+use crate::sched::time::{self, MICROSECOND, Nanos, SECOND};
 use crate::{Errno, Result};
 
 /// The size of `struct cmsghdr`, which like each message is aligned to 8 bytes.
@@ -19,6 +20,12 @@ pub enum Control {
     Files(Vec<Rc<OpenFile>>),
     /// Any other level and type, with its data.
     Plain(Name, Vec<u8>),
+}
+
+/// A moment on the monotonic clock, as the wall clock's `struct timeval` or `struct timespec`.
+pub fn timestamp(moment: Nanos, has_nanoseconds: bool, cx: &Context) -> Vec<u8> {
+    let time = time::wall(cx).saturating_sub(time::monotonic(cx).saturating_sub(moment));
+    [time / SECOND, time % SECOND / if has_nanoseconds { 1 } else { MICROSECOND }].map(u64::to_ne_bytes).concat()
 }
 
 pub fn parse(mut bytes: &[u8], cx: &Context) -> Result<Vec<Control>> {

@@ -5,10 +5,10 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 
 use linux_raw_sys::general::{POLLERR, POLLRDHUP, S_IFSOCK, SIGPIPE};
-use linux_raw_sys::ioctl::{FIONREAD, SIOCATMARK, TIOCOUTQ};
+use linux_raw_sys::ioctl::{FIONREAD, SIOCATMARK, SIOCGSTAMP, TIOCOUTQ};
 use linux_raw_sys::net::{MSG_DONTWAIT, MSG_ERRQUEUE, MSG_NOSIGNAL, MSG_OOB, MSG_WAITALL};
 
-use super::control::Control;
+use super::control::{self, Control};
 use super::socket::{Incoming, Outgoing, Socket, Timeout};
 use super::{Context, interfaces};
 use crate::fs::file::{File, OpenFile, Stat};
@@ -22,6 +22,7 @@ use crate::{Errno, Result, fs, memory};
 const DEVICE: u64 = 8;
 const MSG_FASTOPEN: u32 = 0x2000_0000;
 const SIOCOUTQNSD: u32 = 0x894b;
+const SIOCGSTAMPNS: u32 = 0x8907;
 
 pub struct SocketFile(pub Rc<dyn Socket>, KernelRef);
 
@@ -182,7 +183,12 @@ impl File for SocketFile {
             TIOCOUTQ => self.0.undelivered(cx).saturate::<i32>(),
             SIOCOUTQNSD => self.0.unsent(cx)?.saturate::<i32>(),
             SIOCATMARK if self.0.common().is_stream() => self.0.is_at_mark(cx).into(),
-            _ => return interfaces::ioctl(request, UserPtr::new(argument), cx).map(|()| 0),
+            SIOCGSTAMP | SIOCGSTAMPNS => {
+                let arrived = self.0.common().last_arrival.get().ok_or(Errno::ENOENT)?;
+                let time = control::timestamp(arrived, request == SIOCGSTAMPNS, cx);
+                return UserPtr::new(argument).write_slice(&time, cx).map(|()| 0);
+            }
+            _ => return interfaces::ioctl(self.0.common().family, request, UserPtr::new(argument), cx).map(|()| 0),
         };
         UserPtr::new(argument).write(answer, cx).map(|()| 0)
     }

@@ -6,19 +6,22 @@ mod inet;
 pub mod interfaces;
 pub mod netlink;
 mod options;
+mod packet;
 mod socket;
 mod unix;
 
 use alloc::rc::Rc;
 use core::cell::{Cell, OnceCell};
 
-use linux_raw_sys::net::{AF_INET, AF_INET6, AF_MAX, AF_NETLINK, AF_UNIX};
+use linux_raw_sys::net::{AF_INET, AF_INET6, AF_MAX, AF_NETLINK, AF_PACKET, AF_UNIX};
 
 use crate::{Errno, Result, mm, sched};
 
 pub use file::SocketFile;
 pub use inet::address::as_v6;
 pub use inet::{Listed, flush, list, receive_if_busy, start};
+pub use options::{BUFFER, LARGEST_BUFFER};
+pub use packet::list as list_packet;
 pub use socket::{Incoming, Outgoing, Socket};
 pub use unix::list as list_unix;
 
@@ -26,6 +29,13 @@ pub use unix::list as list_unix;
 pub fn longest_backlog(cx: &Context) -> u32 {
     cx.machine().launch.restrictions.longest_backlog.unwrap_or(4096)
 }
+
+/// The first and the last group that may open ping sockets. Docker allows all.
+pub fn ping_groups(cx: &Context) -> [u32; 2] {
+    let restrictions = &cx.machine().launch.restrictions;
+    restrictions.ping_groups.map_or([0, i32::MAX.cast_unsigned()], |it| [it.first, it.last])
+}
+
 /// One more than the highest `SOCK_*`.
 const KINDS: u32 = 11;
 
@@ -35,6 +45,8 @@ pub struct State {
     /// Made on first use.
     network: OnceCell<Rc<inet::Network>>,
     unix: unix::State,
+    netlink: netlink::Sockets,
+    packet: packet::Sockets,
     last_inode: Cell<u64>,
 }
 
@@ -44,6 +56,7 @@ pub fn socket(family: u32, kind: u32, protocol: u32, cx: &Context) -> Result<Rc<
         AF_UNIX => Ok(unix::Unix::new(kind, protocol, cx)?),
         AF_INET | AF_INET6 => Ok(inet::Inet::new(family, kind, protocol, cx)?),
         AF_NETLINK => Ok(netlink::Netlink::new(kind, protocol, cx)?),
+        AF_PACKET => Ok(packet::Packet::new(kind, protocol, cx)?),
         _ => Err(Errno::EAFNOSUPPORT),
     }
 }

@@ -4,7 +4,7 @@ use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use linux_raw_sys::general::POLLOUT;
+use linux_raw_sys::general::{POLLIN, POLLOUT};
 use linux_raw_sys::net::{MSG_PEEK, MSG_TRUNC, SOCK_STREAM, SOL_TCP};
 
 use super::Context;
@@ -13,7 +13,7 @@ use super::options::{Name, Settings};
 use crate::memory::user::{Sink, Source};
 use crate::sched::Layer;
 use crate::sched::time::{self, Nanos};
-use crate::sched::wait::{Events, WaitQueue};
+use crate::sched::wait::{Events, READABLE, WaitQueue};
 use crate::{Errno, Result};
 
 /// Addresses are `struct sockaddr`s. Only `connect` waits for a peer; the others give `EAGAIN`.
@@ -101,6 +101,8 @@ pub struct Common {
     /// A write has found no room since that was last signalled.
     pub was_full: Cell<bool>,
     pub settings: Settings,
+    /// When the datagram that was read last had arrived.
+    pub last_arrival: Cell<Option<Nanos>>,
 }
 
 impl Common {
@@ -121,6 +123,7 @@ impl Common {
             signals,
             was_full,
             settings,
+            last_arrival: Cell::new(None),
         }
     }
 
@@ -134,7 +137,12 @@ impl Common {
     }
 
     pub fn is_tcp(&self) -> bool {
-        self.protocol == SOL_TCP
+        self.is_stream() && self.protocol == SOL_TCP
+    }
+
+    pub fn announce_arrival(&self, cx: &Context) {
+        self.queue.wake(READABLE, cx);
+        self.signals.wake(POLLIN, cx);
     }
 
     pub fn signal_room(&self, cx: &crate::sched::Context) {

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use core::fmt::Write;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use libos_net::Protocol::{Tcp, Udp};
+use libos_net::Protocol::{Ping, Raw, Tcp, Udp};
 use libos_net::{Protocol, Via};
 
 use super::Item::{Directory, Link, Report, Text};
@@ -20,13 +20,16 @@ pub(super) const PROC: &[Row] = &[
     ("%p/net", Directory),
     ("%p/net/arp", Report(neighbours)),
     ("%p/net/dev", Report(traffic)),
+    ("%p/net/icmp", Report(|_, cx| sockets(Ping, false, cx))),
+    ("%p/net/icmp6", Report(|_, cx| sockets(Ping, true, cx))),
     ("%p/net/if_inet6", Report(addresses_v6)),
     ("%p/net/igmp", Report(groups)),
     ("%p/net/igmp6", Report(groups_v6)),
     ("%p/net/ipv6_route", Report(routes_v6)),
-    ("%p/net/packet", Text("sk               RefCnt Type Proto  Iface R Rmem   User   Inode\n")),
-    ("%p/net/raw", Report(|_, _| heading(Udp, false).into())),
-    ("%p/net/raw6", Report(|_, _| heading(Udp, true).into())),
+    ("%p/net/netlink", Report(netlink_sockets)),
+    ("%p/net/packet", Report(packet_sockets)),
+    ("%p/net/raw", Report(|_, cx| sockets(Raw(0), false, cx))),
+    ("%p/net/raw6", Report(|_, cx| sockets(Raw(0), true, cx))),
     ("%p/net/route", Report(routes)),
     ("%p/net/snmp", Report(statistics)),
     ("%p/net/sockstat", Report(totals)),
@@ -37,13 +40,34 @@ pub(super) const PROC: &[Row] = &[
     ("%p/net/udp6", Report(|_, cx| sockets(Udp, true, cx))),
     ("%p/net/unix", Report(unix_sockets)),
     ("sys/net/ipv4", Directory),
+    ("sys/net/ipv4/ip_default_ttl", Text("64\n")),
+    ("sys/net/ipv4/ip_forward", Text("0\n")),
     ("sys/net/ipv4/ip_local_port_range", Text("32768\t60999\n")),
     (
         "sys/net/ipv4/ip_unprivileged_port_start",
         Report(|_, cx| format!("{}\n", cx.machine().launch.restrictions.first_unprivileged_port).into()),
     ),
+    ("sys/net/ipv4/ping_group_range", Report(|_, cx| (net::ping_groups(cx).map(|it| format!("{it}")).join("\t") + "\n").into())),
+    ("sys/net/ipv4/tcp_available_congestion_control", Text("cubic\n")),
+    ("sys/net/ipv4/tcp_congestion_control", Text("cubic\n")),
     // For clients only.
     ("sys/net/ipv4/tcp_fastopen", Text("1\n")),
+    ("sys/net/ipv4/tcp_fin_timeout", Text("60\n")),
+    ("sys/net/ipv4/tcp_keepalive_intvl", Text("75\n")),
+    ("sys/net/ipv4/tcp_keepalive_probes", Text("9\n")),
+    ("sys/net/ipv4/tcp_keepalive_time", Text("7200\n")),
+    ("sys/net/ipv4/tcp_sack", Text("1\n")),
+    ("sys/net/ipv4/tcp_syn_retries", Text("6\n")),
+    ("sys/net/ipv6", Directory),
+    ("sys/net/ipv6/bindv6only", Text("0\n")),
+    ("sys/net/ipv6/conf", Directory),
+    ("sys/net/ipv6/conf/%i", Directory),
+    ("sys/net/ipv6/conf/%i/disable_ipv6", Text("0\n")),
+    ("sys/net/ipv6/conf/all", Directory),
+    ("sys/net/ipv6/conf/all/disable_ipv6", Text("0\n")),
+    ("sys/net/ipv6/conf/all/forwarding", Text("0\n")),
+    ("sys/net/ipv6/conf/default", Directory),
+    ("sys/net/ipv6/conf/default/disable_ipv6", Text("0\n")),
 ];
 
 pub(super) const SYS: &[Row] = &[
@@ -110,21 +134,26 @@ fn socket_address(address: Option<SocketAddr>, is_v6: bool) -> String {
 fn heading(protocol: Protocol, is_v6: bool) -> String {
     let addresses = match (protocol, is_v6) {
         (_, true) => "  sl  local_address                         remote_address                       ",
-        (Tcp, false) => "  sl  local_address rem_address  ",
         (Udp, false) => "   sl  local_address rem_address  ",
+        _ => "  sl  local_address rem_address  ",
     };
-    let more = if protocol == Udp { " ref pointer drops" } else { "" };
+    let more = if protocol == Tcp { "" } else { " ref pointer drops" };
     format!("{addresses} st tx_queue rx_queue tr tm->when retrnsmt   uid  timeout inode{more}\n")
+}
+
+/// Raw sockets are of one kind, whatever their protocol.
+fn is_of_kind(it: &Listed, protocol: Protocol, is_v6: bool) -> bool {
+    core::mem::discriminant(&it.socket.protocol) == core::mem::discriminant(&protocol) && it.is_v6 == is_v6
 }
 
 /// Timers aren't shown, and neither are kernel addresses.
 fn sockets(protocol: Protocol, is_v6: bool, cx: &Context) -> Vec<u8> {
     let mut report = heading(protocol, is_v6);
-    let chosen = net::list(cx).into_iter().filter(|it| it.socket.protocol == protocol && it.is_v6 == is_v6);
+    let chosen = net::list(cx).into_iter().filter(|it| is_of_kind(it, protocol, is_v6));
     for (slot, Listed { socket, inode, user, .. }) in chosen.enumerate() {
         let libos_net::Listed { state, outgoing, incoming, drops, .. } = socket;
         let [local, remote] = [Some(socket.local), socket.remote].map(|it| socket_address(it, is_v6));
-        let (width, rest) = if protocol == Udp { (5, format!(" {drops}")) } else { (4, String::new()) };
+        let (width, rest) = (if protocol == Udp { 5 } else { 4 }, if protocol == Tcp { String::new() } else { format!(" {drops}") });
         _ = writeln!(
             report,
             "{slot:width$}: {local} {remote} {state:02X} {outgoing:08X}:{incoming:08X} 00:00000000 00000000 {user:5} \
@@ -139,8 +168,8 @@ fn unix_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
     const ACCEPTS: u32 = 1 << 16;
     let mut report = Vec::from(b"Num       RefCount Protocol Flags    Type St Inode Path\n");
     for it in net::list_unix(cx) {
-        let (flags, kind) = (if it.is_listening { ACCEPTS } else { 0 }, it.kind);
-        let (state, inode) = if it.is_accepted { (if it.is_connected { 3 } else { 1 }, it.inode) } else { (2, 0) };
+        let (flags, kind) = (if it.listening.is_some() { ACCEPTS } else { 0 }, it.kind);
+        let (state, inode) = if it.is_accepted { (if it.peer.is_some() { 3 } else { 1 }, it.inode) } else { (2, 0) };
         report.extend(format!("{:016}: 00000002 00000000 {flags:08X} {kind:04X} {state:02X} {inode:5}", 0).bytes());
         report.extend((!it.name.is_empty()).then_some(b' '));
         report.extend(it.name.iter().map(|&byte| if byte == 0 { b'@' } else { byte }));
@@ -149,14 +178,34 @@ fn unix_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
     report
 }
 
+fn netlink_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
+    let mut report = String::from("sk               Eth Pid        Groups   Rmem     Wmem     Dump  Locks    Drops    Inode\n");
+    for it in net::netlink::list(cx).into_iter().filter(|it| it.port.get() != 0) {
+        let (protocol, port, groups) = (it.common.protocol, it.port.get(), it.groups.get() & 0xffff_ffff);
+        let (charged, inode) = (it.charged.get(), it.common.inode);
+        _ = writeln!(report, "{0:016} {protocol:<3} {port:<10} {groups:08x} {charged:<8} {0:<8} {0:<5} {1:<8} {0:<8} {inode:<8}", 0, 2);
+    }
+    report.into()
+}
+
+fn packet_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
+    let mut report = String::from("sk               RefCnt Type Proto  Iface R Rmem   User   Inode\n");
+    for it in net::list_packet(cx) {
+        let (kind, protocol, interface) = (it.common.kind, u16::from_be_bytes(it.protocol.get()), it.interface.get());
+        let (runs, charged, user, inode) = (u8::from(protocol != 0), it.charged.get(), it.common.owner.0, it.common.inode);
+        _ = writeln!(report, "{:016} 3      {kind:<4} {protocol:04x}   {interface:<5} {runs} {charged:<6} {user:<6} {inode:<6}", 0);
+    }
+    report.into()
+}
+
 fn in_use(all: &[Listed], protocol: Protocol, is_v6: bool) -> usize {
-    all.iter().filter(|it| it.socket.protocol == protocol && it.is_v6 == is_v6 && it.socket.state != TIME_WAIT).count()
+    all.iter().filter(|it| is_of_kind(it, protocol, is_v6) && it.socket.state != TIME_WAIT).count()
 }
 
 fn totals(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let all = net::list(cx);
-    let (tcp, udp) = (in_use(&all, Tcp, false), in_use(&all, Udp, false));
-    let held = all.iter().filter(|it| it.inode != 0).count() + net::list_unix(cx).len();
+    let [tcp, udp, raw] = [Tcp, Udp, Raw(0)].map(|protocol| in_use(&all, protocol, false));
+    let held = all.iter().filter(|it| it.inode != 0).count() + net::list_unix(cx).len() + net::netlink::list(cx).len() + net::list_packet(cx).len();
     let waiting = all.iter().filter(|it| it.socket.state == TIME_WAIT).count();
     let (orphans, allocated) = (all.iter().filter(|it| it.socket.is_orphan).count(), tcp + in_use(&all, Tcp, true));
     let [tcp_pages, udp_pages] = [Tcp, Udp].map(|protocol| {
@@ -165,14 +214,15 @@ fn totals(_: &Subject, cx: &mut Context) -> Vec<u8> {
     });
     format!(
         "sockets: used {held}\nTCP: inuse {tcp} orphan {orphans} tw {waiting} alloc {allocated} mem {tcp_pages}\n\
-         UDP: inuse {udp} mem {udp_pages}\nRAW: inuse 0\n"
+         UDP: inuse {udp} mem {udp_pages}\nRAW: inuse {raw}\n"
     )
     .into()
 }
 
 fn totals_v6(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let all = net::list(cx);
-    format!("TCP6: inuse {}\nUDP6: inuse {}\nRAW6: inuse 0\n", in_use(&all, Tcp, true), in_use(&all, Udp, true)).into()
+    let [tcp, udp, raw] = [Tcp, Udp, Raw(0)].map(|protocol| in_use(&all, protocol, true));
+    format!("TCP6: inuse {tcp}\nUDP6: inuse {udp}\nRAW6: inuse {raw}\n").into()
 }
 
 /// Each figure has its name above it, so those that aren't counted are left out.
@@ -224,10 +274,10 @@ fn routes_v6(_: &Subject, cx: &mut Context) -> Vec<u8> {
         for route in it.routes.iter().filter(|route| route.to.address.is_ipv6()) {
             let [to, gateway] =
                 [Some(route.to.address), route.gateway].map(|ip| ip.map_or(0, |ip| net::as_v6(ip).to_bits()));
-            let (prefix, flags, name) = (route.to.prefix, route_flags(route), it.name);
+            let (prefix, metric, flags, name) = (route.to.prefix, route.metric(), route_flags(route), it.name);
             _ = writeln!(
                 report,
-                "{to:032x} {prefix:02x} {0:032} 00 {gateway:032x} {0:08} {0:08} {0:08} {flags:08x} {name:>8}",
+                "{to:032x} {prefix:02x} {0:032} 00 {gateway:032x} {metric:08x} {0:08} {0:08} {flags:08x} {name:>8}",
                 0
             );
         }
@@ -256,8 +306,9 @@ fn addresses_v6(_: &Subject, cx: &mut Context) -> Vec<u8> {
 
 fn neighbours(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let mut report = String::from("IP address       HW type     Flags       HW address            Mask     Device\n");
-    for (ip, bytes) in interfaces::neighbours(cx).into_iter().filter(|(ip, _)| ip.is_ipv4()) {
-        _ = writeln!(report, "{ip:<16} 0x1         0x2         {}     *        eth0", mac(bytes));
+    for it in interfaces::neighbours(cx).into_iter().filter(|it| it.address.is_ipv4()) {
+        let flags = if it.is_fixed { 6 } else { 2 };
+        _ = writeln!(report, "{:<16} 0x1         0x{flags}         {}     *        eth0", it.address, mac(it.mac));
     }
     report.into()
 }

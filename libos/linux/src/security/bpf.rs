@@ -1,4 +1,4 @@
-//! Classic BPF, as far as seccomp(2) allows it.
+//! Classic BPF, for seccomp(2) and for the filters of sockets.
 
 use alloc::vec::Vec;
 
@@ -24,6 +24,11 @@ enum Operand {
     Constant(u32),
     Register(Register),
     Data(usize),
+    /// So many bytes of a packet, at an offset to which the index may be added.
+    Packet { size: usize, offset: u32, is_indexed: bool },
+    PacketLength,
+    /// The length of the IPv4 header at this offset.
+    HeaderLength(u32),
     Memory(usize),
 }
 
@@ -45,6 +50,28 @@ pub struct Outcome {
     pub verdict: u32,
     /// Every call with this number gets the same.
     pub is_constant: bool,
+}
+
+/// The instructions that only a socket's filter has, or that mean something else there.
+fn decode_for_packets(word: u64, next: usize) -> Option<Instruction> {
+    use Register::*;
+    let (code, offset) = (u32::from(word.low_bits::<u16>()), (word >> 32) as u32);
+    let packet = |is_indexed| {
+        let size = *[4, 2, 1].get(code as usize >> 3 & 3)?;
+        // Negative offsets name facts about the packet, which we don't have.
+        (offset.cast_signed() >= 0).then_some(Instruction::Load(Accumulator, Operand::Packet { size, offset, is_indexed }))
+    };
+    let remainder = |operand| Some(Instruction::Compute(u32::checked_rem, operand));
+    match (code & 7, code & !7) {
+        (BPF_LD, mode) if mode & !0x18 == BPF_ABS => packet(false),
+        (BPF_LD, mode) if mode & !0x18 == BPF_IND => packet(true),
+        (BPF_LD, BPF_LEN) => Some(Instruction::Load(Accumulator, Operand::PacketLength)),
+        (BPF_LDX, BPF_LEN) => Some(Instruction::Load(Index, Operand::PacketLength)),
+        (BPF_LDX, mode) if mode == BPF_MSH | BPF_B => Some(Instruction::Load(Index, Operand::HeaderLength(offset))),
+        (BPF_ALU, BPF_MOD) if offset != 0 => remainder(Operand::Constant(offset)),
+        (BPF_ALU, mode) if mode == BPF_MOD | BPF_X => remainder(Operand::Register(Index)),
+        _ => decode(word, next),
+    }
 }
 
 /// `word` is a `struct sock_filter`, and `next` the place after its own.
@@ -92,6 +119,14 @@ fn decode(word: u64, next: usize) -> Option<Instruction> {
 impl Program {
     /// `EINVAL` for what Linux refuses.
     pub fn check(words: &[u64]) -> Result<Self> {
+        Self::check_with(decode, words)
+    }
+
+    pub fn check_for_packets(words: &[u64]) -> Result<Self> {
+        Self::check_with(decode_for_packets, words)
+    }
+
+    fn check_with(decode: fn(u64, usize) -> Option<Instruction>, words: &[u64]) -> Result<Self> {
         let decoded = words.iter().enumerate().map(|(at, word)| decode(*word, at + 1));
         let instructions: Vec<_> = decoded.collect::<Option<_>>().ok_or(Errno::EINVAL)?;
         if instructions.len() > BPF_MAXINSNS as usize || !matches!(instructions.last(), Some(Instruction::Return(_))) {
@@ -125,31 +160,50 @@ impl Program {
     }
 
     pub fn run(&self, data: &Data) -> Outcome {
-        let (mut registers, mut memory) = ([0; 2], [0; BPF_MEMWORDS as usize]);
-        let (mut at, mut is_constant) = (0, true);
+        let mut is_constant = true;
+        let verdict = self.execute(|operand, _| {
+            let Operand::Data(index) = operand else { return None };
+            is_constant &= index < CONSTANT_WORDS;
+            Some(data[index])
+        });
+        Outcome { verdict: verdict.unwrap_or(0), is_constant }
+    }
+
+    /// How many of the packet's bytes to keep.
+    pub fn run_on_packet(&self, packet: &[u8]) -> usize {
+        let kept = self.execute(|operand, index| match operand {
+            Operand::Packet { size, offset, is_indexed } => {
+                let start = offset.wrapping_add(if is_indexed { index } else { 0 }) as usize;
+                Some(packet.get(start..start + size)?.iter().fold(0, |value, &byte| value << 8 | u32::from(byte)))
+            }
+            Operand::HeaderLength(offset) => Some(4 * u32::from(packet.get(offset as usize)? & 0xf)),
+            _ => Some(packet.len().saturate::<u32>()),
+        });
+        kept.unwrap_or(0) as usize
+    }
+
+    /// `load` reads the input, and is given the index register. `None` if it fails, or after a division by zero.
+    fn execute(&self, mut load: impl FnMut(Operand, u32) -> Option<u32>) -> Option<u32> {
+        let (mut registers, mut memory, mut at) = ([0; 2], [0; BPF_MEMWORDS as usize], 0);
         loop {
-            let accumulator = registers[Register::Accumulator as usize];
+            let [accumulator, index] = registers;
             let mut value = |operand| match operand {
-                Operand::Constant(value) => value,
-                Operand::Register(register) => registers[register as usize],
-                Operand::Memory(cell) => memory[cell],
-                Operand::Data(index) => {
-                    is_constant &= index < CONSTANT_WORDS;
-                    data[index]
-                }
+                Operand::Constant(value) => Some(value),
+                Operand::Register(register) => Some(registers[register as usize]),
+                Operand::Memory(cell) => Some(memory[cell]),
+                _ => load(operand, index),
             };
             at += 1;
             match self.0[at - 1] {
-                Instruction::Load(register, operand) => registers[register as usize] = value(operand),
+                Instruction::Load(register, operand) => registers[register as usize] = value(operand)?,
                 Instruction::Store(register, cell) => memory[cell] = registers[register as usize],
-                Instruction::Compute(function, operand) => match function(accumulator, value(operand)) {
-                    Some(result) => registers[Register::Accumulator as usize] = result,
-                    None => return Outcome { verdict: 0, is_constant },
-                },
-                Instruction::Jump(test, operand, [yes, no]) => {
-                    at = if test(accumulator, value(operand)) { yes } else { no }
+                Instruction::Compute(function, operand) => {
+                    registers[Register::Accumulator as usize] = function(accumulator, value(operand)?)?;
                 }
-                Instruction::Return(operand) => return Outcome { verdict: value(operand), is_constant },
+                Instruction::Jump(test, operand, [yes, no]) => {
+                    at = if test(accumulator, value(operand)?) { yes } else { no }
+                }
+                Instruction::Return(operand) => return value(operand),
             }
         }
     }
@@ -182,6 +236,19 @@ mod tests {
                 && let Outcome { verdict, is_constant: true } = program.run(&one)
             {
                 prop_assert_eq!(program.run(&other).verdict, verdict);
+            }
+        }
+
+        #[test]
+        fn a_socket_s_filter_is_refused_or_ends_on_any_packet(
+            mut words in prop::collection::vec(prop_oneof![instruction(), (0..256_u64, any::<u32>(), 0..32_u32)
+                .prop_map(|(code, k, shift)| code | u64::from(k >> shift) << 32)], 0..4),
+            packet in prop::collection::vec(any::<u8>(), 0..40),
+        ) {
+            words.extend([BPF_LD | BPF_LEN, BPF_RET | BPF_A].map(u64::from));
+            if let Ok(program) = Program::check_for_packets(&words) {
+                let returns_early = words[..words.len() - 2].iter().any(|word| matches!(word.low_bits::<u32>() & 7, BPF_RET | BPF_JMP));
+                prop_assert!([0, packet.len()].contains(&program.run_on_packet(&packet)) || returns_early);
             }
         }
     }

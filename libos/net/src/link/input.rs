@@ -32,11 +32,14 @@ impl Link {
     pub fn receive<'a>(&mut self, frame: &'a [u8]) -> Option<Packet<'a>> {
         let (offload, frame) = frame.split_at_checked(self.ethernet_offset())?;
         self.received.count(frame.len());
+        if let Some(capture) = &mut self.capture {
+            capture.add(Via::Ethernet, false, frame);
+        }
         let frame = EthernetFrame::new_checked(frame).ok()?;
         if frame.dst_addr().is_unicast() && frame.dst_addr().0 != self.interface.mac {
             return None;
         }
-        let (mut ip_header, payload, piece) = match frame.ethertype() {
+        let (ip_header, payload, piece) = match frame.ethertype() {
             EthernetProtocol::Ipv4 => ipv4(frame.payload())?,
             EthernetProtocol::Ipv6 => ipv6(frame.payload())?,
             EthernetProtocol::Arp => {
@@ -52,6 +55,22 @@ impl Link {
             let checked = offload.first().is_some_and(|flags| flags & CHECKED_BY_HOST != 0);
             return Some(Packet { ip_header, payload: payload.into(), checked });
         };
+        self.reassemble(ip_header, piece, payload)
+    }
+
+    /// Takes a packet that a program wrote for the loopback, under whichever source it chose.
+    pub(super) fn loop_back(&mut self, kind: EthernetProtocol, bytes: &[u8]) -> Option<()> {
+        let (ip_header, payload, piece) = if kind == EthernetProtocol::Ipv4 { ipv4(bytes) } else { ipv6(bytes) }?;
+        let packet = match piece {
+            _ if !self.is_local(ip_header.destination) || self.is_group(ip_header.source) => return None,
+            Some(piece) => self.reassemble(ip_header, piece, payload)?,
+            None => Packet { ip_header, payload: payload.to_vec().into(), checked: false },
+        };
+        self.looped.push_back(packet);
+        Some(())
+    }
+
+    fn reassemble(&mut self, mut ip_header: IpHeader, piece: Piece, payload: &[u8]) -> Option<Packet<'static>> {
         let whole = self.fragments.add(&ip_header, piece, payload, self.now)?;
         let mut payload = whole.as_slice();
         if ip_header.source.is_ipv6() {
@@ -114,7 +133,8 @@ fn skip_options(protocol: &mut IpProtocol, payload: &mut &[u8]) -> Option<()> {
 
 fn ipv4_header(packet: &Ipv4Packet<&[u8]>) -> IpHeader {
     let ip_header = IpHeader::new(packet.src_addr().into(), packet.dst_addr().into(), packet.next_header());
-    IpHeader { hop_limit: packet.hop_limit(), traffic_class: packet.dscp() << 2 | packet.ecn(), ..ip_header }
+    let (traffic_class, dont_fragment) = (packet.dscp() << 2 | packet.ecn(), packet.dont_frag());
+    IpHeader { hop_limit: packet.hop_limit(), traffic_class, dont_fragment, identifier: packet.ident(), ..ip_header }
 }
 
 fn ipv6_header(packet: &Ipv6Packet<&[u8]>) -> IpHeader {
@@ -122,16 +142,24 @@ fn ipv6_header(packet: &Ipv6Packet<&[u8]>) -> IpHeader {
     IpHeader { hop_limit: packet.hop_limit(), traffic_class: packet.traffic_class(), ..ip_header }
 }
 
-/// The start of the packet that an ICMP error quotes.
-pub fn quoted(bytes: &[u8]) -> Option<(IpHeader, [u8; 8], &[u8])> {
-    let (ip_header, header) = match bytes.first()? >> 4 {
+/// The header of the packet that an ICMP error quotes, and what follows it. `None` for a fragment but the first.
+pub fn quoted(bytes: &[u8]) -> Option<(IpHeader, &[u8])> {
+    match bytes.first()? >> 4 {
         4 => {
             let packet = Ipv4Packet::new_unchecked(bytes.get(..IPV4_HEADER)?);
-            (ipv4_header(&packet), packet.header_len().into())
+            (packet.frag_offset() == 0).then_some((ipv4_header(&packet), bytes.get(packet.header_len().into()..)?))
         }
-        6 => (ipv6_header(&Ipv6Packet::new_unchecked(bytes.get(..IPV6_HEADER)?)), IPV6_HEADER),
-        _ => return None,
-    };
-    let (head, rest) = bytes.get(header..)?.split_first_chunk()?;
-    Some((ip_header, *head, rest))
+        6 => {
+            let (header, payload) = bytes.split_at_checked(IPV6_HEADER)?;
+            let ip_header = ipv6_header(&Ipv6Packet::new_unchecked(header));
+            match (ip_header.protocol, payload) {
+                (IpProtocol::Ipv6Frag, [next, _, 0, 0..8, _, _, _, _, rest @ ..]) => {
+                    Some((IpHeader { protocol: (*next).into(), ..ip_header }, rest))
+                }
+                (IpProtocol::Ipv6Frag, _) => None,
+                _ => Some((ip_header, payload)),
+            }
+        }
+        _ => None,
+    }
 }

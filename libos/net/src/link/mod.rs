@@ -1,5 +1,6 @@
 //! Everything below TCP and UDP: addresses, routes, loopback, IP and Ethernet.
 
+mod capture;
 mod fragments;
 mod groups;
 mod input;
@@ -14,10 +15,12 @@ use alloc::vec::Vec;
 use core::cmp::Reverse;
 use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use smoltcp::wire::{IpCidr, IpProtocol, checksum};
+use smoltcp::wire::{IpCidr, IpProtocol, Ipv4Packet, checksum};
 
-use crate::{Error, MtuDiscovery, Options, Report, Result, Time};
+use crate::{Error, MtuDiscovery, Options, Result, Time};
+pub use capture::Captured;
 pub use input::{Packet, quoted};
+pub use neighbours::Neighbour;
 pub use output::Transport;
 
 /// The bytes of `struct virtio_net_hdr`.
@@ -110,13 +113,16 @@ pub struct IpHeader {
     pub hop_limit: u8,
     pub traffic_class: u8,
     pub dont_fragment: bool,
+    /// Of an IPv4 packet that has arrived.
+    pub identifier: u16,
     /// Sent to a group, it also goes to our own members.
     pub loops: bool,
 }
 
 impl IpHeader {
     pub fn new(source: IpAddr, destination: IpAddr, protocol: IpProtocol) -> Self {
-        Self { source, destination, protocol, hop_limit: 64, traffic_class: 0, dont_fragment: false, loops: false }
+        let (hop_limit, traffic_class, identifier) = (64, 0, 0);
+        Self { source, destination, protocol, hop_limit, traffic_class, dont_fragment: false, identifier, loops: false }
     }
 
     pub fn with(self, options: &Options) -> Self {
@@ -130,9 +136,29 @@ impl IpHeader {
         Self { hop_limit, traffic_class: options.traffic_class, dont_fragment, loops, ..self }
     }
 
+    /// As it would be before a payload of this length.
+    pub fn encode(&self, length: usize) -> Vec<u8> {
+        let (class, protocol) = (self.traffic_class, self.protocol.into());
+        match (self.source, self.destination) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                let [[a, b], [c, d]] = [crate::field(IPV4_HEADER + length), self.identifier].map(u16::to_be_bytes);
+                let start = [0x45, class, a, b, c, d, u8::from(self.dont_fragment) << 6, 0, self.hop_limit, protocol, 0, 0];
+                let mut header = [&start[..], &source.octets(), &destination.octets()].concat();
+                Ipv4Packet::new_unchecked(&mut header).fill_checksum();
+                header
+            }
+            (IpAddr::V6(source), IpAddr::V6(destination)) => {
+                let [a, b] = crate::field(length).to_be_bytes();
+                let start = [0x60 | class >> 4, class << 4, 0, 0, a, b, protocol, self.hop_limit];
+                [&start[..], &source.octets(), &destination.octets()].concat()
+            }
+            _ => unreachable!("both ends of a packet are of one family"),
+        }
+    }
+
     /// The checksum's share for the addresses. ICMP on IPv4 has none.
     fn pseudo_header(&self, length: usize) -> u16 {
-        if self.protocol == IpProtocol::Icmp {
+        if self.protocol == IpProtocol::Icmp && self.source.is_ipv4() {
             return 0;
         }
         let length = crate::field(length).into();
@@ -144,27 +170,10 @@ impl IpHeader {
     }
 }
 
-/// News that a packet of ours didn't arrive.
-pub struct IcmpError {
-    pub ip_header: IpHeader,
-    /// The packet's ports, and TCP's sequence number.
-    pub head: [u8; 8],
-    /// As much as is known of what followed the head.
-    pub rest: Vec<u8>,
-    pub problem: Problem,
-    pub report: Report,
-}
-
-#[derive(Clone, Copy)]
-pub enum Problem {
-    Failed(Error),
-    /// With the path's MTU.
-    TooBig(usize),
-}
-
 pub struct Link {
     pub now: Time,
     pub interface: Interface,
+    pub loopback_subnets: Vec<Subnet>,
     /// It takes packets for any address.
     pub is_router: bool,
     device: Option<Box<dyn Device>>,
@@ -172,12 +181,13 @@ pub struct Link {
     fragments: fragments::Fragments,
     groups: groups::Groups,
     paths: paths::Paths,
+    /// `Some` while there are packet sockets.
+    pub capture: Option<capture::Capture>,
     /// Packets are built here, with the payload at [`HEADROOM`].
     frame: Vec<u8>,
     /// For the next packet that may be fragmented.
     identifier: u16,
-    pub looped: VecDeque<(IpHeader, Vec<u8>)>,
-    pub icmp_errors: Vec<IcmpError>,
+    pub looped: VecDeque<Packet<'static>>,
     pub received: Traffic,
     pub sent: Traffic,
     pub sent_to_self: Traffic,
@@ -188,7 +198,7 @@ pub fn header_length(address: IpAddr) -> usize {
 }
 
 fn is_link_local(address: IpAddr) -> bool {
-    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local() || address.segments()[0] & 0xff0f == 0xff02)
 }
 
 impl Link {
@@ -196,16 +206,17 @@ impl Link {
         Self {
             now: 0,
             interface: Interface::default(),
+            loopback_subnets: Vec::new(),
             is_router: false,
             device: None,
             neighbours: neighbours::Neighbours::default(),
             fragments: fragments::Fragments::default(),
             groups: groups::Groups::default(),
             paths: paths::Paths::default(),
+            capture: None,
             frame: Vec::new(),
             identifier,
             looped: VecDeque::new(),
-            icmp_errors: Vec::new(),
             received: Traffic::default(),
             sent: Traffic::default(),
             sent_to_self: Traffic::default(),
@@ -235,6 +246,8 @@ impl Link {
 
     fn owns(&self, address: IpAddr) -> bool {
         self.interface.subnets.iter().any(|subnet| subnet.address == address)
+            // As on Linux, the whole of an IPv4 network on the loopback is ours.
+            || self.loopback_subnets.iter().any(|it| it.address == address || address.is_ipv4() && it.contains(address))
     }
 
     pub fn is_local(&self, address: IpAddr) -> bool {
@@ -251,7 +264,7 @@ impl Link {
         address.is_multicast() || self.is_broadcast(address)
     }
 
-    fn next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
+    pub fn next_hop(&self, destination: IpAddr) -> Option<IpAddr> {
         if self.is_group(destination) {
             return Some(destination);
         }

@@ -6,8 +6,8 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use smoltcp::wire::{ArpOperation, ArpPacket, ArpRepr, EthernetAddress, EthernetProtocol, IpProtocol};
 
-use super::{ETHERNET_HEADER, HEADROOM, IcmpError, IpHeader, Link, Problem, Transport, header_length};
-use crate::{Error, NEVER, Report, SECOND, Time};
+use super::{ETHERNET_HEADER, HEADROOM, IpHeader, Link, Transport, Via, quoted};
+use crate::{NEVER, Report, SECOND, Time, icmp};
 
 const MOST_NEIGHBOURS: usize = 1024;
 /// For all the frames that wait for an answer.
@@ -23,23 +23,28 @@ const TARGET_MAC: u8 = 2;
 const SOLICITED: u8 = 0x40;
 const OVERRIDE: u8 = 0x20;
 
-struct Held {
-    frame: Vec<u8>,
-    ip_header: IpHeader,
-    head: [u8; 8],
+/// One whose MAC is known.
+#[derive(Clone, Copy, Debug)]
+pub struct Neighbour {
+    pub address: IpAddr,
+    pub mac: [u8; 6],
+    /// It was set, and not learnt.
+    pub is_fixed: bool,
+    pub is_stale: bool,
 }
 
 #[derive(Default)]
-struct Neighbour {
+struct Entry {
     mac: Option<[u8; 6]>,
     heard: Time,
     /// When the next question is due, and how many went before it.
     asking: Option<(Time, u8)>,
-    held: Vec<Held>,
+    /// The frames that wait for the answer.
+    held: Vec<Vec<u8>>,
 }
 
 pub struct Neighbours {
-    table: BTreeMap<IpAddr, Neighbour>,
+    table: BTreeMap<IpAddr, Entry>,
     held_bytes: usize,
     pub deadline: Time,
 }
@@ -50,21 +55,15 @@ impl Default for Neighbours {
     }
 }
 
-impl Held {
-    /// As on Linux, it looks like an ICMP error from ourselves.
-    fn icmp_error(mut self, ethernet_offset: usize) -> IcmpError {
-        let Self { ip_header, head, .. } = self;
-        let (kind, code) = if ip_header.source.is_ipv4() { (3, 1) } else { (1, 3) };
-        let headers = ethernet_offset + ETHERNET_HEADER + header_length(ip_header.source) + head.len();
-        let rest = self.frame.split_off(headers.min(self.frame.len()));
-        let report = Report { from: ip_header.source, kind, code };
-        IcmpError { ip_header, head, rest, problem: Problem::Failed(Error::HostUnreachable), report }
-    }
-}
-
 impl Neighbours {
-    pub fn known(&self) -> impl Iterator<Item = (IpAddr, [u8; 6])> {
-        self.table.iter().filter_map(|(&address, neighbour)| Some((address, neighbour.mac?)))
+    pub fn known(&self, now: Time) -> impl Iterator<Item = Neighbour> {
+        self.table.iter().filter_map(move |(&address, entry)| {
+            Some(Neighbour { address, mac: entry.mac?, is_fixed: false, is_stale: now > entry.heard + FRESH })
+        })
+    }
+
+    pub fn forget(&mut self, address: IpAddr) -> bool {
+        self.table.get(&address).is_some_and(|entry| entry.mac.is_some()) && self.table.remove(&address).is_some()
     }
 
     pub fn find(&mut self, address: IpAddr, now: Time) -> Option<[u8; 6]> {
@@ -77,7 +76,7 @@ impl Neighbours {
     }
 
     /// `None` if the table is full of open questions.
-    fn entry(&mut self, address: IpAddr) -> Option<&mut Neighbour> {
+    fn entry(&mut self, address: IpAddr) -> Option<&mut Entry> {
         if self.table.len() >= MOST_NEIGHBOURS && !self.table.contains_key(&address) {
             let (&oldest, _) = self.table.iter().filter(|(_, it)| it.mac.is_some()).min_by_key(|(_, it)| it.heard)?;
             self.table.remove(&oldest);
@@ -92,13 +91,13 @@ pub fn solicited_node(address: Ipv6Addr) -> Ipv6Addr {
 
 impl Link {
     /// Keeps a frame until `hop` tells its address.
-    pub(super) fn hold_for(&mut self, hop: IpAddr, frame: Vec<u8>, ip_header: IpHeader, head: [u8; 8]) {
+    pub(super) fn hold_for(&mut self, hop: IpAddr, frame: Vec<u8>) {
         let (length, room) = (frame.len(), MOST_HELD_BYTES - self.neighbours.held_bytes);
         let Some(neighbour) = self.neighbours.entry(hop) else { return };
         let first = neighbour.asking.is_none();
         neighbour.asking.get_or_insert((self.now + SECOND, 1));
         if length <= room {
-            neighbour.held.push(Held { frame, ip_header, head });
+            neighbour.held.push(frame);
             self.neighbours.held_bytes += length;
         }
         if first {
@@ -111,15 +110,12 @@ impl Link {
         if self.neighbours.deadline > self.now {
             return;
         }
-        let (mut due, offset) = (Vec::new(), self.ethernet_offset());
+        let (mut due, mut undelivered) = (Vec::new(), Vec::new());
         self.neighbours.deadline = NEVER;
         self.neighbours.table.retain(|&address, neighbour| {
             let Some((next, asked)) = &mut neighbour.asking else { return true };
             if *next <= self.now && *asked == QUESTIONS {
-                for held in neighbour.held.drain(..) {
-                    self.neighbours.held_bytes -= held.frame.len();
-                    self.icmp_errors.push(held.icmp_error(offset));
-                }
+                undelivered.append(&mut neighbour.held);
                 return false;
             }
             if *next <= self.now {
@@ -130,6 +126,14 @@ impl Link {
             true
         });
         due.into_iter().for_each(|address| self.ask(address));
+        // As on Linux, the senders get an ICMP error from ourselves.
+        for frame in undelivered {
+            self.neighbours.held_bytes -= frame.len();
+            let packet = &frame[self.ethernet_offset() + ETHERNET_HEADER..];
+            if let Some((IpHeader { source, .. }, _)) = quoted(packet).filter(|(it, _)| self.is_local(it.source)) {
+                icmp::send_quoting(self, Report::no_host(source), source, packet);
+            }
+        }
     }
 
     /// Tells the link who has our addresses: an earlier guest may have had them, with another MAC.
@@ -169,11 +173,12 @@ impl Link {
         }
         let offset = self.ethernet_offset();
         let Some(neighbour) = self.neighbours.entry(address) else { return };
-        let known = Neighbour { mac: Some(mac), heard: self.now, asking: None, held: Vec::new() };
-        for Held { mut frame, .. } in core::mem::replace(neighbour, known).held {
+        let known = Entry { mac: Some(mac), heard: self.now, asking: None, held: Vec::new() };
+        for mut frame in core::mem::replace(neighbour, known).held {
             self.neighbours.held_bytes -= frame.len();
             frame[offset..offset + 6].copy_from_slice(&mac);
             self.sent.count(frame.len() - offset);
+            self.capture.iter_mut().for_each(|capture| capture.add(Via::Ethernet, true, &frame[offset..]));
             if let Some(device) = &mut self.device {
                 device.transmit(&frame);
             }
@@ -243,7 +248,7 @@ impl Link {
         message[24..26].copy_from_slice(&[if kind == SOLICITATION { SOURCE_MAC } else { TARGET_MAC }, 1]);
         message[26..].copy_from_slice(&mac);
         let ip_header = IpHeader { hop_limit: 255, ..IpHeader::new(from.into(), to.into(), IpProtocol::Icmpv6) };
-        self.send(&ip_header, 32, Transport::Icmp);
+        self.send(&ip_header, 32, Transport::ICMP);
     }
 }
 

@@ -6,13 +6,14 @@ use core::ops::Range;
 use smoltcp::wire::{EthernetAddress, EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
 
 use super::groups::group_mac;
-use super::{ETHERNET_HEADER, FRAGMENT_HEADER, HEADROOM, IpHeader, Link, OFFLOAD_HEADER, Via, header_length};
-use crate::field;
+use super::{ETHERNET_HEADER, FRAGMENT_HEADER, HEADROOM, IpHeader, Link, OFFLOAD_HEADER, Packet, Via, header_length};
+use crate::{Error, Result, field};
 
 const NEEDS_CHECKSUM: u8 = 1;
 const SEGMENT_TCP4: u8 = 1;
 const SEGMENT_TCP6: u8 = 4;
 const TCP_CHECKSUM: usize = 16;
+const UDP_CHECKSUM: usize = 6;
 
 #[derive(Clone, Copy)]
 pub enum Transport {
@@ -22,7 +23,14 @@ pub enum Transport {
         segment: usize,
     },
     Udp,
-    Icmp,
+    /// With where its checksum goes, unless its sender has seen to that.
+    Other {
+        checksum: Option<usize>,
+    },
+}
+
+impl Transport {
+    pub const ICMP: Self = Self::Other { checksum: Some(2) };
 }
 
 #[derive(Clone, Copy)]
@@ -35,6 +43,11 @@ impl Link {
     /// Sends the first `length` bytes of the [`payload`](Self::payload), whose checksum field is zero.
     pub fn send(&mut self, ip_header: &IpHeader, length: usize, transport: Transport) {
         let payload = HEADROOM..HEADROOM + length;
+        // TCP and UDP need no checksum on the loopback, but programs verify those of the other protocols.
+        if let Transport::Other { checksum: Some(offset) } = transport {
+            let sum = !ip_header.sum(&self.frame[payload.clone()]);
+            self.frame[HEADROOM + offset..][..2].copy_from_slice(&sum.to_be_bytes());
+        }
         let looped = self.is_local(ip_header.destination);
         let (via, is_multicast) = (Via::of(ip_header.source), ip_header.destination.is_multicast());
         if looped || via == Via::Loopback {
@@ -44,29 +57,31 @@ impl Link {
             || self.is_broadcast(ip_header.destination)
             || is_multicast && (ip_header.loops || via == Via::Loopback) && self.is_member(via, ip_header.destination)
         {
-            self.looped.push_back((*ip_header, self.frame[payload.clone()].to_vec()));
+            let checked = !matches!(transport, Transport::Other { checksum: None });
+            let payload = self.frame[payload.clone()].to_vec().into();
+            self.looped.push_back(Packet { ip_header: *ip_header, payload, checked });
         }
         if looped || via == Via::Loopback || is_multicast && ip_header.hop_limit == 0 {
             return;
         }
 
-        let checksum = HEADROOM
-            + match transport {
-                Transport::Tcp { .. } => TCP_CHECKSUM,
-                Transport::Udp => 6,
-                Transport::Icmp => 2,
-            };
-        let (sum, offload) = match transport {
+        let mut offload = [0; OFFLOAD_HEADER];
+        let checksum = match transport {
             Transport::Tcp { header, segment } if self.interface.offloads => {
-                (ip_header.pseudo_header(length), offload_header(ip_header, length, header, segment))
+                offload = offload_header(ip_header, length, header, segment);
+                Some((TCP_CHECKSUM, ip_header.pseudo_header(length)))
             }
+            Transport::Tcp { .. } => Some((TCP_CHECKSUM, !ip_header.sum(&self.frame[payload.clone()]))),
             // To UDP zero means no checksum, so the other form of zero stands for it.
-            _ => match (!ip_header.sum(&self.frame[payload.clone()]), transport) {
-                (0, Transport::Udp) => (u16::MAX, [0; OFFLOAD_HEADER]),
-                (sum, _) => (sum, [0; OFFLOAD_HEADER]),
+            Transport::Udp => match !ip_header.sum(&self.frame[payload.clone()]) {
+                0 => Some((UDP_CHECKSUM, u16::MAX)),
+                sum => Some((UDP_CHECKSUM, sum)),
             },
+            Transport::Other { .. } => None,
         };
-        self.frame[checksum..checksum + 2].copy_from_slice(&sum.to_be_bytes());
+        if let Some((offset, sum)) = checksum {
+            self.frame[HEADROOM + offset..][..2].copy_from_slice(&sum.to_be_bytes());
+        }
 
         let is_whole = ip_header.dont_fragment || matches!(transport, Transport::Tcp { .. });
         let room =
@@ -83,6 +98,41 @@ impl Link {
         }
     }
 
+    /// Sends a packet whose IP header a program wrote, along `route`. As on Linux, it gets what that leaves out.
+    pub fn send_whole(&mut self, route: &IpHeader, bytes: &[u8]) -> Result<()> {
+        if bytes.len() < header_length(route.source) {
+            return Err(Error::Invalid);
+        }
+        self.identifier = self.identifier.wrapping_add(1);
+        let identifier = self.identifier;
+        let copy = self.payload(bytes.len());
+        copy.copy_from_slice(bytes);
+        if let IpAddr::V4(source) = route.source {
+            let mut packet = Ipv4Packet::new_unchecked(copy);
+            if !(header_length(route.source)..=bytes.len()).contains(&packet.header_len().into()) {
+                return Err(Error::Invalid);
+            }
+            if packet.src_addr().is_unspecified() {
+                packet.set_src_addr(source);
+            }
+            if packet.ident() == 0 {
+                packet.set_ident(identifier);
+            }
+            packet.set_total_len(field(bytes.len()));
+            packet.fill_checksum();
+        }
+        let packet = HEADROOM..HEADROOM + bytes.len();
+        let kind = if route.source.is_ipv4() { EthernetProtocol::Ipv4 } else { EthernetProtocol::Ipv6 };
+        if self.is_local(route.destination) || route.source.is_loopback() {
+            self.sent_to_self.count(bytes.len());
+            let copy = self.frame[packet].to_vec();
+            self.loop_back(kind, &copy);
+        } else {
+            self.send_towards(route.destination, packet, kind, [0; OFFLOAD_HEADER]);
+        }
+        Ok(())
+    }
+
     fn send_packet(
         &mut self,
         ip_header: &IpHeader,
@@ -90,9 +140,12 @@ impl Link {
         fragment: Option<Fragment>,
         offload: [u8; OFFLOAD_HEADER],
     ) {
-        let Some(hop) = self.next_hop(ip_header.destination) else { return };
-        let head = self.frame[payload.clone()].first_chunk().copied().unwrap_or_default();
         let (start, kind) = self.prepend_ip(ip_header, payload.clone(), fragment);
+        self.send_towards(ip_header.destination, start..payload.end, kind, offload);
+    }
+
+    fn send_towards(&mut self, to: IpAddr, packet: Range<usize>, kind: EthernetProtocol, offload: [u8; OFFLOAD_HEADER]) {
+        let Some(hop) = self.next_hop(to) else { return };
         let mac = match hop {
             _ if self.is_broadcast(hop) => Some([0xff; 6]),
             _ if hop.is_multicast() => Some(group_mac(hop)),
@@ -101,11 +154,11 @@ impl Link {
                 None => self.neighbours.find(hop, self.now),
             },
         };
-        let frame = self.prepend_ethernet(start, mac.unwrap_or_default(), kind, offload)..payload.end;
+        let frame = self.prepend_ethernet(packet.start, mac.unwrap_or_default(), kind, offload)..packet.end;
         if mac.is_some() {
             self.transmit(frame);
         } else {
-            self.hold_for(hop, self.frame[frame].to_vec(), *ip_header, head);
+            self.hold_for(hop, self.frame[frame].to_vec());
         }
     }
 
@@ -198,7 +251,11 @@ impl Link {
     }
 
     pub(super) fn transmit(&mut self, frame: Range<usize>) {
-        self.sent.count(frame.len() - self.ethernet_offset());
+        let offset = self.ethernet_offset();
+        self.sent.count(frame.len() - offset);
+        if let Some(capture) = &mut self.capture {
+            capture.add(Via::Ethernet, true, &self.frame[frame.start + offset..frame.end]);
+        }
         if let Some(device) = &mut self.device {
             device.transmit(&self.frame[frame]);
         }

@@ -7,7 +7,8 @@ use super::connection::{Connection, Context, State};
 use super::segment::{self, Segment, number};
 use super::{LARGEST_BUFFER, ORIGIN, SMALLEST_SEGMENT};
 use crate::events::{ALL, IN, OUT, PRI};
-use crate::link::{Problem, header_length};
+use crate::icmp::Problem;
+use crate::link::header_length;
 use crate::{Error, MILLISECOND, NEVER, Time};
 
 /// Long enough for a reply to carry the acknowledgement, and short enough not to stall a peer that uses Nagle's rule.

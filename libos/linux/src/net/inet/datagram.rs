@@ -1,10 +1,10 @@
-//! UDP's messages, and their control messages.
+//! The messages of UDP, ping and raw sockets, and their control messages.
 
 use alloc::boxed::Box;
 use alloc::vec::Vec;
 use core::net::{IpAddr, SocketAddr};
 
-use libos_net::{Datagram, Failure, Overrides, Via};
+use libos_net::{Datagram, Error, Failure, Overrides, Via};
 use linux_raw_sys::net::*;
 
 use super::multicast::find_interface;
@@ -48,11 +48,11 @@ fn overrides(control: &[Control], cx: &Context) -> Result<Overrides> {
             ((SOL_IP, IP_PKTINFO), &[i, j, k, l, a, b, c, d, _, _, _, _]) => {
                 (chosen.source, chosen.via) = (Some([a, b, c, d].into()), find_interface([i, j, k, l], [0; 4], cx)?);
             }
-            ((SOL_IPV6, IPV6_PKTINFO), _) if data.len() >= 20 => {
+            ((SOL_IPV6, IPV6_PKTINFO | IPV6_2292PKTINFO), _) if data.len() >= 20 => {
                 chosen.source = data.first_chunk::<16>().map(|ip| IpAddr::from(*ip).to_canonical());
                 chosen.via = find_interface(data.as_chunks().0[4], [0; 4], cx)?;
             }
-            ((SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_HOPLIMIT), _) => chosen.hop_limit = byte(data)?,
+            ((SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_HOPLIMIT | IPV6_2292HOPLIMIT), _) => chosen.hop_limit = byte(data)?,
             ((SOL_IP, IP_TOS), &[class]) => chosen.traffic_class = Some(class),
             ((SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS), _) => chosen.traffic_class = byte(data)?,
             ((SOL_IP | SOL_IPV6 | SOL_UDP, _), _) => return Err(Errno::EINVAL),
@@ -67,7 +67,7 @@ impl Inet {
         if data.remaining() > LONGEST {
             return Err(Errno::EMSGSIZE);
         }
-        let to = message.name.as_deref().map(|name| self.peer(name)).transpose()?;
+        let to = message.name.as_deref().map(|name| self.destination(name)).transpose()?.flatten();
         let overrides =
             Overrides { dont_route: message.flags & MSG_DONTROUTE != 0, ..overrides(&message.control, cx)? };
         let bytes = data.read_to_vec()?;
@@ -76,7 +76,7 @@ impl Inet {
         if let Some(start) = self.corked.take() {
             datagram = Corked { bytes: [start.bytes, datagram.bytes].concat(), ..*start };
         }
-        if message.flags & MSG_MORE == 0 && !self.common.settings.is_on((SOL_UDP, UDP_CORK), cx) {
+        if !self.is_udp() || message.flags & MSG_MORE == 0 && !self.common.settings.is_on((SOL_UDP, UDP_CORK), cx) {
             return self.send_whole(&datagram, cx).map(|()| length);
         }
         if datagram.bytes.len() > LONGEST {
@@ -110,7 +110,12 @@ impl Inet {
                 ([origin, it.kind, it.code, 0], self.encode((it.from, 0).into()))
             }
         };
-        let details = [(error as u32).to_ne_bytes(), cause, mtu.saturate::<u32>().to_ne_bytes(), [0; 4]];
+        // For a bad header, it is the place of the bad field.
+        let info = match report {
+            Some(it) if error == Error::WrongProtocol => it.info >> if it.from.is_ipv4() { 24 } else { 0 },
+            _ => mtu.saturate::<u32>(),
+        };
+        let details = [(error as u32).to_ne_bytes(), cause, info.to_ne_bytes(), [0; 4]];
         let name = if self.common.family == AF_INET { (SOL_IP, IP_RECVERR) } else { (SOL_IPV6, IPV6_RECVERR) };
         message.control.push(Control::Plain(name, [details.as_flattened(), &reporter].concat()));
         (message.outcome, message.flags) = (MSG_ERRQUEUE, message.flags & !MSG_TRUNC);
@@ -128,7 +133,7 @@ impl Inet {
 
     /// The control messages that the socket's options ask for.
     fn describe(&self, datagram: &Datagram, cx: &Context) -> Vec<Control> {
-        let mut messages = Vec::new();
+        let mut messages = Vec::from_iter(self.common.note_arrival(datagram.arrived, cx));
         let mut offer = |level, option, kind, parts: &[&[u8]]| {
             if self.common.settings.is_on((level, option), cx) {
                 messages.push(Control::Plain((level, kind), parts.concat()));
@@ -136,14 +141,19 @@ impl Inet {
         };
         let interface = index_of(Via::of(datagram.local)).to_ne_bytes();
         let [hops, class] = [datagram.hop_limit, datagram.traffic_class].map(|it| i32::from(it).to_ne_bytes());
-        offer(SOL_IPV6, IPV6_RECVPKTINFO, IPV6_PKTINFO, &[&address::as_v6(datagram.destination).octets(), &interface]);
+        let (to, port) = (address::as_v6(datagram.destination).octets(), network(cx).look(cx, |stack| stack.local_address(self.id)).port().to_be_bytes());
+        offer(SOL_IPV6, IPV6_RECVPKTINFO, IPV6_PKTINFO, &[&to, &interface]);
         if let (IpAddr::V4(local), IpAddr::V4(destination)) = (datagram.local, datagram.destination) {
             offer(SOL_IP, IP_PKTINFO, IP_PKTINFO, &[&interface, &local.octets(), &destination.octets()]);
             offer(SOL_IP, IP_RECVTTL, IP_TTL, &[&hops]);
             offer(SOL_IP, IP_RECVTOS, IP_TOS, &[&[datagram.traffic_class]]);
+            offer(SOL_IP, IP_RECVORIGDSTADDR, IP_ORIGDSTADDR, &[&[2, 0], &port, &destination.octets(), &[0; 8]]);
         } else {
             offer(SOL_IPV6, IPV6_RECVHOPLIMIT, IPV6_HOPLIMIT, &[&hops]);
             offer(SOL_IPV6, IPV6_RECVTCLASS, IPV6_TCLASS, &[&class]);
+            offer(SOL_IPV6, IPV6_2292PKTINFO, IPV6_2292PKTINFO, &[&to, &interface]);
+            offer(SOL_IPV6, IPV6_2292HOPLIMIT, IPV6_2292HOPLIMIT, &[&hops]);
+            offer(SOL_IPV6, IPV6_RECVORIGDSTADDR, IPV6_ORIGDSTADDR, &[&[10, 0], &port, &[0; 4], &to, &[0; 4]]);
         }
         messages
     }

@@ -1,10 +1,11 @@
-//! TCP and UDP sockets: Linux's structures and flags, over `libos-net`.
+//! TCP, UDP, ping and raw sockets: Linux's structures and flags, over `libos-net`.
 
 pub mod address;
 mod datagram;
 mod multicast;
 mod network;
 mod options;
+mod raw;
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
@@ -13,20 +14,22 @@ use core::cell::Cell;
 use core::net::{Ipv4Addr, SocketAddr};
 
 use libos_net::{Bytes, Error, Family, Loan, Protocol, Push, SocketId, Stack, events};
-use linux_raw_sys::general::{CAP_NET_BIND_SERVICE, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI};
+use linux_raw_sys::general::{CAP_NET_BIND_SERVICE, CAP_NET_RAW, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI};
 use linux_raw_sys::net::{
-    AF_INET, AF_UNSPEC, MSG_MORE, MSG_OOB, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, SOL_TCP, SOL_UDP,
+    AF_INET, AF_INET6, AF_UNSPEC, IPPROTO_MAX, MSG_MORE, MSG_OOB, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, SOL_TCP, SOL_UDP,
 };
 
 use super::Context;
 use super::options::Name;
 use super::socket::{Common, Incoming, Outgoing, Socket, Timeout, family_of};
 use crate::memory::user::{Sink, Source};
+use crate::platform::convert::Integer;
 use crate::sched::time;
 use crate::sched::wait::Events;
 use crate::{Errno, Result, sched};
 
 pub use network::{Listed, Network, flush, list, network, receive_if_busy, start};
+pub use options::tcp_info;
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
@@ -39,6 +42,8 @@ pub struct Inet {
     id: SocketId,
     multicast: Cell<multicast::Choice>,
     corked: Cell<Option<Box<datagram::Corked>>>,
+    /// `None` unless it is a raw socket.
+    raw: Option<Box<Cell<raw::Settings>>>,
 }
 
 /// Tells a copy that faulted before it moved anything from one that had nothing to move.
@@ -52,19 +57,28 @@ fn unless_faulted(outcome: libos_net::Result<usize>, fault: Option<Errno>) -> Re
 impl Inet {
     pub fn new(family: u32, kind: u32, protocol: u32, cx: &Context) -> Result<Rc<Self>> {
         let (number, transport) = match (kind, protocol) {
+            _ if protocol >= IPPROTO_MAX as u32 => return Err(Errno::EINVAL),
             (SOCK_STREAM, 0 | SOL_TCP) => (SOL_TCP, Protocol::Tcp),
             (SOCK_DGRAM, 0 | SOL_UDP) => (SOL_UDP, Protocol::Udp),
-            (SOCK_STREAM | SOCK_DGRAM, _) => return Err(Errno::EPROTONOSUPPORT),
+            (SOCK_DGRAM, _) if protocol == raw::icmp_of(family) && raw::may_ping(cx) => (protocol, Protocol::Ping),
+            (SOCK_DGRAM, _) if protocol == raw::icmp_of(family) => return Err(Errno::EACCES),
+            (SOCK_STREAM | SOCK_DGRAM, _) | (SOCK_RAW, 0 | 256..) => return Err(Errno::EPROTONOSUPPORT),
+            (SOCK_RAW, _) if cx.credentials().can(CAP_NET_RAW) => (protocol, Protocol::Raw(protocol.low_bits::<u8>())),
             (SOCK_RAW, _) => return Err(Errno::EPERM),
             _ => return Err(Errno::ESOCKTNOSUPPORT),
         };
         let id = network(cx)
             .look(cx, |stack| stack.open(if family == AF_INET { Family::V4 } else { Family::V6 }, transport));
-        Ok(Self::adopt(Common::new(family, kind, number, cx), id, cx))
+        let socket = Self::adopt(Common::new(family, kind, number, cx), id, cx);
+        if matches!(transport, Protocol::Ping | Protocol::Raw(_)) {
+            socket.set_first_options(cx)?;
+        }
+        Ok(socket)
     }
 
     fn adopt(common: Common, id: SocketId, cx: &Context) -> Rc<Self> {
-        let socket = Rc::new(Self { common, id, multicast: Cell::default(), corked: Cell::default() });
+        let raw = (common.kind == SOCK_RAW).then(|| Box::new(Cell::new(raw::Settings::new(&common))));
+        let socket = Rc::new(Self { common, id, multicast: Cell::default(), corked: Cell::default(), raw });
         network(cx).direct_events(id, Some(socket.clone()), cx);
         socket
     }
@@ -94,9 +108,22 @@ impl Inet {
         }
     }
 
-    /// An IPv6 datagram socket takes IPv4's addresses too.
+    fn is_udp(&self) -> bool {
+        self.common.has_level(SOL_UDP)
+    }
+
+    /// Where a datagram goes. Without a family, IPv4 takes the address all the same, and IPv6 takes none.
+    fn destination(&self, bytes: &[u8]) -> Result<Option<SocketAddr>> {
+        match (family_of(bytes)?, self.common.family) {
+            (AF_UNSPEC, AF_INET6) => Ok(None),
+            (AF_UNSPEC, _) => self.peer(&[&AF_INET.low_bits::<u16>().to_ne_bytes(), &bytes[2..]].concat()).map(Some),
+            _ => self.peer(bytes).map(Some),
+        }
+    }
+
+    /// An IPv6 UDP socket takes IPv4's addresses too.
     fn peer(&self, bytes: &[u8]) -> Result<SocketAddr> {
-        let foreign = !self.common.is_stream() && family_of(bytes)? == AF_INET;
+        let foreign = self.is_udp() && family_of(bytes)? == AF_INET;
         address::decode(if foreign { AF_INET } else { self.common.family }, bytes)
     }
 
@@ -141,7 +168,7 @@ impl Socket for Inet {
         };
         let is_privileged =
             (1..cx.machine().launch.restrictions.first_unprivileged_port).contains(&address.port().into());
-        if is_privileged && !cx.credentials().can(CAP_NET_BIND_SERVICE) {
+        if is_privileged && (self.common.is_stream() || self.is_udp()) && !cx.credentials().can(CAP_NET_BIND_SERVICE) {
             return Err(Errno::EACCES);
         }
         Ok(network(cx).look(cx, |stack| stack.bind(self.id, address))?)

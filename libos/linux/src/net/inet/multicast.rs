@@ -87,6 +87,14 @@ impl Inet {
         Ok(())
     }
 
+    /// `IPV6_PKTINFO` as an option. As on Linux, only its interface counts, and only a group leaves that open.
+    pub(super) fn choose_interface_by_packet_info(&self, value: &[u8], cx: &Context) -> Result<()> {
+        let (index, mut choice) = (value.as_chunks().0.get(4).ok_or(Errno::EINVAL)?, self.multicast.get());
+        choice.via.v6 = find_interface(*index, [0; 4], cx)?.or(choice.via.v6);
+        self.multicast.set(choice);
+        Ok(())
+    }
+
     pub(super) fn multicast_interface(&self, level: u32) -> Vec<u8> {
         let Choice { via, address } = self.multicast.get();
         if level == SOL_IP { address } else { via.v6.map_or(0, interfaces::index_of).to_ne_bytes() }.into()

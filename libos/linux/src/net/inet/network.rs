@@ -157,7 +157,19 @@ impl Network {
                 }
             }
         }
+        if stack.is_capturing() {
+            crate::net::packet::deliver(stack.take_captured(), None, Context::of(cx));
+        }
         outcome
+    }
+
+    /// The most that the device carries.
+    pub fn largest_mtu(&self, cx: &Context) -> usize {
+        self.device.read(cx).as_ref().map_or(0, |device| device.mtu())
+    }
+
+    pub fn mac(&self, cx: &Context) -> [u8; 6] {
+        self.device.read(cx).as_ref().map_or([0; 6], |device| device.mac())
     }
 
     /// Says where a socket's events go.

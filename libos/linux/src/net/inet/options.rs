@@ -6,7 +6,7 @@ use libos_net::{Info, MtuDiscovery, Options, PerFamily};
 use linux_raw_sys::net::*;
 
 use super::{Inet, multicast, network};
-use crate::net::Context;
+use crate::net::{Context, interfaces};
 use crate::net::options::{Name, UDP_CORK, number};
 use crate::platform::convert::Integer;
 use crate::sched::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
@@ -33,6 +33,7 @@ impl Inet {
             (SOL_IP, IP_MULTICAST_IF) | (SOL_IPV6, IPV6_MULTICAST_IF) if self.common.has_level(name.0) => {
                 Ok(self.multicast_interface(name.0))
             }
+            _ if self.is_raw_option(name) => self.raw_option(name),
             // No packet has IP options. sshd asks.
             (SOL_IP, IP_OPTIONS) => Ok(Vec::new()),
             _ => self.common.option(name, cx),
@@ -52,6 +53,9 @@ impl Inet {
                 return Err(Errno::EINVAL);
             }
             _ if !self.common.has_level(name.0) => return Err(Errno::ENOPROTOOPT),
+            _ if self.is_raw_option(name) => self.set_raw_option(name, value)?,
+            (SOL_IP, IP_OPTIONS) if value.is_empty() => {}
+            (SOL_IPV6, IPV6_PKTINFO) => self.choose_interface_by_packet_info(value, cx)?,
             _ if multicast::is_membership(name) => return self.change_membership(name, value, cx),
             (SOL_IP, IP_MULTICAST_IF) | (SOL_IPV6, IPV6_MULTICAST_IF) => {
                 self.choose_multicast_interface(name.0, value, cx)?
@@ -59,6 +63,9 @@ impl Inet {
             _ => self.common.set_option(name, value, cx)?,
         }
         network(cx).act(cx, |stack| stack.set_options(self.id, self.stack_options(cx)));
+        if !self.common.is_stream() {
+            self.pass_datagram_options(cx)?;
+        }
         match (name, self.common.settings.is_on(name, cx)) {
             ((SOL_TCP, TCP_QUICKACK), true) => network(cx).act(cx, |stack| stack.hurry_acknowledgements(self.id)),
             ((SOL_IP, IP_RECVERR) | (SOL_IPV6, IPV6_RECVERR), false) => {
@@ -112,6 +119,8 @@ impl Inet {
             unsent_limit: Some(tcp(TCP_NOTSENT_LOWAT) as usize).filter(|&limit| limit != 0),
             urgent_inline: settings.is_on((SOL_SOCKET, SO_OOBINLINE), cx),
             bind_without_port: settings.is_on((SOL_IP, IP_BIND_ADDRESS_NO_PORT), cx),
+            free_bind: settings.is_on((SOL_IP, IP_FREEBIND), cx) || settings.is_on((SOL_IPV6, IPV6_FREEBIND), cx),
+            device: interfaces::via_of(self.common.device(cx)),
             dont_route: settings.is_on((SOL_SOCKET, SO_DONTROUTE), cx),
             receive_errors: flags(IP_RECVERR, IPV6_RECVERR),
             mtu_discovery: PerFamily {
@@ -126,7 +135,7 @@ impl Inet {
 }
 
 /// `struct tcp_info` up to `tcpi_total_retrans`. What we don't count is zero.
-fn tcp_info(info: &Info) -> Vec<u8> {
+pub fn tcp_info(info: &Info) -> Vec<u8> {
     use core::mem::offset_of;
 
     let segments = |bytes: usize| bytes.div_ceil(info.segment.max(1)).min(i32::MAX as usize);

@@ -46,12 +46,19 @@ fn by_inode(inode: u64, cx: &Context) -> Option<Rc<Unix>> {
     cx.net().unix.sockets.read(cx).get(&inode)?.upgrade()
 }
 
-/// For `/proc/net/unix`.
+/// For `/proc/net/unix` and `sock_diag`.
 pub struct Listed {
     pub inode: u64,
     pub kind: u32,
-    pub is_listening: bool,
-    pub is_connected: bool,
+    pub user: u32,
+    /// For a listener: the connections that wait, and the backlog.
+    pub listening: Option<(usize, usize)>,
+    /// The peer's inode, which is 0 until that is accepted and after it is closed.
+    pub peer: Option<u64>,
+    pub unread: usize,
+    pub undelivered: usize,
+    /// For reading and for writing.
+    pub is_shut: [bool; 2],
     pub is_accepted: bool,
     pub name: name::Name,
 }
@@ -60,8 +67,12 @@ pub fn list(cx: &Context) -> Vec<Listed> {
     let describe = |socket: Rc<Unix>| Listed {
         inode: socket.common.inode,
         kind: socket.common.kind,
-        is_listening: socket.listener.read(cx).is_some(),
-        is_connected: socket.peer().is_some(),
+        user: socket.common.owner.0,
+        listening: socket.listener.read(cx).as_ref().map(|it| (it.queue.len(), it.backlog)),
+        peer: socket.peer().map(|it| if it.closed.get() || it.queued_on.get().is_some() { 0 } else { it.common.inode }),
+        unread: socket.inbox.unread(socket.has_connections(), cx),
+        undelivered: socket.undelivered(cx),
+        is_shut: [socket.reading_shut.get(), socket.writing_shut.get()],
         is_accepted: socket.queued_on.get().is_none(),
         name: socket.name.get(),
     };
@@ -175,11 +186,6 @@ impl Unix {
         }
     }
 
-    fn announce_arrival(&self, cx: &Context) {
-        self.common.queue.wake(READABLE, cx);
-        self.common.signals.wake(POLLIN, cx);
-    }
-
     /// The peer has shut down or closed.
     fn shut_by_peer(&self, reading: bool, writing: bool, cx: &Context) {
         self.shut(reading, writing, cx);
@@ -214,7 +220,7 @@ impl Unix {
         self.join(&accepted, server.peer_identity.get(), cx);
         accepted.queued_on.set(Some(server.common.inode));
         listener.queue.push_back(accepted);
-        server.announce_arrival(cx);
+        server.common.announce_arrival(cx);
         self.common.queue.wake(WRITABLE, cx);
         Ok(())
     }

@@ -16,6 +16,7 @@ use crate::net::control::{Control, MOST_FILES};
 use crate::net::socket::{Incoming, Outgoing};
 use crate::platform::convert::Integer;
 use crate::sched::Lock;
+use crate::sched::time::{self, Nanos};
 use crate::{Errno, Result, memory};
 
 /// What a message counts for beyond its bytes.
@@ -30,6 +31,8 @@ struct Message {
     files: Lock<Vec<Rc<OpenFile>>>,
     identity: Identity,
     sender: Rc<Unix>,
+    /// Only a receiver that has asked for it is worth reading the clock for.
+    arrived: Option<Nanos>,
 }
 
 /// It isn't locked while a message is dropped, since that may close sockets.
@@ -173,8 +176,10 @@ impl Unix {
         message.control.retain(|it| !matches!(it, Control::Files(_)));
         let sender = self.this.upgrade().ok_or(Errno::EBADF)?;
         garbage::note(&receiver, &files, cx);
-        receiver.inbox.push(Message { bytes, taken: Cell::new(0), files: Lock::new(files), identity, sender }, cx);
-        receiver.announce_arrival(cx);
+        let is_timed = !stream && receiver.common.settings.timestamp_option(cx).is_some();
+        let (files, arrived) = (Lock::new(files), is_timed.then(|| time::monotonic(cx)));
+        receiver.inbox.push(Message { bytes, taken: Cell::new(0), files, identity, sender, arrived }, cx);
+        receiver.common.announce_arrival(cx);
         if !self.has_ample_room_in(&receiver, cx) {
             self.wait_for(&receiver, cx);
         }
@@ -205,6 +210,9 @@ impl Unix {
         } else {
             if !incoming.peeks() {
                 self.inbox.remove(&first, cx);
+            }
+            if let Some(timestamp) = first.arrived.and_then(|moment| self.common.note_arrival(moment, cx)) {
+                incoming.control.insert(0, timestamp);
             }
             hand_over_files(&first, incoming);
             incoming.take_datagram(&first.bytes, room)
