@@ -80,9 +80,11 @@ def test_a_taps_rules_refuse_metadata_services_but_for_replies_and_names(site, h
     hook, foreign, *rules = [line.strip() for line in chain.strip().splitlines()]
     assert "hook prerouting" in hook and foreign.startswith('iif != "nabla')
     closed = ["169.254.0.0/16", "100.80.80.80", "100.96.0.96", "100.100.100.200", "168.63.129.16", "192.0.0.192"]
-    assert rules[:18] == [
+    assert rules[:19] == [
         "ct direction reply accept",
         "ct state invalid drop",
         *(f"{kind} dport 53 ip daddr {to} accept" for to in ("169.254.0.53", "10.77.0.1") for kind in ("tcp", "udp")),
+        # The network server's own socket.
+        "udp dport 4 ip daddr 10.77.0.1 accept",
         *(f"ip daddr {to} reject{how}" for to in closed for how in (" with tcp reset", "")),
     ]

@@ -253,6 +253,16 @@ def test_the_user_timeout_ends_a_connection_whose_peer_is_lost(site, talk):
     connection.close()
 
 
+@pytest.mark.parametrize(("path", "way"), [("server", "in6"), ("tap", "in6")])
+@pytest.mark.parametrize("steps", [("user-timeout", "wait", "write:10"), ("keep-alive", "wait")], ids=lambda it: it[0])
+def test_the_loss_of_an_ipv6_client_is_noticed(site, talk, steps):
+    connection = talk.connect(*steps, "read")
+    site.host.shell("nft 'add table ip6 t; add chain ip6 t c { type filter hook input priority 0; policy drop; }'")
+    talk.go_on()
+    assert talk.result("read") == (0, "Connection timed out")
+    connection.close()
+
+
 def test_an_idle_connection_never_wakes_the_server(site, talk):
     talk.connect("wait")
     server = site.host.network_server()

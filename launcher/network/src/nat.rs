@@ -60,7 +60,7 @@ fn is_tracked_as(key: CtKeys, any_of: u32) -> Test {
 }
 
 /// Judges the guest's packets as it addressed them, before any translation.
-fn access_rules(tap: u32, segment: &Segment, access: &Access) -> Vec<Item> {
+fn access_rules(tap: u32, segment: &Segment, access: &Access, proxy_port: Option<u16>) -> Vec<Item> {
     const INVALID: u32 = 1;
     const LINK_LOCAL: [u8; 2] = [169, 254];
     let rule = |tests: &[Test], action| rule(c"access", tests, action);
@@ -74,6 +74,9 @@ fn access_rules(tap: u32, segment: &Segment, access: &Access) -> Vec<Item> {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             rules.push(rule(&[is_for_port(protocol, DNS), has_address(DESTINATION, server)], Step::Accept));
         }
+    }
+    if let Some(port) = proxy_port {
+        rules.push(rule(&[is_for_port(Protocol::Udp, port), has_address(DESTINATION, segment.gateway)], Step::Accept));
     }
     // The host listens to broadcasts and multicasts too.
     let host = (!access.allows_host).then(|| is_not(Step::AddressType, &u32::from(libc::RTN_UNICAST).to_ne_bytes()));
@@ -123,7 +126,7 @@ fn routing_rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<Item> {
 }
 
 /// Returns the socket that owns the guest's table.
-pub fn install(tap: u32, segment: &Segment, access: &Access, ports: &[Port]) -> io::Result<Netlink> {
+pub fn install(tap: u32, segment: &Segment, access: &Access, ports: &[Port], proxy_port: Option<u16>) -> io::Result<Netlink> {
     let chain = |name, kind, hook, priority| Item::BaseChain { name, kind, hook, priority };
     let mut items = vec![
         Item::Chain(c"ports"),
@@ -137,7 +140,7 @@ pub fn install(tap: u32, segment: &Segment, access: &Access, ports: &[Port]) -> 
         chain(c"leaving", c"nat", Hook::Postrouting, 100),
         chain(c"passing", c"filter", Hook::Forward, 0),
     ];
-    items.extend(access_rules(tap, segment, access));
+    items.extend(access_rules(tap, segment, access, proxy_port));
     items.extend(routing_rules(tap, segment, ports));
     nftables::make_table(&CString::new(format!("{PREFIX}{tap}"))?, &items)
 }

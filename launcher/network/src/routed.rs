@@ -1,8 +1,8 @@
 //! Root's path: a tap of the guest's own, which the host's kernel routes and translates.
 
-use std::fs;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::{fs, io};
 
 use libos_launch::Route;
 use net_job::{Access, Job, Segment, TAP_PREFIX};
@@ -15,6 +15,9 @@ use crate::{Error, Link, Port, Protocol, cannot, conntrack, nat, server};
 /// Set aside for benchmarks by RFC 2544, so no real host has one. Each guest gets a /30.
 const BLOCK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
 pub const MOST_TAPS: u32 = 1 << 14;
+/// The guest may send to the first that is free, even after the server's death. So they are ports that no service has
+/// been assigned, and that nobody gets by chance.
+const NOTICE_PORTS: [u16; 5] = [4, 6, 8, 10, 12];
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 fn is_forwarding() -> bool {
@@ -56,20 +59,36 @@ pub fn connect(
     netlink.add_address(index, segment.gateway, segment.prefix).map_err(cannot("give the tap its address"))?;
     netlink.route_loopback(index).map_err(cannot("set the tap's route_localnet"))?;
     let published: Vec<_> = ports.iter().map(|(port, _)| *port).collect();
+    let is_proxied = segment.offloads && published.iter().any(|port| port.address.is_ipv6());
+    // Root without the capability for low ports goes without.
+    let notices = is_proxied.then(|| open_for_notices(segment));
+    let notices = notices.filter(|it| !it.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied));
+    let (notices, proxy_port) = notices.transpose().map_err(cannot("make the network server's socket"))?.unzip();
+    link.settings.proxy_port = proxy_port.map(u32::from);
     let rules =
-        nat::install(index, segment, access, &published).map_err(cannot("add the guest's rules to nftables"))?;
+        nat::install(index, segment, access, &published, proxy_port).map_err(cannot("add the guest's rules to nftables"))?;
     let own = netlink.addresses().map_err(cannot("read the host's addresses"))?;
     let is_local = |address: Ipv4Addr| address.is_loopback() || own.iter().any(|(_, it)| it.address == address);
     conntrack::forget_datagrams(&published, is_local).map_err(cannot("clear the published ports' old flows"))?;
     // Whoever closes a tap last waits for the kernel to remove it, and that shouldn't delay the guest's exit status.
     let held = vec![rules.as_fd().as_raw_fd(), link.descriptor.as_raw_fd()];
-    server::start(&Job { segment: *segment, link: net_job::Link::Tap(held) }, ports)?;
+    let notices = notices.as_ref().map(AsRawFd::as_raw_fd);
+    server::start(&Job { segment: *segment, link: net_job::Link::Tap { held, notices } }, ports)?;
     link.rules = Some(rules.into());
     if !is_forwarding() {
         fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
         eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");
     }
     Ok(link)
+}
+
+/// Also returns its port, which the guest uses too.
+fn open_for_notices(segment: &Segment) -> io::Result<(UdpSocket, u16)> {
+    let socket = UdpSocket::bind(&NOTICE_PORTS.map(|port| SocketAddr::from((segment.gateway, port)))[..])?;
+    let port = socket.local_addr()?.port();
+    socket.connect((segment.guest, port))?;
+    socket.set_nonblocking(true)?;
+    Ok((socket, port))
 }
 
 /// The name settles who gets an address. It starts from the process's id, since the kernel remembers a dead guest's

@@ -23,7 +23,7 @@ pub fn start(job: &Job, ports: &[(Port, OwnedFd)]) -> Result<(), Error> {
     const START: &str = "start the network server";
     let program = Installation::find().map_err(|cause| Error::Installation(cause.into()))?.part(PROGRAM);
     let guest = own_pidfd().map_err(cannot(START))?;
-    let is_awaited = !ports.is_empty() || matches!(job.link, Link::Tap(_));
+    let is_awaited = !ports.is_empty() || matches!(job.link, Link::Tap { .. });
     let (reader, writer) = is_awaited.then(io::pipe).transpose().map_err(cannot(START))?.unzip();
     let mut kept = vec![0, 1, 2, guest.as_raw_fd()];
     kept.extend(writer.iter().map(AsRawFd::as_raw_fd).chain(passed(job, ports)));
@@ -44,11 +44,11 @@ pub fn start(job: &Job, ports: &[(Port, OwnedFd)]) -> Result<(), Error> {
 
 /// The descriptors that the server's arguments name.
 fn passed(job: &Job, ports: &[(Port, OwnedFd)]) -> impl Iterator<Item = RawFd> {
-    let of_link = match &job.link {
-        Link::Frames(ends, _) => &ends[..],
-        Link::Tap(held) => held,
+    let (of_link, notices) = match &job.link {
+        Link::Frames(ends, _) => (&ends[..], None),
+        Link::Tap { held, notices } => (&held[..], *notices),
     };
-    of_link.iter().copied().chain(ports.iter().map(|(_, socket)| socket.as_raw_fd()))
+    of_link.iter().copied().chain(notices).chain(ports.iter().map(|(_, socket)| socket.as_raw_fd()))
 }
 
 fn become_server(

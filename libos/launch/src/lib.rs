@@ -108,6 +108,8 @@ record! {
         pub neighbours: Vec<Neighbour>,
         /// The link was made for this guest, so it needn't announce its addresses.
         pub is_new: bool,
+        /// The UDP port of IPv4's gateway on which the network server hears of the limits of the connections it makes.
+        pub proxy_port: Option<u32>,
     }
 }
 
@@ -313,6 +315,7 @@ mod tests {
                 routes: vec![Route { to: Subnet { address: [0; 16].into(), prefix: 0 }, gateway: None }],
                 neighbours: vec![Neighbour { address: [10, 0, 0, 1].into(), mac: [2, 0, 0, 0, 0, 1] }],
                 is_new: true,
+                proxy_port: Some(9),
             }),
             mounts: vec![Mount {
                 kind: MountKind::Host(7),

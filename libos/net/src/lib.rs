@@ -36,7 +36,7 @@ pub use options::{MtuDiscovery, Options, PerFamily};
 pub use router::FAREWELL;
 pub use sockets::{Family, Protocol};
 pub use stack::{Ends, SocketId, Stack};
-pub use tcp::{Bytes, Info, PendingSyn, Push, Relayed, Status};
+pub use tcp::{Bytes, Info, Notice, PendingSyn, Push, Relayed, Status};
 
 /// Nanoseconds on a monotonic clock.
 pub type Time = u64;

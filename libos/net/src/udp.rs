@@ -32,7 +32,9 @@ impl Stack {
         }
         let (port, bytes) = (udp.src_port(), &packet.payload[..udp.len().into()]);
         let ends = Ends { local: SocketAddr::new(destination, udp.dst_port()), remote: SocketAddr::new(source, port) };
-        if self.link.is_group(destination) {
+        if self.link.interface.proxy.is_some_and(|proxy| ends.remote == proxy.into() && udp.dst_port() == port) {
+            self.receive_notice(&bytes[HEADER..]);
+        } else if self.link.is_group(destination) {
             let via = Via::of(source);
             let hearers = self.candidates(Protocol::Udp, &ends).filter(|&(_, id)| self.hears(id, via, destination));
             for (_, id) in hearers.collect::<Vec<_>>() {

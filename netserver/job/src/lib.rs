@@ -58,8 +58,12 @@ pub enum Link {
     /// The server's end of the socket for frames, and the guest's. It keeps that open too, since Linux drops the
     /// datagrams that wait in a socket when a send finds its peer closed, and those are the guest's last words.
     Frames([RawFd; 2], Access),
-    /// The kernel carries the guest's traffic, for as long as these stay open.
-    Tap(Vec<RawFd>),
+    Tap {
+        /// The kernel carries the guest's traffic, for as long as these stay open.
+        held: Vec<RawFd>,
+        /// A UDP socket that is connected to a library OS, which tells there when to give up on a client.
+        notices: Option<RawFd>,
+    },
 }
 
 #[derive(Serialize, Deserialize)]

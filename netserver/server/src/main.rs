@@ -111,10 +111,10 @@ fn start(launcher: &mut Launcher) -> Result<Server, Error> {
             let reach = Rules { segment, access }.on_this_host()?;
             Box::new(Gateway::new(segment, inherit(frames), udp, reach, dies_with_guest, &poller)?)
         }
-        Link::Tap(held) => {
+        Link::Tap { held, notices } => {
             // The kernel takes UDP's clients to the tap. The sockets only keep others from the ports.
             let held = udp.into_iter().map(|(socket, _)| socket).chain(held.into_iter().map(inherit));
-            Box::new(Proxy::new(segment.guest, held.collect(), &poller))
+            Box::new(Proxy::new(segment.guest, held.collect(), notices.map(inherit), &poller)?)
         }
     };
     let server = Server::new(Listeners::new(tcp, &poller)?, service, poller);

@@ -212,6 +212,17 @@ impl Peer {
         }
     }
 
+    /// Has the kernel probe it, and give up by itself. These are a [`Notice`](libos_net::Notice)'s times.
+    pub fn probe_as(&self, keep_alive: Option<[u16; 3]>) {
+        _ = sockopt::set_socket_keepalive(&self.socket, keep_alive.is_some());
+        if let Some([idle, interval, count]) = keep_alive {
+            _ = sockopt::set_tcp_keepcnt(&self.socket, count.into());
+            _ = sockopt::set_tcp_keepintvl(&self.socket, Duration::from_secs(interval.into()));
+            // Last, so that the silence so far counts.
+            _ = sockopt::set_tcp_keepidle(&self.socket, Duration::from_secs(idle.into()));
+        }
+    }
+
     pub fn set_user_timeout(&mut self, milliseconds: u32) {
         if std::mem::replace(&mut self.user_timeout, milliseconds) != milliseconds {
             // It fails only for a limit that no program can set.
@@ -219,9 +230,13 @@ impl Peer {
         }
     }
 
+    pub fn is_lost(&self) -> bool {
+        self.failure == Some(Errno::TIMEDOUT)
+    }
+
     /// Whether the user's time-out has ended it.
     pub fn has_timed_out(&self) -> bool {
-        self.user_timeout != 0 && self.failure == Some(Errno::TIMEDOUT)
+        self.user_timeout != 0 && self.is_lost()
     }
 
     /// One probe may only be under way. Those of a closed window count too, and an answer clears the count.

@@ -1,12 +1,14 @@
 //! Serves a guest on a tap. The kernel takes IPv4's clients to it, so only IPv6's TCP connections are passed on here.
 
+use std::collections::HashMap;
 use std::io::{self, IoSlice};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 
-use libos_net::{NEVER, Time};
+use libos_net::{Ends, NEVER, Notice, Time};
 use rustix::event::epoll::EventFlags;
-use rustix::net::RecvFlags;
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags, getsockname, recv, send};
 use slab::Slab;
 
 use crate::peer::{End, Peer};
@@ -21,6 +23,10 @@ struct Pair {
     /// The client, and the guest.
     sides: [Peer; 2],
     moved: Time,
+    /// Those of our call to the guest.
+    ends: Ends,
+    /// What the guest has asked for.
+    keep_alive: Option<[u16; 3]>,
 }
 
 pub struct Proxy {
@@ -28,7 +34,10 @@ pub struct Proxy {
     poller: Poller,
     /// The tap, its rules and the UDP ports. `None` once the guest has ended.
     held: Option<Vec<OwnedFd>>,
+    notices: Option<OwnedFd>,
+    has_notices: bool,
     pairs: Slab<Pair>,
+    places: HashMap<Ends, usize>,
     due: Vec<usize>,
     scratch: Vec<u8>,
 }
@@ -69,14 +78,50 @@ impl Pair {
 }
 
 impl Proxy {
-    pub fn new(guest: Ipv4Addr, held: Vec<OwnedFd>, poller: &Poller) -> Self {
-        let (pairs, due) = Default::default();
-        Self { guest, poller: poller.clone(), held: Some(held), pairs, due, scratch: vec![0; CHUNK] }
+    pub fn new(guest: Ipv4Addr, held: Vec<OwnedFd>, notices: Option<OwnedFd>, poller: &Poller) -> io::Result<Self> {
+        notices.iter().try_for_each(|socket| poller.watch(socket, Token::Datagrams))?;
+        let (has_notices, pairs, places, due) = Default::default();
+        let (poller, scratch) = (poller.clone(), vec![0; CHUNK]);
+        Ok(Self { guest, poller, held: Some(held), notices, has_notices, pairs, places, due, scratch })
+    }
+
+    /// `None` if none is left.
+    fn take_notice(&mut self) -> Option<()> {
+        let length = match recv(self.notices.as_ref()?, &mut self.scratch[..], RecvFlags::empty()) {
+            Err(Errno::AGAIN) => return None,
+            outcome => outcome.map_or(0, |(length, _)| length),
+        };
+        if let Some(Notice { ends, user_timeout, keep_alive }) = Notice::decode(&self.scratch[..length])
+            && let Some(&place) = self.places.get(&ends)
+        {
+            let pair = &mut self.pairs[place];
+            pair.sides[0].set_user_timeout(user_timeout);
+            if std::mem::replace(&mut pair.keep_alive, keep_alive) != keep_alive {
+                pair.sides[0].probe_as(keep_alive);
+            }
+        }
+        Some(())
+    }
+
+    fn remove(&mut self, place: usize, end: End) {
+        let Pair { sides, ends, .. } = self.pairs.remove(place);
+        // After a reset by the guest, a newer call may have the same ends.
+        if self.places.get(&ends) == Some(&place) {
+            self.places.remove(&ends);
+        }
+        if let (true, Some(socket)) = (sides[0].is_lost(), &self.notices)
+            && let Some(notice) = Notice::expired(ends).encode()
+        {
+            // Without it, the guest still gets the reset.
+            _ = send(socket, &notice, SendFlags::empty());
+        }
+        sides.into_iter().for_each(|side| side.close(end));
     }
 }
 
 impl Service for Proxy {
     fn notice(&mut self, token: Token, flags: EventFlags) {
+        self.has_notices |= token == Token::Datagrams;
         if let Token::Peer(side) = token
             && let Some(pair) = self.pairs.get_mut(side / 2)
         {
@@ -91,17 +136,21 @@ impl Service for Proxy {
 
     fn admit(&mut self, socket: OwnedFd, _: SocketAddr, guest_port: u16, now: Time) {
         let (client, first) = (Peer::new(socket), 2 * self.pairs.vacant_key());
-        let guest = Peer::call((self.guest, guest_port).into()).and_then(|guest| {
+        let remote = (self.guest, guest_port).into();
+        let call = Peer::call(remote).and_then(|guest| {
             self.poller.watch(&client, Token::Peer(first))?;
             self.poller.watch(&guest, Token::Peer(first + 1))?;
-            Ok(guest)
+            Ok((Ends { local: getsockname(&guest)?.try_into()?, remote }, guest))
         });
-        if let Ok(guest) = guest {
-            self.pairs.insert(Pair { sides: [client, guest], moved: now });
+        if let Ok((ends, guest)) = call {
+            self.places.insert(ends, self.pairs.insert(Pair { sides: [client, guest], moved: now, ends, keep_alive: None }));
         }
     }
 
     fn work(&mut self, now: Time) -> io::Result<Time> {
+        if std::mem::take(&mut self.has_notices) {
+            (0..BATCH).try_for_each(|_| self.take_notice());
+        }
         let is_orphan = self.held.is_none();
         let mut due = std::mem::take(&mut self.due);
         if is_orphan {
@@ -117,7 +166,7 @@ impl Service for Proxy {
                 pair.moved = now;
             }
             match pair.end(is_orphan, now) {
-                Some(end) => self.pairs.remove(place).sides.into_iter().for_each(|side| side.close(end)),
+                Some(end) => self.remove(place, end),
                 None if chunks == BATCH => self.due.push(place),
                 None => {}
             }
@@ -131,6 +180,7 @@ impl Service for Proxy {
 
     fn lose_guest(&mut self, now: Time) {
         self.held = None;
+        self.notices.take().inspect(|socket| self.poller.forget(socket));
         for (_, pair) in &mut self.pairs {
             // Its last segments may have come after the events of this turn.
             pair.sides[1].notice(EventFlags::IN);

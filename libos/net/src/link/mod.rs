@@ -13,7 +13,7 @@ use alloc::collections::VecDeque;
 use alloc::vec;
 use alloc::vec::Vec;
 use core::cmp::Reverse;
-use core::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
 
 use smoltcp::wire::{IpCidr, IpProtocol, Ipv4Packet, checksum};
 
@@ -102,6 +102,8 @@ pub struct Interface {
     pub neighbours: Vec<(IpAddr, [u8; 6])>,
     /// Nobody on the link can remember another MAC for these addresses.
     pub is_new: bool,
+    /// Where the network server takes [notices](crate::Notice) of the connections that it makes from that address.
+    pub proxy: Option<SocketAddrV4>,
 }
 
 /// What an IP header says.

@@ -84,7 +84,7 @@ pub struct Connection {
     pub(super) last_heard: Time,
     /// Since when data has waited without progress.
     pub(super) stalled_since: Time,
-    /// From then on, a write tells the router of the [user's time-out](super::user_timeout).
+    /// From then on, a write sends a [notice](super::notice) of the user's time-out. It is 0 until one has gone.
     pub(super) next_notice: Time,
 }
 
@@ -182,7 +182,7 @@ impl Connection {
             return Err(Error::WouldBlock);
         }
         if context.options.user_timeout.is_some() && context.link.now >= self.next_notice {
-            self.announce_user_timeout(context);
+            self.announce_limits(context);
         }
         let mut done = 0;
         // A burst goes as soon as it is whole, while its bytes are still in the cache.
@@ -307,8 +307,8 @@ impl Connection {
         {
             context.events |= IN | OUT;
         }
-        if now.user_timeout != before.user_timeout {
-            self.announce_user_timeout(context);
+        if now.user_timeout != before.user_timeout || self.next_notice != 0 && now.keep_alive != before.keep_alive {
+            self.announce_limits(context);
         }
         self.watch_silence(context);
     }

@@ -250,5 +250,9 @@ impl Connection {
         }
         self.unanswered += 1;
         self.send_probe(context);
+        // Not before, since most connections that ask for keep-alive end long before their first probe.
+        if self.may_be_proxied(context.link) {
+            self.announce_limits(context);
+        }
     }
 }

@@ -6,7 +6,7 @@ use alloc::rc::Rc;
 use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
-use core::net::IpAddr;
+use core::net::{IpAddr, SocketAddrV4};
 
 use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
@@ -88,6 +88,7 @@ pub fn start(cx: &Context) -> Result<(), String> {
         routes: wanted.routes.iter().map(|route| (subnet(route.to), route.gateway)).collect(),
         neighbours: wanted.neighbours.iter().map(|it| (it.address, it.mac)).collect(),
         is_new: wanted.is_new,
+        proxy: wanted.proxy_port.and_then(|port| Some(SocketAddrV4::new(wanted.ipv4?.gateway?, port.try_into().ok()?))),
     };
     let network = network(cx);
     network.device.replace(Some(device.clone()));
