@@ -1,6 +1,7 @@
 """The library OS's TCP/IP stack against Linux's, across a tap."""
 
 import fcntl
+import json
 import random
 import re
 import resource
@@ -254,6 +255,83 @@ def test_a_neighbour_that_never_answers_is_unreachable(linux, programs, link):
     assert (result.status, result.stderr) == (1, "upload: connect: No route to host\n")
 
 
+@pytest.fixture
+def shell(linux, link):
+    """Runs a script in a guest on the link, with the host's tools."""
+    image = linux.build(*map(shutil.which, ("ping", "ip", "ss")), "/bin/busybox", copy={"/etc/passwd": "/etc/passwd"})
+
+    def run(script, *options):
+        script = script.replace("real ", "/usr/bin/").replace("/usr/bin/ip", shutil.which("ip"))
+        return linux.run(image, "busybox", "sh", "-ec", script, options=[*link.options, *options])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ping", "options"),
+    [("real ping", []), ("real ping", ["--user=5:5", "--cap-drop=ALL"]), ("real ping -e0", []), ("busybox ping", [])],
+    ids=["iputils", "iputils as a user", "iputils on a raw socket", "busybox"],
+)
+def test_ping_gets_answers(shell, link, ping, options):
+    hosts = ["127.0.0.1", "::1", link.guest, link.host, HOST6]
+    result = shell("\n".join(f"{ping} -c1 -W{PATIENCE} -s3000 {host}" for host in hosts), *options)
+    assert (result.status, result.stderr) == (0, "")
+    assert re.findall(r"3008 bytes from (\S+): \w*seq=\d ttl=64 time=", result.stdout) == hosts
+
+
+def test_ping_tells_why_it_gets_no_answer(shell, link):
+    assert "Destination Host Unreachable" in shell(f"real ping -c1 -W{PATIENCE} 10.0.0.99").stdout
+    assert "mtu=1500" in shell(f"real ping -c1 -W0.1 -Mdo -s2000 {link.host}").stderr
+    assert "permission denied" in shell("busybox ping -c1 127.0.0.1", "--cap-drop=NET_RAW").stderr
+
+
+def test_arping_and_traceroute_find_the_host(shell, link):
+    script = f"busybox arping -c1 -f -w{PATIENCE} -I eth0 {link.host}\n"
+    script += "\n".join(f"busybox traceroute -n -q1 -w{PATIENCE} {host}" for host in (link.host, HOST6))
+    result = shell(script)
+    assert f"Unicast reply from {link.host}" in result.stdout, result.stderr
+    assert re.findall(r"^ 1  (\S+)  [\d.]+ ms$", result.stdout, re.MULTILINE) == [link.host, HOST6], result.stderr
+
+
+def test_iproute2_lists_everything(shell, link):
+    questions = ["address", "-s link", "route", "-6 route", "route get 192.0.2.1", "neighbour", "rule"]
+    result = shell(f"real ping -c1 {link.host} >/dev/null\n" + "\n".join(f"real ip -j {it}" for it in questions))
+    assert (result.status, result.stderr) == (0, "")
+    addresses, links, routes, routes6, [found], neighbours, rules = map(json.loads, result.stdout.splitlines())
+    assert [[it["local"] for it in interface["addr_info"]][:2] for interface in addresses] == [
+        ["127.0.0.1", "::1"],
+        [link.guest, GUEST6],
+    ]
+    assert links[1]["mtu"] == 1500 and links[1]["stats64"]["tx"]["packets"] > 0
+    assert [(it["dst"], it.get("gateway")) for it in routes] == [("default", link.host), ("10.0.0.0/24", None)]
+    assert [it["dst"] for it in routes6] == ["fd00::/64", "fe80::/64"]
+    assert (found["gateway"], found["prefsrc"], found["dev"]) == (link.host, link.guest, "eth0")
+    assert link.host in [it["dst"] for it in neighbours]
+    assert [it["priority"] for it in rules] == [0, 32766, 32767]
+
+
+def test_iproute2_changes_addresses_and_routes_only_with_the_capability(shell, link):
+    for address in "10.5.0.1/24", "fd05::1/64", "10.6.0.1/32":
+        ip("address", "add", address, "dev", link.name, *["nodad"] * (":" in address))
+    script = f"""
+        real ip address add 10.5.0.2/24 dev eth0
+        real ip address add fd05::2/64 dev eth0
+        real ip route delete default
+        real ping -c1 10.6.0.1 2>&1 || true
+        real ip route add 10.6.0.0/16 via 10.5.0.1
+        real ip link set eth0 mtu 1400 up
+        for host in 10.6.0.1 fd05::1; do real ping -c1 -W{PATIENCE} $host; done
+        real ip address delete 10.5.0.2/24 dev eth0
+        real ip route; real ip link show eth0
+        real ip link add other type dummy
+    """
+    assert shell(script).stderr == "RTNETLINK answers: Operation not permitted\n"
+    result = shell(script, "--cap-add=NET_ADMIN")
+    assert result.stderr == "RTNETLINK answers: Operation not supported\n"
+    assert "Network is unreachable" in result.stdout and result.stdout.count("1 received") == 2
+    assert "10.6.0.0/16" not in result.stdout and "mtu 1400" in result.stdout
+
+
 def test_ip_lists_the_addresses_and_routes(linux, link):
     image = linux.build("/bin/busybox")
     addresses = linux.run(image, "busybox", "ip", "address", options=link.options).stdout
@@ -316,6 +394,8 @@ def test_a_bridge_learns_the_guest_s_group(linux, programs, link, group):
         ("busybox ifconfig eth0", [r"inet6 addr: fd00::2/64 Scope:Global", "RUNNING MULTICAST", r"TX packets:[1-9]"]),
         ("busybox ls /sys/class/net/", ["^eth0\nlo$"]),
         ("ss -anp", [r'tcp +LISTEN .*:7 .*"echo",pid=\d+,fd=4', r'udp +UNCONN .*:7 .*"echo",pid=\d+,fd=5']),
+        ("ss -Hltni sport = :7", [r"^LISTEN +0 +[1-9]\d* +\*:7 +\*:\*\s+cubic"]),
+        ("ss -Hltn sport = :8", ["^$"]),
         ("ss -s", [r"TCP: +1 \(estab 0, closed 0, orphaned 0, timewait 0\)"]),
         ("netstat -anp", [r"tcp6 +0 +0 :::7 +:::\* +LISTEN +\d+/"]),
         ("lsof -nPi", [r"echo .* 4u +IPv6 .* TCP \*:7 \(LISTEN\)", r"echo .* 5u +IPv6 .* UDP \*:7"]),

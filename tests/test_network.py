@@ -12,7 +12,7 @@ from pathlib import Path
 from socket import SOCK_DGRAM, SOCK_STREAM, inet_aton
 
 import pytest
-from framework.guest import BIN, BUILD, image, wait_until
+from framework.guest import BIN, BUILD, PATIENCE, image, wait_until
 from framework.hosting import Host, RawGuest, both_paths, exchange, is_untouched, name_server
 from framework.site import HOST, OUTSIDE
 
@@ -287,6 +287,34 @@ def test_a_unikernel_gets_its_address_by_dhcp(host, wire):
     assert ask(1) == (2, *lease)
     assert ask(3, b"\x32\4" + address) == (5, *lease)
     assert ask(3, b"\x32\4" + inet_aton("10.77.0.9"))[0] == 6
+
+
+@both_paths
+def test_a_program_with_every_capability_sends_only_under_its_own_address(site, host, path, peer_programs):
+    outside = site.outside.bound(OUTSIDE, 7, SOCK_DGRAM)
+    site.host.shell("echo 0 | tee /proc/sys/net/ipv4/conf/*/rp_filter")
+    script = f"""
+        {peer_programs}/peer as 10.77.0.3 {OUTSIDE}
+        busybox ip address add 10.77.0.4/24 dev eth0
+        {peer_programs}/peer as 10.77.0.4 {OUTSIDE}
+        {peer_programs}/peer as 10.77.0.2 {OUTSIDE}
+        echo sent; read line
+    """
+    tools = host.linux.build(peer_programs / "peer", shutil.which("busybox"))
+    options = ["-i", f"--network={path}", "--ip=10.77.0.2/24", "--cap-add=ALL"]
+    host.start("run", *options, tools, "busybox", "sh", "-ec", script, stdin=subprocess.PIPE).expect("sent")
+    assert outside.recv(100).rstrip(b"\0") == b"10.77.0.2"
+
+
+@both_paths
+@pytest.mark.parametrize("ping", ["ping", "busybox ping"])
+def test_ping_reaches_the_outside_and_not_the_host(site, host, path, ping):
+    site.host.allow_ping()
+    tools = host.linux.build(shutil.which("ping"), shutil.which("busybox"))
+    script = f"{ping} -c1 -W{PATIENCE} {OUTSIDE}; {ping} -c1 -W1 {HOST}"
+    result = host.start("run", f"--network={path}", tools, "busybox", "sh", "-c", script).finish()
+    assert f"64 bytes from {OUTSIDE}" in result.stdout and f"bytes from {HOST}" not in result.stdout
+    assert result.status == 1
 
 
 def test_a_ping_goes_out_where_the_host_allows_it(site, host, wire):

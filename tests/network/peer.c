@@ -1,11 +1,14 @@
 /*
  * peer serve PORT...      echoes TCP and UDP on each port. A datagram "who" gets the sender's address instead.
  * peer tcp|udp HOST PORT  sends "hello", and prints the answer or the error.
+ * peer as SOURCE HOST     sends port 7 a datagram from that address through a raw socket. The datagram holds the address.
  * peer find NAME [tcp]    prints the name's address.
  */
 #include <arpa/inet.h>
 #include <errno.h>
 #include <netdb.h>
+#include <netinet/ip.h>
+#include <netinet/udp.h>
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,10 +60,25 @@ static int serve(int ports, char **port)
     return 1;
 }
 
+static int send_as(const char *source, const char *host)
+{
+    struct {
+        struct iphdr ip;
+        struct udphdr udp;
+        char text[16];
+    } packet = {{.version = 4, .ihl = 5, .ttl = 64, .protocol = IPPROTO_UDP, .saddr = inet_addr(source), .daddr = inet_addr(host)},
+                {.source = htons(4000), .dest = htons(7), .len = htons(24)}, ""};
+    struct sockaddr_in to = {.sin_family = AF_INET, .sin_addr.s_addr = packet.ip.daddr};
+    snprintf(packet.text, sizeof packet.text, "%s", source);
+    return sendto(socket(AF_INET, SOCK_RAW, IPPROTO_RAW), &packet, sizeof packet, 0, (struct sockaddr *)&to, sizeof to) < 0;
+}
+
 int main(int count, char **words)
 {
     if (count >= 3 && !strcmp(words[1], "serve"))
         return serve(count - 2, words + 2);
+    if (count == 4 && !strcmp(words[1], "as"))
+        return send_as(words[2], words[3]);
     if (count < 3)
         return 2;
     int finds = !strcmp(words[1], "find");

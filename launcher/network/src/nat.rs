@@ -126,7 +126,13 @@ fn routing_rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<Item> {
 }
 
 /// Returns the socket that owns the guest's table.
-pub fn install(tap: u32, segment: &Segment, access: &Access, ports: &[Port], proxy_port: Option<u16>) -> io::Result<Netlink> {
+pub fn install(
+    tap: u32,
+    segment: &Segment,
+    access: &Access,
+    ports: &[Port],
+    proxy_port: Option<u16>,
+) -> io::Result<Netlink> {
     let chain = |name, kind, hook, priority| Item::BaseChain { name, kind, hook, priority };
     let mut items = vec![
         Item::Chain(c"ports"),

@@ -65,8 +65,8 @@ pub fn connect(
     let notices = notices.filter(|it| !it.as_ref().is_err_and(|cause| cause.kind() == io::ErrorKind::PermissionDenied));
     let (notices, proxy_port) = notices.transpose().map_err(cannot("make the network server's socket"))?.unzip();
     link.settings.proxy_port = proxy_port.map(u32::from);
-    let rules =
-        nat::install(index, segment, access, &published, proxy_port).map_err(cannot("add the guest's rules to nftables"))?;
+    let rules = nat::install(index, segment, access, &published, proxy_port)
+        .map_err(cannot("add the guest's rules to nftables"))?;
     let own = netlink.addresses().map_err(cannot("read the host's addresses"))?;
     let is_local = |address: Ipv4Addr| address.is_loopback() || own.iter().any(|(_, it)| it.address == address);
     conntrack::forget_datagrams(&published, is_local).map_err(cannot("clear the published ports' old flows"))?;

@@ -218,7 +218,14 @@ impl Stack {
     }
 
     /// Queues a copy of `bytes` without their first `header`, which only the socket's filter sees.
-    pub(crate) fn queue_datagram(&mut self, id: SocketId, ip_header: &IpHeader, port: u16, bytes: &[u8], header: usize) {
+    pub(crate) fn queue_datagram(
+        &mut self,
+        id: SocketId,
+        ip_header: &IpHeader,
+        port: u16,
+        bytes: &[u8],
+        header: usize,
+    ) {
         let IpHeader { source, destination, hop_limit, traffic_class, .. } = *ip_header;
         let local = if self.link.is_group(destination) {
             self.link.source_for(source).or_else(|_| self.link.source_for(destination)).unwrap_or(destination)
@@ -233,7 +240,15 @@ impl Stack {
             && let Some(datagrams) = self.charge(id, bytes)
         {
             let bytes = bytes.to_vec();
-            datagrams.queue.push_back(Datagram { source, destination, local, hop_limit, traffic_class, arrived, bytes });
+            datagrams.queue.push_back(Datagram {
+                source,
+                destination,
+                local,
+                hop_limit,
+                traffic_class,
+                arrived,
+                bytes,
+            });
             self.events.push_back((id, IN));
         } else if let Ok(datagrams) = self.datagrams(id) {
             datagrams.drops += 1;

@@ -26,7 +26,13 @@ pub struct Failure {
 
 impl Stack {
     /// Takes the news that a packet of ours didn't arrive. `packet` is its start, and `payload` what of that follows `ours`.
-    pub(crate) fn take_icmp_error(&mut self, report: Report, ours: &IpHeader, packet: &[u8], payload: &[u8]) -> Option<()> {
+    pub(crate) fn take_icmp_error(
+        &mut self,
+        report: Report,
+        ours: &IpHeader,
+        packet: &[u8],
+        payload: &[u8],
+    ) -> Option<()> {
         let (&[a, b, c, d, sequence @ ..], data) = payload.split_first_chunk::<8>()?;
         let (IpHeader { source, destination, protocol, .. }, (problem, _)) = (*ours, report.problem()?);
         let (host, local) = (SocketAddr::new(destination, 0), SocketAddr::new(source, u16::from_be_bytes([a, b])));

@@ -48,7 +48,20 @@ impl Stack {
             let (id, protocol) = ((socket.owner == Owner::Program).then_some(SocketId(index)), socket.protocol());
             let (is_orphan, local, outgoing) = (socket.owner == Owner::Nobody, socket.local, info.queued);
             let (v6_only, device) = (socket.options.v6_only, socket.options.device);
-            Some(Listed { id, is_orphan, protocol, state, local, remote, outgoing, incoming, drops, info, v6_only, device })
+            Some(Listed {
+                id,
+                is_orphan,
+                protocol,
+                state,
+                local,
+                remote,
+                outgoing,
+                incoming,
+                drops,
+                info,
+                v6_only,
+                device,
+            })
         });
         let time_wait = self.tcp.in_time_wait(self.link.now).map(|ends| Listed {
             id: None,

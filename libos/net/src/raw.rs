@@ -33,7 +33,8 @@ impl Socket {
     /// Whether a ping or raw socket's address and interface let it have packets between these two.
     fn is_between(&self, ours: IpAddr, theirs: IpAddr) -> bool {
         let bound = self.local.ip();
-        (bound == ours || bound.is_unspecified() && bound.is_ipv4() == ours.is_ipv4()) && self.is_on_device(ours, theirs)
+        (bound == ours || bound.is_unspecified() && bound.is_ipv4() == ours.is_ipv4())
+            && self.is_on_device(ours, theirs)
     }
 }
 
@@ -56,7 +57,8 @@ impl Stack {
     /// Returns whether any socket is there for the packet. On IPv4 they get its header too, without options.
     #[cold]
     pub(crate) fn copy_to_raw_sockets(&mut self, packet: &Packet) -> bool {
-        let (ip_header @ &IpHeader { source, destination, protocol, .. }, payload) = (&packet.ip_header, &*packet.payload);
+        let (ip_header @ &IpHeader { source, destination, protocol, .. }, payload) =
+            (&packet.ip_header, &*packet.payload);
         let sockets = self.raw_sockets_for(protocol.into(), destination, source);
         if sockets.is_empty() {
             return false;
@@ -67,7 +69,8 @@ impl Stack {
         for id in sockets {
             let Role::Datagrams(datagrams) = &self.sockets[id.0].role else { continue };
             let options = &datagrams.options;
-            let is_blocked = kind.is_some_and(|kind| options.blocked_types[usize::from(kind / 32)] >> (kind % 32) & 1 != 0);
+            let is_blocked =
+                kind.is_some_and(|kind| options.blocked_types[usize::from(kind / 32)] >> (kind % 32) & 1 != 0);
             let is_intact = options.checksum_offset.is_none() || packet.is_intact(payload.len());
             if !is_blocked && is_intact && self.hears(id, Via::of(source), destination) {
                 self.queue_datagram(id, ip_header, 0, &bytes, 0);

@@ -143,7 +143,8 @@ impl Service for Proxy {
             Ok((Ends { local: getsockname(&guest)?.try_into()?, remote }, guest))
         });
         if let Ok((ends, guest)) = call {
-            self.places.insert(ends, self.pairs.insert(Pair { sides: [client, guest], moved: now, ends, keep_alive: None }));
+            self.places
+                .insert(ends, self.pairs.insert(Pair { sides: [client, guest], moved: now, ends, keep_alive: None }));
         }
     }
 

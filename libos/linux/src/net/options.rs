@@ -7,7 +7,8 @@ use core::cell::Cell;
 use linux_raw_sys::general::{CAP_NET_ADMIN, CAP_NET_RAW, timeval};
 use linux_raw_sys::net::*;
 use linux_raw_sys::netlink::{
-    NETLINK_BROADCAST_ERROR, NETLINK_CAP_ACK, NETLINK_EXT_ACK, NETLINK_GET_STRICT_CHK, NETLINK_NO_ENOBUFS, NETLINK_PKTINFO,
+    NETLINK_BROADCAST_ERROR, NETLINK_CAP_ACK, NETLINK_EXT_ACK, NETLINK_GET_STRICT_CHK, NETLINK_NO_ENOBUFS,
+    NETLINK_PKTINFO,
 };
 
 use super::control::{self, Control};
@@ -78,7 +79,9 @@ fn describe(name: Name) -> Option<(Values, i32)> {
         (SOL_IP, IP_RECVERR | IP_BIND_ADDRESS_NO_PORT) | (SOL_IPV6, IPV6_RECVERR | IPV6_DONTFRAG) => (Flag, 0),
         (SOL_IP, IP_MTU_DISCOVER) | (SOL_IPV6, IPV6_MTU_DISCOVER) => (Between(0, 5), 1),
         (SOL_IP, IP_FREEBIND | IP_RECVORIGDSTADDR | IP_HDRINCL) => (Flag, 0),
-        (SOL_IPV6, IPV6_FREEBIND | IPV6_RECVORIGDSTADDR | IPV6_HDRINCL | IPV6_2292PKTINFO | IPV6_2292HOPLIMIT) => (Flag, 0),
+        (SOL_IPV6, IPV6_FREEBIND | IPV6_RECVORIGDSTADDR | IPV6_HDRINCL | IPV6_2292PKTINFO | IPV6_2292HOPLIMIT) => {
+            (Flag, 0)
+        }
         (SOL_SOCKET, SO_TIMESTAMP_OLD | SO_TIMESTAMPNS_OLD | SO_TIMESTAMP_NEW | SO_TIMESTAMPNS_NEW) => (Flag, 0),
         (SOL_SOCKET, SO_LOCK_FILTER) => (Flag, 0),
         (SOL_SOCKET, SO_BINDTOIFINDEX) => (Between(0, i32::MAX), 0),
@@ -142,7 +145,9 @@ impl Settings {
     /// The option that asks for the time at which a datagram arrived.
     pub fn timestamp_option(&self, cx: &Context) -> Option<u32> {
         let numbers = self.numbers.read(cx);
-        let is_on = |((level, option), value): &&(Name, i32)| *level == SOL_SOCKET && TIMESTAMPS.contains(option) && *value != 0;
+        let is_on = |((level, option), value): &&(Name, i32)| {
+            *level == SOL_SOCKET && TIMESTAMPS.contains(option) && *value != 0
+        };
         numbers.iter().find(is_on).map(|((_, option), _)| *option)
     }
 
@@ -284,7 +289,9 @@ impl Common {
                 return Err(if self.family == AF_UNIX { Errno::EOPNOTSUPP } else { Errno::ENOPROTOOPT });
             }
             ((SOL_SOCKET, SO_BINDTODEVICE), [] | [0, ..]) => return self.bind_to_device(0, cx),
-            ((SOL_SOCKET, SO_BINDTODEVICE), _) => return self.bind_to_device(interfaces::by_name(value, cx)?.index, cx),
+            ((SOL_SOCKET, SO_BINDTODEVICE), _) => {
+                return self.bind_to_device(interfaces::by_name(value, cx)?.index, cx);
+            }
             ((SOL_IP, _), &[byte]) => byte.into(),
             _ => i32::from_ne_bytes(integers::<4, 1>(value)?[0]),
         };
@@ -297,7 +304,9 @@ impl Common {
             (SOL_SOCKET, SO_SNDTIMEO_OLD | SO_SNDTIMEO_NEW) => settings.send_timeout.set(read_timeout(value)?),
             (SOL_SOCKET, SO_RCVTIMEO_OLD | SO_RCVTIMEO_NEW) => settings.receive_timeout.set(read_timeout(value)?),
             (SOL_SOCKET, SO_BINDTOIFINDEX) if number >= 0 => self.bind_to_device(number.cast_unsigned(), cx)?,
-            (SOL_SOCKET, SO_ATTACH_FILTER) if !self.is_tcp() && self.family != AF_UNIX => settings.set_filter(Some(value), cx)?,
+            (SOL_SOCKET, SO_ATTACH_FILTER) if !self.is_tcp() && self.family != AF_UNIX => {
+                settings.set_filter(Some(value), cx)?
+            }
             (SOL_SOCKET, SO_DETACH_FILTER) => settings.set_filter(None, cx)?,
             (SOL_SOCKET, SO_LOCK_FILTER) if number == 0 && settings.is_on(name, cx) => return Err(Errno::EPERM),
             (SOL_SOCKET, option) if self.is_tcp() && TIMESTAMPS.contains(&option) => return Err(Errno::ENOPROTOOPT),

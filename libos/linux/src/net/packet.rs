@@ -70,7 +70,8 @@ fn decode(name: &[u8]) -> Result<([u8; 2], u32, [u8; 6])> {
 }
 
 fn encode(protocol: [u8; 2], index: u32, direction: Direction, mac: &[u8]) -> Vec<u8> {
-    let (family, hardware) = (AF_PACKET.low_bits::<u16>(), interfaces::via_of(index).map_or(0, interfaces::hardware_of));
+    let (family, hardware) =
+        (AF_PACKET.low_bits::<u16>(), interfaces::via_of(index).map_or(0, interfaces::hardware_of));
     let rest = [direction as u8, mac.len().low_bits::<u8>()];
     [&family.to_ne_bytes()[..], &protocol, &index.to_ne_bytes(), &hardware.to_ne_bytes(), &rest, mac].concat()
 }
@@ -104,7 +105,8 @@ impl Packet {
         if !matches!(kind, SOCK_RAW | SOCK_DGRAM) {
             return Err(Errno::ESOCKTNOSUPPORT);
         }
-        let (common, protocol) = (Common::new(AF_PACKET, kind, 0, cx), Cell::new(protocol.low_bits::<u16>().to_ne_bytes()));
+        let (common, protocol) =
+            (Common::new(AF_PACKET, kind, 0, cx), Cell::new(protocol.low_bits::<u16>().to_ne_bytes()));
         let (interface, frames, charged, counts) = Default::default();
         let socket = Rc::new(Self { common, protocol, interface, frames, charged, counts });
         cx.net().packet.write(cx).push(socket.clone());
@@ -176,7 +178,8 @@ impl Socket for Packet {
         if length > LONGEST_FRAME {
             return Err(Errno::EMSGSIZE);
         }
-        let header = if self.common.kind == SOCK_RAW { Vec::new() } else { [&to[..], &interface.mac, &protocol].concat() };
+        let header =
+            if self.common.kind == SOCK_RAW { Vec::new() } else { [&to[..], &interface.mac, &protocol].concat() };
         let frame = [header, data.read_to_vec()?].concat();
         network(cx).act(cx, |stack| {
             let outcome = stack.send_frame(interface.via, &frame);

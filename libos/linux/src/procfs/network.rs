@@ -39,6 +39,10 @@ pub(super) const PROC: &[Row] = &[
     ("%p/net/udp", Report(|_, cx| sockets(Udp, false, cx))),
     ("%p/net/udp6", Report(|_, cx| sockets(Udp, true, cx))),
     ("%p/net/unix", Report(unix_sockets)),
+    ("sys/net/core/rmem_default", Report(|_, _| format!("{}\n", net::BUFFER).into())),
+    ("sys/net/core/rmem_max", Report(|_, _| format!("{}\n", net::LARGEST_BUFFER).into())),
+    ("sys/net/core/wmem_default", Report(|_, _| format!("{}\n", net::BUFFER).into())),
+    ("sys/net/core/wmem_max", Report(|_, _| format!("{}\n", net::LARGEST_BUFFER).into())),
     ("sys/net/ipv4", Directory),
     ("sys/net/ipv4/ip_default_ttl", Text("64\n")),
     ("sys/net/ipv4/ip_forward", Text("0\n")),
@@ -47,7 +51,10 @@ pub(super) const PROC: &[Row] = &[
         "sys/net/ipv4/ip_unprivileged_port_start",
         Report(|_, cx| format!("{}\n", cx.machine().launch.restrictions.first_unprivileged_port).into()),
     ),
-    ("sys/net/ipv4/ping_group_range", Report(|_, cx| (net::ping_groups(cx).map(|it| format!("{it}")).join("\t") + "\n").into())),
+    (
+        "sys/net/ipv4/ping_group_range",
+        Report(|_, cx| (net::ping_groups(cx).map(|it| format!("{it}")).join("\t") + "\n").into()),
+    ),
     ("sys/net/ipv4/tcp_available_congestion_control", Text("cubic\n")),
     ("sys/net/ipv4/tcp_congestion_control", Text("cubic\n")),
     // For clients only.
@@ -153,7 +160,8 @@ fn sockets(protocol: Protocol, is_v6: bool, cx: &Context) -> Vec<u8> {
     for (slot, Listed { socket, inode, user, .. }) in chosen.enumerate() {
         let libos_net::Listed { state, outgoing, incoming, drops, .. } = socket;
         let [local, remote] = [Some(socket.local), socket.remote].map(|it| socket_address(it, is_v6));
-        let (width, rest) = (if protocol == Udp { 5 } else { 4 }, if protocol == Tcp { String::new() } else { format!(" {drops}") });
+        let (width, rest) =
+            (if protocol == Udp { 5 } else { 4 }, if protocol == Tcp { String::new() } else { format!(" {drops}") });
         _ = writeln!(
             report,
             "{slot:width$}: {local} {remote} {state:02X} {outgoing:08X}:{incoming:08X} 00:00000000 00000000 {user:5} \
@@ -179,11 +187,16 @@ fn unix_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
 }
 
 fn netlink_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
-    let mut report = String::from("sk               Eth Pid        Groups   Rmem     Wmem     Dump  Locks    Drops    Inode\n");
+    let mut report =
+        String::from("sk               Eth Pid        Groups   Rmem     Wmem     Dump  Locks    Drops    Inode\n");
     for it in net::netlink::list(cx).into_iter().filter(|it| it.port.get() != 0) {
         let (protocol, port, groups) = (it.common.protocol, it.port.get(), it.groups.get() & 0xffff_ffff);
         let (charged, inode) = (it.charged.get(), it.common.inode);
-        _ = writeln!(report, "{0:016} {protocol:<3} {port:<10} {groups:08x} {charged:<8} {0:<8} {0:<5} {1:<8} {0:<8} {inode:<8}", 0, 2);
+        _ = writeln!(
+            report,
+            "{0:016} {protocol:<3} {port:<10} {groups:08x} {charged:<8} {0:<8} {0:<5} {1:<8} {0:<8} {inode:<8}",
+            0, 2
+        );
     }
     report.into()
 }
@@ -192,8 +205,13 @@ fn packet_sockets(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let mut report = String::from("sk               RefCnt Type Proto  Iface R Rmem   User   Inode\n");
     for it in net::list_packet(cx) {
         let (kind, protocol, interface) = (it.common.kind, u16::from_be_bytes(it.protocol.get()), it.interface.get());
-        let (runs, charged, user, inode) = (u8::from(protocol != 0), it.charged.get(), it.common.owner.0, it.common.inode);
-        _ = writeln!(report, "{:016} 3      {kind:<4} {protocol:04x}   {interface:<5} {runs} {charged:<6} {user:<6} {inode:<6}", 0);
+        let (runs, charged, user, inode) =
+            (u8::from(protocol != 0), it.charged.get(), it.common.owner.0, it.common.inode);
+        _ = writeln!(
+            report,
+            "{:016} 3      {kind:<4} {protocol:04x}   {interface:<5} {runs} {charged:<6} {user:<6} {inode:<6}",
+            0
+        );
     }
     report.into()
 }
@@ -205,7 +223,10 @@ fn in_use(all: &[Listed], protocol: Protocol, is_v6: bool) -> usize {
 fn totals(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let all = net::list(cx);
     let [tcp, udp, raw] = [Tcp, Udp, Raw(0)].map(|protocol| in_use(&all, protocol, false));
-    let held = all.iter().filter(|it| it.inode != 0).count() + net::list_unix(cx).len() + net::netlink::list(cx).len() + net::list_packet(cx).len();
+    let held = all.iter().filter(|it| it.inode != 0).count()
+        + net::list_unix(cx).len()
+        + net::netlink::list(cx).len()
+        + net::list_packet(cx).len();
     let waiting = all.iter().filter(|it| it.socket.state == TIME_WAIT).count();
     let (orphans, allocated) = (all.iter().filter(|it| it.socket.is_orphan).count(), tcp + in_use(&all, Tcp, true));
     let [tcp_pages, udp_pages] = [Tcp, Udp].map(|protocol| {

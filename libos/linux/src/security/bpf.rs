@@ -25,7 +25,11 @@ enum Operand {
     Register(Register),
     Data(usize),
     /// So many bytes of a packet, at an offset to which the index may be added.
-    Packet { size: usize, offset: u32, is_indexed: bool },
+    Packet {
+        size: usize,
+        offset: u32,
+        is_indexed: bool,
+    },
     PacketLength,
     /// The length of the IPv4 header at this offset.
     HeaderLength(u32),
@@ -59,7 +63,8 @@ fn decode_for_packets(word: u64, next: usize) -> Option<Instruction> {
     let packet = |is_indexed| {
         let size = *[4, 2, 1].get(code as usize >> 3 & 3)?;
         // Negative offsets name facts about the packet, which we don't have.
-        (offset.cast_signed() >= 0).then_some(Instruction::Load(Accumulator, Operand::Packet { size, offset, is_indexed }))
+        (offset.cast_signed() >= 0)
+            .then_some(Instruction::Load(Accumulator, Operand::Packet { size, offset, is_indexed }))
     };
     let remainder = |operand| Some(Instruction::Compute(u32::checked_rem, operand));
     match (code & 7, code & !7) {

@@ -144,7 +144,8 @@ impl IpHeader {
         match (self.source, self.destination) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 let [[a, b], [c, d]] = [crate::field(IPV4_HEADER + length), self.identifier].map(u16::to_be_bytes);
-                let start = [0x45, class, a, b, c, d, u8::from(self.dont_fragment) << 6, 0, self.hop_limit, protocol, 0, 0];
+                let start =
+                    [0x45, class, a, b, c, d, u8::from(self.dont_fragment) << 6, 0, self.hop_limit, protocol, 0, 0];
                 let mut header = [&start[..], &source.octets(), &destination.octets()].concat();
                 Ipv4Packet::new_unchecked(&mut header).fill_checksum();
                 header

@@ -144,7 +144,13 @@ impl Link {
         self.send_towards(ip_header.destination, start..payload.end, kind, offload);
     }
 
-    fn send_towards(&mut self, to: IpAddr, packet: Range<usize>, kind: EthernetProtocol, offload: [u8; OFFLOAD_HEADER]) {
+    fn send_towards(
+        &mut self,
+        to: IpAddr,
+        packet: Range<usize>,
+        kind: EthernetProtocol,
+        offload: [u8; OFFLOAD_HEADER],
+    ) {
         let Some(hop) = self.next_hop(to) else { return };
         let mac = match hop {
             _ if self.is_broadcast(hop) => Some([0xff; 6]),

@@ -141,7 +141,10 @@ impl Inet {
         };
         let interface = index_of(Via::of(datagram.local)).to_ne_bytes();
         let [hops, class] = [datagram.hop_limit, datagram.traffic_class].map(|it| i32::from(it).to_ne_bytes());
-        let (to, port) = (address::as_v6(datagram.destination).octets(), network(cx).look(cx, |stack| stack.local_address(self.id)).port().to_be_bytes());
+        let (to, port) = (
+            address::as_v6(datagram.destination).octets(),
+            network(cx).look(cx, |stack| stack.local_address(self.id)).port().to_be_bytes(),
+        );
         offer(SOL_IPV6, IPV6_RECVPKTINFO, IPV6_PKTINFO, &[&to, &interface]);
         if let (IpAddr::V4(local), IpAddr::V4(destination)) = (datagram.local, datagram.destination) {
             offer(SOL_IP, IP_PKTINFO, IP_PKTINFO, &[&interface, &local.octets(), &destination.octets()]);

@@ -16,7 +16,8 @@ use core::net::{Ipv4Addr, SocketAddr};
 use libos_net::{Bytes, Error, Family, Loan, Protocol, Push, SocketId, Stack, events};
 use linux_raw_sys::general::{CAP_NET_BIND_SERVICE, CAP_NET_RAW, POLLERR, POLLHUP, POLLIN, POLLOUT, POLLPRI};
 use linux_raw_sys::net::{
-    AF_INET, AF_INET6, AF_UNSPEC, IPPROTO_MAX, MSG_MORE, MSG_OOB, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM, SOL_TCP, SOL_UDP,
+    AF_INET, AF_INET6, AF_UNSPEC, IPPROTO_MAX, MSG_MORE, MSG_OOB, MSG_TRUNC, SOCK_DGRAM, SOCK_RAW, SOCK_STREAM,
+    SOL_TCP, SOL_UDP,
 };
 
 use super::Context;

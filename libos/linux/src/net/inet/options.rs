@@ -6,8 +6,8 @@ use libos_net::{Info, MtuDiscovery, Options, PerFamily};
 use linux_raw_sys::net::*;
 
 use super::{Inet, multicast, network};
-use crate::net::{Context, interfaces};
 use crate::net::options::{Name, UDP_CORK, number};
+use crate::net::{Context, interfaces};
 use crate::platform::convert::Integer;
 use crate::sched::time::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::{Errno, Result};

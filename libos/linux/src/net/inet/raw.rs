@@ -29,7 +29,7 @@ impl Settings {
 }
 
 pub fn icmp_of(family: u32) -> u32 {
-    if family == AF_INET { IPPROTO_ICMP as u32 } else { IPPROTO_ICMPV6 as u32 }
+    if family == AF_INET { IPPROTO_ICMP as u32 } else { IPPROTO_ICMPV6 }
 }
 
 pub fn may_ping(cx: &Context) -> bool {
@@ -51,14 +51,19 @@ impl Inet {
     }
 
     pub(super) fn is_raw_option(&self, name: Name) -> bool {
-        self.raw.is_some() && self.common.has_level(name.0) && matches!(name, (SOL_RAW | SOL_ICMPV6, _) | (SOL_IPV6, IPV6_CHECKSUM))
+        self.raw.is_some()
+            && self.common.has_level(name.0)
+            && matches!(name, (SOL_RAW | SOL_ICMPV6, _) | (SOL_IPV6, IPV6_CHECKSUM))
     }
 
     /// The size of the filter of ICMP's types, if `name` names that.
     fn type_filter_size(&self, name: Name) -> Result<usize> {
         match (self.common.family, name) {
             (AF_INET, (SOL_RAW, TYPE_FILTER)) | (AF_INET6, (SOL_ICMPV6, TYPE_FILTER))
-                if self.common.protocol != icmp_of(self.common.family) => Err(Errno::EOPNOTSUPP),
+                if self.common.protocol != icmp_of(self.common.family) =>
+            {
+                Err(Errno::EOPNOTSUPP)
+            }
             (AF_INET, (SOL_RAW, TYPE_FILTER)) => Ok(4),
             (AF_INET6, (SOL_ICMPV6, TYPE_FILTER)) => Ok(32),
             _ => Err(Errno::ENOPROTOOPT),
@@ -96,7 +101,10 @@ impl Inet {
     pub(super) fn pass_datagram_options(&self, cx: &Context) -> Result<()> {
         let (settings, raw) = (&self.common.settings, self.raw.as_ref().map(|raw| raw.get()));
         let options = DatagramOptions {
-            filter: settings.filter.get().map(|it| alloc::rc::Rc::new(move |packet: &[u8]| it.run_on_packet(packet)) as Filter),
+            filter: settings
+                .filter
+                .get()
+                .map(|it| alloc::rc::Rc::new(move |packet: &[u8]| it.run_on_packet(packet)) as Filter),
             header_included: settings.is_on(self.header_option(), cx),
             checksum_offset: raw.and_then(|it| it.checksum_offset.try_into().ok()),
             blocked_types: raw.map(|it| it.blocked_types).unwrap_or_default(),

@@ -122,7 +122,8 @@ pub fn ioctl(family: u32, request: u32, argument: UserPtr<Request>, cx: &Context
         SIOCSIFFLAGS | SIOCSIFMTU | SIOCSIFADDR | SIOCSIFNETMASK | SIOCSIFBRDADDR => {
             return change(request, argument.read(cx)?, cx);
         }
-        SIOCADDRT | SIOCDELRT | SIOCDIFADDR | SIOCSIFDSTADDR | SIOCSIFHWADDR | SIOCSIFNAME | SIOCSIFTXQLEN | SIOCSARP | SIOCDARP => {
+        SIOCADDRT | SIOCDELRT | SIOCDIFADDR | SIOCSIFDSTADDR | SIOCSIFHWADDR | SIOCSIFNAME | SIOCSIFTXQLEN
+        | SIOCSARP | SIOCDARP => {
             return changes::check_permission(cx).and(Err(Errno::EOPNOTSUPP));
         }
         _ => return Err(Errno::ENOTTY),
@@ -159,9 +160,12 @@ fn change_route(request: u32, entry: RouteEntry, cx: &Context) -> Result<()> {
     let prefix = if entry.flags & RTF_HOST != 0 { 32 } else { prefix_of([a, b, c, d].into())? };
     let to = Subnet { address: ipv4(&entry.to).or(Err(Errno::EAFNOSUPPORT))?.into(), prefix };
     let gateway = ipv4(&entry.gateway).ok().filter(|it| !it.is_unspecified()).map(IpAddr::V4);
-    let is_elsewhere = !entry.device.is_null() && by_name(&entry.device.read_vec(b"eth0\0".len(), cx)?, cx)?.index != ETHERNET;
+    let is_elsewhere =
+        !entry.device.is_null() && by_name(&entry.device.read_vec(b"eth0\0".len(), cx)?, cx)?.index != ETHERNET;
     match request {
-        _ if is_elsewhere || entry.metric > 1 || entry.flags & !(RTF_UP | RTF_GATEWAY | RTF_HOST) != 0 => Err(Errno::EOPNOTSUPP),
+        _ if is_elsewhere || entry.metric > 1 || entry.flags & !(RTF_UP | RTF_GATEWAY | RTF_HOST) != 0 => {
+            Err(Errno::EOPNOTSUPP)
+        }
         SIOCADDRT if gateway.is_none() && entry.device.is_null() => Err(Errno::ENODEV),
         SIOCADDRT => changes::add_route(to, gateway, false, cx),
         _ => changes::remove_route(changes::find_route(to, gateway, cx)?, cx),

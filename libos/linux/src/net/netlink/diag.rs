@@ -67,7 +67,9 @@ fn internet(request: &Request, cx: &Context) -> Result<Vec<Vec<u8>>> {
         let (socket, identity) = (&it.socket, identity(&it));
         let is_meant = if request.is_dump() {
             u32::from_ne_bytes([a, b, c, d]) >> socket.state & 1 != 0
-                && [0..2, 2..4].into_iter().all(|port| wanted[port.clone()] == [0; 2] || wanted[port.clone()] == identity[port])
+                && [0..2, 2..4]
+                    .into_iter()
+                    .all(|port| wanted[port.clone()] == [0; 2] || wanted[port.clone()] == identity[port])
                 && passes(attributes.get(BYTECODE).unwrap_or_default(), socket).ok_or(Errno::EINVAL)?
         } else {
             wanted.starts_with(&identity)
@@ -75,10 +77,14 @@ fn internet(request: &Request, cx: &Context) -> Result<Vec<Vec<u8>>> {
         if !is_meant {
             continue;
         }
-        let (device, outgoing) = (socket.device.map_or(0, index_of), socket.info.listening.map_or(socket.outgoing, |it| it.1));
+        let (device, outgoing) =
+            (socket.device.map_or(0, index_of), socket.info.listening.map_or(socket.outgoing, |it| it.1));
         let rest = words([0, socket.incoming, outgoing, it.user as usize, it.inode.saturate::<usize>()]);
-        let head = [&[family, socket.state, 0, 0][..], &identity, &device.to_ne_bytes(), &it.inode.to_ne_bytes(), &rest];
-        let wants = |extension: u32| protocol == Protocol::Tcp && socket.info.state != 0 && extensions >> (extension - 1) & 1 != 0;
+        let head =
+            [&[family, socket.state, 0, 0][..], &identity, &device.to_ne_bytes(), &it.inode.to_ne_bytes(), &rest];
+        let wants = |extension: u32| {
+            protocol == Protocol::Tcp && socket.info.state != 0 && extensions >> (extension - 1) & 1 != 0
+        };
         let body = Body(head.concat())
             .with_any(V6_ONLY, (is_v6 && matches!(socket.state, LISTEN | CLOSED)).then_some([socket.v6_only.into()]))
             .with_any(INFO, wants(INFO).then(|| tcp_info(&socket.info)))
@@ -111,7 +117,8 @@ fn passes(code: &[u8], socket: &libos_net::Listed) -> Option<bool> {
             12 => compare(remote)?.is_eq(),
             _ => return None,
         };
-        at += Some(if holds { if_so.into() } else { usize::from(u16::from_ne_bytes([low, high])) }).filter(|&step| step >= 4)?;
+        at += Some(if holds { if_so.into() } else { usize::from(u16::from_ne_bytes([low, high])) })
+            .filter(|&step| step >= 4)?;
     }
     Some(at == code.len())
 }

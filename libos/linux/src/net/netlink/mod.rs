@@ -14,7 +14,9 @@ use core::any::Any;
 use core::cell::Cell;
 
 use linux_raw_sys::general::POLLERR;
-use linux_raw_sys::net::{AF_NETLINK, AF_UNSPEC, SO_ERROR, SO_RCVBUF, SO_SNDBUF, SOCK_DGRAM, SOCK_RAW, SOL_NETLINK, SOL_SOCKET};
+use linux_raw_sys::net::{
+    AF_NETLINK, AF_UNSPEC, SO_ERROR, SO_RCVBUF, SO_SNDBUF, SOCK_DGRAM, SOCK_RAW, SOL_NETLINK, SOL_SOCKET,
+};
 use linux_raw_sys::netlink::*;
 use message::{HEADER, Reply, Request};
 pub use route::{Change, announce};

@@ -13,9 +13,11 @@ use linux_raw_sys::netlink::*;
 
 use super::message::{Attributes, Body, Reply, Request, family_of, octets};
 use super::{broadcast, route_changes};
-use crate::net::inet::network;
-use crate::net::interfaces::{self, ETHERNET, Interface, LOOPBACK, QUEUE_LENGTH, Route, changes, full_prefix, network_of};
 use crate::net::Context;
+use crate::net::inet::network;
+use crate::net::interfaces::{
+    self, ETHERNET, Interface, LOOPBACK, QUEUE_LENGTH, Route, changes, full_prefix, network_of,
+};
 use crate::platform::convert::Integer;
 use crate::{Errno, Result};
 
@@ -45,7 +47,9 @@ pub fn announce(change: Change, is_there: bool, cx: &Context) {
     let either = |address: IpAddr, v4, v6| if address.is_ipv4() { v4 } else { v6 };
     let (group, thing, body) = match change {
         Change::Link(it) => (RTNLGRP_LINK, LINK, link(it, cx)),
-        Change::Address(it, own) => (either(own.address, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR), ADDRESS, address(it, own)),
+        Change::Address(it, own) => {
+            (either(own.address, RTNLGRP_IPV4_IFADDR, RTNLGRP_IPV6_IFADDR), ADDRESS, address(it, own))
+        }
         Change::Route(it) => (either(it.to.address, RTNLGRP_IPV4_ROUTE, RTNLGRP_IPV6_ROUTE), ROUTE, route(it)),
         Change::Neighbour(it) => (RTNLGRP_NEIGH, NEIGHBOUR, neighbour(it)),
     };
@@ -103,7 +107,8 @@ fn dump(thing: u32, family: u8, filter: Option<&Request>, cx: &Context) -> Resul
         LINK => all.iter().map(|it| link(it, cx)).collect(),
         ADDRESS => all.iter().flat_map(|it| it.subnets.iter().map(|own| address(it, *own))).collect(),
         ROUTE => {
-            let table = attribute(RTA_TABLE as u32).or_else(|| filter?.body().get(4).copied().map(u32::from)).unwrap_or(0);
+            let table =
+                attribute(RTA_TABLE as u32).or_else(|| filter?.body().get(4).copied().map(u32::from)).unwrap_or(0);
             let main = all.iter().flat_map(|it| it.routes.iter().copied().map(route));
             let local = all.iter().flat_map(|it| it.subnets.iter().map(|own| local_route(it, *own)));
             main.chain(local).filter(|body| table == 0 || table == u32::from(body[4])).collect()
@@ -171,7 +176,9 @@ fn route(it: Route) -> Vec<u8> {
     let scope = if it.gateway.is_none() && is_ipv4 { RT_SCOPE_LINK } else { RT_SCOPE_UNIVERSE };
     let class = [RT_TABLE_MAIN as u8, protocol, scope as u8, RTN_UNICAST as u8];
     let body = any_route(Route { source: it.source.filter(|_| is_ipv4), ..it }, class, 0, ETHERNET);
-    body.with_any(RTA_PRIORITY as u32, (!is_ipv4).then(|| it.metric().to_ne_bytes())).with_any(RTA_PREF as u32, (!is_ipv4).then_some([0])).0
+    body.with_any(RTA_PRIORITY as u32, (!is_ipv4).then(|| it.metric().to_ne_bytes()))
+        .with_any(RTA_PREF as u32, (!is_ipv4).then_some([0]))
+        .0
 }
 
 fn local_route(it: &Interface, own: Subnet) -> Vec<u8> {
@@ -194,7 +201,7 @@ fn look_up_route(attributes: Attributes, family: u8, cx: &Context) -> Result<Vec
     let (table, flags) = if address.is_ipv4() { (RT_TABLE_MAIN, RTM_F_CLONED) } else { (table, 0) };
     let to = Subnet { address, prefix: full_prefix(address) };
     let found = Route { to, gateway: hop.filter(|hop| *hop != address), source: Some(source) };
-    let body = any_route(found, [table as u8, 0, RT_SCOPE_UNIVERSE as u8, kind as u8], flags, index);
+    let body = any_route(found, [(table as u32).low_bits::<u8>(), 0, RT_SCOPE_UNIVERSE as u8, kind as u8], flags, index);
     Ok(body.with_any(RTA_UID as u32, address.is_ipv4().then(|| cx.credentials().user.real.to_ne_bytes())).0)
 }
 
@@ -213,7 +220,7 @@ fn rules() -> Vec<Vec<u8>> {
     const TO_TABLE: u8 = 1;
     const FRA_PRIORITY: u32 = 6;
     let rule = |(family, priority, table): (u32, u32, rt_class_t)| {
-        let head = [family.low_bits::<u8>(), 0, 0, 0, table as u8, 0, 0, TO_TABLE, 0, 0, 0, 0];
+        let head = [family.low_bits::<u8>(), 0, 0, 0, (table as u32).low_bits::<u8>(), 0, 0, TO_TABLE, 0, 0, 0, 0];
         Body(head.into()).with(FRA_PRIORITY, priority.to_ne_bytes()).0
     };
     let both = [AF_INET, AF_INET6].map(|family| [(family, 0, RT_TABLE_LOCAL), (family, 32766, RT_TABLE_MAIN)]);

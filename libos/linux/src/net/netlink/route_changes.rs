@@ -56,7 +56,9 @@ fn address(action: u32, request: &Request, cx: &Context) -> Result<()> {
         let meant = interface.subnets.iter().find(|it| is_open && it.address == subnet.address);
         return changes::remove_address(&interface, *meant.unwrap_or(&subnet), cx);
     }
-    attributes.allow_only(&[IFA_LOCAL, IFA_ADDRESS, IFA_BROADCAST, IFA_LABEL, IFA_FLAGS, IFA_CACHEINFO].map(|it| it as u32))?;
+    attributes.allow_only(
+        &[IFA_LOCAL, IFA_ADDRESS, IFA_BROADCAST, IFA_LABEL, IFA_FLAGS, IFA_CACHEINFO].map(|it| it as u32),
+    )?;
     let broadcast = subnet.broadcast().map(|it| octets(it.into()));
     require(
         peer?.is_none_or(|peer| peer == subnet.address)
@@ -73,14 +75,20 @@ fn address(action: u32, request: &Request, cx: &Context) -> Result<()> {
 
 fn route(action: u32, request: &Request, cx: &Context) -> Result<()> {
     let ([family, prefix, source_prefix, service, table, _, _, kind, flags, ..], attributes) = request.split::<12>()?;
-    let any: IpAddr = if u32::from(family) == AF_INET { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr =
+        if u32::from(family) == AF_INET { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let to = Subnet { address: attributes.address(RTA_DST as u32, family)?.unwrap_or(any), prefix };
     let gateway = attributes.address(RTA_GATEWAY as u32, family)?;
-    let index = attributes.number(RTA_OIF as u32)?.map(|index| interfaces::by_index(index, cx).map(|_| index)).transpose()?;
+    let index =
+        attributes.number(RTA_OIF as u32)?.map(|index| interfaces::by_index(index, cx).map(|_| index)).transpose()?;
     let table = attributes.number(RTA_TABLE as u32)?.unwrap_or(table.into());
     let is_ours = [0, RT_TABLE_MAIN as u32].contains(&table) && index.is_none_or(|index| index == ETHERNET);
     if action == DELETE {
-        return if is_ours { changes::remove_route(changes::find_route(to, gateway, cx)?, cx) } else { Err(Errno::ESRCH) };
+        return if is_ours {
+            changes::remove_route(changes::find_route(to, gateway, cx)?, cx)
+        } else {
+            Err(Errno::ESRCH)
+        };
     }
     attributes.allow_only(&[RTA_DST, RTA_GATEWAY, RTA_OIF, RTA_TABLE, RTA_PRIORITY].map(|it| it as u32))?;
     let metric = Route { to, gateway, source: None }.metric();

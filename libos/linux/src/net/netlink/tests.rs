@@ -23,7 +23,8 @@ fn request() -> impl Strategy<Value = (bool, Vec<u8>)> {
     let data = prop_oneof![Just(vec![2, 0, 0, 0]), bytes(4), bytes(6), bytes(16), bytes(0..40)];
     let attributes = prop::collection::vec((0..9_u32, data), 0..3);
     let thing = select(&[(16, 16), (20, 8), (24, 12), (28, 12), (32, 12), (20, 56), (20, 24)][..]);
-    let parts = (thing, 0..4_u32, select(&[1, 5, 0x301, 0x505, 0x605][..]), select(&[1, 2, 2, 10][..]), bytes(56), 0..3_u8);
+    let parts =
+        (thing, 0..4_u32, select(&[1, 5, 0x301, 0x505, 0x605][..]), select(&[1, 2, 2, 10][..]), bytes(56), 0..3_u8);
     (parts, attributes).prop_map(|(((thing, size), action, flags, family, mut head, index), attributes)| {
         let is_diag = size > 16;
         head[0] = family;
@@ -44,10 +45,9 @@ proptest! {
     fn any_requests_get_well_formed_answers_and_leave_the_stack_routing(
         requests in prop::collection::vec((request(), prop::option::weighted(0.1, 0..90_usize)), 40),
     ) {
-        let cx: &mut Context = crate::testing::start();
-        let mut credentials = (*cx.credentials()).clone();
-        credentials.capabilities.effective = u64::MAX;
-        crate::testing::set_credentials(credentials, cx);
+        let task = crate::testing::start();
+        task.thread().change_credentials(|it| it.capabilities.effective = u64::MAX);
+        let cx: &mut Context = task;
         let subnets = vec![libos_net::Subnet { address: [10, 0, 0, 2].into(), prefix: 8 }];
         let interface = libos_net::Interface { mtu: 1500, subnets, ..Default::default() };
         network(cx).act(cx, |stack| stack.attach(interface, Box::new(Nowhere)));
