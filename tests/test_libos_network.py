@@ -130,6 +130,14 @@ def test_a_stream_crosses_in_offloaded_bursts_both_ways(echo, address, link):
     assert max(packets(link)) < size / 1460 / 2
 
 
+def test_linux_and_the_guest_agree_on_timestamps(echo, address):
+    echo()
+    with connect(address) as connection:
+        options = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 8)[5]
+    timestamps, selective, scale = 1, 2, 4
+    assert options & 7 == timestamps | selective | scale
+
+
 def test_a_link_without_offloads_carries_plain_frames(linux, programs, link):
     """The guest has one end of a socket pair, and a relay stands between the other and the tap."""
     ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)

@@ -54,7 +54,7 @@ impl Stack {
             Role::Fresh => {
                 let (holds_port, local, bound) = (socket.holds_port, socket.local, socket.bound);
                 if holds_port { self.check_port(id, local) } else { self.take_port(id, bound, None) }?;
-                let listener = Listener { backlog, queue: Default::default(), handshakes: Default::default() };
+                let listener = Listener { backlog, ..Listener::default() };
                 self.sockets[id.0].role = Role::Listener(listener);
             }
         }
@@ -102,7 +102,7 @@ impl Stack {
             return Err(Error::NoSuchAddress);
         }
         self.sockets[id.0].error = None;
-        self.start(id, ends, State::SynSent);
+        self.start(id, ends, State::SynSent, None);
         self.drive(id, Connection::send_syn);
         self.run_loopback();
         Err(Error::InProgress)

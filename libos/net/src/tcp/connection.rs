@@ -2,12 +2,13 @@
 
 use super::receiver::Receiver;
 use super::sender::{Bytes, Sender};
+use super::timestamps::{self, Timestamps};
 use super::urgent::Mark;
 use super::{LONGEST_BURST, Push, SMALLEST_SEGMENT, segment};
 use crate::events::{ALL, HUP, IN, OUT, PRI, RDHUP};
 use crate::link::{Link, header_length};
 use crate::pages::Pool;
-use crate::stack::Ends;
+use crate::stack::{Ends, Secret};
 use crate::{Error, MILLISECOND, NEVER, Options, Result, Time};
 
 const LONGEST_CORK: Time = 200 * MILLISECOND;
@@ -73,6 +74,8 @@ pub struct Connection {
     pub(super) sender: Sender,
     pub(super) receiver: Receiver,
     pub(super) timers: Timers,
+    /// `None` unless both ends use them, or we are still asking.
+    pub(super) timestamps: Option<Timestamps>,
     /// The peer's position in the segment that last set its window.
     pub(super) window_source: usize,
     /// Time-outs since the last progress.
@@ -90,13 +93,17 @@ pub struct Connection {
 
 impl Connection {
     /// `first` is the sequence number of our SYN.
-    pub(super) fn new(ends: Ends, state: State, first: u32, link: &Link, options: &Options) -> Self {
+    pub(super) fn new(ends: Ends, state: State, first: u32, secret: &Secret, link: &Link, options: &Options) -> Self {
         let remote = ends.remote.ip();
         let fits = LONGEST_BURST.min(link.mtu(remote) - header_length(remote) - segment::HEADER);
+        let looped = link.is_local(remote);
+        // No old segment can turn up on the loopback, or between a guest and its router.
+        let is_exposed = !looped && !link.is_router;
         Self {
             ends,
             state,
-            looped: link.is_local(remote),
+            looped,
+            timestamps: is_exposed.then(|| Timestamps::new(secret.mix((ends, "timestamps")), link.now)),
             connecting: state == State::SynSent,
             reading_shut: false,
             waits_for_room: false,
@@ -117,6 +124,11 @@ impl Connection {
             stalled_since: link.now,
             next_notice: 0,
         }
+    }
+
+    /// What the options of each segment take from its data, once they are settled.
+    pub(super) fn overhead(&self) -> usize {
+        if self.timestamps.is_some() && self.state != State::SynSent { timestamps::OVERHEAD } else { 0 }
     }
 
     pub fn is_closed(&self) -> bool {

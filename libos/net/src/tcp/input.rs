@@ -5,7 +5,7 @@ use smoltcp::wire::TcpControl;
 use super::congestion::Congestion;
 use super::connection::{Connection, Context, State};
 use super::segment::{self, Segment, number};
-use super::{LARGEST_BUFFER, ORIGIN, SMALLEST_SEGMENT};
+use super::{LARGEST_BUFFER, ORIGIN, SMALLEST_SEGMENT, timestamps};
 use crate::events::{ALL, IN, OUT, PRI};
 use crate::icmp::Problem;
 use crate::link::header_length;
@@ -19,9 +19,11 @@ const SMALLEST_PATH: usize = 552;
 
 impl Connection {
     /// Takes the peer's SYN, and settles the options.
-    pub(super) fn take_syn(&mut self, syn: &Segment) {
+    pub(super) fn take_syn(&mut self, syn: &Segment, now: Time) {
+        self.timestamps = self.timestamps.and_then(|it| it.with(syn, now));
         let sender = &mut self.sender;
         sender.segment = sender.segment.min(syn.max_seg_size.unwrap_or(DEFAULT_SEGMENT).max(SMALLEST_SEGMENT).into());
+        sender.segment -= self.timestamps.map_or(0, |_| timestamps::OVERHEAD);
         sender.congestion = Congestion::new(sender.segment);
         sender.selective = syn.sack_permitted;
         sender.largest_window = syn.window_len.into();
@@ -38,7 +40,8 @@ impl Connection {
         if self.state == State::SynSent {
             return self.input_syn_sent(context, segment, acknowledged);
         }
-        let next = self.receiver.next();
+        let (next, now) = (self.receiver.next(), context.link.now);
+        let is_old = self.timestamps.is_some_and(|it| it.is_old(segment, now));
         let position = self.receiver.numbering.position(number(segment.seq_number), next);
         let in_window = position + segment.segment_len() >= next && position <= self.receiver.window_end.max(next);
         match (segment.control, acknowledged) {
@@ -57,6 +60,7 @@ impl Connection {
             }
             (TcpControl::Rst | TcpControl::Syn, _) => self.send_acknowledgement(context),
             (_, None) => {}
+            _ if is_old && !segment.is_empty() => self.send_acknowledgement(context),
             // After both windows have shrunk, each end's numbers look old to the other. Its news still counts.
             (_, Some(acknowledged))
                 if (next - LARGEST_BUFFER..next).contains(&(position + segment.segment_len()))
@@ -80,6 +84,12 @@ impl Connection {
                 if acknowledged > self.sender.sent
                     || acknowledged + self.sender.largest_window < self.sender.acknowledged => {}
             (_, Some(acknowledged)) => {
+                if let Some(timestamps) = &mut self.timestamps
+                    && position <= self.receiver.acknowledged
+                    && !is_old
+                {
+                    *timestamps = timestamps.with(segment, now).unwrap_or(*timestamps);
+                }
                 self.input_acknowledgement(context, segment, position, acknowledged);
                 if self.is_connected() && self.state != State::TimeWait {
                     self.input_data(context, segment, position);
@@ -100,13 +110,13 @@ impl Connection {
             (_, Some(acknowledged)) if acknowledged != ORIGIN + 1 => segment::refuse(context.link, &self.ends, segment),
             (TcpControl::Rst, Some(_)) => self.fail(context, Some(Error::Refused)),
             (TcpControl::Syn, Some(acknowledged)) => {
-                self.take_syn(segment);
+                self.take_syn(segment, context.link.now);
                 self.input_acknowledgement(context, segment, ORIGIN, acknowledged);
                 self.send_acknowledgement(context);
             }
             // Both ends have connected at once.
             (TcpControl::Syn, None) => {
-                self.take_syn(segment);
+                self.take_syn(segment, context.link.now);
                 self.state = State::SynReceived;
                 self.send_syn(context);
             }
@@ -212,8 +222,8 @@ impl Connection {
                 (*context.error, context.events) = (Some(error), ALL);
             }
             Problem::TooBig(mtu) if self.is_connected() => {
-                self.sender
-                    .shorten_segments(mtu.max(SMALLEST_PATH) - header_length(self.ends.remote.ip()) - segment::HEADER);
+                let headers = header_length(self.ends.remote.ip()) + segment::HEADER + self.overhead();
+                self.sender.shorten_segments(mtu.max(SMALLEST_PATH) - headers);
                 self.output(context);
             }
             _ => {}

@@ -1,4 +1,4 @@
-//! TCP, with window scaling, selective acknowledgements, tail loss probes and CUBIC.
+//! TCP, with window scaling, selective acknowledgements, timestamps, tail loss probes and CUBIC.
 //!
 //! Inside, a place in a stream is a *position*, which unlike a sequence number never wraps. The SYN is at
 //! [`ORIGIN`], the data follows it, and the FIN follows the data.
@@ -6,6 +6,7 @@
 mod calls;
 mod congestion;
 mod connection;
+mod cookies;
 mod gathering;
 mod input;
 mod notice;
@@ -16,6 +17,7 @@ mod round_trip;
 mod segment;
 mod sender;
 mod table;
+mod timestamps;
 mod urgent;
 
 pub use calls::{Info, Push};

@@ -99,6 +99,7 @@ impl Connection {
         let mut header = segment::bare(&self.ends, control, self.sender.numbering.wire(position), acknowledged);
         header.window_len =
             self.receiver.advertise(context.options, context.pool, self.sender.segment, control == TcpControl::Syn);
+        header.timestamp = self.timestamps.map(|it| it.option(context.link.now));
         self.timers.acknowledge = NEVER;
         header
     }
@@ -119,7 +120,7 @@ impl Connection {
 
     pub(super) fn send_syn(&mut self, context: &mut Context) {
         let mut header = self.header(context, TcpControl::Syn, ORIGIN);
-        header.max_seg_size = Some(field(self.sender.segment));
+        header.max_seg_size = Some(field(self.sender.segment + self.overhead()));
         header.window_scale = Some(self.receiver.scale).filter(|&scale| scale != 0);
         header.sack_permitted = self.sender.selective;
         segment::send_empty(context.link, &self.ends, context.options, &header);
@@ -129,6 +130,13 @@ impl Connection {
             self.sender.record_retransmission();
         }
         self.timers.send = context.link.now + self.sender.round_trip.timeout(self.backoffs);
+    }
+
+    /// Leaves it as after a [`send_syn`](Self::send_syn) at an unknown time.
+    pub(super) fn assume_syn_sent(&mut self, context: &mut Context) {
+        self.header(context, TcpControl::Syn, ORIGIN);
+        self.sender.sent = ORIGIN + 1;
+        self.timers.send = context.link.now + self.sender.round_trip.timeout(0);
     }
 
     pub(super) fn send_acknowledgement(&mut self, context: &mut Context) {

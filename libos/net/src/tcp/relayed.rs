@@ -82,7 +82,7 @@ impl Stack {
     pub fn answer(&mut self, call: &PendingSyn, options: Options) -> Option<SocketId> {
         let id = self.start_as(call.ends, State::SynReceived, options)?;
         self.drive(id, |connection, context| {
-            connection.take_syn(&call.syn);
+            connection.take_syn(&call.syn, context.link.now);
             connection.send_syn(context);
         });
         Some(id)
@@ -104,7 +104,7 @@ impl Stack {
             return None;
         }
         let id = SocketId(self.sockets.insert(Socket::new(Role::Fresh, Owner::Program, options, ends.local)));
-        self.start(id, ends, state);
+        self.start(id, ends, state, None);
         Some(id)
     }
 

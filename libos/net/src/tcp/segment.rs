@@ -3,13 +3,14 @@
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpProtocol, TcpControl, TcpPacket, TcpRepr, TcpSeqNumber};
 
-use super::ORIGIN;
+use super::{ORIGIN, timestamps};
 use crate::Options;
 use crate::link::{IpHeader, Link, Packet, Transport};
 use crate::stack::Ends;
 
 pub type Segment<'a> = TcpRepr<'a>;
 pub const HEADER: usize = 20;
+const NO_OPERATION: u8 = 1;
 
 /// Turns one direction's positions into sequence numbers and back.
 #[derive(Clone, Copy, Default)]
@@ -99,6 +100,11 @@ pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, 
     if data.urgent != 0 {
         head.set_urg(true);
         head.set_urgent_at(crate::field(data.urgent));
+    }
+    // Linux's fast path takes a lone timestamp only with its padding before it.
+    if segment.timestamp.is_some() && header == HEADER + timestamps::OVERHEAD {
+        head.options_mut().rotate_right(2);
+        head.options_mut()[..2].fill(NO_OPERATION);
     }
     (data.fill)(body);
     link.send(&ip_header, header + data.length, Transport::Tcp { header, segment: data.segment });

@@ -8,8 +8,10 @@ use hashbrown::HashMap;
 use smoltcp::wire::{TcpControl, TcpSeqNumber};
 
 use super::connection::{Connection, Context, State};
+use super::cookies;
 use super::gathering::Gathering;
 use super::segment::{self, Segment, number};
+use super::timestamps::Timestamps;
 use crate::events::{ALL, IN};
 use crate::icmp::Problem;
 use crate::link::Packet;
@@ -20,14 +22,17 @@ use crate::{NEVER, Options, SECOND, Time};
 const TIME_WAIT: Time = 60 * SECOND;
 /// Beyond these, the oldest is forgotten early.
 const MOST_TIME_WAITS: usize = 4096;
-/// For each listener. Beyond these a new handshake pushes an old one out, so a flood can't hold every place.
+/// For each listener. Beyond these a SYN gets a [cookie](cookies), so a flood keeps nobody out.
 const MOST_HANDSHAKES: usize = 4096;
 
+#[derive(Default)]
 pub struct Listener {
     pub backlog: usize,
     pub queue: VecDeque<SocketId>,
     /// The connections in their handshake, by age.
     pub handshakes: BTreeSet<(Time, SocketId)>,
+    /// Until then a cookie may come back. At other times none can be guessed.
+    pub cookies_end: Time,
 }
 
 impl Listener {
@@ -42,6 +47,7 @@ impl Listener {
 struct TimeWait {
     ours: TcpSeqNumber,
     theirs: TcpSeqNumber,
+    timestamps: Option<Timestamps>,
     expiry: Time,
 }
 
@@ -141,9 +147,13 @@ impl Stack {
     fn follow_state(&mut self, id: SocketId, before: State) {
         let Socket { role: Role::Stream(connection), owner, bound, .. } = &mut self.sockets[id.0] else { return };
         if connection.state == State::TimeWait {
-            let Connection { sender, receiver, ends, .. } = &**connection;
+            let Connection { sender, receiver, ends, timestamps, .. } = &**connection;
             let (ours, theirs) = (sender.numbering.wire(sender.sent), receiver.numbering.wire(receiver.next()));
-            self.tcp.remember(*ends, TimeWait { ours, theirs, expiry: self.link.now + TIME_WAIT }, self.link.now);
+            self.tcp.remember(
+                *ends,
+                TimeWait { ours, theirs, timestamps: *timestamps, expiry: self.link.now + TIME_WAIT },
+                self.link.now,
+            );
             connection.state = State::Closed;
         } else if connection.is_closed() && before != State::Closed {
             self.tcp.entries.remove(&connection.ends);
@@ -168,8 +178,8 @@ impl Stack {
         }
     }
 
-    /// Gives a socket a connection, which has yet to send its SYN.
-    pub(super) fn start(&mut self, id: SocketId, ends: Ends, state: State) {
+    /// Gives a socket a connection, which has yet to send its SYN unless that had a `cookie` for its number.
+    pub(super) fn start(&mut self, id: SocketId, ends: Ends, state: State, cookie: Option<u32>) {
         let [a, b, c, d, ..] = (self.link.now / 64).to_le_bytes();
         let by_clock = self.secret.mix((ends, "sequence")).wrapping_add(u32::from_le_bytes([a, b, c, d]));
         let first = match self.tcp.entries.insert(ends, Entry::Live(id)) {
@@ -180,7 +190,14 @@ impl Stack {
             _ => by_clock,
         };
         let socket = &mut self.sockets[id.0];
-        socket.role = Role::Stream(Box::new(Connection::new(ends, state, first, &self.link, &socket.options)));
+        socket.role = Role::Stream(Box::new(Connection::new(
+            ends,
+            state,
+            cookie.unwrap_or(first),
+            &self.secret,
+            &self.link,
+            &socket.options,
+        )));
         socket.local = ends.local;
     }
 
@@ -235,43 +252,74 @@ impl Stack {
 
     fn receive_late(&mut self, ends: &Ends, time_wait: TimeWait, segment: &Segment) {
         let lead = number(segment.seq_number).wrapping_sub(number(time_wait.theirs)).cast_signed();
+        let is_later = lead > 0 || time_wait.timestamps.is_some_and(|it| it.lead(segment) > 0);
         match segment.control {
-            TcpControl::Syn if segment.ack_number.is_none() && lead > 0 => self.receive_unmatched(ends, segment),
+            TcpControl::Syn if segment.ack_number.is_none() && is_later => self.receive_unmatched(ends, segment),
             TcpControl::Rst if lead == 0 => drop(self.tcp.entries.remove(ends)),
             TcpControl::Rst => {}
             _ if segment.is_empty() => {}
             _ => {
-                let answer = segment::bare(ends, TcpControl::None, time_wait.ours, Some(time_wait.theirs));
+                let mut answer = segment::bare(ends, TcpControl::None, time_wait.ours, Some(time_wait.theirs));
+                answer.timestamp = time_wait.timestamps.map(|it| it.option(self.link.now));
                 segment::send_empty(&mut self.link, ends, &Options::default(), &answer);
             }
         }
     }
 
     fn receive_unmatched(&mut self, ends: &Ends, segment: &Segment) {
-        let Some(listener_id) = self.best_candidate(Protocol::Tcp, ends).filter(|_| segment.ack_number.is_none())
-        else {
+        let Some(listener_id) = self.best_candidate(Protocol::Tcp, ends) else {
             return segment::refuse(&mut self.link, ends, segment);
         };
-        let Socket { role: Role::Listener(listener), options, .. } = &self.sockets[listener_id.0] else { return };
-        // A full queue drops the SYN, so that the peer tries again.
-        if segment.control != TcpControl::Syn || listener.is_full() {
-            return;
+        let Socket { role: Role::Listener(listener), options, .. } = &mut self.sockets[listener_id.0] else { return };
+        let now = self.link.now;
+        if segment.ack_number.is_some() {
+            let awaits_cookies = now < listener.cookies_end;
+            match awaits_cookies.then(|| cookies::redeem(&self.secret, ends, segment, now)).flatten() {
+                Some(_) if listener.is_full() => {}
+                Some((cookie, syn)) => {
+                    let id = self.begin_handshake(listener_id, ends, &syn, Some(cookie));
+                    self.receive_for(id, segment, 0);
+                }
+                // It may follow one with a cookie that was lost, and that the peer will send again.
+                None if awaits_cookies && !segment.is_empty() => {}
+                None => segment::refuse(&mut self.link, ends, segment),
+            }
+        } else if segment.control != TcpControl::Syn || listener.is_full() {
+            // A full queue drops the SYN, so that the peer tries again.
+        } else if listener.handshakes.len() < MOST_HANDSHAKES {
+            self.begin_handshake(listener_id, ends, segment, None);
+        } else {
+            listener.cookies_end = now + cookies::LONGEST_LIFE;
+            // A connection in TIME-WAIT would take the answer for its own.
+            self.tcp.entries.remove(ends);
+            let cookie = cookies::make(&self.secret, ends, segment, now);
+            let mut passing = Connection::new(*ends, State::SynReceived, cookie, &self.secret, &self.link, options);
+            passing.take_syn(segment, now);
+            let (link, pool) = (&mut self.link, &mut self.pool);
+            passing.send_syn(&mut Context { link, pool, options, error: &mut None, orphan: false, events: 0 });
         }
-        let socket =
-            Socket::new(Role::Fresh, Owner::Handshake(listener_id, self.link.now), options.clone(), ends.local);
-        if let Some(&(_, oldest)) = listener.handshakes.first().filter(|_| listener.handshakes.len() >= MOST_HANDSHAKES)
-        {
-            self.drive(oldest, |connection, context| connection.fail(context, None));
-        }
-        let id = SocketId(self.sockets.insert(socket));
+    }
+
+    /// A peer that has sent a cookie back is real, so if need be it pushes the oldest handshake out.
+    fn begin_handshake(&mut self, listener_id: SocketId, ends: &Ends, syn: &Segment, cookie: Option<u32>) -> SocketId {
+        let (now, options) = (self.link.now, self.options(listener_id).clone());
+        let id = SocketId(self.sockets.insert(Socket::new(
+            Role::Fresh,
+            Owner::Handshake(listener_id, now),
+            options,
+            ends.local,
+        )));
         if let Role::Listener(listener) = &mut self.sockets[listener_id.0].role {
-            listener.handshakes.insert((self.link.now, id));
+            let oldest = listener.handshakes.first().copied().filter(|_| listener.handshakes.len() > MOST_HANDSHAKES);
+            listener.handshakes.insert((now, id));
+            oldest.and_then(|(_, oldest)| self.drive(oldest, |connection, context| connection.fail(context, None)));
         }
-        self.start(id, *ends, State::SynReceived);
+        self.start(id, *ends, State::SynReceived, cookie);
         self.drive(id, |connection, context| {
-            connection.take_syn(segment);
-            connection.send_syn(context);
+            connection.take_syn(syn, now);
+            if cookie.is_some() { connection.assume_syn_sent(context) } else { connection.send_syn(context) }
         });
+        id
     }
 
     pub(crate) fn take_tcp_error(&mut self, ends: &Ends, sequence: u32, problem: Problem) {

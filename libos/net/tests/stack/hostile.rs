@@ -9,10 +9,10 @@ use smoltcp::wire::{Ipv4Packet, TcpPacket};
 use crate::wire::{CLIENT, SECOND, SERVER, Wire, host, server};
 
 /// Where the IP packet starts, with offloads.
-const IP: usize = 10 + 14;
+pub const IP: usize = 10 + 14;
 
 /// Mends the IPv4 header and has the host vouch for the rest, so that a changed frame gets past the checksums.
-fn vouch_for(frame: &mut [u8]) {
+pub fn vouch_for(frame: &mut [u8]) {
     if frame.get(IP - 2..IP) == Some(&[8, 0])
         && let Ok(mut packet) = Ipv4Packet::new_checked(&mut frame[IP..])
     {
@@ -54,7 +54,7 @@ fn byte() -> impl Strategy<Value = u8> {
 }
 
 /// How far a sequence number is from the right one.
-fn offset(most: i32) -> impl Strategy<Value = i32> {
+pub fn offset(most: i32) -> impl Strategy<Value = i32> {
     prop_oneof![12 => -3000..most, 1 => prop::sample::select(&[i32::MIN, i32::MIN + 1, -4 << 20, 8 << 20, i32::MAX][..])]
 }
 

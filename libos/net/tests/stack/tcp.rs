@@ -93,21 +93,6 @@ fn a_full_backlog_makes_clients_wait_and_resets_none() {
 }
 
 #[test]
-fn a_flood_of_handshakes_does_not_lock_a_client_out() {
-    let mut wire = Wire::plain();
-    let listener = wire.listen(4);
-    wire.pair(listener, Family::V4);
-    for _ in 0..5000 {
-        let abandoned = wire.dial(Family::V4, server(Family::V4));
-        wire.stacks[CLIENT].close(abandoned);
-    }
-    wire.carry();
-    wire.outboxes[SERVER].0.take();
-    let [_, accepted] = wire.pair(listener, Family::V4);
-    assert!(accepted.0 < 4200, "the handshakes are bounded");
-}
-
-#[test]
 fn a_connection_can_follow_one_in_time_wait() {
     let mut wire = Wire::plain();
     let listener = wire.listen(4);

@@ -201,7 +201,8 @@ fn look_up_route(attributes: Attributes, family: u8, cx: &Context) -> Result<Vec
     let (table, flags) = if address.is_ipv4() { (RT_TABLE_MAIN, RTM_F_CLONED) } else { (table, 0) };
     let to = Subnet { address, prefix: full_prefix(address) };
     let found = Route { to, gateway: hop.filter(|hop| *hop != address), source: Some(source) };
-    let body = any_route(found, [(table as u32).low_bits::<u8>(), 0, RT_SCOPE_UNIVERSE as u8, kind as u8], flags, index);
+    let body =
+        any_route(found, [(table as u32).low_bits::<u8>(), 0, RT_SCOPE_UNIVERSE as u8, kind as u8], flags, index);
     Ok(body.with_any(RTA_UID as u32, address.is_ipv4().then(|| cx.credentials().user.real.to_ne_bytes())).0)
 }
 
