@@ -172,8 +172,9 @@ def test_longest_backlog_is_a_sysctl(box):
 
 def test_the_groups_that_may_ping_are_a_sysctl(box):
     user, groups = {"user": {"uid": 5, "gid": 5}}, "net.ipv4.ping_group_range"
-    assert box.shell("try icmp ping icmp raw", process=user, linux={"sysctl": {groups: "0 4"}}).split() == ["EACCES", "EPERM"]
-    assert box.shell("try icmp ping icmp raw", process=user, linux={"sysctl": {groups: "5 5"}}).split() == ["ok", "EPERM"]
+    for allowed, outcome in ("0 4", "EACCES"), ("5 5", "ok"):
+        answers = box.shell("try icmp ping icmp raw", process=user, linux={"sysctl": {groups: allowed}})
+        assert answers.split() == [outcome, "EPERM"]
 
 
 def test_names_and_priorities_are_as_given(box):

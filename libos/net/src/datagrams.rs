@@ -16,6 +16,8 @@ use crate::{Error, Failure, MtuDiscovery, Result, Time, Via, icmp, raw, udp};
 const RECEIVE_BUFFER: usize = 212_992;
 /// What a queued datagram costs beyond its bytes.
 const OVERHEAD: usize = 256;
+/// The most datagrams that one call sends.
+const MOST_SEGMENTS: usize = 128;
 
 #[derive(Clone, Debug)]
 pub struct Datagram {
@@ -39,6 +41,8 @@ pub struct Overrides {
     /// The interface, if it goes to a group.
     pub via: Option<Via>,
     pub dont_route: bool,
+    /// Unless it is 0, UDP sends the bytes as several datagrams of this length.
+    pub segment: usize,
 }
 
 /// Says how many of a packet's bytes to keep. With none, the packet is dropped.
@@ -159,7 +163,15 @@ impl Stack {
             _ => (IpProtocol::Udp, udp::HEADER),
         };
         let is_whole = self.datagrams(id)?.options.header_included;
-        self.check_length(id, remote, header + bytes.len(), is_whole)?;
+        let is_cut = protocol == Protocol::Udp && (1..bytes.len()).contains(&overrides.segment);
+        let longest = if is_cut { overrides.segment } else { bytes.len() };
+        self.check_length(id, remote, header + longest, is_whole)?;
+        if is_cut && bytes.len() > MOST_SEGMENTS * longest {
+            return Err(Error::Invalid);
+        }
+        if is_cut && header_length(source) + header + longest > self.link.path_mtu(remote.ip()) {
+            return Err(Error::TooLong);
+        }
         // A raw or ping socket hears of an error only when it receives.
         if let Some(error) = self.sockets[id.0].error.take_if(|_| protocol == Protocol::Udp) {
             return Err(error);
@@ -178,7 +190,10 @@ impl Stack {
                 let checksum_offset = self.datagrams(id)?.options.checksum_offset;
                 raw::send(&mut self.link, &ip_header, checksum_offset, bytes)?;
             }
-            _ => udp::send(&mut self.link, &ip_header, [local.port(), remote.port()], bytes),
+            _ => (0..bytes.len().max(1)).step_by(longest.max(1)).for_each(|start| {
+                let part = &bytes[start..bytes.len().min(start + longest)];
+                udp::send(&mut self.link, &ip_header, [local.port(), remote.port()], part);
+            }),
         }
         self.run_loopback();
         Ok(())

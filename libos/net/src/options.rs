@@ -46,9 +46,9 @@ pub struct Options {
     pub send_buffer: Option<usize>,
     pub receive_buffer: Option<usize>,
     pub receive_low_water: usize,
-    pub hop_limit: u8,
-    pub multicast_hop_limit: u8,
-    pub traffic_class: u8,
+    pub hop_limit: PerFamily<u8>,
+    pub multicast_hop_limit: PerFamily<u8>,
+    pub traffic_class: PerFamily<u8>,
     pub no_delay: bool,
     pub cork: bool,
     /// `SO_LINGER` with no time.
@@ -61,6 +61,10 @@ pub struct Options {
     /// How long sent data may stay unacknowledged.
     pub user_timeout: Option<Time>,
     pub syn_retries: u32,
+    /// How long a closed socket waits for the peer's FIN.
+    pub fin_timeout: Time,
+    /// The largest window that is offered.
+    pub window_clamp: Option<usize>,
     /// How long a listener keeps a connection from the program while it has brought no data.
     pub defer_accept: Time,
     /// A write waits while this much hasn't been sent.
@@ -95,9 +99,9 @@ impl Default for Options {
             send_buffer: None,
             receive_buffer: None,
             receive_low_water: 1,
-            hop_limit: 64,
-            multicast_hop_limit: 1,
-            traffic_class: 0,
+            hop_limit: PerFamily::both(64),
+            multicast_hop_limit: PerFamily::both(1),
+            traffic_class: PerFamily::default(),
             no_delay: false,
             cork: false,
             reset_on_close: false,
@@ -108,6 +112,8 @@ impl Default for Options {
             keep_count: 9,
             user_timeout: None,
             syn_retries: 6,
+            fin_timeout: 60 * SECOND,
+            window_clamp: None,
             defer_accept: 0,
             unsent_limit: None,
             urgent_inline: false,

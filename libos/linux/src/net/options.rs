@@ -25,6 +25,8 @@ use crate::{Errno, Result, memory};
 pub type Name = (u32, u32);
 
 pub const UDP_CORK: u32 = 1;
+pub const UDP_SEGMENT: u32 = 103;
+const UDP_GRO: u32 = 104;
 pub const PACKET_IGNORE_OUTGOING: u32 = 23;
 /// At most one of them is on.
 const TIMESTAMPS: [u32; 4] = [SO_TIMESTAMP_OLD, SO_TIMESTAMPNS_OLD, SO_TIMESTAMP_NEW, SO_TIMESTAMPNS_NEW];
@@ -47,11 +49,15 @@ enum Values {
     Count,
     /// Seconds, rounded up to when a SYN would be sent again.
     Retries,
+    /// `TCP_LINGER2`'s seconds: 0 for the default, and negative for none.
+    FinTimeout,
+    /// 0 for no limit, and otherwise at least this.
+    Limit(i32),
 }
 
 /// With the default.
 fn describe(name: Name) -> Option<(Values, i32)> {
-    use Values::{Between, Buffer, Count, Flag, Optional, Retries};
+    use Values::{Between, Buffer, Count, FinTimeout, Flag, Limit, Optional, Retries};
     Some(match name {
         (SOL_SOCKET, SO_REUSEADDR | SO_REUSEPORT | SO_KEEPALIVE | SO_BROADCAST | SO_PASSCRED) => (Flag, 0),
         (SOL_SOCKET, SO_DONTROUTE | SO_OOBINLINE) | (SOL_UDP, UDP_CORK) => (Flag, 0),
@@ -67,6 +73,9 @@ fn describe(name: Name) -> Option<(Values, i32)> {
         (SOL_TCP, TCP_USER_TIMEOUT) => (Between(0, i32::MAX), 0),
         (SOL_TCP, TCP_DEFER_ACCEPT) => (Retries, 0),
         (SOL_TCP, TCP_NOTSENT_LOWAT) => (Between(i32::MIN, i32::MAX), 0),
+        (SOL_TCP, TCP_LINGER2) => (FinTimeout, 60),
+        (SOL_TCP, TCP_WINDOW_CLAMP) => (Limit(1152), 0),
+        (SOL_UDP, UDP_SEGMENT) => (Between(0, 65535), 0),
         (SOL_TCP, TCP_QUICKACK) => (Flag, 1),
         (SOL_IP, IP_TTL) => (Optional(1, 255), 64),
         (SOL_IPV6, IPV6_UNICAST_HOPS) => (Optional(0, 255), 64),
@@ -88,8 +97,9 @@ fn describe(name: Name) -> Option<(Values, i32)> {
         (SOL_NETLINK, NETLINK_PKTINFO | NETLINK_NO_ENOBUFS | NETLINK_CAP_ACK | NETLINK_GET_STRICT_CHK) => (Flag, 0),
         (SOL_PACKET, PACKET_IGNORE_OUTGOING) => (Between(0, 1), 0),
 
-        // These allow what never happens here: a packet with IP options, a security label, or a text in an error.
-        (SOL_IP, IP_RECVOPTS | IP_RETOPTS) | (SOL_SOCKET, SO_PASSSEC) => (Flag, 0),
+        // These allow what never happens here: a packet with IP options, a security label, merged datagrams, or a text in
+        // an error.
+        (SOL_IP, IP_RECVOPTS | IP_RETOPTS) | (SOL_SOCKET, SO_PASSSEC) | (SOL_UDP, UDP_GRO) => (Flag, 0),
         (SOL_NETLINK, NETLINK_EXT_ACK | NETLINK_BROADCAST_ERROR) => (Flag, 0),
 
         // These change nothing on Linux either, without queueing rules, a firewall, or Fast Open allowed for servers.
@@ -174,6 +184,8 @@ impl Settings {
             Values::Between(..) | Values::Optional(..) => return Err(Errno::EINVAL),
             Values::Buffer(least) => Some(least.max(2 * LARGEST_BUFFER.min(value.cast_unsigned()).cast_signed())),
             Values::Count => Some(value.cast_unsigned().clamp(1, i32::MAX as u32).cast_signed()),
+            Values::FinTimeout => (value != 0).then(|| value.clamp(-1, 120)),
+            Values::Limit(least) => (value != 0).then(|| value.max(least)),
             Values::Retries => (0..256).scan(0, next_retry).find(|&seconds| seconds >= value).or(Some(value)),
         };
         let mut numbers = self.numbers.write(cx);

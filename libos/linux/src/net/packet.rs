@@ -81,7 +81,7 @@ fn encode(protocol: [u8; 2], index: u32, direction: Direction, mac: &[u8]) -> Ve
 pub fn deliver(frames: Vec<Captured>, sender: Option<&Packet>, cx: &Context) {
     for Captured { via, is_outgoing, frame } in frames {
         let arriving = match frame[..6] {
-            [0xff, 0xff, 0xff, 0xff, 0xff, 0xff] => Direction::Broadcast,
+            [0xff, 0xff, 0xff, 0xff, 0xff, 0xff] if via == Via::Ethernet => Direction::Broadcast,
             [first, ..] if first & 1 != 0 => Direction::Multicast,
             _ if via == Via::Ethernet && frame[..6] != network(cx).mac(cx) => Direction::ToAnother,
             _ => Direction::ToUs,

@@ -135,7 +135,8 @@ impl IpHeader {
             MtuDiscovery::Do | MtuDiscovery::Probe => true,
         };
         let loops = options.multicast_loop.of(self.destination);
-        Self { hop_limit, traffic_class: options.traffic_class, dont_fragment, loops, ..self }
+        let [hop_limit, traffic_class] = [hop_limit, options.traffic_class].map(|it| it.of(self.destination));
+        Self { hop_limit, traffic_class, dont_fragment, loops, ..self }
     }
 
     /// As it would be before a payload of this length.

@@ -9,13 +9,12 @@ use super::segment::{self, Data, Segment};
 use super::sender::Tail;
 use super::{LONGEST_BURST, ORIGIN, Push};
 use crate::events::OUT;
-use crate::{Error, NEVER, SECOND, Time, field};
+use crate::{Error, NEVER, Time, field};
 
-/// Linux's `tcp_retries2`, `tcp_orphan_retries`, `tcp_synack_retries` and `tcp_fin_timeout`.
+/// Linux's `tcp_retries2`, `tcp_orphan_retries` and `tcp_synack_retries`.
 const RETRIES: u32 = 15;
 const ORPHAN_RETRIES: u32 = 8;
 const SYN_ACK_RETRIES: u32 = 5;
-const FIN_TIMEOUT: Time = 60 * SECOND;
 
 impl Connection {
     /// Sends what the windows and the options allow.
@@ -230,7 +229,9 @@ impl Connection {
 
     pub(super) fn watch_silence(&mut self, context: &Context) {
         self.timers.silence = match self.state {
-            State::FinWait2 if context.orphan => self.timers.silence.min(context.link.now + FIN_TIMEOUT),
+            State::FinWait2 if context.orphan => {
+                self.timers.silence.min(context.link.now + context.options.fin_timeout)
+            }
             _ if self.is_connected() && context.options.keep_alive => {
                 self.last_heard.saturating_add(context.options.keep_idle)
             }

@@ -146,7 +146,11 @@ impl Receiver {
     fn room(&self, options: &Options, pool: &Pool, segment: usize) -> usize {
         let capacity = self.capacity(options).min(pool.allowance());
         let room = capacity.saturating_sub(self.unread());
-        if room < segment.min(capacity / 2) { 0 } else { room.min(usize::from(u16::MAX) << self.scale) }
+        if room < segment.min(capacity / 2) {
+            0
+        } else {
+            room.min(usize::from(u16::MAX) << self.scale).min(options.window_clamp.unwrap_or(usize::MAX))
+        }
     }
 
     /// Whether reading has opened the window far enough to say so at once.

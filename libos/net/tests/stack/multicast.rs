@@ -31,7 +31,10 @@ fn a_group_s_datagram_reaches_members_here_and_there_as_the_options_say() {
             heard(&mut wire, Options { multicast_loop: PerFamily::default(), ..Options::default() }),
             [None, there]
         );
-        assert_eq!(heard(&mut wire, Options { multicast_hop_limit: 0, ..Options::default() }), [here, None]);
+        assert_eq!(
+            heard(&mut wire, Options { multicast_hop_limit: Default::default(), ..Options::default() }),
+            [here, None]
+        );
         wire.stacks[SERVER].leave(members[SERVER], None, group).unwrap();
         assert_eq!(heard(&mut wire, Options::default()), [here, None]);
     }

@@ -12,6 +12,30 @@ use crate::wire::{CLIENT, SECOND, SERVER, Wire, host, server};
 const ERRORS: PerFamily<bool> = PerFamily { v4: true, v6: true };
 
 #[test]
+fn a_clamped_window_holds_the_peer_s_flight_down() {
+    let mut wire = Wire::plain();
+    let listener = wire.listen(1);
+    wire.stacks[SERVER].set_options(listener, Options { window_clamp: Some(3000), ..Options::default() });
+    let [client, _] = wire.pair(listener, Family::V4);
+    wire.write(CLIENT, client, &[0; 14_000]).unwrap();
+    wire.stacks[CLIENT].flush();
+    assert!((11_000..14_000).contains(&wire.stacks[CLIENT].info(client).unsent));
+}
+
+#[test]
+fn a_closed_socket_waits_for_the_peer_s_end_as_long_as_it_was_told() {
+    let mut wire = Wire::plain();
+    let listener = wire.listen(1);
+    let [client, _] = wire.pair(listener, Family::V4);
+    wire.stacks[CLIENT].set_options(client, Options { fin_timeout: 5 * SECOND, ..Options::default() });
+    wire.stacks[CLIENT].close(client);
+    for left in [1, 0] {
+        wire.pass(3 * SECOND);
+        assert_eq!(wire.stacks[CLIENT].list().len(), left);
+    }
+}
+
+#[test]
 fn a_deferred_connection_is_accepted_with_its_first_data_or_when_the_time_is_up() {
     let mut wire = Wire::plain();
     let listener = wire.listen(4);

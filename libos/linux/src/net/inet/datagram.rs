@@ -13,7 +13,7 @@ use crate::memory::user::{Sink, Source};
 use crate::net::Context;
 use crate::net::control::Control;
 use crate::net::interfaces::index_of;
-use crate::net::options::UDP_CORK;
+use crate::net::options::{UDP_CORK, UDP_SEGMENT};
 use crate::net::socket::{Incoming, Outgoing, Socket};
 use crate::platform::convert::Integer;
 use crate::{Errno, Result, memory};
@@ -40,8 +40,7 @@ fn byte(data: &[u8]) -> Result<Option<u8>> {
     }
 }
 
-fn overrides(control: &[Control], cx: &Context) -> Result<Overrides> {
-    let mut chosen = Overrides::default();
+fn overrides(mut chosen: Overrides, control: &[Control], cx: &Context) -> Result<Overrides> {
     for message in control {
         let Control::Plain(name, data) = message else { continue };
         match (*name, data.as_slice()) {
@@ -55,6 +54,7 @@ fn overrides(control: &[Control], cx: &Context) -> Result<Overrides> {
             ((SOL_IP, IP_TTL) | (SOL_IPV6, IPV6_HOPLIMIT | IPV6_2292HOPLIMIT), _) => chosen.hop_limit = byte(data)?,
             ((SOL_IP, IP_TOS), &[class]) => chosen.traffic_class = Some(class),
             ((SOL_IP, IP_TOS) | (SOL_IPV6, IPV6_TCLASS), _) => chosen.traffic_class = byte(data)?,
+            ((SOL_UDP, UDP_SEGMENT), &[low, high]) => chosen.segment = u16::from_ne_bytes([low, high]).into(),
             ((SOL_IP | SOL_IPV6 | SOL_UDP, _), _) => return Err(Errno::EINVAL),
             _ => {}
         }
@@ -68,8 +68,9 @@ impl Inet {
             return Err(Errno::EMSGSIZE);
         }
         let to = message.name.as_deref().map(|name| self.destination(name)).transpose()?.flatten();
-        let overrides =
-            Overrides { dont_route: message.flags & MSG_DONTROUTE != 0, ..overrides(&message.control, cx)? };
+        let segment = self.common.settings.get((SOL_UDP, UDP_SEGMENT), cx).saturate::<usize>();
+        let usual = Overrides { dont_route: message.flags & MSG_DONTROUTE != 0, segment, ..Overrides::default() };
+        let overrides = overrides(usual, &message.control, cx)?;
         let bytes = data.read_to_vec()?;
         let length = bytes.len();
         let mut datagram = Corked { to, overrides, bytes };

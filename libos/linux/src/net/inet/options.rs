@@ -81,9 +81,8 @@ impl Inet {
     fn stack_options(&self, cx: &Context) -> Options {
         let settings = &self.common.settings;
         let size = |name| settings.chosen(name, cx).map(|size| size.saturate::<usize>());
-        let either = |v6, v4| {
-            settings.chosen((SOL_IPV6, v6), cx).unwrap_or_else(|| settings.get((SOL_IP, v4), cx)).low_bits::<u8>()
-        };
+        let byte = |name| settings.get(name, cx).low_bits::<u8>();
+        let either = |v6, v4| PerFamily { v4: byte((SOL_IP, v4)), v6: byte((SOL_IPV6, v6)) };
         let tcp = |name| settings.get((SOL_TCP, name), cx).cast_unsigned();
         let flags = |v4, v6| PerFamily { v4: settings.is_on((SOL_IP, v4), cx), v6: settings.is_on((SOL_IPV6, v6), cx) };
         // IPv6 has the same numbers.
@@ -115,6 +114,8 @@ impl Inet {
             keep_count: tcp(TCP_KEEPCNT),
             user_timeout: Some(Nanos::from(tcp(TCP_USER_TIMEOUT)) * MILLISECOND).filter(|&limit| limit != 0),
             syn_retries: tcp(TCP_SYNCNT),
+            fin_timeout: tcp(TCP_LINGER2).cast_signed().saturate::<Nanos>() * SECOND,
+            window_clamp: size((SOL_TCP, TCP_WINDOW_CLAMP)).filter(|&most| most != 0),
             defer_accept: Nanos::from(tcp(TCP_DEFER_ACCEPT)) * SECOND,
             unsent_limit: Some(tcp(TCP_NOTSENT_LOWAT) as usize).filter(|&limit| limit != 0),
             urgent_inline: settings.is_on((SOL_SOCKET, SO_OOBINLINE), cx),
