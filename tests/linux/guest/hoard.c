@@ -106,7 +106,7 @@ static long mapped_pages(long turn)
 {
     static char *region;
     if (turn == 0) {
-        int fd = open("sparse", O_RDWR | O_CREAT, 0600);
+        int fd = open("/dev/shm/sparse", O_RDWR | O_CREAT, 0600);
         ftruncate(fd, 1 << 30);
         region = mmap(NULL, 1 << 30, PROT_READ, MAP_SHARED, fd, 0);
     }
