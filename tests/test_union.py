@@ -108,11 +108,13 @@ def test_files_of_the_boot_are_mounts_that_leave_the_layer_blank(docker):
     assert refused.status != 0 and "Read-only file system" in refused.stderr
 
 
-@pytest.mark.parametrize(("memory", "size"), [(32, 150), pytest.param(128, 2048, marks=pytest.mark.full)])
+@pytest.mark.parametrize(("memory", "size"), [(32, 150), pytest.param(128, 2200, marks=pytest.mark.full)])
 def test_file_may_be_far_larger_than_memory(docker, memory, size):
-    write = f"yes | dd of=/big bs=1M count={size} iflag=fullblock 2>/dev/null"
-    script = f"{write}; yes | head -c {size << 20} | cmp - /big; stat -c %s /big"
-    assert docker("run", "--rm", f"-m{memory}m", "app", *SH, script) == str(size << 20)
+    script = f"""
+        dd if=/dev/urandom of=/part bs=1000000 count=1 2>/dev/null; cat $(yes /part | head -{size}) >/big
+        for at in 0 {size // 2} {size - 1}; do dd if=/big bs=1000000 skip=$at count=1 2>/dev/null | cmp - /part; done
+        dd if=/big of=/dev/null bs=1000000 2>&1 | head -1"""
+    assert docker("run", "--rm", f"-m{memory}m", "app", *SH, script) == f"{size}+0 records in"
 
 
 def states(folder):
