@@ -13,8 +13,16 @@ from pathlib import Path
 
 from harness import OURS, ROOT, Bench, BenchmarkError, Command, output_of
 from harness.clients import record_service, report_script, wrk
-from harness.servers import Addresses, Server, as_guest, behind_veth, contenders, launcher
-from harness.servers import on_client_core, on_server_core
+from harness.servers import (
+    Addresses,
+    Server,
+    as_guest,
+    behind_veth,
+    contenders,
+    launcher,
+    on_client_core,
+    on_server_core,
+)
 from web import PAGE
 
 IMAGE = "debian"
@@ -139,7 +147,9 @@ def pgbench(bench: Bench, debian: Debian) -> None:
             client("sh", "-c", f"until pg_isready -h {address}; do sleep 0.1; done")
             client("pgbench", "-h", address, "--initialize", f"--scale={bench.size(8, 1)}", "postgres")
         for title, script in PGBENCH.items():
-            bench.compare(title, "transactions/s", contenders(addresses, partial(rate, script)), target="at least native")
+            bench.compare(
+                title, "transactions/s", contenders(addresses, partial(rate, script)), target="at least native"
+            )
 
 
 def run(bench: Bench) -> None:

@@ -21,8 +21,8 @@ OUTPUTS = {
     "shellcheck": "undefined is referenced",
     "sshd": "ann /dev/pts/0 copied",
 }
-# In MiB, the least limit in which the script ends well under crun 1.8, to the next 8.
-LIMITS_UNDER_CRUN = {"gunicorn": 160, "postgresql": 256}
+# In MiB: the peak of anonymous, shared and kernel memory in the cgroup of the same script under crun.
+LIMITS_UNDER_CRUN = {"gunicorn": 166, "postgresql": 187}
 
 
 def assert_works(linux, debian, name, *options):

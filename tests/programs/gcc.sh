@@ -11,6 +11,6 @@ main: main.o libanswer.so; $(CXX) -o $@ main.o -L. -lanswer -Wl,-rpath,$(CURDIR)
 libanswer.so: answer.c; $(CC) -O2 -flto -shared -fPIC -o $@ $^
 END
 make -sj4 && ./main
-make -q && sed -i s/41/42/ answer.c && touch -d '1 second' answer.c
+make -q && sed -i s/41/42/ answer.c
 make -j4 | grep -c main.cc || true
 ./main

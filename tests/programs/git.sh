@@ -7,7 +7,7 @@ cp -r /usr/include/linux origin
 (cd origin && git add . && git commit -qm first && git gc -q)
 git clone -q "file://$PWD/origin" copy
 (cd origin && echo 'needle 1' >>linux/fs.h && git commit -qam theirs)
-cd copy
+cd copy || exit
 sed -i '1i needle 2' linux/fs.h
 git commit -qam ours
 git pull -q --rebase

@@ -16,7 +16,7 @@ if (isMainThread) {
 END
 export npm_config_offline=true npm_config_update_notifier=false
 (cd hash && npm pack --silent)
-cd app
+cd app || exit
 npm install --silent --no-audit ../hash/hash-1.2.3.tgz
 ls node_modules/hash/built
 npm start --silent
