@@ -1,11 +1,12 @@
 """Real debuggers and monitors work inside a guest. tests/linux/tracing.c has the rules of ptrace."""
 
+import json
 import re
 
 import pytest
 from framework.guest import BUILD
 
-TOOLS = "strace ps top free vmstat ionice lsof lscpu lslocks flock dmesg ipcmk".split()
+TOOLS = ["strace", "ps", "top", "free", "vmstat", "ionice", "lsof", "lscpu", "lslocks", "flock", "dmesg", "ipcmk"]
 PROGRAMS = ["/bin/busybox", "/bin/dash", "/bin/sleep", "/bin/cat", "/sbin/sysctl", *(f"/usr/bin/{it}" for it in TOOLS)]
 DEBUGGED = BUILD / "tests/linux/guest/debugged"
 WAIT_FOR_SLEEP = "sleep 1000 & until busybox grep -q '(sleep) S' /proc/$!/stat; do :; done"
@@ -100,7 +101,7 @@ def test_monitors_read_what_they_need(shell):
 
 def test_lsof_shows_access_and_locks(shell):
     script = "exec 4>/written 5</written; flock 4; lsof -a -p $$ -d 4,5 -F fal; lslocks -no type,mode,path"
-    assert shell(script).stdout.split() == "p1 f4 aw lW f5 ar lW FLOCK WRITE /written".split()
+    assert shell(script).stdout.split() == ["p1", "f4", "aw", "lW", "f5", "ar", "lW", "FLOCK", "WRITE", "/written"]
 
 
 def test_settings_take_effect(shell):
@@ -125,3 +126,13 @@ def test_reboot_takes_the_capability_and_ends_the_guest(linux, image):
         return linux.run(image, "dash", "-c", "busybox reboot -f; exit 7", options=options).status
 
     assert (status(), status("--cap-add=SYS_BOOT")) == (7, 129)
+
+
+@pytest.mark.full
+def test_fio_verifies_what_it_wrote_with_libaio(linux):
+    job = ["--name=job", "--filename=/data/file", "--size=2m", "--ioengine=libaio", "--iodepth=16", "--direct=1"]
+    job += ["--rw=randwrite", "--verify=crc32c", "--output-format=json"]
+    result = linux.run(linux.build("/usr/bin/fio"), "fio", *job, options=["-v", "data:/data"])
+    assert result.status == 0, result.stdout + result.stderr
+    (report,) = json.loads(result.stdout)["jobs"]
+    assert (report["error"], report["write"]["io_kbytes"], report["read"]["io_kbytes"]) == (0, 2048, 2048)
