@@ -108,6 +108,16 @@ static void clock_discipline(void)
     SHOW(syscall(SYS_adjtimex, 8));
 }
 
+/* In a session of its own, whose terminal is a new one. */
+static void hang_up(void)
+{
+    int master = posix_openpt(O_RDWR | O_NOCTTY);
+    unlockpt(master);
+    SHOW(status_of(CHILD(setsid(); int terminal = open(ptsname(master), O_RDWR); block_signal(SIGHUP);
+                         if (SHOW(vhangup()) == 0) SHOW(take_signal(SIGHUP).si_signo);
+                         SHOW(write(terminal, "a", 1))), 0));
+}
+
 int main(void)
 {
     io_priorities();
@@ -115,4 +125,5 @@ int main(void)
     others_files();
     several_futexes();
     clock_discipline();
+    hang_up();
 }

@@ -1,7 +1,9 @@
 //! What an administrator asks of the machine. A guest gets the answers of a container: its clock is the host's, and a
 //! reboot ends it.
 
-use linux_raw_sys::general::{CAP_SYS_ADMIN, CAP_SYS_BOOT, CAP_SYSLOG, CLOCK_REALTIME, SIGHUP, SIGINT, timeval};
+use linux_raw_sys::general::{
+    CAP_SYS_ADMIN, CAP_SYS_BOOT, CAP_SYS_TTY_CONFIG, CAP_SYSLOG, CLOCK_REALTIME, SIGHUP, SIGINT, timeval,
+};
 
 use super::Task;
 use crate::memory::user::{UserPtr, UserString};
@@ -11,7 +13,7 @@ use crate::procfs::FILE_SYSTEMS;
 use crate::sched::time;
 use crate::task::clock::Clock;
 use crate::task::{self, Ending};
-use crate::{Errno, Result, fs, sched};
+use crate::{Errno, Result, fs, sched, tty};
 
 /// Linux's `struct timex`. Its fields of 32 bits are padded to 64.
 #[derive(Clone, Copy)]
@@ -104,6 +106,10 @@ impl Task {
         Ok(())
     }
 
+    fn vhangup(&mut self) -> Result<()> {
+        self.credentials().can(CAP_SYS_TTY_CONFIG).then(|| tty::hang_up_controlling(self)).ok_or(Errno::EPERM)
+    }
+
     fn sysfs(&mut self, option: i32, argument: u64, to: UserPtr) -> Result<usize> {
         match option {
             1 => {
@@ -132,5 +138,6 @@ calls! {
     __NR_syslog => Task::syslog,
     __NR_reboot => Task::reboot,
     __NR_sysfs => Task::sysfs,
+    __NR_vhangup => Task::vhangup,
     __NR_ustat => Task::ustat,
 }

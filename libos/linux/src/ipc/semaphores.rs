@@ -191,8 +191,12 @@ pub fn undo(cx: &Context) -> Rc<Undo> {
     undo.downcast().expect("only this function makes one")
 }
 
-fn count_all(cx: &Context) -> usize {
-    sets(cx).all(cx).iter().map(|set| set.semaphores.len()).sum()
+/// The usual limit is that of all sets at their largest, and then none needs counting.
+fn exceeds_total(more: usize, cx: &Context) -> bool {
+    let [total, sets_allowed, in_a_set]: [usize; 3] =
+        [Tunable::MostSemaphores, Tunable::MostSets, Tunable::MostInASet].map(|it| limit(it, cx));
+    total < sets_allowed * in_a_set
+        && sets(cx).all(cx).iter().map(|set| set.semaphores.len()).sum::<usize>() + more > total
 }
 
 pub fn open(key: i32, count: i32, flags: u32, cx: &mut Context) -> Result<i32> {
@@ -202,7 +206,7 @@ pub fn open(key: i32, count: i32, flags: u32, cx: &mut Context) -> Result<i32> {
     let count = count.saturate::<usize>();
     let make = |cx: &mut Context| match count {
         0 => Err(Errno::EINVAL),
-        _ if count_all(cx) + count > limit(Tunable::MostSemaphores, cx) => Err(Errno::ENOSPC),
+        _ if exceeds_total(count, cx) => Err(Errno::ENOSPC),
         _ => memory::ensure_room(count * size_of::<Semaphore>(), cx)
             .map(|()| Set { semaphores: alloc::vec![Cell::default(); count], ..Set::default() }),
     };

@@ -261,3 +261,8 @@ pub fn note_unread(master: &OpenFile, cx: &Context) {
 pub fn control(slave: &OpenFile, cx: &Context) -> Result<()> {
     slave.downcast::<Slave>().ok_or(Errno::ENOTTY)?.terminal.control(false, cx)
 }
+
+/// `vhangup`
+pub fn hang_up_controlling(cx: &Context) {
+    jobs::controlling(cx).inspect(|terminal| terminal.hang_up(cx));
+}
