@@ -92,6 +92,13 @@ static void batch(int file)
     SHOW(io_getevents(context, 0, 8, events, &no_wait));
     SHOW(io_getevents(context, 1, 8, events, &(struct timespec){0, 1000000}));
 
+    write(counter, &(uint64_t){UINT64_MAX - 1}, 8);
+    SHOW(io_submit(context, 2, list));
+    SHOW(io_getevents(context, 2, 8, events, 0));
+    struct pollfd overflow = {counter, POLLIN | POLLOUT, 0};
+    SHOW(poll(&overflow, 1, 0) == 1 ? overflow.revents : -1);
+    SHOW(read(counter, &count, 8) == 8 && count == UINT64_MAX);
+
     int accepted = 0, error;
     io_prep_pwrite(&request, file, "x", 1, 0);
     while ((error = submit()) == 1)

@@ -5,7 +5,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use linux_raw_sys::general::{POLLIN, POLLOUT};
+use linux_raw_sys::general::{POLLERR, POLLIN, POLLOUT};
 
 use super::Context;
 use crate::fs::file::{File, OpenFile};
@@ -27,9 +27,9 @@ impl Counter {
         Self { count: Cell::new(count), semaphore, queue: WaitQueue::default() }
     }
 
-    /// Adds one for an event of ours, which can't wait for room.
+    /// Adds one for an event of ours, which can't wait for room, and so may overflow it.
     pub fn signal(&self, cx: &Context) {
-        self.count.update(|count| HIGHEST.min(count + 1));
+        self.count.update(|count| count.saturating_add(1));
         self.queue.wake(POLLIN, cx);
     }
 }
@@ -77,6 +77,7 @@ impl File for Counter {
         match self.count.get() {
             0 => POLLOUT,
             HIGHEST => POLLIN,
+            u64::MAX => POLLIN | POLLERR,
             _ => POLLIN | POLLOUT,
         }
     }

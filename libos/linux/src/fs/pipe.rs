@@ -150,7 +150,9 @@ pub struct PipeEnd {
 
 impl PipeEnd {
     fn attach(handle: Handle, flags: u32, cx: &Context) -> Self {
-        let new = || Rc::new(Pipe { capacity: Cell::new(USUAL_PAGES), ..Pipe::default() });
+        let most = cx.fs().largest_pipe.get() / PAGE_SIZE;
+        let pages = if most < USUAL_PAGES && !cx.credentials().can(CAP_SYS_RESOURCE) { most } else { USUAL_PAGES };
+        let new = || Rc::new(Pipe { capacity: Cell::new(pages), ..Pipe::default() });
         let pipe = handle.inode().endpoint(cx).unwrap_or_else(new);
         handle.inode().set_endpoint(&pipe, cx);
         let writers_before = (pipe.writers.open.get() == 0).then(|| pipe.writers.ever_opened.get());
