@@ -115,6 +115,6 @@ def test_user_keeps_a_package_and_writes_a_file_far_larger_than_memory(anyones_d
     shell(docker, f"mkdir /packages; {MAKE_DEB} dpkg -i /packages/greet.deb")
     docker("restart", "-t0", "box")
     assert shell(docker, "dpkg --verify greet; greet") == "configured\n"
-    script = "head -c 2G /dev/urandom | tee /big | cksum && cksum </big"
+    script = "yes $(head -c 3000 /dev/urandom | base64 -w0) | head -c 2G | tee /big | cksum && cksum </big"
     written, read = docker("run", "--rm", "-m128m", "debian", "sh", "-c", script).splitlines()
     assert written == read and written.endswith(f" {2 << 30}")
