@@ -64,8 +64,6 @@ pub enum Error {
     #[error(transparent)]
     Boot(nabla_streams::exec::Error),
     #[error(transparent)]
-    Command(#[from] nabla_runtime::CommandError),
-    #[error(transparent)]
     Runtime(#[from] nabla_runtime::Error),
     #[error(transparent)]
     Image(#[from] nabla_image::Error),

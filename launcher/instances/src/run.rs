@@ -101,9 +101,7 @@ impl NewInstance {
     pub fn run(self) -> Result<Outcome, Error> {
         let store = Store::new()?;
         let session = Session { input: self.record.interactive, forward_signals: true };
-        if self.detach {
-            self.guest.check_command()?;
-        } else {
+        if !self.detach {
             session.check(&self.record)?;
         }
         let instance = self.store(&store)?;

@@ -3,7 +3,6 @@
 //! [`Guest::prepare`] checks the spec and opens its files, and changes nothing. [`Guest::start`] connects the network,
 //! makes the volumes, and has the loader turn this process into the guest.
 
-mod command;
 mod error;
 mod layer;
 mod linux;
@@ -21,7 +20,6 @@ use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-pub use command::CommandError;
 pub use error::{Error, LoaderError};
 use nabla_host::memory;
 use nabla_image::Image;
@@ -125,12 +123,6 @@ impl Guest {
     /// Whether it can have several processes, and so `exec`.
     pub fn may_fork(&self) -> bool {
         self.library_os.as_ref().is_some_and(|it| it.processes > 1)
-    }
-
-    /// For a caller that won't see the guest's status. Only a guest that may fork can say itself that its command
-    /// is not there.
-    pub fn check_command(&self) -> Result<(), CommandError> {
-        self.library_os.as_ref().map_or(Ok(()), |it| command::check(&it.launch, &it.root, self.mounts.shares()))
     }
 
     /// Makes the volumes and the host's folders that don't exist yet. [`Guest::start`] does so too.

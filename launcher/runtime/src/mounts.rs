@@ -163,10 +163,6 @@ impl Mounts {
         blocks
     }
 
-    pub fn shares(&self) -> &[Share] {
-        &self.shares
-    }
-
     pub fn folders(&self) -> Option<Folders> {
         let owner = (self.owner.user, self.owner.group);
         (!self.shares.is_empty()).then(|| Folders { owner, shares: self.shares.clone() })

@@ -39,26 +39,26 @@ impl Root {
     }
 
     /// None if it is damaged, which the guest then reports.
-    pub fn image(&self) -> Option<Image<'_>> {
+    fn image(&self) -> Option<Image<'_>> {
         // SAFETY: the mapping lasts as long as `self`, and a stored image is replaced only by renaming.
         Image::parse(unsafe { slice::from_raw_parts(self.start.cast(), self.length) }).ok()
     }
 
     /// `path` is absolute, and no link in it is followed.
-    pub fn inode(&self, path: &Path) -> Option<Inode<'_>> {
+    fn inode(&self, path: &Path) -> Option<Inode<'_>> {
         let image = self.image()?;
         path.iter().skip(1).try_fold(image.inode(image.root()).ok()?, |folder, name| {
             image.inode(folder.is_directory().then(|| folder.lookup(name.as_bytes()))?.ok()??).ok()
         })
     }
 
-    pub fn read_link(&self, path: &Path) -> Option<PathBuf> {
+    fn read_link(&self, path: &Path) -> Option<PathBuf> {
         let link = self.inode(path).filter(|it| FileType::from_raw_mode(it.mode) == FileType::Symlink)?;
         Some(OsStr::from_bytes(&[link.data.body, link.data.tail].concat()).into())
     }
 
     /// Where the image's links lead that path.
-    pub fn resolve(&self, path: &Path) -> Option<PathBuf> {
+    fn resolve(&self, path: &Path) -> Option<PathBuf> {
         resolve_links(path, |step| self.read_link(step)).ok()
     }
 

@@ -39,7 +39,6 @@ pub fn run(words: &[OsString]) -> Result<u8, Error> {
         let status = match &error {
             // The guest has run.
             Error::Output(_) | Error::Instance(nabla_instances::Error::Output(_)) => return Err(error),
-            Error::Instance(nabla_instances::Error::Command(cause)) => cause.status(),
             Error::Instance(nabla_instances::Error::Boot(cause)) => cause.status(),
             _ => nabla_flags::failure_status(words),
         };
