@@ -1,4 +1,4 @@
-"""The OCI runtime beside runc, crun and runsc: a container's start, and nginx under podman."""
+"""The OCI runtime beside runc, crun and runsc: a container's start, and its files and nginx under podman."""
 
 import json
 import os
@@ -18,16 +18,23 @@ from harness.servers import PATIENCE, accepts, contenders
 START = "busybox true, create to exit"
 START_TARGET = "at most runc"
 NGINX = "nginx under podman"
+# Each is a script, in which $0 is a count.
+WORK = {
+    "podman, run of true": "true",
+    "podman, 1000 programs run": "for _ in $(seq $0); do /bin/true; done",
+    "podman, 1000 reads of the image's files": "for _ in $(seq $0); do read -r _ </etc/nginx/mime.types; done",
+    "podman, 1000 files written to the root": "for name in $(seq $0); do echo text >/root/$name; done",
+}
 # runsc's own network stack doesn't start in a nested namespace.
 RUNSC_FLAGS = ["network=host", "ignore-cgroups"]
 
 
-def write_bundle(bundle: Path, root: Path, *, limited: bool) -> Path:
+def write_bundle(bundle: Path, root: Path, *, limited: bool, writable: bool = False) -> Path:
     """What `runc spec` writes, which has no seccomp profile."""
     bundle.mkdir()
     output_of([program("runc"), "spec", f"--bundle={bundle}"])
     config = json.loads((bundle / "config.json").read_text())
-    config["root"]["path"] = str(root)
+    config["root"] = {"path": str(root), "readonly": not writable}
     config["process"] |= {"args": ["/bin/true"], "terminal": False}
     if limited:
         config["linux"]["resources"] |= {"memory": {"limit": 256 << 20}, "pids": {"limit": 100}}
@@ -63,6 +70,8 @@ def compare_starts(bench: Bench, host: Enclosure, root: Path) -> None:
     bench.compare(
         START, "ms", timed(write_bundle(bench.scratch / "bare", root, limited=False), bare), target=START_TARGET
     )
+    writable = timed(write_bundle(bench.scratch / "writable", root, limited=False, writable=True), bare)
+    bench.compare(f"{START}, with a writable root", "ms", writable, target=START_TARGET)
     limited = timed(
         write_bundle(bench.scratch / "limited", root, limited=True), {OURS: [ours], "runc": ["runc"], "crun": ["crun"]}
     )
@@ -83,11 +92,26 @@ def start_nginx(host: Enclosure, runtime: str, number: int) -> str:
     return address
 
 
-def compare_nginx(bench: Bench, host: Enclosure, root: Path) -> None:
+def load_image(bench: Bench, host: Enclosure, root: Path) -> None:
     archive = write_archive(
         bench.scratch / "box.tar", "localhost/box:latest", [root, add_nginx(bench.scratch / "nginx")], []
     )
     output_of([*podman(host), "load", "--quiet", "--input", archive])
+
+
+def compare_work(bench: Bench, host: Enclosure, name: str) -> None:
+    def milliseconds(runtime: str) -> float:
+        start, command = time.monotonic(), ["sh", "-ec", WORK[name], str(bench.size(1000, 10))]
+        output_of([*podman(host, runtime), "run", "--rm", "--network=none", *LIMITS, "box", *command])
+        return (time.monotonic() - start) * 1000
+
+    ours, crun = partial(milliseconds, "solo5-nabla-oci"), partial(milliseconds, "crun")
+    # The first run packs the image.
+    ours()
+    bench.compare(name, "ms", {OURS: ours, "crun": absence(crun) or crun})
+
+
+def compare_nginx(bench: Bench, host: Enclosure) -> None:
     addresses: dict[str, str | Absent] = {OURS: start_nginx(host, "solo5-nabla-oci", 10)}
     for number, runtime in enumerate(["crun", "runsc"], 11):
         try:
@@ -110,5 +134,8 @@ def run(bench: Bench) -> None:
     root = busybox_root(bench.scratch / "root")
     with enclosure(bench.scratch, hybrid=False, own_network=False) as host:
         compare_starts(bench, host, root)
+        load_image(bench, host, root)
+        for name in filter(bench.wants, WORK):
+            compare_work(bench, host, name)
         if bench.wants(NGINX):
-            compare_nginx(bench, host, root)
+            compare_nginx(bench, host)

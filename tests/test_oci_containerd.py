@@ -1,8 +1,10 @@
 """Real containerd, with solo5-nabla-oci as its runtime: through ctr, and through the interface that Kubernetes uses."""
 
+import io
 import json
 import os
 import subprocess
+import tarfile
 
 import grpc
 import pytest
@@ -89,6 +91,20 @@ def test_ctr_runs_enters_and_kills(ctr):
     wait_until(lambda: "STOPPED" in output_of(*ctr, "task", "ls"), "the task's end")
     assert run([*ctr, "task", "delete", "long"]).returncode in (0, 143)
     output_of(*ctr, "container", "delete", "long")
+
+
+def test_writes_land_in_the_snapshot(ctr):
+    script = "echo one >>/count; rm /etc/group; sleep 1000"
+    output_of(
+        *ctr, "run", "--runc-binary", "solo5-nabla-oci", "--detach", "--null-io", IMAGE, "kept", "sh", "-c", script
+    )
+    is_done = [*ctr, "task", "exec", "--exec-id=1", "kept", "test", "!", "-e", "/etc/group"]
+    wait_until(lambda: run(is_done).returncode == 0, "the script")
+    output_of(*ctr, "task", "delete", "--force", "kept")
+    difference = output_of(*ctr, "snapshots", "diff", "--media-type=application/vnd.oci.image.layer.v1.tar", "kept")
+    with tarfile.open(fileobj=io.BytesIO(difference.encode())) as layer:
+        assert layer.extractfile("count").read() == b"one\n" and "etc/.wh.group" in layer.getnames()
+    output_of(*ctr, "container", "delete", "kept")
 
 
 def test_pod(cri, engine_host, tmp_path):

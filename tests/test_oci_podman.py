@@ -2,25 +2,13 @@
 
 import os
 import pty
-import shutil
 from pathlib import Path
 
 import pytest
-from framework.guest import BUILD, PATIENCE, Guests, wait_until
+from framework.guest import PATIENCE, Guests, wait_until
 from framework.images import output_of, run
 from framework.oci import read_until
-from harness import podman as engine
-from harness.archives import add_file
-
-RUN = ["run", *engine.LIMITS]
-ONCE = [*RUN, "--rm", "--network=none"]
-
-
-@pytest.fixture(scope="module")
-def podman(engine_host, container_archive):
-    words = engine.podman(engine_host)
-    output_of(*words, "load", "--quiet", "--input", container_archive)
-    return [str(word) for word in words]
+from framework.podman import ONCE, RUN
 
 
 def test_status_streams_and_environment(podman, tmp_path):
@@ -48,8 +36,10 @@ def test_server_is_published_entered_restarted_and_stopped(podman, engine_host, 
     assert run([*podman, "exec", "web", "nothing"]).returncode == 127
 
     # podman enters the container's mount namespace for this, where the host's files must not be.
-    assert run([*podman, "cp", f"{tmp_path}/out", f"web:{tmp_path}/copied"]).returncode != 0
-    assert not (tmp_path / "copied").exists()
+    for path in f"{tmp_path}/copied", "/copied":
+        assert run([*podman, "cp", f"{tmp_path}/out", f"web:{path}"]).returncode != 0
+    output_of(*podman, "cp", f"{tmp_path}/out", "web:/srv/www/second")
+    assert not (tmp_path / "copied").exists() and (tmp_path / "second").exists()
 
     output_of(*podman, "restart", "web")
     wait_until(serves, "nginx after a restart")
@@ -140,42 +130,9 @@ def test_cache_can_be_put_elsewhere(podman, engine_host, tmp_path, way):
     assert len(list(cache.glob("*.erofs"))) == 1 and stored(engine_host) == before
 
 
-# The user exists only in this mount namespace. /mnt is the home, since no user may pass the test's own folders.
-AS_USER = """
-cd "$1"; shift
-for file in passwd group subuid subgid; do mount --bind $file /etc/$file; done
-mount --bind home /mnt
-cd /mnt
-exec setpriv --reuid=ann --regid=ann --init-groups env HOME=/mnt XDG_RUNTIME_DIR=/mnt/run "$@"
-"""
-
-
-@pytest.fixture
-def rootless(engine_host, container_archive, tmp_path):
-    """The words that run podman as the user 4242, whose home is `tmp_path / "home"`."""
-    for name, text in {
-        "passwd": "root:x:0:0::/root:/bin/sh\nann:x:4242:4243::/mnt:/bin/sh\n",
-        "group": "root:x:0:\nann:x:4243:\nteam:x:5000:ann\n",
-        "subuid": "ann:300000:65536\n",
-        "subgid": "ann:300000:65536\n",
-    }.items():
-        (tmp_path / name).write_text(text)
-    (home := tmp_path / "home").mkdir()
-    (home / "run").mkdir(0o700)
-    for part in "solo5-nabla-core", "solo5-nabla-init", "libos.nabla", "fileserver":
-        add_file(home, BUILD / "lib/solo5-nabla" / part, f"lib/solo5-nabla/{part}")
-    add_file(home, BUILD / "bin/solo5-nabla-oci", "bin/solo5-nabla-oci")
-    shutil.copy(container_archive, home / "box.tar")
-    output_of("chown", "-R", "4242:4243", home)
-    words = [*engine_host.inside, "unshare", "--mount", "sh", "-ec", AS_USER, "sh", tmp_path, "podman"]
-    words += ["--storage-driver=vfs", "--cgroup-manager=cgroupfs", "--events-backend=file"]
-    words += ["--runtime=/mnt/bin/solo5-nabla-oci"]
-    output_of(*words, "load", "--quiet", "--input", "box.tar")
-    return [str(word) for word in words]
-
-
 @pytest.mark.full
-def test_rootless_user_keeps_their_id_and_writes_their_folders(rootless, tmp_path):
+def test_rootless_user_keeps_their_id_and_writes_their_folders(rootless_podman, tmp_path):
+    rootless = rootless_podman("vfs")
     groups = {"own": 4243, "shared": 5000}
     for name, group in groups.items():
         (folder := tmp_path / "home" / name).mkdir(0o700)

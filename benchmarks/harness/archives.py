@@ -57,6 +57,7 @@ def write_archive(path: Path, name: str, layers: Sequence[Path], command: Sequen
         "architecture": "amd64",
         "os": "linux",
         "config": {"Cmd": command, "Env": ["PATH=/usr/sbin:/usr/bin:/bin"]},
+        "history": [{"created": "2020-01-01T00:00:00Z"} for _ in files],
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{digest}" for digest in files]},
     }
     manifest = [{"Config": "config.json", "RepoTags": [name], "Layers": list(files)}]

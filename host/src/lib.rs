@@ -4,6 +4,7 @@ pub mod channel;
 pub mod descriptors;
 pub mod helpers;
 pub mod memory;
+pub mod mounts;
 pub mod privileges;
 pub mod process;
 pub mod progress;

@@ -147,7 +147,9 @@ def container_root(tmp_path_factory):
 
 @pytest.fixture
 def oci(tmp_path, container_root):
-    runtime = Runtime(tmp_path, container_root, container_root.with_name("cache"))
+    """Its containers write to a root of the test's own."""
+    subprocess.run(["cp", "-a", container_root, tmp_path / "root"], check=True)
+    runtime = Runtime(tmp_path, tmp_path / "root", container_root.with_name("cache"))
     yield runtime
     runtime.close()
 
@@ -160,7 +162,7 @@ def public_oci(container_root):
     with tempfile.TemporaryDirectory() as name:
         (folder := Path(name)).chmod(0o777)
         runtime = Runtime(folder, shutil.copytree(container_root, folder / "root", symlinks=True), folder / "cache")
-        parts = "solo5-nabla-core", "solo5-nabla-init", "libos.nabla"
+        parts = "solo5-nabla-core", "solo5-nabla-init", "libos.nabla", "fileserver"
         for part in "bin/solo5-nabla-oci", *(f"lib/solo5-nabla/{it}" for it in parts):
             add_file(folder, BUILD / part, part)
         subprocess.run(["chmod", "-R", "a+rX", folder], check=True)

@@ -20,7 +20,7 @@ pub use field::Field;
 use field::{choice, records};
 
 /// Goes up with every change. [`Operation::Root`], and the start of a [`Reply`], never change.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// Room for a name and a link's text.
 pub const LONGEST_REQUEST: usize = 8 << 10;
 pub const REPLY_SIZE: usize = 128;
@@ -113,7 +113,7 @@ choice! {
         20 => Sync { data_only: bool },
         /// The whole file system that the node is on.
         21 => SyncAll,
-        /// The payload is the names and values of the `user.` attributes, in turn.
+        /// The payload is the names and values of the attributes that the guest may see, in turn.
         22 => Extended,
         /// The payload is the value.
         23 => SetExtended { name: &'a [u8] },
@@ -163,8 +163,12 @@ records! {
     }
 
     pub struct Attributes {
-        /// The host's inode number, changed in its top bits if the file is on another device than the share.
+        /// The same as `inode`, but that each name of an untouched file is a node of its own.
         pub node: u64,
+        /// The host's inode number, changed in its top bits if the file is on another device than the share.
+        pub inode: u64,
+        /// It is in a container's root, and hasn't changed since the root's image was packed.
+        pub is_untouched: bool,
         pub mode: u32,
         pub links: u32,
         pub uid: u32,

@@ -4,32 +4,33 @@ use file_protocol::{Change, Field, Time, Usage};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
 use rustix::io::{Errno, Result};
 
-use crate::confinement::keeping_set_id_bits;
+use crate::confinement::with_privileges;
 use crate::owners::RECORD;
 use crate::share::Share;
 
 pub const SET_ID: u32 = libc::S_ISUID | libc::S_ISGID;
+pub const CAPABILITIES: &[u8] = b"security.capability";
 /// Linux's limit, for a value and for a list of names.
 const LARGEST_EXTENDED: usize = 64 << 10;
 
-/// On a directory, the set-ID bits give nobody any rights.
-pub fn check_mode(kind: FileType, mode: u32) -> Result<Mode> {
-    if mode & SET_ID == 0 || kind == FileType::Directory {
-        Ok(Mode::from_raw_mode(mode & 0o7777))
-    } else {
-        Err(Errno::PERM)
-    }
-}
-
-/// Those of the other classes grant rights on the host, as `security.capability` does.
-fn is_for_guests(name: &[u8]) -> bool {
-    name.starts_with(b"user.") && name != RECORD.as_bytes()
-}
-
 impl Share {
+    /// On a directory, the set-ID bits give nobody any rights.
+    pub fn check_mode(&self, kind: FileType, mode: u32) -> Result<Mode> {
+        if mode & SET_ID == 0 || kind == FileType::Directory || self.allows_privileges() {
+            Ok(Mode::from_raw_mode(mode & 0o7777))
+        } else {
+            Err(Errno::PERM)
+        }
+    }
+
+    /// Those of the other classes grant rights on the host, or steer its overlay.
+    fn is_for_guests(&self, name: &[u8]) -> bool {
+        name.starts_with(b"user.") && name != RECORD.as_bytes() || name == CAPABILITIES && self.container_root.is_some()
+    }
+
     pub fn change(&self, number: u64, change: Change) -> Result<()> {
         let (node, Change { permissions, uid, gid, accessed, modified }) = (self.node(number)?, change);
-        let mode = permissions.map(|bits| check_mode(node.kind, bits)).transpose()?;
+        let mode = permissions.map(|bits| self.check_mode(node.kind, bits)).transpose()?;
         // Opening a device up would be as good as making one.
         if matches!(node.kind, FileType::CharacterDevice | FileType::BlockDevice) {
             return Err(Errno::PERM);
@@ -42,7 +43,7 @@ impl Share {
             let change_mode = || fs::chmodat(CWD, node.path(), mode, AtFlags::empty());
             match node.kind {
                 FileType::Symlink => Err(Errno::OPNOTSUPP),
-                FileType::Directory if mode.contains(Mode::SGID) => keeping_set_id_bits(change_mode),
+                _ if mode.contains(Mode::SGID) => with_privileges(change_mode),
                 _ => change_mode(),
             }?;
         }
@@ -70,7 +71,7 @@ impl Share {
         let (node, mut all) = (self.node(number)?, Vec::new());
         let (mut names, mut value) = (vec![0; LARGEST_EXTENDED], vec![0; LARGEST_EXTENDED]);
         let length = fs::listxattr(node.path(), &mut names[..])?;
-        for name in names[..length].split(|byte| *byte == 0).filter(|name| is_for_guests(name)) {
+        for name in names[..length].split(|byte| *byte == 0).filter(|name| self.is_for_guests(name)) {
             match fs::getxattr(node.path(), name, &mut value[..]) {
                 Err(Errno::NODATA) => {}
                 length => [name, &value[..length?]].iter().for_each(|text| text.put(&mut all)),
@@ -83,7 +84,8 @@ impl Share {
     pub fn set_extended(&self, number: u64, name: &[u8], value: Option<&[u8]>) -> Result<()> {
         let path = self.node(number)?.path();
         match value {
-            _ if !is_for_guests(name) => Err(Errno::OPNOTSUPP),
+            _ if !self.is_for_guests(name) => Err(Errno::OPNOTSUPP),
+            Some(_) if name == CAPABILITIES && !self.allows_privileges() => Err(Errno::PERM),
             Some(value) => fs::setxattr(path, name, value, XattrFlags::empty()),
             None => fs::removexattr(path, name),
         }

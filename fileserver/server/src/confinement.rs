@@ -5,16 +5,16 @@
 use std::fs;
 use std::io;
 use std::mem::forget;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
 
 use landlock::{ABI, Access, AccessFs, PathBeneath, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus};
 use nabla_host::descriptors::FOLDER as DESCRIPTORS;
+use nabla_host::mounts::{detach, detach_alone};
 use nabla_host::process::succeeds_in_child;
 use nabla_host::text::Shown;
-use rustix::fs::{CWD, FileType, Mode, OFlags, fstat};
+use rustix::fs::{FileType, Mode, OFlags, fstat};
 use rustix::io::Errno;
-use rustix::mount::{OpenTreeFlags, open_tree};
 use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 
@@ -23,9 +23,14 @@ use crate::Failure;
 /// What root needs to act for any of the guest's users.
 const KEPT: CapabilitySet = CapabilitySet::CHOWN.union(CapabilitySet::DAC_OVERRIDE).union(CapabilitySet::FOWNER);
 
+/// These are raised only for the call that needs them.
+const RAISED: CapabilitySet = CapabilitySet::FSETID.union(CapabilitySet::SETFCAP);
+
 pub struct Wanted {
     pub path: PathBuf,
     pub read_only: bool,
+    /// Only there can files have capabilities. What the host has mounted inside is no part of it.
+    pub is_container_root: bool,
 }
 
 /// The part of the confinement that each worker inherits from the supervisor.
@@ -37,8 +42,9 @@ pub struct Confinement {
 pub fn enter(wanted: &[Wanted]) -> Result<(Confinement, Vec<OwnedFd>), Failure> {
     // Closing the first mount would be slow.
     let has_mounts = gain_right_to_mount().and_then(|()| detach(DESCRIPTORS.as_ref(), true)).map(forget).is_ok();
-    let open = |Wanted { path, read_only }: &Wanted| {
+    let open = |Wanted { path, read_only, is_container_root }: &Wanted| {
         let root = match has_mounts {
+            true if *is_container_root => detach_alone(path, *read_only).or_else(|_| detach(path, *read_only)),
             true => detach(path, *read_only),
             false => rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).map_err(Into::into),
         };
@@ -54,7 +60,8 @@ pub fn enter(wanted: &[Wanted]) -> Result<(Confinement, Vec<OwnedFd>), Failure> 
     }
     process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let for_the_root = CapabilitySet::SYS_ADMIN | CapabilitySet::SYS_CHROOT;
-    let permitted = thread::capabilities(None)?.permitted & (KEPT | CapabilitySet::FSETID | for_the_root);
+    let raised = if wanted.iter().any(|it| it.is_container_root) { RAISED } else { CapabilitySet::FSETID };
+    let permitted = thread::capabilities(None)?.permitted & (KEPT | raised | for_the_root);
     set_capabilities(permitted, permitted)?;
     Ok((Confinement { has_mounts }, roots))
 }
@@ -68,7 +75,7 @@ impl Confinement {
             Some(descriptors) => process::fchdir(descriptors).and_then(|()| process::chroot("."))?,
             None => process::chdir(DESCRIPTORS).map_err(|cause| format!("{DESCRIPTORS}: {cause}; mount /proc"))?,
         }
-        set_capabilities(thread::capabilities(None)?.permitted & (KEPT | CapabilitySet::FSETID), KEPT)?;
+        set_capabilities(thread::capabilities(None)?.permitted & (KEPT | RAISED), KEPT)?;
         Ok(descriptors)
     }
 }
@@ -97,25 +104,6 @@ fn enter_user_namespace() -> io::Result<()> {
     fs::write("/proc/self/gid_map", format!("{gid} {gid} 1"))
 }
 
-/// A copy of the mounts at and below `path` that is attached nowhere, so that nothing is above it.
-fn detach(path: &Path, read_only: bool) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC | OpenTreeFlags::AT_RECURSIVE;
-    let tree = open_tree(CWD, path, flags)?;
-    let inert = libc::MOUNT_ATTR_NOSUID | libc::MOUNT_ATTR_NODEV | libc::MOUNT_ATTR_NOEXEC;
-    let attributes = libc::mount_attr {
-        attr_set: inert | if read_only { libc::MOUNT_ATTR_RDONLY } else { 0 },
-        attr_clr: 0,
-        propagation: libc::MS_PRIVATE,
-        userns_fd: 0,
-    };
-    let (at, size) = (libc::AT_EMPTY_PATH | libc::AT_RECURSIVE, size_of_val(&attributes));
-    // SAFETY: the kernel only reads the path and `size` bytes.
-    match unsafe { libc::syscall(libc::SYS_mount_setattr, tree.as_raw_fd(), c"".as_ptr(), at, &attributes, size) } {
-        0 => Ok(tree),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
 /// False if the kernel has no Landlock.
 fn restrict_paths(wanted: &[Wanted], roots: &[OwnedFd]) -> Result<bool, Failure> {
     let all = AccessFs::from_all(ABI::V3);
@@ -136,8 +124,8 @@ fn set_capabilities(permitted: CapabilitySet, effective: CapabilitySet) -> Resul
     thread::set_capabilities(None, CapabilitySets { effective, permitted, inheritable })
 }
 
-/// For a directory's set-group-ID bit. At all other times the kernel clears the set-ID bits of a file that we write.
-pub fn keeping_set_id_bits(action: impl FnOnce() -> Result<(), Errno>) -> Result<(), Errno> {
+/// At all other times the kernel clears the set-ID bits of a file that we write, and lets us set no capabilities.
+pub fn with_privileges<T>(action: impl FnOnce() -> Result<T, Errno>) -> Result<T, Errno> {
     let permitted = thread::capabilities(None)?.permitted;
     set_capabilities(permitted, permitted)?;
     let outcome = action();

@@ -1,10 +1,12 @@
-//! Serves host folders to one guest, and ends with it: `fileserver UID:GID {ro|rw}:PATH...`.
+//! Serves host folders to one guest, and ends with it: `fileserver UID:GID {ro|rw}[,ROOT]:PATH...`.
 //!
-//! The ids are the guest's user's. The ring and the guest's memory come over standard input.
+//! The ids are the guest's user's, and `ROOT` describes a [`ContainerRoot`].
+//! The ring and the guest's memory come over standard input.
 //! `docs/design-storage.md` has the design.
 
 mod attributes;
 mod confinement;
+mod container_root;
 mod content;
 mod journal;
 mod locks;
@@ -34,6 +36,7 @@ use nabla_host::signals;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::confinement::Wanted;
+use crate::container_root::ContainerRoot;
 use crate::journal::{Journal, MOST_DESCRIPTORS};
 use crate::owners::Owners;
 use crate::ring::Ring;
@@ -50,7 +53,7 @@ fn main() {
 
 fn serve() -> Result<Infallible, Failure> {
     let words: Vec<_> = std::env::args_os().skip(1).collect();
-    let (user, wanted) = parse(&words).ok_or("it is for solo5-nabla to start")?;
+    let (user, (wanted, container_roots)) = parse(&words).ok_or("it is for solo5-nabla to start")?;
     // SAFETY: nothing has been opened yet.
     let launcher = unsafe { process::inherit_channel() };
     let (ends, guest_memory) =
@@ -72,19 +75,23 @@ fn serve() -> Result<Infallible, Failure> {
     in_use.extend(roots.iter().chain(&own_root).map(AsRawFd::as_raw_fd));
     // What an earlier worker left is read only under the filter.
     let ring = Ring::seal(memory, ends, guest_memory)?;
-    let shares = roots.into_iter().zip(&wanted).map(|(root, wanted)| Share::new(root, wanted.read_only, owners));
+    let shares = (roots.into_iter().zip(&wanted).zip(container_roots))
+        .map(|((root, wanted), container_root)| Share::new(root, wanted.read_only, container_root, owners));
     // SAFETY: those are all that have an owner.
     ring.serve(unsafe { Service::new(shares.collect::<Result<_, _>>()?, journal, &in_use) })
 }
 
-fn parse(words: &[OsString]) -> Option<((u32, u32), Vec<Wanted>)> {
+type Shares = (Vec<Wanted>, Vec<Option<ContainerRoot>>);
+
+fn parse(words: &[OsString]) -> Option<((u32, u32), Shares)> {
     let (user, shares) = words.split_first()?;
     let (uid, gid) = user.to_str()?.split_once(':')?;
-    let wanted = |word: &OsString| match word.as_bytes().split_at_checked(3)? {
-        (how @ (b"ro:" | b"rw:"), path) => {
-            Some(Wanted { path: OsStr::from_bytes(path).into(), read_only: how == b"ro:" })
-        }
-        _ => None,
+    let wanted = |word: &OsString| {
+        let mut parts = word.as_bytes().splitn(2, |byte| *byte == b':');
+        let (mut how, path) = (str::from_utf8(parts.next()?).ok()?.split(','), OsStr::from_bytes(parts.next()?));
+        let read_only = how.next().filter(|access| matches!(*access, "ro" | "rw"))? == "ro";
+        let root = how.next().map_or(Some(None), |text| ContainerRoot::parse(text).map(Some))?;
+        Some((Wanted { path: path.into(), read_only, is_container_root: root.is_some() }, root))
     };
     Some(((uid.parse().ok()?, gid.parse().ok()?), shares.iter().map(wanted).collect::<Option<_>>()?))
 }

@@ -5,21 +5,23 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use file_protocol::{Attributes, Collision, Field, Listed, Name, New};
+use file_protocol::{Attributes, Change, Collision, Field, Listed, Name, New};
 use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, RawDir, RenameFlags, ResolveFlags, SeekFrom};
 use rustix::io::{Errno, Result};
 
-use crate::attributes::{SET_ID, check_mode};
+use crate::attributes::SET_ID;
 use crate::share::{Share, identity_of, reopen};
 
 impl Share {
     fn open_name(&self, directory: u64, name: &[u8], flags: OFlags, mode: Mode) -> Result<OwnedFd> {
         let held = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
+        let held = if self.container_root.is_some() { held | ResolveFlags::NO_XDEV } else { held };
         fs::openat2(&self.node(directory)?.file, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, mode, held)
     }
 
     pub fn look_up(&mut self, directory: u64, name: Name) -> Result<Attributes> {
-        self.adopt_child(directory, self.open_name(directory, name.text(), OFlags::PATH, Mode::empty())?)
+        let file = self.open_name(directory, name.text(), OFlags::PATH, Mode::empty())?;
+        self.adopt_child(directory, name.text(), file)
     }
 
     /// The number that the name's node has, or would have.
@@ -53,7 +55,7 @@ impl Share {
 
     pub fn create(&mut self, directory: u64, name: Name, new: New, target: &[u8]) -> Result<Attributes> {
         let (kind, parent) = (FileType::from_raw_mode(new.mode), &self.node(directory)?.file);
-        let mode = check_mode(kind, new.mode)?;
+        let mode = self.first_mode(kind, new)?;
         match kind {
             FileType::RegularFile => {
                 return self.create_file(directory, name.text(), OFlags::CREATE | OFlags::EXCL, new);
@@ -81,24 +83,34 @@ impl Share {
     }
 
     fn create_file(&mut self, directory: u64, name: &[u8], flags: OFlags, new: New) -> Result<Attributes> {
-        let mode = check_mode(FileType::RegularFile, new.mode)?;
+        let mode = self.first_mode(FileType::RegularFile, new)?;
         let file = self.open_name(directory, name, flags | OFlags::RDWR, mode)?;
-        let made = self.adopt_child(directory, reopen(&file, OFlags::PATH)?)?;
+        let made = self.adopt_child(directory, name, reopen(&file, OFlags::PATH)?)?;
         self.node_mut(made.node)?.writer = Some(Arc::new(file));
         self.give(made, new)
     }
 
+    /// A file gets its set-ID bits only once it has its owner.
+    fn first_mode(&self, kind: FileType, new: New) -> Result<Mode> {
+        let mode = self.check_mode(kind, new.mode)?;
+        Ok(if kind == FileType::Directory { mode } else { mode - Mode::SUID - Mode::SGID })
+    }
+
     /// Where owners can't be set, as on FAT, the file has the one that the host gave it.
-    fn give(&self, made: Attributes, New { uid, gid, .. }: New) -> Result<Attributes> {
-        let is_changed =
-            (made.uid, made.gid) != (uid, gid) && self.owners.set(self.node(made.node)?, Some(uid), Some(gid)).is_ok();
-        if is_changed { self.attributes(made.node) } else { Ok(made) }
+    fn give(&self, made: Attributes, New { mode, uid, gid }: New) -> Result<Attributes> {
+        let node = self.node(made.node)?;
+        let is_changed = (made.uid, made.gid) != (uid, gid) && self.owners.set(node, Some(uid), Some(gid)).is_ok();
+        let lacks_set_id = mode & SET_ID != 0 && !matches!(node.kind, FileType::Directory | FileType::Symlink);
+        if lacks_set_id {
+            self.change(made.node, Change { permissions: Some(mode), ..Change::default() })?;
+        }
+        if is_changed || lacks_set_id { self.attributes(made.node) } else { Ok(made) }
     }
 
     pub fn link(&self, directory: u64, name: Name, file: u64) -> Result<()> {
         let node = self.node(file)?;
         let is_device = matches!(node.kind, FileType::CharacterDevice | FileType::BlockDevice);
-        if is_device || u32::from(node.status()?.stx_mode) & SET_ID != 0 {
+        if is_device || !self.allows_privileges() && u32::from(node.status()?.stx_mode) & SET_ID != 0 {
             return Err(Errno::PERM);
         }
         fs::linkat(CWD, node.path(), &self.node(directory)?.file, name.text(), AtFlags::SYMLINK_FOLLOW)

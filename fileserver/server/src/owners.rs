@@ -29,6 +29,11 @@ impl Owners {
         Ok(if is_root { Self::Real } else { Self::Emulated { host: geteuid().as_raw(), guest } })
     }
 
+    /// The files of a container's root are root's, whoever runs in it.
+    pub fn in_container_root(self) -> Self {
+        if let Self::Emulated { host, .. } = self { Self::Emulated { host, guest: (0, 0) } } else { self }
+    }
+
     /// In a user namespace, no capability counts for a file whose group isn't mapped, though its owner still has their
     /// rights. Only the user who made the namespace has such files, and a rootless engine shows that user as 0 outside.
     /// So where that user isn't root inside, as with podman's `keep-id`, this process takes their id for files.

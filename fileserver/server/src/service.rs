@@ -6,6 +6,7 @@ use blk_client::memory::GuestMemory;
 use file_protocol::{Attributes, Field, Operation, Reply, Request, VERSION};
 use rustix::io::{Errno, Result};
 
+use crate::confinement::with_privileges;
 use crate::content::Flush;
 use crate::journal::{Attempt, Journal};
 use crate::share::Share;
@@ -66,10 +67,13 @@ impl Service {
             self.gather_events();
             OwnEvents::of(&request, &mut self.shares[request.share as usize])
         });
-        let answer = match needs_journal(&self.shares[request.share as usize], request) {
+        let share = &self.shares[request.share as usize];
+        let (needs_journal, needs_privileges) = (needs_journal(share, request), share.needs_privileges(request));
+        let mut act = || match needs_journal {
             true => self.carry_out_once(sequence, request, payload, room),
             false => self.carry_out(request, payload, room),
         };
+        let answer = if needs_privileges { with_privileges(act) } else { act() };
         own_events.inspect(|own_events| self.watches.gather(&self.shares, Some(own_events)));
         answer.unwrap_or_else(|error| Answer::Now(refusal(error)))
     }

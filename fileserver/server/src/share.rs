@@ -2,6 +2,7 @@
 //!
 //! Each is held by a descriptor and never by a path, so no rename or link that comes later changes what it means.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
@@ -14,6 +15,8 @@ use rustix::fs::{
 use rustix::io::{Errno, Result};
 use rustix::path::DecInt;
 
+use crate::attributes::SET_ID;
+use crate::container_root::ContainerRoot;
 use crate::journal::Saved;
 use crate::owners::Owners;
 
@@ -46,9 +49,31 @@ pub struct Node {
     pub writer: Option<Arc<OwnedFd>>,
     /// Holds the locks of `fcntl`.
     pub locker: Option<OwnedFd>,
+    /// When it was last looked at.
+    pub has_set_id: Cell<bool>,
+    /// The directory and the name, if it stands for just one of a file's names.
+    only_name: Option<(u64, Box<[u8]>)>,
 }
 
 impl Node {
+    fn new(file: OwnedFd, identity: Identity, mode: u32) -> Self {
+        let (references, depth, reader, unnoticed_reader, writer, locker, only_name) = Default::default();
+        let (kind, has_set_id) = (FileType::from_raw_mode(mode), Cell::new(mode & SET_ID != 0));
+        Self {
+            file,
+            kind,
+            identity,
+            references,
+            depth,
+            reader,
+            unnoticed_reader,
+            writer,
+            locker,
+            has_set_id,
+            only_name,
+        }
+    }
+
     pub fn status(&self) -> Result<Statx> {
         status_of(&self.file)
     }
@@ -106,6 +131,7 @@ pub fn reopen(file: &OwnedFd, flags: OFlags) -> Result<OwnedFd> {
 
 pub struct Share {
     pub read_only: bool,
+    pub container_root: Option<ContainerRoot>,
     pub owners: Owners,
     pub root: u64,
     nodes: BTreeMap<u64, Node>,
@@ -114,9 +140,11 @@ pub struct Share {
 }
 
 impl Share {
-    pub fn new(root: OwnedFd, read_only: bool, owners: Owners) -> Result<Self> {
-        let mut share = Self { read_only, owners, root: 0, nodes: BTreeMap::new(), devices: Vec::new() };
-        share.root = share.adopt(root, 0)?.node;
+    pub fn new(root: OwnedFd, read_only: bool, container_root: Option<ContainerRoot>, owners: Owners) -> Result<Self> {
+        let owners = if container_root.is_some() { owners.in_container_root() } else { owners };
+        let mut share =
+            Self { read_only, container_root, owners, root: 0, nodes: BTreeMap::new(), devices: Vec::new() };
+        share.root = share.adopt(root, (0, b""), 0)?.node;
         Ok(share)
     }
 
@@ -133,26 +161,51 @@ impl Share {
             self.devices.push(device);
             self.devices.len() - 1
         });
-        inode ^ (index as u64).rotate_right(16)
+        numbered(inode, index)
     }
 
-    /// Adds a reference to the node of `file`, which was found in `directory`.
-    pub fn adopt_child(&mut self, directory: u64, file: OwnedFd) -> Result<Attributes> {
-        self.adopt(file, self.node(directory)?.depth + 1)
+    /// An overlay copies up only the name through which a file of its lower layers is changed. So each name of such a
+    /// file needs a descriptor of its own, and gets its number by listing the device once more.
+    fn number_for_name(&mut self, (device, inode): Identity, place: (u64, &[u8])) -> Result<u64> {
+        let indices = self.devices.iter().enumerate().filter(|(_, known)| **known == device);
+        let mut numbers = indices.map(|(index, _)| numbered(inode, index));
+        let is_same =
+            |node: &Node| node.only_name.as_ref().is_some_and(|(directory, name)| (*directory, &**name) == place);
+        let known = numbers.clone().find(|number| self.nodes.get(number).is_some_and(is_same));
+        match known.or_else(|| numbers.find(|number| !self.nodes.contains_key(number))) {
+            Some(number) => Ok(number),
+            None if self.devices.len() > usize::from(u16::MAX) => Err(Errno::OVERFLOW),
+            None => {
+                self.devices.push(device);
+                Ok(numbered(inode, self.devices.len() - 1))
+            }
+        }
     }
 
-    fn adopt(&mut self, file: OwnedFd, depth: usize) -> Result<Attributes> {
+    /// Adds a reference to the node of `file`, which was found as `name` in `directory`.
+    pub fn adopt_child(&mut self, directory: u64, name: &[u8], file: OwnedFd) -> Result<Attributes> {
+        self.adopt(file, (directory, name), self.node(directory)?.depth + 1)
+    }
+
+    fn adopt(&mut self, file: OwnedFd, place: (u64, &[u8]), depth: usize) -> Result<Attributes> {
         let status = status_of(&file)?;
         let identity = (makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_ino);
-        let (number, kind) = (self.number(identity.0, identity.1), FileType::from_raw_mode(status.stx_mode.into()));
-        let (references, reader, unnoticed_reader, writer, locker) = Default::default();
-        let new = Node { file, kind, identity, references, depth, reader, unnoticed_reader, writer, locker };
+        let mut new = Node { depth, ..Node::new(file, identity, status.stx_mode.into()) };
+        let mut number = self.number(identity.0, identity.1);
+        if status.stx_nlink > 1 && new.kind != FileType::Directory && self.is_untouched(&status) {
+            number = self.number_for_name(identity, place)?;
+            new.only_name = Some((place.0, place.1.into()));
+        }
         let node = self.nodes.entry(number).or_insert(new);
         if node.identity != identity {
             return Err(Errno::OVERFLOW);
         }
         node.references += 1;
-        Ok(describe(number, &status, self.owners.of(node, &status)))
+        self.describe(number, &status)
+    }
+
+    fn is_untouched(&self, status: &Statx) -> bool {
+        self.container_root.is_some_and(|root| root.is_untouched(status))
     }
 
     /// What the journal is to keep of a node.
@@ -169,7 +222,7 @@ impl Share {
     pub fn restore(&mut self, saved: &Saved, mut take: impl FnMut(RawFd) -> Option<OwnedFd>) -> Option<()> {
         let Saved { number, identity: identity @ (device, inode), references, opened, .. } = *saved;
         let file = if number == self.root { self.nodes.remove(&number)?.file } else { take(saved.file)? };
-        let kind = FileType::from_raw_mode(fstat(&file).ok()?.st_mode);
+        let mode = fstat(&file).ok()?.st_mode;
         let [reader, unnoticed_reader, writer, locker] = opened.map(take);
         let [reader, unnoticed_reader, writer] = [reader, unnoticed_reader, writer].map(|file| file.map(Arc::new));
         // A file that its maker may not open is read through its writer.
@@ -177,7 +230,7 @@ impl Share {
         let index = usize::from(u16::try_from((number ^ inode).rotate_left(16)).ok()?);
         self.devices.resize(self.devices.len().max(index + 1), u64::MAX);
         self.devices[index] = device;
-        let node = Node { file, kind, identity, references, depth: 0, reader, unnoticed_reader, writer, locker };
+        let node = Node { references, reader, unnoticed_reader, writer, locker, ..Node::new(file, identity, mode) };
         self.nodes.insert(number, node);
         Some(())
     }
@@ -190,8 +243,31 @@ impl Share {
     }
 
     pub fn attributes(&self, number: u64) -> Result<Attributes> {
-        let node = self.node(number)?;
-        node.status().map(|status| describe(number, &status, self.owners.of(node, &status)))
+        self.describe(number, &self.node(number)?.status()?)
+    }
+
+    fn describe(&self, number: u64, status: &Statx) -> Result<Attributes> {
+        let time = |it: StatxTimestamp| Time { seconds: it.tv_sec, nanoseconds: it.tv_nsec };
+        let (node, device) = (self.node(number)?, makedev(status.stx_dev_major, status.stx_dev_minor));
+        let (uid, gid) = self.owners.of(node, status);
+        let index = self.devices.iter().position(|known| *known == device);
+        node.has_set_id.set(u32::from(status.stx_mode) & SET_ID != 0);
+        Ok(Attributes {
+            node: number,
+            inode: index.map_or(number, |index| numbered(status.stx_ino, index)),
+            is_untouched: self.is_untouched(status),
+            mode: status.stx_mode.into(),
+            links: status.stx_nlink,
+            uid,
+            gid,
+            size: status.stx_size,
+            blocks: status.stx_blocks,
+            device: makedev(status.stx_rdev_major, status.stx_rdev_minor),
+            accessed: time(status.stx_atime),
+            modified: time(status.stx_mtime),
+            changed: time(status.stx_ctime),
+            created: (status.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(status.stx_btime)),
+        })
     }
 
     /// Refuses a directory that the host has moved out of the share. What is put in it then isn't the guest's to see.
@@ -218,20 +294,7 @@ impl Share {
     }
 }
 
-fn describe(node: u64, status: &Statx, (uid, gid): (u32, u32)) -> Attributes {
-    let time = |it: StatxTimestamp| Time { seconds: it.tv_sec, nanoseconds: it.tv_nsec };
-    Attributes {
-        node,
-        mode: status.stx_mode.into(),
-        links: status.stx_nlink,
-        uid,
-        gid,
-        size: status.stx_size,
-        blocks: status.stx_blocks,
-        device: makedev(status.stx_rdev_major, status.stx_rdev_minor),
-        accessed: time(status.stx_atime),
-        modified: time(status.stx_mtime),
-        changed: time(status.stx_ctime),
-        created: (status.stx_mask & StatxFlags::BTIME.bits() != 0).then(|| time(status.stx_btime)),
-    }
+/// `index` is its device's.
+fn numbered(inode: u64, index: usize) -> u64 {
+    inode ^ (index as u64).rotate_right(16)
 }

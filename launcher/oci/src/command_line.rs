@@ -50,6 +50,8 @@ pub struct Globals {
     pub cgroups: Manager,
     pub cache: Option<PathBuf>,
     pub cache_size: Option<u64>,
+    /// A container without a network of its own may call out, but not to the host.
+    pub denies_host: bool,
 }
 
 /// An ID has been checked, so it is safe as a file's name and on a terminal.
@@ -135,6 +137,7 @@ pub fn read(globals: &mut Globals) -> Result<Command> {
             Long("cache-size") => {
                 globals.cache_size = Some(value(&mut parser, "--cache-size", "a size such as 20G", cache_size)?);
             }
+            Long("deny-host") => globals.denies_host = true,
             // Callers pass these to any runtime, and here they have nothing to change.
             Long("debug" | "rootless") => _ = parser.optional_value(),
             Long("log-level" | "criu") => _ = parser.value()?,

@@ -42,13 +42,21 @@ pub fn create(globals: &Globals, options: &Create, is_attended: bool) -> Result<
     let mut container = Container::make(globals, id, record)?;
     let set_up = || {
         container.save()?;
-        let packed_root = || root::packed(&config, &mounts, globals);
-        let (spec, _files) = bundle::describe(&config, namespaces.has_network(), packed_root)?;
+        let mut root = None;
+        let packed_root = || {
+            let (file, served) = root::packed(&config, &mounts, globals)?;
+            root = served;
+            Ok(file)
+        };
+        let (spec, _files) = bundle::describe(&config, namespaces.has_network(), !globals.denies_host, packed_root)?;
         container.record.cgroup.make(&config.linux.resources, &globals.log)?;
         let Console { slave: terminal, master } =
             Console::open(&config.process, console_socket.as_deref(), is_attended, spec.linux().is_some())?;
-        spawn(Init { container: &mut container, config: &config, namespaces, spec, terminal }, pid_file.as_deref())
-            .map(|()| master)
+        spawn(
+            Init { container: &mut container, config: &config, namespaces, spec, root, terminal },
+            pid_file.as_deref(),
+        )
+        .map(|()| master)
     };
     match set_up() {
         Ok(master) => Ok((container, master)),

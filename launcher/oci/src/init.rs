@@ -1,8 +1,10 @@
 //! The container's process, from `create` until `start` makes it the guest.
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::fs;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixListener;
 
 use nabla_host::signals;
@@ -11,22 +13,28 @@ use nabla_runtime::{Guest, Start};
 use nabla_spec::{GuestSpec, Network, Program};
 use nabla_streams::terminal::{self, Discipline};
 use rustix::io::fcntl_dupfd_cloexec;
+use tender_loader::{ContainerRoot, MountNamespace};
 
 use crate::channel::Channel;
 use crate::config::{Config, labels};
 use crate::container::{Container, Status};
 use crate::namespaces::Namespaces;
 use crate::processes::Identity;
-use crate::{Result, failed_to, hooks, scheduling, sysctl};
+use crate::{Result, cannot, failed_to, hooks, mount_namespace, scheduling, sysctl};
 
 /// Above all that the loader hands to a guest.
 const SPARE_DESCRIPTOR: i32 = 200;
+/// The host's `ps` shows this many of the command's words, and none that is longer than this.
+const MOST_SHOWN: usize = 32;
+const LONGEST_SHOWN: usize = 256;
 
 pub struct Init<'a> {
     pub container: &'a mut Container,
     pub config: &'a Config,
     pub namespaces: Namespaces,
     pub spec: GuestSpec,
+    /// None if the guest has only the root's image.
+    pub root: Option<ContainerRoot>,
     pub terminal: Option<OwnedFd>,
 }
 
@@ -94,12 +102,29 @@ impl Init<'_> {
         // Rootless podman and Docker plug the network in between `create` and `start`.
         let link = if link.is_some() { link } else { self.take_interface()? };
         let folder = guest.may_fork().then(|| self.container.folder());
+        let (root, linux, has_mounts) = (&self.config.root.path, self.spec.linux(), self.namespaces.has_mounts());
+        // The container's root user may not be allowed through the folders above.
+        linux.map(|_| std::env::set_current_dir(root)).transpose().map_err(cannot("enter", root))?;
         self.namespaces.become_root()?;
+        let (mounts, process_folder) = match linux.filter(|_| has_mounts && self.config.is_podmans()) {
+            Some(linux) => {
+                let folder =
+                    mount_namespace::mount_process_folder().map_err(failed_to("mount the container's /proc"))?;
+                (mount_namespace::describe(linux, folder.is_some()), folder)
+            }
+            None => (MountNamespace::Empty, None),
+        };
+        // Docker's `top` shows this.
+        let command = self.spec.arguments().iter().map(|word| OsString::from_vec(word.0.clone()));
+        let mut title = Vec::from(["solo5-nabla-oci", "guest", &self.container.id].map(OsString::from));
+        title.extend(command.filter(|word| word.len() <= LONGEST_SHOWN).take(MOST_SHOWN));
         Ok(guest.start(Start {
-            title: &["solo5-nabla-oci", "guest", &self.container.id].map(Into::into),
+            title: &title,
             link: link.as_ref(),
             exec_folder: folder.as_deref(),
-            empty_root: self.namespaces.has_mounts(),
+            mount_namespace: has_mounts.then_some(mounts),
+            container_root: self.root,
+            process_folder,
             apparmor_profile: labels::profile_to_apply(&self.config.process),
             ..Start::default()
         })?)

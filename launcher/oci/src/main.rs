@@ -22,6 +22,7 @@ mod host_mounts;
 mod init;
 mod lifecycle;
 mod log;
+mod mount_namespace;
 mod namespaces;
 mod processes;
 mod reports;

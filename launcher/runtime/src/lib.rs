@@ -27,7 +27,7 @@ use nabla_network::Link;
 use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
 use nabla_streams::exec;
 use seccomp_policies::Rules;
-use tender_loader::Options;
+use tender_loader::{ContainerRoot, MountNamespace, Options};
 
 use crate::layer::WantedLayer;
 use crate::linux::LibraryOs;
@@ -65,8 +65,12 @@ pub struct Start<'a> {
     pub layer_file: Option<&'a Path>,
     /// An eventfd that doesn't block, to which a Linux guest adds each of [`solo5_abi::linux::report`].
     pub reports: Option<BorrowedFd<'a>>,
-    /// Leaves the guest in a mount namespace with nothing in it, which takes root.
-    pub empty_root: bool,
+    /// For the guest's process on the host. It takes root.
+    pub mount_namespace: Option<MountNamespace>,
+    /// Makes the working folder a Linux guest's root.
+    pub container_root: Option<ContainerRoot>,
+    /// Where a Linux guest keeps a copy of what its `/proc` says of its processes.
+    pub process_folder: Option<&'a Path>,
     /// One that the host has loaded, for the guest's own processes.
     pub apparmor_profile: Option<&'a str>,
     /// Is called once the network is set up, even if there is none.
@@ -149,12 +153,14 @@ impl Guest {
         if let Some(LibraryOs { launch, .. }) = &mut self.library_os {
             self.mounts.read_copies(&mut launch.mounts)?;
             self.mounts.note_free_space(&mut launch.mounts);
-            let (block, settings) = self.layer.map(|it| it.open(start.layer_file)).transpose()?.unzip();
+            self.mounts.add_engines(start.container_root, start.process_folder, launch)?;
+            let layer = self.layer.filter(|_| start.container_root.is_none());
+            let (block, settings) = layer.map(|it| it.open(start.layer_file)).transpose()?.unzip();
             self.options.blocks.extend(block);
             launch.layer = settings;
         }
 
-        self.options.empty_root = start.empty_root;
+        self.options.mount_namespace = start.mount_namespace;
         self.options.apparmor_profile = start.apparmor_profile.map(Into::into);
         let reports = start.reports.map(|eventfd| eventfd.as_raw_fd());
         self.options.linux = self.library_os.as_ref().map(|it| it.for_loader(&self.mounts, exec, reports));

@@ -52,6 +52,8 @@ impl LibraryOs {
             limits: process.limits.clone(),
             read_only_root: spec.read_only_root,
             layer: None,
+            root_share: None,
+            process_share: None,
             host_name: spec.host_name.clone().into(),
             domain_name: spec.domain_name.clone().map(Into::into),
             memory_limit: options.memory,

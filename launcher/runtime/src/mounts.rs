@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use blk_client::{Device, Source, SparseFile};
-use libos_launch::MountKind;
+use libos_launch::{Launch, MountKind};
 use nabla_home::cannot;
 use nabla_host::text::Shown;
 use nabla_spec::{Linux, Mount, MountSource};
 use nabla_volume::files::make_temporary;
 use nabla_volume::{NewVolume, Owner, Volume};
-use tender_loader::{BlockOptions, Folders, RootFiles, Share};
+use tender_loader::{BlockOptions, ContainerRoot, Folders, RootFiles, Share};
 
 use crate::Error;
 use crate::root::Root;
@@ -29,6 +29,7 @@ pub struct Mounts {
     pub in_order: Vec<libos_launch::Mount>,
     volumes: Vec<Attached>,
     shares: Vec<Share>,
+    container_root: Option<ContainerRoot>,
     /// Each with its place in `in_order`. An engine may fill it until the start, when we may no longer be allowed to open it.
     copies: Vec<(usize, PathBuf, File)>,
     /// The guest's user, who gets the new volumes and stands for ours in the shares.
@@ -146,6 +147,27 @@ impl Mounts {
         }
     }
 
+    /// The shares that only a guest of the OCI runtime has. It comes after [`Mounts::read_copies`].
+    pub fn add_engines(
+        &mut self,
+        root: Option<ContainerRoot>,
+        process_folder: Option<&Path>,
+        launch: &mut Launch,
+    ) -> Result<(), Error> {
+        let next = |shares: &[Share]| u32::try_from(shares.len()).or(Err(Error::TooManyFolders));
+        launch.process_share = process_folder.map(|_| next(&self.shares)).transpose()?;
+        self.shares.extend(process_folder.map(|path| Share { path: path.into(), read_only: false }));
+        launch.root_share = root.map(|_| next(&self.shares)).transpose()?;
+        self.container_root = root;
+        // An engine's resolv.conf may name a server on the host's loopback, and ours leads there.
+        for mount in &mut launch.mounts {
+            if let MountKind::Copy(contents) = &mut mount.kind {
+                launch.files.extract_if(.., |file| file.path == mount.path).for_each(|file| *contents = file.bytes);
+            }
+        }
+        Ok(())
+    }
+
     pub fn blocks(&self) -> Vec<BlockOptions> {
         let block = |it: &Attached| {
             let (name, source, read_only) = (it.device.clone(), it.source(), it.read_only);
@@ -164,8 +186,8 @@ impl Mounts {
     }
 
     pub fn folders(&self) -> Option<Folders> {
-        let owner = (self.owner.user, self.owner.group);
-        (!self.shares.is_empty()).then(|| Folders { owner, shares: self.shares.clone() })
+        let (owner, root) = ((self.owner.user, self.owner.group), self.container_root);
+        (!self.shares.is_empty() || root.is_some()).then(|| Folders { owner, shares: self.shares.clone(), root })
     }
 
     /// As in Docker, one that its guest has emptied stays empty.

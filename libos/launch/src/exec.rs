@@ -50,6 +50,37 @@ impl Request {
     }
 }
 
+record! {
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct Processes {
+        pub all: Vec<ProcessFiles>,
+        /// The text of `/proc/uptime`.
+        pub uptime: Vec<u8>,
+        /// In bytes.
+        pub memory_limit: u64,
+    }
+}
+
+record! {
+    /// The texts of a process's files in `/proc`.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub struct ProcessFiles {
+        pub stat: Vec<u8>,
+        pub status: Vec<u8>,
+        pub command_line: Vec<u8>,
+    }
+}
+
+impl Processes {
+    pub fn encode(&self) -> Vec<u8> {
+        crate::encode(self)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, crate::Error> {
+        crate::decode(bytes)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ToGuest<'a> {
     /// From the relay: the client is gone.
@@ -70,6 +101,8 @@ pub enum ToGuest<'a> {
     /// In place of a request and `Start`. Nothing runs: the guest's `/etc/passwd` comes as the output, and its
     /// `/etc/group` as the errors.
     ReadAccounts,
+    /// Likewise, and [`Processes`] come as the output.
+    ListProcesses,
     /// In place of `Start`, after a request of [`crate::files`].
     Transfer,
 }
@@ -102,6 +135,7 @@ impl<'a> ToGuest<'a> {
             Self::Resize { rows, columns } => [&[6][..], &rows.to_le_bytes(), &columns.to_le_bytes()].concat(),
             Self::ReaderGone(stream) => [7, stream].into(),
             Self::ReadAccounts => [8].into(),
+            Self::ListProcesses => [20].into(),
             Self::Transfer => [30].into(),
         }
     }
@@ -117,6 +151,7 @@ impl<'a> ToGuest<'a> {
             [6, a, b, c, d] => Self::Resize { rows: u16::from_le_bytes([a, b]), columns: u16::from_le_bytes([c, d]) },
             [7, stream] => Self::ReaderGone(stream),
             [8] => Self::ReadAccounts,
+            [20] => Self::ListProcesses,
             [30] => Self::Transfer,
             _ => return None,
         })

@@ -50,6 +50,10 @@ record! {
         pub read_only_root: bool,
         /// What takes the changes to the root image.
         pub layer: Option<Layer>,
+        /// The file server's share that is the root, under an engine.
+        pub root_share: Option<u32>,
+        /// The share in which to keep a copy of what `/proc` says of the processes.
+        pub process_share: Option<u32>,
         pub host_name: Vec<u8>,
         pub domain_name: Option<Vec<u8>>,
         /// In bytes.
@@ -297,6 +301,8 @@ mod tests {
             limits: vec![Limit { resource: 7, current: 1024, maximum: u64::MAX }],
             read_only_root: true,
             layer: Some(Layer { device: "layer".into(), is_blank: true, is_temporary: false, host_free: Some(9) }),
+            root_share: Some(2),
+            process_share: Some(1),
             host_name: "web".into(),
             memory_limit: 5 << 32,
             trace: true,

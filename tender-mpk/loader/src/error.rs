@@ -83,8 +83,8 @@ pub enum Error {
         Shown(path)
     )]
     DumpFolder { path: PathBuf, cause: io::Error },
-    #[error("can't give the guest an empty mount namespace: {0}; leave the mount namespace out of its configuration")]
-    EmptyRoot(io::Error),
+    #[error("can't give the guest a mount namespace: {0}; leave that out of its configuration")]
+    MountNamespace(io::Error),
     #[error("can't apply the AppArmor profile '{}': {cause}; is it loaded?", Shown(profile))]
     AppArmor { profile: String, cause: io::Error },
     #[error("can't prepare the guest's process: {0}")]

@@ -12,18 +12,17 @@ use std::ptr::null;
 
 use nabla_host::privileges;
 use rustix::fs::{Access, access};
-use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount, mount_change, unmount};
-use rustix::process::{Resource, Rlimit, chdir, getrlimit, pivot_root, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::image::same_file;
-use crate::{Error, Installation, Options, layout};
+use crate::{Error, Installation, MountNamespace, Options, layout, mount_namespace};
 
 /// Open already, since the guest's user may not be able to reach it by its path.
 pub struct Core {
     path: PathBuf,
     file: File,
     dump_folder: Option<PathBuf>,
-    empty_root: bool,
+    mount_namespace: Option<MountNamespace>,
     has_arena: bool,
 }
 
@@ -34,8 +33,8 @@ pub fn open_part(path: &Path) -> Result<File, Error> {
 impl Core {
     pub fn open(installation: &Installation, options: &Options) -> Result<Self, Error> {
         let path = installation.part("solo5-nabla-core");
-        let (dump_folder, empty_root) = (options.dump_folder.clone(), options.empty_root);
-        Ok(Self { file: open_part(&path)?, path, dump_folder, empty_root, has_arena: options.linux.is_some() })
+        let (dump_folder, mount_namespace) = (options.dump_folder.clone(), options.mount_namespace.clone());
+        Ok(Self { file: open_part(&path)?, path, dump_folder, mount_namespace, has_arena: options.linux.is_some() })
     }
 
     /// For a host with the legacy layout. From here on, [`Self::is`] no longer knows the installed file.
@@ -56,9 +55,9 @@ impl Core {
     pub fn become_its_user(&self) -> Result<(), Error> {
         let no_dumps = |cause| Error::DumpFolder { path: self.dump_folder.clone().unwrap_or_default(), cause };
         self.dump_folder.as_deref().map(enable_dumps).transpose().map_err(no_dumps)?;
-        if self.empty_root {
+        if let Some(namespace) = &self.mount_namespace {
             let proc = File::open("/proc")?;
-            leave_hosts_files().map_err(Error::EmptyRoot)?;
+            mount_namespace::enter(namespace).map_err(Error::MountNamespace)?;
             privileges::give_up_with_proc(proc.as_fd(), "")?;
         } else {
             privileges::give_up()?;
@@ -87,20 +86,6 @@ impl Core {
 pub fn set_apparmor_profile(profile: &str) -> Result<(), Error> {
     fs::write("/proc/thread-self/attr/apparmor/exec", format!("exec {profile}"))
         .map_err(|cause| Error::AppArmor { profile: profile.into(), cause })
-}
-
-fn leave_hosts_files() -> io::Result<()> {
-    // SAFETY: it names no memory.
-    if unsafe { libc::unshare(libc::CLONE_NEWNS) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-    // Any folder would do to mount it on, and every host has this one.
-    mount("empty", "/proc", "tmpfs", MountFlags::RDONLY, c"mode=555")?;
-    chdir("/proc")?;
-    // That leaves the old root on top of the new.
-    pivot_root(".", ".")?;
-    Ok(unmount(".", UnmountFlags::DETACH)?)
 }
 
 fn enable_dumps(folder: &Path) -> io::Result<()> {

@@ -21,6 +21,7 @@ mod layout;
 mod lease;
 mod linux;
 mod memory;
+mod mount_namespace;
 mod net;
 mod options;
 mod outputs;
@@ -37,7 +38,10 @@ use std::ffi::OsString;
 pub use error::Error;
 pub use installation::Installation;
 pub use net::make_tap;
-pub use options::{BlockOptions, Folders, Keys, Layer, Linux, NetOptions, NetSource, Options, RootFiles, Share, Wire};
+pub use options::{
+    BlockOptions, ContainerRoot, Folders, Keys, Layer, Linux, MountNamespace, MountPoint, NetOptions, NetSource,
+    Options, RootFiles, Share, Wire,
+};
 pub use processor::{has_keys, has_tls_instructions};
 use seccomp_policies::{LINUX, LINUX_FORK, NABLA, Refusal, Rules, Subject};
 pub use solo5_abi::fork::MOST_PROCESSES;

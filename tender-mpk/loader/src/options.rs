@@ -87,6 +87,37 @@ pub struct Folders {
     pub owner: (u32, u32),
     /// The launcher's message names each by its place here.
     pub shares: Vec<Share>,
+    /// It comes after the others.
+    pub root: Option<ContainerRoot>,
+}
+
+/// The working folder, as the share that is the guest's root. The root image then only holds copies of its files.
+#[derive(Clone, Copy, Debug)]
+pub struct ContainerRoot {
+    pub read_only: bool,
+    /// In nanoseconds since 1970. The copy of a file that last changed before this is still true.
+    pub packed_before: u64,
+    /// No other user of the host can reach it, so the guest may give its files set-ID bits and capabilities.
+    pub is_private: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum MountNamespace {
+    Empty,
+    /// The working folder is its root.
+    Container {
+        read_only: bool,
+        mounts: Vec<MountPoint>,
+    },
+}
+
+#[derive(Clone, Debug)]
+pub struct MountPoint {
+    /// It is made if it is missing.
+    pub target: PathBuf,
+    /// None for what only the guest has, such as its tmpfs.
+    pub source: Option<PathBuf>,
+    pub read_only: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -112,9 +143,9 @@ pub struct Options {
     pub socket: Option<PathBuf>,
     /// Turns core dumps on, in this folder.
     pub dump_folder: Option<PathBuf>,
-    /// Leaves the guest in a mount namespace with nothing in it, which takes root. A tool that enters a container's
-    /// mounts, as `podman cp` does, would otherwise work on the host's files.
-    pub empty_root: bool,
+    /// It takes root. A tool that enters a container's mounts, as `podman cp` does, would otherwise work on the host's
+    /// files.
+    pub mount_namespace: Option<MountNamespace>,
     /// The guest's process runs under it. The helpers don't, as they are started before.
     pub apparmor_profile: Option<String>,
     /// Exit with this status after a fault, instead of dying by the signal.

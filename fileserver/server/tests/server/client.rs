@@ -19,6 +19,9 @@ use tempfile::TempDir;
 pub const WRITABLE: u32 = 0;
 pub const READ_ONLY: u32 = 1;
 pub const SINGLE_FILE: u32 = 2;
+/// `rw/` again, as a container's root that others can reach, and as one that they can't.
+pub const PUBLIC_ROOT: u32 = 3;
+pub const PRIVATE_ROOT: u32 = 4;
 pub const SECRET: &str = "the host's own secret";
 pub const MOUNT_CALLS: &[&str] = &["unshare", "open_tree"];
 pub const LANDLOCK_CALLS: &[&str] = &["landlock_create_ruleset"];
@@ -130,7 +133,8 @@ impl Client {
     pub fn start_with(host: &Host, guest_memory: Option<&GuestMemory>) -> Self {
         let share = |(how, path): (&str, &str)| OsString::from_iter([how.as_ref(), host.path(path).as_os_str()]);
         let shares = [("rw:", "rw"), ("ro:", "ro"), ("rw:", "single")].map(share);
-        let arguments = ["0:0".into()].into_iter().chain(shares).collect();
+        let roots = [("rw,public=0:", "rw"), ("rw,private=0:", "rw")].map(share);
+        let arguments = ["0:0".into()].into_iter().chain(shares).chain(roots).collect();
         let source = Source::Service { program: env!("CARGO_BIN_EXE_fileserver").into(), arguments };
         let device = Device { name: "folders".into(), source, sector_size: None, read_only: false, uncached: false };
         let options = Options { bin_dir: "/".into(), socket: None };

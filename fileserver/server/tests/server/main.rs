@@ -14,7 +14,10 @@ mod walls;
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
-use client::{Client, Host, LANDLOCK_CALLS, MOUNT_CALLS, READ_ONLY, SINGLE_FILE, WRITABLE, encoded, name, new};
+use client::{
+    Client, Host, LANDLOCK_CALLS, MOUNT_CALLS, PRIVATE_ROOT, PUBLIC_ROOT, READ_ONLY, SINGLE_FILE, WRITABLE, encoded,
+    name, new,
+};
 use file_protocol::Operation::*;
 use file_protocol::{self as protocol, Collision, Request, VERSION};
 use libc::{S_IFBLK, S_IFCHR, S_IFDIR, S_IFIFO, S_IFREG};
@@ -148,6 +151,21 @@ fn no_device_or_set_id_file_can_be_made() {
         client.ask(WRITABLE, node, operation).unwrap();
         assert_eq!(fs::metadata(host.path("rw/file")).unwrap().mode(), S_IFREG | 0o755, "{operation:?}");
     }
+}
+
+#[test]
+fn only_a_root_that_nobody_else_can_reach_takes_set_id_files() {
+    let (host, mut client) = unconfined();
+    assert_eq!(client.at(PUBLIC_ROOT, "file", mode(0o4755)), Err(Errno::PERM));
+    assert_eq!(client.at(PUBLIC_ROOT, "file", SetExtended { name: b"security.capability" }), Err(Errno::PERM));
+    client.at(PRIVATE_ROOT, "file", mode(0o4755)).unwrap();
+    assert_eq!(fs::metadata(host.path("rw/file")).unwrap().mode(), S_IFREG | 0o4755);
+
+    let whiteout = Create { name: name("new"), new: new(S_IFCHR | 0o666), target: b"" };
+    assert_eq!(client.at(PRIVATE_ROOT, "", whiteout), Err(Errno::PERM));
+    let redirect = SetExtended { name: b"trusted.overlay.redirect" };
+    assert_eq!(client.at(PRIVATE_ROOT, "folder", redirect), Err(Errno::OPNOTSUPP));
+    assert_eq!(client.find(PRIVATE_ROOT, "way-out/file"), Err(Errno::NOTDIR));
 }
 
 #[test]

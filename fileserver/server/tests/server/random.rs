@@ -69,7 +69,7 @@ fn random_request(random: &mut Rng, nodes: &[(u32, u64)]) -> Request<'static> {
         Events,
     ];
     let operation = pick(random, operations);
-    Request { share: if random.u8(..16) == 0 { random.u32(..4) } else { share }, node, operation }
+    Request { share: if random.u8(..16) == 0 { [0, 1, 2, 3, 5][random.usize(..5)] } else { share }, node, operation }
 }
 
 /// Gives `action` a server, and the nodes of a few files. Then it checks that the host has come to no harm.

@@ -18,7 +18,11 @@ fn in_child(action: impl FnOnce() -> bool) -> bool {
 fn is_held() -> bool {
     let host = Host::new();
     in_child(|| {
-        let wanted = [("rw", false), ("ro", true)].map(|(path, read_only)| Wanted { path: host.path(path), read_only });
+        let wanted = [("rw", false), ("ro", true)].map(|(path, read_only)| Wanted {
+            path: host.path(path),
+            read_only,
+            is_container_root: false,
+        });
         let (confinement, roots) = confinement::enter(&wanted).unwrap();
         let _root = confinement.complete().unwrap();
         let opens = |share: usize, path, flags| openat(&roots[share], path, flags, Mode::empty()).is_ok();
@@ -69,7 +73,9 @@ fn a_user_whose_ids_cannot_be_mapped_stays_outside_a_namespace() {
         _ = rustix::thread::set_thread_uid(Uid::from_raw(4001));
         // From now on, only root can write our maps.
         rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
-        let (_, roots) = confinement::enter(&[Wanted { path: host.path("rw"), read_only: false }]).unwrap();
+        let (_, roots) =
+            confinement::enter(&[Wanted { path: host.path("rw"), read_only: false, is_container_root: false }])
+                .unwrap();
         let made = openat(&roots[0], "new", OFlags::CREATE | OFlags::WRONLY, Mode::RUSR).unwrap();
         rustix::fs::fstat(made).unwrap().st_uid != 65534
     }));

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nabla_spec::{Bytes, DeviceNode, Linux, MountSource, Network, Restrictions, Source};
+use nabla_spec::{Bytes, DeviceNode, Linux, Restrictions, Source};
 use tender_loader::MOST_PROCESSES;
 
 use super::annotations::Options;
@@ -16,16 +16,9 @@ pub fn describe(
     config: &Config,
     view: &View,
     options: &Options,
-    network: &Network,
     root: impl FnOnce() -> crate::Result<Source>,
 ) -> crate::Result<Linux> {
-    let mut mounts = mounts::describe(config)?;
-    if matches!(network, Network::Bridge(_)) {
-        // The host's may name a server on its loopback. The runtime writes one that leads there.
-        mounts.retain(|it| {
-            matches!(it.source, MountSource::Bind(_)) || it.target.as_path() != Path::new("/etc/resolv.conf")
-        });
-    }
+    let mounts = mounts::describe(config)?;
     let paths = |all: &[String]| all.iter().map(|path| Bytes::new(Path::new("/").join(path))).collect();
     let pids_limit = match u32::try_from(config.linux.resources.pids.limit) {
         _ if !options.may_fork || config.is_sandbox() => Some(1),

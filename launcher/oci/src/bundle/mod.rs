@@ -42,6 +42,7 @@ impl Files {
 pub fn describe(
     config: &Config,
     has_own_network: bool,
+    allows_host: bool,
     packed_root: impl FnOnce() -> crate::Result<File>,
 ) -> crate::Result<(GuestSpec, Files)> {
     config.root.path.read_dir().map_err(cannot("read the root", &config.root.path))?;
@@ -59,10 +60,10 @@ pub fn describe(
                 // A pod's sandbox leaves the interface to the container that follows it.
                 () if config.is_sandbox() => Network::default(),
                 () if has_own_network => namespace,
-                () => hosts_network(),
+                () => hosts_network(config, allows_host),
             };
             let root = || Ok(Source::Open(files.hold(packed_root()?, "the container's root".into())));
-            (Program::Linux(linux::describe(config, &view, &options, &network, root)?.into()), network)
+            (Program::Linux(linux::describe(config, &view, &options, root)?.into()), network)
         }
     };
     if options.keys == Keys::Off && tender_loader::has_keys() {
@@ -81,9 +82,11 @@ fn memory(config: &Config) -> Result<Option<u64>> {
     }
 }
 
-/// The nearest that a guest can have. Whoever asks for the host's network means its addresses too.
-fn hosts_network() -> Network {
-    say("a guest can't share the host's network: it can connect out, but none of its ports is reachable; \
-         give it a network of its own");
-    Network::Bridge(Bridge { allows_host: true, is_optional: true, ..Bridge::default() })
+/// The nearest that a guest can have. Whoever asks for the host's network usually means its addresses too.
+fn hosts_network(config: &Config, allows_host: bool) -> Network {
+    if !config.is_build_step() {
+        say("a guest can't share the host's network: it can connect out, but none of its ports is reachable; \
+             give it a network of its own");
+    }
+    Network::Bridge(Bridge { allows_host, is_optional: true, ..Bridge::default() })
 }

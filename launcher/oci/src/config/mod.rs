@@ -325,6 +325,15 @@ impl Config {
             || self.process.args == ["/catatonit", "-P"]
             || self.process.args == ["/pause"]
     }
+
+    pub fn is_podmans(&self) -> bool {
+        self.annotations.get("io.container.manager").is_some_and(|name| name == "libpod")
+    }
+
+    /// A Dockerfile's `RUN`, under buildah or podman.
+    pub fn is_build_step(&self) -> bool {
+        self.bundle.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"buildah"))
+    }
 }
 
 impl Process {

@@ -57,6 +57,16 @@ impl<'a> Digest<'a> {
         self.hash.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
     }
 
+    /// Sets it apart from the digest of an image that is a whole root.
+    pub fn mark_as_lower_layers(&mut self) {
+        self.text(b"lower layers");
+    }
+
+    /// Since 1970: the latest change among the files that were taken by their inodes.
+    pub fn last_change(&self) -> Duration {
+        self.last_change
+    }
+
     /// After this, a change to any of the files gives it a later time than the digest has.
     pub fn wait_for_next_tick(&self) {
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();

@@ -3,8 +3,9 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, lgetxattr, statx};
 
 use crate::host_mounts::{HostMounts, unescape};
 
@@ -16,6 +17,31 @@ pub enum Layer {
     Own(PathBuf),
     /// Any other folder.
     Plain(PathBuf),
+}
+
+impl Layer {
+    pub fn path(&self) -> &Path {
+        let (Self::Sealed(path) | Self::Own(path) | Self::Plain(path)) = self;
+        path
+    }
+
+    /// Since 1970. No file in it last changed before this. None on a file system that doesn't say.
+    pub fn created(&self) -> Option<Duration> {
+        fs::metadata(self.path()).and_then(|it| it.created()).ok()?.duration_since(UNIX_EPOCH).ok()
+    }
+
+    /// Whether a folder of the layers below has been renamed here, as an overlay with `redirect_dir` allows.
+    pub fn has_moved_folders(&self) -> bool {
+        let mut waiting = vec![self.path().to_owned()];
+        while let Some(folder) = waiting.pop() {
+            if lgetxattr(&folder, "trusted.overlay.redirect", &mut [0_u8; 0]).is_ok() {
+                return true;
+            }
+            let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+            waiting.extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
+        }
+        false
+    }
 }
 
 /// From the top down. None unless `root` is the whole of an overlay whose layers we can see.

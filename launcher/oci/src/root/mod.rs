@@ -1,18 +1,24 @@
 //! Turns a container's root folder into the file that a guest maps: once for all containers with the same files.
+//!
+//! Where the file server serves the folder itself, that image only spares the guest from asking for the contents of
+//! files that haven't changed. So it may lack any file, and needs no layer that is the container's own.
 
 mod cache;
 mod digest;
 mod layers;
+mod reach;
 
 use std::fs::File;
 use std::path::Path;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use cache::Cache;
 use digest::{Depth, Digest};
 use layers::Layer;
 use nabla_host::descriptors;
 use nabla_pack::{Copier, Rules, Treatment, Tree, Writer};
-use rustix::fs::Stat;
+use rustix::fs::{FileType, Stat};
+use tender_loader::ContainerRoot;
 
 use crate::command_line::Globals;
 use crate::config::{Config, Linux};
@@ -20,72 +26,159 @@ use crate::host_mounts::HostMounts;
 use crate::namespaces::inside;
 use crate::{Result, cannot};
 
-pub fn packed(config: &Config, mounts: &HostMounts, globals: &Globals) -> Result<File> {
-    let (root, linux) = (&config.root.path, &config.linux);
-    let layers = layers::of(root, mounts).unwrap_or_else(|| vec![Layer::Plain(root.clone())]);
-    let cache = Cache::new(globals, layers::owner(root, &config.bundle, &layers))?;
-    let quick = quick_digest(&layers, linux)?;
-    if let Some(file) = cache.open_seen(&quick.key()) {
-        return Ok(file);
+/// Returns the image, and how the file server is to serve the folder. A root that nobody changes needs only the image.
+pub fn packed(config: &Config, mounts: &HostMounts, globals: &Globals) -> Result<(File, Option<ContainerRoot>)> {
+    let (path, is_served) = (&config.root.path, !config.root.readonly || config.is_podmans());
+    let whole = [Layer::Plain(path.clone())];
+    let overlay = layers::of(path, mounts);
+    let layers = overlay.as_deref().unwrap_or(&whole);
+    if !is_served {
+        return Ok((Packing { config, globals, left_out: &[], layers }.find_or_pack()?.0, None));
     }
-
-    let _lock = cache.lock(&quick.key())?;
-    if let Some(file) = cache.open_seen(&quick.key()) {
-        return Ok(file);
-    }
-    quick.wait_for_next_tick();
-    let mut contents = Digest::new(linux, cache.limit);
-    contents.add_tree(root, Depth::Contents)?;
-    let _lock = cache.lock(&contents.key())?;
-    let (file, is_new) = match cache.open(&contents.key()) {
-        Some(file) => (file, false),
-        None => (pack(root, cache.new_file(contents.bytes)?, linux)?, true),
-    };
-    // A root that changed meanwhile may not be what either key says. It runs, and nothing is remembered.
-    if quick_digest(&layers, linux)?.key() == quick.key() {
-        if is_new {
-            cache.store(&contents.key(), &file)?;
+    let (own, lower) = layers.split_at(layers.iter().take_while(|it| matches!(it, Layer::Own(_))).count());
+    let (file, packed_before) = match own.first().filter(|it| !it.has_moved_folders()).and_then(Layer::created) {
+        Some(created) => {
+            let packing = Packing { config, globals, left_out: own, layers: lower };
+            packing.find_earlier_step()?.map_or_else(|| packing.find_or_pack().map(|(file, _)| (file, created)), Ok)?
         }
-        cache.remember(&quick.key(), &contents.key());
-    }
-    Ok(file)
+        None => Packing { config, globals, left_out: &[], layers: &whole }.find_or_pack()?,
+    };
+    let root = ContainerRoot {
+        read_only: config.root.readonly,
+        packed_before: packed_before.as_nanos().try_into().unwrap_or_default(),
+        is_private: own.iter().take(1).chain(&whole).all(|it| reach::is_private(it.path(), &config.linux)),
+    };
+    Ok((file, Some(root)))
 }
 
-/// A digest that is quick to take. Roots with the same one are the same, but not the other way round.
-fn quick_digest<'a>(layers: &[Layer], linux: &'a Linux) -> Result<Digest<'a>> {
-    let mut digest = Digest::new(linux, u64::MAX);
-    for layer in layers {
-        match layer {
-            Layer::Sealed(path) => digest.add_folder_alone(path)?,
-            Layer::Own(path) => digest.add_tree(path, Depth::SmallContents)?,
-            Layer::Plain(path) => digest.add_tree(path, Depth::Inodes)?,
-        }
+#[derive(Clone, Copy)]
+struct Packing<'a> {
+    config: &'a Config,
+    globals: &'a Globals,
+    /// The layers above, of which other containers must see nothing.
+    left_out: &'a [Layer],
+    layers: &'a [Layer],
+}
+
+impl<'a> Packing<'a> {
+    fn cache(&self) -> Result<Cache> {
+        Cache::new(self.globals, layers::owner(&self.config.root.path, &self.config.bundle, self.layers))
     }
-    Ok(digest)
+
+    /// Each step of a build adds a layer and runs once, so it makes do with the image of an earlier one. Also returns
+    /// when the first layer that this lacks was made.
+    fn find_earlier_step(&self) -> Result<Option<(File, Duration)>> {
+        let is_sealed = |layer: &Layer| matches!(layer, Layer::Sealed(_));
+        if !self.config.is_build_step() || !self.layers.iter().all(is_sealed) {
+            return Ok(None);
+        }
+        for split in 1..self.layers.len() {
+            let (later, layers) = self.layers.split_at(split);
+            let earlier = Self { layers, ..*self };
+            if let Some(file) = earlier.cache()?.open_seen(&earlier.quick_digest()?.key()) {
+                return Ok(later.iter().map(Layer::created).min().flatten().map(|created| (file, created)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Also returns a time that is after the last change of a plain folder's files, and before their next.
+    fn find_or_pack(&self) -> Result<(File, Duration)> {
+        let (cache, quick) = (self.cache()?, self.quick_digest()?);
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let file = cache.open_seen(&quick.key()).map_or_else(|| self.pack_once(&cache, &quick), Ok)?;
+        Ok((file, now.min(quick.last_change() + Duration::from_nanos(1))))
+    }
+
+    fn pack_once(&self, cache: &Cache, quick: &Digest) -> Result<File> {
+        let _lock = cache.lock(&quick.key())?;
+        if let Some(file) = cache.open_seen(&quick.key()) {
+            return Ok(file);
+        }
+        let above = self.digest_of_left_out()?;
+        [quick, &above].into_iter().for_each(Digest::wait_for_next_tick);
+        let mut contents = self.new_digest(cache.limit);
+        match self.left_out {
+            [] => contents.add_tree(&self.config.root.path, Depth::Contents)?,
+            _ => self.layers.iter().try_for_each(|layer| contents.add_tree(layer.path(), Depth::Contents))?,
+        }
+        let _lock = cache.lock(&contents.key())?;
+        let (file, is_new) = match cache.open(&contents.key()) {
+            Some(file) => (file, false),
+            None => (self.pack(cache.new_file(contents.bytes)?)?, true),
+        };
+        // A root that changed meanwhile may not be what either key says. It runs, and nothing is remembered.
+        if self.quick_digest()?.key() == quick.key() && self.digest_of_left_out()?.key() == above.key() {
+            if is_new {
+                cache.store(&contents.key(), &file)?;
+            }
+            cache.remember(&quick.key(), &contents.key());
+        }
+        Ok(file)
+    }
+
+    fn new_digest(&self, limit: u64) -> Digest<'a> {
+        let mut digest = Digest::new(&self.config.linux, limit);
+        if !self.left_out.is_empty() {
+            digest.mark_as_lower_layers();
+        }
+        digest
+    }
+
+    /// A digest that is quick to take. Roots with the same one are the same, but not the other way round.
+    fn quick_digest(&self) -> Result<Digest<'a>> {
+        let mut digest = self.new_digest(u64::MAX);
+        for layer in self.layers {
+            match layer {
+                Layer::Sealed(path) => digest.add_folder_alone(path)?,
+                Layer::Own(path) => digest.add_tree(path, Depth::SmallContents)?,
+                Layer::Plain(path) => digest.add_tree(path, Depth::Inodes)?,
+            }
+        }
+        Ok(digest)
+    }
+
+    fn digest_of_left_out(&self) -> Result<Digest<'a>> {
+        let mut digest = self.new_digest(u64::MAX);
+        self.left_out.iter().try_for_each(|layer| digest.add_tree(layer.path(), Depth::Inodes)).map(|()| digest)
+    }
+
+    fn pack(&self, file: File) -> Result<File> {
+        let (root, Self { left_out, layers, .. }) = (&self.config.root.path, *self);
+        let device = rustix::fs::stat(root).map_err(cannot("pack", root))?.st_dev;
+        let (mut tree, mut writer) = (Tree::default(), Writer::new(&file).map_err(cannot("pack", root))?);
+        let rules = RootRules { linux: &self.config.linux, device, left_out, layers };
+        Copier::new(&mut tree, &mut writer, rules).copy(root, "/".as_ref())?;
+        // Nobody may have it open for writing once it is stored.
+        Ok(writer.finish(&tree).and_then(|_| File::open(descriptors::path(&file))).map_err(cannot("pack", root))?)
+    }
 }
 
 struct RootRules<'a> {
     linux: &'a Linux,
     /// The root's own. What is mounted inside it is left out.
     device: u64,
+    left_out: &'a [Layer],
+    layers: &'a [Layer],
 }
 
 impl Rules for RootRules<'_> {
     const KEEPS_EXTENDED_ATTRIBUTES: bool = true;
 
-    fn treatment(&self, _: &Path, status: &Stat) -> Treatment {
-        if status.st_dev == self.device { Treatment::Copy } else { Treatment::WithoutContents }
+    fn treatment(&self, path: &Path, status: &Stat) -> Treatment {
+        let has_it =
+            |layer: &Layer| layer.path().join(path.strip_prefix("/").unwrap_or(path)).symlink_metadata().is_ok();
+        let is_folder = FileType::from_raw_mode(status.st_mode) == FileType::Directory;
+        match () {
+            () if self.left_out.iter().any(has_it) && !(is_folder && self.layers.iter().any(has_it)) => {
+                Treatment::LeaveOut
+            }
+            () if status.st_dev == self.device => Treatment::Copy,
+            () => Treatment::WithoutContents,
+        }
     }
 
     fn owner(&self, status: &Stat) -> (u32, u32) {
         (inside(&self.linux.uid_mappings, status.st_uid), inside(&self.linux.gid_mappings, status.st_gid))
     }
-}
-
-fn pack(root: &Path, file: File, linux: &Linux) -> Result<File> {
-    let device = rustix::fs::stat(root).map_err(cannot("pack", root))?.st_dev;
-    let (mut tree, mut writer) = (Tree::default(), Writer::new(&file).map_err(cannot("pack", root))?);
-    Copier::new(&mut tree, &mut writer, RootRules { linux, device }).copy(root, "/".as_ref())?;
-    // Nobody may have it open for writing once it is stored.
-    Ok(writer.finish(&tree).and_then(|_| File::open(descriptors::path(&file))).map_err(cannot("pack", root))?)
 }

@@ -1,17 +1,17 @@
-//! Asks a guest to start a process, or for its accounts.
+//! Asks a guest to start a process, or for its accounts or processes.
 
 use std::io::ErrorKind;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use libos_launch::exec::{FromGuest, LARGEST_PACKET, LARGEST_REQUEST, PIECE, Request, ToGuest};
+use libos_launch::exec::{FromGuest, LARGEST_PACKET, LARGEST_REQUEST, PIECE, Processes, Request, ToGuest};
 use rustix::io::{read, retry_on_intr};
 use rustix::net::{self, SendFlags};
 
 use super::{Error, socket_in};
 use crate::terminal::Size;
 
-const LARGEST_ACCOUNTS: usize = 8 << 20;
+const LARGEST_REPORT: usize = 8 << 20;
 
 /// If it is dropped, or this process is killed, the guest kills the process.
 pub struct Session {
@@ -54,18 +54,29 @@ impl Session {
 
     /// The guest's `/etc/passwd` and `/etc/group`, as they are now.
     pub fn accounts(folder: &Path) -> Result<[String; 2], Error> {
-        let session = Self::connect(folder, false)?.begin(ToGuest::ReadAccounts)?;
+        let files = Self::report(folder, ToGuest::ReadAccounts)?.ok_or(Error::TooManyAccounts)?;
+        Ok(files.map(|file| String::from_utf8_lossy(&file).into()))
+    }
+
+    pub fn processes(folder: &Path) -> Result<Processes, Error> {
+        let [list, _] = Self::report(folder, ToGuest::ListProcesses)?.ok_or(Error::ProcessList)?;
+        Processes::decode(&list).or(Err(Error::ProcessList))
+    }
+
+    /// The output and the errors that answer `question`. None if either is too large.
+    fn report(folder: &Path, question: ToGuest) -> Result<Option<[Vec<u8>; 2]>, Error> {
+        let session = Self::connect(folder, false)?.begin(question)?;
         let (mut files, mut buffer) = ([Vec::new(), Vec::new()], vec![0; LARGEST_PACKET]);
-        while files.iter().all(|file| file.len() <= LARGEST_ACCOUNTS) {
+        while files.iter().all(|file| file.len() <= LARGEST_REPORT) {
             match session.receive(&mut buffer).ok_or(Error::Gone)? {
                 FromGuest::Output(bytes) => files[0].extend(bytes),
                 FromGuest::Errors(bytes) => files[1].extend(bytes),
-                FromGuest::Ended(_) => return Ok(files.map(|file| String::from_utf8_lossy(&file).into())),
+                FromGuest::Ended(_) => return Ok(Some(files)),
                 _ => continue,
             }
             session.send(ToGuest::OutputTaken);
         }
-        Err(Error::TooManyAccounts)
+        Ok(None)
     }
 
     /// If the guest is gone, the next `receive` says so.

@@ -16,7 +16,7 @@ use std::path::Path;
 
 pub use boot::BootWatch;
 pub use client::Session;
-pub use libos_launch::exec::Request;
+pub use libos_launch::exec::{ProcessFiles, Processes, Request};
 use nabla_host::descriptors;
 use nabla_host::text::Shown;
 pub use process::Linger;
@@ -42,6 +42,8 @@ pub enum Error {
     Gone,
     #[error("the guest's /etc/passwd or /etc/group is larger than 8 MiB")]
     TooManyAccounts,
+    #[error("the guest's list of processes is malformed, or larger than 8 MiB")]
+    ProcessList,
     #[error(transparent)]
     Relay(#[from] crate::relay::Error),
     #[error("can't talk to the guest: {0}")]

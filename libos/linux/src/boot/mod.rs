@@ -14,7 +14,7 @@ use crate::exec::{command, service};
 use crate::fs::log;
 use crate::platform::convert::to_usize;
 use crate::platform::{Machine, Platform, arch};
-use crate::{Errno, memory, net, task};
+use crate::{Errno, memory, net, sched, task};
 
 /// As Docker gives it.
 const SET_UP_FAILED: u8 = 125;
@@ -34,12 +34,16 @@ pub unsafe fn run(platform: &'static dyn Platform, machine: Machine) -> ! {
     memory::start_trimming(cx);
     cx.uts().host_name.replace(launch.host_name.clone());
     cx.uts().domain_name.replace(launch.domain_name.clone());
-    host_signals::listen_to_host(cx);
     if launch.sandbox.is_some() {
         task::sandbox::warn_unless_enforced(cx);
     }
     if let Err(why) = mounts::start(cx).and_then(|()| net::start(cx)) {
         give_up(why, SET_UP_FAILED, cx);
+    }
+    // Mounting may block, and the terminal's size, which the host has queued, would then come before the terminal.
+    host_signals::listen_to_host(cx);
+    if launch.terminal {
+        sched::poll_devices(cx);
     }
     if let Err(error) = command::become_user(launch.user, launch.group, &launch.groups, &launch.privileges, cx) {
         give_up(format!("can't apply the seccomp profile ({error:?})"), SET_UP_FAILED, cx);

@@ -30,7 +30,10 @@ const DEVICE_LINKS: [(&str, &str); 4] = [
 pub fn start(cx: &mut Task) -> Result<(), String> {
     let image = Image::parse(cx.machine().root).map_err(|error| format!("the root image {error}; build it again"))?;
     let launch = &cx.machine().launch;
-    let root: Rc<dyn FileSystem> = Rc::new(Union::of_launch(ImageFs::new(image), cx)?);
+    let root: Rc<dyn FileSystem> = match launch.root_share {
+        Some(share) => Rc::new(hostfs::root(share, image, cx)?),
+        None => Rc::new(Union::of_launch(ImageFs::new(image), cx)?),
+    };
     mount_system(root.clone(), cx).map_err(|error| {
         format!("can't mount /dev, /proc, /sys and /tmp ({error:?}); each must be a folder in the image, or absent")
     })?;
@@ -86,8 +89,10 @@ pub fn mount_system(root: Rc<dyn FileSystem>, cx: &mut Task) -> Result<()> {
     tty::mount(cx)?;
     mount(b"/dev/mqueue", Rc::new(ipc::posix::Folder), "mqueue", false, cx)?;
     mount(b"/dev/shm", Rc::new(MemoryFs::empty(0o1777, cx)), "shm", false, cx)?;
-    // As in Docker, /tmp is a folder of the root, and no mount.
-    if Caller::system(cx).resolve(&Path::new(b"/tmp", cx)?, Links::Follow, cx).is_err() {
+    // As in Docker, /tmp is a folder of the root, and no mount. An engine would take a new one for a change.
+    if cx.machine().launch.root_share.is_none()
+        && Caller::system(cx).resolve(&Path::new(b"/tmp", cx)?, Links::Follow, cx).is_err()
+    {
         make(b"/tmp", &Wanted::new(Kind::Directory, 0o1777), cx)?;
     }
     for (path, device) in devices::nodes(cx) {

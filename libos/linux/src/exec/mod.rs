@@ -2,6 +2,7 @@
 
 pub mod command;
 mod elf;
+mod processes;
 mod script;
 pub mod service;
 mod session;

@@ -6,6 +6,7 @@ use core::cell::Cell;
 
 use libos_launch::exec::{BOOT_SESSION, FromGuest, LARGEST_PACKET, ToGuest};
 
+use super::processes;
 use super::session::Session;
 use crate::fs::dentry::Dentry;
 use crate::memory::user::Sink;
@@ -29,6 +30,7 @@ struct Service {
 
 /// Only a guest that has the device takes requests.
 pub fn listen(cx: &Context) {
+    cx.machine().launch.process_share.inspect(|share| processes::keep_copy(*share, cx));
     if let Some(device) = cx.machine().exec.clone() {
         let root = fs::tree(cx).root().dentry;
         driver::register(Rc::new(Service { device, root, sessions: Lock::default(), misses: Cell::new(0) }), cx);

@@ -12,12 +12,13 @@ use core::cell::Cell;
 use libos_launch::exec::{FromGuest, LARGEST_REQUEST, PIECE, Request, ToGuest, WINDOW};
 use linux_raw_sys::general::{O_NONBLOCK, O_RDONLY, POLLERR, SI_USER, SIGKILL};
 
-use super::command;
+use super::{command, processes};
 use crate::fs::attributes::Kind;
 use crate::fs::dentry::Dentry;
 use crate::fs::file::OpenFile;
-use crate::fs::pipe;
+use crate::fs::open::open_memory_file;
 use crate::fs::walk::{Caller, Links, Path};
+use crate::fs::{hostfs, pipe};
 use crate::memory::user::{Sink, Source};
 use crate::platform::ExecChannel;
 use crate::sched::Lock;
@@ -92,6 +93,7 @@ impl Session {
             ToGuest::Request(_) | ToGuest::Input(_) => {}
             ToGuest::Start => self.start_program(cx).unwrap_or_else(|why| self.refuse(why)),
             ToGuest::ReadAccounts => self.send_accounts(cx).unwrap_or_else(|why| self.refuse(why)),
+            ToGuest::ListProcesses => self.start(cx, |_, cx| list_processes(cx)).unwrap_or_else(|why| self.refuse(why)),
             ToGuest::Transfer => self.transfer(root.clone(), cx),
             ToGuest::OutputTaken => self.unacknowledged.set(self.unacknowledged.get().saturating_sub(1)),
             ToGuest::Signal(number) => self.signal(number.into(), cx),
@@ -145,6 +147,8 @@ impl Session {
             Errno::ENOSYS => "the guest may not fork, so it can't have a second process".into(),
             _ => Refusal::Other(format!("the guest has no room for another process ({error:?}); raise its limit")),
         };
+        // Whoever asks may have just copied a file in.
+        hostfs::catch_up(cx);
         let (inside, outside) = (self.clone(), self.clone());
         let process = task::spawn(cx, move |cx| {
             let cx = Context::of_mut(cx);
@@ -299,6 +303,15 @@ fn open_accounts(cx: &mut Context) -> Streams {
         caller.open(&path, O_RDONLY | O_NONBLOCK, 0, cx).ok()
     };
     Streams { input: None, outputs: [open(b"/etc/passwd"), open(b"/etc/group")], terminal: None }
+}
+
+fn list_processes(cx: &mut Context) -> Result<Streams, Refusal> {
+    let mut write = || {
+        let (list, open) = (processes::list_others(cx)?.encode(), open_memory_file(b"top", 0o600, false, cx)?);
+        open.file.write_at(&open, &mut Source::slice(&list), 0, cx).map(|_| open)
+    };
+    let list = write().map_err(|error| format!("the guest can't read its /proc ({error:?})"))?;
+    Ok(Streams { input: None, outputs: [Some(list), None], terminal: None })
 }
 
 fn open_pipes(cx: &mut Context) -> Result<Streams> {

@@ -220,8 +220,8 @@ impl Inode {
             changed,
             created,
         } = self.attributes(cx)?;
-        let (mode, special_device, device, inode) =
-            (kind.mode() | permissions, device, self.superblock.device, self.ino);
+        let (mode, special_device, device) = (kind.mode() | permissions, device, self.superblock.device);
+        let inode = self.folder().map_or(self.ino, |folder| folder.number(self.ino, cx));
         Ok(Stat {
             device,
             inode,

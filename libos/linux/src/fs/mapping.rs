@@ -37,7 +37,9 @@ impl Inode {
     /// can be mapped from `offset` on.
     pub fn image_run(&self, offset: u64, cx: &mut Context) -> Option<(u64, u64)> {
         let start = self.filesystem().image_offset(self.ino, cx)?;
-        let length = self.size(cx).ok()?.saturating_sub(offset).next_multiple_of(PAGE);
+        // Asking the host would block.
+        let known = self.folder().and_then(|folder| folder.size_in_image(self.ino, cx));
+        let length = known.or_else(|| self.size(cx).ok())?.saturating_sub(offset).next_multiple_of(PAGE);
         (length != 0 && start.is_multiple_of(PAGE)).then_some((start, length))
     }
 

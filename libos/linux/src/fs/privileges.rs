@@ -42,8 +42,7 @@ impl OpenFile {
 
 impl Inode {
     fn stored_capabilities(&self, cx: &mut Context) -> Result<Option<alloc::vec::Vec<u8>>> {
-        // The file server passes on only the user's attributes, and asking takes a round trip.
-        if self.folder().is_some() {
+        if self.folder().is_some_and(|folder| !folder.may_have_capabilities(self.ino, cx)) {
             return Ok(None);
         }
         match self.filesystem().extended(self.ino, cx) {

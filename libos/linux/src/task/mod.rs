@@ -340,6 +340,10 @@ pub fn threads(cx: &Context) -> Vec<Rc<Thread>> {
     cx.tasks().processes.read(cx).values().flat_map(|process| process.threads.get()).collect()
 }
 
+pub fn process_count(cx: &Context) -> usize {
+    cx.tasks().processes.read(cx).len()
+}
+
 pub fn last_id(cx: &Context) -> i32 {
     cx.tasks().last_id.get()
 }

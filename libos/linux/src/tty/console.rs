@@ -21,8 +21,6 @@ pub fn start_console(cx: &mut Context) -> Result<()> {
     cx.tty().console.replace(Some(terminal.clone()));
     driver::register(Rc::new(Keyboard { terminal: terminal.clone(), waiting: Lock::default() }), cx);
     driver::register(Rc::new(Screen(terminal)), cx);
-    // The host has queued the size already.
-    crate::sched::poll_devices(cx);
     Ok(())
 }
 

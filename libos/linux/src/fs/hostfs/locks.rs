@@ -16,7 +16,8 @@ fn on_host(lock: &FileLock) -> protocol::Lock {
 
 impl Inode {
     fn locking_folder(&self) -> Option<&Folder> {
-        self.folder().filter(|_| matches!(self.kind, Kind::Regular | Kind::Directory))
+        // Nobody else runs in a container's root, and an overlay would copy a file up that is opened for a lock.
+        self.folder().filter(|it| !it.is_root() && matches!(self.kind, Kind::Regular | Kind::Directory))
     }
 
     /// Backs a lock that has just been taken in the guest. If it fails, the owner holds `former` in its range again.

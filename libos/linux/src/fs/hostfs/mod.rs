@@ -1,8 +1,11 @@
 //! Folders and files of the host, which the file server shares with the guest.
 //!
-//! Others change them too. So no content is cached, and names and attributes only under a short [`Lease`].
+//! Others change them too. So no content is cached, and names and attributes only under a short [`Lease`]. A
+//! container's root goes further, in [`caching`] and [`image`].
 
+mod caching;
 mod channel;
+mod image;
 mod locks;
 mod mapped;
 mod operations;
@@ -15,8 +18,11 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use file_protocol::{self as protocol, Collision, Operation, Request, Time, VERSION};
+use libos_erofs::Image;
 
+use self::caching::{Cached, Moment};
 use self::channel::{Answer, Channel};
+use self::image::{Copies, Original};
 use self::mapped::MappedPages;
 use super::Context;
 use crate::fs::attributes::{Attributes, Kind, checked_size};
@@ -40,8 +46,13 @@ struct Node {
     /// How often it has said so.
     references: u64,
     attributes: Attributes,
-    /// The lease, and the count of changes, under which the attributes are good.
-    learned: (Lease, u64),
+    /// As `st_ino` has it.
+    number: u64,
+    is_untouched: bool,
+    original: Original,
+    cached: Cached,
+    /// The guest has made it, and has given it no extended attribute.
+    is_new: bool,
     /// What the server has opened it for.
     is_readable: bool,
     is_writable: bool,
@@ -58,11 +69,35 @@ pub struct Folder {
     nodes: Lock<BTreeMap<Ino, Node>>,
     mapped: MappedPages,
     saving: Mutex<()>,
+    /// Only a container's root has them.
+    copies: Option<Copies>,
 }
 
 /// An error is a line for the user.
 pub fn mount(wanted: &libos_launch::Mount, share: u32, cx: &mut Context) -> Result<(), String> {
     let (name, path) = (&wanted.volume, wanted.path.escape_ascii());
+    fs::mount(&wanted.path, Rc::new(connect(share, name, cx)?), name, wanted.read_only, cx).map_err(|error| {
+        format!("can't mount {name} on {path} ({error:?}); a folder goes on a folder, and a file on a file")
+    })
+}
+
+/// A container's root, whose untouched files `image` has too. An error is a line for the user.
+pub fn root(share: u32, image: Image<'static>, cx: &mut Context) -> Result<Folder, String> {
+    let (folder, copies) = (connect(share, "the container's root", cx)?, Copies::new(image));
+    _ = folder.with_node(folder.root, cx, |node| node.original = copies.root());
+    Ok(Folder { copies: Some(copies), ..folder })
+}
+
+/// Whatever the host has changed until now is seen from now on.
+pub fn catch_up(cx: &Context) {
+    if let Some(server) = cx.fs().file_server.get() {
+        server.end_lease();
+        server.end_epoch();
+    }
+}
+
+/// An error is a line for the user, which calls the share `name`.
+pub fn connect(share: u32, name: &str, cx: &mut Context) -> Result<Folder, String> {
     let device = cx.machine().folders.as_ref();
     let device = device.ok_or_else(|| format!("{name} is not attached"))?;
     let server = cx.fs().file_server.get_or_init(|| {
@@ -75,16 +110,14 @@ pub fn mount(wanted: &libos_launch::Mount, share: u32, cx: &mut Context) -> Resu
         server
     });
     let (nodes, mapped, saving) = Default::default();
-    let mut folder = Folder { server: server.clone(), share, root: 0, nodes, mapped, saving };
+    let mut folder = Folder { server: server.clone(), share, root: 0, nodes, mapped, saving, copies: None };
     folder.root = folder.find(0, Operation::Root { version: VERSION }, cx).map_err(|error| match error {
         Errno::EPROTO => {
             "the file server and the library OS are of different versions; install both from one build".into()
         }
         _ => format!("can't share {name} with the guest ({error:?})"),
     })?;
-    fs::mount(&wanted.path, Rc::new(folder), name, wanted.read_only, cx).map_err(|error| {
-        format!("can't mount {name} on {path} ({error:?}); a folder goes on a folder, and a file on a file")
-    })
+    Ok(folder)
 }
 
 fn checked(name: Name<'_>) -> Result<protocol::Name<'_>> {
@@ -104,6 +137,20 @@ fn convert(it: protocol::Attributes) -> Result<Attributes> {
 impl Folder {
     pub fn lease(&self, cx: &Context) -> Lease {
         self.server.lease(cx)
+    }
+
+    fn is_root(&self) -> bool {
+        self.copies.is_some()
+    }
+
+    /// As `st_ino` has it.
+    pub(super) fn number(&self, ino: Ino, cx: &Context) -> u64 {
+        self.with_node(ino, cx, |node| node.number).unwrap_or(ino)
+    }
+
+    /// The file server passes them on only in a container's root, and asking takes a round trip.
+    pub(super) fn may_have_capabilities(&self, ino: Ino, cx: &Context) -> bool {
+        self.is_root() && self.with_node(ino, cx, |node| node.is_new) != Ok(true)
     }
 
     fn with_node<T>(&self, ino: Ino, cx: &Context, action: impl FnOnce(&mut Node) -> T) -> Result<T> {
@@ -127,15 +174,23 @@ impl Folder {
         room: usize,
         cx: &mut Context,
     ) -> Result<Answer> {
-        let changes = self.server.changes.get() + u64::from(operation.is_change());
-        self.server.changes.set(changes);
+        if operation.is_change() {
+            self.note_change(node, operation, cx);
+        }
+        let (changes, epoch) = (self.server.changes.get(), self.server.epoch.get());
         let answer = self.server.channel.call(Request { share: self.share, node, operation }, fill, room, cx)?;
         if let Some(found) = answer.reply.attributes {
-            let (attributes, learned) = (convert(found)?, (self.lease(cx), changes));
+            // A write that has been sent meanwhile ends no epoch.
+            let epoch = if self.server.changes.get() == changes { epoch } else { 0 };
+            let (attributes, learned) = (convert(found)?, Moment { lease: self.lease(cx), changes, epoch });
             let new = Node {
                 references: 0,
                 attributes,
-                learned,
+                number: found.inode,
+                is_untouched: false,
+                original: Original::None,
+                cached: Cached::default(),
+                is_new: false,
                 is_readable: false,
                 is_writable: false,
                 writers: 0,
@@ -143,9 +198,29 @@ impl Folder {
             };
             let mut nodes = self.nodes.write(cx);
             let node = nodes.entry(found.node).or_insert(new);
-            (node.attributes, node.learned) = (attributes, learned);
+            (node.attributes, node.number, node.cached.learned) = (attributes, found.inode, learned);
+            node.is_untouched = found.is_untouched;
+            if !found.is_untouched {
+                node.forget_contents();
+            }
         }
         Ok(answer)
+    }
+
+    /// Before the server is asked for it.
+    fn note_change(&self, ino: Ino, operation: Operation, cx: &Context) {
+        use Operation::{Allocate, Open, Truncate, Write};
+        self.server.changes.update(|count| count + 1);
+        if !self.is_root() {
+            return;
+        }
+        if !matches!(operation, Open { .. } | Write { .. } | Truncate { .. } | Allocate { .. }) {
+            self.server.end_epoch();
+        }
+        _ = self.with_node(ino, cx, |node| {
+            node.forget_contents();
+            node.cached.learned = Moment::default();
+        });
     }
 
     /// For an operation that finds or makes a file.
@@ -154,6 +229,7 @@ impl Folder {
         let is_made = matches!(operation, Operation::Create { .. } | Operation::CreateUnnamed { .. });
         self.with_node(ino, cx, |node| {
             node.references += 1;
+            node.is_new |= is_made;
             node.is_readable |= is_made;
             node.is_writable |= is_made;
             ino
@@ -162,6 +238,9 @@ impl Folder {
 
     /// The host may refuse what the guest's own checks allow.
     pub(super) fn open(&self, ino: Ino, reads: bool, writes: bool, cx: &mut Context) -> Result<()> {
+        if !writes && self.known_contents(ino, cx).is_some() {
+            return Ok(());
+        }
         if self.with_node(ino, cx, |node| reads && !node.is_readable || writes && !node.is_writable)? {
             self.ask(ino, Operation::Open { reads, writes }, 0, cx)?;
         }
@@ -175,15 +254,16 @@ impl Folder {
     pub(super) fn note_access(&self, ino: Ino, keeps_time: bool, cx: &Context) {
         _ = self.with_node(ino, cx, |node| {
             node.keeps_access_time = keeps_time;
-            if !keeps_time && node.attributes.is_access_time_due(Timestamp::now(cx)) {
-                node.learned.0 = 0;
+            if !node.is_untouched && !keeps_time && node.attributes.is_access_time_due(Timestamp::now(cx)) {
+                node.cached.learned = Moment::default();
             }
         });
     }
 
     pub(super) fn access_if_due(&self, ino: Ino, cx: &mut Context) {
-        let is_due =
-            |node: &mut Node| !node.keeps_access_time && node.attributes.is_access_time_due(Timestamp::now(cx));
+        let is_due = |node: &mut Node| {
+            !node.is_untouched && !node.keeps_access_time && node.attributes.is_access_time_due(Timestamp::now(cx))
+        };
         if self.with_node(ino, cx, is_due) == Ok(true) {
             _ = self.read_once(ino, 0, 1, cx);
         }
@@ -220,8 +300,12 @@ impl Folder {
 
     pub(super) fn move_name(&self, from: Name, to: Name, collision: Collision, cx: &mut Context) -> Result<()> {
         let (name, new_name) = (checked(from)?, checked(to)?);
-        self.ask(from.directory, Operation::Rename { name, directory: to.directory, new_name, collision }, 0, cx)
-            .map(drop)
+        self.ask(from.directory, Operation::Rename { name, directory: to.directory, new_name, collision }, 0, cx)?;
+        self.note_displaced(to, cx);
+        if collision == Collision::Exchange {
+            self.note_displaced(from, cx);
+        }
+        Ok(())
     }
 
     fn read_once(&self, ino: Ino, offset: u64, length: usize, cx: &mut Context) -> Result<Answer> {

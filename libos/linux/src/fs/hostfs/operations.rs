@@ -19,6 +19,7 @@ use crate::{Errno, Result};
 
 /// Programs that treat network file systems with care know this one.
 const FUSE_MAGIC: u64 = 0x6573_5546;
+const OVERLAY_MAGIC: u64 = 0x794c_7630;
 const LISTED_AT_ONCE: usize = 16 << 10;
 /// ext4 ends a listing at the largest offset, which leaves a caller no room to add to it.
 const END_POSITIONS: [u64; 2] = [i64::MAX as u64, i64::MAX as u64 - 2];
@@ -47,6 +48,9 @@ impl Folder {
     }
 
     fn seek(&self, ino: Ino, offset: u64, hole: bool, cx: &mut Context) -> Result<u64> {
+        if let Some(size) = self.size_in_image(ino, cx) {
+            return Ok(if hole { size } else { offset });
+        }
         self.save(ino, EVERY_PAGE, cx)?;
         Ok(self.ask(ino, Operation::Seek { offset, hole }, 0, cx)?.reply.value)
     }
@@ -54,7 +58,7 @@ impl Folder {
 
 impl FileSystem for Folder {
     fn type_name(&self) -> &'static str {
-        "hostfs"
+        if self.is_root() { "overlay" } else { "hostfs" }
     }
 
     fn as_folder(&self) -> Option<&Folder> {
@@ -65,7 +69,8 @@ impl FileSystem for Folder {
         let answer = self.ask(self.root, Operation::Usage, size_of::<protocol::Usage>(), cx)?;
         let protocol::Usage { blocks, free_blocks, inodes, free_inodes } =
             Field::take(&mut answer.payload()).ok_or(Errno::EIO)?;
-        Ok(Usage { magic: FUSE_MAGIC, blocks, free_blocks, inodes, free_inodes })
+        let magic = if self.is_root() { OVERLAY_MAGIC } else { FUSE_MAGIC };
+        Ok(Usage { magic, blocks, free_blocks, inodes, free_inodes })
     }
 
     fn root(&self) -> Ino {
@@ -73,9 +78,7 @@ impl FileSystem for Folder {
     }
 
     fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes> {
-        if self.with_node(ino, cx, |node| node.learned)? != (self.lease(cx), self.server.changes.get()) {
-            self.ask(ino, Operation::Attributes, 0, cx)?;
-        }
+        self.refresh(ino, cx)?;
         self.with_node(ino, cx, |node| node.attributes)
     }
 
@@ -101,6 +104,9 @@ impl FileSystem for Folder {
     }
 
     fn lookup(&self, name: Name, cx: &mut Context) -> Result<Ino> {
+        if self.is_root() {
+            return self.look_up_in_root(name, cx);
+        }
         self.find(name.directory, Operation::Lookup { name: checked(name)? }, cx)
     }
 
@@ -130,11 +136,19 @@ impl FileSystem for Folder {
     }
 
     fn read_link(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>> {
+        if let Some(text) = self.known_contents(ino, cx) {
+            return Ok([text.body, text.tail].concat());
+        }
         Ok(self.ask(ino, Operation::ReadLink, PAGE_SIZE, cx)?.payload().into())
     }
 
     fn create(&self, name: Name, node: &NewNode, cx: &mut Context) -> Result<Ino> {
-        self.find(name.directory, Operation::Create { name: checked(name)?, new: new(node), target: node.target }, cx)
+        let operation = Operation::Create { name: checked(name)?, new: new(node), target: node.target };
+        let made = self.find(name.directory, operation, cx)?;
+        if node.kind == Kind::Directory {
+            self.note_displaced(name, cx);
+        }
+        Ok(made)
     }
 
     fn create_unnamed(&self, node: &NewNode, cx: &mut Context) -> Result<Ino> {
@@ -162,6 +176,9 @@ impl FileSystem for Folder {
     }
 
     fn read(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &mut Context) -> Result<usize> {
+        if let Some(data) = self.contents(ino, cx)? {
+            return in_steps(to.remaining(), |done| to.write(data.run(to_usize(offset) + done)));
+        }
         let mut has_more = true;
         in_steps(to.remaining(), |done| {
             let mut taken = Ok(0);
@@ -174,6 +191,9 @@ impl FileSystem for Folder {
     }
 
     fn lend(&self, ino: Ino, offset: u64, length: usize, cx: &mut Context) -> Result<Loan> {
+        if let Some(run) = self.contents(ino, cx)?.map(|data| data.run(to_usize(offset))) {
+            return Ok(Loan::Image(&run[..length.min(run.len())]));
+        }
         Ok(self.read_step(ino, offset, length, cx, |bytes| Loan::Cache(bytes.into(), 0..bytes.len()))?.0)
     }
 
@@ -210,6 +230,10 @@ impl FileSystem for Folder {
         self.ask(node, operation, 0, cx).map(drop)
     }
 
+    fn image_offset(&self, ino: Ino, cx: &Context) -> Option<u64> {
+        self.known_contents(ino, cx).filter(|data| data.tail.is_empty()).map(|data| data.offset as u64)
+    }
+
     fn share(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<Vec<Page>> {
         self.map_pages(ino, pages, cx)
     }
@@ -234,6 +258,7 @@ impl FileSystem for Folder {
     fn set_extended(&self, ino: Ino, name: &[u8], value: Option<&[u8]>, cx: &mut Context) -> Result<()> {
         let operation =
             if value.is_some() { Operation::SetExtended { name } } else { Operation::RemoveExtended { name } };
+        self.with_node(ino, cx, |node| node.is_new = false)?;
         let fill = |message: &mut Vec<u8>| {
             message.extend_from_slice(value.unwrap_or_default());
             Ok(())

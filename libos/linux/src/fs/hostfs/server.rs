@@ -5,6 +5,7 @@ use core::cell::Cell;
 use file_protocol::{Event, each};
 use linux_raw_sys::general::{IN_CLOSE_WRITE, IN_MODIFY, IN_Q_OVERFLOW};
 
+use super::caching::Moment;
 use super::channel::Channel;
 use crate::fs::Context;
 use crate::platform::Handles;
@@ -26,6 +27,8 @@ pub struct Server {
     lease_end: Cell<Nanos>,
     /// How many changes the guest has asked for.
     pub changes: Cell<u64>,
+    /// Goes up when the host reports a change, and when the guest changes anything but a file's bytes. Never 0.
+    pub epoch: Cell<u64>,
     forget_at: Cell<Deadline>,
 }
 
@@ -36,6 +39,7 @@ impl Server {
             lease: Cell::new(0),
             lease_end: Cell::new(0),
             changes: Cell::new(0),
+            epoch: Cell::new(1),
             forget_at: Cell::new(None),
         }
     }
@@ -51,6 +55,14 @@ impl Server {
         self.lease.get()
     }
 
+    pub fn now(&self, cx: &Context) -> Moment {
+        Moment { lease: self.lease(cx), changes: self.changes.get(), epoch: self.epoch.get() }
+    }
+
+    pub fn end_epoch(&self) {
+        self.epoch.update(|epoch| epoch + 1);
+    }
+
     pub fn end_lease(&self) {
         self.lease_end.set(0);
     }
@@ -62,6 +74,7 @@ impl Server {
 
     fn deliver_events(&self, cx: &Context) {
         for answer in self.channel.events.take() {
+            self.end_epoch();
             let mounts = fs::tree(cx).superblocks(cx);
             for Event { share, node, mask, cookie, name } in each(answer.payload()) {
                 for mount in &mounts {
