@@ -25,18 +25,25 @@ impl Stat {
     pub const PARENT: usize = 4;
     /// Its own time as user and as system, and that of the children it has waited for.
     pub const TIMES: [usize; 4] = [14, 15, 16, 17];
-    const START: usize = 22;
+    pub const START: usize = 22;
     pub const RESIDENT_PAGES: usize = 24;
     const EXIT_STATUS: usize = 52;
 
     pub fn read(pid: i32) -> Option<Self> {
-        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        Some(Self(String::from_utf8_lossy(&bytes).rsplit_once(") ")?.1.into()))
+        Self::parse(&fs::read(format!("/proc/{pid}/stat")).ok()?)
     }
 
-    /// Numbered as in proc(5).
+    pub fn parse(line: &[u8]) -> Option<Self> {
+        Some(Self(String::from_utf8_lossy(line).rsplit_once(") ")?.1.into()))
+    }
+
+    /// Numbered as in proc(5), from 3.
+    pub fn text(&self, number: usize) -> &str {
+        self.0.split_whitespace().nth(number - 3).unwrap_or_default()
+    }
+
     pub fn field(&self, number: usize) -> u64 {
-        self.0.split_whitespace().nth(number - 3).and_then(|field| field.parse().ok()).unwrap_or(0)
+        self.text(number).parse().unwrap_or(0)
     }
 }
 

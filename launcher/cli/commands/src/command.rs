@@ -46,6 +46,8 @@ pub enum Command {
     Port(show::port::Port),
     /// Show what instances use of the processor and memory
     Stats(show::stats::Stats),
+    /// List an instance's processes
+    Top(show::top::Top),
     /// Remove all stopped instances
     Prune(control::Prune),
     /// List images
@@ -107,6 +109,7 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Command::Inspect(it) => it.run(&Store::new()?),
         Command::Port(it) => it.run(&Store::new()?),
         Command::Stats(it) => it.run(&Store::new()?),
+        Command::Top(it) => it.run(&Store::new()?),
         Command::Prune(it) => it.run(&Store::new()?),
         Command::Volume(it) => it.run(&Store::new()?),
         Command::Images(it) => it.run(),

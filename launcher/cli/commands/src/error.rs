@@ -6,7 +6,7 @@ use std::io;
 use nabla_host::text::Shown;
 use nabla_spec::{VolumeName, VolumeNameError};
 
-use crate::show::template;
+use crate::show::{template, top};
 use crate::volume::VolumeUser;
 
 #[derive(Debug, thiserror::Error)]
@@ -32,6 +32,12 @@ pub enum Error {
     NoProcesses(String),
     #[error("can't exec in {instance}: {cause}")]
     Exec { instance: String, cause: nabla_streams::exec::Error },
+    #[error("can't list the processes of {instance}: {cause}")]
+    Top { instance: String, cause: nabla_streams::exec::Error },
+    #[error("'{}' is no option of ps that top knows; use -ef, aux or -o COLUMN,...", Shown(.0))]
+    TopOption(String),
+    #[error("-o {}: expected some of {}", Shown(.0), top::column_names())]
+    TopColumn(String),
 
     #[error("SOLO5_BLKSERVER is set, so volumes are that server's; use `solo5-blkserver volume`, or unset it")]
     VolumesOnServer,

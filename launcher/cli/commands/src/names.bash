@@ -5,7 +5,7 @@ _solo5_nabla_with_names() {
     local -a listing=()
     if ((COMP_CWORD > 1)) && [[ $current != -* ]]; then
         case "${COMP_WORDS[1]} ${COMP_WORDS[2]}" in
-        attach\ * | exec\ * | kill\ * | pause\ * | port\ * | stats\ * | stop\ * | unpause\ * | wait\ *)
+        attach\ * | exec\ * | kill\ * | pause\ * | port\ * | stats\ * | stop\ * | top\ * | unpause\ * | wait\ *)
             listing=(ps --format '{{.Names}}')
             ;;
         commit\ * | diff\ * | export\ * | inspect\ * | logs\ * | rename\ * | restart\ * | rm\ * | start\ *)

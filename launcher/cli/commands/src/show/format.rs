@@ -59,7 +59,7 @@ pub fn escape(text: &str, escaped: impl Fn(char) -> Option<String>) -> String {
 }
 
 /// Turns tabs into columns, each at least 10 wide and 3 apart.
-fn align(text: &str) -> String {
+pub fn align(text: &str) -> String {
     let rows: Vec<Vec<&str>> = text.lines().map(|line| line.split('\t').collect()).collect();
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count() + 3).fold(10, usize::max)

@@ -11,3 +11,4 @@ pub mod port;
 pub mod ps;
 pub mod stats;
 pub mod template;
+pub mod top;
