@@ -57,7 +57,9 @@ extern "C" fn main(_: c_int, _: *const *const c_char) -> c_int {
 
 fn hand_over(mut words: Vec<OsString>) -> Result<Infallible, Error> {
     let is_for_images = |word: &OsString| {
-        ["build", "import", "load", "pull", "push", "rmi", "save", "tag"].iter().any(|command| word == command)
+        ["build", "builder", "import", "load", "pull", "push", "rmi", "save", "tag"]
+            .iter()
+            .any(|command| word == command)
     };
     let is_for_files = |word: &OsString| ["commit", "cp", "diff", "export"].iter().any(|command| word == command);
     // Docker's `image rm` is `rmi`, `image pull` is `pull`, and `container cp` is `cp`.

@@ -4,16 +4,19 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{ArgGroup, Args, Parser, Subcommand, ValueEnum};
 use nabla_host::text::{Shown, Size};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make an image of Linux programs
+    /// Make an image from a Dockerfile, or of the host's programs
     Build(Box<Build>),
+    /// Manage what building Dockerfiles has cached
+    #[command(subcommand, arg_required_else_help = false)]
+    Builder(Builder),
     /// Add the images of a Docker or OCI archive
     Load(Load),
     /// Write images as an archive that Docker, podman and `load` read
@@ -38,11 +41,19 @@ pub enum Command {
     Export(Export),
 }
 
+/// The options for an image of the host's files.
+fn of_host() -> ArgGroup {
+    let files = ArgGroup::new("of_host").multiple(true).args(["rootfs", "programs", "copies"]);
+    let settings = files.args(["env", "env_file", "workdir", "user", "command"]);
+    settings.args(["sandbox_deny", "sandbox_withhold", "sandbox_children_of"])
+}
+
 #[derive(Args)]
+#[command(group = of_host().conflicts_with_all(["Dockerfile", "Unpacking"]))]
 pub struct Build {
     /// The image's name; one of that name is replaced
-    #[arg(short, long, value_name = "NAME[:TAG]")]
-    pub tag: Option<OsString>,
+    #[arg(short, long = "tag", value_name = "NAME[:TAG]")]
+    pub tags: Vec<OsString>,
     /// Start from this folder
     #[arg(long, value_name = "DIR")]
     pub rootfs: Option<PathBuf>,
@@ -73,15 +84,96 @@ pub struct Build {
     /// Sandbox this program's children instead
     #[arg(long, value_name = "/PROGRAM", value_parser = absolute_path)]
     pub sandbox_children_of: Vec<String>,
-    /// Docker's habit is a last word that names a folder, which gets a message of its own.
-    #[arg(hide = true)]
-    pub stray: Vec<OsString>,
+    /// The folder that has the Dockerfile, and the files that it copies
+    #[arg(value_name = "FOLDER")]
+    pub words: Vec<OsString>,
     /// What the image runs (default the first program)
     #[arg(last = true)]
     pub command: Vec<OsString>,
+    #[command(flatten, next_help_heading = "With a Dockerfile")]
+    pub dockerfile: Dockerfile,
+    #[command(flatten)]
+    pub unpacking: Unpacking,
+}
+
+impl Build {
+    /// None for an image of the host's files.
+    pub fn context(&self) -> Option<&Path> {
+        let has_no_files = self.rootfs.is_none() && self.programs.is_empty() && self.copies.is_empty();
+        let has_no_settings = (self.env.is_empty() && self.env_file.is_empty() && self.command.is_empty())
+            && (self.workdir.is_none() && self.user.is_none())
+            && [&self.sandbox_deny, &self.sandbox_withhold, &self.sandbox_children_of].iter().all(|it| it.is_empty());
+        match &self.words[..] {
+            [folder] if has_no_files && has_no_settings => Some(folder.as_ref()),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Args)]
+pub struct Dockerfile {
+    /// The Dockerfile, or - for the standard input (default the folder's)
+    #[arg(short, long, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Set an ARG, or pass on this process's variable
+    #[arg(long = "build-arg", value_name = "NAME[=VALUE]")]
+    pub arguments: Vec<String>,
+    /// Build this stage, and not the last
+    #[arg(long, value_name = "STAGE")]
+    pub target: Option<String>,
+    /// Name another folder, for COPY --from
+    #[arg(long = "build-context", value_name = "NAME=DIR")]
+    pub contexts: Vec<String>,
+    /// Give the image a label
+    #[arg(long = "label", value_name = "KEY=VALUE")]
+    pub labels: Vec<String>,
+    /// Offer a file to RUN --mount=type=secret
+    #[arg(long = "secret", value_name = "id=ID,src=FILE")]
+    pub secrets: Vec<String>,
+    /// What RUN can reach; only with host is that the host too
+    #[arg(long, value_enum, default_value_t)]
+    pub network: Network,
+    /// Add a line to /etc/hosts for RUN
+    #[arg(long = "add-host", value_name = "NAME:ADDRESS")]
+    pub hosts: Vec<String>,
+    /// Limit the memory of RUN
+    #[arg(short, long, value_name = "SIZE")]
+    pub memory: Option<String>,
+    /// Carry out every step anew
+    #[arg(long)]
+    pub no_cache: bool,
+    /// Pull the images that it names, even those that are stored
+    #[arg(long)]
+    pub pull: bool,
+    /// Write the image's ID to this file
+    #[arg(long, value_name = "FILE")]
+    pub iidfile: Option<PathBuf>,
+    /// The steps' containers are always removed.
+    #[arg(long, alias = "force-rm", hide = true, overrides_with = "rm")]
+    rm: bool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum Network {
+    #[default]
+    Default,
+    None,
+    Host,
+}
+
+#[derive(Subcommand)]
+pub enum Builder {
+    /// Empty the cache, without asking
+    Prune {
+        /// These two ask for what is always done.
+        #[arg(short, long, hide = true)]
+        all: bool,
+        #[arg(short, long, hide = true)]
+        force: bool,
+    },
+}
+
+#[derive(Args, Clone)]
 pub struct Unpacking {
     /// Refuse what unpacks to more
     #[arg(long, value_name = "SIZE", default_value = "64G", overrides_with = "max_size")]

@@ -9,7 +9,7 @@ use nabla_host::text::Shown;
 use nabla_image::{BadName, Name};
 use nabla_image_cli::UsageError;
 
-use crate::{archive, build, import};
+use crate::{archive, build, dockerfile, import};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -27,6 +27,8 @@ pub enum Error {
     Output(io::Error),
     #[error(transparent)]
     Build(#[from] build::Error),
+    #[error(transparent)]
+    Dockerfile(#[from] dockerfile::Error),
 
     #[error("name an archive, or pipe one in")]
     NoArchive,

@@ -8,6 +8,7 @@ mod build;
 mod commit;
 mod copy;
 mod diff;
+mod dockerfile;
 mod error;
 mod export;
 mod files;
@@ -28,7 +29,7 @@ use std::process::ExitCode;
 use error::{Error, Result};
 use nabla_host::text::say;
 use nabla_host::{descriptors, signals};
-use nabla_image_cli::{Command, Request};
+use nabla_image_cli::{Builder, Command, Request};
 use nabla_instances::store::Store;
 
 fn main() -> ExitCode {
@@ -45,7 +46,11 @@ fn main() -> ExitCode {
 fn serve() -> Result<ExitCode> {
     match nabla_image_cli::read()? {
         Request::Help(text) => print_line(text.trim_end())?,
-        Request::Command(Command::Build(options)) => build::build(&options)?,
+        Request::Command(Command::Build(options)) => match options.context() {
+            Some(folder) => dockerfile::build(folder, &options)?,
+            None => build::build(&options)?,
+        },
+        Request::Command(Command::Builder(Builder::Prune { .. })) => dockerfile::prune()?,
         Request::Command(Command::Load(options)) => load::load(&options)?,
         Request::Command(Command::Pull(options)) => pull::pull(&options)?,
         Request::Command(Command::Push(options)) => push::push(&options)?,

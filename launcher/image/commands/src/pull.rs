@@ -14,7 +14,23 @@ use crate::{Error, Result, naming, print_line, skopeo};
 
 const PLATFORM: [&str; 2] = ["--override-os=linux", "--override-arch=amd64"];
 
-pub fn pull(Pull { name, registry, unpacking: options }: &Pull) -> Result<()> {
+pub fn pull(options: &Pull) -> Result<()> {
+    let Fetched { source, name, is_new } = fetch(options)?;
+    let status = if is_new { "Downloaded newer image" } else { "Image is up to date" };
+    if !options.unpacking.quiet {
+        print_line(format_args!("Status: {status} for {source}"))?;
+    }
+    print_line(name)
+}
+
+pub struct Fetched {
+    source: String,
+    /// What it is stored as.
+    pub name: Name,
+    is_new: bool,
+}
+
+pub fn fetch(Pull { name, registry, unpacking: options }: &Pull) -> Result<Fetched> {
     let text = name.trim_start_matches("docker://");
     let pinned = Pinned::parse(text.as_ref());
     let name = pinned.as_ref().map_or_else(|| Name::require(text.as_ref()), |it| Ok(it.name.clone()))?;
@@ -42,12 +58,7 @@ pub fn pull(Pull { name, registry, unpacking: options }: &Pull) -> Result<()> {
     let names = if pinned.is_some() { Vec::new() } else { vec![name.clone()] };
     let old = pinned.as_ref().map_or_else(|| Image::open(name).ok().flatten(), |it| Image::open_pinned(it).ok());
     let is_new = old.is_none_or(|old| old.config.id != config.id);
-    let name = naming::store(&names, &root, config)?.remove(0);
-    let status = if is_new { "Downloaded newer image" } else { "Image is up to date" };
-    if !options.quiet {
-        print_line(format_args!("Status: {status} for {source}"))?;
-    }
-    print_line(name)
+    Ok(Fetched { name: naming::store(&names, &root, config)?.remove(0), source, is_new })
 }
 
 /// The digest that a registry shows for a tag is that of its index, of which skopeo copies only one of `manifests`.

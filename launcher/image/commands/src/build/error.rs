@@ -15,9 +15,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("name the image with -t NAME")]
     NoName,
-    #[error("the image would be empty; add --program, --rootfs or --copy")]
+    #[error("the image would be empty; add --program, --rootfs or --copy, or a folder with a Dockerfile")]
     Empty,
-    #[error("'{}' is no option; use --rootfs for a folder, and put a command after --", Shown(.0))]
+    #[error("'{}' is no option; a Dockerfile's folder stands alone, so use --rootfs for another, and put a command after --", Shown(.0))]
     Stray(OsString),
     #[error("--rootfs needs a folder, and {} is a file; unpack it first", Shown(.0))]
     RootIsFile(PathBuf),

@@ -1,4 +1,4 @@
-//! `solo5-nabla build`.
+//! `solo5-nabla build`, for an image of the host's files.
 
 mod config;
 mod error;
@@ -25,17 +25,19 @@ use programs::Programs;
 use root::{Owner, Root};
 
 pub fn build(options: &Build) -> crate::Result<()> {
-    if let Some(word) = options.stray.first() {
+    if let Some(word) = options.words.first() {
         return Err(Error::Stray(word.clone()).into());
     }
-    let name = crate::naming::new_name(options.tag.as_ref().ok_or(Error::NoName)?)?;
+    let names = options.tags.iter().map(|tag| crate::naming::new_name(tag)).collect::<crate::Result<Vec<_>>>()?;
+    let (name, others) = names.split_first().ok_or(Error::NoName)?;
     if options.rootfs.is_none() && options.programs.is_empty() && options.copies.is_empty() {
         return Err(Error::Empty.into());
     }
     let scratch = nabla_image::scratch()?;
     let image = scratch.path.join("image");
     let config = write_root(options, &image)?;
-    Ok(nabla_image::store(&name, &image, &config)?)
+    nabla_image::store(name, &image, &config)?;
+    Ok(others.iter().try_for_each(|other| nabla_image::add_name(&name.familiar(), other))?)
 }
 
 fn write_root(options: &Build, image: &Path) -> Result<Config> {

@@ -39,6 +39,10 @@ impl Blobs {
     pub fn of(image: &Image) -> Result<Self> {
         let (config, layers) =
             layers::of_image(image).map_err(|cause| Error::Root { name: image.name.clone(), cause })?;
+        Ok(Self::new(config, layers))
+    }
+
+    pub fn new(config: Vec<u8>, layers: Vec<LayerFile>) -> Self {
         let config = Document::new("application/vnd.oci.image.config.v1+json", config);
         let layer = |it: &LayerFile| descriptor("application/vnd.oci.image.layer.v1.tar", &it.digest, it.size);
         let manifest = json!({
@@ -47,6 +51,6 @@ impl Blobs {
             "config": config.descriptor(),
             "layers": layers.iter().map(layer).collect::<Value>(),
         });
-        Ok(Self { layers, config, manifest: Document::new(MANIFEST_TYPE, manifest.to_string().into()) })
+        Self { layers, config, manifest: Document::new(MANIFEST_TYPE, manifest.to_string().into()) }
     }
 }

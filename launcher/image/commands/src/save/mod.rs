@@ -62,7 +62,7 @@ fn blob_path(digest: &Digest) -> String {
     format!("blobs/sha256/{digest}")
 }
 
-fn write_archive(images: &[Saved], out: impl Write) -> io::Result<()> {
+pub fn write_archive(images: &[Saved], out: impl Write) -> io::Result<()> {
     let mut out = BufWriter::with_capacity(1 << 18, out);
     for folder in ["blobs/", "blobs/sha256/"] {
         writing::append(&mut out, folder, EntryType::Directory, &[])?;
