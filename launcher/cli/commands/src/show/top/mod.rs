@@ -95,7 +95,7 @@ fn only_process(instance: &Instance, pid: i32) -> Result<Processes, Error> {
         }
         None => ProcessFiles { stat, status, command_line: read(&format!("{pid}/cmdline"))? },
     };
-    Ok(Processes { all: vec![files], uptime: read("uptime")?, memory_limit: nabla_runtime::memory_of(spec) })
+    Ok(Processes { all: vec![files], uptime: read("uptime")?, memory_limit: nabla_runtime::memory_of(spec, pid) })
 }
 
 #[cfg(test)]
