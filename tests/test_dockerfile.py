@@ -86,6 +86,15 @@ def test_step_that_fails_leaves_the_old_image(builder):
 
 
 @pytest.mark.full
+def test_step_gets_a_proxy_only_as_an_argument(builder):
+    (*start, program), _ = builder
+    build = [*start, "ftp_proxy=http://ann:word@127.0.0.1:1", program, "build", "--no-cache", "-f", "-", "context"]
+    for options, status in ([], 1), (["--build-arg=ftp_proxy"], 0):
+        result = run([*build, *options], input='FROM box\nRUN test "$ftp_proxy"\n')
+        assert result.returncode == status, result.stderr
+
+
+@pytest.mark.full
 def test_step_reaches_the_host_only_when_it_is_told_to(engine_host, container_archive, tmp_path):
     # The address and its server are the enclosure's own.
     output_of(*engine_host.inside, "ip", "address", "add", "10.79.0.1/32", "dev", "lo")

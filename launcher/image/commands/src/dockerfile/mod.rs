@@ -45,6 +45,8 @@ pub fn build(context: &Path, Build { tags, dockerfile: options, unpacking, .. }:
     command.arg("--runtime").arg(runtime()?).arg("--file").arg(&file).arg("--iidfile").arg(&id_file);
     // Only Docker's format keeps HEALTHCHECK and SHELL.
     command.args(["--format=docker", "--layers", "--force-rm", "--pull-never", "--identity-label=false"]);
+    // As in Docker, a step gets this process's proxies, and their passwords, only through --build-arg.
+    command.arg("--http-proxy=false");
     if !buildah::succeeds(
         command.args(passed_on(&path, options)).args(unpacking.quiet.then_some("--quiet")).arg("--").arg(context),
     )? {
