@@ -5,6 +5,8 @@ import shutil
 import subprocess
 
 import pytest
+from framework.guest import ROOT
+from framework.images import output_of
 from framework.oci import Runtime
 
 
@@ -20,6 +22,31 @@ def own(tmp_path, container_root):
 
 def packed(runtime):
     return {path.stat().st_ino for path in runtime.cache.glob("*.erofs")}
+
+
+@pytest.fixture
+def on_overlay(own, tmp_path):
+    """Runs a script in a container of a store like podman's, whose one image is `own.root`."""
+    (store := tmp_path / "overlay").mkdir()
+    (image := store / ("0" * 64)).mkdir()
+    own.root = own.root.rename(image / "diff")
+
+    def shell(container, script, mount="mount -t overlay none"):
+        for name in "diff", "work", "merged":
+            (store / container / name).mkdir(parents=True, exist_ok=True)
+        (store / container / "lower").write_text(f"{image.name}/diff")
+        mount += f" -o lowerdir={own.root},upperdir=$PWD/diff,workdir=$PWD/work merged"
+        # The end of the namespace's first process ends a FUSE server too.
+        enter = ["unshare", "--mount", "--pid", "--fork", "--mount-proc"]
+        inside = [*enter, "sh", "-ec", f'cd {store / container}; {mount}; "$@"', "sh"]
+        if not shell.has_mounted and subprocess.run([*inside, "true"], capture_output=True).returncode:
+            pytest.skip(f"this fails in the temporary folder: {mount}")
+        shell.has_mounted = True
+        bundle = own.bundle("sh", "-ec", script, root={"path": str(store / container / "merged")})
+        return output_of(*inside, own.program, f"--root={tmp_path}/state", "run", *bundle)
+
+    shell.has_mounted = False
+    return shell
 
 
 def test_twenty_at_once_share_one_file(own):
@@ -81,7 +108,46 @@ def test_cache_keeps_the_roots_used_last_within_its_size(own):
     assert set(own.cache.glob("*.erofs")) == {first, third, own.cache / "mine.erofs"} and not second.exists()
 
     (own.root / "large").write_bytes(bytes(mebibytes << 20))
-    assert "raise --cache-size" in own(f"--cache-size={mebibytes}M", "run", *own.bundle("true")).stderr
+    bundle = own.bundle("true", root={"readonly": True})
+    assert "raise --cache-size" in own(f"--cache-size={mebibytes}M", "run", *bundle).stderr
+
+
+@pytest.mark.parametrize("script", ["truncate -s 101M large", "for _ in $(seq 20); do mkdir n; mv $d n; mv n $d; done"])
+def test_container_starts_again_though_its_root_can_no_longer_be_packed(own, script):
+    for step in f"d={'d' * 250}; mkdir $d; echo kept >/word; {script}; cat /word", "cat /word":
+        assert own.must("--cache-size=100M", "run", *own.bundle("sh", "-ec", step)) == "kept\n"
+    assert "has no packed root" in own.log.read_text()
+
+
+def test_container_gives_no_other_its_bytes_through_a_hard_link(own, on_overlay):
+    (own.root / "one").write_text("image")
+    os.utime(own.root / "one", (0, 0))
+    os.link(own.root / "one", own.root / "two")
+    with_index = "mount -t overlay none -o index=on"
+    on_overlay("a", "printf other >/one; touch -d @0 /one", with_index)
+    shutil.rmtree(own.root.with_name("solo5-nabla"))
+    assert on_overlay("a", "cat /two", with_index) == "other"
+    assert on_overlay("b", "cat /two", with_index) == "image"
+
+
+@pytest.mark.parametrize("mount", ["mount -t overlay none -o redirect_dir=on", "fuse-overlayfs"])
+def test_what_a_container_wrote_is_not_stored_with_its_image(own, on_overlay, mount):
+    on_overlay("a", "mv /etc /moved; echo private$((6 * 7)) >/word", mount)
+    assert on_overlay("a", "head -c4 /moved/passwd; cat /word", mount) == "rootprivate42\n"
+    stored = own.root.parent.rglob("*.erofs")
+    assert [b"private42" in path.read_bytes() for path in stored] == [False]
+
+
+def test_file_of_the_image_is_read_as_it_was_written_under_fuse_overlayfs(own, on_overlay):
+    (own.root / "word").write_text("old")
+    # A truncation leaves nothing in the host's page cache that could hide the lower file.
+    script = "exec 3<>/word; truncate -s 0 /word; truncate -s 3 /word; cat <&3"
+    assert on_overlay("a", script, "fuse-overlayfs") == "\0\0\0"
+
+
+def test_listing_of_a_folder_that_changes_is_not_disturbed_by_another(own, on_overlay):
+    output_of("gcc", "-static", "-o", own.root / "two_listings", ROOT / "tests/oci/two_listings.c")
+    assert on_overlay("a", "cd /root; touch $(seq 20); /two_listings; ls") == "20\n"
 
 
 def test_cache_may_be_removed_under_a_running_guest(own):

@@ -1,6 +1,7 @@
 """What a container writes reaches its engine's own root, and what the engine writes there is seen."""
 
 import os
+import struct
 import subprocess
 import tarfile
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ from pathlib import Path
 import pytest
 from framework.guest import ROOT, wait_until
 from framework.images import output_of, run
+from framework.oci import NAMESPACES
 from framework.podman import ONCE, RUN
+from framework.process import descendants
 from harness.enclosure import why_not_here
 
 CHANGES = """
@@ -128,6 +131,17 @@ def test_steps_of_a_build_land_in_its_layers(engine):
     assert engine(*ONCE, "--passwd=false", "built", "sh", "-ec", LOOK + "cat /tmp/last") == SEEN + "12\n"
 
 
+@pytest.mark.full
+def test_overlay_is_a_volume_of_a_step_or_hides_writes_from_a_folder(engine):
+    steps = ["FROM localhost/box", "VOLUME /srv", "RUN rm /srv/www/index.html && touch /srv/new && echo /srv/* >/seen"]
+    (engine.folder / "Containerfile").write_text("\n".join(steps))
+    engine("build", "--pull-never", "--network=none", "--tag=volume", engine.path)
+    (engine.folder / "script").write_text("#!/bin/sh\nrm $0; cat /seen; echo /over/s*")
+    (engine.folder / "script").chmod(0o755)
+    output = engine(*ONCE, f"--volume={engine.path}:/over:O", "volume", "/over/script")
+    assert output == "/srv/new /srv/www\n/over/special\n" and (engine.folder / "script").exists()
+
+
 def test_buildah_keeps_what_each_run_wrote(engine_host, container_archive):
     def buildah(*words):
         return output_of(*engine_host.inside, "buildah", "--root=/var/lib/b", "--runroot=/run/b", *words).strip()
@@ -144,6 +158,30 @@ def test_write_to_a_plain_root_lands_there_and_survives_a_kill(oci):
     wait_until(lambda: "ready" in oci.output(name), "the write")
     oci.must("delete", "--force", name)
     assert (oci.root / "etc/word").read_text() == "kept\n" == oci.shell("cat /etc/word")
+
+
+@pytest.mark.parametrize("end", ["kill {} KILL", "kill --all {} KILL", "pause {}; delete --force {}"])
+def test_store_through_a_mapping_survives_a_kill(oci, special, end):
+    output_of("cp", special, oci.root)
+    *words, name = oci.bundle("/special", "store")
+    running = oci.launch("run", *words, name)
+    running.expect("ready")
+    for command in end.replace("{}", name).split(";"):
+        oci.must(*command.split())
+    running.finish()
+    assert (oci.root / "stored").read_text() == "mapped"
+
+
+def test_podmans_list_shows_a_program_that_starts_just_after_it_was_renewed(oci):
+    podmans = {"annotations": {"io.container.manager": "libpod"}}
+    *words, name = oci.bundle("sh", "-c", "echo ready; read _; sleep 1000 & read _; exec sleep 999", **podmans)
+    running = oci.launch("run", *words, name, stdin=subprocess.PIPE)
+    running.expect("ready")
+    copy = Path(f"/proc/{oci.state(name)['pid']}/root/proc")
+    os.write(running.stdin.fileno(), b"\n")
+    wait_until(lambda: any(len(list(copy.glob("*/stat"))) == 2 for _ in range(1000)), "the child")
+    running.stdin.close()
+    wait_until(lambda: (copy / "1/cmdline").read_text() == "sleep\x00999\x00", "the new program")
 
 
 def test_unchanged_program_is_mapped_from_the_image_and_a_changed_one_is_not(oci):
@@ -176,6 +214,58 @@ def test_set_user_id_file_is_refused_where_other_users_could_run_it(public_oci):
     public_oci.folder.chmod(0o700)
     public_oci.shell("chmod 4755 /bin/busybox")
     assert (public_oci.root / "bin/busybox").stat().st_mode & 0o4000
+
+
+def test_root_is_not_private_if_a_list_or_another_mount_lets_others_in(public_oci):
+    oci = public_oci
+    (closed := oci.folder / "closed").mkdir(0o710)
+    (oci.folder / "open").mkdir()
+    oci.root = oci.root.rename(closed / "root")
+    oci.shell("chmod 2755 /bin/busybox; chmod 755 /bin/busybox")
+
+    for part in "", "/bin":
+        script = f'mount --bind {oci.root}{part} {oci.folder}/open; exec "$@"'
+        oci.inside = ["unshare", "--mount", "sh", "-ec", script, "sh"]
+        assert "not permitted" in oci.run("chmod", "2755", "/bin/busybox").stderr
+    oci.inside = ()
+
+    # The owner, the user 4242, the group, the mask and others.
+    entries = [(0x1, 7, -1), (0x2, 1, 4242), (0x4, 0, -1), (0x10, 1, -1), (0x20, 0, -1)]
+    packed = b"".join(struct.pack("HHi", *entry) for entry in entries)
+    os.setxattr(closed, "system.posix_acl_access", struct.pack("I", 2) + packed)
+    assert "not permitted" in oci.run("chmod", "2755", "/bin/busybox").stderr
+
+
+def test_file_server_has_no_files_of_the_host_in_a_user_namespace(public_oci):
+    mapping = [{"containerID": 0, "hostID": 200000, "size": 65536}]
+    linux = {"namespaces": [*NAMESPACES, {"type": "user"}], "uidMappings": mapping, "gidMappings": mapping}
+    name = public_oci.start("sh", "-c", "echo ready; sleep 1000", linux=linux)
+    wait_until(lambda: "ready" in public_oci.output(name), "the script")
+    [server] = [pid for pid, it in descendants(public_oci.state(name)["pid"]).items() if it == "fileserver"]
+    assert all(it.isdigit() for it in os.listdir(f"/proc/{server}/root"))
+
+
+def test_podmans_mount_points_are_made_where_the_images_links_lead_inside_the_root(oci, tmp_path):
+    for name in "outside", "data":
+        (tmp_path / name).mkdir()
+    (tmp_path / "data/word").write_text("mounted\n")
+    (oci.root / "nowhere").symlink_to("/not/yet")
+    (oci.root / "way-out").symlink_to(f"/host/{os.getpid()}/root{tmp_path}/outside")
+    sources = {"/host": "/proc", "/nowhere": tmp_path / "data", "/way-out/made": tmp_path / "data"}
+    mounts = [{"destination": at, "source": str(it), "options": ["rbind"]} for at, it in sources.items()]
+    podmans = {"annotations": {"io.container.manager": "libpod"}, "root": {"readonly": True}}
+    own = [{"destination": at, "type": kind} for at, kind in (("/proc", "proc"), ("/dev", "tmpfs"))]
+    oci.run("true", mounts=own + mounts, **podmans)
+    assert not os.listdir(tmp_path / "outside")
+    (oci.root / "not/yet").rmdir()
+    assert oci.shell("cat /not/yet/word", mounts=[*own, mounts[1]], **podmans) == "mounted\n"
+
+
+def test_device_can_be_anywhere_in_the_root_and_is_not_left_there(oci):
+    linux = {"devices": [{"path": "/srv/sink", "type": "c", "major": 1, "minor": 3, "gid": 6}]}
+    for _ in range(2):
+        assert oci.shell("echo lost >/srv/sink; cat /srv/sink; stat -c %t:%T:%g /srv/sink", linux=linux) == "1:3:6\n"
+    assert (oci.root / "srv/sink").read_text() == ""
 
 
 def test_what_the_host_has_mounted_inside_a_root_is_out_of_reach(oci, tmp_path):

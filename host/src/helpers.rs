@@ -25,6 +25,9 @@ pub static RECONNECTOR: Helper = Helper { name: c"reconnector", policy: &policy:
 /// Serves host folders.
 pub static FILE_WORKER: Helper = Helper { name: c"fileserver", policy: &policy::FILESERVER };
 
+/// Has a [`FILE_WORKER`] act as if its guest had ended. Linux never sends this signal.
+pub const GUEST_IS_OVER: i32 = libc::SIGSTKFLT;
+
 /// It shares descriptors so that the guest's files stay open, deleted ones too, and its locks stay held.
 pub static FILE_SUPERVISOR: Supervisor =
     Supervisor { name: c"filesupervisor", shares_descriptors: true, replaces_crashed: false };

@@ -3,6 +3,7 @@
 pub mod channel;
 pub mod descriptors;
 pub mod helpers;
+pub mod links;
 pub mod memory;
 pub mod mounts;
 pub mod privileges;

@@ -1,4 +1,4 @@
-/* Makes in /made what busybox can't, or with an argument shows it. */
+/* Makes in /made what busybox can't, or with "show" shows it. With "store", it leaves a store in a mapping. */
 #define _GNU_SOURCE
 #include <fcntl.h>
 #include <stdio.h>
@@ -40,8 +40,18 @@ static void show(void)
     printf("%s %s %#x\n", contents, colour, capabilities[1]);
 }
 
+static void store(void)
+{
+    int file = open("/stored", O_RDWR | O_CREAT, 0644);
+    char *mapped;
+    MUST(ftruncate(file, 6));
+    MUST(mapped = mmap(0, 6, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0));
+    memcpy(mapped, "mapped", 6);
+    MUST(write(1, "ready\n", 6));
+    pause();
+}
+
 int main(int count, char **words)
 {
-    (void)words;
-    count > 1 ? show() : make();
+    count == 1 ? make() : strcmp(words[1], "show") == 0 ? show() : store();
 }

@@ -20,7 +20,7 @@ pub use field::Field;
 use field::{choice, records};
 
 /// Goes up with every change. [`Operation::Root`], and the start of a [`Reply`], never change.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// Room for a name and a link's text.
 pub const LONGEST_REQUEST: usize = 8 << 10;
 pub const REPLY_SIZE: usize = 128;
@@ -92,8 +92,9 @@ choice! {
         5 => Open { reads: bool, writes: bool },
         /// The last writer has closed the file.
         6 => Close,
-        /// The payload is as many [`Listed`] as fit; none at the end.
-        7 => List { position: u64, keeps_time: bool },
+        /// The payload is as many [`Listed`] as fit; none at the end. Listings of a directory that are under way
+        /// together need a `cursor` each, since on an overlay a position only holds for one open file.
+        7 => List { cursor: u32, position: u64, keeps_time: bool },
         8 => ReadLink,
         /// `target` is a symbolic link's text.
         9 => Create { name: Name<'a>, new: New, target: &'a [u8] },

@@ -41,7 +41,11 @@ pub struct Confinement {
 /// Also returns each share's root.
 pub fn enter(wanted: &[Wanted]) -> Result<(Confinement, Vec<OwnedFd>), Failure> {
     // Closing the first mount would be slow.
-    let has_mounts = gain_right_to_mount().and_then(|()| detach(DESCRIPTORS.as_ref(), true)).map(forget).is_ok();
+    let try_mount = |()| detach(DESCRIPTORS.as_ref(), true).map(forget);
+    // The root of a container's user namespace may still be among the host's mounts, over which it has no rights.
+    // SAFETY: the flag touches no descriptor, and there is one thread.
+    let in_own = |_| try_mount(unsafe { thread::unshare_unsafe(UnshareFlags::NEWNS) }?);
+    let has_mounts = gain_right_to_mount().and_then(|()| try_mount(()).or_else(in_own)).is_ok();
     let open = |Wanted { path, read_only, is_container_root }: &Wanted| {
         let root = match has_mounts {
             true if *is_container_root => detach_alone(path, *read_only).or_else(|_| detach(path, *read_only)),

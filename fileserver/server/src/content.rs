@@ -57,10 +57,10 @@ impl Node {
     }
 
     /// For a change that may come without an open file, and so without a close.
-    pub fn truncate(&self, size: u64) -> Result<()> {
+    pub fn truncate(&mut self, size: u64) -> Result<()> {
         match &self.writer {
             Some(writer) => fs::ftruncate(writer, size),
-            None => fs::ftruncate(self.open(fs::OFlags::WRONLY)?, size),
+            None => fs::ftruncate(self.open_for_writing()?, size),
         }
     }
 

@@ -23,16 +23,16 @@ mod watches;
 use std::convert::Infallible;
 use std::error::Error;
 use std::ffi::{OsStr, OsString};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::ffi::OsStrExt;
 
 use blk_client::handover;
 use blk_client::memory::GuestMemory;
 use blk_client::ring::Mapping;
 use blk_ring::RING_SIZE;
-use nabla_host::helpers::FILE_SUPERVISOR;
+use nabla_host::helpers::{FILE_SUPERVISOR, GUEST_IS_OVER};
 use nabla_host::process::{self, Role};
-use nabla_host::signals;
+use nabla_host::signals::{self, Set, SignalFd};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::confinement::Wanted;
@@ -61,6 +61,7 @@ fn serve() -> Result<Infallible, Failure> {
     drop(launcher);
     let memory = Box::leak(Box::new(Mapping::new(&ends.ring, RING_SIZE)?));
     prepare_process()?;
+    let last_call = SignalFd::new(Set::of(&[GUEST_IS_OVER]))?;
     let (owners, journal) = (Owners::new(user)?, Journal::new()?);
     owners.act_as_engines_user()?;
     let (confinement, roots) = confinement::enter(&wanted)?;
@@ -69,12 +70,12 @@ fn serve() -> Result<Infallible, Failure> {
     }
 
     let own_root = confinement.complete()?;
-    let mut in_use = vec![libc::STDOUT_FILENO, libc::STDERR_FILENO];
+    let mut in_use = vec![libc::STDOUT_FILENO, libc::STDERR_FILENO, last_call.as_fd().as_raw_fd()];
     in_use.extend(guest_memory.iter().map(|it| it.file.as_raw_fd()));
     in_use.extend(ends.as_fds().map(|it| it.as_raw_fd()));
     in_use.extend(roots.iter().chain(&own_root).map(AsRawFd::as_raw_fd));
     // What an earlier worker left is read only under the filter.
-    let ring = Ring::seal(memory, ends, guest_memory)?;
+    let ring = Ring::seal(memory, ends, guest_memory, last_call)?;
     let shares = (roots.into_iter().zip(&wanted).zip(container_roots))
         .map(|((root, wanted), container_root)| Share::new(root, wanted.read_only, container_root, owners));
     // SAFETY: those are all that have an owner.

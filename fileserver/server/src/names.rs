@@ -30,12 +30,11 @@ impl Share {
         Ok(self.number(status.st_dev, status.st_ino))
     }
 
-    pub fn list(&mut self, directory: u64, position: u64, keeps_time: bool, room: usize) -> Result<Vec<u8>> {
-        let node = self.node_mut(directory)?;
-        let (device, reader) = (node.device(), node.reader_for(keeps_time)?.clone());
-        fs::seek(&reader, SeekFrom::Start(position))?;
+    pub fn list(&mut self, directory: u64, reader: &OwnedFd, position: u64, room: usize) -> Result<Vec<u8>> {
+        let device = self.node(directory)?.device();
+        fs::seek(reader, SeekFrom::Start(position))?;
         let (mut buffer, mut listing) = ([MaybeUninit::uninit(); 8 << 10], Vec::new());
-        let mut entries = RawDir::new(&reader, &mut buffer);
+        let mut entries = RawDir::new(reader, &mut buffer);
         while let Some(entry) = entries.next().transpose()? {
             let Some(name) = Name::new(entry.file_name().to_bytes()) else { continue };
             let (node, mode, before) =

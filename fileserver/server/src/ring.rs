@@ -11,6 +11,7 @@ use blk_ring::pace::{self, Pacer};
 use blk_ring::server::{Bounds, Outcome, Request, Server, Ticket};
 use file_protocol::{Field, LONGEST_REQUEST, REPLY_SIZE, Reply};
 use nabla_host::helpers::FILE_WORKER;
+use nabla_host::signals::SignalFd;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{SendFlags, send};
@@ -81,6 +82,8 @@ pub struct Ring {
     event_request: Option<Ticket>,
     request: Vec<u8>,
     guest_memory: Option<GuestMemory>,
+    /// It is ready when the guest has been stopped for good, and this process is about to be killed with it.
+    last_call: SignalFd,
 }
 
 impl Ring {
@@ -89,6 +92,7 @@ impl Ring {
         memory: &'static Mapping,
         ends: &'static Ends,
         guest_memory: Option<GuestMemory>,
+        last_call: SignalFd,
     ) -> Result<Self, Failure> {
         let filter = &*Box::leak(Box::new(FILE_WORKER.filter()?));
         let (flushes, to_flush) = sync_channel(MOST_FLUSHES);
@@ -106,6 +110,7 @@ impl Ring {
             event_request: None,
             request: Vec::new(),
             guest_memory,
+            last_call,
         })
     }
 
@@ -205,14 +210,15 @@ impl Ring {
     fn look(&self, service: &mut Service, timeout: Option<&Timespec>) -> Result<(), Errno> {
         let ends = self.view.ends;
         let inotify = service.watches.inotify.as_ref().unwrap_or(&ends.kick).as_fd();
-        let mut watched =
-            [ends.watch_guest(), PollFd::new(&ends.kick, PollFlags::IN), PollFd::new(&inotify, PollFlags::IN)];
+        let [last_call, kick, inotify] =
+            [self.last_call.as_fd(), ends.kick.as_fd(), inotify].map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN));
+        let mut watched = [ends.watch_guest(), last_call, kick, inotify];
         match poll(&mut watched, timeout) {
             Ok(_) | Err(Errno::INTR) => {}
             Err(error) => return Err(error),
         }
-        let [is_gone, is_kicked, has_events] = watched.map(|it| !it.revents().is_empty());
-        if is_gone {
+        let [is_gone, is_over, is_kicked, has_events] = watched.map(|it| !it.revents().is_empty());
+        if is_gone || is_over {
             if let Some(Err(cause)) = self.guest_memory.as_ref().map(|memory| service.save_mapped(memory)) {
                 eprintln!("solo5-nabla: the guest's last stores to mapped files of the host are lost: {cause}");
             }

@@ -146,7 +146,11 @@ impl Service {
             Usage => carrying(&encoded(Some(share.usage(node)?)), room)?,
             Open { reads, writes } => share.node_mut(node)?.prepare(reads, writes).map(done)?,
             Close => share.node_mut(node).map(|node| node.writer = None).map(done)?,
-            List { position, keeps_time } => carrying(&share.list(node, position, keeps_time, space)?, room)?,
+            List { cursor, position, keeps_time } => {
+                let reader = share.node_mut(node)?.cursor(cursor, keeps_time)?;
+                self.journal.cover(reader.as_raw_fd());
+                carrying(&share.list(node, &reader, position, space)?, room)?
+            }
             ReadLink => carrying(&share.read_link(node)?, room)?,
             Create { name, new, target } => described(share.create(node, name, new, target)?),
             CreateUnnamed { new } => described(share.create_unnamed(node, new)?),
@@ -161,7 +165,7 @@ impl Service {
                 let count = share.node_mut(node)?.write(offset, payload)? as u64;
                 if offset.is_none() { appended(share, node, count) } else { valued(count) }
             }
-            Truncate { size } => share.node(node)?.truncate(size).map(done)?,
+            Truncate { size } => share.node_mut(node)?.truncate(size).map(done)?,
             Allocate { offset, length, punches } => {
                 share.node_mut(node)?.allocate(offset, length, punches).map(done)?
             }

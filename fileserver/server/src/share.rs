@@ -4,6 +4,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
@@ -46,7 +47,11 @@ pub struct Node {
     pub reader: Option<Arc<OwnedFd>>,
     /// Opened with `O_NOATIME`.
     unnoticed_reader: Option<Arc<OwnedFd>>,
+    /// A directory's further readers, by their numbers and whether they have `O_NOATIME`.
+    cursors: BTreeMap<(u32, bool), Arc<OwnedFd>>,
     pub writer: Option<Arc<OwnedFd>>,
+    /// It is in a container's root, where a write may move it to the upper layer.
+    may_be_copied_up: bool,
     /// Holds the locks of `fcntl`.
     pub locker: Option<OwnedFd>,
     /// When it was last looked at.
@@ -67,7 +72,9 @@ impl Node {
             depth,
             reader,
             unnoticed_reader,
+            cursors: BTreeMap::new(),
             writer,
+            may_be_copied_up: false,
             locker,
             has_set_id,
             only_name,
@@ -114,9 +121,31 @@ impl Node {
         Ok(self.unnoticed_reader.insert(reader))
     }
 
+    /// The reader for one of a directory's listings.
+    pub fn cursor(&mut self, number: u32, keeps_time: bool) -> Result<Arc<OwnedFd>> {
+        if number == 0 {
+            return self.reader_for(keeps_time).cloned();
+        }
+        let access = if keeps_time { OFlags::DIRECTORY | OFlags::NOATIME } else { OFlags::DIRECTORY };
+        match self.cursors.entry((number, keeps_time)) {
+            Entry::Occupied(known) => Ok(known.get().clone()),
+            Entry::Vacant(place) => Ok(place.insert(reopen(&self.file, access)?.into()).clone()),
+        }
+    }
+
     pub fn writer(&mut self) -> Result<&Arc<OwnedFd>> {
-        let writer = self.writer.take().map_or_else(|| self.open(OFlags::WRONLY).map(Arc::new), Ok)?;
+        let writer = self.writer.take().map_or_else(|| self.open_for_writing().map(Arc::new), Ok)?;
         Ok(self.writer.insert(writer))
+    }
+
+    /// Under fuse-overlayfs, a reader that is open already would stay with the lower layer's file.
+    pub fn open_for_writing(&mut self) -> Result<OwnedFd> {
+        let writer = self.open(OFlags::WRONLY)?;
+        if std::mem::take(&mut self.may_be_copied_up) {
+            self.reader = self.reader.take().map(|old| self.open(OFlags::RDONLY).map_or(old, Arc::new));
+            self.unnoticed_reader = None;
+        }
+        Ok(writer)
     }
 }
 
@@ -190,7 +219,8 @@ impl Share {
     fn adopt(&mut self, file: OwnedFd, place: (u64, &[u8]), depth: usize) -> Result<Attributes> {
         let status = status_of(&file)?;
         let identity = (makedev(status.stx_dev_major, status.stx_dev_minor), status.stx_ino);
-        let mut new = Node { depth, ..Node::new(file, identity, status.stx_mode.into()) };
+        let may_be_copied_up = self.container_root.is_some();
+        let mut new = Node { depth, may_be_copied_up, ..Node::new(file, identity, status.stx_mode.into()) };
         let mut number = self.number(identity.0, identity.1);
         if status.stx_nlink > 1 && new.kind != FileType::Directory && self.is_untouched(&status) {
             number = self.number_for_name(identity, place)?;
@@ -231,7 +261,7 @@ impl Share {
         self.devices.resize(self.devices.len().max(index + 1), u64::MAX);
         self.devices[index] = device;
         let node = Node { references, reader, unnoticed_reader, writer, locker, ..Node::new(file, identity, mode) };
-        self.nodes.insert(number, node);
+        self.nodes.insert(number, Node { may_be_copied_up: self.container_root.is_some(), ..node });
         Some(())
     }
 

@@ -4,7 +4,9 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::{Result, cannot};
 
@@ -12,6 +14,8 @@ pub struct HostMounts(String);
 
 pub struct HostMount<'a> {
     pub id: u64,
+    /// The same for all mounts of a file system.
+    pub device: &'a str,
     /// The part of the file system that is mounted. Like `point` and `options`, it needs [`unescape`].
     pub root: &'a str,
     pub point: &'a str,
@@ -28,13 +32,20 @@ impl HostMounts {
         Ok(Self(String::from_utf8_lossy(&bytes).into()))
     }
 
+    /// The one that holds `path`.
+    pub fn of(&self, path: &Path) -> Option<HostMount<'_>> {
+        let id = statx(CWD, path, AtFlags::NO_AUTOMOUNT, StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+        self.iter().find(|mount| mount.id == id)
+    }
+
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = HostMount<'_>> {
         self.0.lines().filter_map(|line| {
             let (mount, file_system) = line.split_once(" - ")?;
             let (mut mount, mut file_system) = (mount.split(' '), file_system.split(' '));
             Some(HostMount {
                 id: mount.next()?.parse().ok()?,
-                root: mount.nth(2)?,
+                device: mount.nth(1)?,
+                root: mount.next()?,
                 point: mount.next()?,
                 kind: file_system.next()?,
                 options: file_system.nth(1)?,

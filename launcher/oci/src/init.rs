@@ -106,6 +106,7 @@ impl Init<'_> {
         // The container's root user may not be allowed through the folders above.
         linux.map(|_| std::env::set_current_dir(root)).transpose().map_err(cannot("enter", root))?;
         self.namespaces.become_root()?;
+        linux.map(|_| mount_namespace::mount_overlays(&self.config.mounts)).transpose()?;
         let (mounts, process_folder) = match linux.filter(|_| has_mounts && self.config.is_podmans()) {
             Some(linux) => {
                 let folder =

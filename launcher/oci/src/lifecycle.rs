@@ -4,6 +4,8 @@ use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use nabla_host::helpers::{FILE_WORKER, GUEST_IS_OVER};
+
 use crate::channel::Channel;
 use crate::command_line::Globals;
 use crate::container::Status::{Created, Creating, Paused, Running, Stopped};
@@ -15,6 +17,8 @@ use crate::{Error, Result, config, failed_to, hooks};
 
 /// How many seconds a killed guest gets to be gone.
 pub const KILL_TIMEOUT: u32 = 30;
+/// How many seconds its file server gets before that.
+const SAVE_TIMEOUT: u32 = 5;
 
 pub fn start(container: &Container, log: &Log) -> Result<()> {
     let guest = container.guest_if(&[Created], "start")?;
@@ -39,13 +43,29 @@ pub fn members(container: &Container) -> Vec<Identity> {
 pub fn kill(container: &Container, signal: i32, everyone: bool) -> Result<()> {
     // The library OS takes signals from outside through its first process alone, and the helpers must outlast it.
     if everyone && signal == libc::SIGKILL {
+        container.record.guest.map(|guest| kill_guest(container, guest)).transpose()?;
         return members(container).into_iter().try_for_each(|member| member.signal(signal));
     }
     match container.guest_if(&[Created, Running, Paused], "signal") {
+        Ok(guest) if signal == libc::SIGKILL => kill_guest(container, guest),
         Ok(guest) if signal != 0 => guest.signal_guest(signal),
         Err(error) if !everyone => Err(error),
         _ => Ok(()),
     }
+}
+
+/// Linux kills the helpers along with the first process of their PID namespace. So the file server is first told to
+/// write what the guest has stored through shared mappings.
+fn kill_guest(container: &Container, guest: Identity) -> Result<()> {
+    let all = if guest.is_alive() { members(container) } else { Vec::new() };
+    let Some(server) = all.iter().find(|it| it.is_called(FILE_WORKER.name)) else { return guest.signal(libc::SIGKILL) };
+    let tell_others = |signal| all.iter().filter(|it| *it != server).for_each(|other| _ = other.signal(signal));
+    tell_others(libc::SIGSTOP);
+    if server.signal(GUEST_IS_OVER).and_then(|()| server.signal(libc::SIGCONT)).is_ok() {
+        server.wait_for_end(SAVE_TIMEOUT);
+    }
+    // Without a PID namespace, they end by themselves.
+    guest.signal(libc::SIGKILL).inspect(|()| tell_others(libc::SIGCONT))
 }
 
 /// A guest can't tell SIGSTOP from a freezer, and this needs no cgroup.
@@ -103,7 +123,7 @@ fn end(process: Identity) -> Result<()> {
 }
 
 pub fn destroy(container: &Container, log: &Log) -> Result<()> {
-    container.record.guest.map(end).transpose()?;
+    container.record.guest.map(|guest| kill_guest(container, guest).and_then(|()| end(guest))).transpose()?;
     container.record.network.iter().for_each(JoinedNetwork::release);
     container.record.cgroup.remove()?;
     container.remove()?;

@@ -1,6 +1,8 @@
-//! What `podman cp` and `podman top` find when they enter the mounts of a Linux container's process. Other engines stay
-//! outside, so their containers' processes have no files at all.
+//! What a Linux container has mounted on the host: the overlays that the file server is to serve, and what `podman cp`
+//! and `podman top` find when they enter its mounts. Other engines stay outside, so their containers' processes have no
+//! files at all.
 
+use std::ffi::CString;
 use std::fs;
 use std::io;
 use std::path::Path;
@@ -8,6 +10,8 @@ use std::path::Path;
 use nabla_spec::{Linux, Mount, MountSource};
 use rustix::mount::{MountFlags, MountPropagationFlags, mount, mount_change};
 use tender_loader::{MountNamespace, MountPoint};
+
+use crate::{Result, cannot, config};
 
 /// From the container's root.
 const PROCESS_FOLDER: &str = "proc";
@@ -36,12 +40,32 @@ pub fn mount_process_folder() -> io::Result<Option<&'static Path>> {
     if !fs::symlink_metadata(PROCESS_FOLDER).is_ok_and(|it| it.is_dir()) {
         return Ok(None);
     }
+    leave_hosts_mounts()?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("guest", PROCESS_FOLDER, "tmpfs", flags, c"mode=755,size=64m,nr_inodes=64k")?;
+    Ok(Some(PROCESS_FOLDER.as_ref()))
+}
+
+/// buildah gives a step one for each `VOLUME`, and podman has them for `-v SOURCE:TARGET:O`. Each goes on its own upper
+/// folder, which the guest then shares.
+pub fn mount_overlays(mounts: &[config::Mount]) -> Result<()> {
+    for (overlay, upper) in mounts.iter().filter_map(|it| Some((it, it.layer("upperdir")?))) {
+        // The others are flags, which the guest applies.
+        let is_own = |option: &&str| option.contains('=') || ["userxattr", "volatile"].contains(option);
+        let options = overlay.options.iter().map(String::as_str).filter(is_own).collect::<Vec<_>>().join(",");
+        let attach = || -> io::Result<()> {
+            leave_hosts_mounts()?;
+            Ok(mount("overlay", upper, "overlay", MountFlags::empty(), &*CString::new(options)?)?)
+        };
+        attach().map_err(cannot("mount an overlay for", &overlay.destination))?;
+    }
+    Ok(())
+}
+
+fn leave_hosts_mounts() -> io::Result<()> {
     // SAFETY: it names no memory.
     if unsafe { libc::unshare(libc::CLONE_NEWNS) } != 0 {
         return Err(io::Error::last_os_error());
     }
-    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    mount("guest", PROCESS_FOLDER, "tmpfs", flags, c"mode=755,size=64m,nr_inodes=64k")?;
-    Ok(Some(PROCESS_FOLDER.as_ref()))
+    Ok(mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
 }

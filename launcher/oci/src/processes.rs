@@ -1,5 +1,6 @@
 //! The host's processes: telling that one is still the same, signalling it, and finding its descendants.
 
+use std::ffi::CStr;
 use std::fs;
 use std::os::fd::OwnedFd;
 
@@ -38,6 +39,10 @@ impl Identity {
 
     pub fn is_alive(self) -> bool {
         Self::of(self.pid) == Some(self)
+    }
+
+    pub fn is_called(self, name: &CStr) -> bool {
+        fs::read(format!("/proc/{}/comm", self.pid)).is_ok_and(|own| own.trim_ascii_end() == name.to_bytes())
     }
 
     fn open(self) -> Option<OwnedFd> {

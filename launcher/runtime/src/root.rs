@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::{io, ptr, slice};
 
 use libos_erofs::{Image, Inode};
-use nabla_pack::resolve_links;
+use nabla_host::links::resolve_links;
 use nabla_volume::ImageFolder;
 use rustix::fs::FileType;
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};

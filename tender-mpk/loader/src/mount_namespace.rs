@@ -6,8 +6,9 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use nabla_host::links::resolve_links;
 use nabla_host::mounts::{detach, make_read_only};
 use rustix::fs::{CWD, Mode, OFlags};
 use rustix::mount::{
@@ -47,19 +48,20 @@ fn leave_old_root() -> io::Result<()> {
 }
 
 fn attach(tree: &OwnedFd, target: &Path) -> io::Result<()> {
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_SYMLINKS;
-    Ok(move_mount(tree, "", CWD, target, flags)?)
+    Ok(move_mount(tree, "", CWD, target, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
 }
 
-/// No link leads out of the container's root any more. A target that can't be used is left for the guest to report.
+/// A target that can't be used is left for the guest to report.
 fn mount_all<'a>(mounts: impl Iterator<Item = (&'a Path, Option<OwnedFd>)>) -> io::Result<()> {
-    let mut covers: Vec<(&Path, OwnedFd)> = Vec::new();
+    let mut covers: Vec<(PathBuf, OwnedFd)> = Vec::new();
     umask(Mode::WGRP | Mode::WOTH);
     for (target, source) in mounts {
+        // The kernel would stop at a link that leads nowhere, and leave the root by those of a mounted /proc.
+        let Ok(target) = resolve_links(target, |step| fs::read_link(step).ok()) else { continue };
         match source {
-            Some(tree) => _ = make_target(&tree, target).and_then(|()| attach(&tree, target)),
+            Some(tree) => _ = make_target(&tree, &target).and_then(|()| attach(&tree, &target)),
             None if covers.iter().any(|(above, _)| target.starts_with(above)) => _ = fs::create_dir_all(target),
-            None => covers.extend(cover(target).map(|cover| (target, cover))),
+            None => covers.extend(cover(&target).map(|cover| (target, cover))),
         }
     }
     covers.iter().try_for_each(|(_, cover)| make_read_only(cover))

@@ -103,7 +103,7 @@ fn a_folder_that_the_host_moves_out_is_out_of_reach() {
     fs::write(host.path("outside/moved/inner/later"), client::SECRET).unwrap();
     for operation in [
         Lookup { name: name("later") },
-        List { position: 0, keeps_time: false },
+        List { cursor: 0, position: 0, keeps_time: false },
         Remove { name: name("later") },
         mode(0o777),
     ] {

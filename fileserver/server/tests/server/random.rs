@@ -44,7 +44,7 @@ fn random_request(random: &mut Rng, nodes: &[(u32, u64)]) -> Request<'static> {
         Usage,
         Open { reads: random.bool(), writes: flag },
         Close,
-        List { position: offset, keeps_time: offset % 2 == 1 },
+        List { cursor: (offset % 3) as u32, position: offset, keeps_time: offset % 2 == 1 },
         ReadLink,
         Create { name, new, target: text },
         Create { name, new, target: text },

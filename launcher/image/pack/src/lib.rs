@@ -7,14 +7,12 @@
 
 mod error;
 mod folder;
-mod links;
 mod metadata;
 mod tree;
 mod writer;
 
 pub use error::CopyError;
 pub use folder::{Copier, Rules, Treatment};
-pub use links::resolve_links;
 pub use tree::{Attributes, Content, Extent, Id, LONGEST_NAME, Node, Tree};
 pub use writer::{Device, Writer};
 

@@ -6,9 +6,8 @@ use std::ops::{Index, IndexMut};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use nabla_host::links::resolve_links;
 use rustix::io::Errno;
-
-use crate::resolve_links;
 
 pub const LONGEST_NAME: usize = 255;
 

@@ -59,6 +59,10 @@ fn convert(mount: &Mount, bundle: &Path) -> Result<spec::Mount> {
             status.is_file() && status.len() <= LARGEST_COPY && COPIED.iter().any(|it| target == Path::new(it));
         let source = HostPath::within(bundle, &mount.source);
         if is_copied { MountSource::Copy(source) } else { MountSource::Bind(source) }
+    } else if let Some(upper) = mount.layer("upperdir") {
+        // See `mount_namespace::mount_overlays`.
+        fs::metadata(upper).map_err(cannot("mount", upper))?;
+        MountSource::Bind(HostPath::within(bundle, upper))
     } else if mount.r#type == "tmpfs" {
         let tmpfs = spec::Mount::tmpfs(&target, options, nabla_host::memory::total());
         return tmpfs.map_err(|cause| Error::Tmpfs { target, cause });

@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use nabla_host::descriptors;
-use nabla_pack::resolve_links;
+use nabla_host::links::resolve_links;
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat, openat2};
 
 use crate::config::{Config, Mount};
@@ -46,7 +46,9 @@ impl<'a> View<'a> {
     /// The mount that holds a path without links, the host's side of that, and the rest of the path.
     fn place<'p>(&self, path: &'p Path) -> Option<(Option<&Mount>, &Path, &'p Path)> {
         match self.mounts.iter().rev().find_map(|(point, mount)| Some((*mount, path.strip_prefix(point).ok()?))) {
-            Some((mount, rest)) => mount.is_bind().then_some((Some(mount), &mount.source, rest)),
+            Some((mount, rest)) if mount.is_bind() => Some((Some(mount), &mount.source, rest)),
+            // An overlay isn't mounted yet, and engines give it an empty upper folder.
+            Some((mount, rest)) => Some((Some(mount), mount.layer("lowerdir")?, rest)),
             None => Some((None, self.root, path.strip_prefix("/").ok()?)),
         }
     }
@@ -68,7 +70,7 @@ impl<'a> View<'a> {
         if rest.file_name().is_some() {
             file = openat2(file, rest, flags, Mode::empty(), ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS)?;
         }
-        let is_read_only = mount.map_or(self.is_read_only, Mount::is_read_only);
+        let is_read_only = mount.map_or(self.is_read_only, |it| it.is_read_only() || !it.is_bind());
         Ok(Found { file: file.into(), is_mounted: mount.is_some() && rest.file_name().is_none(), is_read_only })
     }
 

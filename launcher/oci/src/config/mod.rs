@@ -370,6 +370,13 @@ impl Mount {
         self.r#type == "bind" || self.has("bind") || self.has("rbind")
     }
 
+    /// What an overlay has for `lowerdir` or `upperdir`; of several folders, the top one.
+    pub fn layer(&self, option: &str) -> Option<&Path> {
+        let list = self.options.iter().find_map(|it| it.strip_prefix(option)?.strip_prefix('='))?;
+        let top = if option == "lowerdir" { list.split(':').next()? } else { list };
+        (self.r#type == "overlay" && !self.is_bind()).then_some(top.as_ref())
+    }
+
     pub fn is_read_only(&self) -> bool {
         let last = self.options.iter().rfind(|it| matches!(it.as_str(), "ro" | "rro" | "rw" | "rrw"));
         last.is_some_and(|option| option.ends_with("ro"))

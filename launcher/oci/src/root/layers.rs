@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, lgetxattr, statx};
+use rustix::fs::{AtFlags, CWD, Statx, StatxAttributes, StatxFlags, lgetxattr, statx};
 
-use crate::host_mounts::{HostMounts, unescape};
+use crate::host_mounts::{HostMount, HostMounts, unescape};
 
 #[derive(Debug, PartialEq)]
 pub enum Layer {
@@ -46,11 +46,25 @@ impl Layer {
 
 /// From the top down. None unless `root` is the whole of an overlay whose layers we can see.
 pub fn of(root: &Path, mounts: &HostMounts) -> Option<Vec<Layer>> {
-    let status = statx(CWD, root, AtFlags::empty(), StatxFlags::MNT_ID | StatxFlags::CTIME).ok()?;
-    let mount = mounts.iter().find(|mount| mount.id == status.stx_mnt_id)?;
-    if mount.kind != "overlay" || mount.root != "/" || !status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) {
-        return None;
+    let (status, mount) = (statx(CWD, root, AtFlags::empty(), StatxFlags::CTIME).ok()?, mounts.of(root)?);
+    match mount.kind {
+        _ if mount.root != "/" || !status.stx_attributes.contains(StatxAttributes::MOUNT_ROOT) => None,
+        "overlay" => in_options(&mount, &status).or_else(|| in_podmans_list(&mount)),
+        "fuse.fuse-overlayfs" => in_podmans_list(&mount),
+        _ => None,
     }
+}
+
+/// The options don't name the layers under fuse-overlayfs, or where podman has mapped their owners.
+fn in_podmans_list(mount: &HostMount) -> Option<Vec<Layer>> {
+    let merged = unescape(mount.point);
+    let container = merged.parent().filter(|_| merged.ends_with("merged"))?;
+    let lower = |text| fs::canonicalize(container.parent()?.join(text)).ok().map(classify);
+    let list = fs::read_to_string(container.join("lower")).ok()?;
+    [Some(Layer::Own(container.join("diff")))].into_iter().chain(list.split(':').map(lower)).collect()
+}
+
+fn in_options(mount: &HostMount, status: &Statx) -> Option<Vec<Layer>> {
     let values = |name| mount.options.split(',').filter_map(move |option| option.strip_prefix(name));
     let upper = fs::canonicalize(unescape(values("upperdir=").next()?)).ok()?;
     // The paths are as the mounter saw them. An overlay's top has the times of its upper folder.
@@ -67,21 +81,17 @@ pub fn of(root: &Path, mounts: &HostMounts) -> Option<Vec<Layer>> {
     Some([Layer::Own(upper)].into_iter().chain(lowers).collect())
 }
 
-/// The folder that an engine removes along with the root's image. None for a root that lies in no engine's store.
+/// The folder that an engine removes along with the image of `layers`, or with the container if the first is its own.
+/// None for a root that lies in no engine's store.
 pub fn owner(root: &Path, bundle: &Path, layers: &[Layer]) -> Option<PathBuf> {
-    let sealed = |layer: &Layer| if let Layer::Sealed(path) = layer { path.parent().map(Into::into) } else { None };
-    // podman also lists a container's layers in a file, for fuse-overlayfs as for the kernel's.
-    let listed = || {
-        let container = root.parent().filter(|_| root.ends_with("merged"))?;
-        let list = fs::read_to_string(container.join("lower")).ok()?;
-        sealed(&classify(fs::canonicalize(container.parent()?.join(list.split(':').next()?)).ok()?))
-    };
+    let is_stored = layers.iter().any(|layer| matches!(layer, Layer::Sealed(_)));
+    let first = layers.iter().find(|layer| is_stored && !matches!(layer, Layer::Plain(_)));
     // With the driver vfs, each container has a copy of its image, and a folder that goes with that.
     let copied = || {
         let store = root.parent().filter(|it| it.ends_with("vfs/dir"))?.parent()?.parent()?;
         bundle.starts_with(store.join("vfs-containers")).then(|| bundle.into())
     };
-    layers.iter().find_map(sealed).or_else(listed).or_else(copied)
+    first.and_then(|layer| layer.path().parent().map(Into::into)).or_else(copied)
 }
 
 /// Anyone may overlay a folder that goes on changing, as `podman run --rootfs DIR:O` does.

@@ -9,6 +9,7 @@ mod layers;
 mod reach;
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -17,14 +18,14 @@ use digest::{Depth, Digest};
 use layers::Layer;
 use nabla_host::descriptors;
 use nabla_pack::{Copier, Rules, Treatment, Tree, Writer};
-use rustix::fs::{FileType, Stat};
+use rustix::fs::{FileType, MemfdFlags, Stat, memfd_create};
 use tender_loader::ContainerRoot;
 
 use crate::command_line::Globals;
 use crate::config::{Config, Linux};
 use crate::host_mounts::HostMounts;
 use crate::namespaces::inside;
-use crate::{Result, cannot};
+use crate::{Error, Result, cannot};
 
 /// Returns the image, and how the file server is to serve the folder. A root that nobody changes needs only the image.
 pub fn packed(config: &Config, mounts: &HostMounts, globals: &Globals) -> Result<(File, Option<ContainerRoot>)> {
@@ -32,23 +33,38 @@ pub fn packed(config: &Config, mounts: &HostMounts, globals: &Globals) -> Result
     let whole = [Layer::Plain(path.clone())];
     let overlay = layers::of(path, mounts);
     let layers = overlay.as_deref().unwrap_or(&whole);
-    if !is_served {
-        return Ok((Packing { config, globals, left_out: &[], layers }.find_or_pack()?.0, None));
-    }
     let (own, lower) = layers.split_at(layers.iter().take_while(|it| matches!(it, Layer::Own(_))).count());
-    let (file, packed_before) = match own.first().filter(|it| !it.has_moved_folders()).and_then(Layer::created) {
-        Some(created) => {
-            let packing = Packing { config, globals, left_out: own, layers: lower };
-            packing.find_earlier_step()?.map_or_else(|| packing.find_or_pack().map(|(file, _)| (file, created)), Ok)?
-        }
-        None => Packing { config, globals, left_out: &[], layers: &whole }.find_or_pack()?,
+    let shared = Packing { config, globals, left_out: &[], layers, stored_with: lower };
+    if !is_served {
+        return Ok((shared.find_or_pack()?.0, None));
+    }
+    let found = match own.first().filter(|it| !it.has_moved_folders()).and_then(Layer::created) {
+        Some(created) => Packing { left_out: own, layers: lower, ..shared }.find_or_pack_lower(created),
+        // It has what the container wrote, and must not outlast that.
+        None => Packing { layers: &whole, stored_with: layers, ..shared }.find_or_pack(),
     };
+    // Whatever a container has written, it must start again.
+    let (file, packed_before) = found.or_else(|error| match error {
+        Error::LargeRoot { .. } | Error::Pack(_) | Error::File(_) => {
+            globals
+                .log
+                .warn(format_args!("the guest shares no pages of its programs, since it has no packed root: {error}"));
+            Ok((empty_image().map_err(cannot("pack", path))?, Duration::ZERO))
+        }
+        _ => Err(error),
+    })?;
     let root = ContainerRoot {
         read_only: config.root.readonly,
         packed_before: packed_before.as_nanos().try_into().unwrap_or_default(),
-        is_private: own.iter().take(1).chain(&whole).all(|it| reach::is_private(it.path(), &config.linux)),
+        is_private: own.iter().take(1).chain(&whole).all(|it| reach::is_private(it.path(), &config.linux, mounts)),
     };
     Ok((file, Some(root)))
+}
+
+fn empty_image() -> io::Result<File> {
+    let file = File::from(memfd_create("root", MemfdFlags::CLOEXEC)?);
+    Writer::new(&file)?.finish(&Tree::default())?;
+    Ok(file)
 }
 
 #[derive(Clone, Copy)]
@@ -58,11 +74,18 @@ struct Packing<'a> {
     /// The layers above, of which other containers must see nothing.
     left_out: &'a [Layer],
     layers: &'a [Layer],
+    /// See [`layers::owner`].
+    stored_with: &'a [Layer],
 }
 
 impl<'a> Packing<'a> {
     fn cache(&self) -> Result<Cache> {
-        Cache::new(self.globals, layers::owner(&self.config.root.path, &self.config.bundle, self.layers))
+        Cache::new(self.globals, layers::owner(&self.config.root.path, &self.config.bundle, self.stored_with))
+    }
+
+    /// `created` is when the container's own layer was made.
+    fn find_or_pack_lower(&self, created: Duration) -> Result<(File, Duration)> {
+        self.find_earlier_step()?.map_or_else(|| self.find_or_pack().map(|(file, _)| (file, created)), Ok)
     }
 
     /// Each step of a build adds a layer and runs once, so it makes do with the image of an earlier one. Also returns
@@ -74,7 +97,7 @@ impl<'a> Packing<'a> {
         }
         for split in 1..self.layers.len() {
             let (later, layers) = self.layers.split_at(split);
-            let earlier = Self { layers, ..*self };
+            let earlier = Self { layers, stored_with: layers, ..*self };
             if let Some(file) = earlier.cache()?.open_seen(&earlier.quick_digest()?.key()) {
                 return Ok(later.iter().map(Layer::created).min().flatten().map(|created| (file, created)));
             }
@@ -147,7 +170,8 @@ impl<'a> Packing<'a> {
         let (root, Self { left_out, layers, .. }) = (&self.config.root.path, *self);
         let device = rustix::fs::stat(root).map_err(cannot("pack", root))?.st_dev;
         let (mut tree, mut writer) = (Tree::default(), Writer::new(&file).map_err(cannot("pack", root))?);
-        let rules = RootRules { linux: &self.config.linux, device, left_out, layers };
+        let own_from = left_out.first().and_then(Layer::created);
+        let rules = RootRules { linux: &self.config.linux, device, left_out, layers, own_from };
         Copier::new(&mut tree, &mut writer, rules).copy(root, "/".as_ref())?;
         // Nobody may have it open for writing once it is stored.
         Ok(writer.finish(&tree).and_then(|_| File::open(descriptors::path(&file))).map_err(cannot("pack", root))?)
@@ -160,6 +184,8 @@ struct RootRules<'a> {
     device: u64,
     left_out: &'a [Layer],
     layers: &'a [Layer],
+    /// A file that has changed since then is the container's. With `index=on`, `left_out` has only one of its names.
+    own_from: Option<Duration>,
 }
 
 impl Rules for RootRules<'_> {
@@ -169,7 +195,10 @@ impl Rules for RootRules<'_> {
         let has_it =
             |layer: &Layer| layer.path().join(path.strip_prefix("/").unwrap_or(path)).symlink_metadata().is_ok();
         let is_folder = FileType::from_raw_mode(status.st_mode) == FileType::Directory;
+        let changed =
+            Duration::from_secs(status.st_ctime.try_into().unwrap_or(0)) + Duration::from_nanos(status.st_ctime_nsec);
         match () {
+            () if !is_folder && self.own_from.is_some_and(|time| changed >= time) => Treatment::LeaveOut,
             () if self.left_out.iter().any(has_it) && !(is_folder && self.layers.iter().any(has_it)) => {
                 Treatment::LeaveOut
             }

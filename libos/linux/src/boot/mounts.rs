@@ -112,12 +112,19 @@ fn make(path: &[u8], wanted: &Wanted, cx: &mut Task) -> Result<()> {
 fn make_device(node: &DeviceNode, cx: &mut Task) -> Result<()> {
     make_parent(&node.path, cx)?;
     let kind = Kind::from_mode(node.mode).ok_or(Errno::EINVAL)?;
+    let owner = Change { uid: Some(node.user), gid: Some(node.group), ..Change::default() };
+    // The file server makes no device in an engine's root.
+    if cx.machine().launch.root_share.is_some() && !node.path.starts_with(b"/dev/") {
+        let memory = tmpfs::mounting::single(kind, node.mode & 0o7777, node.number, cx);
+        memory.change(memory.root(), &owner, cx)?;
+        return mount(&node.path, Rc::new(memory), "tmpfs", false, cx);
+    }
     match Caller::system(cx).make(
         &Path::new(&node.path, cx)?,
         &Wanted { device: node.number, ..Wanted::new(kind, node.mode) },
         cx,
     ) {
         Err(Errno::EEXIST) => Ok(()),
-        made => made?.inode.change(&Change { uid: Some(node.user), gid: Some(node.group), ..Change::default() }, cx),
+        made => made?.inode.change(&owner, cx),
     }
 }

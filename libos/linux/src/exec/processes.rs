@@ -59,6 +59,8 @@ pub fn list_others(cx: &mut Context) -> Result<Processes> {
 struct Schedule {
     /// The last id, and the number of processes, that the copy has.
     copied: Cell<(i32, usize)>,
+    /// The last renewal found a change, and more of it may have followed at once.
+    is_unsettled: Cell<bool>,
     /// When the last renewal ended, and how long to leave after it.
     ended: Cell<Nanos>,
     pause: Cell<Nanos>,
@@ -77,8 +79,8 @@ impl Driver for Schedule {
         let wanted = match () {
             () if self.is_renewing.get() => None,
             () if self.copied.get() != census(Context::of(cx)) => Some((ended + pause).max(now + SHORTEST_PAUSE)),
-            // What comes right after a renewal is the guest going back to sleep.
-            () => (now > ended + SHORTEST_PAUSE).then(|| now + SECOND.max(5 * pause)),
+            // Otherwise, what comes right after a renewal is the guest going back to sleep.
+            () => (self.is_unsettled.get() || now > ended + SHORTEST_PAUSE).then(|| now + SECOND.max(5 * pause)),
         };
         self.due.update(|due| time::earliest(due, wanted));
         Interest { handles: 0, deadline: self.due.get() }
@@ -102,7 +104,7 @@ pub fn keep_copy(share: u32, cx: &Context) {
             let start = time::monotonic(cx);
             schedule.copied.set(census(cx));
             copy = copy.or_else(|| ProcCopy::new(share, cx).ok());
-            _ = copy.as_mut().map(|copy| copy.renew(cx));
+            schedule.is_unsettled.set(copy.as_mut().is_some_and(|copy| copy.renew(cx)));
             schedule.ended.set(time::monotonic(cx));
             schedule.pause.set(SECOND.min((schedule.ended.get() - start) * PAUSE_FACTOR));
             schedule.is_renewing.set(false);
@@ -129,17 +131,18 @@ impl ProcCopy {
         copy.link(namespaces, "pid", "pid:[1]", cx).map(|()| copy)
     }
 
-    fn renew(&mut self, cx: &mut Context) -> Result<()> {
+    /// Whether anything has changed.
+    fn renew(&mut self, cx: &mut Context) -> bool {
         let now: BTreeMap<_, _> = ids(cx).into_iter().filter_map(|id| Some((id, files_of(id, cx).ok()?))).collect();
         let before = core::mem::take(&mut self.written);
         for id in before.keys().filter(|id| !now.contains_key(id)) {
             _ = self.remove(&format!("{id}"), cx);
         }
-        let changed = now.iter().filter(|(id, files)| before.get(id) != Some(files));
-        let outcomes: Vec<_> =
-            changed.map(|(id, files)| self.update(&format!("{id}"), before.get(id), files, cx)).collect();
+        for (id, files) in now.iter().filter(|(id, files)| before.get(id) != Some(files)) {
+            _ = self.update(&format!("{id}"), before.get(id), files, cx);
+        }
         self.written = now;
-        outcomes.into_iter().collect()
+        self.written != before
     }
 
     /// podman passes over a process that lacks a file, so it never sees half of one.

@@ -175,7 +175,7 @@ impl Drop for Handle {
             handle.give_up_lease(cx);
             let inode = handle.inode();
             inode.leases.openers.update(|count| count - usize::from(handle.closing != 0));
-            inode.folder().inspect(|folder| folder.note_closing(inode.ino, handle.closing == IN_CLOSE_WRITE, cx));
+            inode.folder().inspect(|it| it.note_closing(inode.ino, handle.id(), handle.closing == IN_CLOSE_WRITE, cx));
             handle.entry.notify(handle.closing, cx);
         });
     }

@@ -41,9 +41,14 @@ impl Listing {
                 return Ok(());
             }
         }
-        entry.inode.filesystem().list(entry.inode.ino, self.position.get() - DOTS, cx, &mut |listed| {
+        let (inode, position) = (&entry.inode, self.position.get() - DOTS);
+        let mut take = |listed: Listed| {
             matches!(listed.name, b"." | b"..") || take(Listed { next: listed.next.saturating_add(DOTS), ..listed })
-        })
+        };
+        match inode.folder() {
+            Some(folder) => folder.list_for(Some(self.handle.id()), inode.ino, position, cx, &mut take),
+            None => inode.filesystem().list(inode.ino, position, cx, &mut take),
+        }
     }
 }
 

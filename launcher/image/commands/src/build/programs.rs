@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 
 use nabla_home::{cannot, find_program};
+use nabla_host::links::resolve_links;
 use nabla_host::text::say;
-use nabla_pack::resolve_links;
 use nabla_spec::environment::DEFAULT_PATH;
 
 use super::error::{Error, Result};

@@ -6,6 +6,7 @@
 mod caching;
 mod channel;
 mod image;
+mod listing;
 mod locks;
 mod mapped;
 mod operations;
@@ -60,6 +61,8 @@ struct Node {
     writers: usize,
     /// The last to start reading it had `O_NOATIME`.
     keeps_access_time: bool,
+    /// For a directory: the open file that has each of the server's cursors.
+    listers: Vec<Option<usize>>,
 }
 
 pub struct Folder {
@@ -195,6 +198,7 @@ impl Folder {
                 is_writable: false,
                 writers: 0,
                 keeps_access_time: false,
+                listers: Vec::new(),
             };
             let mut nodes = self.nodes.write(cx);
             let node = nodes.entry(found.node).or_insert(new);
@@ -282,8 +286,9 @@ impl Folder {
     }
 
     /// Until the last writer is gone, the host can't run the file, and its watchers don't hear that it is complete.
-    pub(super) fn note_closing(&self, ino: Ino, wrote: bool, cx: &Context) {
+    pub(super) fn note_closing(&self, ino: Ino, open_file: usize, wrote: bool, cx: &Context) {
         self.server.forget_soon(cx);
+        _ = self.with_node(ino, cx, |node| node.end_listing(open_file));
         let was_last = |node: &mut Node| {
             node.writers -= 1;
             node.is_writable &= node.writers != 0;

@@ -20,9 +20,6 @@ use crate::{Errno, Result};
 /// Programs that treat network file systems with care know this one.
 const FUSE_MAGIC: u64 = 0x6573_5546;
 const OVERLAY_MAGIC: u64 = 0x794c_7630;
-const LISTED_AT_ONCE: usize = 16 << 10;
-/// ext4 ends a listing at the largest offset, which leaves a caller no room to add to it.
-const END_POSITIONS: [u64; 2] = [i64::MAX as u64, i64::MAX as u64 - 2];
 
 fn new(node: &NewNode) -> New {
     New { mode: node.kind.mode() | node.permissions, uid: node.uid, gid: node.gid }
@@ -117,22 +114,7 @@ impl FileSystem for Folder {
         cx: &mut Context,
         take: &mut dyn FnMut(Listed) -> bool,
     ) -> Result<()> {
-        let [theirs, ours] = END_POSITIONS;
-        let mut position = if position == ours { theirs } else { position };
-        let keeps_time = self.with_node(directory, cx, |node| node.keeps_access_time)?;
-        loop {
-            let answer = self.ask(directory, Operation::List { position, keeps_time }, LISTED_AT_ONCE, cx)?;
-            if answer.payload().is_empty() {
-                return Ok(());
-            }
-            for protocol::Listed { name, node, mode, next } in each(answer.payload()) {
-                position = next;
-                let next = if next == theirs { ours } else { next };
-                if !take(Listed { name: name.text(), ino: node, kind: Kind::from_mode(mode), next }) {
-                    return Ok(());
-                }
-            }
-        }
+        self.list_for(None, directory, position, cx, take)
     }
 
     fn read_link(&self, ino: Ino, cx: &mut Context) -> Result<Vec<u8>> {
