@@ -172,18 +172,6 @@ def test_store_through_a_mapping_survives_a_kill(oci, special, end):
     assert (oci.root / "stored").read_text() == "mapped"
 
 
-def test_podmans_list_shows_a_program_that_starts_just_after_it_was_renewed(oci):
-    podmans = {"annotations": {"io.container.manager": "libpod"}}
-    *words, name = oci.bundle("sh", "-c", "echo ready; read _; sleep 1000 & read _; exec sleep 999", **podmans)
-    running = oci.launch("run", *words, name, stdin=subprocess.PIPE)
-    running.expect("ready")
-    copy = Path(f"/proc/{oci.state(name)['pid']}/root/proc")
-    os.write(running.stdin.fileno(), b"\n")
-    wait_until(lambda: any(len(list(copy.glob("*/stat"))) == 2 for _ in range(1000)), "the child")
-    running.stdin.close()
-    wait_until(lambda: (copy / "1/cmdline").read_text() == "sleep\x00999\x00", "the new program")
-
-
 def test_unchanged_program_is_mapped_from_the_image_and_a_changed_one_is_not(oci):
     script = "cp /bin/busybox /tmp/sleep; echo ready; read _; exec /tmp/sleep 1000"
     *words, name = oci.bundle("sh", "-c", script)

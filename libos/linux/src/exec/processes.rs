@@ -1,7 +1,7 @@
 //! Tells the host which processes there are, in the words of `/proc`.
 //!
 //! `top` asks. podman only reads a folder, so the guest keeps a copy there, which it renews soon after a process has
-//! come or gone, and otherwise now and then while it is busy.
+//! come or gone, and otherwise every few seconds.
 
 use alloc::collections::BTreeMap;
 use alloc::format;
@@ -59,8 +59,6 @@ pub fn list_others(cx: &mut Context) -> Result<Processes> {
 struct Schedule {
     /// The last id, and the number of processes, that the copy has.
     copied: Cell<(i32, usize)>,
-    /// The last renewal found a change, and more of it may have followed at once.
-    is_unsettled: Cell<bool>,
     /// When the last renewal ended, and how long to leave after it.
     ended: Cell<Nanos>,
     pause: Cell<Nanos>,
@@ -79,8 +77,8 @@ impl Driver for Schedule {
         let wanted = match () {
             () if self.is_renewing.get() => None,
             () if self.copied.get() != census(Context::of(cx)) => Some((ended + pause).max(now + SHORTEST_PAUSE)),
-            // Otherwise, what comes right after a renewal is the guest going back to sleep.
-            () => (self.is_unsettled.get() || now > ended + SHORTEST_PAUSE).then(|| now + SECOND.max(5 * pause)),
+            // What comes right after a renewal is the guest going back to sleep.
+            () => (now > ended + SHORTEST_PAUSE).then(|| now + SECOND.max(5 * pause)),
         };
         self.due.update(|due| time::earliest(due, wanted));
         Interest { handles: 0, deadline: self.due.get() }
@@ -104,7 +102,7 @@ pub fn keep_copy(share: u32, cx: &Context) {
             let start = time::monotonic(cx);
             schedule.copied.set(census(cx));
             copy = copy.or_else(|| ProcCopy::new(share, cx).ok());
-            schedule.is_unsettled.set(copy.as_mut().is_some_and(|copy| copy.renew(cx)));
+            _ = copy.as_mut().map(|copy| copy.renew(cx));
             schedule.ended.set(time::monotonic(cx));
             schedule.pause.set(SECOND.min((schedule.ended.get() - start) * PAUSE_FACTOR));
             schedule.is_renewing.set(false);
@@ -131,18 +129,17 @@ impl ProcCopy {
         copy.link(namespaces, "pid", "pid:[1]", cx).map(|()| copy)
     }
 
-    /// Whether anything has changed.
-    fn renew(&mut self, cx: &mut Context) -> bool {
+    fn renew(&mut self, cx: &mut Context) -> Result<()> {
         let now: BTreeMap<_, _> = ids(cx).into_iter().filter_map(|id| Some((id, files_of(id, cx).ok()?))).collect();
         let before = core::mem::take(&mut self.written);
         for id in before.keys().filter(|id| !now.contains_key(id)) {
             _ = self.remove(&format!("{id}"), cx);
         }
-        for (id, files) in now.iter().filter(|(id, files)| before.get(id) != Some(files)) {
-            _ = self.update(&format!("{id}"), before.get(id), files, cx);
-        }
+        let changed = now.iter().filter(|(id, files)| before.get(id) != Some(files));
+        let outcomes: Vec<_> =
+            changed.map(|(id, files)| self.update(&format!("{id}"), before.get(id), files, cx)).collect();
         self.written = now;
-        self.written != before
+        outcomes.into_iter().collect()
     }
 
     /// podman passes over a process that lacks a file, so it never sees half of one.
