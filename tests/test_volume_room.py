@@ -1,13 +1,15 @@
 """A volume or a writable layer is a sparse file, and the host's disk fills up."""
 
+import errno
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 from framework.blkserver import MIB
-from framework.guest import BIN, wait_until
+from framework.guest import BIN, ROOT, wait_until
 from framework.images import assert_volume_is_clean, read_from_volume
 
 
@@ -106,6 +108,21 @@ def test_layer_on_a_full_host_refuses_writes_and_loses_nothing(host, instance):
         assert host.nabla("wait", "a").finish().status == 0
         assert_volume_is_clean(host.home / "instances/a/layer.ext4")
     wait_until(lambda: host.room() > 16 * MIB, "the room's return")
+
+
+def test_room_that_was_taken_counts_where_every_allocation_fails_as_on_a_full_xfs(linux):
+    run = [BIN / "solo5-nabla", "run", "-v", "v:/d", linux.build(shutil.which("busybox")), "busybox", "sh", "-c"]
+    fallocate = 285
+    failing = [sys.executable, ROOT / "tests/framework/_failing_call.py", fallocate, errno.ENOSPC]
+    assert linux.guests.launch([*run, "echo one >/d/f; >/d/old"], env=linux.environment).finish().status == 0
+    script = "busybox cat /dev/zero >/d/old; busybox rm /d/old && echo two >>/d/f; echo $?; read _"
+    guest = linux.guests.launch([*failing, *run, script], env=linux.environment, stdin=subprocess.PIPE)
+    assert guest.expect("\n") == "0\n"
+    guest.kill()
+    [complaint] = guest.finish().stderr.splitlines()
+    assert "No space left on device" in complaint
+    assert_volume_is_clean(linux.volume("v"))
+    assert read_from_volume(linux.volume("v"), "f") == b"one\ntwo\n"
 
 
 def test_volume_that_does_not_fit_is_not_made(host):

@@ -6,12 +6,12 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Context as _, Result};
-use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 use seccomp_policies::Filter;
 
 use super::device::{BATCH, Finished, Io, MOST_OPERATIONS, Operation};
 use super::libaio::{self, Context};
+use super::room;
 use crate::ledger::{Action, Promised};
 
 pub struct Kernel {
@@ -44,8 +44,7 @@ impl Kernel {
         let discard = move || {
             let _ = confine.send(filter.install());
             for Discard { tag, disk, offset, length } in queue {
-                // Unlike a device's own discard, a hole is sure to read as zeroes, and never as another's data.
-                let result = change_room(disk, FallocateFlags::PUNCH_HOLE, offset, length);
+                let result = room::discard(disk, offset, length);
                 let _ = finish.send(Finished { tag, result });
                 let _ = rustix::io::write(&*signal, &1_u64.to_ne_bytes());
             }
@@ -89,14 +88,6 @@ fn suits_libaio(operation: &Operation) -> bool {
     }
 }
 
-/// A device has no holes, and some file systems can't set room aside: there is nothing more to do for those.
-fn change_room(disk: BorrowedFd, how: FallocateFlags, offset: u64, length: u64) -> Result<u64, Errno> {
-    match fallocate(disk, how | FallocateFlags::KEEP_SIZE, offset, length) {
-        Ok(()) | Err(Errno::OPNOTSUPP) => Ok(length),
-        Err(errno) => Err(errno),
-    }
-}
-
 impl Io for Kernel {
     unsafe fn submit(&mut self, operations: &[Operation]) -> Result<usize, Errno> {
         let count = operations.iter().take(BATCH).take_while(|operation| suits_libaio(operation)).count();
@@ -117,7 +108,7 @@ impl Io for Kernel {
                 Action::Write => libc::pwrite(disk, data.cast(), size, position),
                 Action::Flush => libc::fdatasync(disk) as isize,
                 Action::Allocate => {
-                    let result = change_room(BorrowedFd::borrow_raw(disk), FallocateFlags::empty(), offset, length);
+                    let result = room::allocate(BorrowedFd::borrow_raw(disk), offset, length);
                     self.done_on_the_spot.push(Finished { tag, result });
                     return Ok(1);
                 }

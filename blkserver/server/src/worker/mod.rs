@@ -5,6 +5,7 @@ mod engine;
 mod kernel;
 mod libaio;
 mod placement;
+mod room;
 mod tenant;
 #[cfg(test)]
 mod tests;
