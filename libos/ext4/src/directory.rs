@@ -85,6 +85,11 @@ impl Record {
     }
 }
 
+/// A program would follow a name such as `../x` out of the volume.
+fn is_name(bytes: &[u8]) -> bool {
+    !bytes.is_empty() && !bytes.iter().any(|byte| matches!(byte, b'/' | 0))
+}
+
 /// Each record with its offset, up to one that is malformed.
 fn records(block: &Block) -> impl Iterator<Item = (usize, Record)> {
     let read = |at: usize| {
@@ -119,7 +124,8 @@ impl Node {
     /// Reads and verifies one of its blocks.
     pub fn directory_block<'a>(&self, disk: &'a mut Disk, number: u64) -> Result<&'a Block> {
         let block = disk.cache.get(self.place(number)?)?;
-        let is_sound = match records(block).last() {
+        let has_name = |(at, record): &(usize, Record)| record.ino == 0 || is_name(record.name(block, *at));
+        let is_sound = match records(block).take_while(has_name).last() {
             Some((TAIL_AT, TAIL)) => get::<u32>(block, BLOCK - 4) == checksum(self.seed, &[&block[..TAIL_AT]]),
             // The blocks of a hash tree hide it in their last record.
             Some((at @ (0 | 12), last)) => self.raw.flags & HAS_TREE != 0 && at + usize::from(last.length) == BLOCK,

@@ -1,6 +1,5 @@
 //! What every inode shares: the cache, the allocator and the superblock.
 
-use alloc::vec::Vec;
 use core::ops::Range;
 
 use libos_dirty::Entry;
@@ -8,6 +7,7 @@ use libos_dirty::Entry;
 use crate::cache::{Cache, WriteMode};
 use crate::groups::Groups;
 use crate::layout::{EXTENDED, NEEDS_RECOVERY, Superblock, split};
+use crate::orphans::Orphans;
 use crate::unsaved::Unsaved;
 use crate::{Error, Ino, Result, Time, low32};
 
@@ -19,8 +19,7 @@ pub struct Disk {
     pub groups: Groups,
     pub superblock: Superblock,
     pub seed: u32,
-    /// Inodes without links that are still in use. Each names the one before it, and the superblock the last.
-    pub orphans: Vec<Ino>,
+    pub orphans: Orphans,
     /// The last of them as the dirty table has it, unless that is the superblock's.
     listed_orphan: Option<(Ino, Entry)>,
 }
@@ -30,7 +29,14 @@ impl Disk {
         let capacity = cache.queue.host.capacity();
         let superblock = Superblock::read(cache.get(0)?, capacity)?;
         let groups = Groups::read(&superblock, &mut cache)?;
-        Ok(Self { cache, groups, seed: superblock.seed(), superblock, orphans: Vec::new(), listed_orphan: None })
+        Ok(Self {
+            cache,
+            groups,
+            seed: superblock.seed(),
+            superblock,
+            orphans: Orphans::default(),
+            listed_orphan: None,
+        })
     }
 
     pub fn now(&self) -> Time {
@@ -84,7 +90,7 @@ impl Disk {
     pub fn publish(&mut self) {
         let table = &self.cache.queue.table;
         self.groups.list(table);
-        let last = self.orphans.last().copied().unwrap_or(0);
+        let last = self.orphans.last;
         if last != self.listed_orphan.as_ref().map_or(self.superblock.last_orphan, |(listed, _)| *listed) {
             self.listed_orphan = Some((last, table.add(Unsaved::LastOrphan(last).encode())));
         }
@@ -95,8 +101,7 @@ impl Disk {
     pub fn prepare_commit(&mut self) -> Result<()> {
         self.groups.prepare_commit(&mut self.cache)?;
         self.listed_orphan = None;
-        let last_orphan = self.orphans.last().copied().unwrap_or(0);
-        let now = (split(self.groups.free_blocks()), low32(self.groups.free_inodes()), last_orphan);
+        let now = (split(self.groups.free_blocks()), low32(self.groups.free_inodes()), self.orphans.last);
         let it = &mut self.superblock;
         if now != ((it.free_blocks_low, it.free_blocks_high), it.free_inodes, it.last_orphan)
             || it.compatible & EXTENDED == 0

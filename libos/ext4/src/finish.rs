@@ -135,7 +135,7 @@ fn restore(disk: &mut Disk, unsaved: &[Unsaved], memory: &dyn Memory) -> Result<
             undo.entry(block).or_default().push((usize::from(skip)..usize::from(skip) + usize::from(length), at));
         }
     }
-    disk.orphans.push(disk.superblock.last_orphan);
+    disk.orphans.last = disk.superblock.last_orphan;
     for it in unsaved {
         match *it {
             Unsaved::Chunk { number, at, dirty, new_data, metadata } => {
@@ -161,7 +161,7 @@ fn restore(disk: &mut Disk, unsaved: &[Unsaved], memory: &dyn Memory) -> Result<
                 disk.free(start..end);
             }
             Unsaved::Freed { .. } => return Err(DAMAGED),
-            Unsaved::LastOrphan(ino) => disk.orphans.push(ino),
+            Unsaved::LastOrphan(ino) => disk.orphans.last = ino,
             Unsaved::Mounted
             | Unsaved::Request { .. }
             | Unsaved::Undo { .. }

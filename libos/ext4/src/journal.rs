@@ -79,15 +79,21 @@ impl Journal {
     }
 
     /// Reads the committed transactions into the cache. It writes nothing, so it serves a read-only volume too.
-    pub fn replay(&mut self, cache: &mut Cache, disk_blocks: u64) -> Result<()> {
-        let host = cache.queue.host.clone();
-        let mut places = self.runs.iter().cloned().flatten().take(self.length).skip(1);
-        let mut next = || {
+    pub fn replay(&mut self, cache: &mut Cache, superblock: &layout::Superblock) -> Result<()> {
+        // Only a transaction that frees blocks in very many groups outgrows the usual length. Another guest may have
+        // crafted a log of any length, and all of it is held in memory.
+        let (host, longest) = (cache.queue.host.clone(), LONGEST_LOG + 2 * index(superblock.groups()));
+        let mut places = self.runs.iter().cloned().flatten().take(self.length).enumerate().skip(1);
+        let mut read = |(count, place): (usize, u64)| {
+            if count > LONGEST_LOG && (count > longest || host.is_short_of_memory()) {
+                return Err(Error::Damaged("journal, which is too long"));
+            }
             let mut block = [0; BLOCK];
-            places.next().map(|place| host.read(place * BLOCK_BYTES, &mut block).map(|()| block)).transpose()
+            host.read(place * BLOCK_BYTES, &mut block).map(|()| block)
         };
+        let mut next = || places.next().map(&mut read).transpose();
         while let Some(transaction) = log::decode(self.sequence, &mut next)? {
-            if transaction.iter().any(|(block, _)| *block >= disk_blocks) {
+            if transaction.iter().any(|(block, _)| *block >= superblock.blocks()) {
                 return Err(Error::Damaged("journal"));
             }
             cache.note_logged(transaction);

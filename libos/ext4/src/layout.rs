@@ -179,6 +179,9 @@ impl Superblock {
             Err(Error::Damaged("superblock"))
         } else if it.blocks() > capacity / BLOCK as u64 {
             Err(Error::Damaged("end, which lies beyond the disk's"))
+        } else if it.groups() > 4096 + capacity / (32 << 20) {
+            // Each takes memory. The usual size is 128 MiB.
+            Err(Error::Unsupported("too many block groups for its size"))
         } else {
             Ok(it)
         }

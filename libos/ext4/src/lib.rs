@@ -28,6 +28,7 @@ mod journal;
 mod layout;
 mod log;
 mod names;
+mod orphans;
 mod queue;
 mod room;
 mod transaction;

@@ -9,11 +9,13 @@ use crate::cache::WriteMode;
 use crate::directory::Target;
 use crate::disk::Disk;
 use crate::inode::{NewNode, Node, kind};
+use crate::orphans::{Neighbours, Orphans};
 use crate::{BLOCK, Error, Ino, Result};
 
 const MAX_LINKS: u16 = 65000;
 /// After this many more inodes have been read, those that went unused meanwhile are dropped.
 const SWEEP_AFTER: usize = 1024;
+const DAMAGED_ORPHANS: Error = Error::Damaged("list of deleted files");
 
 #[derive(Clone, Copy, Debug)]
 pub struct Name<'a> {
@@ -209,32 +211,35 @@ impl Tree {
     }
 
     fn add_orphan(&mut self, ino: Ino) -> Result<()> {
-        self.set_next_orphan(ino, self.disk.orphans.last().copied().unwrap_or(0))?;
-        self.disk.orphans.push(ino);
+        // On a damaged volume, a name may lead to one.
+        if self.disk.orphans.contains(ino) {
+            return Err(DAMAGED_ORPHANS);
+        }
+        let earlier = self.disk.orphans.last;
+        self.set_next_orphan(ino, earlier)?;
+        self.disk.orphans.insert(ino, Neighbours { earlier, later: 0 });
         Ok(())
     }
 
     fn remove_orphan(&mut self, ino: Ino) -> Result<()> {
-        let Some(at) = self.disk.orphans.iter().rposition(|orphan| *orphan == ino) else { return Ok(()) };
-        self.disk.orphans.remove(at);
-        if let Some(later) = self.disk.orphans.get(at).copied() {
-            self.set_next_orphan(later, self.disk.orphans[..at].last().copied().unwrap_or(0))?;
+        let Some(Neighbours { earlier, later }) = self.disk.orphans.remove(ino) else { return Ok(()) };
+        if later != 0 {
+            self.set_next_orphan(later, earlier)?;
         }
         self.set_next_orphan(ino, 0)
     }
 
     /// Reads the list of those that a crash left.
     pub fn read_orphans(&mut self) -> Result<()> {
-        let mut ino = self.disk.superblock.last_orphan;
-        self.disk.orphans.clear();
+        let (mut ino, mut later) = (self.disk.superblock.last_orphan, 0);
+        self.disk.orphans = Orphans::default();
         while ino != 0 {
-            if self.disk.orphans.contains(&ino) || self.with(ino, |node, _| Ok(node.raw.links))? != 0 {
-                return Err(Error::Damaged("list of deleted files"));
+            if self.disk.orphans.contains(ino) || self.with(ino, |node, _| Ok(node.raw.links))? != 0 {
+                return Err(DAMAGED_ORPHANS);
             }
-            self.disk.orphans.push(ino);
-            ino = self.with(ino, |node, _| Ok(node.raw.deleted))?;
+            self.disk.orphans.insert(ino, Neighbours { earlier: 0, later });
+            (ino, later) = (self.with(ino, |node, _| Ok(node.raw.deleted))?, ino);
         }
-        self.disk.orphans.reverse();
         Ok(())
     }
 

@@ -43,7 +43,7 @@ impl Transaction<'_> {
     }
 
     pub fn release(&mut self, ino: Ino) -> Result<()> {
-        if self.0.disk.orphans.contains(&ino) { self.0.destroy_orphan(ino) } else { Ok(()) }
+        if self.0.disk.orphans.contains(ino) { self.0.destroy_orphan(ino) } else { Ok(()) }
     }
 
     /// It needs room.

@@ -43,7 +43,7 @@ pub struct Volume {
     table: Table,
     /// Never borrowed during a wait.
     state: RefCell<State>,
-    /// The inodes that other guests have in use.
+    /// The inodes that other guests have in use. The ranges are in order, and don't overlap.
     kept: RefCell<Vec<(RangeInclusive<Ino>, Entry)>>,
     /// The last request that changed the disk before this guest last took it back from them.
     change_before_turn: Cell<Ticket>,
@@ -218,6 +218,8 @@ impl Volume {
     /// Replays the journal, and frees the files that were deleted while open. The cache holds up to `cache_limit` bytes.
     pub fn mount(host: Rc<dyn Host>, read_only: bool, cache_limit: usize) -> Result<Self> {
         let it = Self::open(host, read_only, cache_limit)?;
+        // Whatever is listed before a `resume`, a flusher must not act on it.
+        it.table.set_hidden(read_only);
         if !read_only {
             it.empty_journal()?;
             it.read_orphans()?;
@@ -280,7 +282,7 @@ impl Volume {
         }
         let mut journal = Journal::open(runs, &mut disk.cache)?;
         if journal.is_active() {
-            journal.replay(&mut disk.cache, disk.groups.blocks)?;
+            journal.replay(&mut disk.cache, &disk.superblock)?;
             disk = Disk::open(disk.cache)?;
         }
         let write_error = read_only.then_some(Error::ReadOnly);
@@ -294,9 +296,9 @@ impl Volume {
     /// Frees the deleted files but those `in_use`, which is in order. Without room on the host, they are left for a later
     /// mount.
     pub fn free_orphans(&self, in_use: &[Ino]) -> Result<()> {
-        let mut orphans = self.state.borrow().tree.disk.orphans.clone();
+        let mut orphans: Vec<_> = self.state.borrow().tree.disk.orphans.iter().collect();
         orphans.retain(|ino| in_use.binary_search(ino).is_err());
-        match orphans.into_iter().rev().try_for_each(|ino| self.release(ino)) {
+        match orphans.into_iter().try_for_each(|ino| self.release(ino)) {
             Err(Error::NoSpace) => Ok(()),
             result => result,
         }
@@ -524,7 +526,7 @@ impl Volume {
     /// Nothing refers to `ino` any more. It never waits.
     pub fn release(&self, ino: Ino) -> Result<()> {
         let mut state = self.state.borrow_mut();
-        if state.tree.disk.orphans.contains(&ino) && !self.is_kept(ino) {
+        if state.tree.disk.orphans.contains(ino) && !self.is_kept(ino) {
             state.change(|tree| tree.destroy_orphan(ino))
         } else {
             Ok(())

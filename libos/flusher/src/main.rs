@@ -29,7 +29,7 @@ use crate::device::Device;
 const PATIENCE: Duration = Duration::from_secs(300);
 /// A guest can craft a volume and a table that take long to go through.
 const MOST_PROCESSOR_SECONDS: u64 = 120;
-/// Beside four times the guest's memory. A guest can craft a journal of many GiB, which a replay would hold in memory.
+/// Beside four times the guest's memory. A guest can craft a volume that takes many GiB to read.
 const MOST_HEAP: u64 = 512 << 20;
 /// After the guest's death. A flusher that is killed each time, as for lack of memory, would hold its volumes for ever.
 const MOST_ATTEMPTS: u32 = 16;

@@ -25,12 +25,22 @@ impl Volume {
             let entry = self.table.add_at_once(Unsaved::Kept { first: *it.start(), last: *it.end() }.encode());
             (it, entry)
         };
-        let kept: Vec<_> = inodes.into_iter().map(listed).collect();
+        let mut ranges: Vec<_> = inodes.into_iter().filter(|it| !it.is_empty()).collect();
+        ranges.sort_unstable_by_key(|it| *it.start());
+        ranges.dedup_by(|next, before| {
+            let touches = *next.start() <= before.end().saturating_add(1);
+            if touches {
+                *before = *before.start()..=*before.end().max(next.end());
+            }
+            touches
+        });
+        let kept: Vec<_> = ranges.into_iter().map(listed).collect();
         self.kept.replace(kept);
     }
 
     pub(super) fn is_kept(&self, ino: Ino) -> bool {
-        self.kept.borrow().iter().any(|(inodes, _)| inodes.contains(&ino))
+        let kept = self.kept.borrow();
+        kept.get(kept.partition_point(|(inodes, _)| *inodes.end() < ino)).is_some_and(|(it, _)| it.contains(&ino))
     }
 
     /// Leaves the disk clean and idle, and says whether it has changed since it was last taken. Deleted files that are

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crc::{CRC_32_ISCSI, Crc};
 use fastrand::Rng;
-use libos_ext4::{BLOCK, Change, ExtendedName, Ino, Name, ROOT, Result, Time, Volume};
+use libos_ext4::{BLOCK, Change, Error, ExtendedName, Ino, Name, ROOT, Result, Time, Volume};
 
 use crate::disk::{Disk, Image};
 use crate::model::Model;
@@ -132,4 +132,51 @@ fn extreme_arguments_leave_the_volume_clean() {
     let file = volume.create(Some(top("file")), &FILE).unwrap();
     seeds(100).for_each(|_| abuse(&volume, file, &mut random).unwrap());
     unmounted(volume, &disk);
+}
+
+#[test]
+fn a_name_that_is_a_path_is_never_listed() {
+    let blank = Image::new(16, &[]);
+    for name in ["../etc", "/", "a\0b", ""] {
+        let disk = Disk::new(&blank, 0);
+        let writer = disk.mount();
+        writer.create(Some(top(name)), &FILE).unwrap();
+        writer.unmount().unwrap();
+        let listed = disk.mount().list(ROOT, 0, &mut |_| true);
+        assert_eq!(listed, Err(Error::Damaged("directories")), "{name:?}");
+    }
+}
+
+#[test]
+fn a_log_that_is_longer_than_any_of_ours_is_not_held_in_memory() {
+    const TAGS: u32 = 340;
+    let empty = Image::new(128, &["-J", "size=32"]);
+    let text = |request: &str| String::from_utf8(empty.debugfs(request)).unwrap();
+    let place = |block: u32| 4096 * text(&format!("bmap <8> {block}")).trim().parse::<u64>().unwrap();
+    let refusal = |descriptors: u32| {
+        let mut image = empty.clone();
+        let header = Rc::make_mut(image.blocks.get_mut(&place(0)).unwrap());
+        // The first transaction's number and place, no error, and our features.
+        header[24..44].copy_from_slice([1_u32, 1, 0, 1, 6].map(u32::to_be_bytes).as_flattened());
+        // Each stands for as many blocks of zeroes as it can.
+        let mut descriptor = [0; BLOCK];
+        descriptor[..12].copy_from_slice([0xc03b_3998_u32, 1, 1].map(u32::to_be_bytes).as_flattened());
+        image.blocks.extend((0..descriptors).map(|number| (place(1 + number * (TAGS + 1)), descriptor.into())));
+        Volume::mount(Disk::new(&image, 0), true, 0).err()
+    };
+    assert_eq!([12, 13].map(refusal), [None, Some(Error::Damaged("journal, which is too long"))]);
+}
+
+#[test]
+fn groups_that_are_too_many_for_the_disk_are_not_held_in_memory() {
+    let mut image = Image::new(256, &[]);
+    let superblock = &mut Rc::make_mut(image.blocks.get_mut(&0).unwrap())[1024..2048];
+    // The inodes, and the blocks and inodes of a group.
+    for (at, value) in [(0, 65536_u32), (0x20, 8), (0x28, 8)] {
+        superblock[at..at + 4].copy_from_slice(&value.to_le_bytes());
+    }
+    let sum = checksum(&[&superblock[..1020]]);
+    superblock[1020..].copy_from_slice(&sum);
+    let refusal = Volume::mount(Disk::new(&image, 0), true, 0).err();
+    assert_eq!(refusal, Some(Error::Unsupported("too many block groups for its size")));
 }

@@ -67,6 +67,11 @@ impl Model {
         Self { random: Rng::with_seed(seed), names, nodes, extended, orphans, overwrites }
     }
 
+    /// In order.
+    pub fn deleted_but_open(&self) -> Vec<Ino> {
+        self.nodes.keys().copied().filter(|ino| self.orphans.contains(ino)).collect()
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         let describe = |ino| ((ino, self.extended.get(&ino).cloned().unwrap_or_default()), self.nodes[&ino].clone());
         self.names.iter().map(|(key, ino)| (key.clone(), describe(*ino))).collect()

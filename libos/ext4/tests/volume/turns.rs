@@ -1,5 +1,6 @@
 //! Two guests that take turns on one disk.
 
+use std::ops::RangeInclusive;
 use std::rc::Rc;
 
 use libos_ext4::{BLOCK, Volume};
@@ -26,7 +27,7 @@ fn guests_that_take_turns_agree_with_a_model_whenever_one_is_killed() {
             let steps = model.random.u8(..30).saturating_sub(10);
             (0..steps).for_each(|_| model.step(ending));
             disk.kill_odds.set(150);
-            let is_stale = ending.suspend(&[]).unwrap() || turn == 1;
+            let is_stale = ending.suspend(&model.deleted_but_open()).unwrap() || turn == 1;
             assert!(libos_dirty::read(&disk.memory, 0).unwrap().is_empty(), "a flusher would write out of turn");
             next.resume(is_stale, false).unwrap();
             disk.kill_odds.set(0);
@@ -108,4 +109,33 @@ fn a_guest_that_writes_out_of_turn_causes_errors_and_never_a_panic() {
         }
     }
     assert!(errors > 0);
+}
+
+#[test]
+fn a_flusher_leaves_the_disk_alone_until_its_guest_knows_all_that_others_have_open() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = Volume::mount(disk.clone(), true, 0).unwrap();
+    volume.keep([12..=12]);
+    assert!(libos_dirty::read(&disk.memory, 0).unwrap().is_empty());
+    volume.resume(true, false).unwrap();
+    assert!(!libos_dirty::read(&disk.memory, 0).unwrap().is_empty());
+}
+
+#[test]
+fn deleted_files_are_freed_in_any_order_but_for_those_in_the_kept_ranges() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = disk.mount();
+    let names: Vec<_> = (12..40).map(|ino| ino.to_string()).collect();
+    names.iter().for_each(|name| assert_eq!(volume.create(Some(top(name)), &FILE).unwrap().to_string(), *name));
+    (0..names.len()).for_each(|step| volume.remove(top(&names[step * 11 % names.len()])).unwrap());
+    let kept = [30..=30, 14..=20, 15..=16, 21..=22, 19..=21, RangeInclusive::new(36, 33), 38..=u32::MAX];
+    volume.keep(kept.clone());
+    volume.suspend(&[]).unwrap();
+    volume.resume(true, false).unwrap();
+    let left = Volume::mount(disk.after_kill(), true, 0).unwrap().usage().free_inodes;
+    let count = (12..40).filter(|ino| kept.iter().any(|it| it.contains(ino))).count();
+    volume.keep([]);
+    volume.free_orphans(&[]).unwrap();
+    assert_eq!(volume.usage().free_inodes, left + count as u64);
+    unmounted(volume, &disk);
 }
