@@ -95,6 +95,7 @@ pub fn between_turns<T>(volumes: &[PathBuf], patience: Duration, work: impl FnOn
     let (began, mut volumes) = (Instant::now(), volumes.to_vec());
     // So that two callers don't wait for each other.
     volumes.sort();
+    volumes.dedup();
     let boards: Vec<_> = volumes.iter().filter_map(|path| Board::open(path, false, OFlags::empty()).ok()).collect();
     for board in &boards {
         while !matches!(board.try_lock_turn(), Ok(Attempt::Taken) | Err(_)) && began.elapsed() < patience {
@@ -161,6 +162,10 @@ impl Board {
             while !self.is_anothers(slot)? {
                 if lock.try_lock(&self.volume)? {
                     header.last_slot = header.last_slot.max(slot.into());
+                    // Otherwise the turn of the slot's last guest, which has died in it, would pass for this one's.
+                    if header.writer == u64::from(slot) {
+                        (header.version, header.writer) = (header.version.wrapping_add(1), 0);
+                    }
                     return self.set_length(slot, 0).and_then(|()| self.set_header(header)).map(|()| Ok(slot));
                 } else if let Some(holder) = lock.holder(&self.volume)? {
                     return Ok(Err(Some(holder)));
@@ -334,6 +339,16 @@ mod tests {
         assert_eq!(take(&writer), 1);
         drop(writer);
         assert_eq!(take(&reader), 2);
+    }
+
+    #[test]
+    fn a_dead_writers_turn_counts_though_the_next_guest_in_its_slot_gives_up_asking() {
+        let (_folder, path) = volume();
+        let [dying, survivor] = [(); 2].map(|()| join(&path, false));
+        assert_eq!(take(&dying), 0);
+        drop(dying);
+        join(&path, false).give(false).unwrap();
+        assert_eq!(take(&survivor), 1);
     }
 
     #[test]
