@@ -42,7 +42,7 @@ def test_redis_from_load_to_rm(anyones_docker, redis_archive):
     (docker.home.parent / "redis.tar").write_bytes(redis_archive)
     assert docker.attempt("load", "redis.tar").status == 0
     for request, reply in [(["set", "colour", "green"], "OK"), (["get", "colour"], "green")]:
-        docker("run", "-d", "--name", "db", "-p", "6379:6379", "-v", "data:/data", "redis")
+        docker("run", "-d", "--name", "db", "-m", "512m", "-p", "6379:6379", "-v", "data:/data", "redis")
         follower = docker.start("logs", "-f", "db")
         follower.expect("Ready to accept connections")
         assert redis(*request) == reply
