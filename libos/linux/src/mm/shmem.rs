@@ -21,11 +21,16 @@ const EXISTING_AT_ONCE: u64 = 512 << 10;
 fn offsets_around(inode: &Inode, offset: u64, size: u64, cx: &mut Context) -> Result<Range<u64>> {
     let (filesystem, block) = (inode.filesystem(), |size: u64| offset & !(size - 1)..(offset | (size - 1)) + 1);
     if inode.has_in_memory(offset, cx) {
-        let mut window = block(EXISTING_AT_ONCE);
-        if filesystem.next_hole(inode.ino, window.start, cx)? <= offset {
-            window.start = offset;
+        // The next hole may be gigabytes away, so the search goes a page at a time, and stops at the block's edges.
+        let (edges, mut run) = (block(EXISTING_AT_ONCE), offset..offset + PAGE);
+        let mut exists = |offset| filesystem.next_data(inode.ino, offset, cx) == Ok(Some(offset));
+        while run.start > edges.start && exists(run.start - PAGE) {
+            run.start -= PAGE;
         }
-        return Ok(window.start..window.end.min(filesystem.next_hole(inode.ino, offset, cx)?));
+        while run.end < edges.end && exists(run.end) {
+            run.end += PAGE;
+        }
+        return Ok(run);
     }
     // Each piece may be a mapping of its own on the host, so a larger file has larger ones.
     let piece = (size / 16384).next_power_of_two().clamp(BLOCK, LARGEST_GRANT);
