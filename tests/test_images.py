@@ -210,8 +210,8 @@ def test_damaged_or_newer_image_is_named(home):
     path = home / "images/app:latest.image"
     whole = path.read_bytes()
     path.chmod(0o644)
-    path.write_bytes(whole[:-12] + b"\x03\0\0\0" + whole[-8:])
-    assert_refused(nabla("run", "app"), "app:latest has format version 3", status=125)
+    path.write_bytes(whole[:-12] + b"\x63\0\0\0" + whole[-8:])
+    assert_refused(nabla("run", "app"), "app:latest has format version 99", status=125)
     path.write_bytes(whole[:-4096])
     assert_refused(nabla("run", "app"), "app:latest is damaged", status=125)
     assert nabla("rmi", "app").returncode == 0
@@ -268,7 +268,6 @@ def test_store_is_in_the_xdg_folder_by_default(tmp_path):
         ("run --tap=tap0 --ip=10.0.0.2/24 --gateway=fd00::1 app", "needs an IPv6 address"),
         ("run -v srv/www:/srv app", "a host's folder starts with /"),
         ("run -v a:/x -v b:/x/ app", "two volumes"),
-        ("run -v a:/x -v a:/y app", "mounted twice"),
     ],
 )
 def test_bad_command_line_is_one_line(words, cause):

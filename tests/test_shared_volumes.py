@@ -140,6 +140,19 @@ def test_deleted_file_lasts_until_the_last_guest_closes_it(linux, python, end):
     end_cleanly(linux, a, c)
 
 
+@pytest.mark.parametrize("mode", ["rw", "ro"])
+def test_file_that_an_idle_guest_has_closed_can_be_freed(linux, python, mode):
+    busy = python()
+    free = busy("os.statvfs('.').f_ffree")
+    busy.do("Path('f').touch()")
+    idle = python(mode)
+    idle.do("f = open('f')")
+    busy.do("os.unlink('f')")
+    idle.do("f.close()")
+    wait_until(lambda: busy("os.statvfs('.').f_ffree") == free, "the file to be freed")
+    end_cleanly(linux, busy, idle)
+
+
 def test_appends_renames_and_exclusive_creation_are_atomic(linux, python):
     guests = [python() for _ in range(3)]
     script = """
@@ -176,6 +189,11 @@ def test_locks_hold_between_guests_and_end_with_them(linux, python):
     b.kill()
     assert a.result() == (None, "last words")
     end_cleanly(linux, a)
+
+
+def test_lease_is_refused_since_no_other_guest_would_break_it(python):
+    guest, lease = python(), "fcntl.fcntl(os.open(%r, os.O_CREAT), fcntl.F_SETLEASE, fcntl.F_RDLCK)"
+    assert [guest(lease % path) for path in ("/data/f", "/tmp/f")] == ["EINVAL", 0]
 
 
 def test_readers_see_a_writer_and_lock_against_it_and_each_other(linux, python):
@@ -235,6 +253,30 @@ assert os.wait()[1] == 0
     a.kill()
     assert b("memory[:2], memory[100:120]") == (b"\x14\x07", b"\1\2" * 10)
     end_cleanly(linux, b)
+
+
+@pytest.mark.full
+def test_stores_outlast_the_end_of_a_turn_when_memory_is_short(linux, python):
+    storer, other = python(options=["-m", "64m"]), python()
+    other.begin("while not os.path.exists('done'): time.sleep(0.002)")
+    storer.do("""
+def mapped(path, size):
+    with open(path, 'w+b') as file:
+        file.truncate(size)
+        return mmap.mmap(file.fileno(), 0)
+memory, pages, lost = mapped('f', 4 << 20), slice(0, None, 4096), 0
+if not (child := os.fork()):
+    large = mapped('/tmp/large', 100 << 20)
+    while True: large[pages]
+for n in range(1, 16):
+    memory[pages] = bytes([n]) * 1024
+    time.sleep(0.03)
+    lost += 1024 - memory[pages].count(n)
+os.kill(child, 9)
+Path('done').touch()
+""")
+    assert (storer("lost"), other.result()) == (0, None)
+    end_cleanly(linux, storer, other)
 
 
 def test_inotify_reports_anothers_changes(linux, python):
@@ -326,6 +368,40 @@ def test_disk_that_is_attached_whole_is_not_shared(linux, python, guest, disk):
     disks = [f"--block:disk={linux.volume('data')}", f"--block:control={disk()}"]
     assert f"in use by process {python_guest.process.pid}" in guest.run("blk_remote", options=disks).stderr
     python_guest.end()
+
+
+def test_guest_whose_output_is_not_read_holds_up_no_other(linux, python):
+    stuck, other = python(), python()
+    stuck.begin("Path('f').write_text('x'); print('.' * 1000000)")
+    wait_until(lambda: other("os.listdir('.')") == ["f"], "the file")
+    assert other("Path('f').read_text()") == "x"
+
+
+def test_volume_of_the_earlier_release_is_shared_and_keeps_its_size(linux, python, tmp_path):
+    features = "none,has_journal,ext_attr,filetype,extent,64bit,flex_bg,sparse_super,large_file,huge_file,dir_nlink"
+    words = f"-qF -b 4096 -I 256 -i 16384 -m 0 -O {features},extra_isize,metadata_csum"
+    lazy, volume = "nodiscard,lazy_itable_init=1,lazy_journal_init=1", linux.volume("data")
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/f").write_text("old")
+    volume.parent.mkdir(exist_ok=True)
+    output_of("mke2fs", *words.split(), "-E", lazy, "-d", tmp_path / "old", volume, "16G")
+    a, b = python(), python()
+    a.do("open('f', 'a').write(' new'); os.setxattr('f', 'user.x', bytes(999))")
+    a.kill()
+    assert b("open('f').read(), len(os.getxattr('f', 'user.x')), os.statvfs('.').f_blocks") == ("old new", 999, 4 << 20)
+    end_cleanly(linux, b)
+
+
+@pytest.mark.parametrize("read_only", ["/a", "/b"])
+def test_guest_may_have_one_volume_at_two_paths(docker, tools, read_only):
+    [writable] = {"/a", "/b"} - {read_only}
+    mounts = [f"--volume=v:{path}:size=16M{',ro' * (path == read_only)}" for path in ("/a", "/b")]
+    docker("run", "-d", "--name=a", *mounts, tools, *SLEEP)
+    script = f"echo 1 >{writable}/f; cd {read_only}; cat f; mv {writable}/f {writable}/g; ls; rm g"
+    result = docker.attempt("exec", "a", "busybox", "sh", "-c", script)
+    assert result.stdout == "1\ng\n" and "Read-only file system" in result.stderr, result
+    docker("pause", "a")
+    assert docker("run", "-v", "v:/d", tools, "busybox", "cat", "/d/g") == "1"
 
 
 def test_paused_instance_holds_up_no_other(docker, tools):

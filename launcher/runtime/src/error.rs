@@ -26,8 +26,6 @@ pub enum Error {
     TooManyVolumes,
     #[error("a guest shares at most {MAX_FOLDERS} folders and files; leave some out")]
     TooManyFolders,
-    #[error("the volume '{0}' is mounted twice; leave one out")]
-    VolumeTwice(VolumeName),
     #[error("the volume '{volume}' is in use by {holder}, which can't share it; stop that first")]
     VolumeInUse { volume: VolumeName, holder: String },
     #[error("{} is a socket, pipe or device, which no guest can reach; leave it out", Shown(.0))]

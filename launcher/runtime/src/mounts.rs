@@ -41,10 +41,13 @@ pub struct Mounts {
 struct Attached {
     backing: Backing,
     device: String,
-    target: PathBuf,
+    /// What messages call it.
+    label: String,
+    /// Whether all its mounts are.
     read_only: bool,
     size: Option<u64>,
-    copies_image: bool,
+    /// It gets the files of the first of these folders that the image has.
+    copies_from: Vec<PathBuf>,
 }
 
 enum Backing {
@@ -110,20 +113,24 @@ impl Mounts {
         size: Option<u64>,
         server: Option<&Path>,
     ) -> Result<(MountKind, String, String), Error> {
-        if self.volumes.len() == MAX_VOLUMES {
-            return Err(Error::TooManyVolumes);
-        }
-        let (&Mount { read_only, copies_image, .. }, target) = (mount, mount.target.as_path());
+        let is_same = |it: &Attached| it.volume().is_some_and(|it| Some(it.name()) == mount.volume());
+        let place = self.volumes.iter().position(is_same).map_or_else(|| self.attach(mount, server), Ok)?;
+        let it = &mut self.volumes[place];
+        (it.read_only, it.size) = (it.read_only && mount.read_only, it.size.or(size));
+        it.copies_from.extend(mount.copies_image.then(|| mount.target.as_path().into()));
+        Ok((MountKind::Volume, it.device.clone(), it.label.clone()))
+    }
+
+    /// For a volume's first mount. Returns its place.
+    fn attach(&mut self, mount: &Mount, server: Option<&Path>) -> Result<usize, Error> {
+        let place = Some(self.volumes.len()).filter(|it| *it < MAX_VOLUMES).ok_or(Error::TooManyVolumes)?;
         let (backing, label) = match mount.volume() {
-            Some(name) if self.volumes.iter().filter_map(Attached::volume).any(|other| other.name() == name) => {
-                return Err(Error::VolumeTwice(name.clone()));
-            }
             Some(name) => (Backing::Named(Volume::locate(name, server)?), name.to_string()),
-            None => (Backing::Temporary(None), Shown(target).to_string()),
+            None => (Backing::Temporary(None), Shown(mount.target.as_path()).to_string()),
         };
-        let (device, target) = (format!("volume{}", self.volumes.len()), target.into());
-        self.volumes.push(Attached { backing, device: device.clone(), target, read_only, size, copies_image });
-        Ok((MountKind::Volume, device, label))
+        let (device, copies_from) = (format!("volume{place}"), Vec::new());
+        self.volumes.push(Attached { backing, device, label, read_only: true, size: None, copies_from });
+        Ok(place)
     }
 
     /// `mounts` is the library OS's copy of [`Mounts::in_order`].
@@ -198,14 +205,14 @@ impl Mounts {
 
     pub fn make_new(&mut self, root: &RootFiles) -> Result<(), Error> {
         self.shares.iter().try_for_each(|share| make_folder_if_missing(&share.path))?;
-        let needs_root = self.volumes.iter().any(|it| it.copies_image);
+        let needs_root = self.volumes.iter().any(|it| !it.copies_from.is_empty());
         let root = needs_root.then(|| Root::open(root)).transpose().map_err(Error::ReadRoot)?;
         for it in &mut self.volumes {
-            let contents = root.as_ref().filter(|_| it.copies_image).and_then(|root| root.folder(&it.target));
+            let contents = root.as_ref().and_then(|root| it.copies_from.iter().find_map(|path| root.folder(path)));
             let new = NewVolume { size: it.size, owner: self.owner, contents, stays_empty: self.is_restart };
             match &mut it.backing {
                 Backing::Named(volume) => volume.make_if_new(&new)?,
-                Backing::Temporary(disk) => *disk = Some(make_temporary(&new, &Shown(&it.target).to_string())?.into()),
+                Backing::Temporary(disk) => *disk = Some(make_temporary(&new, &it.label)?.into()),
             }
         }
         Ok(())

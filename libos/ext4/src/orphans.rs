@@ -1,4 +1,4 @@
-//! The inodes without links that are still in use. On the disk each names the one before it, and the superblock the last.
+//! Inodes without links that are still in use. On the disk each names the one before it, and the superblock the last.
 
 use alloc::collections::BTreeMap;
 

@@ -37,7 +37,10 @@ pub fn mount(
 
 /// Returns its root.
 pub fn mount_superblock(path: &[u8], superblock: &Rc<Superblock>, flags: u32, cx: &mut Context) -> Result<Entry> {
-    let mount = Mount::of(superblock, flags | MS_RELATIME, cx)?;
+    attach(path, &Mount::of(superblock, flags | MS_RELATIME, cx)?, cx)
+}
+
+pub fn attach(path: &[u8], mount: &Rc<Mount>, cx: &mut Context) -> Result<Entry> {
     let covered = if mount.root.inode.is_directory() { make_directories(path, cx) } else { make_file(path, cx) }?;
     if covered == tree(cx).root() {
         return Err(Errno::EBUSY);

@@ -71,6 +71,11 @@ impl MappedPages {
         files.into_iter().try_for_each(|ino| self.save(volume, ino, WHOLE_FILE, cx))
     }
 
+    /// While the result lives, none is dropped for having left its mappings.
+    pub fn hold_all(&self, cx: &Context) -> Vec<Page> {
+        self.pages.read(cx).values().cloned().collect()
+    }
+
     /// For the guest's end: leaves the flusher nothing to do, unless it fails.
     pub fn save_for_good(&self, volume: &Volume, cx: &mut Context) -> Result<()> {
         self.save_all(volume, cx).map(|()| self.listed.write(cx).clear())

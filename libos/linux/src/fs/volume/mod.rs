@@ -4,6 +4,7 @@ mod device;
 mod mapped;
 pub mod shared;
 
+use alloc::collections::BTreeSet;
 use alloc::format;
 use alloc::rc::Rc;
 use alloc::string::String;
@@ -12,7 +13,7 @@ use core::cell::Cell;
 use core::ops::Range;
 
 use libos_ext4::{self as ext4, ExtendedName, Time};
-use linux_raw_sys::general::EXT4_SUPER_MAGIC;
+use linux_raw_sys::general::{EXT4_SUPER_MAGIC, MS_RDONLY, MS_RELATIME};
 
 use self::device::{Device, Volume, VolumeDriver};
 use self::mapped::{MappedPages, WHOLE_FILE};
@@ -20,6 +21,8 @@ use super::Context;
 use crate::fs::attributes::{Attributes, Change, Kind, Times, Usage, checked_size};
 use crate::fs::file::Timestamp;
 use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
+use crate::fs::mounting::attach;
+use crate::fs::mounts::Mount;
 use crate::fs::transfer::in_steps;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
@@ -28,6 +31,7 @@ use crate::platform::convert::{Integer, to_usize};
 use crate::sched::driver;
 use crate::{Errno, Result, fs, memory};
 
+const TYPE_NAME: &str = "ext4";
 const PAGE: u64 = PAGE_SIZE as u64;
 /// The most that is written at a time, and so the size of the buffer for bytes that can't be used where they lie.
 const WRITE_STEP: usize = 64 << 10;
@@ -91,17 +95,36 @@ impl Disk {
 
 /// An error is a line for the user.
 pub fn mount(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<(), String> {
-    let (name, read_only) = (&wanted.volume, wanted.read_only);
-    let count = cx.machine().launch.mounts.iter().filter(|other| other.kind == wanted.kind).count();
-    let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::cache_limit(cx) / count, cx)?;
-    let disk = Disk { host_free: wanted.host_free, ..disk };
-    let mounted = match shared::Seat::take_first(&disk, cx)? {
-        Some(seat) => seat.mount(&disk, wanted, cx)?,
-        None => fs::mount(&wanted.path, disk.mount(read_only, cx)?, name, read_only, cx),
-    };
+    let (name, all) = (&wanted.volume, &cx.machine().launch.mounts);
+    let first = all.iter().find(|it| it.device == wanted.device).unwrap_or(wanted);
+    let mounted = if core::ptr::eq(first, wanted) { mount_first(wanted, cx)? } else { mount_again(wanted, cx) };
     mounted.map_err(|error| {
         format!("can't mount the volume '{name}' on {} ({error:?}); choose a folder", wanted.path.escape_ascii())
     })
+}
+
+fn mount_first(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<Result<()>, String> {
+    let (name, volumes) = (&wanted.volume, cx.machine().launch.mounts.iter().filter(|it| it.kind == wanted.kind));
+    let read_only = volumes.clone().all(|it| it.device != wanted.device || it.read_only);
+    let count = volumes.map(|it| &it.device).collect::<BTreeSet<_>>().len();
+    let disk = Disk::find(&wanted.device, format!("the volume '{name}'"), memory::cache_limit(cx) / count, cx)?;
+    let disk = Disk { host_free: wanted.host_free, ..disk };
+    match shared::Seat::take_first(&disk, cx)? {
+        Some(seat) => seat.mount(&disk, wanted, read_only, cx),
+        None => Ok(fs::mount(&wanted.path, disk.mount(read_only, cx)?, name, wanted.read_only, cx)),
+    }
+}
+
+/// For a volume that the guest has at another path already.
+fn mount_again(wanted: &libos_launch::Mount, cx: &mut Context) -> Result<()> {
+    let mut all = fs::tree(cx).root().mount.subtree(cx).into_iter();
+    let first = all.find(|it| it.superblock().type_name == TYPE_NAME && *it.superblock().source == *wanted.volume);
+    let mount = Mount::new(first.ok_or(Errno::ENODEV)?.root.clone(), flags_of(wanted) | MS_RELATIME, cx);
+    attach(&wanted.path, &mount, cx).map(drop)
+}
+
+fn flags_of(wanted: &libos_launch::Mount) -> u32 {
+    if wanted.read_only { MS_RDONLY } else { 0 }
 }
 
 impl From<Timestamp> for Time {
@@ -212,7 +235,7 @@ impl Ext4 {
 
 impl FileSystem for Ext4 {
     fn type_name(&self) -> &'static str {
-        "ext4"
+        TYPE_NAME
     }
 
     fn usage(&self, _: &mut Context) -> Result<Usage> {

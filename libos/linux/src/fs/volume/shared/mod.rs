@@ -18,7 +18,6 @@ use alloc::vec::Vec;
 use core::cell::{Cell, OnceCell};
 
 use libos_launch::keeper::{Call, Summary};
-use linux_raw_sys::general::MS_RDONLY;
 use solo5_abi::nabla::operation;
 
 use self::claims::Claims;
@@ -27,7 +26,7 @@ use self::keeper::Tag;
 pub use self::turn::Hold;
 use self::turn::{Scope, State, Turn};
 use self::watches::Watched;
-use super::{Disk, Ext4, number};
+use super::{Disk, Ext4, flags_of, number};
 use crate::fs::dentry::Dentry;
 use crate::fs::filesystem::FileSystem;
 use crate::fs::inode::{Inode, Superblock};
@@ -143,14 +142,15 @@ impl Seat {
         Ok(())
     }
 
-    /// It is the guest's first turn. An error is a line for the user.
+    /// It is the guest's first turn. `read_only` holds for all the volume's mounts. An error is a line for the user.
     pub(super) fn mount(
         self,
         disk: &Disk,
         wanted: &libos_launch::Mount,
+        read_only: bool,
         cx: &mut Context,
     ) -> Result<Result<()>, String> {
-        let (read_only, (summary, others)) = (wanted.read_only, self.look(cx).map_err(|_| self.no_keeper())?);
+        let (summary, others) = self.look(cx).map_err(|_| self.no_keeper())?;
         // To mount it for writing would free the deleted files that the others have open.
         let must_wait = !read_only && !others.inodes.is_empty();
         let ext4 = disk.mount(read_only || must_wait, cx)?;
@@ -181,7 +181,7 @@ impl Seat {
                 it.resume(true, cx)?;
             }
             let superblock = Superblock::new(it.clone(), &wanted.volume, cx);
-            let root = mount_superblock(&wanted.path, &superblock, if read_only { MS_RDONLY } else { 0 }, cx)?;
+            let root = mount_superblock(&wanted.path, &superblock, flags_of(wanted), cx)?;
             it.root.get_or_init(|| root.dentry);
             it.seat.keeper.volumes.write(cx).push(it.clone());
             it.await_rival(cx);
@@ -251,7 +251,7 @@ impl SharedVolume {
         }
         let interval = match self.turn.state() {
             State::Away if !self.watched.read(cx).is_empty() => Some(WATCH_EVERY),
-            State::Away if !self.read_only => Some(REVIEW_EVERY),
+            State::Away if !self.read_only || !self.posted.read(cx).inodes.is_empty() => Some(REVIEW_EVERY),
             State::Here if !self.read_only && !self.others.read(cx).inodes.is_empty() => Some(REVIEW_EVERY),
             _ => None,
         };
@@ -291,6 +291,10 @@ impl SharedVolume {
     }
 
     fn take_if_needed(&self, cx: &mut Context) -> Result<()> {
+        if !self.turn.is_awaited() {
+            // A file that has been closed since the turn is still claimed, for as long as its name is cached.
+            self.forget_unused(cx);
+        }
         // Whoever is left frees the deleted files that the others had open.
         let is_needed = self.turn.is_awaited() || !self.watched.read(cx).is_empty() || self.look(cx)?.others == 0;
         if is_needed { self.take(cx) } else { Ok(()) }
@@ -345,8 +349,8 @@ impl SharedVolume {
         while self.turn.is_awaited() || self.turn.was_used() && time::monotonic(cx) < deadline {
             sched::sleep_uninterruptibly(time::after(LULL, cx), cx);
         }
-        self.turn.end(cx);
-        self.root.get().inspect(|root| names::forget_unused(root, cx));
+        self.end_turn(cx)?;
+        self.forget_unused(cx);
         let in_use = self.in_use(cx);
         let has_changed = self.suspend(&in_use, cx)?;
         self.watched.replace(self.watched.take().remember(&in_use, has_changed, &self.ext4, cx));
@@ -356,22 +360,37 @@ impl SharedVolume {
         self.seat.keeper.call(if has_changed { Call::GiveChanged } else { Call::GiveUnchanged }, self.seat.number, cx)
     }
 
-    /// Takes the shared pages from every mapping, and leaves the disk to the others. The deleted files among `kept` stay.
-    fn suspend(&self, kept: &[Rc<Inode>], cx: &mut Context) -> Result<bool> {
+    /// Lets the calls finish, and takes the shared pages from every mapping. That comes before the last steps, since
+    /// one that finds the turn over takes the pages for saved.
+    fn end_turn(&self, cx: &mut Context) -> Result<()> {
+        if matches!(self.turn.state(), State::Away | State::Gone) {
+            return Ok(());
+        }
+        self.turn.end_for(Scope::Call, cx);
         let (in_use, Ext4 { volume, mapped, .. }) = (self.in_use(cx), &*self.ext4);
+        let _unsaved = mapped.hold_all(cx);
         for inode in &in_use {
             inode.mappings.get().inspect(|mappings| mappings.withdraw_shared(inode, cx));
         }
         let saved = mapped.save_all(volume, cx);
         in_use.iter().for_each(|inode| mapped.forget(number(inode.ino), cx));
-        let suspended = volume.blocking(cx).suspend(&kept.iter().map(|inode| number(inode.ino)).collect::<Vec<_>>());
-        cx.sched().drivers.has_lost_data.update(|before| before || saved.is_err());
-        saved.and(Ok(suspended?))
+        self.turn.end_for(Scope::Step, cx);
+        saved.inspect_err(|_| cx.sched().drivers.has_lost_data.set(true))
+    }
+
+    /// Leaves the disk to the others. The deleted files among `kept` stay.
+    fn suspend(&self, kept: &[Rc<Inode>], cx: &mut Context) -> Result<bool> {
+        let kept: Vec<_> = kept.iter().map(|inode| number(inode.ino)).collect();
+        Ok(self.ext4.volume.blocking(cx).suspend(&kept)?)
+    }
+
+    fn forget_unused(&self, cx: &Context) {
+        self.root.get().inspect(|root| names::forget_unused(root, cx));
     }
 
     /// For good, from any state. It gives up the turn if it has that, and every claim.
     fn withdraw(&self, cx: &mut Context) {
-        self.turn.end(cx);
+        _ = self.end_turn(cx);
         let has_changed = self.suspend(&[], cx) != Ok(false);
         self.turn.set(State::Gone, cx);
         self.posted.take();

@@ -86,7 +86,7 @@ impl FileSystem for SharedVolume {
     }
 
     fn mark_written(&self, ino: Ino, pages: Range<u64>, cx: &mut Context) -> Result<()> {
-        // The end of a turn saves them all.
+        // The end of the turn has saved them all.
         if self.turn.state() == State::Away {
             return Ok(());
         }

@@ -86,15 +86,13 @@ impl Turn {
         self.was_used.take() || self.is_held()
     }
 
-    /// Returns when nobody has a hold, or can get one.
-    pub fn end(&self, cx: &mut Context) {
-        if matches!(self.state(), State::Away | State::Gone) {
-            return;
-        }
-        for (state, scope) in [(State::Changing, Scope::Call), (State::Away, Scope::Step)] {
-            self.state.set(state);
-            self.changes.wait_uninterruptibly(cx, |_| self.holds[scope as usize].get() == 0);
-        }
+    /// Returns when nobody has a hold of this scope, or can get one. A turn ends first for calls, and then for steps.
+    pub fn end_for(&self, scope: Scope, cx: &mut Context) {
+        self.state.set(match scope {
+            Scope::Call => State::Changing,
+            Scope::Step => State::Away,
+        });
+        self.changes.wait_uninterruptibly(cx, |_| self.holds[scope as usize].get() == 0);
     }
 }
 
