@@ -10,6 +10,10 @@ use nabla_streams::exec::{ProcessFiles, Processes};
 const TICKS_A_SECOND: u64 = 100;
 const DAY: u64 = 24 * 3600;
 
+/// In characters. Every row is padded to a column's longest cell, so only the command, which comes last, may be long.
+const LONGEST_CELL: usize = 64;
+const LONGEST_COMMAND: usize = 4096;
+
 type Value = fn(&Process) -> String;
 
 /// Each has its names, its heading and its value. The numbers are those of proc(5).
@@ -41,15 +45,22 @@ const COLUMNS: [(&[&str], &str, Value); 22] = [
 pub struct Column {
     pub heading: String,
     pub value: Value,
+    /// In characters.
+    pub longest: usize,
 }
 
 impl Column {
     /// Reads `NAME[=HEADING]`.
     pub fn named(text: &str) -> Option<Self> {
         let (name, chosen) = text.split_once('=').map_or((text, None), |(name, heading)| (name, Some(heading)));
-        let &(_, heading, value) = COLUMNS.iter().find(|(names, ..)| names.contains(&name))?;
-        Some(Self { heading: chosen.unwrap_or(heading).into(), value })
+        let &(names, heading, value) = COLUMNS.iter().find(|(names, ..)| names.contains(&name))?;
+        let longest = if matches!(names[0], "args" | "cmd") { LONGEST_COMMAND } else { LONGEST_CELL };
+        Some(Self { heading: chosen.unwrap_or(heading).into(), value, longest })
     }
+}
+
+pub fn shortened(text: &str, characters: usize) -> &str {
+    text.char_indices().nth(characters).map_or(text, |(end, _)| &text[..end])
 }
 
 pub fn names() -> String {
@@ -104,7 +115,7 @@ impl<'a> Process<'a> {
 
     fn user(&self) -> String {
         let id = self.status("Uid", 1);
-        self.machine.users.get(id).copied().unwrap_or(id).into()
+        shortened(self.machine.users.get(id).copied().unwrap_or(id), LONGEST_CELL).into()
     }
 
     fn ticks(&self) -> u64 {

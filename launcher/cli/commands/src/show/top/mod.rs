@@ -12,7 +12,7 @@ use nabla_streams::exec::{self, ProcessFiles, Processes, Session};
 use tender_loader::MOST_PROCESSES;
 
 pub use self::columns::names as column_names;
-use self::columns::{Column, Machine, Process};
+use self::columns::{Column, Machine, Process, shortened};
 use super::format::align;
 use crate::Error;
 use crate::output::print;
@@ -21,8 +21,6 @@ const FULL: &str = "user=UID,pid,ppid,c,stime,tty,time,cmd";
 const FOR_USERS: &str = "user,pid,%cpu,%mem,vsz,rss,tty,stat,stime=START,bsdtime,args";
 const BSD: &str = "pid,tty,stat,bsdtime,args";
 const SHORT: &str = "pid,tty,time,comm=CMD";
-/// In characters. A column is as wide as its longest cell.
-const LONGEST_CELL: usize = 4096;
 
 #[derive(Args)]
 pub struct Top {
@@ -52,8 +50,10 @@ impl Top {
 
 fn table(columns: &[Column], list: &Processes, passwd: &str) -> String {
     let machine = Machine::new(list, passwd);
-    let shown = |cell: &String| Shown(cell.chars().take(LONGEST_CELL).collect::<String>()).to_string();
-    let line = |cells: Vec<String>| cells.iter().map(shown).collect::<Vec<_>>().join("\t") + "\n";
+    let line = |cells: Vec<String>| {
+        let shown = cells.iter().zip(columns).map(|(cell, column)| Shown(shortened(cell, column.longest)).to_string());
+        shown.collect::<Vec<_>>().join("\t") + "\n"
+    };
     let processes = list.all.iter().take(MOST_PROCESSES as usize).filter_map(|files| Process::new(files, &machine));
     let rows = processes.map(|process| columns.iter().map(|column| (column.value)(&process)).collect());
     let headings = columns.iter().map(|column| column.heading.clone()).collect();
@@ -123,6 +123,13 @@ mod tests {
             ]
         );
         assert_eq!(shown("ax", "9 (gone) Z 1", b""), ["PID TTY STAT TIME COMMAND", "9 ? Z 0:00 [gone] <defunct>"]);
+    }
+
+    #[test]
+    fn only_the_command_may_be_long() {
+        let long = "1".repeat(5000);
+        let row = &shown("-o pid,ppid,comm,args", &format!("{long} ({long}) S {long}"), long.as_bytes())[1];
+        assert_eq!(row.split(' ').map(str::len).collect::<Vec<_>>(), [64, 64, 64, 4096]);
     }
 
     proptest! {
