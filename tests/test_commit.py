@@ -1,6 +1,7 @@
 """`diff`, `commit` and `export`."""
 
 import json
+import os
 import re
 import subprocess
 import tarfile
@@ -172,3 +173,53 @@ def test_podman_loads_what_is_committed(docker, podman_store):
     theirs = subprocess.check_output([BUSYBOX, "sh", "-c", LOOK.replace("cd /;", f"cd {root};")], text=True)
     # podman gives the present time to a folder that no layer lists.
     assert re.sub(r" \d+\n", "\n", theirs) == re.sub(r" \d+\n", "\n", output(docker, "run", "mine", *SH, LOOK))
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "wanted"),
+    [
+        ([], [], (["busybox"], ["sleep", "9"])),
+        (["--entrypoint="], [], ([], ["sleep", "9"])),
+        (["--entrypoint=nice"], [], (["nice"], ["sleep", "9"])),
+        ([], ['ENTRYPOINT ["id"]'], (["id"], [])),
+        ([], ['CMD ["-u"]', 'ENTRYPOINT ["id"]'], (["id"], ["-u"])),
+        ([], ["ENTRYPOINT []"], ([], ["sleep", "9"])),
+    ],
+)
+def test_the_entry_point_and_the_command_are_divided_as_in_docker(docker, flags, changes, wanted):
+    docker("create", "--name=first", "--entrypoint=busybox", "app")
+    docker("commit", "first", "entered")
+    docker("create", "--name=box", *flags, "entered", "sleep", "9")
+    docker("commit", *(f"--change={it}" for it in changes), "box", "mine")
+    config = docker.inspect("mine")["Config"]
+    assert (config["Entrypoint"], config["Cmd"]) == wanted
+
+
+def test_changes_are_read_as_a_dockerfiles_lines(docker):
+    docker("create", "--name=box", "--expose=53/udp", "-e", "PATH=/bin", "app")
+    lines = ["ENV PATH=/opt:$PATH \\", """  B="$A ${A}x" C='$A' D=\\$A""", "", "# why", "CMD echo $A"]
+    lines += ["ENV E=${NONE:-$A}${A:+y}${NONE:+n}", "WORKDIR /$A", 'VOLUME ["/v$A"]']
+    docker("commit", "-c", "\r\n".join(lines), "box", "mine")
+    config = docker.inspect("mine")["Config"]
+    assert config["Env"] == ["A=1", "PATH=/opt:/bin", "B=1 1x", "C=$A", "D=$A", "E=1y"]
+    assert (config["Cmd"], config["WorkingDir"]) == (["/bin/sh", "-c", "echo $A"], "/1")
+    assert (config["Volumes"], config["ExposedPorts"]) == ({"/v1": {}}, {"53/udp": {}})
+
+
+def test_the_limit_counts_files_that_are_only_a_name(docker):
+    output(docker, "run", "--name=box", "app", *SH, "busybox touch $(busybox seq 300)")
+    docker.refuse("commit", "--max-size=100k", "box", cause="--max-size")
+
+
+def test_an_image_that_was_built_here_is_read_only_for_its_first_commit(docker):
+    Path("large").write_bytes(b"x" * (16 << 20))
+    output(docker, "build", "-t", "built", "--program", BUSYBOX, "--copy=large:/large")
+    docker("run", "-d", "--name=box", "built", "busybox", "sleep", "1000")
+    docker("commit", "box", "first")
+    with subprocess.Popen([docker.program, "commit", "box", "second"], stdout=subprocess.PIPE, **docker.popen) as again:
+        os.waitid(os.P_PID, again.pid, os.WEXITED | os.WNOWAIT)
+        assert int(Path(f"/proc/{again.pid}/io").read_text().split()[1]) < 4 << 20
+    assert output(docker, "run", "second", "busybox", "tail", "-c1", "/large") == "x"
+    docker("rmi", "app", "built", "first", "second")
+    docker("rm", "-f", "box")
+    assert not list((docker.home / "images/.layers").iterdir())

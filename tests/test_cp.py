@@ -1,5 +1,6 @@
 """`cp`, to and from instances that run and that are stopped."""
 
+import fcntl
 import gzip
 import io
 import os
@@ -232,3 +233,37 @@ def test_bad_words_are_refused(docker, box):
         ("box:/" + "a/" * 3000, ".", "too long"),
     ]:
         docker.refuse("cp", source, destination, cause=cause)
+
+
+def test_a_copy_outlasts_the_end_of_its_guest(docker, box):
+    """The messages about devices fill a small pipe, which holds the copy half way."""
+    name = "d" * 250
+    box(f"for n in $(seq 40); do mkdir -p /a/$n; mknod /a/$n/{name} c 1 3; head -c 70000 /dev/zero >/a/$n/file; done")
+    reader, writer = os.pipe()
+    fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, 4096)
+    with subprocess.Popen([docker.program, "cp", "box:/a", "out"], stderr=writer, **docker.popen) as copy:
+        os.close(writer)
+        with open(reader, "rb", buffering=0) as messages:
+            messages.read(1)
+            docker("kill", "box")
+            messages.read()
+    assert copy.returncode == 0
+    assert [path.stat().st_size for path in Path("out").glob("*/file")] == [70000] * 40
+
+
+def test_a_copy_outlasts_a_program_that_ends_as_it_begins(docker, tools):
+    Path("tree").mkdir()
+    for number in range(20):
+        Path(f"tree/{number}").write_bytes(LARGE)
+    docker("run", "-d", "--name=box", tools, "dash", "-c", "until [ -e /in ]; do :; done")
+    docker("cp", "tree", "box:/in")
+    docker("cp", "box:/in", "back")
+    assert described(Path("back")) == described(Path("tree"))
+
+
+def test_no_empty_folder_stands_in_for_one_that_has_gone(docker, tools):
+    Path("project/data").mkdir(parents=True)
+    docker("create", "--name=box", "-v", "./data:/data", tools, *SLEEP, cwd="project")
+    Path("project").rename("moved")
+    docker.refuse("cp", "box:/data", "out", cause="the working folder is gone")
+    assert docker("diff", "box") == "" and not Path("project").exists()

@@ -179,12 +179,13 @@ def test_import_applies_changes():
         (tar(entry("a", bytes(9000)))[:5000], "USER 1", "shorter than"),
         (tar(entry("../a")), "USER 1", "leads out of"),
         (tar(entry("a", bytes(2 << 20))), "USER 1", "raise --max-size"),
+        (tar(*(entry(str(number)) for number in range(2100))), "USER 1", "raise --max-size"),
         (tar(), "RUN true", "expected CMD"),
-        (tar(), "ENV PATH=/a:$PATH", "aren't expanded"),
+        (tar(), "ENV A=${B%c}", "expected $NAME"),
         (tar(), "ENV A='b", "not closed"),
         (tar(), "EXPOSE 80:80", "expected ports"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_import_stores_nothing(content, change, cause):
     Path("root.tar").write_bytes(content)
@@ -276,3 +277,33 @@ def test_prune_and_df_spare_what_instances_have():
     assert succeed("image", "ls", "-q", "--no-trunc") == f"{kept}\n"
     succeed("rm", "user")
     assert counts() == ["Images 1 0", "Containers 0 0", "Local Volumes 1 0"]
+
+
+def test_images_are_filtered_and_inspected_as_in_docker():
+    def listed(*filters):
+        return sorted(succeed("images", "--format={{.Repository}}", *(f"--filter={it}" for it in filters)).split())
+
+    unnamed, named = import_empty(), import_empty("-c", "LABEL keep=1", "app")
+    import_empty("-c", "LABEL other=1", "team/app:2")
+    assert succeed("images", "-qf", "dangling=true", "--no-trunc") == f"{unnamed}\n"
+    assert (listed("reference=a*"), listed("reference=*/*:2", "reference=app")) == (["app"], ["app", "team/app"])
+    assert (listed("label=keep=1"), listed("label=keep", "label=other"), listed("until=1h")) == (["app"], [], [])
+    refuse("images", "-f", "colour=red", cause="expected dangling")
+    assert succeed("inspect", "-f", "{{.Id}}", "app") == f"{named}\n"
+    assert "No such container" in nabla("container", "inspect", "app").stderr
+    succeed("image", "prune", "-af", "--filter=label!=keep")
+    assert listed() == ["app"]
+
+
+def test_an_image_that_loses_its_last_name_stays_under_its_id():
+    def unnamed():
+        return sorted(succeed("images", "-qf", "dangling=true", "--no-trunc").split())
+
+    first = import_empty("-c", "USER 1", "app")
+    succeed("save", "-o", "first.tar", "app")
+    second = import_empty("-c", "USER 2", "app")
+    import_empty("-c", "USER 3", "other")
+    succeed("tag", "other", "app")
+    assert unnamed() == sorted([first, second])
+    succeed("load", "first.tar")
+    assert unnamed() == [second] and inspect("app")["Id"] == first

@@ -1,15 +1,17 @@
 """Images that have layers in common, which the store keeps once."""
 
+import fcntl
 import json
 import os
 import random
+import re
 import subprocess
 import tarfile
 from pathlib import Path
 
 import pytest
 from framework.archives import BUSYBOX, Layout, base, digest, entry, skopeo, succeed, tar
-from framework.guest import BIN
+from framework.guest import BIN, wait_until
 from framework.images import nabla
 from framework.process import descriptors
 
@@ -74,6 +76,33 @@ def test_an_instance_keeps_the_layers_of_an_image_that_is_removed(home):
     assert succeed("start", "-a", "user") == "app"
     succeed("rm", "user")
     assert layer_files(home) == []
+
+
+def test_a_guest_that_is_starting_keeps_the_layers_of_an_image_that_is_removed(home):
+    """The lock holds it while it makes its volume."""
+    load("app", base(), own("app"))
+    (scratch := home / "volumes/.scratch").mkdir(parents=True)
+    fcntl.flock(lock := os.open(scratch, os.O_RDONLY), fcntl.LOCK_EX)
+    words = [BIN / "solo5-nabla", "run", "-v", "data:/data:size=16M", "app", "cat", "/name"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as guest:
+        try:
+            wait_until(lambda: re.search(f"->.*:{scratch.stat().st_ino} ", Path("/proc/locks").read_text()), "its wait")
+            succeed("rmi", "app")
+        finally:
+            os.close(lock)
+        assert (guest.stdout.read(), layer_files(home)) == ("app", [])
+
+
+def test_no_instance_is_made_of_an_image_that_has_just_been_replaced():
+    """`create` has opened the image when it reads the pipe."""
+    succeed("build", "-t", "app", "--program", "/bin/true")
+    os.mkfifo("pipe")
+    words = [BIN / "solo5-nabla", "create", "--env-file=pipe", "app"]
+    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as create:
+        with open("pipe", "w"):
+            succeed("build", "-t", "app", "--program", "/bin/false")
+        assert "removed or replaced" in create.stderr.read()
+    assert succeed("ps", "-aq") == ""
 
 
 def test_save_gives_the_very_layers_and_id():

@@ -9,24 +9,31 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::thread;
+use std::time::Duration;
 
 use nabla_host::text::Shown;
 use nabla_host::{process, signals};
 use nabla_runtime::{Guest, Start};
 use nabla_spec::{DEFAULT_MEMORY, GuestSpec, Linux, Network, Program};
+use nabla_streams::exec::Transfer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, set_parent_process_death_signal, setsid};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use crate::Error;
 use crate::instance::Instance;
-use crate::monitor::duplicate_above_devices;
+use crate::monitor::{self, duplicate_above_devices};
 use crate::process::Process;
 use crate::state::Phase;
 
 const POLL_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 /// An idle guest that is still there so long after its input ended is killed.
 const END_TIMEOUT: Timespec = Timespec { tv_sec: 120, tv_nsec: 0 };
+/// How often a guest that is starting or ending is looked at again, and the pause before each look. One that ends
+/// may take 30 seconds to deliver what it has sent.
+const MOST_RETRIES: usize = 1600;
+const RETRY_PAUSE: Duration = Duration::from_millis(25);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Scope {
@@ -34,21 +41,38 @@ pub enum Scope {
     WithMounts,
 }
 
+/// What becomes of work during which the instance's own guest ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnEnd {
+    /// Its output can't be taken back.
+    Fail,
+    Repeat,
+}
+
 /// `work` gets the folder in which the guest takes sessions. The process must have one thread.
-pub fn with_guest<T>(instance: &Instance, scope: Scope, work: impl FnOnce(&Path) -> T) -> Result<T, Error> {
+pub fn with_guest<T>(
+    instance: &Instance,
+    scope: Scope,
+    on_end: OnEnd,
+    mut work: impl FnMut(&Path) -> io::Result<T>,
+) -> Result<io::Result<T>, Error> {
     let spec = instance.spec()?;
     let linux = spec.linux().ok_or_else(|| Error::NoFiles(instance.name.clone()))?;
+    let (folder, mut retries) = (instance.path(""), 0..MOST_RETRIES);
+    let mut is_worth_waiting =
+        || Transfer::is_cut_off(&folder) && retries.next().inspect(|_| thread::sleep(RETRY_PAUSE)).is_some();
     loop {
         let state = instance.state();
         match state.guest {
             Some(guest) if guest.is_stopped() => return Err(Error::Paused(instance.name.clone())),
-            Some(_) => return Ok(work(&instance.path(""))),
+            Some(_) if is_worth_waiting() => continue,
+            Some(_) => match work(&folder) {
+                Err(_) if on_end == OnEnd::Repeat && is_worth_waiting() => continue,
+                outcome => return Ok(outcome),
+            },
             None => {}
         }
-        let mut guest = Guest::prepare(&idle_spec(spec, linux, scope), instance.image()?)?;
-        if instance.record.has_volumes || state.phase != Phase::Created {
-            guest.require_volumes()?;
-        }
+        let guest = monitor::prepare(instance, &idle_spec(spec, linux, scope), state.phase == Phase::Created)?;
         let scratch = nabla_image::scratch()?;
         let mut idle = IdleGuest::start(guest, instance, &scratch.path).map_err(instance.cannot("open"))?;
         // Otherwise the instance has been started, and may have the layer.

@@ -26,14 +26,16 @@ fn beside_images(id: &OsStr) -> Result<PathBuf, Error> {
 /// Where no link is allowed, as to another user's file, each start finds the image by its name.
 pub fn keep(image: &File, folder: &Path, id: &str) -> io::Result<()> {
     let link = |path: &Path| linkat(CWD, descriptors::path(image), CWD, path, AtFlags::SYMLINK_FOLLOW);
-    match link(&folder.join(IMAGE)) {
-        Err(Errno::XDEV) => {
-            let path = beside_images(id.as_ref()).map_err(io::Error::other)?;
-            // This comes first, so that whoever clears up after a killed command finds the other.
-            symlink(std::path::absolute(&path)?, folder.join(IMAGE))?;
-            _ = home::make_folder(&path.with_file_name("")).map(|()| link(&path));
-            Ok(())
-        }
+    let mut outcome = link(&folder.join(IMAGE));
+    if outcome == Err(Errno::XDEV) {
+        let path = beside_images(id.as_ref()).map_err(io::Error::other)?;
+        // This comes first, so that whoever clears up after a killed command finds the other.
+        symlink(std::path::absolute(&path)?, folder.join(IMAGE))?;
+        outcome = home::make_folder(&path.with_file_name("")).map_or(Ok(()), |()| link(&path));
+    }
+    match outcome {
+        // Its name may stand for another image by now, and its layers may be gone.
+        Err(_) if image.metadata()?.nlink() == 0 => Err(io::Error::other(nabla_image::Error::Replaced)),
         Err(cause @ (Errno::NOSPC | Errno::DQUOT)) => Err(cause.into()),
         _ => Ok(()),
     }

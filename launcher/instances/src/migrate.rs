@@ -51,6 +51,7 @@ pub fn from_version_1(json: &[u8], folder: &Path) -> Result<Record, Damage> {
     let record = Record {
         image: options.guest.to_string_lossy().into(),
         user: options.user.clone().unwrap_or_default(),
+        entrypoint: options.entrypoint(),
         bind_folder: options.bind_folder.clone(),
         ..serde_json::from_slice(json)?
     };

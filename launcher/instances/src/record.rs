@@ -30,6 +30,9 @@ pub struct Record {
     /// The image or file, and the user, as they were typed. They are for listings.
     pub image: String,
     pub user: String,
+    /// What `--entrypoint` and `--expose` said, for `commit`.
+    pub entrypoint: Option<String>,
+    pub exposed_ports: Vec<String>,
     /// The folder in which a relative `-v` was given. Once that is gone, no empty folder is made in place of the
     /// user's.
     pub bind_folder: Option<HostPath>,

@@ -57,6 +57,8 @@ impl NewInstance {
             created: Moment::now(),
             image: options.guest.to_string_lossy().into(),
             user: options.user.clone().unwrap_or_default(),
+            entrypoint: options.entrypoint(),
+            exposed_ports: options.exposed_ports(),
             bind_folder: options.bind_folder.clone(),
             terminal: wanted.terminal,
             interactive: wanted.interactive,

@@ -7,6 +7,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 use nabla_home::{self as home, cannot};
+use nabla_image::layers;
 use nabla_spec::Mount;
 use nabla_spec::instance::is_name;
 use nabla_volume::files::{self, Use};
@@ -180,7 +181,9 @@ impl Store {
             _ = (0..8).any(|_| self.clear_work().is_ok());
         }
         drop(turn);
-        if image.and_then(|file| file.metadata()).is_ok_and(|file| file.nlink() == 0) {
+        // An image without layers may have its last name among them.
+        let is_nameless = |file: fs::Metadata| file.nlink() == u64::from(layers::name_of(&file).is_some());
+        if image.and_then(|file| file.metadata()).is_ok_and(is_nameless) {
             self.remove_unused_layers();
         }
         Ok(())
@@ -199,6 +202,6 @@ impl Store {
                 image_link::path(&self.path.join(name))
             }))
         };
-        nabla_image::layers::remove_unused(images).unwrap_or(0)
+        layers::remove_unused(images).unwrap_or(0)
     }
 }

@@ -41,12 +41,14 @@ impl Files {
         path
     }
 
-    /// Those in which its root has data.
+    /// Those in which its root has data. They stay open too, since the image may be removed before the guest starts.
     pub fn layers(&mut self, image: &Image) -> Result<Vec<Layer>, nabla_image::Error> {
         let mut layers = Vec::new();
         for (name, place) in image.layers().iter().filter_map(|it| Some((&it.name, it.place.clone()?))) {
             let called = format!("a layer of the image {} (load or pull it again)", image.name);
-            layers.push(Layer { path: self.call(nabla_image::layers::path(name)?, called), place });
+            let file = image.open_layer(name)?;
+            layers.push(Layer { path: self.call(descriptors::path(&file), called), place });
+            self.open.push(file);
         }
         Ok(layers)
     }

@@ -55,6 +55,11 @@ fn range(text: &str) -> Option<RangeInclusive<u16>> {
 }
 
 impl Port {
+    /// Such as `80/tcp`.
+    pub fn in_guest(&self) -> String {
+        format!("{}/{}", self.guest, self.protocol)
+    }
+
     pub fn parse(text: &str) -> Result<Vec<Self>, PortError> {
         let (text, protocol) = text.split_once('/').unwrap_or((text, "tcp"));
         let protocol = match protocol.to_ascii_lowercase().as_str() {

@@ -40,8 +40,8 @@ pub enum Command {
     Attach(control::Attach),
     /// Run a command inside a running instance
     Exec(exec::Exec),
-    /// Print all about instances, as JSON
-    Inspect(show::inspect::Inspect),
+    /// Print all about instances or images, as JSON
+    Inspect(show::inspect::InspectAny),
     /// List an instance's published ports
     Port(show::port::Port),
     /// Show what instances use of the processor and memory
@@ -127,7 +127,8 @@ fn without_group(words: &[OsString]) -> Vec<OsString> {
     match words {
         [program, group, command, rest @ ..] if group == "container" => {
             let command = if command == "ls" || command == "list" { "ps".into() } else { command.clone() };
-            [&[program.clone(), command], rest].concat()
+            let kind = (command == "inspect").then(|| "--type=container".into());
+            [&[program.clone(), command], kind.as_slice(), rest].concat()
         }
         [program, group] if group == "container" => vec![program.clone(), "--help".into()],
         _ => words.into(),

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use crate::Error;
 use crate::output::{for_each, is_confirmed, print_line};
+use crate::show::image_filter::{self, ImageFilter};
 use crate::show::images::{Images, size};
 use crate::show::inspect::Inspect;
 use crate::show::stats::decimal;
@@ -38,6 +39,9 @@ pub struct Prune {
     /// Don't ask first
     #[arg(short, long)]
     force: bool,
+    /// Only those that match, as for `images`
+    #[arg(long, value_name = "KEY=VALUE")]
+    filter: Vec<ImageFilter>,
 }
 
 impl Command {
@@ -63,7 +67,7 @@ pub fn in_use(store: &Store) -> Result<HashSet<String>, Error> {
     Ok(store.all()?.filter_map(|(instance, _)| Some(instance.image().ok()??.config.id)).collect())
 }
 
-fn describe(word: &str, catalog: &Catalog) -> Result<Value, Error> {
+pub fn describe(word: &str, catalog: &Catalog) -> Result<Value, Error> {
     let image = Image::open_stored(catalog.find(word.as_ref())?.remove(0))?;
     let config = &image.config;
     let mut names = catalog.with_id(config.id.as_ref())?;
@@ -97,6 +101,7 @@ impl Prune {
         }
         let (used, mut catalog) = (in_use(store)?, Catalog::read()?);
         let unused = stored()?.filter(|it| (self.all || it.name.is_id()) && !used.contains(&it.config.id));
+        let unused = unused.filter(|image| image_filter::pass(&self.filter, image));
         let (mut is_first, mut reclaimed) = (true, 0);
         let status = for_each(unused, |image| {
             nabla_image::remove(&image.name)?;

@@ -21,7 +21,7 @@ pub struct NetworkOptions {
     pub publishes_all: bool,
     pub name_servers: Vec<IpAddr>,
     ports: Vec<Port>,
-    exposed: Vec<Port>,
+    pub exposed: Vec<Port>,
     tap: Option<TapSource>,
     ipv4: Family<Ipv4Addr>,
     ipv6: Family<Ipv6Addr>,

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use nabla_image::HealthCheck;
 use nabla_spec::instance::{log, restart};
 use nabla_spec::{
-    BlockDevice, BlockSource, HostPath, Keys, Limit, Mount, NetDevice, TapSource, capabilities, environment,
+    BlockDevice, BlockSource, HostPath, Keys, Limit, Mount, NetDevice, Port, TapSource, capabilities, environment,
 };
 
 use crate::Pull;
@@ -97,6 +97,15 @@ impl Options {
 
     pub fn publishes_ports(&self) -> bool {
         self.network.publishes_ports()
+    }
+
+    pub fn entrypoint(&self) -> Option<String> {
+        self.entrypoint.as_ref().map(|program| program.to_string_lossy().into())
+    }
+
+    /// Those of `--expose`, as an image lists them.
+    pub fn exposed_ports(&self) -> Vec<String> {
+        self.network.exposed.iter().map(Port::in_guest).collect()
     }
 
     /// `-i` and `--rm` don't: a guest that is no instance has the caller's input, and leaves nothing behind.

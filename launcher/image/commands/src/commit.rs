@@ -6,12 +6,12 @@ use libos_launch::files::{Job, Request};
 use nabla_image::Config;
 use nabla_image_cli::{Commit, Unpacking};
 use nabla_instances::events;
-use nabla_instances::files::Scope;
+use nabla_instances::files::{OnEnd, Scope};
 use nabla_instances::record::Record;
 use nabla_instances::store::Store;
 use nabla_spec::environment::DEFAULT_TERMINAL;
 use nabla_spec::instance::signal;
-use nabla_spec::{Linux, MountSource};
+use nabla_spec::{Linux, MountSource, Port};
 
 use crate::archive::{self, Allowance};
 use crate::files::{self, TarStream};
@@ -29,10 +29,11 @@ pub fn commit(options: &Commit) -> Result<()> {
     import::change(&mut config, &options.changes)?;
 
     let scratch = nabla_image::scratch()?;
-    let (root, mut pages) = (scratch.path.join("root"), Allowance::new(&Unpacking::quiet(options.max_size)));
+    let root = scratch.path.join("root");
     let request = Request { pauses: options.pause && !options.no_pause, ..Request::new(Job::ReadChanges, b"/") };
-    let layer = files::reach(&instance, Scope::Root, "commit", |guest| {
-        Ok(NewLayer::store_stream(&root, TarStream::layer(files::read(guest, &request)?), &mut pages)?)
+    let layer = files::reach(&instance, Scope::Root, OnEnd::Repeat, "commit", |guest| {
+        let mut room = Allowance::new(&Unpacking::quiet(options.max_size));
+        Ok(NewLayer::store_stream(&root, TarStream::layer(files::read(guest, &request)?), &mut room)?)
     })?;
 
     let unreadable = |cause| Error::Root { name: image.name.clone(), cause };
@@ -54,10 +55,10 @@ pub fn commit(options: &Commit) -> Result<()> {
 /// As in Docker, the image's, with what the instance was given.
 fn settings(record: &Record, linux: &Linux, mut config: Config) -> Config {
     let mut command = record.command();
-    if !command.starts_with(&config.entrypoint) {
-        config.entrypoint = command.iter().take(1).cloned().collect();
+    if let Some(program) = &record.entrypoint {
+        config.entrypoint = Some(program.clone()).into_iter().filter(|it| !it.is_empty()).collect();
     }
-    config.command = command.split_off(config.entrypoint.len());
+    config.command = command.split_off(config.entrypoint.len().min(command.len()));
 
     // These describe one run.
     let passing = [Some(format!("HOSTNAME={}", linux.host_name)), record.terminal.then(|| DEFAULT_TERMINAL.into())];
@@ -77,7 +78,8 @@ fn settings(record: &Record, linux: &Linux, mut config: Config) -> Config {
     let anonymous = linux.mounts.iter().filter(|mount| matches!(mount.source, MountSource::Anonymous { .. }));
     config.volumes.extend(anonymous.map(|mount| mount.target.to_string_lossy().into()));
     if let Some(nabla_spec::Network::Bridge(bridge)) = record.guest.as_ref().map(|spec| &spec.network) {
-        config.exposed_ports.extend(bridge.ports.iter().map(|port| format!("{}/{}", port.guest, port.protocol)));
+        config.exposed_ports.extend(bridge.ports.iter().map(Port::in_guest));
     }
+    config.exposed_ports.extend_from_slice(&record.exposed_ports);
     config
 }

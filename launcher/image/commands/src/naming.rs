@@ -1,5 +1,6 @@
 //! Gives images their names and takes them away: `tag`, `rmi`, and what `load` calls an image.
 
+use std::cell::LazyCell;
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 use std::process::ExitCode;
@@ -32,18 +33,32 @@ pub fn choose(given: &[Given], file: Option<&Path>, id: &str) -> Vec<Name> {
 /// Returns the names that it has in the store. Without any, that is its ID.
 pub fn store(names: &[Name], root: &Path, mut config: Config) -> Result<Vec<Name>> {
     let mut names: Vec<_> = names.iter().map(Name::familiar).collect();
+    let id = Name::of_id(&config.id);
     if names.is_empty() {
-        names.push(Name::of_id(&config.id));
+        names.push(id.clone());
     }
-    for old in names.iter().filter_map(|name| Image::open(name.clone()).ok()?).filter(|old| old.config.id == config.id)
-    {
-        config.digests.extend(old.config.digests);
-    }
+    let earlier = names.iter().chain([&id]).filter_map(|name| Image::open(name.clone()).ok()?);
+    config.digests.extend(earlier.filter(|old| old.config.id == id.tag).flat_map(|old| old.config.digests));
     config.digests.sort();
     config.digests.dedup();
+    keep_displaced(&names, &config.id)?;
     nabla_image::store(&names[0], root, &config)?;
     names[1..].iter().try_for_each(|other| nabla_image::add_name(&names[0], other))?;
+    if !names.contains(&id) {
+        _ = nabla_image::remove(&id);
+    }
     Ok(names)
+}
+
+/// As in Docker, an image that is about to lose its last name to the image `id` stays under its own ID.
+fn keep_displaced(names: &[Name], id: &str) -> Result<()> {
+    let catalog = LazyCell::new(|| Catalog::read().unwrap_or_default());
+    for old in names.iter().filter_map(|name| Image::open_stored(name.clone()).ok()).filter(|it| it.config.id != id) {
+        if catalog.with_id(old.config.id.as_ref())?.iter().all(|name| names.contains(name)) {
+            nabla_image::add_name(&old.name, &Name::of_id(&old.config.id))?;
+        }
+    }
+    Ok(())
 }
 
 /// A name that an image is to get.
@@ -56,6 +71,7 @@ pub fn tag(Tag { image, name }: &Tag) -> Result<()> {
     let (source, target) = (Catalog::read()?.find(image)?.remove(0), new_name(name)?);
     // A look at all images could miss one that changes its name.
     let _held = nabla_image::layers::hold()?;
+    keep_displaced(&[target.familiar()], &Image::open_stored(source.clone())?.config.id)?;
     nabla_image::add_name(&source, &target)?;
     if source.is_id() {
         nabla_image::remove(&source)?;

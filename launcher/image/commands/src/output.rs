@@ -11,19 +11,23 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use crate::{Error, Result};
 
-/// None for the standard output.
-pub struct Destination<'a>(Option<&'a Path>);
+pub struct Destination<'a> {
+    /// None for the standard output.
+    path: Option<&'a Path>,
+    /// It is written as it comes, and not into a new file.
+    pub is_stream: bool,
+}
 
 impl<'a> Destination<'a> {
     pub fn new(path: Option<&'a Path>) -> Result<Self> {
         match path.filter(|path| path.as_os_str() != "-") {
             None if io::stdout().is_terminal() => Err(Error::ArchiveToTerminal),
-            path => Ok(Self(path)),
+            path => Ok(Self { path, is_stream: path.is_none_or(|it| it.metadata().is_ok_and(|it| !it.is_file())) }),
         }
     }
 
     pub fn failed(&self, cause: impl Into<io::Error>) -> Error {
-        match self.0 {
+        match self.path {
             Some(path) => cannot("write", path)(cause).into(),
             None => Error::Output(cause.into()),
         }
@@ -33,11 +37,9 @@ impl<'a> Destination<'a> {
     /// it, as with Docker's, since an image can hold secrets.
     pub fn write(&self, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
         let failed = |cause: io::Error| self.failed(cause);
-        let path = match self.0 {
+        let path = match self.path {
             None => return fill(&io::stdout().as_fd().try_clone_to_owned().map_err(failed)?.into()),
-            Some(path) if path.metadata().is_ok_and(|it| !it.is_file()) => {
-                return fill(&File::create(path).map_err(failed)?);
-            }
+            Some(path) if self.is_stream => return fill(&File::create(path).map_err(failed)?),
             Some(path) => fs::canonicalize(path).or_else(|_| std::path::absolute(path)).map_err(failed)?,
         };
         let (folder, mode) = (path.with_file_name("."), Mode::RUSR | Mode::WUSR);

@@ -19,6 +19,10 @@ pub enum Error {
     AmbiguousId(String),
     #[error("the image {name} {cause}")]
     Unreadable { name: Name, cause: Unreadable },
+    #[error("the image has just been removed or replaced; try again")]
+    Replaced,
+    #[error("a layer of the image {name} can't be opened: {cause}; load or pull it again")]
+    Layer { name: Name, cause: std::io::Error },
     #[error("an image lists the layer '{}', which is no digest; load it again", Shown(.0))]
     LayerName(String),
     #[error("in the image's sandbox, {}", libos_launch::UnknownCall(.0))]

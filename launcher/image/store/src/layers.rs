@@ -61,6 +61,14 @@ pub fn all() -> Result<Vec<(String, Metadata)>, Error> {
     Ok(entries.filter_map(|it| Some((it.file_name().into_string().ok()?, it.metadata().ok()?))).collect())
 }
 
+/// That under which an image without layers is stored as one, if it is.
+pub fn name_of(image: &Metadata) -> Option<String> {
+    let entries = fs::read_dir(folder().ok()?).ok()?.flatten();
+    let is_same = |other: Metadata| (other.dev(), other.ino()) == (image.dev(), image.ino());
+    let mut images = entries.filter(|it| it.file_name().as_encoded_bytes().ends_with(IMAGE_SUFFIX.as_bytes()));
+    images.find(|it| it.metadata().is_ok_and(is_same))?.file_name().into_string().ok()
+}
+
 /// What a file takes of the disk.
 pub fn room(file: &Metadata) -> u64 {
     file.len().min(file.blocks() * 512)

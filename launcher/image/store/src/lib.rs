@@ -14,7 +14,7 @@ mod unikernel;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -92,6 +92,14 @@ impl Image {
 
     pub fn layers(&self) -> &[layers::Layer] {
         self.config.layered.as_ref().map_or(&[], |layered| &layered.layers)
+    }
+
+    /// Once it is open, nothing that happens to the image's name can take it away.
+    pub fn open_layer(&self, name: &str) -> Result<File, Error> {
+        File::open(layers::path(name)?).map_err(|cause| match self.file.metadata() {
+            Ok(file) if file.nlink() == 0 => Error::Replaced,
+            _ => Error::Layer { name: self.name.clone(), cause },
+        })
     }
 
     /// The OCI's, which only an image with layers has.

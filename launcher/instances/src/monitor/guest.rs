@@ -97,7 +97,7 @@ impl GuestSide {
         let report = |report| _ = (&reports).write_all(&serde_json::to_vec(&report).unwrap_or_default());
         let attempt = || -> Result<Infallible, Error> {
             let (spec, folder) = (instance.spec()?, instance.path(""));
-            let guest = prepare(instance, is_first)?;
+            let guest = prepare(instance, spec, is_first)?;
             streams.install(spec.linux().is_some()).map_err(instance.cannot("start"))?;
             let on_connected = |connected: &Connected| report(Report::Connected(network(connected)));
             let title = &title(instance, spec);
@@ -117,12 +117,14 @@ impl GuestSide {
     }
 }
 
-fn prepare(instance: &Instance, is_first: bool) -> Result<Guest, Error> {
+/// `spec` is the instance's, or its idle guest's. No empty folder or volume is to stand in for one that has gone.
+pub fn prepare(instance: &Instance, spec: &GuestSpec, is_first: bool) -> Result<Guest, Error> {
     let record = &instance.record;
-    if let Some(folder) = record.bind_folder.as_ref().filter(|folder| !folder.absolute().is_dir()) {
+    let bind_folder = record.bind_folder.as_ref().filter(|_| !spec.mounts().is_empty());
+    if let Some(folder) = bind_folder.filter(|folder| !folder.absolute().is_dir()) {
         return Err(Error::FolderGone(folder.absolute().into()));
     }
-    let mut guest = Guest::prepare(instance.spec()?, instance.image()?)?;
+    let mut guest = Guest::prepare(spec, instance.image()?)?;
     if record.has_volumes || !is_first {
         guest.require_volumes()?;
     }
@@ -136,6 +138,6 @@ fn title(instance: &Instance, spec: &GuestSpec) -> Vec<OsString> {
 }
 
 fn network(Connected { address, ports }: &Connected) -> Network {
-    let ports = ports.iter().map(|it| Port { guest: format!("{}/{}", it.guest, it.protocol), host: it.on_host() });
+    let ports = ports.iter().map(|it| Port { guest: it.in_guest(), host: it.on_host() });
     Network { ports: ports.collect(), address: address.map(|address| address.to_string()) }
 }

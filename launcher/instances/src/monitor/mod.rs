@@ -15,7 +15,7 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::time::{Duration, Instant};
 
 use clients::Client;
-pub use guest::{Run, duplicate_above_devices};
+pub use guest::{Run, duplicate_above_devices, prepare};
 use nabla_host::signals::{self, Set, SignalFd};
 use nabla_host::{descriptors, process};
 use nabla_streams::terminal::Size;

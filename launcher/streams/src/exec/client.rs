@@ -8,7 +8,7 @@ use libos_launch::exec::{FromGuest, LARGEST_PACKET, LARGEST_REQUEST, PIECE, Proc
 use rustix::io::{read, retry_on_intr};
 use rustix::net::{self, SendFlags};
 
-use super::{Error, socket_in};
+use super::{EARLIER_SOCKET, Error, SOCKET, socket_in};
 use crate::terminal::Size;
 
 const LARGEST_REPORT: usize = 8 << 20;
@@ -33,8 +33,9 @@ impl Session {
     }
 
     pub(super) fn connect(folder: &Path, has_terminal: bool) -> Result<Self, Error> {
-        let socket = socket_in(folder, |socket, address| net::connect(socket, address));
-        let socket = socket.map_err(|cause| match cause.kind() {
+        let connect = |name| socket_in(folder, name, |socket, address| net::connect(socket, address));
+        let socket = connect(SOCKET).map_err(|cause| match cause.kind() {
+            _ if connect(EARLIER_SOCKET).is_ok() => Error::EarlierRelease,
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotOffered,
             _ => cause.into(),
         })?;

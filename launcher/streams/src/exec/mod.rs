@@ -24,12 +24,16 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket
 pub use server::offer;
 pub use transfer::Transfer;
 
-const SOCKET: &str = "exec";
+/// A guest ignores a packet that it doesn't know, and the client would wait for ever. So the name changes with them.
+const SOCKET: &str = "exec.2";
+const EARLIER_SOCKET: &str = "exec";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the guest takes no exec; only a running Linux guest that may fork does")]
     NotOffered,
+    #[error("an earlier release started the guest; restart it")]
+    EarlierRelease,
     #[error("the command and its environment take more than 4 MiB")]
     TooLarge,
     #[error("{}", Shown(.0))]
@@ -65,10 +69,11 @@ impl Error {
 /// Makes a socket, and binds or connects it in `folder`, however long that path is.
 fn socket_in(
     folder: &Path,
+    name: &str,
     act: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
 ) -> io::Result<OwnedFd> {
     let folder = File::open(folder)?;
     let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    act(&socket, &SocketAddrUnix::new(descriptors::path(&folder).join(SOCKET))?)?;
+    act(&socket, &SocketAddrUnix::new(descriptors::path(&folder).join(name))?)?;
     Ok(socket)
 }

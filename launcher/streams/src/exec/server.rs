@@ -23,8 +23,9 @@ pub const MOST_CLIENTS: usize = 256;
 /// `watcher` is the other end of a [`BootWatch`](super::BootWatch).
 pub fn offer(folder: &Path, watcher: Option<OwnedFd>) -> io::Result<RawFd> {
     _ = fs::remove_file(folder.join(SOCKET));
-    let listener =
-        socket_in(folder, |socket, address| net::bind(socket, address).and_then(|()| net::listen(socket, 128)))?;
+    let listener = socket_in(folder, SOCKET, |socket, address| {
+        net::bind(socket, address).and_then(|()| net::listen(socket, 128))
+    })?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (guests, ours) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
     let kept: Vec<_> = [&ours, &listener].into_iter().chain(&watcher).map(AsRawFd::as_raw_fd).collect();

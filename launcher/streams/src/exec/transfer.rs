@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use libos_launch::exec::{FromGuest, LARGEST_PACKET, PIECE, ToGuest, WINDOW};
-use libos_launch::files::{Failure, GENERATED, IN_MEMORY, LONGEST_PATH, Request, SHRUNK};
+use libos_launch::files::{Failure, GENERATED, IN_MEMORY, Job, LONGEST_PATH, Request, SHRUNK};
 use nabla_host::text::Shown;
 use rustix::io::Errno;
 
@@ -30,13 +30,19 @@ impl Transfer {
             return Err(Errno::NAMETOOLONG.into());
         }
         let session = Session::connect(folder, false).map_err(|cause| match cause {
-            super::Error::NotOffered => io::Error::other("the guest is just starting or ending; try again"),
+            super::Error::NotOffered => cut_off("the guest is just starting or ending; try again"),
             cause => io::Error::other(cause),
         })?;
         session.send(ToGuest::Request(&request.encode()));
         session.send(ToGuest::Transfer);
         let (packet, output) = (vec![0; LARGEST_PACKET], io::Cursor::default());
         Ok(Self { session, packet, output, unacknowledged: 0, has_ended: false })
+    }
+
+    /// Whether no guest answers there, as while one starts or ends.
+    pub fn is_cut_off(folder: &Path) -> bool {
+        let answer = Self::start(folder, &Request::new(Job::Describe, b"/")).and_then(|mut it| it.receive());
+        answer.is_err_and(|cause| cause.kind() == ErrorKind::ConnectionAborted)
     }
 
     fn receive(&mut self) -> io::Result<()> {
@@ -50,7 +56,7 @@ impl Transfer {
             last => {
                 self.has_ended = true;
                 let failure = if let Some(FromGuest::Refused(bytes)) = last { Failure::decode(bytes) } else { None };
-                return Err(failure.map_or_else(|| io::Error::other("the guest has ended"), explain));
+                return Err(failure.map_or_else(|| cut_off("the guest has ended; try again"), explain));
             }
         }
         Ok(())
@@ -76,6 +82,10 @@ impl Transfer {
         }
         Ok(())
     }
+}
+
+fn cut_off(message: &'static str) -> io::Error {
+    io::Error::new(ErrorKind::ConnectionAborted, message)
 }
 
 fn explain(Failure { error, path }: Failure) -> io::Error {

@@ -191,6 +191,11 @@ fn end_other_processes(cx: &mut Context) {
     }
 }
 
+/// Whether [`shut_down`] has begun.
+pub fn is_shutting_down(cx: &Context) -> bool {
+    cx.tasks().is_closing.get()
+}
+
 /// For the first process: ends the others, closes every file, and lets the drivers write back and drain.
 pub fn shut_down(cx: &mut Context) {
     signal::stop_interrupting(&cx.thread());

@@ -9,6 +9,7 @@ use nabla_instances::events::{Event, Reader};
 use nabla_instances::time::Moment;
 use serde_json::json;
 
+use super::filter::has_label;
 use super::format;
 use crate::Error;
 use crate::output::print;
@@ -56,7 +57,7 @@ fn matches(Event { action, id, attributes, .. }: &Event, key: &str, value: &str)
         "image" => {
             attributes.get("image").is_some_and(|it| it == value || it.rsplit_once(':').is_some_and(|it| it.0 == value))
         }
-        "label" => value.split_once('=').map_or(attributes.contains_key(value), |(key, value)| has(key, value)),
+        "label" => has_label(attributes, value),
         _ => true,
     }
 }

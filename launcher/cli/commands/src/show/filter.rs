@@ -1,5 +1,6 @@
 //! `--filter KEY=VALUE`.
 
+use std::collections::BTreeMap;
 use std::mem::discriminant;
 use std::str::FromStr;
 
@@ -72,15 +73,20 @@ pub fn name_matches(pattern: &str, name: &str) -> bool {
     }
 }
 
+/// `wanted` is `KEY` or `KEY=VALUE`.
+pub fn has_label(labels: &BTreeMap<String, String>, wanted: &str) -> bool {
+    match wanted.split_once('=') {
+        Some((key, value)) => labels.get(key).is_some_and(|it| it == value),
+        None => labels.contains_key(wanted),
+    }
+}
+
 impl Filter {
     fn matches(&self, instance @ Instance { name, record, .. }: &Instance, state: &State) -> bool {
         match self {
             Self::Id(start) => record.id.starts_with(start),
             Self::Name(pattern) => name_matches(pattern, name),
-            Self::Label(label) => match label.split_once('=') {
-                Some((key, value)) => record.labels.get(key).is_some_and(|it| it == value),
-                None => record.labels.contains_key(label),
-            },
+            Self::Label(label) => has_label(&record.labels, label),
             Self::Status(word) => state.name() == word,
             Self::Health(status) => health::of(instance, state).map(|it| it.status) == *status,
             Self::Exited(status) => state.phase == Phase::Exited && state.status == *status,

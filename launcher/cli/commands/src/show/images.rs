@@ -12,6 +12,7 @@ use nabla_instances::instance::Instance;
 use serde_json::{Value, json};
 
 use super::format::{Format, Headings};
+use super::image_filter::{self, ImageFilter};
 use super::stats::decimal;
 use nabla_instances::time::Moment;
 
@@ -30,6 +31,9 @@ pub struct Images {
     /// Only their ids
     #[arg(short, long)]
     quiet: bool,
+    /// Only those that match: dangling, label, label!, reference or until
+    #[arg(short, long, value_name = "KEY=VALUE")]
+    filter: Vec<ImageFilter>,
     /// Whole ids
     #[arg(long)]
     no_trunc: bool,
@@ -45,6 +49,7 @@ impl Images {
         let mut names = nabla_image::names()?;
         self.name.as_deref().map(|word| keep_named(&mut names, word)).transpose()?;
         let mut found: Vec<_> = names.into_iter().filter_map(|name| Image::open(name).map_err(say).ok()?).collect();
+        found.retain(|image| image_filter::pass(&self.filter, image));
         let rows: Vec<_> = if self.format.json {
             found.iter().map(settings).collect()
         } else {

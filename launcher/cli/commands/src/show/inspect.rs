@@ -1,8 +1,11 @@
 //! `inspect`, with those of Docker's fields that have a meaning here.
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
-use clap::Args;
+use clap::{Args, ValueEnum};
+use nabla_image::Catalog;
+use nabla_instances::Error::NoSuchInstance;
 use nabla_instances::health::{self, Health, Outcome};
 use nabla_instances::instance::Instance;
 use nabla_instances::state::Phase;
@@ -12,8 +15,8 @@ use nabla_spec::instance::signal;
 use serde_json::{Value, json};
 
 use super::{format, images, mounts};
-use crate::Error;
 use crate::output::{for_each, print};
+use crate::{Error, image};
 
 #[derive(Args)]
 pub struct Inspect {
@@ -30,11 +33,33 @@ pub struct Inspect {
     names: Vec<String>,
 }
 
-impl Inspect {
-    pub fn run(self, store: &Store) -> Result<u8, Error> {
-        self.print(|word| describe(&store.find(word)?))
-    }
+#[derive(Args)]
+pub struct InspectAny {
+    /// What the names stand for [default: an instance, or else an image]
+    #[arg(long = "type", value_enum)]
+    kind: Option<Kind>,
+    #[command(flatten)]
+    inspect: Inspect,
+}
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Kind {
+    Container,
+    Image,
+}
+
+impl InspectAny {
+    pub fn run(self, store: &Store) -> Result<u8, Error> {
+        let catalog = LazyCell::new(|| Catalog::read().unwrap_or_default());
+        self.inspect.print(|word| match (self.kind, store.find(word)) {
+            (Some(Kind::Image), _) => image::describe(word, &catalog),
+            (None, Err(missing @ NoSuchInstance { .. })) => image::describe(word, &catalog).or(Err(missing.into())),
+            (_, instance) => describe(&instance?),
+        })
+    }
+}
+
+impl Inspect {
     pub fn print(self, describe: impl Fn(&str) -> Result<Value, Error>) -> Result<u8, Error> {
         let mut found = Vec::new();
         let status = for_each(&self.names, |word| describe(word).map(|it| found.push(it)));

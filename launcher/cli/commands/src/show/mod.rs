@@ -3,6 +3,7 @@
 pub mod events;
 pub mod filter;
 pub mod format;
+pub mod image_filter;
 pub mod images;
 pub mod inspect;
 pub mod logs;

@@ -88,7 +88,10 @@ impl Extraction {
             }
             (Kind::Folder, None | Some(FileType::Directory)) => {
                 let file = enter(parent, name, old.is_none()).map_err(at(&path))?;
-                self.folders.push(Folder { file, path, attributes: Some(member.attributes) });
+                // They don't wait, since those of a deep tree could take gigabytes.
+                set_extended(&file, &member.attributes).map_err(at(&path))?;
+                let attributes = Some(Attributes { extended: Default::default(), ..member.attributes });
+                self.folders.push(Folder { file, path, attributes });
                 Ok(())
             }
             (Kind::Folder, _) => Err(at(&path)(Errno::NOTDIR)),
@@ -153,17 +156,22 @@ impl Extraction {
     }
 
     fn set_attributes(&self, file: &OwnedFd, attributes: &Attributes) -> io::Result<()> {
-        for (name, value) in attributes.extended.iter().filter(|(name, _)| name.starts_with(b"user.")) {
-            match fs::fsetxattr(file, &name[..], value, XattrFlags::empty()) {
-                Err(Errno::OPNOTSUPP) => {}
-                outcome => outcome?,
-            }
-        }
+        set_extended(file, attributes)?;
         self.set_owner(attributes, |user, group| fs::fchown(file, user, group))?;
         let permissions = u32::from(attributes.permissions) & if self.keeps_owners { !0 } else { !SET_IDS };
         fs::fchmod(file, Mode::from_raw_mode(permissions))?;
         Ok(fs::futimens(file, &times(attributes))?)
     }
+}
+
+fn set_extended(file: &OwnedFd, attributes: &Attributes) -> rustix::io::Result<()> {
+    for (name, value) in attributes.extended.iter().filter(|(name, _)| name.starts_with(b"user.")) {
+        match fs::fsetxattr(file, &name[..], value, XattrFlags::empty()) {
+            Err(Errno::OPNOTSUPP) => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(())
 }
 
 fn enter(parent: &OwnedFd, name: &[u8], is_new: bool) -> rustix::io::Result<OwnedFd> {

@@ -17,7 +17,7 @@ use libos_launch::files::{Job, Request};
 use nabla_host::text::Size;
 use nabla_image_cli::{Cp, Unpacking};
 use nabla_instances::events;
-use nabla_instances::files::Scope;
+use nabla_instances::files::{OnEnd, Scope};
 use nabla_instances::instance::Instance;
 use nabla_instances::store::Store;
 use nabla_streams::exec::Transfer;
@@ -112,7 +112,9 @@ fn copy_out(instance: &Instance, source: &[u8], destination: &[u8], options: &Cp
     if destination == b"-" && io::stdout().is_terminal() {
         return Err(Error::CopyToTerminal);
     }
-    files::reach(instance, Scope::WithMounts, "copy from", |guest| {
+    // What an attempt has made there must not move the next.
+    let (on_end, mut first_look) = (if destination == b"-" { OnEnd::Fail } else { OnEnd::Repeat }, None);
+    files::reach(instance, Scope::WithMounts, on_end, "copy from", |guest| {
         let request = Request { follows_link: options.follow_link, ..Request::new(Job::Read, source) };
         let mut members = files::read(guest, &request)?;
         let (top, name) = (members.top()?, name_of(source));
@@ -121,7 +123,9 @@ fn copy_out(instance: &Instance, source: &[u8], destination: &[u8], options: &Cp
             io::copy(&mut TarStream::named(if name.is_empty() { b"." } else { name }, top, members)?, &mut out)?;
             return out.flush();
         }
-        let (folder, name) = place(name, top.kind == Kind::Folder, destination, find_on_host(destination)?)?;
+        let found = first_look.map_or_else(|| find_on_host(destination), Ok)?;
+        first_look = Some(found);
+        let (folder, name) = place(name, top.kind == Kind::Folder, destination, found)?;
         extract::extract(folder, name, top, &mut members, options.archive)
     })
 }
@@ -172,9 +176,12 @@ fn copy_in(source: &[u8], instance: &Instance, destination: &[u8], options: &Cp)
     let top = send::Top::open(source, options.follow_link).map_err(failed)?;
     let here = if source.starts_with(b"/") { Ok(Default::default()) } else { std::env::current_dir() };
     let whole = here.map_err(failed)?.join(host_path(source));
-    files::reach(instance, Scope::WithMounts, "copy to", |guest| {
-        let (found, destination) = find_in_guest(guest, destination)?;
-        let (folder, name) = place(name_of(whole.as_os_str().as_bytes()), top.is_folder(), &destination, found)?;
+    // What an attempt has made there must not move the next.
+    let mut first_look = None;
+    files::reach(instance, Scope::WithMounts, OnEnd::Repeat, "copy to", |guest| {
+        let look = first_look.take().map_or_else(|| find_in_guest(guest, destination), Ok)?;
+        let (found, destination) = first_look.insert(look);
+        let (folder, name) = place(name_of(whole.as_os_str().as_bytes()), top.is_folder(), destination, *found)?;
         write(guest, folder, |out| top.send(name, options.archive, out))
     })
 }
@@ -192,6 +199,8 @@ fn unpack_input(instance: &Instance, folder: &[u8]) -> Result<()> {
     if tar.metadata().map_err(failed)?.len() == 0 {
         return Err(in_input(archive::Error::Empty));
     }
-    tar.rewind().map_err(failed)?;
-    files::reach(instance, Scope::WithMounts, "copy to", |guest| write(guest, folder, |out| send::archive(tar, out)))
+    files::reach(instance, Scope::WithMounts, OnEnd::Repeat, "copy to", |guest| {
+        tar.rewind()?;
+        write(guest, folder, |out| send::archive(&tar, out))
+    })
 }

@@ -128,7 +128,7 @@ impl<W: Write> Sender<'_, W> {
 }
 
 /// Its members keep their owners, as in Docker.
-pub fn archive(tar: File, out: &mut impl Write) -> io::Result<()> {
+pub fn archive(tar: &File, out: &mut impl Write) -> io::Result<()> {
     let (mut tar, in_input) = (BufReader::with_capacity(1 << 16, tar), at(b"the standard input"));
     while let Some(mut member) = tar::next(&mut tar).map_err(&in_input)? {
         let plain = |path: &[u8]| {

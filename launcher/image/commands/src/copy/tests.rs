@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::{Path, PathBuf};
 
-use libos_launch::files::{Change, Header};
+use libos_launch::files::{Change, Extended, Header};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -87,6 +87,17 @@ fn a_sound_tree_is_taken_and_a_path_through_a_link_is_not() {
     {
         check_extraction(&encode(&[&start[..], &[bad]].concat())).unwrap_err();
     }
+}
+
+#[test]
+fn a_folders_attributes_are_not_kept_until_it_is_full() {
+    let (scratch, note) = (tempfile::tempdir().unwrap(), Extended { name: "user.note".into(), value: "a".into() });
+    let mut bytes = encode(&[Header { extended: vec![note], ..header("", FOLDER, "") }, header("a", FILE, "")]);
+    bytes.pop();
+    let mut members = Members::new(&bytes[..]);
+    extract(scratch.path().as_os_str().as_bytes(), b"copy", members.top().unwrap(), &mut members, false).unwrap_err();
+    let length = rustix::fs::getxattr(scratch.path().join("copy"), "user.note", &mut [0_u8; 8][..]);
+    assert!(matches!(length, Ok(1) | Err(rustix::io::Errno::OPNOTSUPP)), "{length:?}");
 }
 
 #[test]

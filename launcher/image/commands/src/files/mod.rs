@@ -8,7 +8,7 @@ use std::path::Path;
 
 use libos_launch::files::Request;
 pub use members::{Members, split, write_header};
-use nabla_instances::files::{Scope, with_guest};
+use nabla_instances::files::{OnEnd, Scope, with_guest};
 use nabla_instances::instance::Instance;
 use nabla_streams::exec::Transfer;
 pub use tar_stream::TarStream;
@@ -19,10 +19,15 @@ use crate::{Error, Result};
 pub fn reach<T>(
     instance: &Instance,
     scope: Scope,
+    on_end: OnEnd,
     action: &'static str,
-    work: impl FnOnce(&Path) -> io::Result<T>,
+    work: impl FnMut(&Path) -> io::Result<T>,
 ) -> Result<T> {
-    with_guest(instance, scope, work)?.map_err(|cause| Error::Files { action, name: instance.name.clone(), cause })
+    with_guest(instance, scope, on_end, work)?.map_err(|cause| Error::Files {
+        action,
+        name: instance.name.clone(),
+        cause,
+    })
 }
 
 pub fn read(guest: &Path, request: &Request) -> io::Result<Members<Transfer>> {

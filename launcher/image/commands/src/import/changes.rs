@@ -2,6 +2,7 @@
 
 use nabla_image::{Config, Sandbox};
 use nabla_spec::Port;
+use nabla_spec::environment::DEFAULT_PATH;
 use nabla_spec::instance::signal;
 
 #[derive(Debug, thiserror::Error)]
@@ -10,7 +11,7 @@ pub enum BadChange {
     Instruction,
     #[error("a quote is not closed")]
     Quote,
-    #[error("variables aren't expanded here; write the value out")]
+    #[error("expected $NAME, ${{NAME}}, ${{NAME:-WORD}} or ${{NAME:+WORD}}")]
     Variable,
     #[error("expected KEY=VALUE")]
     Pair,
@@ -22,52 +23,136 @@ pub enum BadChange {
     Signal,
 }
 
-pub fn apply(line: &str, config: &mut Config) -> Result<(), BadChange> {
-    let (instruction, value) = line.trim().split_once(char::is_whitespace).ok_or(BadChange::Instruction)?;
-    let value = value.trim_start();
-    let list = serde_json::from_str::<Vec<String>>(value).ok();
-    let in_shell = || ["/bin/sh", "-c", value].map(String::from).into();
-    match instruction.to_ascii_uppercase().as_str() {
-        "CMD" => config.command = list.unwrap_or_else(in_shell),
-        "ENTRYPOINT" => config.entrypoint = list.unwrap_or_else(in_shell),
-        "ENV" => {
-            for (name, value) in pairs(value)? {
-                config.environment.retain(|entry| entry.split('=').next() != Some(&name));
-                config.environment.push(format!("{name}={value}"));
-            }
+/// Those of a text that may have several lines, with comments, and with `\` to continue one.
+pub fn instructions(text: &str) -> Vec<String> {
+    let (mut all, mut next) = (Vec::new(), String::new());
+    for line in text.lines().map(str::trim_end).filter(|it| !it.is_empty() && !it.trim_start().starts_with('#')) {
+        match line.strip_suffix('\\') {
+            Some(start) => next += start,
+            None => all.push(std::mem::take(&mut next) + line),
         }
-        "LABEL" => config.labels.extend(pairs(value)?),
-        "EXPOSE" => words(value)?.iter().try_for_each(|word| expose(word, &mut config.exposed_ports))?,
-        "VOLUME" => config.volumes.extend(list.map_or_else(|| words(value), Ok)?),
-        "USER" => config.user = Some(words(value)?.join(" ")),
-        "STOPSIGNAL" => config.stop_signal = Some(signal::parse(value).map(|_| value.into()).ok_or(BadChange::Signal)?),
-        "WORKDIR" => {
-            let from = std::path::Path::new(config.working_folder.as_deref().unwrap_or("/"));
-            config.working_folder = Some(from.join(words(value)?.join(" ")).to_string_lossy().into());
-        }
-        _ => return Err(BadChange::Instruction),
     }
-    for keys in [&mut config.exposed_ports, &mut config.volumes] {
-        keys.sort();
-        keys.dedup();
-    }
-    if config.labels.contains_key(Sandbox::LABEL) { Err(BadChange::SandboxLabel) } else { Ok(()) }
+    all.extend(Some(next).filter(|it| !it.is_empty()));
+    all
 }
 
-fn words(text: &str) -> Result<Vec<String>, BadChange> {
-    if text.contains('$') {
-        return Err(BadChange::Variable);
+pub struct Changes<'a> {
+    config: &'a mut Config,
+    has_command: bool,
+}
+
+impl<'a> Changes<'a> {
+    pub fn new(config: &'a mut Config) -> Self {
+        Self { config, has_command: false }
     }
-    shlex::split(text).ok_or(BadChange::Quote)
+
+    pub fn apply(&mut self, line: &str) -> Result<(), BadChange> {
+        let (instruction, value) = line.trim().split_once(char::is_whitespace).ok_or(BadChange::Instruction)?;
+        let (value, config) = (value.trim_start(), &mut *self.config);
+        let list = serde_json::from_str::<Vec<String>>(value).ok();
+        let in_shell = || ["/bin/sh", "-c", value].map(String::from).into();
+        let words = |text: &str| split(text, config);
+        match instruction.to_ascii_uppercase().as_str() {
+            "CMD" => (config.command, self.has_command) = (list.unwrap_or_else(in_shell), true),
+            "ENTRYPOINT" => {
+                config.entrypoint = list.unwrap_or_else(in_shell);
+                // The old command was not meant as its arguments.
+                if !self.has_command && config.entrypoint.iter().any(|word| !word.is_empty()) {
+                    config.command.clear();
+                }
+            }
+            "ENV" => {
+                for (name, value) in pairs(&words(value)?)? {
+                    config.environment.retain(|entry| entry.split('=').next() != Some(&name));
+                    config.environment.push(format!("{name}={value}"));
+                }
+            }
+            "LABEL" => {
+                let labels = pairs(&words(value)?)?;
+                config.labels.extend(labels);
+            }
+            "EXPOSE" => {
+                let ports = words(value)?.join(" ");
+                ports.split_whitespace().try_for_each(|word| expose(word, &mut config.exposed_ports))?;
+            }
+            "VOLUME" => {
+                let each = |list: Vec<String>| list.iter().map(|it| Ok(words(it)?.join(" "))).collect();
+                let folders: Vec<_> = list.map_or_else(|| words(value), each)?;
+                config.volumes.extend(folders);
+            }
+            "USER" => config.user = Some(words(value)?.join(" ")),
+            "STOPSIGNAL" => {
+                let name = Some(words(value)?.join(" ")).filter(|name| signal::parse(name).is_some());
+                config.stop_signal = Some(name.ok_or(BadChange::Signal)?);
+            }
+            "WORKDIR" => {
+                let from = std::path::Path::new(config.working_folder.as_deref().unwrap_or("/"));
+                config.working_folder = Some(from.join(words(value)?.join(" ")).to_string_lossy().into());
+            }
+            _ => return Err(BadChange::Instruction),
+        }
+        for keys in [&mut config.exposed_ports, &mut config.volumes] {
+            keys.sort();
+            keys.dedup();
+        }
+        if config.labels.contains_key(Sandbox::LABEL) { Err(BadChange::SandboxLabel) } else { Ok(()) }
+    }
+}
+
+/// Into words, without their quotes, and with the image's variables expanded.
+fn split(text: &str, config: &Config) -> Result<Vec<String>, BadChange> {
+    let (mut words, mut last, mut quote, mut rest) = (Vec::new(), None::<String>, None, text.chars());
+    while let Some(letter) = rest.next() {
+        if letter.is_whitespace() && quote.is_none() {
+            words.extend(last.take());
+            continue;
+        }
+        let word = last.get_or_insert_default();
+        match (letter, quote) {
+            ('"' | '\'', None) => quote = Some(letter),
+            _ if quote == Some(letter) => quote = None,
+            (_, Some('\'')) => word.push(letter),
+            ('\\', _) if quote.is_none() || rest.as_str().starts_with(['"', '$', '\\']) => word.extend(rest.next()),
+            ('$', _) => {
+                let (value, after) = expand(rest.as_str(), config)?;
+                *word += &value;
+                rest = after.chars();
+            }
+            _ => word.push(letter),
+        }
+    }
+    words.extend(last);
+    if quote.is_none() { Ok(words) } else { Err(BadChange::Quote) }
+}
+
+/// `text` follows a `$`. Returns what its start stands for, and the rest.
+fn expand<'a>(text: &'a str, config: &Config) -> Result<(String, &'a str), BadChange> {
+    let name_length = |text: &str| text.find(|it: char| !it.is_alphanumeric() && it != '_').unwrap_or(text.len());
+    let value = |name: &str| config.variable(name).unwrap_or(if name == "PATH" { DEFAULT_PATH } else { "" }).to_owned();
+    let Some(inner) = text.strip_prefix('{') else {
+        let (name, rest) = text.split_at(name_length(text));
+        return Ok((if name.is_empty() { "$".into() } else { value(name) }, rest));
+    };
+    let (inner, rest) = inner.split_once('}').ok_or(BadChange::Variable)?;
+    let (name, choice) = inner.split_at(name_length(inner));
+    let value = value(name);
+    match choice.split_at_checked(2).unwrap_or((choice, "")) {
+        _ if name.is_empty() => Err(BadChange::Variable),
+        (form @ (":-" | ":+"), word) if value.is_empty() == (form == ":-") => {
+            Ok((split(word, config)?.join(" "), rest))
+        }
+        ("" | ":-" | ":+", _) => Ok((value, rest)),
+        _ => Err(BadChange::Variable),
+    }
 }
 
 /// `KEY=VALUE...`, or the older `KEY VALUE`.
-fn pairs(text: &str) -> Result<Vec<(String, String)>, BadChange> {
+fn pairs(words: &[String]) -> Result<Vec<(String, String)>, BadChange> {
     let pair = |word: &String| {
         let (key, value) = word.split_once('=').filter(|(key, _)| !key.is_empty()).ok_or(BadChange::Pair)?;
         Ok((key.into(), value.into()))
     };
-    match &words(text)?[..] {
+    match words {
         [key, rest @ ..] if !key.is_empty() && !key.contains('=') && !rest.is_empty() => {
             Ok(vec![(key.clone(), rest.join(" "))])
         }
@@ -77,7 +162,6 @@ fn pairs(text: &str) -> Result<Vec<(String, String)>, BadChange> {
 
 fn expose(word: &str, exposed: &mut Vec<String>) -> Result<(), BadChange> {
     let ports = Port::parse(word).ok().filter(|_| !word.contains(':')).ok_or(BadChange::Port)?;
-    let protocol = word.split_once('/').map_or("tcp", |(_, protocol)| protocol).to_ascii_lowercase();
-    exposed.extend(ports.iter().map(|port| format!("{}/{protocol}", port.guest)));
+    exposed.extend(ports.iter().map(Port::in_guest));
     Ok(())
 }

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 pub use changes::BadChange;
+use changes::Changes;
 use nabla_image::Config;
 use nabla_image_cli::{Import, Unpacking};
 use serde_json::Map;
@@ -46,10 +47,10 @@ pub fn import(Import { changes, message, file, name, unpacking }: &Import) -> Re
 }
 
 /// Applies each `--change`.
-pub fn change(config: &mut Config, lines: &[String]) -> Result<()> {
-    lines
-        .iter()
-        .try_for_each(|line| changes::apply(line, config).map_err(|cause| Error::Change { line: line.clone(), cause }))
+pub fn change(config: &mut Config, texts: &[String]) -> Result<()> {
+    let mut changes = Changes::new(config);
+    let mut lines = texts.iter().flat_map(|text| changes::instructions(text));
+    lines.try_for_each(|line| changes.apply(&line).map_err(|cause| Error::Change { line, cause }))
 }
 
 fn store_layer(mut tar: File, beside: &Path, options: &Unpacking) -> archive::Result<LayerFile> {

@@ -80,7 +80,12 @@ impl LayerFile {
     }
 
     /// The image's file also becomes the store's layer of that digest, so that images made from this one share it.
+    /// From then on its data needn't be read for the digest.
     pub fn of_flat_image(image: &File) -> Result<Self> {
+        let stored = layers::name_of(&image.metadata()?);
+        if let Some(digest) = stored.and_then(|name| Digest::of_digits(name.strip_suffix(IMAGE_SUFFIX)?)) {
+            return Self::flat(image.try_clone()?, digest);
+        }
         let mut layer = Self::flat(image.try_clone()?, Digest::of(&[]))?;
         let mut hashed = Hashed(Sha256::new());
         layer.write(&mut hashed, "read")?;
@@ -181,31 +186,37 @@ pub struct NewLayer {
 }
 
 impl NewLayer {
-    /// `other` is in a scratch folder.
+    /// `other` is in a scratch folder. It replaces one that wasn't finished there.
     pub fn beside(other: &Path) -> io::Result<Self> {
         let path = other.with_file_name("layer");
-        Ok(Self { file: File::create_new(&path)?, path })
+        Ok(Self { file: File::create(&path)?, path })
     }
 
     /// For a stream whose digest isn't known beforehand.
-    pub fn store_stream(other: &Path, stream: impl Read, pages: &mut Allowance) -> Result<LayerFile> {
+    pub fn store_stream(other: &Path, stream: impl Read, room: &mut Allowance) -> Result<LayerFile> {
         let (mut new, mut hash) = (Self::beside(other)?, Sha256::new());
         let watch = |piece: &[u8]| {
             hash.update(piece);
             Ok(())
         };
-        new.fill(BufReader::with_capacity(1 << 17, Watched(stream, watch)), pages)?;
+        new.fill(BufReader::with_capacity(1 << 17, Watched(stream, watch)), room)?;
         new.store(&hash.into())
     }
 
-    /// Each file takes whole pages, so the layer can be larger than its stream. Those count against `pages`.
-    pub fn fill(&mut self, stream: impl Read, pages: &mut Allowance) -> Result<()> {
+    /// Each file takes whole pages, so the layer can be larger than its stream. Those count against `room`, and
+    /// so do the headers.
+    pub fn fill(&mut self, stream: impl Read, room: &mut Allowance) -> Result<()> {
         let rest_path = self.path.with_file_name("rest");
         let mut rest = BufWriter::with_capacity(1 << 16, File::create_new(&rest_path)?);
         fs::remove_file(rest_path)?;
         let (mut data_size, mut size, mut piece) = (0, 0, Vec::new());
-        read_stream(Watched(stream, |bytes: &[u8]| Ok(rest.write_all(bytes)?)), |member, Watched(stream, _)| {
-            pages.spend(member.size.next_multiple_of(PAGE))?;
+        let room = RefCell::new(room);
+        let keep = |bytes: &[u8]| {
+            room.borrow_mut().spend(bytes.len() as u64)?;
+            Ok(rest.write_all(bytes)?)
+        };
+        read_stream(Watched(stream, keep), |member, Watched(stream, _)| {
+            room.borrow_mut().spend(member.size.next_multiple_of(PAGE))?;
             let mut done = 0;
             while done < member.size {
                 piece.resize(usize::try_from(PIECE.min(member.size - done)).unwrap_or(0), 0);

@@ -21,6 +21,9 @@ use crate::fs::walk::{Caller, Links, Path};
 use crate::tty::Context;
 use crate::{Errno, Result, fs, sched, task};
 
+/// A guest that is ending closes its disks, so neither a failure nor a success then says anything about the files.
+const CUT_OFF: FromGuest = FromGuest::Ended(1);
+
 impl Session {
     /// `root` is that of the image's file system, wherever the programs may have moved it.
     pub fn transfer(self: &Rc<Self>, root: Rc<Dentry>, cx: &Context) {
@@ -35,6 +38,9 @@ impl Session {
 }
 
 fn serve(session: &Session, request: &Request, root: Rc<Dentry>, cx: &mut Context) {
+    if task::is_shutting_down(cx) {
+        return session.send(CUT_OFF);
+    }
     if request.pauses {
         task::pause::begin(cx);
     }
@@ -44,6 +50,7 @@ fn serve(session: &Session, request: &Request, root: Rc<Dentry>, cx: &mut Contex
         task::pause::end(cx);
     }
     _ = match outcome {
+        _ if task::is_shutting_down(cx) => channel.send(CUT_OFF, cx),
         Ok(()) => channel.send(FromGuest::Ended(0), cx),
         Err(error) => {
             let slash = if path.is_empty() || request.path.ends_with(b"/") { &b""[..] } else { b"/" };
