@@ -1,6 +1,7 @@
 /* System calls read and write mapped pages that nobody has touched, and lose nothing over it. */
 #include "files.h"
 
+#include <linux/aio_abi.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <signal.h>
@@ -69,6 +70,31 @@ static void large_buffers(int sharing)
     wait(NULL);
     int *status = (int *)(fresh(original, MAP_PRIVATE) + MIB);
     SHOW((wait(status) > 0) * 10 + *status);
+}
+
+static long asynchronously(int operation, int fd, char *bytes)
+{
+    aio_context_t context = 0;
+    struct iocb request = {.aio_lio_opcode = operation, .aio_fildes = fd, .aio_buf = (long)bytes, .aio_nbytes = SIZE};
+    struct io_event event = {0};
+    syscall(SYS_io_setup, 1, &context);
+    syscall(SYS_io_submit, context, 1, (struct iocb *[]){&request});
+    syscall(SYS_io_getevents, context, 1, 1, &event, NULL);
+    return event.res;
+}
+
+static void other_ways_to_copy(int sharing)
+{
+    int copy = file_with("queued", "");
+    char *to = fresh(empty_file("fetched"), sharing);
+    SHOW(asynchronously(IOCB_CMD_PWRITE, copy, fresh(original, sharing)));
+    SHOW(asynchronously(IOCB_CMD_PREAD, copy, to));
+    SHOW(is_original(to));
+
+    struct iovec between = {calloc(1, SIZE), SIZE}, last = {fresh(empty_file("last"), sharing), SIZE};
+    SHOW(process_vm_writev(getpid(), &(struct iovec){fresh(original, sharing), SIZE}, 1, &between, 1, 0));
+    SHOW(process_vm_readv(getpid(), &last, 1, &between, 1, 0));
+    SHOW(is_original(last.iov_base));
 }
 
 static void small_arguments(int sharing)
@@ -157,6 +183,7 @@ int main(int count, char **words)
     SHOW(write(original, numbers, SIZE));
     for (int i = 0; i < 2; i++) {
         large_buffers(i ? MAP_SHARED : MAP_PRIVATE);
+        other_ways_to_copy(i ? MAP_SHARED : MAP_PRIVATE);
         small_arguments(i ? MAP_SHARED : MAP_PRIVATE);
         name_and_control(i ? MAP_SHARED : MAP_PRIVATE);
         signal_stack(i ? MAP_SHARED : MAP_PRIVATE);

@@ -59,6 +59,15 @@ fn key_of(control: UserPtr<Control>) -> UserPtr<u32> {
     control.cast().at(core::mem::offset_of!(Control, key) / size_of::<u32>())
 }
 
+/// Takes away the first bytes, and the segments that then have none.
+fn leave_out(mut count: usize, segments: &mut Vec<Segment>) {
+    segments.retain_mut(|Segment { address, length }| {
+        let taken = count.min(*length);
+        (*address, *length, count) = (*address + taken as u64, *length - taken, count - taken);
+        *length != 0
+    });
+}
+
 impl Control {
     fn segments(&self, task: &Task) -> Result<Vec<Segment>> {
         match self.operation {
@@ -78,15 +87,26 @@ impl Control {
         } else if open.file.handle().is_some_and(|handle| handle.inode().kind == Kind::Directory) {
             return Err(Errno::EINVAL);
         }
-        let segments = self.segments(task)?;
-        let end = End { open, offset: Some(unsigned(self.offset)?).filter(|_| open.file.wait_queue().is_none()) };
-        Ok(match (is_read, open.downcast::<PipeEnd>(), open.downcast::<RegularFile>()) {
-            (true, Some(pipe), _) => pipe.read_with(flags, &mut Sink::segments(&segments, task)?, task),
-            (true, ..) => end.read(&mut Sink::segments(&segments, task)?, task),
-            (_, Some(pipe), _) => pipe.write_with(flags, &mut Source::segments(&segments, task)?, task),
-            (.., Some(file)) => file.write_with(flags, &mut Source::segments(&segments, task)?, end.offset, task),
-            _ => end.write(&mut Source::segments(&segments, task)?, task),
-        })
+        let (mut rest, mut done) = (self.segments(task)?, 0);
+        let start = Some(unsigned(self.offset)?).filter(|_| open.file.wait_queue().is_none());
+        // The request can't be made again, so it goes on by itself where its buffer lies in a file's unread pages.
+        loop {
+            let end = End { open, offset: start.map(|start| start + done as u64) };
+            let outcome = match (is_read, open.downcast::<PipeEnd>(), open.downcast::<RegularFile>()) {
+                (true, Some(pipe), _) => pipe.read_with(flags, &mut Sink::segments(&rest, task)?, task),
+                (true, ..) => end.read(&mut Sink::segments(&rest, task)?, task),
+                (_, Some(pipe), _) => pipe.write_with(flags, &mut Source::segments(&rest, task)?, task),
+                (.., Some(file)) => file.write_with(flags, &mut Source::segments(&rest, task)?, end.offset, task),
+                _ => end.write(&mut Source::segments(&rest, task)?, task),
+            };
+            let moved = outcome.unwrap_or(0);
+            done += moved;
+            leave_out(moved, &mut rest);
+            let is_cut_short = matches!(outcome, Ok(1..) | Err(Errno::EFAULT)) && !rest.is_empty();
+            if !is_cut_short || !memory::fetch_missed(moved == 0, task) {
+                return Ok(if done == 0 { outcome } else { Ok(done) });
+            }
+        }
     }
 
     fn start(&self, queue: &Rc<Queue>, address: UserPtr<Self>, task: &mut Task) -> Result<()> {

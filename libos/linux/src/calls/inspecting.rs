@@ -8,8 +8,8 @@ use linux_raw_sys::general::{CAP_SYS_NICE, MADV_COLD, MADV_PAGEOUT, MADV_WILLNEE
 use super::Task;
 use super::names::check_flags;
 use crate::fs::transfer::in_steps;
-use crate::memory::PAGE;
 use crate::memory::user::{Segment, Sink, Source, UserPtr, read_segments};
+use crate::memory::{PAGE, fetch_missed};
 use crate::task::remote::{self, PIECE};
 use crate::task::{self, Thread, pidfd};
 use crate::{Errno, Result};
@@ -47,7 +47,14 @@ fn transfer(
             let Some(next) = rest.next() else { return Ok(0) };
             current = *next;
         }
-        let moved = step(&memory, current.address, current.length.min(most - done).min(PIECE), task)?;
+        let (length, mut is_repeated) = (current.length.min(most - done).min(PIECE), false);
+        let moved = loop {
+            match step(&memory, current.address, length, task) {
+                // The caller's own buffer may lie in a file's unread pages.
+                Err(Errno::EFAULT) if fetch_missed(is_repeated, task) => is_repeated = true,
+                outcome => break outcome?,
+            }
+        };
         current = Segment { address: current.address.wrapping_add(moved as u64), length: current.length - moved };
         if moved == 0 { Err(Errno::EFAULT) } else { Ok(moved) }
     })
