@@ -1,4 +1,4 @@
-/* Who may trace or read whom, and that a tracer gains nothing from a set-user-id program. */
+/* Who may trace or read whom, and that a tracer gains nothing from a set-user-id or unreadable program. */
 #include "children.h"
 #include <sys/prctl.h>
 #include <sys/ptrace.h>
@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/user.h>
 
 static void try_all(pid_t other)
 {
@@ -17,6 +18,12 @@ static void try_all(pid_t other)
     SHOW(process_vm_readv(other, &vector, 1, &vector, 1, 0));
     SHOW(process_vm_writev(other, &vector, 1, &vector, 1, 0));
     SHOW(syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, other, 0), 1, 0) >= 0 ? 0 : -1);
+    unsigned long stack;
+    sprintf(path, "/proc/%d/stat", other);
+    FILE *file = fopen(path, "r");
+    for (int field = 1; field < 28; field++)
+        fscanf(file, "%*s");
+    SHOW(fscanf(file, "%lu", &stack) == 1 && stack != 0);
     SHOW(ptrace(PTRACE_SEIZE, other, 0, 0));
 }
 
@@ -40,6 +47,17 @@ static void run_program(int program, int is_traced)
     fflush(stdout);
 }
 
+static void peek_at(int program)
+{
+    pid_t child = CHILD(ptrace(PTRACE_TRACEME); fexecve(program, (char *[]){"id", "id", 0}, environ));
+    struct user_regs_struct registers;
+    status_of(child, 0);
+    ptrace(PTRACE_GETREGS, child, 0, &registers);
+    SHOW(ptrace(PTRACE_PEEKDATA, child, registers.rsp, 0));
+    kill(child, SIGKILL);
+    status_of(child, 0);
+}
+
 int main(int count, char **words)
 {
     if (count > 1 && strcmp(words[1], "id") == 0)
@@ -53,4 +71,8 @@ int main(int count, char **words)
     SHOW(status_of(CHILD(become_stranger(); prctl(PR_SET_DUMPABLE, 1); try_all(root); try_child(1); try_child(0);
                          run_program(program, 0); run_program(program, 1)), 0));
     try_child(0);
+    for (int i = 0; i < 2; i++) {
+        fchmod(program, i ? 0711 : 0755);
+        status_of(CHILD(become_stranger(); peek_at(program)), 0);
+    }
 }

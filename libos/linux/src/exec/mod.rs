@@ -75,6 +75,7 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     }
     let grant = program.file.grant(cx)?;
     cx.credentials().for_program(grant)?;
+    let is_secret = interpreter.iter().chain([&program]).any(|it| it.file.is_secret(cx));
 
     task::end_other_threads(cx)?;
     task::end_borrowers(&cx.process(), cx);
@@ -85,7 +86,8 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     task::release_futexes(&thread, cx);
     task::leave_shared_vcpu(cx)?;
     leave_old_program(&thread, cx);
-    thread.take_programs_credentials(if thread.has_unprivileged_tracer() { without_gain } else { credentials });
+    let credentials = if thread.has_unprivileged_tracer() { without_gain } else { credentials };
+    thread.take_programs_credentials(credentials, is_secret);
     if let Err(error) = load(&thread, &command, program, interpreter, cx)
         && !thread.signals.is_ending()
     {

@@ -5,7 +5,7 @@ use linux_raw_sys::general::{MS_NOEXEC, MS_NOSUID, VFS_CAP_FLAGS_EFFECTIVE, VFS_
 use super::Context;
 use crate::fs::file::OpenFile;
 use crate::fs::inode::Inode;
-use crate::fs::permission::{GROUP_EXECUTE, Ownership, SET_GID, SET_UID};
+use crate::fs::permission::{GROUP_EXECUTE, Identity, Ownership, READ, SET_GID, SET_UID};
 use crate::security::{Capabilities, FileCapabilities, Grant};
 use crate::{Errno, Result};
 
@@ -30,6 +30,11 @@ impl OpenFile {
     /// Then none of it may be mapped as code.
     pub fn is_on_noexec_mount(&self) -> bool {
         self.file.handle().is_some_and(|handle| handle.entry.mount.has(MS_NOEXEC))
+    }
+
+    /// Whether the caller, who may execute it, is kept from reading it.
+    pub fn is_secret(&self, cx: &mut Context) -> bool {
+        self.file.handle().is_some_and(|handle| Identity::current(cx).check(&handle.entry, READ, cx).is_err())
     }
 
     pub fn grant(&self, cx: &mut Context) -> Result<Grant> {

@@ -22,10 +22,11 @@ impl Thread {
         self.credentials.replace(Rc::new(new));
     }
 
-    /// `new` is from [`Credentials::for_program`].
-    pub fn take_programs_credentials(&self, new: Credentials) {
+    /// `new` is from [`Credentials::for_program`]. A program that its user may not read `is_secret` in memory too.
+    pub fn take_programs_credentials(&self, new: Credentials, is_secret: bool) {
         let (settings, old) = (&self.process.settings, self.credentials.get());
-        settings.is_undumpable.set(old.user.real != old.user.effective || old.group.real != old.group.effective);
+        let acts_as_another = old.user.real != old.user.effective || old.group.real != old.group.effective;
+        settings.is_undumpable.set(is_secret || acts_as_another);
         if new.is_secure {
             settings.parent_death_signal.set(0);
             settings.personality.update(Personality::secured);
