@@ -41,6 +41,7 @@ def test_no_mount_lifts_what_the_user_restricted(outcomes):
         "mount -o remount,bind,rw /data": False,
         "mount -o remount,exec /tmp": False,
         "umount -l /data": False,
+        "umount /etc/hostname": False,
         "mkdir /tmp/a && mount --move /data /tmp/a": False,
         "mount --bind /data /tmp/a": True,
         "mount -o remount,bind,rw /tmp/a": False,

@@ -73,6 +73,9 @@ pub fn apply(Launch { mounts, restrictions, .. }: &Launch, cx: &mut Context) -> 
 fn make_read_only(entry: Entry, cx: &mut Context) -> Result<()> {
     let mount = if entry.is_mount_root() { entry.mount } else { cover(entry.bind(true, cx)?, &entry, cx) };
     mount.restrict(mount.flags.get() | MS_RDONLY);
+    if mount.hold.get() == Hold::Free && mount.mount_point().is_some() {
+        mount.hold.set(Hold::Stays);
+    }
     Ok(())
 }
 
