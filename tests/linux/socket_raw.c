@@ -173,6 +173,19 @@ static void other_protocols(void)
     show_received(it.far, 9, 0);
 }
 
+/* The listener's answers come back to itself. */
+static void syn_from_its_own_port(void)
+{
+    enum { PORT = 7777, PSEUDO_HEADER = 12 };
+    unsigned char all[] = {127, 0, 0, 1, 127, 0, 0, 1, 0, IPPROTO_TCP, 0, 20, PORT >> 8, PORT & 255, PORT >> 8, PORT & 255,
+                           0, 0, 0, 1, 0, 0, 0, 0, 0x50, 2, 0, 1, 0, 0, 0, 0};
+    unsigned short checksum = htons(~sum(all, sizeof all));
+    memcpy(all + PSEUDO_HEADER + 16, &checksum, 2);
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    SHOW(bind_to(listener, ip("127.0.0.1", PORT)) + listen(listener, 1));
+    SHOW(send_to(socket(AF_INET, SOCK_RAW, IPPROTO_TCP), all + PSEUDO_HEADER, 20, ip("127.0.0.1", 0)));
+}
+
 static void without_the_capability(void)
 {
     SHOW(socket(AF_INET, SOCK_RAW, 0));
@@ -193,5 +206,6 @@ int main(void)
     raw_icmp();
     raw_icmp6();
     other_protocols();
+    syn_from_its_own_port();
     without_the_capability();
 }

@@ -85,6 +85,8 @@ pub struct Connection {
     /// Time-outs and keep-alive probes since the peer was last heard.
     pub(super) unanswered: u32,
     pub(super) last_heard: Time,
+    /// When an empty segment from outside the window was last answered on the loopback.
+    pub(super) last_objection: Time,
     /// Since when data has waited without progress.
     pub(super) stalled_since: Time,
     /// From then on, a write sends a [notice](super::notice) of the user's time-out. It is 0 until one has gone.
@@ -121,6 +123,7 @@ impl Connection {
             probed: false,
             unanswered: 0,
             last_heard: link.now,
+            last_objection: NEVER,
             stalled_since: link.now,
             next_notice: 0,
         }

@@ -71,6 +71,12 @@ impl Connection {
                 self.input_acknowledgement(context, segment, position, acknowledged);
                 self.output(context);
             }
+            // Forged segments can set two ends answering each other's answers, which on the loopback would never return.
+            _ if !in_window && self.looped && segment.is_empty() => {
+                if core::mem::replace(&mut self.last_objection, now) != now {
+                    self.send_acknowledgement(context);
+                }
+            }
             _ if !in_window => self.send_acknowledgement(context),
             (_, Some(acknowledged)) if self.state == State::SynReceived && acknowledged != ORIGIN + 1 => {
                 segment::refuse(context.link, &self.ends, segment);
