@@ -7,6 +7,7 @@ from framework.guest import BUILD
 
 CHAOS, HOARD = (BUILD / "tests/linux/guest" / name for name in ("chaos", "hoard"))
 KINDS = "sockets full_pipes full_sockets datagrams interests timers mappings holes events reports high_descriptor"
+KINDS += " depth depth_by_moves groups tables long_lines"
 # The capability lets it raise its limits, so that only memory stops it.
 TIGHT = ["--mem=12", "--cap-add=SYS_RESOURCE"]
 

@@ -3,6 +3,8 @@
 
 #include <fcntl.h>
 #include <netinet/in.h>
+#include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -12,10 +14,11 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 
 static char bytes[60000];
-static int pair[2];
+static int pair[2], turns;
 
 static long sockets(long turn)
 {
@@ -90,6 +93,83 @@ static long reports(long turn)
     return fd < 0 ? -1 : read(fd, bytes, 1);
 }
 
+static long depth(long turn)
+{
+    char name[250];
+    snprintf(name, sizeof name, "%0240d", 0);
+    if (turn > 30000)
+        return errno = 0, -1;
+    return mkdir(name, 0700) < 0 && errno != EEXIST ? -1 : chdir(name);
+}
+
+static long depth_by_moves(long turn)
+{
+    char names[3][500];
+    snprintf(names[0], sizeof *names, "%0240ld", turn);
+    snprintf(names[1], sizeof *names, "%0240ld", turn + 1);
+    snprintf(names[2], sizeof *names, "%0240ld/%0240d", turn + 1, 0);
+    if (turn == 0)
+        mkdir(names[0], 0700), open(names[0], O_RDONLY);
+    if (turn > 30000)
+        return errno = 0, -1;
+    return mkdir(names[1], 0700) < 0 ? -1 : rename(names[0], names[2]);
+}
+
+static void *join_groups(void *error)
+{
+    static gid_t all[65536];
+    eventfd_read(turns, &(eventfd_t){0});
+    *(volatile int *)error = syscall(SYS_setgroups, 65536, all) < 0 ? errno : -1;
+    return pause(), NULL;
+}
+
+static long groups(long turn)
+{
+    static volatile int error;
+    if (turn == 0)
+        turns = eventfd(0, EFD_SEMAPHORE);
+    if (turn < 100)
+        return pthread_create(&(pthread_t){0}, NULL, join_groups, (void *)&error);
+    if (turn == 200)
+        return errno = 0, -1;
+    for (error = 0, eventfd_write(turns, 1); error == 0;)
+        sched_yield();
+    return (errno = error) < 0 ? 0 : -1;
+}
+
+/* All the children are made before the first takes a table of its own. */
+static long tables(long turn)
+{
+    int status;
+    if (turn == 0)
+        return turns = eventfd(0, EFD_SEMAPHORE), dup2(0, 100000);
+    if (turn <= 20 && syscall(SYS_clone, CLONE_FILES | SIGCHLD, 0, 0, 0, 0) == 0) {
+        eventfd_read(turns, &(eventfd_t){0});
+        if (unshare(CLONE_FILES) == 0)
+            raise(SIGSTOP);
+        _exit(errno);
+    }
+    if (turn <= 20)
+        return 0;
+    if (turn > 40)
+        return errno = 0, -1;
+    eventfd_write(turns, 1);
+    waitpid(-1, &status, WUNTRACED);
+    return WIFSTOPPED(status) ? 0 : (errno = WEXITSTATUS(status), -1);
+}
+
+static long long_lines(long turn)
+{
+    static int file;
+    if (turn < 400)
+        return depth(turn);
+    if (turn == 400)
+        return file = open("mapped", O_RDWR | O_CREAT, 0600);
+    if (turn < 5000)
+        return (long)mmap(NULL, 4096, PROT_READ, MAP_SHARED, file, 0);
+    return reports(turn);
+}
+
 static long signals(long turn)
 {
     (void)turn;
@@ -121,7 +201,7 @@ int main(int argc, char **argv)
         long (*take)(long turn);
     } kinds[] = {KIND(sockets), KIND(full_pipes), KIND(full_sockets), KIND(datagrams), KIND(interests), KIND(timers),
         KIND(mappings), KIND(holes), KIND(events), KIND(reports), KIND(signals), KIND(high_descriptor),
-        KIND(mapped_pages)};
+        KIND(mapped_pages), KIND(depth), KIND(depth_by_moves), KIND(groups), KIND(tables), KIND(long_lines)};
     setbuf(stdout, NULL);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 20, 1 << 20});
     setrlimit(RLIMIT_SIGPENDING, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});

@@ -6,7 +6,7 @@ use super::Task;
 use crate::memory::user::UserPtr;
 use crate::platform::convert::Integer;
 use crate::security::{Credentials, Ids};
-use crate::{Errno, Result, task};
+use crate::{Errno, Result, memory, task};
 
 fn write_ids(ids: Ids, to: [UserPtr<u32>; 3], task: &Task) -> Result<()> {
     to.iter().zip([ids.real, ids.effective, ids.saved]).try_for_each(|(to, id)| to.write(id, task))
@@ -76,8 +76,10 @@ impl Task {
             } else if count.cast_unsigned() > NGROUPS_MAX {
                 return Err(Errno::EINVAL);
             }
-            credentials.groups = list.read_vec(count.saturate::<usize>(), self)?;
-            credentials.groups.sort_unstable();
+            let mut groups = list.read_vec(count.saturate::<usize>(), self)?;
+            memory::ensure_room_for_records(0, self)?;
+            groups.sort_unstable();
+            credentials.groups = groups.into();
             Ok(())
         })
     }

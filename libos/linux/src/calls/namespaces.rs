@@ -27,6 +27,9 @@ impl Task {
         {
             return Err(Errno::EINVAL);
         }
+        if flags & CLONE_FILES != 0 && process.descriptors.is_shared() {
+            self.descriptors().ensure_room_for_copy(self)?;
+        }
         if flags & (CLONE_FS | CLONE_NEWNS) != 0 {
             process.directories.unshare();
         }

@@ -116,7 +116,8 @@ impl Task {
         if flags & !(CLOSE_RANGE_UNSHARE | CLOSE_RANGE_CLOEXEC) != 0 || first > last || unshares {
             return Err(Errno::EINVAL);
         }
-        if flags & CLOSE_RANGE_UNSHARE != 0 {
+        if flags & CLOSE_RANGE_UNSHARE != 0 && self.process().descriptors.is_shared() {
+            self.descriptors().ensure_room_for_copy(self)?;
             self.process().descriptors.unshare();
         }
         for descriptor in

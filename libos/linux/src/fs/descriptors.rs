@@ -104,6 +104,13 @@ impl Table {
 
     pub fn close_all(&self, cx: &Context) {
         self.all(cx).into_iter().for_each(|descriptor| _ = self.close(descriptor, cx));
+        self.slots.take();
+    }
+
+    /// Fails with `ENOMEM` unless there is room for a copy of it.
+    pub fn ensure_room_for_copy(&self, cx: &Context) -> Result<()> {
+        let bytes = size_of_val(&self.slots.read(cx)[..]);
+        memory::ensure_room_for_records(bytes, cx)
     }
 
     /// The descriptors in use, in order.

@@ -253,6 +253,8 @@ impl Directories {
 }
 
 fn check_entering(directory: &Entry, cx: &mut Context) -> Result<()> {
+    // The names of all the folders above it are then in use.
+    memory::ensure_room_for_records(0, cx)?;
     if directory.inode.is_directory() {
         Identity::current(cx).check(directory, EXECUTE, cx)
     } else {

@@ -15,7 +15,7 @@ use crate::fs::permission::{EXECUTE, GROUP_EXECUTE, SET_GID, WRITE};
 use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Followed, Links, Path, Place};
 use crate::fs::{notify, tree};
-use crate::{Errno, Result};
+use crate::{Errno, Result, memory};
 
 /// What `rename` does if the new name exists.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -211,6 +211,8 @@ impl Caller {
         // Its `..` changes.
         if file.inode.is_directory() && directory != new_directory {
             self.identity.check(file, WRITE, cx)?;
+            // A name in use keeps those above it in memory, and there may come to be more of them.
+            memory::ensure_room_for_records(0, cx)?;
         }
         Ok(())
     }

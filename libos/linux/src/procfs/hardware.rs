@@ -8,7 +8,7 @@ use core::fmt::Write;
 
 use super::Item::{Directory, Link, Report, Text};
 use super::{Context, Row, Subject};
-use crate::memory;
+use crate::mm::{self, Use};
 
 pub(super) const SYS: &[Row] = &[
     ("block", Directory),
@@ -52,7 +52,7 @@ pub(super) const SYS: &[Row] = &[
 ];
 
 fn node_memory(_: &Subject, cx: &mut Context) -> Vec<u8> {
-    let (total, free) = (memory::limit(cx), memory::available(cx));
+    let Use { total, free, .. } = mm::memory_use(cx);
     let lines = [("MemTotal:", total), ("MemFree:", free), ("MemUsed:", total - free)];
     lines
         .into_iter()

@@ -7,7 +7,8 @@ use alloc::vec::Vec;
 use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 
 use super::process::mapping;
-use super::{Context, Subject};
+use super::{Context, Subject, join};
+use crate::Result;
 use crate::memory::{self, PAGE};
 use crate::mm::{self, Mapping, Resident, Use};
 use crate::task::{self, oom};
@@ -143,15 +144,11 @@ fn details(mappings: &[Mapping]) -> Vec<u8> {
     ])
 }
 
-pub(super) fn smaps(of: &Subject, cx: &mut Context) -> Vec<u8> {
-    let mut report = Vec::new();
-    for one in of.thread.process.memory.mappings(cx) {
-        report.append(&mut mapping(&one, cx));
-        let size = one.range.end - one.range.start;
-        report.append(&mut in_kilobytes([("Size:", size), ("KernelPageSize:", PAGE), ("MMUPageSize:", PAGE)]));
-        report.append(&mut details(&[one]));
-    }
-    report
+pub(super) fn smaps(of: &Subject, cx: &mut Context) -> Result<Vec<u8>> {
+    join(of.thread.process.memory.mappings(cx), cx, |one, cx| {
+        let sizes = [("Size:", one.range.end - one.range.start), ("KernelPageSize:", PAGE), ("MMUPageSize:", PAGE)];
+        [mapping(&one, cx), in_kilobytes(sizes), details(&[one])].concat()
+    })
 }
 
 pub(super) fn smaps_rollup(of: &Subject, cx: &mut Context) -> Vec<u8> {

@@ -57,6 +57,8 @@ enum Item {
     Directory,
     Text(&'static str),
     Report(fn(&Subject, &mut Context) -> Vec<u8>),
+    /// A report with a path in each of its parts, which may make it far longer than what it tells of. See [`join`].
+    List(fn(&Subject, &mut Context) -> Result<Vec<u8>>),
     /// A report that can also be written.
     Setting(fn(&Subject, &mut Context) -> Vec<u8>, fn(&Subject, &[u8], &mut Context) -> Result<()>),
     Link(fn(&Subject, &mut Context) -> Vec<u8>),
@@ -176,6 +178,21 @@ pub fn process_of(open: &OpenFile, cx: &Context) -> Result<Rc<task::Process>> {
     Ok(node.ok_or(Errno::EBADF)?.subject(cx).or(Err(Errno::ESRCH))?.thread.process.clone())
 }
 
+/// Fails with `ENOMEM` as soon as the text outgrows the guest's memory.
+fn join<T>(items: Vec<T>, cx: &mut Context, part: impl Fn(T, &mut Context) -> Vec<u8>) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    for item in items {
+        let part = part(item, cx);
+        if text.len() + part.len() > text.capacity() {
+            let more = part.len().max(text.len() / 4);
+            crate::memory::ensure_room_for_records(more, cx)?;
+            text.reserve_exact(more);
+        }
+        text.extend(part);
+    }
+    Ok(text)
+}
+
 /// Whether the file tells of a process's memory or descriptors, and the caller may not look into that process.
 fn is_withheld(path: &str, of: &Subject, cx: &Context) -> bool {
     const PRIVATE: [&str; 6] = ["/auxv", "/environ", "maps", "/smaps_rollup", "/fdinfo/%d", "%p/io"];
@@ -241,7 +258,7 @@ impl FileSystem for Synthetic {
             Item::Directory if *path == DESCRIPTORS => (Kind::Directory, 0o500, 2),
             Item::Directory => (Kind::Directory, 0o555, 2),
             _ if is_withheld(path, &node.subject(cx)?, cx) => (Kind::Regular, 0o400, 1),
-            Item::Text(_) | Item::Report(_) => (Kind::Regular, 0o444, 1),
+            Item::Text(_) | Item::Report(_) | Item::List(_) => (Kind::Regular, 0o444, 1),
             Item::Setting(..) => (Kind::Regular, 0o644, 1),
             Item::Memory => (Kind::Regular, 0o600, 1),
             Item::Jump(_) if path.ends_with(DESCRIPTOR) => {
@@ -378,9 +395,8 @@ impl FileSystem for Synthetic {
         match item {
             _ if node.subject(cx).is_ok_and(|of| is_withheld(path, &of, cx)) => Err(Errno::EACCES),
             Item::Text(text) => Ok(text.as_bytes().into()),
-            Item::Report(report) | Item::Setting(report, _) => {
-                Ok(report(&node.subject(cx).map_err(|_| Errno::ESRCH)?, cx))
-            }
+            Item::Report(report) | Item::Setting(report, _) => Ok(report(&node.subject(cx).or(Err(Errno::ESRCH))?, cx)),
+            Item::List(list) => list(&node.subject(cx).or(Err(Errno::ESRCH))?, cx),
             _ => Err(Errno::EINVAL),
         }
     }

@@ -8,7 +8,8 @@ use alloc::vec::Vec;
 use linux_raw_sys::general::MS_RDONLY;
 
 use super::process::escaped;
-use super::{Context, Subject};
+use super::{Context, Subject, join};
+use crate::Result;
 use crate::fs::mounts::{Mount, OPTIONS, Propagation};
 
 fn field(text: &[u8]) -> Vec<u8> {
@@ -25,24 +26,20 @@ fn options(mount: &Mount, is_read_only: bool) -> String {
 }
 
 /// A line for each mount that the process can reach. `fields` gets the mount, its source and its path.
-fn lines(of: &Subject, cx: &Context, fields: impl Fn(&Mount, Vec<u8>, Vec<u8>) -> Vec<Vec<u8>>) -> Vec<u8> {
+fn lines(of: &Subject, cx: &mut Context, fields: impl Fn(&Mount, Vec<u8>, Vec<u8>) -> Vec<Vec<u8>>) -> Result<Vec<u8>> {
     let directories = of.thread.process.directories.current();
     let root = directories.root(cx);
-    let line = |mount: Rc<Mount>| {
+    let line = |mount: Rc<Mount>, _: &mut Context| {
         let source = Some(field(mount.superblock().source.as_bytes())).filter(|it| !it.is_empty());
         let fields = fields(&mount, source.unwrap_or(b"none".into()), field(&mount.root_entry().path(&root)));
         [fields.join(&b' '), b"\n".into()].concat()
     };
-    directories
-        .namespace(cx)
-        .mounts(cx)
-        .into_iter()
-        .filter(|it| it.root_entry().is_within(&root))
-        .flat_map(line)
-        .collect()
+    let mut mounts = directories.namespace(cx).mounts(cx);
+    mounts.retain(|it| it.root_entry().is_within(&root));
+    join(mounts, cx, line)
 }
 
-pub(super) fn table(of: &Subject, cx: &mut Context) -> Vec<u8> {
+pub(super) fn table(of: &Subject, cx: &mut Context) -> Result<Vec<u8>> {
     lines(of, cx, |mount, source, path| {
         let (superblock, options) = (mount.superblock(), options(mount, mount.is_read_only()));
         let rest = format!("{} {options}{} 0 0", superblock.type_name, superblock.filesystem.options());
@@ -50,7 +47,7 @@ pub(super) fn table(of: &Subject, cx: &mut Context) -> Vec<u8> {
     })
 }
 
-pub(super) fn details(of: &Subject, cx: &mut Context) -> Vec<u8> {
+pub(super) fn details(of: &Subject, cx: &mut Context) -> Result<Vec<u8>> {
     lines(of, cx, |mount, source, path| {
         let (superblock, parent) = (mount.superblock(), mount.mount_point().map_or(mount.id, |it| it.mount.id));
         let numbers = format!("{} {parent} 0:{}", mount.id, superblock.device & 0xff | superblock.device >> 20 << 8);

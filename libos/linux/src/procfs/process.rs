@@ -8,8 +8,8 @@ use core::ops::Range;
 
 use linux_raw_sys::general::*;
 
-use super::Item::{Directory, Jump, Memory, Report, Setting, Text};
-use super::{Context, Destination, Row, Subject, descriptors, memory, mounts};
+use super::Item::{Directory, Jump, List, Memory, Report, Setting, Text};
+use super::{Context, Destination, Row, Subject, descriptors, join, memory, mounts};
 use crate::memory::PAGE_SIZE;
 use crate::mm::Mapping;
 use crate::platform::convert::Integer;
@@ -41,10 +41,10 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/gid_map", Text(ALL_IDS)),
     ("%p/io", Report(transfers)),
     ("%p/limits", Report(limits)),
-    ("%p/maps", Report(|of, cx| of.thread.process.memory.mappings(cx).iter().flat_map(|it| mapping(it, cx)).collect())),
+    ("%p/maps", List(|of, cx| join(of.thread.process.memory.mappings(cx), cx, |it, cx| mapping(&it, cx)))),
     ("%p/mem", Memory),
-    ("%p/mountinfo", Report(mounts::details)),
-    ("%p/mounts", Report(mounts::table)),
+    ("%p/mountinfo", List(mounts::details)),
+    ("%p/mounts", List(mounts::table)),
     ("%p/ns", Directory),
     ("%p/ns/cgroup", Jump(namespace::<CLONE_NEWCGROUP>)),
     ("%p/ns/ipc", Jump(namespace::<CLONE_NEWIPC>)),
@@ -63,7 +63,7 @@ pub(super) const ROWS: &[Row] = &[
     ("%p/root", Jump(|of, cx| Ok(Destination::Named(of.thread.process.directories.current().root(cx))))),
     ("%p/schedstat", Report(turns)),
     ("%p/setgroups", Text("allow\n")),
-    ("%p/smaps", Report(memory::smaps)),
+    ("%p/smaps", List(memory::smaps)),
     ("%p/smaps_rollup", Report(memory::smaps_rollup)),
     ("%p/stat", Report(stat)),
     ("%p/statm", Report(memory::statm)),
@@ -221,6 +221,10 @@ fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
         (52, process.ending().map_or(0, |ending| task::Change::Ended(ending).status().into())),
     ] {
         fields[number] = value;
+    }
+    // They would tell where a program with more rights lies.
+    if !process.is_open_to_caller(cx) {
+        [28, 47, 48, 49, 50, 51].into_iter().for_each(|number| fields[number] = 0);
     }
     let mut rest = format!(") {}", &state(of)[..1]);
     for (number, value) in fields.into_iter().enumerate().skip(4) {

@@ -1,7 +1,6 @@
 //! Who a thread is.
 
 use alloc::rc::Rc;
-use alloc::vec::Vec;
 
 use super::{Capabilities, FileCapabilities, SecureBit};
 use crate::security::Filter;
@@ -65,7 +64,7 @@ pub struct Grant {
 pub struct Credentials {
     pub user: Ids,
     pub group: Ids,
-    pub groups: Vec<u32>,
+    pub groups: Rc<[u32]>,
     pub capabilities: Capabilities,
     pub no_new_privileges: bool,
     pub filter: Option<Rc<Filter>>,
