@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
+#include <sys/eventfd.h>
 #include <sys/sendfile.h>
 
 static char plenty[1 << 20];
@@ -134,6 +135,9 @@ static void through_pipes(void)
     show_read(second[0], 100);
     SHOW(splice(from, NULL, to, NULL, 1, 0));
     SHOW(splice(first[0], &offset, to, NULL, 1, 0));
+    SHOW(splice(open(".", O_RDONLY), NULL, first[1], NULL, 1, 0));
+    SHOW(splice(first[0], NULL, eventfd(0, 0), NULL, 8, SPLICE_F_NONBLOCK));
+    SHOW(sendfile(eventfd(0, 0), from, &(off_t){0}, 8));
     SHOW(tee(first[0], first[1], 1, 0));
     SHOW(sendfile(to, first[0], &offset, 1));
     static _Alignas(4096) char more_than_fits[1 << 17];

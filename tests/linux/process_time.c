@@ -126,6 +126,7 @@ int main(void)
     SHOW(status_of(CHILD(share_one_processor()), 0));
     getrusage(RUSAGE_SELF, &usage);
     SHOW(usage.ru_nvcsw > 0);
+    SHOW(clock_settime(CLOCK_PROCESS_CPUTIME_ID, &(struct timespec){1, 0}));
     SHOW(timer_create(CLOCK_MONOTONIC_COARSE, NULL, &timer));
     SHOW(clock_nanosleep(CLOCK_MONOTONIC_RAW, 0, &(struct timespec){0, 1}, NULL));
     return 0;

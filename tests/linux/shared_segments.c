@@ -16,6 +16,7 @@ int main(void)
     const key_t key = 0x53350000 ^ getpid();
     SHOW(shmget(key, 100, 0600));
     SHOW(shmget(key, 0, IPC_CREAT | 0600));
+    SHOW(shmget(key, 100, IPC_CREAT | SHM_HUGETLB | 1 << MAP_HUGE_SHIFT | 0600));
     int id = shmget(key, 1000000, IPC_CREAT | IPC_EXCL | 0600);
     SHOW(shmget(key, 100, 0) == id);
     SHOW(shmget(key, 1000001, 0));

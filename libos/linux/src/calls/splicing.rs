@@ -15,6 +15,7 @@ use crate::fs::streams::{self, StreamEnd};
 use crate::fs::transfer::{End, copy};
 use crate::memory::PAGE_SIZE;
 use crate::memory::user::{MAX_TRANSFER, Segment, Sink, Source, UserPtr, read_segments};
+use crate::net::SocketFile;
 use crate::platform::convert::to_usize;
 use crate::{Errno, Result};
 
@@ -53,6 +54,11 @@ fn appends(open: &OpenFile) -> bool {
     open.flags.get() & O_APPEND != 0 && open.downcast::<RegularFile>().is_some()
 }
 
+/// Whether its bytes can be passed on. Those of a folder, an eventfd and the like can't.
+fn has_content(open: &OpenFile) -> bool {
+    open.downcast::<SocketFile>().is_some() || open.file.handle().is_some() && open.downcast::<Listing>().is_none()
+}
+
 /// Whether not to wait for a pipe.
 fn is_nonblocking(flags: u32) -> Result<bool> {
     let is_known = flags & !(SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT) == 0;
@@ -87,7 +93,7 @@ impl Task {
     fn sendfile(&mut self, to: i32, from: i32, offset: UserPtr<i64>, length: usize) -> Result<usize> {
         let (from, to) = (readable(from, self)?, writable(to, self)?);
         let from = Position::new(&from, offset, self)?;
-        if appends(&to) || from.open.downcast::<Listing>().is_some() || length > isize::MAX as usize {
+        if appends(&to) || !has_content(from.open) || !has_content(&to) || length > isize::MAX as usize {
             return Err(Errno::EINVAL);
         }
         let length = length.min(MAX_TRANSFER);
@@ -148,6 +154,8 @@ impl Task {
         let (from_pipe, to_pipe) = (source.is_some() || input.is_some(), target.is_some() || output.is_some());
         if from_pipe && !from_offset.is_null() || to_pipe && !to_offset.is_null() {
             return Err(Errno::ESPIPE);
+        } else if !has_content(&from) || !has_content(&to) {
+            return Err(Errno::EINVAL);
         }
         let nonblocking = nonblocking || from_pipe && from.is_nonblocking() || to_pipe && to.is_nonblocking();
         [input, output].into_iter().flatten().try_for_each(|stream| stream.wait_until_ready(nonblocking, self))?;

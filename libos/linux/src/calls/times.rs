@@ -3,8 +3,8 @@
 use alloc::rc::Rc;
 
 use linux_raw_sys::general::{
-    CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME_COARSE, CLOCK_THREAD_CPUTIME_ID, ITIMER_REAL, SIGALRM,
-    SIGEV_NONE, SIGEV_SIGNAL, SIGEV_THREAD, SIGEV_THREAD_ID, TIMER_ABSTIME, timespec, timeval,
+    CLOCK_MONOTONIC, CLOCK_MONOTONIC_COARSE, CLOCK_REALTIME, CLOCK_REALTIME_COARSE, CLOCK_THREAD_CPUTIME_ID,
+    ITIMER_REAL, SIGALRM, SIGEV_NONE, SIGEV_SIGNAL, SIGEV_THREAD, SIGEV_THREAD_ID, TIMER_ABSTIME, timespec, timeval,
 };
 use solo5_abi::linux::TICK_NANOSECONDS;
 
@@ -34,7 +34,9 @@ impl Task {
     /// The wall clock is the host's.
     fn clock_settime(&mut self, clock: i32, time: UserPtr<timespec>) -> Result<()> {
         time::from_timespec(time.read(self)?)?;
-        Err(if matches!(Clock::from_id(clock, self)?, Clock::Monotonic) { Errno::EINVAL } else { Errno::EPERM })
+        Clock::from_id(clock, self)?;
+        // Of the others, Linux has no way to set any.
+        Err(if clock <= CLOCK_REALTIME.cast_signed() { Errno::EPERM } else { Errno::EINVAL })
     }
 
     fn gettimeofday(&mut self, to: UserPtr<timeval>, zone: UserPtr<[i32; 2]>) -> Result<()> {

@@ -74,11 +74,11 @@ fn segments(cx: &Context) -> Rc<Table<Segment>> {
 impl Segment {
     fn new(key: i32, size: u64, flags: u32, cx: &mut Context) -> Result<Self> {
         let pages: u64 = segments(cx).all(cx).iter().map(|it| it.size.div_ceil(PAGE)).sum();
-        if size == 0 || size > limit(Tunable::LargestSegment, cx) {
+        if size == 0 || size > limit(Tunable::LargestSegment, cx) || flags & SHM_HUGETLB != 0 {
             return Err(Errno::EINVAL);
         } else if pages + size.div_ceil(PAGE) > limit(Tunable::MostSegmentPages, cx) {
             return Err(Errno::ENOSPC);
-        } else if size > memory::limit(cx) as u64 || flags & SHM_HUGETLB != 0 {
+        } else if size > memory::limit(cx) as u64 {
             return Err(Errno::ENOMEM);
         }
         let file = fs::open::open_memory_file(format!("SYSV{key:08x}").as_bytes(), 0o600, false, cx)?;
