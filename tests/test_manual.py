@@ -73,6 +73,13 @@ def test_paths_in_the_manual_exist():
     assert sorted((page, path) for page, path in paths if not any(ROOT.glob(path))) == []
 
 
+def test_the_manual_gives_the_cores_size():
+    sources = list((ROOT / "tender-mpk/core/src").iterdir())
+    kinds = (sources, [path for path in sources if path.suffix == ".s"])
+    whole, assembly = (round(sum(path.read_text().count("\n") for path in kind), -2) for kind in kinds)
+    assert f"about {whole:,} lines, {assembly} of them assembly" in (ROOT / "docs/security.md").read_text()
+
+
 def test_pages_that_the_code_names_exist():
     search = subprocess.run(["git", "grep", "-ohE", r"docs/[a-z-]+\.md(#[a-z0-9-]+)?"], cwd=ROOT, capture_output=True)
     if search.returncode == 128:
