@@ -75,7 +75,8 @@ def test_what_was_freed_goes_back_to_the_host_before_the_limit_is_used_again(cro
 def test_what_was_freed_goes_back_to_the_host_after_a_while(crowd):
     running = crowd("freed", "--mem=1024")
     running.expect("\n")
-    wait_until(lambda: taken_on_host(running.pid) < 8, "the memory's return")
+    # Of the 48 MiB, up to 16 are kept for good.
+    wait_until(lambda: taken_on_host(running.pid) < 16 + 8, "the memory's return")
 
 
 def test_hog_of_shared_memory_is_the_only_victim(crowd):
