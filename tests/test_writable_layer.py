@@ -73,6 +73,19 @@ def test_guest_that_writes_nothing_has_an_empty_file_and_one_sleeping_helper(doc
     wait_until(lambda: not holders(layer), "the helper's end")
 
 
+def test_layer_is_not_laid_over_an_image_that_is_only_alike(docker, tmp_path):
+    def build(name):
+        (tmp_path / name).write_text(name)
+        docker.attempt("build", "-t", "box", "--program=busybox", f"--copy={tmp_path / name}:/{name}")
+
+    build("one")
+    docker("run", "--name=a", "box", *SH, "echo more >>/one")
+    # As where the image is another user's, so that the instance finds it by its name.
+    (docker.home / "instances/a/image").unlink()
+    build("two")
+    assert "written over another image" in docker.attempt("start", "-a", "a").stderr
+
+
 def test_read_only_root_gets_no_layer(docker, tools):
     assert docker.attempt("run", "--name=a", "--read-only", tools, "busybox", "touch", "/f").status == 1
     assert not (docker.home / "instances/a/layer.ext4").exists()

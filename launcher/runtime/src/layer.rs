@@ -24,11 +24,12 @@ impl WantedLayer {
     }
 
     /// Without a `file`, it ends with the guest.
-    pub fn open(self, file: Option<&Path>) -> Result<(BlockOptions, libos_launch::Layer), Error> {
+    pub fn open(self, file: Option<&Path>, image_id: &str) -> Result<(BlockOptions, libos_launch::Layer), Error> {
         let Layer { disk, host_free } =
             file.map_or_else(|| Layer::temporary(self.size), |path| Layer::open(path, self.size))?;
         let (is_blank, is_temporary) = (disk.is_blank, disk.is_temporary);
-        let settings = libos_launch::Layer { device: DEVICE.into(), is_blank, is_temporary, host_free };
+        let settings =
+            libos_launch::Layer { device: DEVICE.into(), image: image_id.into(), is_blank, is_temporary, host_free };
         Ok((block(Source::Sparse(Arc::new(disk))), settings))
     }
 

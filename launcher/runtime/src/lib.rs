@@ -150,12 +150,12 @@ impl Guest {
         let exec = exec.transpose().map_err(Error::OfferExec)?;
         self.make_mounts()?;
         self.options.blocks.extend(self.mounts.blocks());
-        if let Some(LibraryOs { launch, .. }) = &mut self.library_os {
+        if let Some(LibraryOs { launch, image_id, .. }) = &mut self.library_os {
             self.mounts.read_copies(&mut launch.mounts)?;
             self.mounts.note_free_space(&mut launch.mounts);
             self.mounts.add_engines(start.container_root, start.process_folder, launch)?;
             let layer = self.layer.filter(|_| start.container_root.is_none());
-            let (block, settings) = layer.map(|it| it.open(start.layer_file)).transpose()?.unzip();
+            let (block, settings) = layer.map(|it| it.open(start.layer_file, image_id)).transpose()?.unzip();
             self.options.blocks.extend(block);
             launch.layer = settings;
         }

@@ -17,6 +17,8 @@ pub struct LibraryOs {
     /// The most that it may have at once.
     pub processes: u32,
     pub root: RootFiles,
+    /// Empty for a root that is no image of the store.
+    pub image_id: String,
 }
 
 impl LibraryOs {
@@ -27,7 +29,7 @@ impl LibraryOs {
         options: &mut Options,
         files: &mut Files,
     ) -> Result<Self, Error> {
-        let mut layers = Vec::new();
+        let (mut layers, mut image_id) = Default::default();
         let (image, sandbox) = match &spec.root {
             Source::File(path) => (path.shortest().into(), None),
             Source::Open(file) => (files.borrow(file), None),
@@ -35,6 +37,7 @@ impl LibraryOs {
                 let image = source::image(name, image)?;
                 layers = files.layers(&image)?;
                 let Image { name, file, config } = image;
+                image_id = config.id;
                 (files.hold(file, &name), config.sandbox.as_ref().map(Sandbox::for_launch).transpose()?)
             }
         };
@@ -72,7 +75,7 @@ impl LibraryOs {
             add_file(&mut launch, "/etc/hostname", format!("{}\n", spec.host_name));
         }
         options.image = files.call(Installation::find()?.part("libos.nabla"), "the guest".into());
-        Ok(Self { launch, processes: spec.pids_limit.unwrap_or(MOST_PROCESSES), root })
+        Ok(Self { launch, processes: spec.pids_limit.unwrap_or(MOST_PROCESSES), root, image_id })
     }
 
     /// `exec` is the guest's end of the socket for that, and `reports` its monitor's eventfd.

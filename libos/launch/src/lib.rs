@@ -81,6 +81,8 @@ record! {
     pub struct Layer {
         /// The block device's name in the manifest.
         pub device: String,
+        /// The ID of the image that it lies over.
+        pub image: String,
         /// It has never been written. Its server may start only at the first request, so nothing should be read.
         pub is_blank: bool,
         /// It ends with the guest, and so needs no syncs, no flusher and no unmounting.
@@ -300,7 +302,13 @@ mod tests {
             umask: Some(0o27),
             limits: vec![Limit { resource: 7, current: 1024, maximum: u64::MAX }],
             read_only_root: true,
-            layer: Some(Layer { device: "layer".into(), is_blank: true, is_temporary: false, host_free: Some(9) }),
+            layer: Some(Layer {
+                device: "layer".into(),
+                image: "ab".into(),
+                is_blank: true,
+                is_temporary: false,
+                host_free: Some(9),
+            }),
             root_share: Some(2),
             process_share: Some(1),
             host_name: "web".into(),

@@ -92,31 +92,28 @@ impl Marker {
 impl Layer {
     /// An error is a line for the user.
     pub fn of_launch(image: ImageFs, cx: &mut Context) -> Result<Self, String> {
-        let launch = &cx.machine().launch;
-        let Some(libos_launch::Layer { ref device, is_blank, is_temporary, host_free }) = launch.layer else {
-            return Ok(Self::blank(None, image));
+        let wanted = &cx.machine().launch.layer;
+        let &Some(libos_launch::Layer { ref device, image: ref id, is_blank, is_temporary, host_free }) = wanted else {
+            return Ok(Self::blank(None, image, ""));
         };
         let disk = Disk::find(device, "the writable layer".into(), LARGEST_CACHE.min(memory::limit(cx) / 4), cx)?;
         let disk = Disk { host_free, is_temporary, ..disk };
-        match is_blank {
-            true => Ok(Self::blank(Some(disk).filter(|_| !launch.read_only_root), image)),
-            false => Self::open(disk, launch.read_only_root, image, cx),
-        }
+        if is_blank { Ok(Self::blank(Some(disk), image, id)) } else { Self::open(disk, image, id, cx) }
     }
 
-    /// It makes no request to the disk before the first change.
-    pub fn blank(disk: Option<Disk>, image: ImageFs) -> Self {
+    /// It makes no request to the disk before the first change. `id` is the image's.
+    pub fn blank(disk: Option<Disk>, image: ImageFs, id: &str) -> Self {
         let Usage { inodes, blocks, .. } = image.totals();
-        Self { disk, ext4: OnceCell::new(), format: format!("{VERSION} {inodes} {blocks}") }
+        Self { disk, ext4: OnceCell::new(), format: format!("{VERSION} {inodes} {blocks} {id:.32}") }
     }
 
     /// An error is a line for the user.
-    pub fn open(disk: Disk, read_only: bool, image: ImageFs, cx: &mut Context) -> Result<Self, String> {
+    pub fn open(disk: Disk, image: ImageFs, id: &str, cx: &mut Context) -> Result<Self, String> {
         // A power cut may have come before the format reached the disk.
         let mut first_block = alloc::vec![0; PAGE_SIZE];
         let is_blank = disk.block.read(0, &mut first_block).is_ok() && first_block.iter().all(|byte| *byte == 0);
-        let ext4 = (!is_blank).then(|| disk.mount(read_only, cx)).transpose()?;
-        let layer = Self::blank(Some(disk).filter(|_| !read_only), image);
+        let ext4 = (!is_blank).then(|| disk.mount(false, cx)).transpose()?;
+        let layer = Self::blank(Some(disk), image, id);
         let Some(ext4) = ext4 else { return Ok(layer) };
         layer.check_format(ext4.volume.blocking(cx))?;
         Ok(Self { ext4: ext4.into(), ..layer })

@@ -25,10 +25,11 @@ use crate::{Errno, sched};
 
 /// Many times what the smallest cache lets be dirty.
 const LARGE: usize = 3 << 20;
+const ID: &str = "1d";
 
 /// On a blank disk, and still booting.
 pub fn over(image: ImageFs, cx: &mut Context) -> Rc<dyn FileSystem> {
-    Rc::new(Union::new(image, Layer::blank(Some(MemoryDisk::with(Blocks::new()).attach()), image), cx).unwrap())
+    Rc::new(Union::new(image, Layer::blank(Some(MemoryDisk::with(Blocks::new()).attach()), image, ID), cx).unwrap())
 }
 
 fn pattern(length: usize) -> Vec<u8> {
@@ -63,7 +64,7 @@ fn start() -> &'static mut Context {
 
 /// Mounts it on `/union`, over the last one, and makes these folders as a boot does.
 fn boot(image: ImageFs, disk: &Rc<MemoryDisk>, folders: &[&str], cx: &mut Context) -> Rc<Union> {
-    let layer = Layer::open(disk.attach(), false, image, cx).unwrap();
+    let layer = Layer::open(disk.attach(), image, ID, cx).unwrap();
     let union = Rc::new(Union::new(image, layer, cx).unwrap());
     mount(b"/union", union.clone(), "union", false, cx).unwrap();
     folders.iter().for_each(|folder| _ = make_directories(format!("/union/{folder}").as_bytes(), cx));
@@ -152,13 +153,14 @@ fn a_layer_of_another_image_or_version_is_refused() {
     let union = boot(first, &disk, &[], cx);
     open("/union/new", O_CREAT, cx).unwrap();
     union.sync(None, false, cx).unwrap();
-    let mut refusal = |image| Layer::open(MemoryDisk::with(disk.blocks.get()).attach(), true, image, cx).err();
-    assert_eq!(refusal(first), None);
-    assert!(refusal(image(10_000)).unwrap().contains("another image"));
+    let mut refusal = |image, id| Layer::open(MemoryDisk::with(disk.blocks.get()).attach(), image, id, cx).err();
+    assert_eq!(refusal(first, ID), None);
+    assert!(refusal(image(10_000), ID).unwrap().contains("another image"));
+    assert!(refusal(first, "2d").unwrap().contains("another image"));
 
     let name = libos_ext4::Name { directory: libos_ext4::ROOT, name: b"format" };
     let link = libos_ext4::NewNode { mode: 0o120_777, target: b"2 what follows", ..Default::default() };
     union.layer.ext4().unwrap().volume.blocking(cx).create(Some(name), &link).unwrap();
     union.sync(None, false, cx).unwrap();
-    assert!(Layer::open(disk.attach(), true, first, cx).err().unwrap().contains("version '2', not 1"));
+    assert!(Layer::open(disk.attach(), first, ID, cx).err().unwrap().contains("version '2', not 1"));
 }
