@@ -61,6 +61,7 @@ impl LibraryOs {
             domain_name: spec.domain_name.clone().map(Into::into),
             memory_limit: options.memory,
             has_default_memory: false,
+            host_cores: rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |cores| cores.count()),
             trace: spec.trace,
             sandbox,
             terminal: process.terminal,

@@ -60,6 +60,8 @@ record! {
         pub memory_limit: u64,
         /// The user has set no limit, so this one is a share of the host's memory.
         pub has_default_memory: bool,
+        /// How many of the host's cores its processes may run on.
+        pub host_cores: u32,
         /// Print each system call on stderr.
         pub trace: bool,
         pub sandbox: Option<ImageSandbox>,

@@ -1,7 +1,8 @@
 //! How host processes sleep and wake each other, and which of them watch the devices meanwhile.
 //!
 //! One that has just run a thread watches. One that was woken for nothing leaves that to the others if they will do it,
-//! so a frame wakes the process that serves it, and not its shell and its idle siblings too.
+//! so a frame wakes the process that serves it, and not its shell and its idle siblings too. Nor does it watch while others
+//! have brief work for every core: the last of them to sleep then reads the frames of all.
 
 use core::cell::Cell;
 
@@ -9,6 +10,7 @@ use solo5_abi::fork::{EVENTFDS, WOKEN};
 
 use super::{Vcpu, forking, kernel_lock};
 use crate::platform::Handles;
+use crate::platform::convert::to_usize;
 use crate::sched::Context;
 use crate::sched::driver::Interest;
 use crate::sched::time::{MILLISECOND, Nanos};
@@ -28,6 +30,8 @@ pub(super) struct Eventfds {
 pub(super) struct SleepState {
     sleep: Cell<Option<Sleep>>,
     credit: Cell<u8>,
+    /// It has had no tick since it last slept, so it will probably sleep again soon.
+    is_brief: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -65,6 +69,14 @@ pub(crate) fn note_service(vcpu: &Vcpu) {
     vcpu.sleep_state.credit.set(CREDIT);
 }
 
+/// Then this process could only take a core from one that is about to look at the devices.
+fn are_cores_taken(cx: &Context) -> bool {
+    let all = cx.sched().vcpus.all.read(cx);
+    let others = all.iter().filter(|it| it.serial != cx.vcpu().serial);
+    let last = to_usize(cx.machine().launch.host_cores.saturating_sub(1).into());
+    others.filter(|it| it.is_awake() && it.sleep_state.is_brief.get()).nth(last).is_some()
+}
+
 fn others_will_watch(interest: Interest, cx: &Context) -> bool {
     let machine = &cx.machine();
     let credit = cx.vcpu().sleep_state.credit.replace(cx.vcpu().sleep_state.credit.get().saturating_sub(1));
@@ -88,7 +100,8 @@ fn others_will_watch(interest: Interest, cx: &Context) -> bool {
 /// no work.
 pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Context) -> Handles {
     let eventfds = &cx.sched().vcpus.eventfds;
-    let watches = (!(was_spurious && others_will_watch(interest, cx))).then_some(interest);
+    let is_relieved = are_cores_taken(cx) || was_spurious && others_will_watch(interest, cx);
+    let watches = (!is_relieved).then_some(interest);
     let own = || Interest {
         handles: 1 << cx.machine().signals,
         deadline: cx.sched().timers.next_set_by(cx.vcpu().serial, cx),
@@ -100,6 +113,7 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Con
     let eventfd = quiet.min_by_key(|&eventfd| eventfds.sleepers[eventfd as usize].get());
     eventfd.inspect(|&eventfd| eventfds.sleepers[eventfd as usize].update(|count| count + 1));
     cx.vcpu().sleep_state.sleep.set(Some(Sleep { eventfd, is_woken: false, watches }));
+    cx.vcpu().sleep_state.is_brief.set(true);
     let longest = if eventfd.is_some() { Nanos::MAX } else { MILLISECOND };
 
     kernel_lock::release(cx);
@@ -125,6 +139,7 @@ pub(super) fn mark_awake(vcpu: &Vcpu, cx: &Context) {
 
 /// For a process that has been busy for a whole tick: those that wait for the devices shouldn't wait for its next.
 pub(crate) fn wake_device_poller(cx: &Context) {
+    cx.vcpu().sleep_state.is_brief.set(false);
     let all = cx.sched().vcpus.all.read(cx);
     if all.iter().all(|vcpu| vcpu.watches().is_none()) {
         all.iter().find(|vcpu| !vcpu.is_awake() && vcpu.sleep_state.credit.get() != 0).inspect(|vcpu| alert(vcpu, cx));
