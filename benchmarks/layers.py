@@ -80,14 +80,20 @@ def seconds_for(container: Container, work: str) -> float:
 
 
 def megabytes_in_use() -> float:
-    """The proportional set sizes of the other processes in this benchmark's network: a guest and its helpers."""
-    total, network = 0, os.readlink("/proc/self/ns/net")
+    """What the other processes in this benchmark's network hold: a guest and its helpers.
+
+    Shared memory counts by its files, since a page that only an ended process had touched is in nobody's set.
+    """
+    private, shared, network = 0, {}, os.readlink("/proc/self/ns/net")
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             if os.readlink(process / "ns/net") == network and process.name != str(os.getpid()):
                 lines = (process / "smaps_rollup").read_text().splitlines()
-                total += sum(int(line.split()[1]) for line in lines if line.startswith("Pss:"))
-    return total / 1000
+                private += sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss_Anon:"))
+                for mapping in (process / "map_files").iterdir():
+                    if os.readlink(mapping).startswith(("/memfd:", "/dev/zero")):
+                        shared[mapping.stat().st_ino] = mapping.stat().st_blocks * 512
+    return (private + sum(shared.values())) / 1e6
 
 
 def compare_memory(bench: Bench, nabla: Command, count: int) -> None:
