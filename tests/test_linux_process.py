@@ -37,10 +37,10 @@ def test_signal_from_outside_reaches_the_program(fate, what, status):
     assert running.finish().status == status
 
 
-def test_absent_call_fails_and_is_named_once(fate):
+def test_absent_call_fails_and_is_named_once_unless_programs_only_try_it(fate):
     result = fate("absent").finish()
-    assert result.stdout.count("-1 Function not implemented") == 2
-    assert result.stderr == "solo5-nabla: the system call io_uring_setup is not supported; the program gets ENOSYS\n"
+    assert result.stdout.count("-1 Function not implemented") == 4
+    assert result.stderr == "solo5-nabla: the system call bpf is not supported; the program gets ENOSYS\n"
 
 
 def test_trace_shows_calls_with_strings_and_errors(fate):

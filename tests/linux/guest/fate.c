@@ -86,8 +86,10 @@ int main(int count, char **arguments)
         SHOW(0);
         is("catch-spinning") ? (long)spin(NULL) : pause();
     }
-    for (int i = 0; is("absent") && i < 2; i++)
+    for (int i = 0; is("absent") && i < 2; i++) {
         SHOW(syscall(SYS_io_uring_setup, 0, 0));
+        SHOW(syscall(SYS_bpf, 0, 0, 0));
+    }
     for (int i = 0; is("clock") && i < 100; i++)
         clock_gettime(CLOCK_MONOTONIC, &(struct timespec){0});
     if (is("hot"))

@@ -154,8 +154,9 @@ fn dispatch(number: u32, arguments: &[u64; 6], is_denied: bool, task: &mut Task)
 
 #[cold]
 fn absent<T>(number: u32, task: &Task) -> Result<T> {
-    // glibc tries `rseq` in every program, and does without. Naming it would only be noise.
-    if number == linux_raw_sys::general::__NR_rseq { Err(Errno::ENOSYS) } else { lacking(number, "", task) }
+    use linux_raw_sys::general::{__NR_io_uring_setup, __NR_rseq};
+    // glibc tries one, and MariaDB and node the other, and all do without. Naming them would only be noise.
+    if [__NR_rseq, __NR_io_uring_setup].contains(&number) { Err(Errno::ENOSYS) } else { lacking(number, "", task) }
 }
 
 /// Fails with `ENOSYS`, and says so the first time. `part` is the use of the call that we lack.
