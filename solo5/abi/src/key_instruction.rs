@@ -3,10 +3,11 @@
 //! The loader scans images for them, the core scans what is to become executable, and the library OS rewrites them.
 
 use core::arch::x86_64::{
-    _mm_and_si128, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_or_si128, _mm_set1_epi8, _mm_setzero_si128,
+    __m128i, _mm_and_si128, _mm_cmpeq_epi8, _mm_loadu_si128, _mm_movemask_epi8, _mm_or_si128, _mm_set1_epi8,
 };
 
-const STRIDE: usize = 64;
+/// Four vectors.
+const STRIDE: usize = 4 * 16;
 const ESCAPE: u8 = 0x0f;
 /// The second byte of each.
 const WRPKRU: u8 = 0x01;
@@ -55,19 +56,26 @@ pub fn find(bytes: &[u8]) -> Option<(usize, KeyInstruction)> {
     find_slowly(bytes, start, STRIDE)
 }
 
-/// Whether the first two bytes of either are there. The launcher is built for size, so no loop is vectorised for it.
+/// Whether the first two bytes of either are there. The launcher is built for size, so no loop is vectorised or
+/// unrolled for it.
 fn may_hold_one(block: &[u8; STRIDE + 1]) -> bool {
-    // SAFETY: every x86-64 processor has SSE2, and the last load ends with the block.
-    unsafe {
-        let [escape, wrpkru, xrstor] = [ESCAPE, WRPKRU, XRSTOR].map(|byte| _mm_set1_epi8(byte.cast_signed()));
-        let mut found = _mm_setzero_si128();
-        for at in (0..STRIDE).step_by(16) {
-            let first = _mm_loadu_si128(block.as_ptr().add(at).cast());
-            let second = _mm_loadu_si128(block.as_ptr().add(at + 1).cast());
-            let follows = _mm_or_si128(_mm_cmpeq_epi8(second, wrpkru), _mm_cmpeq_epi8(second, xrstor));
-            found = _mm_or_si128(found, _mm_and_si128(_mm_cmpeq_epi8(first, escape), follows));
+    #[inline(always)]
+    fn starts(block: &[u8; STRIDE + 1], at: usize) -> __m128i {
+        let bytes = &block[at..at + 17];
+        // SAFETY: every x86-64 processor has SSE2, and both loads lie in `bytes`.
+        unsafe {
+            let first = _mm_loadu_si128(bytes.as_ptr().cast());
+            let second = _mm_loadu_si128(bytes.as_ptr().add(1).cast());
+            let wrpkru = _mm_cmpeq_epi8(second, _mm_set1_epi8(WRPKRU.cast_signed()));
+            let xrstor = _mm_cmpeq_epi8(second, _mm_set1_epi8(XRSTOR.cast_signed()));
+            _mm_and_si128(_mm_cmpeq_epi8(first, _mm_set1_epi8(ESCAPE.cast_signed())), _mm_or_si128(wrpkru, xrstor))
         }
-        _mm_movemask_epi8(found) != 0
+    }
+
+    // SAFETY: every x86-64 processor has SSE2.
+    unsafe {
+        let low = _mm_or_si128(starts(block, 0), starts(block, 16));
+        _mm_movemask_epi8(_mm_or_si128(low, _mm_or_si128(starts(block, 32), starts(block, 48)))) != 0
     }
 }
 

@@ -71,12 +71,14 @@ pub fn acquire(cx: &Context) {
 #[cold]
 fn wait(mark: u32, cx: &Context) {
     let word = self::word(cx);
+    // On one core, the holder can't let go while we spin.
+    let spins = if cx.machine().launch.host_cores == 1 { 0 } else { SPINS };
     for sleeps in 0u32.. {
         // One who has slept may have cleared the eventfd for others too.
         let (in_the_way, mine) = if sleeps == 0 { (u32::MAX, mark) } else { (LOCK_HOLDER, mark | WANTED) };
         let asking = if sleeps < 2 { WANTED } else { WANTED | OVERDUE };
         let take = |now: u32| (now & in_the_way == 0).then_some(mine);
-        for _ in 0..SPINS {
+        for _ in 0..spins {
             if word.fetch_update(Acquire, Relaxed, take).is_ok() {
                 return;
             }
