@@ -6,7 +6,6 @@ Our guest is an instance, so its layer is as durable as a volume. The work is ti
 import json
 import os
 import random
-import subprocess
 import tarfile
 import tempfile
 import time
@@ -51,17 +50,19 @@ def on_overlay(root: Path, script: str) -> Iterator[Command]:
         for name in "upper", "work", "rootfs":
             Path(bundle, name).mkdir()
         process = {"args": ["/bin/sh", "-ec", script], "cwd": "/", "user": {"uid": 0, "gid": 0}, "env": ["PATH=/bin"]}
+        mounts = [("proc", "/proc"), ("tmpfs", "/dev")]
         specification = {
             "ociVersion": "1.0.0",
             "process": process,
             "root": {"path": "rootfs"},
-            "mounts": [{"type": it, "source": it, "destination": to} for it, to in [("proc", "/proc"), ("tmpfs", "/dev")]],
+            "mounts": [{"type": it, "source": it, "destination": to} for it, to in mounts],
             "linux": {"namespaces": [{"type": "pid"}, {"type": "mount"}]},
         }
         Path(bundle, "config.json").write_text(json.dumps(specification))
-        mount = f"mount -t overlay -o lowerdir={root},upperdir={bundle}/upper,workdir={bundle}/work none {bundle}/rootfs"
-        crun: Command = [program("crun"), *FLAGS["crun"], f"--root={bundle}/state", "run", f"--bundle={bundle}", "timed"]
-        yield ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh", *crun]
+        folders = f"lowerdir={root},upperdir={bundle}/upper,workdir={bundle}/work"
+        mount = f"mount -t overlay -o {folders} none {bundle}/rootfs"
+        crun: Command = [program("crun"), *FLAGS["crun"], f"--root={bundle}/state", "run", f"--bundle={bundle}"]
+        yield ["unshare", "--mount", "sh", "-c", f'{mount} && exec "$@"', "sh", *crun, "timed"]
 
 
 def seconds_for(container: Container, work: str) -> float:

@@ -84,7 +84,9 @@ def test_database_that_a_script_has_initialised_outlasts_a_restart_and_a_kill(do
 
 def test_packages_from_a_folder_are_still_installed_after_a_restart(docker, debian, tmp_path):
     (folder := tmp_path / "packages").mkdir()
-    made = docker.attempt("run", "-v", f"{folder}:/packages", debian, "sh", "-ec", MAKE_PACKAGES, stdin=subprocess.DEVNULL)
+    made = docker.attempt(
+        "run", "-v", f"{folder}:/packages", debian, "sh", "-ec", MAKE_PACKAGES, stdin=subprocess.DEVNULL
+    )
     assert made.status == 0, made
     docker("run", "-d", "--name=box", "-v", f"{folder}:/packages:ro", debian, "sleep", "infinity")
     shell(docker, "echo 'deb [trusted=yes] file:/packages ./' >/etc/apt/sources.list; apt-get update")

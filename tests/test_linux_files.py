@@ -2,7 +2,6 @@
 
 import subprocess
 
-import pytest
 from framework.guest import BUILD
 
 BUSYBOX = "/bin/busybox"

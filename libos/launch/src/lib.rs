@@ -315,6 +315,8 @@ mod tests {
             process_share: Some(1),
             host_name: "web".into(),
             memory_limit: 5 << 32,
+            has_default_memory: true,
+            host_cores: 3,
             trace: true,
             sandbox: Some(ImageSandbox { denied: CallSet([1, 2, 3, 4, 5, 6, 7, 8]), ..ImageSandbox::default() }),
             files: vec![SmallFile { path: "/etc/hosts".into(), bytes: "::1 a".into() }],
