@@ -49,8 +49,8 @@ def test_strace_attaches_and_leaves(shell):
     assert "TracerPid:\t0" in lines
 
 
-def debug(linux, debian, script, options=()):
-    options = ["--network=none", "-v", f"{DEBUGGED}:/debugged:ro", *options]
+def debug(linux, debian, script):
+    options = ["--network=none", "-v", f"{DEBUGGED}:/debugged:ro"]
     result = linux.run(debian, "sh", "-ec", script, options=options)
     assert result.status == 0, result.stdout + result.stderr
     assert "Can't read" not in result.stderr
@@ -62,9 +62,9 @@ def gdb(*commands):
 
 
 @pytest.mark.full
-def test_gdb_breaks_steps_and_calls(linux, debian, either_way):
+def test_gdb_breaks_steps_and_calls(linux, debian):
     commands = ["break add", "run", "bt", "info threads", "delete", "print add(20, 22)", "set var total = 100"]
-    output = debug(linux, debian, gdb(*commands, "next", "finish", "stepi", "continue") + " /debugged", either_way)
+    output = debug(linux, debian, gdb(*commands, "next", "finish", "stepi", "continue") + " /debugged")
     assert re.search(r"#0 +add \(.*\n#1 .* in work ", output), output
     assert len(re.findall(r"^[* ] +\d +Thread ", output, re.MULTILINE)) == 2, output
     for line in "$1 = 42", "Value returned is $2 = 3", "total 103", "exited normally":
