@@ -111,7 +111,10 @@ def test_a_reply_follows_the_peers_half_close(talk):
 
 @every_way
 def test_the_guests_reset_reaches_the_peer_after_its_data(talk):
-    assert read_all(talk.connect("write:1000", "reset", "wait")) == (pattern(1000), RESET)
+    # A reset that came sooner could fail `connect` itself.
+    connection = talk.connect("wait", "write:1000", "reset", "wait")
+    talk.go_on()
+    assert read_all(connection) == (pattern(1000), RESET)
 
 
 @every_way

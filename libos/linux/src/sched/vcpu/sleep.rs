@@ -1,8 +1,8 @@
 //! How host processes sleep and wake each other, and which of them watch the devices meanwhile.
 //!
 //! One that has just run a thread watches. One that was woken for nothing leaves that to the others if they will do it,
-//! so a frame wakes the process that serves it, and not its shell and its idle siblings too. Nor does it watch while others
-//! have brief work for every core: the last of them to sleep then reads the frames of all.
+//! so a frame wakes the process that serves it, and not its shell and its idle siblings too. Nor does it watch while
+//! others have brief work for every core: the last of them to sleep then reads the frames of all.
 
 use core::cell::Cell;
 
