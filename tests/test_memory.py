@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,8 +24,12 @@ def crowd(linux):
 
 def taken_on_host(pid):
     """The MiB of a guest's anonymous memory, with shared pages once, of its page tables, and of its shared memory."""
-    files = [Path(f"/proc/{it}/{name}") for it in (pid, *forks(pid)) for name in ("smaps_rollup", "status")]
-    private = sum(int(re.search(r"(?:Pss_Anon|VmPTE):\s+(\d+)", it.read_text())[1]) for it in files)
+    private = 0
+    for path in (Path(f"/proc/{it}/{name}") for it in (pid, *forks(pid)) for name in ("smaps_rollup", "status")):
+        # A process that was killed may be ending.
+        with suppress(FileNotFoundError, ProcessLookupError):
+            private += sum(map(int, re.findall(r"(?:Pss_Anon|VmPTE):\s+(\d+)", path.read_text())))
+    assert private > 0
     return private / 1024 + Path(f"/proc/{pid}/fd/4").stat().st_blocks * 512 / MIB
 
 
