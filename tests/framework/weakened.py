@@ -46,7 +46,7 @@ def installed(tmp_path_factory):
         if without:
             # Its constants have the same offset in the file as in memory.
             code, at = bytearray(WEAKENED_CORE.read_bytes()), symbols(WEAKENED_CORE)["DEFENCES_OFF"]
-            code[at : at + 4] = sum(1 << defences().index(name) for name in without).to_bytes(4, "little")
+            code[at : at + 8] = sum(1 << defences().index(name) for name in without).to_bytes(8, "little")
             core = folders[kind] / CORE.relative_to(BUILD)
             core.unlink()
             core.write_bytes(code)

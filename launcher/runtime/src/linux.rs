@@ -61,7 +61,8 @@ impl LibraryOs {
             domain_name: spec.domain_name.clone().map(Into::into),
             memory_limit: options.memory,
             has_default_memory: false,
-            host_cores: rustix::thread::sched_getaffinity(None).map_or(u32::MAX, |cores| cores.count()),
+            cores: rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count()),
+            cpu_quota: 0,
             trace: spec.trace,
             sandbox,
             terminal: process.terminal,
@@ -81,8 +82,16 @@ impl LibraryOs {
 
     /// `exec` is the guest's end of the socket for that, and `reports` its monitor's eventfd.
     pub fn for_loader(&self, mounts: &Mounts, exec: Option<RawFd>, reports: Option<RawFd>) -> tender_loader::Linux {
-        let (root, launch) = (self.root.clone(), self.launch.encode());
-        tender_loader::Linux { root, launch, processes: self.processes, exec, reports, folders: mounts.folders() }
+        let (root, launch, cores) = (self.root.clone(), self.launch.encode(), self.launch.cores);
+        tender_loader::Linux {
+            root,
+            launch,
+            processes: self.processes,
+            cores,
+            exec,
+            reports,
+            folders: mounts.folders(),
+        }
     }
 }
 

@@ -7,6 +7,7 @@
 
 extern crate alloc;
 
+mod cores;
 mod devices;
 mod heap;
 mod runtime;

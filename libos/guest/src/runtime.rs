@@ -4,7 +4,7 @@ use core::fmt::{self, Display, Write};
 
 use solo5_abi::{linux, nabla};
 
-use crate::tender::hypercall;
+use crate::tender::{exit, hypercall};
 
 struct Stderr;
 
@@ -19,7 +19,7 @@ impl Write for Stderr {
 
 pub fn die(why: impl Display, status: u8) -> ! {
     _ = writeln!(Stderr, "solo5-nabla: {why}");
-    solo5::exit(status)
+    exit(status)
 }
 
 #[cfg(not(test))]

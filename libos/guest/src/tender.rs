@@ -6,14 +6,15 @@ use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use libos::platform::convert::{Integer, to_usize};
 use libos::platform::errno::{Errno, Result};
-use libos::platform::{Forked, Forking, Handles, MapError, PageSource, Platform};
+use libos::platform::{Forked, Forking, Handles, MapError, PageSource, Platform, arch};
 use libos::sched::time::{Nanos, SECOND};
+use solo5_abi::cores::{MOST_CORES, TRAP_STACK_SIZE};
 use solo5_abi::fork;
 use solo5_abi::linux::{self, LinuxInfo, rights, source};
 use solo5_abi::nabla::{Gate, Reply, call, clock, status};
 
-use crate::SHARED_START;
 use crate::trim::trim;
+use crate::{SHARED_START, cores};
 
 unsafe extern "C" {
     safe fn solo5_nabla_boot_info() -> &'static LinuxInfo;
@@ -25,9 +26,23 @@ pub fn info() -> &'static LinuxInfo {
 
 /// The callers in this crate pass only buffers that they hold.
 pub fn hypercall(number: u64, [a, b, c, d]: [u64; 4]) -> Result<u64, Reply> {
-    // SAFETY: the tender gave us this function.
-    let reply = unsafe { core::mem::transmute::<u64, Gate>(info().boot.gate)(number, a, b, c, d) };
+    let reply = if cores::is_shared() {
+        cores::call_gate(arch::core_number() as u64, number, [a, b, c, d])
+    } else {
+        // SAFETY: the tender gave us this function.
+        unsafe { core::mem::transmute::<u64, Gate>(info().boot.gate)(number, a, b, c, d) }
+    };
     if reply.status == status::OK { Ok(reply.value) } else { Err(reply) }
+}
+
+pub fn entropy(buffer: &mut [u8]) {
+    hypercall(call::ENTROPY, [buffer.as_mut_ptr() as u64, buffer.len() as u64, 0, 0]).expect("the buffer is ours");
+}
+
+pub fn exit(status: u8) -> ! {
+    loop {
+        _ = hypercall(call::EXIT, [status.into(), 0, 0, 0]);
+    }
 }
 
 pub fn errno(reply: Reply) -> Errno {
@@ -61,6 +76,7 @@ pub fn map(range: Range<u64>, rights: u64, from: PageSource) -> Result<(), MapEr
         PageSource::Zeroes => (source::ZEROES, 0),
         PageSource::Root(offset) => (source::ROOT, offset),
         PageSource::Shared(offset) => (source::SHARED, offset),
+        PageSource::CopyOf(offset) => (source::COPY, offset),
     };
     for piece in pieces(range.clone()) {
         let was_mapped = &WAS_MAPPED[to_usize(piece.start / linux::LONGEST_RANGE)];
@@ -86,6 +102,7 @@ fn read_clock(clock: u64) -> Nanos {
 }
 
 const STACK_SIZE: u64 = 256 << 10;
+const GUARD: u64 = 16 << 10;
 
 fn map_stack(top: u64, from: PageSource) -> Result<()> {
     map(top - STACK_SIZE..top, rights::READ | rights::WRITE, from).or(Err(Errno::EAGAIN))
@@ -94,6 +111,8 @@ fn map_stack(top: u64, from: PageSource) -> Result<()> {
 pub struct Tender {
     /// Stacks are taken from the top of these addresses.
     stacks: Cell<(u64, u64)>,
+    /// Above those lie the cores' trap stacks, and then their private stacks.
+    trap_stacks: u64,
     process_limit: Result<u64>,
 }
 
@@ -101,7 +120,8 @@ impl Tender {
     pub fn new(stacks: Range<u64>) -> Self {
         assert!(stacks.end - stacks.start <= linux::SHARED_STACKS);
         let process_limit = hypercall(fork::call::PROCESS_LIMIT, [0; 4]).map_err(errno);
-        Self { stacks: Cell::new((stacks.start, stacks.end)), process_limit }
+        let trap_stacks = stacks.end - u64::from(MOST_CORES) * (TRAP_STACK_SIZE + GUARD + STACK_SIZE) - GUARD;
+        Self { stacks: Cell::new((stacks.start, trap_stacks)), trap_stacks, process_limit }
     }
 
     fn offsets_of_stack(&self, top: u64) -> Range<u64> {
@@ -124,7 +144,7 @@ impl Platform for Tender {
     }
 
     fn entropy(&self, buffer: &mut [u8]) {
-        solo5::entropy(buffer);
+        entropy(buffer);
     }
 
     fn poll(&self, timeout: Nanos, ignored: Handles, eventfd: Option<u32>) -> Handles {
@@ -158,7 +178,6 @@ impl Platform for Tender {
     }
 
     fn new_stack(&self) -> Result<u64> {
-        const GUARD: u64 = 16 << 10;
         let (floor, ceiling) = self.stacks.get();
         let top = ceiling - GUARD;
         if top - STACK_SIZE < floor {
@@ -189,7 +208,7 @@ impl Platform for Tender {
     }
 
     fn exit(&self, status: u8) -> ! {
-        solo5::exit(status)
+        exit(status)
     }
 }
 
@@ -198,9 +217,18 @@ impl Forking for Tender {
         to_usize(self.process_limit.unwrap_or(1))
     }
 
-    fn private_stack(&self) -> Result<u64> {
-        let top = self.new_stack()?;
+    fn core_limit(&self) -> u32 {
+        info().cores.count.max(1).saturate()
+    }
+
+    fn private_stack(&self, core: u32) -> Result<u64> {
+        let top =
+            self.trap_stacks + u64::from(MOST_CORES) * TRAP_STACK_SIZE + u64::from(core + 1) * (GUARD + STACK_SIZE);
         map_stack(top, PageSource::Zeroes).map(|()| top)
+    }
+
+    fn start_core(&self, number: u32, begin: extern "C" fn(u64) -> !) -> Result<u32> {
+        cores::start(number, begin, self.trap_stacks)
     }
 
     fn fork(&self) -> Result<Forked> {

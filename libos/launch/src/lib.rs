@@ -60,8 +60,10 @@ record! {
         pub memory_limit: u64,
         /// The user has set no limit, so this one is a share of the host's memory.
         pub has_default_memory: bool,
-        /// How many of the host's cores its processes may run on.
-        pub host_cores: u32,
+        /// How many of the host's cores its threads may run on at once.
+        pub cores: u32,
+        /// The thousandths of a core that the library OS must keep them to. 0 if the host sees to that.
+        pub cpu_quota: u32,
         /// Print each system call on stderr.
         pub trace: bool,
         pub sandbox: Option<ImageSandbox>,
@@ -316,7 +318,8 @@ mod tests {
             host_name: "web".into(),
             memory_limit: 5 << 32,
             has_default_memory: true,
-            host_cores: 3,
+            cores: 3,
+            cpu_quota: 2500,
             trace: true,
             sandbox: Some(ImageSandbox { denied: CallSet([1, 2, 3, 4, 5, 6, 7, 8]), ..ImageSandbox::default() }),
             files: vec![SmallFile { path: "/etc/hosts".into(), bytes: "::1 a".into() }],

@@ -104,6 +104,7 @@ pub struct LinuxInfo {
     pub features: u64,
     /// All zeroes without [`feature::KEYS`].
     pub wall: Wall,
+    pub cores: crate::cores::Cores,
 }
 
 /// The ways between the library OS and its program. Both are jumped to, keep the flags, and use no stack.
@@ -184,6 +185,9 @@ pub mod source {
     /// Memory that every mapping of the same offset shares, in all of the guest's processes. It starts as zeroes and
     /// is free until touched. Only [the init process](crate::fork) can give it back.
     pub const SHARED: u64 = 2 << 8;
+    /// Private pages that hold what [`SHARED`] has at the offset. Other cores find them whole or not at all, and
+    /// writable for a moment.
+    pub const COPY: u64 = 3 << 8;
 }
 
-const _: () = assert!(size_of::<LinuxInfo>() == 144);
+const _: () = assert!(size_of::<LinuxInfo>() == 184);

@@ -68,8 +68,22 @@ pub fn map(pages: GuestRange, how: u64, offset: u64) -> Outcome {
         source::ROOT if lease::is_released() => replace(pages, rights, Source::RootCopy(offset)),
         source::ROOT => map_root(pages, rights, offset),
         source::SHARED => replace(pages, rights, Source::Shared(offset)),
+        source::COPY => copy_shared(pages, rights, offset),
         _ => Err(Refusal::Invalid),
     })
+}
+
+/// A store makes each page the process's own, so that it has no second address.
+fn copy_shared(pages: GuestRange, rights: u64, offset: u64) -> Outcome {
+    replace(pages, READ | WRITE, Source::RootCopy(offset.wrapping_sub(plan::get().linux.root_copy)))?;
+    for address in pages.addresses().step_by(syscall::index(PAGE)) {
+        // SAFETY: it is the guest's page, and keeps its bytes.
+        unsafe { core::arch::asm!("lock or byte ptr [{}], 0", in(reg) address, options(nostack)) };
+    }
+    if rights & EXECUTE == 0 {
+        return set_rights(pages, rights);
+    }
+    set_rights(pages, READ).and_then(|_| make_executable(pages, rights))
 }
 
 /// Each of the root image's files gives its part.

@@ -7,6 +7,11 @@
 #[derive(Clone, Copy)]
 pub enum Defence {
     ClosingCheck,
+    CallerToken,
+    ClosingToken,
+    StackClaim,
+    OwnFrame,
+    FreshFrame,
     TenderKeyCheck,
     RestoreCheck,
     OwnStack,
@@ -32,12 +37,14 @@ pub enum Defence {
     DomainCalls,
     DomainRanges,
     DomainsHaveNoHandler,
+    MappingsLock,
+    StacksKey,
 }
 
 #[cfg(weakened)]
 #[unsafe(no_mangle)]
 #[used]
-static DEFENCES_OFF: u32 = 0;
+static DEFENCES_OFF: u64 = 0;
 
 impl Defence {
     #[cfg(not(weakened))]

@@ -4,6 +4,7 @@ use solo5_abi::nabla::{BlockCompletion, BlockRequest, QUEUE_DEPTH, operation};
 use tender_plan::{DIRECT_SPAN, Device};
 
 use crate::hypercall::{Outcome, Refusal, reply};
+use crate::lease;
 use crate::memory::GuestRange;
 use crate::syscall::{self, index};
 
@@ -37,7 +38,10 @@ type Piece = (u64, core::ops::Range<usize>);
 
 impl Direct {
     pub fn read(device: &Device, offset: u64, bytes: &mut [u8]) -> Outcome {
-        transfer(device, offset, bytes.len(), |(at, part)| syscall::read_at(device.descriptor, &mut bytes[part], at))
+        let length = bytes.len();
+        // A disk writes to the pages whatever their rights have become, so none may be scanned meanwhile.
+        let read = |(at, part): Piece| syscall::read_at(device.descriptor, &mut bytes[part], at);
+        lease::undisturbed(|| transfer(device, offset, length, read))
     }
 
     pub fn write(device: &Device, offset: u64, bytes: &[u8]) -> Outcome {

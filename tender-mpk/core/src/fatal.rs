@@ -5,13 +5,14 @@
 use core::mem::{MaybeUninit, offset_of};
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use solo5_abi::nabla::Gate;
 use tender_plan::report::{Fault, Input};
 use tender_plan::signal::{Frame, SIGSYS};
 use tender_plan::with_keys;
 
-use crate::memory::{self, GuestRange};
+use crate::memory::GuestRange;
 use crate::syscall::{self, STDERR};
-use crate::{domain, gate, plan, rights, seal, stream, trap};
+use crate::{cores, domain, gate, plan, rights, seal, stream, trap};
 
 /// On the signal stack: below the frames that a debugger may want, and above room for a tick's.
 const REPORTERS_STACK: u64 = 40 << 10;
@@ -27,35 +28,42 @@ pub fn is_reporting() -> bool {
 }
 
 pub fn report(frame: &Frame) -> ! {
-    if IS_REPORTING.swap(true, Relaxed) && frame.signal.is_raised() {
+    let input = describe(frame, gate::interrupted_core(), gate::entry());
+    // No tick may lead back to the guest's own code.
+    trap::HANDLER.store(0, Relaxed);
+    rights::set(with_keys(0));
+    // SAFETY: nothing on the core's stacks is needed again.
+    unsafe { gate::leave_for(reporter(), input, plan::get().signal_stack + REPORTERS_STACK) }
+}
+
+pub fn reporter() -> u64 {
+    tender_report::report_fault as *const () as u64
+}
+
+/// Returns the reporter's argument. After a fault in the reporter itself, or beside it, there is no report.
+pub fn describe(frame: &Frame, interrupted_core: bool, gate: Gate) -> u64 {
+    if IS_REPORTING.swap(true, Relaxed) && (frame.signal.is_raised() || cores::is_shared()) {
         die(frame);
     }
     ENDS_ONLY_DOMAIN.store(frame.signal.is_raised() && domain::running().is_some(), Relaxed);
     let fault = Fault {
         frame: *frame,
         rights: rights::current(),
-        interrupted_core: gate::interrupted_core(),
+        interrupted_core,
         domain_gave_up: domain::GAVE_UP.swap(false, Relaxed),
-        gate: gate::entry(),
+        gate,
         core_code: seal::core_code(),
         core_data: seal::core_data().start..rights::pages(false).end,
         core_stack: seal::core_stack(),
         vdso: seal::vdso(),
     };
-    // No tick may lead back to the guest's own code.
-    trap::HANDLER.store(0, Relaxed);
-    rights::set(with_keys(0));
     let (input, guest) = ((&raw mut INPUT).cast::<Input>(), plan::array(plan::get().for_report));
-    // SAFETY: the loader has checked the length, and nothing on the core's stacks is needed again.
+    // SAFETY: the loader has checked the length.
     unsafe {
         (&raw mut (*input).guest).cast::<u8>().copy_from(guest.as_ptr(), guest.len());
         (&raw mut (*input).fault).write(fault);
-        gate::leave_for(
-            tender_report::report_fault as *const () as u64,
-            input as u64,
-            plan::get().signal_stack + REPORTERS_STACK,
-        )
     }
+    input as u64
 }
 
 pub fn end_report(text: GuestRange) -> ! {
@@ -76,12 +84,13 @@ fn die(frame: &Frame) -> ! {
         syscall::exit(plan.fault_status);
     }
     // Above the red zone, and too low for another frame.
-    let (base, copy) = (plan.signal_stack, plan.signal_stack + 512);
-    _ = memory::store(copy, *frame);
-    _ = memory::store(base, gate::__restore_rt);
+    let base = if cores::is_shared() { cores::stacks_of(cores::true_number()) } else { plan.signal_stack };
+    let copy = base + 512;
     let context = copy + offset_of!(Frame, context) as u64;
-    // SAFETY: neither returns.
+    // SAFETY: it is this task's own signal stack, far below any frame, and neither returns.
     unsafe {
+        (copy as *mut Frame).write(*frame);
+        (base as *mut [u8; 9]).write(gate::__restore_rt);
         if frame.signal.number == SIGSYS { gate::die_by_sigsys(context) } else { gate::die_by_segv(context, base) }
     }
 }

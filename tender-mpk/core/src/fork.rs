@@ -10,8 +10,9 @@ use tender_plan::fork::{DEAD, EXTRA_WATCHES, FREE, INIT_EVENTFD, ProcessTable};
 
 use crate::hypercall::{Outcome, Refusal};
 use crate::syscall::{self, EAGAIN, POLLIN, Watch};
-use crate::{entropy, lease, plan};
+use crate::{cores, entropy, lease, plan};
 
+/// That which this process was born with.
 static SLOT: AtomicU32 = AtomicU32::new(0);
 /// Or has woken the init process. Private, so that a guest that never does either never touches the table.
 static HAS_FORKED: AtomicBool = AtomicBool::new(false);
@@ -30,9 +31,26 @@ pub fn shared() -> Option<&'static ProcessTable> {
     table().filter(|_| has_forked())
 }
 
-/// 0 in the first process.
+pub fn count_as_forked() {
+    HAS_FORKED.store(true, Relaxed);
+}
+
+pub fn is_first_process() -> bool {
+    SLOT.load(Relaxed) == 0
+}
+
+/// That of the core with this number. It is 0 for the first process's first.
+fn slot_of(number: usize) -> u32 {
+    if cores::is_shared() { &cores::CORES[number].slot } else { &SLOT }.load(Relaxed)
+}
+
+/// As [`cores::number`] and [`cores::true_number`].
 pub fn slot() -> u32 {
-    SLOT.load(Relaxed)
+    slot_of(cores::number())
+}
+
+pub fn true_slot() -> u32 {
+    slot_of(cores::true_number())
 }
 
 #[inline(never)]
@@ -43,8 +61,8 @@ pub fn serve(number: u64, argument: u64) -> Outcome {
     let eventfd = u32::try_from(argument).ok().filter(|eventfd| *eventfd < EVENTFDS).ok_or(Refusal::Invalid);
     match number {
         call::FORK => lease::undisturbed(|| fork(table)),
-        call::LEAVE if slot() != 0 => {
-            table.slots[slot() as usize].store(FREE, Release);
+        call::LEAVE if !is_first_process() => {
+            table.slots[true_slot() as usize].store(FREE, Release);
             syscall::exit(0)
         }
         call::NEXT_DEATH if table.deaths.load(SeqCst) == 0 => Err(Refusal::Again),
@@ -55,7 +73,7 @@ pub fn serve(number: u64, argument: u64) -> Outcome {
         }
         call::PROCESS_LIMIT => Ok(plan::get().fork.processes),
         call::WAKE_INIT => {
-            HAS_FORKED.store(true, Relaxed);
+            count_as_forked();
             wake(INIT_EVENTFD);
             Ok(0)
         }
@@ -71,8 +89,9 @@ fn claim(table: &ProcessTable, old: i32, new: i32) -> Result<u32, Refusal> {
     slots.find(|(_, slot)| is_mine(slot)).map(|(number, _)| number).ok_or(Refusal::Again)
 }
 
-fn fork(table: &ProcessTable) -> Outcome {
-    HAS_FORKED.store(true, Relaxed);
+/// `clone` gets a slot for its child, and a number that no other birth has had.
+pub fn with_new_slot(table: &ProcessTable, clone: impl FnOnce(u32, u64) -> syscall::Result) -> Outcome {
+    count_as_forked();
     let birth = table.births.fetch_add(1, SeqCst) + 1;
     let unborn = DEAD - 1 - i32::try_from(birth & 0x3fff_ffff).unwrap_or(0);
     let number = claim(table, FREE, unborn).map_err(|_| Refusal::Host(EAGAIN))?;
@@ -80,23 +99,29 @@ fn fork(table: &ProcessTable) -> Outcome {
     if table.init_is_awake.swap(1, SeqCst) == 0 {
         wake(INIT_EVENTFD);
     }
-    let slot = &table.slots[number as usize];
-    // SAFETY: the kernel writes only the slot.
-    match unsafe { syscall::call(__NR_clone, (SIGCHLD | CLONE_CHILD_SETTID).into(), 0, 0, slot.as_ptr() as u64) } {
-        Ok(0) => {
-            SLOT.store(number, Relaxed);
-            entropy::choose_stream(birth);
-            // SAFETY: it only reads the timer. A child without ticks could not be killed, so it dies now.
-            unsafe { syscall::call(__NR_setitimer, ITIMER_VIRTUAL.into(), TICK_TIMER.as_ptr() as u64, 0, 0) }
-                .unwrap_or_else(|_| syscall::exit(255));
-            Ok(u64::from(number) | IN_CHILD)
+    clone(number, birth).inspect_err(|_| table.slots[number as usize].store(FREE, SeqCst)).map_err(Refusal::Host)
+}
+
+fn fork(table: &ProcessTable) -> Outcome {
+    with_new_slot(table, |number, birth| {
+        let slot = table.slots[number as usize].as_ptr();
+        // SAFETY: the kernel writes only the slot.
+        if unsafe { syscall::call(__NR_clone, (SIGCHLD | CLONE_CHILD_SETTID).into(), 0, 0, slot as u64) }? != 0 {
+            return Ok(number.into());
         }
-        Ok(_) => Ok(number.into()),
-        Err(errno) => {
-            slot.store(FREE, SeqCst);
-            Err(Refusal::Host(errno))
-        }
-    }
+        SLOT.store(number, Relaxed);
+        cores::keep_only_this(number);
+        entropy::choose_stream(birth);
+        set_ticks(&TICK_TIMER);
+        Ok(u64::from(number) | IN_CHILD)
+    })
+}
+
+/// A child without ticks could not be killed, so it dies now.
+pub fn set_ticks(timer: &[u64; 4]) {
+    // SAFETY: it only reads the timer.
+    unsafe { syscall::call(__NR_setitimer, ITIMER_VIRTUAL.into(), timer.as_ptr() as u64, 0, 0) }
+        .unwrap_or_else(|_| syscall::exit(255));
 }
 
 pub fn wake(eventfd: u32) {
@@ -107,7 +132,7 @@ pub fn wake(eventfd: u32) {
 pub fn watches(eventfds: u64) -> [Watch; EXTRA_WATCHES] {
     let (fork, lowest) = (&plan::get().fork, eventfds.trailing_zeros());
     let eventfd = (lowest < EVENTFDS && has_forked()).then(|| fork.first_eventfd + lowest);
-    let init = (has_forked() && slot() == 0).then_some(fork.init_pidfd);
+    let init = (has_forked() && is_first_process()).then_some(fork.init_pidfd);
     [eventfd, init].map(|it| Watch { descriptor: it.unwrap_or(u32::MAX), events: POLLIN, happened: 0 })
 }
 
@@ -127,7 +152,8 @@ pub fn check_init(watch: Watch) {
 /// The first process waits for the others, so that the guest's tap and disks are free when its caller sees it end.
 pub fn exit(status: u64) -> ! {
     const PATIENCE: u64 = 5_000_000_000;
-    if let Some(table) = shared().filter(|_| slot() == 0) {
+    cores::note_end();
+    if let Some(table) = shared().filter(|_| true_slot() == 0) {
         table.is_ending.store(1, SeqCst);
         wake(INIT_EVENTFD);
         _ = syscall::poll(&mut watches(0), PATIENCE);

@@ -3,16 +3,18 @@
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 
+use solo5_abi::cores::Cores;
 use solo5_abi::domain::Domain;
 use solo5_abi::linux::{LinuxInfo, Wall};
 use solo5_abi::nabla::{BootInfo, Gate, Registers, status};
 use tender_plan::signal::Frame;
 use tender_plan::{Plan, SIGNAL_STACK_SIZE};
 
+use crate::cores::{self, Shared};
 use crate::defence::Defence;
 use crate::hypercall::CALLS;
 use crate::rights::{self, OPEN, OpenPages, RightsPage};
-use crate::{plan, seal};
+use crate::{cores_trap, plan, seal};
 
 /// How many times the core has been entered and not left. It lies under the tender's key, so it can't be forged.
 static DEPTH: AtomicU32 = AtomicU32::new(1);
@@ -29,6 +31,7 @@ core::arch::global_asm!(
     include_str!("gate.s"),
     include_str!("libos_gate.s"),
     include_str!("domain_gate.s"),
+    include_str!("cores_gate.s"),
     // Link-time optimisation assembles these files and others as one.
     ".purgem function",
     all_state = const 0xfff9_fdff_u32,
@@ -55,7 +58,32 @@ core::arch::global_asm!(
     signal_stack_size = const SIGNAL_STACK_SIZE,
     stack_top = const offset_of!(Domain, stack_top),
     thread_pointer = const offset_of!(Domain, thread_pointer),
+    begin_core = sym cores::begin,
+    call_stack_top = const cores::CALL_STACK_TOP,
+    core_bits = const size_of::<cores::Core>().ilog2(),
+    cores = sym cores::CORES,
+    cores_entry = const offset_of!(RightsPage, cores_entry),
+    eperm = const linux_raw_sys::errno::EPERM,
+    frame_size = const offset_of!(Shared, frame_size),
+    lease_was_missed = sym cores_trap::LEASE_WAS_MISSED,
+    least_room = const 24 << 10,
+    on_cores_signal = sym cores_trap::on_signal,
+    shared = sym cores::SHARED,
+    sigaltstack = const linux_raw_sys::general::__NR_sigaltstack,
+    sigbus = const tender_plan::signal::SIGBUS,
+    signal_stack_top = const cores::SIGNAL_STACK_TOP,
+    stacks = const offset_of!(Shared, stacks),
+    stacks_bits = const tender_plan::CORE_STACKS_SIZE.ilog2(),
+    stacks_length = const offset_of!(Shared, stacks_length),
+    token = const offset_of!(Shared, token),
+    token_place = const offset_of!(RightsPage, token_place),
+    work_stack_top = const cores::WORK_STACK_TOP,
     weakened = const cfg!(weakened) as u8,
+    caller_token = const Defence::CallerToken as u8,
+    closing_token = const Defence::ClosingToken as u8,
+    fresh_frame = const Defence::FreshFrame as u8,
+    own_frame = const Defence::OwnFrame as u8,
+    stack_claim = const Defence::StackClaim as u8,
     clear_registers = const Defence::ClearRegisters as u8,
     closing_check = const Defence::ClosingCheck as u8,
     declared_entries = const Defence::DeclaredEntries as u8,
@@ -76,7 +104,7 @@ unsafe extern "C" {
     pub safe fn peek(address: u64) -> u16;
     pub fn die_by_segv(context: u64, signal_stack: u64) -> !;
     pub fn die_by_sigsys(context: u64) -> !;
-    fn enter(argument: u64, entry: u64, stack_top: u64, leave: u64) -> !;
+    pub fn enter(argument: u64, entry: u64, stack_top: u64, leave: u64) -> !;
     pub safe static __restore_rt: [u8; 9];
 }
 
@@ -107,6 +135,11 @@ pub fn expect_signals(plan: &Plan) -> u64 {
     FRAMES[0].store(plan.signal_stack + ROOM, Relaxed);
     FRAMES[1].store(SIGNAL_STACK_SIZE - ROOM - size_of::<Frame>() as u64, Relaxed);
     choose(label!(signal_keyed), label!(signal_plain))
+}
+
+/// From here on, the ordinary gate faults, and no frame on the ordinary signal stack is taken.
+pub fn close_for_one_core() {
+    FRAMES.iter().chain([&CORE_STACK]).for_each(|word| word.store(0, Relaxed));
 }
 
 /// Whether the signal being served arrived while the core ran.
@@ -162,6 +195,15 @@ pub fn enter_guest(plan: &Plan) -> ! {
         // SAFETY: as above, and the library OS's is that long.
         let info = unsafe { &mut *(plan.boot_info as *mut LinuxInfo) };
         info.restore_state = label!(restore_state);
+        if plan.cores.count != 0 {
+            info.cores = Cores {
+                count: plan.cores.count,
+                gate: choose(label!(cores_gate_keyed), label!(cores_gate_plain)),
+                enter_libos: choose(label!(cores_enter_libos_keyed), label!(cores_enter_libos_plain)),
+                return_to_program: choose(label!(return_to_program), 0),
+                resume_program: choose(label!(resume_program), 0),
+            };
+        }
         if plan.keys != 0 {
             let (entry, handover) = (&raw const OPEN.rights.libos_entry as u64, &raw const OPEN.handover as u64);
             info.wall =

@@ -1,4 +1,4 @@
-# Every way into the core and out of it, and the one `syscall` instruction that the filter lets through.
+# Every way into the core and out of it, and the `syscall` instructions that the filter lets through.
 # The guest may jump to any byte of this file, with anything in its registers and flags.
 #
 # gate_keyed, gate_plain   System V: rdi = call, rsi rdx rcx r8 = arguments; rax, rdx = reply.
@@ -7,6 +7,8 @@
 # enter                    rdi = an argument, rsi = a function, rdx = top of the guest's stack, rcx = a leave_* label.
 # host_call                System V: rdi = the call's number, then its six arguments, in memory; rax = result.
 # peek                     System V: rdi = an address; eax = the two bytes there, or -1 if reading them faults.
+# ask_for_signal_stack     From cores_signal_keyed, to which it goes back if rsp lies in this task's own signal stack.
+# end_core                 Has the filter kill this task. It uses no stack.
 # die_by_*                 rdi = a ucontext just above the base of the signal stack, rsi = that base.
 
 .macro label name
@@ -140,7 +142,7 @@ function signal_\name
     mov rax, rsp
     sub rax, [rip + {frames}]
     cmp rax, [rip + {frames} + 8]
-    ja refuse                           # Whoever jumped here chose rsp.
+    ja cores_signal_\name               # Whoever jumped here chose rsp.
 2:  and rsp, -16
     push 0
     popfq
@@ -222,6 +224,9 @@ usual_state:
     .short 0x1f80, 0x033f
 usual_sse_control:
     .long 0x1f80
+    .p2align 3
+invalid_stack:
+    .quad 0, -1, 0
 
 .text
 entries keyed, 1
@@ -292,7 +297,7 @@ function peek
     ret
     .cfi_endproc
 
-# The filter takes both `syscall` instructions to share the upper half of their address.
+# The filter takes these `syscall` instructions to share the upper half of their address.
     .p2align 8
 function host_call
     push rbx
@@ -322,6 +327,21 @@ function host_call
     ret
     .cfi_endproc
 
+# sigaltstack refuses any change with EPERM while rsp lies in the signal stack, and otherwise this one with EINVAL.
+function ask_for_signal_stack
+    .cfi_undefined rip
+    lea rdi, [rip + invalid_stack]
+    xor esi, esi
+    mov r8, [rip + {secret}]
+    mov eax, {sigaltstack}
+    syscall
+    label after_asking
+    xor r8d, r8d
+    cmp eax, -{eperm}
+    je on_own_signal_stack
+    jmp end_core
+    .cfi_endproc
+
 # The kernel can't fit another frame on the signal stack, so this fault is final.
 function die_by_segv
     mov rsp, rdi
@@ -330,6 +350,7 @@ function die_by_segv
 
 function die_by_sigsys
     mov rsp, rdi
+    label end_core
     syscall
     .cfi_endproc
 # Never runs. Debuggers take these bytes for the end of a signal handler, and read the guest's registers from the stack.

@@ -2,6 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use solo5_abi::cores::call::{DECLINE, SHARE};
 use solo5_abi::fork::call::{FORK, WAKE_INIT};
 use solo5_abi::linux;
 use solo5_abi::nabla::{Reply, call, clock, status};
@@ -10,7 +11,7 @@ use tender_plan::{Device, DeviceKind};
 
 use crate::block::Disk;
 use crate::memory::GuestRange;
-use crate::{arena, domain, entropy, fatal, fork, packet, plan, poll, stream, syscall, trap};
+use crate::{arena, cores, domain, entropy, fatal, fork, packet, plan, poll, stream, syscall, trap};
 
 #[derive(Clone, Copy)]
 pub enum Refusal {
@@ -78,6 +79,7 @@ fn serve(number: u64, a: u64, b: u64, c: u64, d: u64) -> Reply {
         linux::call::EXEC_READ => device(a, packet::EXEC).and_then(|relay| packet::read(relay, range(b, c))),
         linux::call::EXEC_WRITE => device(a, packet::EXEC).and_then(|relay| packet::write(relay, range(b, c))),
         FORK..=WAKE_INIT => fork::serve(number, a),
+        SHARE..=DECLINE => cores::serve(number, a, b),
         _ => Err(Refusal::Invalid),
     };
     reply(outcome)

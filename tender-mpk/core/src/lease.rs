@@ -4,7 +4,7 @@
 //! waits for it, and the first process gets a signal. That copies the image into the guest's shared memory. Each process
 //! then moves its mappings off the file, and lets go.
 
-use core::sync::atomic::Ordering::SeqCst;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use solo5_abi::linux::rights::{EXECUTE, READ, WRITE};
@@ -16,7 +16,7 @@ use crate::arena::{self, PAGE, RIGHTS, Source};
 use crate::hypercall::{Outcome, Refusal};
 use crate::memory::GuestRange;
 use crate::ranges::{Entry, Ranges, UNUSED};
-use crate::{fork, plan, syscall};
+use crate::{cores, fork, plan, syscall};
 
 /// Bytes are copied this many at a time, through two windows near the arena's end, which the library OS never uses.
 const PIECE: u64 = 16 << 20;
@@ -32,8 +32,8 @@ static ROOT_PAGES: Ranges = unsafe { Ranges::new(&raw mut POOL) };
 /// In seconds of the monotonic clock; 0 unless a writer waits for this process.
 static DEADLINE: AtomicU64 = AtomicU64::new(0);
 static IS_RELEASED: AtomicBool = AtomicBool::new(false);
-/// The core is changing the mappings, or forking, and a signal must leave them alone.
-static IS_BUSY: AtomicBool = AtomicBool::new(false);
+/// The next hypercall might not find room in [`ROOT_PAGES`].
+static IS_FULL: AtomicBool = AtomicBool::new(false);
 
 fn is_held() -> bool {
     plan::get().linux.leases != 0 && !is_released()
@@ -65,14 +65,17 @@ fn with_rights(value: u64, rights: u64) -> u64 {
     value & !RIGHTS | rights | if rights & WRITE != 0 { WAS_WRITABLE } else { 0 }
 }
 
+/// Neither a signal nor another core changes the mappings meanwhile.
 pub fn undisturbed(work: impl FnOnce() -> Outcome) -> Outcome {
-    IS_BUSY.store(true, SeqCst);
-    // No hypercall adds more than two ranges and one for each layer, so none finds the table full.
-    if ROOT_PAGES.room() < 2 + plan::array(plan::get().linux.layer_starts).len() {
+    let locked = cores::lock_mappings();
+    if IS_FULL.load(SeqCst) {
         release();
     }
     let outcome = work();
-    IS_BUSY.store(false, SeqCst);
+    // No hypercall adds more than two ranges and one for each layer, so none finds the table full.
+    let is_full = is_held() && ROOT_PAGES.room() < 2 + plan::array(plan::get().linux.layer_starts).len();
+    IS_FULL.store(is_full, Relaxed);
+    drop(locked);
     catch_up();
     outcome
 }
@@ -86,27 +89,37 @@ pub fn on_signal() {
     catch_up();
 }
 
-/// Each process calls it after a sleep and at each tick.
+/// Each core calls it after a sleep and at each tick. All of a process's wait here while its pages are replaced.
 pub fn catch_up() {
     let is_wanted = DEADLINE.load(SeqCst) != 0 || fork::shared().is_some_and(|it| it.is_lease_wanted.load(SeqCst) != 0);
-    if is_wanted && !IS_BUSY.swap(true, SeqCst) {
+    if !is_wanted && !IS_FULL.load(SeqCst) || cores::holds_mappings() {
+        return;
+    }
+    let is_done = || {
         if fork::shared().is_some_and(|table| table.is_lease_overdue.load(SeqCst) != 0) {
             end();
         }
+        !is_held()
+    };
+    if let Some(_locked) = cores::gather(is_done) {
+        is_done();
         release();
-        report_release();
-        DEADLINE.store(0, SeqCst);
-        IS_BUSY.store(false, SeqCst);
+        IS_FULL.store(false, SeqCst);
+        if is_wanted {
+            report_release();
+            DEADLINE.store(0, SeqCst);
+        }
     }
 }
 
 /// The first process lets go first. The init process then wakes the others, and ends the guest if one takes too long.
 fn report_release() {
     let Some(table) = fork::table() else { return };
-    if fork::slot() != 0 {
-        table.has_released[fork::slot() as usize].store(table.is_lease_wanted.load(SeqCst), SeqCst);
-    } else if table.is_lease_wanted.swap(1, SeqCst) == 0 {
+    if fork::is_first_process() && table.is_lease_wanted.swap(1, SeqCst) == 0 {
         fork::wake(INIT_EVENTFD);
+    }
+    if table.has_released[fork::slot() as usize].load(SeqCst) == 0 {
+        table.has_released[fork::true_slot() as usize].store(table.is_lease_wanted.load(SeqCst), SeqCst);
     }
 }
 

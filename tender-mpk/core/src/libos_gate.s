@@ -10,6 +10,10 @@
     mov edx, 0
     wrpkru
     label \switched
+    check_rights \rights, \defence
+.endm
+
+.macro check_rights rights, defence
     if_off \defence, 2f
     lea ecx, [rax - \rights]
     jrcxz 2f

@@ -1,12 +1,14 @@
 //! What stays in a guest's process. The loader execs it with a plan; it seals the process and enters the guest.
 //!
-//! It has no libc, no allocator, no thread-local storage and one thread. It checks and refuses; it decodes nothing.
+//! It has no libc, no allocator and no thread-local storage. It checks and refuses; it decodes nothing.
 
 #![no_std]
 #![no_main]
 
 mod arena;
 mod block;
+mod cores;
+mod cores_trap;
 mod debugger;
 mod defence;
 mod direct;

@@ -27,9 +27,10 @@ impl GuestRange {
         self.start..self.start + self.length
     }
 
-    /// The bytes are good until the guest runs again.
+    /// Another core may change the bytes at any moment, so whoever acts on their values copies them first. They stay the
+    /// guest's, and a fault on them is fatal.
     pub fn readable(self) -> Result<&'static [u8], Refusal> {
-        // SAFETY: they are mapped and none of the core's, and the guest is stopped.
+        // SAFETY: they are none of the core's.
         self.check(RegionKind::guest_may_read).map(|bytes| unsafe { &*bytes })
     }
 
@@ -58,14 +59,17 @@ impl GuestRange {
     }
 }
 
-/// Copies a value out of guest memory.
+#[repr(C, packed)]
+struct Unaligned<T>(T);
+
+/// Copies a value out of guest memory, and reads it only once.
 ///
 /// # Safety
 /// Every pattern of bits is a `T`.
 pub unsafe fn load<T: Copy>(address: u64) -> Result<T, Refusal> {
     let bytes = GuestRange::of::<T>(address, 1).readable()?;
     // SAFETY: there are enough bytes, and the caller's promise.
-    Ok(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+    Ok(unsafe { bytes.as_ptr().cast::<Unaligned<T>>().read_volatile() }.0)
 }
 
 pub fn store<T: Copy>(address: u64, value: T) -> Result<(), Refusal> {

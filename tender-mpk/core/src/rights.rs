@@ -3,6 +3,8 @@
 //! The value of its key register lies in a page under [`RIGHTS_KEY`], which all guest code can read. Each way out of the
 //! core loads the register from there and compares the two, so no register and no signal frame is believed. Guest code
 //! that has this key open is a supervisor: it may write any value there that keeps the tender's key closed.
+//!
+//! In a process with several cores the value is always the program's, and [`crate::cores`] has other ways out.
 
 use core::ops::Range;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
@@ -23,6 +25,9 @@ pub struct RightsPage {
     pub entries_end: AtomicU64,
     /// Where the library OS is entered from its program; 0 in any other guest.
     pub libos_entry: AtomicU64,
+    /// With several cores: where it is entered instead, and where it keeps its token. Both are 0 until then.
+    pub cores_entry: AtomicU64,
+    pub token_place: AtomicU64,
 }
 
 /// Under key 0 for the library OS, and unused otherwise. The core never reads it with its key open.

@@ -145,6 +145,9 @@ pub fn hide(plan: &Plan) {
         put(&raw const __relocated_start as u64..core_data().start, PROT_READ, 0);
         put(core_data(), PROT_READ | PROT_WRITE, TENDER_KEY);
         put(rights::pages(plan.linux.enabled != 0), PROT_READ | PROT_WRITE, RIGHTS_KEY);
+        if plan.cores.count != 0 && Defence::StacksKey.is_on() {
+            put(plan.cores.stacks..plan.cores.stacks + plan.cores.stacks_length(), PROT_READ | PROT_WRITE, TENDER_KEY);
+        }
         put(core_stack().end - PAGE..core_stack().end, PROT_READ | PROT_WRITE | PROT_GROWSDOWN, TENDER_KEY);
     }
 }
@@ -163,9 +166,10 @@ fn prologue(secret: u64) -> [u64; PROLOGUE_LENGTH] {
     let (ours, fatal) = (label!(after_host_call), &raw const gate::__restore_rt as u64);
     [
         load(ADDRESS + 4),
-        compare(ours >> 32, 0, 11),
+        compare(ours >> 32, 0, 12),
         load(ADDRESS),
-        compare(fatal, 10, 0),
+        compare(fatal, 11, 0),
+        compare(label!(after_asking), 1, 0),
         compare(ours, if Defence::Secret.is_on() { 0 } else { 10 }, 8),
         load(R8 + 4),
         compare(secret >> 32, 0, 6),

@@ -68,7 +68,7 @@ fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64
         None
     } else if gate::interrupted_core() {
         (registers.rip == label!(peek_read)).then(|| registers.rip = label!(peek_done)).map(|()| 0)
-    } else if finish_vdso_call(signal, registers, place).is_ok() {
+    } else if may_serve_vdso(registers, place) && finish_vdso_call(signal, registers).is_ok() {
         Some(0)
     } else {
         // A handler can't know what a 32-bit call means.
@@ -76,12 +76,15 @@ fn decide(Frame { registers, signal, .. }: &mut Frame, place: u64) -> Option<u64
     }
 }
 
-/// The vDSO falls back on a system call where the host's clock can't be read from user space.
-fn finish_vdso_call(signal: &Signal, registers: &mut Registers, frame: u64) -> Result<(), Refusal> {
-    let is_ours = seal::vdso().contains(&registers.rip) && signal.is_64_bit_call() && signal.call == __NR_clock_gettime;
+/// The library OS knows which memory is its program's.
+fn may_serve_vdso(registers: &Registers, frame: u64) -> bool {
     let aims_at_our_stack = (plan::get().signal_stack - 16..frame).contains(&registers.rsi);
-    // The library OS knows which memory is its program's.
-    if !is_ours || aims_at_our_stack || rights::current() == rights::PROGRAM {
+    !aims_at_our_stack && rights::current() != rights::PROGRAM
+}
+
+/// The vDSO falls back on a system call where the host's clock can't be read from user space.
+pub fn finish_vdso_call(signal: &Signal, registers: &mut Registers) -> Result<(), Refusal> {
+    if !(seal::vdso().contains(&registers.rip) && signal.is_64_bit_call() && signal.call == __NR_clock_gettime) {
         return Err(Refusal::Invalid);
     }
     memory::store(registers.rsi, read_clock(registers.rdi)?)?;

@@ -6,6 +6,7 @@ mod block;
 mod boot;
 mod code;
 mod copies;
+mod cores;
 mod debugger;
 mod descriptors;
 mod devices;
@@ -35,6 +36,7 @@ mod vdso;
 use std::convert::Infallible;
 use std::ffi::OsString;
 
+pub use cores::keys_hold_with_cores;
 pub use error::Error;
 pub use installation::Installation;
 pub use net::make_tap;
@@ -43,7 +45,7 @@ pub use options::{
     Options, RootFiles, Share, Wire,
 };
 pub use processor::{has_keys, has_tls_instructions};
-use seccomp_policies::{LINUX, LINUX_FORK, NABLA, Refusal, Rules, Subject};
+use seccomp_policies::{LINUX, LINUX_CORES, LINUX_FORK, NABLA, Refusal, Rules, Subject};
 pub use solo5_abi::fork::MOST_PROCESSES;
 pub use tender_plan::MOST_LAYERS;
 
@@ -96,6 +98,9 @@ pub fn run(options: &Options, title: &[OsString]) -> Result<Infallible, Error> {
     let may_fork = forking
         .as_ref()
         .map_or(Ok(false), |it| it.prepare(&mut plan, first_eventfd, memory.process_table(), leases))?;
+    if let Some(count) = cores::count(options, keys).filter(|_| may_fork) {
+        cores::describe(&mut plan, count, memory.core_stacks());
+    }
     if !before_layers.is_empty() {
         plan.close(before_layers.start.unsigned_abs()..=before_layers.end.unsigned_abs() - 1);
     }
@@ -122,5 +127,10 @@ fn rules_for(
         return Ok(NABLA.rules(&subjects)?);
     }
     subjects.extend(linux::subjects(options, keys).into_iter().chain(first_eventfd.map(fork::subject)));
-    Ok(if first_eventfd.is_some() { &LINUX_FORK } else { &LINUX }.rules(&subjects)?)
+    let policy = match (first_eventfd, cores::count(options, keys)) {
+        (None, _) => &LINUX,
+        (Some(_), None) => &LINUX_FORK,
+        (Some(_), Some(_)) => &LINUX_CORES,
+    };
+    Ok(policy.rules(&subjects)?)
 }

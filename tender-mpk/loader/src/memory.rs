@@ -24,7 +24,7 @@ use crate::placed::Placed;
 use crate::plan::{PlanWriter, READ_WRITE, random};
 use crate::redirect::{Redirection, Sites};
 use crate::vdso::Vdso;
-use crate::{Error, Installation, Options, boot, debugger, domains, layout, processor, report};
+use crate::{Error, Installation, Options, boot, cores, debugger, domains, layout, processor, report};
 
 const MIB: u64 = 1 << 20;
 /// Solo5's bindings abort with less.
@@ -53,7 +53,7 @@ pub struct GuestMemory {
     stack: Range<u64>,
     /// The boot information, then the signal stack.
     boot_area: u64,
-    /// The process table of a guest that may fork, then the disks' state and the rings.
+    /// The process table and the cores' stacks of a guest that may fork, then the disks' state and the rings.
     storage: u64,
     /// Where the core must lie, if Linux would choose badly.
     pub core_base: Option<u64>,
@@ -179,6 +179,10 @@ impl GuestMemory {
         self.storage
     }
 
+    pub fn core_stacks(&self) -> u64 {
+        self.storage + TABLE_SIZE
+    }
+
     pub fn files(&mut self) -> impl Iterator<Item = &mut std::fs::File> {
         [&mut self.image].into_iter().chain(&mut self.shim).map(|placed| &mut placed.program.file)
     }
@@ -222,7 +226,7 @@ impl GuestMemory {
         writer.write(self.boot_area, &self.boot_bytes(command_line, devices, linux));
         region(self.boot_area..signal_stack, RegionKind::Boot);
         region(signal_stack..signal_stack + SIGNAL_STACK_SIZE, RegionKind::SignalStack);
-        let disks = self.storage + if self.image.may_fork { TABLE_SIZE } else { 0 };
+        let disks = self.storage + if self.image.may_fork { TABLE_SIZE + cores::ROOM } else { 0 };
         region(self.storage..devices.describe(writer, disks, self.image.may_fork).end, RegionKind::Storage);
         let mut domains = Vec::new();
         if let Some(linux) = linux {

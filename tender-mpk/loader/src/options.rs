@@ -58,6 +58,8 @@ pub struct Linux {
     pub launch: Vec<u8>,
     /// The most that it may have at once. With fewer than two it gets the policy that can't fork.
     pub processes: u32,
+    /// How many one process may run on, if it can fork. With fewer than two it gets the policy that starts no core.
+    pub cores: u32,
     /// The guest's end of the socket to the relay of `exec`. It doesn't block.
     pub exec: Option<RawFd>,
     /// The eventfd of an instance's monitor. It doesn't block.

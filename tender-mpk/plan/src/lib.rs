@@ -29,9 +29,11 @@ pub const LIBOS_KEY: u64 = 3;
 /// The third, if the guest has protection domains: its main program's. Theirs follow.
 pub const MAIN_KEY: u64 = 3;
 /// [`Plan::filter`] starts with room for this many instructions, which the core writes.
-pub const PROLOGUE_LENGTH: usize = 15;
+pub const PROLOGUE_LENGTH: usize = 16;
 /// Above the largest signal frame, with room for a trap handler.
 pub const SIGNAL_STACK_SIZE: u64 = 64 << 10;
+/// The tender's stacks for one core of a process that has several.
+pub const CORE_STACKS_SIZE: u64 = 128 << 10;
 /// Direct mode transfers less than this at once; nearer than this to the end of the disk, one sector.
 pub const DIRECT_SPAN: u64 = 256 << 10;
 
@@ -68,6 +70,7 @@ pub struct Plan {
     pub first_keys: u64,
     pub linux: Linux,
     pub fork: fork::Fork,
+    pub cores: Cores,
     /// The offsets of the words that hold offsets. The core makes addresses of those.
     pub pointers: Span<u32>,
     pub steps: Span<Step>,
@@ -87,6 +90,22 @@ pub struct Plan {
     pub domains: Span<Domain>,
     /// The address of their `solo5_abi::domain::Table`.
     pub domain_table: u64,
+}
+
+/// All zeroes, unless a process may run on several cores.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Cores {
+    pub count: u64,
+    /// Where their stacks are mapped.
+    pub stacks: u64,
+}
+
+impl Cores {
+    /// The last are for the reporter of faults.
+    pub fn stacks_length(self) -> u64 {
+        (self.count + 1) * CORE_STACKS_SIZE
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -198,7 +217,7 @@ pub enum RegionKind {
     HeapGuard,
     /// Where buffers pass between the main program and its domains.
     Exchange,
-    /// The rings, the core's state for each, and the process table.
+    /// The rings, the core's state for each, the process table, and the stacks of several cores.
     Storage,
 }
 

@@ -1,4 +1,4 @@
-//! Signals that other processes send the guest. Each host process reads its own, for the process that it holds.
+//! Signals that other processes send the guest. Each virtual processor reads its own, for its process.
 
 use alloc::rc::Rc;
 
@@ -36,7 +36,7 @@ impl Driver for HostSignals {
                     tty::note_console_unread(cx);
                 }
             } else if (1..=LAST).contains(&record.signal)
-                && let Some(process) = task::owner_of(cx.vcpu())
+                && let Some(process) = task::owner_of(&cx.vcpu().host)
             {
                 // As in a container, a sender outside has no process id.
                 _ = send_to_process(&process, Info::new(record.signal, record.code, [0, 0], record.pointer), cx);

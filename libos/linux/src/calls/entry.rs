@@ -22,6 +22,9 @@ use crate::{Errno, sched};
 /// Returns false when the thread has ended. The lock is held from its first event on, but while the program runs.
 #[unsafe(no_mangle)]
 extern "C" fn libos_on_event(event: Event) -> bool {
+    if matches!(event, Event::Resumed) {
+        return true;
+    }
     // SAFETY: the stack's other context waits in `run_program`, as `&mut`.
     let mut context = unsafe { sched::Context::at_entry() };
     let task = Task::of_mut(&mut context);
@@ -37,7 +40,7 @@ extern "C" fn libos_on_event(event: Event) -> bool {
         }
         Event::Called => call(&thread, task),
         Event::Trapped if thread.is_traced() && traced::is_within_step(&thread, task) => return go_back(thread, task),
-        Event::Trapped => trap(&thread, thread.frame.trap.get(), &mut detour, task),
+        Event::Trapped | Event::Resumed => trap(&thread, thread.frame.trap.get(), &mut detour, task),
     };
     if arch::take_tick() {
         tick(&thread, task);
@@ -59,7 +62,7 @@ extern "C" fn libos_on_event(event: Event) -> bool {
 fn go_back(thread: Rc<Thread>, task: &Task) -> bool {
     // Its count is guarded by the lock.
     drop(thread);
-    kernel_lock::release(task);
+    sched::leave_kernel(task);
     true
 }
 

@@ -168,10 +168,7 @@ impl Task {
             _ if flags != 0 || command.count_ones() > 1 => return Err(Errno::EINVAL),
             QUERY => return Ok(GLOBAL | GLOBAL_EXPEDITED | PRIVATE | REGISTER),
             // Each of the others takes the kernel lock for this, which is a barrier.
-            GLOBAL | GLOBAL_EXPEDITED => {
-                vcpu::all(self).iter().for_each(|vcpu| vcpu.run(self, |_| {}));
-                vcpu::wait_for_pending(self);
-            }
+            GLOBAL | GLOBAL_EXPEDITED => vcpu::Grace::of_guest(self).wait(self),
             _ if command & REGISTER != 0 => process.program.read(self).barriers.set(registered | command >> 1),
             _ if command & registered != 0 => {}
             _ => return Err(if command & PRIVATE != 0 { Errno::EPERM } else { Errno::EINVAL }),

@@ -29,7 +29,7 @@ use alloc::rc::Rc;
 use core::ops::Range;
 
 use crate::memory::Access;
-use crate::sched::vcpu::Vcpu;
+use crate::sched::vcpu::HostProcess;
 use crate::security::Sandbox;
 use crate::{Errno, Result, fs, memory, sched};
 
@@ -68,7 +68,7 @@ pub trait Tasks {
     fn current(&self, cx: &Context) -> Rc<dyn Process>;
 
     /// The process whose memory it holds.
-    fn owner_of(&self, vcpu: &Vcpu) -> Option<Rc<dyn Process>>;
+    fn owner_of(&self, host: &HostProcess) -> Option<Rc<dyn Process>>;
 
     /// Kills a process for its memory. Returns whether the current one is still there to use it.
     fn kill_for_memory(&self, cx: &Context) -> bool;

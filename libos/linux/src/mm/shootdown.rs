@@ -1,7 +1,7 @@
 //! Takes pages and rights from any process's mappings.
 //!
 //! The table changes at once. Only the host process that holds the memory can change what the host has, so that part is
-//! left to its virtual processor.
+//! left to it.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -14,7 +14,7 @@ use super::{AddressSpace, Context, EVERYTHING, Process};
 use crate::fs::inode::Inode;
 use crate::fs::log;
 use crate::platform::PageSource;
-use crate::sched::vcpu::{self, Vcpu};
+use crate::sched::vcpu::{self, HostProcess};
 
 enum HostChange {
     /// What was there is kept for as long as the program may be using it.
@@ -38,7 +38,7 @@ impl HostChange {
         };
         // The host's count of mappings is used up, and the program would go on with what it must not have.
         if outcome.is_err()
-            && let Some(owner) = cx.mm().tasks.owner_of(cx.vcpu())
+            && let Some(owner) = cx.mm().tasks.owner_of(&cx.vcpu().host)
         {
             log!(cx, "process {} was killed: it has more mappings than the host's vm.max_map_count", owner.id());
             owner.kill(cx);
@@ -48,13 +48,13 @@ impl HostChange {
 
 /// An address space, with the host process that holds it.
 pub(super) struct Holder {
-    vcpu: Rc<Vcpu>,
+    host: Rc<HostProcess>,
     owner: Rc<dyn Process>,
 }
 
 pub(super) fn holders(cx: &Context) -> impl Iterator<Item = Holder> + use<> {
     let tasks = cx.mm().tasks;
-    vcpu::all(cx).into_iter().filter_map(|vcpu| Some(Holder { owner: tasks.owner_of(&vcpu)?, vcpu }))
+    vcpu::hosts(cx).into_iter().filter_map(|host| Some(Holder { owner: tasks.owner_of(&host)?, host }))
 }
 
 impl Holder {
@@ -63,7 +63,7 @@ impl Holder {
     }
 
     pub fn is_this(&self, cx: &Context) -> bool {
-        self.vcpu.serial == cx.vcpu().serial
+        self.host.is_this(cx)
     }
 
     /// Copies of the areas of this file that are `wanted`.
@@ -79,7 +79,7 @@ impl Holder {
             self.space().patches.forget(&area.range, cx);
         }
         // One that is idle runs no program before it has made the change.
-        let content = if self.vcpu.is_idle.get() { Content::Absent } else { area.content };
+        let content = if self.host.is_idle(cx) { Content::Absent } else { area.content };
         let with_gaps = self.space().footprint.with_gaps(&area.range, cx);
         self.request(HostChange::Unmap { range: area.range, with_gaps, content }, cx);
     }
@@ -92,10 +92,10 @@ impl Holder {
 
     /// So that it gives the memory back to the host soon, though it sleeps.
     pub fn alert(&self, cx: &Context) {
-        vcpu::alert(&self.vcpu, cx);
+        self.host.alert(cx);
     }
 
     fn request(&self, change: HostChange, cx: &Context) {
-        self.vcpu.run(cx, |cx| change.apply(cx));
+        self.host.run(cx, |cx| change.apply(cx));
     }
 }

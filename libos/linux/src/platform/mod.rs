@@ -31,7 +31,7 @@ pub type Handles = u64;
 pub trait Platform {
     fn monotonic(&self) -> Nanos;
     fn wall(&self) -> Nanos;
-    /// How much of it this host process has had. It costs a host call.
+    /// How much of it this core has had. It costs a host call.
     fn processor_time(&self) -> Nanos;
     fn entropy(&self, buffer: &mut [u8]);
     /// Sleeps until a device that isn't `ignored` is ready, the eventfd is written to, or the time is up.
@@ -57,6 +57,7 @@ pub trait Platform {
     fn heap_idle(&self) -> usize;
     /// Tells an instance's monitor of one of [`solo5_abi::linux::report`].
     fn report(&self, event: u64);
+    /// Ends this core, and if that is the first process's first, the guest.
     fn exit(&self, status: u8) -> !;
 }
 
@@ -64,8 +65,12 @@ pub trait Platform {
 pub trait Forking {
     /// The most processes at once.
     fn limit(&self) -> usize;
-    /// Returns the top of a new stack, of which each child gets a copy.
-    fn private_stack(&self) -> Result<u64>;
+    /// The most cores that one process may have.
+    fn core_limit(&self) -> u32;
+    /// Maps the stack of this process's core with that number anew, and returns its top. Each child gets a copy.
+    fn private_stack(&self, core: u32) -> Result<u64>;
+    /// Returns its slot. See [`solo5_abi::cores::call::START`].
+    fn start_core(&self, number: u32, begin: extern "C" fn(u64) -> !) -> Result<u32>;
     fn fork(&self) -> Result<Forked>;
     fn leave(&self) -> !;
     fn next_death(&self) -> Option<u32>;
@@ -92,6 +97,8 @@ pub enum PageSource {
     Root(u64),
     /// From this offset in the shared memory.
     Shared(u64),
+    /// Private pages that hold what the shared memory has there. See [`solo5_abi::linux::source::COPY`].
+    CopyOf(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

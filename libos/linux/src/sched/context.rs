@@ -5,9 +5,11 @@ use alloc::rc::Rc;
 use core::cell::Cell;
 use core::ptr::NonNull;
 
+use solo5_abi::cores::MOST_CORES;
+
 use super::vcpu::{ForkHandoff, LockState, Vcpu};
 use super::{State, Thread};
-use crate::platform::{Machine, Platform};
+use crate::platform::{Machine, Platform, arch};
 
 /// The running thread's access to the scheduler and the platform. Each layer above wraps it in a context of its own.
 ///
@@ -123,10 +125,10 @@ macro_rules! process_local {
     ($type:ty) => {{
         #[cfg(not(test))]
         {
-            struct OneThread($type);
-            // SAFETY: a host process has one thread, and the handler of a signal that interrupts us doesn't come here.
-            unsafe impl Sync for OneThread {}
-            static VALUE: OneThread = OneThread(<$type>::new());
+            struct Locked($type);
+            // SAFETY: only the kernel lock's holder changes it, and the handler of a signal doesn't come here.
+            unsafe impl Sync for Locked {}
+            static VALUE: Locked = Locked(<$type>::new());
             &VALUE.0
         }
         #[cfg(test)]
@@ -141,11 +143,12 @@ pub(crate) use process_local;
 /// What each host process has for itself.
 pub(super) struct Local {
     kernel: Cell<Option<KernelRef>>,
+    /// That of its virtual processors which holds the kernel lock, or did last.
     pub vcpu: Cell<Option<&'static Vcpu>>,
     pub lock_state: LockState,
     pub fork_handoff: ForkHandoff,
-    /// See [`Context::has_memory`].
-    pub has_memory: Cell<bool>,
+    /// By number. Each is set before that one starts.
+    pub vcpus: [Cell<Option<&'static Vcpu>>; MOST_CORES as usize],
 }
 
 impl Local {
@@ -155,7 +158,7 @@ impl Local {
             vcpu: Cell::new(None),
             lock_state: LockState::new(),
             fork_handoff: ForkHandoff::new(),
-            has_memory: Cell::new(true),
+            vcpus: [const { Cell::new(None) }; _],
         }
     }
 
@@ -224,6 +227,12 @@ impl Context {
         self.local().vcpu.get().expect("the kernel is made first")
     }
 
+    /// The same, for a caller that doesn't hold the kernel lock.
+    #[inline]
+    pub(crate) fn own_vcpu(&self) -> &'static Vcpu {
+        self.local().vcpus[arch::core_number()].get().expect("it has been started")
+    }
+
     /// The thread that runs. For a driver or a timer, it is whichever ran last.
     #[inline]
     pub(crate) fn current(&self) -> Rc<Thread> {
@@ -233,12 +242,12 @@ impl Context {
     /// Whether this host process holds the current thread's memory. If not, its addresses are somebody else's.
     #[inline]
     pub fn has_memory(&self) -> bool {
-        self.local().has_memory.get()
+        !self.vcpu().lacks_memory.get()
     }
 
     /// For a process that ends.
     pub(crate) fn note_memory_gone(&self) {
-        self.local().has_memory.set(false);
+        self.vcpu().lacks_memory.set(true);
     }
 }
 

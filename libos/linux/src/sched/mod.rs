@@ -1,8 +1,10 @@
 //! Locks, waiting, time, device drivers, and green threads that take turns on each virtual processor.
 //!
-//! There is no idle thread. The last one to block waits for the devices: on its own stack until the guest has forked,
-//! and from then on on the host process's private stack.
+//! There is no idle thread. The last one to block waits for the devices: on its own stack while the guest has only had
+//! one virtual processor, and from then on on that one's private stack.
 
+pub mod affinity;
+mod balance;
 mod contention;
 mod context;
 mod deferred;
@@ -20,6 +22,7 @@ pub mod wait;
 use alloc::boxed::Box;
 use alloc::rc::Rc;
 use core::cell::Cell;
+use core::ptr::NonNull;
 
 use usage::{Account, end_turn};
 
@@ -29,6 +32,7 @@ use crate::sched::time::{Deadline, Nanos};
 use crate::sched::vcpu::Vcpu;
 use crate::{Errno, Result};
 
+pub use balance::stay_on_first_vcpu;
 pub use context::{Context, KernelRef, Layer, Layered};
 pub(crate) use context::{layer, process_local};
 pub use deferred::defer;
@@ -82,13 +86,24 @@ impl State {
 
 pub fn wake(thread: &Thread, cx: &Context) {
     if thread.sched.asleep.replace(false)
-        && let Some(vcpu) = &*thread.sched.vcpu.read(cx)
+        && let (Some(last), Some(thread)) = (thread.sched.vcpu.get(), thread.sched.this.upgrade())
     {
-        vcpu.run_queue.write(cx).extend(thread.sched.this.upgrade());
-        vcpu::alert(vcpu, cx);
+        let vcpu = if last.host.has_several() { balance::choose(&thread, last, cx) } else { last };
+        balance::enqueue(thread, &vcpu, cx);
         if cx.sched().is_serving.get() {
-            vcpu::note_service(vcpu);
+            vcpu::note_service(&vcpu);
         }
+    }
+}
+
+/// The last step before the current thread goes back to the program.
+#[inline]
+pub(crate) fn leave_kernel(cx: &Context) {
+    if vcpu::has_others(cx) {
+        if cx.vcpu().host.has_several() {
+            balance::share_out(cx);
+        }
+        vcpu::kernel_lock::release(cx);
     }
 }
 
@@ -117,6 +132,7 @@ pub fn sleep_uninterruptibly(deadline: Deadline, cx: &mut Context) {
     let thread = cx.current();
     thread.sched.alarm.set(deadline, cx);
     thread.sched.asleep.set(true);
+    thread.sched.balance.end_delay(cx);
     usage::note(&thread, |turns| turns.waits += 1, cx);
     run_next(thread.sched.stack_pointer.as_ptr(), cx);
     thread.sched.alarm.set(None, cx);
@@ -125,8 +141,19 @@ pub fn sleep_uninterruptibly(deadline: Deadline, cx: &mut Context) {
 /// Looks at the devices, and lets each thread that can run have a turn.
 pub fn yield_now(cx: &mut Context) {
     poll_devices(cx);
+    take_next_turn(cx);
+}
+
+fn take_next_turn(cx: &mut Context) {
     let thread = cx.current();
     cx.vcpu().run_queue.write(cx).push_back(thread.clone());
+    run_next(thread.sched.stack_pointer.as_ptr(), cx);
+}
+
+/// The current thread goes on there, on another virtual processor of its host process.
+fn go_on_at(vcpu: &Rc<Vcpu>, cx: &mut Context) {
+    let thread = cx.current();
+    balance::enqueue(thread.clone(), vcpu, cx);
     run_next(thread.sched.stack_pointer.as_ptr(), cx);
 }
 
@@ -139,13 +166,19 @@ pub(crate) fn on_tick(cx: &mut Context) {
         thread.sched.deficit.incur(thread.sched.priority.get(), greatest_weight);
         usage::note(thread, |turns| turns.preemptions += 1, cx);
     }
+    let turn_start = cx.vcpu().turn_start.get();
     usage::settle(cx);
+    let turn = cx.vcpu().turn_start.get() - turn_start;
     let waited = cx.vcpu().meter.waited.take();
     if vcpu::has_others(cx) {
         vcpu::wake_device_poller(cx);
         cx.sched().contention.give_way(thread, waited, cx);
     }
-    yield_now(cx);
+    poll_devices(cx);
+    match balance::on_tick(turn, cx) {
+        Some(other) => go_on_at(&other, cx),
+        None => take_next_turn(cx),
+    }
 }
 
 /// Runs the drivers and the timers once, without sleeping. It costs a host call.
@@ -201,8 +234,10 @@ extern "C" fn enter_idle() -> ! {
 /// Runs on the private stack.
 fn idle(cx: &mut Context) -> ! {
     cx.vcpu().is_idle.set(true);
-    if cx.vcpu().threads.read(cx).is_empty() {
-        vcpu::leave(cx);
+    if cx.vcpu().host.has_several() {
+        // Its last thread may go on elsewhere.
+        unload(cx);
+        usage::settle(cx);
     }
     let resume = hand_over(wait_for_thread(cx), cx).unwrap_or_else(|| cx.current().sched.stack_pointer.get());
     cx.vcpu().is_idle.set(false);
@@ -222,8 +257,36 @@ fn wait_for_thread(cx: &mut Context) -> Rc<Thread> {
             ready.push_back(next);
         }
         drop(ready);
+        if cx.vcpu().is_idle.get() && find_work_or_end(cx) {
+            continue;
+        }
         drive(true, was_spurious, cx);
         was_spurious = true;
+    }
+}
+
+/// For an idle virtual processor. Returns whether it has taken a thread from another.
+fn find_work_or_end(cx: &Context) -> bool {
+    let (vcpu, host) = (cx.vcpu(), &cx.vcpu().host);
+    vcpu::end_if_killed(cx);
+    if host.threads.read(cx).is_empty() {
+        vcpu::leave(cx);
+    } else if !host.has_several() {
+        return false;
+    } else if balance::steal(cx) {
+        vcpu.needed_at.set(vcpu.turn_start.get());
+        return true;
+    } else if vcpu.retirement().is_some_and(|time| time <= vcpu.turn_start.get()) {
+        vcpu::retire(cx);
+    }
+    false
+}
+
+/// Takes the current thread's vector state out of the processor.
+fn unload(cx: &Context) {
+    let thread = cx.current();
+    if cx.vcpu().is_loaded.replace(false) && thread.sched.is_in_this_host_process(cx) {
+        thread.sched.saved.write(cx).iter_mut().for_each(|saved| saved.save());
     }
 }
 
@@ -243,13 +306,12 @@ fn hand_over(next: Rc<Thread>, cx: &Context) -> Option<u64> {
         unreachable!("a thread that has ended is never woken")
     }
 
-    let (vcpu, previous, scheduling) = (cx.vcpu(), cx.current(), &next.sched);
-    if vcpu.is_loaded.replace(true) && previous.sched.is_here(cx) {
-        if Rc::ptr_eq(&previous, &next) {
-            return None;
-        }
-        previous.sched.saved.write(cx).iter_mut().for_each(|saved| saved.save());
+    let (vcpu, scheduling) = (cx.vcpu(), &next.sched);
+    if vcpu.is_loaded.get() && vcpu.current.address() == NonNull::new(Rc::as_ptr(&next).cast_mut().cast()) {
+        return None;
     }
+    unload(cx);
+    vcpu.is_loaded.set(true);
     end_turn(cx);
     let stack = scheduling.stack.get().mapped(cx).expect("the host has room for a stack");
     scheduling.stack.set(stack);
@@ -258,7 +320,7 @@ fn hand_over(next: Rc<Thread>, cx: &Context) -> Option<u64> {
         scheduling.stack_pointer.set(unsafe { arch::prepare_stack(stack.top, begin) });
     }
     scheduling.saved.read(cx).iter().for_each(|saved| saved.load());
-    cx.local().has_memory.set(next.has_memory());
+    vcpu.lacks_memory.set(!next.has_memory());
     let resume = scheduling.stack_pointer.get();
     vcpu.current.replace(Some(next));
     Some(resume)
@@ -293,20 +355,19 @@ pub(crate) fn start_first(thread: Rc<Thread>, cx: &Context) {
 }
 
 fn arrive(thread: &Rc<Thread>, vcpu: Rc<Vcpu>, is_queued: bool, cx: &Context) {
-    vcpu.threads.write(cx).push(thread.clone());
+    vcpu.host.threads.write(cx).push(thread.clone());
     if vcpu.current.address().is_none() {
         vcpu.current.replace(Some(thread.clone()));
     }
     if is_queued {
-        vcpu.run_queue.write(cx).push_back(thread.clone());
-        vcpu::alert(&vcpu, cx);
+        balance::enqueue(thread.clone(), &vcpu, cx);
     }
     thread.sched.vcpu.replace(Some(vcpu));
 }
 
 fn depart(thread: &Rc<Thread>, cx: &Context) {
     if let Some(vcpu) = thread.sched.vcpu.take() {
-        vcpu.threads.write(cx).retain(|other| !Rc::ptr_eq(other, thread));
+        vcpu.host.threads.write(cx).retain(|other| !Rc::ptr_eq(other, thread));
     }
 }
 
@@ -315,6 +376,7 @@ pub(crate) fn move_to(vcpu: Rc<Vcpu>, cx: &mut Context) {
     let thread = cx.current();
     depart(&thread, cx);
     arrive(&thread, vcpu, true, cx);
+    cx.vcpu().is_loaded.set(false);
     run_next(thread.sched.stack_pointer.as_ptr(), cx);
 }
 

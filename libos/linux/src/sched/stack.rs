@@ -56,7 +56,7 @@ impl Stack {
     }
 
     pub(super) fn mapped(self, cx: &Context) -> Result<Self> {
-        let here = Some(cx.vcpu().serial);
+        let here = Some(cx.vcpu().host.serial);
         if self.top != 0 && self.mapped_in != here {
             cx.platform().map_stack(self.top)?;
         }

@@ -5,13 +5,14 @@ use alloc::rc::{Rc, Weak};
 use core::cell::Cell;
 use core::ops::Deref;
 
+use super::affinity::Affinity;
 use super::deferred::Deferred;
 use super::priority::Deficit;
 use super::time::{Deadline, Timer};
 use super::usage::Account;
 use super::vcpu::Vcpu;
 use super::wait::{Events, Watcher};
-use super::{Context, Lock, Priority, Stack};
+use super::{Context, Lock, Priority, Stack, balance};
 use crate::platform::arch::{Frame, SavedState};
 
 /// It dereferences to `task`, which is the task layer's part.
@@ -49,7 +50,7 @@ pub(super) type Start = Box<dyn FnOnce(&mut Context)>;
 /// The scheduler's part of a thread.
 pub struct Scheduling {
     pub(super) asleep: Cell<bool>,
-    /// None before it starts, and after it has ended.
+    /// Where it runs, is queued, or ran last. None before it starts, and after it has ended.
     pub(super) vcpu: Lock<Option<Rc<Vcpu>>>,
     pub(super) stack: Cell<Stack>,
     pub(super) stack_pointer: Cell<u64>,
@@ -58,6 +59,8 @@ pub struct Scheduling {
     /// Only the program's threads have it.
     pub saved: Lock<Option<Box<SavedState>>>,
     pub priority: Cell<Priority>,
+    pub affinity: Cell<Affinity>,
+    pub(super) balance: balance::OfThread,
     /// That of the last sleep that was interrupted.
     pub missed_deadline: Cell<Deadline>,
     pub(super) deficit: Deficit,
@@ -81,6 +84,8 @@ impl<T: Task + 'static> Thread<T> {
                 start: Lock::new(None),
                 saved: Lock::new(None),
                 priority: Cell::default(),
+                affinity: Cell::default(),
+                balance: Default::default(),
                 missed_deadline: Cell::new(None),
                 deficit: Deficit::default(),
                 account: Account::default(),
@@ -119,13 +124,17 @@ impl Scheduling {
         self.vcpu.read(cx).as_deref().is_some_and(|vcpu| core::ptr::eq(vcpu, cx.vcpu()))
     }
 
+    pub(crate) fn is_in_this_host_process(&self, cx: &Context) -> bool {
+        self.vcpu.read(cx).as_deref().is_some_and(|vcpu| vcpu.host.is_this(cx))
+    }
+
     pub fn is_asleep(&self) -> bool {
         self.asleep.get()
     }
 
-    /// Whether another host process may be running the program on this thread right now.
+    /// Whether another virtual processor may be running the program on this thread right now.
     pub(crate) fn runs_elsewhere(&self, cx: &Context) -> bool {
-        let runs = |vcpu: &Vcpu| vcpu.current.get().is_some_and(|it| core::ptr::eq(&it.sched, self));
-        !self.is_here(cx) && self.vcpu.read(cx).as_deref().is_some_and(|vcpu| !vcpu.is_idle.get() && runs(vcpu))
+        let runs = |vcpu: &Vcpu| vcpu.running().is_some_and(|it| core::ptr::eq(&it.sched, self));
+        !self.is_here(cx) && self.vcpu.read(cx).as_deref().is_some_and(runs)
     }
 }

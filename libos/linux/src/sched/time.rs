@@ -78,7 +78,7 @@ pub struct Timers(Lock<BTreeMap<(Nanos, usize), Rc<Alarm>>>);
 
 struct Alarm {
     deadline: Cell<Deadline>,
-    /// The serial number of the host process that last set it.
+    /// The serial number of the virtual processor that last set it.
     setter: Cell<u64>,
     expire: Box<dyn Fn(&Context)>,
 }

@@ -1,7 +1,7 @@
 //! What `getrusage` reports, which is mostly processor time.
 //!
-//! Only the host knows how much time a host process has had, and asking is a host call. So turns are timed by the
-//! monotonic clock, and at each tick, or when somebody asks, the host's figure is shared out in their proportions.
+//! Only the host knows how much time a virtual processor has had, and asking is a host call. So turns are timed by
+//! the monotonic clock, and at each tick, or when somebody asks, the host's figure is shared out in their proportions.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -65,7 +65,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// Up to the last tick of its host process. [`settle`] brings it up to now.
+    /// Up to the last tick of its virtual processor. [`settle`] brings it up to now.
     pub fn booked(&self) -> Usage {
         self.booked.get()
     }
@@ -87,7 +87,7 @@ fn part(of: Nanos, share: u64, whole: u64) -> Nanos {
     (u128::from(of) * u128::from(share) / u128::from(whole.max(1))).try_into().unwrap_or(Nanos::MAX)
 }
 
-/// What a thread has done on a host process since that last settled.
+/// What a thread has done on a virtual processor since that last settled.
 #[derive(Default)]
 pub(super) struct Turns {
     length: Nanos,
@@ -95,13 +95,15 @@ pub(super) struct Turns {
     pub preemptions: u64,
 }
 
-/// A host process's.
+/// A virtual processor's.
 #[derive(Default)]
 pub struct Meter {
     /// The host's figure when it last settled.
     settled: Cell<Nanos>,
     /// For how much of its turns since the last tick the host has run something else.
     pub(super) waited: Cell<Nanos>,
+    /// For how long it has waited for the kernel lock since the last tick.
+    pub lock_waited: Cell<Nanos>,
     unsettled: Lock<Vec<(Rc<Thread>, Turns)>>,
 }
 
@@ -138,7 +140,7 @@ fn accounts<'a>(thread: &'a Thread, cx: &Context) -> [&'a Account; 3] {
     [&cx.sched().account, thread.process_account(), &thread.sched.account]
 }
 
-/// Books all that this host process has used.
+/// Books all that this virtual processor has used.
 pub(crate) fn settle(cx: &Context) {
     let (now, vcpu) = (end_turn(cx), cx.vcpu());
     let figure = cx.platform().processor_time();

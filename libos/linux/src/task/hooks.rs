@@ -9,7 +9,7 @@ use crate::fs::{self, Directories, descriptors};
 use crate::mm::{self, ProcessMemory};
 use crate::sched;
 use crate::sched::usage::Account;
-use crate::sched::vcpu::Vcpu;
+use crate::sched::vcpu::HostProcess;
 use crate::security::{Credentials, Sandbox};
 
 impl sched::Task for ThreadState {
@@ -80,8 +80,8 @@ impl mm::Tasks for Hooks {
         Context::of(cx).process()
     }
 
-    fn owner_of(&self, vcpu: &Vcpu) -> Option<Rc<dyn mm::Process>> {
-        Some(super::owner_of(vcpu)?)
+    fn owner_of(&self, host: &HostProcess) -> Option<Rc<dyn mm::Process>> {
+        Some(super::owner_of(host)?)
     }
 
     fn kill_for_memory(&self, cx: &mm::Context) -> bool {

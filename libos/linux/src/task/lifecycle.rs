@@ -36,6 +36,7 @@ impl Thread {
         child.memory_policy.set(self.memory_policy.get());
         child.signals.inherit(&self.signals);
         child.sched.priority.set(self.sched.priority.get().for_child());
+        child.sched.affinity.set(self.sched.affinity.get());
         child.frame.registers.set(self.frame.registers.get());
         child.frame.xmm.set(self.frame.xmm.get());
         child.frame.update(|registers| {
@@ -199,6 +200,7 @@ pub fn is_shutting_down(cx: &Context) -> bool {
 /// For the first process: ends the others, closes every file, and lets the drivers write back and drain.
 pub fn shut_down(cx: &mut Context) {
     signal::stop_interrupting(&cx.thread());
+    sched::stay_on_first_vcpu(cx);
     end_other_processes(cx);
     mm::save_all(cx);
     cx.descriptors().close_all(cx);

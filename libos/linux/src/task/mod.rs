@@ -321,13 +321,13 @@ impl Context {
 }
 
 /// The process whose memory it holds.
-pub fn owner_of(vcpu: &sched::vcpu::Vcpu) -> Option<Rc<Process>> {
-    vcpu.owner.get()?.upgrade()?.downcast().ok()
+pub fn owner_of(host: &sched::vcpu::HostProcess) -> Option<Rc<Process>> {
+    host.owner.get()?.upgrade()?.downcast().ok()
 }
 
 fn set_owner(vcpu: &sched::vcpu::Vcpu, process: &Rc<Process>) {
     let owner = Rc::downgrade(process);
-    vcpu.owner.replace(Some(owner));
+    vcpu.host.owner.replace(Some(owner));
 }
 
 /// By id, so the first comes first. Those that have ended are among them until they have been waited for.

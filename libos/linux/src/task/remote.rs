@@ -31,7 +31,8 @@ impl Memory {
     /// The caller checks that it may have it.
     pub fn of(process: &Process, is_forced: bool, cx: &Context) -> Result<Self> {
         let vcpu = process.threads.read(cx).first().map(|thread| thread.sched.vcpu());
-        let owner = vcpu.and_then(|it| owner_of(&it)).filter(|it| it.memory.identity() == process.memory.identity());
+        let owner =
+            vcpu.and_then(|it| owner_of(&it.host)).filter(|it| it.memory.identity() == process.memory.identity());
         let owner = owner.ok_or(Errno::ESRCH)?;
         Ok(Self { owner: Rc::downgrade(&owner), programs: owner.programs.get(), is_forced })
     }

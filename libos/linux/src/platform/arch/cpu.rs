@@ -3,50 +3,62 @@
 use core::cell::Cell;
 use core::mem::offset_of;
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use linux_raw_sys::general::{SIGBUS, SIGSEGV};
-use solo5_abi::linux::{HIGH_ARENA, Handover, TICK_SIGNAL};
+use solo5_abi::cores::{Cores, MOST_CORES};
+use solo5_abi::linux::{HIGH_ARENA, Handover};
 use solo5_abi::nabla::Registers;
 
+use super::cores::{SELECTOR_MASK, core_number, set_core_number};
 use super::vector;
-use crate::platform::USER_END;
 
 /// The trap, direction, nested-task and alignment-check flags.
 pub const UNUSUAL_FLAGS: u64 = 0x4_4500;
-/// An honest program is out of our code and the tender's within this many ticks, even if each instruction takes one.
-const TICKS_OF_GRACE: u64 = 64;
+/// What a core leaves for the program on its way out: three registers, and what `iretq` pops.
+type CoreHandover = [AtomicU64; 8];
+pub(super) type Handovers = [CoreHandover; MOST_CORES as usize];
 
 core::arch::global_asm!(
+    include_str!("selectors.s"),
     include_str!("entry.s"),
+    include_str!("cores.s"),
     include_str!("vdso.s"),
-    cpu = sym CPU,
+    cpu = sym CPUS,
+    ways = sym WAYS,
 
+    cpu_bits = const size_of::<Cpu>().ilog2(),
     frame = const offset_of!(Cpu, frame),
     stack = const offset_of!(Cpu, stack),
-    inside = const offset_of!(Cpu, inside),
-    tick = const offset_of!(Public, tick),
+    outside = const offset_of!(Cpu, outside),
+    scratch = const offset_of!(Cpu, scratch),
+    own_handover = const offset_of!(Cpu, handover),
+    ticks = const offset_of!(Public, ticks),
     call_entry = const offset_of!(Public, call_entry),
-    handover = const offset_of!(Cpu, handover),
-    handover_size = const size_of::<Handover>(),
-    enter_program = const offset_of!(Cpu, enter_program),
-    restore_state = const offset_of!(Cpu, restore_state),
     clock_gettime = const offset_of!(Public, clock_gettime),
+    selector_mask = const offset_of!(Public, selector_mask),
+    cpus = const offset_of!(Ways, cpus),
+    handover = const offset_of!(Ways, handover),
+    handover_size = const size_of::<Handover>(),
+    enter_program = const offset_of!(Ways, enter_program),
+    restore_state = const offset_of!(Ways, restore_state),
+    resume_program = const offset_of!(Ways, resume_program),
+    return_to_program = const offset_of!(Ways, return_to_program),
     vector_parts = const vector::PARTS,
     unusual_flags = const UNUSUAL_FLAGS,
     started = const Event::Started as u32,
     called = const Event::Called as u32,
-    trapped = const Event::Trapped as u32,
 );
 
 unsafe extern "C" {
     fn libos_run(frame: *const Frame);
+    fn libos_door();
     fn libos_call();
-    fn libos_trapped(vector_state: u64) -> !;
-    fn libos_copy_fault();
+    fn libos_call_on_core();
+    fn libos_return_without_keys();
+    fn libos_resume_without_keys();
     fn libos_vdso();
     #[link_name = "libos_public"]
-    safe static PUBLIC: Public;
+    pub(super) safe static PUBLIC: Public;
 }
 
 /// Why the library OS has been entered.
@@ -57,6 +69,8 @@ pub enum Event {
     Called,
     /// [`Frame::trap`] says more.
     Trapped,
+    /// Only to go back to the program, since the tender can't do that for a process with several cores.
+    Resumed,
 }
 
 /// A thread's registers while it is in the library OS. `entry.s` knows the layout.
@@ -113,56 +127,93 @@ pub struct SignalContext {
 
 /// What the vDSO needs. It is all of our memory that the program can read.
 #[repr(C)]
-struct Public {
+pub(super) struct Public {
     clock_gettime: AtomicU64,
     call_entry: AtomicU64,
-    tick: AtomicBool,
+    /// 0 until the process has several cores.
+    pub selector_mask: AtomicU32,
+    /// For each core, whether a tick is due.
+    pub ticks: [AtomicBool; MOST_CORES as usize],
 }
 
-/// This host process's own, and with [`Public`] all that the trap handler touches.
-#[repr(C)]
-struct Cpu {
-    frame: AtomicU64,
+/// A core's own, and with [`Public`] all that the trap handler changes.
+#[repr(C, align(128))]
+pub(super) struct Cpu {
+    pub frame: AtomicU64,
     stack: AtomicU64,
+    scratch: AtomicU64,
+    handover: AtomicU64,
+    /// How many ticks have found the program running since one was last taken.
+    pub ticks_missed: AtomicU64,
+    /// Where the last copy faulted.
+    pub copy_fault: AtomicU64,
+    /// 1 while the program runs.
+    pub outside: AtomicU32,
+    pub tick_was_inside: AtomicBool,
+    /// The next fault is the tender's to report.
+    pub dying: AtomicBool,
+}
+
+/// Addresses for the assembly. Those of the wall are 0 without one.
+#[repr(C)]
+pub(super) struct Ways {
     restore_state: AtomicU64,
-    /// These two are the wall's, or 0.
     handover: AtomicU64,
     enter_program: AtomicU64,
-    /// How many ticks have found the program running since one was last taken.
-    ticks_missed: AtomicU64,
-    /// Where the last copy faulted.
-    copy_fault: AtomicU64,
-    inside: AtomicBool,
-    /// What `inside` was at the last tick.
-    tick_was_inside: AtomicBool,
-    /// The next fault is the tender's to report.
-    dying: AtomicBool,
+    /// These are set once the process has several cores.
+    cpus: AtomicU64,
+    pub handovers: AtomicU64,
+    return_to_program: AtomicU64,
+    resume_program: AtomicU64,
 }
 
-static CPU: Cpu = Cpu {
-    frame: AtomicU64::new(0),
-    stack: AtomicU64::new(0),
-    restore_state: AtomicU64::new(0),
-    handover: AtomicU64::new(0),
-    enter_program: AtomicU64::new(0),
-    ticks_missed: AtomicU64::new(0),
-    copy_fault: AtomicU64::new(0),
-    inside: AtomicBool::new(true),
-    tick_was_inside: AtomicBool::new(false),
-    dying: AtomicBool::new(false),
-};
+// SAFETY: it is all integers.
+static CPUS: [Cpu; MOST_CORES as usize] = unsafe { core::mem::zeroed() };
+// SAFETY: as above.
+pub(super) static WAYS: Ways = unsafe { core::mem::zeroed() };
+
+#[inline]
+pub(super) fn cpu() -> &'static Cpu {
+    &CPUS[core_number()]
+}
 
 pub fn start(machine: &crate::platform::Machine) {
     HIGH_ARENA_END.store(machine.high_arena_end, Relaxed);
-    CPU.restore_state.store(machine.restore_state, Relaxed);
+    WAYS.restore_state.store(machine.restore_state, Relaxed);
     PUBLIC.clock_gettime.store(machine.clock_gettime, Relaxed);
     let (wall, entry) = (machine.wall, libos_call as *const () as u64);
     PUBLIC.call_entry.store(if wall.entry == 0 { entry } else { wall.enter_libos }, Relaxed);
     if wall.entry != 0 {
         // SAFETY: the tender keeps this word for us.
         unsafe { (wall.entry as *mut u64).write_volatile(entry) };
-        CPU.handover.store(wall.handover, Relaxed);
-        CPU.enter_program.store(wall.enter_program, Relaxed);
+        WAYS.handover.store(wall.handover, Relaxed);
+        WAYS.enter_program.store(wall.enter_program, Relaxed);
+    }
+}
+
+/// Makes this core 0 of several. Returns where the tender is to send the program's calls.
+pub fn prepare_for_cores(cores: &Cores) -> u64 {
+    // SAFETY: it is all integers.
+    static WITHOUT_KEYS: Handovers = unsafe { core::mem::zeroed() };
+    let or_own = |tenders: u64, own: u64| if tenders != 0 { tenders } else { own };
+    // The wall's is a whole page.
+    let handovers = or_own(WAYS.handover.load(Relaxed), &raw const WITHOUT_KEYS as u64);
+    CPUS.iter().zip((handovers..).step_by(size_of::<CoreHandover>())).for_each(|it| it.0.handover.store(it.1, Relaxed));
+    WAYS.handovers.store(handovers, Relaxed);
+    WAYS.cpus.store(&raw const CPUS as u64, Relaxed);
+    WAYS.return_to_program
+        .store(or_own(cores.return_to_program, libos_return_without_keys as *const () as u64), Relaxed);
+    WAYS.resume_program.store(or_own(cores.resume_program, libos_resume_without_keys as *const () as u64), Relaxed);
+    set_core_number(0);
+    PUBLIC.selector_mask.store(SELECTOR_MASK, Relaxed);
+    PUBLIC.call_entry.store(cores.enter_libos, Relaxed);
+    libos_call_on_core as *const () as u64
+}
+
+/// In the child of a fork, whose program must not pass for a thread of the parent's.
+pub fn forget_other_cores() {
+    if super::has_had_cores() {
+        CPUS.iter().for_each(|cpu| cpu.outside.store(0, Relaxed));
     }
 }
 
@@ -174,7 +225,7 @@ pub fn run_program(frame: &Frame) {
 
 /// Where a patched site jumps.
 pub fn call_entry() -> u64 {
-    PUBLIC.call_entry.load(Relaxed)
+    libos_door as *const () as u64
 }
 
 static HIGH_ARENA_END: AtomicU64 = AtomicU64::new(0);
@@ -196,60 +247,29 @@ pub fn vdso_page() -> &'static [u8; 4096] {
 
 /// The tender's function that stands in for `xrstor`.
 pub(super) fn restore_state() -> u64 {
-    CPU.restore_state.load(Relaxed)
+    WAYS.restore_state.load(Relaxed)
 }
 
 /// Whether a tick has come since this was last asked.
 #[inline]
 pub fn take_tick() -> bool {
-    PUBLIC.tick.load(Relaxed) && PUBLIC.tick.swap(false, Relaxed)
+    is_tick_due() && PUBLIC.ticks[core_number()].swap(false, Relaxed)
+}
+
+#[inline]
+pub fn is_tick_due() -> bool {
+    PUBLIC.ticks[core_number()].load(Relaxed)
 }
 
 pub fn tick_was_inside() -> bool {
-    CPU.tick_was_inside.load(Relaxed)
+    cpu().tick_was_inside.load(Relaxed)
 }
 
 pub fn copy_fault_address() -> u64 {
-    CPU.copy_fault.load(Relaxed)
+    cpu().copy_fault.load(Relaxed)
 }
 
 /// Leaves the program's next fault to the tender, which reports it and dies.
 pub fn decline_faults() {
-    CPU.dying.store(true, Relaxed);
-}
-
-/// The guest's trap handler. It makes no hypercall: a tick during one would overwrite the signal's frame.
-///
-/// # Safety
-/// Only the tender calls it.
-pub unsafe extern "C" fn on_trap(signal: i32, code: i32, context: &mut SignalContext, from_program: u32) -> bool {
-    let rip = context.registers.rip;
-    let dying = CPU.dying.load(Relaxed);
-    if signal == TICK_SIGNAL {
-        let missed = if PUBLIC.tick.swap(true, Relaxed) { CPU.ticks_missed.load(Relaxed) } else { 0 };
-        CPU.ticks_missed.store(missed + u64::from(from_program), Relaxed);
-        CPU.tick_was_inside.store(CPU.inside.load(Relaxed), Relaxed);
-        let is_hiding = from_program != 0 && missed >= TICKS_OF_GRACE;
-        if rip >= USER_END && !is_hiding || dying {
-            return true;
-        }
-    } else if dying {
-        return false;
-    } else if CPU.inside.load(Relaxed) {
-        let copy = super::copy_or_fault as *const () as u64..libos_copy_fault as *const () as u64;
-        let is_copy = matches!(signal.cast_unsigned(), SIGSEGV | SIGBUS) && copy.contains(&rip);
-        if is_copy {
-            CPU.copy_fault.store(context.fault_address, Relaxed);
-            context.registers.rip = copy.end;
-        }
-        return is_copy;
-    }
-    CPU.inside.store(true, Relaxed);
-    // SAFETY: the program was running, so this is its thread's frame.
-    let frame = unsafe { &*(CPU.frame.load(Relaxed) as *const Frame) };
-    frame.registers.set(context.registers);
-    let (number, error, address) = (context.trap_number, context.error, context.fault_address);
-    frame.trap.set(Trap { signal, code, number, error, address });
-    // SAFETY: the host saved this state, and nothing on the signal stack needs dropping.
-    unsafe { libos_trapped(context.vector_state) }
+    cpu().dying.store(true, Relaxed);
 }

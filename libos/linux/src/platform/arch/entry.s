@@ -1,8 +1,10 @@
 # The ways between the program and the library OS.
 #
 # libos_run        System V: rdi = a thread's Frame. Runs the program, and returns when the thread has ended.
-# libos_call       From a patched site: the registers of a `syscall`, with rcx = the address after it. r11 is free.
-# libos_trapped    From the trap handler, which has filled the Frame's registers: rdi = the saved vector state.
+# libos_door       From a patched site: the registers of a `syscall`, with rcx = the address after it. r11 is free.
+#                  It leads to libos_call, or in a process with several cores to cores.s.
+# libos_trapped    System V, from the trap handler, which has filled the Frame's registers: edi = an Event,
+#                  rsi = the Cpu, rdx = the saved vector state.
 #
 # Each goes on in libos_on_event, which the layer of calls defines. System V: edi = an Event; al = 0 if the thread ends.
 #
@@ -12,8 +14,8 @@
 # stays in the processor, because our code never touches it.
 
 .section .text.libos_entry, "ax"
-.globl libos_run, libos_call, libos_trapped
-.hidden libos_run, libos_call, libos_trapped, libos_on_event
+.globl libos_run, libos_door, libos_call, libos_trapped
+.hidden libos_run, libos_door, libos_call, libos_trapped, libos_on_event
 .type libos_run, @function
 .type libos_call, @function
 .type libos_trapped, @function
@@ -28,34 +30,41 @@ libos_run:
 .size libos_run, . - libos_run
 
 libos_trapped:
-    mov rcx, rdi
+    mov rcx, rdx
     mov eax, {vector_parts}
     xor edx, edx
-    call [rip + {cpu} + {restore_state}]
-    mov rbx, [rip + {cpu} + {frame}]
-    mov rsp, [rip + {cpu} + {stack}]
-    mov edi, {trapped}
+    call [rip + {ways} + {restore_state}]
+    mov rbx, [rsi + {frame}]
+    mov rsp, [rsi + {stack}]
     jmp 1f
 .size libos_trapped, . - libos_trapped
+
+    .p2align 3
+libos_door:
+    jmp [rip + libos_public + {call_entry}]
 
     .p2align 6
 libos_call:
     mov r11, [rip + {cpu} + {frame}]
+    mov [r11 + 112], rcx
+    mov [r11 + 120], rsp
+    mov [r11 + 128], rcx
+    mov rsp, [rip + {cpu} + {stack}]
+    mov dword ptr [rip + {cpu} + {outside}], 0
+libos_save_call:
     mov [r11], r8
     mov [r11 + 8], r9
     mov [r11 + 16], r10
     .set at, 32
-    .irp register, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax, rcx, rsp, rcx
+    .irp register, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx, rax
     mov [r11 + at], \register
     .set at, at + 8
     .endr
     mov rbx, r11
-    mov rsp, [rip + {cpu} + {stack}]
     pushfq
     pop rax
     mov [rbx + 24], rax
     mov [rbx + 136], rax
-    mov byte ptr [rip + {cpu} + {inside}], 1
     mov edi, {called}
     test eax, {unusual_flags}
     jz 1f
@@ -68,12 +77,14 @@ libos_call:
     test al, al
     jz 4f
 
-    mov [rip + {cpu} + {frame}], rbx
-    mov [rip + {cpu} + {stack}], rsp
-    mov byte ptr [rip + {cpu} + {inside}], 0
     .irp number, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15
     movaps xmm\number, [rbx + 144 + 16 * \number]
     .endr
+    cmp dword ptr [rip + libos_public + {selector_mask}], 0
+    jne libos_leave_core
+    mov [rip + {cpu} + {frame}], rbx
+    mov [rip + {cpu} + {stack}], rsp
+    mov dword ptr [rip + {cpu} + {outside}], 1
     mov rax, rbx
     .set at, 0
     .irp register, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx
@@ -94,7 +105,7 @@ libos_call:
     and al, 8
     add al, 0x78                        # Overflows if the overflow flag was set.
     sahf
-    mov rcx, [rip + {cpu} + {handover}]
+    mov rcx, [rip + {ways} + {handover}]
     jrcxz 5f
     mov rax, [rsp + 104]
     mov [rcx], rax
@@ -103,15 +114,15 @@ libos_call:
     mov [rcx + 16], rdx
     mov [rcx + 24], rax
     mov rsp, [rsp + 120]
-    jmp [rip + {cpu} + {enter_program}]
+    jmp [rip + {ways} + {enter_program}]
 5:  mov rcx, [rsp + 112]
     mov rax, [rsp + 104]
     mov rsp, [rsp + 120]
     jmp rcx
 
-3:  cmp qword ptr [rip + {cpu} + {handover}], 0
+3:  cmp qword ptr [rip + {ways} + {handover}], 0
     je 5f
-    mov rsp, [rip + {cpu} + {handover}]
+    mov rsp, [rip + {ways} + {handover}]
     add rsp, {handover_size}
 5:  push 0x2b
     push [rax + 120]
@@ -125,7 +136,7 @@ libos_call:
     mov [rsp - 16], rdx
     lea rax, [rip + 6f]
     mov [rsp - 8], rax
-    jmp [rip + {cpu} + {enter_program}]
+    jmp [rip + {ways} + {enter_program}]
 6:  iretq
 
 4:  .irp register, rax, r15, r14, r13, r12, rbx, rbp

@@ -1,9 +1,13 @@
 //! What is written in x86-64 assembly.
 
+mod cores;
 mod cpu;
+mod trap;
 mod vector;
 
+pub use cores::{core_number, has_had_cores, set_core_number};
 pub use cpu::*;
+pub use trap::{on_trap, on_trap_of_core};
 pub use vector::{Bases, SavedState, VectorState};
 
 core::arch::global_asm!(include_str!("copy.s"), include_str!("switch.s"), options(raw));

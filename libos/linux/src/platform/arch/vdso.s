@@ -63,7 +63,9 @@ libos_vdso:
     mov rax, [rip + libos_public + {clock_gettime}]
     test rax, rax
     jz 2f
-    cmp byte ptr [rip + libos_public + {tick}], 0
+    find_core_number
+    lea rdx, [rip + libos_public + {ticks}]
+    cmp byte ptr [rdx + rcx], 0
     jne 2f
     cmp edi, 1                          # CLOCK_REALTIME, CLOCK_MONOTONIC
     jbe 1f

@@ -1,6 +1,6 @@
-//! The kernel lock. A host process holds it while it is in the library OS, except while it sleeps.
+//! The kernel lock. A virtual processor holds it while it is in the library OS, except while it sleeps.
 //!
-//! A process that is alone holds it all along, so that its calls pay for no atomic instruction.
+//! One that is alone holds it all along, so that its calls pay for no atomic instruction.
 
 use core::cell::Cell;
 use core::sync::atomic::AtomicU32;
@@ -11,7 +11,7 @@ use solo5_abi::fork::LOCK_HOLDER;
 use super::forking;
 use crate::platform::Handles;
 use crate::sched::Context;
-use crate::sched::time::{MILLISECOND, Nanos};
+use crate::sched::time::{self, MILLISECOND, Nanos};
 
 /// Those who wait for the lock sleep on this eventfd.
 pub(super) const EVENTFD: u32 = 0;
@@ -24,22 +24,22 @@ const SPINS: u32 = 400;
 /// In case the one whose turn it is has been stopped from outside.
 const LONGEST_SLEEP: Nanos = 50 * MILLISECOND;
 
-/// A host process's own part of the lock.
+/// A host process's own part of the lock. Only the holder changes it.
 pub(crate) struct LockState {
-    /// Its slot plus one, or 0 while it is alone.
-    mark: Cell<u32>,
+    /// Whether the guest has other virtual processors.
+    is_shared: Cell<bool>,
     /// The eventfds to write to once the lock is free. Any sooner would wake a process only for it to wait.
     to_wake: Cell<u32>,
 }
 
 impl LockState {
     pub const fn new() -> Self {
-        Self { mark: Cell::new(0), to_wake: Cell::new(0) }
+        Self { is_shared: Cell::new(false), to_wake: Cell::new(0) }
     }
 
     #[inline]
     pub fn is_shared(&self) -> bool {
-        self.mark.get() != 0
+        self.is_shared.get()
     }
 
     pub(super) fn wake_later(&self, eventfd: u32) {
@@ -59,20 +59,29 @@ fn word(cx: &Context) -> &'static AtomicU32 {
 
 #[inline]
 pub fn acquire(cx: &Context) {
-    let mark = cx.local().lock_state.mark.get();
-    if mark != 0 {
-        if word(cx).compare_exchange(0, mark, Acquire, Relaxed).is_err() {
-            wait(mark, cx);
-        }
-        cx.vcpu().pending.catch_up(cx);
+    if cx.local().lock_state.is_shared() {
+        acquire_shared(cx);
     }
+}
+
+fn acquire_shared(cx: &Context) {
+    let vcpu = cx.own_vcpu();
+    let mark = vcpu.slot() + 1;
+    if word(cx).compare_exchange(0, mark, Acquire, Relaxed).is_err() {
+        let start = time::monotonic(cx);
+        wait(mark, cx);
+        vcpu.meter.lock_waited.update(|waited| waited + (time::monotonic(cx) - start));
+    }
+    cx.local().vcpu.set(Some(vcpu));
+    vcpu.entries.update(|entries| entries + 1);
+    vcpu.host.pending.catch_up(cx);
 }
 
 #[cold]
 fn wait(mark: u32, cx: &Context) {
     let word = self::word(cx);
     // On one core, the holder can't let go while we spin.
-    let spins = if cx.machine().launch.host_cores == 1 { 0 } else { SPINS };
+    let spins = if cx.machine().launch.cores == 1 { 0 } else { SPINS };
     for sleeps in 0u32.. {
         // One who has slept may have cleared the eventfd for others too.
         let (in_the_way, mine) = if sleeps == 0 { (u32::MAX, mark) } else { (LOCK_HOLDER, mark | WANTED) };
@@ -104,31 +113,30 @@ pub fn release(cx: &Context) {
 }
 
 fn release_shared(cx: &Context) {
-    let is_wanted = word(cx).fetch_and(OVERDUE, Release) & WANTED != 0;
-    let mut eventfds = cx.local().lock_state.to_wake.take() | u32::from(is_wanted) << EVENTFD;
+    let mut eventfds = cx.local().lock_state.to_wake.take();
+    eventfds |= u32::from(word(cx).fetch_and(OVERDUE, Release) & WANTED != 0) << EVENTFD;
     while eventfds != 0 {
         forking(cx).wake(eventfds.trailing_zeros());
         eventfds &= eventfds - 1;
     }
 }
 
-/// Before a fork.
+/// Before there is a second virtual processor.
 pub(super) fn share(cx: &Context) {
     if !cx.local().lock_state.is_shared() {
-        cx.local().lock_state.mark.set(1);
+        cx.local().lock_state.is_shared.set(true);
         word(cx).store(1, Relaxed);
     }
 }
 
 /// Acquires it for the first time, in a child.
-pub(super) fn join(slot: u32, cx: &Context) {
-    cx.local().lock_state.mark.set(slot + 1);
+pub(super) fn join(cx: &Context) {
     cx.local().lock_state.to_wake.set(0);
     acquire(cx);
 }
 
-/// The first process, which holds it, is alone again.
+/// The first virtual processor, which holds it, is alone again.
 pub(super) fn keep(cx: &Context) {
-    cx.local().lock_state.mark.set(0);
+    cx.local().lock_state.is_shared.set(false);
     cx.local().lock_state.to_wake.set(0);
 }

@@ -1,19 +1,22 @@
-//! Virtual processors. Each is one of the host's processes: it runs the threads of one process of the guest, whose
-//! memory it holds, and any that need no memory of their own.
+//! Virtual processors. Each is one of the host's tasks. Those of a [`HostProcess`] run the threads of one process of the
+//! guest, whose memory they share, and any that need no memory of their own.
 //!
 //! A thread's stack in the library OS is shared memory, so it can go on in another host process. That is how a child of
 //! `vfork` gets one of its own, and how the threads of one that was killed let go of what they hold.
 
+mod cores;
 mod current;
+mod grace;
+mod host;
 pub(crate) mod kernel_lock;
 mod pending;
 mod sleep;
 
 use alloc::collections::VecDeque;
-use alloc::rc::{Rc, Weak};
+use alloc::rc::Rc;
 use alloc::vec::Vec;
-use core::any::Any;
-use core::cell::{Cell, OnceCell};
+use core::cell::Cell;
+use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use super::{Context, Lock};
 use crate::platform::{Forked, Forking, arch};
@@ -21,74 +24,118 @@ use crate::sched::Thread;
 use crate::sched::time::Nanos;
 use crate::{Errno, Result, sched};
 
+pub(super) use cores::{retire, start as start_core};
+pub use grace::Grace;
+pub use host::HostProcess;
+pub(crate) use host::{end_if_killed, hosts, leave, reap_killed};
 pub(super) use kernel_lock::LockState;
 pub(crate) use pending::wait_for_pending;
-pub(crate) use sleep::{alert, note_service, sleep, wake_device_poller};
+pub(crate) use sleep::{alert, has_spare_core, note_service, sleep, wake_device_poller};
 
 #[derive(Default)]
 pub struct Vcpus {
-    /// The first is the first process's.
+    /// The first is the first process's first.
     all: Lock<Vec<Rc<Vcpu>>>,
     last_serial: Cell<u64>,
     eventfds: sleep::Eventfds,
-    /// The top of a stack that each has for itself, from the first fork on.
-    private_stack: OnceCell<u64>,
 }
 
 #[derive(Default)]
 pub struct Vcpu {
     /// Unlike a slot, it is never used again. The first's is 0.
     pub serial: u64,
-    slot: Cell<u32>,
-    /// The process whose memory it holds.
-    pub owner: Lock<Option<Weak<dyn Any>>>,
-    pub threads: Lock<Vec<Rc<Thread>>>,
+    pub host: Rc<HostProcess>,
+    /// No other of its host process has the same.
+    pub number: u32,
+    /// It is read without the lock.
+    slot: AtomicU32,
+    /// The top of a stack that it has for itself. 0 while it is the only one that the guest has had.
+    private_stack: Cell<u64>,
     pub run_queue: Lock<VecDeque<Rc<Thread>>>,
     /// The thread that runs, or ran last.
     pub current: current::Current,
     /// Whether the processor has that thread's vector state and segment bases.
     pub is_loaded: Cell<bool>,
+    /// Whether that thread's memory is gone: see [`Context::has_memory`].
+    pub(super) lacks_memory: Cell<bool>,
     /// It is on its private stack, so any of its threads could go on elsewhere.
     pub is_idle: Cell<bool>,
     pub turn_start: Cell<Nanos>,
     pub meter: sched::usage::Meter,
     /// It is running the drivers and the timers, which have nothing to do with the current thread.
     pub is_driving: Cell<bool>,
-    pending: pending::Pending,
+    /// When it last had work while another of its host process had too.
+    pub(super) needed_at: Cell<Nanos>,
+    /// How often it has taken the lock from others.
+    entries: Cell<u64>,
+    /// It has ended of its own accord, and the host has said that it has ended.
+    is_retired: Cell<bool>,
+    is_dead: Cell<bool>,
     sleep_state: sleep::SleepState,
 }
 
+impl Vcpu {
+    /// Without a host process, it is the first of a new one.
+    fn idle(host: Option<Rc<HostProcess>>, number: u32, private_stack: u64, cx: &Context) -> Rc<Self> {
+        let last_serial = &cx.sched().vcpus.last_serial;
+        last_serial.update(|serial| serial + 1);
+        let serial = last_serial.get();
+        let host = host.unwrap_or_else(|| Rc::new(HostProcess { serial, ..HostProcess::default() }));
+        let (private_stack, is_idle) = (Cell::new(private_stack), Cell::new(true));
+        Rc::new(Self { serial, host, number, private_stack, is_idle, ..Self::default() })
+    }
+
+    fn slot(&self) -> u32 {
+        self.slot.load(Relaxed)
+    }
+
+    /// The current thread, unless it is idle.
+    pub fn running(&self) -> Option<Rc<Thread>> {
+        self.current.get().filter(|_| !self.is_idle.get())
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.is_retired.get() || self.is_dead.get()
+    }
+}
+
 fn lasting(vcpu: &Rc<Vcpu>) -> &'static Vcpu {
-    // SAFETY: a host process gives this only its own, which the table holds for as long as it runs our code.
+    // SAFETY: a host process gives this only its own, which the table holds for as long as they run our code.
     unsafe { &*Rc::as_ptr(vcpu) }
 }
 
 pub(crate) fn start_first(cx: &Context) {
     let first = Rc::new(Vcpu { is_loaded: Cell::new(true), ..Vcpu::default() });
     cx.local().vcpu.set(Some(lasting(&first)));
-    cx.sched().vcpus.all.write(cx).push(first);
+    cx.local().vcpus[0].set(Some(lasting(&first)));
+    host::add(&first, cx);
 }
 
 pub(crate) fn first(cx: &Context) -> Rc<Vcpu> {
     cx.sched().vcpus.all.read(cx)[0].clone()
 }
 
-pub(crate) fn all(cx: &Context) -> Vec<Rc<Vcpu>> {
-    cx.sched().vcpus.all.get()
-}
-
 fn forking(cx: &Context) -> &'static dyn Forking {
     cx.platform().forking().expect("the guest has forked")
 }
 
-/// Goes on with `work` on the private stack, if there is one yet, and leaves this stack's pointer in `save`.
-pub(crate) fn switch_to_private_stack(save: *mut u64, work: extern "C" fn() -> !, cx: &mut Context) -> bool {
-    let top = cx.sched().vcpus.private_stack.get();
-    // SAFETY: whatever ran on that stack has left it for good.
-    top.map(|&top| unsafe { arch::switch_stacks(save, arch::prepare_stack(top, work)) }).is_some()
+/// Before there is another virtual processor.
+fn prepare_private_stack(cx: &Context) -> Result<()> {
+    if cx.vcpu().private_stack.get() == 0 {
+        cx.vcpu().private_stack.set(cx.platform().forking()?.private_stack(0)?);
+    }
+    Ok(())
 }
 
-/// Returns a copy of this host process. It waits for the lock, so the caller gives it a thread before it blocks.
+/// Goes on with `work` on the private stack, if there is one yet, and leaves this stack's pointer in `save`.
+pub(crate) fn switch_to_private_stack(save: *mut u64, work: extern "C" fn() -> !, cx: &mut Context) -> bool {
+    let top = cx.vcpu().private_stack.get();
+    // SAFETY: whatever ran on that stack has left it for good.
+    (top != 0).then(|| unsafe { arch::switch_stacks(save, arch::prepare_stack(top, work)) }).is_some()
+}
+
+/// Returns the virtual processor of a copy of this host process. It waits for the lock, so the caller gives it a thread
+/// before it blocks.
 pub(crate) fn fork(cx: &mut Context) -> Result<Rc<Vcpu>> {
     /// The child can't return to a stack that it shares with its parent.
     extern "C" fn on_private_stack() -> ! {
@@ -97,8 +144,10 @@ pub(crate) fn fork(cx: &mut Context) -> Result<Rc<Vcpu>> {
         let fork_handoff = &cx.local().fork_handoff;
         fork_handoff.outcome.set(match forking(cx).fork() {
             Ok(Forked::Child(slot)) => {
-                cx.local().vcpu.set(fork_handoff.child.get());
-                kernel_lock::join(slot, cx);
+                arch::forget_other_cores();
+                cx.local().vcpus[arch::core_number()].set(fork_handoff.child.get());
+                cx.own_vcpu().slot.store(slot, Relaxed);
+                kernel_lock::join(cx);
                 sched::begin_turn(cx);
                 sched::idle(cx)
             }
@@ -110,17 +159,14 @@ pub(crate) fn fork(cx: &mut Context) -> Result<Rc<Vcpu>> {
         unreachable!("nothing returns to the private stack")
     }
 
-    let (vcpus, fork_handoff) = (&cx.sched().vcpus, &cx.local().fork_handoff);
-    if vcpus.private_stack.get().is_none() {
-        _ = vcpus.private_stack.set(cx.platform().forking()?.private_stack()?);
-    }
-    vcpus.last_serial.update(|serial| serial + 1);
-    let child = Rc::new(Vcpu { serial: vcpus.last_serial.get(), is_idle: Cell::new(true), ..Vcpu::default() });
+    prepare_private_stack(cx)?;
+    let fork_handoff = &cx.local().fork_handoff;
+    let child = Vcpu::idle(None, cx.vcpu().number, cx.vcpu().private_stack.get(), cx);
     fork_handoff.child.set(Some(lasting(&child)));
     kernel_lock::share(cx);
     switch_to_private_stack(fork_handoff.caller.as_ptr(), on_private_stack, cx);
-    child.slot.set(fork_handoff.outcome.get()?);
-    vcpus.all.write(cx).push(child.clone());
+    child.slot.store(fork_handoff.outcome.get()?, Relaxed);
+    host::add(&child, cx);
     Ok(child)
 }
 
@@ -137,43 +183,13 @@ impl ForkHandoff {
     }
 }
 
-/// Whether other host processes may be running.
+/// Whether other virtual processors may be running.
 #[inline]
 pub(crate) fn has_others(cx: &Context) -> bool {
     cx.local().lock_state.is_shared()
 }
 
-/// Ends this host process, on its private stack, once its last thread has gone.
-pub(crate) fn leave(cx: &Context) -> ! {
-    let serial = cx.vcpu().serial;
-    cx.vcpu().current.replace(None);
-    cx.sched().vcpus.all.write(cx).retain(|vcpu| vcpu.serial != serial);
-    sleep::hand_over_devices(cx);
-    kernel_lock::release(cx);
-    forking(cx).leave()
-}
-
-/// Takes over the threads of the host processes that have been killed from outside, to end them.
-pub(crate) fn reap_killed(cx: &Context) {
-    let all = &cx.sched().vcpus.all;
-    while let Some(slot) = forking(cx).next_death() {
-        let Some(index) = all.read(cx).iter().position(|vcpu| vcpu.slot.get() == slot) else { continue };
-        let dead = all.write(cx).remove(index);
-        sleep::mark_awake(&dead, cx);
-        // Between calls, a thread's stack holds nothing that it must let go of.
-        let in_program = dead.current.replace(None).filter(|_| !dead.is_idle.get());
-        dead.run_queue.take();
-        for thread in dead.threads.take() {
-            sched::adopt(&thread, in_program.as_ref().is_some_and(|it| Rc::ptr_eq(it, &thread)), cx);
-            thread.note_killed(cx);
-        }
-    }
-    if all.read(cx).len() == 1 {
-        kernel_lock::keep(cx);
-    }
-}
-
 pub(crate) fn this_counted(cx: &Context) -> Rc<Vcpu> {
-    let all = cx.sched().vcpus.all.read(cx);
-    all.iter().find(|vcpu| vcpu.serial == cx.vcpu().serial).expect("it hasn't left").clone()
+    let siblings = cx.vcpu().host.vcpus.read(cx);
+    siblings.iter().find(|vcpu| vcpu.serial == cx.vcpu().serial).expect("it hasn't left").clone()
 }

@@ -1,21 +1,21 @@
-//! Work for another virtual processor, such as a change to the mappings of its host process.
+//! Work for another host process, such as a change to its mappings.
 //!
-//! It is done when that one next takes the kernel lock: before it runs the program or copies to it. One that computes
-//! takes the lock at its next tick.
+//! It is done when one of that process's virtual processors next takes the kernel lock: before it runs the program or
+//! copies to it. One that computes takes the lock at its next tick.
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::Cell;
 
-use super::Vcpu;
+use super::HostProcess;
 use crate::sched::time::{self, MILLISECOND};
 use crate::sched::{self, Context, Layer, Lock};
 
 type Work = Box<dyn FnOnce(&Context)>;
 
 #[derive(Default)]
-pub(super) struct Pending {
+pub struct Pending {
     work: Lock<Vec<Work>>,
     is_due: Cell<bool>,
     /// How often it has caught up.
@@ -30,18 +30,23 @@ impl Pending {
         }
     }
 
+    pub fn ask_for_attention(&self) {
+        self.is_due.set(true);
+    }
+
     #[cold]
     fn run(&self, cx: &Context) {
+        super::end_if_killed(cx);
         self.is_due.set(false);
         self.rounds.update(|rounds| rounds + 1);
         self.work.take().into_iter().for_each(|work| work(cx));
     }
 }
 
-impl Vcpu {
+impl HostProcess {
     /// At once, if this is the caller's.
     pub fn run<C: Layer>(&self, cx: &C, work: impl FnOnce(&C) + 'static) {
-        if self.serial == cx.base().vcpu().serial {
+        if self.is_this(cx.base()) {
             return work(cx);
         }
         self.pending.work.write(cx.base()).push(Box::new(|cx| work(C::from_base(cx))));
@@ -51,10 +56,10 @@ impl Vcpu {
 
 /// Returns when no program can run before the work that has been left so far is done.
 pub(crate) fn wait_for_pending(cx: &mut Context) {
-    let is_behind = |vcpu: &Rc<Vcpu>| vcpu.pending.is_due.get() && !vcpu.is_idle.get();
-    let behind = super::all(cx).into_iter().filter(is_behind).map(|vcpu| (vcpu.serial, vcpu.pending.rounds.get()));
-    for (serial, rounds) in behind.collect::<Vec<_>>() {
-        while super::all(cx).iter().any(|vcpu| vcpu.serial == serial && vcpu.pending.rounds.get() == rounds) {
+    let is_behind = |host: &Rc<HostProcess>| host.pending.is_due.get() && !host.is_this(cx) && !host.is_idle(cx);
+    let behind = super::hosts(cx).into_iter().filter(is_behind).map(|host| (host.pending.rounds.get(), host));
+    for (rounds, host) in behind.collect::<Vec<_>>() {
+        while host.pending.rounds.get() == rounds && !host.vcpus.read(cx).is_empty() {
             sched::sleep_uninterruptibly(time::after(MILLISECOND / 2, cx), cx);
         }
     }

@@ -1,4 +1,4 @@
-//! How host processes sleep and wake each other, and which of them watch the devices meanwhile.
+//! How virtual processors sleep and wake each other, and which of them watch the devices meanwhile.
 //!
 //! One that has just run a thread watches. One that was woken for nothing leaves that to the others if they will do it,
 //! so a frame wakes the process that serves it, and not its shell and its idle siblings too. Nor does it watch while
@@ -13,7 +13,7 @@ use crate::platform::Handles;
 use crate::platform::convert::to_usize;
 use crate::sched::Context;
 use crate::sched::driver::Interest;
-use crate::sched::time::{MILLISECOND, Nanos};
+use crate::sched::time::{self, MILLISECOND, Nanos};
 
 /// How often a process that the devices have served may be woken for nothing, before it counts as not waiting for them.
 const CREDIT: u8 = 8;
@@ -44,7 +44,7 @@ struct Sleep {
 
 impl Vcpu {
     fn is_awake(&self) -> bool {
-        self.sleep_state.sleep.get().is_none_or(|sleep| sleep.is_woken)
+        self.sleep_state.sleep.get().is_none_or(|sleep| sleep.is_woken) && !self.has_ended()
     }
 
     fn watches(&self) -> Option<Interest> {
@@ -52,7 +52,7 @@ impl Vcpu {
     }
 }
 
-/// Wakes the host process if it sleeps.
+/// Wakes it if it sleeps.
 #[inline]
 pub(crate) fn alert(vcpu: &Vcpu, cx: &Context) {
     if let Some(sleep @ Sleep { is_woken: false, .. }) = vcpu.sleep_state.sleep.get() {
@@ -69,11 +69,16 @@ pub(crate) fn note_service(vcpu: &Vcpu) {
     vcpu.sleep_state.credit.set(CREDIT);
 }
 
+/// Whether another could be awake without taking a core from one that is.
+pub(crate) fn has_spare_core(cx: &Context) -> bool {
+    cx.sched().vcpus.all.read(cx).iter().filter(|it| it.is_awake()).count() < cx.machine().launch.cores as usize
+}
+
 /// Then this process could only take a core from one that is about to look at the devices.
 fn are_cores_taken(cx: &Context) -> bool {
     let all = cx.sched().vcpus.all.read(cx);
     let others = all.iter().filter(|it| it.serial != cx.vcpu().serial);
-    let last = to_usize(cx.machine().launch.host_cores.saturating_sub(1).into());
+    let last = to_usize(cx.machine().launch.cores.saturating_sub(1).into());
     others.filter(|it| it.is_awake() && it.sleep_state.is_brief.get()).nth(last).is_some()
 }
 
@@ -107,6 +112,7 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Con
         deadline: cx.sched().timers.next_set_by(cx.vcpu().serial, cx),
     };
     let Interest { handles, deadline } = watches.unwrap_or_else(own);
+    let deadline = time::earliest(deadline, cx.vcpu().retirement());
 
     let quiet =
         (0..EVENTFDS).filter(|&eventfd| eventfd != kernel_lock::EVENTFD && eventfds.woken[eventfd as usize].get() == 0);
