@@ -62,18 +62,19 @@ class Debian:
 
     scratch: Path
 
-    def make(self) -> None:
+    def unpack(self, *unused: str) -> Path:
+        """Returns the folder, to which files can be added before `pack`."""
         archive = Path(output_of([ROOT / "ci/debian-root", "--path"]).strip())
         if not archive.exists():
             raise BenchmarkError("the Debian root is missing; run `ci/setup test-full`")
         (root := self.scratch / "root").mkdir()
-        unused = ["./dev/*", "./usr/lib/gcc", "./usr/lib/go-*", "./usr/share/go-*", "./var/lib/*"]
+        unused += ("./dev/*", "./usr/lib/go-*", "./usr/share/go-*", "./var/lib/*")
         unpack: Command = ["tar", "-xf", archive, "-C", root, "--no-same-owner", *(f"--exclude={it}" for it in unused)]
         output_of(unpack, timeout=600)
-        (root / "data").mkdir()
-        (root / "data").chmod(0o777)
-        write_project(root / "work")
-        output_of([*launcher(self.scratch), "build", "-t", IMAGE, f"--rootfs={root}"], timeout=600)
+        return root
+
+    def pack(self) -> None:
+        output_of([*launcher(self.scratch), "build", "-t", IMAGE, f"--rootfs={self.scratch / 'root'}"], timeout=600)
 
     def natively(self, *words: str) -> Command:
         return ["unshare", "--mount", "sh", "-ec", CHROOT, "sh", self.scratch / "root", *ENVIRONMENT, *words]
@@ -154,7 +155,11 @@ def pgbench(bench: Bench, debian: Debian) -> None:
 
 def run(bench: Bench) -> None:
     if any(map(bench.wants, [*COMMANDS, *WEB_SERVERS, *PGBENCH])):
-        (debian := Debian(bench.scratch)).make()
+        root = (debian := Debian(bench.scratch)).unpack("./usr/lib/gcc")
+        (root / "data").mkdir()
+        (root / "data").chmod(0o777)
+        write_project(root / "work")
+        debian.pack()
         cold_commands(bench, debian)
         warm_servers(bench, debian)
         pgbench(bench, debian)

@@ -17,7 +17,7 @@ from harness.processes import wait_until_quiet
 from harness.servers import contenders
 
 NAMES = sorted(path.stem for path in (ROOT / "benchmarks").glob("*.py") if "\ndef run(" in path.read_text())
-LONG = {"block", "files", "layers", "linux", "nginx", "programs", "surface", "trinity", "web"}
+LONG = {"block", "cores", "files", "layers", "linux", "nginx", "programs", "surface", "trinity", "web"}
 
 
 @pytest.mark.parametrize("name", [pytest.param(it, marks=[pytest.mark.full] * (it in LONG)) for it in NAMES])

@@ -76,3 +76,6 @@ def container(runtime: str, command: Command, folder: Path, root: Path = Path("/
         yield [*words, "run", f"--bundle={bundle}", name]
     finally:
         subprocess.run([*words, "delete", "--force", name], capture_output=True, timeout=120, check=False)
+        # A recent runsc leaves a namespace mounted for the next container.
+        if os.path.ismount(namespace := bundle / "state/null-netns"):
+            output_of(["umount", namespace])
