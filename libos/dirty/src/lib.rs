@@ -15,7 +15,7 @@ mod table;
 mod tests;
 
 pub use reader::{Damaged, Memory, read};
-pub use table::{Entry, Table};
+pub use table::{Entry, Switch, Table};
 
 /// The table's owner gives the words their meaning.
 pub type Record = [u64; 4];

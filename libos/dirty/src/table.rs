@@ -79,6 +79,22 @@ pub struct Entry {
     slot: &'static Slot,
 }
 
+/// A place for a record that counts only while it is turned on. Several threads can each use one at the same time.
+pub struct Switch(&'static Slot);
+
+impl Switch {
+    #[inline]
+    pub fn turn_on(&self, record: Record) {
+        self.0.record.iter().zip(record).for_each(|(word, value)| word.set(value));
+        self.0.until.set(u64::MAX);
+    }
+
+    #[inline]
+    pub fn turn_off(&self) {
+        self.0.until.set(0);
+    }
+}
+
 impl Table {
     /// One that no other process will look for.
     pub fn unlisted() -> Self {
@@ -114,13 +130,23 @@ impl Table {
         self.0.header.epoch.get() + 1
     }
 
+    fn add_page(&self) -> &'static Page {
+        let page: &Page =
+            Box::leak(Box::new(Page { next: Word::default(), slots: core::array::from_fn(|_| Slot::default()) }));
+        page.next.set(self.0.header.first_page.get());
+        self.0.header.first_page.set(self.offset_of(page));
+        page
+    }
+
+    /// It has a page to itself, and so its cache line.
+    pub fn add_switch(&self) -> Switch {
+        Switch(&self.add_page().slots[0])
+    }
+
     fn fill(&self, record: Record, from: u64, until: u64) -> &'static Slot {
         let free = &mut self.0.slots.borrow_mut().free;
         let slot = free.pop().unwrap_or_else(|| {
-            let page: &Page =
-                Box::leak(Box::new(Page { next: Word::default(), slots: core::array::from_fn(|_| Slot::default()) }));
-            page.next.set(self.0.header.first_page.get());
-            self.0.header.first_page.set(self.offset_of(page));
+            let page = self.add_page();
             free.extend(&page.slots[1..]);
             &page.slots[0]
         });

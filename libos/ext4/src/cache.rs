@@ -345,6 +345,27 @@ impl Cache {
         Ok(Loan { buffer: chunk.bytes.clone(), range: start + skip..start + skip + length })
     }
 
+    /// The bytes from `block` on that lie together, if they need no new mark of use to stay.
+    #[inline]
+    pub fn recently_used(&self, block: u64) -> Option<&[u8]> {
+        let chunk = self.chunks.get(&(block / CHUNK_BLOCKS)).filter(|chunk| chunk.referenced)?;
+        let blocks = (chunk.valid >> (block % CHUNK_BLOCKS)).trailing_ones() as usize;
+        (blocks > 0).then(|| &chunk.bytes[within_chunk(block).start..][..blocks * BLOCK])
+    }
+
+    /// Where the block lies, if a change needs no more than the bytes: the table lists it, and nothing else holds it.
+    #[inline]
+    pub fn dirty_in_place(&self, block: u64) -> Option<*mut Block> {
+        let (number, bit) = locate(block);
+        let chunk = self.chunks.get(&number)?;
+        (chunk.dirty & bit != 0 && !chunk.is_touched && Rc::strong_count(&chunk.bytes) == 1)
+            .then(|| Rc::as_ptr(&chunk.bytes).cast::<Block>().cast_mut().wrapping_add(index(block % CHUNK_BLOCKS)))
+    }
+
+    pub fn zeroes(&self) -> &[u8] {
+        &self.zeroes
+    }
+
     pub fn lend_zeroes(&self, most: usize) -> Loan {
         Loan { buffer: self.zeroes.clone(), range: 0..most.min(CHUNK) }
     }

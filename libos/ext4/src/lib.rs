@@ -48,7 +48,7 @@ pub use inode::{Attributes, Change, NewNode};
 pub use names::Name;
 pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};
 pub use transaction::Transaction;
-pub use volume::{Usage, Volume};
+pub use volume::{CachedFile, Usage, Volume};
 
 pub const BLOCK: usize = 4096;
 const BLOCK_BYTES: u64 = BLOCK as u64;

@@ -47,6 +47,12 @@ impl Tree {
         action(node, &mut self.disk)
     }
 
+    /// If it is here, and needs no new mark of use to stay.
+    #[inline]
+    pub fn cached(&self, ino: Ino) -> Option<&Node> {
+        self.nodes.get(&ino).map(|node| &**node).filter(|node| node.referenced)
+    }
+
     pub fn lookup(&mut self, name: Name) -> Result<Ino> {
         self.with(name.directory, |directory, disk| directory.find(disk, name.name))
     }

@@ -1,7 +1,9 @@
 //! A mounted volume: the calls, and when to commit, read ahead, write back and wait.
 
+mod parallel;
 mod turns;
 
+use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::{Cell, RefCell};
@@ -22,6 +24,8 @@ use crate::queue::{Queue, Ticket};
 use crate::transaction::Transaction;
 use crate::unsaved::Unsaved;
 use crate::{BLOCK_BYTES, Block, Error, Host, Ino, Loan, Result, Time};
+
+pub use parallel::CachedFile;
 
 const MOST_READ_AHEAD: usize = 1 << 20;
 const READ_AROUND: u64 = 512 << 10;
@@ -57,6 +61,7 @@ struct State {
     mounted: Option<Entry>,
     readers: [Reader; READERS],
     next_reader: usize,
+    writers: Vec<Option<Box<parallel::Writer>>>,
 }
 
 /// A recent read. One that starts within it, or at its end, continues it.
@@ -66,6 +71,14 @@ struct Reader {
     start: u64,
     end: u64,
     fetched_to: u64,
+    /// The disk has had to read for it.
+    is_cold: bool,
+}
+
+impl Reader {
+    fn is_continued_by(&self, ino: Ino, offset: u64) -> bool {
+        self.ino == ino && self.start < offset && offset <= self.end
+    }
 }
 
 impl State {
@@ -180,10 +193,11 @@ impl State {
 
     /// Queues what this read needs, and what the next will if it continues another. Returns the block to wait for.
     fn prepare_read(&mut self, ino: Ino, offset: u64, length: usize) -> Result<(usize, Option<u64>)> {
-        let follows = self.readers.iter().position(|it| it.ino == ino && it.start < offset && offset <= it.end);
+        let follows = self.readers.iter().position(|it| it.is_continued_by(ino, offset));
         let number = follows.unwrap_or_else(|| {
             self.next_reader = (self.next_reader + 1) % READERS;
-            self.readers[self.next_reader] = Reader { ino, start: offset, end: offset, fetched_to: offset };
+            self.readers[self.next_reader] =
+                Reader { ino, start: offset, end: offset, fetched_to: offset, is_cold: false };
             self.next_reader
         });
         let reader = &mut self.readers[number];
@@ -206,6 +220,7 @@ impl State {
                     let start = offset - offset % READ_AROUND;
                     node.fetch(disk, start..start + READ_AROUND);
                 }
+                reader.is_cold |= is_missing || disk.cache.queue.reading > 0;
                 disk.cache.advance();
             }
             Ok(block.filter(|_| is_missing))
@@ -289,7 +304,15 @@ impl Volume {
         let readers = [Reader::default(); READERS];
         let (host, table) = (disk.cache.queue.host.clone(), disk.cache.queue.table.clone());
         let mounted = (!read_only).then(|| table.add(Unsaved::Mounted.encode()));
-        let state = State { tree: Tree::new(disk), journal, write_error, mounted, readers, next_reader: 0 };
+        let state = State {
+            tree: Tree::new(disk),
+            journal,
+            write_error,
+            mounted,
+            readers,
+            next_reader: 0,
+            writers: Vec::new(),
+        };
         Ok(Self { host, table, state: RefCell::new(state), kept: RefCell::default(), change_before_turn: Cell::new(0) })
     }
 

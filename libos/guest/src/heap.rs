@@ -90,6 +90,7 @@ pub fn with_free_pages(work: impl FnOnce(&mut dyn Iterator<Item = Range<u64>>)) 
 
 impl SharedHeap {
     fn count(&self, taken: usize, returned: usize) -> &Counted {
+        libos::sched::parallel::assert_exclusive();
         // SAFETY: `create` came first, and the kernel's lock keeps others out.
         let counted = unsafe { &*self.0.load(Relaxed) };
         counted.used.set(counted.used.get() + taken - returned);

@@ -29,7 +29,9 @@ mod udp;
 pub use datagrams::{Datagram, DatagramOptions, Filter, Overrides};
 pub use failures::Failure;
 pub use icmp::Report;
-pub use link::{Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, Packet, Subnet, Traffic, Via};
+pub use link::{
+    Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, Packet, Subnet, Traffic, Via, flow_of,
+};
 pub use listing::Listed;
 pub use loan::Loan;
 pub use options::{MtuDiscovery, Options, PerFamily};

@@ -91,6 +91,33 @@ fn a_kill_in_a_call_leaves_none_of_it_in_blocks_that_were_dirty() {
 }
 
 #[test]
+fn a_kill_in_an_overwrite_beside_others_leaves_each_block_whole() {
+    let disk = Disk::new(&Image::new(16, &[]), 0);
+    let volume = disk.mount();
+    let ino = volume.create(Some(top("file")), &FILE).unwrap();
+    volume.write(ino, 0, &[b'.'; 2 * BLOCK]).unwrap();
+    volume.expect_writer(1);
+    let after_kill = || contents(&disk.flushed_after_kill(0).mount(), ino)[BLOCK - 3..BLOCK + 3].to_vec();
+    let mut found = Vec::new();
+    // SAFETY: the flusher only reads the volume's memory.
+    let mut overwrite = || unsafe {
+        volume.cached_file(ino).unwrap().overwrite(BLOCK as u64 - 2, 4, 1, |part| {
+            part[0] = b'x';
+            found.push(after_kill());
+            part[1] = b'x';
+        })
+    };
+    let loan = volume.read(ino, 0, 1).unwrap();
+    assert!(!overwrite(), "a loan's bytes never change");
+    drop(loan);
+    assert!(overwrite());
+    volume.sync(false).unwrap();
+    assert!(!overwrite(), "a clean block would never be written");
+    assert_eq!(found, [b"......", b".xx..."]);
+    assert_eq!(after_kill(), b".xxxx.");
+}
+
+#[test]
 fn a_mapped_page_is_saved_up_to_the_end_of_its_file() {
     let disk = Disk::new(&Image::new(16, &[]), 0);
     let volume = disk.mount();

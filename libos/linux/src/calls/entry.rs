@@ -7,19 +7,20 @@ use linux_raw_sys::general::{
 };
 use solo5_abi::linux::TICK_SIGNAL;
 
-use super::{Task, io, retry, traced};
+use super::{Task, io, parallel, retry, traced};
 use crate::memory::Access;
 use crate::mm::Fault;
 use crate::mm::code::{self, Detour, Obstacle};
 use crate::platform::arch::{self, Event, Trap};
 use crate::platform::convert::Integer;
-use crate::sched::vcpu::kernel_lock;
+use crate::sched::vcpu::{self, kernel_lock};
 use crate::task::ptrace::stops;
 use crate::task::signal::{self, Interrupted};
 use crate::task::{Thread, pause, seccomp};
 use crate::{Errno, sched};
 
-/// Returns false when the thread has ended. The lock is held from its first event on, but while the program runs.
+/// Returns false when the thread has ended. The lock is held from its first event on, but while the program runs
+/// and in the calls that [`parallel`] makes.
 #[unsafe(no_mangle)]
 extern "C" fn libos_on_event(event: Event) -> bool {
     if matches!(event, Event::Resumed) {
@@ -28,8 +29,14 @@ extern "C" fn libos_on_event(event: Event) -> bool {
     // SAFETY: the stack's other context waits in `run_program`, as `&mut`.
     let mut context = unsafe { sched::Context::at_entry() };
     let task = Task::of_mut(&mut context);
-    if !matches!(event, Event::Started) {
+    let mut is_made = false;
+    if vcpu::has_others(task) && !matches!(event, Event::Started) {
+        is_made = matches!(event, Event::Called) && parallel::attempt(task);
+        if is_made && !arch::is_tick_due() {
+            return true;
+        }
         kernel_lock::acquire(task);
+        parallel::book(task);
     }
     let thread = task.thread();
     let mut detour = None;
@@ -38,6 +45,7 @@ extern "C" fn libos_on_event(event: Event) -> bool {
             pause::hold(task);
             None
         }
+        Event::Called if is_made => None,
         Event::Called => call(&thread, task),
         Event::Trapped if thread.is_traced() && traced::is_within_step(&thread, task) => return go_back(thread, task),
         Event::Trapped | Event::Resumed => trap(&thread, thread.frame.trap.get(), &mut detour, task),

@@ -86,10 +86,7 @@ pub(super) fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
 #[allow(non_upper_case_globals, reason = "Linux's names")]
 pub(super) fn count_transfer(process: &Process, number: u32, bytes: u64) {
     use linux_raw_sys::general::*;
-    let count = |transfers: &Transfers| {
-        transfers.calls.update(|calls| calls.wrapping_add(1));
-        transfers.bytes.update(|sum| sum.wrapping_add(bytes));
-    };
+    let count = |transfers: &Transfers| transfers.add([1, bytes]);
     match number {
         __NR_read | __NR_pread64 | __NR_readv | __NR_preadv | __NR_preadv2 => count(&process.reads),
         __NR_write | __NR_pwrite64 | __NR_writev | __NR_pwritev | __NR_pwritev2 => count(&process.writes),

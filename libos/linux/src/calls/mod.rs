@@ -3,6 +3,7 @@
 #[macro_use]
 mod handler;
 mod entry;
+mod parallel;
 mod retry;
 mod trace;
 mod traced;

@@ -9,7 +9,7 @@ use linux_raw_sys::general::{O_PATH, RLIMIT_NOFILE};
 use super::Context;
 use crate::fs::file::OpenFile;
 use crate::platform::convert::to_usize;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result, memory};
 
 #[derive(Clone)]
@@ -33,6 +33,11 @@ impl Table {
 
     pub fn get(&self, descriptor: i32, cx: &Context) -> Result<Rc<OpenFile>> {
         self.with_slot(descriptor, cx, |slot| slot.file.clone())
+    }
+
+    #[inline]
+    pub fn peek<'a>(&'a self, descriptor: i32, cx: &'a Parallel) -> Option<&'a OpenFile> {
+        Some(&self.slots.peek(cx).get(index(descriptor))?.as_ref()?.file)
     }
 
     /// As [`Self::get`], but what was opened with `O_PATH` is `EBADF`, as it is for most calls.

@@ -8,6 +8,7 @@ use linux_raw_sys::ioctl::RNDGETENTCNT;
 use super::Context;
 use crate::fs::file::{Backing, File, OpenFile};
 use crate::fs::handle::{Handle, by_handle};
+use crate::fs::parallel::Transfer;
 use crate::fs::transfer::in_steps;
 use crate::memory::user::{Sink, Source, UserPtr};
 use crate::{Errno, Result};
@@ -113,6 +114,19 @@ impl File for Device {
 
     fn write_at(&self, open: &OpenFile, from: &mut Source, _: u64, cx: &mut Context) -> Result<usize> {
         self.write(open, from, cx)
+    }
+
+    fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        cx.unwatched()?;
+        match self.behaviour {
+            Behaviour::Zero | Behaviour::Full => to.write_zeroes(to.remaining()).ok().map(Ok),
+            Behaviour::Null => Some(Ok(0)),
+            Behaviour::Random => None,
+        }
+    }
+
+    fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
+        cx.unwatched().filter(|()| self.behaviour != Behaviour::Full).map(|()| Ok(from.remaining()))
     }
 
     fn seek(&self, _: i64, _: u32, _: &mut Context) -> Result<u64> {

@@ -14,8 +14,8 @@ use linux_raw_sys::general::{
 use super::Context;
 use crate::fs::file::{File, OpenFile};
 use crate::platform::plain;
-use crate::sched::Lock;
 use crate::sched::wait::{Events, READABLE, WaitQueue, Watcher};
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result, sched};
 
 /// The bits that aren't events.
@@ -57,9 +57,7 @@ struct Item {
 impl Watcher for Item {
     fn notify(&self, events: Events, cx: &sched::Context) {
         let cx = Context::of(cx);
-        let wanted = self.wanted.get().events & !MODES;
-        if wanted != 0
-            && (events == 0 || events & wanted != 0)
+        if self.wants(events)
             && let Some(instance) = self.instance.upgrade()
         {
             self.propose(&instance, cx);
@@ -72,9 +70,19 @@ impl Watcher for Item {
         let is_awaited = || self.instance.upgrade().is_some_and(|instance| instance.queue.is_watched(cx));
         (wanted & EPOLLEXCLUSIVE != 0 && events & ALWAYS == 0).then(|| events & wanted != 0 && is_awaited())
     }
+
+    fn is_unmoved_by(&self, events: Events, cx: &Parallel) -> bool {
+        let has_heard = |instance: &Instance| self.is_candidate.get() && instance.queue.is_deserted(cx);
+        !self.wants(events) || cx.upgrade(&self.instance).is_none_or(has_heard)
+    }
 }
 
 impl Item {
+    fn wants(&self, events: Events) -> bool {
+        let wanted = self.wanted.get().events & !MODES;
+        wanted != 0 && (events == 0 || events & wanted != 0)
+    }
+
     fn propose(&self, instance: &Instance, cx: &Context) {
         if !self.is_candidate.replace(true) {
             instance.candidates.write(cx).push_back(self.this.clone());

@@ -3,20 +3,21 @@
 use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
-use core::cell::Cell;
 
 use linux_raw_sys::general::{POLLERR, POLLIN, POLLOUT};
 
 use super::Context;
 use crate::fs::file::{File, OpenFile};
+use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
+use crate::sched::Latched;
 use crate::sched::wait::{Events, WaitQueue};
 use crate::{Errno, Result};
 
 const HIGHEST: u64 = u64::MAX - 1;
 
 pub struct Counter {
-    count: Cell<u64>,
+    count: Latched<u64>,
     /// A read takes one, not all.
     semaphore: bool,
     queue: WaitQueue,
@@ -24,14 +25,37 @@ pub struct Counter {
 
 impl Counter {
     pub fn new(count: u64, semaphore: bool) -> Self {
-        Self { count: Cell::new(count), semaphore, queue: WaitQueue::default() }
+        Self { count: Latched::new(count), semaphore, queue: WaitQueue::default() }
     }
 
     /// Adds one for an event of ours, which can't wait for room, and so may overflow it.
     pub fn signal(&self, cx: &Context) {
-        self.count.update(|count| count.saturating_add(1));
-        self.queue.wake(POLLIN, cx);
+        let count = *self.count.read(cx);
+        self.set(count.saturating_add(1), POLLIN, cx);
     }
+
+    fn set(&self, count: u64, event: Events, cx: &Context) {
+        *self.count.write(cx) = count;
+        self.queue.wake(event, cx);
+    }
+
+    /// What a read takes of `count`.
+    fn share_of(&self, count: u64) -> Result<u64> {
+        if count == 0 { Err(Errno::EAGAIN) } else { Ok(if self.semaphore { 1 } else { count }) }
+    }
+}
+
+fn read_addend(from: &mut Source) -> Result<u64> {
+    let mut bytes = [0; 8];
+    if from.read(&mut bytes)? < bytes.len() || bytes == [0xff; 8] {
+        Err(Errno::EINVAL)
+    } else {
+        Ok(u64::from_ne_bytes(bytes))
+    }
+}
+
+fn sum(count: u64, addend: u64) -> Result<u64> {
+    count.checked_add(addend).filter(|&sum| sum <= HIGHEST).ok_or(Errno::EAGAIN)
 }
 
 impl File for Counter {
@@ -39,26 +63,32 @@ impl File for Counter {
         if to.remaining() < size_of::<u64>() {
             return Err(Errno::EINVAL);
         }
-        let count = self.queue.retry_unless(open.is_nonblocking(), cx, |_| {
-            Some(self.count.get()).filter(|&it| it != 0).ok_or(Errno::EAGAIN)
-        })?;
-        let taken = if self.semaphore { 1 } else { count };
-        self.count.set(count - taken);
-        self.queue.wake(POLLOUT, cx);
+        let taken = self.queue.retry_unless(open.is_nonblocking(), cx, |cx| self.share_of(*self.count.read(cx)))?;
+        let count = *self.count.read(cx);
+        self.set(count - taken, POLLOUT, cx);
         to.write(&taken.to_ne_bytes())
     }
 
     fn write(&self, open: &OpenFile, from: &mut Source, cx: &mut Context) -> Result<usize> {
-        let mut bytes = [0; 8];
-        if from.read(&mut bytes)? < bytes.len() || bytes == [0xff; 8] {
-            return Err(Errno::EINVAL);
-        }
-        let sum = |_: &mut Context| {
-            self.count.get().checked_add(u64::from_ne_bytes(bytes)).filter(|&sum| sum <= HIGHEST).ok_or(Errno::EAGAIN)
-        };
-        self.count.set(self.queue.retry_unless(open.is_nonblocking(), cx, sum)?);
-        self.queue.wake(POLLIN, cx);
-        Ok(bytes.len())
+        let addend = read_addend(from)?;
+        let count = self.queue.retry_unless(open.is_nonblocking(), cx, |cx| sum(*self.count.read(cx), addend))?;
+        self.set(count, POLLIN, cx);
+        Ok(size_of::<u64>())
+    }
+
+    fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        cx.without_offset().filter(|()| to.remaining() >= size_of::<u64>())?;
+        let mut count = self.count.latch(cx)?;
+        let Ok(taken) = self.share_of(*count) else { return cx.refusal() };
+        self.queue.unmoved_by(POLLOUT, cx)?;
+        to.write(&taken.to_ne_bytes()).ok().inspect(|_| *count -= taken).map(Ok)
+    }
+
+    fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
+        cx.without_offset().and(self.queue.unmoved_by(POLLIN, cx))?;
+        let (addend, mut count) = (read_addend(from).ok()?, self.count.latch(cx)?);
+        *count = sum(*count, addend).ok()?;
+        Some(Ok(size_of::<u64>()))
     }
 
     fn seek(&self, _: i64, _: u32, _: &mut Context) -> Result<u64> {
@@ -69,12 +99,12 @@ impl File for Counter {
         b"anon_inode:[eventfd]".into()
     }
 
-    fn details(&self, _: &Context) -> String {
-        format!("eventfd-count: {:16x}\n", self.count.get())
+    fn details(&self, cx: &Context) -> String {
+        format!("eventfd-count: {:16x}\n", *self.count.read(cx))
     }
 
-    fn readiness(&self, _: &Context) -> Events {
-        match self.count.get() {
+    fn readiness(&self, cx: &Context) -> Events {
+        match *self.count.read(cx) {
             0 => POLLOUT,
             HIGHEST => POLLIN,
             u64::MAX => POLLIN | POLLERR,

@@ -12,7 +12,9 @@ use linux_raw_sys::general::{
 };
 
 use super::Context;
+use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
+use crate::sched::Parallel;
 use crate::sched::time::Nanos;
 use crate::sched::wait::{Events, WaitQueue};
 use crate::{Errno, Result};
@@ -46,6 +48,19 @@ pub trait File: Any {
 
     fn seek(&self, offset: i64, whence: u32, cx: &mut Context) -> Result<u64> {
         Err(Errno::ESPIPE)
+    }
+
+    /// See [`parallel`](super::parallel). There is at least a byte to move.
+    fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        None
+    }
+
+    fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
+        None
+    }
+
+    fn seek_in_parallel(&self, offset: i64, whence: u32, cx: &Parallel) -> Option<u64> {
+        None
     }
 
     /// A file that has an inode in a file system has one.

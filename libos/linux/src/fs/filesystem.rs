@@ -23,6 +23,7 @@ use crate::fs::tree::Entry;
 use crate::fs::volume::shared::SharedVolume;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
+use crate::sched::Parallel;
 use crate::{Errno, Result};
 
 /// An inode number: not 0, and unique within one file system.
@@ -185,6 +186,14 @@ pub trait FileSystem {
 
     /// Short only at the end of the file.
     fn read(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &mut Context) -> Result<usize>;
+    /// [`Self::read`] of bytes that are in memory. See [`parallel`](super::parallel).
+    fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
+        None
+    }
+    /// [`Self::write`] of all the bytes, which can't fault, over bytes that are in memory. It sets no times.
+    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        None
+    }
     /// Opens a regular file of a volatile file system.
     fn open_volatile(&self, handle: Handle, flags: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
         Ok(OpenFile::new(GeneratedFile::new(handle), flags))

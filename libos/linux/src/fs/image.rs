@@ -10,10 +10,12 @@ use super::Context;
 use crate::fs::attributes::{Attributes, Kind, Usage};
 use crate::fs::file::Timestamp;
 use crate::fs::filesystem::{FileSystem, Ino, Listed, Loan, Name};
+use crate::fs::parallel;
 use crate::fs::transfer::in_steps;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE, PAGE_SIZE, Page};
 use crate::platform::convert::to_usize;
+use crate::sched::Parallel;
 use crate::{Errno, Result};
 
 /// No file of an image has a higher number.
@@ -113,6 +115,11 @@ impl FileSystem for ImageFs {
     fn read(&self, ino: Ino, offset: u64, to: &mut Sink, _: &mut Context) -> Result<usize> {
         let data = self.inode(ino)?.data;
         in_steps(to.remaining(), |done| to.write(data.run(to_usize(offset) + done)))
+    }
+
+    fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, _: &Parallel) -> Option<usize> {
+        let data = self.inode(ino).ok()?.data;
+        parallel::in_steps(to.remaining(), |done| to.write(data.run(to_usize(offset) + done)).ok())
     }
 
     fn lend(&self, ino: Ino, offset: u64, length: usize, _: &mut Context) -> Result<Loan> {

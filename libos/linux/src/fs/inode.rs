@@ -22,11 +22,11 @@ use crate::fs::tree;
 use crate::fs::volume::shared::{Hold, SharedVolume};
 use crate::sched::time::Nanos;
 use crate::sched::wait::{Mutex, MutexGuard};
-use crate::sched::{KernelRef, Lock};
+use crate::sched::{KernelRef, Latched, Lock, order};
 use crate::{Errno, Result};
 
 /// One of a file system's mutexes, and in a volume, the guest's turn.
-pub type Held<'a> = (MutexGuard<'a, ()>, Option<Hold<'a>>);
+pub type Held<'a, const RANK: u8> = (MutexGuard<'a, (), RANK>, Option<Hold<'a>>);
 
 /// A file system that has been mounted, however often.
 pub struct Superblock {
@@ -40,7 +40,7 @@ pub struct Superblock {
     /// By their ids.
     pub(super) mounts: Lock<BTreeMap<u64, Weak<Mount>>>,
     /// Held while names change, and while one that isn't cached is looked up.
-    naming: Mutex<()>,
+    naming: Mutex<(), { order::NAMES }>,
     in_use: Lock<BTreeMap<Ino, Weak<Inode>>>,
 
     /// For the destructors of its inodes, their entries and their open files.
@@ -68,7 +68,7 @@ impl Superblock {
         new
     }
 
-    pub(super) fn hold_names(&self, cx: &mut Context) -> Held<'_> {
+    pub(super) fn hold_names(&self, cx: &mut Context) -> Held<'_, { order::NAMES }> {
         (self.naming.lock(cx), self.hold_turn(cx))
     }
 
@@ -113,11 +113,13 @@ impl Superblock {
             may_get_first_link: Cell::new(false),
             seals: Cell::new(None),
             writing: Mutex::default(),
+            overwriting: OnceCell::new(),
             mappings: OnceCell::new(),
             may_have_capabilities: Cell::new(true),
             writers: Cell::new(0),
             runners: Cell::new(0),
             access_time_holds_until: Cell::new(0),
+            write_times_hold_until: Cell::new(0),
         });
         // A number in a volatile file system may come to mean another file.
         if !self.filesystem.is_volatile() {
@@ -158,7 +160,9 @@ pub struct Inode {
     /// A memfd's `F_SEAL_*`.
     pub seals: Cell<Option<u32>>,
     /// Held while the content or the size changes.
-    pub(super) writing: Mutex<()>,
+    pub(super) writing: Mutex<(), { order::CONTENT }>,
+    /// Stands for `writing` in the shared mode. Few inodes need it, and it takes a cache line.
+    pub(super) overwriting: OnceCell<Box<Latched<()>>>,
     /// From when it is first mapped.
     pub mappings: OnceCell<Box<dyn Mappings>>,
     /// How many open files may write to it, and how many are programs that run. Each kind keeps the other out.
@@ -168,6 +172,8 @@ pub struct Inode {
     pub(super) may_have_capabilities: Cell<bool>,
     /// Until then, or until it changes, a read needn't look at its times.
     pub(super) access_time_holds_until: Cell<Nanos>,
+    /// Until then, or until its times are asked for or changed, a write in the shared mode needn't set them.
+    pub(super) write_times_hold_until: Cell<Nanos>,
 }
 
 impl Inode {
@@ -206,6 +212,7 @@ impl Inode {
     }
 
     pub fn stat(&self, cx: &mut Context) -> Result<Stat> {
+        self.write_times_hold_until.set(0);
         let Attributes {
             kind,
             permissions,

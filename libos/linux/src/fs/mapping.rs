@@ -8,6 +8,7 @@ use super::Context;
 use crate::Result;
 use crate::fs::inode::{Held, Inode};
 use crate::memory::PAGE;
+use crate::sched::order;
 
 /// The mappings of one file, in every process. For the first three methods, the caller holds the file's content.
 pub trait Mappings: Any {
@@ -29,7 +30,7 @@ pub trait Mappings: Any {
 
 impl Inode {
     /// Keeps writes and truncation out.
-    pub fn hold_content(&self, cx: &mut Context) -> Held<'_> {
+    pub fn hold_content(&self, cx: &mut Context) -> Held<'_, { order::CONTENT }> {
         (self.writing.lock(cx), self.superblock.hold_turn(cx))
     }
 

@@ -27,6 +27,7 @@ pub mod naming;
 pub mod notify;
 pub mod open;
 pub mod output;
+pub mod parallel;
 pub mod permission;
 pub mod pipe;
 mod privileges;
@@ -34,7 +35,7 @@ pub mod regular;
 pub mod restricting;
 pub mod streams;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 pub mod timerfd;
 mod times;
 pub mod tmpfs;

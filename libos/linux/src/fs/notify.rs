@@ -87,6 +87,13 @@ pub(super) fn new_cookie(cx: &Context) -> u32 {
     last.get()
 }
 
+impl State {
+    #[inline]
+    pub fn is_unused(&self) -> bool {
+        self.instances.get() == 0
+    }
+}
+
 impl Inode {
     /// Tells those who watch this inode. `name` is that of a file in it, or empty.
     pub(super) fn notify(&self, mask: u32, cookie: u32, name: &[u8], cx: &Context) {
@@ -150,7 +157,7 @@ impl Entry {
         if event & (IN_MODIFY | IN_ATTRIB) != 0 {
             self.inode.note_change();
         }
-        if cx.fs().notify.instances.get() == 0 {
+        if cx.fs().notify.is_unused() {
             return;
         }
         let (mask, excluding) = (self.inode.mask(event), if self.is_removed() { IN_EXCL_UNLINK } else { 0 });

@@ -11,11 +11,14 @@ use crate::fs::file::{Backing, File, OpenFile};
 use crate::fs::filesystem::{Allocation, Loan};
 use crate::fs::handle::{Handle, by_handle};
 use crate::fs::inode::Inode;
+use crate::fs::parallel::Transfer;
 use crate::fs::permission::Identity;
 use crate::fs::transfer::answer_unread;
 use crate::fs::tree::Entry;
 use crate::memory::user::{Sink, Source};
 use crate::platform::convert::to_usize;
+use crate::sched::order;
+use crate::sched::parallel::{CacheLine, Parallel};
 use crate::sched::wait::Mutex;
 use crate::{Errno, Result};
 
@@ -23,12 +26,12 @@ const WRITE_SEALS: u32 = F_SEAL_WRITE | F_SEAL_FUTURE_WRITE;
 
 pub struct RegularFile {
     handle: Handle,
-    position: Mutex<u64>,
+    position: CacheLine<Mutex<u64, { order::POSITION }>>,
 }
 
 impl RegularFile {
     pub fn new(handle: Handle) -> Self {
-        Self { handle, position: Mutex::new(0) }
+        Self { handle, position: CacheLine::default() }
     }
 
     /// A read that copies nothing.
@@ -69,10 +72,20 @@ impl RegularFile {
         }
         drop(writing);
         self.handle.entry.notify(IN_MODIFY, cx);
+        inode.note_write_times(cx);
         if flags & O_DSYNC != 0 {
             inode.filesystem().sync(Some(inode.ino), flags & O_SYNC != O_SYNC, cx)?;
         }
         Ok((count, end))
+    }
+
+    /// Gives `transfer` its offset, and moves the position if that is what it is.
+    #[inline]
+    fn in_parallel(&self, length: usize, cx: &Transfer, transfer: impl FnOnce(u64) -> Option<usize>) -> Option<usize> {
+        cx.unwatched()?;
+        let mut position = if cx.offset.is_none() { Some(self.position.0.latch(cx)?) } else { None };
+        let offset = cx.offset.or(position.as_deref().copied()).filter(|&it| check_range(it, length).is_ok())?;
+        transfer(offset).inspect(|&count| position.iter_mut().for_each(|position| **position += count as u64))
     }
 
     /// `pwritev2`, which has `flags` of its own in place of the open file's.
@@ -80,7 +93,7 @@ impl RegularFile {
         if let Some(offset) = offset {
             return Ok(self.write_from(flags, from, offset, cx)?.0);
         }
-        let mut position = self.position.lock(cx);
+        let mut position = self.position.0.lock(cx);
         let count;
         (count, *position) = self.write_from(flags, from, *position, cx)?;
         Ok(count)
@@ -91,7 +104,7 @@ impl File for RegularFile {
     by_handle!();
 
     fn read(&self, open: &OpenFile, to: &mut Sink, cx: &mut Context) -> Result<usize> {
-        let mut position = self.position.lock(cx);
+        let mut position = self.position.0.lock(cx);
         self.read_at(open, to, *position, cx).inspect(|&count| *position += count as u64)
     }
 
@@ -116,8 +129,36 @@ impl File for RegularFile {
         self.write_with(open.flags.get(), from, Some(offset), cx)
     }
 
+    fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        let (entry, inode) = (&self.handle.entry, self.handle.inode());
+        entry.access_time_holds(cx.flags, cx).then_some(())?;
+        self.in_parallel(to.remaining(), cx, |at| inode.filesystem().read_in_parallel(inode.ino, at, to, cx)).map(Ok)
+    }
+
+    fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
+        let (inode, length) = (self.handle.inode(), from.remaining());
+        let is_plain = cx.flags & (O_APPEND | O_DSYNC) == 0
+            && inode.writing.is_free(cx)
+            && inode.mappings.get().is_none()
+            && inode.check_seals(WRITE_SEALS).is_ok()
+            && !inode.may_have_privileges()
+            && cx.monotonic() < inode.write_times_hold_until.get()
+            && from.is_present(cx);
+        let write = |offset| {
+            let _writing = inode.overwriting.get()?.latch(cx)?;
+            (offset + length as u64 <= cx.limits.current(RLIMIT_FSIZE)).then_some(())?;
+            inode.filesystem().overwrite_in_parallel(inode.ino, offset, from, cx).map(|()| length)
+        };
+        is_plain.then(|| self.in_parallel(length, cx, write))?.map(Ok)
+    }
+
+    fn seek_in_parallel(&self, offset: i64, whence: u32, cx: &Parallel) -> Option<u64> {
+        let mut position = self.position.0.latch(cx)?;
+        seek_without_end(*position, offset, whence).ok().inspect(|&new| *position = new)
+    }
+
     fn seek(&self, offset: i64, whence: u32, cx: &mut Context) -> Result<u64> {
-        let (inode, mut position) = (self.handle.inode(), self.position.lock(cx));
+        let (inode, mut position) = (self.handle.inode(), self.position.0.lock(cx));
         *position = match whence {
             SEEK_END => moved(inode.size(cx)?, offset)?,
             SEEK_DATA | SEEK_HOLE if offset.cast_unsigned() >= inode.size(cx)? => return Err(Errno::ENXIO),
@@ -130,7 +171,7 @@ impl File for RegularFile {
 
     fn ioctl(&self, _: &OpenFile, request: u32, argument: u64, cx: &mut Context) -> Result<usize> {
         answer_unread(request, argument, cx, |cx| {
-            Ok(to_usize(self.handle.inode().size(cx)?.wrapping_sub(*self.position.lock(cx))))
+            Ok(to_usize(self.handle.inode().size(cx)?.wrapping_sub(*self.position.0.lock(cx))))
         })
     }
 
@@ -191,6 +232,11 @@ impl Inode {
             core::cmp::Ordering::Equal => Ok(()),
             core::cmp::Ordering::Greater => check_size(size, cx).and_then(|_| self.check_seals(F_SEAL_GROW)),
         }
+    }
+
+    /// Whether [`Self::note_write`] may have something to take away.
+    fn may_have_privileges(&self) -> bool {
+        self.may_have_capabilities.get() || self.ownership().permissions & 0o6000 != 0
     }
 
     fn note_write(&self, cx: &mut Context) -> Result<()> {

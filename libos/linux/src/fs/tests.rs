@@ -51,7 +51,7 @@ pub(super) fn parsed(image: Vec<u8>) -> ImageFs {
     ImageFs::new(Image::parse(image.leak()).unwrap())
 }
 
-fn start() -> &'static mut Context {
+pub fn start() -> &'static mut Context {
     let cx = crate::testing::start();
     let root = over(parsed(image("-Enoinline_data")), cx);
     crate::testing::mount_system(root.clone(), cx).unwrap();

@@ -8,11 +8,15 @@ use crate::fs::attributes::{Attributes, Times};
 use crate::fs::file::Timestamp;
 use crate::fs::inode::Inode;
 use crate::fs::tree::Entry;
-use crate::sched::time::{self, Nanos, SECOND};
+use crate::sched::time::{self, MILLISECOND, Nanos, SECOND};
+use crate::sched::{Parallel, vcpu};
 
 const SECONDS_IN_DAY: i64 = 24 * 60 * 60;
 /// Linux moves a terminal's times in steps of this many seconds, so that they don't show when each key was pressed.
 const TERMINAL_STEP: i64 = 8;
+
+/// Linux takes a write's time from a clock that moves with its ticks, which are at least this far apart.
+const WRITE_STEP: Nanos = MILLISECOND;
 
 impl Timestamp {
     /// For a time on the monotonic clock. It stays the same, whatever is done to the wall clock.
@@ -46,6 +50,13 @@ impl Entry {
         } else if !keeps_time && inode.access_time_holds_until.get() <= cx.vcpu().turn_start.get() {
             self.review_access_time(cx);
         }
+    }
+
+    /// Whether [`Self::note_access`] would do nothing.
+    #[inline]
+    pub(super) fn access_time_holds(&self, flags: u32, cx: &Parallel) -> bool {
+        let is_kept = || flags & O_NOATIME != 0 || self.mount.is_read_only() || self.mount_keeps_time();
+        !self.inode.is_in_folder() && (self.inode.access_time_holds_until.get() > cx.turn_start() || is_kept())
     }
 
     /// Making a mapping counts as an access, though it reads nothing yet.
@@ -85,6 +96,16 @@ impl Inode {
     #[inline]
     pub(super) fn note_change(&self) {
         self.access_time_holds_until.set(0);
+        self.write_times_hold_until.set(0);
+    }
+
+    /// A write has just set its times.
+    #[inline]
+    pub(super) fn note_write_times(&self, cx: &Context) {
+        if vcpu::has_others(cx) {
+            self.overwriting.get_or_init(Default::default);
+            self.write_times_hold_until.set(time::monotonic(cx) + WRITE_STEP);
+        }
     }
 
     /// For a write that the file system doesn't see.

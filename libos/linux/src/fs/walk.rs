@@ -85,7 +85,7 @@ impl Place<'_> {
     }
 
     /// Keeps others from changing names in the file system, for as long as the result is kept.
-    pub fn hold(&self, cx: &mut Context) -> Held<'_> {
+    pub fn hold(&self, cx: &mut Context) -> Held<'_, { crate::sched::order::NAMES }> {
         self.directory.inode.superblock.hold_names(cx)
     }
 

@@ -2,6 +2,7 @@
 //! [`Page`]s, and our own heap and stacks.
 
 mod pages;
+mod recycling;
 mod span;
 mod trim;
 pub mod user;
@@ -19,6 +20,7 @@ use crate::sched::{Layer, Lock};
 use crate::{Errno, Result, sched};
 
 pub use pages::Page;
+pub use recycling::Recycling;
 pub use trim::start_trimming;
 
 pub use crate::platform::USER_END;

@@ -7,7 +7,7 @@ use super::{Context, PAGE, PAGE_SIZE, State, charge, refund};
 use crate::memory::user::{Sink, Source};
 use crate::platform::Machine;
 use crate::platform::convert::to_usize;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result};
 
 pub struct Pool {
@@ -148,6 +148,11 @@ impl Page {
     pub fn is_shared(&self) -> bool {
         let frame = self.frame;
         self.memory.pages.frames.inspect(move |frames| frames.references[frame] > 1)
+    }
+
+    #[inline]
+    pub fn is_shared_in_parallel(&self, cx: &Parallel) -> bool {
+        self.memory.pages.frames.peek(cx).references[self.frame] > 1
     }
 
     /// Copies as much of `range` as the sink takes.

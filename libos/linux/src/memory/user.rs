@@ -10,7 +10,7 @@ use super::Context;
 use crate::memory::{Access, PAGE_SIZE, USER_END};
 use crate::platform::convert::to_usize;
 use crate::platform::{Plain, arch, plain};
-use crate::sched::KernelRef;
+use crate::sched::{KernelRef, Parallel};
 use crate::{Errno, Result};
 
 /// The most that one call reads or writes, as on Linux.
@@ -175,6 +175,14 @@ unsafe fn copy_after_fault(to: u64, from: u64, length: usize, cx: &Context) -> R
     }
 }
 
+#[inline]
+fn is_present(address: u64, length: usize) -> bool {
+    let mut byte = 0u8;
+    let mut pages = (address & !(super::PAGE - 1)..address + length as u64).step_by(PAGE_SIZE);
+    // SAFETY: the destination is ours, and a fault only makes the copy return.
+    length == 0 || pages.all(|page| unsafe { arch::copy_or_fault(&raw mut byte as u64, page.max(address), 1) })
+}
+
 /// The bytes at `address`, or zeroes if they can't be read.
 pub fn read_or_zeroes<const N: usize>(address: u64, cx: &Context) -> [u8; N] {
     UserPtr::new(address).read(cx).unwrap_or([0; N])
@@ -186,6 +194,15 @@ pub fn read_or_zeroes<const N: usize>(address: u64, cx: &Context) -> [u8; N] {
 pub struct Segment {
     pub address: u64,
     pub length: usize,
+}
+
+impl Segment {
+    /// [`read_segments`] for the shared mode.
+    pub fn read_in_parallel(vector: u64, segments: &mut [Self], _: &Parallel) -> Option<()> {
+        check(vector, size_of_val(segments)).ok()?;
+        // SAFETY: any bytes make a `Segment`.
+        unsafe { arch::copy_or_fault(segments.as_mut_ptr() as u64, vector, size_of_val(segments)) }.then_some(())
+    }
 }
 
 /// Reads the vector of `readv` and its kin.
@@ -203,7 +220,7 @@ struct Cursor<'a> {
     current: Segment,
     rest: &'a [Segment],
     remaining: usize,
-    /// None if the segments are slices of our own.
+    /// None if no fault is to be resolved: in slices of our own, and in the shared mode.
     kernel: Option<KernelRef>,
 }
 
@@ -212,6 +229,7 @@ impl<'a> Cursor<'a> {
         Self { current: Segment { address, length }, rest: &[], remaining: length.min(MAX_TRANSFER), kernel: None }
     }
 
+    #[inline]
     fn many(rest: &'a [Segment]) -> Result<Self> {
         rest.iter().try_for_each(|segment| check(segment.address, segment.length))?;
         let total = rest.iter().fold(0usize, |total, segment| total.saturating_add(segment.length));
@@ -287,6 +305,12 @@ macro_rules! transfer {
 
             pub fn segments(segments: &'a [Segment], cx: &mut Context) -> Result<Self> {
                 Cursor::many(segments).map(|cursor| Self(cursor.prepared($access, cx)))
+            }
+
+            /// The program's. Any fault fails the copy, even the first touch of a page.
+            #[inline]
+            pub fn in_parallel(segments: &'a [Segment], _: &Parallel) -> Option<Self> {
+                Cursor::many(segments).ok().map(Self)
             }
 
             pub fn slice(bytes: $slice) -> Self {
@@ -378,13 +402,15 @@ impl Source<'_> {
         if !has_memory || next.address == 0 || !(1..=next.length).contains(&length) {
             return None;
         }
-        let mut byte = 0u8;
-        let mut pages = (next.address & !(super::PAGE - 1)..next.address + length as u64).step_by(PAGE_SIZE);
-        // SAFETY: the destination is ours, and a fault only makes the copy return.
-        let is_present =
-            pages.all(|page| unsafe { arch::copy_or_fault(&raw mut byte as u64, page.max(next.address), 1) });
         // SAFETY: each of its pages has just been read, and the rest is the caller's promise.
-        is_present.then(|| unsafe { core::slice::from_raw_parts(next.address as *const u8, length) })
+        is_present(next.address, length).then(|| unsafe { core::slice::from_raw_parts(next.address as _, length) })
+    }
+
+    /// Whether all of it can be read. That stays so, since only the exclusive mode takes pages away.
+    #[inline]
+    pub fn is_present(&self, _: &Parallel) -> bool {
+        let probe = |address, _, length| if is_present(address, length) { Ok(()) } else { Err(Errno::EFAULT) };
+        self.0.clone().advance(usize::MAX, probe).is_ok()
     }
 
     /// The caller bounds [`Self::remaining`].

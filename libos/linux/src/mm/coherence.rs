@@ -21,6 +21,7 @@ use crate::fs::mapping::Mappings;
 use crate::memory::user::UserPtr;
 use crate::memory::{PAGE, PAGE_SIZE, Page};
 use crate::platform::convert::to_usize;
+use crate::sched::order;
 use crate::sched::time::{self, MILLISECOND, Nanos};
 use crate::sched::wait::Mutex;
 use crate::sched::{Lock, vcpu};
@@ -37,7 +38,7 @@ pub struct MappedFile {
     pub(super) is_run_shared: Cell<bool>,
     /// By index, the pages that may hold stores which the file system hasn't been told of, and when each was opened.
     pub(super) unsaved: Lock<BTreeMap<u64, (Page, u64)>>,
-    pub(super) saving: Mutex<()>,
+    pub(super) saving: Mutex<(), { order::WRITE_BACK }>,
     /// In a host's folder: whether the host has been asked to report changes, and has reported one that is yet to be
     /// followed, and whether a thread sees to that.
     is_watched: Cell<bool>,

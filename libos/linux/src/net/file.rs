@@ -12,6 +12,7 @@ use super::control::{self, Control};
 use super::socket::{Incoming, Outgoing, Socket, Timeout};
 use super::{Context, interfaces};
 use crate::fs::file::{File, OpenFile, Stat};
+use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source, UserPtr};
 use crate::platform::convert::Integer;
 use crate::sched::KernelRef;
@@ -135,6 +136,14 @@ impl File for SocketFile {
     fn write(&self, open: &OpenFile, from: &mut Source, cx: &mut fs::Context) -> Result<usize> {
         let cx = Context::of_mut(cx);
         self.send(open, from, Outgoing::default(), cx)
+    }
+
+    fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        cx.without_offset().and_then(|()| self.0.receive_in_parallel(to, cx))
+    }
+
+    fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
+        cx.without_offset().and_then(|()| self.0.send_in_parallel(from, cx)).map(Ok)
     }
 
     fn write_shared(

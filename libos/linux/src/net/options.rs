@@ -16,8 +16,8 @@ use super::socket::Common;
 use super::{Context, interfaces};
 use crate::memory::user::UserPtr;
 use crate::platform::convert::Integer;
-use crate::sched::Lock;
 use crate::sched::time::{self, Nanos};
+use crate::sched::{Lock, Parallel};
 use crate::security::Program;
 use crate::{Errno, Result, memory};
 
@@ -134,6 +134,17 @@ impl Settings {
 
     pub fn is_on(&self, name: Name, cx: &Context) -> bool {
         self.get(name, cx) != 0
+    }
+
+    /// For the shared mode: `SO_SNDBUF`, unless an option asks more of a send or a receive than to move what is there.
+    #[inline]
+    pub fn plain_send_buffer(&self, cx: &Parallel) -> Option<usize> {
+        self.numbers.peek(cx).iter().try_fold(BUFFER.saturate(), |buffer, &((level, option), value)| match option {
+            _ if level != SOL_SOCKET => None,
+            SO_SNDBUF => Some(value.saturate()),
+            SO_RCVBUF | SO_REUSEADDR | SO_KEEPALIVE => Some(buffer),
+            _ => Some(buffer).filter(|_| value == 0),
+        })
     }
 
     pub fn receive_low_water(&self, cx: &Context) -> usize {

@@ -10,6 +10,7 @@ use linux_raw_sys::net::{MSG_PEEK, MSG_TRUNC, SOCK_STREAM, SOL_TCP};
 use super::Context;
 use super::control::Control;
 use super::options::{Name, Settings};
+use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
 use crate::sched::Layer;
 use crate::sched::time::{self, Nanos};
@@ -41,6 +42,15 @@ pub trait Socket: core::any::Any {
     /// A stream takes what it has room for. Control messages that have gone are taken out of `message`.
     fn send(&self, data: &mut Source, message: &mut Outgoing, cx: &mut Context) -> Result<usize>;
     fn receive(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize>;
+
+    /// For a call with no address, no control messages and no flags. See [`crate::fs::parallel`].
+    fn send_in_parallel(&self, data: &mut Source, cx: &Transfer) -> Option<usize> {
+        None
+    }
+
+    fn receive_in_parallel(&self, room: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        None
+    }
 
     /// `MSG_OOB`. It never waits.
     fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {

@@ -5,6 +5,7 @@
 use core::cell::{Ref, RefCell, RefMut};
 
 use super::Context;
+use super::parallel::{Parallel, assert_exclusive};
 
 /// Shared state, with many readers or one writer. A guard borrows the context, and whatever may block needs that
 /// exclusively. So this compiles:
@@ -34,8 +35,8 @@ use super::Context;
 ///
 /// The methods that take no context let go of the lock before they return, and run nothing that could block meanwhile.
 ///
-/// While one thread at a time runs in the kernel, only reentry can find it taken, which is a bug and panics. A spin
-/// lock can take its place behind the same methods.
+/// All but [`Self::peek`] are for the kernel lock's exclusive mode. So only reentry can find it taken, which is a bug and
+/// panics.
 #[derive(Clone, Default)]
 pub struct Lock<T>(RefCell<T>);
 
@@ -56,6 +57,17 @@ impl<T> Lock<T> {
         self.0.borrow_mut()
     }
 
+    /// For the shared mode, in which nothing changes it.
+    #[inline]
+    pub fn peek<'a>(&'a self, _: &'a Parallel) -> &'a T {
+        // SAFETY: whatever borrows it needs the exclusive mode, which nobody has while a `Parallel` lives.
+        unsafe { &*self.0.as_ptr() }
+    }
+
+    pub(super) fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+
     /// For what may be called while the lock is held, such as a cache's way to free memory.
     #[inline]
     pub fn try_write<'a>(&'a self, _: &'a Context) -> Option<RefMut<'a, T>> {
@@ -66,6 +78,7 @@ impl<T> Lock<T> {
     #[inline]
     #[track_caller]
     pub fn inspect<R>(&self, look: impl FnOnce(&T) -> R + 'static) -> R {
+        assert_exclusive();
         look(&self.0.borrow())
     }
 
@@ -73,6 +86,7 @@ impl<T> Lock<T> {
     #[inline]
     #[track_caller]
     pub fn update<R>(&self, change: impl FnOnce(&mut T) -> R + 'static) -> R {
+        assert_exclusive();
         change(&mut self.0.borrow_mut())
     }
 
@@ -83,12 +97,14 @@ impl<T> Lock<T> {
     where
         T: Clone,
     {
+        assert_exclusive();
         self.0.borrow().clone()
     }
 
     #[inline]
     #[track_caller]
     pub fn replace(&self, value: T) -> T {
+        assert_exclusive();
         self.0.replace(value)
     }
 
@@ -98,6 +114,7 @@ impl<T> Lock<T> {
     where
         T: Default,
     {
+        assert_exclusive();
         self.0.take()
     }
 }

@@ -68,6 +68,7 @@ pub struct Scheduling {
     pub(super) place_in_meter: Cell<usize>,
     pub(super) alarm: Timer,
     pub(super) deferred: Deferred,
+    pub(super) held: super::order::Held,
     pub(super) this: Weak<Thread>,
     pub(super) watcher: Weak<dyn Watcher>,
 }
@@ -92,6 +93,7 @@ impl<T: Task + 'static> Thread<T> {
                 place_in_meter: Cell::new(0),
                 alarm: Timer::new(move |cx| thread.upgrade().iter().for_each(|thread| super::wake(&**thread, cx))),
                 deferred: Deferred::default(),
+                held: Default::default(),
                 this: this.clone(),
                 watcher: this.clone(),
             };

@@ -2,12 +2,13 @@
 
 use alloc::rc::Weak;
 use alloc::vec::Vec;
-use core::cell::{Cell, UnsafeCell};
+use core::cell::UnsafeCell;
 use core::ops::{Deref, DerefMut};
 
 use linux_raw_sys::general::{POLLIN, POLLOUT, POLLRDNORM, POLLWRNORM};
 
-use super::{Context, KernelRef, Layer, Lock};
+use super::parallel::{Guard, Latch, Parallel};
+use super::{Context, KernelRef, Layer, Lock, order};
 use crate::sched::time::Deadline;
 use crate::{Errno, Result, sched};
 
@@ -26,6 +27,11 @@ pub trait Watcher {
     /// now.
     fn takes_alone(&self, _: Events, _: &Context) -> Option<bool> {
         None
+    }
+
+    /// Whether [`Self::notify`] would do nothing.
+    fn is_unmoved_by(&self, _: Events, _: &Parallel) -> bool {
+        false
     }
 }
 
@@ -50,6 +56,20 @@ impl WaitQueue {
 
     pub fn is_watched(&self, cx: &Context) -> bool {
         self.watchers.read(cx).iter().any(|watcher| watcher.strong_count() > 0)
+    }
+
+    /// For the shared mode, which can wake nobody: `None` unless [`Self::wake`] would do nothing.
+    #[inline]
+    pub fn unmoved_by(&self, events: Events, cx: &Parallel) -> Option<()> {
+        let is_unmoved =
+            |watcher: &Weak<dyn Watcher>| cx.upgrade(watcher).is_none_or(|it| it.is_unmoved_by(events, cx));
+        self.watchers.peek(cx).iter().all(is_unmoved).then_some(())
+    }
+
+    /// The opposite of [`Self::is_watched`], for the shared mode.
+    #[inline]
+    pub fn is_deserted(&self, cx: &Parallel) -> bool {
+        self.watchers.peek(cx).iter().all(|watcher| watcher.strong_count() == 0)
     }
 
     /// Tells every watcher, but see [`Watcher::takes_alone`]. It doesn't switch threads.
@@ -119,31 +139,46 @@ pub fn current_watcher(cx: &Context) -> Weak<dyn Watcher> {
     cx.current().sched.watcher.clone()
 }
 
-/// For state that stays locked while its user blocks. Others sleep until it is their turn.
+/// For state that stays locked while its user blocks. Others sleep until it is their turn. `RANK` is its place in the
+/// [`order`].
 #[derive(Default)]
-pub struct Mutex<T> {
+pub struct Mutex<T, const RANK: u8> {
     value: UnsafeCell<T>,
-    is_held: Cell<bool>,
+    is_held: Latch,
     released: WaitQueue,
 }
 
-pub struct MutexGuard<'a, T> {
-    mutex: &'a Mutex<T>,
+pub struct MutexGuard<'a, T, const RANK: u8> {
+    mutex: &'a Mutex<T, RANK>,
     kernel: KernelRef,
 }
 
-impl<T> Mutex<T> {
+impl<T, const RANK: u8> Mutex<T, RANK> {
     pub fn new(value: T) -> Self {
-        Self { value: UnsafeCell::new(value), is_held: Cell::new(false), released: WaitQueue::default() }
+        Self { value: UnsafeCell::new(value), is_held: Latch::default(), released: WaitQueue::default() }
     }
 
-    pub fn lock(&self, cx: &mut Context) -> MutexGuard<'_, T> {
-        self.released.wait_uninterruptibly(cx, |_| !self.is_held.replace(true));
+    #[track_caller]
+    pub fn lock(&self, cx: &mut Context) -> MutexGuard<'_, T, RANK> {
+        order::note_taking(RANK, cx);
+        self.released.wait_uninterruptibly(cx, |cx| !self.is_held.replace(true, cx));
         MutexGuard { mutex: self, kernel: cx.kernel_ref() }
+    }
+
+    /// For one that the shared mode never [latches](Self::latch).
+    #[inline]
+    pub fn is_free(&self, _: &Parallel) -> bool {
+        self.is_held.is_open()
+    }
+
+    /// For the shared mode. Nobody can begin to wait meanwhile, so there is nobody to wake afterwards.
+    #[inline]
+    pub fn latch<'a>(&'a self, cx: &'a Parallel) -> Option<Guard<'a, T>> {
+        self.is_held.close(self.value.get(), cx)
     }
 }
 
-impl<T> Deref for MutexGuard<'_, T> {
+impl<T, const RANK: u8> Deref for MutexGuard<'_, T, RANK> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -152,16 +187,19 @@ impl<T> Deref for MutexGuard<'_, T> {
     }
 }
 
-impl<T> DerefMut for MutexGuard<'_, T> {
+impl<T, const RANK: u8> DerefMut for MutexGuard<'_, T, RANK> {
     fn deref_mut(&mut self) -> &mut T {
         // SAFETY: as above.
         unsafe { &mut *self.mutex.value.get() }
     }
 }
 
-impl<T> Drop for MutexGuard<'_, T> {
+impl<T, const RANK: u8> Drop for MutexGuard<'_, T, RANK> {
     fn drop(&mut self) {
-        self.mutex.is_held.set(false);
+        self.kernel.enter(&self.mutex.is_held, |is_held, cx: &Context| {
+            is_held.replace(false, cx);
+            order::note_release(RANK, cx);
+        });
         self.kernel.enter(&self.mutex.released, |released, cx: &Context| released.wake(0, cx));
     }
 }
@@ -184,7 +222,7 @@ mod tests {
     #[test]
     fn a_mutex_keeps_others_out_while_its_holder_sleeps() {
         let cx = crate::testing::start();
-        let order = Rc::new(Mutex::new(Vec::new()));
+        let order = Rc::new(Mutex::<_, 0>::new(Vec::new()));
         let mut held = order.lock(cx);
         let other = order.clone();
         sched::spawn(cx, move |cx| other.lock(cx).push("second")).unwrap();

@@ -5,7 +5,7 @@ use core::cell::Cell;
 use libos_launch::CallSet;
 
 use crate::memory::Context;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 
 /// A child starts with a copy of its parent's. Nothing takes a call out of one.
 #[derive(Clone, Default)]
@@ -21,6 +21,11 @@ impl Sandbox {
     #[inline]
     pub fn denies(&self, call: u32) -> bool {
         self.number.get() != 0 && self.denied.inspect(move |denied| denied.has(call))
+    }
+
+    #[inline]
+    pub fn denies_in_parallel(&self, call: u32, cx: &Parallel) -> bool {
+        self.number.get() != 0 && self.denied.peek(cx).has(call)
     }
 
     /// `number` is one that no other sandbox has had.

@@ -156,6 +156,14 @@ pub struct Transfers {
     pub bytes: Cell<u64>,
 }
 
+impl Transfers {
+    #[inline]
+    pub fn add(&self, [calls, bytes]: [u64; 2]) {
+        self.calls.update(|sum| sum.wrapping_add(calls));
+        self.bytes.update(|sum| sum.wrapping_add(bytes));
+    }
+}
+
 /// What a program sets with `prctl`, or in `/proc`.
 #[derive(Clone, Default)]
 pub struct Settings {
@@ -318,6 +326,13 @@ impl Context {
     pub fn limit(&self, resource: u32) -> u64 {
         self.with_thread(|thread| thread.process.limits.current(resource))
     }
+}
+
+/// For a caller without the kernel lock, that has come from the program on `vcpu`. Nobody else changes its thread.
+#[inline]
+pub fn with_running<T>(vcpu: &sched::vcpu::Vcpu, _: &Context, look: impl FnOnce(&Thread) -> T) -> T {
+    // SAFETY: as in `Context::with_thread`.
+    look(unsafe { vcpu.current.address().expect("a thread is running").cast().as_ref() })
 }
 
 /// The process whose memory it holds.

@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 
 #[derive(Default)]
 pub struct Shareable<T> {
@@ -15,6 +15,11 @@ impl<T: Clone> Shareable<T> {
     #[inline]
     pub fn current(&self) -> Rc<T> {
         self.value.get()
+    }
+
+    #[inline]
+    pub fn peek<'a>(&'a self, cx: &'a Parallel) -> &'a T {
+        self.value.peek(cx)
     }
 
     pub(super) fn for_child(&self, is_shared: bool) -> Self {

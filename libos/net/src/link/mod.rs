@@ -1,6 +1,7 @@
 //! Everything below TCP and UDP: addresses, routes, loopback, IP and Ethernet.
 
 mod capture;
+mod flow;
 mod fragments;
 mod groups;
 mod input;
@@ -19,6 +20,7 @@ use smoltcp::wire::{IpCidr, IpProtocol, Ipv4Packet, checksum};
 
 use crate::{Error, MtuDiscovery, Options, Result, Time};
 pub use capture::Captured;
+pub use flow::flow_of;
 pub use input::{Packet, quoted};
 pub use neighbours::Neighbour;
 pub use output::Transport;

@@ -32,6 +32,7 @@ use crate::fs::filesystem::{Ino, Name};
 use crate::fs::transfer::in_steps;
 use crate::memory::user::Source;
 use crate::platform::convert::to_usize;
+use crate::sched::order;
 use crate::sched::wait::Mutex;
 use crate::sched::{Lock, driver};
 use crate::{Errno, Result, fs, memory};
@@ -71,7 +72,7 @@ pub struct Folder {
     root: Ino,
     nodes: Lock<BTreeMap<Ino, Node>>,
     mapped: MappedPages,
-    saving: Mutex<()>,
+    saving: Mutex<(), { order::FOLDER_WRITE_BACK }>,
     /// Only a container's root has them.
     copies: Option<Copies>,
 }

@@ -5,8 +5,9 @@ use alloc::collections::btree_map::Entry;
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::fs::Context;
 use crate::fs::filesystem::Loan;
+use crate::fs::{Context, parallel};
+use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
 use crate::platform::convert::to_usize;
 use crate::{Errno, Result};
@@ -49,6 +50,29 @@ impl Content {
             Some(page) => Loan::Page(page.clone(), within..PAGE_SIZE.min(within + length)),
             None => Loan::Image(&ZEROES[..length.min(PAGE_SIZE - within)]),
         }
+    }
+
+    /// For the shared mode, which can't count a reference to a page. `None` after a fault.
+    pub fn read(&self, offset: u64, to: &mut Sink) -> Option<usize> {
+        to.limit(to_usize(self.size.saturating_sub(offset)));
+        parallel::in_steps(to.remaining(), |done| {
+            let (index, within) = split(offset + done as u64);
+            match self.pages.get(&index) {
+                Some(page) => page.read(within..PAGE_SIZE, to).ok(),
+                None => to.write(&ZEROES[within..]).ok(),
+            }
+        })
+    }
+
+    /// `None` unless all the bytes are inside the file and have pages.
+    pub fn overwrite(&self, offset: u64, from: &mut Source) -> Option<()> {
+        let end = Some(offset + from.remaining() as u64).filter(|&end| end <= self.size)?;
+        let indices = offset / PAGE..end.div_ceil(PAGE);
+        indices.clone().skip(1).all(|index| self.pages.contains_key(&index)).then_some(())?;
+        for index in indices {
+            self.pages.get(&index)?.write(split(offset.max(index * PAGE)).1..PAGE_SIZE, from).ok()?;
+        }
+        Some(())
     }
 
     /// Makes the page if there is none.

@@ -23,7 +23,7 @@ use crate::fs::transfer::in_steps;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
 use crate::platform::convert::to_usize;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result, memory};
 
 const TMPFS_MAGIC: u64 = 0x0102_1994;
@@ -64,6 +64,10 @@ impl MemoryFs {
             cx,
             |node| if let Body::File(content) = &node.body { look(content) } else { Err(Errno::EINVAL) },
         )
+    }
+
+    fn peek_content<'a>(&'a self, ino: Ino, cx: &'a Parallel) -> Option<&'a Content> {
+        if let Body::File(content) = &self.nodes.peek(cx).get(&ino)?.body { Some(content) } else { None }
     }
 
     fn edit<T>(&self, ino: Ino, cx: &Context, change: impl FnOnce(&mut Node) -> Result<T>) -> Result<T> {
@@ -299,6 +303,14 @@ impl FileSystem for MemoryFs {
             content.size = content.size.max(offset + written as u64);
             Ok(written)
         })
+    }
+
+    fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
+        self.peek_content(ino, cx)?.read(offset, to)
+    }
+
+    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        self.peek_content(ino, cx)?.overwrite(offset, from)
     }
 
     fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()> {

@@ -35,8 +35,8 @@ use crate::fs::image::{self, ImageFs};
 use crate::memory::Page;
 use crate::memory::user::{Sink, Source};
 use crate::platform::convert::Integer;
-use crate::sched::Lock;
 use crate::sched::wait::Mutex;
+use crate::sched::{Lock, Parallel, order};
 
 /// The image's files keep their numbers. The placeholders' come next, and then those of the files made in the layer.
 const FIRST_PLACEHOLDER: Ino = image::LAST_INO + 1;
@@ -55,7 +55,7 @@ pub struct Union {
     /// The files of those two kinds that have lost their last name, and are still in use.
     unlinked: Lock<BTreeSet<Ino>>,
     /// Held while a file's contents are copied up.
-    copying: Mutex<()>,
+    copying: Mutex<(), { order::COPY_UP }>,
 }
 
 fn is_of_image(ino: Ino) -> bool {
@@ -120,6 +120,22 @@ impl Union {
         match self.in_layer(ino) {
             Some(copy) if !self.has_image_data(ino, copy)? => Ok((self.layer.ext4()?, copy.into())),
             _ => Ok(self.below(ino)),
+        }
+    }
+
+    /// [`Self::contents`] for the shared mode.
+    #[inline]
+    fn peek_contents(&self, ino: Ino, cx: &Parallel) -> Option<(&dyn FileSystem, Ino)> {
+        let ext4 = self.layer.ext4().ok();
+        if let Some(number) = ino.checked_sub(FIRST_NEW) {
+            return Some((ext4?, number));
+        }
+        match self.copies.peek(cx).get(&ino) {
+            _ if !is_of_image(ino) => None,
+            Some(&copy) if !Tag::from(ext4?.volume.cached_file(copy, cx)?.attributes().tag).has_image_data => {
+                Some((ext4?, copy.into()))
+            }
+            _ => Some(self.below(ino)),
         }
     }
 
@@ -257,6 +273,15 @@ impl FileSystem for Union {
 
     fn write(&self, ino: Ino, offset: u64, from: &mut Source, cx: &mut Context) -> Result<usize> {
         self.for_writing(ino, cx).and_then(|(ext4, ino)| ext4.write(ino, offset, from, cx))
+    }
+
+    fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
+        self.peek_contents(ino, cx).and_then(|(filesystem, ino)| filesystem.read_in_parallel(ino, offset, to, cx))
+    }
+
+    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        let (filesystem, ino) = self.peek_contents(ino, cx)?;
+        filesystem.overwrite_in_parallel(ino, offset, from, cx)
     }
 
     fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()> {

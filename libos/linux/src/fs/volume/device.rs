@@ -5,7 +5,9 @@ use alloc::string::String;
 use core::cell::Cell;
 
 use libos_dirty::{Entry, Table};
-use libos_ext4::{Attributes, BlockCompletion, BlockRequest, Error, Host, Ino, NewVolume, Result, Time, Usage};
+use libos_ext4::{
+    Attributes, BlockCompletion, BlockRequest, CachedFile, Error, Host, Ino, NewVolume, Result, Time, Usage,
+};
 use solo5_abi::nabla::operation;
 
 use super::{Disk, Ext4};
@@ -13,10 +15,10 @@ use crate::fs::file::Timestamp;
 use crate::fs::{Context, log};
 use crate::memory::PAGE_SIZE;
 use crate::platform::{BlockDevice, Handles};
-use crate::sched::KernelRef;
 use crate::sched::driver::{Driver, Interest};
 use crate::sched::time::{self, Deadline, Nanos, SECOND};
 use crate::sched::wait::WaitQueue;
+use crate::sched::{KernelRef, Parallel};
 use crate::{Errno, memory, sched};
 
 /// What a power cut may lose, or the deaths of both the guest and its flusher.
@@ -46,6 +48,16 @@ impl Volume {
     #[inline]
     pub fn blocking<'a>(&'a self, _: &'a mut sched::Context) -> &'a libos_ext4::Volume {
         &self.0
+    }
+
+    #[inline]
+    pub fn cached_file<'a>(&'a self, ino: Ino, _: &'a Parallel) -> Option<CachedFile<'a>> {
+        // SAFETY: all else that uses the volume needs the exclusive mode.
+        unsafe { self.0.cached_file(ino) }
+    }
+
+    pub fn expect_writer(&self, seat: usize) {
+        self.0.expect_writer(seat);
     }
 
     pub fn cached_bytes(&self) -> usize {

@@ -15,7 +15,7 @@ use crate::fs::Context;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
 use crate::platform::convert::to_usize;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 
 const PAGE: u64 = PAGE_SIZE as u64;
 pub const WHOLE_FILE: Range<u64> = 0..u64::MAX;
@@ -37,6 +37,12 @@ impl MappedPages {
     pub fn has_any_from(&self, ino: Ino, offset: u64) -> bool {
         let keys = (ino, offset / PAGE)..(ino, u64::MAX);
         self.pages.inspect(move |pages| !pages.is_empty() && pages.range(keys).next().is_some())
+    }
+
+    #[inline]
+    pub fn has_none_of(&self, ino: Ino, cx: &Parallel) -> bool {
+        let pages = self.pages.peek(cx);
+        pages.is_empty() || pages.range((ino, 0)..(ino, u64::MAX)).next().is_none()
     }
 
     /// The first from `index`.

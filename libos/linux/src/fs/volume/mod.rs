@@ -23,12 +23,14 @@ use crate::fs::file::Timestamp;
 use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, NewNode};
 use crate::fs::mounting::attach;
 use crate::fs::mounts::Mount;
+use crate::fs::parallel;
 use crate::fs::transfer::in_steps;
 use crate::memory::user::{Sink, Source};
 use crate::memory::{PAGE_SIZE, Page};
 use crate::platform::BlockDevice;
 use crate::platform::convert::{Integer, to_usize};
-use crate::sched::driver;
+use crate::sched::vcpu::kernel_lock;
+use crate::sched::{Parallel, driver};
 use crate::{Errno, Result, fs, memory};
 
 const TYPE_NAME: &str = "ext4";
@@ -192,6 +194,11 @@ fn is_empty_directory(volume: &ext4::Volume, ino: ext4::Ino) -> bool {
     volume.list(ino, 0, &mut look).is_ok() && is_empty
 }
 
+/// For `getrusage`, a page counts for the write that covers its first byte.
+fn counted(offset: u64, length: usize) -> u64 {
+    (offset + length as u64).next_multiple_of(PAGE) - offset.next_multiple_of(PAGE)
+}
+
 /// The VFS has no numbers but those that the volume gave it.
 fn number(ino: Ino) -> ext4::Ino {
     ino.low_bits()
@@ -226,6 +233,12 @@ impl Ext4 {
         let written = count.and_then(|count| self.mapped.write(&self.volume, ino, offset, &buffer[..count], cx));
         self.buffer.set(buffer);
         written
+    }
+
+    /// While a page is mapped, the cache doesn't have the truth.
+    #[inline]
+    fn cached_file<'a>(&'a self, ino: Ino, cx: &'a Parallel) -> Option<ext4::CachedFile<'a>> {
+        self.volume.cached_file(number(ino), cx).filter(|_| self.mapped.has_none_of(number(ino), cx))
     }
 
     fn make(&self, name: Option<Name>, node: &NewNode, cx: &mut Context) -> Result<Ino> {
@@ -356,11 +369,21 @@ impl FileSystem for Ext4 {
             from.skip(written);
             Ok(written)
         });
-        // A page counts for the write that covers its first byte.
-        let [start, end] =
-            [offset, offset + written.unwrap_or(0) as u64].map(|it| it.next_multiple_of(crate::memory::PAGE));
-        crate::sched::usage::count_written(end - start, cx);
+        crate::sched::usage::count_written(counted(offset, written.unwrap_or(0)), cx);
+        kernel_lock::seat(cx).into_iter().for_each(|seat| self.volume.expect_writer(seat));
         written
+    }
+
+    fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
+        let file = self.cached_file(ino, cx).filter(|file| !file.is_reading_ahead(offset))?;
+        parallel::in_steps(to.remaining(), |done| to.write(file.bytes(offset + done as u64)?).ok())
+    }
+
+    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        let (file, length) = (self.cached_file(ino, cx)?, from.remaining());
+        // SAFETY: the VFS runs one write at a time in a file, and a seat has one occupant.
+        let is_done = unsafe { file.overwrite(offset, length, cx.seat(), |part| _ = from.read(part)) };
+        is_done.then(|| cx.count(|tally| tally.for_disks += counted(offset, length)))
     }
 
     fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()> {

@@ -155,6 +155,12 @@ pub fn leave_patched_site(space: &AddressSpace, frame: &Frame, cx: &Context) {
     }
 }
 
+/// Whether [`leave_patched_site`] has anything to do.
+#[inline]
+pub fn has_moved(space: &AddressSpace, rip: u64, cx: &crate::sched::Parallel) -> bool {
+    space.patches.sites.moved.peek(cx).contains_key(&rip)
+}
+
 /// What a signal handler is shown for an address just before or after a stub's call, so that it can unwind from there.
 pub fn original_address(space: &AddressSpace, address: u64, cx: &Context) -> u64 {
     let origins = space.patches.sites.origins.read(cx);

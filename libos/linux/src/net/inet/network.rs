@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::net::{IpAddr, SocketAddrV4};
 
-use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via};
+use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via, flow_of};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
 use linux_raw_sys::net::AF_INET6;
 
@@ -17,10 +17,11 @@ use crate::net::Context;
 use crate::platform::convert::to_usize;
 use crate::platform::{Handles, NetDevice};
 use crate::sched;
-use crate::sched::Lock;
 use crate::sched::driver::{self, Driver, Interest};
 use crate::sched::time::{self, MILLISECOND, Nanos, SECOND};
+use crate::sched::vcpu::outbox::{self, Outboxes};
 use crate::sched::wait::{Events, READABLE, WRITABLE};
+use crate::sched::{KernelRef, Lock};
 
 /// Sockets' buffers keep to this fraction of the guest's memory.
 const BUDGET_DIVISOR: u64 = 4;
@@ -43,12 +44,18 @@ pub struct Network {
     is_exit_acknowledged: Cell<bool>,
 }
 
-struct Port(Rc<dyn NetDevice>);
+struct Port {
+    outboxes: Rc<Lock<Outboxes>>,
+    has_offloads: bool,
+    kernel: KernelRef,
+}
 
 impl Device for Port {
     fn transmit(&mut self, frame: &[u8]) {
-        // A link that is down loses frames, as one that is congested does.
-        _ = self.0.send(frame);
+        let (outboxes, has_offloads) = (self.outboxes.clone(), self.has_offloads);
+        self.kernel.enter(frame, move |frame, cx: &sched::Context| {
+            outboxes.write(cx).send(frame, || flow_of(frame, has_offloads), cx);
+        });
     }
 }
 
@@ -91,9 +98,11 @@ pub fn start(cx: &Context) -> Result<(), String> {
         proxy: wanted.proxy_port.and_then(|port| Some(SocketAddrV4::new(wanted.ipv4?.gateway?, port.try_into().ok()?))),
     };
     let network = network(cx);
+    let (outboxes, has_offloads) = (Rc::new(Lock::new(Outboxes::new(device.clone()))), device.has_offloads());
+    let port = Port { outboxes, has_offloads, kernel: cx.kernel_ref() };
     network.device.replace(Some(device.clone()));
     network.frame.write(cx).reserve_exact(LONGEST_FRAME);
-    network.act(cx, |stack| stack.attach(interface, Box::new(Port(device.clone()))));
+    network.act(cx, |stack| stack.attach(interface, Box::new(port)));
     Ok(())
 }
 
@@ -235,6 +244,7 @@ impl Driver for Network {
         let (mut least, mut since) = (usize::MAX, start);
         loop {
             let (left, now) = (self.look(cx, |stack| stack.undelivered()), time::monotonic(cx));
+            outbox::send_own(cx);
             let is_kept = self.announce_exit(cx) && !self.is_exit_acknowledged.get();
             if left < least {
                 (least, since) = (left, now);

@@ -2,6 +2,7 @@
 
 mod garbage;
 mod name;
+mod parallel;
 mod transfer;
 
 use alloc::collections::{BTreeMap, VecDeque};
@@ -18,6 +19,7 @@ use linux_raw_sys::net::{
 use super::options::number;
 use super::socket::{Common, Incoming, Outgoing, Socket, Timeout, family_of};
 use super::{Context, options};
+use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
 use crate::sched::Lock;
 use crate::sched::wait::{Events, READABLE, WRITABLE};
@@ -231,7 +233,7 @@ impl Unix {
         cx.net().unix.sockets.write(cx).remove(&self.common.inode);
         self.claim.take();
         if let Some(peer) = self.peer.take().filter(|_| self.has_connections()) {
-            if abruptly || !self.inbox.is_empty() {
+            if abruptly || !self.inbox.is_empty(cx) {
                 peer.error.set(Some(Errno::ECONNRESET));
             }
             peer.shut_by_peer(true, true, cx);
@@ -325,6 +327,14 @@ impl Socket for Unix {
         self.receive_message(room, message, cx)
     }
 
+    fn send_in_parallel(&self, data: &mut Source, cx: &Transfer) -> Option<usize> {
+        self.fill_spares(data, cx)
+    }
+
+    fn receive_in_parallel(&self, room: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        self.receive_leaving_spares(room, cx)
+    }
+
     fn readiness(&self, cx: &Context) -> Events {
         if let Some(listener) = &*self.listener.read(cx) {
             return if listener.queue.is_empty() && !self.reading_shut.get() { 0 } else { READABLE };
@@ -337,7 +347,7 @@ impl Socket for Unix {
             (self.error.get().is_some(), POLLERR),
             (hung_up, POLLHUP),
             (self.reading_shut.get(), READABLE | POLLRDHUP),
-            (!self.inbox.is_empty(), READABLE),
+            (!self.inbox.is_empty(cx), READABLE),
             (congested.is_none(), WRITABLE | POLLWRBAND),
         ];
         bits.into_iter().filter(|(holds, _)| *holds).fold(0, |all, (_, events)| all | events)
@@ -351,8 +361,8 @@ impl Socket for Unix {
         }
     }
 
-    fn undelivered(&self, _: &Context) -> usize {
-        self.peer().map_or(0, |peer| peer.inbox.charged())
+    fn undelivered(&self, cx: &Context) -> usize {
+        self.peer().map_or(0, |peer| peer.inbox.charged(cx))
     }
 
     fn option(&self, name: options::Name, cx: &Context) -> Result<Vec<u8>> {

@@ -1,22 +1,25 @@
 //! Moves data, files and credentials between Unix sockets.
 
-use alloc::collections::VecDeque;
+use alloc::boxed::Box;
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::Cell;
+use core::ops::Deref;
 
 use linux_raw_sys::general::{CAP_SETGID, CAP_SETUID, CAP_SYS_ADMIN};
 use linux_raw_sys::net::{SCM_CREDENTIALS, SO_SNDBUF, SOCK_DGRAM, SOCK_STREAM, SOL_SOCKET};
 
 use super::{Identity, Unix, garbage, name};
 use crate::fs::file::OpenFile;
+use crate::memory::Recycling;
 use crate::memory::user::{Sink, Source};
 use crate::net::Context;
 use crate::net::control::{Control, MOST_FILES};
 use crate::net::socket::{Incoming, Outgoing};
 use crate::platform::convert::Integer;
-use crate::sched::Lock;
+use crate::sched::parallel::CacheLine;
 use crate::sched::time::{self, Nanos};
+use crate::sched::{Latched, Lock};
 use crate::{Errno, Result, memory};
 
 /// What a message counts for beyond its bytes.
@@ -24,78 +27,128 @@ const OVERHEAD: usize = 512;
 /// A stream is queued in messages of at most this size.
 const LONGEST_PIECE: usize = 32 << 10;
 
-struct Message {
-    bytes: Vec<u8>,
-    /// How many of a stream's bytes have been read.
-    taken: Cell<usize>,
-    files: Lock<Vec<Rc<OpenFile>>>,
-    identity: Identity,
-    sender: Rc<Unix>,
-    /// Only a receiver that has asked for it is worth reading the clock for.
-    arrived: Option<Nanos>,
+/// Whole cache lines, so that a copy in the shared mode disturbs no neighbour on the heap.
+pub(super) struct Bytes {
+    lines: Box<[CacheLine<[u8; 64]>]>,
+    length: usize,
 }
 
-/// It isn't locked while a message is dropped, since that may close sockets.
-#[derive(Default)]
-pub struct Inbox {
-    messages: Lock<VecDeque<Rc<Message>>>,
-    charged: Cell<usize>,
-}
-
-impl Inbox {
-    pub fn is_empty(&self) -> bool {
-        self.charged.get() == 0
+impl Bytes {
+    fn new(length: usize) -> Self {
+        Self { lines: alloc::vec![CacheLine([0; 64]); length.div_ceil(64)].into(), length }
     }
 
-    pub fn charged(&self) -> usize {
-        self.charged.get()
+    /// `None` if it hasn't the room.
+    pub fn resize(&mut self, length: usize) -> Option<&mut [u8]> {
+        self.length = Some(length).filter(|&length| length <= size_of_val(&*self.lines))?;
+        // SAFETY: the lines are bytes with no gaps, and there are enough.
+        Some(unsafe { core::slice::from_raw_parts_mut(self.lines.as_mut_ptr().cast(), length) })
+    }
+}
+
+impl Deref for Bytes {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        // SAFETY: as above.
+        unsafe { core::slice::from_raw_parts(self.lines.as_ptr().cast(), self.length) }
+    }
+}
+
+#[repr(align(64))]
+pub(super) struct Message {
+    pub bytes: Bytes,
+    /// How many of a stream's bytes have been read.
+    pub taken: Cell<usize>,
+    pub files: Lock<Vec<Rc<OpenFile>>>,
+    pub identity: Identity,
+    pub sender: Rc<Unix>,
+    /// Only a receiver that has asked for it is worth reading the clock for.
+    pub arrived: Option<Nanos>,
+}
+
+impl Message {
+    pub fn charge(&self) -> usize {
+        self.bytes.len() + OVERHEAD
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Queue {
+    pub messages: Recycling<Rc<Message>>,
+    pub charged: usize,
+}
+
+/// It isn't locked while a message with files is dropped, since that may close sockets.
+#[derive(Default)]
+pub struct Inbox(pub(super) Latched<Queue>);
+
+impl Inbox {
+    pub fn is_empty(&self, cx: &Context) -> bool {
+        self.charged(cx) == 0
+    }
+
+    pub fn charged(&self, cx: &Context) -> usize {
+        self.0.read(cx).charged
     }
 
     /// In all messages, or in the first.
     pub fn unread(&self, all: bool, cx: &Context) -> usize {
-        self.messages
-            .read(cx)
-            .iter()
-            .take(if all { usize::MAX } else { 1 })
-            .map(|it| it.bytes.len() - it.taken.get())
-            .sum()
+        let most = if all { usize::MAX } else { 1 };
+        self.0.read(cx).messages.iter().take(most).map(|it| it.bytes.len() - it.taken.get()).sum()
     }
 
     pub fn clear(&self, cx: &Context) {
         let mut files = Vec::new();
         self.give_up_files(&mut files, cx);
-        self.charged.set(0);
-        self.messages.take();
+        let queue = core::mem::take(&mut *self.0.write(cx));
+        drop(queue);
         garbage::discard(files, cx);
     }
 
     /// Returns how many messages it went through.
     pub fn for_each_file(&self, cx: &Context, mut visit: impl FnMut(&Rc<OpenFile>)) -> usize {
-        let messages = self.messages.read(cx);
+        let messages = &self.0.read(cx).messages;
         messages.iter().for_each(|message| message.files.read(cx).iter().for_each(&mut visit));
         messages.len()
     }
 
     pub fn give_up_files(&self, to: &mut Vec<Rc<OpenFile>>, cx: &Context) {
-        self.messages.read(cx).iter().for_each(|message| to.append(&mut message.files.write(cx)));
+        self.0.read(cx).messages.iter().for_each(|message| to.append(&mut message.files.write(cx)));
     }
 
     fn get(&self, index: usize, cx: &Context) -> Option<Rc<Message>> {
-        self.messages.read(cx).get(index).cloned()
+        self.0.read(cx).messages.get(index).cloned()
     }
 
     fn push(&self, message: Message, cx: &Context) {
-        self.charged.set(self.charged.get() + message.bytes.len() + OVERHEAD);
-        self.messages.write(cx).push_back(Rc::new(message));
+        let mut queue = self.0.write(cx);
+        queue.charged += message.charge();
+        queue.messages.push_back(Rc::new(message));
     }
 
     /// Another reader may have taken it meanwhile.
     fn remove(&self, message: &Rc<Message>, cx: &Context) {
-        if self.get(0, cx).is_some_and(|first| Rc::ptr_eq(&first, message)) {
-            self.charged.set(self.charged.get() - message.bytes.len() - OVERHEAD);
-            self.messages.write(cx).pop_front();
+        let mut queue = self.0.write(cx);
+        if queue.messages.get(0).is_some_and(|first| Rc::ptr_eq(first, message)) {
+            queue.charged -= message.charge();
+            queue.messages.pop_front();
         }
     }
+}
+
+/// How much of what remains the next message takes.
+pub(super) fn next_length(remaining: usize, is_stream: bool, send_buffer: usize) -> Result<usize> {
+    match remaining {
+        _ if is_stream => Ok(remaining.min(LONGEST_PIECE).min(send_buffer / 2)),
+        _ if remaining + 32 > send_buffer => Err(Errno::EMSGSIZE),
+        _ => Ok(remaining),
+    }
+}
+
+/// Whether to call the sender writable.
+pub(super) fn is_ample(charged: usize, send_buffer: usize) -> bool {
+    4 * charged <= send_buffer
 }
 
 /// The files and the identity that a message carries. Posing as another takes a capability.
@@ -128,9 +181,8 @@ impl Unix {
         self.common.settings.get((SOL_SOCKET, SO_SNDBUF), cx).saturate::<usize>()
     }
 
-    /// Whether to call the socket writable.
     pub(super) fn has_ample_room_in(&self, receiver: &Self, cx: &Context) -> bool {
-        4 * receiver.inbox.charged() <= self.send_buffer(cx)
+        is_ample(receiver.inbox.charged(cx), self.send_buffer(cx))
     }
 
     fn receiver(&self, name: Option<&[u8]>, cx: &mut Context) -> Result<Rc<Self>> {
@@ -160,19 +212,17 @@ impl Unix {
             self.name_for_credentials(cx)?;
         }
         let receiver = self.receiver(message.name.as_deref(), cx)?;
-        let length = match data.remaining() {
-            0 if stream => return Ok(0),
-            length if stream => length.min(LONGEST_PIECE).min(self.send_buffer(cx) / 2),
-            length if length + 32 > self.send_buffer(cx) => return Err(Errno::EMSGSIZE),
-            length => length,
-        };
-        if receiver.inbox.charged() >= self.send_buffer(cx) {
+        let length = next_length(data.remaining(), stream, self.send_buffer(cx))?;
+        if stream && length == 0 {
+            return Ok(0);
+        }
+        if receiver.inbox.charged(cx) >= self.send_buffer(cx) {
             self.wait_for(&receiver, cx);
             return Err(Errno::EAGAIN);
         }
         memory::ensure_room_for_records(length, cx).or(Err(Errno::ENOBUFS))?;
-        let mut bytes = alloc::vec![0; length];
-        data.read(&mut bytes)?;
+        let mut bytes = Bytes::new(length);
+        data.read(bytes.resize(length).unwrap_or_default())?;
         message.control.retain(|it| !matches!(it, Control::Files(_)));
         let sender = self.this.upgrade().ok_or(Errno::EBADF)?;
         garbage::note(&receiver, &files, cx);
@@ -180,7 +230,8 @@ impl Unix {
         let (files, arrived) = (Lock::new(files), is_timed.then(|| time::monotonic(cx)));
         receiver.inbox.push(Message { bytes, taken: Cell::new(0), files, identity, sender, arrived }, cx);
         receiver.common.announce_arrival(cx);
-        if !self.has_ample_room_in(&receiver, cx) {
+        // Whoever begins to watch later asks for its readiness first.
+        if self.common.queue.is_watched(cx) && !self.has_ample_room_in(&receiver, cx) {
             self.wait_for(&receiver, cx);
         }
         Ok(length)
@@ -191,10 +242,12 @@ impl Unix {
         if self.has_connections() && self.peer().is_none() {
             return Err(if stream { Errno::EINVAL } else { Errno::ENOTCONN });
         }
-        if let Some(error) = (!stream || self.inbox.is_empty()).then(|| self.error.take()).flatten() {
+        if let Some(error) = (!stream || self.inbox.is_empty(cx)).then(|| self.error.take()).flatten() {
             return Err(error);
         }
         let Some(first) = self.inbox.get(0, cx) else {
+            // An idle socket holds no memory.
+            self.inbox.0.write(cx).messages.drop_spares();
             return if self.reading_shut.get() { Ok(0) } else { Err(Errno::EAGAIN) };
         };
         if !first.sender.name.read(cx).is_empty() {

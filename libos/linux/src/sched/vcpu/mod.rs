@@ -9,6 +9,7 @@ mod current;
 mod grace;
 mod host;
 pub(crate) mod kernel_lock;
+pub(crate) mod outbox;
 mod pending;
 mod sleep;
 
@@ -38,6 +39,7 @@ pub struct Vcpus {
     all: Lock<Vec<Rc<Vcpu>>>,
     last_serial: Cell<u64>,
     eventfds: sleep::Eventfds,
+    seats: kernel_lock::Seats,
 }
 
 #[derive(Default)]
@@ -72,6 +74,7 @@ pub struct Vcpu {
     is_retired: Cell<bool>,
     is_dead: Cell<bool>,
     sleep_state: sleep::SleepState,
+    pub(super) reader: kernel_lock::Reader,
 }
 
 impl Vcpu {

@@ -30,6 +30,11 @@ impl Pending {
         }
     }
 
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.is_due.get()
+    }
+
     pub fn ask_for_attention(&self) {
         self.is_due.set(true);
     }

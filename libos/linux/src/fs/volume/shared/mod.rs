@@ -34,6 +34,7 @@ use crate::fs::mounting::mount_superblock;
 use crate::fs::{Context, log};
 use crate::platform::{BlockCompletion, BlockDevice, BlockRequest};
 use crate::sched::Lock;
+use crate::sched::order;
 use crate::sched::time::{self, Deadline, MILLISECOND, Nanos, SECOND};
 use crate::sched::wait::{Mutex, WaitQueue};
 use crate::{Errno, Result, sched};
@@ -67,7 +68,7 @@ pub struct SharedVolume {
     posted: Lock<Claims>,
     is_post_due: Cell<bool>,
     /// Keeps posts, and looks, in order.
-    at_board: Mutex<()>,
+    at_board: Mutex<(), { order::BOARD }>,
     watched: Lock<Watched>,
     review_at: Cell<Deadline>,
     /// One thread begins and ends the turns, and only while there is such work.

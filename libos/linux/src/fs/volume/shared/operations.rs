@@ -12,6 +12,7 @@ use crate::fs::filesystem::{Allocation, FileSystem, Ino, Listed, Loan, Name, New
 use crate::fs::volume::number;
 use crate::memory::Page;
 use crate::memory::user::{Sink, Source};
+use crate::sched::Parallel;
 
 /// The context follows the arguments that are given.
 macro_rules! in_turn {
@@ -48,6 +49,14 @@ impl FileSystem for SharedVolume {
         fn share(ino: Ino, pages: Range<u64>) -> Vec<Page>;
         fn extended(ino: Ino) -> Vec<(Vec<u8>, Vec<u8>)>;
         fn set_extended(ino: Ino, name: &[u8], value: Option<&[u8]>) -> ();
+    }
+
+    fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
+        self.turn.is_in_use().then(|| self.ext4.read_in_parallel(ino, offset, to, cx))?
+    }
+
+    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        self.turn.is_in_use().then(|| self.ext4.overwrite_in_parallel(ino, offset, from, cx))?
     }
 
     fn type_name(&self) -> &'static str {

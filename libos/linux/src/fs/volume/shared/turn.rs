@@ -74,6 +74,12 @@ impl Turn {
         Hold(self, scope)
     }
 
+    /// Whether a step needs no hold if it doesn't block: it would leave no trace.
+    #[inline]
+    pub fn is_in_use(&self) -> bool {
+        self.state() == State::Here && self.was_used.get()
+    }
+
     pub fn is_awaited(&self) -> bool {
         self.waiting.get() != 0
     }

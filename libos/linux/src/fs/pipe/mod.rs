@@ -1,6 +1,7 @@
 //! Pipes and FIFOs. As on Linux a pipe is a queue of pages, so the same writes fill it, and `splice` moves whole pages.
 
-use alloc::collections::VecDeque;
+mod parallel;
+
 use alloc::format;
 use alloc::rc::Rc;
 use core::cell::Cell;
@@ -16,11 +17,12 @@ use crate::fs::attributes::Kind;
 use crate::fs::file::{File, OpenFile};
 use crate::fs::filesystem::Loan;
 use crate::fs::handle::{Handle, by_handle};
+use crate::fs::parallel::Transfer;
 use crate::fs::transfer::{End, answer_unread, in_steps};
 use crate::fs::tree::Entry;
 use crate::memory::user::{Sink, Source};
-use crate::memory::{PAGE_SIZE, Page};
-use crate::sched::Lock;
+use crate::memory::{PAGE_SIZE, Page, Recycling};
+use crate::sched::Latched;
 use crate::sched::wait::{Events, READABLE, WRITABLE, WaitQueue};
 use crate::{Errno, Result, fs};
 
@@ -35,6 +37,12 @@ struct Chunk {
     is_packet: bool,
 }
 
+impl Chunk {
+    fn has_room_for(&self, length: usize) -> bool {
+        !self.is_packet && self.range.end + length <= PAGE_SIZE
+    }
+}
+
 /// The readers or the writers.
 #[derive(Default)]
 struct Side {
@@ -44,7 +52,7 @@ struct Side {
 
 #[derive(Default)]
 pub struct Pipe {
-    chunks: Lock<VecDeque<Chunk>>,
+    chunks: Latched<Recycling<Chunk>>,
     capacity: Cell<usize>,
     readers: Side,
     writers: Side,
@@ -58,6 +66,8 @@ impl Pipe {
 
     /// `EAGAIN` unless there is something to read, or there never will be. Returns which.
     fn has_data(&self, cx: &Context) -> Result<bool> {
+        // An idle pipe holds no memory.
+        self.chunks.write(cx).drop_spares();
         let has_data = !self.chunks.read(cx).is_empty();
         if has_data || self.writers.open.get() == 0 { Ok(has_data) } else { Err(Errno::EAGAIN) }
     }
@@ -114,7 +124,7 @@ impl Pipe {
         let odd = from.remaining() % PAGE_SIZE;
         let mut chunks = self.chunks.write(cx);
         match chunks.back_mut() {
-            Some(last) if !last.is_packet && !last.page.is_shared() && last.range.end + odd <= PAGE_SIZE => {
+            Some(last) if last.has_room_for(odd) && !last.page.is_shared() => {
                 last.range.end += last.page.write(last.range.end..last.range.end + odd, from)?;
                 Ok(odd)
             }
@@ -189,6 +199,11 @@ impl PipeEnd {
 
     fn sides(&self) -> impl Iterator<Item = &Side> {
         self.reads.then_some(&self.pipe.readers).into_iter().chain(self.writes.then_some(&self.pipe.writers))
+    }
+
+    /// Its pipe, unless a transfer has more to do than move bytes.
+    fn plain(&self, cx: &Transfer) -> Option<&Pipe> {
+        cx.without_offset().and(cx.unwatched()).filter(|()| !self.is_named).map(|()| &*self.pipe)
     }
 
     fn note_read(&self, count: usize, flags: u32, cx: &mut Context) {
@@ -267,7 +282,7 @@ impl PipeEnd {
                 break;
             }
         }
-        let kept = keeps.then(|| self.pipe.chunks.get());
+        let kept = keeps.then(|| self.pipe.chunks.read(cx).clone());
         let moved = self.pipe.drain(length, cx, |chunk, cx| {
             if to.pipe.is_full(cx) {
                 return Ok(0);
@@ -276,7 +291,7 @@ impl PipeEnd {
             Ok(chunk.range.len())
         });
         if let Some(kept) = kept {
-            self.pipe.chunks.replace(kept);
+            *self.pipe.chunks.write(cx) = kept;
         }
         moved.inspect(|&count| {
             self.note_read(count, 0, cx);
@@ -326,6 +341,14 @@ impl File for PipeEnd {
 
     fn write(&self, open: &OpenFile, from: &mut Source, cx: &mut Context) -> Result<usize> {
         self.write_with(open.flags.get(), from, cx)
+    }
+
+    fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        self.plain(cx)?.read_in_parallel(to, cx)
+    }
+
+    fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
+        self.plain(cx)?.write_in_parallel(from, cx).map(Ok)
     }
 
     fn readiness(&self, cx: &Context) -> Events {

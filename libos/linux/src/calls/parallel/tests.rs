@@ -1,0 +1,163 @@
+//! Which calls the shared mode takes, and that it gives what the ordinary path would.
+
+use linux_raw_sys::general::*;
+use linux_raw_sys::net::{AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
+
+use super::{Task, make, method};
+use crate::platform::convert::{Integer, to_usize};
+use crate::sched::Parallel;
+use crate::sched::time::MILLISECOND;
+use crate::sched::vcpu::kernel_lock;
+use crate::{Errno, Result};
+
+fn start() -> &'static mut Task {
+    let task = Task::of_mut(crate::fs::tests::start());
+    kernel_lock::pretend_to_have_others(task);
+    task
+}
+
+fn six(arguments: &[u64]) -> [u64; 6] {
+    core::array::from_fn(|index| arguments.get(index).copied().unwrap_or(0))
+}
+
+fn ordinary(number: u32, arguments: &[u64], task: &mut Task) -> Result<u64> {
+    crate::calls::dispatch(number, &six(arguments), false, task)
+}
+
+fn parallel(number: u32, arguments: &[u64], task: &Task) -> Option<Result<u64>> {
+    let thread = task.thread();
+    thread.frame.update(|r| [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] = six(arguments));
+    Parallel::pretend(task, |cx| make(&thread, number, method(number)?, cx))
+}
+
+fn at<T: ?Sized>(place: &T) -> u64 {
+    core::ptr::from_ref(place).cast::<u8>() as u64
+}
+
+fn write(descriptor: u64, bytes: &[u8], task: &Task) -> Option<Result<u64>> {
+    parallel(__NR_write, &[descriptor, at(bytes), bytes.len() as u64], task)
+}
+
+fn read(descriptor: u64, most: usize, task: &Task) -> Option<Result<Vec<u8>>> {
+    let mut bytes = vec![0; most];
+    let count = parallel(__NR_read, &[descriptor, bytes.as_mut_ptr() as u64, most as u64], task)?;
+    Some(count.map(|count| bytes[..to_usize(count)].into()))
+}
+
+/// The end to read and the end to write. 0 makes a pipe.
+fn pair(kind: u32, task: &mut Task) -> [u64; 2] {
+    let mut ends = [0u32; 2];
+    let place = ends.as_mut_ptr() as u64;
+    match kind {
+        0 => ordinary(__NR_pipe2, &[place, O_NONBLOCK.into()], task),
+        _ => ordinary(__NR_socketpair, &[AF_UNIX.into(), (kind | O_NONBLOCK).into(), 0, place], task),
+    }
+    .unwrap();
+    ends.map(u64::from)
+}
+
+/// With a spare in it.
+fn used_pair(kind: u32, task: &mut Task) -> [u64; 2] {
+    let [reader, writer] = pair(kind, task);
+    assert_eq!(write(writer, b"first", task), None);
+    ordinary(__NR_write, &[writer, at(b"first"), 5], task).unwrap();
+    assert_eq!(read(reader, 9, task), Some(Ok(b"first".into())));
+    [reader, writer]
+}
+
+fn open(name: &core::ffi::CStr, flags: u32, task: &mut Task) -> u64 {
+    ordinary(__NR_open, &[at(name), flags.into(), 0o600], task).unwrap()
+}
+
+#[test]
+fn what_a_read_has_emptied_serves_the_next_write() {
+    let task = start();
+    for kind in [0, SOCK_STREAM, SOCK_DGRAM] {
+        let [reader, writer] = used_pair(kind, task);
+        assert_eq!(write(writer, b"second", task), Some(Ok(6)));
+        assert_eq!(read(reader, 2, task), Some(Ok(b"se".into())));
+        if kind != SOCK_DGRAM {
+            assert_eq!(read(reader, 9, task), Some(Ok(b"cond".into())));
+        }
+        assert_eq!(write(writer, &[1; 5000], task), None);
+        assert_eq!(read(reader, 9, task), Some(Err(Errno::EAGAIN)));
+        ordinary(__NR_close, &[reader], task).unwrap();
+        assert_eq!(write(writer, b"late", task), None);
+    }
+}
+
+#[test]
+fn a_write_that_a_watcher_must_hear_of_is_left_to_the_ordinary_path() {
+    let task = start();
+    for kind in [0, SOCK_STREAM] {
+        let ([reader, writer], event) = (used_pair(kind, task), [EPOLLIN, 0, 0]);
+        let epoll = ordinary(__NR_epoll_create1, &[0], task).unwrap();
+        ordinary(__NR_epoll_ctl, &[epoll, EPOLL_CTL_ADD.into(), reader, at(&event)], task).unwrap();
+        assert_eq!(write(writer, b"a", task), None);
+        ordinary(__NR_write, &[writer, at(b"a"), 1], task).unwrap();
+        assert_eq!(read(reader, 9, task), Some(Ok(b"a".into())));
+        assert_eq!(write(writer, b"b", task), Some(Ok(1)), "epoll has it on its list");
+    }
+}
+
+#[test]
+fn a_thread_with_a_signal_a_sandbox_or_inotify_takes_the_ordinary_path() {
+    let task = start();
+    let zero = open(c"/dev/zero", O_RDONLY, task);
+    assert_eq!(read(zero, 2, task), Some(Ok(vec![0; 2])));
+    let inotify = ordinary(__NR_inotify_init1, &[0], task).unwrap();
+    assert_eq!(read(zero, 2, task), None);
+    ordinary(__NR_close, &[inotify], task).unwrap();
+
+    assert_eq!(parallel(__NR_getuid, &[], task), Some(Ok(0)));
+    let mut denied = libos_launch::CallSet::default();
+    assert!(denied.apply("getuid").is_ok());
+    task.process().sandbox.enter(1, &denied, task);
+    assert_eq!((parallel(__NR_getuid, &[], task), parallel(__NR_getpid, &[], task)), (None, Some(Ok(1))));
+    task.thread().signals.ask_for_attention();
+    assert_eq!(parallel(__NR_getpid, &[], task), None);
+}
+
+#[test]
+fn a_file_is_overwritten_in_parallel_only_while_its_times_hold() {
+    let task = start();
+    for name in [c"/new", c"/dev/shm/new", c"/data"] {
+        let (file, old, mut status) = (open(name, O_RDWR | O_CREAT, task), [b'.'; 10_000], [0u64; 18]);
+        let prepare = |task: &mut Task| {
+            ordinary(__NR_pwrite64, &[file, at(&old), 10_000, 0], task).unwrap();
+            ordinary(__NR_pread64, &[file, 0, 1, 10_000], task).unwrap();
+        };
+        let seek = |to, task: &Task| assert_eq!(parallel(__NR_lseek, &[file, to, 0], task), Some(Ok(to)));
+        prepare(task);
+        seek(4094, task);
+        assert_eq!(write(file, b"across", task), Some(Ok(6)), "{name:?}");
+        assert_eq!(read(file, 1, task), Some(Ok(b".".into())));
+        seek(4093, task);
+        assert_eq!(read(file, 8, task), Some(Ok(b".across.".into())));
+        seek(9998, task);
+        assert_eq!(write(file, b"longer", task), None);
+        assert_eq!(read(file, 8, task), Some(Ok(b"..".into())));
+
+        seek(0, task);
+        ordinary(__NR_fstat, &[file, status.as_mut_ptr() as u64], task).unwrap();
+        assert_eq!(write(file, b"x", task), None, "its times have been seen");
+        prepare(task);
+        crate::testing::compute(MILLISECOND, task);
+        assert_eq!(write(file, b"x", task), None, "its times are old");
+        prepare(task);
+        task.process().limits.impose(RLIMIT_FSIZE, crate::security::Limit { current: 1, maximum: u64::MAX });
+        assert_eq!((write(file, b"x", task), write(file, b"x", task)), (Some(Ok(1)), None));
+        task.process().limits.impose(RLIMIT_FSIZE, crate::security::Limit { current: u64::MAX, maximum: u64::MAX });
+    }
+}
+
+#[test]
+fn the_image_is_read_in_parallel_and_the_calls_are_counted() {
+    let task = start();
+    let file = open(c"/dir/sub/leaf", O_RDONLY | O_NOATIME, task);
+    assert_eq!([read(file, 3, task), read(file, 3, task)], [Some(Ok(b"lea".into())), Some(Ok(b"f".into()))]);
+    assert_eq!(write(file, b"x", task), None);
+    super::book(task);
+    let reads = &task.process().reads;
+    assert_eq!((reads.calls.get(), reads.bytes.get().low_bits::<u32>()), (2, 4));
+}

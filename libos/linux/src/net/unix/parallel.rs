@@ -1,0 +1,82 @@
+//! Connected Unix sockets in the kernel lock's shared mode. The messages that have been read are kept for the next sends.
+
+use alloc::rc::Rc;
+
+use linux_raw_sys::general::POLLIN;
+
+use super::Unix;
+use super::transfer::{Queue, is_ample, next_length};
+use crate::Result;
+use crate::fs::parallel::Transfer;
+use crate::memory::user::{Sink, Source};
+use crate::sched::wait::READABLE;
+
+impl Unix {
+    /// Its peer, if the two are joined to each other and nothing has happened to either.
+    #[inline]
+    fn plain_peer<'a>(&'a self, cx: &'a Transfer) -> Option<&'a Self> {
+        let is_plain = |it: &Self| {
+            !(it.closed.get() || it.reading_shut.get() || it.writing_shut.get()) && it.error.get().is_none()
+        };
+        let peer = self.peer.peek(cx).as_deref().filter(|peer| is_plain(self) && is_plain(peer))?;
+        peer.peer.peek(cx).as_deref().is_some_and(|it| core::ptr::eq(it, self)).then_some(peer)
+    }
+
+    /// All of it, or nothing.
+    #[inline]
+    pub(super) fn fill_spares(&self, data: &mut Source, cx: &Transfer) -> Option<usize> {
+        let (peer, buffer) = (self.plain_peer(cx)?, self.common.settings.plain_send_buffer(cx)?);
+        peer.common.settings.plain_send_buffer(cx)?;
+        peer.common.queue.unmoved_by(READABLE, cx).and(peer.common.signals.unmoved_by(POLLIN, cx))?;
+        let mut queue = peer.inbox.0.latch(cx)?;
+        let (length, mut charged, mut count) = (data.remaining(), queue.charged, 0);
+        for spare in queue.messages.spares() {
+            let spare = Rc::get_mut(spare).filter(|spare| core::ptr::eq(&*spare.sender, self) && charged < buffer)?;
+            let piece = next_length(data.remaining(), self.common.is_stream(), buffer).ok()?;
+            data.read(spare.bytes.resize(piece)?).ok()?;
+            spare.identity = [cx.process.cast_unsigned(), cx.credentials.user.real, cx.credentials.group.real];
+            spare.taken.set(0);
+            (charged, count) = (charged + spare.charge(), count + 1);
+            if data.remaining() == 0 {
+                break;
+            }
+        }
+        (data.remaining() == 0 && (is_ample(charged, buffer) || self.common.queue.is_deserted(cx))).then(|| {
+            queue.charged = charged;
+            queue.messages.revive(count);
+            length
+        })
+    }
+
+    #[inline]
+    pub(super) fn receive_leaving_spares(&self, room: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        self.plain_peer(cx).and(self.common.settings.plain_send_buffer(cx))?;
+        let (mut queue, is_stream) = (self.inbox.0.latch(cx)?, self.common.is_stream());
+        let Queue { messages, charged } = &mut *queue;
+        if messages.is_empty() {
+            return cx.refusal();
+        }
+        self.waiting.peek(cx).is_empty().then_some(())?;
+        let (mut done, mut finished, mut unfinished) = (0, 0, None);
+        for message in messages.iter() {
+            (message.files.peek(cx).is_empty() && message.arrived.is_none()).then_some(())?;
+            let rest = &message.bytes[message.taken.get()..];
+            let length = room.write(rest).ok()?;
+            done += length;
+            if is_stream && length < rest.len() {
+                unfinished = Some((message, length));
+            } else {
+                finished += 1;
+            }
+            if !is_stream || room.remaining() == 0 {
+                break;
+            }
+        }
+        unfinished.inspect(|(message, length)| message.taken.update(|taken| taken + length));
+        for _ in 0..finished {
+            *charged -= messages.get(0).map_or(0, |first| first.charge());
+            messages.retire();
+        }
+        Some(Ok(done))
+    }
+}
