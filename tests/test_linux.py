@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 from framework.guest import BUILD, PATIENCE, ROOT
 
-NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("*.c"))
+SOURCES = (ROOT / "tests/linux").glob("*.c")
+# test_parallel.py runs those.
+NAMES = sorted(source.stem for source in SOURCES if not source.stem.startswith("parallel_"))
 # The C libraries differ most in how they start, and use memory, threads and signals.
 PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel_") for way in ("static", "musl")]
 SEVERAL_USERS = {"files_permissions", "capabilities", "set_user_id", "process_limits", "process_settings"}

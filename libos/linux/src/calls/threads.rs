@@ -154,7 +154,7 @@ impl Task {
         task::futex::wait_for_any(&futexes, self, |task| if clock == CLOCK_REALTIME { on_wall(task) } else { end })
     }
 
-    /// A process's threads never run at once, so each already sees what the others have written, code included.
+    /// Taking the kernel lock is a barrier, so it waits until the virtual processors concerned have done that.
     fn membarrier(&mut self, command: u32, flags: u32) -> Result<u32> {
         const QUERY: u32 = 0;
         const GLOBAL: u32 = 1;
@@ -167,10 +167,9 @@ impl Task {
         match command {
             _ if flags != 0 || command.count_ones() > 1 => return Err(Errno::EINVAL),
             QUERY => return Ok(GLOBAL | GLOBAL_EXPEDITED | PRIVATE | REGISTER),
-            // Each of the others takes the kernel lock for this, which is a barrier.
             GLOBAL | GLOBAL_EXPEDITED => vcpu::Grace::of_guest(self).wait(self),
             _ if command & REGISTER != 0 => process.program.read(self).barriers.set(registered | command >> 1),
-            _ if command & registered != 0 => {}
+            _ if command & registered != 0 => vcpu::Grace::begin(self).wait(self),
             _ => return Err(if command & PRIVATE != 0 { Errno::EPERM } else { Errno::EINVAL }),
         }
         Ok(0)

@@ -6,7 +6,7 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_WRITE};
 
 use super::area::{Area, Content, overlap, whole_pages};
 use super::footprint::with_oom_killer;
-use super::{AddressSpace, Context, writeback};
+use super::{AddressSpace, Context, stale, writeback};
 use crate::fs::file::Sharing;
 use crate::memory::{Access, PAGE, available};
 use crate::platform::convert::to_usize;
@@ -55,7 +55,20 @@ pub(super) fn access_to_populate(area: &Area) -> Access {
 impl AddressSpace {
     /// After `Ok`, the access is worth another try. After [`Fault::OutOfMemory`], the process has been told to end.
     pub fn resolve_fault(&self, address: u64, access: Access, cx: &mut Context) -> Result<(), Fault> {
-        with_oom_killer(cx, |cx| self.resolve(&page_of(address), access, cx))
+        let outcome = with_oom_killer(cx, |cx| self.resolve(&page_of(address), access, cx));
+        let outcome = outcome.or_else(|fault| self.unless_stale(fault, address, access, cx));
+        stale::note_resolved(cx);
+        outcome
+    }
+
+    fn unless_stale(&self, fault: Fault, address: u64, access: Access, cx: &Context) -> Result<(), Fault> {
+        let is_allowed = fault == Fault::Forbidden && self.lets_through(address, access, cx);
+        if is_allowed && stale::is_stale(address, access, cx) { Ok(()) } else { Err(fault) }
+    }
+
+    /// Whether the access needs no fault, as far as the table knows.
+    pub fn lets_through(&self, address: u64, access: Access, cx: &Context) -> bool {
+        self.areas.read(cx).at(address).is_some_and(|area| access.is_allowed_by(area.host_rights(cx)))
     }
 
     /// The same for a copy of ours, which was to go on to the end of `rest`. It can't block, so a page that a file must
@@ -64,6 +77,8 @@ impl AddressSpace {
         loop {
             let outcome = self.resolve_without_blocking(&whole_pages(&rest), access, cx);
             if outcome != Err(Fault::OutOfMemory) || !cx.mm().tasks.kill_for_memory(cx) {
+                let outcome = outcome.or_else(|fault| self.unless_stale(fault, rest.start, access, cx));
+                stale::note_resolved(cx);
                 return outcome;
             }
         }

@@ -12,15 +12,17 @@ use linux_raw_sys::general::{PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content, hull, overlap};
 use super::coherence::mapped;
-use super::fault::LARGEST_GRANT;
+use super::fault::{LARGEST_GRANT, page_of};
 use super::footprint::with_oom_killer;
 use super::grant::{BLOCK, is_far_from_limit};
+use super::publish::{self, publish};
 use super::space::{host_map, length_of};
 use super::{AddressSpace, Context, EVERYTHING, READ_WRITE, coherence, evict, writeback};
 use crate::fs::file::Sharing;
 use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
-use crate::memory::{Access, PAGE, Page, available, limit};
+use crate::memory::user::{Source, UserPtr};
+use crate::memory::{Access, PAGE, PAGE_SIZE, Page, available, limit};
 use crate::platform::convert::to_usize;
 use crate::platform::{PageSource, arch};
 use crate::sched::usage;
@@ -199,6 +201,9 @@ impl AddressSpace {
         let area = self.part_at(page.range.start, &fetched, cx).with(Content::Copy);
         mapped(inode).note_copy(&offsets);
         self.record(area.clone(), cx)?;
+        if publish::is_needed(cx) {
+            return self.copy_among_threads(inode, &area, &loans, cx);
+        }
         host_map(&area.range, READ_WRITE, PageSource::Zeroes, cx).inspect_err(|_| self.abandon(&area, cx))?;
         let mut to = area.range.start;
         for bytes in loans.iter().map(Loan::bytes).filter(|_| cx.has_memory()) {
@@ -207,6 +212,48 @@ impl AddressSpace {
             to += bytes.len() as u64;
         }
         self.host_protect(&area.range, area.host_rights(cx), cx).inspect_err(|_| self.abandon(&area, cx))
+    }
+
+    /// The end of [`Self::copy`], while other threads may touch the area.
+    fn copy_among_threads(&self, inode: &Inode, area: &Area, loans: &[Loan], cx: &mut Context) -> Result<()> {
+        let bytes = || loans.iter().map(Loan::bytes);
+        let stored =
+            Source::gather(bytes(), |from| publish(&area.range, PROT_READ, area.rights, cx, |to| _ = from.read(to)))
+                .inspect_err(|_| self.abandon(area, cx))?;
+        if area.sharing == Sharing::Shared && !stored.is_empty() {
+            return self.pass_on_stores(inode, area, bytes().flatten().copied(), cx);
+        }
+        for &address in &stored {
+            self.record_unchecked(area.part(&page_of(address)).with(Content::Private), cx);
+        }
+        for part in self.parts(&area.range).filter(Area::has_private_pages) {
+            let rights = part.host_rights(cx);
+            if rights != PROT_READ {
+                self.host_protect(&part.range, rights, cx).inspect_err(|_| self.abandon(area, cx))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// For the copy of one shared page, which has been stored to since it had the `original` bytes.
+    fn pass_on_stores(
+        &self,
+        inode: &Inode,
+        copy: &Area,
+        original: impl Iterator<Item = u8>,
+        cx: &mut Context,
+    ) -> Result<()> {
+        let now = UserPtr::<u8>::new(copy.range.start).read_vec(PAGE_SIZE, cx)?;
+        let stores: Vec<_> = now.into_iter().zip(original).enumerate().filter(|(_, (new, old))| new != old).collect();
+        self.empty(copy, cx)?;
+        let pages = shared_pages(inode, &copy.offsets(), cx)?;
+        for (at, (byte, _)) in stores {
+            pages[0].write(at..at + 1, &mut Source::slice(&[byte]))?;
+        }
+        let Some(page) = self.still(&copy.with(Content::Absent), &copy.range, cx) else { return Ok(()) };
+        let page = page.with(Content::Pages { pages: pages.clone(), takes_stores: false });
+        self.map_pages(page.clone(), &pages, cx)?;
+        self.allow_store_in_copy(&page, &page.range, cx)
     }
 
     /// Before code in the range is read to be patched.

@@ -17,11 +17,13 @@ mod page_tables;
 mod place;
 mod policy;
 mod prefetch;
+mod publish;
 mod remap;
 mod shmem;
 mod shootdown;
 mod space;
 mod stack;
+mod stale;
 mod withhold;
 mod writeback;
 
@@ -55,11 +57,13 @@ pub struct State {
     tasks: &'static dyn Tasks,
     unsaved: writeback::Unsaved,
     totals: footprint::Totals,
+    changes: &'static stale::Changes,
 }
 
 impl State {
     pub fn new(tasks: &'static dyn Tasks) -> Self {
-        Self { tasks, unsaved: Default::default(), totals: Default::default() }
+        let changes = sched::process_local!(stale::Changes);
+        Self { tasks, unsaved: Default::default(), totals: Default::default(), changes }
     }
 }
 

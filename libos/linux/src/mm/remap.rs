@@ -7,7 +7,8 @@ use linux_raw_sys::general::{__NR_openat, PROT_READ, PROT_WRITE};
 
 use super::area::{Area, Content};
 use super::fault::page_of;
-use super::space::{check_overcommit, host_map, length_of};
+use super::publish::{self, publish};
+use super::space::{check_overcommit, host_map, length_of, protect_without_rewriting};
 use super::{AddressSpace, Commit, Context, Place, READ_WRITE, Request, writeback};
 use crate::fs::attributes::LARGEST_FILE;
 use crate::fs::file::Sharing;
@@ -103,6 +104,7 @@ impl AddressSpace {
         if leaves {
             self.check_limits(&Area { range: start..start + length, ..last.with(Content::Reserved) }, cx)?;
         }
+        let is_known = !matches!(place, Place::Hint(0));
         removed.append(&mut self.take_out(&(start..start + length), cx));
         extend(start + length - more, cx)?;
         let mut from = kept.start;
@@ -114,12 +116,13 @@ impl AddressSpace {
             let area =
                 if area.has_private_pages() { area.part(&(area.range.start..area.range.start + STEP)) } else { area };
             from = area.range.end;
-            self.move_area(&area, area.range.start - old.start + start, leaves, cx)?;
+            self.move_area(&area, area.range.start - old.start + start, leaves, is_known, cx)?;
         }
         Ok(start)
     }
 
-    fn move_area(&self, area: &Area, start: u64, leaves: bool, cx: &mut Context) -> Result<()> {
+    /// Other threads may touch the new place meanwhile if it `is_known` to the program.
+    fn move_area(&self, area: &Area, start: u64, leaves: bool, is_known: bool, cx: &mut Context) -> Result<()> {
         let (old, new) = (&area.range, start..start + area.len());
         let moved = Area { range: new.clone(), cow: None, ..area.clone() };
         let vacate = |cx: &Context| match area.content {
@@ -145,17 +148,37 @@ impl AddressSpace {
                 cx.mm().tasks.kill_for_memory(cx).then_some(()).ok_or(Errno::ENOMEM)?;
             }
         }
-        host_map(&new, READ_WRITE, PageSource::Zeroes, cx)?;
-        if area.rights == 0 {
+        // Another thread's store to what has been copied would be lost.
+        if area.rights == 0 || publish::is_needed(cx) {
             self.host_protect(old, PROT_READ, cx)?;
         }
+        let given = copy_pages(area, &new, is_known, cx).inspect_err(|_| {
+            _ = host_map(&new, 0, PageSource::Zeroes, cx);
+            _ = protect_without_rewriting(old, area.host_rights(cx), cx);
+        })?;
         self.footprint.note_on_host(&new, true, cx);
-        // SAFETY: both ranges are the program's.
-        _ = cx.has_memory() && unsafe { arch::copy_or_fault(new.start, old.start, to_usize(area.len())) };
         vacate(cx);
         let moved = moved.with(Content::Private);
         let rights = moved.host_rights(cx);
         self.record_unchecked(moved, cx);
-        if rights == READ_WRITE { Ok(()) } else { self.host_protect(&new, rights, cx) }
+        if rights == given { Ok(()) } else { self.host_protect(&new, rights, cx) }
     }
+}
+
+/// Returns the rights that the new pages have on the host.
+fn copy_pages(area: &Area, new: &Range<u64>, is_known: bool, cx: &Context) -> Result<u32> {
+    let mut from = area.range.start;
+    if is_known && publish::is_needed(cx) {
+        let rights = PROT_READ | area.rights & PROT_WRITE;
+        let next = |to: &mut [u8]| {
+            // SAFETY: the destination is ours.
+            unsafe { arch::copy_or_fault(to.as_mut_ptr() as u64, from, to.len()) };
+            from += to.len() as u64;
+        };
+        return publish(new, rights, area.rights, cx, next).map(|_| rights);
+    }
+    host_map(new, READ_WRITE, PageSource::Zeroes, cx)?;
+    // SAFETY: both ranges are the program's.
+    _ = cx.has_memory() && unsafe { arch::copy_or_fault(new.start, from, to_usize(area.len())) };
+    Ok(READ_WRITE)
 }

@@ -10,7 +10,7 @@ use core::ops::Range;
 use linux_raw_sys::general::PROT_EXEC;
 
 use super::area::{Area, Content};
-use super::{AddressSpace, Context, EVERYTHING, Process};
+use super::{AddressSpace, Context, EVERYTHING, Process, stale};
 use crate::fs::inode::Inode;
 use crate::fs::log;
 use crate::platform::PageSource;
@@ -28,13 +28,12 @@ enum HostChange {
 
 impl HostChange {
     fn apply(self, cx: &Context) {
-        let platform = cx.platform();
         let outcome = match self {
             Self::Unmap { range, with_gaps, content } => {
-                let unmap = |range| platform.map(range, 0, PageSource::Zeroes);
+                let unmap = |range| stale::map(range, 0, PageSource::Zeroes, cx);
                 unmap(with_gaps).or_else(|_| unmap(range)).inspect_err(|_| core::mem::forget(content))
             }
-            Self::Protect(range, rights) => platform.protect(range, rights),
+            Self::Protect(range, rights) => stale::protect(range, rights, cx),
         };
         // The host's count of mappings is used up, and the program would go on with what it must not have.
         if outcome.is_err()
@@ -86,8 +85,13 @@ impl Holder {
 
     /// Records an area that keeps its pages, and is no code on the host.
     pub fn restrict(&self, area: Area, cx: &Context) {
-        self.request(HostChange::Protect(area.range.clone(), area.host_rights(cx)), cx);
+        self.limit_on_host(area.range.clone(), area.host_rights(cx), cx);
         _ = self.space().record(area, cx);
+    }
+
+    /// Leaves pages with fewer rights, and not the one to run. The table doesn't change.
+    pub fn limit_on_host(&self, range: Range<u64>, rights: u32, cx: &Context) {
+        self.request(HostChange::Protect(range, rights), cx);
     }
 
     /// So that it gives the memory back to the host soon, though it sleeps.

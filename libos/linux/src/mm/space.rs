@@ -12,7 +12,7 @@ use super::area::{Area, Areas, Content, Traits, overlap};
 use super::evict::Recency;
 use super::grant::{BLOCK, Runs, is_charged_at_once};
 use super::prefetch::Prefetches;
-use super::{Context, Locking, Place, code, writeback};
+use super::{Context, Locking, Place, code, stale, writeback};
 use crate::fs::file::{Backing, OpenFile, Sharing};
 use crate::memory::{PAGE, Page, USER_END, limit};
 use crate::platform::{MapError, PageSource, arch};
@@ -84,7 +84,7 @@ pub(super) fn host_map(range: &Range<u64>, rights: u32, source: PageSource, cx: 
     if !cx.has_memory() {
         return Ok(());
     }
-    programs_parts(range).try_for_each(|part| cx.platform().map(part, rights, source)).map_err(Errno::from)
+    programs_parts(range).try_for_each(|part| stale::map(part, rights, source, cx)).map_err(Errno::from)
 }
 
 /// What the program may have of the range.
@@ -95,7 +95,7 @@ pub(super) fn programs_parts(range: &Range<u64>) -> impl Iterator<Item = Range<u
 
 /// It makes no attempt to rewrite code that the tender refuses. All of that stays readable, and runs by a detour.
 pub(super) fn protect_without_rewriting(range: &Range<u64>, rights: u32, cx: &Context) -> Result<()> {
-    match cx.has_memory().then(|| cx.platform().protect(range.clone(), rights)) {
+    match cx.has_memory().then(|| stale::protect(range.clone(), rights, cx)) {
         Some(Err(MapError::Refused(error))) => Err(error),
         _ => Ok(()),
     }

@@ -4,6 +4,7 @@
 //! the file's times, and opens the pages around it. Saving closes them again, in every process, and then tells the file
 //! system. That happens at `msync`, `munmap` and exit, and a second after the store.
 
+use alloc::collections::BTreeMap;
 use alloc::rc::{Rc, Weak};
 use alloc::vec::Vec;
 use core::cell::Cell;
@@ -36,9 +37,9 @@ pub struct Unsaved {
     has_saver: Cell<bool>,
 }
 
-/// The program's registers at its last such fault.
+/// The program's registers at its last such fault on each virtual processor.
 #[derive(Default)]
-pub struct LastStore(Cell<[u64; size_of::<Registers>() / 8]>);
+pub struct LastStore(Lock<BTreeMap<u32, [u64; size_of::<Registers>() / 8]>>);
 
 impl LastStore {
     /// Whether the program has got nowhere since. Then one instruction, such as `movs`, needs both a shared mapping of
@@ -46,7 +47,7 @@ impl LastStore {
     fn is_repeated(&self, cx: &Context) -> bool {
         // SAFETY: the registers are all words.
         let now = unsafe { core::mem::transmute::<Registers, [u64; _]>(cx.current().frame.registers.get()) };
-        self.0.replace(now) == now
+        self.0.write(cx).insert(cx.vcpu().number, now) == Some(now)
     }
 }
 

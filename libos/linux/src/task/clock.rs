@@ -85,7 +85,8 @@ impl Clock {
             match self {
                 Self::Wall => left.min(time::WALL_RECHECK),
                 Self::Monotonic => left,
-                Self::Process(..) | Self::Thread(..) => left.max(TICK_NANOSECONDS),
+                Self::Thread(..) => left.max(TICK_NANOSECONDS),
+                Self::Process(..) => (left / Nanos::from(cx.machine().launch.cores.max(1))).max(TICK_NANOSECONDS),
             },
             cx,
         )

@@ -322,13 +322,16 @@ pub fn stop(process: &Process, signal: u32, cx: &Context) {
     }
     process.family.stopping.set(Some(signal));
     process.threads.read(cx).iter().for_each(|thread| thread.signals.ask_for_attention());
-    if !process.threads.read(cx).iter().any(|thread| thread.sched.runs_elsewhere(cx) && !thread.is_traced()) {
-        report_stop(process, cx);
-    }
+    report_stop(process, cx);
 }
 
-fn report_stop(process: &Process, cx: &Context) {
-    process.family.stopping.take().inspect(|&signal| tell_parent(process, Change::Stopped(signal), cx));
+/// Tells the parent of a stop, unless a thread may still be running the program. That one comes here later.
+pub(super) fn report_stop(process: &Process, cx: &Context) {
+    let runs = |thread: &Rc<Thread>| thread.sched.runs_elsewhere(cx) && !thread.is_traced();
+    if let Some(signal) = process.family.stopping.get().filter(|_| !process.threads.read(cx).iter().any(runs)) {
+        process.family.stopping.set(None);
+        tell_parent(process, Change::Stopped(signal), cx);
+    }
 }
 
 pub fn resume(process: &Process, cx: &Context) {

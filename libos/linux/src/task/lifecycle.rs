@@ -97,6 +97,7 @@ fn leave_process(cx: &mut Context) {
     ptrace::note_thread_end(&thread, cx);
     if !process.threads.read(cx).is_empty() {
         family::leave_children(&thread, cx);
+        family::report_stop(process, cx);
         process.thread_ended.wake(0, cx);
         return signal::choose_takers(process, cx);
     }

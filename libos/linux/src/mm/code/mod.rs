@@ -29,7 +29,7 @@ pub struct Patches {
 
 impl Patches {
     pub fn for_child(&self) -> Self {
-        let (sites, stubs, translations) = (self.sites.clone(), self.stubs.clone(), self.translations.clone());
+        let (sites, stubs, translations) = (self.sites.for_child(), self.stubs.clone(), self.translations.clone());
         Self { sites, stubs, trap_counts: self.trap_counts.for_child(), translations }
     }
 

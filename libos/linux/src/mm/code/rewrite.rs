@@ -14,7 +14,7 @@ use super::{decode, sections};
 use crate::Result;
 use crate::memory::PAGE;
 use crate::memory::user::UserPtr;
-use crate::mm::{AddressSpace, Context};
+use crate::mm::{AddressSpace, Context, stale};
 use crate::platform::MapError;
 use crate::platform::convert::to_usize;
 
@@ -32,13 +32,13 @@ fn starts_with(bytes: &[u8], pattern: &[u8]) -> bool {
 pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
     space.patches.note_new_code();
     if range.end > CODE_ARENA.end {
-        return Ok(cx.platform().protect(range.clone(), PROT_READ)?);
+        return Ok(stale::protect(range.clone(), PROT_READ, cx)?);
     }
     let step = if cx.machine().scans_code { PIECE } else { range.end - range.start };
     let piece_at = |start: u64| start..range.end.min(start + step);
     let mut piece = piece_at(range.start);
     while piece.start < range.end {
-        piece = match cx.platform().protect(piece.clone(), rights) {
+        piece = match stale::protect(piece.clone(), rights, cx) {
             Ok(()) => piece_at(piece.end),
             Err(MapError::ForbiddenCode(address)) => match rewrite(space, address, cx) {
                 // A rewrite may reach back into the piece before, and leave a page of it only readable.
@@ -88,7 +88,7 @@ fn rewrite(space: &AddressSpace, address: u64, cx: &mut Context) -> Option<u64> 
             return Code::at(address + 1).add(&[0x03, 0xfd]).write(PROT_READ, cx).map(|()| address + 1);
         }
         _ if start == offset => return None,
-        _ => _ = stubs.divert(space, site, PROT_READ, cx, |stub| moved(bytes, instruction, site, stub))?,
+        _ => stubs.divert(space, site, PROT_READ, cx, |stub| moved(bytes, instruction, site, stub))?,
     }
     Some(site)
 }

@@ -2,23 +2,22 @@
 //!
 //! The jump needs five bytes, and `syscall` has two. Where a long instruction comes shortly before it,
 //! such as `mov eax, N`, the jump takes its place. Where `cmp rax, -4096` follows it, both do; threads that were to go
-//! on at the
-//! `cmp` then go on at the stub's copy.
+//! on at the `cmp` then go on at the stub's copy. One that runs on another virtual processor may be there already, so
+//! that jump is written only once each has been back in the library OS.
 
 use alloc::collections::BTreeMap;
 use core::cell::Cell;
 use core::ops::Range;
 
-use linux_raw_sys::general::{PROT_EXEC, PROT_READ};
-
 use super::decode::{LONGEST, Relative};
-use super::stubs::{Code, JUMP};
+use super::stubs::{CODE, Code, JUMP};
 use super::{Patches, Rights, decode};
-use crate::memory::user::UserPtr;
+use crate::memory::user::{UserPtr, read_or_zeroes};
 use crate::mm::{AddressSpace, Context, EVERYTHING};
 use crate::platform::arch::{self, Frame};
 use crate::platform::convert::to_usize;
 use crate::sched::Lock;
+use crate::sched::vcpu::Grace;
 
 /// A patch costs as much as a dozen traps, and a page that other instances no longer share.
 const HOT: u32 = 48;
@@ -37,13 +36,29 @@ pub struct Sites {
     origins: Lock<BTreeMap<u64, u64>>,
     /// The last address found not to have moved.
     unmoved: Cell<u64>,
+    /// Those of them that have yet to get their jumps.
+    unwritten: Lock<BTreeMap<u64, Unwritten>>,
+}
+
+#[derive(Clone)]
+struct Unwritten {
+    jump: Code,
+    replaced: [u8; 8],
+    grace: Grace,
 }
 
 impl Sites {
+    pub fn for_child(&self) -> Self {
+        let sites = self.clone();
+        sites.unwritten.update(|unwritten| unwritten.values_mut().for_each(|it| it.grace = Grace::default()));
+        sites
+    }
+
     pub fn forget(&self, range: &Range<u64>, cx: &Context) {
         for table in [&self.moved, &self.origins] {
             table.write(cx).retain(|from, to| !range.contains(from) && !range.contains(to));
         }
+        self.unwritten.write(cx).retain(|site, _| self.moved.read(cx).contains_key(site));
         let mut traps = self.traps.write(cx);
         while let Some((&site, _)) = traps.range(range.clone()).next() {
             traps.remove(&site);
@@ -69,6 +84,18 @@ fn add_traps(space: &AddressSpace, site: u64, more: u32, cx: &mut Context) {
     if before < HOT && before.saturating_add(more) >= HOT {
         patch(space, site, cx);
     }
+    write_jump(space, site, cx);
+}
+
+/// If the site waits for one, and its time has come.
+fn write_jump(space: &AddressSpace, site: u64, cx: &Context) -> Option<()> {
+    let unwritten = &space.patches.sites.unwritten;
+    unwritten.read(cx).get(&site).filter(|it| it.grace.is_over(cx))?;
+    let Unwritten { jump, replaced, .. } = unwritten.write(cx).remove(&site)?;
+    // The program, or its tracer, may have changed the code since.
+    let (mapping, rights) = space.file_mapping(site - 2, cx)?;
+    let is_same = rights == CODE && jump.end() <= mapping.end && read_or_zeroes(site - 2, cx) == replaced;
+    is_same.then(|| jump.patch(space, CODE, cx))?
 }
 
 fn patch(space: &AddressSpace, site: u64, cx: &mut Context) -> Option<()> {
@@ -77,7 +104,7 @@ fn patch(space: &AddressSpace, site: u64, cx: &mut Context) -> Option<()> {
         return None;
     }
     space.fetch_code(&(site - NEARBY..site + NEARBY), cx);
-    let (mapping, rights) = space.file_mapping(site - 2, cx).filter(|(_, rights)| *rights == PROT_READ | PROT_EXEC)?;
+    let (mapping, rights) = space.file_mapping(site - 2, cx).filter(|(_, rights)| *rights == CODE)?;
     let window = mapping.start.max(site - 128)..mapping.end.min(site + LONGEST as u64);
     let code = UserPtr::new(window.start).read_vec(to_usize(window.end - window.start), cx).ok()?;
     let (before, after) = code.split_at_checked(to_usize(site - window.start))?;
@@ -94,7 +121,7 @@ fn patch(space: &AddressSpace, site: u64, cx: &mut Context) -> Option<()> {
     } else if let [0x48, 0x3d, 0 | 1, 0xf0, 0xff, 0xff, ..] = after
         && !is_branch_target(&mapping, site, cx)?
     {
-        let stub = stubs.divert(space, site, rights, cx, |stub| {
+        let (stub, jump) = stubs.add(space, site, cx, |stub| {
             // Its `syscall` is reached only when a call is restarted.
             let code = enter(Code::at(stub), stub + STUB_RETURN)?.add(&SYSCALL).add(&after[..6]).jump(site + 6)?;
             Some((code, Code::at(site - 2).jump(stub)?.pad(8)))
@@ -102,6 +129,8 @@ fn patch(space: &AddressSpace, site: u64, cx: &mut Context) -> Option<()> {
         sites.moved.write(cx).insert(site, stub + STUB_RETURN);
         sites.origins.write(cx).insert(stub + STUB_RETURN, site);
         sites.unmoved.set(0);
+        let replaced = *code[before.len()..].first_chunk()?;
+        sites.unwritten.write(cx).insert(site, Unwritten { jump, replaced, grace: Grace::begin(cx) });
     }
     Some(())
 }

@@ -12,7 +12,7 @@ use crate::mm::{AddressSpace, Context, Place, READ_WRITE, Request};
 use crate::sched::Lock;
 
 const REACH: u64 = 1 << 30;
-const CODE: u32 = PROT_READ | PROT_EXEC;
+pub const CODE: u32 = PROT_READ | PROT_EXEC;
 pub const JUMP: usize = 5;
 
 /// What is left of each page of stubs.
@@ -20,6 +20,7 @@ pub const JUMP: usize = 5;
 pub struct Stubs(Lock<Vec<Range<u64>>>);
 
 /// Code for a known address.
+#[derive(Clone)]
 pub struct Code {
     start: u64,
     pub bytes: Vec<u8>,
@@ -74,11 +75,17 @@ impl Code {
         let written = UserPtr::new(self.start).write_slice(&self.bytes, cx);
         protect_without_rewriting(&pages, rights, cx).ok().and(written.ok())
     }
+
+    /// The same among code that may have been translated.
+    pub fn patch(&self, space: &AddressSpace, rights: u32, cx: &Context) -> Option<()> {
+        space.patches.translations.note_change(&(self.start..self.end()), cx);
+        self.write(rights, cx)
+    }
 }
 
 impl Stubs {
-    /// Adds the stub that `make` gives for an address, and writes the code for `site` that it gives with it.
-    /// Returns the stub's address.
+    /// Adds the stub that `make` gives for an address, and writes the code for `site` that it gives with it. That takes
+    /// the place of one instruction, so no thread can be in the middle of it.
     pub fn divert(
         &self,
         space: &AddressSpace,
@@ -86,7 +93,18 @@ impl Stubs {
         site_rights: u32,
         cx: &mut Context,
         make: impl Fn(u64) -> Option<(Code, Code)>,
-    ) -> Option<u64> {
+    ) -> Option<()> {
+        self.add(space, site, cx, make)?.1.patch(space, site_rights, cx)
+    }
+
+    /// Only adds the stub. Returns its address, and the code for the site.
+    pub fn add(
+        &self,
+        space: &AddressSpace,
+        site: u64,
+        cx: &mut Context,
+        make: impl Fn(u64) -> Option<(Code, Code)>,
+    ) -> Option<(u64, Code)> {
         /// A distance may happen to hold forbidden bytes. At another address it is a different one.
         const SHIFTS: [u64; 3] = [0, 16, 272];
         const ROOM: u64 = 272 + 64;
@@ -96,13 +114,9 @@ impl Stubs {
         let free = self.0.read(cx)[index].start;
         let mut attempts = SHIFTS.iter().filter_map(|shift| make(free + shift));
         let (stub, patch) = attempts.find(|(stub, patch)| !stub.is_forbidden(cx) && !patch.is_forbidden(cx))?;
-        for code in [&stub, &patch] {
-            space.patches.translations.note_change(&(code.start..code.end()), cx);
-        }
-        stub.write(CODE, cx)?;
+        stub.patch(space, CODE, cx)?;
         self.0.write(cx)[index].start = stub.end().next_multiple_of(16);
-        patch.write(site_rights, cx)?;
-        Some(stub.start)
+        Some((stub.start, patch))
     }
 
     fn add_page(&self, space: &AddressSpace, site: u64, cx: &mut Context) -> Option<usize> {

@@ -226,6 +226,7 @@ pub fn attach(thread: &Rc<Thread>, seized: Option<u32>, cx: &mut Context) -> Res
     }
     // A thread that was stopped already can be looked at without a wait.
     if thread.process.is_stopped() {
+        super::family::report_stop(&thread.process, cx);
         thread.summon(Summons::GroupStop(SIGSTOP), cx);
         let is_underway = || thread.is_summoned() && !thread.signals.is_ending();
         let has_arrived = |_: &mut Context| if is_underway() { Err(Errno::EAGAIN) } else { Ok(()) };

@@ -1,9 +1,12 @@
 //! What a thread does about its signals on the way back to the program.
 
-use linux_raw_sys::general::{__NR_restart_syscall, SA_NODEFER, SA_RESETHAND, SA_RESTART, SI_KERNEL, SIGSEGV};
+use linux_raw_sys::general::{
+    __NR_restart_syscall, SA_NODEFER, SA_RESETHAND, SA_RESTART, SEGV_ACCERR, SEGV_MAPERR, SI_KERNEL, SIGSEGV,
+};
 
 use super::{DEFAULT, IGNORE, Info, STOPPING, bit, deliverable, frame, name, set_mask};
 use crate::fs::log;
+use crate::memory::Access;
 use crate::platform::arch;
 use crate::platform::convert::Integer;
 use crate::task::ptrace::stops;
@@ -166,6 +169,13 @@ fn die_of_fault(thread: &Thread, signal: u32, cx: &mut Context) -> bool {
         return false;
     }
     if task::end_other_threads(cx).is_err() {
+        return false;
+    }
+    // One of them may have mapped the page with its last call.
+    let trap = thread.frame.trap.get();
+    let is_page_fault = matches!(trap.code.cast_unsigned(), SEGV_MAPERR | SEGV_ACCERR);
+    if is_page_fault && thread.process.memory.lets_through(trap.address, Access::of_page_fault(trap.error), cx) {
+        die(signal, cx);
         return false;
     }
     task::shut_down(cx);

@@ -281,6 +281,19 @@ fn alert(thread: &Thread, cx: &Context) {
     sched::wake(thread, cx);
 }
 
+/// For a thread that is to take these signals. One that runs on another virtual processor does so only at its next call
+/// or tick. If that would kill the process, the other threads must not get so far as to end it in another way.
+fn hand_to(thread: &Thread, signals: SignalSet, cx: &Context) {
+    alert(thread, cx);
+    if thread.sched.runs_elsewhere(cx) && !thread.is_traced() && !thread.process.is_stopped() {
+        let [ignored, caught] = thread.process.signals.ignored_and_caught(cx);
+        let harmless = ignored | caught | IGNORED_BY_DEFAULT | STOPPING.into_iter().map(bit).sum::<SignalSet>();
+        if let fatal @ 1.. = signals & !harmless {
+            task::end_process(&thread.process, Ending::Killed(fatal.trailing_zeros() + 1), cx);
+        }
+    }
+}
+
 /// Makes the thread end instead of going back to the program.
 pub fn end(thread: &Thread, cx: &Context) {
     thread.signals.ending.set(true);
@@ -300,9 +313,9 @@ pub fn choose_takers(process: &Process, cx: &Context) {
         if left == 0 {
             break;
         } else if left & !thread.signals.blocked() != 0 {
-            left &= thread.signals.blocked();
             thread.signals.chosen.set(true);
-            alert(thread, cx);
+            hand_to(thread, left & !thread.signals.blocked(), cx);
+            left &= thread.signals.blocked();
         }
     }
 }
@@ -368,7 +381,7 @@ pub fn send_to_thread(thread: &Rc<Thread>, info: Info, cx: &Context) -> Result<(
         thread.signals.pending.add(info, &thread.process, cx)?;
         announce(&thread.process, cx);
         if !is_blocked {
-            alert(thread, cx);
+            hand_to(thread, bit(info.signal), cx);
         }
     }
     Ok(())
