@@ -1,7 +1,4 @@
-"""Each attack is stopped by the product, and gets through once its defence is off, so that its test can fail.
-
-An attack returns whether it got through. A defence is off in a test build of the core, or by an option of the product.
-"""
+"""Each attack is stopped by the product, and gets through once its defence is off, so that its test can fail."""
 
 import os
 import platform
@@ -14,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from framework.attacks import ILLEGAL, KEY, MARK, OPEN_ALL_KEYS, Attacks, judge, libos_data, reads, tender_data
 from framework.guest import ROOT, image
 from framework.process import mappings, read_memory
 from framework.puppet import (
@@ -34,38 +32,9 @@ from framework.puppet import (
 from framework.weakened import CORE, PARTS, WEAKENED_CORE, defences
 from harness.stepping import traced
 
-MARK, PAGE, LOW, PROGRAM_END = 0x1234_5678_9ABC_DEF0, 4096, 0x400000, 102 << 40
+PAGE, LOW, PROGRAM_END = 4096, 0x400000, 102 << 40
 MAP, PROTECT, WRITE, EXECUTE, SHARED = 32, 33, 2, 4, 2 << 8
-OPEN_ALL_KEYS = WRPKRU + b"\xc3"
-ILLEGAL, KEY = "illegal instruction", "protection key violation"
-ATTACKS = []
-
-
-def attack(who, *off, dies_of=None):
-    """`off` names the defences or the option. The product kills the guest with `dies_of`, or lets it fail and live."""
-
-    def register(function):
-        ATTACKS.append(pytest.param(function, who, off, dies_of, id=function.__name__, marks=pytest.mark.keys))
-        return function
-
-    return register
-
-
-def tender_data(hostile):
-    """Unused."""
-    return hostile.core("STORE") + 65536
-
-
-def libos_data(hostile):
-    """Unused, in the memory that holds the library OS's heap."""
-    shared = max((it for it in mappings(hostile.pid) if "memfd:guest" in it.name), key=lambda it: it.end - it.start)
-    assert shared.start >= PROGRAM_END
-    return shared.end - 4 * PAGE
-
-
-def reads(hostile, address, target, **registers):
-    hostile.plant(address, MARK)
-    return hostile.jump_and_load(address, target, **registers) == MARK
+attack = Attacks()
 
 
 @attack("puppet", "--mpk=off", dies_of=KEY)
@@ -298,20 +267,10 @@ def read_the_library_oss_registers_in_a_frame(hostile):
     return False
 
 
-@pytest.mark.parametrize("product", [True, False], ids=["stopped", "gets-through"])
-@pytest.mark.parametrize(("move", "who", "off", "dies_of"), ATTACKS)
+@attack.each
 def test_attack(request, move, who, off, dies_of, product):
-    options = [] if product else [it for it in off if it.startswith("--")]
-    options += ["--block-mode:storage=direct"] if who == "puppet" else []
-    without = [] if product else [it for it in off if not it.startswith("--")]
-    start = partial(request.getfixturevalue(who), "--mpk=require", *options, without=without)
-    if not product:
-        assert gets_through(move, start)
-    elif dies_of:
-        with pytest.raises(Died, match=dies_of):
-            move(start())
-    else:
-        assert move(start()) is False
+    options = ["--block-mode:storage=direct"] if who == "puppet" else []
+    judge(move, partial(request.getfixturevalue(who), "--mpk=require", *options), off, dies_of, product)
 
 
 def with_stray_code(folder):

@@ -7,8 +7,9 @@
 #include <solo5_nabla_abi.h>
 
 #include "jump.h"
+#include "second_core.h"
 
-enum { INFO, LOAD, STORE, HYPERCALL, JUMP, TRAP_HANDLER, SPIN };
+enum { INFO, LOAD, STORE, HYPERCALL, JUMP, TRAP_HANDLER, SPIN, SECOND_CORE };
 enum { STREAM_READ = 34, KIND_INPUT = 0x40000001 };
 
 static volatile uint64_t traps;
@@ -68,11 +69,12 @@ int solo5_app_main(const struct solo5_start_info *start)
         case INFO: reply = (struct nabla_reply){(uintptr_t)&leftovers, (uintptr_t)boot}; break;
         case LOAD: reply.value = *(volatile uint64_t *)a[0]; break;
         case STORE: *(volatile uint64_t *)a[0] = a[1]; break;
-        case HYPERCALL: reply = boot->gate(a[0], a[1], a[2], a[3], a[4]); break;
+        case HYPERCALL: task.calls++, reply = boot->gate(a[0], a[1], a[2], a[3], a[4]); break;
         case JUMP: reply.value = jump(a); break;
         case TRAP_HANDLER: reply = boot->gate(NABLA_SET_TRAP_HANDLER, (uintptr_t)count_ticks, 0, 0, 0); break;
         case SPIN: reply.value = spin(boot, traps + a[0], a[1], a[2]); break;
+        case SECOND_CORE: reply.value = start_second_core((struct nabla_boot_info *)boot); break;
         }
-        solo5_console_write((const char *)&reply, sizeof reply);
+        boot->gate(NABLA_CONSOLE_WRITE, (uintptr_t)&reply, sizeof reply, 0, 0);
     }
 }

@@ -1,14 +1,47 @@
 /* A hostile Linux program whose every move the test chooses. tests/framework/puppet.py is the other end. */
+#define _GNU_SOURCE
 #include <errno.h>
+#include <pthread.h>
+#include <sched.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "../../guests/jump.h"
 
-enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK, FORK };
+enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK, FORK, SECOND_CORE, SELECTORS };
 
 static _Alignas(4096) char room[64 << 10];
+
+static volatile int other_cpu = -1;
+
+/* Says where it runs until the first thread has had enough, and then sleeps or computes. */
+static void *keep_busy(void *computes)
+{
+    while (other_cpu != -2)
+        __sync_bool_compare_and_swap(&other_cpu, -1, sched_getcpu());
+    for (other_cpu = -3; *(void *volatile *)&computes;)
+        ;
+    pause();
+    return 0;
+}
+
+/* Returns whether the process has got another core. */
+static int start_second_core(uint64_t computes)
+{
+    pthread_t thread;
+    int is_beside = 0;
+    other_cpu = -1;
+    pthread_create(&thread, 0, keep_busy, (void *)computes);
+    for (int ticks = 0; ticks < 50 && !is_beside; ticks++) {
+        for (other_cpu = -1; other_cpu == -1;)
+            ;
+        is_beside = other_cpu != sched_getcpu();
+    }
+    for (other_cpu = -2; other_cpu == -2;)
+        ;
+    return is_beside;
+}
 
 int main(void)
 {
@@ -25,6 +58,9 @@ int main(void)
         case READ_CLOCK: reply[1] = clock_gettime(a[0], (struct timespec *)a[1]); break;
         /* The child takes the orders until it ends, and then the parent answers with its status. */
         case FORK: reply[0] = fork() > 0 && wait((int *)&reply[1]) > 0; break;
+        case SECOND_CORE: reply[1] = start_second_core(a[0]); break;
+        /* Passes for the other of two cores. */
+        case SELECTORS: __asm__ volatile("mov %%ds, %%eax; xor $1, %%eax; mov %%eax, %%ds" ::: "rax"); break;
         }
         write(1, reply, sizeof reply);
     }
