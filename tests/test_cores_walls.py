@@ -40,7 +40,7 @@ NAP, SLEEP_IN_THE_GATE, FLIP_A_WORD, OPEN_AND_WRITE, KEEP_WRITING, KEEP_CALLING 
 TURNS, BEGUN = 40, 48
 LIBOS_RIGHTS, TOKEN, DISK = 0x5555_5504, 77, 1
 CORE_STACKS, SIGNAL_STACK = 128 << 10, 32 << 10
-KILLED_BY_THE_FILTER = f"status {-signal.SIGSYS}:"
+KILLED_BY_THE_FILTER = f"status {128 + signal.SIGSYS}:"
 # Where a further core dies, the guest's first follows it.
 KILLED = f"{KILLED_BY_THE_FILTER}|status 137:"
 attack = Attacks()
@@ -187,8 +187,7 @@ def leave_the_gate_with_every_key_open(hostile):
 
 @attack.each
 def test_attack(request, move, who, off, dies_of, product):
-    options = ["--read-only", "-v", "data:/data"] if move is rewrite_a_hypercalls_arguments else []
-    judge(move, partial(with_second_core, request.getfixturevalue(who), *options), off, dies_of, product)
+    judge(move, partial(with_second_core, request.getfixturevalue(who)), off, dies_of, product)
 
 
 def test_store_to_a_page_that_is_being_scanned_faults(libos):

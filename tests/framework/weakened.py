@@ -41,6 +41,7 @@ def installed(tmp_path_factory):
             (folder / "lib/solo5-nabla").mkdir(parents=True)
             # It finds the other parts from its own real path.
             link_or_copy(BIN / "solo5-nabla", folder / "bin/solo5-nabla")
+            (folder / "bin/solo5-blkserver").symlink_to(BIN / "solo5-blkserver")
             for part in PARTS.iterdir():
                 (folder / part.relative_to(BUILD)).symlink_to(libos if part.name == "libos.nabla" else part)
         if without:
