@@ -13,6 +13,7 @@ LINUX_PROGRAMS := $(patsubst tests/linux/%.c,%,$(wildcard tests/linux/*.c))
 TEST_GUESTS += $(addprefix $(LINUX_TESTS)/,$(LINUX_PROGRAMS))
 TEST_GUESTS += $(foreach way,static musl,$(patsubst %,$(LINUX_TESTS)/%.$(way),$(filter kernel_%,$(LINUX_PROGRAMS))))
 TEST_GUESTS += $(patsubst tests/linux/guest/%.c,$(LINUX_TESTS)/guest/%,$(wildcard tests/linux/guest/*.c))
+TEST_GUESTS += $(LINUX_TESTS)/guest/busy.static
 
 $(LINUX_TESTS)/guest/intruder: tests/guests/jump.h
 $(LINUX_TESTS)/guest/debugged: LINUX_CFLAGS += -O0

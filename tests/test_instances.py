@@ -274,7 +274,7 @@ def test_failed_set_up_fails_the_command_and_leaves_nothing(docker, mode, tmp_pa
 def test_status_tells_a_failed_set_up_from_a_bad_command(docker, tools, mode, tmp_path):
     docker.refuse("run", mode, "-u", "absent", tools, *SLEEP, cause="no 'absent'", status=125)
     docker.refuse("run", mode, "-m", "1", image("hello"), cause="from 6m", status=1)
-    docker.refuse("run", mode, "--cpus", "2", image("hello"), cause="no such option", status=1)
+    docker.refuse("run", mode, "--gpus", "2", image("hello"), cause="no such option", status=1)
     docker.refuse("run", mode, "--frob", tools, "/bin/dash", cause="no such option", status=125)
     docker.refuse("run", mode, "absent.nabla", cause="can't open", status=1)
     shared = ("run", mode, "-v", f"{tmp_path}:/shared", "-w", "/shared", tools)

@@ -14,6 +14,7 @@ NAMES = sorted(source.stem for source in SOURCES if not source.stem.startswith("
 PROGRAMS = NAMES + [f"{name}.{way}" for name in NAMES if name.startswith("kernel_") for way in ("static", "musl")]
 SEVERAL_USERS = {"files_permissions", "capabilities", "set_user_id", "process_limits", "process_settings"}
 SEVERAL_USERS |= {"ipc_messages", "ipc_posix_queues", "ipc_semaphores", "tracing_rights", "process_policies"}
+SEVERAL_USERS |= {"process_affinity"}
 # These see all the traffic, or change addresses.
 ALONE_ON_THE_NETWORK = {"socket_netlink", "socket_packet", "socket_raw"}
 NEW_NETWORK = 'ip link set lo up; echo $(id -g) $(id -g) >/proc/sys/net/ipv4/ping_group_range; exec "$0"'

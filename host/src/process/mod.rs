@@ -5,6 +5,7 @@
 mod fork;
 mod helper;
 mod program;
+mod sharing;
 mod supervisor;
 
 use std::io;
@@ -18,6 +19,7 @@ pub use program::{exec, inherit_channel, spawn};
 use rustix::io::{Errno, retry_on_intr};
 pub use rustix::process::Pid;
 use rustix::process::{PidfdFlags, WaitOptions, getpid, pidfd_open, waitpid};
+pub use sharing::keep_one_for_each_memory;
 pub use supervisor::{Role, Supervisor, Watch, was_killed};
 
 /// A descriptor that becomes readable when this process ends. A helper watches it to end with its guest.

@@ -15,7 +15,7 @@ use std::time::Duration;
 use nabla_host::text::Shown;
 use nabla_host::{process, signals};
 use nabla_runtime::{Guest, Start};
-use nabla_spec::{DEFAULT_MEMORY, GuestSpec, Linux, Network, Program};
+use nabla_spec::{Cpus, DEFAULT_MEMORY, GuestSpec, Linux, Network, Program};
 use nabla_streams::exec::Transfer;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Signal, set_parent_process_death_signal, setsid};
@@ -97,6 +97,7 @@ fn idle_spec(spec: &GuestSpec, linux: &Linux, scope: Scope) -> GuestSpec {
     GuestSpec {
         memory,
         program,
+        cpus: Cpus::default(),
         network: Network::default(),
         executable_heap: false,
         dump_folder: None,

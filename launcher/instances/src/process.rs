@@ -23,8 +23,8 @@ pub struct Stat(String);
 
 impl Stat {
     pub const PARENT: usize = 4;
-    /// Its own time as user and as system, and that of the children it has waited for.
-    pub const TIMES: [usize; 4] = [14, 15, 16, 17];
+    /// Its own time as user and as system.
+    pub const TIMES: [usize; 2] = [14, 15];
     pub const START: usize = 22;
     pub const RESIDENT_PAGES: usize = 24;
     const EXIT_STATUS: usize = 52;
@@ -109,7 +109,7 @@ impl Process {
         self.stat().is_some_and(|stat| stat.0.starts_with('T'))
     }
 
-    /// A guest's processes, with this one first.
+    /// A guest's processes and their further cores, with this one first.
     pub fn with_forks(&self) -> Vec<Self> {
         let (table, boot) = (Table::read(), boot());
         let forks = table.forks(self.is_alive().then_some(self.pid));

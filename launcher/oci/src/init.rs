@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixListener;
 
-use nabla_host::signals;
+use nabla_host::{cpus, signals};
 use nabla_network::Link;
 use nabla_runtime::{Guest, Start};
 use nabla_spec::{GuestSpec, Network, Program};
@@ -15,6 +15,7 @@ use nabla_streams::terminal::{self, Discipline};
 use rustix::io::fcntl_dupfd_cloexec;
 use tender_loader::{ContainerRoot, MountNamespace};
 
+use crate::cgroup::DEFAULT_PERIOD;
 use crate::channel::Channel;
 use crate::config::{Config, labels};
 use crate::container::{Container, Status};
@@ -56,6 +57,8 @@ impl Init<'_> {
         self.container.record.cgroup.join(is_in_unified)?;
         creator.wait()?;
         scheduling::apply(&self.config.process)?;
+        // A cgroup namespace would hide the cgroup's path.
+        self.spec.cpus.granted = self.granted_cpus();
         self.namespaces.enter(self.config)?;
         self.complete_spec()?;
         let guest = Guest::prepare(&self.spec, None)?;
@@ -78,6 +81,13 @@ impl Init<'_> {
         }
         creator.proceed();
         creator.wait().map(|()| (guest, link))
+    }
+
+    /// A pod's cgroup, above the container's, may have the lesser quota.
+    fn granted_cpus(&self) -> Option<u32> {
+        let cpu = &self.config.linux.resources.cpu;
+        let own = cpus::to_use_up(cpu.quota, if cpu.period == 0 { DEFAULT_PERIOD } else { cpu.period });
+        own.into_iter().chain(cpus::quota()).min()
     }
 
     /// Fills in what can only be learned inside the namespaces, which in a pod are the sandbox's.

@@ -20,7 +20,7 @@ const SIGNALS: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PI
 pub struct Identity {
     pub pid: i32,
     /// In ticks since the host booted.
-    started: u64,
+    pub started: u64,
 }
 
 /// A process that hasn't ended, and its parent's id.

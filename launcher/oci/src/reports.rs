@@ -31,7 +31,11 @@ pub fn list(globals: &Globals, is_json: bool, is_quiet: bool) -> String {
 }
 
 pub fn ps(container: &Container, is_json: bool) -> String {
-    let pids = lifecycle::members(container).into_iter().map(|member| member.pid);
+    let mut members = lifecycle::members(container);
+    // As runc lists no threads, this lists no further cores, which are younger than their process.
+    members.sort_by_key(|member| (member.started, member.pid));
+    nabla_host::process::keep_one_for_each_memory(&mut members, |member| member.pid);
+    let pids = members.into_iter().map(|member| member.pid);
     if is_json {
         return format!("{}\n", pids.collect::<Value>());
     }

@@ -22,6 +22,15 @@ pub enum Error {
     #[error("can't use the seccomp profile: {0}")]
     Seccomp(#[from] seccomp::Error),
 
+    #[error("the range of --cpus is from 0.01 to {0}.00, as there are only {0} CPUs available")]
+    TooManyCpus(usize),
+    #[error("the CPUs {} are not all available; choose --cpuset-cpus from {available}", Shown(wanted))]
+    CpusUnavailable { wanted: String, available: String },
+    #[error("a unikernel can't be held to a part of a CPU; give --cpus a whole number, or run it in a cgroup")]
+    FractionForUnikernel,
+    #[error("can't keep the guest to its CPUs: {0}")]
+    SetCpus(io::Error),
+
     #[error("a guest has at most {MAX_VOLUMES} volumes; leave some out")]
     TooManyVolumes,
     #[error("a guest shares at most {MAX_FOLDERS} folders and files; leave some out")]

@@ -3,11 +3,13 @@
 //! [`Guest::prepare`] checks the spec and opens its files, and changes nothing. [`Guest::start`] connects the network,
 //! makes the volumes, and has the loader turn this process into the guest.
 
+mod cpus;
 mod error;
 mod layer;
 mod linux;
 mod mounts;
 mod network;
+mod placement;
 mod root;
 pub mod seccomp;
 mod source;
@@ -29,6 +31,7 @@ use nabla_streams::exec;
 use seccomp_policies::Rules;
 use tender_loader::{ContainerRoot, MountNamespace, Options};
 
+use crate::cpus::Allotment;
 use crate::layer::WantedLayer;
 use crate::linux::LibraryOs;
 use crate::mounts::Mounts;
@@ -41,6 +44,7 @@ const MAX_HVT_MEMORY: u64 = 4 << 30;
 pub struct Guest {
     options: Options,
     has_memory_limit: bool,
+    allotment: Allotment,
     /// None for a unikernel.
     library_os: Option<LibraryOs>,
     mounts: Mounts,
@@ -95,7 +99,7 @@ pub fn memory_of(spec: &GuestSpec, process: impl Display) -> u64 {
 impl Guest {
     /// `image` is the one that the spec names, if the caller has it open. Otherwise it is found in the store.
     pub fn prepare(spec: &GuestSpec, image: Option<Image>) -> Result<Self, Error> {
-        let mut files = Files::default();
+        let (mut files, allotment) = (Files::default(), Allotment::of(spec)?);
         let mut options = Options {
             memory: memory_of(spec, "self"),
             executable_heap: spec.executable_heap,
@@ -118,10 +122,14 @@ impl Guest {
                 (Some(LibraryOs::describe(linux, image, &mounts, &mut options, &mut files)?), mounts)
             }
         };
-        library_os.iter_mut().for_each(|it| it.launch.has_default_memory = spec.has_default_memory);
+        if let Some(LibraryOs { launch, .. }) = &mut library_os {
+            launch.has_default_memory = spec.has_default_memory;
+            (launch.cores, launch.cpu_quota) = (allotment.cores(spec), cpus::quota(spec));
+        }
         let connector = network::describe(&spec.network, &mut options, library_os.as_mut().map(|it| &mut it.launch))?;
         let layer = spec.linux().and_then(WantedLayer::of);
-        Ok(Self { options, has_memory_limit: spec.memory.is_some(), library_os, mounts, layer, connector, files })
+        let has_memory_limit = spec.memory.is_some();
+        Ok(Self { options, has_memory_limit, allotment, library_os, mounts, layer, connector, files })
     }
 
     /// Whether it can have several processes, and so `exec`.
@@ -141,6 +149,7 @@ impl Guest {
 
     /// Becomes the guest. The process must have one thread, and its standard streams become the guest's.
     pub fn start(mut self, start: Start) -> Result<Infallible, Error> {
+        self.allotment.enforce()?;
         let launch = self.library_os.as_mut().map(|it| &mut it.launch);
         // It holds the guest's end of the network open.
         let (connected, _link) = network::connect(self.connector.as_ref(), start.link, &mut self.options, launch)?;

@@ -61,7 +61,7 @@ impl LibraryOs {
             domain_name: spec.domain_name.clone().map(Into::into),
             memory_limit: options.memory,
             has_default_memory: false,
-            cores: rustix::thread::sched_getaffinity(None).map_or(1, |cores| cores.count()),
+            cores: 1,
             cpu_quota: 0,
             trace: spec.trace,
             sandbox,

@@ -7,6 +7,7 @@
 //! Instances keep it as JSON. A new field needs `#[serde(default)]`, and any other change needs a new [`VERSION`].
 
 pub mod capabilities;
+pub mod cpus;
 mod device;
 pub mod environment;
 pub mod instance;
@@ -22,6 +23,7 @@ mod user;
 
 use std::os::fd::RawFd;
 
+pub use cpus::Cpus;
 pub use device::{BlockDevice, BlockSource, NetDevice, TapSource};
 pub use libos_launch::{Addressing, DeviceNode, Limit, MountFlags, Privileges, Tmpfs};
 pub use mount::{Mount, MountSource, TmpfsError, VolumeName, VolumeNameError};
@@ -47,6 +49,8 @@ pub struct GuestSpec {
     /// In place of all that, a guest without a limit gets half of what the host or its cgroup has at each start.
     #[serde(default)]
     pub has_default_memory: bool,
+    #[serde(default)]
+    pub cpus: Cpus,
     pub keys: Keys,
     /// Makes the heap and the stack executable.
     pub executable_heap: bool,
@@ -177,6 +181,7 @@ impl GuestSpec {
             version: Version,
             memory: Some(DEFAULT_MEMORY),
             has_default_memory: false,
+            cpus: Cpus::default(),
             keys: Keys::Auto,
             executable_heap: false,
             dump_folder: None,

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
 use clap::Args;
+use nabla_host::cpus;
 use nabla_host::text::Shown;
 use serde_json::json;
 use tender_loader::Installation;
@@ -67,7 +68,7 @@ impl Finding {
 type Check = fn() -> Verdict;
 
 fn examine() -> Vec<Finding> {
-    let checks: [(_, _, Check); 13] = [
+    let checks: [(_, _, Check); 14] = [
         ("installation", Need::Required, installation),
         ("kernel", Need::Required, kernel),
         ("seccomp", Need::Required, seccomp),
@@ -80,6 +81,7 @@ fn examine() -> Vec<Finding> {
         ("taps", Need::Optional, taps),
         ("asynchronous I/O", Need::Optional, aio),
         ("processors", Need::Optional, processors),
+        ("threads", Need::Optional, threads),
         ("nvme", Need::Optional, nvme),
     ];
     checks.into_iter().map(|(name, need, check)| Finding { name, need, verdict: check() }).collect()
@@ -98,14 +100,17 @@ fn verdict(good: bool, found: impl Into<String>, advice: impl Into<String>) -> V
 }
 
 /// As a guest's own user, since the rules for root differ.
-fn namespaces() -> Verdict {
-    let is_allowed = nabla_host::process::succeeds_in_child(|| {
+fn has_namespaces() -> bool {
+    nabla_host::process::succeeds_in_child(|| {
         // SAFETY: the child has one thread, and neither flag touches its memory or descriptors.
         nabla_host::privileges::give_up().is_ok()
             && unsafe { libc::unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWPID) } == 0
-    });
+    })
+}
+
+fn namespaces() -> Verdict {
     verdict(
-        is_allowed,
+        has_namespaces(),
         "user namespaces are allowed, so a Linux program can fork",
         "user namespaces are forbidden, so a Linux program can't fork; see the sysctls user.max_user_namespaces, \
          kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns",
@@ -221,10 +226,29 @@ fn aio() -> Verdict {
     )
 }
 
+/// What a guest gets without `--cpus`.
+fn cpu_count() -> usize {
+    cpus::allowed().len().min(cpus::quota().map_or(usize::MAX, |quota| quota as usize))
+}
+
 fn processors() -> Verdict {
-    let count = std::thread::available_parallelism().map_or(1, usize::from);
+    let count = cpu_count();
     let advice = "a guest and its storage server must take turns on one; --block-mode:NAME=direct is faster here";
     verdict(count > 1, format!("{count}, so a guest and its storage server can run at once"), advice)
+}
+
+fn threads() -> Verdict {
+    let count = cpu_count();
+    let obstacle = if count == 1 {
+        "this process has one CPU; widen its affinity or its cgroup's quota"
+    } else if !has_namespaces() {
+        "a further core needs user namespaces, as fork does"
+    } else if tender_loader::has_keys() && !tender_loader::keys_hold_with_cores() {
+        "before Linux 6.12, keys can't keep a signal frame from other threads; upgrade, or give them up with --mpk=off"
+    } else {
+        return Verdict::Found(format!("a Linux program's threads run on up to {count} cores"));
+    };
+    Verdict::Lacking(format!("a Linux program's threads take turns on one core: {obstacle}"))
 }
 
 fn nvme() -> Verdict {

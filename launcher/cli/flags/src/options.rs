@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use nabla_image::HealthCheck;
 use nabla_spec::instance::{log, restart};
 use nabla_spec::{
-    BlockDevice, BlockSource, HostPath, Keys, Limit, Mount, NetDevice, Port, TapSource, capabilities, environment,
+    BlockDevice, BlockSource, Cpus, HostPath, Keys, Limit, Mount, NetDevice, Port, TapSource, capabilities, environment,
 };
 
 use crate::Pull;
@@ -24,6 +24,7 @@ pub struct Options {
     pub(crate) arguments: Vec<OsString>,
     /// None unless a flag has set it, to a limit or to none.
     pub(crate) memory: Option<Option<u64>>,
+    pub(crate) cpus: Cpus,
     pub(crate) keys: Keys,
     pub(crate) executable_heap: bool,
     pub(crate) dump_folder: Option<HostPath>,

@@ -49,6 +49,7 @@ impl Options {
             keys: self.keys,
             executable_heap: self.executable_heap,
             storage_server: self.storage_server(&program, shell)?,
+            cpus: self.cpus,
             dump_folder: self.dump_folder,
             network: self.network.resolve(image.map(|(_, config)| &config.exposed_ports[..]))?,
             program,

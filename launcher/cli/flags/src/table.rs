@@ -6,7 +6,7 @@
 
 use nabla_spec::instance::restart::Policy;
 use nabla_spec::instance::{self, signal};
-use nabla_spec::{Keys, environment, limits, size};
+use nabla_spec::{Keys, cpus, environment, limits, size};
 
 use self::Form::{Attached, Boolean, Device, DeviceSwitch, Switch, Value};
 use self::Scope::{AnyGuest, Instance, Linux};
@@ -70,6 +70,7 @@ fn add<T>(list: &mut Vec<T>, value: T) -> Result<(), Problem> {
 }
 
 const SIZE: &str = "a size from 1 MiB to 8 TiB, such as 512 (MiB) or 2G";
+const CPUS: &str = "0 for no limit, or a number of CPUs from 0.01 up, with at most nine decimal places";
 const TAP: &str = "a tap's name, or @ and a descriptor";
 const CAPABILITY: &str = "a capability such as NET_ADMIN, or ALL";
 
@@ -79,6 +80,10 @@ pub static FLAGS: &[Flag] = &[
         |o, given| set(&mut o.memory, Some(Some(given.read(SIZE, size::mebibytes)?)))),
     flag(AnyGuest, "m memory", Value("SIZE"), "the same, as Docker writes it: 512m or 1.5g, and 0 for no limit",
         |o, given| set(&mut o.memory, Some(values::memory_limit(given)?))),
+    flag(AnyGuest, "cpus", Value("N"), "the most CPUs' worth of time, such as 2 or 0.5 (default: all that the host gives)",
+        |o, given| set(&mut o.cpus.limit, given.read(CPUS, cpus::parse_limit)?)),
+    flag(AnyGuest, "cpuset-cpus", Value("LIST"), "the host's CPUs to run on, such as 0-3,8",
+        |o, given| set(&mut o.cpus.list, values::cpu_list(given)?)),
     flag(AnyGuest, "stack", Attached("SIZE"), "how much of that is stack (default an eighth, at most 8 MiB)",
         |o, given| set(&mut o.stack, Some(given.read(SIZE, size::mebibytes)?))),
     flag(AnyGuest, "p publish", Value("[[IP:]HOST:]GUEST"),

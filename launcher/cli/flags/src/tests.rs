@@ -108,7 +108,10 @@ fn every_variable_gets_its_value() {
 #[test]
 fn a_spec_comes_back_from_json() {
     let flags = "-v ./a:/a:ro -v b:/b --tmpfs /c:size=1m --ulimit nofile=9 -p 7-9:80 --ip 10.1.0.2/24 --add-host a:::1";
-    for line in [&format!("{flags} image"), "--net:a=@3 --net-mac:a=2:0:0:0:0:1 --block:b=volume:v file a b"] {
+    for line in [
+        &format!("{flags} --cpus 1.5 --cpuset-cpus 0-3 image"),
+        "--net:a=@3 --net-mac:a=2:0:0:0:0:1 --block:b=volume:v file a b",
+    ] {
         let spec = spec(line).unwrap();
         assert_eq!(serde_json::from_str::<GuestSpec>(&serde_json::to_string(&spec).unwrap()).unwrap(), spec);
     }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 
 use nabla_spec::instance::log;
-use nabla_spec::{BlockSource, MIB, TapSource, size};
+use nabla_spec::{BlockSource, MIB, TapSource, cpus, size};
 use solo5_abi::fork::MOST_PROCESSES;
 
 use crate::options::SeccompSource;
@@ -27,6 +27,14 @@ pub fn pids_limit(given: &Given) -> Result<Option<u32>, Problem> {
     let text = given.value()?.to_string_lossy();
     let limit = if text == "-1" { Some(0) } else { text.parse().ok().filter(|limit| *limit <= MOST_PROCESSES) };
     Ok(Some(limit.ok_or(Problem::PidsLimit)?).filter(|limit| *limit != 0))
+}
+
+/// As for Docker, an empty one is no limit.
+pub fn cpu_list(given: &Given) -> Result<Option<String>, Problem> {
+    if given.value_or_empty()?.is_empty() {
+        return Ok(None);
+    }
+    given.read("CPUs' numbers and ranges, such as 0-3,8", |text| cpus::parse_list(text).map(|_| Some(text.into())))
 }
 
 pub fn tap(text: &str) -> Option<TapSource> {

@@ -14,7 +14,7 @@ use crate::platform::convert::Integer;
 use crate::task::namespaces::{Choice, SEVERAL};
 use crate::task::signal::{self, Info};
 use crate::task::{Change, ForkOptions, Process, Thread, pidfd, ptrace};
-use crate::{Errno, Result, task};
+use crate::{Errno, Result, sched, task};
 
 /// Above this an address can't be loaded into a segment's base.
 pub const ADDRESSES_END: u64 = (1 << 47) - 4096;
@@ -126,6 +126,7 @@ impl Cloning {
             task::wait_for_program(&child.process, self.has(CLONE_VM), task);
             ptrace::stops::at_event(PTRACE_EVENT_VFORK_DONE, id.saturate(), task);
         }
+        sched::quota::pay(task);
         Ok(id)
     }
 

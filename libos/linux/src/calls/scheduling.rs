@@ -1,4 +1,4 @@
-//! Scheduling. A process has one processor, and no time is set aside for real-time policies.
+//! Scheduling. No time is set aside for real-time policies.
 
 use alloc::rc::Rc;
 use alloc::vec::Vec;
@@ -16,6 +16,7 @@ use crate::memory::PAGE_SIZE;
 use crate::memory::user::UserPtr;
 use crate::platform::convert::Integer;
 use crate::platform::{Plain, plain};
+use crate::sched::affinity::{self, Affinity, Mask};
 use crate::sched::{Priority, time};
 use crate::task::Thread;
 use crate::{Errno, Result, sched, task};
@@ -81,6 +82,11 @@ fn set_scheduler(thread: i32, policy: Option<u32>, priority: UserPtr<i32>, task:
     schedule(&thread, policy.map_or(old, with), priority, task)
 }
 
+/// How long a mask must be to hold all of the guest's CPUs.
+fn mask_words(task: &Task) -> usize {
+    affinity::cpu_count(task).div_ceil(u64::BITS) as usize
+}
+
 /// At least one. As on Linux, a nice value is a thread's, and `PRIO_PROCESS` names a thread.
 pub(super) fn threads_named(which: u32, who: i32, task: &Task) -> Result<Vec<Rc<Thread>>> {
     let or_own = |own: i32| if who == 0 { own } else { who };
@@ -101,21 +107,28 @@ impl Task {
         Ok(())
     }
 
-    fn sched_getaffinity(&mut self, thread: i32, size: usize, mask: UserPtr<u64>) -> Result<usize> {
-        if size == 0 || !size.is_multiple_of(size_of::<u64>()) {
+    fn sched_getaffinity(&mut self, thread: i32, size: u32, to: UserPtr<u64>) -> Result<usize> {
+        let words = mask_words(self);
+        if (size as usize) < words * size_of::<u64>() || !(size as usize).is_multiple_of(size_of::<u64>()) {
             return Err(Errno::EINVAL);
         }
-        task::find_thread_or_zombie(thread, self)?;
-        mask.write(1, self).map(|()| size_of::<u64>())
+        let mask = task::find_thread_or_zombie(thread, self)?.sched.affinity.get().mask(self);
+        to.write_slice(&mask[..words], self).map(|()| words * size_of::<u64>())
     }
 
-    fn sched_setaffinity(&mut self, thread: i32, size: usize, mask: UserPtr) -> Result<()> {
-        check_owner(&*task::find_thread_or_zombie(thread, self)?, self)?;
-        if size != 0 && mask.read(self)? & 1 != 0 { Ok(()) } else { Err(Errno::EINVAL) }
+    /// A short mask is filled up with zeroes, and the rest of a long one isn't read.
+    fn sched_setaffinity(&mut self, thread: i32, size: u32, from: UserPtr) -> Result<()> {
+        let bytes = from.read_vec((size as usize).min(mask_words(self) * size_of::<u64>()), self)?;
+        let mut mask = Mask::default();
+        bytes.into_iter().enumerate().for_each(|(at, byte)| mask[at / 8] |= u64::from(byte) << (at % 8 * 8));
+        let thread = task::find_thread_or_zombie(thread, self)?;
+        check_owner(&thread, self)?;
+        thread.sched.affinity.set(Affinity::of(&mask, self).ok_or(Errno::EINVAL)?);
+        Ok(())
     }
 
     fn getcpu(&mut self, processor: UserPtr<u32>, node: UserPtr<u32>) -> Result<()> {
-        processor.write_unless_null(0, self)?;
+        processor.write_unless_null(affinity::current_cpu(self), self)?;
         node.write_unless_null(0, self)
     }
 

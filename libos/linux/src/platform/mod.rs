@@ -18,7 +18,7 @@ pub use solo5_abi::nabla::{BlockCompletion, BlockRequest};
 pub use libos_launch::RELEASE;
 
 /// With [`RELEASE`], what `uname` says of the kernel.
-pub const VERSION: &str = "#1 solo5-nabla";
+pub const VERSION: &str = "#1 SMP solo5-nabla";
 
 pub type Nanos = u64;
 

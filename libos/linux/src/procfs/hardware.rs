@@ -1,4 +1,5 @@
-//! What `/proc` and `/sys` say of the hardware: one processor of the host's kind, on one node, and no buses or disks.
+//! What `/proc` and `/sys` say of the hardware: the guest's CPUs, each a core of the host's kind, in one package on one
+//! node, and no buses or disks.
 
 use alloc::format;
 use alloc::string::String;
@@ -7,8 +8,10 @@ use core::arch::x86_64::__cpuid;
 use core::fmt::Write;
 
 use super::Item::{Directory, Link, Report, Text};
-use super::{Context, Row, Subject};
+use super::system::line;
+use super::{Context, Row, Subject, cpu_sets};
 use crate::mm::{self, Use};
+use crate::sched::affinity::{MOST_CPUS, cpu_count};
 
 pub(super) const SYS: &[Row] = &[
     ("block", Directory),
@@ -19,37 +22,54 @@ pub(super) const SYS: &[Row] = &[
     ("devices", Directory),
     ("devices/system", Directory),
     ("devices/system/cpu", Directory),
-    ("devices/system/cpu/cpu0", Directory),
-    ("devices/system/cpu/cpu0/node0", Link(|_, _| b"../../node/node0".into())),
-    ("devices/system/cpu/cpu0/topology", Directory),
-    ("devices/system/cpu/cpu0/topology/core_cpus", Text("1\n")),
-    ("devices/system/cpu/cpu0/topology/core_cpus_list", Text("0\n")),
-    ("devices/system/cpu/cpu0/topology/core_id", Text("0\n")),
-    ("devices/system/cpu/cpu0/topology/core_siblings", Text("1\n")),
-    ("devices/system/cpu/cpu0/topology/core_siblings_list", Text("0\n")),
-    ("devices/system/cpu/cpu0/topology/package_cpus", Text("1\n")),
-    ("devices/system/cpu/cpu0/topology/package_cpus_list", Text("0\n")),
-    ("devices/system/cpu/cpu0/topology/physical_package_id", Text("0\n")),
-    ("devices/system/cpu/cpu0/topology/thread_siblings", Text("1\n")),
-    ("devices/system/cpu/cpu0/topology/thread_siblings_list", Text("0\n")),
+    ("devices/system/cpu/cpu%c", Directory),
+    ("devices/system/cpu/cpu%c/online", Text("1\n")),
+    ("devices/system/cpu/cpu%c/node0", Link(|_, _| b"../../node/node0".into())),
+    ("devices/system/cpu/cpu%c/topology", Directory),
+    ("devices/system/cpu/cpu%c/topology/core_cpus", Report(own_mask)),
+    ("devices/system/cpu/cpu%c/topology/core_cpus_list", Report(own_number)),
+    ("devices/system/cpu/cpu%c/topology/core_id", Report(own_number)),
+    ("devices/system/cpu/cpu%c/topology/core_siblings", Report(whole_mask)),
+    ("devices/system/cpu/cpu%c/topology/core_siblings_list", Report(whole_list)),
+    ("devices/system/cpu/cpu%c/topology/package_cpus", Report(whole_mask)),
+    ("devices/system/cpu/cpu%c/topology/package_cpus_list", Report(whole_list)),
+    ("devices/system/cpu/cpu%c/topology/physical_package_id", Text("0\n")),
+    ("devices/system/cpu/cpu%c/topology/thread_siblings", Report(own_mask)),
+    ("devices/system/cpu/cpu%c/topology/thread_siblings_list", Report(own_number)),
     ("devices/system/cpu/isolated", Text("\n")),
-    ("devices/system/cpu/kernel_max", Text("0\n")),
+    ("devices/system/cpu/kernel_max", Report(|_, _| line(MOST_CPUS - 1))),
     ("devices/system/cpu/offline", Text("\n")),
-    ("devices/system/cpu/online", Text("0\n")),
-    ("devices/system/cpu/possible", Text("0\n")),
-    ("devices/system/cpu/present", Text("0\n")),
+    ("devices/system/cpu/online", Report(whole_list)),
+    ("devices/system/cpu/possible", Report(whole_list)),
+    ("devices/system/cpu/present", Report(whole_list)),
     ("devices/system/node", Directory),
     ("devices/system/node/has_cpu", Text("0\n")),
     ("devices/system/node/has_memory", Text("0\n")),
     ("devices/system/node/online", Text("0\n")),
     ("devices/system/node/possible", Text("0\n")),
     ("devices/system/node/node0", Directory),
-    ("devices/system/node/node0/cpu0", Link(|_, _| b"../../cpu/cpu0".into())),
-    ("devices/system/node/node0/cpulist", Text("0\n")),
-    ("devices/system/node/node0/cpumap", Text("1\n")),
+    ("devices/system/node/node0/cpu%c", Link(|of, _| format!("../../cpu/cpu{}", of.descriptor).into())),
+    ("devices/system/node/node0/cpulist", Report(whole_list)),
+    ("devices/system/node/node0/cpumap", Report(whole_mask)),
     ("devices/system/node/node0/distance", Text("10\n")),
     ("devices/system/node/node0/meminfo", Report(node_memory)),
 ];
+
+fn own_number(of: &Subject, _: &mut Context) -> Vec<u8> {
+    line(of.descriptor)
+}
+
+fn own_mask(of: &Subject, cx: &mut Context) -> Vec<u8> {
+    line(cpu_sets::mask([of.descriptor.cast_unsigned()], cpu_count(cx)))
+}
+
+pub(super) fn whole_list(_: &Subject, cx: &mut Context) -> Vec<u8> {
+    line(cpu_sets::list(0..cpu_count(cx)))
+}
+
+fn whole_mask(_: &Subject, cx: &mut Context) -> Vec<u8> {
+    line(cpu_sets::mask(0..cpu_count(cx), cpu_count(cx)))
+}
 
 fn node_memory(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let Use { total, free, .. } = mm::memory_use(cx);
@@ -68,7 +88,7 @@ fn cpuid(leaf: u32) -> [u32; 4] {
     [registers.eax, registers.ebx, registers.ecx, registers.edx]
 }
 
-pub(super) fn processor(_: &Subject, _: &mut Context) -> Vec<u8> {
+pub(super) fn processors(_: &Subject, cx: &mut Context) -> Vec<u8> {
     type Bits = &'static [(&'static str, u32)];
     /// The features that programs choose their code by: leaf, register, and each name with its bit.
     const FEATURES: [(u32, usize, Bits); 4] = [
@@ -91,15 +111,17 @@ pub(super) fn processor(_: &Subject, _: &mut Context) -> Vec<u8> {
     let ([_, first, third, second], [version, ..]) = (cpuid(0), cpuid(1));
     let (family, model) = ((version >> 8 & 0xf) + (version >> 20 & 0xff), version >> 4 & 0xf | version >> 12 & 0xf0);
     let name = text([0x8000_0002, 0x8000_0003, 0x8000_0004].map(cpuid).as_flattened());
-    let mut report = format!(
-        "processor\t: 0\nvendor_id\t: {}\ncpu family\t: {family}\nmodel\t\t: {model}\nmodel name\t: {}\n\
-         physical id\t: 0\nsiblings\t: 1\ncore id\t\t: 0\ncpu cores\t: 1\nflags\t\t: lm",
-        text(&[first, second, third]),
-        name.trim()
-    );
+    let (vendor, name, count) = (text(&[first, second, third]), name.trim(), cpu_count(cx));
+    let mut flags = String::from("lm");
     for (leaf, register, names) in FEATURES {
         let bits = cpuid(leaf)[register];
-        names.iter().filter(|(_, bit)| bits >> bit & 1 != 0).for_each(|(name, _)| _ = write!(report, " {name}"));
+        names.iter().filter(|(_, bit)| bits >> bit & 1 != 0).for_each(|(name, _)| _ = write!(flags, " {name}"));
     }
-    (report + "\n\n").into()
+    let entry = |cpu| {
+        format!(
+            "processor\t: {cpu}\nvendor_id\t: {vendor}\ncpu family\t: {family}\nmodel\t\t: {model}\nmodel name\t: {name}\n\
+             physical id\t: 0\nsiblings\t: {count}\ncore id\t\t: {cpu}\ncpu cores\t: {count}\nflags\t\t: {flags}\n\n"
+        )
+    };
+    (0..count).map(entry).collect::<String>().into()
 }

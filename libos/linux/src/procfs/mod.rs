@@ -1,6 +1,7 @@
 //! `/proc` and `/sys`: file systems that are a table of paths.
 
 mod config;
+mod cpu_sets;
 mod descriptors;
 mod hardware;
 mod mem;
@@ -13,6 +14,7 @@ mod system;
 
 use alloc::format;
 use alloc::rc::Rc;
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::cell::OnceCell;
 
@@ -26,6 +28,7 @@ use crate::fs::tree::Entry;
 use crate::memory::user::{Sink, Source};
 use crate::net::interfaces;
 use crate::platform::convert::{Integer, to_usize};
+use crate::sched::affinity::cpu_count;
 use crate::task::Thread;
 use crate::{Errno, Result, fs, sched, task, tty};
 
@@ -50,6 +53,8 @@ const THREAD: &str = "%t";
 const DESCRIPTOR: &str = "%d";
 /// This one stands for a name, and its index takes the descriptor's place.
 const INTERFACE: &str = "%i";
+/// So does the number in this one.
+const CPU: &str = "cpu%c";
 const DESCRIPTORS: &str = "%p/fd";
 type Row = (&'static str, Item);
 
@@ -203,6 +208,10 @@ fn of_interfaces(node: Node, cx: &Context) -> impl Iterator<Item = (&'static str
     interfaces::all(cx).into_iter().map(move |it| (it.name, Node { descriptor: it.index.cast_signed(), ..node }))
 }
 
+fn of_cpus(node: Node, cx: &Context) -> impl Iterator<Item = (String, Node)> + use<> {
+    (0..cpu_count(cx).cast_signed()).map(move |cpu| (format!("cpu{cpu}"), Node { descriptor: cpu, ..node }))
+}
+
 /// The nodes that a name in the table stands for, each with its number. None if it stands for itself.
 fn numbered(node: Node, name: &str, cx: &Context) -> Option<Vec<(i32, Node)>> {
     let of_thread = |thread| (thread, Node { thread, ..node });
@@ -307,6 +316,7 @@ impl FileSystem for Synthetic {
                 number.map(|thread| Node { thread, ..node }).filter(|node| node.thread != 0 && node.subject(cx).is_ok())
             }
             INTERFACE => of_interfaces(node, cx).find(|(it, _)| it.as_bytes() == name).map(|(_, node)| node),
+            CPU => of_cpus(node, cx).find(|(it, _)| it.as_bytes() == name).map(|(_, node)| node),
             _ => (pattern.as_bytes() == name).then_some(node),
         });
         found.map(Node::ino).ok_or(Errno::ENOENT)
@@ -331,6 +341,7 @@ impl FileSystem for Synthetic {
                 None if name == INTERFACE => {
                     of_interfaces(node, cx).all(|(name, node)| offer(name, node, node.descriptor))
                 }
+                None if name == CPU => of_cpus(node, cx).all(|(name, node)| offer(&name, node, node.descriptor)),
                 None => offer(name, node, 0),
             };
             if !goes_on {

@@ -9,10 +9,11 @@ use core::ops::Range;
 use linux_raw_sys::general::*;
 
 use super::Item::{Directory, Jump, List, Memory, Report, Setting, Text};
-use super::{Context, Destination, Row, Subject, descriptors, join, memory, mounts};
+use super::{Context, Destination, Row, Subject, cpu_sets, descriptors, join, memory, mounts};
 use crate::memory::PAGE_SIZE;
 use crate::mm::Mapping;
 use crate::platform::convert::Integer;
+use crate::sched::affinity::{cpu_count, cpu_of};
 use crate::sched::time::CLOCK_TICK;
 use crate::sched::usage::BLOCK;
 use crate::security::Ids;
@@ -212,6 +213,7 @@ fn stat(of: &Subject, cx: &mut Context) -> Vec<u8> {
         (33, ignored),
         (34, caught),
         (38, process.family.exit_signal.get().into()),
+        (39, cpu_of(&*of.thread, cx).into()),
         (41, priority.policy.into()),
         (47, process.memory.heap.get().0),
         (48, program.arguments.start),
@@ -239,7 +241,7 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
     let ids = |Ids { real, effective, saved, files }| format!("{real}\t{effective}\t{saved}\t{files}");
     let (capabilities, set) = (credentials.capabilities, |bits: u64| format!("{bits:016x}"));
     let [ignored, caught] = process.signals.ignored_and_caught(cx);
-    let used = thread.current_usage(cx);
+    let (used, cpus) = (thread.current_usage(cx), thread.sched.affinity.get().cpus(cx));
     let lines = [
         ("Name", format!("{}", thread.name.read(cx).escape_ascii())),
         ("Umask", format!("{:04o}", process.directories.current().umask.get())),
@@ -273,8 +275,8 @@ fn status(of: &Subject, cx: &mut Context) -> Vec<u8> {
         ("NoNewPrivs", format!("{}", u8::from(credentials.no_new_privileges))),
         ("Seccomp", format!("{}", credentials.seccomp_mode())),
         ("Seccomp_filters", format!("{}", credentials.filter.as_ref().map_or(0, |it| it.chain().count()))),
-        ("Cpus_allowed", "1".into()),
-        ("Cpus_allowed_list", "0".into()),
+        ("Cpus_allowed", cpu_sets::mask(cpus.clone(), cpu_count(cx))),
+        ("Cpus_allowed_list", cpu_sets::list(cpus)),
         ("Mems_allowed", "1".into()),
         ("Mems_allowed_list", "0".into()),
         ("voluntary_ctxt_switches", format!("{}", used.waits)),

@@ -1,12 +1,14 @@
-//! What `/proc` and `/sys` say of the machine: one processor, and `--mem` of memory.
+//! What `/proc` and `/sys` say of the machine: the guest's CPUs, and `--mem` of memory.
 
 use alloc::format;
+use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::Item::{Directory, Link, Report, Text};
 use super::{Context, Row, Subject};
 use crate::ipc::{messages, segments, semaphores};
 use crate::platform::{RELEASE, VERSION};
+use crate::sched::affinity::cpu_count;
 use crate::sched::time::{self, CLOCK_TICK, SECOND};
 use crate::sched::{load, usage};
 use crate::{memory, task};
@@ -35,7 +37,7 @@ pub(super) const PROC: &[Row] = &[
     ),
     ("cmdline", Text("\n")),
     ("config.gz", Report(|_, _| super::config::compressed())),
-    ("cpuinfo", Report(super::hardware::processor)),
+    ("cpuinfo", Report(super::hardware::processors)),
     // A volume is no device that a program could open.
     (
         "devices",
@@ -67,10 +69,10 @@ pub(super) const SYS: &[Row] = &[
     ("fs/cgroup", Directory),
     ("fs/cgroup/cgroup.controllers", Text("cpuset cpu memory pids\n")),
     ("fs/cgroup/cgroup.procs", Report(members)),
-    ("fs/cgroup/cpu.max", Text("max 100000\n")),
+    ("fs/cgroup/cpu.max", Report(processor_limit)),
     ("fs/cgroup/cpu.stat", Report(processor_use)),
     ("fs/cgroup/cpu.weight", Text("100\n")),
-    ("fs/cgroup/cpuset.cpus.effective", Text("0\n")),
+    ("fs/cgroup/cpuset.cpus.effective", Report(super::hardware::whole_list)),
     ("fs/cgroup/cpuset.mems.effective", Text("0\n")),
     ("fs/cgroup/pids.current", Report(|_, cx| line(task::processes(cx).len()))),
     ("fs/cgroup/pids.max", Report(|_, cx| line(cx.platform().forking().map_or(1, |forking| forking.limit())))),
@@ -100,6 +102,13 @@ fn file_systems(_: &Subject, _: &mut Context) -> Vec<u8> {
 fn members(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let all = task::processes(cx).into_iter().filter(|it| cx.process().sandbox.reaches(&it.sandbox));
     all.filter(|it| it.ending().is_none()).flat_map(|process| line(process.id)).collect()
+}
+
+fn processor_limit(_: &Subject, cx: &mut Context) -> Vec<u8> {
+    match u64::from(cx.machine().launch.cpu_quota) {
+        0 => line("max 100000"),
+        thousandths => line(format_args!("{} 100000", 100 * thousandths)),
+    }
 }
 
 fn processor_use(_: &Subject, cx: &mut Context) -> Vec<u8> {
@@ -139,15 +148,19 @@ fn uptime(_: &Subject, cx: &mut Context) -> Vec<u8> {
 }
 
 fn idle_ticks(cx: &Context) -> u64 {
-    time::monotonic(cx).saturating_sub(usage::of_guest(cx).total()) / CLOCK_TICK
+    (time::monotonic(cx) * u64::from(cpu_count(cx))).saturating_sub(usage::of_guest(cx).total()) / CLOCK_TICK
 }
 
 fn statistics(_: &Subject, cx: &mut Context) -> Vec<u8> {
     let used = usage::of_guest(cx);
-    let times = format!("{} 0 {} {} 0 0 0 0 0 0", used.user / CLOCK_TICK, used.system / CLOCK_TICK, idle_ticks(cx));
+    let (all, count) = ([used.user / CLOCK_TICK, used.system / CLOCK_TICK, idle_ticks(cx)], u64::from(cpu_count(cx)));
+    let times = |[user, system, idle]: [u64; 3]| format!("{user} 0 {system} {idle} 0 0 0 0 0 0");
+    // The host chooses where a thread really runs, so each CPU gets an even share.
+    let share = |cpu| format!("cpu{cpu} {}\n", times(all.map(|ticks| (ticks + cpu) / count)));
+    let (whole, shares) = (times(all), (0..count).map(share).collect::<String>());
     let booted = time::wall(cx).saturating_sub(time::monotonic(cx)) / SECOND;
     let (switches, made, running) = (used.waits + used.preemptions, task::last_id(cx), running_threads(cx));
     let counts =
         format!("intr 0\nctxt {switches}\nbtime {booted}\nprocesses {made}\nprocs_running {running}\nprocs_blocked 0");
-    line(format_args!("cpu  {times}\ncpu0 {times}\n{counts}\nsoftirq 0 0 0 0 0 0 0 0 0 0 0"))
+    line(format_args!("cpu  {whole}\n{shares}{counts}\nsoftirq 0 0 0 0 0 0 0 0 0 0 0"))
 }

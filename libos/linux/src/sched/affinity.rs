@@ -14,8 +14,9 @@ pub type Mask = [u64; MOST_CPUS as usize / 64];
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Affinity(Option<Mask>);
 
+/// A guest that the host hasn't let fork has one host task.
 pub fn cpu_count(cx: &Context) -> u32 {
-    cx.machine().launch.cores.clamp(1, MOST_CPUS)
+    if cx.platform().forking().is_ok() { cx.machine().launch.cores.clamp(1, MOST_CPUS) } else { 1 }
 }
 
 fn all(cx: &Context) -> Mask {

@@ -14,6 +14,7 @@ mod lock;
 pub mod order;
 pub mod parallel;
 mod priority;
+pub(crate) mod quota;
 mod stack;
 mod thread;
 pub mod time;
@@ -59,6 +60,7 @@ pub struct State {
     account: Account,
     load: load::Load,
     contention: contention::Contention,
+    quota: quota::Quota,
     /// A thread that is woken now was woken by a device.
     is_serving: Cell<bool>,
 }
@@ -82,6 +84,7 @@ impl State {
             account,
             load,
             contention,
+            quota: quota::Quota::default(),
             is_serving,
         }
     }
@@ -177,6 +180,7 @@ pub(crate) fn on_tick(cx: &mut Context) {
         vcpu::wake_device_poller(cx);
         cx.sched().contention.give_way(thread, waited, cx);
     }
+    quota::pay(cx);
     poll_devices(cx);
     match balance::on_tick(turn, cx) {
         Some(other) => go_on_at(&other, cx),

@@ -27,6 +27,9 @@ pub trait Task {
     /// Whether a signal waits that would interrupt a call.
     fn is_interrupted(&self) -> bool;
 
+    /// Whether it has been told to end.
+    fn is_ending(&self) -> bool;
+
     /// Holds it, in its call, while its process is stopped. Returns whether it did. It is the current thread.
     fn wait_while_stopped(&self, cx: &mut Context) -> bool;
 

@@ -17,6 +17,10 @@ impl sched::Task for ThreadState {
         signal::interrupts(self)
     }
 
+    fn is_ending(&self) -> bool {
+        self.signals.is_ending()
+    }
+
     fn wait_while_stopped(&self, cx: &mut sched::Context) -> bool {
         self.process.is_stopped() && super::wait_while_stopped(Context::of_mut(cx))
     }

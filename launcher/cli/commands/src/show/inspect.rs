@@ -130,6 +130,8 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         },
         "HostConfig": {
             "AutoRemove": record.auto_remove,
+            "CpusetCpus": spec.cpus.list.as_deref().unwrap_or_default(),
+            "NanoCpus": spec.cpus.limit.unwrap_or(0),
             "Memory": spec.memory.unwrap_or(0),
             "ReadonlyRootfs": linux.is_some_and(|it| it.read_only_root),
             "StorageOpt": storage_options,

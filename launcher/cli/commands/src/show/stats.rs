@@ -1,5 +1,6 @@
 //! `stats`, from what the host's `/proc` says of each guest's processes.
 
+use std::collections::HashMap;
 use std::fs;
 use std::io::{self, IsTerminal};
 use std::thread;
@@ -62,8 +63,14 @@ impl Sample {
         Self { time: Instant::now(), table: Table::read() }
     }
 
-    fn ticks(&self, head: Option<i32>) -> u64 {
-        self.table.family(head).iter().flat_map(|(_, stat)| Stat::TIMES.map(|field| stat.field(field))).sum()
+    /// Each process is compared with itself, since one that ends takes all of its time out of a sum.
+    fn ticks_since(&self, before: &Self, head: Option<i32>) -> u64 {
+        let ticks = |sample: &Self| -> HashMap<_, u64> {
+            let used = |stat: &Stat| Stat::TIMES.iter().map(|field| stat.field(*field)).sum();
+            sample.table.family(head).into_iter().map(|(pid, it)| ((pid, it.field(Stat::START)), used(it))).collect()
+        };
+        let earlier = ticks(before);
+        ticks(self).iter().map(|(process, used)| used.saturating_sub(*earlier.get(process).unwrap_or(&0))).sum()
     }
 }
 
@@ -94,8 +101,9 @@ impl Stats {
 
     fn row(&self, instance: &Instance, state: &State, before: &Sample, now: &Sample) -> Value {
         let pid = state.guest.as_ref().map(|guest| guest.pid);
-        let family = now.table.forks(pid);
-        let seconds = now.ticks(pid).saturating_sub(before.ticks(pid)) as f64 / clock_ticks_per_second() as f64;
+        let mut family = now.table.forks(pid);
+        nabla_host::process::keep_one_for_each_memory(&mut family, |(pid, _)| *pid);
+        let seconds = now.ticks_since(before, pid) as f64 / clock_ticks_per_second() as f64;
         let memory: u64 = family.iter().map(|(pid, stat)| memory(*pid, stat)).sum();
         let limit =
             instance.record.guest.as_ref().zip(pid).map_or(0, |(spec, pid)| nabla_runtime::memory_of(spec, pid));

@@ -1,0 +1,50 @@
+//! Finds the cgroups whose limits bind a process.
+
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
+
+pub(crate) struct Cgroup {
+    folder: PathBuf,
+    /// It is of version 2.
+    pub is_unified: bool,
+}
+
+impl Cgroup {
+    pub fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.folder.join(file)).ok()
+    }
+}
+
+/// `process` is its name in `/proc`.
+pub(crate) fn memberships(process: impl Display) -> String {
+    fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap_or_default()
+}
+
+/// The controller's cgroup and its ancestors. In a container the mount starts further down, so some may be missing.
+pub(crate) fn lineage<'a>(
+    controller: &str,
+    memberships: &'a str,
+    mount: &Path,
+) -> impl Iterator<Item = Cgroup> + use<'a> {
+    let lines = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"));
+    // A controller is in one hierarchy, which is that of version 2 unless another names it.
+    let classic = lines().find(|(controllers, _)| controllers.split(',').any(|it| it == controller));
+    let own = classic.or_else(|| lines().find(|(controllers, _)| controllers.is_empty()));
+    let is_unified = classic.is_none();
+    let top = mount.join(if is_unified { "" } else { controller });
+    let paths = own.into_iter().flat_map(|(_, path)| Path::new(path).ancestors());
+    paths.map(move |path| Cgroup { folder: top.join(path), is_unified })
+}
+
+#[cfg(test)]
+pub(crate) fn mount_with(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let mount = tempfile::tempdir().unwrap();
+    for (file, text) in files {
+        fs::create_dir_all(mount.path().join(file).parent().unwrap()).unwrap();
+        fs::write(mount.path().join(file), text).unwrap();
+    }
+    mount
+}
