@@ -27,12 +27,15 @@ CONFINED += ["setpriv", "--bounding-set=-sys_time", "--inh-caps=-all"]
 TOOLS = ["sh", "bash", "cat", "echo", "env", "false", "id", "ls", "sleep", "tar", "true", "unzip", "zip"]
 TOOLS = [path for name in TOOLS if os.path.exists(path := f"/bin/{name}")]
 LONGEST_RUN = 600
+# The pools of processes take minutes.
+ONLY = {"concurrent_futures": "ThreadPool"}
 # They mostly sleep.
 AT_ONCE = 10
 
 QUICK = ["os", "posix", "fileio", "fcntl", "mmap", "tempfile", "shutil", "pathlib", "select", "epoll"]
 SLOW = ["io", "signal", "socket", "selectors", "ssl", "threading", "queue", "poll", "time", "subprocess"]
-SLOW += ["fork1", "wait3", "wait4"]
+SLOW += ["fork1", "wait3", "wait4", "thread", "threading_local", "threadsignals", "threadedtempfile"]
+SLOW += ["concurrent_futures"]
 SLOW += [f"asyncio.{path.stem}" for path in sorted(LIBRARY.glob("test/test_asyncio/test_*.py"))]
 # These two refuse to load anywhere but on Windows.
 SLOW = [name for name in SLOW if not name.startswith("asyncio.test_windows")]
@@ -77,12 +80,12 @@ def test_95_percent_pass_and_the_rest_have_a_known_cause(names, image, guest, li
     options += ["--cap-add=ALL", "--cap-drop=SYS_TIME"]
 
     def natively(name):
-        command = [*CONFINED, PYTHON, HERE / "run_cases.py", f"test_{name}"]
+        command = [*CONFINED, PYTHON, HERE / "run_cases.py", f"test_{name}", ONLY.get(name, "")]
         folder = tempfile.mkdtemp(dir=tmp_path)
         return outcomes(lambda **streams: guest.launch(command, cwd=folder, env=ENVIRONMENT, **streams))
 
     def inside(name, left_out):
-        command = [PYTHON, "/run_cases.py", f"test_{name}"]
+        command = [PYTHON, "/run_cases.py", f"test_{name}", ONLY.get(name, "")]
         return outcomes(lambda **streams: linux.start(image, *command, options=options, **streams), left_out)
 
     def both(name):

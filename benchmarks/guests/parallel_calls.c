@@ -1,6 +1,6 @@
 /*
  * parallel_calls threads|processes SECONDS pipe|unix|tcp|FOLDER
- * Prints the calls a second of one worker, and then of two. Each writes 1 KiB to a channel of its own and reads it back.
+ * Prints the calls a second of one worker, and then of two. Each writes 1 KiB to its own channel and reads it back.
  */
 #define _GNU_SOURCE
 #include <netinet/in.h>

@@ -1,7 +1,7 @@
 """Runs one of CPython's regression test modules, natively or in a guest, and reports each case as it ends.
 
-Usage: run_cases.py MODULE, with the ids of the cases to leave out on stdin. A report is a line of stdout: MARK, then
-JSON. A case is also reported when it starts, so that a run that dies shows where.
+Usage: run_cases.py MODULE TEXT, for the cases whose ids hold TEXT, with the ids of those to leave out on stdin. A
+report is a line of stdout: MARK, then JSON. A case is also reported when it starts, to show where a run died.
 """
 
 import faulthandler
@@ -58,7 +58,8 @@ def main() -> None:
     vars(importlib.import_module("test.support"))["use_resources"] = []
     del socket.AF_VSOCK, socket.IOCTL_VM_SOCKETS_GET_LOCAL_CID
     suite = unittest.defaultTestLoader.loadTestsFromModule(importlib.import_module(f"test.{sys.argv[1]}"))
-    unittest.TestSuite(case for case in cases(suite) if case.id() not in left_out).run(Reporter())
+    chosen = (case for case in cases(suite) if sys.argv[2] in case.id() and case.id() not in left_out)
+    unittest.TestSuite(chosen).run(Reporter())
     # A case that failed may have left threads that never end.
     os._exit(0)
 
