@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -30,6 +30,7 @@ from programs import IMAGE, Debian
 from web import PAGE
 
 GUESTS = ROOT / "benchmarks/guests"
+ONE_CPU = "--cpus=1"
 NEAR_NATIVE = "at least 0.9 times native"
 JAVA, MAKE = "CPU-bound threads in Java", "make -j2"
 # In the Debian root. A container sees only a few of its folders.
@@ -87,6 +88,7 @@ class Programs:
             OURS: lambda: read(self.in_guest([], command)),
             "native": lambda: read(self.natively(command)),
             runsc(): absence(partial(self.under_runsc, ["true"])) or (lambda: read(self.under_runsc(command))),
+            ONE_CPU: lambda: read(self.in_guest([ONE_CPU], command)),
         }
 
 
@@ -196,8 +198,9 @@ def serving_every_way(server: Server) -> Iterator[Addresses]:
         as_guest(server) as guest,
         natively(server) as native,
         under("runsc", server) as gvisor,
+        as_guest(replace(server, tap="single", network="10.79.0"), [ONE_CPU]) as single,
     ):
-        yield {OURS: guest, "native": native, runsc(): gvisor}
+        yield {OURS: guest, "native": native, runsc(): gvisor, ONE_CPU: single}
 
 
 def memcached_rate(seconds: int, address: str) -> float:
