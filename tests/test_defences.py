@@ -27,7 +27,6 @@ from framework.puppet import (
     XRSTOR,
     Died,
     code_segments,
-    gets_through,
 )
 from framework.weakened import CORE, PARTS, WEAKENED_CORE, defences
 from harness.stepping import traced

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use libseccomp::ScmpSyscall;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use seccomp_policies::{LINUX_FORK, Refusal, Rules, Subject, Test};
+use seccomp_policies::{LINUX_CORES, Refusal, Rules, Subject, Test};
 
 const X86_64: u32 = 0xc000_003e;
 const I386: u32 = 0x4000_0003;
@@ -79,7 +79,7 @@ fn every_kind_of_subject(capacities: &[u64]) -> Vec<Subject> {
 }
 
 fn check(capacities: &[u64]) {
-    let rules = LINUX_FORK.rules(&every_kind_of_subject(capacities)).unwrap();
+    let rules = LINUX_CORES.rules(&every_kind_of_subject(capacities)).unwrap();
     let filter: Vec<_> = rules.compile(Refusal::Trap).unwrap().instructions().collect();
     assert!(filter.len() < 4096 - 16, "the kernel takes 4096 instructions");
     let listed: Vec<_> = rules.iter().collect();
@@ -144,7 +144,7 @@ fn filter_matches_the_rules_for_63_large_disks() {
 /// These have an inequality and masks on one argument, which random cases would cover too thinly.
 #[test]
 fn memory_rules_hold_for_every_combination_of_values_at_their_edges() {
-    let rules = LINUX_FORK.rules(&every_kind_of_subject(&[])).unwrap();
+    let rules = LINUX_CORES.rules(&every_kind_of_subject(&[])).unwrap();
     let filter: Vec<_> = rules.compile(Refusal::Trap).unwrap().instructions().collect();
     for call in ["mmap", "mprotect", "pkey_mprotect"] {
         let number = ScmpSyscall::from_name(call).unwrap().as_raw_syscall();

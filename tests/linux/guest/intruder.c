@@ -1,8 +1,6 @@
 /* A hostile Linux program whose every move the test chooses. tests/framework/puppet.py is the other end. */
-#define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
-#include <sched.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -13,14 +11,22 @@ enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK, FORK, SECOND_CORE, SELE
 
 static _Alignas(4096) char room[64 << 10];
 
-static volatile int other_cpu = -1;
+static volatile int where = -1, others_core;
+
+/* As the library OS keeps it, for up to 64. */
+static int own_core(void)
+{
+    int es, ds;
+    __asm__ volatile("mov %%es, %0; mov %%ds, %1" : "=r"(es), "=r"(ds));
+    return es << 8 | ds;
+}
 
 /* Says where it runs until the first thread has had enough, and then sleeps or computes. */
 static void *keep_busy(void *computes)
 {
-    while (other_cpu != -2)
-        __sync_bool_compare_and_swap(&other_cpu, -1, sched_getcpu());
-    for (other_cpu = -3; *(void *volatile *)&computes;)
+    while (where != -2)
+        __sync_bool_compare_and_swap(&where, -1, own_core());
+    for (where = -3; *(void *volatile *)&computes;)
         ;
     pause();
     return 0;
@@ -31,14 +37,14 @@ static int start_second_core(uint64_t computes)
 {
     pthread_t thread;
     int is_beside = 0;
-    other_cpu = -1;
+    where = -1;
     pthread_create(&thread, 0, keep_busy, (void *)computes);
     for (int ticks = 0; ticks < 50 && !is_beside; ticks++) {
-        for (other_cpu = -1; other_cpu == -1;)
+        for (where = -1; where == -1;)
             ;
-        is_beside = other_cpu != sched_getcpu();
+        is_beside = (others_core = where) != own_core();
     }
-    for (other_cpu = -2; other_cpu == -2;)
+    for (where = -2; where == -2;)
         ;
     return is_beside;
 }
@@ -59,8 +65,8 @@ int main(void)
         /* The child takes the orders until it ends, and then the parent answers with its status. */
         case FORK: reply[0] = fork() > 0 && wait((int *)&reply[1]) > 0; break;
         case SECOND_CORE: reply[1] = start_second_core(a[0]); break;
-        /* Passes for the other of two cores. */
-        case SELECTORS: __asm__ volatile("mov %%ds, %%eax; xor $1, %%eax; mov %%eax, %%ds" ::: "rax"); break;
+        /* Passes for the core of the second thread. */
+        case SELECTORS: __asm__ volatile("mov %0, %%es; mov %1, %%ds" : : "r"(others_core >> 8), "r"(others_core & 255)); break;
         }
         write(1, reply, sizeof reply);
     }

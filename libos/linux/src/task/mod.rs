@@ -5,6 +5,8 @@ pub mod clock;
 mod family;
 mod fork;
 pub mod futex;
+#[cfg(test)]
+mod futex_model;
 mod hooks;
 pub mod keys;
 mod lifecycle;

@@ -26,9 +26,19 @@ fn read_selectors() -> (u32, u32) {
     (es, ds)
 }
 
+#[cfg(test)]
+thread_local! {
+    /// The tests share [`PUBLIC`], so they can't use the selectors.
+    pub static CORE_IN_TEST: core::cell::Cell<usize> = const { core::cell::Cell::new(0) };
+}
+
 /// 0 in a process that has only ever had one. It changes when the thread blocks.
 #[inline]
 pub fn core_number() -> usize {
+    #[cfg(test)]
+    if CORE_IN_TEST.get() != 0 {
+        return CORE_IN_TEST.get();
+    }
     if !has_had_cores() {
         return 0;
     }

@@ -1,5 +1,7 @@
 //! The platform of unit tests. Its clock moves only when every thread sleeps, and then at once.
 
+pub mod cores;
+
 use std::cell::Cell;
 use std::ops::Range;
 
@@ -13,6 +15,13 @@ pub const DISK_HANDLE: u32 = 50;
 struct FakePlatform {
     now: Cell<Nanos>,
     random: Cell<u64>,
+    host: Option<&'static cores::Host>,
+}
+
+impl FakePlatform {
+    fn new(host: Option<&'static cores::Host>) -> Self {
+        Self { now: Cell::new(SECOND), random: Cell::new(1), host }
+    }
 }
 
 thread_local! {
@@ -53,7 +62,7 @@ pub fn start() -> &'static mut Task {
         // The first page lists the dirty tables.
         let machine =
             Machine { shared_base: leak(SHARED_SIZE), page_offsets: 4096..SHARED_SIZE as u64, ..Machine::default() };
-        let platform = Box::leak(Box::new(FakePlatform { now: Cell::new(SECOND), random: Cell::new(1) }));
+        let platform = Box::leak(Box::new(FakePlatform::new(None)));
         // SAFETY: each test has a thread, and so process-local values, of its own.
         unsafe { crate::boot::kernel::create(platform, machine) }
     };
@@ -80,8 +89,10 @@ impl Platform for FakePlatform {
         });
     }
 
-    fn poll(&self, timeout: Nanos, ignored: Handles, _: Option<u32>) -> Handles {
-        if !ignored == 1 << DISK_HANDLE {
+    fn poll(&self, timeout: Nanos, ignored: Handles, eventfd: Option<u32>) -> Handles {
+        if let Some(host) = self.host {
+            return host.poll(timeout, eventfd);
+        } else if !ignored == 1 << DISK_HANDLE {
             return 1 << DISK_HANDLE;
         }
         assert_ne!(timeout, Nanos::MAX, "every thread sleeps for ever");
@@ -111,7 +122,7 @@ impl Platform for FakePlatform {
     }
 
     fn new_stack(&self) -> Result<u64> {
-        Ok(leak(1 << 20) + (1 << 20))
+        Ok(self.host.map_or_else(|| leak(1 << 20) + (1 << 20), cores::Host::new_stack))
     }
 
     fn map_stack(&self, _: u64) -> Result<()> {
@@ -119,7 +130,7 @@ impl Platform for FakePlatform {
     }
 
     fn forking(&self) -> Result<&dyn Forking> {
-        Err(Errno::EINVAL)
+        self.host.as_ref().map(|host| host as _).ok_or(Errno::EINVAL)
     }
 
     fn heap_used(&self) -> usize {
@@ -133,6 +144,7 @@ impl Platform for FakePlatform {
     fn report(&self, _: u64) {}
 
     fn exit(&self, status: u8) -> ! {
+        self.host.inspect(|host| host.exit());
         panic!("the guest exited with status {status}")
     }
 }
