@@ -33,9 +33,9 @@ ONLY = {"concurrent_futures": "ThreadPool"}
 AT_ONCE = 10
 
 QUICK = ["os", "posix", "fileio", "fcntl", "mmap", "tempfile", "shutil", "pathlib", "select", "epoll"]
-SLOW = ["io", "signal", "socket", "selectors", "ssl", "threading", "queue", "poll", "time", "subprocess"]
-SLOW += ["fork1", "wait3", "wait4", "thread", "threading_local", "threadsignals", "threadedtempfile"]
-SLOW += ["concurrent_futures"]
+THREADS = ["threading", "thread", "threading_local", "threadsignals", "threadedtempfile", "queue", "concurrent_futures"]
+SLOW = ["io", "signal", "socket", "selectors", "ssl", "poll", "time", "subprocess"]
+SLOW += ["fork1", "wait3", "wait4"]
 SLOW += [f"asyncio.{path.stem}" for path in sorted(LIBRARY.glob("test/test_asyncio/test_*.py"))]
 # These two refuse to load anywhere but on Windows.
 SLOW = [name for name in SLOW if not name.startswith("asyncio.test_windows")]
@@ -73,7 +73,11 @@ def image(images):
     return images.build(PYTHON, LIBRARY, "/usr/lib/x86_64-linux-gnu/libgcc_s.so.1", *TOOLS, copy=copy)
 
 
-@pytest.mark.parametrize("names", [QUICK, pytest.param(SLOW, marks=pytest.mark.full)], ids=["quick", "slow"])
+@pytest.mark.parametrize(
+    "names",
+    [QUICK, *(pytest.param(it, marks=pytest.mark.full) for it in (THREADS, SLOW))],
+    ids=["quick", "threads", "slow"],
+)
 def test_95_percent_pass_and_the_rest_have_a_known_cause(names, image, guest, linux, tmp_path):
     options = ["--mem=1G", "-w", "/work", *(f"--env={name}={value}" for name, value in ENVIRONMENT.items())]
     # The capabilities that the native run has.
