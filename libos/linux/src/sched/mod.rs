@@ -7,6 +7,7 @@ pub mod affinity;
 mod balance;
 mod contention;
 mod context;
+mod crowding;
 mod deferred;
 pub(crate) mod driver;
 pub(crate) mod load;
@@ -182,7 +183,7 @@ pub(crate) fn on_tick(cx: &mut Context) {
     }
     quota::pay(cx);
     poll_devices(cx);
-    match balance::on_tick(turn, cx) {
+    match balance::on_tick(turn, waited, cx) {
         Some(other) => go_on_at(&other, cx),
         None => take_next_turn(cx),
     }
@@ -245,6 +246,7 @@ fn idle(cx: &mut Context) -> ! {
         // Its last thread may go on elsewhere.
         unload(cx);
         usage::settle(cx);
+        cx.vcpu().ran_at.set(cx.vcpu().turn_start.get());
     }
     let resume = hand_over(wait_for_thread(cx), cx).unwrap_or_else(|| cx.current().sched.stack_pointer.get());
     cx.vcpu().is_idle.set(false);

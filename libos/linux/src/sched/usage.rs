@@ -104,6 +104,8 @@ pub struct Meter {
     pub(super) waited: Cell<Nanos>,
     /// For how long it has waited for the kernel lock since the last tick.
     pub lock_waited: Cell<Nanos>,
+    /// The same for a core of the host's, after another of its host process had woken it.
+    pub woken_late: Cell<Nanos>,
     unsettled: Lock<Vec<(Rc<Thread>, Turns)>>,
 }
 

@@ -21,7 +21,7 @@ pub struct HostProcess {
     /// One of them has been killed, and the others follow it when they next take the lock.
     pub(super) is_killed: Cell<bool>,
     pub(super) pending: pending::Pending,
-    pub(in crate::sched) balance: sched::balance::OfProcess,
+    pub(in crate::sched) crowding: sched::crowding::Crowding,
 }
 
 impl HostProcess {

@@ -66,6 +66,8 @@ pub struct Vcpu {
     pub meter: sched::usage::Meter,
     /// It is running the drivers and the timers, which have nothing to do with the current thread.
     pub is_driving: Cell<bool>,
+    /// When it last became idle, if its host process has several.
+    pub(super) ran_at: Cell<Nanos>,
     /// When it last had work while another of its host process had too.
     pub(super) needed_at: Cell<Nanos>,
     /// How often it has taken the lock from others.

@@ -17,6 +17,8 @@ use crate::sched::time::{self, MILLISECOND, Nanos};
 
 /// How often a process that the devices have served may be woken for nothing, before it counts as not waiting for them.
 const CREDIT: u8 = 8;
+/// An idle core of the host's runs a task this soon after it was woken.
+const PROMPT: Nanos = 50 * time::MICROSECOND;
 
 /// Sleepers share eventfds when there are more of them than eventfds.
 #[derive(Default)]
@@ -32,6 +34,8 @@ pub(super) struct SleepState {
     credit: Cell<u8>,
     /// It has had no tick since it last slept, so it will probably sleep again soon.
     is_brief: Cell<bool>,
+    /// When it was last woken, if its host process has several.
+    alerted_at: Cell<Option<Nanos>>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +61,7 @@ impl Vcpu {
 pub(crate) fn alert(vcpu: &Vcpu, cx: &Context) {
     if let Some(sleep @ Sleep { is_woken: false, .. }) = vcpu.sleep_state.sleep.get() {
         vcpu.sleep_state.sleep.set(Some(Sleep { is_woken: true, ..sleep }));
+        vcpu.sleep_state.alerted_at.set(vcpu.host.has_several().then(|| time::monotonic(cx)));
         if let Some(eventfd) = sleep.eventfd {
             cx.sched().vcpus.eventfds.woken[eventfd as usize].update(|count| count + 1);
             cx.local().lock_state.wake_later(eventfd);
@@ -128,6 +133,10 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Con
     kernel_lock::acquire(cx);
 
     mark_awake(cx.vcpu(), cx);
+    if let Some(alerted_at) = cx.vcpu().sleep_state.alerted_at.take() {
+        let late = (time::monotonic(cx) - alerted_at).saturating_sub(PROMPT);
+        cx.vcpu().meter.woken_late.update(|sum| sum + late);
+    }
     if let Some(eventfd) = eventfd.filter(|&eventfd| ready & WOKEN != 0 && eventfds.woken[eventfd as usize].get() == 0)
     {
         forking(cx).clear_wake(eventfd);
