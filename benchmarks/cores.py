@@ -198,7 +198,7 @@ def serving_every_way(server: Server) -> Iterator[Addresses]:
         as_guest(server) as guest,
         natively(server) as native,
         under("runsc", server) as gvisor,
-        as_guest(replace(server, tap="single", network="10.79.0"), [ONE_CPU]) as single,
+        as_guest(replace(server, tap="single", network="10.79.0", cores=1), [ONE_CPU]) as single,
     ):
         yield {OURS: guest, "native": native, runsc(): gvisor, ONE_CPU: single}
 

@@ -188,6 +188,14 @@ def test_child_dies_whole_when_the_host_kills_one_of_its_tasks(several, start, v
     assert (result.status, result.stdout, result.stderr) == (0, expected, "")
 
 
+def test_signal_to_every_task_as_from_a_terminal_arrives_once(several, start):
+    process = start(TASKS, "signals")
+    process.expect("computing\n")
+    for pid in process.pid, *oldest_first(process)[1:]:
+        os.kill(pid, signal.SIGRTMAX - 1)
+    assert process.finish().stdout == "1\n"
+
+
 def test_guest_goes_on_after_the_host_has_stopped_each_task(several, start):
     process = start(TASKS, "threads")
     process.expect("computing")

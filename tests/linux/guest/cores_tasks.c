@@ -5,6 +5,7 @@
  * cores_tasks single    computes in one thread.
  * cores_tasks shifts    has 40 threads that compute, then sleep, and then compute again.
  * cores_tasks threads   computes in several threads, and has a child that sleeps.
+ * cores_tasks signals   does the same, and prints how many real-time signals it has had.
  * cores_tasks child     has one thread, and a child that computes in several.
  * cores_tasks waiting   does the same, and prints how the child ends.
  */
@@ -12,7 +13,7 @@
 
 enum { CROWD = 40, STEPS = 200000 };
 
-static volatile int counter, resting;
+static volatile int counter, resting, signals;
 static pthread_barrier_t rest;
 
 static void *work_in_shifts(void *unused)
@@ -51,6 +52,11 @@ static void *take_steps(void *first)
     return NULL;
 }
 
+static void count_signal(int number)
+{
+    __atomic_fetch_add(&signals, number != 0, __ATOMIC_RELAXED);
+}
+
 static void single(void)
 {
     while (clock() < CLOCKS_PER_SEC / 5)
@@ -76,6 +82,16 @@ int main(int count, char **words)
         say_and_wait("computing");
         watch_it_count(&counter);
         return 3;
+    } else if (!strcmp(words[1], "signals")) {
+        signal(SIGRTMAX - 1, count_signal);
+        CHILD(pause());
+        start_counting(&counter, 3);
+        say_and_wait("computing");
+        while (signals == 0)
+            continue;
+        for (clock_t end = clock() + CLOCKS_PER_SEC / 5; clock() < end;)
+            watch_it_count(&counter);
+        dprintf(1, "%d\n", signals);
     } else if (!strcmp(words[1], "child")) {
         counting_child(shared_words());
         say_and_wait("computing");

@@ -1,4 +1,6 @@
-//! Signals that other processes send the guest. Each virtual processor reads its own, for its process.
+//! Signals that other processes send the guest. Each virtual processor reads its own.
+//!
+//! A terminal or a cgroup sends one to all of them, so only the first of each process passes it on.
 
 use alloc::rc::Rc;
 
@@ -36,6 +38,7 @@ impl Driver for HostSignals {
                     tty::note_console_unread(cx);
                 }
             } else if (1..=LAST).contains(&record.signal)
+                && cx.vcpu().is_first_of_its_process()
                 && let Some(process) = task::owner_of(&cx.vcpu().host)
             {
                 // As in a container, a sender outside has no process id.

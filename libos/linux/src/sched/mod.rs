@@ -285,7 +285,7 @@ fn find_work_or_end(cx: &Context) -> bool {
     } else if balance::steal(cx) {
         vcpu.needed_at.set(vcpu.turn_start.get());
         return true;
-    } else if vcpu.retirement().is_some_and(|time| time <= vcpu.turn_start.get()) {
+    } else if vcpu.retirement(cx).is_some_and(|time| time <= vcpu.turn_start.get()) {
         vcpu::retire(cx);
     }
     false

@@ -77,7 +77,7 @@ libos_vdso:
 2:  mov eax, 228
 .Lreal_call:
     lea rcx, [rip + 3f]
-    jmp [rip + libos_public + {call_entry}]
+    jmp libos_door
 3:  ret
 
 .Lgettimeofday:

@@ -44,8 +44,9 @@ extern "C" fn begin(slot_and_number: u64) -> ! {
 
 impl Vcpu {
     /// When it is to end, if it is idle then.
-    pub(crate) fn retirement(&self) -> Deadline {
-        (self.serial != self.host.serial).then(|| self.needed_at.get() + LONGEST_UNNEEDED)
+    pub(crate) fn retirement(&self, cx: &Context) -> Deadline {
+        let is_spare = self.host.has_several() && self.host.first_vcpu(cx).serial != self.serial;
+        is_spare.then(|| self.needed_at.get() + LONGEST_UNNEEDED)
     }
 }
 
@@ -53,8 +54,8 @@ impl Vcpu {
 pub(crate) fn retire(cx: &Context) -> ! {
     let vcpu = cx.vcpu();
     sched::usage::settle(cx);
-    vcpu.is_retired.set(true);
     let first = vcpu.host.first_vcpu(cx);
+    vcpu.is_retired.set(true);
     for thread in vcpu.host.threads.read(cx).iter().filter(|thread| thread.sched.is_here(cx)) {
         thread.sched.vcpu.replace(Some(first.clone()));
     }

@@ -40,8 +40,9 @@ impl HostProcess {
         self.vcpus.read(cx).iter().all(|vcpu| vcpu.is_idle.get())
     }
 
-    pub fn first_vcpu(&self, cx: &Context) -> Rc<Vcpu> {
-        self.vcpus.read(cx)[0].clone()
+    /// For the caller's. While its process ends, a later one may have taken over threads of a killed process.
+    pub(in crate::sched) fn first_vcpu(&self, cx: &Context) -> Rc<Vcpu> {
+        self.vcpus.read(cx).iter().find(|vcpu| !vcpu.is_retired.get()).expect("the caller runs").clone()
     }
 
     /// So that it catches up soon, though it sleeps.
@@ -57,7 +58,7 @@ impl HostProcess {
 /// The first is the first process's.
 pub(crate) fn hosts(cx: &Context) -> Vec<Rc<HostProcess>> {
     let all = cx.sched().vcpus.all.read(cx);
-    all.iter().filter(|vcpu| vcpu.serial == vcpu.host.serial).map(|vcpu| vcpu.host.clone()).collect()
+    all.iter().filter(|vcpu| vcpu.is_first_of_its_process()).map(|vcpu| vcpu.host.clone()).collect()
 }
 
 pub(super) fn add(vcpu: &Rc<Vcpu>, cx: &Context) {

@@ -94,6 +94,10 @@ impl Vcpu {
         self.slot.load(Relaxed)
     }
 
+    pub fn is_first_of_its_process(&self) -> bool {
+        self.serial == self.host.serial
+    }
+
     /// The current thread, unless it is idle.
     pub fn running(&self) -> Option<Rc<Thread>> {
         self.current.get().filter(|_| !self.is_idle.get())

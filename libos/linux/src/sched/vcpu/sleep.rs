@@ -117,7 +117,7 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Con
         deadline: cx.sched().timers.next_set_by(cx.vcpu().serial, cx),
     };
     let Interest { handles, deadline } = watches.unwrap_or_else(own);
-    let deadline = time::earliest(deadline, cx.vcpu().retirement());
+    let deadline = time::earliest(deadline, cx.vcpu().retirement(cx));
 
     let quiet =
         (0..EVENTFDS).filter(|&eventfd| eventfd != kernel_lock::EVENTFD && eventfds.woken[eventfd as usize].get() == 0);
