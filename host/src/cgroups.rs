@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::fs;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 pub(crate) const MOUNT: &str = "/sys/fs/cgroup";
@@ -14,13 +15,19 @@ pub(crate) struct Cgroup {
 
 impl Cgroup {
     pub fn read(&self, file: &str) -> Option<String> {
-        fs::read_to_string(self.folder.join(file)).ok()
+        read(self.folder.join(file))
     }
+}
+
+/// `fs::read_to_string` asks for a size, which these files don't have, and then reads them in small pieces.
+fn read(path: impl AsRef<Path>) -> Option<String> {
+    let mut text = String::with_capacity(1024);
+    fs::File::open(path).ok()?.take(u64::MAX).read_to_string(&mut text).ok().map(|_| text)
 }
 
 /// `process` is its name in `/proc`.
 pub(crate) fn memberships(process: impl Display) -> String {
-    fs::read_to_string(format!("/proc/{process}/cgroup")).unwrap_or_default()
+    read(format!("/proc/{process}/cgroup")).unwrap_or_default()
 }
 
 /// The controller's cgroup and its ancestors. In a container the mount starts further down, so some may be missing.

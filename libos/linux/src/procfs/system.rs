@@ -148,7 +148,8 @@ fn uptime(_: &Subject, cx: &mut Context) -> Vec<u8> {
 }
 
 fn idle_ticks(cx: &Context) -> u64 {
-    (time::monotonic(cx) * u64::from(cpu_count(cx))).saturating_sub(usage::of_guest(cx).total()) / CLOCK_TICK
+    (time::monotonic(cx) / CLOCK_TICK * u64::from(cpu_count(cx)))
+        .saturating_sub(usage::of_guest(cx).total() / CLOCK_TICK)
 }
 
 fn statistics(_: &Subject, cx: &mut Context) -> Vec<u8> {
