@@ -90,7 +90,11 @@ def test_every_source_names_the_same_cpus(docker, linux):
     assert run("busybox", "cat", *(f"/sys/{it}" for it in files)).splitlines() == [*files.values()]
     assert re.findall(r"cpu\d+", run("busybox", "ls", "/sys/devices/system/cpu")) == ["cpu0", "cpu1"]
     assert docker.attempt("run", "--cpus=2", name, "busybox", "ls", "/sys/devices/system/cpu/cpu2").status == 1
-    assert run("lscpu", "--parse=cpu,core,socket,node").splitlines()[-3:] == ["# CPU,Core,Socket,Node", "0,0,0,0", "1,1,0,0"]
+    assert run("lscpu", "--parse=cpu,core,socket,node").splitlines()[-3:] == [
+        "# CPU,Core,Socket,Node",
+        "0,0,0,0",
+        "1,1,0,0",
+    ]
     assert re.findall(r"processor\t: (\d+)", run("busybox", "cat", "/proc/cpuinfo")) == ["0", "1"]
     assert "Cpus_allowed:\t3\nCpus_allowed_list:\t0-1\n" in run("busybox", "cat", "/proc/self/status")
     assert " SMP " in run("busybox", "uname", "-v")
@@ -234,7 +238,9 @@ def engine(engine_host, tmp_path, container_root):
 def test_container_has_the_cpus_of_its_cgroup(engine):
     def count(path, **cpu):
         namespaces = [{"type": kind} for kind in ("pid", "network", "mount", "cgroup")]
-        return int(engine.shell("nproc", linux={"cgroupsPath": path, "resources": {"cpu": cpu}, "namespaces": namespaces}))
+        return int(
+            engine.shell("nproc", linux={"cgroupsPath": path, "resources": {"cpu": cpu}, "namespaces": namespaces})
+        )
 
     assert count("/a", quota=110_000) == 2
     assert count("/a", quota=50_000, period=50_000) == 1

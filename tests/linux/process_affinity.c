@@ -1,4 +1,4 @@
-/* Which CPUs a thread may run on. Their numbers and their count differ between Linux and a guest, so none is printed. */
+/* Which CPUs a thread may run on. Their numbers and count differ between Linux and a guest, so none is printed. */
 #include "children.h"
 #include <pthread.h>
 #include <sched.h>

@@ -1,5 +1,5 @@
 /*
- * Uses 0.4 s of processor time in the way that its argument names, and prints that time and the clock's, in milliseconds.
+ * Uses 0.4 s of processor time as its argument says, and prints that time and the clock's, in milliseconds.
  * With `forever` it fills 64 MiB, and two threads compute until the guest is killed.
  */
 #include "../children.h"
