@@ -4,6 +4,8 @@
  */
 #include "check.h"
 #include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -204,6 +206,38 @@ static void use_own_queue(int kind, unsigned char *other)
     close(ends[1]);
 }
 
+/* Linux may deliver a segment a little later, so a read may be short. */
+static void use_own_connection(unsigned char *other)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    socklen_t size = sizeof address;
+    int listener = socket(AF_INET, SOCK_STREAM, 0), ends[2] = {socket(AF_INET, SOCK_STREAM, 0)};
+    NEED(bind(listener, &address, size) == 0 && listen(listener, 1) == 0 && getsockname(listener, &address, &size) == 0);
+    NEED(connect(ends[0], &address, size) == 0 && (ends[1] = accept(listener, NULL, NULL)) >= 0);
+    for (int end = 0; end < 2; end++)
+        NEED(setsockopt(ends[end], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0);
+    unsigned char usual[LONGEST];
+    uint64_t written[2] = {0}, taken[2] = {0};
+    for (int round = 0; round < ROUNDS; round++) {
+        int end = draw(2);
+        size_t length = draw_length();
+        fill(usual, length, written[end]);
+        NEED(move(1, ends[end], 1, usual, length) == (ssize_t)length);
+        written[end] += length;
+        while (written[end] - taken[end] > (draw(4) ? 0 : 100)) {
+            unsigned char *bytes = draw_buffer(usual, other);
+            ssize_t count = move(0, ends[!end], 0, bytes, draw_length());
+            NEED(count > 0 && matches(bytes, count, taken[end], 0));
+            taken[end] += count;
+        }
+    }
+    NEED(shutdown(ends[0], SHUT_WR) == 0);
+    NEED(recv(ends[1], usual, LONGEST, MSG_WAITALL) == (ssize_t)(written[0] - taken[0]));
+    close(listener);
+    close(ends[0]);
+    close(ends[1]);
+}
+
 static void use_own_file(int kind, unsigned char *other)
 {
     int file = make_file(kind, FILE_SIZE);
@@ -240,6 +274,7 @@ static void *work(void *argument)
         use_own_queue(kind, other);
     for (int kind = 0; kind < FILES; kind++)
         use_own_file(kind, other);
+    use_own_connection(other);
     pthread_barrier_wait(&all->barrier);
     use_what_is_shared(me);
     all->finished++;

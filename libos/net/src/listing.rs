@@ -85,6 +85,12 @@ impl Stack {
         if via == Via::Loopback { [self.link.sent_to_self; 2] } else { [self.link.received, self.link.sent] }
     }
 
+    /// For what has gone round the stack. See [`Self::idle_peer`].
+    pub fn count_on_loopback(&mut self, more: Traffic) {
+        self.link.sent_to_self.packets += more.packets;
+        self.link.sent_to_self.bytes += more.bytes;
+    }
+
     pub fn neighbours(&self) -> Vec<Neighbour> {
         let fixed = self.link.interface.neighbours.iter();
         let fixed = fixed.map(|&(address, mac)| Neighbour { address, mac, is_fixed: true, is_stale: false });

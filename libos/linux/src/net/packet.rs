@@ -110,6 +110,7 @@ impl Packet {
         let (interface, frames, charged, counts) = Default::default();
         let socket = Rc::new(Self { common, protocol, interface, frames, charged, counts });
         cx.net().packet.write(cx).push(socket.clone());
+        super::inet::close_shortcuts(cx);
         network(cx).look(cx, |stack| stack.set_capturing(true));
         Ok(socket)
     }

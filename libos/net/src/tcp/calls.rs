@@ -5,8 +5,8 @@ use core::net::SocketAddr;
 use super::connection::{Connection, State};
 use super::sender::Bytes;
 use super::table::Listener;
-use crate::sockets::{Owner, Role};
-use crate::stack::{SocketId, Stack};
+use crate::sockets::{Owner, Role, Socket};
+use crate::stack::{Ends, SocketId, Stack};
 use crate::{Error, Result, Time};
 
 const LISTEN: u8 = 10;
@@ -136,6 +136,25 @@ impl Stack {
         let outcome = self.drive(id, |connection, context| connection.read(context, length, peek, sink));
         self.run_loopback();
         outcome.unwrap_or(Err(Error::NotConnected))
+    }
+
+    /// The other end of a connection on the loopback, if nobody could tell that its next bytes went round the stack: none
+    /// are on their way, and nothing watches, limits or times them. A write of a page to it would be taken whole.
+    pub fn idle_peer(&self, id: SocketId) -> Option<SocketId> {
+        let plain = |id: SocketId| {
+            let Socket { role: Role::Stream(it), owner: Owner::Program, options, error: None, .. } =
+                &self.sockets[id.0]
+            else {
+                return None;
+            };
+            let limits = [options.send_buffer, options.receive_buffer, options.unsent_limit];
+            let is_timed = options.cork || options.keep_alive || options.user_timeout.is_some();
+            let is_open = it.state == State::Established && !it.reading_shut && it.mark.is_none();
+            (is_open && !is_timed && limits == [None; 3] && options.receive_low_water <= 1).then_some(it)
+        };
+        let reader = plain(id).filter(|it| it.ends.remote.ip().is_loopback() && it.unread() == 0)?;
+        let peer = self.tcp.live(&Ends { local: reader.ends.remote, remote: reader.ends.local })?;
+        (plain(peer)?.sender.queued() == 0 && !self.is_capturing() && self.raw_sockets.is_empty()).then_some(peer)
     }
 
     /// `TCP_QUICKACK`: no acknowledgement is delayed until the program writes again.

@@ -1,7 +1,7 @@
 //! Which calls the shared mode takes, and that it gives what the ordinary path would.
 
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::{AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
+use linux_raw_sys::net::{AF_INET, AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
 
 use super::{Task, make, method};
 use crate::platform::convert::{Integer, to_usize};
@@ -98,6 +98,34 @@ fn a_write_that_a_watcher_must_hear_of_is_left_to_the_ordinary_path() {
         assert_eq!(read(reader, 9, task), Some(Ok(b"a".into())));
         assert_eq!(write(writer, b"b", task), Some(Ok(1)), "epoll has it on its list");
     }
+}
+
+#[test]
+fn bytes_that_go_round_the_tcp_stack_keep_their_place_in_the_stream() {
+    let (task, address) = (start(), [2u8, 0, 0x20, 0, 127, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0]);
+    let socket = |task: &mut Task| ordinary(__NR_socket, &[AF_INET.into(), SOCK_STREAM.into(), 0], task).unwrap();
+    let (listener, writer, mut room) = (socket(task), socket(task), [0u8; 9]);
+    ordinary(__NR_bind, &[listener, at(&address), 16], task).and(ordinary(__NR_listen, &[listener, 1], task)).unwrap();
+    ordinary(__NR_connect, &[writer, at(&address), 16], task).unwrap();
+    let reader = ordinary(__NR_accept, &[listener], task).unwrap();
+    let mut read_slowly = |task: &mut Task| {
+        let count = ordinary(__NR_read, &[reader, room.as_mut_ptr() as u64, 9], task).unwrap();
+        room[..to_usize(count)].to_vec()
+    };
+    for (ending, expected) in [((__NR_write, [writer, at(b"d"), 1]), &b"bcd"[..]), ((__NR_close, [writer; 3]), b"bc")] {
+        let rounds = (0..20).take_while(|_| {
+            let is_closed = write(writer, b"ab", task).is_none();
+            is_closed && ordinary(__NR_write, &[writer, at(b"x"), 1], task).is_ok() && read_slowly(task) == b"x"
+        });
+        assert!(rounds.count() < 20);
+        assert_eq!((write(writer, b"c", task), read(reader, 1, task)), (Some(Ok(1)), Some(Ok(b"a".into()))));
+        assert_eq!(write(writer, &[0; 4096], task), None);
+        let mut wanted = [reader | u64::from(POLLIN) << 32];
+        assert_eq!(ordinary(__NR_poll, &[wanted.as_mut_ptr() as u64, 1, 0], task), Ok(1));
+        ordinary(ending.0, &ending.1, task).unwrap();
+        assert_eq!((read(reader, 9, task), read_slowly(task)), (None, expected.into()));
+    }
+    assert_eq!(read_slowly(task), b"");
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod multicast;
 mod network;
 mod options;
 mod raw;
+mod shortcut;
 
 use alloc::boxed::Box;
 use alloc::rc::Rc;
@@ -23,6 +24,7 @@ use linux_raw_sys::net::{
 use super::Context;
 use super::options::Name;
 use super::socket::{Common, Incoming, Outgoing, Socket, Timeout, family_of};
+use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
 use crate::platform::convert::Integer;
 use crate::sched::time;
@@ -31,6 +33,7 @@ use crate::{Errno, Result, sched};
 
 pub use network::{Listed, Network, flush, list, network, receive_if_busy, start};
 pub use options::tcp_info;
+pub use shortcut::close_shortcuts;
 
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
@@ -45,6 +48,7 @@ pub struct Inet {
     corked: Cell<Option<Box<datagram::Corked>>>,
     /// `None` unless it is a raw socket.
     raw: Option<Box<Cell<raw::Settings>>>,
+    shortcuts: shortcut::Shortcuts,
 }
 
 /// Tells a copy that faulted before it moved anything from one that had nothing to move.
@@ -70,6 +74,9 @@ impl Inet {
         };
         let id = network(cx)
             .look(cx, |stack| stack.open(if family == AF_INET { Family::V4 } else { Family::V6 }, transport));
+        if kind == SOCK_RAW {
+            close_shortcuts(cx);
+        }
         let socket = Self::adopt(Common::new(family, kind, number, cx), id, cx);
         if matches!(transport, Protocol::Ping | Protocol::Raw(_)) {
             socket.set_first_options(cx)?;
@@ -79,7 +86,8 @@ impl Inet {
 
     fn adopt(common: Common, id: SocketId, cx: &Context) -> Rc<Self> {
         let raw = (common.kind == SOCK_RAW).then(|| Box::new(Cell::new(raw::Settings::new(&common))));
-        let socket = Rc::new(Self { common, id, multicast: Cell::default(), corked: Cell::default(), raw });
+        let (multicast, corked, shortcuts) = Default::default();
+        let socket = Rc::new(Self { common, id, multicast, corked, raw, shortcuts });
         network(cx).direct_events(id, Some(socket.clone()), cx);
         socket
     }
@@ -133,6 +141,7 @@ impl Inet {
     }
 
     fn linger(&self, time: time::Nanos, cx: &mut Context) {
+        self.shortcuts.close(cx);
         if network(cx).act(cx, |stack| stack.unread(self.id) == Ok(0) && stack.shutdown(self.id, false, true).is_ok()) {
             _ = self.common.queue.retry(time::after(time, cx), cx, |cx| {
                 if self.undelivered(cx) == 0 { Ok(()) } else { Err(Errno::EAGAIN) }
@@ -141,6 +150,7 @@ impl Inet {
     }
 
     fn forget(&self, cx: &Context) {
+        self.shortcuts.close(cx);
         network(cx).direct_events(self.id, None, cx);
         network(cx).act(cx, |stack| stack.close(self.id));
     }
@@ -177,6 +187,7 @@ impl Socket for Inet {
 
     fn connect(&self, bytes: &[u8], timeout: Timeout, cx: &mut Context) -> Result<()> {
         if family_of(bytes)? == AF_UNSPEC {
+            self.shortcuts.close(cx);
             network(cx).act(cx, |stack| stack.disconnect(self.id));
             return Ok(());
         }
@@ -205,6 +216,7 @@ impl Socket for Inet {
     }
 
     fn shutdown(&self, reading: bool, writing: bool, cx: &Context) -> Result<()> {
+        self.shortcuts.close(cx);
         Ok(network(cx).act(cx, |stack| stack.shutdown(self.id, reading, writing))?)
     }
 
@@ -220,6 +232,7 @@ impl Socket for Inet {
         if !self.common.is_stream() {
             return self.send_datagram(data, message, cx);
         }
+        self.shortcuts.close_outgoing(cx);
         let push = match message.flags & (MSG_MORE | MSG_OOB) {
             0 => Push::Soon,
             MSG_MORE => Push::WithMore,
@@ -240,6 +253,7 @@ impl Socket for Inet {
         if !self.common.is_stream() {
             return self.receive_datagram(room, message, cx);
         }
+        self.shortcuts.close_incoming(cx);
         let (length, mut fault) = (room.remaining(), None);
         let mut sink = |piece: &[u8]| {
             if message.flags & MSG_TRUNC != 0 {
@@ -249,7 +263,16 @@ impl Socket for Inet {
             room.write(piece).inspect_err(|&error| fault = Some(error)).unwrap_or(0)
         };
         let outcome = network(cx).act(cx, |stack| stack.read(self.id, length, message.peeks(), &mut sink));
+        self.shortcuts.note_read(self.id, outcome.is_ok(), cx);
         unless_faulted(outcome, fault)
+    }
+
+    fn send_in_parallel(&self, data: &mut Source, cx: &Transfer) -> Option<usize> {
+        self.shortcuts.send(data, cx)
+    }
+
+    fn receive_in_parallel(&self, room: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
+        self.shortcuts.receive(room, cx)
     }
 
     fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
@@ -270,11 +293,12 @@ impl Socket for Inet {
     }
 
     fn readiness(&self, cx: &Context) -> Events {
-        network::widen(network(cx).look(cx, |stack| stack.poll(self.id)))
+        let more = if self.shortcuts.unread(cx) == 0 { 0 } else { POLLIN };
+        network::widen(network(cx).look(cx, |stack| stack.poll(self.id)) | more)
     }
 
     fn unread(&self, cx: &Context) -> Result<usize> {
-        Ok(network(cx).look(cx, |stack| stack.unread(self.id))?)
+        Ok(network(cx).look(cx, |stack| stack.unread(self.id))? + self.shortcuts.unread(cx))
     }
 
     fn undelivered(&self, cx: &Context) -> usize {
@@ -290,6 +314,7 @@ impl Socket for Inet {
     }
 
     fn set_option(&self, name: Name, value: &[u8], cx: &Context) -> Result<()> {
+        self.shortcuts.close(cx);
         self.apply_option(name, value, cx)
     }
 

@@ -133,11 +133,12 @@ pub struct Listed {
 
 pub fn list(cx: &Context) -> Vec<Listed> {
     let describe = |socket: libos_net::Listed| {
-        let held = socket.id.and_then(|SocketId(index)| network(cx).sockets.read(cx).get(index).cloned()?);
+        let held = socket.id.and_then(|id| network(cx).socket(id, cx));
         let is_v6 = held.as_ref().map_or(socket.local.is_ipv6(), |it| it.common.family == AF_INET6);
         let (inode, user) = held.map_or((0, 0), |it| (it.common.inode, it.common.owner.0));
         Listed { socket, is_v6, inode, user }
     };
+    super::close_shortcuts(cx);
     network(cx).act(cx, |stack| stack.list()).into_iter().map(describe).collect()
 }
 
@@ -180,6 +181,14 @@ impl Network {
 
     pub fn mac(&self, cx: &Context) -> [u8; 6] {
         self.device.read(cx).as_ref().map_or([0; 6], |device| device.mac())
+    }
+
+    pub(super) fn socket(&self, SocketId(index): SocketId, cx: &Context) -> Option<Rc<Inet>> {
+        self.sockets.read(cx).get(index).cloned()?
+    }
+
+    pub(super) fn all_sockets(&self, cx: &Context) -> Vec<Rc<Inet>> {
+        self.sockets.read(cx).iter().flatten().cloned().collect()
     }
 
     /// Says where a socket's events go.

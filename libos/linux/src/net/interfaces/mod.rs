@@ -165,6 +165,7 @@ impl Interface {
 
     /// What it has received and sent.
     pub fn traffic(&self, cx: &Context) -> [Traffic; 2] {
+        super::inet::close_shortcuts(cx);
         network(cx).look(cx, |stack| stack.traffic(self.via))
     }
 
