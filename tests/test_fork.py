@@ -13,8 +13,9 @@ import pytest
 from framework.guest import BIN, BUILD, PATIENCE, ROOT, wait_until
 from framework.images import assert_volume_is_clean
 from framework.process import forks, init_of, is_alive, is_asleep
+from harness.processes import run_times
 
-BROOD, STORM = (BUILD / "tests/linux/guest" / name for name in ("brood", "storm"))
+BROOD, STORM, SEATED = (BUILD / "tests/linux/guest" / name for name in ("brood", "storm", "seated"))
 KEYS = ["off", pytest.param("require", marks=pytest.mark.keys)]
 LOST_THE_LOCK = (
     "solo5-nabla: the guest has stopped: one of its processes was killed while it held the lock on their shared state\n"
@@ -164,3 +165,42 @@ def test_kill_from_outside_leaves_the_rest_or_stops_all_with_a_message(linux, ke
         assert_volume_is_clean(linux.volume("data"))
     print(f"the guest outlived {outlived} kills, and was stopped by {stops}")
     assert outlived
+
+
+OUTLIVED = (0, "signal 9\n", "")
+several_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core has no use for the shared mode")
+
+
+def stop_the_reader(linux, waiter):
+    """Returns the guest, its sleeper and its reader. Nearly always, `waiter` is then waiting for the reader's seat."""
+    process = linux.start(linux.build(SEATED), SEATED, waiter)
+    process.expect("ready\n")
+    sleeper, reader = sorted(forks(process.pid), key=lambda pid: sum(run_times(pid).values()))
+    os.kill(reader, signal.SIGSTOP)
+    time.sleep(0.05)
+    return process, sleeper, reader
+
+
+def outcome(process):
+    result = process.finish()
+    return result.status, result.stdout.removeprefix("ready\n"), result.stderr
+
+
+@several_cores
+@pytest.mark.parametrize("waiter", ["first", "other"])
+def test_reader_that_is_killed_in_its_seat_stops_the_guest_with_a_message(linux, waiter):
+    for _ in range(20):
+        process, _, reader = stop_the_reader(linux, waiter)
+        os.kill(reader, signal.SIGKILL)
+        if (found := outcome(process)) != OUTLIVED:
+            break
+    assert found == (137, "", LOST_THE_LOCK)
+
+
+@several_cores
+def test_death_that_comes_while_a_writer_waits_for_a_reader_is_not_lost(linux):
+    process, sleeper, reader = stop_the_reader(linux, "first")
+    os.kill(sleeper, signal.SIGKILL)
+    time.sleep(0.05)
+    os.kill(reader, signal.SIGCONT)
+    assert outcome(process) == OUTLIVED

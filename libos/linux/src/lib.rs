@@ -32,15 +32,22 @@
 //! - Drivers, timers, watchers and destructors get only `&Context`. They pass work that blocks to [`sched::defer`].
 //! - A [`sched::wait::Mutex`] is the one kind of lock that is held while blocking. Its waiters sleep.
 //!
-//! Today one thread at a time runs in here, under the kernel lock of `sched::vcpu`, so a `Lock` only detects reentry.
-//! Mutexes are taken in this order: an open file's position, a mount's names, a file's content, its write-back, and a
-//! host folder's write-back.
+//! Locks are taken in this order:
+//!
+//! 1. Mutexes, by the ranks in [`sched::order`].
+//! 2. The kernel lock of `sched::vcpu`, which is let go whenever a thread blocks, in one of two modes.
+//! 3. In the exclusive mode, any `Lock`. One thread at a time runs in that mode, so a `Lock` only detects reentry.
+//!    In the shared mode, the latch of a [`sched::Latched`] or of a mutex. A latch is only ever tried.
+//!
+//! The shared mode is for the calls in `calls::parallel`. Their context is a [`sched::Parallel`], which leads to no
+//! `Context`. A debug build checks the ranks, and that the shared mode uses neither a `Lock` nor the heap. Nothing checks
+//! that it sets no `Cell` and clones no `Rc` that it has reached by a reference, so read such code with that in mind.
 //!
 //! # Where a change belongs
 //!
 //! - A system call is a method of `Task`, and a line in the `calls!` table, both in its family's file in `calls`.
 //! - A file system implements `fs::filesystem::FileSystem`. A kind of mount is an arm of `boot::mounts::mount_one`.
-//! - A kind of open file implements `fs::file::File`.
+//! - A kind of open file implements `fs::file::File`. Its `*_in_parallel` methods must agree with the ordinary ones.
 //!
 //! Overflow checks are on in every profile, so arithmetic on a value that a program, an image or a disk chooses must be
 //! bounded first, or be `checked_*` or `saturating_*`. [`platform::convert`] has the conversions between integers.
