@@ -30,10 +30,12 @@ impl Unix {
         peer.common.queue.unmoved_by(READABLE, cx).and(peer.common.signals.unmoved_by(POLLIN, cx))?;
         let mut queue = peer.inbox.0.latch(cx)?;
         let (length, mut charged, mut count) = (data.remaining(), queue.charged, 0);
+        let piece = next_length(length, self.common.is_stream(), buffer).ok()?;
+        // So that little is copied in vain.
+        (length.div_ceil(piece) <= queue.messages.spares().len() && charged + length - piece < buffer).then_some(())?;
         for spare in queue.messages.spares() {
             let spare = Rc::get_mut(spare).filter(|spare| core::ptr::eq(&*spare.sender, self) && charged < buffer)?;
-            let piece = next_length(data.remaining(), self.common.is_stream(), buffer).ok()?;
-            data.read(spare.bytes.resize(piece)?).ok()?;
+            data.read(spare.bytes.resize(piece.min(data.remaining()))?).ok()?;
             spare.identity = [cx.process.cast_unsigned(), cx.credentials.user.real, cx.credentials.group.real];
             spare.taken.set(0);
             (charged, count) = (charged + spare.charge(), count + 1);

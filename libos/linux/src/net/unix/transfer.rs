@@ -19,7 +19,7 @@ use crate::net::socket::{Incoming, Outgoing};
 use crate::platform::convert::Integer;
 use crate::sched::parallel::CacheLine;
 use crate::sched::time::{self, Nanos};
-use crate::sched::{Latched, Lock};
+use crate::sched::{Latched, Lock, vcpu};
 use crate::{Errno, Result, memory};
 
 /// What a message counts for beyond its bytes.
@@ -27,22 +27,26 @@ const OVERHEAD: usize = 512;
 /// A stream is queued in messages of at most this size.
 const LONGEST_PIECE: usize = 32 << 10;
 
-/// Whole cache lines, so that a copy in the shared mode disturbs no neighbour on the heap.
+#[repr(C)]
 pub(super) struct Bytes {
-    lines: Box<[CacheLine<[u8; 64]>]>,
     length: usize,
+    /// At each end, so that a copy in the shared mode shares no cache line with a neighbour on the heap.
+    margin: usize,
+    buffer: Box<[u8]>,
 }
 
 impl Bytes {
-    fn new(length: usize) -> Self {
-        Self { lines: alloc::vec![CacheLine([0; 64]); length.div_ceil(64)].into(), length }
+    fn new(length: usize, cx: &Context) -> Self {
+        let margin = if vcpu::has_others(cx) { align_of::<CacheLine<()>>() } else { 0 };
+        // A spare should do for a slightly longer message too.
+        let room = length.next_multiple_of(margin.max(1));
+        Self { length, margin, buffer: alloc::vec![0; room + 2 * margin].into() }
     }
 
     /// `None` if it hasn't the room.
     pub fn resize(&mut self, length: usize) -> Option<&mut [u8]> {
-        self.length = Some(length).filter(|&length| length <= size_of_val(&*self.lines))?;
-        // SAFETY: the lines are bytes with no gaps, and there are enough.
-        Some(unsafe { core::slice::from_raw_parts_mut(self.lines.as_mut_ptr().cast(), length) })
+        self.length = Some(length).filter(|&length| length + 2 * self.margin <= self.buffer.len())?;
+        Some(&mut self.buffer[self.margin..][..length])
     }
 }
 
@@ -50,19 +54,19 @@ impl Deref for Bytes {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: as above.
-        unsafe { core::slice::from_raw_parts(self.lines.as_ptr().cast(), self.length) }
+        &self.buffer[self.margin..][..self.length]
     }
 }
 
-#[repr(align(64))]
+/// What the shared mode changes lies in the middle, away from its neighbours. Aligning it would slow every send.
+#[repr(C)]
 pub(super) struct Message {
-    pub bytes: Bytes,
+    pub files: Lock<Vec<Rc<OpenFile>>>,
+    pub sender: Rc<Unix>,
+    pub identity: Identity,
     /// How many of a stream's bytes have been read.
     pub taken: Cell<usize>,
-    pub files: Lock<Vec<Rc<OpenFile>>>,
-    pub identity: Identity,
-    pub sender: Rc<Unix>,
+    pub bytes: Bytes,
     /// Only a receiver that has asked for it is worth reading the clock for.
     pub arrived: Option<Nanos>,
 }
@@ -221,7 +225,7 @@ impl Unix {
             return Err(Errno::EAGAIN);
         }
         memory::ensure_room_for_records(length, cx).or(Err(Errno::ENOBUFS))?;
-        let mut bytes = Bytes::new(length);
+        let mut bytes = Bytes::new(length, cx);
         data.read(bytes.resize(length).unwrap_or_default())?;
         message.control.retain(|it| !matches!(it, Control::Files(_)));
         let sender = self.this.upgrade().ok_or(Errno::EBADF)?;

@@ -3,7 +3,7 @@
 //! loom fails a test in which two threads reach the guarded value unordered, or in which all sleep. A sleep has no time
 //! limit here, so a lost wake-up is one of those.
 
-use std::sync::Arc;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, SeqCst};
 
 use loom::cell::UnsafeCell;
@@ -58,7 +58,7 @@ struct Guest {
     spins: u32,
 }
 
-struct Vcpu(Arc<Guest>, u32);
+struct Vcpu(Rc<Guest>, u32);
 
 impl Party for Vcpu {
     type Word = Flawed;
@@ -132,7 +132,7 @@ fn check(flaw: Flaw, seats: u32, spins: u32, parties: &'static [fn(&Vcpu)]) {
     let mut model = loom::model::Builder::new();
     model.preemption_bound = Some(3);
     model.check(move || {
-        let guest = Arc::new(Guest {
+        let guest = Rc::new(Guest {
             word: Flawed(AtomicU32::new(0), flaw),
             seats: (1..=seats).map(|mark| Flawed(AtomicU32::new(mark), flaw)).collect(),
             eventfd: (Mutex::new(false), Condvar::new()),
