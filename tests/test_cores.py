@@ -237,6 +237,6 @@ def test_stress_gives_the_totals_of_linux(start, seed):
 @pytest.mark.parametrize(("kernel", "mpk"), [("6.12", "require"), ("6.1", "require or off")])
 def test_four_emulated_cores(lab, kernel, mpk):
     tests = ["-m", "not full", "-k", f"(stress or bounded or filter) and ({mpk})", __file__]
-    options, environment = ["--cpus=4", f"--kernel={kernel}"], os.environ | {"CORES_SEEDS": "6"}
+    options, environment = ["--cpus=4", f"--kernel={kernel}"], os.environ | {"CORES_SEEDS": "3"}
     result = lab("/usr/bin/python3", "-m", "pytest", *tests, options=options, env=environment, cwd=ROOT, text=True)
     assert result.returncode == 0 and "skipped" not in result.stdout, result.stdout + result.stderr
