@@ -67,3 +67,30 @@ static inline long race(void (*ours)(void), void (*theirs)(void))
     end_rival(rival);
     return wrong;
 }
+
+static atomic_long *_Atomic asked_for;
+static long asked_value, asked_delay;
+
+/* Has `store_when_asked` store a new value there, each time after another number of turns of a loop. */
+static inline long ask_for_store(atomic_long *place, long longest_delay)
+{
+    asked_delay = ++asked_value * 7919 % longest_delay;
+    asked_for = place;
+    return asked_value;
+}
+
+static inline void store_when_asked(void)
+{
+    if (!asked_for)
+        return;
+    for (volatile long turns = asked_delay; turns > 0; turns--) {
+    }
+    *asked_for = asked_value;
+    asked_for = 0;
+}
+
+static inline void wait_for_store(void)
+{
+    while (asked_for) {
+    }
+}

@@ -132,6 +132,17 @@ static void store_beside(void)
     wrong += ((atomic_long *)code)[64]++ != stores++;
 }
 
+/* The other thread's store comes while this one gets a copy of the shared page to run. */
+static void run_and_store(void)
+{
+    atomic_long *words = (atomic_long *)code;
+    long value = ask_for_store(words + 65, 100000);
+    run_seven();
+    wait_for_store();
+    words[64]++;
+    wrong += words[65] != value;
+}
+
 int main(void)
 {
     SHOW(heat_sites());
@@ -148,5 +159,6 @@ int main(void)
             stores = 0;
             SHOW(race(store_beside, run_seven));
         }
+        SHOW(race(run_and_store, store_when_asked));
     }
 }

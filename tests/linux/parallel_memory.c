@@ -49,7 +49,8 @@ static void move_onto(void)
     wrong += mremap(filled, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, place) == MAP_FAILED;
 }
 
-static long added, moved_away;
+static atomic_long added;
+static long moved_away;
 
 static void add_and_count(void)
 {
@@ -67,33 +68,23 @@ static long sum(atomic_long *pages)
 
 static void move_away(void)
 {
+    /* Until the other thread has its pages again. */
+    for (long before = added; added < before + 2 * PAGES;) {
+    }
     atomic_long *moved = mremap(place, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_DONTUNMAP, 0);
     moved_away += sum(moved);
     munmap(moved, SIZE);
 }
 
-/* Each store is to a page of a private mapping that the other thread is about to fetch. */
-static atomic_long round_begun, round_done;
-
-static void store_in_each_round(void)
-{
-    if (round_done == round_begun)
-        return;
-    for (volatile long wait = round_begun * 7919 % 20000; wait > 0; wait--) {
-    }
-    place[1] = round_begun;
-    round_done++;
-}
-
+/* The other thread's store comes while this one fetches the page. */
 static void fetch_and_change_file(void)
 {
     discard();
-    round_begun++;
+    long value = ask_for_store(place + 1, 200000);
     wrong += place[WORDS - 1] == 0;
-    while (round_done != round_begun) {
-    }
+    wait_for_store();
     pwrite(file, "x", 1, 100);
-    wrong += place[1] != round_begun;
+    wrong += place[1] != value;
 }
 
 static void save(void)
@@ -140,7 +131,7 @@ int main(void)
     file = open("pages", O_RDWR | O_CREAT, 0600);
     place = map_file(1, MAP_PRIVATE);
     SHOW(race(discard_and_look, look_for_zeroes));
-    SHOW(race(fetch_and_change_file, store_in_each_round));
+    SHOW(race(fetch_and_change_file, store_when_asked));
 
     place = map_file(0, MAP_SHARED);
     added = 0;

@@ -23,6 +23,9 @@ static void act(void)
     while (is("mended")) {
         mprotect(page, PAGE, PROT_NONE);
         *(volatile int *)page = 1;
+        /* A guest that is about to end has closed its files. */
+        if (fcntl(1, F_GETFD) < 0)
+            _exit(1);
     }
     if (is("abort"))
         abort();
