@@ -1,4 +1,4 @@
-"""A process's threads run at once, and see of it what they would on Linux. The races are in tests/linux/parallel_*.c."""
+"""A process's threads run at once, and see what they would on Linux. The races are tests/linux/parallel_*.c."""
 
 import os
 import subprocess

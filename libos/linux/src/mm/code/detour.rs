@@ -4,8 +4,8 @@
 //! its own page. The page stays readable and unchanged, so each jump to it faults and is led to the translation. Every
 //! trap leads back to the original at once. So no thread is ever stopped in a translation, and any can be dropped.
 //!
-//! A translation keeps registers in words beside it, so each virtual processor has its own. Another that drops them takes
-//! away their right to run, and a thread that is in one faults at once.
+//! A translation keeps registers in words beside it, so each virtual processor has its own. Another that drops them
+//! takes away their right to run, and a thread that is in one faults at once.
 
 use alloc::collections::{BTreeMap, BTreeSet};
 use alloc::vec::Vec;
