@@ -20,8 +20,12 @@ pub fn cpu_count(cx: &Context) -> u32 {
 }
 
 fn all(cx: &Context) -> Mask {
-    let count = cpu_count(cx) as usize;
-    core::array::from_fn(|word| u64::MAX.unbounded_shr(64 - count.saturating_sub(64 * word).min(64) as u32))
+    let mut left = cpu_count(cx);
+    Mask::default().map(|_| {
+        let bits = left.min(u64::BITS);
+        left -= bits;
+        u64::MAX.unbounded_shr(u64::BITS - bits)
+    })
 }
 
 impl Affinity {
