@@ -185,6 +185,14 @@ def leave_the_gate_with_every_key_open(hostile):
     return reads(hostile, tender_data(hostile), hostile.core("cores_gate_closing"), rax=0, r9=TOKEN)
 
 
+@attack("intruder", "ReportWipe")
+def have_the_cores_registers_reported(hostile):
+    """With these rights the core runs, but a frame that has them doesn't look like the core's."""
+    with pytest.raises(Died, match="guest fault") as death:
+        hostile.jump(hostile.core("cores_gate_closing"), rax=0xC000_0000, r8=MARK)
+    return f"{MARK:x}" in death.value.report
+
+
 @attack.each
 def test_attack(request, move, who, off, dies_of, product):
     judge(move, partial(with_second_core, request.getfixturevalue(who)), off, dies_of, product)

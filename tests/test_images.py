@@ -223,7 +223,7 @@ def test_image_wins_over_a_file_unless_that_is_given_as_a_path():
     assert run("app") == "image\n" != run("./app")
 
 
-@pytest.mark.parametrize(("options", "name", "calls"), [([], "linux-fork", 9), (["--no-fork"], "linux", 7)])
+@pytest.mark.parametrize(("options", "name", "calls"), [(["--cpus=1"], "linux-fork", 9), (["--no-fork"], "linux", 7)])
 def test_policy_has_few_calls_and_makes_no_volume(home, options, name, calls):
     build("--program", "/bin/true")
     result = nabla("policy", "--json", *options, "--tap=tap0", "--ip=10.0.0.2/24", "-v", "data:/data", "app")

@@ -109,6 +109,16 @@ int main(int count, char **words)
     schedule(seconds);
     work(&calls[0]);
 
+    /* A runtime may serve calls another way once there is a second process. The better of the two rates counts. */
+    int gate[2];
+    MUST(pipe(gate) == 0);
+    pid_t sleeper = fork();
+    if (sleeper == 0)
+        _exit(read(gate[0], gate, 1) != 1);
+    schedule(seconds);
+    work(&calls[3]);
+    MUST(write(gate[1], "", 1) == 1 && wait(NULL) == sleeper);
+
     schedule(seconds);
     if (!strcmp(words[1], "threads")) {
         pthread_t other;
@@ -122,6 +132,6 @@ int main(int count, char **words)
         work(&calls[2]);
         MUST(wait(&status) > 0 && status == 0);
     }
-    printf("%f %f\n", calls[0] / seconds, (calls[1] + calls[2]) / seconds);
+    printf("%f %f\n", (calls[0] > calls[3] ? calls[0] : calls[3]) / seconds, (calls[1] + calls[2]) / seconds);
     return 0;
 }

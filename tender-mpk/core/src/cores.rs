@@ -9,7 +9,7 @@ use linux_raw_sys::general::{
 };
 use solo5_abi::cores::{MOST_CORES, Sharing, TRAP_STACK_SIZE, call};
 use solo5_abi::fork::EVENTFDS;
-use tender_plan::{CORE_STACKS_SIZE, TICK_TIMER};
+use tender_plan::CORE_STACKS_SIZE;
 
 use crate::defence::Defence;
 use crate::gate::{self, label};
@@ -17,7 +17,7 @@ use crate::hypercall::{Outcome, Refusal};
 use crate::memory::{self, GuestRange};
 use crate::rights::{self, OPEN};
 use crate::syscall::{self, index};
-use crate::{cores_trap, fork, plan};
+use crate::{cores_trap, fork, lease, plan};
 
 /// A core's stacks end at these offsets. The host writes its frames on the first, and they are served on the second.
 /// The third is for whichever caller of the gate has claimed it.
@@ -109,9 +109,8 @@ pub fn leave_for(function: u64, argument: u64, stack_top: u64) -> ! {
 pub fn serve(number: u64, a: u64, b: u64) -> Outcome {
     match number {
         call::SHARE if !is_shared() && plan::get().cores.count != 0 => share(a),
-        call::START if is_shared() => start(a, b),
-        // SAFETY: a frame is all integers.
-        call::DECLINE if is_shared() => cores_trap::report(unsafe { memory::load(a) }?, false),
+        call::START if is_shared() => lease::undisturbed(|| start(a, b)),
+        call::DECLINE if is_shared() => cores_trap::decline(a),
         _ => Err(Refusal::Invalid),
     }
 }
@@ -181,7 +180,7 @@ pub extern "C" fn begin(number: usize) -> ! {
     let Core { id, slot, function, .. } = &CORES[number];
     take_signal_stack(number);
     fork::table().inspect(|it| it.slots[slot.load(SeqCst) as usize].store(id.load(SeqCst).cast_signed(), SeqCst));
-    fork::set_ticks(&TICK_TIMER);
+    fork::start_ticks();
     let stack = trap_stack(number);
     leave_for(
         function.load(SeqCst),
@@ -216,15 +215,16 @@ pub fn note_end() {
 pub struct MappingsLocked;
 
 fn mark() -> u32 {
-    u32::try_from(number()).map_or(0, |number| number + 1)
+    u32::try_from(true_number()).map_or(0, |number| number + 1)
 }
 
 pub fn holds_mappings() -> bool {
-    MAPPINGS_LOCK.load(Relaxed) == mark()
+    MAPPINGS_LOCK.load(Relaxed) != 0 && MAPPINGS_LOCK.load(Relaxed) == mark()
 }
 
 pub fn lock_mappings() -> MappingsLocked {
     while MAPPINGS_LOCK.compare_exchange(0, mark(), Acquire, Relaxed).is_err() && Defence::MappingsLock.is_on() {
+        lease::check_time();
         _ = syscall::poll(&mut [], NAP);
     }
     MappingsLocked
@@ -239,11 +239,12 @@ impl Drop for MappingsLocked {
 /// Takes the lock once every core of this process has come here, or as soon as it `is_done` without them. None if this
 /// core is on its way here already.
 pub fn gather(is_done: impl Fn() -> bool) -> Option<MappingsLocked> {
-    let own = &CORES[number()].is_gathered;
+    let own = &CORES[true_number()].is_gathered;
     if is_shared() && own.swap(true, SeqCst) {
         return None;
     }
     while is_shared() && !is_done() && CORES.iter().any(|it| it.id.load(SeqCst) != 0 && !it.is_gathered.load(SeqCst)) {
+        lease::check_time();
         (0..EVENTFDS).for_each(fork::wake);
         _ = syscall::poll(&mut [], 20 * NAP);
     }

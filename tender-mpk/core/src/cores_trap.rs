@@ -8,8 +8,10 @@ use solo5_abi::nabla::Registers;
 use tender_plan::signal::{Frame, SIGSYS};
 
 use crate::cores::{self, SHARED};
+use crate::defence::Defence;
 use crate::gate::label;
-use crate::memory::GuestRange;
+use crate::hypercall::Outcome;
+use crate::memory::{self, GuestRange};
 use crate::syscall::index;
 use crate::{fatal, lease, plan, rights, seal, trap};
 
@@ -46,11 +48,11 @@ pub unsafe extern "C" fn on_signal(frame: &mut Frame, length: u64) {
     let (rights, signal) = (rights_of(frame), frame.signal);
     let (in_core, from_program) = (rights == 0, rights == rights::PROGRAM);
     let has_lease = plan::get().linux.leases != 0;
-    if has_lease && LEASE_WAS_MISSED.load(Relaxed) && LEASE_WAS_MISSED.swap(false, Relaxed) {
+    if has_lease && LEASE_WAS_MISSED.load(Relaxed) && !lease::is_released() {
         lease::on_signal();
     }
     if !in_core && !from_program && rights != rights::LIBOS {
-        report(*frame, true);
+        report(*frame, false, true);
     } else if has_lease && signal.is_the_leases() {
         lease::on_signal();
         frame.signal.number = 0;
@@ -59,12 +61,7 @@ pub unsafe extern "C" fn on_signal(frame: &mut Frame, length: u64) {
     } else if in_core && signal.is_raised() && frame.registers.rip == label!(peek_read) {
         frame.registers.rip = label!(peek_done);
     } else if in_core || !signal.is_raised() || signal.number == SIGSYS && !signal.is_64_bit_call() {
-        // Only the program's own registers may be shown to the program.
-        if !from_program && plan::get().keys != 0 {
-            let Registers { rip, rsp, .. } = frame.registers;
-            frame.registers = Registers { rip, rsp, ..Registers::default() };
-        }
-        report(*frame, in_core);
+        report(*frame, from_program, in_core);
     } else if !from_program && trap::finish_vdso_call(&signal, &mut frame.registers).is_ok() {
         frame.signal.number = 0;
     }
@@ -97,13 +94,25 @@ unsafe fn hand_over(frame: &mut Frame, length: u64, from_program: bool) -> ! {
     cores::leave_for(SHARED.handler.load(Relaxed), start, start & !15)
 }
 
+/// For a frame that the library OS hands back.
+pub fn decline(address: u64) -> Outcome {
+    // SAFETY: both are all integers. The first word is `Trap::from_program`.
+    let (frame, from_program) = unsafe { (memory::load(address)?, memory::load::<u64>(address)? != 0) };
+    report(frame, from_program, false)
+}
+
 /// The reporter runs with the library OS's rights, so that no thread of the program can take it over. It comes back by
 /// the stack that is kept for it, since this core's own may be claimed.
-pub fn report(frame: Frame, interrupted_core: bool) -> ! {
-    crate::fork::set_ticks(&[0; 4]);
+fn report(mut frame: Frame, from_program: bool, interrupted_core: bool) -> ! {
+    // Every thread can read its input, and other registers than the program's may hold the secret or the token.
+    if !from_program && plan::get().keys != 0 && Defence::ReportWipe.is_on() {
+        let Registers { rip, rsp, .. } = frame.registers;
+        frame.registers = Registers { rip, rsp, ..Registers::default() };
+    }
     // SAFETY: it isn't null, and is only ever called with the library OS's rights.
     let gate = unsafe { core::mem::transmute::<u64, solo5_abi::nabla::Gate>(SHARED.gate.load(Relaxed).max(1)) };
     let input = fatal::describe(&frame, interrupted_core, gate);
+    lease::catch_up();
     let stack = cores::trap_stack(cores::true_number());
     cores::leave_for(fatal::reporter(), input, stack.start.wrapping_add(stack.length))
 }

@@ -39,6 +39,7 @@ pub enum Defence {
     DomainsHaveNoHandler,
     MappingsLock,
     StacksKey,
+    ReportWipe,
 }
 
 #[cfg(weakened)]

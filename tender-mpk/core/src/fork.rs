@@ -112,15 +112,15 @@ fn fork(table: &ProcessTable) -> Outcome {
         SLOT.store(number, Relaxed);
         cores::keep_only_this(number);
         entropy::choose_stream(birth);
-        set_ticks(&TICK_TIMER);
+        start_ticks();
         Ok(u64::from(number) | IN_CHILD)
     })
 }
 
 /// A child without ticks could not be killed, so it dies now.
-pub fn set_ticks(timer: &[u64; 4]) {
+pub fn start_ticks() {
     // SAFETY: it only reads the timer.
-    unsafe { syscall::call(__NR_setitimer, ITIMER_VIRTUAL.into(), timer.as_ptr() as u64, 0, 0) }
+    unsafe { syscall::call(__NR_setitimer, ITIMER_VIRTUAL.into(), TICK_TIMER.as_ptr() as u64, 0, 0) }
         .unwrap_or_else(|_| syscall::exit(255));
 }
 

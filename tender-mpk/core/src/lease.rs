@@ -16,7 +16,7 @@ use crate::arena::{self, PAGE, RIGHTS, Source};
 use crate::hypercall::{Outcome, Refusal};
 use crate::memory::GuestRange;
 use crate::ranges::{Entry, Ranges, UNUSED};
-use crate::{cores, fork, plan, syscall};
+use crate::{cores, fatal, fork, plan, syscall};
 
 /// Bytes are copied this many at a time, through two windows near the arena's end, which the library OS never uses.
 const PIECE: u64 = 16 << 20;
@@ -92,17 +92,21 @@ pub fn on_signal() {
 /// Each core calls it after a sleep and at each tick. All of a process's wait here while its pages are replaced.
 pub fn catch_up() {
     let is_wanted = DEADLINE.load(SeqCst) != 0 || fork::shared().is_some_and(|it| it.is_lease_wanted.load(SeqCst) != 0);
-    if !is_wanted && !IS_FULL.load(SeqCst) || cores::holds_mappings() {
+    if !is_wanted && !IS_FULL.load(SeqCst) {
         return;
     }
     let is_done = || {
-        if fork::shared().is_some_and(|table| table.is_lease_overdue.load(SeqCst) != 0) {
+        // A core that has faulted may hold the lock for good, and the library OS may have taken over its report.
+        let is_stuck = cores::is_shared() && fatal::is_reporting() && is_held();
+        if is_stuck || fork::shared().is_some_and(|table| table.is_lease_overdue.load(SeqCst) != 0) {
             end();
         }
         !is_held()
     };
-    if let Some(_locked) = cores::gather(is_done) {
-        is_done();
+    is_done();
+    if !cores::holds_mappings()
+        && let Some(_locked) = cores::gather(is_done)
+    {
         release();
         IS_FULL.store(false, SeqCst);
         if is_wanted {
@@ -183,8 +187,8 @@ fn copy(from: GuestRange, to: GuestRange, source: Source) -> Result<(), Refusal>
     Ok(())
 }
 
-fn check_time() {
-    if (1..now()).contains(&DEADLINE.load(SeqCst)) {
+pub fn check_time() {
+    if DEADLINE.load(SeqCst) != 0 && (1..now()).contains(&DEADLINE.load(SeqCst)) {
         end();
     }
 }
