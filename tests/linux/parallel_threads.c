@@ -136,6 +136,13 @@ static void end_while_first_thread_computes(void)
         count();
 }
 
+static void end_while_first_thread_waits(void)
+{
+    pthread_t thread;
+    pthread_create(&thread, 0, kill_process_and_exit, 0);
+    pthread_join(thread, 0);
+}
+
 static char *program;
 
 static void spawn(void)
@@ -204,6 +211,7 @@ int main(int count_of_words, char **words)
     SHOW(status_of(COUNTING_CHILD(execl(program, program, "exit", NULL)), 0));
     SHOW(still_counts());
     SHOW(status_of(CHILD(end_while_first_thread_computes()), 0));
+    SHOW(status_of(CHILD(end_while_first_thread_waits()), 0));
 
     pthread_t rival = start_rival(count);
     signal(SIGUSR1, handle);

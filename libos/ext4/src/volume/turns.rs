@@ -68,6 +68,8 @@ impl Volume {
             let reopened = Disk::open(cache).and_then(|disk| Self::on(disk, true));
             let reopened = self.state.borrow_mut().fail_on_damage(reopened)?;
             self.state.swap(&reopened.state);
+            // Their records stay in the table for good.
+            self.state.borrow_mut().writers = core::mem::take(&mut reopened.state.borrow_mut().writers);
         }
         self.change_before_turn.set(self.state.borrow_mut().last_change());
         if read_only {

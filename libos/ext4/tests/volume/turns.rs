@@ -60,6 +60,18 @@ fn a_turn_without_a_change_costs_no_flush_and_no_read() {
 }
 
 #[test]
+fn a_parallel_writers_undo_log_outlasts_a_turn_of_another_guests() {
+    let volume = Disk::new(&Image::new(16, &[]), 0).mount();
+    let ino = volume.create(Some(top("file")), &FILE).unwrap();
+    volume.expect_writer(0);
+    volume.suspend(&[]).unwrap();
+    volume.resume(true, false).unwrap();
+    volume.write(ino, 0, &[7; BLOCK]).unwrap();
+    // SAFETY: nothing else uses the volume.
+    assert!(unsafe { volume.cached_file(ino).unwrap().overwrite(0, 1, 0, |part| part.fill(8)) });
+}
+
+#[test]
 fn neither_a_guest_nor_its_flusher_frees_a_deleted_file_that_another_has_open() {
     let disk = Disk::new(&Image::new(16, &[]), 0);
     let [reader, remover] = two_on(&disk);

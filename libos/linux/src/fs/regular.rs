@@ -61,18 +61,20 @@ impl RegularFile {
             inode.check_resize(inode.size(cx)?.max(offset + from.remaining() as u64), cx)?;
         }
         inode.note_write(cx)?;
-        let (count, end) = match inode.folder().filter(|_| appends) {
-            Some(folder) => folder.write_or_append(inode.ino, None, from, cx)?,
-            None => {
-                inode.filesystem().write(inode.ino, offset, from, cx).map(|count| (count, offset + count as u64))?
-            }
+        inode.hold_write_times(cx);
+        let written = match inode.folder().filter(|_| appends) {
+            Some(folder) => folder.write_or_append(inode.ino, None, from, cx),
+            None => inode.filesystem().write(inode.ino, offset, from, cx).map(|count| (count, offset + count as u64)),
         };
+        // It may have blocked, and a `stat` meanwhile has ended the hold.
+        let hold = inode.write_times_hold_until.take();
+        let (count, end) = written?;
         if let Some(mappings) = inode.mappings.get() {
             mappings.note_written(inode, end.saturating_sub(count as u64)..end, cx);
         }
         drop(writing);
         self.handle.entry.notify(IN_MODIFY, cx);
-        inode.note_write_times(cx);
+        inode.write_times_hold_until.set(if count > 0 { hold } else { 0 });
         if flags & O_DSYNC != 0 {
             inode.filesystem().sync(Some(inode.ino), flags & O_SYNC != O_SYNC, cx)?;
         }

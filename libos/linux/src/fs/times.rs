@@ -99,9 +99,9 @@ impl Inode {
         self.write_times_hold_until.set(0);
     }
 
-    /// A write has just set its times.
+    /// A write is about to set its times.
     #[inline]
-    pub(super) fn note_write_times(&self, cx: &Context) {
+    pub(super) fn hold_write_times(&self, cx: &Context) {
         if vcpu::has_others(cx) {
             self.overwriting.get_or_init(Default::default);
             self.write_times_hold_until.set(time::monotonic(cx) + WRITE_STEP);

@@ -157,7 +157,7 @@ impl Page {
 
     /// Copies as much of `range` as the sink takes.
     pub fn read(&self, range: Range<usize>, to: &mut Sink) -> Result<usize> {
-        // SAFETY: the page is ours, and nothing else runs during the copy.
+        // SAFETY: the page is ours. Another core may store to it meanwhile, but the bytes only go to a copy in assembly.
         to.write(unsafe { &(&*self.as_ptr())[range] })
     }
 

@@ -18,6 +18,8 @@ const WORTH_WAKING: Nanos = 30 * MICROSECOND;
 const LONGEST_SAMPLE: Nanos = 8 * WORTH_WAKING;
 /// A thread that takes the kernel lock this often between two ticks is subject to [`super::crowding`].
 const MANY_CALLS: u32 = 40;
+/// Between ticks, only this many at the head of a queue are thought of for a move, so that a long queue slows no call.
+const NEAREST: usize = 4;
 
 pub(super) struct OfThread {
     /// Since when others have waited for it to block.
@@ -110,10 +112,11 @@ pub(super) fn share_out(cx: &Context) {
 }
 
 /// Hands those threads of the queue that would wait for long to idle virtual processors. The first would wait `delay`.
-fn give_away(mut delay: Nanos, now: Nanos, may_start: bool, cx: &Context) {
+/// Only a tick starts a new one.
+fn give_away(mut delay: Nanos, now: Nanos, is_tick: bool, cx: &Context) {
     let (here, mut index) = (cx.vcpu(), 0);
     let mut free = siblings(here).find(|vcpu| is_free(vcpu, cx));
-    while free.is_some() || may_start {
+    while free.is_some() && index < NEAREST || is_tick {
         let Some(thread) = here.run_queue.read(cx).get(index).cloned() else { return };
         if delay <= WORTH_WAKING || !may_move(&thread, free.as_deref(), cx) {
             (delay, index) = (delay + thread.sched.balance.usual_delay.get(), index + 1);
@@ -133,7 +136,7 @@ pub(super) fn steal(cx: &Context) -> bool {
     let here = cx.vcpu();
     let loot = siblings(here).find_map(|victim| {
         // One that is idle is about to run the first.
-        let mut spare = (0..victim.run_queue.read(cx).len()).skip(victim.is_idle.get().into());
+        let mut spare = (0..victim.run_queue.read(cx).len()).skip(victim.is_idle.get().into()).take(NEAREST);
         let index = spare.find(|&index| may_move(&victim.run_queue.read(cx)[index], Some(here), cx))?;
         victim.run_queue.write(cx).remove(index)
     });

@@ -16,7 +16,7 @@ use crate::fs::parallel::Transfer;
 use crate::memory::PAGE_SIZE;
 use crate::memory::user::{Sink, Source};
 use crate::net::Context;
-use crate::sched::vcpu::kernel_lock;
+use crate::sched::vcpu::{self, kernel_lock};
 use crate::sched::wait::READABLE;
 use crate::sched::{Latched, Lock};
 
@@ -53,7 +53,7 @@ impl Shortcuts {
         self.prompt_reads.update(|count| if was_prompt { count + 1 } else { 0 });
         if self.prompt_reads.get() == HABIT {
             self.prompt_reads.set(0);
-            kernel_lock::seat(cx).and_then(|_| open(id, cx));
+            kernel_lock::seat(cx).filter(|_| vcpu::has_others(cx)).and_then(|_| open(id, cx));
         }
     }
 
@@ -124,12 +124,11 @@ impl Shortcut {
         network(cx).act(cx, |stack| {
             stack.count_on_loopback(content.traffic);
             if let length @ 1.. = left.remaining() {
-                _ = stack.write(
-                    writer.id,
-                    length,
-                    Push::Now,
-                    Bytes::Copied(&mut |space| left.read(space).unwrap_or(0)),
-                );
+                let bytes = Bytes::Copied(&mut |space| left.read(space).unwrap_or(0));
+                // Only when the heap is used up. A reset is better than a gap in the stream.
+                if stack.write(writer.id, length, Push::Now, bytes) == Err(libos_net::Error::NoBuffers) {
+                    stack.disconnect(writer.id);
+                }
             }
         });
     }

@@ -26,6 +26,8 @@ pub(super) struct Eventfds {
     sleepers: [Cell<u32>; EVENTFDS as usize],
     /// Those of the sleepers who have been woken. The last of them clears the eventfd.
     woken: [Cell<u32>; EVENTFDS as usize],
+    /// All who sleep and haven't been woken, with an eventfd or without.
+    asleep: Cell<usize>,
 }
 
 #[derive(Default)]
@@ -61,6 +63,7 @@ impl Vcpu {
 pub(crate) fn alert(vcpu: &Vcpu, cx: &Context) {
     if let Some(sleep @ Sleep { is_woken: false, .. }) = vcpu.sleep_state.sleep.get() {
         vcpu.sleep_state.sleep.set(Some(Sleep { is_woken: true, ..sleep }));
+        cx.sched().vcpus.eventfds.asleep.update(|count| count - 1);
         vcpu.sleep_state.alerted_at.set(vcpu.host.has_several().then(|| time::monotonic(cx)));
         if let Some(eventfd) = sleep.eventfd {
             cx.sched().vcpus.eventfds.woken[eventfd as usize].update(|count| count + 1);
@@ -76,7 +79,8 @@ pub(crate) fn note_service(vcpu: &Vcpu) {
 
 /// Whether another could be awake without taking a core from one that is.
 pub(crate) fn has_spare_core(cx: &Context) -> bool {
-    cx.sched().vcpus.all.read(cx).iter().filter(|it| it.is_awake()).count() < cx.machine().launch.cores as usize
+    let vcpus = &cx.sched().vcpus;
+    vcpus.all.read(cx).len() - vcpus.eventfds.asleep.get() < cx.machine().launch.cores as usize
 }
 
 /// Then this process could only take a core from one that is about to look at the devices.
@@ -124,6 +128,7 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Con
     let eventfd = quiet.min_by_key(|&eventfd| eventfds.sleepers[eventfd as usize].get());
     eventfd.inspect(|&eventfd| eventfds.sleepers[eventfd as usize].update(|count| count + 1));
     cx.vcpu().sleep_state.sleep.set(Some(Sleep { eventfd, is_woken: false, watches }));
+    eventfds.asleep.update(|count| count + 1);
     cx.vcpu().sleep_state.is_brief.set(true);
     let longest = if eventfd.is_some() { Nanos::MAX } else { MILLISECOND };
 
@@ -145,8 +150,10 @@ pub(crate) fn sleep(interest: Interest, now: Nanos, was_spurious: bool, cx: &Con
 }
 
 pub(super) fn mark_awake(vcpu: &Vcpu, cx: &Context) {
-    if let Some(Sleep { eventfd: Some(eventfd), is_woken, .. }) = vcpu.sleep_state.sleep.take() {
-        let eventfds = &cx.sched().vcpus.eventfds;
+    let Some(Sleep { eventfd, is_woken, .. }) = vcpu.sleep_state.sleep.take() else { return };
+    let eventfds = &cx.sched().vcpus.eventfds;
+    eventfds.asleep.update(|count| count - usize::from(!is_woken));
+    if let Some(eventfd) = eventfd {
         eventfds.sleepers[eventfd as usize].update(|count| count - 1);
         eventfds.woken[eventfd as usize].update(|count| count - u32::from(is_woken));
     }

@@ -281,11 +281,13 @@ fn alert(thread: &Thread, cx: &Context) {
     sched::wake(thread, cx);
 }
 
-/// For a thread that is to take these signals. One that runs on another virtual processor does so only at its next call
-/// or tick. If that would kill the process, the other threads must not get so far as to end it in another way.
+/// For a thread that is to take these signals. It does so only at its next turn, call or tick. If that would kill the
+/// process, the other threads must not get so far as to end it in another way.
 fn hand_to(thread: &Thread, signals: SignalSet, cx: &Context) {
     alert(thread, cx);
-    if thread.sched.runs_elsewhere(cx) && !thread.is_traced() && !thread.process.is_stopped() {
+    let is_next = cx.vcpu().running().is_some_and(|it| core::ptr::addr_eq(&*it, thread)) && !thread.sched.is_asleep();
+    let may_be_overtaken = !is_next && (thread.sched.runs_elsewhere(cx) || thread.process.threads.read(cx).len() > 1);
+    if may_be_overtaken && !thread.is_traced() && !thread.process.is_stopped() {
         let [ignored, caught] = thread.process.signals.ignored_and_caught(cx);
         let harmless = ignored | caught | IGNORED_BY_DEFAULT | STOPPING.into_iter().map(bit).sum::<SignalSet>();
         if let fatal @ 1.. = signals & !harmless {
