@@ -3,6 +3,8 @@
 //!
 //! The clock jumps only when every core sleeps. A test in which threads wake each other must never see that.
 
+#![expect(clippy::disallowed_types, reason = "the host has no context")]
+
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
