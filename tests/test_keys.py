@@ -123,10 +123,12 @@ def test_core_has_no_other_way_to_change_keys():
         offset + it.start() for it in KEY_INSTRUCTION.finditer(CORE.read_bytes()[offset : offset + size + 4095 & ~4095])
     ]
     places = symbols(CORE)
-    assert len(sites) == 10
+    assert len(sites) == 15
     assert all(places["gate_keyed"] < site < places["gate_plain"] for site in sites[:4])
     assert sites[4:7] == [places["restore_state"] + 1, places["libos_opened"] - 3, places["libos_closed"] - 3]
     prefixed = {"domain_clearing": 1, "domain_entering": 0, "domain_leaving": 0}
+    prefixed |= dict.fromkeys(["cores_gate_opening", "cores_gate_closing", "cores_libos_opening"], 0)
+    prefixed |= dict.fromkeys(["return_to_program_closed", "resume_program_closed"], -3)
     assert sites[7:] == [places[label] + prefix for label, prefix in prefixed.items()]
 
 

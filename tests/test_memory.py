@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from framework.guest import BUILD, wait_until
 from framework.process import forks, memory_of_host
+from harness.fleet import one_for_each_memory
 
 CROWD, SQUEEZE = (BUILD / "tests/linux/guest" / name for name in ("crowd", "squeeze"))
 MIB = 1 << 20
@@ -24,8 +25,8 @@ def crowd(linux):
 
 def taken_on_host(pid):
     """The MiB of a guest's anonymous memory, with shared pages once, of its page tables, and of its shared memory."""
-    private = 0
-    for path in (Path(f"/proc/{it}/{name}") for it in (pid, *forks(pid)) for name in ("smaps_rollup", "status")):
+    private, processes = 0, one_for_each_memory([pid, *forks(pid)])
+    for path in (Path(f"/proc/{it}/{name}") for it in processes for name in ("smaps_rollup", "status")):
         # A process that was killed may be ending.
         with suppress(FileNotFoundError, ProcessLookupError):
             private += sum(map(int, re.findall(r"(?:Pss_Anon|VmPTE):\s+(\d+)", path.read_text())))

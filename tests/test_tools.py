@@ -88,7 +88,7 @@ def test_monitors_read_what_they_need(shell):
         vmstat -s | busybox head -1
         vmstat | busybox tail -1 | busybox wc -w
         ionice -c2 -n6 -p $!; ionice -p $!
-        lscpu -p=cpu,core,socket,node | busybox tail -1
+        lscpu -p=cpu,core,socket,node | busybox grep -m1 ^0
         busybox zcat /proc/config.gz | busybox grep _AIO
         dmesg"""
     result = shell(script, "-m", "256m")

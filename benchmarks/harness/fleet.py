@@ -69,6 +69,16 @@ def settled_kernel_kilobytes() -> int:
     return before
 
 
+def one_for_each_memory(pids: list[int]) -> list[int]:
+    """A guest's further cores are processes to the host, with the same memory."""
+    syscall, kcmp, of_memory = ctypes.CDLL(None).syscall, 312, 1
+    kept: list[int] = []
+    for pid in pids:
+        if all(syscall(kcmp, pid, other, of_memory, 0, 0) != 0 for other in kept):
+            kept.append(pid)
+    return kept
+
+
 def with_descendants(roots: list[int]) -> list[int]:
     children: dict[int, list[int]] = {}
     for path in Path("/proc").glob("[0-9]*/stat"):
@@ -104,7 +114,7 @@ class Fleet(ExitStack):
         kernel = kernel_kilobytes() - self.kernel_before
         if any(process.poll() is not None for process in self.processes):
             raise BenchmarkError("an instance ended while it should have been idle")
-        family = with_descendants([process.pid for process in self.processes])
+        family = one_for_each_memory(with_descendants([process.pid for process in self.processes]))
         text = "".join(Path(f"/proc/{pid}/{file}").read_text() for pid in family for file in ("smaps_rollup", "status"))
         return Cost(*(it / len(self.processes) for it in (kilobytes(text, "Pss"), kilobytes(text, "VmPTE"), kernel)))
 

@@ -46,13 +46,7 @@ function cores_gate_\name
     cmp rdi, {call_count}
     jae 2f
     lea r11, [rip + {calls}]
-    pushfq
-    stmxcsr [rsp + 4]
-    fnstcw [rsp + 6]
-    pop rax
-    and rax, [rip + state_mask]
-    cmp rax, [rip + usual_state]
-    jne 5f
+    unless_usual_state 5f
     call [r11 + 8 * rdi]
 2:  .cfi_remember_state
     mov rcx, [rsp + 8]

@@ -60,6 +60,16 @@
 .endif
 .endm
 
+.macro unless_usual_state target
+    pushfq
+    stmxcsr [rsp + 4]
+    fnstcw [rsp + 6]
+    pop rax
+    and rax, [rip + state_mask]
+    cmp rax, [rip + usual_state]
+    jne \target
+.endm
+
 .macro entries name, keyed
     .p2align 4
 function gate_\name
@@ -84,13 +94,7 @@ function gate_\name
     cmp dword ptr [rip + {open}], {program_rights}
     je 4f
 1:  if_off {reset_state}, 1f
-    pushfq
-    stmxcsr [rsp + 4]
-    fnstcw [rsp + 6]
-    pop rax
-    and rax, [rip + state_mask]
-    cmp rax, [rip + usual_state]
-    jne 5f
+    unless_usual_state 5f
 .else
     cld
 .endif
