@@ -44,7 +44,7 @@ def test_above_its_own_addresses_the_program_can_reach_only_what_is_meant_for_it
     assert all(it.name.startswith((str(PARTS), "[v")) for it in under(0) if "w" not in it.rights)
 
 
-@pytest.mark.parametrize("place", ["CPUS", "libos_public"])
+@pytest.mark.parametrize("place", ["CPU", "libos_public"])
 def test_program_cant_write_the_library_oss_statics(intruder, place):
     hostile = intruder("--mpk=off")
     hostile.store(in_libos(hostile, place) + 24, hostile.load(in_libos(hostile, place) + 24))
@@ -55,7 +55,7 @@ def test_program_cant_write_the_library_oss_statics(intruder, place):
 
 def test_forked_child_is_behind_the_wall_and_dies_alone(intruder):
     hostile = intruder("--mpk=require")
-    statics = in_libos(hostile, "CPUS")
+    statics = in_libos(hostile, "CPU")
     for attack, fate in [
         ((LOAD, statics), signal.SIGSEGV),
         ((JUMP, hostile.core("libos_closed") - len(WRPKRU)), signal.SIGILL),
@@ -101,7 +101,7 @@ def test_calls_refuse_the_library_oss_addresses(intruder):
     assert -errno.EFAULT not in answers(room + PAGE).values()
     areas = libos_areas(hostile)
     assert len(areas) >= 4
-    for address in [areas[0].start, in_libos(hostile, "CPUS")]:
+    for address in [areas[0].start, in_libos(hostile, "CPU")]:
         assert {name: it for name, it in answers(address).items() if it != -errno.EFAULT} == {}
     assert {name: it for name, it in answers(PROGRAM_END - 2).items() if it >= 0} == {}
     assert {hostile.call(1, pipe, it.start, 8) for it in areas} == {-errno.EFAULT}
@@ -142,7 +142,7 @@ def test_vdso_has_only_the_programs_rights(intruder):
     assert hostile.read_clock(0, hostile.heap) == 0 and hostile.load(hostile.heap) > 0
     # Where the host's clock needs a system call, or a tick is due, it is EFAULT.
     try:
-        assert hostile.read_clock(0, in_libos(hostile, "CPUS")) == 2**64 - 1
+        assert hostile.read_clock(0, in_libos(hostile, "CPU")) == 2**64 - 1
     except Died as death:
         assert "protection key violation" in death.report
 
@@ -171,7 +171,7 @@ def test_library_oss_code_has_only_the_programs_rights_when_jumped_to(intruder, 
     hostile = intruder("--mpk=require")
     hostile.store(hostile.heap + 24, 0x1F80)
     with pytest.raises(Died, match="protection key violation"):
-        hostile.jump(in_libos(hostile, symbol), rdi=hostile.heap, rsi=in_libos(hostile, "CPUS"), rdx=8)
+        hostile.jump(in_libos(hostile, symbol), rdi=hostile.heap, rsi=in_libos(hostile, "CPU"), rdx=8)
 
 
 def test_programs_own_sigreturn_loads_no_key_register(intruder):
@@ -184,7 +184,7 @@ def test_programs_own_sigreturn_loads_no_key_register(intruder):
     sigreturn = {"rax": 15, "rcx": hostile.landing, "rsp": context}
     hostile.jump(hostile.core("enter_libos"), **sigreturn)
     with pytest.raises(Died, match="protection key violation"):
-        hostile.jump_and_load(in_libos(hostile, "CPUS"), hostile.core("enter_libos"), **sigreturn)
+        hostile.jump_and_load(in_libos(hostile, "CPU"), hostile.core("enter_libos"), **sigreturn)
 
 
 def test_program_that_spins_in_the_tenders_code_is_still_preempted(intruder):

@@ -2,10 +2,11 @@
 
 use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use libos::platform::PageSource;
+use libos::platform::arch::{self, CoresState};
 use libos::platform::convert::Integer;
 use libos::platform::errno::{Errno, Result};
-use libos::platform::{PageSource, arch};
-use solo5_abi::cores::{Sharing, TRAP_STACK_SIZE, Trap, call};
+use solo5_abi::cores::{MOST_CORES, Sharing, TRAP_STACK_SIZE, Trap, call};
 use solo5_abi::linux::rights::{READ, WRITE};
 use solo5_abi::nabla::Reply;
 
@@ -36,14 +37,18 @@ unsafe extern "C" fn on_trap(trap: *mut Trap) -> ! {
     unreachable!("the tender can read the frame")
 }
 
-fn share(trap_stacks: u64) -> Result<()> {
-    let cores = &info().cores;
-    let stacks = trap_stacks..trap_stacks + cores.count * TRAP_STACK_SIZE;
-    tender::map(stacks, READ | WRITE, PageSource::Zeroes).or(Err(Errno::EAGAIN))?;
+/// The addresses that [`start`] needs: for the cores' state, and then their trap stacks.
+pub const ROOM: u64 = size_of::<CoresState>() as u64 + MOST_CORES as u64 * TRAP_STACK_SIZE;
+
+fn share(room: u64) -> Result<()> {
+    let (cores, trap_stacks) = (&info().cores, room + size_of::<CoresState>() as u64);
+    tender::map(room..trap_stacks + cores.count * TRAP_STACK_SIZE, READ | WRITE, PageSource::Zeroes)
+        .or(Err(Errno::EAGAIN))?;
     let mut token = [0; 8];
     tender::entropy(&mut token);
     let (handler, gate) = (on_trap as *const () as u64, reporters_gate as *const () as u64);
-    let entry = arch::prepare_for_cores(cores);
+    // SAFETY: it is all integers, and stays mapped.
+    let entry = arch::prepare_for_cores(cores, unsafe { &*(room as *const CoresState) });
     // SAFETY: there is one core yet.
     unsafe { SHARING = Sharing { token: u64::from_ne_bytes(token), entry, handler, trap_stacks, gate } };
     hypercall(call::SHARE, [&raw const SHARING as u64, 0, 0, 0]).expect("the tender has offered cores");
@@ -51,9 +56,9 @@ fn share(trap_stacks: u64) -> Result<()> {
     Ok(())
 }
 
-pub fn start(number: u32, begin: extern "C" fn(u64) -> !, trap_stacks: u64) -> Result<u32> {
+pub fn start(number: u32, begin: extern "C" fn(u64) -> !, room: u64) -> Result<u32> {
     if !is_shared() {
-        share(trap_stacks)?;
+        share(room)?;
     }
     hypercall(call::START, [number.into(), begin as *const () as u64, 0, 0]).map(|slot| slot.low_bits()).map_err(errno)
 }

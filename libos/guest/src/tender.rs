@@ -8,7 +8,7 @@ use libos::platform::convert::{Integer, to_usize};
 use libos::platform::errno::{Errno, Result};
 use libos::platform::{Forked, Forking, Handles, MapError, PageSource, Platform, arch};
 use libos::sched::time::{Nanos, SECOND};
-use solo5_abi::cores::{MOST_CORES, TRAP_STACK_SIZE};
+use solo5_abi::cores::MOST_CORES;
 use solo5_abi::fork;
 use solo5_abi::linux::{self, LinuxInfo, rights, source};
 use solo5_abi::nabla::{Gate, Reply, call, clock, status};
@@ -111,8 +111,8 @@ fn map_stack(top: u64, from: PageSource) -> Result<()> {
 pub struct Tender {
     /// Stacks are taken from the top of these addresses.
     stacks: Cell<(u64, u64)>,
-    /// Above those lie the cores' trap stacks, and then their private stacks.
-    trap_stacks: u64,
+    /// Above those lies [`cores::ROOM`], and then the cores' private stacks.
+    cores_room: u64,
     process_limit: Result<u64>,
 }
 
@@ -120,8 +120,8 @@ impl Tender {
     pub fn new(stacks: Range<u64>) -> Self {
         assert!(stacks.end - stacks.start <= linux::SHARED_STACKS);
         let process_limit = hypercall(fork::call::PROCESS_LIMIT, [0; 4]).map_err(errno);
-        let trap_stacks = stacks.end - u64::from(MOST_CORES) * (TRAP_STACK_SIZE + GUARD + STACK_SIZE) - GUARD;
-        Self { stacks: Cell::new((stacks.start, trap_stacks)), trap_stacks, process_limit }
+        let cores_room = stacks.end - u64::from(MOST_CORES) * (GUARD + STACK_SIZE) - GUARD - cores::ROOM;
+        Self { stacks: Cell::new((stacks.start, cores_room)), cores_room, process_limit }
     }
 
     fn offsets_of_stack(&self, top: u64) -> Range<u64> {
@@ -222,13 +222,12 @@ impl Forking for Tender {
     }
 
     fn private_stack(&self, core: u32) -> Result<u64> {
-        let top =
-            self.trap_stacks + u64::from(MOST_CORES) * TRAP_STACK_SIZE + u64::from(core + 1) * (GUARD + STACK_SIZE);
+        let top = self.cores_room + cores::ROOM + u64::from(core + 1) * (GUARD + STACK_SIZE);
         map_stack(top, PageSource::Zeroes).map(|()| top)
     }
 
     fn start_core(&self, number: u32, begin: extern "C" fn(u64) -> !) -> Result<u32> {
-        cores::start(number, begin, self.trap_stacks)
+        cores::start(number, begin, self.cores_room)
     }
 
     fn fork(&self) -> Result<Forked> {

@@ -47,7 +47,7 @@ pub fn core_number() -> usize {
 }
 
 #[inline]
-pub fn has_had_cores() -> bool {
+fn has_had_cores() -> bool {
     PUBLIC.selector_mask.load(Relaxed) != 0
 }
 

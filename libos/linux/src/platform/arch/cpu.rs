@@ -23,7 +23,7 @@ core::arch::global_asm!(
     include_str!("entry.s"),
     include_str!("cores.s"),
     include_str!("vdso.s"),
-    cpu = sym CPUS,
+    cpu = sym CPU,
     ways = sym WAYS,
 
     cpu_bits = const size_of::<Cpu>().ilog2(),
@@ -167,14 +167,28 @@ pub(super) struct Ways {
     resume_program: AtomicU64,
 }
 
+/// What takes the place of [`CPU`] in a process with several cores. Among the statics it would cost each fork two faults.
+#[repr(C, align(4096))]
+pub struct CoresState {
+    cpus: [Cpu; MOST_CORES as usize],
+    /// With keys, the wall's page is used instead, which the program can read.
+    handovers: Handovers,
+}
+
 // SAFETY: it is all integers.
-static CPUS: [Cpu; MOST_CORES as usize] = unsafe { core::mem::zeroed() };
+static CPU: Cpu = unsafe { core::mem::zeroed() };
 // SAFETY: as above.
 pub(super) static WAYS: Ways = unsafe { core::mem::zeroed() };
 
 #[inline]
+fn cpus() -> Option<&'static [Cpu; MOST_CORES as usize]> {
+    // SAFETY: it is null, or what `prepare_for_cores` was given.
+    unsafe { (WAYS.cpus.load(Relaxed) as *const [Cpu; _]).as_ref() }
+}
+
+#[inline]
 pub(super) fn cpu() -> &'static Cpu {
-    &CPUS[core_number()]
+    cpus().map_or(&CPU, |cpus| &cpus[core_number()])
 }
 
 pub fn start(machine: &crate::platform::Machine) {
@@ -191,16 +205,16 @@ pub fn start(machine: &crate::platform::Machine) {
     }
 }
 
-/// Makes this core 0 of several. Returns where the tender is to send the program's calls.
-pub fn prepare_for_cores(cores: &Cores) -> u64 {
-    // SAFETY: it is all integers.
-    static WITHOUT_KEYS: Handovers = unsafe { core::mem::zeroed() };
+/// Makes this core 0 of several. The state is all zeroes, and private. Returns where the tender is to send the program's
+/// calls.
+pub fn prepare_for_cores(cores: &Cores, state: &'static CoresState) -> u64 {
     let or_own = |tenders: u64, own: u64| if tenders != 0 { tenders } else { own };
-    // The wall's is a whole page.
-    let handovers = or_own(WAYS.handover.load(Relaxed), &raw const WITHOUT_KEYS as u64);
-    CPUS.iter().zip((handovers..).step_by(size_of::<CoreHandover>())).for_each(|it| it.0.handover.store(it.1, Relaxed));
+    let handovers = or_own(WAYS.handover.load(Relaxed), &raw const state.handovers as u64);
+    for (cpu, handover) in state.cpus.iter().zip((handovers..).step_by(size_of::<CoreHandover>())) {
+        cpu.handover.store(handover, Relaxed);
+    }
     WAYS.handovers.store(handovers, Relaxed);
-    WAYS.cpus.store(&raw const CPUS as u64, Relaxed);
+    WAYS.cpus.store(&raw const state.cpus as u64, Relaxed);
     WAYS.return_to_program
         .store(or_own(cores.return_to_program, libos_return_without_keys as *const () as u64), Relaxed);
     WAYS.resume_program.store(or_own(cores.resume_program, libos_resume_without_keys as *const () as u64), Relaxed);
@@ -212,9 +226,7 @@ pub fn prepare_for_cores(cores: &Cores) -> u64 {
 
 /// In the child of a fork, whose program must not pass for a thread of the parent's.
 pub fn forget_other_cores() {
-    if super::has_had_cores() {
-        CPUS.iter().for_each(|cpu| cpu.outside.store(0, Relaxed));
-    }
+    cpus().into_iter().flatten().for_each(|cpu| cpu.outside.store(0, Relaxed));
 }
 
 /// Runs the program on the current thread, until the thread ends.

@@ -7,7 +7,7 @@ mod vector;
 
 #[cfg(test)]
 pub use cores::CORE_IN_TEST;
-pub use cores::{core_number, has_had_cores, set_core_number};
+pub use cores::{core_number, set_core_number};
 pub use cpu::*;
 pub use trap::{on_trap, on_trap_of_core};
 pub use vector::{Bases, SavedState, VectorState};
