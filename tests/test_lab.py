@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -107,3 +108,20 @@ def test_bad_command_line_gets_one_line(arguments, named):
     result = subprocess.run([LAB, *arguments], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
     assert named in result.stderr
+
+
+def with_boot_patience(seconds, *arguments):
+    script = f"import machine.qemu; machine.qemu.BOOT_PATIENCE = {seconds}\n"
+    script += "import runpy; runpy.run_path('lab', run_name='__main__')"
+    return subprocess.run([sys.executable, "-Bc", script, *arguments], cwd=LAB.parent, capture_output=True, text=True)
+
+
+def test_boot_that_takes_too_long_is_tried_twice():
+    result = with_boot_patience(1, "--", "true")
+    assert (result.returncode, result.stderr.count("hasn't booted after 1 s")) == (125, 2)
+
+
+@pytest.mark.full
+def test_command_may_outlast_the_time_for_the_boot():
+    result = with_boot_patience(60, "--", "sh", "-c", "sleep 60; exit 7")
+    assert (result.returncode, result.stderr) == (7, "")

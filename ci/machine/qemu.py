@@ -18,6 +18,9 @@ FIRST_DISK_SLOT = 0x10
 
 TIMED_OUT = 124
 CRASHED = 125
+# In seconds. A boot takes about ten, and a minute on a busy host.
+BOOT_PATIENCE = 180
+BOOTED = b"the lab has booted"
 
 # Without tsc=reliable, two emulated processors make the kernel fall back on a clock that the vDSO can't read.
 KERNEL_OPTIONS = "console=ttyS0 quiet panic=-1 oops=panic tsc=reliable no_timer_check cryptomgr.notests"
@@ -91,9 +94,27 @@ def copy_to(descriptor: int) -> Sink:
     return write
 
 
+class BootError(LabError):
+    """The command was never started."""
+
+
 def run(kernel: Kernel, initrd: bytes, *, cpus: int, memory: int, timeout: int) -> int:
-    """Returns the status of the command in `initrd`."""
+    """Returns the status of the command in `initrd`. Now and then a boot hangs, so it gets a second try."""
+    try:
+        return boot_and_run(kernel, initrd, cpus, memory, timeout)
+    except BootError as error:
+        print(f"ci/lab: {error}, and is started again", file=sys.stderr)
+        return boot_and_run(kernel, initrd, cpus, memory, timeout)
+
+
+def boot_and_run(kernel: Kernel, initrd: bytes, cpus: int, memory: int, timeout: int) -> int:
     console, status = bytearray(), bytearray()
+
+    def on_alarm(*_: object) -> None:
+        if BOOTED not in console:
+            raise BootError(f"the machine hasn't booted after {BOOT_PATIENCE} s", CRASHED)
+        signal.signal(signal.SIGALRM, give_up)
+        signal.alarm(timeout - BOOT_PATIENCE)
 
     def give_up(*_: object) -> None:
         raise LabError(f"the command was still running after {timeout} s; allow more with --timeout", TIMED_OUT)
@@ -111,8 +132,8 @@ def run(kernel: Kernel, initrd: bytes, *, cpus: int, memory: int, timeout: int) 
             machine.add("-serial", "chardev:" + machine.output("console", console.extend))
             add_ports(machine, [copy_to(1), copy_to(2), status.extend])
 
-            signal.signal(signal.SIGALRM, give_up)
-            signal.alarm(timeout)
+            signal.signal(signal.SIGALRM, on_alarm if timeout > BOOT_PATIENCE else give_up)
+            signal.alarm(min(timeout, BOOT_PATIENCE))
             resources.callback(signal.alarm, 0)
             machine.run(console.extend)
         if not status:
