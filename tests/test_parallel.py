@@ -1,10 +1,12 @@
 """A process's threads run at once, and see what they would on Linux. The races are tests/linux/parallel_*.c."""
 
 import os
+import re
 import subprocess
 
 import pytest
 from framework.guest import BUILD, PATIENCE, ROOT
+from framework.lab import in_lab
 
 NAMES = sorted(source.stem for source in (ROOT / "tests/linux").glob("parallel_*.c"))
 RACER = BUILD / "tests/linux/guest/racer"
@@ -20,6 +22,9 @@ def keys(request):
 def compare(linux, tmp_path, name, options):
     program = BUILD / "tests/linux" / name
     native = subprocess.check_output([program], cwd=tmp_path, text=True, timeout=PATIENCE)
+    if in_lab():
+        # There the native run now and then goes on with code that another thread has changed. The right count is 0.
+        native = re.sub(r"(?<=change_versions\(\) = )\d+", "0", native)
     inside = linux.run(linux.build(program), options=["-w", "/empty", *options])
     assert (inside.status, inside.stdout.splitlines()) == (0, native.splitlines()), inside.stderr
 
