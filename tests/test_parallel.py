@@ -21,11 +21,13 @@ def keys(request):
 
 def compare(linux, tmp_path, name, options):
     program = BUILD / "tests/linux" / name
-    native = subprocess.check_output([program], cwd=tmp_path, text=True, timeout=PATIENCE)
+    # With all of its rounds, parallel_io takes the lab more than two minutes.
+    command = [program, "2000"] if in_lab() and name == "parallel_io" else [program]
+    native = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=PATIENCE)
     if in_lab():
         # There the native run now and then goes on with code that another thread has changed. The right count is 0.
         native = re.sub(r"(?<=change_versions\(\) = )\d+", "0", native)
-    inside = linux.run(linux.build(program), options=["-w", "/empty", *options])
+    inside = linux.run(linux.build(program), *command, options=["-w", "/empty", *options])
     assert (inside.status, inside.stdout.splitlines()) == (0, native.splitlines()), inside.stderr
 
 

@@ -18,7 +18,10 @@
 #include <sys/uio.h>
 #include <sys/wait.h>
 
-enum { WORKERS = 3, ROUNDS = 30000, LONGEST = 9000, FILE_SIZE = 40000, QUEUES = 3, FILES = 2, VICTIM = 200 };
+enum { WORKERS = 3, MOST_ROUNDS = 30000, LONGEST = 9000, FILE_SIZE = 40000, QUEUES = 3, FILES = 2, VICTIM = 200 };
+
+/* An argument asks for fewer. */
+static unsigned rounds = MOST_ROUNDS;
 
 #define NEED(...) ((__VA_ARGS__) ? (void)0 : fail(#__VA_ARGS__, __LINE__))
 
@@ -106,7 +109,7 @@ struct record {
 static struct record make_record(int writer, int number)
 {
     struct record record = {writer, number, {0}};
-    fill(record.bytes, sizeof record.bytes, writer * ROUNDS + number);
+    fill(record.bytes, sizeof record.bytes, writer * rounds + number);
     return record;
 }
 
@@ -114,7 +117,7 @@ static struct record make_record(int writer, int number)
 static int queues[QUEUES][2], logs[FILES], shrinking[FILES], counter;
 static struct {
     /* How often each record has been read, from each queue and then from each log. */
-    atomic_uchar seen[QUEUES + FILES][WORKERS][ROUNDS];
+    atomic_uchar seen[QUEUES + FILES][WORKERS][MOST_ROUNDS];
     int sent[QUEUES][WORKERS];
     atomic_long counted;
     atomic_int finished;
@@ -128,8 +131,8 @@ static int take_record(int descriptor, int place, long latest[WORKERS])
     ssize_t count = move(0, descriptor, place == 1 || place == 2, (void *)&record, sizeof record);
     if (place < QUEUES ? count == -1 && errno == EAGAIN : count == 0)
         return 0;
-    NEED(count == sizeof record && record.writer < WORKERS && record.number < ROUNDS);
-    NEED(matches(record.bytes, sizeof record.bytes, record.writer * ROUNDS + record.number, 0));
+    NEED(count == sizeof record && record.writer < WORKERS && record.number < rounds);
+    NEED(matches(record.bytes, sizeof record.bytes, record.writer * rounds + record.number, 0));
     NEED(record.number >= latest[record.writer]);
     latest[record.writer] = record.number + 1;
     all->seen[place][record.writer][record.number]++;
@@ -140,7 +143,7 @@ static void use_what_is_shared(int me)
 {
     long latest[QUEUES + FILES][WORKERS] = {0};
     unsigned char bytes[LONGEST];
-    for (int round = 0; round < ROUNDS; round++) {
+    for (unsigned round = 0; round < rounds; round++) {
         int kind = round / 500 % QUEUES, *sent = &all->sent[kind][me];
         struct record record = make_record(me, *sent);
         ssize_t count = move(1, queues[kind][1], kind != 0, (void *)&record, sizeof record);
@@ -166,7 +169,7 @@ static void use_what_is_shared(int me)
     }
     if (pthread_barrier_wait(&all->barrier) == PTHREAD_BARRIER_SERIAL_THREAD)
         for (int log = 0; log < FILES; log++)
-            NEED(lseek(logs[log], 0, SEEK_CUR) == WORKERS * ROUNDS * sizeof(struct record) &&
+            NEED(lseek(logs[log], 0, SEEK_CUR) == (off_t)(WORKERS * rounds * sizeof(struct record)) &&
                  lseek(logs[log], 0, SEEK_SET) == 0);
     pthread_barrier_wait(&all->barrier);
     for (int place = 0; place < QUEUES + FILES; place++)
@@ -188,7 +191,7 @@ static void use_own_queue(int kind, unsigned char *other)
     make_queue(kind, ends);
     unsigned char usual[LONGEST];
     uint64_t written = 0, taken = 0;
-    for (int round = 0; round < ROUNDS; round++) {
+    for (unsigned round = 0; round < rounds; round++) {
         size_t length = draw_length();
         fill(usual, length, written);
         NEED(move(1, ends[1], kind != 0, usual, length) == (ssize_t)length);
@@ -218,7 +221,7 @@ static void use_own_connection(unsigned char *other)
         NEED(setsockopt(ends[end], IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0);
     unsigned char usual[LONGEST];
     uint64_t written[2] = {0}, taken[2] = {0};
-    for (int round = 0; round < ROUNDS; round++) {
+    for (unsigned round = 0; round < rounds; round++) {
         int end = draw(2);
         size_t length = draw_length();
         fill(usual, length, written[end]);
@@ -243,7 +246,7 @@ static void use_own_file(int kind, unsigned char *other)
     int file = make_file(kind, FILE_SIZE);
     unsigned char usual[LONGEST], expected[FILE_SIZE + LONGEST] = {0};
     size_t size = FILE_SIZE;
-    for (int round = 0; round < ROUNDS; round++) {
+    for (unsigned round = 0; round < rounds; round++) {
         size_t length = draw_length(), offset = draw(FILE_SIZE);
         unsigned char *bytes = draw_buffer(usual, other);
         int at_position = draw(2);
@@ -325,7 +328,7 @@ static void run(int as_processes)
     for (int kind = 0; kind < QUEUES; kind++)
         make_queue(kind, queues[kind]);
     for (int kind = 0; kind < FILES; kind++) {
-        logs[kind] = make_file(kind, WORKERS * ROUNDS * sizeof(struct record));
+        logs[kind] = make_file(kind, WORKERS * rounds * sizeof(struct record));
         shrinking[kind] = make_file(kind, FILE_SIZE);
     }
     counter = eventfd(0, EFD_NONBLOCK);
@@ -343,7 +346,7 @@ static void run(int as_processes)
     long wrong = 0;
     for (int place = 0; place < QUEUES + FILES; place++)
         for (int writer = 0; writer < WORKERS; writer++)
-            for (int number = 0; number < ROUNDS; number++)
+            for (int number = 0; number < (int)rounds; number++)
                 wrong += all->seen[place][writer][number] != (place >= QUEUES || number < all->sent[place][writer]);
     printf("%s: %ld records lost or repeated, counted to %ld\n", as_processes ? "processes" : "threads", wrong,
            (long)all->counted);
@@ -358,8 +361,11 @@ static void on_child(int signal, siginfo_t *child, void *context)
         _exit(1);
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
+    if (argc > 1)
+        rounds = atoi(argv[1]);
+    NEED(rounds > 0 && rounds <= MOST_ROUNDS);
     sigaction(SIGCHLD, &(struct sigaction){.sa_sigaction = on_child, .sa_flags = SA_SIGINFO | SA_RESTART}, NULL);
     run(0);
     run(1);
