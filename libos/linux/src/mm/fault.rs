@@ -56,14 +56,21 @@ impl AddressSpace {
     /// After `Ok`, the access is worth another try. After [`Fault::OutOfMemory`], the process has been told to end.
     pub fn resolve_fault(&self, address: u64, access: Access, cx: &mut Context) -> Result<(), Fault> {
         let outcome = with_oom_killer(cx, |cx| self.resolve(&page_of(address), access, cx));
-        let outcome = outcome.or_else(|fault| self.unless_stale(fault, address, access, cx));
-        stale::note_resolved(cx);
-        outcome
+        self.unless_stale(outcome, address, access, cx)
     }
 
-    fn unless_stale(&self, fault: Fault, address: u64, access: Access, cx: &Context) -> Result<(), Fault> {
-        let is_allowed = fault == Fault::Forbidden && self.lets_through(address, access, cx);
-        if is_allowed && stale::is_stale(address, access, cx) { Ok(()) } else { Err(fault) }
+    /// The last step of each fault.
+    fn unless_stale(
+        &self,
+        outcome: Result<(), Fault>,
+        address: u64,
+        access: Access,
+        cx: &Context,
+    ) -> Result<(), Fault> {
+        let is_allowed = outcome == Err(Fault::Forbidden) && self.lets_through(address, access, cx);
+        let is_stale = is_allowed && stale::is_stale(address, access, cx);
+        stale::note_resolved(cx);
+        if is_stale { Ok(()) } else { outcome }
     }
 
     /// Whether the access needs no fault, as far as the table knows.
@@ -77,9 +84,7 @@ impl AddressSpace {
         loop {
             let outcome = self.resolve_without_blocking(&whole_pages(&rest), access, cx);
             if outcome != Err(Fault::OutOfMemory) || !cx.mm().tasks.kill_for_memory(cx) {
-                let outcome = outcome.or_else(|fault| self.unless_stale(fault, rest.start, access, cx));
-                stale::note_resolved(cx);
-                return outcome;
+                return self.unless_stale(outcome, rest.start, access, cx);
             }
         }
     }
