@@ -15,7 +15,6 @@ use nabla_streams::terminal::{self, Discipline};
 use rustix::io::fcntl_dupfd_cloexec;
 use tender_loader::{ContainerRoot, MountNamespace};
 
-use crate::cgroup::DEFAULT_PERIOD;
 use crate::channel::Channel;
 use crate::config::{Config, labels};
 use crate::container::{Container, Status};
@@ -86,7 +85,7 @@ impl Init<'_> {
     /// A pod's cgroup, above the container's, may have the lesser quota.
     fn granted_cpus(&self) -> Option<u32> {
         let cpu = &self.config.linux.resources.cpu;
-        let own = cpus::to_use_up(cpu.quota, if cpu.period == 0 { DEFAULT_PERIOD } else { cpu.period });
+        let own = cpus::to_use_up(cpu.quota, cpu.period_or_default());
         own.into_iter().chain(cpus::quota()).min()
     }
 

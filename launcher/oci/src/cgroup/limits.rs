@@ -4,8 +4,6 @@ use crate::config::{BlockIo, Disk, Resources};
 
 /// Room for the processes that serve a guest, so that the limit is what its own programs get.
 const HELPERS: i64 = 8;
-/// Of a quota of processor time, in microseconds.
-pub const DEFAULT_PERIOD: u64 = 100_000;
 
 /// Each file with its value, in the order to write them. The controller is the part of the name before the dot.
 pub fn settings(resources: &Resources, is_unified: bool) -> Vec<(&str, String)> {
@@ -28,7 +26,7 @@ pub fn settings(resources: &Resources, is_unified: bool) -> Vec<(&str, String)> 
             // Lifting the limit on memory lifts that on both together, as in version 1.
             limit(if memory.swap == 0 { memory.limit.min(0) } else { memory.swap })
         };
-        let period = if cpu.period == 0 { DEFAULT_PERIOD } else { cpu.period };
+        let period = cpu.period_or_default();
         let quota = limit(cpu.quota).or((cpu.period != 0).then(|| none.into()));
         all.extend([
             ("memory.max", limit(memory.limit)),

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-pub use limits::DEFAULT_PERIOD;
 use nabla_host::text::Shown;
 use path::Place;
 use serde::{Deserialize, Serialize};

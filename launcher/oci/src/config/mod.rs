@@ -234,6 +234,13 @@ section! {
     }
 }
 
+impl Cpu {
+    /// In microseconds.
+    pub fn period_or_default(&self) -> u64 {
+        if self.period == 0 { 100_000 } else { self.period }
+    }
+}
+
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let path = if path == Path::new("-") { Path::new("/dev/stdin") } else { path };
     parse_json(File::open(path).map_err(cannot("open", path))?, path)
