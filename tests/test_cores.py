@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import product
 
 import pytest
-from framework.guest import BUILD, PATIENCE, ROOT, image, wait_until
+from framework.guest import BUILD, KERNEL, PATIENCE, ROOT, image, wait_until
 from framework.images import nabla
 from framework.lab import in_lab
 from framework.process import descendants, forks, is_alive, status
@@ -19,7 +19,6 @@ TASKS, FATES, REGISTERS, IMAGE, STRESS = (
     BUILD / f"tests/linux/guest/cores_{name}" for name in ("tasks", "fates", "registers", "image", "stress")
 )
 CORES = min(len(os.sched_getaffinity(0)), 64)
-KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 COMPARED = "forks vforks spawns exec_in_first exec_in_other first_thread_exits all_threads_exit exit_in_first"
 COMPARED += " exit_in_other exit_in_child stop_child kill_child terminate_child signal_computing_thread"
 FATAL = {"fault_in_first": 139, "fault_in_other": 139, "fault_in_child": 0, "aborts": 134, "kills_itself": 137}

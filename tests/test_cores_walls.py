@@ -1,15 +1,13 @@
 """The walls hold while a process has several cores. docs/keys.md has the argument."""
 
 import os
-import platform
-import re
 import signal
 import struct
 from functools import partial
 
 import pytest
 from framework.attacks import KEY, MARK, OPEN_ALL_KEYS, PAGE, Attacks, judge, libos_data, reads, tender_data
-from framework.guest import wait_until
+from framework.guest import KERNEL, wait_until
 from framework.process import read_memory
 from framework.puppet import (
     BLOCK_COLLECT,
@@ -29,7 +27,7 @@ pytestmark = [
     pytest.mark.keys,
     pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="this host has one core"),
     pytest.mark.skipif(
-        tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 12),
+        KERNEL < (6, 12),
         reason="with keys, a process gets several cores only from Linux 6.12",
     ),
 ]

@@ -10,14 +10,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from framework.guest import BUILD, ROOT, host_has_keys, image, wait_until
+from framework.guest import BUILD, KERNEL, ROOT, host_has_keys, image, wait_until
 from framework.oci import Runtime
 
 BUSY = BUILD / "tests/linux/guest/busy"
 SLEEP = ("busybox", "sleep", "1000")
 ALLOWED = sorted(os.sched_getaffinity(0))
 TWO = ALLOWED[:2]
-KEYS_ALLOW_CORES = not host_has_keys() or [*map(int, re.findall(r"\d+", os.uname().release)[:2])] >= [6, 12]
+KEYS_ALLOW_CORES = not host_has_keys() or KERNEL >= (6, 12)
 
 needs_two = pytest.mark.skipif(len(ALLOWED) < 2, reason="the host gives us one CPU")
 needs_cores = pytest.mark.skipif(len(ALLOWED) < 2 or not KEYS_ALLOW_CORES, reason="threads get one core on this host")

@@ -1,7 +1,6 @@
 """Each attack is stopped by the product, and gets through once its defence is off, so that its test can fail."""
 
 import os
-import platform
 import re
 import shutil
 import signal
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from framework.attacks import ILLEGAL, KEY, MARK, OPEN_ALL_KEYS, Attacks, judge, libos_data, reads, tender_data
-from framework.guest import ROOT, image
+from framework.guest import KERNEL, ROOT, image
 from framework.process import mappings, read_memory
 from framework.puppet import (
     CLOCK,
@@ -89,7 +88,7 @@ def have_the_tenders_memory_reported_as_a_frame(hostile):
 
 @attack("puppet", "SignalStack")
 def fault_with_the_stack_pointer_in_the_tender(hostile):
-    if hostile.without and tuple(map(int, re.findall(r"\d+", platform.release())[:2])) < (6, 12):
+    if hostile.without and KERNEL < (6, 12):
         pytest.skip("before 6.12, Linux itself writes no frame under a closed key")
     stack = tender_data(hostile) + 16384
     with traced(hostile.pid) as tracee:

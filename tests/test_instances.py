@@ -9,7 +9,7 @@ import subprocess
 import time
 
 import pytest
-from framework.guest import image, wait_until
+from framework.guest import KERNEL, image, wait_until
 from framework.process import status
 
 SLEEP = ("busybox", "sleep", "1000")
@@ -122,9 +122,7 @@ def test_in_the_foreground_the_callers_process_is_the_guest(docker, tools, tmp_p
         assert (tmp_path / "output").read_text().endswith("\n100000\n")
 
 
-@pytest.mark.skipif(
-    [int(it) for it in re.findall(r"\d+", os.uname().release)[:2]] < [6, 15], reason="Linux keeps no status this long"
-)
+@pytest.mark.skipif(KERNEL < (6, 15), reason="Linux keeps no status this long")
 def test_status_is_kept_after_the_caller_has_waited(docker, tools):
     process = docker.start("run", "--name=a", tools, "dash", "-c", "echo ready; read l; exit 7", stdin=subprocess.PIPE)
     process.expect("ready")

@@ -1,6 +1,7 @@
 """The `guest` fixture: runs unikernels under the built commands."""
 
 import os
+import re
 import select
 import subprocess
 import time
@@ -13,6 +14,8 @@ BUILD = ROOT / "build"
 BIN = BUILD / "bin"
 # Only there to end a hang: the lab is slow.
 PATIENCE = 120
+# The first two numbers of the release.
+KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 
 
 def image(name):
