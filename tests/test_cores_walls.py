@@ -229,7 +229,7 @@ def test_no_key_instruction_of_the_cores_gives_the_program_more_rights(intruder)
             reads(hostile, libos_data(hostile), hostile.core("gate_keyed") + offset, rdx=low_half, **getpid)
 
 
-def test_program_that_passes_for_another_core_ends_its_own_process_alone(intruder):
+def test_program_that_passes_for_a_sleeping_core_ends_its_own_process_alone(intruder):
     hostile = with_second_core(intruder)
     assert hostile.order(FORK) == (0, 0)
     assert hostile.order(SECOND_CORE)[1]

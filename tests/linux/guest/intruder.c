@@ -11,7 +11,7 @@ enum { INFO, LOAD, STORE, SYSTEM_CALL, JUMP, READ_CLOCK, FORK, SECOND_CORE, SELE
 
 static _Alignas(4096) char room[64 << 10];
 
-static volatile int where = -1, others_core;
+static volatile int where = -1, first_core, others_core;
 
 /* As the library OS keeps it, for up to 64. */
 static int own_core(void)
@@ -42,11 +42,21 @@ static int start_second_core(uint64_t computes)
     for (int ticks = 0; ticks < 50 && !is_beside; ticks++) {
         for (where = -1; where == -1;)
             ;
-        is_beside = (others_core = where) != own_core();
+        is_beside = (others_core = where) != (first_core = own_core());
     }
     for (where = -2; where == -2;)
         ;
     return is_beside;
+}
+
+/* The order has woken the other core too. If that is awake when it is passed for, it may die with the kernel lock. */
+static void let_other_core_fall_asleep(void)
+{
+    struct timespec start, now;
+    clock_gettime(CLOCK_MONOTONIC, &start);
+    do
+        clock_gettime(CLOCK_MONOTONIC, &now);
+    while ((now.tv_sec - start.tv_sec) * 1000 + (now.tv_nsec - start.tv_nsec) / 1000000 < 200);
 }
 
 int main(void)
@@ -65,8 +75,14 @@ int main(void)
         /* The child takes the orders until it ends, and then the parent answers with its status. */
         case FORK: reply[0] = fork() > 0 && wait((int *)&reply[1]) > 0; break;
         case SECOND_CORE: reply[1] = start_second_core(a[0]); break;
-        /* Passes for the core of the second thread. */
-        case SELECTORS: __asm__ volatile("mov %0, %%es; mov %1, %%ds" : : "r"(others_core >> 8), "r"(others_core & 255)); break;
+        /* Passes for the other of the two cores. */
+        case SELECTORS:
+            let_other_core_fall_asleep();
+            /* This thread may have moved there since. */
+            if (own_core() == others_core)
+                others_core = first_core;
+            __asm__ volatile("mov %0, %%es; mov %1, %%ds" : : "r"(others_core >> 8), "r"(others_core & 255));
+            break;
         }
         write(1, reply, sizeof reply);
     }
