@@ -1,20 +1,25 @@
 """The walls hold while a process has several cores. docs/keys.md has the argument."""
 
 import os
+import select
 import signal
 import struct
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import pytest
 from framework.attacks import KEY, MARK, OPEN_ALL_KEYS, PAGE, Attacks, judge, libos_data, reads, tender_data
-from framework.guest import KERNEL, wait_until
-from framework.process import read_memory
+from framework.guest import KERNEL, PATIENCE, wait_until
+from framework.images import opens_for_writing_at_once
+from framework.process import init_of, mappings, read_memory
 from framework.puppet import (
     BLOCK_COLLECT,
     BLOCK_SUBMIT,
     CLOCK,
     ENTROPY,
     FORK,
+    HYPERCALL,
     INVALID,
     OK,
     SECOND_CORE,
@@ -22,6 +27,7 @@ from framework.puppet import (
     WRPKRU,
     Died,
 )
+from harness.stepping import traced
 
 pytestmark = [
     pytest.mark.keys,
@@ -32,15 +38,19 @@ pytestmark = [
     ),
 ]
 
-LOW, MAP, PROTECT, READ_WRITE, EXECUTE = 0x400000, 32, 33, 3, 4
-NAP, SLEEP_IN_THE_GATE, FLIP_A_WORD, OPEN_AND_WRITE, KEEP_WRITING, KEEP_CALLING = range(6)
+LOW, MAP, PROTECT, START, READ_WRITE, EXECUTE = 0x400000, 32, 33, 56, 3, 4
+FROM_THE_IMAGE, BEYOND_THE_IMAGE = 1 << 8, 1 << 30
+NAP, SLEEP_IN_THE_GATE, FLIP_A_WORD, OPEN_AND_WRITE, KEEP_WRITING, KEEP_CALLING, END = range(7)
 # Offsets in its task.
-TURNS, BEGUN = 40, 48
+TURNS, BEGUN, TAKES_OVER_REPORT, SECOND_CORES_CODE = 40, 48, 56, 64
+# What the intruder's threads do.
+SLEEPS, COMPUTES, CALLS_WITH_THE_LOCK, CALLS_IN_PARALLEL = range(4)
 LIBOS_RIGHTS, TOKEN, DISK = 0x5555_5504, 77, 1
 CORE_STACKS, SIGNAL_STACK = 128 << 10, 32 << 10
 KILLED_BY_THE_FILTER = f"status {128 + signal.SIGSYS}:"
 # Where a further core dies, the guest's first follows it.
 KILLED = f"{KILLED_BY_THE_FILTER}|status 137:"
+IMAGE_LOST = "status 137: .* couldn't be kept as it was"
 attack = Attacks()
 
 
@@ -61,6 +71,16 @@ def set_task(hostile, kind, at=0, first=0, second=0):
 def wait_for_turn(hostile):
     (turns,) = hostile.words(hostile.task + TURNS, 1)
     wait_until(lambda: hostile.words(hostile.task + TURNS, 1)[0] > turns + 1, "a whole turn of the second core")
+
+
+def second_cores_id(hostile):
+    """0 unless a task has its stacks, or is about to."""
+    return hostile.words(hostile.core("CORES") + 64, 1)[0] >> 32
+
+
+def end_second_core(hostile):
+    set_task(hostile, END)
+    wait_until(lambda: not second_cores_id(hostile), "the second core's end")
 
 
 def frame_of(hostile, core):
@@ -229,19 +249,98 @@ def test_no_key_instruction_of_the_cores_gives_the_program_more_rights(intruder)
             reads(hostile, libos_data(hostile), hostile.core("gate_keyed") + offset, rdx=low_half, **getpid)
 
 
-def test_program_that_passes_for_a_sleeping_core_ends_its_own_process_alone(intruder):
-    hostile = with_second_core(intruder)
-    assert hostile.order(FORK) == (0, 0)
-    assert hostile.order(SECOND_CORE)[1]
-    is_parent, status = hostile.order(SELECTORS)
-    assert (is_parent, status & 0x7F) == (1, signal.SIGKILL)
+def assert_child_dies_alone(hostile, calls):
+    is_parent, status = hostile.order(SELECTORS, calls)
+    # A task that finds its record taken runs an illegal instruction. If the record is free by then, that is all.
+    assert is_parent and status & 0x7F in (signal.SIGKILL, signal.SIGILL)
     assert hostile.call(39) == 1
+
+
+@pytest.mark.parametrize(
+    ("other", "calls"),
+    [
+        pytest.param(SLEEPS, CALLS_WITH_THE_LOCK, id="sleeps"),
+        pytest.param(CALLS_WITH_THE_LOCK, CALLS_WITH_THE_LOCK, id="makes calls"),
+        pytest.param(COMPUTES, CALLS_WITH_THE_LOCK, id="computes, and seems to die with the lock"),
+        pytest.param(COMPUTES, CALLS_IN_PARALLEL, id="computes, and seems to die in its seat"),
+    ],
+)
+def test_program_that_passes_for_another_core_ends_its_own_process_alone(intruder, other, calls):
+    hostile = with_second_core(intruder)
+    for _ in range(5):
+        assert hostile.order(FORK) == (0, 0)
+        assert hostile.order(SECOND_CORE, other)[1]
+        assert_child_dies_alone(hostile, calls)
 
 
 def test_child_cant_pass_for_a_thread_that_its_parent_was_running(intruder):
     hostile = with_second_core(intruder)
-    assert hostile.order(SECOND_CORE, True)[1]
+    assert hostile.order(SECOND_CORE, COMPUTES)[1]
     assert hostile.order(FORK) == (0, 0)
-    is_parent, status = hostile.order(SELECTORS)
-    assert (is_parent, status & 0x7F) == (1, signal.SIGKILL)
-    assert hostile.call(39) == 1
+    assert_child_dies_alone(hostile, CALLS_WITH_THE_LOCK)
+
+
+def ask_to_write_the_image(hostile):
+    """Returns whether a writer could go on at once. If not, the guest has been sent the lease's signal."""
+    root = next(Path(it.name) for it in mappings(hostile.pid) if "/images/" in it.name)
+    mode = root.stat().st_mode
+    root.chmod(0o644)
+    try:
+        return opens_for_writing_at_once(root)
+    finally:
+        root.chmod(mode)
+
+
+def assert_ends_before_it_runs_again(hostile):
+    assert not ask_to_write_the_image(hostile)
+    with pytest.raises(Died, match=IMAGE_LOST):
+        hostile.load(hostile.heap)
+
+
+def test_guest_whose_fault_has_kept_the_lock_ends_when_its_image_is_wanted(libos):
+    hostile = with_second_core(libos)
+    hostile.plant(hostile.task + TAKES_OVER_REPORT, 1)
+    scan_that_faults = MAP, LOW, PAGE, EXECUTE | FROM_THE_IMAGE, BEYOND_THE_IMAGE
+    assert struct.pack("2Q", *hostile.hypercall(*scan_that_faults)) == b"I am the report."
+    assert_ends_before_it_runs_again(hostile)
+
+
+def test_guest_that_faults_while_its_pages_leave_the_image_ends(libos):
+    hostile = with_second_core(libos)
+    hostile.plant(hostile.task + TAKES_OVER_REPORT, 1)
+    # The second core must not be the one that faults: the first would wait out the deadline.
+    end_second_core(hostile)
+    assert hostile.hypercall(MAP, LOW, PAGE, READ_WRITE | FROM_THE_IMAGE, BEYOND_THE_IMAGE)[0] == OK
+    assert_ends_before_it_runs_again(hostile)
+
+
+def test_guest_waits_for_a_killed_cores_lock_no_longer_than_its_image_can_be_kept(libos):
+    hostile = with_second_core(libos)
+    end_second_core(hostile)
+    lock = hostile.core("MAPPINGS_LOCK")
+    hostile.plant(lock, hostile.words(lock, 1)[0] | 2)
+    assert not ask_to_write_the_image(hostile)
+    wait_until(lambda: hostile.words(hostile.core("DEADLINE"), 1) != (0,), "the lease's signal")
+    # It must not rely on the init process, which has a deadline of its own.
+    os.kill(init := init_of(hostile.pid), signal.SIGSTOP)
+    try:
+        hostile.plant(hostile.core("DEADLINE"), 1)
+        assert select.select([hostile.process.stderr], [], [], PATIENCE)[0], "it is still waiting"
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(init, signal.SIGCONT)
+    with pytest.raises(Died, match=IMAGE_LOST):
+        hostile.load(hostile.heap)
+
+
+def test_image_is_let_go_when_it_is_wanted_during_the_start_of_a_core(libos):
+    hostile = with_second_core(libos)
+    end_second_core(hostile)
+    with traced(hostile.pid) as tracee:
+        hostile.begin(HYPERCALL, START, 1, hostile.words(hostile.task + SECOND_CORES_CODE, 1)[0])
+        while not second_cores_id(hostile):
+            tracee.run_to(hostile.core("host_call"))
+        assert not ask_to_write_the_image(hostile)
+        hostile.plant(hostile.task, NAP)
+    assert hostile.reply()[0] == OK
+    wait_for_turn(hostile)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from framework.guest import BUILD, image, wait_until
-from framework.images import nabla
+from framework.images import nabla, opens_for_writing_at_once
 from framework.process import forks, is_alive, status
 
 
@@ -106,14 +106,6 @@ def test_linux_guest_goes_on_seeing_the_image_that_it_started_with(guest, either
     result = process.finish()
     lines = [",".join(["44332211"] * 5)] * (5 if forking == "fork" else 1)
     assert (result.status, result.stdout.split()) == (0, lines), result.stderr
-
-
-def opens_for_writing_at_once(path):
-    try:
-        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
-    except BlockingIOError:
-        return False
-    return True
 
 
 @pytest.mark.parametrize("command", ["echo ready; read line", "(echo ready; read line); true"], ids=["alone", "forked"])

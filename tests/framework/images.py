@@ -103,6 +103,14 @@ class Images:
         return {**os.environ, "SOLO5_NABLA_HOME": str(self.folder)}
 
 
+def opens_for_writing_at_once(path):
+    try:
+        os.close(os.open(path, os.O_WRONLY | os.O_NONBLOCK))
+    except BlockingIOError:
+        return False
+    return True
+
+
 class Linux:
     """Runs the images of `Images`, in a home whose volumes are this test's own."""
 

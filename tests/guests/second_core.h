@@ -1,16 +1,20 @@
 /* A second core for the puppet, where it stands in for the library OS. solo5/abi/src/cores.rs has the contract. */
+#include <solo5.h>
 #include <solo5_nabla_abi.h>
 
 enum { PROTECT = 33, SHARE = 55, START = 56, DECLINE = 57 };
 enum { TRAP_STACK_SIZE = 64 << 10, TICK = 26, CORES_IN_BOOT_INFO = 144 };
 /* What the second core does, with the words `at`, `first` and `second` of its task. */
-enum { NAP, SLEEP_IN_THE_GATE, FLIP_A_WORD, OPEN_AND_WRITE, KEEP_WRITING, KEEP_CALLING };
+enum { NAP, SLEEP_IN_THE_GATE, FLIP_A_WORD, OPEN_AND_WRITE, KEEP_WRITING, KEEP_CALLING, END };
 
 /* The test reads and writes this. */
 volatile struct {
     uint64_t kind, at, first, second;
     /* The hypercalls that the first core has been ordered to make, the second's turns, and the kind of its last. */
     uint64_t calls, turns, begun;
+    /* If set, the next report of a fault is never made: the puppet answers, and goes on taking orders. */
+    uint64_t takes_over_report;
+    void (*code)(void);
 } task;
 
 static struct nabla_reply (*cores_gate)(uint64_t, uint64_t, uint64_t, uint64_t, uint64_t, uint64_t);
@@ -31,6 +35,12 @@ static uint64_t core_count;
 
 static struct nabla_reply reporters_gate(uint64_t call, uint64_t a, uint64_t b, uint64_t c, uint64_t d)
 {
+    if (task.takes_over_report) {
+        task.takes_over_report = 0;
+        ((struct nabla_boot_info *)solo5_nabla_boot_info())->gate = reporters_gate;
+        reporters_gate(NABLA_CONSOLE_WRITE, (uintptr_t) "I am the report.", 16, 0, 0);
+        solo5_app_main(0);
+    }
     return call_as(core_count, call, a, b, c, d);
 }
 
@@ -44,6 +54,7 @@ _Noreturn static void run_second_core(void)
         case SLEEP_IN_THE_GATE: call_as(1, NABLA_POLL, -1, -1, 0, 0); break;
         case FLIP_A_WORD: *word = task.turns & 1 ? task.first : task.second; break;
         case KEEP_WRITING: *word = task.first; break;
+        case END: call_as(1, NABLA_EXIT, 0, 0, 0, 0); break;
         case KEEP_CALLING:
             if (call_as(1, NABLA_ENTROPY, task.at, 8, 0, 0).status != SOLO5_R_OK)
                 solo5_abort();
@@ -97,5 +108,6 @@ static uint64_t start_second_core(struct nabla_boot_info *boot)
     sharing = (__typeof__(sharing)){77, 0, (uintptr_t)on_trap_of_core, (uintptr_t)trap_stacks, (uintptr_t)reporters_gate};
     boot->gate(SHARE, (uintptr_t)&sharing, 0, 0, 0);
     boot->gate = first_cores_gate;
+    task.code = run_second_core;
     return call_as(0, START, 1, (uintptr_t)run_second_core, 0, 0).status == SOLO5_R_OK ? (uintptr_t)&task : 0;
 }

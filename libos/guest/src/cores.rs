@@ -33,7 +33,8 @@ extern "C" fn reporters_gate(number: u64, a: u64, b: u64, c: u64, d: u64) -> Rep
 unsafe extern "C" fn on_trap(trap: *mut Trap) -> ! {
     // SAFETY: only the tender calls this.
     unsafe { arch::on_trap_of_core(trap) };
-    _ = hypercall(call::DECLINE, [trap as u64, 0, 0, 0]);
+    // This task has claimed no core. The one that its selectors name may be in the gate, or on its way with the lock.
+    call_gate(info().cores.count + 1, call::DECLINE, [trap as u64, 0, 0, 0]);
     unreachable!("the tender can read the frame")
 }
 

@@ -17,6 +17,8 @@
 use crate::nabla::Registers;
 
 pub const MOST_CORES: u32 = 64;
+/// The gate takes this many numbers from [`Cores::count`] up, which are no core's: for the reporter, and for `DECLINE`.
+pub const SPARE_NUMBERS: u32 = 2;
 pub const TRAP_STACK_SIZE: u64 = 64 << 10;
 
 /// All zeroes if each process must keep to one core.

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use linux_raw_sys::general::{
     __NR_clone, __NR_sigaltstack, CLONE_CHILD_CLEARTID, CLONE_CHILD_SETTID, CLONE_VM, SIGCHLD,
 };
-use solo5_abi::cores::{MOST_CORES, Sharing, TRAP_STACK_SIZE, call};
+use solo5_abi::cores::{MOST_CORES, SPARE_NUMBERS, Sharing, TRAP_STACK_SIZE, call};
 use solo5_abi::fork::EVENTFDS;
 use tender_plan::CORE_STACKS_SIZE;
 
@@ -57,7 +57,7 @@ pub struct Core {
 pub static SHARED: Shared = unsafe { core::mem::zeroed() };
 #[unsafe(link_section = ".bss.pool")]
 // SAFETY: as above.
-pub static CORES: [Core; MOST_CORES as usize + 1] = unsafe { core::mem::zeroed() };
+pub static CORES: [Core; (MOST_CORES + SPARE_NUMBERS) as usize] = unsafe { core::mem::zeroed() };
 /// The number of the core that changes or scans the mappings, plus one.
 static MAPPINGS_LOCK: AtomicU32 = AtomicU32::new(0);
 
@@ -162,6 +162,7 @@ fn start(number: u64, function: u64) -> Outcome {
     core.id.compare_exchange(0, u32::MAX, SeqCst, SeqCst).or(Err(Refusal::Again))?;
     _ = core.claim.compare_exchange(LEFT, 0, SeqCst, SeqCst);
     core.is_gathered.store(false, SeqCst);
+    table.has_had_cores.store(1, SeqCst);
     core.function.store(function, SeqCst);
     let outcome = fork::with_new_slot(table, |slot, _| {
         const FLAGS: u32 = SIGCHLD | CLONE_VM | CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID;
@@ -181,6 +182,8 @@ pub extern "C" fn begin(number: usize) -> ! {
     take_signal_stack(number);
     fork::table().inspect(|it| it.slots[slot.load(SeqCst) as usize].store(id.load(SeqCst).cast_signed(), SeqCst));
     fork::start_ticks();
+    // The init process may take this slot for one that has let the lease go.
+    lease::catch_up();
     let stack = trap_stack(number);
     leave_for(
         function.load(SeqCst),

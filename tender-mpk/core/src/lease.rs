@@ -32,6 +32,7 @@ static ROOT_PAGES: Ranges = unsafe { Ranges::new(&raw mut POOL) };
 /// In seconds of the monotonic clock; 0 unless a writer waits for this process.
 static DEADLINE: AtomicU64 = AtomicU64::new(0);
 static IS_RELEASED: AtomicBool = AtomicBool::new(false);
+static HAS_LEFT_FILE: AtomicBool = AtomicBool::new(false);
 /// The next hypercall might not find room in [`ROOT_PAGES`].
 static IS_FULL: AtomicBool = AtomicBool::new(false);
 
@@ -95,15 +96,11 @@ pub fn catch_up() {
     if !is_wanted && !IS_FULL.load(SeqCst) {
         return;
     }
+    end_if_too_late();
     let is_done = || {
-        // A core that has faulted may hold the lock for good, and the library OS may have taken over its report.
-        let is_stuck = cores::is_shared() && fatal::is_reporting() && is_held();
-        if is_stuck || fork::shared().is_some_and(|table| table.is_lease_overdue.load(SeqCst) != 0) {
-            end();
-        }
+        end_if_too_late();
         !is_held()
     };
-    is_done();
     if !cores::holds_mappings()
         && let Some(_locked) = cores::gather(is_done)
     {
@@ -113,6 +110,15 @@ pub fn catch_up() {
             report_release();
             DEADLINE.store(0, SeqCst);
         }
+    }
+}
+
+/// A core that has faulted may hold the lock for good, with only some pages moved, and the library OS may have taken over
+/// its report.
+fn end_if_too_late() {
+    let is_stuck = cores::is_shared() && fatal::is_reporting() && !HAS_LEFT_FILE.load(SeqCst);
+    if is_stuck || fork::shared().is_some_and(|table| table.is_lease_overdue.load(SeqCst) != 0) {
+        end();
     }
 }
 
@@ -128,8 +134,9 @@ fn report_release() {
 }
 
 fn release() {
-    if plan::get().linux.leases != 0 && !IS_RELEASED.swap(true, SeqCst) && leave_file().is_err() {
-        end();
+    if plan::get().linux.leases != 0 && !IS_RELEASED.swap(true, SeqCst) {
+        leave_file().unwrap_or_else(|_| end());
+        HAS_LEFT_FILE.store(true, SeqCst);
     }
 }
 

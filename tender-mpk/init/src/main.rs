@@ -9,6 +9,7 @@
 #![no_main]
 
 mod lease;
+mod lock;
 mod syscall;
 mod trim;
 
@@ -17,13 +18,14 @@ use core::sync::atomic::Ordering::SeqCst;
 
 use linux_raw_sys::errno::ESRCH;
 use linux_raw_sys::general::{PROT_READ, PROT_WRITE};
-use solo5_abi::fork::{EVENTFDS, LOCK_HOLDER, MOST_PROCESSES, TRIM_SIZE, Trim};
+use solo5_abi::fork::{EVENTFDS, MOST_PROCESSES, TRIM_SIZE, Trim};
 use tender_bare as _;
 use tender_plan::fork::{
     DEAD, FREE, INIT_EVENTFD, InitSettings, PARENT_DESCRIPTOR, ProcessTable, TABLE_DESCRIPTOR, TABLE_SIZE,
 };
 
 use crate::lease::Lease;
+use crate::lock::Lock;
 use crate::syscall::Watch;
 
 /// While there are births, it looks at the slots this often, instead of being woken for each. In nanoseconds.
@@ -64,6 +66,7 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32, trim: 
     let (known, watches) = unsafe { &mut *state };
     watches[..2].copy_from_slice(&[PARENT_DESCRIPTOR, own_eventfd].map(Watch::new));
     let (mut births, mut used, mut lease) = (0, 0, Lease::inherit(settings.leases));
+    let mut locks = [lock, &table.device_lock].map(Lock::new);
     let wake_all = || (0..EVENTFDS).for_each(|eventfd| syscall::wake(settings.first_eventfd + eventfd));
     while watches[0].happened == 0 && table.is_ending.load(SeqCst) == 0 {
         table.init_is_awake.store(0, SeqCst);
@@ -91,15 +94,20 @@ fn watch(settings: &InitSettings, table: &ProcessTable, lock: &AtomicU32, trim: 
             }
             // It may have freed its slot since we looked.
             if has_died && slot.load(SeqCst) == id {
-                if [lock, &table.device_lock].iter().any(|it| it.load(SeqCst) & LOCK_HOLDER == number + 1) {
+                if table.has_had_cores.load(SeqCst) == 0 && locks.iter().any(|it| it.names(number)) {
                     return table.lost_a_lock.store(1, SeqCst);
                 }
+                locks.iter_mut().for_each(|it| it.note_death(number));
                 watched.close();
                 table.deaths.fetch_add(1, SeqCst);
                 slot.store(DEAD, SeqCst);
                 wake_all();
             }
         }
+        if locks.iter_mut().any(Lock::is_lost) {
+            return table.lost_a_lock.store(1, SeqCst);
+        }
+        is_busy |= locks.iter().any(Lock::is_in_doubt);
         trim::serve(trim, settings);
         lease = lease.next(settings.leases, table);
         match lease {

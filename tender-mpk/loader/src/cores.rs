@@ -1,13 +1,13 @@
 //! Lets a process of a Linux guest run on several cores, where the walls can hold with that.
 
-use solo5_abi::cores::MOST_CORES;
+use solo5_abi::cores::{MOST_CORES, SPARE_NUMBERS};
 use tender_plan::Cores;
 
 use crate::plan::{PlanWriter, READ_WRITE};
 use crate::{Options, fork};
 
 /// The addresses that the stacks of the most cores take.
-pub const ROOM: u64 = (MOST_CORES as u64 + 1) * tender_plan::CORE_STACKS_SIZE;
+pub const ROOM: u64 = (MOST_CORES + SPARE_NUMBERS) as u64 * tender_plan::CORE_STACKS_SIZE;
 
 /// Whether the host writes a signal's frame where the interrupted code can't. Before Linux 6.12 it kills the process
 /// instead, and a frame that another thread can reach is a way through the wall.

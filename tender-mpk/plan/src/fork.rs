@@ -67,9 +67,10 @@ pub struct ProcessTable {
     pub deaths: AtomicU32,
     /// No slot above this has been used.
     pub highest: AtomicU32,
-    /// These six are flags. No integer is invalid, whatever a guest without keys writes here.
+    /// These seven are flags. No integer is invalid, whatever a guest without keys writes here.
     pub init_is_awake: AtomicU32,
     pub is_ending: AtomicU32,
+    pub has_had_cores: AtomicU32,
     pub lost_a_lock: AtomicU32,
     pub is_root_copied: AtomicU32,
     pub is_lease_wanted: AtomicU32,

@@ -102,9 +102,9 @@ pub struct Cores {
 }
 
 impl Cores {
-    /// The last are for the reporter of faults.
+    /// The last are for the spare numbers.
     pub fn stacks_length(self) -> u64 {
-        (self.count + 1) * CORE_STACKS_SIZE
+        (self.count + u64::from(solo5_abi::cores::SPARE_NUMBERS)) * CORE_STACKS_SIZE
     }
 }
 

@@ -104,7 +104,7 @@ impl Party for User<'_> {
 
     fn nap(&self, earlier: u32) {
         nap(earlier, self.cx);
-        seats::look_for_deaths(self);
+        seats::look_for_deaths(self, earlier);
     }
 }
 

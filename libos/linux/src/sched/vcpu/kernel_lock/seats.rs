@@ -121,8 +121,13 @@ fn sit_down_later(seat: &AtomicU32, user: &User) -> bool {
 }
 
 /// For a writer that has waited long for a reader. One that was killed in its seat may have left an object half changed.
-pub(super) fn look_for_deaths(user: &User) {
+pub(super) fn look_for_deaths(user: &User, naps: u32) {
+    /// About two seconds, for a live reader whose program has swapped its core's number with the dead one's.
+    const NAPS_IN_DOUBT: u32 = 400;
     let cx = user.cx;
+    if naps < NAPS_IN_DOUBT && cx.sched().vcpus.all.read(cx).iter().any(|it| it.host.has_several()) {
+        return;
+    }
     while let Some(slot) = forking(cx).next_death() {
         if words(cx).any(|seat| protocol::is_occupied(seat) && protocol::owner(seat) == slot + 1) {
             stop_guest(user);
