@@ -48,6 +48,11 @@ CHANNELS = {
     "pipes": "pipe",
     "unix sockets": "unix",
     "loopback TCP": "tcp",
+    "stat and access": "stat",
+    "readlink and fstat": "readlink",
+    "open and close": "open",
+    "poll and epoll_wait": "poll",
+    "futex and sigprocmask": "futex",
 }
 MEMCACHED_PORT = 11211
 

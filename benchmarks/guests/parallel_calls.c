@@ -1,16 +1,24 @@
 /*
- * parallel_calls threads|processes SECONDS pipe|unix|tcp|FOLDER
- * Prints the calls a second of one worker, and then of two. Each writes 1 KiB to its own channel and reads it back.
+ * parallel_calls threads|processes SECONDS pipe|unix|tcp|FOLDER|stat|readlink|open|poll|futex
+ * Prints the calls a second of one worker, and then of two. Each writes 1 KiB to its own channel and reads it back,
+ * or makes the pair of calls in `PAIRS` on a file or a pipe of its own.
  */
 #define _GNU_SOURCE
+#include <fcntl.h>
+#include <linux/futex.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,8 +28,8 @@
 enum { MESSAGE = 1024, FILE_SIZE = 256 * MESSAGE, TURNS_BETWEEN_LOOKS = 16 };
 
 struct channel {
-    int out, in;
-    char path[4096];
+    int out, in, epoll;
+    char path[4096], link[4200];
 };
 
 static const char *kind;
@@ -48,6 +56,57 @@ static void connect_on_loopback(int ends[2])
     close(listener);
 }
 
+static void stat_and_access(const struct channel *channel)
+{
+    struct stat status;
+    MUST(stat(channel->path, &status) == 0 && access(channel->path, R_OK) == 0);
+}
+
+static void readlink_and_fstat(const struct channel *channel)
+{
+    struct stat status;
+    char text[64];
+    MUST(readlink(channel->link, text, sizeof text) > 0 && fstat(channel->in, &status) == 0);
+}
+
+static void open_and_close(const struct channel *channel)
+{
+    MUST(close(open(channel->path, O_RDONLY)) == 0);
+}
+
+static void poll_and_epoll_wait(const struct channel *channel)
+{
+    struct pollfd asked = {channel->in, POLLIN, 0};
+    struct epoll_event event;
+    MUST(poll(&asked, 1, -1) == 1 && epoll_wait(channel->epoll, &event, 1, -1) == 1);
+}
+
+static void futex_and_sigprocmask(const struct channel *channel)
+{
+    sigset_t none = {0}, old;
+    MUST(syscall(SYS_futex, &channel->in, FUTEX_WAKE_PRIVATE, 1) == 0 && sigprocmask(SIG_SETMASK, &none, &old) == 0);
+}
+
+static const struct {
+    const char *name, *channel;
+    void (*calls)(const struct channel *);
+} PAIRS[] = {
+    {"stat", ".", stat_and_access},        {"readlink", ".", readlink_and_fstat},    {"open", ".", open_and_close},
+    {"poll", "pipe", poll_and_epoll_wait}, {"futex", "pipe", futex_and_sigprocmask},
+};
+static void (*pair)(const struct channel *);
+
+static void prepare_for_pair(struct channel *channel)
+{
+    if (channel->path[0]) {
+        snprintf(channel->link, sizeof channel->link, "%s.link", channel->path);
+        MUST(symlink(channel->path, channel->link) == 0);
+    } else {
+        MUST(write(channel->out, "", 1) == 1 && (channel->epoll = epoll_create1(0)) >= 0);
+        MUST(epoll_ctl(channel->epoll, EPOLL_CTL_ADD, channel->in, &(struct epoll_event){.events = EPOLLIN}) == 0);
+    }
+}
+
 static void open_channel(struct channel *channel)
 {
     int ends[2];
@@ -63,6 +122,8 @@ static void open_channel(struct channel *channel)
     }
     channel->in = ends[0];
     channel->out = ends[1];
+    if (pair)
+        prepare_for_pair(channel);
 }
 
 static void write_and_read(const struct channel *channel, long *message, long turn)
@@ -85,7 +146,8 @@ static void *work(void *calls)
     open_channel(&channel);
     for (double time; (time = now()) < end; counted += time >= begin ? 2 * TURNS_BETWEEN_LOOKS : 0)
         for (int i = 0; i < TURNS_BETWEEN_LOOKS; i++)
-            write_and_read(&channel, message, ++turn);
+            pair ? pair(&channel) : write_and_read(&channel, message, ++turn);
+    MUST(!channel.link[0] || unlink(channel.link) == 0);
     MUST(!channel.path[0] || unlink(channel.path) == 0);
     *(long *)calls = counted;
     return NULL;
@@ -106,6 +168,9 @@ int main(int count, char **words)
     long *calls = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     MUST(calls != MAP_FAILED);
     kind = words[3];
+    for (size_t i = 0; i < sizeof PAIRS / sizeof *PAIRS; i++)
+        if (!strcmp(words[3], PAIRS[i].name))
+            kind = PAIRS[i].channel, pair = PAIRS[i].calls;
     schedule(seconds);
     work(&calls[0]);
 

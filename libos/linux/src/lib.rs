@@ -37,11 +37,13 @@
 //! 1. Mutexes, by the ranks in [`sched::order`].
 //! 2. The kernel lock of `sched::vcpu`, which is let go whenever a thread blocks, in one of two modes.
 //! 3. In the exclusive mode, any `Lock`. One thread at a time runs in that mode, so a `Lock` only detects reentry.
-//!    In the shared mode, the latch of a [`sched::Latched`] or of a mutex. A latch is only ever tried.
+//!    In the shared mode, the latch of a [`sched::Latched`] or of a mutex. A latch is only ever tried, so
+//!    latches need no order.
 //!
 //! The shared mode is for the calls in `calls::parallel`. Their context is a [`sched::Parallel`], which leads to no
-//! `Context`. A debug build checks the ranks, and that the shared mode uses neither a `Lock` nor the heap. Nothing checks
-//! that it sets no `Cell` and clones no `Rc` that it has reached by a reference, so read such code with that in mind.
+//! `Context`. A debug build checks the ranks, and that the shared mode uses neither a `Lock` nor the heap. The unit
+//! tests there also catch any store to the heap, as to a `Cell` or an `Rc`'s count, while no latch is held. So give each
+//! new path a test, and read what it does under a latch with care.
 //!
 //! # Where a change belongs
 //!

@@ -120,7 +120,7 @@ pub(super) fn make_call(thread: &Thread, number: u32, task: &mut Task) -> Option
     let (arguments, is_denied) = ([r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], thread.process.sandbox.denies(number));
     let result = retry::dispatch_with_prefetch(number, &arguments, is_denied, task);
     thread.frame.set_result(result.unwrap_or_else(Errno::to_register));
-    io::count_transfer(&thread.process, number, result.unwrap_or(0));
+    io::count_transfer(number, [&thread.process.reads, &thread.process.writes], |it| it.add([1, result.unwrap_or(0)]));
     match result {
         Err(Errno::EINTR) if thread.is_traced() => Some(traced::interruption(thread, number)),
         Err(error @ (Errno::RESTART | Errno::ALWAYS_RESTART | Errno::EINTR)) => Some(Interrupted { number, error }),

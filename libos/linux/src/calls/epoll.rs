@@ -16,9 +16,13 @@ use crate::sched::time::{self, Nanos};
 use crate::task::signal::{self, SignalSet};
 use crate::{Errno, Result};
 
+pub(super) fn is_valid_count(most: &i32) -> bool {
+    (1..=i32::MAX / size_of::<Event>().saturate::<i32>()).contains(most)
+}
+
 fn wait(instance: i32, events: UserPtr<Event>, most: i32, timeout: Option<Nanos>, task: &mut Task) -> Result<usize> {
     let open = task.descriptors().get(instance, task)?;
-    if !(1..=i32::MAX / size_of::<Event>().saturate::<i32>()).contains(&most) {
+    if !is_valid_count(&most) {
         return Err(Errno::EINVAL);
     }
     let epoll = open.downcast::<Epoll>().ok_or(Errno::EINVAL)?;

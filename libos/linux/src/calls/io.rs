@@ -12,7 +12,6 @@ use crate::fs::pipe::PipeEnd;
 use crate::fs::regular::RegularFile;
 use crate::fs::transfer::End;
 use crate::memory::user::{Segment, Sink, Source, UserPtr, read_segments};
-use crate::task::{Process, Transfers};
 use crate::{Errno, Result};
 
 const RWF_NOAPPEND: u32 = 0x20;
@@ -81,16 +80,15 @@ pub(super) fn status_flags(open: &OpenFile, flags: u32) -> Result<u32> {
     Ok(MEANINGS.iter().filter(|(flag, _)| flags & flag != 0).fold(own, |all, (_, status)| all | status))
 }
 
-/// For `/proc/PID/io`, after any call.
+/// For `/proc/PID/io`, after any call: gives `count` those of the two counts that it adds to.
 #[inline(always)]
 #[allow(non_upper_case_globals, reason = "Linux's names")]
-pub(super) fn count_transfer(process: &Process, number: u32, bytes: u64) {
+pub(super) fn count_transfer<T>(number: u32, [reads, writes]: [T; 2], count: impl Fn(T)) {
     use linux_raw_sys::general::*;
-    let count = |transfers: &Transfers| transfers.add([1, bytes]);
     match number {
-        __NR_read | __NR_pread64 | __NR_readv | __NR_preadv | __NR_preadv2 => count(&process.reads),
-        __NR_write | __NR_pwrite64 | __NR_writev | __NR_pwritev | __NR_pwritev2 => count(&process.writes),
-        __NR_sendfile | __NR_copy_file_range => [&process.reads, &process.writes].into_iter().for_each(count),
+        __NR_read | __NR_pread64 | __NR_readv | __NR_preadv | __NR_preadv2 => count(reads),
+        __NR_write | __NR_pwrite64 | __NR_writev | __NR_pwritev | __NR_pwritev2 => count(writes),
+        __NR_sendfile | __NR_copy_file_range => [reads, writes].into_iter().for_each(count),
         _ => {}
     }
 }

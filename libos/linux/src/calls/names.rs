@@ -138,7 +138,7 @@ impl Task {
             return Err(if path.read(1, self)?.is_empty() { Errno::ENOENT } else { Errno::EINVAL });
         };
         link.note_access(0, self);
-        let mut text = link.inode.filesystem().read_link(link.inode.ino, self)?;
+        let mut text = link.inode.read_link(self)?;
         text.truncate(size.saturate::<usize>());
         buffer.write_slice(&text, self).map(|()| text.len())
     }

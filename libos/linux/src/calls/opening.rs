@@ -20,8 +20,10 @@ impl Task {
     fn openat(&mut self, directory: i32, path: UserString, flags: u32, mode: u32) -> Result<i32> {
         let path = path.read_path(self)?;
         // So that nothing is created or truncated in vain.
-        self.descriptors().next_free(0, self)?;
-        self.descriptors().add(
+        let descriptors = self.descriptors();
+        descriptors.next_free(0, self)?;
+        descriptors.expect_drafts(self);
+        descriptors.add(
             Caller::current(self).open(&Path::at(directory, path, self)?, flags, mode, self)?,
             flags & O_CLOEXEC != 0,
             self,

@@ -29,6 +29,10 @@ fn readiness(descriptor: i32, task: &Task) -> Events {
     task.descriptors().usable(descriptor, task).map_or(POLLNVAL, |open| open.file.readiness(task))
 }
 
+pub(super) fn answer(entry: &pollfd, ready: Events) -> i16 {
+    (ready & (u32::from(entry.events.cast_unsigned()) | POLLERR | POLLHUP | POLLNVAL)).low_bits()
+}
+
 /// Unlike epoll, these calls report a pending signal even when they don't wait.
 fn unless_interrupted(found: usize, task: &Task) -> Result<usize> {
     if found == 0 && signal::is_pending(task) { Err(Errno::EINTR) } else { Ok(found) }
@@ -43,8 +47,7 @@ fn wait_for_list(list: UserPtr<pollfd>, count: u32, timeout: Option<Nanos>, task
     let files = |task: &Task| asked.iter().filter_map(|entry| task.descriptors().get(entry.fd, task).ok()).collect();
     let found = wait_for_any(timeout, task, files, |task| {
         for entry in &mut answers {
-            let wanted = u32::from(entry.events.cast_unsigned()) | POLLERR | POLLHUP | POLLNVAL;
-            entry.revents = if entry.fd < 0 { 0 } else { (readiness(entry.fd, task) & wanted).low_bits::<i16>() };
+            entry.revents = answer(entry, if entry.fd < 0 { 0 } else { readiness(entry.fd, task) });
         }
         Ok(answers.iter().filter(|entry| entry.revents != 0).count())
     });

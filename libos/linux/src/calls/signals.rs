@@ -60,6 +60,15 @@ fn send_to_thread(process: i32, id: i32, signal: i32, info: Info, task: &Task) -
     number.map_or(Ok(()), |signal| signal::send_to_thread(&thread, info.with_signal(signal), task))
 }
 
+pub(super) fn changed_mask(before: SignalSet, how: u32, set: SignalSet) -> Result<SignalSet> {
+    match how {
+        SIG_BLOCK => Ok(before | set),
+        SIG_UNBLOCK => Ok(before & !set),
+        SIG_SETMASK => Ok(set),
+        _ => Err(Errno::EINVAL),
+    }
+}
+
 impl Task {
     fn rt_sigaction(&mut self, signal: i32, new: UserPtr<Action>, old: UserPtr<Action>, size: usize) -> Result<()> {
         check_size(size)?;
@@ -82,13 +91,7 @@ impl Task {
         let thread = self.thread();
         let before = thread.signals.blocked();
         if let Some(set) = new.read_unless_null(self)? {
-            let mask = match how {
-                SIG_BLOCK => before | set,
-                SIG_UNBLOCK => before & !set,
-                SIG_SETMASK => set,
-                _ => return Err(Errno::EINVAL),
-            };
-            signal::set_mask(&thread, mask, self);
+            signal::set_mask(&thread, changed_mask(before, how, set)?, self);
         }
         old.write_unless_null(before, self)
     }

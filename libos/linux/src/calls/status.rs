@@ -13,7 +13,9 @@ use crate::fs::attributes::Usage;
 use crate::fs::file::{Stat, Timestamp};
 use crate::fs::mounts::Mount;
 use crate::fs::open::Target;
+use crate::fs::parallel::walk::Seen;
 use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
+use crate::fs::tree::Entry;
 use crate::fs::walk::Caller;
 use crate::memory::PAGE_SIZE;
 use crate::memory::user::{UserPtr, UserString};
@@ -23,11 +25,12 @@ use crate::{Errno, Result, fs};
 
 plain!(stat, statx, statfs);
 
+pub(super) const STAT_FLAGS: u32 = AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH | AT_STATX_SYNC_TYPE;
 const ST_VALID: i64 = 0x20;
 const ANONYMOUS_MAGIC: u64 = 0x0904_1934;
 
 fn find(directory: i32, path: UserString, flags: u32, task: &mut Task) -> Result<Target> {
-    check_flags(flags, AT_SYMLINK_NOFOLLOW | AT_NO_AUTOMOUNT | AT_EMPTY_PATH | AT_STATX_SYNC_TYPE)?;
+    check_flags(flags, STAT_FLAGS)?;
     // The C library's `fstat` comes this way.
     if flags & AT_EMPTY_PATH != 0 && directory >= 0 && (path.is_null() || UserPtr::<u8>::new(path.0).read(task)? == 0) {
         return task.descriptors().get(directory, task).map(Target::Open);
@@ -35,29 +38,57 @@ fn find(directory: i32, path: UserString, flags: u32, task: &mut Task) -> Result
     target(directory, path, flags, task)
 }
 
-fn write_stat(found: &Stat, result: UserPtr<stat>, task: &Task) -> Result<()> {
-    result.write(
-        stat {
-            st_dev: found.device,
-            st_ino: found.inode,
-            st_nlink: found.links.into(),
-            st_mode: found.mode,
-            st_uid: found.uid,
-            st_gid: found.gid,
-            st_rdev: found.special_device,
-            st_size: found.size.cast_signed(),
-            st_blksize: PAGE_SIZE.saturate::<i64>(),
-            st_blocks: found.blocks.cast_signed(),
-            st_atime: found.accessed.seconds.cast_unsigned(),
-            st_atime_nsec: found.accessed.nanoseconds.into(),
-            st_mtime: found.modified.seconds.cast_unsigned(),
-            st_mtime_nsec: found.modified.nanoseconds.into(),
-            st_ctime: found.changed.seconds.cast_unsigned(),
-            st_ctime_nsec: found.changed.nanoseconds.into(),
-            ..stat::zeroed()
-        },
-        task,
-    )
+#[inline]
+pub(super) fn to_stat(found: &Stat) -> stat {
+    stat {
+        st_dev: found.device,
+        st_ino: found.inode,
+        st_nlink: found.links.into(),
+        st_mode: found.mode,
+        st_uid: found.uid,
+        st_gid: found.gid,
+        st_rdev: found.special_device,
+        st_size: found.size.cast_signed(),
+        st_blksize: PAGE_SIZE.saturate::<i64>(),
+        st_blocks: found.blocks.cast_signed(),
+        st_atime: found.accessed.seconds.cast_unsigned(),
+        st_atime_nsec: found.accessed.nanoseconds.into(),
+        st_mtime: found.modified.seconds.cast_unsigned(),
+        st_mtime_nsec: found.modified.nanoseconds.into(),
+        st_ctime: found.changed.seconds.cast_unsigned(),
+        st_ctime_nsec: found.changed.nanoseconds.into(),
+        ..stat::zeroed()
+    }
+}
+
+pub(super) fn to_statx(found: &Stat, entry: Option<Seen>) -> statx {
+    let is_mount_root = entry.is_some_and(Seen::is_mount_root);
+    let split =
+        |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00).low_bits::<u32>());
+    let mut answer = statx {
+        stx_mask: STATX_BASIC_STATS | STATX_MNT_ID | found.created.map_or(0, |_| STATX_BTIME),
+        stx_attributes: if is_mount_root { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
+        stx_attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
+        stx_blksize: PAGE_SIZE.saturate::<u32>(),
+        stx_nlink: found.links,
+        stx_uid: found.uid,
+        stx_gid: found.gid,
+        stx_mode: found.mode.low_bits::<u16>(),
+        stx_ino: found.inode,
+        stx_size: found.size,
+        stx_blocks: found.blocks,
+        stx_mnt_id: entry.map_or(0, |entry| entry.mount.id),
+        ..statx::zeroed()
+    };
+    (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
+    (answer.stx_rdev_major, answer.stx_rdev_minor) = split(found.special_device);
+    let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime, &mut answer.stx_btime];
+    for (field, Timestamp { seconds, nanoseconds }) in
+        fields.into_iter().zip([found.accessed, found.modified, found.changed, found.created.unwrap_or_default()])
+    {
+        (field.tv_sec, field.tv_nsec) = (seconds, nanoseconds);
+    }
+    answer
 }
 
 /// Linux's `ST_*`.
@@ -98,11 +129,11 @@ fn write_usage(file: &Target, result: UserPtr<statfs>, task: &mut Task) -> Resul
 
 impl Task {
     fn newfstatat(&mut self, directory: i32, path: UserString, result: UserPtr<stat>, flags: u32) -> Result<()> {
-        write_stat(&find(directory, path, flags, self)?.stat(self)?, result, self)
+        result.write(to_stat(&find(directory, path, flags, self)?.stat(self)?), self)
     }
 
     fn fstat(&mut self, descriptor: i32, result: UserPtr<stat>) -> Result<()> {
-        write_stat(&self.descriptors().get(descriptor, self)?.stat(self)?, result, self)
+        result.write(to_stat(&self.descriptors().get(descriptor, self)?.stat(self)?), self)
     }
 
     fn statx(&mut self, directory: i32, path: UserString, flags: u32, mask: u32, result: UserPtr<statx>) -> Result<()> {
@@ -114,33 +145,7 @@ impl Task {
         }
         let file = find(directory, path, flags, self)?;
         let found = file.stat(self)?;
-        let is_mount_root = file.entry().is_ok_and(|entry| entry.is_mount_root());
-        let split =
-            |device: u64| ((device >> 8 & 0xfff) as u32, (device & 0xff | device >> 12 & 0xf_ff00).low_bits::<u32>());
-        let mut answer = statx {
-            stx_mask: STATX_BASIC_STATS | STATX_MNT_ID | found.created.map_or(0, |_| STATX_BTIME),
-            stx_attributes: if is_mount_root { STATX_ATTR_MOUNT_ROOT.into() } else { 0 },
-            stx_attributes_mask: STATX_ATTR_MOUNT_ROOT.into(),
-            stx_blksize: PAGE_SIZE.saturate::<u32>(),
-            stx_nlink: found.links,
-            stx_uid: found.uid,
-            stx_gid: found.gid,
-            stx_mode: found.mode.low_bits::<u16>(),
-            stx_ino: found.inode,
-            stx_size: found.size,
-            stx_blocks: found.blocks,
-            stx_mnt_id: file.entry().map_or(0, |entry| entry.mount.id),
-            ..statx::zeroed()
-        };
-        (answer.stx_dev_major, answer.stx_dev_minor) = split(found.device);
-        (answer.stx_rdev_major, answer.stx_rdev_minor) = split(found.special_device);
-        let fields = [&mut answer.stx_atime, &mut answer.stx_mtime, &mut answer.stx_ctime, &mut answer.stx_btime];
-        for (field, Timestamp { seconds, nanoseconds }) in
-            fields.into_iter().zip([found.accessed, found.modified, found.changed, found.created.unwrap_or_default()])
-        {
-            (field.tv_sec, field.tv_nsec) = (seconds, nanoseconds);
-        }
-        result.write(answer, self)
+        result.write(to_statx(&found, file.entry().ok().map(Entry::seen)), self)
     }
 
     fn faccessat2(&mut self, directory: i32, path: UserString, rights: u32, flags: u32) -> Result<()> {

@@ -10,7 +10,7 @@ use linux_raw_sys::general::NAME_MAX;
 use super::Context;
 use crate::fs::hostfs::{Folder, Lease};
 use crate::fs::inode::Inode;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result, sched};
 
 /// This many names may be looked up between two sweeps of those that aren't in use. Each takes about 300 bytes.
@@ -54,6 +54,21 @@ impl Dentry {
 
     pub(super) fn directory(&self) -> Option<Rc<Self>> {
         self.parent.get()
+    }
+
+    pub(super) fn peek_directory<'a>(&'a self, cx: &'a Parallel) -> Option<&'a Rc<Self>> {
+        self.parent.peek(cx).as_ref()
+    }
+
+    #[inline]
+    pub(super) fn peek_child<'a>(&'a self, name: &[u8], cx: &'a Parallel) -> Option<&'a Rc<Self>> {
+        self.children.peek(cx).get(name)
+    }
+
+    /// Whether its directory keeps it in being.
+    pub(super) fn is_cached(&self, cx: &Parallel) -> bool {
+        let child = self.peek_directory(cx).and_then(|it| it.peek_child(self.name.peek(cx), cx));
+        child.is_some_and(|child| core::ptr::eq(&**child, self))
     }
 
     pub fn name(&self) -> Rc<[u8]> {

@@ -23,6 +23,8 @@ const MODES: u32 = EPOLLET | EPOLLONESHOT | EPOLLEXCLUSIVE | EPOLLWAKEUP;
 const ALWAYS: Events = EPOLLERR | EPOLLHUP;
 /// The longest chain of instances that watch each other, as on Linux.
 const DEEPEST: usize = 5;
+/// The shared mode can't take those that aren't ready off the list, and so asks them at each wait.
+const MOST_CANDIDATES_IN_PARALLEL: usize = 16;
 
 /// Linux's `struct epoll_event`.
 #[derive(Clone, Copy)]
@@ -218,6 +220,21 @@ impl Epoll {
             }
         }
         Ok(found)
+    }
+
+    /// [`Self::collect`], if it would leave each file that is ready in its place on the list. The others stay there too.
+    pub fn collect_in_parallel<'a>(&self, room: &'a mut [Event], cx: &Parallel) -> Option<&'a [Event]> {
+        let (candidates, mut found) = (self.0.candidates.peek(cx), 0);
+        (candidates.len() <= MOST_CANDIDATES_IN_PARALLEL).then_some(())?;
+        for item in candidates.iter().filter_map(|item| cx.upgrade(item)) {
+            let Event { events: wanted, data } = item.wanted.get();
+            let ready = cx.upgrade(&item.file).map_or(Some(0), |open| open.file.readiness_in_parallel(cx))?;
+            if let events @ 1.. = ready & wanted & !MODES {
+                *room.get_mut(found).filter(|_| wanted & (EPOLLET | EPOLLONESHOT) == 0)? = Event { events, data };
+                found += 1;
+            }
+        }
+        Some(&room[..found])
     }
 }
 

@@ -10,8 +10,8 @@ use super::Context;
 use crate::fs::file::{File, OpenFile};
 use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
-use crate::sched::Latched;
 use crate::sched::wait::{Events, WaitQueue};
+use crate::sched::{Latched, Parallel};
 use crate::{Errno, Result};
 
 const HIGHEST: u64 = u64::MAX - 1;
@@ -56,6 +56,15 @@ fn read_addend(from: &mut Source) -> Result<u64> {
 
 fn sum(count: u64, addend: u64) -> Result<u64> {
     count.checked_add(addend).filter(|&sum| sum <= HIGHEST).ok_or(Errno::EAGAIN)
+}
+
+fn readiness_at(count: u64) -> Events {
+    match count {
+        0 => POLLOUT,
+        HIGHEST => POLLIN,
+        u64::MAX => POLLIN | POLLERR,
+        _ => POLLIN | POLLOUT,
+    }
 }
 
 impl File for Counter {
@@ -104,12 +113,11 @@ impl File for Counter {
     }
 
     fn readiness(&self, cx: &Context) -> Events {
-        match *self.count.read(cx) {
-            0 => POLLOUT,
-            HIGHEST => POLLIN,
-            u64::MAX => POLLIN | POLLERR,
-            _ => POLLIN | POLLOUT,
-        }
+        readiness_at(*self.count.read(cx))
+    }
+
+    fn readiness_in_parallel(&self, cx: &Parallel) -> Option<Events> {
+        Some(readiness_at(*self.count.latch(cx)?))
     }
 
     fn wait_queue(&self) -> Option<&WaitQueue> {

@@ -63,6 +63,14 @@ pub trait File: Any {
         None
     }
 
+    fn stat_in_parallel(&self, cx: &Parallel) -> Option<Stat> {
+        None
+    }
+
+    fn readiness_in_parallel(&self, cx: &Parallel) -> Option<Events> {
+        None
+    }
+
     /// A file that has an inode in a file system has one.
     fn handle(&self) -> Option<&crate::fs::Handle> {
         None
@@ -187,7 +195,12 @@ pub struct OpenFile<F: ?Sized = dyn File> {
 
 impl OpenFile {
     pub fn new(file: impl File, flags: u32) -> Rc<Self> {
-        Rc::new(OpenFile { flags: Cell::new(flags), notifier: OnceCell::new(), anonymous: OnceCell::new(), file })
+        Rc::new(Self::unshared(file, flags))
+    }
+
+    #[inline]
+    pub(super) fn unshared<F: File>(file: F, flags: u32) -> OpenFile<F> {
+        OpenFile { flags: Cell::new(flags), notifier: OnceCell::new(), anonymous: OnceCell::new(), file }
     }
 
     /// The file, if it is of this kind.

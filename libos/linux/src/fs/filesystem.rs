@@ -130,6 +130,10 @@ pub trait FileSystem {
     }
 
     fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes>;
+    /// [`Self::attributes`], if they are in memory. See [`parallel`](super::parallel).
+    fn attributes_in_parallel(&self, ino: Ino, cx: &Parallel) -> Option<Attributes> {
+        None
+    }
     /// Sets `changed` too.
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
         Err(Errno::EPERM)
@@ -143,6 +147,10 @@ pub trait FileSystem {
 
     /// `ENOENT` if there is no such name.
     fn lookup(&self, name: Name, cx: &mut Context) -> Result<Ino>;
+    /// Whether [`Self::lookup`] is known to give `ENOENT`.
+    fn is_sure_to_lack(&self, name: Name, cx: &Parallel) -> bool {
+        false
+    }
     /// Hands over the entries from `position` (0 at first) until `take` returns false. `.` and `..` are left out, or
     /// else ignored. Adding and removing names must not make a listing skip or repeat the others.
     fn list(&self, directory: Ino, position: u64, cx: &mut Context, take: &mut dyn FnMut(Listed) -> bool)

@@ -54,15 +54,34 @@ enum Role {
 impl Handle {
     /// `flags` are `open`'s.
     pub fn new(entry: Entry, flags: u32, cx: &Context) -> Self {
+        let handle = Self::unannounced(entry, flags);
+        handle.announce(cx);
+        handle
+    }
+
+    /// It must not be dropped before [`Self::announce`].
+    #[inline]
+    pub(super) fn unannounced(entry: Entry, flags: u32) -> Self {
         let closing = match flags & (O_PATH | O_ACCMODE) {
-            O_PATH => return Self { entry, closing: 0, role: Cell::new(Role::Neither) },
+            O_PATH => 0,
             O_RDONLY => IN_CLOSE_NOWRITE,
             _ => IN_CLOSE_WRITE,
         };
-        entry.inode.folder().inspect(|folder| folder.note_opening(entry.inode.ino, closing == IN_CLOSE_WRITE, cx));
-        entry.inode.leases.openers.update(|count| count + 1);
-        entry.notify(IN_OPEN, cx);
         Self { entry, closing, role: Cell::new(Role::Neither) }
+    }
+
+    #[inline]
+    pub(super) fn announce(&self, cx: &Context) {
+        if self.closing != 0 {
+            let inode = self.inode();
+            inode.folder().inspect(|folder| folder.note_opening(inode.ino, self.may_write(), cx));
+            inode.leases.openers.update(|count| count + 1);
+            self.entry.notify(IN_OPEN, cx);
+        }
+    }
+
+    pub(super) fn may_write(&self) -> bool {
+        self.closing == IN_CLOSE_WRITE
     }
 
     /// Keeps the file from being executed, and its mount from becoming read-only.
@@ -175,7 +194,7 @@ impl Drop for Handle {
             handle.give_up_lease(cx);
             let inode = handle.inode();
             inode.leases.openers.update(|count| count - usize::from(handle.closing != 0));
-            inode.folder().inspect(|it| it.note_closing(inode.ino, handle.id(), handle.closing == IN_CLOSE_WRITE, cx));
+            inode.folder().inspect(|it| it.note_closing(inode.ino, handle.id(), handle.may_write(), cx));
             handle.entry.notify(handle.closing, cx);
         });
     }
@@ -190,6 +209,10 @@ macro_rules! by_handle {
 
         fn stat(&self, cx: &mut $crate::fs::Context) -> $crate::Result<$crate::fs::file::Stat> {
             self.handle.inode().stat(cx)
+        }
+
+        fn stat_in_parallel(&self, cx: &$crate::sched::Parallel) -> Option<$crate::fs::file::Stat> {
+            self.handle.inode().stat_in_parallel(cx)
         }
 
         fn name(&self, cx: &$crate::fs::Context) -> alloc::vec::Vec<u8> {

@@ -52,6 +52,26 @@ impl ImageFs {
         Kind::from_mode(self.inode(ino)?.mode).ok_or(Errno::EUCLEAN)
     }
 
+    pub fn attributes_of(&self, ino: Ino) -> Result<Attributes> {
+        let inode = self.inode(ino)?;
+        let time = Timestamp { seconds: inode.modified.0, nanoseconds: inode.modified.1 };
+        let size = inode.data.len() as u64;
+        Ok(Attributes {
+            kind: Kind::from_mode(inode.mode).ok_or(Errno::EUCLEAN)?,
+            permissions: inode.mode & 0o7777,
+            links: inode.links,
+            uid: inode.uid,
+            gid: inode.gid,
+            size,
+            blocks: size.next_multiple_of(PAGE) / 512,
+            device: inode.device.into(),
+            accessed: time,
+            modified: time,
+            changed: time,
+            created: Some(time),
+        })
+    }
+
     pub fn find(&self, Name { directory, name }: Name) -> Result<Option<Ino>> {
         Ok(self.inode(directory)?.lookup(name).map_err(errno)?.map(image_ino))
     }
@@ -80,23 +100,15 @@ impl FileSystem for ImageFs {
     }
 
     fn attributes(&self, ino: Ino, _: &mut Context) -> Result<Attributes> {
-        let inode = self.inode(ino)?;
-        let time = Timestamp { seconds: inode.modified.0, nanoseconds: inode.modified.1 };
-        let size = inode.data.len() as u64;
-        Ok(Attributes {
-            kind: Kind::from_mode(inode.mode).ok_or(Errno::EUCLEAN)?,
-            permissions: inode.mode & 0o7777,
-            links: inode.links,
-            uid: inode.uid,
-            gid: inode.gid,
-            size,
-            blocks: size.next_multiple_of(PAGE) / 512,
-            device: inode.device.into(),
-            accessed: time,
-            modified: time,
-            changed: time,
-            created: Some(time),
-        })
+        self.attributes_of(ino)
+    }
+
+    fn attributes_in_parallel(&self, ino: Ino, _: &Parallel) -> Option<Attributes> {
+        self.attributes_of(ino).ok()
+    }
+
+    fn is_sure_to_lack(&self, name: Name, _: &Parallel) -> bool {
+        self.find(name) == Ok(None)
     }
 
     fn lookup(&self, name: Name, _: &mut Context) -> Result<Ino> {

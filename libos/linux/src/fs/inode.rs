@@ -22,8 +22,11 @@ use crate::fs::tree;
 use crate::fs::volume::shared::{Hold, SharedVolume};
 use crate::sched::time::Nanos;
 use crate::sched::wait::{Mutex, MutexGuard};
-use crate::sched::{KernelRef, Latched, Lock, order};
+use crate::sched::{KernelRef, Latched, Lock, Parallel, order, vcpu};
 use crate::{Errno, Result};
+
+/// Every cached name may keep one.
+const LONGEST_KEPT_LINK: usize = 256;
 
 /// One of a file system's mutexes, and in a volume, the guest's turn.
 pub type Held<'a, const RANK: u8> = (MutexGuard<'a, (), RANK>, Option<Hold<'a>>);
@@ -72,6 +75,10 @@ impl Superblock {
         (self.naming.lock(cx), self.hold_turn(cx))
     }
 
+    pub(super) fn are_names_still(&self, cx: &Parallel) -> bool {
+        self.naming.is_free(cx)
+    }
+
     /// Keeps other guests from a volume.
     #[inline]
     pub(super) fn hold_turn(&self, cx: &mut Context) -> Option<Hold<'_>> {
@@ -114,6 +121,7 @@ impl Superblock {
             seals: Cell::new(None),
             writing: Mutex::default(),
             overwriting: OnceCell::new(),
+            link_text: OnceCell::new(),
             mappings: OnceCell::new(),
             may_have_capabilities: Cell::new(true),
             writers: Cell::new(0),
@@ -163,6 +171,8 @@ pub struct Inode {
     pub(super) writing: Mutex<(), { order::CONTENT }>,
     /// Stands for `writing` in the shared mode. Few inodes need it, and it takes a cache line.
     pub(super) overwriting: OnceCell<Box<Latched<()>>>,
+    /// A symbolic link's, for the shared mode.
+    pub(super) link_text: OnceCell<Box<[u8]>>,
     /// From when it is first mapped.
     pub mappings: OnceCell<Box<dyn Mappings>>,
     /// How many open files may write to it, and how many are programs that run. Each kind keeps the other out.
@@ -207,12 +217,40 @@ impl Inode {
         self.lease.get().is_some()
     }
 
+    /// Whether what is cached of it, and of the names in it, is true without asking the host or another guest.
+    #[inline]
+    pub(super) fn is_only_ours(&self) -> bool {
+        !self.is_in_folder() && !self.is_with_others()
+    }
+
+    pub fn read_link(&self, cx: &mut Context) -> Result<Vec<u8>> {
+        let text = self.filesystem().read_link(self.ino, cx)?;
+        let is_constant = || !self.is_in_folder() && !self.filesystem().is_volatile();
+        if vcpu::has_others(cx) && text.len() <= LONGEST_KEPT_LINK && is_constant() {
+            self.link_text.get_or_init(|| text[..].into());
+        }
+        Ok(text)
+    }
+
     pub fn attributes(&self, cx: &mut Context) -> Result<Attributes> {
         self.filesystem().attributes(self.ino, cx)
     }
 
     pub fn stat(&self, cx: &mut Context) -> Result<Stat> {
         self.write_times_hold_until.set(0);
+        let attributes = self.attributes(cx)?;
+        Ok(self.to_stat(attributes, self.folder().map_or(self.ino, |folder| folder.number(self.ino, cx))))
+    }
+
+    /// It can't end the time for which writes set no times, so it leaves that to [`Self::stat`].
+    pub fn stat_in_parallel(&self, cx: &Parallel) -> Option<Stat> {
+        let hold = self.write_times_hold_until.get();
+        (hold == 0 || hold <= cx.monotonic()).then_some(())?;
+        Some(self.to_stat(self.filesystem().attributes_in_parallel(self.ino, cx)?, self.ino))
+    }
+
+    #[inline]
+    fn to_stat(&self, attributes: Attributes, inode: Ino) -> Stat {
         let Attributes {
             kind,
             permissions,
@@ -226,10 +264,9 @@ impl Inode {
             modified,
             changed,
             created,
-        } = self.attributes(cx)?;
+        } = attributes;
         let (mode, special_device, device) = (kind.mode() | permissions, device, self.superblock.device);
-        let inode = self.folder().map_or(self.ino, |folder| folder.number(self.ino, cx));
-        Ok(Stat {
+        Stat {
             device,
             inode,
             mode,
@@ -243,7 +280,7 @@ impl Inode {
             modified,
             changed,
             created,
-        })
+        }
     }
 
     pub fn size(&self, cx: &mut Context) -> Result<u64> {

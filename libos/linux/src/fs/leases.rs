@@ -11,9 +11,9 @@ use super::Context;
 use crate::fs::Handle;
 use crate::fs::attributes::Kind;
 use crate::fs::inode::Inode;
-use crate::sched::Lock;
 use crate::sched::time::{self, Nanos, SECOND};
 use crate::sched::wait::WaitQueue;
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result, memory};
 
 pub struct State {
@@ -60,6 +60,10 @@ pub struct Leases {
 }
 
 impl Leases {
+    pub(super) fn are_none(&self, cx: &Parallel) -> bool {
+        self.held.peek(cx).is_empty()
+    }
+
     /// Without those whose time has run out.
     fn current(&self, cx: &Context) -> Vec<Rc<Lease>> {
         let mut held = self.held.write(cx);

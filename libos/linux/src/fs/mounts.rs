@@ -18,7 +18,7 @@ use crate::fs::dentry::Dentry;
 use crate::fs::inode::Superblock;
 use crate::fs::tree;
 use crate::fs::tree::Entry;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 use crate::{Errno, Result, memory};
 
 /// Linux's `fs.mount-max`, here for all namespaces together.
@@ -129,6 +129,15 @@ impl Mount {
 
     pub(super) fn child_at(&self, dentry: &Rc<Dentry>, cx: &Context) -> Option<Rc<Self>> {
         self.children.read(cx).get(&Rc::as_ptr(dentry).addr()).cloned()
+    }
+
+    pub(super) fn peek_child_at<'a>(&'a self, dentry: &Rc<Dentry>, cx: &'a Parallel) -> Option<&'a Rc<Self>> {
+        self.children.peek(cx).get(&Rc::as_ptr(dentry).addr())
+    }
+
+    /// Whether another mount keeps it in being.
+    pub(super) fn has_parent(&self, cx: &Parallel) -> bool {
+        self.place.peek(cx).as_ref().is_some_and(|(parent, _)| parent.strong_count() > 0)
     }
 
     fn ancestry(self: &Rc<Self>) -> impl Iterator<Item = Rc<Self>> + use<> {
@@ -377,6 +386,10 @@ impl Namespace {
 
     pub fn root(&self) -> Rc<Mount> {
         self.root.get()
+    }
+
+    pub(super) fn peek_root<'a>(&'a self, cx: &'a Parallel) -> &'a Rc<Mount> {
+        self.root.peek(cx)
     }
 
     pub fn holds(&self, mount: &Rc<Mount>) -> bool {

@@ -4,8 +4,8 @@ use alloc::rc::Rc;
 
 use linux_raw_sys::general::{
     __O_TMPFILE, AT_EMPTY_PATH, AT_FDCWD, AT_SYMLINK_NOFOLLOW, F_SEAL_SEAL, FASYNC, MS_NODEV, O_ACCMODE, O_APPEND,
-    O_CREAT, O_DIRECT, O_DIRECTORY, O_DSYNC, O_EXCL, O_LARGEFILE, O_NOATIME, O_NOFOLLOW, O_NONBLOCK, O_PATH, O_RDONLY,
-    O_RDWR, O_SYNC, O_TMPFILE, O_TRUNC, O_WRONLY, POLLNVAL,
+    O_CLOEXEC, O_CREAT, O_DIRECT, O_DIRECTORY, O_DSYNC, O_EXCL, O_LARGEFILE, O_NOATIME, O_NOCTTY, O_NOFOLLOW,
+    O_NONBLOCK, O_PATH, O_RDONLY, O_RDWR, O_SYNC, O_TMPFILE, O_TRUNC, O_WRONLY, POLLNVAL,
 };
 
 use super::Context;
@@ -16,17 +16,23 @@ use crate::fs::handle::Handle;
 use crate::fs::inode::Inode;
 use crate::fs::listing::Listing;
 use crate::fs::naming::Found;
-use crate::fs::permission::{EXECUTE, READ, WRITE};
+use crate::fs::parallel::{self, walk::Seen};
+use crate::fs::permission::{EXECUTE, Identity, READ, WRITE};
 use crate::fs::pipe::PipeEnd;
 use crate::fs::regular::RegularFile;
 use crate::fs::streams::StreamEnd;
 use crate::fs::tree::Entry;
 use crate::fs::walk::{Caller, Links, Path};
+use crate::sched::Parallel;
+use crate::security::Credentials;
 use crate::{Errno, Result, fs};
 
 /// What `F_GETFL` reports of `open`'s flags.
 const KEPT_FLAGS: u32 =
     O_ACCMODE | O_APPEND | O_NONBLOCK | O_SYNC | FASYNC | O_DIRECT | O_TMPFILE | O_NOFOLLOW | O_NOATIME;
+/// Those with which the shared mode opens a file that exists.
+pub const PLAIN_FLAGS: u32 =
+    O_ACCMODE | O_APPEND | O_NONBLOCK | O_NOFOLLOW | O_CREAT | O_CLOEXEC | O_NOCTTY | O_LARGEFILE;
 
 impl Caller {
     pub fn open(&self, path: &Path, flags: u32, permissions: u32, cx: &mut Context) -> Result<Rc<OpenFile>> {
@@ -107,6 +113,49 @@ impl Inode {
     /// As on tmpfs, `O_DIRECT` needs no alignment, and leaves nothing that a program could see.
     pub fn takes_direct_io(&self) -> bool {
         self.kind == Kind::Regular && !self.filesystem().is_volatile()
+    }
+}
+
+impl Seen<'_> {
+    /// Whether it is a regular file whose opening and closing nobody has to hear of.
+    fn is_plain_file(self, cx: &Parallel) -> bool {
+        let inode = self.inode();
+        inode.kind == Kind::Regular
+            && inode.is_only_ours()
+            && !inode.filesystem().is_volatile()
+            && inode.leases.are_none(cx)
+            && inode.locks.peek(cx).all().is_empty()
+            && parallel::is_unwatched(cx)
+    }
+
+    /// Whether [`Caller::open_found`] would succeed, and do no more than to count. `flags` are of [`PLAIN_FLAGS`].
+    pub fn opens_plainly(self, identity: &Identity<&Credentials>, flags: u32, cx: &Parallel) -> bool {
+        let rights = match flags & O_ACCMODE {
+            O_RDONLY => READ,
+            O_WRONLY => WRITE,
+            O_RDWR => READ | WRITE,
+            _ => return false,
+        };
+        self.is_plain_file(cx)
+            && identity.is_sure_to_have(self, rights)
+            && (rights == READ || self.inode().check_not_running().is_ok())
+    }
+}
+
+impl OpenFile {
+    /// What [`open_entry`] makes of a regular file, but nothing has counted it. See [`RegularFile::count_draft`].
+    pub(super) fn draft(entry: Entry, asked: u32) -> OpenFile<RegularFile> {
+        Self::unshared(RegularFile::new(Handle::unannounced(entry, asked)), asked & KEPT_FLAGS | O_LARGEFILE)
+    }
+
+    /// Whether its last close would only count, and free nothing but itself. `root` is the caller's.
+    pub(super) fn closes_plainly(&self, root: Seen, cx: &Parallel) -> bool {
+        self.downcast::<RegularFile>().and_then(File::handle).is_some_and(|Handle { entry, .. }| {
+            entry.seen().is_plain_file(cx)
+                && self.notifier.get().is_none()
+                && entry.is_cached(cx)
+                && (entry.mount.has_parent(cx) || Rc::ptr_eq(&entry.mount, root.mount))
+        })
     }
 }
 

@@ -1,12 +1,14 @@
 //! Who may do what to a file.
 
 use alloc::rc::Rc;
+use core::ops::Deref;
 
 use linux_raw_sys::general::{CAP_DAC_OVERRIDE, CAP_DAC_READ_SEARCH, CAP_FOWNER, MS_NOEXEC};
 
 use super::Context;
 use crate::fs::attributes::{Attributes, Kind};
 use crate::fs::inode::Inode;
+use crate::fs::parallel::walk::Seen;
 use crate::fs::tree::Entry;
 use crate::security::{Capabilities, Credentials};
 use crate::{Errno, Result};
@@ -33,33 +35,25 @@ impl From<&Attributes> for Ownership {
     }
 }
 
-pub struct Identity {
+/// The shared mode borrows the credentials.
+#[derive(Clone, Copy)]
+pub struct Identity<C = Rc<Credentials>> {
     pub uid: u32,
     pub gid: u32,
     capabilities: u64,
-    credentials: Rc<Credentials>,
+    credentials: C,
 }
 
-impl Identity {
-    pub fn current(cx: &Context) -> Self {
-        let credentials = cx.credentials();
-        Self {
-            uid: credentials.user.files,
-            gid: credentials.group.files,
-            capabilities: credentials.capabilities.effective,
-            credentials,
-        }
+impl<C: Deref<Target = Credentials>> Identity<C> {
+    pub fn for_files(credentials: C) -> Self {
+        let capabilities = credentials.capabilities.effective;
+        Self { uid: credentials.user.files, gid: credentials.group.files, capabilities, credentials }
     }
 
     /// Whom `access` asks about.
-    pub fn real(cx: &Context) -> Self {
-        let credentials = cx.credentials();
+    pub fn for_access(credentials: C) -> Self {
         let capabilities = credentials.capabilities.of_real_user(credentials.user.real);
         Self { uid: credentials.user.real, gid: credentials.group.real, capabilities, credentials }
-    }
-
-    pub fn root(cx: &Context) -> Self {
-        Self { uid: 0, gid: 0, capabilities: Capabilities::ALL, ..Self::current(cx) }
     }
 
     pub fn can(&self, capability: u32) -> bool {
@@ -70,23 +64,13 @@ impl Identity {
         self.gid == gid || self.credentials.groups.contains(&gid)
     }
 
-    pub fn acts_as_owner(&self, inode: &Inode, cx: &mut Context) -> bool {
-        self.can(CAP_FOWNER) || inode.refresh_ownership(cx).is_ok() && self.uid == inode.ownership().uid
+    #[inline]
+    fn ignores_permissions(&self, inode: &Inode, rights: u32) -> bool {
+        self.can(CAP_DAC_OVERRIDE) && (inode.is_directory() || rights & EXECUTE == 0)
     }
 
-    /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
-    pub fn check(&self, entry: &Entry, rights: u32, cx: &mut Context) -> Result<()> {
-        let inode = &entry.inode;
-        if rights & WRITE != 0 && matches!(inode.kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
-            entry.mount.check_writable()?;
-        }
-        if rights & EXECUTE != 0 && inode.kind == Kind::Regular && entry.mount.has(MS_NOEXEC) {
-            return Err(Errno::EACCES);
-        }
-        if self.can(CAP_DAC_OVERRIDE) && (inode.is_directory() || rights & EXECUTE == 0) {
-            return Ok(());
-        }
-        inode.refresh_ownership(cx)?;
+    #[inline]
+    fn is_permitted(&self, inode: &Inode, rights: u32) -> bool {
         let Ownership { permissions, uid, gid } = inode.ownership();
         let overridden = match inode.is_directory() {
             _ if self.can(CAP_DAC_OVERRIDE) && permissions & 0o111 != 0 => READ | WRITE | EXECUTE,
@@ -101,7 +85,56 @@ impl Identity {
         } else {
             permissions
         };
-        let is_allowed = rights & !granted == 0 || rights & !overridden == 0;
+        rights & !granted == 0 || rights & !overridden == 0
+    }
+
+    /// Whether [`Identity::check`] would pass, for an inode that [is only ours](Inode::is_only_ours).
+    #[inline]
+    pub fn is_sure_to_have(&self, entry: Seen, rights: u32) -> bool {
+        check_mount(entry, rights).is_ok()
+            && (self.ignores_permissions(entry.inode(), rights) || self.is_permitted(entry.inode(), rights))
+    }
+}
+
+#[inline]
+fn check_mount(entry: Seen, rights: u32) -> Result<()> {
+    let kind = entry.inode().kind;
+    if rights & WRITE != 0 && matches!(kind, Kind::Regular | Kind::Directory | Kind::Symlink) {
+        entry.mount.check_writable()?;
+    }
+    if rights & EXECUTE != 0 && kind == Kind::Regular && entry.mount.has(MS_NOEXEC) {
+        Err(Errno::EACCES)
+    } else {
+        Ok(())
+    }
+}
+
+impl Identity {
+    pub fn current(cx: &Context) -> Self {
+        Self::for_files(cx.credentials())
+    }
+
+    pub fn real(cx: &Context) -> Self {
+        Self::for_access(cx.credentials())
+    }
+
+    pub fn root(cx: &Context) -> Self {
+        Self { uid: 0, gid: 0, capabilities: Capabilities::ALL, ..Self::current(cx) }
+    }
+
+    pub fn acts_as_owner(&self, inode: &Inode, cx: &mut Context) -> bool {
+        self.can(CAP_FOWNER) || inode.refresh_ownership(cx).is_ok() && self.uid == inode.ownership().uid
+    }
+
+    /// `rights` is a set of [`READ`], [`WRITE`] and [`EXECUTE`].
+    pub fn check(&self, entry: &Entry, rights: u32, cx: &mut Context) -> Result<()> {
+        let inode = &entry.inode;
+        check_mount(entry.seen(), rights)?;
+        if self.ignores_permissions(inode, rights) {
+            return Ok(());
+        }
+        inode.refresh_ownership(cx)?;
+        let is_allowed = self.is_permitted(inode, rights);
         if is_allowed || inode.filesystem().admits_caller(inode.ino, cx) { Ok(()) } else { Err(Errno::EACCES) }
     }
 

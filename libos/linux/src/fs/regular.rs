@@ -34,6 +34,15 @@ impl RegularFile {
         Self { handle, position: CacheLine::default() }
     }
 
+    /// Does what was left out of [`OpenFile::draft`].
+    pub(super) fn count_draft(&self, cx: &Context) {
+        core::mem::forget(self.handle.entry.clone());
+        self.handle.announce(cx);
+        if self.handle.may_write() {
+            self.handle.become_writer().expect("nothing has changed since it was opened");
+        }
+    }
+
     /// A read that copies nothing.
     pub fn lend(&self, open: &OpenFile, offset: u64, length: usize, cx: &mut Context) -> Result<Loan> {
         let inode = self.handle.inode();
@@ -133,7 +142,7 @@ impl File for RegularFile {
 
     fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
         let (entry, inode) = (&self.handle.entry, self.handle.inode());
-        entry.access_time_holds(cx.flags, cx).then_some(())?;
+        entry.seen().access_time_holds(cx.flags, cx).then_some(())?;
         self.in_parallel(to.remaining(), cx, |at| inode.filesystem().read_in_parallel(inode.ino, at, to, cx)).map(Ok)
     }
 

@@ -7,6 +7,7 @@ use super::Context;
 use crate::fs::attributes::{Attributes, Times};
 use crate::fs::file::Timestamp;
 use crate::fs::inode::Inode;
+use crate::fs::parallel::walk::Seen;
 use crate::fs::tree::Entry;
 use crate::sched::time::{self, MILLISECOND, Nanos, SECOND};
 use crate::sched::{Parallel, vcpu};
@@ -52,13 +53,6 @@ impl Entry {
         }
     }
 
-    /// Whether [`Self::note_access`] would do nothing.
-    #[inline]
-    pub(super) fn access_time_holds(&self, flags: u32, cx: &Parallel) -> bool {
-        let is_kept = || flags & O_NOATIME != 0 || self.mount.is_read_only() || self.mount_keeps_time();
-        !self.inode.is_in_folder() && (self.inode.access_time_holds_until.get() > cx.turn_start() || is_kept())
-    }
-
     /// Making a mapping counts as an access, though it reads nothing yet.
     pub fn note_mapping(&self, flags: u32, cx: &mut Context) {
         self.note_access(flags, cx);
@@ -66,7 +60,7 @@ impl Entry {
     }
 
     fn mount_keeps_time(&self) -> bool {
-        self.mount.has(MS_NOATIME) || self.mount.has(MS_NODIRATIME) && self.inode.is_directory()
+        self.seen().mount_keeps_time()
     }
 
     #[inline(never)]
@@ -88,6 +82,19 @@ impl Entry {
         if !self.mount.is_read_only() {
             self.inode.mark_modified(cx);
         }
+    }
+}
+
+impl Seen<'_> {
+    fn mount_keeps_time(self) -> bool {
+        self.mount.has(MS_NOATIME) || self.mount.has(MS_NODIRATIME) && self.inode().is_directory()
+    }
+
+    /// Whether [`Entry::note_access`] would do nothing.
+    #[inline]
+    pub(super) fn access_time_holds(self, flags: u32, cx: &Parallel) -> bool {
+        let is_kept = || flags & O_NOATIME != 0 || self.mount.is_read_only() || self.mount_keeps_time();
+        !self.inode().is_in_folder() && (self.inode().access_time_holds_until.get() > cx.turn_start() || is_kept())
     }
 }
 

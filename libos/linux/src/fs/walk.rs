@@ -59,7 +59,7 @@ impl Path {
         }
         link.note_access(0, cx);
         let start = link.parent(&tree(cx).root()).ok_or(Errno::ELOOP)?;
-        Ok(Self { start, text: link.inode.filesystem().read_link(link.inode.ino, cx)? })
+        Ok(Self { start, text: link.inode.read_link(cx)? })
     }
 }
 

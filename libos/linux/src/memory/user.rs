@@ -7,7 +7,7 @@ use core::mem::MaybeUninit;
 use linux_raw_sys::general::{PATH_MAX, UIO_MAXIOV};
 
 use super::Context;
-use crate::memory::{Access, PAGE_SIZE, USER_END};
+use crate::memory::{Access, PAGE, PAGE_SIZE, USER_END};
 use crate::platform::convert::to_usize;
 use crate::platform::{Plain, arch, plain};
 use crate::sched::{KernelRef, Parallel};
@@ -91,6 +91,35 @@ impl<T: Plain> UserPtr<T> {
         unsafe { copy(self.0, values.as_ptr() as u64, size_of_val(values), cx) }
     }
 
+    /// In the shared mode any fault fails a copy, even the first touch of a page.
+    #[inline]
+    pub fn read_slice_in_parallel(self, values: &mut [T], _: &Parallel) -> Option<()> {
+        check(self.0, size_of_val(values)).ok()?;
+        // SAFETY: any bytes make a `T`.
+        unsafe { arch::copy_or_fault(values.as_mut_ptr() as u64, self.0, size_of_val(values)) }.then_some(())
+    }
+
+    #[inline]
+    pub fn read_in_parallel(self, cx: &Parallel) -> Option<T> {
+        let mut value = [T::zeroed()];
+        self.read_slice_in_parallel(&mut value, cx).map(|()| value[0])
+    }
+
+    /// All or nothing, since the call is made again after a failure, and its arguments may lie here too.
+    #[inline]
+    pub fn write_in_parallel(self, values: &[T], _: &Parallel) -> Option<()> {
+        let (start, length) = (self.0, size_of_val(values));
+        check(start, length).ok()?;
+        let mut edges = (start / PAGE + 1..(start.saturating_add(length as u64)).div_ceil(PAGE)).map(|it| it * PAGE);
+        // SAFETY: the destination is the program's. Each probe copies two of its bytes onto themselves.
+        unsafe {
+            (length == 0
+                || edges.all(|edge| arch::copy_or_fault(edge - 1, edge - 1, 2))
+                    && arch::copy_or_fault(start, values.as_ptr() as u64, length))
+            .then_some(())
+        }
+    }
+
     /// The caller bounds `count`.
     pub fn read_vec(self, count: usize, cx: &Context) -> Result<Vec<T>> {
         let mut values = alloc::vec![T::zeroed(); count];
@@ -123,6 +152,22 @@ impl UserString {
             }
         }
         Ok(text)
+    }
+
+    /// `None` unless it fits.
+    #[inline]
+    pub fn read_in_parallel<'a>(self, room: &'a mut [u8], cx: &Parallel) -> Option<&'a [u8]> {
+        let mut done = 0;
+        while done < room.len() {
+            let address = self.0.wrapping_add(done as u64);
+            let end = room.len().min(done + (PAGE_SIZE - to_usize(address) % PAGE_SIZE).min(128));
+            UserPtr::new(address).read_slice_in_parallel(&mut room[done..end], cx)?;
+            if let Some(length) = room[done..end].iter().position(|&byte| byte == 0) {
+                return Some(&room[..done + length]);
+            }
+            done = end;
+        }
+        None
     }
 
     pub fn read_path(self, cx: &Context) -> Result<Vec<u8>> {
@@ -178,7 +223,7 @@ unsafe fn copy_after_fault(to: u64, from: u64, length: usize, cx: &Context) -> R
 #[inline]
 fn is_present(address: u64, length: usize) -> bool {
     let mut byte = 0u8;
-    let mut pages = (address & !(super::PAGE - 1)..address + length as u64).step_by(PAGE_SIZE);
+    let mut pages = (address & !(PAGE - 1)..address + length as u64).step_by(PAGE_SIZE);
     // SAFETY: the destination is ours, and a fault only makes the copy return.
     length == 0 || pages.all(|page| unsafe { arch::copy_or_fault(&raw mut byte as u64, page.max(address), 1) })
 }
@@ -194,15 +239,6 @@ pub fn read_or_zeroes<const N: usize>(address: u64, cx: &Context) -> [u8; N] {
 pub struct Segment {
     pub address: u64,
     pub length: usize,
-}
-
-impl Segment {
-    /// [`read_segments`] for the shared mode.
-    pub fn read_in_parallel(vector: u64, segments: &mut [Self], _: &Parallel) -> Option<()> {
-        check(vector, size_of_val(segments)).ok()?;
-        // SAFETY: any bytes make a `Segment`.
-        unsafe { arch::copy_or_fault(segments.as_mut_ptr() as u64, vector, size_of_val(segments)) }.then_some(())
-    }
 }
 
 /// Reads the vector of `readv` and its kin.

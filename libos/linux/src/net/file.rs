@@ -172,6 +172,10 @@ impl File for SocketFile {
         self.0.readiness(cx)
     }
 
+    fn readiness_in_parallel(&self, cx: &crate::sched::Parallel) -> Option<Events> {
+        self.0.readiness_in_parallel(cx)
+    }
+
     fn wait_queue(&self) -> Option<&WaitQueue> {
         Some(&self.0.common().queue)
     }

@@ -19,7 +19,7 @@ use crate::{Errno, Result, mm, sched};
 
 pub use file::SocketFile;
 pub use inet::address::as_v6;
-pub use inet::{Listed, flush, list, receive_if_busy, start};
+pub use inet::{Listed, list, receive_if_busy, start};
 pub use options::{BUFFER, LARGEST_BUFFER};
 pub use packet::list as list_packet;
 pub use socket::{Incoming, Outgoing, Socket};
@@ -48,6 +48,19 @@ pub struct State {
     netlink: netlink::Sockets,
     packet: packet::Sockets,
     last_inode: Cell<u64>,
+    /// A TCP socket has sent something since the last [`flush`].
+    may_hold_back: Cell<bool>,
+}
+
+/// Sends what TCP has held back in the hope of more.
+pub fn flush(cx: &Context) {
+    cx.net().may_hold_back.set(false);
+    inet::flush(cx);
+}
+
+/// Whether [`flush`] is sure to have nothing to do.
+pub fn is_flushed(cx: &sched::Parallel) -> bool {
+    !cx.state::<Context>().own.may_hold_back.get()
 }
 
 pub fn socket(family: u32, kind: u32, protocol: u32, cx: &Context) -> Result<Rc<dyn Socket>> {

@@ -52,6 +52,10 @@ pub trait Socket: core::any::Any {
         None
     }
 
+    fn readiness_in_parallel(&self, cx: &crate::sched::Parallel) -> Option<Events> {
+        None
+    }
+
     /// `MSG_OOB`. It never waits.
     fn receive_urgent(&self, room: &mut Sink, message: &mut Incoming, cx: &Context) -> Result<usize> {
         Err(Errno::EOPNOTSUPP)

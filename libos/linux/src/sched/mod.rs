@@ -212,6 +212,7 @@ fn drive(may_sleep: bool, was_spurious: bool, cx: &mut Context) {
     } else {
         ready = state.platform.poll(0, !handles, None);
         now = time::monotonic(cx);
+        cx.vcpu().polled_at.set(now);
     }
     if vcpu::has_others(cx) {
         vcpu::reap_killed(cx);

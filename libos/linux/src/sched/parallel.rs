@@ -2,7 +2,8 @@
 //!
 //! Its context is a [`Parallel`], which leads to no [`Context`]. So it can't block, take a [`Lock`], take memory or
 //! wake anybody. It may read whatever only the exclusive mode changes, and it may change what lies in a [`Latched`] or
-//! a [`Mutex`](super::wait::Mutex). It sets no other `Cell`, and clones no `Rc`.
+//! a [`Mutex`](super::wait::Mutex). It sets no other `Cell`, and clones no `Rc`. The unit tests of each such call hold it
+//! to that, by making the heap read-only while it has no latch.
 
 use alloc::rc::Weak;
 use core::ops::{Deref, DerefMut};
@@ -15,6 +16,8 @@ use super::{Context, Layer, Lock};
 
 /// A latch is held for one copy. After this many looks, its holder is probably not running.
 const SPINS: u32 = 200;
+/// For this long after a look at the devices, a call that polls without waiting needn't look again.
+const POLL_HOLDS: Nanos = 50 * time::MICROSECOND;
 
 pub struct Parallel<'a> {
     cx: &'a Context,
@@ -26,11 +29,16 @@ pub struct Parallel<'a> {
 /// What calls in the shared mode have done, until their thread next has the exclusive mode and books it.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
-    /// How many calls, and how many bytes.
-    pub reads: [u64; 2],
-    pub writes: [u64; 2],
+    /// Reads, and writes: how many calls, and how many bytes.
+    pub transfers: [[u64; 2]; 2],
     /// See [`count_written`](super::usage::count_written).
     pub for_disks: u64,
+}
+
+/// An object that the shared mode has changed only as far as that mode can see.
+pub trait Unsettled {
+    /// Called before the exclusive mode does anything else, by any thread of any process. It may be called again.
+    fn settle(&self, cx: &Context);
 }
 
 impl Parallel<'_> {
@@ -55,9 +63,7 @@ impl Parallel<'_> {
     /// For a unit test, which has no others to keep out.
     #[cfg(test)]
     pub(crate) fn pretend<T>(cx: &Context, call: impl FnOnce(&Parallel) -> T) -> T {
-        let outcome = Parallel { cx, vcpu: cx.vcpu(), seat: 0 }.run(call);
-        tests::assert_heap_untouched();
-        outcome
+        crate::testing::heap::watch(|| Parallel { cx, vcpu: cx.vcpu(), seat: 0 }.run(call))
     }
 
     /// No other call that runs now has the same. See [`kernel_lock::seat`].
@@ -93,7 +99,28 @@ impl Parallel<'_> {
         let cell = &self.vcpu.reader.tally;
         let mut tally = cell.get().unwrap_or_default();
         change(&mut tally);
-        cell.set(Some(tally));
+        self.change_own(|| cell.set(Some(tally)));
+    }
+
+    /// For a change to what only the calling thread, or its virtual processor, uses in the shared mode.
+    #[inline]
+    pub fn change_own(&self, change: impl FnOnce()) {
+        permit_stores(true);
+        change();
+        permit_stores(false);
+    }
+
+    /// # Safety
+    /// Only the exclusive mode drops or moves it. It is the only one until then: a thread's table of descriptors.
+    #[inline]
+    pub unsafe fn leave_unsettled(&self, object: &(dyn Unsettled + 'static)) {
+        self.change_own(|| kernel_lock::note_unsettled(self.seat, object.into(), self.cx));
+    }
+
+    /// Whether [`yield_now`](super::yield_now) would be of little use: no thread waits, and the devices have just been
+    /// looked at.
+    pub fn has_just_yielded(&self) -> bool {
+        self.vcpu.run_queue.peek(self).is_empty() && self.monotonic() < self.vcpu.polled_at.get() + POLL_HOLDS
     }
 }
 
@@ -113,6 +140,13 @@ fn note_mode(is_parallel: bool) -> bool {
         static MODES: [AtomicBool; solo5_abi::cores::MOST_CORES as usize] = [const { AtomicBool::new(false) }; _];
         cfg!(debug_assertions) && MODES[crate::platform::arch::core_number()].swap(is_parallel, Relaxed)
     }
+}
+
+/// A unit test makes the heap read-only in the shared mode, except between two of these.
+#[inline(always)]
+fn permit_stores(_begins: bool) {
+    #[cfg(test)]
+    crate::testing::heap::permit(_begins);
 }
 
 /// For what takes no context, and so could be called in the shared mode by mistake.
@@ -140,7 +174,12 @@ impl Latch {
             core::hint::spin_loop();
             self.is_open() && attempt()
         };
-        (attempt() || (0..SPINS).any(again)).then(|| Guard { latch: self, value })
+        permit_stores(true);
+        if attempt() || (0..SPINS).any(again) {
+            return Some(Guard { latch: self, value });
+        }
+        permit_stores(false);
+        None
     }
 
     #[inline]
@@ -184,6 +223,7 @@ impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         self.latch.0.store(false, Release);
+        permit_stores(false);
     }
 }
 
@@ -221,49 +261,30 @@ impl<T> Latched<T> {
 
 #[cfg(test)]
 mod tests {
-    use std::alloc::{GlobalAlloc, Layout, System};
     use std::cell::Cell;
+    use std::rc::Rc;
 
     use super::*;
+    use crate::testing::heap;
 
     thread_local! {
         pub static IS_PARALLEL: Cell<bool> = const { Cell::new(false) };
-        static MISPLACED: Cell<usize> = const { Cell::new(0) };
     }
 
-    /// An allocator must not panic, so this one counts.
-    struct Watchful;
-
-    #[global_allocator]
-    static ALLOCATOR: Watchful = Watchful;
-
-    fn note_use() {
-        MISPLACED.set(MISPLACED.get() + usize::from(IS_PARALLEL.get()));
+    #[test]
+    #[should_panic(expected = "needs a latch")]
+    fn a_count_that_changes_for_a_moment_in_the_shared_mode_is_caught() {
+        heap::use_arena();
+        let counted = Rc::new(1);
+        Parallel::pretend(crate::testing::start(), |_| drop(core::hint::black_box(counted.clone())));
     }
 
-    // SAFETY: each call goes unchanged to an allocator.
-    unsafe impl GlobalAlloc for Watchful {
-        unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-            note_use();
-            // SAFETY: the same contract.
-            unsafe { System.alloc(layout) }
-        }
-
-        unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-            note_use();
-            // SAFETY: the same contract.
-            unsafe { System.alloc_zeroed(layout) }
-        }
-
-        unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-            note_use();
-            // SAFETY: the same contract.
-            unsafe { System.dealloc(block, layout) }
-        }
-    }
-
-    pub(super) fn assert_heap_untouched() {
-        assert_eq!(MISPLACED.take(), 0, "the heap needs the kernel lock's exclusive mode");
+    #[test]
+    #[should_panic(expected = "needs a latch")]
+    fn a_cell_that_is_set_after_its_latch_is_let_go_is_caught() {
+        heap::use_arena();
+        let object = Box::new((Latched::new(()), Cell::new(1)));
+        Parallel::pretend(crate::testing::start(), |cx| object.0.latch(cx).map(drop).map(|()| object.1.set(2)));
     }
 
     #[test]

@@ -12,8 +12,8 @@ use super::Context;
 use crate::memory::Access;
 use crate::memory::user::UserPtr;
 use crate::platform::arch;
-use crate::sched::Lock;
 use crate::sched::time::Deadline;
+use crate::sched::{Lock, Parallel};
 use crate::task::Thread;
 use crate::{Errno, Result, sched, task};
 
@@ -59,7 +59,12 @@ pub struct Futex {
 
 impl Futex {
     pub fn private(word: UserPtr<u32>, cx: &Context) -> Result<Self> {
-        let key = Key::Private { space: cx.process().memory.identity(), address: word.0 };
+        Self::private_to(&cx.process(), word)
+    }
+
+    #[inline]
+    pub fn private_to(process: &task::Process, word: UserPtr<u32>) -> Result<Self> {
+        let key = Key::Private { space: process.memory.identity(), address: word.0 };
         if word.0.is_multiple_of(4) { Ok(Self { word, key }) } else { Err(Errno::EINVAL) }
     }
 
@@ -107,6 +112,11 @@ impl Futex {
             }
         }
         Ok(())
+    }
+
+    pub fn is_deserted(self, cx: &Parallel) -> bool {
+        let waiters = cx.state::<Context>().own.futexes.waiters.peek(cx);
+        waiters.range((self.key, 0)..=(self.key, u64::MAX)).next().is_none()
     }
 
     pub fn wake(self, count: usize, bits: u32, cx: &Context) -> usize {

@@ -1,6 +1,7 @@
 //! The platform of unit tests. Its clock moves only when every thread sleeps, and then at once.
 
 pub mod cores;
+pub mod heap;
 
 use std::cell::Cell;
 use std::ops::Range;

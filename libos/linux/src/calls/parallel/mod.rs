@@ -2,22 +2,27 @@
 //!
 //! Whatever is wrong or unusual about a call is left to its ordinary method.
 
+mod names;
 #[cfg(test)]
 mod tests;
+mod waits;
 
 use linux_raw_sys::general::*;
 use linux_raw_sys::net::{MSG_DONTWAIT, MSG_NOSIGNAL};
 
-use super::Task;
+use self::names::At;
+use super::{Task, io, signals};
+use crate::fs::descriptors::{Peeked, Table};
 use crate::fs::file::OpenFile;
 use crate::fs::parallel::Transfer;
-use crate::memory::user::{Segment, Sink, Source};
+use crate::memory::user::{Segment, Sink, Source, UserPtr};
 use crate::mm::code;
 use crate::net::SocketFile;
 use crate::platform::convert::{Integer, to_usize};
 use crate::sched::parallel::{self, Parallel};
 use crate::sched::usage;
 use crate::security::Credentials;
+use crate::task::signal::{self, SignalSet};
 use crate::task::{self, Thread};
 use crate::{Errno, Result};
 
@@ -50,6 +55,26 @@ fn method(number: u32) -> Option<Method> {
         __NR_recvfrom => |call| call.read(&[call.buffer()], None, call.socket_flags()?),
         __NR_sendto => |call| call.write(&[call.buffer()], None, call.socket_flags()?),
         __NR_lseek => |call| call.seek(),
+        __NR_open => |call| call.open_path(call.here(), call.int(1)),
+        __NR_openat => |call| call.open_path(call.at(), call.int(2)),
+        __NR_close => |call| call.close(),
+        __NR_fcntl => |call| call.control(),
+        __NR_stat => |call| call.stat(call.here(), call.arguments[1], 0),
+        __NR_lstat => |call| call.stat(call.here(), call.arguments[1], AT_SYMLINK_NOFOLLOW),
+        __NR_fstat => |call| call.stat(At(call.arguments[0].low_bits(), 0), call.arguments[1], AT_EMPTY_PATH),
+        __NR_newfstatat => |call| call.stat(call.at(), call.arguments[2], call.int(3)),
+        __NR_statx => |call| call.statx(),
+        __NR_access => |call| call.access(call.here(), call.int(1), 0),
+        __NR_faccessat => |call| call.access(call.at(), call.int(2), 0),
+        __NR_faccessat2 => |call| call.access(call.at(), call.int(2), call.int(3)),
+        __NR_readlink => |call| call.read_link(call.here(), call.arguments[1], call.int(2)),
+        __NR_readlinkat => |call| call.read_link(call.at(), call.arguments[2], call.int(3)),
+        __NR_poll => |call| call.poll(call.int(2) == 0),
+        __NR_ppoll => |call| call.ppoll(),
+        __NR_epoll_wait => |call| call.epoll_wait(),
+        __NR_epoll_pwait => |call| (call.arguments[4] == 0).then(|| call.epoll_wait())?,
+        __NR_futex => |call| call.futex(),
+        __NR_rt_sigprocmask => |call| call.change_mask(),
         __NR_getpid => |call| Some(Ok(call.thread.process.id.low_bits())),
         __NR_gettid => |call| Some(Ok(call.thread.id.get().low_bits())),
         __NR_getuid => |call| Some(Ok(call.credentials.user.real.into())),
@@ -84,11 +109,7 @@ fn make(thread: &Thread, number: u32, method: Method, cx: &Parallel) -> Option<R
     let call = Call { thread, credentials, arguments: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9], cx };
     let result = is_plain.then(|| method(&call))??;
     let add = |[calls, bytes]: &mut [u64; 2]| (*calls, *bytes) = (*calls + 1, *bytes + result.unwrap_or(0));
-    match number {
-        __NR_read | __NR_pread64 | __NR_readv | __NR_preadv => cx.count(|tally| add(&mut tally.reads)),
-        __NR_write | __NR_pwrite64 | __NR_writev | __NR_pwritev => cx.count(|tally| add(&mut tally.writes)),
-        _ => {}
-    }
+    io::count_transfer(number, [0, 1], |which| cx.count(|tally| add(&mut tally.transfers[which])));
     Some(result)
 }
 
@@ -97,18 +118,28 @@ fn make(thread: &Thread, number: u32, method: Method, cx: &Parallel) -> Option<R
 pub(super) fn book(task: &Task) {
     if let Some(tally) = parallel::take_tally(task) {
         let process = task.process();
-        process.reads.add(tally.reads);
-        process.writes.add(tally.writes);
+        process.reads.add(tally.transfers[0]);
+        process.writes.add(tally.transfers[1]);
         if tally.for_disks != 0 {
             usage::count_written(tally.for_disks, task);
         }
     }
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
     #[inline]
-    fn open(&self) -> Option<&OpenFile> {
-        self.thread.process.descriptors.peek(self.cx).peek(self.arguments[0].low_bits(), self.cx)
+    fn int(&self, argument: usize) -> u32 {
+        self.arguments[argument].low_bits()
+    }
+
+    #[inline]
+    fn descriptors(&self) -> &'a Table {
+        self.thread.process.descriptors.peek(self.cx)
+    }
+
+    #[inline]
+    fn open(&self) -> Option<Peeked<'a>> {
+        self.descriptors().peek(self.arguments[0].low_bits(), self.cx)
     }
 
     fn buffer(&self) -> Segment {
@@ -122,7 +153,7 @@ impl Call<'_> {
     fn with_vector(&self, transfer: impl FnOnce(&[Segment]) -> Option<Result<u64>>) -> Option<Result<u64>> {
         let mut room = [Segment::default(); MOST_SEGMENTS];
         let segments = room.get_mut(..to_usize(self.arguments[2]))?;
-        Segment::read_in_parallel(self.arguments[1], segments, self.cx)?;
+        UserPtr::new(self.arguments[1]).read_slice_in_parallel(segments, self.cx)?;
         transfer(segments)
     }
 
@@ -144,7 +175,7 @@ impl Call<'_> {
     #[inline]
     fn read(&self, segments: &[Segment], offset: Option<u64>, flags: u32) -> Option<Result<u64>> {
         let (open, mut to) = (self.open().filter(|open| open.is_readable())?, Sink::in_parallel(segments, self.cx)?);
-        let transfer = self.transfer(open, to.remaining(), offset, flags)?;
+        let transfer = self.transfer(&open, to.remaining(), offset, flags)?;
         Some(open.file.read_in_parallel(&mut to, &transfer)?.map(|count| count as u64))
     }
 
@@ -152,8 +183,29 @@ impl Call<'_> {
     fn write(&self, segments: &[Segment], offset: Option<u64>, flags: u32) -> Option<Result<u64>> {
         let open = self.open().filter(|open| open.is_writable())?;
         let mut from = Source::in_parallel(segments, self.cx)?;
-        let transfer = self.transfer(open, from.remaining(), offset, flags)?;
+        let transfer = self.transfer(&open, from.remaining(), offset, flags)?;
         Some(open.file.write_in_parallel(&mut from, &transfer)?.map(|count| count as u64))
+    }
+
+    fn control(&self) -> Option<Result<u64>> {
+        match self.int(1) {
+            F_GETFD => Some(Ok(self.open()?.close_on_exec.into())),
+            F_GETFL => Some(Ok(self.open()?.flags.get().into())),
+            _ => None,
+        }
+    }
+
+    fn change_mask(&self) -> Option<Result<u64>> {
+        let ([new, old], before) = ([1, 2].map(|it| UserPtr::new(self.arguments[it])), self.thread.signals.blocked());
+        (to_usize(self.arguments[3]) == size_of::<SignalSet>() && signal::has_none_pending(self.thread))
+            .then_some(())?;
+        let changed = || signals::changed_mask(before, self.int(0), new.read_in_parallel(self.cx)?).ok();
+        let mask = if new.is_null() { before } else { changed()? };
+        if !old.is_null() {
+            old.write_in_parallel(&[before], self.cx)?;
+        }
+        signal::set_mask_in_parallel(self.thread, mask, self.cx);
+        Some(Ok(0))
     }
 
     fn seek(&self) -> Option<Result<u64>> {

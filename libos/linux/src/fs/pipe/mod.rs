@@ -330,6 +330,18 @@ impl PipeEnd {
         })
         .inspect(|&count| self.note_written(count, cx))
     }
+
+    fn readiness_with(&self, chunks: usize) -> Events {
+        let Pipe { readers, writers, capacity, .. } = &*self.pipe;
+        let hung_up = writers.open.get() == 0 && self.writers_before != Some(writers.ever_opened.get());
+        let conditions = [
+            (self.reads && chunks > 0, READABLE),
+            (self.reads && hung_up, POLLHUP),
+            (self.writes && chunks < capacity.get(), WRITABLE),
+            (self.writes && readers.open.get() == 0, POLLERR),
+        ];
+        conditions.into_iter().filter(|&(holds, _)| holds).map(|(_, events)| events).sum()
+    }
 }
 
 impl File for PipeEnd {
@@ -352,15 +364,11 @@ impl File for PipeEnd {
     }
 
     fn readiness(&self, cx: &Context) -> Events {
-        let Pipe { readers, writers, chunks, .. } = &*self.pipe;
-        let hung_up = writers.open.get() == 0 && self.writers_before != Some(writers.ever_opened.get());
-        let conditions = [
-            (self.reads && !chunks.read(cx).is_empty(), READABLE),
-            (self.reads && hung_up, POLLHUP),
-            (self.writes && !self.pipe.is_full(cx), WRITABLE),
-            (self.writes && readers.open.get() == 0, POLLERR),
-        ];
-        conditions.into_iter().filter(|&(holds, _)| holds).map(|(_, events)| events).sum()
+        self.readiness_with(self.pipe.chunks.read(cx).len())
+    }
+
+    fn readiness_in_parallel(&self, cx: &crate::sched::Parallel) -> Option<Events> {
+        Some(self.readiness_with(self.pipe.chunks.latch(cx)?.len()))
     }
 
     fn wait_queue(&self) -> Option<&WaitQueue> {

@@ -173,6 +173,10 @@ impl FileSystem for MemoryFs {
         self.inspect(ino, cx, |node| Ok(node.attributes()))
     }
 
+    fn attributes_in_parallel(&self, ino: Ino, cx: &Parallel) -> Option<Attributes> {
+        Some(self.nodes.peek(cx).get(&ino)?.attributes())
+    }
+
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
         self.edit(ino, cx, |Node { attributes: old, .. }| {
             *old = Attributes {
@@ -207,6 +211,10 @@ impl FileSystem for MemoryFs {
 
     fn lookup(&self, Name { directory, name }: Name, cx: &mut Context) -> Result<Ino> {
         self.inspect(directory, cx, |node| node.entries()?.get(name).ok_or(Errno::ENOENT))
+    }
+
+    fn is_sure_to_lack(&self, Name { directory, name }: Name, cx: &Parallel) -> bool {
+        self.nodes.peek(cx).get(&directory).is_some_and(|node| node.entries().is_ok_and(|it| it.get(name).is_none()))
     }
 
     fn list(

@@ -92,6 +92,11 @@ impl Union {
         }
     }
 
+    #[inline]
+    fn peek_in_layer(&self, ino: Ino, cx: &Parallel) -> Option<ext4::Ino> {
+        ino.checked_sub(FIRST_NEW).map(Integer::low_bits).or_else(|| self.copies.peek(cx).get(&ino).copied())
+    }
+
     fn is_unlinked(&self, ino: Ino) -> bool {
         self.unlinked.inspect(move |unlinked| unlinked.contains(&ino))
     }
@@ -147,11 +152,10 @@ impl Union {
         self.home(ino)
     }
 
-    fn attributes_of_copy(&self, ino: Ino, copy: ext4::Ino, cx: &mut Context) -> Result<Attributes> {
-        let stored = self.layer.ext4()?.volume.attributes(copy)?;
+    fn attributes_of_copy(&self, ino: Ino, stored: ext4::Attributes) -> Result<Attributes> {
         let mut attributes = Attributes { links: Tag::links(&stored), ..stored.try_into()? };
         if is_of_image(ino) {
-            let original = self.image.attributes(ino, cx)?;
+            let original = self.image.attributes_of(ino)?;
             attributes.created = original.created;
             if Tag::from(stored.tag).has_image_data {
                 (attributes.size, attributes.blocks) = (original.size, original.blocks);
@@ -189,7 +193,7 @@ impl FileSystem for Union {
 
     fn attributes(&self, ino: Ino, cx: &mut Context) -> Result<Attributes> {
         let mut attributes = match self.in_layer(ino) {
-            Some(copy) => self.attributes_of_copy(ino, copy, cx)?,
+            Some(copy) => self.attributes_of_copy(ino, self.layer.ext4()?.volume.attributes(copy)?)?,
             None => {
                 let (filesystem, ino) = self.below(ino);
                 filesystem.attributes(ino, cx)?
@@ -203,6 +207,26 @@ impl FileSystem for Union {
             }
         }
         Ok(attributes)
+    }
+
+    fn attributes_in_parallel(&self, ino: Ino, cx: &Parallel) -> Option<Attributes> {
+        let mut attributes = match self.peek_in_layer(ino, cx) {
+            Some(copy) => {
+                self.attributes_of_copy(ino, self.layer.ext4().ok()?.volume.cached_file(copy, cx)?.attributes()).ok()?
+            }
+            None => {
+                let (filesystem, ino) = self.below(ino);
+                filesystem.attributes_in_parallel(ino, cx)?
+            }
+        };
+        if self.unlinked.peek(cx).contains(&ino) {
+            attributes.links = 0;
+        } else if attributes.kind == Kind::Directory {
+            for it in self.placeholders.peek_within(ino, cx).filter(|it| self.peek_in_layer(it.ino, cx).is_none()) {
+                attributes.links = attributes.links.saturating_add((it.kind == Kind::Directory).into());
+            }
+        }
+        Some(attributes)
     }
 
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
@@ -229,6 +253,12 @@ impl FileSystem for Union {
 
     fn lookup(&self, name: Name, cx: &mut Context) -> Result<Ino> {
         self.find(name, cx)
+    }
+
+    fn is_sure_to_lack(&self, name: Name, cx: &Parallel) -> bool {
+        self.peek_in_layer(name.directory, cx).is_none()
+            && self.placeholders.peek_within(name.directory, cx).all(|it| *it.name != *name.name)
+            && self.in_image(name) == Ok(None)
     }
 
     fn list(&self, ino: Ino, position: u64, cx: &mut Context, take: &mut dyn FnMut(Listed) -> bool) -> Result<()> {

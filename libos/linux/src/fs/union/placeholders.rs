@@ -11,7 +11,7 @@ use crate::fs::Context;
 use crate::fs::attributes::Kind;
 use crate::fs::filesystem::{FileSystem, Ino, Name, NewNode};
 use crate::fs::tmpfs::MemoryFs;
-use crate::sched::Lock;
+use crate::sched::{Lock, Parallel};
 
 pub struct Placeholder {
     pub ino: Ino,
@@ -43,6 +43,10 @@ impl Placeholders {
 
     pub fn get(&self, ino: Ino) -> Option<Rc<Placeholder>> {
         self.all.inspect(move |all| all.iter().find(|it| it.ino == ino).cloned())
+    }
+
+    pub fn peek_within<'a>(&'a self, directory: Ino, cx: &'a Parallel) -> impl Iterator<Item = &'a Placeholder> {
+        self.all.peek(cx).iter().map(|it| &**it).filter(move |it| it.directory == directory)
     }
 
     pub fn within(&self, directory: Ino) -> Vec<Rc<Placeholder>> {

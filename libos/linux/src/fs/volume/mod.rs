@@ -265,6 +265,10 @@ impl FileSystem for Ext4 {
         self.volume.blocking(cx).attributes(number(ino))?.try_into()
     }
 
+    fn attributes_in_parallel(&self, ino: Ino, cx: &Parallel) -> Option<Attributes> {
+        self.volume.cached_file(number(ino), cx)?.attributes().try_into().ok()
+    }
+
     fn change(&self, ino: Ino, change: &Change, cx: &mut Context) -> Result<()> {
         let Change { permissions, uid, gid, accessed, modified, .. } = *change;
         let permissions = permissions.map(|bits| bits.low_bits::<u16>());

@@ -335,6 +335,10 @@ impl Socket for Unix {
         self.receive_leaving_spares(room, cx)
     }
 
+    fn readiness_in_parallel(&self, cx: &crate::sched::Parallel) -> Option<Events> {
+        self.plain_readiness(cx)
+    }
+
     fn readiness(&self, cx: &Context) -> Events {
         if let Some(listener) = &*self.listener.read(cx) {
             return if listener.queue.is_empty() && !self.reading_shut.get() { 0 } else { READABLE };

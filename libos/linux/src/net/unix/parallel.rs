@@ -2,24 +2,32 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::POLLIN;
+use linux_raw_sys::general::{POLLIN, POLLWRBAND};
 
 use super::Unix;
 use super::transfer::{Queue, is_ample, next_length};
 use crate::Result;
 use crate::fs::parallel::Transfer;
 use crate::memory::user::{Sink, Source};
-use crate::sched::wait::READABLE;
+use crate::sched::Parallel;
+use crate::sched::wait::{Events, READABLE, WRITABLE};
 
 impl Unix {
     /// Its peer, if the two are joined to each other and nothing has happened to either.
     #[inline]
-    fn plain_peer<'a>(&'a self, cx: &'a Transfer) -> Option<&'a Self> {
+    fn plain_peer<'a>(&'a self, cx: &'a Parallel) -> Option<&'a Self> {
         let is_plain = |it: &Self| {
             !(it.closed.get() || it.reading_shut.get() || it.writing_shut.get()) && it.error.get().is_none()
         };
         let peer = self.peer.peek(cx).as_deref().filter(|peer| is_plain(self) && is_plain(peer))?;
         peer.peer.peek(cx).as_deref().is_some_and(|it| core::ptr::eq(it, self)).then_some(peer)
+    }
+
+    /// `None` if it can't be written to: the peer would have to know that it waits.
+    pub(super) fn plain_readiness(&self, cx: &Parallel) -> Option<Events> {
+        let (peer, buffer) = (self.plain_peer(cx)?, self.common.settings.plain_send_buffer(cx)?);
+        is_ample(peer.inbox.0.latch(cx)?.charged, buffer).then_some(())?;
+        Some(WRITABLE | POLLWRBAND | if self.inbox.0.latch(cx)?.charged == 0 { 0 } else { READABLE })
     }
 
     /// All of it, or nothing.

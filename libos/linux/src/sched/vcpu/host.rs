@@ -95,6 +95,10 @@ pub(crate) fn leave(cx: &Context) -> ! {
 
 /// Takes note of the virtual processors that have ended. One that was killed from outside takes its process with it.
 pub(crate) fn reap_killed(cx: &Context) {
+    // A unit test may only pretend to have others.
+    if cfg!(test) && cx.platform().forking().is_err() {
+        return;
+    }
     let all = &cx.sched().vcpus.all;
     while let Some(slot) = kernel_lock::next_death(cx) {
         let Some(dead) = all.read(cx).iter().find(|it| it.slot() == slot && !it.is_dead.get()).cloned() else {

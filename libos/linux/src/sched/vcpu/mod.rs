@@ -63,6 +63,8 @@ pub struct Vcpu {
     /// It is on its private stack, so any of its threads could go on elsewhere.
     pub is_idle: Cell<bool>,
     pub turn_start: Cell<Nanos>,
+    /// When it last looked at the devices without sleeping.
+    pub(super) polled_at: Cell<Nanos>,
     pub meter: sched::usage::Meter,
     /// It is running the drivers and the timers, which have nothing to do with the current thread.
     pub is_driving: Cell<bool>,

@@ -419,6 +419,16 @@ pub fn set_mask(thread: &Thread, mask: SignalSet, cx: &Context) {
     }
 }
 
+/// Whether [`set_mask_in_parallel`] will do.
+pub fn has_none_pending(thread: &Thread) -> bool {
+    thread.signals.pending() | thread.process.signals.pending.set.get() == 0
+}
+
+/// For the caller's own thread. No other call in the shared mode looks at its mask.
+pub fn set_mask_in_parallel(thread: &Thread, mask: SignalSet, cx: &sched::Parallel) {
+    cx.change_own(|| thread.signals.blocked.set(mask & !UNBLOCKABLE));
+}
+
 pub fn read_set(set: UserPtr<SignalSet>, size: usize, cx: &Context) -> Result<SignalSet> {
     if size == size_of::<SignalSet>() { set.read(cx) } else { Err(Errno::EINVAL) }
 }

@@ -51,6 +51,10 @@ impl FileSystem for SharedVolume {
         fn set_extended(ino: Ino, name: &[u8], value: Option<&[u8]>) -> ();
     }
 
+    fn attributes_in_parallel(&self, ino: Ino, cx: &Parallel) -> Option<Attributes> {
+        self.turn.is_in_use().then(|| self.ext4.attributes_in_parallel(ino, cx))?
+    }
+
     fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
         self.turn.is_in_use().then(|| self.ext4.read_in_parallel(ino, offset, to, cx))?
     }

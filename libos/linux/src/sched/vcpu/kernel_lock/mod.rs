@@ -24,8 +24,9 @@ use crate::sched::Context;
 use crate::sched::time::{self, MICROSECOND, MILLISECOND, Nanos};
 
 pub use seats::seat;
+pub(crate) use seats::settle;
 pub(super) use seats::{Reader, Seats};
-pub(in crate::sched) use seats::{next_death, share_for};
+pub(in crate::sched) use seats::{next_death, note_unsettled, share_for};
 
 /// Those who wait for the lock sleep on this eventfd.
 pub(super) const EVENTFD: u32 = 0;
@@ -122,6 +123,7 @@ fn acquire_shared(cx: &Context) {
     }
     seats::await_readers(&user);
     cx.local().vcpu.set(Some(vcpu));
+    settle(cx);
     vcpu.entries.update(|entries| entries + 1);
     vcpu.host.pending.catch_up(cx);
 }
@@ -138,11 +140,7 @@ fn timing<T>(user: &User, wait: impl FnOnce() -> T) -> T {
 /// For the holder, who waits for something that another does without the lock, and soon if it is running.
 pub(super) fn wait_holding(cx: &Context, is_over: impl Fn() -> bool) {
     let user = User { vcpu: cx.own_vcpu(), cx };
-    timing(&user, || {
-        for looks in (0u32..).take_while(|_| !is_over()) {
-            looks.checked_sub(user.spins()).map_or_else(core::hint::spin_loop, |naps| nap(naps, cx));
-        }
-    });
+    timing(&user, || protocol::spin_then_nap(user.spins(), is_over, |earlier| nap(earlier, cx)));
 }
 
 fn nap(earlier: u32, cx: &Context) {

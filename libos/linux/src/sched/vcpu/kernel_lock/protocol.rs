@@ -103,15 +103,7 @@ pub trait Party {
 
     /// For one who has taken the word. A reader doesn't wake it: that would cost each an exchange as it leaves.
     fn await_reader(&self, seat: &Self::Word) {
-        for looks in 0u32.. {
-            if !is_occupied(seat) {
-                return;
-            }
-            match looks.checked_sub(self.spins()) {
-                None => core::hint::spin_loop(),
-                Some(naps) => self.nap(naps),
-            }
-        }
+        spin_then_nap(self.spins(), || !is_occupied(seat), |earlier| self.nap(earlier));
     }
 
     /// For the holder of the exclusive mode. It fails if the former owner is just finding out that there is a writer.
@@ -143,6 +135,13 @@ pub trait Party {
             core::hint::spin_loop();
             self.word().load(Acquire) & LOCK_HOLDER == 0
         })
+    }
+}
+
+/// Waits for something that wakes nobody. `nap` is told how many naps came before.
+pub fn spin_then_nap(spins: u32, is_over: impl Fn() -> bool, nap: impl Fn(u32)) {
+    for looks in (0u32..).take_while(|_| !is_over()) {
+        looks.checked_sub(spins).map_or_else(core::hint::spin_loop, &nap);
     }
 }
 

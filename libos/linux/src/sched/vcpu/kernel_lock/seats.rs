@@ -2,6 +2,7 @@
 
 use alloc::boxed::Box;
 use core::cell::{Cell, OnceCell};
+use core::ptr::NonNull;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -10,7 +11,7 @@ use solo5_abi::fork::MOST_PROCESSES;
 use super::protocol::{self, Party, Refusal};
 use super::{User, most_at_once, timing};
 use crate::sched::Context;
-use crate::sched::parallel::Tally;
+use crate::sched::parallel::{Tally, Unsettled};
 use crate::sched::vcpu::{Vcpu, forking};
 
 /// After this many calls in a row that needed the exclusive mode, ever more aren't tried in the shared one.
@@ -22,7 +23,11 @@ const NO_SLOT: u32 = MOST_PROCESSES;
 /// Some processors fetch cache lines in pairs.
 #[derive(Default)]
 #[repr(align(128))]
-struct Seat(AtomicU32);
+struct Seat {
+    word: AtomicU32,
+    /// What its occupants have left for the next writer.
+    unsettled: Cell<Option<NonNull<dyn Unsettled>>>,
+}
 
 /// The guest's. A writer looks at each, so there are few, and one who needs a seat takes another's.
 #[derive(Default)]
@@ -47,8 +52,31 @@ fn seats(cx: &Context) -> &'static Seats {
     &cx.sched().vcpus.seats
 }
 
+fn all(cx: &Context) -> &'static [Seat] {
+    seats(cx).all.get().map_or(&[], |all| all)
+}
+
 fn words(cx: &Context) -> impl Iterator<Item = &'static AtomicU32> + use<> {
-    seats(cx).all.get().map_or(&[][..], |all| all).iter().map(|seat| &seat.0)
+    all(cx).iter().map(|seat| &seat.word)
+}
+
+/// For the seat's occupant.
+#[inline]
+pub(in crate::sched) fn note_unsettled(seat: usize, object: NonNull<dyn Unsettled>, cx: &Context) {
+    let former = all(cx)[seat].unsettled.replace(Some(object));
+    assert!(former.is_none_or(|it| core::ptr::addr_eq(it.as_ptr(), object.as_ptr())), "a seat's thread has changed");
+}
+
+/// The first thing that a writer does.
+#[inline]
+pub(crate) fn settle(cx: &Context) {
+    for seat in all(cx) {
+        if let Some(object) = seat.unsettled.get() {
+            seat.unsettled.set(None);
+            // SAFETY: nobody has had the exclusive mode since it was noted, and settling drops no such object.
+            unsafe { object.as_ref() }.settle(cx);
+        }
+    }
 }
 
 /// The number of this virtual processor's seat, if it has had one.
@@ -72,10 +100,10 @@ pub(super) fn take_seat(user: &User) {
     let Seats { all, next, .. } = seats(user.cx);
     let all = all.get_or_init(|| (0..most_at_once(user.cx)).map(|_| Seat::default()).collect());
     // With a former owner of its slot, it would otherwise have two.
-    let own = all.iter().position(|seat| protocol::owner(&seat.0) == user.mark());
+    let own = all.iter().position(|seat| protocol::owner(&seat.word) == user.mark());
     let number = own.unwrap_or_else(|| next.replace((next.get() + 1) % all.len()));
-    if user.claim(&all[number].0) {
-        user.vcpu.reader.seat.set(Some((number, &all[number].0)));
+    if user.claim(&all[number].word) {
+        user.vcpu.reader.seat.set(Some((number, &all[number].word)));
         user.vcpu.reader.wants_seat.set(false);
     }
 }

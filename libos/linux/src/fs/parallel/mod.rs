@@ -1,6 +1,8 @@
-//! Reads and writes in the kernel lock's shared mode. See [`crate::sched::parallel`].
+//! Files in the kernel lock's shared mode. See [`crate::sched::parallel`].
 //!
-//! Each gives just what the ordinary call would, or else `None`, having changed nothing but the caller's buffer.
+//! Each operation gives just what the ordinary call would, or else `None`, having changed nothing but the caller's buffer.
+
+pub mod walk;
 
 use core::ops::Deref;
 
@@ -42,13 +44,18 @@ impl Transfer<'_> {
     /// For a file that has an inode: inotify may have to hear of it.
     #[inline]
     pub fn unwatched(&self) -> Option<()> {
-        self.state::<Context>().own.notify.is_unused().then_some(())
+        is_unwatched(self).then_some(())
     }
 
     /// The outcome when the file isn't ready.
     pub fn refusal(&self) -> Option<Result<usize>> {
         (self.flags & O_NONBLOCK != 0).then_some(Err(Errno::EAGAIN))
     }
+}
+
+#[inline]
+pub(super) fn is_unwatched(cx: &Parallel) -> bool {
+    cx.state::<Context>().own.notify.is_unused()
 }
 
 /// Calls `step` with the count so far until that reaches `length`, or a step moves nothing.

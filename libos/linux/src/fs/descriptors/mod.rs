@@ -1,21 +1,39 @@
 //! A process's table of descriptors.
 
+mod drafts;
+
 use alloc::rc::Rc;
 use alloc::vec::Vec;
 use core::cell::Cell;
+use core::sync::atomic::AtomicBool;
 
 use linux_raw_sys::general::{O_PATH, RLIMIT_NOFILE};
 
 use super::Context;
 use crate::fs::file::OpenFile;
 use crate::platform::convert::to_usize;
-use crate::sched::{Lock, Parallel};
+use crate::sched::Lock;
 use crate::{Errno, Result, memory};
 
-#[derive(Clone)]
+pub use drafts::Peeked;
+
 struct Slot {
     file: Rc<OpenFile>,
     close_on_exec: bool,
+    /// Only the shared mode ever finds it set: see [`drafts`].
+    is_closed: AtomicBool,
+}
+
+impl Slot {
+    fn new(file: Rc<OpenFile>, close_on_exec: bool) -> Self {
+        Self { file, close_on_exec, is_closed: AtomicBool::new(false) }
+    }
+}
+
+impl Clone for Slot {
+    fn clone(&self) -> Self {
+        Self::new(self.file.clone(), self.close_on_exec)
+    }
 }
 
 #[derive(Clone, Default)]
@@ -23,6 +41,7 @@ pub struct Table {
     slots: Lock<Vec<Option<Slot>>>,
     /// No descriptor below this is free.
     first_free: Cell<usize>,
+    drafts: drafts::Drafts,
 }
 
 /// The methods that add or close a descriptor are for the current process's table.
@@ -33,11 +52,6 @@ impl Table {
 
     pub fn get(&self, descriptor: i32, cx: &Context) -> Result<Rc<OpenFile>> {
         self.with_slot(descriptor, cx, |slot| slot.file.clone())
-    }
-
-    #[inline]
-    pub fn peek<'a>(&'a self, descriptor: i32, cx: &'a Parallel) -> Option<&'a OpenFile> {
-        Some(&self.slots.peek(cx).get(index(descriptor))?.as_ref()?.file)
     }
 
     /// As [`Self::get`], but what was opened with `O_PATH` is `EBADF`, as it is for most calls.
@@ -92,7 +106,7 @@ impl Table {
             }
             slots.resize(index + 1, None);
         }
-        let old = slots[index].replace(Slot { file, close_on_exec });
+        let old = slots[index].replace(Slot::new(file, close_on_exec));
         drop(slots);
         if let Some(old) = old {
             old.file.descriptor_closed(cx.process_id(), cx);

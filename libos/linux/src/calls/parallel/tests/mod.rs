@@ -1,7 +1,10 @@
 //! Which calls the shared mode takes, and that it gives what the ordinary path would.
 
+mod names;
+mod waits;
+
 use linux_raw_sys::general::*;
-use linux_raw_sys::net::{AF_INET, AF_UNIX, SOCK_DGRAM, SOCK_STREAM};
+use linux_raw_sys::net::{AF_INET, AF_UNIX, MSG_DONTWAIT, SOCK_DGRAM, SOCK_STREAM};
 
 use super::{Task, make, method};
 use crate::platform::convert::{Integer, to_usize};
@@ -11,6 +14,7 @@ use crate::sched::vcpu::kernel_lock;
 use crate::{Errno, Result};
 
 fn start() -> &'static mut Task {
+    crate::testing::heap::use_arena();
     let task = Task::of_mut(crate::fs::tests::start());
     kernel_lock::pretend_to_have_others(task);
     task
@@ -21,6 +25,7 @@ fn six(arguments: &[u64]) -> [u64; 6] {
 }
 
 fn ordinary(number: u32, arguments: &[u64], task: &mut Task) -> Result<u64> {
+    kernel_lock::settle(task);
     crate::calls::dispatch(number, &six(arguments), false, task)
 }
 
@@ -39,7 +44,7 @@ fn write(descriptor: u64, bytes: &[u8], task: &Task) -> Option<Result<u64>> {
 }
 
 fn read(descriptor: u64, most: usize, task: &Task) -> Option<Result<Vec<u8>>> {
-    let mut bytes = vec![0; most];
+    let mut bytes = [0; 16];
     let count = parallel(__NR_read, &[descriptor, bytes.as_mut_ptr() as u64, most as u64], task)?;
     Some(count.map(|count| bytes[..to_usize(count)].into()))
 }
@@ -100,14 +105,20 @@ fn a_write_that_a_watcher_must_hear_of_is_left_to_the_ordinary_path() {
     }
 }
 
-#[test]
-fn bytes_that_go_round_the_tcp_stack_keep_their_place_in_the_stream() {
-    let (task, address) = (start(), [2u8, 0, 0x20, 0, 127, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0]);
+/// The end that was accepted, and the other.
+fn connected(port: u8, task: &mut Task) -> [u64; 2] {
+    let address = [2u8, 0, 0x20, port, 127, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0];
     let socket = |task: &mut Task| ordinary(__NR_socket, &[AF_INET.into(), SOCK_STREAM.into(), 0], task).unwrap();
-    let (listener, writer, mut room) = (socket(task), socket(task), [0u8; 9]);
+    let (listener, writer) = (socket(task), socket(task));
     ordinary(__NR_bind, &[listener, at(&address), 16], task).and(ordinary(__NR_listen, &[listener, 1], task)).unwrap();
     ordinary(__NR_connect, &[writer, at(&address), 16], task).unwrap();
-    let reader = ordinary(__NR_accept, &[listener], task).unwrap();
+    [ordinary(__NR_accept, &[listener], task).unwrap(), writer]
+}
+
+#[test]
+fn bytes_that_go_round_the_tcp_stack_keep_their_place_in_the_stream() {
+    let task = start();
+    let ([reader, writer], mut room) = (connected(1, task), [0u8; 9]);
     let mut read_slowly = |task: &mut Task| {
         let count = ordinary(__NR_read, &[reader, room.as_mut_ptr() as u64, 9], task).unwrap();
         room[..to_usize(count)].to_vec()
@@ -126,6 +137,42 @@ fn bytes_that_go_round_the_tcp_stack_keep_their_place_in_the_stream() {
         assert_eq!((read(reader, 9, task), read_slowly(task)), (None, expected.into()));
     }
     assert_eq!(read_slowly(task), b"");
+}
+
+#[test]
+fn a_connection_whose_shortcut_cannot_be_emptied_is_reset() {
+    let task = start();
+    let ([reader, writer], [_, other], mut room) = (connected(1, task), connected(2, task), [0u8; 9]);
+    let room = [reader, room.as_mut_ptr() as u64, 9];
+    for round in 0.. {
+        if write(writer, b"lost", task).is_some() {
+            break;
+        }
+        assert!(round < 20, "the shortcut doesn't open");
+        ordinary(__NR_write, &[writer, at(b"x"), 1], task).and(ordinary(__NR_read, &room, task)).unwrap();
+    }
+    crate::testing::heap::REFUSED.set(Some(core::alloc::Layout::new::<[u8; 4096]>()));
+    // The stack's spare pages.
+    while ordinary(__NR_sendto, &[other, at(&[0u8; 4096]), 4096, MSG_DONTWAIT.into()], task).is_ok() {}
+    ordinary(__NR_close, &[writer], task).unwrap();
+    crate::testing::heap::REFUSED.set(None);
+    assert_eq!(ordinary(__NR_read, &room, task), Err(Errno::ECONNRESET));
+}
+
+#[test]
+fn a_stat_while_a_write_waits_for_the_disk_makes_the_next_write_set_the_times() {
+    let (task, bytes) = (start(), vec![1u8; 4 << 20]);
+    for (name, has_stat) in [(c"/first", false), (c"/second", true)] {
+        let (file, length) = (open(name, O_RDWR | O_CREAT, task), bytes.len() as u64);
+        let open = task.descriptors().get(file.low_bits(), task).unwrap();
+        let sizes = alloc::rc::Rc::new(core::cell::Cell::new(None));
+        let seen = sizes.clone();
+        crate::sched::spawn(&*task, move |task: &mut Task| seen.set(has_stat.then(|| open.stat(task).unwrap().size)))
+            .unwrap();
+        assert_eq!(ordinary(__NR_write, &[file, at(&bytes[..]), length], task), Ok(length));
+        assert_eq!(sizes.get().is_some_and(|size| size < length), has_stat);
+        assert_eq!(parallel(__NR_pwrite64, &[file, at(b"x"), 1, length - 1], task), (!has_stat).then_some(Ok(1)));
+    }
 }
 
 #[test]
