@@ -1,6 +1,8 @@
 """solo5-nabla-oci's cgroups: whichever version the host has, and version 2 in the lab."""
 
 import json
+import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -55,6 +57,36 @@ def test_limits_are_set_changed_and_removed(place):
     wait_until(lambda: oci.state(name)["status"] == "stopped", "the container's end")
     oci.must("delete", name)
     assert folders and not any(folder.exists() for folder in folders)
+
+
+def test_update_keeps_the_half_of_a_quota_that_it_isnt_given_and_refuses_more_cpus(place):
+    oci, path = place
+    resources = {"cpu": {"quota": 20_000, "period": 50_000}}
+    name = oci.start("sleep", "1000", linux={"cgroupsPath": "/updated", "resources": resources})
+
+    def update(**cpu):
+        (oci.folder / "new.json").write_text(json.dumps({"cpu": cpu}))
+        return oci("update", "--resources", oci.folder / "new.json", name).stderr
+
+    def in_force():
+        files = "updated/cpu.max", "cpu/updated/cpu.cfs_quota_us", "cpu/updated/cpu.cfs_period_us"
+        found = filter(Path.exists, (path(CGROUPS / it) for it in files))
+        return [int(word) for it in found for word in it.read_text().split()]
+
+    assert (update(quota=50_000), in_force()) == ("", [50_000, 50_000])
+    assert (update(period=80_000), in_force()) == ("", [50_000, 80_000])
+    if len(allowed := os.sched_getaffinity(0)) > 1:
+        for raised in {"quota": 80_001}, {"period": 40_000}, {"quota": -1}:
+            assert "CPUs can't be raised above the 1" in update(**raised)
+        assert (update(quota=80_000), in_force()) == ("", [80_000, 80_000])
+
+    def cpus_of(pid):
+        return re.search(r"Cpus_allowed_list:\t(.*)", path(f"/proc/{pid}/status").read_text())[1]
+
+    for cpus in str(max(allowed)), cpus_of(oci.state(name)["pid"]):
+        assert update(cpus=cpus) == ""
+        assert set(map(cpus_of, json.loads(oci.must("ps", "--format=json", name)))) == {cpus}
+    assert oci.must("exec", name, "nproc") == "1\n"
 
 
 def test_limit_that_the_kernel_refuses_fails_create_and_leaves_no_cgroup(place):

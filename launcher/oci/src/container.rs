@@ -51,6 +51,11 @@ pub struct Record {
     /// The limits on memory and on processes that the guest holds itself, and that `update` can't raise. 0 is none.
     #[serde(default)]
     pub own_limits: [i64; 2],
+    /// The CPUs that its first quota gave the guest, if it had one. `update` can't raise them either.
+    pub own_cpus: Option<u32>,
+    /// The quota and its period as they were last set, since `update` may give only one. 0 is unset.
+    #[serde(default)]
+    pub cpu_time: (i64, u64),
     pub network: Option<JoinedNetwork>,
     /// The command `create`, until it has succeeded.
     pub creator: Option<Identity>,

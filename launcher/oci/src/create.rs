@@ -35,6 +35,8 @@ pub fn create(globals: &Globals, options: &Create, is_attended: bool) -> Result<
         process: config.process.clone(),
         cgroup: Cgroup::locate(&config.linux, id, globals.cgroups, &mounts)?,
         own_limits: [config.linux.resources.memory.limit, config.linux.resources.pids.limit],
+        own_cpus: config.linux.resources.cpu.whole_cpus(),
+        cpu_time: (config.linux.resources.cpu.quota, config.linux.resources.cpu.period),
         network: namespaces.joined_network(),
         creator: Identity::of(process::getpid().as_raw_pid()),
         ..Record::default()

@@ -4,12 +4,13 @@ use std::fs;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 
+use nabla_host::cpus;
 use nabla_host::helpers::{FILE_WORKER, GUEST_IS_OVER};
 
 use crate::channel::Channel;
 use crate::command_line::Globals;
 use crate::container::Status::{Created, Creating, Paused, Running, Stopped};
-use crate::container::{Container, START_SOCKET};
+use crate::container::{Container, Record, START_SOCKET};
 use crate::log::Log;
 use crate::namespaces::JoinedNetwork;
 use crate::processes::Identity;
@@ -88,9 +89,9 @@ pub fn pause(container: &mut Container, paused: bool) -> Result<()> {
     container.save()
 }
 
-pub fn update(container: &Container, path: &Path) -> Result<()> {
+pub fn update(container: &mut Container, path: &Path) -> Result<()> {
     container.guest_if(&[Created, Running, Paused], "update")?;
-    let resources: config::Resources = config::read_json(path)?;
+    let mut resources: config::Resources = config::read_json(path)?;
     resources.check()?;
     let wanted = [("memory", resources.memory.limit), ("processes", resources.pids.limit)];
     for ((what, new), first) in wanted.into_iter().zip(container.record.own_limits) {
@@ -98,9 +99,29 @@ pub fn update(container: &Container, path: &Path) -> Result<()> {
             return Err(Error::RaisedLimit { what, first });
         }
     }
+    complete_quota(&mut resources.cpu, &mut container.record)?;
     match &container.record.cgroup.limit(&resources)?[..] {
-        [] => Ok(()),
+        [] => container.save(),
         missing => Err(Error::NoCgroup { id: container.id.clone(), controllers: missing.into() }),
+    }
+}
+
+/// Keeps the quota if only its period is given, and the other way round. Threads could not use a quota of more CPUs than
+/// the guest has, so that is refused.
+fn complete_quota(cpu: &mut config::Cpu, record: &mut Record) -> Result<()> {
+    if (cpu.quota, cpu.period) == (0, 0) {
+        return Ok(());
+    }
+    let (quota, period) = record.cpu_time;
+    cpu.quota = if cpu.quota == 0 { quota } else { cpu.quota };
+    cpu.period = if cpu.period == 0 { period } else { cpu.period };
+    record.cpu_time = (cpu.quota, cpu.period);
+    let of_host = cpus::allowed().len().try_into().unwrap_or(u32::MAX);
+    match record.own_cpus {
+        Some(first) if cpu.whole_cpus().unwrap_or(u32::MAX).min(of_host) > first => {
+            Err(Error::RaisedLimit { what: "CPUs", first: first.into() })
+        }
+        _ => Ok(()),
     }
 }
 

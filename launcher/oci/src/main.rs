@@ -63,7 +63,7 @@ fn serve(globals: &Globals, command: Command) -> Result<u8> {
         Command::Kill { id, signal, all } => lifecycle::kill(&open(id)?, signal, all)?,
         Command::Pause { id } => lifecycle::pause(&mut open(id)?, true)?,
         Command::Resume { id } => lifecycle::pause(&mut open(id)?, false)?,
-        Command::Update { id, resources } => lifecycle::update(&open(id)?, &resources)?,
+        Command::Update { id, resources } => lifecycle::update(&mut open(id)?, &resources)?,
         Command::Delete { id, force } => lifecycle::delete(globals, &id, force)?,
         Command::Exec(options) => return exec::exec(globals, &options),
         Command::Features => print(&format!("{:#}\n", reports::features()))?,

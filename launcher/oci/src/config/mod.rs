@@ -239,6 +239,11 @@ impl Cpu {
     pub fn period_or_default(&self) -> u64 {
         if self.period == 0 { 100_000 } else { self.period }
     }
+
+    /// How many it takes to use up the quota. None if there is none.
+    pub fn whole_cpus(&self) -> Option<u32> {
+        nabla_host::cpus::to_use_up(self.quota, self.period_or_default())
+    }
 }
 
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
