@@ -1,5 +1,6 @@
 //! Finds the cgroups whose limits bind a process.
 
+use std::cell::OnceCell;
 use std::fmt::Display;
 use std::fs;
 use std::io::Read;
@@ -25,9 +26,25 @@ fn read(path: impl AsRef<Path>) -> Option<String> {
     fs::File::open(path).ok()?.take(u64::MAX).read_to_string(&mut text).ok().map(|_| text)
 }
 
-/// `process` is its name in `/proc`.
-pub(crate) fn memberships(process: impl Display) -> String {
-    read(format!("/proc/{process}/cgroup")).unwrap_or_default()
+/// Those of one process. Their list is read once, when a limit is first asked for.
+pub struct Cgroups {
+    list: PathBuf,
+    memberships: OnceCell<String>,
+}
+
+impl Cgroups {
+    /// `process` is its name in `/proc`.
+    pub fn of(process: impl Display) -> Self {
+        Self { list: format!("/proc/{process}/cgroup").into(), memberships: OnceCell::new() }
+    }
+
+    pub fn own() -> Self {
+        Self::of("self")
+    }
+
+    pub(crate) fn memberships(&self) -> &str {
+        self.memberships.get_or_init(|| read(&self.list).unwrap_or_default())
+    }
 }
 
 /// The controller's cgroup and its ancestors. In a container the mount starts further down, so some may be missing.

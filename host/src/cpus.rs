@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use crate::cgroups::{self, Cgroup};
+use crate::cgroups::{self, Cgroup, Cgroups};
 
 /// Their numbers, in order. None if the process has ended, or the host has more CPUs than a [`CpuSet`] holds.
 pub fn allowed_to(process: Option<Pid>) -> Option<Vec<usize>> {
@@ -20,9 +20,9 @@ pub fn allowed() -> Vec<usize> {
     allowed_to(None).unwrap_or_else(|| (0..CpuSet::MAX_CPU).collect())
 }
 
-/// The least quota of this process's cgroups, in whole CPUs.
-pub fn quota() -> Option<u32> {
-    cgroup_quota(&cgroups::memberships("self"), cgroups::MOUNT.as_ref())
+/// The least quota of a process's cgroups, in whole CPUs.
+pub fn quota(process: &Cgroups) -> Option<u32> {
+    cgroup_quota(process.memberships(), cgroups::MOUNT.as_ref())
 }
 
 /// How many CPUs it takes to use up so much time in each period. None for no limit.

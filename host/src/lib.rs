@@ -1,6 +1,6 @@
 //! What every program on the host shares. To add a helper process, start at [`helpers`].
 
-mod cgroups;
+pub mod cgroups;
 pub mod channel;
 pub mod cpus;
 pub mod descriptors;

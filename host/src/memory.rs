@@ -1,9 +1,8 @@
 //! How much memory the host has, in bytes.
 
-use std::fmt::Display;
 use std::path::Path;
 
-use crate::cgroups::{self, Cgroup};
+use crate::cgroups::{self, Cgroup, Cgroups};
 
 /// Without swap.
 pub fn total() -> u64 {
@@ -16,9 +15,9 @@ pub fn total_with_swap() -> u64 {
     (host.totalram + host.totalswap) * u64::from(host.mem_unit)
 }
 
-/// The [`total`], or less if the cgroups of the process say so. `process` is its name in `/proc`.
-pub fn available_to(process: impl Display) -> u64 {
-    cgroup_limits(&cgroups::memberships(process), cgroups::MOUNT.as_ref()).fold(total(), u64::min)
+/// The [`total`], or less if the cgroups of the process say so.
+pub fn available_to(process: &Cgroups) -> u64 {
+    cgroup_limits(process.memberships(), cgroups::MOUNT.as_ref()).fold(total(), u64::min)
 }
 
 fn cgroup_limits(memberships: &str, mount: &Path) -> impl Iterator<Item = u64> {

@@ -7,6 +7,7 @@ mod helper;
 mod program;
 mod sharing;
 mod supervisor;
+mod table;
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -21,6 +22,7 @@ pub use rustix::process::Pid;
 use rustix::process::{PidfdFlags, WaitOptions, getpid, pidfd_open, waitpid};
 pub use sharing::keep_one_for_each_memory;
 pub use supervisor::{Role, Supervisor, Watch, was_killed};
+pub use table::{Stat, Table};
 
 /// A descriptor that becomes readable when this process ends. A helper watches it to end with its guest.
 pub fn own_pidfd() -> io::Result<OwnedFd> {

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::net::UnixListener;
 
+use nabla_host::cgroups::Cgroups;
 use nabla_host::{cpus, signals};
 use nabla_network::Link;
 use nabla_runtime::{Guest, Start};
@@ -84,9 +85,8 @@ impl Init<'_> {
 
     /// A pod's cgroup, above the container's, may have the lesser quota.
     fn granted_cpus(&self) -> Option<u32> {
-        let cpu = &self.config.linux.resources.cpu;
-        let own = cpus::to_use_up(cpu.quota, cpu.period_or_default());
-        own.into_iter().chain(cpus::quota()).min()
+        let own = self.config.linux.resources.cpu.whole_cpus();
+        own.into_iter().chain(cpus::quota(&Cgroups::own())).min()
     }
 
     /// Fills in what can only be learned inside the namespaces, which in a pod are the sandbox's.

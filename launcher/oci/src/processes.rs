@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::fs;
 use std::os::fd::OwnedFd;
 
+use nabla_host::process::{Stat, Table};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
@@ -23,18 +24,14 @@ pub struct Identity {
     pub started: u64,
 }
 
-/// A process that hasn't ended, and its parent's id.
-fn look_at(pid: i32) -> Option<(Identity, i32)> {
-    let line = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let after_name = str::from_utf8(line.rsplit(|byte| *byte == b')').next()?).ok()?;
-    let fields: Vec<_> = after_name.split_whitespace().collect();
-    let identity = Identity { pid, started: fields.get(19)?.parse().ok()? };
-    (!matches!(fields[0], "Z" | "X")).then_some((identity, fields[1].parse().ok()?))
-}
-
 impl Identity {
+    /// None if it has ended.
     pub fn of(pid: i32) -> Option<Self> {
-        look_at(pid).map(|(identity, _)| identity)
+        Self::with_stat(pid, &Stat::read(pid)?)
+    }
+
+    fn with_stat(pid: i32, stat: &Stat) -> Option<Self> {
+        (!stat.has_ended()).then(|| Self { pid, started: stat.field(Stat::START) })
     }
 
     pub fn is_alive(self) -> bool {
@@ -80,16 +77,9 @@ impl Identity {
 
     /// Itself first.
     pub fn with_descendants(self) -> Vec<Self> {
-        let pids =
-            fs::read_dir("/proc").into_iter().flatten().filter_map(|it| it.ok()?.file_name().to_str()?.parse().ok());
-        let mut others: Vec<_> = pids.filter_map(look_at).collect();
-        let mut family: Vec<_> = others.extract_if(.., |(it, _)| *it == self).map(|(it, _)| it).collect();
-        let mut next = 0;
-        while let Some(&Self { pid, .. }) = family.get(next) {
-            family.extend(others.extract_if(.., |(_, parent)| *parent == pid).map(|(child, _)| child));
-            next += 1;
-        }
-        family
+        let table = Table::read();
+        let family = table.family(self.is_alive().then_some(self.pid));
+        family.into_iter().filter_map(|(pid, stat)| Self::with_stat(pid, stat)).collect()
     }
 }
 

@@ -3,6 +3,7 @@
 //! Without root, the host can hold a process only to a set of CPUs. So a limit becomes the fewest CPUs that can use it
 //! up, and the library OS sleeps off the rest. The guest's filter has no call that would widen the set.
 
+use nabla_host::cgroups::Cgroups;
 use nabla_host::cpus;
 use nabla_spec::GuestSpec;
 use nabla_spec::cpus::{ONE, parse_list, show_list};
@@ -36,13 +37,13 @@ impl Allotment {
     }
 
     /// Those that its programs are told of. More than a cgroup pays for would only be throttled.
-    pub fn cores(&self, spec: &GuestSpec) -> u32 {
+    pub fn cores(&self, spec: &GuestSpec, cgroups: &Cgroups) -> u32 {
         // A further core takes the namespaces of a guest that may fork.
         if self.count == 1 || spec.linux().is_none_or(|linux| linux.pids_limit == Some(1)) {
             return 1;
         }
         let count = self.count.try_into().unwrap_or(u32::MAX);
-        spec.cpus.granted.or_else(cpus::quota).map_or(count, |quota| quota.min(count))
+        spec.cpus.granted.or_else(|| cpus::quota(cgroups)).map_or(count, |quota| quota.min(count))
     }
 
     /// Binds this process, and so the helpers that it goes on to start.

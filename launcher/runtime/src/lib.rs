@@ -17,12 +17,12 @@ mod unikernel;
 
 use std::convert::Infallible;
 use std::ffi::OsString;
-use std::fmt::Display;
 use std::net::Ipv4Addr;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 pub use error::{Error, LoaderError};
+use nabla_host::cgroups::Cgroups;
 use nabla_host::memory;
 use nabla_image::Image;
 use nabla_network::Link;
@@ -89,19 +89,19 @@ pub struct Connected {
     pub ports: Vec<Port>,
 }
 
-/// The guest's memory in bytes. `process` is the name in `/proc` of the one that is or becomes the guest.
-pub fn memory_of(spec: &GuestSpec, process: impl Display) -> u64 {
+/// The guest's memory in bytes. The cgroups are those of the process that is or becomes the guest.
+pub fn memory_of(spec: &GuestSpec, cgroups: &Cgroups) -> u64 {
     let of_host =
-        || if spec.has_default_memory { memory::available_to(process) / 2 } else { memory::total_with_swap() };
+        || if spec.has_default_memory { memory::available_to(cgroups) / 2 } else { memory::total_with_swap() };
     spec.memory.unwrap_or_else(|| of_host().next_multiple_of(MIB).min(MAX_SIZE))
 }
 
 impl Guest {
     /// `image` is the one that the spec names, if the caller has it open. Otherwise it is found in the store.
     pub fn prepare(spec: &GuestSpec, image: Option<Image>) -> Result<Self, Error> {
-        let (mut files, allotment) = (Files::default(), Allotment::of(spec)?);
+        let (mut files, allotment, cgroups) = (Files::default(), Allotment::of(spec)?, Cgroups::own());
         let mut options = Options {
-            memory: memory_of(spec, "self"),
+            memory: memory_of(spec, &cgroups),
             executable_heap: spec.executable_heap,
             keys: match spec.keys {
                 Keys::Auto => tender_loader::Keys::Auto,
@@ -124,7 +124,7 @@ impl Guest {
         };
         if let Some(LibraryOs { launch, .. }) = &mut library_os {
             launch.has_default_memory = spec.has_default_memory;
-            (launch.cores, launch.cpu_quota) = (allotment.cores(spec), cpus::quota(spec));
+            (launch.cores, launch.cpu_quota) = (allotment.cores(spec, &cgroups), cpus::quota(spec));
         }
         let connector = network::describe(&spec.network, &mut options, library_os.as_mut().map(|it| &mut it.launch))?;
         let layer = spec.linux().and_then(WantedLayer::of);

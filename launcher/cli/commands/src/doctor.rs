@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 
 use clap::Args;
+use nabla_host::cgroups::Cgroups;
 use nabla_host::cpus;
 use nabla_host::text::Shown;
 use serde_json::json;
@@ -65,26 +66,25 @@ impl Finding {
     }
 }
 
-type Check = fn() -> Verdict;
-
 fn examine() -> Vec<Finding> {
-    let checks: [(_, _, Check); 14] = [
-        ("installation", Need::Required, installation),
-        ("kernel", Need::Required, kernel),
-        ("seccomp", Need::Required, seccomp),
-        ("fsgsbase", Need::Required, tls_instructions),
-        ("protection keys", Need::Optional, keys),
-        ("random addresses", Need::Optional, random_addresses),
-        ("clock", Need::Optional, clock),
-        ("fork", Need::Optional, namespaces),
-        ("programs", Need::Optional, programs),
-        ("taps", Need::Optional, taps),
-        ("asynchronous I/O", Need::Optional, aio),
-        ("processors", Need::Optional, processors),
-        ("threads", Need::Optional, threads),
-        ("nvme", Need::Optional, nvme),
+    let (cpu_count, has_namespaces) = (cpu_count(), has_namespaces());
+    let checks = [
+        ("installation", Need::Required, installation()),
+        ("kernel", Need::Required, kernel()),
+        ("seccomp", Need::Required, seccomp()),
+        ("fsgsbase", Need::Required, tls_instructions()),
+        ("protection keys", Need::Optional, keys()),
+        ("random addresses", Need::Optional, random_addresses()),
+        ("clock", Need::Optional, clock()),
+        ("fork", Need::Optional, namespaces(has_namespaces)),
+        ("programs", Need::Optional, programs()),
+        ("taps", Need::Optional, taps()),
+        ("asynchronous I/O", Need::Optional, aio()),
+        ("processors", Need::Optional, processors(cpu_count)),
+        ("threads", Need::Optional, threads(cpu_count, has_namespaces)),
+        ("nvme", Need::Optional, nvme()),
     ];
-    checks.into_iter().map(|(name, need, check)| Finding { name, need, verdict: check() }).collect()
+    checks.into_iter().map(|(name, need, verdict)| Finding { name, need, verdict }).collect()
 }
 
 fn show(findings: &[Finding], json: bool) -> String {
@@ -108,9 +108,9 @@ fn has_namespaces() -> bool {
     })
 }
 
-fn namespaces() -> Verdict {
+fn namespaces(are_allowed: bool) -> Verdict {
     verdict(
-        has_namespaces(),
+        are_allowed,
         "user namespaces are allowed, so a Linux program can fork",
         "user namespaces are forbidden, so a Linux program can't fork; see the sysctls user.max_user_namespaces, \
          kernel.unprivileged_userns_clone and kernel.apparmor_restrict_unprivileged_userns",
@@ -228,20 +228,18 @@ fn aio() -> Verdict {
 
 /// What a guest gets without `--cpus`.
 fn cpu_count() -> usize {
-    cpus::allowed().len().min(cpus::quota().map_or(usize::MAX, |quota| quota as usize))
+    cpus::allowed().len().min(cpus::quota(&Cgroups::own()).map_or(usize::MAX, |quota| quota as usize))
 }
 
-fn processors() -> Verdict {
-    let count = cpu_count();
+fn processors(count: usize) -> Verdict {
     let advice = "a guest and its storage server must take turns on one; --block-mode:NAME=direct is faster here";
     verdict(count > 1, format!("{count}, so a guest and its storage server can run at once"), advice)
 }
 
-fn threads() -> Verdict {
-    let count = cpu_count();
+fn threads(count: usize, has_namespaces: bool) -> Verdict {
     let obstacle = if count == 1 {
         "this process has one CPU; widen its affinity or its cgroup's quota"
-    } else if !has_namespaces() {
+    } else if !has_namespaces {
         "a further core needs user namespaces, as fork does"
     } else if tender_loader::has_keys() && !tender_loader::keys_hold_with_cores() {
         "before Linux 6.12, keys can't keep a signal frame from other threads; upgrade, or give them up with --mpk=off"

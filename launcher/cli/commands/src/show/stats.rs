@@ -11,8 +11,9 @@ use rustix::param::{clock_ticks_per_second, page_size};
 use serde_json::{Value, json};
 
 use super::format::{Format, Headings};
+use nabla_host::cgroups::Cgroups;
+use nabla_host::process::{Stat, Table};
 use nabla_instances::instance::Instance;
-use nabla_instances::process::{Stat, Table};
 use nabla_instances::state::State;
 use nabla_instances::store::Store;
 
@@ -105,8 +106,12 @@ impl Stats {
         nabla_host::process::keep_one_for_each_memory(&mut family, |(pid, _)| *pid);
         let seconds = now.ticks_since(before, pid) as f64 / clock_ticks_per_second() as f64;
         let memory: u64 = family.iter().map(|(pid, stat)| memory(*pid, stat)).sum();
-        let limit =
-            instance.record.guest.as_ref().zip(pid).map_or(0, |(spec, pid)| nabla_runtime::memory_of(spec, pid));
+        let limit = instance
+            .record
+            .guest
+            .as_ref()
+            .zip(pid)
+            .map_or(0, |(spec, pid)| nabla_runtime::memory_of(spec, &Cgroups::of(pid)));
         let percent = |part: f64, whole: f64| format!("{:.2}%", if whole > 0.0 { 100.0 * part / whole } else { 0.0 });
         let both_ways = |(read, written)| format!("{} / {}", decimal(read), decimal(written));
         json!({

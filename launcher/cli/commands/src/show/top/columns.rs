@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ffi::CStr;
 
-use nabla_instances::process::Stat;
+use nabla_host::process::Stat;
 use nabla_streams::exec::{ProcessFiles, Processes};
 
 /// Of the clock in `/proc/PID/stat`.

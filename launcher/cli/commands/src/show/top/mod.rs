@@ -95,7 +95,11 @@ fn only_process(instance: &Instance, pid: i32) -> Result<Processes, Error> {
         }
         None => ProcessFiles { stat, status, command_line: read(&format!("{pid}/cmdline"))? },
     };
-    Ok(Processes { all: vec![files], uptime: read("uptime")?, memory_limit: nabla_runtime::memory_of(spec, pid) })
+    Ok(Processes {
+        all: vec![files],
+        uptime: read("uptime")?,
+        memory_limit: nabla_runtime::memory_of(spec, &nabla_host::cgroups::Cgroups::of(pid)),
+    })
 }
 
 #[cfg(test)]
