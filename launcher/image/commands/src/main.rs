@@ -21,6 +21,7 @@ mod pull;
 mod push;
 mod save;
 mod skopeo;
+mod words;
 
 use std::fmt::Display;
 use std::io::{self, Write};

@@ -3,10 +3,13 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 
+use nabla_host::text::Shown;
 use nabla_image_cli::Dockerfile;
 use parse_dockerfile::{Instruction, Stage};
 
-/// In characters. Variables that repeat each other would otherwise grow without end.
+use crate::words::{self, BadWords};
+
+/// In bytes. No image's name is as long.
 const LONGEST_VALUE: usize = 4096;
 
 #[derive(Debug, thiserror::Error)]
@@ -15,6 +18,8 @@ pub enum Error {
     Syntax(#[from] parse_dockerfile::Error),
     #[error("it has no stage '{0}'; give --target the name after an AS")]
     NoTarget(String),
+    #[error("in '{}': {cause}", Shown(name))]
+    Name { name: String, cause: BadWords },
 }
 
 pub struct Base {
@@ -43,7 +48,8 @@ pub fn find(text: &str, options: &Dockerfile) -> Result<Vec<Base>, Error> {
     let (mut needed, mut bases) = (BTreeSet::from([last]), Vec::new());
     while let Some(at) = needed.pop_last() {
         for place in references(text, &stages[at]) {
-            let name = expand(&text[place.clone()], &variables);
+            let name = &text[place.clone()];
+            let name = expand(name, &variables).map_err(|cause| Error::Name { name: name.into(), cause })?;
             match stage_of(&name).or_else(|| name.parse().ok()).filter(|earlier| *earlier < at) {
                 Some(earlier) => _ = needed.insert(earlier),
                 // buildah says what is wrong with an empty one.
@@ -99,62 +105,27 @@ fn variables<'a>(declarations: impl Iterator<Item = &'a str>, arguments: &[Strin
     let given: Variables = arguments.iter().filter_map(given).collect();
     for word in declarations.flat_map(|words| shlex::split(words).unwrap_or_default()) {
         let (name, default) = word.split_once('=').map_or((&*word, None), |(name, value)| (name, Some(value)));
-        let value = given.get(name).cloned().or_else(|| default.map(|text| expand(text, &variables)));
+        // One that is beyond us may well have nothing to do with an image.
+        let default = || expand(default?, &variables).ok().filter(|value| value.len() <= LONGEST_VALUE);
+        let value = given.get(name).cloned().or_else(default);
         variables.extend(value.map(|value| (name.into(), value)));
     }
     variables
 }
 
-/// Knows `$A`, `${A}`, `${A:-B}` and `${A:+B}`, and drops quotes.
-fn expand(text: &str, variables: &Variables) -> String {
-    let is_name = |letter: char| letter.is_ascii_alphanumeric() || letter == '_';
-    let value = |name: &str| variables.get(name).cloned().unwrap_or_default();
-    // Each brace that is open has its variable, and where its word begins in `done`.
-    let (mut done, mut open, mut rest) = (String::new(), Vec::new(), text);
-    while let Some(letter) = rest.chars().next().filter(|_| done.len() < LONGEST_VALUE) {
-        rest = &rest[letter.len_utf8()..];
-        if letter == '$' {
-            let (has_brace, inner) = rest.strip_prefix('{').map_or((false, rest), |inner| (true, inner));
-            let name;
-            (name, rest) = inner.split_at(inner.find(|it| !is_name(it)).unwrap_or(inner.len()));
-            if has_brace { open.push((name, done.len())) } else { done += &value(name) }
-        } else if letter == '}'
-            && let Some((name, start)) = open.pop()
-        {
-            let (word, value) = (done.split_off(start), value(name));
-            done += match word.split_at_checked(2) {
-                Some((":-", default)) if value.is_empty() => default,
-                Some((":+", other)) if !value.is_empty() => other,
-                _ => &value,
-            };
-        } else if !matches!(letter, '"' | '\'') {
-            done.push(letter);
-        }
-    }
-    done
+fn expand(text: &str, variables: &Variables) -> Result<String, BadWords> {
+    Ok(words::split(text, &|name| variables.get(name).map(String::as_str))?.join(" "))
 }
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
-        #[test]
-        fn an_expansion_is_bounded(text in "[$A{}:+é\"-]{0,40}") {
-            let variables = Variables::from([("A".into(), "a".repeat(1000))]);
-            prop_assert!(expand(&text, &variables).len() <= LONGEST_VALUE + 1000);
-        }
-    }
 
     #[test]
     fn variables_are_dockers() {
         let declarations = ["A=one B=\"${A}-$C\"", "C=late", "D", "E=default"].into_iter();
         let variables = variables(declarations, &["E=given".into(), "F=undeclared".into()]);
         let text = "$A ${B} ${D:-${C}} ${A:-no} ${A:+$A/}${D:+no} $E$F \"$TARGETARCH\"";
-        assert_eq!(expand(text, &variables), "one one- late one one/ given amd64");
+        assert_eq!(expand(text, &variables).unwrap(), "one one- late one one/ given amd64");
     }
 }

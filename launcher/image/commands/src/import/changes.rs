@@ -5,14 +5,14 @@ use nabla_spec::Port;
 use nabla_spec::environment::DEFAULT_PATH;
 use nabla_spec::instance::signal;
 
+use crate::words::{BadWords, split};
+
 #[derive(Debug, thiserror::Error)]
 pub enum BadChange {
     #[error("expected CMD, ENTRYPOINT, ENV, EXPOSE, LABEL, STOPSIGNAL, USER, VOLUME or WORKDIR, and then a value")]
     Instruction,
-    #[error("a quote is not closed")]
-    Quote,
-    #[error("expected $NAME, ${{NAME}}, ${{NAME:-WORD}} or ${{NAME:+WORD}}")]
-    Variable,
+    #[error(transparent)]
+    Words(#[from] BadWords),
     #[error("expected KEY=VALUE")]
     Pair,
     #[error("the label {} is solo5-nabla's own; use `build --sandbox-deny`", Sandbox::LABEL)]
@@ -51,7 +51,8 @@ impl<'a> Changes<'a> {
         let (value, config) = (value.trim_start(), &mut *self.config);
         let list = serde_json::from_str::<Vec<String>>(value).ok();
         let in_shell = || ["/bin/sh", "-c", value].map(String::from).into();
-        let words = |text: &str| split(text, config);
+        let words =
+            |text: &str| split(text, &|name| config.variable(name).or((name == "PATH").then_some(DEFAULT_PATH)));
         match instruction.to_ascii_uppercase().as_str() {
             "CMD" => (config.command, self.has_command) = (list.unwrap_or_else(in_shell), true),
             "ENTRYPOINT" => {
@@ -96,53 +97,6 @@ impl<'a> Changes<'a> {
             keys.dedup();
         }
         if config.labels.contains_key(Sandbox::LABEL) { Err(BadChange::SandboxLabel) } else { Ok(()) }
-    }
-}
-
-/// Into words, without their quotes, and with the image's variables expanded.
-fn split(text: &str, config: &Config) -> Result<Vec<String>, BadChange> {
-    let (mut words, mut last, mut quote, mut rest) = (Vec::new(), None::<String>, None, text.chars());
-    while let Some(letter) = rest.next() {
-        if letter.is_whitespace() && quote.is_none() {
-            words.extend(last.take());
-            continue;
-        }
-        let word = last.get_or_insert_default();
-        match (letter, quote) {
-            ('"' | '\'', None) => quote = Some(letter),
-            _ if quote == Some(letter) => quote = None,
-            (_, Some('\'')) => word.push(letter),
-            ('\\', _) if quote.is_none() || rest.as_str().starts_with(['"', '$', '\\']) => word.extend(rest.next()),
-            ('$', _) => {
-                let (value, after) = expand(rest.as_str(), config)?;
-                *word += &value;
-                rest = after.chars();
-            }
-            _ => word.push(letter),
-        }
-    }
-    words.extend(last);
-    if quote.is_none() { Ok(words) } else { Err(BadChange::Quote) }
-}
-
-/// `text` follows a `$`. Returns what its start stands for, and the rest.
-fn expand<'a>(text: &'a str, config: &Config) -> Result<(String, &'a str), BadChange> {
-    let name_length = |text: &str| text.find(|it: char| !it.is_alphanumeric() && it != '_').unwrap_or(text.len());
-    let value = |name: &str| config.variable(name).unwrap_or(if name == "PATH" { DEFAULT_PATH } else { "" }).to_owned();
-    let Some(inner) = text.strip_prefix('{') else {
-        let (name, rest) = text.split_at(name_length(text));
-        return Ok((if name.is_empty() { "$".into() } else { value(name) }, rest));
-    };
-    let (inner, rest) = inner.split_once('}').ok_or(BadChange::Variable)?;
-    let (name, choice) = inner.split_at(name_length(inner));
-    let value = value(name);
-    match choice.split_at_checked(2).unwrap_or((choice, "")) {
-        _ if name.is_empty() => Err(BadChange::Variable),
-        (form @ (":-" | ":+"), word) if value.is_empty() == (form == ":-") => {
-            Ok((split(word, config)?.join(" "), rest))
-        }
-        ("" | ":-" | ":+", _) => Ok((value, rest)),
-        _ => Err(BadChange::Variable),
     }
 }
 
