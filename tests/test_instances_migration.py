@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import socket
 
 import pytest
 from framework.guest import ROOT, image
@@ -103,17 +102,3 @@ def test_instance_without_its_image_is_still_listed(docker, released):
     os.unlink(docker.home / "instances" / released("ports") / "image")
     assert docker("ps", "-a", "--no-trunc", "--format={{.State}} {{.Command}}") == 'created "busybox sleep 1000"'
     docker.refuse("start", "ports", cause="there is no image released:latest")
-
-
-def test_guest_that_the_first_release_started_is_to_be_restarted(docker, released, monkeypatch):
-    """The socket stands for that guest's, which answers nothing that it doesn't know."""
-    docker("start", released("ports"))
-    monkeypatch.chdir(docker.home / "instances/ports")
-    os.unlink("exec.2")
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as earlier:
-        earlier.bind("exec")
-        earlier.listen()
-        for words in "exec ports id", "exec -u7 ports id", "top ports", "diff ports", "cp ports:/etc .":
-            docker.refuse(*words.split(), cause="an earlier release started the guest; restart it")
-    docker("restart", "-t0", "ports")
-    docker("exec", "ports", "busybox", "true")

@@ -8,7 +8,7 @@ use libos_launch::exec::{FromGuest, LARGEST_PACKET, LARGEST_REQUEST, PIECE, Proc
 use rustix::io::{read, retry_on_intr};
 use rustix::net::{self, SendFlags};
 
-use super::{EARLIER_SOCKET, Error, SOCKET, socket_in};
+use super::{Error, SOCKET, socket_in};
 use crate::terminal::Size;
 
 const LARGEST_REPORT: usize = 8 << 20;
@@ -33,9 +33,8 @@ impl Session {
     }
 
     pub(super) fn connect(folder: &Path, has_terminal: bool) -> Result<Self, Error> {
-        let connect = |name| socket_in(folder, name, |socket, address| net::connect(socket, address));
-        let socket = connect(SOCKET).map_err(|cause| match cause.kind() {
-            _ if connect(EARLIER_SOCKET).is_ok() => Error::EarlierRelease,
+        let socket = socket_in(folder, SOCKET, |socket, address| net::connect(socket, address));
+        let socket = socket.map_err(|cause| match cause.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotOffered,
             _ => cause.into(),
         })?;

@@ -26,14 +26,11 @@ pub use transfer::Transfer;
 
 /// A guest ignores a packet that it doesn't know, and the client would wait for ever. So the name changes with them.
 const SOCKET: &str = "exec.2";
-const EARLIER_SOCKET: &str = "exec";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the guest takes no exec; only a running Linux guest that may fork does")]
     NotOffered,
-    #[error("an earlier release started the guest; restart it")]
-    EarlierRelease,
     #[error("the command and its environment take more than 4 MiB")]
     TooLarge,
     #[error("{}", Shown(.0))]
