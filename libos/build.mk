@@ -18,6 +18,7 @@ TEST_GUESTS += $(LINUX_TESTS)/guest/busy.static
 $(LINUX_TESTS)/guest/intruder: tests/guests/jump.h
 $(filter $(LINUX_TESTS)/guest/cores_%,$(TEST_GUESTS)): tests/linux/guest/cores.h
 $(LINUX_TESTS)/guest/debugged: LINUX_CFLAGS += -O0
+$(LINUX_TESTS)/guest/trampoline: LINUX_CFLAGS += -Wl,-z,execstack
 $(LINUX_TESTS)/files_aio: LINUX_LIBRARIES := -laio
 $(LINUX_TESTS)/%: tests/linux/%.c $(wildcard tests/linux/*.h)
 	@mkdir -p $(@D)

@@ -29,11 +29,6 @@ def cores_of_a_process(keys):
     return 1 if keys == "require" and KERNEL < (6, 12) else CORES
 
 
-@pytest.fixture(params=["off", pytest.param("require", marks=pytest.mark.keys)])
-def keys(request):
-    return request.param
-
-
 @pytest.fixture
 def start(linux, keys):
     def start(program, *words, options=()):

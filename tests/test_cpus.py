@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from framework.guest import BUILD, KERNEL, ROOT, host_has_keys, image, wait_until
 from framework.oci import Runtime
+from framework.process import descendants, forks
 
 BUSY = BUILD / "tests/linux/guest/busy"
 SLEEP = ("busybox", "sleep", "1000")
@@ -26,20 +27,6 @@ needs_cores = pytest.mark.skipif(len(ALLOWED) < 2 or not KEYS_ALLOW_CORES, reaso
 def on(cpus):
     """For `Popen`."""
     return {"preexec_fn": lambda: os.sched_setaffinity(0, cpus)}
-
-
-def family(pid):
-    try:
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    except OSError:
-        return []
-    return [pid, *(member for child in children for member in family(int(child)))]
-
-
-def host_tasks(pid):
-    """Those of the family that are no helpers."""
-    name = Path(f"/proc/{pid}/comm").read_text()
-    return [it for it in family(pid) if Path(f"/proc/{it}/comm").read_text() == name]
 
 
 @needs_two
@@ -132,7 +119,7 @@ def test_instance_keeps_its_limits_for_every_process_and_start(docker, tools):
     for count, command in enumerate([["start"], ["restart", "-t0"]], 1):
         docker(*command, "a")
         docker.await_log("a", "up", count)
-        everyone = family(docker.state("a")["Pid"])
+        everyone = [pid := docker.state("a")["Pid"], *descendants(pid)]
         assert len(everyone) > 2 and all(os.sched_getaffinity(it) == {TWO[1]} for it in everyone)
         assert docker("exec", "a", "busybox", "cat", "/sys/fs/cgroup/cpu.max") == "75000 100000"
 
@@ -196,14 +183,14 @@ def test_guest_that_sleeps_off_its_debt_still_ends_at_a_signal(linux):
 def test_further_cores_are_paused_and_killed_but_not_counted(docker, linux):
     docker("run", "-d", "--name=a", linux.build(BUSY), BUSY, "forever")
     pid = docker.state("a")["Pid"]
-    wait_until(lambda: len(host_tasks(pid)) > 1, "a second core")
+    wait_until(lambda: forks(pid), "a second core")
     assert len(docker("top", "a").splitlines()) == 2
 
     def states():
         return {Path(f"/proc/{it}/stat").read_text().split()[2] for it in tasks}
 
     docker("pause", "a")
-    tasks = host_tasks(pid)
+    tasks = [pid, *forks(pid)]
     assert len(tasks) > 1 and states() == {"T"}
     [row] = json.loads(docker("stats", "--no-stream", "--json"))
     assert row["PIDs"] == "1" and 64 < float(row["MemUsage"].split("MiB")[0]) < 100
@@ -254,7 +241,7 @@ def test_runtime_lists_no_further_cores(oci):
     shutil.copy(f"{BUSY}.static", oci.root / "busy")
     name = oci.start("/busy", "forever")
     pid = oci.state(name)["pid"]
-    wait_until(lambda: len(host_tasks(pid)) > 1, "a second core")
+    wait_until(lambda: forks(pid), "a second core")
     oci.must("pause", name)
-    tasks = host_tasks(pid)
+    tasks = [pid, *forks(pid)]
     assert len(tasks) > 1 and set(json.loads(oci.must("ps", "--format=json", name))) & set(tasks) == {pid}

@@ -14,11 +14,6 @@ RACER = BUILD / "tests/linux/guest/racer"
 pytestmark = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="threads can't run at once on one core")
 
 
-@pytest.fixture(params=["--mpk=off", pytest.param("--mpk=require", marks=pytest.mark.keys)])
-def keys(request):
-    return request.param
-
-
 def compare(linux, tmp_path, name, options):
     program = BUILD / "tests/linux" / name
     # With all of its rounds, parallel_io takes the lab more than two minutes.
@@ -33,7 +28,7 @@ def compare(linux, tmp_path, name, options):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_racing_threads_agree_with_linux(linux, tmp_path, name, keys):
-    compare(linux, tmp_path, name, [keys])
+    compare(linux, tmp_path, name, [f"--mpk={keys}"])
 
 
 def test_racing_threads_agree_with_linux_on_a_volume(linux, tmp_path):
@@ -43,15 +38,15 @@ def test_racing_threads_agree_with_linux_on_a_volume(linux, tmp_path):
 @pytest.mark.parametrize("thread", ["first", "second"])
 @pytest.mark.parametrize(("what", "status"), [("exit", 42), ("exec", 42), ("abort", 134), ("segv", 139)])
 def test_either_thread_ends_the_guest_while_the_other_computes(linux, keys, thread, what, status):
-    result = linux.run(linux.build(RACER), RACER, what, thread, options=[keys])
+    result = linux.run(linux.build(RACER), RACER, what, thread, options=[f"--mpk={keys}"])
     assert result.status == status, result.stderr
 
 
 def test_fault_is_fatal_though_another_thread_mends_it(linux, keys):
-    result = linux.run(linux.build(RACER), RACER, "mended", "first", options=[keys])
+    result = linux.run(linux.build(RACER), RACER, "mended", "first", options=[f"--mpk={keys}"])
     assert result.status == 139, result.stderr
 
 
 def test_hot_site_is_patched_while_another_thread_computes(linux, keys):
     """The program ends once it sees the jump."""
-    assert linux.run(linux.build(RACER), RACER, "hot", "first", options=[keys]).status == 42
+    assert linux.run(linux.build(RACER), RACER, "hot", "first", options=[f"--mpk={keys}"]).status == 42

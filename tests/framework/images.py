@@ -151,3 +151,9 @@ def linux(images, guest, tmp_path_factory):
 def either_way(request):
     """Options of `run`, for a test that runs on the host, and again in the lab with protection keys."""
     return ["--mpk=require"] if request.param == "keys" else []
+
+
+@pytest.fixture(params=["off", pytest.param("require", marks=pytest.mark.keys)])
+def keys(request):
+    """Each value of `--mpk` that decides something."""
+    return request.param
