@@ -1,21 +1,25 @@
 """Several processes in one guest: shells, limits, and deaths. test_linux.py compares the calls with Linux."""
 
 import errno
+import itertools
 import os
 import random
+import re
 import select
 import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from framework.guest import BIN, BUILD, PATIENCE, ROOT, wait_until
 from framework.images import assert_volume_is_clean
-from framework.process import forks, init_of, is_alive, is_asleep
+from framework.process import forks, init_of, is_alive, is_asleep, status
 from harness.processes import run_times
 
 BROOD, STORM, SEATED = (BUILD / "tests/linux/guest" / name for name in ("brood", "storm", "seated"))
+LONG_CODE = BUILD / "tests/linux/guest/long_code"
 KEYS = ["off", pytest.param("require", marks=pytest.mark.keys)]
 LOST_THE_LOCK = (
     "solo5-nabla: the guest has stopped: one of its processes was killed while it held the lock on their shared state\n"
@@ -204,3 +208,31 @@ def test_death_that_comes_while_a_writer_waits_for_a_reader_is_not_lost(linux):
     time.sleep(0.05)
     os.kill(reader, signal.SIGCONT)
     assert outcome(process) == OUTLIVED
+
+
+def stop_in_scan(pid):
+    """Stops it, unless it isn't scanning LONG_CODE: then the part that has become code is followed by the rest."""
+    os.kill(pid, signal.SIGSTOP)
+    wait_until(lambda: status(pid)["State"][0] == "T", "the stop")
+    found = re.findall(r"^(\w+)-(\w+) (...)p", Path(f"/proc/{pid}/maps").read_text(), re.MULTILINE)
+    long = [rights for start, end, rights in found if 2 << 20 <= int(end, 16) - int(start, 16) <= 32 << 20]
+    return ("r-x", "r--") in itertools.pairwise(long) or os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.keys
+def test_others_go_on_while_code_is_scanned_and_if_its_process_is_killed_then(linux):
+    script = '$0 & while read -r word; do echo $word; done; wait $! 2>&-; echo $?; : >> $0 && echo "not busy"'
+    image, options = linux.build("/bin/dash", LONG_CODE), ["--mpk=require"]
+    process = linux.start(image, "/bin/dash", "-c", script, LONG_CODE, options=options, stdin=subprocess.PIPE)
+    (child,) = wait_until(lambda: forks(process.pid), "the child")
+    # It holds the lock for a moment between two pieces.
+    for _ in range(10):
+        wait_until(lambda: stop_in_scan(child), "a scan")
+        os.write(process.stdin.fileno(), b"alive\n")
+        has_answered = select.select([process.stdout], [], [], 2)[0]
+        os.kill(child, signal.SIGKILL if has_answered else signal.SIGCONT)
+        process.expect("alive\n")
+        if has_answered:
+            break
+    assert has_answered
+    assert outcome(process) == (0, "137\nnot busy\n", "")

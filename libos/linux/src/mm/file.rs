@@ -17,7 +17,7 @@ use super::footprint::with_oom_killer;
 use super::grant::{BLOCK, is_far_from_limit};
 use super::publish::{self, publish};
 use super::space::{host_map, length_of};
-use super::{AddressSpace, Context, EVERYTHING, READ_WRITE, coherence, evict, writeback};
+use super::{AddressSpace, Context, EVERYTHING, READ_WRITE, code, coherence, evict, writeback};
 use crate::fs::file::Sharing;
 use crate::fs::filesystem::Loan;
 use crate::fs::inode::Inode;
@@ -81,10 +81,11 @@ impl AddressSpace {
         let new = area.with(root_content(area, start, cx));
         let rights = new.host_rights(cx);
         let data_rights = if rights & PROT_EXEC != 0 { PROT_READ } else { rights };
+        let is_code = rights != data_rights && cx.has_memory();
         area.inode().inspect(|inode| mapped(inode).note_copy(&area.offsets()));
         self.record(new, cx)?;
         host_map(&area.range, data_rights, PageSource::Root(start + area.offsets().start), cx)
-            .and_then(|()| if rights == data_rights { Ok(()) } else { self.host_protect(&area.range, rights, cx) })
+            .and_then(|()| if is_code { code::make_image_executable(self, &area.range, rights, cx) } else { Ok(()) })
             .inspect_err(|_| self.abandon(area, cx))
     }
 

@@ -13,6 +13,7 @@ use super::area::overlap;
 use super::fault::page_of;
 use crate::memory::Access;
 use crate::platform::{MapError, PageSource};
+use crate::sched::vcpu;
 
 const NOTED: usize = 16;
 
@@ -65,6 +66,12 @@ pub fn map(range: Range<u64>, rights: u32, source: PageSource, cx: &Context) -> 
 pub fn protect(range: Range<u64>, rights: u32, cx: &Context) -> Result<(), MapError> {
     cx.mm().changes.note(&range);
     cx.platform().protect(range, rights)
+}
+
+/// [`protect`], as [an errand](vcpu::run_errand).
+pub fn protect_without_lock(range: &Range<u64>, rights: u32, cx: &mut Context) -> Option<Result<(), MapError>> {
+    cx.mm().changes.note(range);
+    vcpu::run_errand(cx, |platform| platform.protect(range.clone(), rights))
 }
 
 /// For a fault at an access that the table allows: whether to try it again.

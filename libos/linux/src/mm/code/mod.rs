@@ -16,7 +16,7 @@ use super::Context;
 
 pub use children::Rights;
 pub use detour::{Detour, Obstacle, resolve_page_fault};
-pub use rewrite::make_executable;
+pub use rewrite::{make_executable, make_image_executable};
 pub use sites::{count_childrens_traps, count_trap, has_moved, leave_patched_site, original_address};
 
 #[derive(Default)]

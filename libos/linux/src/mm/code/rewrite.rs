@@ -17,10 +17,13 @@ use crate::memory::user::UserPtr;
 use crate::mm::{AddressSpace, Context, stale};
 use crate::platform::MapError;
 use crate::platform::convert::to_usize;
+use crate::sched::vcpu;
 
 const RDPKRU: &[u8] = &[0x0f, 0x01, 0xee];
 /// After a change, only this much is scanned again.
 const PIECE: u64 = 1 << 20;
+/// Less is scanned sooner than the kernel lock changes hands.
+const SHORTEST_ERRAND: u64 = 64 << 10;
 /// How far back decoding starts.
 const RUN_UP: u64 = 256;
 
@@ -30,15 +33,45 @@ fn starts_with(bytes: &[u8], pattern: &[u8]) -> bool {
 }
 
 pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
+    protect_in_pieces(space, range, rights, false, cx).map(drop)
+}
+
+/// For code that has just been mapped from the image, and has these rights in the table. Scanning it is much of what an
+/// `execve` costs, so other processes may have the kernel lock meanwhile.
+pub fn make_image_executable(space: &AddressSpace, range: &Range<u64>, rights: u32, cx: &mut Context) -> Result<()> {
+    let done_to = protect_in_pieces(space, range, rights, cx.machine().scans_code, cx)?;
+    // A change to the file may have taken some of the rest away.
+    for part in space.parts(&(done_to..range.end)) {
+        if part.host_rights(cx) == rights {
+            space.host_protect(&part.range, rights, cx)?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns how far it has come. That is the end, unless it `lets_go` of the lock, and something has happened meanwhile.
+fn protect_in_pieces(
+    space: &AddressSpace,
+    range: &Range<u64>,
+    rights: u32,
+    lets_go: bool,
+    cx: &mut Context,
+) -> Result<u64> {
     space.patches.note_new_code();
     if range.end > CODE_ARENA.end {
-        return Ok(stale::protect(range.clone(), PROT_READ, cx)?);
+        return Ok(stale::protect(range.clone(), PROT_READ, cx).map(|()| range.end)?);
     }
     let step = if cx.machine().scans_code { PIECE } else { range.end - range.start };
     let piece_at = |start: u64| start..range.end.min(start + step);
     let mut piece = piece_at(range.start);
     while piece.start < range.end {
-        piece = match stale::protect(piece.clone(), rights, cx) {
+        let outcome = if lets_go && piece.end - piece.start >= SHORTEST_ERRAND && vcpu::can_run_errand(cx) {
+            let Some(outcome) = stale::protect_without_lock(&piece, rights, cx) else { return Ok(piece.start) };
+            outcome
+        } else {
+            stale::protect(piece.clone(), rights, cx)
+        };
+        piece = match outcome {
             Ok(()) => piece_at(piece.end),
             Err(MapError::ForbiddenCode(address)) => match rewrite(space, address, cx) {
                 // A rewrite may reach back into the piece before, and leave a page of it only readable.
@@ -49,7 +82,7 @@ pub fn make_executable(space: &AddressSpace, range: &Range<u64>, rights: u32, cx
             Err(error) => return Err(error.into()),
         };
     }
-    Ok(())
+    Ok(range.end)
 }
 
 /// Returns the address of the first changed byte. Data is left alone, and so is code that the program may change.

@@ -127,7 +127,8 @@ pub(crate) fn reap_killed(cx: &Context) {
 /// Takes over the threads of a host process that is gone, to end them.
 fn take_over(host: &HostProcess, cx: &Context) {
     // Between calls, a thread's stack holds nothing that it must let go of.
-    let in_program: Vec<_> = host.vcpus.read(cx).iter().filter_map(|vcpu| vcpu.running()).collect();
+    let between_calls = |vcpu: &Rc<Vcpu>| vcpu.running().filter(|_| !vcpu.is_on_errand.get());
+    let in_program: Vec<_> = host.vcpus.read(cx).iter().filter_map(between_calls).collect();
     host.vcpus.get().iter().for_each(|vcpu| remove(vcpu, cx));
     for thread in host.threads.take() {
         sched::adopt(&thread, in_program.iter().any(|it| Rc::ptr_eq(it, &thread)), cx);

@@ -6,6 +6,7 @@
 
 mod cores;
 mod current;
+mod errand;
 mod grace;
 mod host;
 pub(crate) mod kernel_lock;
@@ -26,6 +27,7 @@ use crate::sched::time::Nanos;
 use crate::{Errno, Result, sched};
 
 pub(super) use cores::{retire, start as start_core};
+pub(crate) use errand::{can_run_errand, run_errand};
 pub use grace::Grace;
 pub use host::HostProcess;
 pub(crate) use host::{end_if_killed, hosts, leave, reap_killed};
@@ -62,6 +64,8 @@ pub struct Vcpu {
     pub(super) lacks_memory: Cell<bool>,
     /// It is on its private stack, so any of its threads could go on elsewhere.
     pub is_idle: Cell<bool>,
+    /// Its thread is in the middle of a call, though it doesn't hold the lock: see [`errand`].
+    is_on_errand: Cell<bool>,
     pub turn_start: Cell<Nanos>,
     /// When it last looked at the devices without sleeping.
     pub(super) polled_at: Cell<Nanos>,

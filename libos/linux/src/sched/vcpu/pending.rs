@@ -35,6 +35,10 @@ impl Pending {
         self.is_due.get()
     }
 
+    pub(super) fn rounds(&self) -> u64 {
+        self.rounds.get()
+    }
+
     pub fn ask_for_attention(&self) {
         self.is_due.set(true);
     }
