@@ -1,5 +1,6 @@
 /* One thread uses memory while another changes how it is mapped. */
 #include "parallel.h"
+#include <sys/prctl.h>
 
 #define PAGES 64
 #define SIZE (PAGES * PAGE)
@@ -87,6 +88,26 @@ static void fetch_and_change_file(void)
     wrong += place[1] != value;
 }
 
+/* The same, but the pages are read-only. Returns how many children outlive the store. */
+static int store_while_read_only_file_is_fetched(void)
+{
+    enum { LENGTH = 1 << 20 };
+    int survivors = 0, source = open("read-only", O_RDWR | O_CREAT, 0600);
+    ftruncate(source, LENGTH);
+    for (long turns = 10000; turns < 2000000; turns += turns / 2) {
+        pid_t child = CHILD({
+            atomic_long *pages = mmap(0, LENGTH, PROT_READ, MAP_PRIVATE, source, 0);
+            prctl(PR_SET_DUMPABLE, 0);
+            start_rival(store_when_asked);
+            asked_value = 1, asked_delay = turns, asked_for = pages;
+            madvise(pages, LENGTH, MADV_POPULATE_READ);
+            wait_for_store();
+        });
+        survivors += status_of(child, 0) != SIGSEGV;
+    }
+    return survivors;
+}
+
 static void save(void)
 {
     wrong += msync(place, SIZE, MS_SYNC) != 0;
@@ -132,6 +153,7 @@ int main(void)
     place = map_file(1, MAP_PRIVATE);
     SHOW(race(discard_and_look, look_for_zeroes));
     SHOW(race(fetch_and_change_file, store_when_asked));
+    SHOW(store_while_read_only_file_is_fetched());
 
     place = map_file(0, MAP_SHARED);
     added = 0;

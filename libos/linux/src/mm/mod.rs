@@ -83,6 +83,8 @@ pub trait Process {
     fn memory(&self) -> &ProcessMemory;
     fn sandbox(&self) -> &Sandbox;
     fn kill(&self, cx: &Context);
+    /// One of its threads should have got `SIGSEGV`. It does nothing if that has a handler.
+    fn end_for_stray_store(&self, cx: &Context);
 }
 
 impl Context {

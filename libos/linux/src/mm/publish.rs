@@ -21,11 +21,12 @@ struct Words([u64; PAGE_SIZE / 8]);
 plain!(Words);
 
 impl Words {
-    fn lie_at(&self, address: u64) -> bool {
+    /// `None` if the page can't be read.
+    fn lie_at(&self, address: u64) -> Option<bool> {
         let mut there = Self::zeroed();
         // SAFETY: the destination is ours.
-        unsafe { arch::copy_or_fault(&raw mut there as u64, address, PAGE_SIZE) };
-        self.0.iter().zip(&there.0).fold(0, |bits, (ours, theirs)| bits | ours ^ theirs) == 0
+        unsafe { arch::copy_or_fault(&raw mut there as u64, address, PAGE_SIZE) }
+            .then(|| self.0.iter().zip(&there.0).fold(0, |bits, (ours, theirs)| bits | ours ^ theirs) == 0)
     }
 }
 
@@ -37,7 +38,8 @@ pub fn is_needed(cx: &Context) -> bool {
 /// Maps the pages with `host_rights`, which allow reading and not running. `next` fills each page of zeroes in turn.
 ///
 /// The host lets stores through for a moment, whatever the rights. If those of the program allow them and the host's
-/// don't, this returns the pages that got any. If neither do, the stores are undone.
+/// don't, this returns the pages that got any. If neither do, a store ends the process as its fault would have. But
+/// nothing says which thread made it, so if `SIGSEGV` has a handler the store is only undone.
 pub fn publish(
     range: &Range<u64>,
     host_rights: u32,
@@ -54,12 +56,15 @@ pub fn publish(
         loop {
             host_map(&piece, host_rights, PageSource::CopyOf(pages.as_ptr() as u64 - cx.machine().shared_base), cx)?;
             let placed = piece.clone().step_by(PAGE_SIZE).zip(&pages).filter(|_| host_rights & PROT_WRITE == 0);
-            let mut changed = placed.filter(|(address, page)| !page.lie_at(*address)).map(|(address, _)| address);
+            let outcomes = placed.map(|(address, page)| (address, page.lie_at(address)));
+            let mut changed = outcomes.filter(|&(_, is_same)| is_same != Some(true));
             if programs_rights & PROT_WRITE != 0 {
-                stored.extend(changed);
+                stored.extend(changed.map(|(address, _)| address));
                 break;
-            } else if changed.next().is_none() {
-                break;
+            }
+            let Some((_, is_same)) = changed.next() else { break };
+            if let (Some(false), Some(owner)) = (is_same, cx.mm().tasks.owner_of(&cx.vcpu().host)) {
+                owner.end_for_stray_store(cx);
             }
         }
     }

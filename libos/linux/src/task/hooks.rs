@@ -2,7 +2,7 @@
 
 use alloc::rc::Rc;
 
-use linux_raw_sys::general::SIGKILL;
+use linux_raw_sys::general::{SIGKILL, SIGSEGV};
 
 use super::{Context, Ending, Process, ThreadState, oom, signal};
 use crate::fs::{self, Directories, descriptors};
@@ -104,6 +104,13 @@ impl mm::Process for Process {
 
     fn sandbox(&self) -> &Sandbox {
         &self.sandbox
+    }
+
+    fn end_for_stray_store(&self, cx: &mm::Context) {
+        let cx = Context::of(cx);
+        if self.signals.ignored_and_caught(cx)[1] & signal::bit(SIGSEGV) == 0 {
+            super::end_process(self, Ending::Killed(SIGSEGV), cx);
+        }
     }
 
     fn kill(&self, cx: &mm::Context) {
