@@ -18,6 +18,8 @@ pub const EVENTFDS: u32 = 15;
 /// The bit of handle 0, which is no device's.
 pub const WOKEN: u64 = 1;
 pub const LOCK_HOLDER: u32 = 0xffff;
+/// Why the guest has stopped then, or after a death in the lock's shared mode.
+pub const LOST_LOCK: &str = "one of its processes was killed while it held the lock on their shared state";
 pub const MOST_PROCESSES: u32 = 4096;
 /// Added to the slot that [`call::FORK`] returns in the child.
 pub const IN_CHILD: u64 = 1 << 32;

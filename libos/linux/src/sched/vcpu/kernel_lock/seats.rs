@@ -6,7 +6,7 @@ use core::ptr::NonNull;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::Relaxed;
 
-use solo5_abi::fork::MOST_PROCESSES;
+use solo5_abi::fork::{LOST_LOCK, MOST_PROCESSES};
 
 use super::protocol::{self, Party, Refusal};
 use super::{User, most_at_once, timing};
@@ -170,10 +170,10 @@ pub(super) fn look_for_deaths(user: &User, naps: u32) {
 
 /// Any but the first only has to end while it holds the lock: the guest's init then does the rest.
 fn stop_guest(user: &User) -> ! {
-    const WHY: &[u8] = b"solo5-nabla: the guest has stopped: \
-        one of its processes was killed while it held the lock on their shared state\n";
     if user.vcpu.serial == 0 {
-        _ = user.cx.platform().write_stream(2, WHY);
+        // The heap is sound: the shared mode doesn't use it.
+        let line = alloc::format!("solo5-nabla: the guest has stopped: {LOST_LOCK}\n");
+        _ = user.cx.platform().write_stream(2, line.as_bytes());
     }
     user.cx.platform().exit(137)
 }
