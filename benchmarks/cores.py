@@ -48,6 +48,7 @@ CHANNELS = {
     "pipes": "pipe",
     "unix sockets": "unix",
     "loopback TCP": "tcp",
+    "appends in tmpfs": "append",
     "stat and access": "stat",
     "readlink and fstat": "readlink",
     "open and close": "open",

@@ -1,5 +1,5 @@
 /*
- * parallel_calls threads|processes SECONDS pipe|unix|tcp|FOLDER|stat|readlink|open|poll|futex
+ * parallel_calls threads|processes SECONDS pipe|unix|tcp|FOLDER|append|stat|readlink|open|poll|futex
  * Prints the calls a second of one worker, and then of two. Each writes 1 KiB to its own channel and reads it back,
  * or makes the pair of calls in `PAIRS` on a file or a pipe of its own.
  */
@@ -56,6 +56,15 @@ static void connect_on_loopback(int ends[2])
     close(listener);
 }
 
+/* Two lines of a log, which is emptied now and then. */
+static void append_twice(const struct channel *channel)
+{
+    static __thread unsigned turn;
+    static const char line[64];
+    MUST(write(channel->out, line, sizeof line) == sizeof line && write(channel->out, line, sizeof line) == sizeof line);
+    MUST(++turn % 8192 != 0 || ftruncate(channel->out, 0) == 0);
+}
+
 static void stat_and_access(const struct channel *channel)
 {
     struct stat status;
@@ -91,8 +100,12 @@ static const struct {
     const char *name, *channel;
     void (*calls)(const struct channel *);
 } PAIRS[] = {
-    {"stat", ".", stat_and_access},        {"readlink", ".", readlink_and_fstat},    {"open", ".", open_and_close},
-    {"poll", "pipe", poll_and_epoll_wait}, {"futex", "pipe", futex_and_sigprocmask},
+    {"append", "/dev/shm", append_twice},
+    {"stat", ".", stat_and_access},
+    {"readlink", ".", readlink_and_fstat},
+    {"open", ".", open_and_close},
+    {"poll", "pipe", poll_and_epoll_wait},
+    {"futex", "pipe", futex_and_sigprocmask},
 };
 static void (*pair)(const struct channel *);
 
@@ -100,7 +113,7 @@ static void prepare_for_pair(struct channel *channel)
 {
     if (channel->path[0]) {
         snprintf(channel->link, sizeof channel->link, "%s.link", channel->path);
-        MUST(symlink(channel->path, channel->link) == 0);
+        MUST(symlink(channel->path, channel->link) == 0 && fcntl(channel->out, F_SETFL, O_APPEND) == 0);
     } else {
         MUST(write(channel->out, "", 1) == 1 && (channel->epoll = epoll_create1(0)) >= 0);
         MUST(epoll_ctl(channel->epoll, EPOLL_CTL_ADD, channel->in, &(struct epoll_event){.events = EPOLLIN}) == 0);

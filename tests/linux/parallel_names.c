@@ -149,6 +149,34 @@ static int check_inheritance(void)
     return 0;
 }
 
+/* Each thread's records are whole and in order, and a read never gets past the last. */
+static int log_file;
+static atomic_long appended;
+
+static void append(void)
+{
+    static __thread long count;
+    long record[2] = {++count, pthread_self()}, found[2];
+    wrong += write(log_file, record, sizeof record) != sizeof record;
+    int length = pread(log_file, found, sizeof found, lseek(log_file, 0, SEEK_CUR));
+    wrong += length != 0 && (length != sizeof found || found[0] == 0 || found[1] == 0);
+    appended++;
+}
+
+static long race_appends(void)
+{
+    log_file = open("log", O_RDWR | O_CREAT | O_APPEND, 0644);
+    appended = 0;
+    long faults = race(append, append), record[2], last[2] = {0};
+    FILE *log = fopen("log", "r");
+    for (; fread(record, sizeof record, 1, log) == 1; appended--) {
+        long *former = &last[record[1] == (long)pthread_self()];
+        faults += *former != 0 && record[0] != *former + 1;
+        *former = record[0];
+    }
+    return faults + labs(appended) + (fclose(log) | close(log_file) | unlink("log"));
+}
+
 static void race_in(const char *parent)
 {
     char name[64];
@@ -168,6 +196,7 @@ static void race_in(const char *parent)
     SHOW(race(use_one, use_two));
     SHOW(race(read_descriptor, churn_descriptor));
     SHOW(race(start_program, use_one_and_two));
+    SHOW(race_appends());
 
     SHOW(close(two) | close(folder) | unlink("one") | unlink("two") | unlink("link") | unlink("a/file") | rmdir("a"));
     SHOW(fchdir(former) | close(former) | rmdir(name));

@@ -198,8 +198,8 @@ pub trait FileSystem {
     fn read_in_parallel(&self, ino: Ino, offset: u64, to: &mut Sink, cx: &Parallel) -> Option<usize> {
         None
     }
-    /// [`Self::write`] of all the bytes, which can't fault, over bytes that are in memory. It sets no times.
-    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+    /// [`Self::write`] of all the bytes, which can't fault, to room that the file has in memory. It sets no times.
+    fn write_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
         None
     }
     /// Opens a regular file of a volatile file system.

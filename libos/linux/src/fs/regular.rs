@@ -90,13 +90,19 @@ impl RegularFile {
         Ok((count, end))
     }
 
-    /// Gives `transfer` its offset, and moves the position if that is what it is.
+    /// Gives `transfer` its offset, which an append changes, and moves the position if that is what it is.
     #[inline]
-    fn in_parallel(&self, length: usize, cx: &Transfer, transfer: impl FnOnce(u64) -> Option<usize>) -> Option<usize> {
+    fn in_parallel(
+        &self,
+        length: usize,
+        cx: &Transfer,
+        transfer: impl FnOnce(&mut u64) -> Option<usize>,
+    ) -> Option<usize> {
         cx.unwatched()?;
         let mut position = if cx.offset.is_none() { Some(self.position.0.latch(cx)?) } else { None };
-        let offset = cx.offset.or(position.as_deref().copied()).filter(|&it| check_range(it, length).is_ok())?;
-        transfer(offset).inspect(|&count| position.iter_mut().for_each(|position| **position += count as u64))
+        let mut offset = cx.offset.or(position.as_deref().copied()).filter(|&it| check_range(it, length).is_ok())?;
+        transfer(&mut offset)
+            .inspect(|&count| position.iter_mut().for_each(|position| **position = offset + count as u64))
     }
 
     /// `pwritev2`, which has `flags` of its own in place of the open file's.
@@ -143,22 +149,25 @@ impl File for RegularFile {
     fn read_in_parallel(&self, to: &mut Sink, cx: &Transfer) -> Option<Result<usize>> {
         let (entry, inode) = (&self.handle.entry, self.handle.inode());
         entry.seen().access_time_holds(cx.flags, cx).then_some(())?;
-        self.in_parallel(to.remaining(), cx, |at| inode.filesystem().read_in_parallel(inode.ino, at, to, cx)).map(Ok)
+        self.in_parallel(to.remaining(), cx, |at| inode.filesystem().read_in_parallel(inode.ino, *at, to, cx)).map(Ok)
     }
 
     fn write_in_parallel(&self, from: &mut Source, cx: &Transfer) -> Option<Result<usize>> {
         let (inode, length) = (self.handle.inode(), from.remaining());
-        let is_plain = cx.flags & (O_APPEND | O_DSYNC) == 0
+        let is_plain = cx.flags & O_DSYNC == 0
             && inode.writing.is_free(cx)
             && inode.mappings.get().is_none()
-            && inode.check_seals(WRITE_SEALS).is_ok()
+            && inode.check_seals(WRITE_SEALS | F_SEAL_GROW).is_ok()
             && !inode.may_have_privileges()
             && cx.monotonic() < inode.write_times_hold_until.get()
             && from.is_present(cx);
-        let write = |offset| {
+        let write = |offset: &mut u64| {
             let _writing = inode.overwriting.get()?.latch(cx)?;
-            (offset + length as u64 <= cx.limits.current(RLIMIT_FSIZE)).then_some(())?;
-            inode.filesystem().overwrite_in_parallel(inode.ino, offset, from, cx).map(|()| length)
+            if cx.flags & O_APPEND != 0 {
+                *offset = inode.filesystem().attributes_in_parallel(inode.ino, cx)?.size;
+            }
+            (*offset + length as u64 <= cx.limits.current(RLIMIT_FSIZE).min(LARGEST_FILE)).then_some(())?;
+            inode.filesystem().write_in_parallel(inode.ino, *offset, from, cx).map(|()| length)
         };
         is_plain.then(|| self.in_parallel(length, cx, write))?.map(Ok)
     }

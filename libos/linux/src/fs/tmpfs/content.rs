@@ -4,6 +4,8 @@ use alloc::collections::BTreeMap;
 use alloc::collections::btree_map::Entry;
 use alloc::vec::Vec;
 use core::ops::Range;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Release};
 
 use crate::fs::filesystem::Loan;
 use crate::fs::{Context, parallel};
@@ -23,11 +25,20 @@ fn split(offset: u64) -> (u64, usize) {
 /// Bytes past `size` are zeroes, unless a mapping was used to write there.
 #[derive(Default)]
 pub struct Content {
-    pub size: u64,
+    /// A write in the shared mode raises it, once the bytes are there.
+    size: AtomicU64,
     pages: BTreeMap<u64, Page>,
 }
 
 impl Content {
+    pub fn size(&self) -> u64 {
+        self.size.load(Acquire)
+    }
+
+    pub fn set_size(&mut self, size: u64) {
+        *self.size.get_mut() = size;
+    }
+
     /// In units of 512 bytes.
     pub fn blocks(&self) -> u64 {
         self.page_count() * (PAGE / 512)
@@ -45,7 +56,7 @@ impl Content {
     /// Up to `length` bytes from `offset` that lie together. None, from the end on.
     pub fn lend(&self, offset: u64, length: usize) -> Loan {
         let (index, within) = split(offset);
-        let length = length.min(to_usize(self.size.saturating_sub(offset)));
+        let length = length.min(to_usize(self.size().saturating_sub(offset)));
         match self.pages.get(&index) {
             Some(page) => Loan::Page(page.clone(), within..PAGE_SIZE.min(within + length)),
             None => Loan::Image(&ZEROES[..length.min(PAGE_SIZE - within)]),
@@ -54,7 +65,7 @@ impl Content {
 
     /// For the shared mode, which can't count a reference to a page. `None` after a fault.
     pub fn read(&self, offset: u64, to: &mut Sink) -> Option<usize> {
-        to.limit(to_usize(self.size.saturating_sub(offset)));
+        to.limit(to_usize(self.size().saturating_sub(offset)));
         parallel::in_steps(to.remaining(), |done| {
             let (index, within) = split(offset + done as u64);
             match self.pages.get(&index) {
@@ -64,13 +75,16 @@ impl Content {
         })
     }
 
-    /// `None` unless all the bytes are inside the file and have pages.
-    pub fn overwrite(&self, offset: u64, from: &mut Source) -> Option<()> {
-        let end = Some(offset + from.remaining() as u64).filter(|&end| end <= self.size)?;
+    /// `None` unless all the bytes have pages. No other write runs at the same time.
+    pub fn write_in_place(&self, offset: u64, from: &mut Source) -> Option<()> {
+        let end = offset + from.remaining() as u64;
         let indices = offset / PAGE..end.div_ceil(PAGE);
         indices.clone().skip(1).all(|index| self.pages.contains_key(&index)).then_some(())?;
         for index in indices {
             self.pages.get(&index)?.write(split(offset.max(index * PAGE)).1..PAGE_SIZE, from).ok()?;
+        }
+        if end > self.size() {
+            self.size.store(end, Release);
         }
         Some(())
     }
@@ -88,8 +102,11 @@ impl Content {
 
     pub fn truncate(&mut self, size: u64) {
         // In growing too, for what a mapping wrote past the end.
-        self.clear(size.min(self.size), if size > self.size { self.size.next_multiple_of(PAGE) } else { u64::MAX });
-        self.size = size;
+        self.clear(
+            size.min(self.size()),
+            if size > self.size() { self.size().next_multiple_of(PAGE) } else { u64::MAX },
+        );
+        self.set_size(size);
     }
 
     /// All or nothing.
@@ -118,12 +135,12 @@ impl Content {
 
     pub fn next_data(&self, offset: u64) -> Option<u64> {
         let (index, _) = self.pages.range(offset / PAGE..).next()?;
-        Some(offset.max(index * PAGE)).filter(|&data| data < self.size)
+        Some(offset.max(index * PAGE)).filter(|&data| data < self.size())
     }
 
     pub fn next_hole(&self, offset: u64) -> u64 {
         let first = offset / PAGE;
         let filled = self.pages.range(first..).zip(first..).take_while(|((index, _), next)| *index == next).count();
-        ((first + filled as u64) * PAGE).max(offset).min(self.size)
+        ((first + filled as u64) * PAGE).max(offset).min(self.size())
     }
 }

@@ -308,7 +308,7 @@ impl FileSystem for MemoryFs {
                 .or_else(|_| page.write(start..PAGE_SIZE.min(start + from.rest_of_page()), from))
         })?;
         self.edit_content(ino, cx, |content| {
-            content.size = content.size.max(offset + written as u64);
+            content.set_size(content.size().max(offset + written as u64));
             Ok(written)
         })
     }
@@ -317,8 +317,8 @@ impl FileSystem for MemoryFs {
         self.peek_content(ino, cx)?.read(offset, to)
     }
 
-    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
-        self.peek_content(ino, cx)?.overwrite(offset, from)
+    fn write_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        self.peek_content(ino, cx)?.write_in_place(offset, from)
     }
 
     fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()> {

@@ -59,7 +59,7 @@ impl Node {
 
     pub fn attributes(&self) -> Attributes {
         match &self.body {
-            Body::File(content) => Attributes { size: content.size, blocks: content.blocks(), ..self.attributes },
+            Body::File(content) => Attributes { size: content.size(), blocks: content.blocks(), ..self.attributes },
             Body::Directory(entries) => Attributes { size: (entries.len() as u64 + 2) * ENTRY_SIZE, ..self.attributes },
             _ => self.attributes,
         }

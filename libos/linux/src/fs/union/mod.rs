@@ -309,9 +309,9 @@ impl FileSystem for Union {
         self.peek_contents(ino, cx).and_then(|(filesystem, ino)| filesystem.read_in_parallel(ino, offset, to, cx))
     }
 
-    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+    fn write_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
         let (filesystem, ino) = self.peek_contents(ino, cx)?;
-        filesystem.overwrite_in_parallel(ino, offset, from, cx)
+        filesystem.write_in_parallel(ino, offset, from, cx)
     }
 
     fn truncate(&self, ino: Ino, size: u64, cx: &mut Context) -> Result<()> {

@@ -383,7 +383,7 @@ impl FileSystem for Ext4 {
         parallel::in_steps(to.remaining(), |done| to.write(file.bytes(offset + done as u64)?).ok())
     }
 
-    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+    fn write_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
         let (file, length) = (self.cached_file(ino, cx)?, from.remaining());
         // SAFETY: the VFS runs one write at a time in a file, and a seat has one occupant.
         let is_done = unsafe { file.overwrite(offset, length, cx.seat(), |part| _ = from.read(part)) };

@@ -210,7 +210,7 @@ fn a_file_is_overwritten_in_parallel_only_while_its_times_hold() {
         seek(4093, task);
         assert_eq!(read(file, 8, task), Some(Ok(b".across.".into())));
         seek(9998, task);
-        assert_eq!(write(file, b"longer", task), None);
+        assert_eq!(write(file, &[0; 4096], task), None);
         assert_eq!(read(file, 8, task), Some(Ok(b"..".into())));
 
         seek(0, task);
@@ -224,6 +224,26 @@ fn a_file_is_overwritten_in_parallel_only_while_its_times_hold() {
         assert_eq!((write(file, b"x", task), write(file, b"x", task)), (Some(Ok(1)), None));
         task.process().limits.impose(RLIMIT_FSIZE, crate::security::Limit { current: u64::MAX, maximum: u64::MAX });
     }
+}
+
+#[test]
+fn a_file_in_memory_grows_in_parallel_to_the_end_of_its_page() {
+    let task = start();
+    for (name, grows) in [(c"/dev/shm/log", true), (c"/log", false)] {
+        let files = [O_APPEND, 0].map(|flag| open(name, O_RDWR | O_CREAT | flag, task));
+        ordinary(__NR_write, &[files[1], at(&[b'.'; 4090]), 4090], task).unwrap();
+        assert_eq!([write(files[1], b"ab", task), write(files[0], b"cd", task)], [grows.then_some(Ok(2)); 2]);
+        assert_eq!(write(files[0], b"efg", task), None);
+        let (end, mut bytes) = (if grows { 4094 } else { 4090 }, [0u8; 6]);
+        assert_eq!(ordinary(__NR_lseek, &[files[0], 0, SEEK_CUR.into()], task), Ok(if grows { end } else { 0 }));
+        assert_eq!(ordinary(__NR_pread64, &[files[0], bytes.as_mut_ptr() as u64, 6, 4090], task), Ok(end - 4090));
+        assert_eq!(&bytes, if grows { b"abcd\0\0" } else { &[0; 6] });
+    }
+    let sealed = ordinary(__NR_memfd_create, &[at(c""), MFD_ALLOW_SEALING.into()], task).unwrap();
+    ordinary(__NR_write, &[sealed, at(b"a"), 1], task).unwrap();
+    assert_eq!(write(sealed, b"b", task), Some(Ok(1)));
+    ordinary(__NR_fcntl, &[sealed, F_ADD_SEALS.into(), F_SEAL_GROW.into()], task).unwrap();
+    assert_eq!(write(sealed, b"c", task), None);
 }
 
 #[test]

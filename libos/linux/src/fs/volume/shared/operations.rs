@@ -59,8 +59,8 @@ impl FileSystem for SharedVolume {
         self.turn.is_in_use().then(|| self.ext4.read_in_parallel(ino, offset, to, cx))?
     }
 
-    fn overwrite_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
-        self.turn.is_in_use().then(|| self.ext4.overwrite_in_parallel(ino, offset, from, cx))?
+    fn write_in_parallel(&self, ino: Ino, offset: u64, from: &mut Source, cx: &Parallel) -> Option<()> {
+        self.turn.is_in_use().then(|| self.ext4.write_in_parallel(ino, offset, from, cx))?
     }
 
     fn type_name(&self) -> &'static str {
