@@ -86,49 +86,6 @@ proptest! {
         let sockets = wire.pair(listener, Family::V4);
         wire.exchange(sockets, 5000);
     }
-
-    #[test]
-    fn segments_with_near_numbers_never_break_a_connection_s_books(
-        segments in prop::collection::vec((offset(6000), offset(40_000), 0..32u8, any::<u16>(), 0..2000usize, (offset(40_000), offset(9000)), 0..8u8), 60),
-    ) {
-        let mut wire = Wire::new(true, 1 << 20, 0);
-        let listener = wire.listen(1);
-        let [client, accepted] = wire.pair(listener, Family::V4);
-        wire.write(CLIENT, client, b"x").unwrap();
-        wire.stacks[CLIENT].flush();
-        let model = wire.outboxes[CLIENT].0.take().pop_back().unwrap();
-        wire.faults.loss = 1000;
-        for (sequence, acknowledged, flags, window, length, (start, span), action) in segments {
-            let mut frame = model[..IP + 40].to_vec();
-            let base = TcpPacket::new_unchecked(&frame[IP + 20..]).ack_number().0;
-            frame.extend([1, 1, 5, 10]);
-            frame.extend([start, start.wrapping_add(span)].into_iter().flat_map(|offset| base.wrapping_add(offset).to_be_bytes()));
-            frame.resize(IP + 52 + length, 0);
-            Ipv4Packet::new_unchecked(&mut frame[IP..]).set_total_len(u16::try_from(52 + length).unwrap());
-            let mut tcp = TcpPacket::new_unchecked(&mut frame[IP + 20..]);
-            tcp.set_header_len(32);
-            tcp.set_seq_number(smoltcp::wire::TcpSeqNumber(tcp.seq_number().0.wrapping_add(sequence)));
-            tcp.set_ack_number(smoltcp::wire::TcpSeqNumber(base.wrapping_add(acknowledged)));
-            tcp.set_fin(flags == 0);
-            tcp.set_urg(flags % 4 == 1);
-            tcp.set_urgent_at(window >> (flags / 2));
-            tcp.set_window_len(window >> (flags % 17).min(15));
-            vouch_for(&mut frame);
-            wire.stacks[SERVER].receive(&frame);
-            match action {
-                0 | 1 => drop(wire.write(SERVER, accepted, &[0; 9000])),
-                2 => drop(wire.read(SERVER, accepted, &mut vec![])),
-                3 => wire.pass(SECOND / 4),
-                4 if flags < 4 => drop(wire.stacks[SERVER].shutdown(accepted, false, true)),
-                5 => drop(wire.stacks[SERVER].take_urgent_byte(accepted, false)),
-                6 => drop(wire.stacks[SERVER].read(accepted, length, true, &mut |piece| piece.len())),
-                _ => drop(wire.stacks[SERVER].poll(accepted)),
-            }
-        }
-        wire.stacks[SERVER].close(accepted);
-        wire.pass(2000 * SECOND);
-        prop_assert_eq!(wire.stacks[SERVER].buffered(), 0);
-    }
 }
 
 #[test]

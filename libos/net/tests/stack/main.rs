@@ -5,6 +5,7 @@ mod handshakes;
 mod hostile;
 mod multicast;
 mod options;
+mod states;
 mod tcp;
 mod udp;
 mod wire;
