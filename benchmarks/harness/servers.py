@@ -123,14 +123,21 @@ def as_guest(server: Server, options: Command = ()) -> Iterator[str]:
 
 
 @contextmanager
-def across_veth(network: str) -> Iterator[Command]:
-    """Yields the words that run a command in a new network namespace, whose address is NETWORK.2."""
+def new_network() -> Iterator[tuple[int, Command]]:
+    """Yields a process in a new network namespace, and the words that run a command there."""
     holder = ["unshare", "--net", "sh", "-c", "echo; read _"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         if not process.stdout or not process.stdout.readline():
             raise BenchmarkError("can't make a network namespace")
-        inside, link = ["nsenter", f"--net=/proc/{process.pid}/ns/net"], f"to{network}"
-        ip(f"link add {link} type veth peer name eth0 netns {process.pid}")
+        yield process.pid, ["nsenter", f"--net=/proc/{process.pid}/ns/net"]
+
+
+@contextmanager
+def across_veth(network: str) -> Iterator[Command]:
+    """Yields the words that run a command in a new network namespace, whose address is NETWORK.2."""
+    with new_network() as (holder, inside):
+        link = f"to{network}"
+        ip(f"link add {link} type veth peer name eth0 netns {holder}")
         try:
             for device, host, where in ((link, 1, []), ("eth0", 2, inside)):
                 ip(f"address add {network}.{host}/24 dev {device}", where)
