@@ -1,1 +1,1 @@
-$(eval $(call host_program,solo5-netserver,build/lib/solo5-nabla/solo5-netserver))
+$(eval $(call host_program,solo5-netserver,build/bin/solo5-netserver))

@@ -5,8 +5,10 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from socket import SOCK_DGRAM, SOCK_STREAM, inet_aton
@@ -14,7 +16,7 @@ from socket import SOCK_DGRAM, SOCK_STREAM, inet_aton
 import pytest
 from framework.guest import BIN, BUILD, PATIENCE, image, wait_until
 from framework.hosting import Host, RawGuest, both_paths, exchange, is_untouched, name_server
-from framework.site import HOST, OUTSIDE
+from framework.site import HOST, HOST6, OUTSIDE, OUTSIDE6
 
 NOBODY = 65534
 
@@ -98,6 +100,33 @@ def test_a_name_server_on_the_hosts_loopback_is_reachable_and_nothing_else_there
     options = [f"--network={host.path}", "--ip=10.77.0.2/24", "--gateway=10.77.0.1", "--allow-host"]
     for protocol in "tcp", "udp":
         assert host.ask(protocol, "10.77.0.1", 7, options=options) == "Connection refused"
+
+
+def test_a_guest_calls_out_on_ipv6_where_the_host_can_but_not_to_the_host(site, host):
+    assert host.ask("tcp6", OUTSIDE6, 7) == "Network is unreachable"
+    site.add_ipv6()
+    site.host.allow_ping()
+    site.outside.serve(OUTSIDE6, 7, lambda data, source, _: data + b" from " + source.encode())
+    site.host.serve(HOST6, 7, lambda *_: b"reached")
+    for protocol in "tcp6", "udp6":
+        assert host.ask(protocol, OUTSIDE6, 7) == f"hello from {HOST6}"
+        assert host.ask(protocol, OUTSIDE6, 9) == host.ask(protocol, HOST6, 7) == "Connection refused"
+        assert host.ask(protocol, HOST6, 7, options=["--allow-host"]) == "reached"
+    assert f"bytes from {OUTSIDE6}" in host.start("run", host.peer, "busybox", "ping", "-c1", OUTSIDE6).finish().stdout
+
+
+@pytest.mark.parametrize("path", ["tap"])
+def test_a_guest_waits_for_the_route_of_the_last_one_with_its_address(site, host):
+    address = ["--ip=10.77.0.2/24", "--network=tap"]
+    first = host.serve(*address)
+    os.kill(worker := site.host.network_server(), signal.SIGSTOP)
+    first.kill()
+    first.wait()
+    second = host.start("run", *address, host.peer, "peer", "serve", 7)
+    wait_until(lambda: site.host.shell("ip -o link").count("nabla") == 2 or second.poll() is not None, "its tap")
+    time.sleep(0.1)
+    os.kill(worker, signal.SIGCONT)
+    second.expect("ready")
 
 
 def test_names_can_be_chosen_and_the_network_left_out(site, host):
@@ -200,7 +229,7 @@ def test_solo5s_tenders_publish_a_port_and_leave_nothing(site, host, disk, tende
     assert not (host.linux.home / "instances").exists()
 
 
-def test_a_user_who_is_not_root_publishes_and_calls_out(site, host, images):
+def test_a_user_who_is_not_root_publishes_calls_out_and_has_networks(site, host, images):
     if (
         str(NOBODY) not in Path("/proc/self/uid_map").read_text()
         and "4294967295" not in Path("/proc/self/uid_map").read_text()
@@ -217,6 +246,12 @@ def test_a_user_who_is_not_root_publishes_and_calls_out(site, host, images):
         user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
         host.command = [*site.host.enter, *user, "env", f"SOLO5_NABLA_HOME={folder}", f"{folder}/bin/solo5-nabla"]
         assert host.ask("tcp", OUTSIDE, 7) == "hello"
+        assert host.start("network", "create", "app").finish().status == 0
+        db = host.serve("--rm", "--name=db", "--network=app")
+        assert host.ask("tcp", "db", 7, options=["--rm", "--network=app"]) == "hello"
+        assert host.ask("tcp", "127.0.0.1", 7, options=["--rm", "--network=container:db"]) == "hello"
+        assert host.ask("tcp", OUTSIDE, 7, options=[f"--allow-out={OUTSIDE}"]) == "hello"
+        db.kill()
         assert "below 1024 take root" in host.start("run", "-p", "80:7", host.peer).finish().stderr
         server = host.serve("-p", "8007:7", "-p", "8007:7/udp")
         assert exchange(site.outside, HOST, 8007) == exchange(site.outside, HOST, 8007, kind=SOCK_DGRAM) == b"hello"
@@ -335,6 +370,18 @@ def test_a_ping_goes_out_where_the_host_allows_it(site, host, wire):
         ("-p 80:80 --network=none", "no ports to publish"),
         ("-p 80:80 --tap=tap0 --ip=10.0.0.2/24", "takes no -p"),
         ("--network=host", "expected bridge"),
+        ("--network=absent", "no such network: absent"),
+        ("--network=a --network=b", "only one network"),
+        ("--network-alias=db", "name one with --network"),
+        ("--network=a --network-alias=a/b", "a host's name"),
+        ("--network=a --ip=10.0.0.2/24", "without a prefix"),
+        ("--ip=10.0.0.2 -p 80:80", "and a prefix"),
+        ("--network=container:absent", "absent"),
+        ("--allow-out=https://a.test", "not a URL"),
+        ("--allow-out=192.0.2.256", "expected NAME"),
+        ("--allow-out=a.test --network=tap", "doesn't go with --network=tap"),
+        ("--allow-out=a.test --network=none", "doesn't go with --network=none"),
+        ("--allow-out=a.test --tap=tap0 --ip=10.0.0.2/24", "doesn't go with --tap"),
         ("--add-host=a\033b:192.0.2.1", "NAME:ADDRESS"),
     ],
 )

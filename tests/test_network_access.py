@@ -1,8 +1,11 @@
 """What a guest may call. The host is a namespace of the test's own, and nothing is sent to a metadata service."""
 
+import os
+import signal
 from socket import SOCK_DGRAM, SOCK_STREAM
 
 import pytest
+from framework.guest import wait_until
 from framework.hosting import Host, RawGuest, both_paths, exchange, is_untouched, name_server
 from framework.site import HOST, OUTSIDE
 
@@ -43,8 +46,11 @@ def test_an_address_that_the_host_gains_is_closed_even_to_an_open_flow(site, hos
 @pytest.mark.parametrize("path", ["tap"])
 def test_the_host_stays_closed_when_every_helper_is_killed(site, host, wire):
     guest = RawGuest(host, wire)
-    site.host.kill("netsupervisor")
-    site.host.kill("solo5-netserver")
+    helpers = [site.host.process_named(name) for name in ("solo5-netserver", "netsupervisor", "netstandby")]
+    for number in signal.SIGSTOP, signal.SIGKILL:
+        for pid in helpers:
+            os.kill(pid, number)
+    wait_until(lambda: not set(helpers) & set(site.host.processes()), "their end")
     assert set(site.host.processes().values()) == {"solo5-nabla-core"}
     assert not guest.ping(HOST)
     assert guest.ping(OUTSIDE)

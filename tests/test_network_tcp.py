@@ -18,6 +18,7 @@ as_on_linux = pytest.mark.parametrize("path", ["native", "server"])
 every_way = pytest.mark.parametrize(
     ("path", "way"), [("native", "out"), ("server", "out"), ("server", "in"), ("server", "in6"), ("tap", "in6")]
 )
+every_served_way = pytest.mark.parametrize(("path", "way"), [("server", "out"), ("server", "in"), ("tap", "in6")])
 RESET = "Connection reset by peer"
 
 
@@ -232,10 +233,41 @@ def test_an_idle_connection_of_a_killed_guest_ends_cleanly(talk):
 
 
 @pytest.mark.parametrize("way", ["out", "in"])
-def test_a_killed_server_resets_its_connections(site, talk):
+def test_a_connection_that_is_lost_with_all_helpers_is_reset(site, talk):
     connection = talk.connect("wait")
-    os.kill(site.host.network_server(), signal.SIGKILL)
+    helpers = [site.host.process_named(name) for name in ("netstandby", "netsupervisor", "solo5-netserver")]
+    for number in signal.SIGSTOP, signal.SIGKILL:
+        for pid in reversed(helpers):
+            os.kill(pid, number)
     assert read_all(connection) == (b"", RESET)
+
+
+@every_served_way
+@pytest.mark.parametrize("victim", ["solo5-netserver", "netsupervisor", "netstandby"])
+def test_a_connection_goes_on_through_kills_with_no_wrong_byte(site, talk, victim):
+    length, data = 40_000_000, bytearray()
+    connection, whole = talk.connect(f"write:{length}", "shut", "read"), pattern(length)
+    for part in range(1, 5):
+        while len(data) < part * length // 5:
+            data += connection.recv(1 << 20)
+        site.host.kill(victim)
+    rest, end = read_all(connection)
+    assert end == "done" and data + rest == whole
+    for part in range(5):
+        connection.sendall(whole[part * length // 5 :][: length // 5])
+        site.host.kill(victim)
+    connection.close()
+    assert talk.result("read") == (length, "done")
+    wait_until(lambda: not site.host.processes(), "the server's end")
+
+
+def test_a_reset_that_comes_while_there_is_no_worker_reaches_the_guest_after_its_data(site, talk):
+    connection = talk.connect("read")
+    os.kill(site.host.network_server(), signal.SIGSTOP)
+    connection.sendall(pattern(1000))
+    reset(connection)
+    site.host.kill("solo5-netserver")
+    assert talk.result("read") == (1000, RESET)
 
 
 def test_keep_alive_holds_a_silent_peer_and_finds_a_lost_one(site, talk):

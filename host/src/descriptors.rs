@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{FileType, Mode, OFlags, fcntl_getfl, fstat, major};
 use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{self, RecvFlags, ReturnFlags, SendFlags};
+use rustix::net::{self, RecvFlags, ReturnFlags, SendFlags, SocketAddrUnix};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
@@ -21,6 +21,16 @@ const SPACE: usize = rustix::cmsg_space!(ScmRights(4));
 /// A path that names this file for as long as the descriptor is open, even if the file is replaced or removed.
 pub fn path(file: &impl AsFd) -> PathBuf {
     format!("{FOLDER}/{}", file.as_fd().as_raw_fd()).into()
+}
+
+/// Binds or connects a socket that is in `folder`, however long that path is.
+pub fn in_folder(
+    folder: &Path,
+    name: &str,
+    act: impl FnOnce(&SocketAddrUnix) -> rustix::io::Result<()>,
+) -> io::Result<()> {
+    let folder = File::open(folder)?;
+    Ok(act(&SocketAddrUnix::new(path(&folder).join(name))?)?)
 }
 
 /// Opens the same file anew. Unlike a duplicate, the result has flags, an offset and locks of its own.

@@ -49,12 +49,16 @@ pub static KEEPER_SUPERVISOR: Supervisor =
 /// Copies an image's files into an empty volume. It has ended before the guest starts.
 pub static VOLUME_FILLER: Helper = Helper { name: c"nabla-filler", policy: &policy::VOLUME_FILLER };
 
-/// Owns the host's sockets for a guest.
+/// Owns the host's sockets for a guest, or for all guests of a network.
 pub static NETWORK_WORKER: Helper = Helper { name: c"solo5-netserver", policy: &policy::NETSERVER };
 
-/// It holds the guest's link and its published ports. A worker's open connections end with it.
+/// It shares descriptors so that connections stay open. After a crash, the next worker drops the guest that caused it.
 pub static NETWORK_SUPERVISOR: Supervisor =
-    Supervisor { name: c"netsupervisor", shares_descriptors: false, replaces_crashed: false };
+    Supervisor { name: c"netsupervisor", shares_descriptors: true, replaces_crashed: true };
+
+/// Replaces the [`NETWORK_SUPERVISOR`].
+pub static NETWORK_STANDBY: Supervisor =
+    Supervisor { name: c"netstandby", shares_descriptors: true, replaces_crashed: false };
 
 /// Passes packets between a Linux guest and the commands that `exec` in it.
 pub static EXEC_SERVER: Helper = Helper { name: c"solo5-exec", policy: &policy::EXEC_SERVER };

@@ -8,6 +8,7 @@ from socket import SOCK_STREAM, inet_aton
 import pytest
 
 from framework.guest import BIN, ROOT, image
+from framework.instances import Commands
 
 both_paths = pytest.mark.parametrize("path", ["server", "tap"])
 
@@ -23,7 +24,7 @@ def peer_programs(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def peer(images, peer_programs):
-    return images.build(*peer_programs.iterdir(), options=["-e", f"PATH={peer_programs}"])
+    return images.build(*peer_programs.iterdir(), "/bin/busybox", options=["-e", f"PATH={peer_programs}:/bin"])
 
 
 class Host:
@@ -58,6 +59,44 @@ def path():
 @pytest.fixture
 def host(site, linux, peer, path):
     return Host(site, linux, peer, path)
+
+
+class OnSite(Commands):
+    """`docker` on the site's host, with the image of `peer`."""
+
+    def __init__(self, site, linux, image):
+        super().__init__(linux.guests, linux.home)
+        self.site, self.image = site, image
+
+    def start(self, *words, **how):
+        return super().start(*words, before=self.site.host.enter, **how)
+
+    def serve(self, name, *options, ports=(7,)):
+        """Returns its address."""
+        self("run", "-d", f"--name={name}", *options, self.image, "peer", "serve", *ports)
+        self.await_log(name, "ready")
+        return self.inspect(name)["NetworkSettings"]["IPAddress"]
+
+    def run(self, options, *command):
+        """The result of a guest that is removed when it ends."""
+        return self.attempt("run", "--rm", *options.split(), self.image, *command)
+
+    def ask(self, options, *words):
+        result = self.run(options, "peer", *words)
+        assert result.stderr == ""
+        return result.stdout.strip()
+
+    def talk(self, name, options, *steps):
+        """Starts tests/network/talk.c."""
+        words = ["run", "-i", f"--name={name}", *options.split(), self.image, "talk", *steps]
+        return self.start(*words, stdin=subprocess.PIPE, bufsize=0)
+
+
+@pytest.fixture
+def on_site(site, linux, peer):
+    commands = OnSite(site, linux, peer)
+    yield commands
+    commands.remove_all()
 
 
 def exchange(machine, address, port, data=b"hello", kind=SOCK_STREAM):

@@ -11,7 +11,7 @@ from framework.images import output_of
 
 RUN = ["run", *engine.LIMITS]
 ONCE = [*RUN, "--rm", "--network=none"]
-PARTS = ["solo5-nabla-core", "solo5-nabla-init", "libos.nabla", "fileserver", "solo5-netserver"]
+PARTS = ["solo5-nabla-core", "solo5-nabla-init", "libos.nabla", "fileserver"]
 PARTS += ["solo5-nabla-image", "solo5-nabla-commands", "flusher"]
 # The user exists only in this mount namespace. /mnt is the home, since no user may pass the test's own folders.
 AS_USER = """
@@ -42,7 +42,7 @@ def as_engines_user(engine_host, container_archive, tmp_path):
         (tmp_path / name).write_text(text)
     (home := tmp_path / "home").mkdir()
     (home / "run").mkdir(0o700)
-    programs = ["bin/solo5-nabla", "bin/solo5-nabla-oci", "bin/solo5-blkserver"]
+    programs = ["bin/solo5-nabla", "bin/solo5-nabla-oci", "bin/solo5-blkserver", "bin/solo5-netserver"]
     for part in *programs, *(f"lib/solo5-nabla/{it}" for it in PARTS):
         add_file(home, BUILD / part, part)
     shutil.copy(container_archive, home / "box.tar")

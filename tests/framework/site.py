@@ -18,6 +18,7 @@ from framework.images import output_of
 from framework.process import status
 
 HOST, OUTSIDE = "203.0.113.1", "203.0.113.2"
+HOST6, OUTSIDE6 = "2001:db8::1", "2001:db8::2"
 
 
 class Machine:
@@ -35,18 +36,20 @@ class Machine:
         return output_of(*self.enter, "sh", "-ec", script)
 
     def open(self, kind=socket.SOCK_STREAM, family=socket.AF_INET, protocol=0):
-        def make():
-            with self.namespace.open() as namespace:
-                assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
-            return socket.socket(family, kind, protocol)
-
         with ThreadPoolExecutor(1) as thread:
-            made = self.stack.enter_context(thread.submit(make).result())
-        made.settimeout(PATIENCE)
-        return made
+            return self.stack.enter_context(thread.submit(next, self.sockets(kind, family, protocol)).result())
+
+    def sockets(self, kind=socket.SOCK_STREAM, family=socket.AF_INET, protocol=0):
+        """Yields new ones without end. It moves the calling thread into the namespace for good."""
+        with self.namespace.open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), CLONE_NEWNET) == 0
+        while True:
+            made = socket.socket(family, kind, protocol)
+            made.settimeout(PATIENCE)
+            yield made
 
     def bound(self, address, port, kind=socket.SOCK_STREAM):
-        made = self.open(kind)
+        made = self.open(kind, socket.AF_INET6 if ":" in address else socket.AF_INET)
         made.bind((address, port))
         if kind == socket.SOCK_STREAM:
             made.listen()
@@ -57,7 +60,7 @@ class Machine:
         listener, datagrams = self.bound(address, port), self.bound(address, port, socket.SOCK_DGRAM)
 
         def serve_tcp():
-            client, (source, _) = listener.accept()
+            client, (source, *_) = listener.accept()
             with client:
                 client.sendall(answer(client.recv(4096), source, True))
 
@@ -105,10 +108,11 @@ class Machine:
 
         def find():
             with suppress(OSError):
-                return [pid for pid in self.processes() if status(pid)["Name"] == name]
+                found = [pid for pid in self.processes() if status(pid)["Name"] == name]
+                # A new process has its parent's name for a moment.
+                return found if len(found) == 1 else None
 
-        [pid] = wait_until(find, name)
-        return pid
+        return wait_until(find, f"one {name}")[0]
 
     def kill(self, name):
         os.kill(pid := self.process_named(name), signal.SIGKILL)
@@ -133,6 +137,10 @@ class Site:
             ip route add default via {OUTSIDE}
         """)
         self.outside.shell(f"ip address add {OUTSIDE}/24 dev eth0; ip link set eth0 up")
+
+    def add_ipv6(self):
+        self.outside.shell(f"ip address add {OUTSIDE6}/64 dev eth0 nodad")
+        self.host.shell(f"ip address add {HOST6}/64 dev eth0 nodad; ip -6 route add default via {OUTSIDE6}")
 
 
 @pytest.fixture

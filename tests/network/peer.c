@@ -1,6 +1,10 @@
 /*
  * peer serve PORT...      echoes TCP and UDP on each port. A datagram "who" gets the sender's address instead.
  * peer tcp|udp HOST PORT  sends "hello", and prints the answer or the error.
+ * peer tcp6|udp6 HOST PORT  the same on IPv6.
+ * peer send HOST PORT     sends its input as a datagram, and prints the answer or the error.
+ * peer hear PORT          prints the first datagram that comes.
+ * peer flood HOST         sends port 9 datagrams without end.
  * peer as SOURCE HOST     sends port 7 a datagram from that address through a raw socket. The datagram holds the address.
  * peer find NAME [tcp]    prints the name's address.
  */
@@ -73,6 +77,25 @@ static int send_as(const char *source, const char *host)
     return sendto(socket(AF_INET, SOCK_RAW, IPPROTO_RAW), &packet, sizeof packet, 0, (struct sockaddr *)&to, sizeof to) < 0;
 }
 
+static int hear(const char *port)
+{
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(atoi(port))};
+    int listener = socket(AF_INET, SOCK_DGRAM, 0);
+    if (bind(listener, (struct sockaddr *)&address, sizeof address) || puts("ready") < 0 || fflush(stdout))
+        return 1;
+    return recv(listener, data, 100, 0) < 0 || puts(data) < 0;
+}
+
+static int flood(const char *host)
+{
+    struct sockaddr_in to = {.sin_family = AF_INET, .sin_port = htons(9), .sin_addr.s_addr = inet_addr(host)};
+    for (long count = 0, sender = socket(AF_INET, SOCK_DGRAM, 0);; count++) {
+        sendto(sender, data, 30000, 0, (struct sockaddr *)&to, sizeof to);
+        if (count == 10000 && (puts("flooding") < 0 || fflush(stdout)))
+            return 1;
+    }
+}
+
 int main(int count, char **words)
 {
     if (count >= 3 && !strcmp(words[1], "serve"))
@@ -81,16 +104,22 @@ int main(int count, char **words)
         return send_as(words[2], words[3]);
     if (count < 3)
         return 2;
-    int finds = !strcmp(words[1], "find");
+    if (!strcmp(words[1], "hear"))
+        return hear(words[2]);
+    if (!strcmp(words[1], "flood"))
+        return flood(words[2]);
+    char message[512] = "hello";
+    ssize_t length = strcmp(words[1], "send") ? 5 : read(0, message, sizeof message);
+    int finds = !strcmp(words[1], "find"), family = strchr(words[1], '6') ? AF_INET6 : AF_INET;
     if (finds && count > 3)
         setenv("RES_OPTIONS", "use-vc", 1);
-    struct addrinfo *found, wanted = {.ai_family = AF_INET, .ai_socktype = *words[1] == 'u' ? SOCK_DGRAM : SOCK_STREAM};
+    struct addrinfo *found, wanted = {.ai_family = family, .ai_socktype = strchr("us", *words[1]) ? SOCK_DGRAM : SOCK_STREAM};
     if (getaddrinfo(words[2], finds ? NULL : words[3], &wanted, &found))
         return puts("no such name"), 1;
     if (finds)
         return puts(inet_ntoa(((struct sockaddr_in *)found->ai_addr)->sin_addr)), 0;
-    int peer = socket(AF_INET, wanted.ai_socktype, 0);
-    if (connect(peer, found->ai_addr, found->ai_addrlen) || write(peer, "hello", 5) != 5 || read(peer, data, 100) < 0)
+    int peer = socket(family, wanted.ai_socktype, 0);
+    if (connect(peer, found->ai_addr, found->ai_addrlen) || write(peer, message, length) != length || read(peer, data, 100) < 0)
         return puts(strerror(errno)), 1;
     return puts(data), 0;
 }

@@ -6,6 +6,7 @@ mod fork;
 mod helper;
 mod program;
 mod sharing;
+mod standby;
 mod supervisor;
 mod table;
 

@@ -63,7 +63,11 @@ pub enum Role {
 
 /// Whether another process or the kernel ended it, and not a fault of its own.
 pub fn was_killed(status: ExitStatus) -> bool {
-    status.signal().is_some_and(|signal| !CRASHES.contains(&signal))
+    status.signal().is_some_and(|signal| !is_crash(signal))
+}
+
+pub(super) fn is_crash(signal: i32) -> bool {
+    CRASHES.contains(&signal)
 }
 
 impl Supervisor {

@@ -51,6 +51,10 @@ pub enum Error {
     OtherServer(String),
     #[error("--rm and --restart conflict; leave one out")]
     RemoveAndRestart,
+    #[error("{0} has no network to share; that takes a Linux guest with a network of its own")]
+    NothingToShare(String),
+    #[error(transparent)]
+    Network(#[from] nabla_network::store::Error),
     #[error("the input device is not a TTY; leave out -t or -i")]
     InputIsNoTerminal,
     /// One of these errors, as the monitor or another process of ours has sent it over a socket.

@@ -12,6 +12,7 @@ use std::{mem, thread};
 
 use nabla_host::descriptors;
 use nabla_spec::GuestSpec;
+pub use nabla_spec::instance::SHORT_ID;
 use nabla_spec::instance::is_name;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
@@ -35,7 +36,6 @@ const INTENTS: [(Intent, &str); 3] =
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// A monitor doesn't answer while its guest is set up, by when the file will do.
 const ANSWER_TIMEOUT: Duration = Duration::from_millis(200);
-pub const SHORT_ID: usize = 12;
 pub const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
 pub struct Instance {

@@ -19,6 +19,7 @@ mod migrate;
 mod monitor;
 pub mod names;
 pub mod pause;
+pub mod pod;
 pub mod process;
 pub mod record;
 mod restart;

@@ -23,7 +23,7 @@ use crate::monitor::{self, Run, Start, Streams};
 use crate::record::Record;
 use crate::store::Store;
 use crate::time::Moment;
-use crate::{Error, health, lifecycle, names, volumes_from};
+use crate::{Error, health, lifecycle, names, pod, volumes_from};
 
 const DEFAULT_STOP_TIMEOUT: i64 = 10;
 
@@ -51,6 +51,7 @@ impl NewInstance {
     pub fn describe(mut options: Options, shell: &Shell) -> Result<Self, Error> {
         let (wanted, publishes_ports) = (options.instance.clone(), options.publishes_ports());
         let id = names::new_id().map_err(cannot("make", "an id"))?;
+        pod::choose(&mut options)?;
         options.host_name.get_or_insert_with(|| id[..SHORT_ID].into());
         let mut record = Record {
             id,

@@ -150,7 +150,7 @@ impl Store {
         }
         fs::rename(self.path.join(&old), path).map_err(instance.cannot("rename"))?;
         events::note(instance, "rename", &[("oldName", &format!("/{old}"))]);
-        Ok(())
+        crate::pod::rename(instance, name)
     }
 
     /// As in Docker, one that another instance or guest has by its name stays.

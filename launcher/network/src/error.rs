@@ -22,6 +22,14 @@ pub enum Error {
     /// With the server's own message.
     #[error("{0}")]
     ServerFailed(String),
+    #[error("can't join {0}: {1}")]
+    Join(String, String),
+    #[error("{0} has no network server to share; start it with --network=server, or on a network")]
+    NotShared(String),
+    #[error("nothing enters or leaves the internal network {0}; leave out -p, --allow-out and --allow-host")]
+    Internal(String),
+    #[error(transparent)]
+    Store(#[from] crate::store::Error),
 
     #[error("a tap can't carry {0}; use --network=server")]
     PortOnTap(Port),

@@ -3,6 +3,7 @@
 pub mod bridge;
 mod conntrack;
 pub mod container;
+mod dormancy;
 mod error;
 mod guard;
 pub mod names;
@@ -11,7 +12,9 @@ mod nftables;
 mod ports;
 mod routed;
 mod routing;
+mod served;
 mod server;
+pub mod store;
 mod tap;
 mod traffic;
 

@@ -45,6 +45,16 @@ impl Resolver {
         *best.expect("there is a default")
     }
 
+    pub fn servers(&self) -> &[IpAddr] {
+        &self.servers
+    }
+
+    /// For a guest whose questions all go to its network server, at the address that Docker answers on.
+    pub fn through_server(&self) -> String {
+        let ndots = if self.settings.contains("ndots:") { "" } else { "options ndots:0\n" };
+        format!("nameserver 127.0.0.11\n{}{ndots}", self.settings)
+    }
+
     /// Those that the guest asks directly.
     pub fn in_reach(&self) -> Vec<Ipv4Addr> {
         let ipv4 = |server: &IpAddr| if let IpAddr::V4(address) = server { Some(*address) } else { None };

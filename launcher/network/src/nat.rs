@@ -88,7 +88,7 @@ fn access_rules(tap: u32, segment: &Segment, access: &Access, proxy_port: Option
     rules
 }
 
-fn routing_rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<Item> {
+fn routing_rules(tap: u32, segment: &Segment, access: &Access, ports: &[Port]) -> Vec<Item> {
     const ESTABLISHED_OR_RELATED: u32 = 6;
     const PUBLISHED: u32 = 32;
     let [from_tap, to_tap] = [MetaKeys::Iif, MetaKeys::Oif].map(|key| move || is(Step::Meta(key), &tap.to_ne_bytes()));
@@ -110,7 +110,7 @@ fn routing_rules(tap: u32, segment: &Segment, ports: &[Port]) -> Vec<Item> {
             Step::TranslateSource(Ipv4Addr::LOCALHOST.octets()),
         ),
     ];
-    if let IpAddr::V4(server) = segment.name_server {
+    if let IpAddr::V4(server) = access.forwarders[0] {
         for protocol in [Protocol::Tcp, Protocol::Udp] {
             let question = [from_tap(), has_address(DESTINATION, segment.gateway), is_for_port(protocol, DNS)];
             rules.push(rule(c"questions", &question, Step::TranslateDestination(server.octets(), None)));
@@ -147,7 +147,7 @@ pub fn install(
         chain(c"passing", c"filter", Hook::Forward, 0),
     ];
     items.extend(access_rules(tap, segment, access, proxy_port));
-    items.extend(routing_rules(tap, segment, ports));
+    items.extend(routing_rules(tap, segment, access, ports));
     nftables::make_table(&CString::new(format!("{PREFIX}{tap}"))?, &items)
 }
 

@@ -2,10 +2,13 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::{fs, io};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
 use libos_launch::Route;
-use net_job::{Access, Job, Segment, TAP_PREFIX};
+use nabla_host::process::own_pidfd;
+use net_job::{Access, Segment, TAP_PREFIX, TapJob, Task};
+use rustix::net::netdevice::index_to_name;
 
 use crate::bridge::settings;
 use crate::routing::Routing;
@@ -18,6 +21,7 @@ pub const MOST_TAPS: u32 = 1 << 14;
 /// The guest may send to the first that is free, even after the server's death. So they are ports that no service has
 /// been assigned, and that nobody gets by chance.
 const NOTICE_PORTS: [u16; 5] = [4, 6, 8, 10, 12];
+const PATIENCE: Duration = Duration::from_secs(3);
 const FORWARDING: &str = "/proc/sys/net/ipv4/ip_forward";
 
 fn is_forwarding() -> bool {
@@ -40,19 +44,16 @@ pub fn connect(
     if let Some((port, _)) = ports.iter().find(|(port, _)| port.protocol == Protocol::Udp && port.address.is_ipv6()) {
         return Err(Error::PortOnTap(*port));
     }
-    if segment.name_server.is_ipv6() {
+    if access.forwarders[0].is_ipv6() {
         return Err(Error::NameServerOnTap);
     }
     let netlink = Routing::open().map_err(cannot("open a netlink socket"))?;
-    let routes = netlink.routes().map_err(cannot("read the host's routes"))?;
     let (number, tap) = open_tap(segment.offloads)?;
     if needs_address {
         let network = BLOCK.to_bits() + 4 * number;
         (segment.gateway, segment.guest, segment.prefix) = ((network + 1).into(), (network + 2).into(), 30);
     }
-    if routes.iter().any(|(_, route)| overlaps(route, segment)) {
-        return Err(Error::RouteInUse { address: segment.guest, prefix: segment.prefix });
-    }
+    await_free_route(&netlink, segment)?;
 
     let index = tap.index;
     let mut link = tap.start(&netlink, segment.mac, segment.mtu, settings(segment))?;
@@ -73,13 +74,31 @@ pub fn connect(
     // Whoever closes a tap last waits for the kernel to remove it, and that shouldn't delay the guest's exit status.
     let held = vec![rules.as_fd().as_raw_fd(), link.descriptor.as_raw_fd()];
     let notices = notices.as_ref().map(AsRawFd::as_raw_fd);
-    server::start(&Job { segment: *segment, link: net_job::Link::Tap { held, notices } }, ports)?;
+    let (pidfd, listeners) = (own_pidfd().map_err(cannot("watch the guest"))?, server::listeners(ports));
+    server::start_own(
+        Task::Tap(TapJob { address: segment.guest, pidfd: pidfd.as_raw_fd(), listeners, held, notices }),
+        None,
+    )?;
     link.rules = Some(rules.into());
     if !is_forwarding() {
         fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
         eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");
     }
     Ok(link)
+}
+
+/// A guest's tap goes only after its exit status, so the next guest with that address may find the route still there.
+fn await_free_route(netlink: &Routing, segment: &Segment) -> Result<(), Error> {
+    let start = Instant::now();
+    loop {
+        let routes = netlink.routes().map_err(cannot("read the host's routes"))?;
+        let Some((index, _)) = routes.iter().find(|(_, route)| overlaps(route, segment)) else { return Ok(()) };
+        let is_ours = index_to_name(&netlink.0, *index).map_or(true, |name| name.starts_with(TAP_PREFIX));
+        if !is_ours || start.elapsed() > PATIENCE {
+            return Err(Error::RouteInUse { address: segment.guest, prefix: segment.prefix });
+        }
+        thread::sleep(Duration::from_millis(5));
+    }
 }
 
 /// Also returns its port, which the guest uses too.

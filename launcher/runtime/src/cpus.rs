@@ -17,8 +17,8 @@ pub struct Allotment {
     candidates: Vec<usize>,
     /// How many of them the guest and its helpers run on.
     count: usize,
-    /// Whether that is fewer than this process has.
-    is_narrower: bool,
+    /// Those that this process has to begin with.
+    pub allowed: Vec<usize>,
 }
 
 impl Allotment {
@@ -33,7 +33,7 @@ impl Allotment {
         }
         let candidates = spec.cpus.list.as_ref().map_or_else(|| Ok(allowed.clone()), |list| listed(list, &allowed))?;
         let count = candidates.len().min(wanted.unwrap_or(usize::MAX));
-        Ok(Self { candidates, count, is_narrower: count < allowed.len() })
+        Ok(Self { candidates, count, allowed })
     }
 
     /// Those that its programs are told of. More than a cgroup pays for would only be throttled.
@@ -48,7 +48,7 @@ impl Allotment {
 
     /// Binds this process, and so the helpers that it goes on to start.
     pub fn enforce(&self) -> Result<(), Error> {
-        if !self.is_narrower {
+        if self.count >= self.allowed.len() {
             return Ok(());
         }
         // The next guest waits for it, and so sees where this one went.

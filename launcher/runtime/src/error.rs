@@ -44,6 +44,8 @@ pub enum Error {
     NoNetDevice,
     #[error("the unikernel needs a network, and the container has none of its own; give it one")]
     NoInterface,
+    #[error("a unikernel can't share another's loopback; put both on a network instead")]
+    UnikernelSidecar,
     #[error("can't prepare for `exec`: {0}")]
     OfferExec(io::Error),
 

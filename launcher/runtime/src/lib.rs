@@ -26,6 +26,7 @@ use nabla_host::cgroups::Cgroups;
 use nabla_host::memory;
 use nabla_image::Image;
 use nabla_network::Link;
+pub use nabla_network::bridge::Instance;
 use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
 use nabla_streams::exec;
 use seccomp_policies::Rules;
@@ -61,6 +62,9 @@ pub struct Start<'a> {
     pub title: &'a [OsString],
     /// The interface for [`nabla_spec::Network::Namespace`]. Without it, such a guest has only loopback.
     pub link: Option<&'a Link>,
+    /// The one whose guest it is, and for a sidecar the one whose network it shares.
+    pub instance: Option<Instance<'a>>,
+    pub pod_owner: Option<Instance<'a>>,
     /// Where a Linux guest listens for `exec` and `cp`.
     pub exec_folder: Option<&'a Path>,
     /// Hears whether such a guest has started its first process.
@@ -152,7 +156,8 @@ impl Guest {
         self.allotment.enforce()?;
         let launch = self.library_os.as_mut().map(|it| &mut it.launch);
         // It holds the guest's end of the network open.
-        let (connected, _link) = network::connect(self.connector.as_ref(), start.link, &mut self.options, launch)?;
+        let cpus = &self.allotment.allowed[..];
+        let (connected, _link) = network::connect(self.connector.as_ref(), (&start, cpus), &mut self.options, launch)?;
         start.on_connected.inspect(|tell| tell(&connected));
         let exec_folder = start.exec_folder.filter(|_| self.library_os.is_some());
         let exec = exec_folder.zip(Some(start.boot_watcher)).map(|(folder, watcher)| exec::offer(folder, watcher));

@@ -1,6 +1,6 @@
 //! Makes the guest the library OS, and writes its message.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::RawFd;
 
 use libos_launch::{Launch, Restrictions, SmallFile};
@@ -11,6 +11,10 @@ use tender_loader::{Installation, MOST_PROCESSES, Options, RootFiles};
 use crate::mounts::Mounts;
 use crate::source::{self, Files};
 use crate::{Error, seccomp};
+
+const HOSTS: &str = "/etc/hosts";
+/// Where a guest's own name leads, as on Debian, unless others know it by an address.
+const OWN_ADDRESS: &str = "127.0.1.1";
 
 pub struct LibraryOs {
     pub launch: Launch,
@@ -73,7 +77,7 @@ impl LibraryOs {
         };
         if let Some(others) = &spec.hosts {
             // An image's own are those of the machine that built it.
-            add_file(&mut launch, "/etc/hosts", hosts(&spec.host_name, others));
+            add_file(&mut launch, HOSTS, hosts(&spec.host_name, others));
             add_file(&mut launch, "/etc/hostname", format!("{}\n", spec.host_name));
         }
         options.image = files.call(Installation::find()?.part("libos.nabla"), "the guest".into());
@@ -118,5 +122,14 @@ fn restrictions(Linux { restrictions, process, .. }: &Linux) -> Result<Restricti
 /// The text of `/etc/hosts`.
 fn hosts(host_name: &str, others: &[(String, IpAddr)]) -> String {
     let others: String = others.iter().map(|(name, address)| format!("{address}\t{name}\n")).collect();
-    format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n{others}127.0.1.1\t{host_name}\n")
+    format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n{others}{OWN_ADDRESS}\t{host_name}\n")
+}
+
+/// Programs tell their peers the address that their own name leads to.
+pub fn set_own_address(launch: &mut Launch, address: Ipv4Addr) {
+    let line_length = OWN_ADDRESS.len() + launch.host_name.len() + "\t\n".len();
+    for SmallFile { bytes, .. } in launch.files.iter_mut().filter(|file| file.path == HOSTS.as_bytes()) {
+        let start = bytes.len() - line_length;
+        bytes.splice(start..start + OWN_ADDRESS.len(), address.to_string().into_bytes());
+    }
 }

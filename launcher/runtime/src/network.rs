@@ -7,22 +7,28 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use libos_launch::Launch;
-use nabla_network::{DEVICE, Link, bridge};
+use nabla_network::bridge::{self, Caller};
+use nabla_network::{DEVICE, Link};
+use nabla_spec::instance::SHORT_ID;
 use nabla_spec::{Addressing, Bridge, Network, Tap, TapSource};
 use solo5_image::{DeviceKind, Notes};
 use tender_loader::{NetOptions, NetSource, Options};
 
-use crate::linux::add_file;
-use crate::{Connected, Error};
+use crate::linux::{add_file, set_own_address};
+use crate::{Connected, Error, Start};
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
 
 /// A device that exists only once the guest starts.
 pub struct Connector {
     device: String,
-    /// None for the interface of a container's namespace.
-    bridge: Option<Bridge>,
-    passes_address: bool,
+    way: Way,
+}
+
+enum Way {
+    Bridge(Box<Bridge>),
+    Sidecar,
+    Namespace { passes_address: bool },
 }
 
 impl Connector {
@@ -52,6 +58,7 @@ pub fn describe(
     }
     let device = match launch {
         Some(_) => DEVICE.into(),
+        None if matches!(network, Network::Container(_)) => return Err(Error::UnikernelSidecar),
         None => {
             // The loader has the better words for a bad file.
             let Some(notes) = read_notes(&options.image) else { return Ok(None) };
@@ -64,8 +71,12 @@ pub fn describe(
     };
     Ok(match network {
         Network::None { .. } => None,
-        Network::Bridge(bridge) => Some(Connector { device, bridge: Some(bridge.clone()), passes_address: false }),
-        &Network::Namespace { passes_address } => Some(Connector { device, bridge: None, passes_address }),
+        Network::Bridge(bridge) => {
+            bridge::check(bridge)?;
+            Some(Connector { device, way: Way::Bridge(bridge.clone().into()) })
+        }
+        Network::Container(_) => Some(Connector { device, way: Way::Sidecar }),
+        &Network::Namespace { passes_address } => Some(Connector { device, way: Way::Namespace { passes_address } }),
         &Network::Tap(Tap { ref source, ipv4, ipv6, ref name_servers }) => {
             options.nets.push(tap(&device, source, None));
             if let Some(launch) = &mut launch {
@@ -100,13 +111,20 @@ fn read_notes(unikernel: &Path) -> Option<Notes> {
 /// What it sets up ends with this process. The link that it returns must stay open until the loader runs.
 pub fn connect(
     connector: Option<&Connector>,
-    namespace_link: Option<&Link>,
+    (start, cpus): (&Start, &[usize]),
     options: &mut Options,
     mut launch: Option<&mut Launch>,
 ) -> Result<(Connected, Option<Link>), Error> {
-    let bridge = connector.and_then(|it| it.bridge.as_ref());
-    let connection = bridge.map(|bridge| bridge::connect(bridge, launch.is_none())).transpose()?;
-    let link = connection.as_ref().map(|it| &it.link).or(namespace_link);
+    let host_name = launch.as_ref().map(|it| String::from_utf8_lossy(&it.host_name).into());
+    let aliases: Vec<_> =
+        start.instance.and_then(|it| it.id.get(..SHORT_ID)).map(Into::into).into_iter().chain(host_name).collect();
+    let caller = Caller { is_unikernel: launch.is_none(), instance: start.instance, aliases: &aliases, cpus };
+    let (connection, is_known_by_name) = match connector.map(|it| &it.way) {
+        Some(Way::Bridge(bridge)) => (Some(bridge::connect(bridge, &caller)?), bridge.membership.is_some()),
+        Some(Way::Sidecar) => (Some(bridge::share(start.pod_owner.ok_or(Error::NoInterface)?, &caller)?), true),
+        Some(Way::Namespace { .. }) | None => (None, false),
+    };
+    let link = connection.as_ref().map(|it| &it.link).or(start.link);
     if connector.is_some() && link.is_none() && launch.is_none() {
         return Err(Error::NoInterface);
     }
@@ -117,7 +135,8 @@ pub fn connect(
             if let Some(connection) = &connection {
                 add_file(launch, RESOLV_CONF, connection.resolv_conf.clone());
             }
-        } else if let Some(ipv4) = link.settings.ipv4.filter(|_| connector.passes_address) {
+            link.settings.ipv4.filter(|_| is_known_by_name).inspect(|ipv4| set_own_address(launch, ipv4.address));
+        } else if let (Some(ipv4), Way::Namespace { passes_address: true }) = (link.settings.ipv4, &connector.way) {
             pass_address(ipv4, &mut options.arguments);
         }
     }

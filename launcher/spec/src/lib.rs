@@ -8,6 +8,7 @@
 
 pub mod capabilities;
 pub mod cpus;
+mod destination;
 mod device;
 pub mod environment;
 pub mod instance;
@@ -24,10 +25,11 @@ mod user;
 use std::os::fd::RawFd;
 
 pub use cpus::Cpus;
+pub use destination::{Destination, DestinationError, Hosts, MOST_DESTINATIONS, is_host_name};
 pub use device::{BlockDevice, BlockSource, NetDevice, TapSource};
 pub use libos_launch::{Addressing, DeviceNode, Limit, MountFlags, Privileges, Tmpfs};
 pub use mount::{Mount, MountSource, TmpfsError, VolumeName, VolumeNameError};
-pub use network::{Bridge, Network, Path as NetworkPath, Tap};
+pub use network::{Bridge, Membership, Network, Path as NetworkPath, Tap, is_network_name};
 pub use port::{MOST_PORTS, Port, PortError, Protocol};
 use serde::{Deserialize, Serialize};
 pub use stored::Version;

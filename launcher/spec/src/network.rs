@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Addressing, Port, TapSource, stored};
+use crate::{Addressing, Destination, Port, TapSource, stored};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -13,6 +13,8 @@ pub enum Network {
     None { name_servers: Vec<IpAddr> },
     /// Through the host's network, behind a gateway of ours.
     Bridge(Bridge),
+    /// That of the instance with this id, whose address and loopback the guest shares.
+    Container(String),
     /// On a tap of the user's.
     Tap(Tap),
     /// The interface of a container's network namespace. The OCI runtime takes it, and hands it over at the start.
@@ -26,6 +28,11 @@ impl Default for Network {
     fn default() -> Self {
         Self::None { name_servers: Vec::new() }
     }
+}
+
+/// The words that `--network` takes for a mode, and Docker's `host`, are no names.
+pub fn is_network_name(name: &str) -> bool {
+    crate::instance::is_name(name) && !["bridge", "default", "host", "none", "passt", "server", "tap"].contains(&name)
 }
 
 /// What carries a [`Bridge`]'s traffic.
@@ -50,6 +57,21 @@ pub struct Bridge {
     pub address: Option<Addressing<Ipv4Addr>>,
     /// Nobody asked for it, so a unikernel without a free network device goes without.
     pub is_optional: bool,
+    /// Unless it is empty, the guest may call nothing else.
+    #[serde(default)]
+    pub allowed_out: Vec<Destination>,
+    /// None for a guest that is alone with its gateway.
+    #[serde(default)]
+    pub membership: Option<Membership>,
+}
+
+/// A guest's place on a network that `network create` has made.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Membership {
+    pub network: String,
+    pub aliases: Vec<String>,
+    /// None for any that is free.
+    pub address: Option<Ipv4Addr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -120,6 +120,18 @@ record! {
         pub is_new: bool,
         /// The UDP port of IPv4's gateway on which the network server hears of the limits of the connections it makes.
         pub proxy_port: Option<u32>,
+        /// The network server is at the device's other end.
+        pub has_server: bool,
+        /// For a guest that shares another's network, its own ephemeral ports.
+        pub sidecar_ports: Option<Ports>,
+    }
+}
+
+record! {
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Ports {
+        pub first: u16,
+        pub count: u16,
     }
 }
 

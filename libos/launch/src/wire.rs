@@ -48,6 +48,7 @@ macro_rules! fixed_size {
 
 fixed_size! {
     u8: to_le_bytes, from_le_bytes;
+    u16: to_le_bytes, from_le_bytes;
     u32: to_le_bytes, from_le_bytes;
     u64: to_le_bytes, from_le_bytes;
     Ipv4Addr: octets, from;

@@ -87,6 +87,13 @@ pub fn echo_types(address: IpAddr) -> [u8; 2] {
     if address.is_ipv4() { [8, 0] } else { [128, 129] }
 }
 
+/// Whether it is ICMP's word about another packet.
+pub fn is_error(Packet { ip_header, payload, .. }: &Packet) -> bool {
+    let report = |&[kind, code]: &[u8; 2]| Report { from: ip_header.source, kind, code, info: 0 };
+    ip_header.protocol == protocol(ip_header.source)
+        && payload.first_chunk().and_then(|it| report(it).problem()).is_some()
+}
+
 impl Stack {
     pub(crate) fn receive_icmp(&mut self, packet: &Packet) -> Option<()> {
         const LISTENER_QUERY: u8 = 130;

@@ -17,6 +17,7 @@ mod loan;
 mod multicast;
 mod options;
 mod pages;
+mod pod;
 mod ports;
 mod ranges;
 mod raw;
@@ -28,17 +29,19 @@ mod udp;
 
 pub use datagrams::{Datagram, DatagramOptions, Filter, Overrides};
 pub use failures::Failure;
-pub use icmp::Report;
+pub use icmp::{Report, echo_types, is_error};
 pub use link::{
     Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, Packet, Subnet, Traffic, Via, flow_of,
 };
 pub use listing::Listed;
 pub use loan::Loan;
 pub use options::{MtuDiscovery, Options, PerFamily};
-pub use router::FAREWELL;
+pub use pod::RESOLVER;
+pub use ranges::Ranges;
+pub use router::{Bundle, Marks, Message, Router, address_in, octets};
 pub use sockets::{Family, Protocol};
 pub use stack::{Ends, SocketId, Stack};
-pub use tcp::{Bytes, Info, Notice, PendingSyn, Push, Relayed, Status};
+pub use tcp::{Bytes, Info, Notice, Push, segment};
 
 /// Nanoseconds on a monotonic clock.
 pub type Time = u64;

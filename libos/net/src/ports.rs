@@ -8,13 +8,17 @@ use crate::sockets::{Protocol, Role, Socket};
 use crate::stack::{Ends, SocketId, Stack};
 use crate::{Error, Result};
 
-const FIRST_EPHEMERAL: u16 = 32768;
-const EPHEMERAL_PORTS: u32 = 28232;
-
-#[derive(Default)]
 pub struct Ports {
     holders: BTreeMap<(Protocol, u16), Vec<SocketId>>,
     chosen: u64,
+    /// The first, and how many.
+    pub ephemeral: (u16, u32),
+}
+
+impl Default for Ports {
+    fn default() -> Self {
+        Self { holders: BTreeMap::new(), chosen: 0, ephemeral: (32768, 28232) }
+    }
 }
 
 impl Ports {
@@ -59,8 +63,9 @@ impl Stack {
         let protocol = self.sockets[id.0].protocol();
         if address.port() == 0 {
             self.ports.chosen += 1;
-            let start = self.secret.mix(self.ports.chosen) % EPHEMERAL_PORTS;
-            let ports = (start..EPHEMERAL_PORTS).chain(0..start).map(|n| FIRST_EPHEMERAL + crate::field(n as usize));
+            let (first, count) = self.ports.ephemeral;
+            let start = self.secret.mix(self.ports.chosen) % count;
+            let ports = (start..count).chain(0..start).map(|n| first + crate::field(n as usize));
             let free = ports.map(|port| SocketAddr::new(address.ip(), port)).find(|&local| {
                 self.ports.holders(protocol, local.port()).is_empty()
                     && remote.is_none_or(|remote| remote != local && !self.tcp.knows(&Ends { local, remote }))

@@ -14,7 +14,7 @@ use crate::link::{Device, Interface, Link, Packet};
 use crate::pages::Pool;
 use crate::ports::Ports;
 use crate::sockets::Socket;
-use crate::{NEVER, Report, Result, Subnet, Time, icmp, tcp};
+use crate::{Bundle, Marks, Message, NEVER, Report, Result, Subnet, Time, icmp, tcp};
 
 /// Small, and used again once the socket is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,7 +40,7 @@ impl Secret {
 }
 
 /// The two ends of a conversation.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ends {
     pub local: SocketAddr,
     pub remote: SocketAddr,
@@ -67,6 +67,8 @@ pub struct Stack {
     /// At most one for each socket. It may be earlier than the socket still needs.
     pub(crate) timers: BTreeSet<(Time, SocketId)>,
     pub(crate) events: VecDeque<(SocketId, u32)>,
+    /// The network server has answered a farewell.
+    may_end: bool,
 }
 
 impl Stack {
@@ -84,6 +86,7 @@ impl Stack {
             tcp: tcp::Table::new(secret),
             timers: BTreeSet::new(),
             events: VecDeque::new(),
+            may_end: false,
         }
     }
 
@@ -128,11 +131,53 @@ impl Stack {
     }
 
     pub fn receive(&mut self, frame: &[u8]) {
-        match self.link.receive(frame) {
-            Some(packet) => self.deliver(&packet),
-            None => self.receive_notice(frame),
+        if self.link.interface.has_router {
+            return Bundle::messages(frame).filter_map(Message::decode).for_each(|it| self.receive_message(it));
+        }
+        self.link.receive(frame).inspect(|packet| self.deliver(packet));
+        self.run_loopback();
+    }
+
+    fn receive_message(&mut self, message: Message) {
+        match message {
+            Message::Frame(frame) => {
+                if let Some(packet) = self.link.receive(frame)
+                    && !self.declines(&packet, Marks::of(frame))
+                {
+                    self.deliver(&packet);
+                }
+            }
+            Message::Notice(notice) => self.receive_notice(&notice),
+            Message::Farewell => self.may_end = true,
+            Message::Sidecar => self.link.interface.is_shared = true,
+            Message::Departure(address) => self.check_peers(address),
         }
         self.run_loopback();
+    }
+
+    /// Has the network server take all that is left, however slow the peers. True if nothing keeps the guest now.
+    pub fn bid_farewell(&mut self) -> bool {
+        let is_heard = self.link.interface.has_router && (self.link.sent.packets != 0 || self.link.has_passed_on);
+        if is_heard {
+            self.link.tell(&Message::Farewell);
+        }
+        self.send_bundle();
+        !is_heard || self.may_end
+    }
+
+    /// Sends the frames that wait for more. [`flush`](Self::flush) does too.
+    pub fn send_bundle(&mut self) {
+        self.link.port.iter_mut().for_each(|port| port.send_bundle());
+    }
+
+    /// The first and the number of those that it chooses from, for a socket that names none.
+    pub fn ephemeral_ports(&self) -> (u16, u32) {
+        self.ports.ephemeral
+    }
+
+    /// Each guest of a pod has its own.
+    pub fn set_ephemeral_ports(&mut self, first: u16, count: u16) {
+        self.ports.ephemeral = (first, count.into());
     }
 
     /// When [`run_timers`](Self::run_timers) is next due.
@@ -163,7 +208,9 @@ impl Stack {
             if let Some(capture) = &mut self.link.capture {
                 capture.add_looped(&packet);
             }
-            self.deliver(&packet);
+            if !(self.link.interface.has_router && self.passes_on(&packet)) {
+                self.deliver(&packet);
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use smoltcp::wire::UdpPacket;
 use crate::link::{IpHeader, Link, Packet, Transport};
 use crate::sockets::Protocol;
 use crate::stack::{Ends, Stack};
-use crate::{Report, Via, field, icmp};
+use crate::{Notice, Report, Via, field, icmp};
 
 pub const HEADER: usize = 8;
 
@@ -33,7 +33,7 @@ impl Stack {
         let (port, bytes) = (udp.src_port(), &packet.payload[..udp.len().into()]);
         let ends = Ends { local: SocketAddr::new(destination, udp.dst_port()), remote: SocketAddr::new(source, port) };
         if self.link.interface.proxy.is_some_and(|proxy| ends.remote == proxy.into() && udp.dst_port() == port) {
-            self.receive_notice(&bytes[HEADER..]);
+            self.receive_notice(&Notice::decode(&bytes[HEADER..])?);
         } else if self.link.is_group(destination) {
             let via = Via::of(source);
             let hearers = self.candidates(Protocol::Udp, &ends).filter(|&(_, id)| self.hears(id, via, destination));

@@ -2,23 +2,22 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::net::SocketAddr;
+use std::os::fd::{AsRawFd, OwnedFd};
 
-use libos_net::{NEVER, Time};
+use libos_net::{Ends, IpHeader, NEVER, Time, echo_types};
 use net_job::DNS;
-use rustix::buffer::spare_capacity;
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, SocketType, ipproto, recv, send};
 use smoltcp::wire::IpProtocol;
 
-use crate::guest::{Guest, HEADER, udp_header};
+use crate::journal::{Entry, Kind, Records};
 use crate::peer;
+use crate::pod::Pod;
+use crate::poller::{Poller, Token};
 use crate::published::{Client, Published};
 use crate::reach::{Reach, Refusal};
-use crate::service::{MILLISECOND, SECOND};
+use crate::timers::{MILLISECOND, SECOND};
 
 const MOST_FLOWS: usize = 4096;
 /// As long as Linux remembers a UDP stream.
@@ -30,180 +29,197 @@ const RECHECK_AFTER: Time = MILLISECOND;
 /// The most datagrams that one socket gives before the others get a turn.
 const BATCH: usize = 64;
 
-/// The guest's port and its peer as the guest sees it, or a ping's identifier and an address with port 0. The address
-/// is never 0.0.0.0, so in a key for epoll, small numbers are free for the published ports.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key(u16, SocketAddrV4);
-
-impl Key {
-    fn pack(self) -> u64 {
-        u64::from(self.0) << 48 | u64::from(self.1.ip().to_bits()) << 16 | u64::from(self.1.port())
-    }
-
-    fn unpack(bits: u64) -> Self {
-        let [a, b, address @ .., c, d] = bits.to_be_bytes();
-        Self(u16::from_be_bytes([a, b]), SocketAddrV4::new(address.into(), u16::from_be_bytes([c, d])))
-    }
-
-    fn is_ping(self) -> bool {
-        self.1.port() == 0
-    }
-
-    fn refuse(self, guest: &mut Guest, refusal: Refusal) {
-        let Self(port, to) = self;
-        if self.is_ping() {
-            let [a, b] = port.to_be_bytes();
-            guest.refuse(IpProtocol::Icmp, *to.ip(), [8, 0, 0, 0, a, b, 0, 0], refusal);
-        } else {
-            guest.refuse(IpProtocol::Udp, *to.ip(), udp_header(port, to.port(), 0), refusal);
-        }
-    }
-}
-
 enum Peer {
     /// With when it was last allowed.
-    Outgoing(OwnedFd, Time),
-    /// With the published port's place in the list.
+    Outgoing(Entry, OwnedFd, Option<Time>),
+    /// With the published port's place in the list. A new worker learns of it from the client's next datagram.
     Incoming(usize, Client),
 }
 
-/// Its descriptor is readable when a datagram waits.
+pub struct Context<'a> {
+    pub pod: &'a mut Pod,
+    pub reach: &'a mut Reach,
+    pub records: &'a mut Records,
+    pub now: Time,
+}
+
+/// A flow's ends are its peer as the guest sees it, and the guest. A ping's have port 0, and its identifier.
 pub struct Datagrams {
-    reach: Reach,
-    poller: OwnedFd,
+    poller: Poller,
     published: Vec<Published>,
     /// Each with when it was last used.
-    flows: HashMap<Key, (Peer, Time)>,
-    /// The gateway's port that stands for a client whose own address the guest couldn't answer.
-    aliases: HashMap<(usize, SocketAddr), Key>,
+    flows: HashMap<Ends, (Peer, Time)>,
+    by_record: HashMap<usize, Ends>,
+    /// For the clients whose own address the guest couldn't answer.
+    aliases: HashMap<(usize, SocketAddr), Ends>,
     swept: Time,
 }
 
-impl AsFd for Datagrams {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
+fn protocol(ends: &Ends) -> IpProtocol {
+    match ends.local {
+        to if to.port() != 0 => IpProtocol::Udp,
+        SocketAddr::V4(_) => IpProtocol::Icmp,
+        SocketAddr::V6(_) => IpProtocol::Icmpv6,
     }
 }
 
+fn refuse(pod: &mut Pod, guest: usize, ends: &Ends, refusal: Refusal) {
+    let ([a, b], [c, d]) = (ends.remote.port().to_be_bytes(), ends.local.port().to_be_bytes());
+    let [request, _] = echo_types(ends.local.ip());
+    let head =
+        if protocol(ends) == IpProtocol::Udp { [a, b, c, d, 0, 8, 0, 0] } else { [request, 0, 0, 0, a, b, 0, 0] };
+    let (report, about) =
+        (refusal.report(&pod.segment, ends), IpHeader::new(ends.remote.ip(), ends.local.ip(), protocol(ends)));
+    pod.router(guest, ends).into_iter().for_each(|router| router.report(report, &about, &head));
+}
+
 impl Datagrams {
-    pub fn new(ports: Vec<(OwnedFd, u16)>, reach: Reach) -> io::Result<Self> {
-        let (poller, mut published) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, Vec::new());
-        for ((socket, guest_port), place) in ports.into_iter().zip(0..) {
-            epoll::add(&poller, &socket, EventData::new_u64(place), EventFlags::IN)?;
+    pub fn new(ports: Vec<(OwnedFd, u16)>, poller: &Poller, now: Time) -> io::Result<Self> {
+        let mut published = Vec::new();
+        for (socket, guest_port) in ports {
+            poller.watch(&socket, Token::Published, published.len())?;
             published.push(Published::new(socket, guest_port)?);
         }
-        Ok(Self { reach, poller, published, flows: HashMap::new(), aliases: HashMap::new(), swept: 0 })
+        let (flows, by_record, aliases) = Default::default();
+        Ok(Self { poller: poller.clone(), published, flows, by_record, aliases, swept: now })
+    }
+
+    pub fn len(&self) -> usize {
+        self.flows.len()
+    }
+
+    /// Takes a flow's record and socket, whether they are new or an earlier worker's.
+    pub fn add(&mut self, entry: Entry, socket: OwnedFd, cx: &mut Context) {
+        if self.poller.watch(&socket, Token::Flow, entry.place).is_err() {
+            return cx.records.release(entry);
+        }
+        self.by_record.insert(entry.place, entry.ends());
+        self.remember(entry.ends(), Peer::Outgoing(entry, socket, None), cx);
     }
 
     /// Returns when it is next due.
-    pub fn forget_idle(&mut self, now: Time) -> Time {
+    pub fn forget_idle(&mut self, records: &mut Records, now: Time) -> Time {
         if now - self.swept >= SWEEP {
-            self.retain(|key, used| now - used < if key.1.port() == DNS { IDLE_QUESTION } else { IDLE });
+            self.retain(records, |ends, used| now - used < if ends.local.port() == DNS { IDLE_QUESTION } else { IDLE });
             self.swept = now;
         }
         if self.flows.is_empty() { NEVER } else { self.swept + SWEEP }
     }
 
-    fn retain(&mut self, keeps: impl Fn(Key, Time) -> bool) {
-        self.flows.retain(|key, (_, used)| keeps(*key, *used));
-        self.aliases.retain(|_, key| self.flows.contains_key(key));
+    /// Also frees the published ports.
+    pub fn close(&mut self, records: &mut Records) {
+        self.retain(records, |_, _| false);
+        self.published.drain(..).for_each(|it| self.poller.forget(it.socket));
     }
 
-    fn remember(&mut self, key: Key, peer: Peer, now: Time) {
-        if self.flows.len() >= MOST_FLOWS && !self.flows.contains_key(&key) {
+    fn retain(&mut self, records: &mut Records, keeps: impl Fn(&Ends, Time) -> bool) {
+        let old: Vec<_> = self.flows.extract_if(|ends, (_, used)| !keeps(ends, *used)).collect();
+        old.into_iter().for_each(|(_, (peer, _))| self.release(peer, records));
+        self.aliases.retain(|_, ends| self.flows.contains_key(ends));
+    }
+
+    fn release(&mut self, peer: Peer, records: &mut Records) {
+        if let Peer::Outgoing(entry, _socket, _) = peer {
+            self.by_record.remove(&entry.place);
+            records.release(entry);
+        }
+    }
+
+    fn remember(&mut self, ends: Ends, peer: Peer, cx: &mut Context) {
+        if self.flows.len() >= MOST_FLOWS && !self.flows.contains_key(&ends) {
             let mut times: Vec<_> = self.flows.values().map(|(_, used)| *used).collect();
             let oldest_kept = *times.select_nth_unstable(MOST_FLOWS / 8).1;
-            self.retain(|_, used| used > oldest_kept);
+            self.retain(cx.records, |_, used| used > oldest_kept);
         }
-        self.flows.insert(key, (peer, now));
-    }
-
-    pub fn send(&mut self, guest: &mut Guest, port: u16, to: SocketAddrV4, payload: &[u8], now: Time) {
-        if to.port() != 0 {
-            self.pass(guest, Key(port, to), payload, now);
+        if let Some((old, _)) = self.flows.insert(ends, (peer, cx.now)) {
+            self.release(old, cx.records);
         }
     }
 
-    /// The host puts an identifier of its own in `message`.
-    pub fn ping(&mut self, guest: &mut Guest, identifier: u16, to: Ipv4Addr, message: &[u8], now: Time) {
-        self.pass(guest, Key(identifier, SocketAddrV4::new(to, 0)), message, now);
+    /// A ping's `payload` is its whole message, in which the host puts an identifier of its own.
+    pub fn send(&mut self, ends: Ends, guest: usize, payload: &[u8], cx: &mut Context) {
+        self.pass(ends, guest, payload, cx).unwrap_or_else(|refusal| refuse(cx.pod, guest, &ends, refusal));
     }
 
-    fn pass(&mut self, guest: &mut Guest, key: Key, payload: &[u8], now: Time) {
-        let mut attempt = || {
-            if !self.flows.contains_key(&key) {
-                self.remember(key, Peer::Outgoing(self.call(key)?, now), now);
+    fn pass(&mut self, ends: Ends, guest: usize, payload: &[u8], cx: &mut Context) -> Result<(), Refusal> {
+        if !self.flows.contains_key(&ends) {
+            let ping = [(IpProtocol::Icmp, ipproto::ICMP), (IpProtocol::Icmpv6, ipproto::ICMPV6)];
+            let ping = ping.into_iter().find(|(it, _)| *it == protocol(&ends)).map(|(_, it)| it);
+            let socket = peer::open(cx.reach.decide(ends.local, protocol(&ends), cx.now)?, SocketType::DGRAM, ping)?;
+            let entry = cx.records.take(ends, 0).ok_or(Refusal::Closed)?;
+            entry.sockets[0].set(socket.as_raw_fd());
+            entry.publish(Kind::Flow);
+            self.add(entry, socket, cx);
+            if let Some((Peer::Outgoing(_, _, allowed), _)) = self.flows.get_mut(&ends) {
+                *allowed = Some(cx.now);
             }
-            let (peer, used) = self.flows.get_mut(&key).expect("it was just made");
-            *used = now;
-            match peer {
-                Peer::Incoming(place, client) => self.published[*place].answer(*client, payload),
-                Peer::Outgoing(socket, allowed) => {
-                    if now - *allowed > RECHECK_AFTER {
-                        (self.reach)(key.1)?;
-                        *allowed = now;
-                    }
-                    match send(socket, payload, SendFlags::empty()) {
-                        Ok(_) | Err(Errno::AGAIN | Errno::NOBUFS | Errno::MSGSIZE) => {}
-                        Err(errno) => return Err(errno.into()),
-                    }
+        }
+        let (peer, used) = self.flows.get_mut(&ends).ok_or(Refusal::Closed)?;
+        *used = cx.now;
+        match peer {
+            Peer::Incoming(place, client) => self.published[*place].answer(*client, payload),
+            Peer::Outgoing(entry, socket, allowed) => {
+                entry.guest.set(guest.try_into().unwrap_or(0));
+                if allowed.is_none_or(|allowed| cx.now - allowed > RECHECK_AFTER) {
+                    cx.reach.decide(ends.local, protocol(&ends), cx.now)?;
+                    *allowed = Some(cx.now);
                 }
-            }
-            Ok(())
-        };
-        attempt().unwrap_or_else(|refusal| key.refuse(guest, refusal));
-    }
-
-    fn call(&self, key: Key) -> Result<OwnedFd, Refusal> {
-        let socket = peer::open((self.reach)(key.1)?, SocketType::DGRAM, key.is_ping().then_some(ipproto::ICMP))?;
-        epoll::add(&self.poller, &socket, EventData::new_u64(key.pack()), EventFlags::IN)?;
-        Ok(socket)
-    }
-
-    pub fn receive(&mut self, guest: &mut Guest, buffer: &mut [u8], now: Time) -> io::Result<()> {
-        let mut events = Vec::with_capacity(BATCH);
-        epoll::wait(&self.poller, spare_capacity(&mut events), Some(&Timespec::default()))?;
-        for key in events.iter().map(|event| Key::unpack({ event.data }.u64())) {
-            for _ in 0..BATCH {
-                let (key @ Key(port, from), result) = if key.1.ip().is_unspecified() {
-                    let place = usize::from(key.1.port());
-                    let Some((length, client)) = self.published[place].receive(buffer) else { break };
-                    (self.admit(guest, place, client, now), Ok(length))
-                } else {
-                    let Some((Peer::Outgoing(socket, _), used)) = self.flows.get_mut(&key) else { break };
-                    *used = now;
-                    (key, recv(socket, &mut *buffer, RecvFlags::empty()).map(|(length, _)| length))
-                };
-                let to = SocketAddrV4::new(guest.segment.guest, port);
-                match result {
-                    Ok(length) if !key.is_ping() => guest.send_datagram(from, to, &buffer[..length]),
-                    Ok(length @ HEADER..) => guest.send_echo_reply(*from.ip(), port, &buffer[6..length]),
-                    // The host has learnt that the path is narrow, and will send fragments.
-                    Ok(_) | Err(Errno::MSGSIZE) => {}
-                    Err(Errno::AGAIN) => break,
-                    Err(errno) => key.refuse(guest, errno.into()),
+                match send(socket, payload, SendFlags::empty()) {
+                    Ok(_) | Err(Errno::AGAIN | Errno::NOBUFS | Errno::MSGSIZE) => {}
+                    Err(errno) => return Err(errno.into()),
                 }
             }
         }
         Ok(())
     }
 
-    fn admit(&mut self, guest: &mut Guest, place: usize, client: Client, now: Time) -> Key {
-        let port = self.published[place].guest_port;
-        let own = guest.visible_address(client.address).filter(|own| own.port() != 0);
-        let known = own.map(|own| Key(port, own)).or_else(|| self.aliases.get(&(place, client.address)).copied());
-        let key = known.unwrap_or_else(|| {
+    /// Takes what has come to the flow whose record has this place.
+    pub fn receive(&mut self, place: usize, buffer: &mut [u8], cx: &mut Context) {
+        let Some(ends) = self.by_record.get(&place) else { return };
+        let Some((Peer::Outgoing(entry, socket, _), used)) = self.flows.get_mut(ends) else { return };
+        let (guest, is_ping) = (entry.guest.get().into(), protocol(ends) != IpProtocol::Udp);
+        *used = cx.now;
+        for _ in 0..BATCH {
+            match (recv(&*socket, &mut *buffer, RecvFlags::empty()), cx.pod.router(guest, ends)) {
+                (Ok((length, _)), Some(router)) if !is_ping => router.send_datagram(ends, &buffer[..length]),
+                (Ok((length @ 8.., _)), Some(router)) => router.send_echo_reply(ends, &buffer[6..length]),
+                // The host has learnt that the path is narrow, and will send fragments.
+                (Ok(_) | Err(Errno::MSGSIZE), _) => {}
+                (Err(Errno::AGAIN), _) => break,
+                (Err(errno), _) => refuse(cx.pod, guest, ends, errno.into()),
+            }
+        }
+    }
+
+    /// Takes what has come to a published port.
+    pub fn receive_published(&mut self, place: usize, buffer: &mut [u8], cx: &mut Context) {
+        for _ in 0..BATCH {
+            let Some((length, client)) = self.published.get(place).and_then(|it| it.receive(buffer)) else { break };
+            let ends = self.admit(place, client, cx);
+            cx.pod
+                .offer(ends.remote.port())
+                .into_iter()
+                .for_each(|router| router.send_datagram(&ends, &buffer[..length]));
+        }
+    }
+
+    fn admit(&mut self, place: usize, client: Client, cx: &mut Context) -> Ends {
+        let remote = (cx.pod.segment.guest, self.published[place].guest_port).into();
+        let own = cx.reach.visible_address(client.address);
+        let known =
+            own.map(|local| Ends { local, remote }).or_else(|| self.aliases.get(&(place, client.address)).copied());
+        let ends = known.unwrap_or_else(|| {
             loop {
-                let key = Key(port, guest.next_alias());
-                if !self.flows.contains_key(&key) {
-                    break key;
+                let ends = Ends { local: cx.pod.next_alias(cx.pod.segment.gateway), remote };
+                if !self.flows.contains_key(&ends) {
+                    break ends;
                 }
             }
         });
-        self.remember(key, Peer::Incoming(place, client), now);
+        self.remember(ends, Peer::Incoming(place, client), cx);
         if own.is_none() {
-            self.aliases.insert((place, client.address), key);
+            self.aliases.insert((place, client.address), ends);
         }
-        key
+        ends
     }
 }

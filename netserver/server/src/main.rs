@@ -1,123 +1,140 @@
-//! `solo5-netserver`: owns the host's sockets for one guest, and ends with it. See `docs/design-network.md`.
+//! `solo5-netserver`: owns the host's sockets for one guest or one network, and ends with the last guest. See
+//! `docs/design-network.md`.
 
+#[cfg(test)]
+mod bench;
+mod budget;
 mod datagrams;
 mod dhcp;
+mod directory;
+mod dns;
+mod door;
+mod egress;
 mod gateway;
-mod guest;
-#[cfg(test)]
-mod hostile;
+mod inheritance;
+mod journal;
 mod listeners;
+mod log;
 mod outbox;
 mod peer;
+mod pod;
 mod poller;
 mod proxy;
 mod published;
 mod reach;
-mod service;
-mod stream;
-mod streams;
+mod server;
+mod status;
+mod switch;
+mod tcp;
+mod timers;
 
-use std::io;
-use std::os::fd::{FromRawFd, OwnedFd, RawFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStringExt;
+use std::rc::Rc;
+use std::time::Instant;
 
-use nabla_host::helpers::{NETWORK_SUPERVISOR, NETWORK_WORKER};
-use nabla_host::process::{ConfineError, Pid, Role, Watch, exit};
+use nabla_host::helpers::{NETWORK_STANDBY, NETWORK_SUPERVISOR, NETWORK_WORKER};
+use nabla_host::process::{ConfineError, Pid, exit};
+use nabla_host::text::say;
 use nabla_host::{descriptors, privileges};
-use net_job::{Job, Link, Listener, Protocol, READY};
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
-use rustix::process::{PidfdFlags, getppid, pidfd_open};
-use rustix::stdio;
+use nabla_netlink::Netlink;
+use net_job::{MOST_GUESTS, READY, SERVE, Start, Task};
+use rustix::process::{Resource, getppid, getrlimit};
 
-use crate::gateway::Gateway;
-use crate::listeners::Listeners;
-use crate::poller::{Poller, Token};
+use crate::budget::Budget;
+use crate::directory::Directory;
+use crate::gateway::Host;
+use crate::inheritance::Inheritance;
+use crate::journal::Journal;
+use crate::poller::Poller;
 use crate::proxy::Proxy;
-use crate::reach::Rules;
-use crate::service::{Server, Service};
+use crate::server::{Clock, Server};
+
+const USAGE: &str = "usage: solo5-netserver status [--json]\n\n\
+                     Lists the server of each network that has guests. `solo5-nabla run` starts them.\n";
+/// Descriptors that no guest gets, so that another can always join.
+const RESERVE: usize = 64;
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error("solo5-netserver is not a command; `solo5-nabla run` starts it")]
-    Usage,
     #[error("the network server has failed: {0}")]
     Host(#[from] io::Error),
     #[error("the network server can't confine itself: {0}")]
     Confinement(#[from] ConfineError),
-    #[error("the network server has crashed with signal {0}; the guest goes on without it")]
-    Crashed(i32),
-}
-
-/// The pipe on which the launcher waits to hear of the start. Only the first worker gets it.
-struct Launcher(Option<OwnedFd>);
-
-impl Watch for Launcher {
-    /// When the guest ends, its ports must be free at once, though the worker may stay to deliver what it wrote.
-    fn watch(&mut self, worker: Pid) -> io::Result<bool> {
-        self.0 = None;
-        let (guest, worker) = (stdio::stdin(), pidfd_open(worker, PidfdFlags::empty())?);
-        let mut watched = [PollFd::new(&guest, PollFlags::IN), PollFd::new(&worker, PollFlags::IN)];
-        retry_on_intr(|| poll(&mut watched, None))?;
-        Ok(watched[0].revents().is_empty())
-    }
 }
 
 fn main() {
-    let is_awaited = rustix::fs::fstat(stdio::stdout()).is_ok_and(|it| it.st_mode & libc::S_IFMT == libc::S_IFIFO);
-    let mut launcher = Launcher(is_awaited.then(|| inherit(libc::STDOUT_FILENO)));
-    let started = start(&mut launcher);
-    if let Some(pipe) = launcher.0 {
-        _ = rustix::io::write(pipe, started.as_ref().map_or_else(ToString::to_string, |_| READY.into()).as_bytes());
-        if started.is_err() {
-            exit(1);
+    let words: Vec<_> = std::env::args_os().skip(1).map(OsStringExt::into_vec).collect();
+    let print = |text: &str| io::stdout().write_all(text.as_bytes()).is_err().into();
+    exit(match &words.iter().map(Vec::as_slice).collect::<Vec<_>>()[..] {
+        [b"status", rest @ ..] if matches!(rest, [] | [b"--json"]) => {
+            status::report(!rest.is_empty()).map_err(say).map_or(1, |text| print(&text))
         }
-    }
-    let mut stderr = Some(inherit(libc::STDERR_FILENO));
-    // The guest's caller may be waiting for the end of stderr.
-    let outcome = started.and_then(|server| Ok(server.run(|| stderr = None)?));
-    if let (Err(cause), Some(stderr)) = (&outcome, stderr) {
-        _ = rustix::io::write(stderr, format!("solo5-nabla: {cause}\n").as_bytes());
-    }
-    exit(outcome.is_err().into())
+        [b"--help" | b"-h"] => print(USAGE),
+        [first, rest @ ..] if *first == SERVE.as_bytes() => {
+            serde_json::from_slice(&rest.concat()).map_err(say).map_or(1, serve)
+        }
+        _ => {
+            eprint!("{USAGE}");
+            1
+        }
+    })
 }
 
-fn inherit(number: RawFd) -> OwnedFd {
-    // SAFETY: the launcher passed it open, and names each once.
-    unsafe { OwnedFd::from_raw_fd(number) }
+fn serve(Start { task, door, report }: Start) -> u8 {
+    let mut report = report.and_then(|number| Inheritance::new(&[]).claim(number).ok());
+    let outcome = supervise_and_work(task, door, &mut report);
+    if let (Err(cause), Some(pipe)) = (&outcome, report) {
+        _ = rustix::io::write(pipe, cause.to_string().as_bytes());
+    }
+    outcome.is_err().into()
 }
 
-/// Returns a server in each new worker.
-fn start(launcher: &mut Launcher) -> Result<Server, Error> {
-    let mut words = std::env::args().skip(1);
-    let Job { segment, link } = words.next().and_then(|word| serde_json::from_str(&word).ok()).ok_or(Error::Usage)?;
-    let (mut tcp, mut udp) = (Vec::new(), Vec::new());
-    for word in words {
-        let Listener(protocol, number, guest_port) = serde_json::from_str(&word).map_err(|_| Error::Usage)?;
-        if protocol == Protocol::Tcp { &mut tcp } else { &mut udp }.push((inherit(number), guest_port));
-    }
+/// Returns only in a worker, or if none could be started.
+fn supervise_and_work(task: Task, door: Option<RawFd>, report: &mut Option<OwnedFd>) -> Result<(), Error> {
     descriptors::raise_limit();
     privileges::give_up().map_err(ConfineError::from)?;
-    let dies_with_guest = getppid() == Some(Pid::INIT);
-    match NETWORK_SUPERVISOR.run(launcher)? {
-        Role::Worker => {}
-        Role::Supervisor { fatal_signal: Some(signal) } => return Err(Error::Crashed(signal)),
-        Role::Supervisor { fatal_signal: None } => exit(0),
+    let is_shared = matches!(task, Task::Network(_));
+    let (journal, clock) = (Journal::new(if is_shared { MOST_GUESTS } else { 1 })?, Clock(Instant::now()));
+    if let Task::Private(job) = &task {
+        journal.enter(0, job)?;
     }
+    let dies_with_guest = !is_shared && getppid() == Some(Pid::INIT);
+    let crash = NETWORK_SUPERVISOR.run_with_standby(&NETWORK_STANDBY)?;
 
-    let poller = Poller::new()?;
-    poller.watch(stdio::stdin(), Token::Exit).map_err(io::Error::from)?;
-    let service: Box<dyn Service> = match link {
-        Link::Frames([frames, _], access) => {
-            let reach = Rules { segment, access }.on_this_host()?;
-            Box::new(Gateway::new(segment, inherit(frames), udp, reach, dies_with_guest, &poller)?)
-        }
-        Link::Tap { held, notices } => {
-            // The kernel takes UDP's clients to the tap. The sockets only keep others from the ports.
-            let held = udp.into_iter().map(|(socket, _)| socket).chain(held.into_iter().map(inherit));
-            Box::new(Proxy::new(segment.guest, held.collect(), notices.map(inherit), &poller)?)
-        }
-    };
-    let server = Server::new(Listeners::new(tcp, &poller)?, service, poller);
+    journal.root.workers.set(journal.root.workers.get().saturating_add(1));
+    if journal.root.workers.get() != 1 {
+        // The first worker had it, and its number may be another's by now.
+        std::mem::forget(report.take());
+    }
+    let (poller, netlink, worker_pid) = (Poller::new()?, Netlink::routing()?, std::process::id());
+    let limit = getrlimit(Resource::Nofile).current.filter(|_| is_shared).and_then(|it| it.try_into().ok());
     NETWORK_WORKER.confine()?;
-    Ok(server)
+
+    let own: Vec<_> =
+        report.iter().map(AsRawFd::as_raw_fd).chain([poller.number(), netlink.as_fd().as_raw_fd()]).collect();
+    let mut inheritance = Inheritance::new(&own);
+    let mut ready = |inheritance: Inheritance| {
+        inheritance.close_rest();
+        report.take().map(|pipe| rustix::io::write(pipe, READY.as_bytes()));
+    };
+    let network = match task {
+        Task::Tap(job) => {
+            // A guest could otherwise try an attack until it works.
+            crash.map_or(Ok(()), |_| Err(io::Error::from(io::ErrorKind::Other)))?;
+            let mut proxy = Proxy::recover(job, &journal.areas[0], &poller, &mut inheritance, clock.now())?;
+            ready(inheritance);
+            return Ok(server::run(&mut proxy, &poller, clock)?);
+        }
+        Task::Network(network) => Some(network),
+        Task::Private(_) => None,
+    };
+    let budget = Budget::new(limit.unwrap_or(usize::MAX).saturating_sub(RESERVE));
+    let locate = Rc::new(move |to| reach::locate(&netlink, to));
+    let parts = (journal, Host { poller: poller.clone(), locate, budget, dies_with_guest }, Directory::new(network));
+    let door = door.map(|number| inheritance.claim(number)).transpose()?;
+    let mut server = Server::recover(parts, (door, worker_pid), crash, &mut inheritance, clock.now())?;
+    ready(inheritance);
+    Ok(server::run(&mut server, &poller, clock)?)
 }

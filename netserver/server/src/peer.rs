@@ -1,14 +1,28 @@
 //! A TCP socket of the host's, and what is known of it.
 
-use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use libos_net::Time;
 use rustix::event::epoll::EventFlags;
 use rustix::io::{Errno, Result};
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketFlags, SocketType, sockopt};
+use rustix::net::{self, AddressFamily, RecvFlags, Shutdown, SocketFlags, SocketType, sockopt};
 
+use crate::journal::Kept;
+use crate::timers::{MILLISECOND, SECOND};
+
+/// What an ended guest wrote is given up when its peer takes none of it for this long, about as Linux does.
+pub const LINGER: Time = 120 * SECOND;
+/// No event says that a peer has acknowledged all, so the connections of an ended guest are looked at this often.
+pub const LINGER_STEP: Time = 20 * MILLISECOND;
+/// The marks that the journal keeps. The kernel tells of a failure only once.
+const FAILED: u8 = 1;
+const SHUT: u8 = 2;
+/// All that it sent has been read, up to its FIN.
+const ENDED: u8 = 4;
+const HAS_USER_TIMEOUT: u8 = 8;
+const TCP_CLOSE: u8 = 7;
 /// Linux's limit for `TCP_KEEPCNT`. It is the guest that decides when to give up.
 const MOST_PROBES: u32 = 127;
 /// Linux's limit for `TCP_KEEPIDLE`, and its default for `TCP_KEEPINTVL`.
@@ -22,22 +36,22 @@ pub enum End {
     Cut,
 }
 
-/// Closing it is a reset until it is [shut](Peer::shut), so that a stream cut by our own death doesn't look whole.
+/// Closing it is a reset until it is [shut](Peer::shut), so that a stream that we lose doesn't look whole.
 pub struct Peer {
     socket: OwnedFd,
+    marks: &'static Kept<u8>,
     is_readable: bool,
     is_writable: bool,
     /// A short read may not have emptied it.
     has_news: bool,
     has_had_urgent_data: bool,
-    /// The kernel tells it only once. What arrived before it can still be read.
+    /// What arrived before it can still be read.
     failure: Option<Errno>,
     /// Set when all that came has been read.
     end: Option<End>,
-    is_shut: bool,
     keeps_alive: bool,
-    /// In milliseconds, or 0.
-    user_timeout: u32,
+    /// In milliseconds, or 0, if this worker has set it.
+    user_timeout: Option<u32>,
 }
 
 impl AsFd for Peer {
@@ -55,6 +69,16 @@ pub fn open(to: SocketAddr, kind: SocketType, protocol: Option<net::Protocol>) -
     }
 }
 
+pub fn is_connected_stream(socket: BorrowedFd) -> bool {
+    sockopt::socket_type(socket) == Ok(SocketType::STREAM) && net::getpeername(socket).is_ok()
+}
+
+/// Starts to connect.
+pub fn call(to: SocketAddr) -> Result<OwnedFd> {
+    let socket = open(to, SocketType::STREAM, None)?;
+    prepare(&socket).map(|()| socket)
+}
+
 /// A listener's clients inherit it.
 pub fn prepare(socket: &OwnedFd) -> Result<()> {
     // The guest has already gathered what it wanted to.
@@ -64,26 +88,46 @@ pub fn prepare(socket: &OwnedFd) -> Result<()> {
 }
 
 impl Peer {
-    /// The socket has been [`prepare`]d.
-    pub fn new(socket: OwnedFd) -> Self {
+    /// The socket has been [`prepare`]d. Watching it tells what it is ready for.
+    pub fn new(socket: OwnedFd, marks: &'static Kept<u8>) -> Self {
         Self {
             socket,
+            marks,
             is_readable: false,
             is_writable: false,
             has_news: false,
             has_had_urgent_data: false,
             failure: None,
             end: None,
-            is_shut: false,
             keeps_alive: false,
-            user_timeout: 0,
+            user_timeout: None,
         }
     }
 
-    pub fn call(to: SocketAddr) -> Result<Self> {
-        let socket = open(to, SocketType::STREAM, None)?;
-        prepare(&socket)?;
-        Ok(Self::new(socket))
+    /// `was_interrupted` says that the last worker may have taken its error, and not marked it.
+    pub fn resume(socket: OwnedFd, marks: &'static Kept<u8>, was_interrupted: bool) -> Self {
+        let mut peer = Self::new(socket, marks);
+        if peer.has(FAILED) || (was_interrupted || !peer.is_shut()) && peer.info().tcpi_state == TCP_CLOSE {
+            peer.fail(Errno::CONNRESET);
+        }
+        peer.end = peer.has(ENDED).then_some(End::Whole);
+        if peer.is_shut() {
+            peer.send_fin();
+        }
+        peer
+    }
+
+    fn has(&self, mark: u8) -> bool {
+        self.marks.get() & mark != 0
+    }
+
+    fn mark(&self, mark: u8) {
+        self.marks.set(self.marks.get() | mark);
+    }
+
+    pub fn fail(&mut self, errno: Errno) {
+        self.mark(FAILED);
+        (self.failure, self.is_readable, self.has_news) = (self.failure.or(Some(errno)), true, true);
     }
 
     pub fn notice(&mut self, flags: EventFlags) {
@@ -92,7 +136,12 @@ impl Peer {
         self.is_readable |= self.has_news || flags.contains(EventFlags::IN);
         self.is_writable |= flags.contains(EventFlags::OUT);
         if flags.contains(EventFlags::ERR) {
-            self.failure = self.failure.or(sockopt::socket_error(&self.socket).ok().and_then(Result::err));
+            let before = self.marks.get();
+            self.mark(FAILED);
+            match sockopt::socket_error(&self.socket) {
+                Ok(Err(errno)) => self.fail(errno),
+                _ => self.marks.set(before),
+            }
         }
     }
 
@@ -129,54 +178,69 @@ impl Peer {
         answer != 0
     }
 
-    /// Returns 0 if there is nothing now, or at the [`end`](Self::end).
-    pub fn receive(&mut self, buffer: &mut [u8], flags: RecvFlags) -> usize {
-        if !self.may_have_data() || buffer.is_empty() {
-            return 0;
-        }
-        match net::recv(&self.socket, &mut *buffer, flags) {
-            // Linux says EPIPE for a reset that followed a FIN.
-            Ok((0, _)) if self.failure.is_none_or(|it| it == Errno::PIPE) => self.end = Some(End::Whole),
-            Ok((0, _)) => self.end = Some(End::Cut),
-            Ok((length, _)) => {
-                self.is_readable = length == buffer.len() || self.has_news || flags.contains(RecvFlags::PEEK);
-                return length;
+    /// Has `read` ask for `wanted` bytes. Returns 0 if there is nothing now, or at the [`end`](Self::end).
+    pub fn receive(&mut self, wanted: usize, mut read: impl FnMut(BorrowedFd) -> Result<usize>) -> usize {
+        while self.may_have_data() {
+            match read(self.socket.as_fd()) {
+                // Linux says EPIPE for a reset that followed a FIN.
+                Ok(0) if self.failure.is_none_or(|it| it == Errno::PIPE) => {
+                    self.mark(ENDED);
+                    self.end = Some(End::Whole);
+                }
+                Ok(0) => self.end = Some(End::Cut),
+                Ok(length) => {
+                    self.is_readable = length == wanted || self.has_news;
+                    return length;
+                }
+                Err(Errno::AGAIN) => self.is_readable = false,
+                Err(_) if self.has_failed() => self.end = Some(End::Cut),
+                // `recvmmsg` tells of it before the data that came first.
+                Err(errno) => self.fail(errno),
             }
-            Err(Errno::AGAIN) => self.is_readable = false,
-            Err(errno) => (self.failure, self.end) = (Some(errno), Some(End::Cut)),
         }
         0
+    }
+
+    /// Whether a byte waits. If none does, it finds the end.
+    pub fn peek(&mut self) -> bool {
+        let read = |socket: BorrowedFd| Ok(net::recv(socket, &mut [0], RecvFlags::PEEK)?.0);
+        self.receive(1, read) != 0
     }
 
     pub fn takes_data(&self) -> bool {
         self.is_writable && self.failure.is_none()
     }
 
-    /// Returns how many bytes it took.
-    pub fn send(&mut self, parts: &[IoSlice], is_urgent: bool) -> usize {
-        let flags = SendFlags::NOSIGNAL | if is_urgent { SendFlags::OOB } else { SendFlags::empty() };
-        match net::sendmsg(&self.socket, parts, &mut Default::default(), flags) {
+    /// Returns how many bytes `write` has sent.
+    pub fn send(&mut self, write: impl FnOnce(BorrowedFd) -> Result<usize>) -> usize {
+        match write(self.socket.as_fd()) {
             Ok(length) => return length,
             Err(Errno::AGAIN) => self.is_writable = false,
-            Err(errno) => (self.failure, self.is_readable, self.has_news) = (self.failure.or(Some(errno)), true, true),
+            Err(errno) => self.fail(errno),
         }
         0
     }
 
     /// Sends a FIN after the data, once.
     pub fn shut(&mut self) {
-        if !std::mem::replace(&mut self.is_shut, true) {
-            _ = sockopt::set_socket_linger(&self.socket, None);
-            // It fails only after a reset, which an event tells of.
-            _ = net::shutdown(&self.socket, Shutdown::Write);
+        if !self.is_shut() {
+            self.mark(SHUT);
+            self.send_fin();
         }
     }
 
-    pub fn is_shut(&self) -> bool {
-        self.is_shut
+    fn send_fin(&self) {
+        _ = sockopt::set_socket_linger(&self.socket, None);
+        // It fails only after a reset, which an event tells of.
+        _ = net::shutdown(&self.socket, Shutdown::Write);
     }
 
-    pub fn close(mut self, end: End) {
+    pub fn is_shut(&self) -> bool {
+        self.has(SHUT)
+    }
+
+    /// Decides what its closing will say.
+    pub fn conclude(&mut self, end: End) {
         match end {
             End::Whole => self.shut(),
             End::Cut => _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO)),
@@ -224,7 +288,8 @@ impl Peer {
     }
 
     pub fn set_user_timeout(&mut self, milliseconds: u32) {
-        if std::mem::replace(&mut self.user_timeout, milliseconds) != milliseconds {
+        if self.user_timeout.replace(milliseconds) != Some(milliseconds) {
+            self.marks.set(self.marks.get() & !HAS_USER_TIMEOUT | if milliseconds == 0 { 0 } else { HAS_USER_TIMEOUT });
             // It fails only for a limit that no program can set.
             _ = sockopt::set_tcp_user_timeout(&self.socket, milliseconds);
         }
@@ -236,7 +301,7 @@ impl Peer {
 
     /// Whether the user's time-out has ended it.
     pub fn has_timed_out(&self) -> bool {
-        self.user_timeout != 0 && self.is_lost()
+        self.has(HAS_USER_TIMEOUT) && self.is_lost()
     }
 
     /// One probe may only be under way. Those of a closed window count too, and an answer clears the count.

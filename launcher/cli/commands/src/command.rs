@@ -8,7 +8,7 @@ use nabla_instances::pause;
 use nabla_instances::store::Store;
 
 use crate::output::print;
-use crate::{Error, control, doctor, exec, explain, guest, image, manual, show, system, volume};
+use crate::{Error, control, doctor, exec, explain, guest, image, manual, network, show, system, volume};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -61,6 +61,9 @@ pub enum Command {
     /// Make, list and remove volumes
     #[command(subcommand, arg_required_else_help = false)]
     Volume(volume::Volume),
+    /// Make, list and remove networks
+    #[command(subcommand, arg_required_else_help = false)]
+    Network(network::Command),
     /// Turn a fault report into function, file and line
     Explain(explain::Explain),
     /// Say what this host offers and lacks
@@ -112,6 +115,7 @@ pub fn serve(words: &[OsString]) -> Result<u8, Error> {
         Command::Top(it) => it.run(&Store::new()?),
         Command::Prune(it) => it.run(&Store::new()?),
         Command::Volume(it) => it.run(&Store::new()?),
+        Command::Network(it) => it.run(),
         Command::Images(it) => it.run(),
         Command::Image(it) => it.run(),
         Command::System(it) => it.run(&Store::new()?),

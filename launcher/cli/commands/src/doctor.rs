@@ -126,19 +126,11 @@ fn installation() -> Verdict {
         Ok(installation) => installation,
         Err(error) => return Verdict::Lacking(error.to_string()),
     };
-    let parts = [
-        "solo5-nabla-core",
-        "solo5-nabla-compat",
-        "solo5-nabla-init",
-        "reconnector",
-        "flusher",
-        "keeper",
-        "solo5-netserver",
-    ]
-    .map(|name| installation.part(name));
+    let parts = ["solo5-nabla-core", "solo5-nabla-compat", "solo5-nabla-init", "reconnector", "flusher", "keeper"]
+        .map(|name| installation.part(name));
     let core = parts[0].clone();
-    if let Some(missing) = parts.into_iter().chain([installation.bin.join("solo5-blkserver")]).find(|it| !it.is_file())
-    {
+    let servers = ["solo5-blkserver", "solo5-netserver"].map(|name| installation.bin.join(name));
+    if let Some(missing) = parts.into_iter().chain(servers).find(|it| !it.is_file()) {
         return Verdict::Lacking(format!("{} is missing; run `make`, or `make install` again", Shown(&missing)));
     }
     // Root's guests have users of their own.

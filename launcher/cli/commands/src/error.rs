@@ -52,6 +52,11 @@ pub enum Error {
     #[error("the volume {name} is in use by {user}")]
     VolumeInUse { name: VolumeName, user: VolumeUser },
 
+    #[error("--filter {}: expected name=PART, id=START, label=KEY[=VALUE] or driver=bridge", Shown(.0))]
+    NetworkFilter(String),
+    #[error(transparent)]
+    Network(#[from] nabla_network::store::Error),
+
     #[error("can't write the output: {0}")]
     Output(#[from] io::Error),
     #[error(transparent)]

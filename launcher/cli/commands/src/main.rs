@@ -11,6 +11,7 @@ mod explain;
 mod guest;
 mod image;
 mod manual;
+mod network;
 mod output;
 mod show;
 mod system;

@@ -43,6 +43,14 @@ pub enum Error {
     TapAndBridge,
     #[error("a guest with --network=none has no ports to publish; leave one of them out")]
     PortsWithoutNetwork,
+    #[error("{flag} doesn't go with {mode}; leave one of them out")]
+    NotInMode { flag: &'static str, mode: &'static str },
+    #[error("--network-alias is for a network that `network create` has made; name one with --network")]
+    AliasWithoutNetwork,
+    #[error("--ip: expected a host's address and a prefix, such as 10.0.0.2/24 or fd00::2/64")]
+    AddressWithoutPrefix,
+    #[error("--ip: on a network, expected an address of its subnet without a prefix")]
+    PrefixOnNetwork,
     #[error("a guest has IPv6 only on a tap of yours; add --tap=TAP")]
     Ipv6WithoutTap,
     #[error("without --tap, the prefix of --ip is from 8 to 30")]
@@ -106,6 +114,12 @@ pub enum Problem {
     TooManyPorts,
     #[error("the guest has one tap, with one address and gateway for each of IPv4 and IPv6")]
     SecondAddress,
+    #[error("a guest can be on only one network")]
+    SecondNetwork,
+    #[error("at most {0} can be given")]
+    TooMany(usize),
+    #[error(transparent)]
+    Destination(#[from] nabla_spec::DestinationError),
     #[error("after the path, expected ro or rw, noexec, nosuid or nodev")]
     BindOption,
     #[error("after the path, expected ro, rw or size=SIZE, nocopy, noexec, nosuid or nodev, with commas between")]

@@ -2,16 +2,23 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use nabla_spec::{Addressing, Bridge, MOST_PORTS, Network, NetworkPath, Port, Tap, TapSource};
+use nabla_spec::{
+    Addressing, Bridge, Destination, Hosts, MOST_DESTINATIONS, MOST_PORTS, Membership, Network, NetworkPath, Port, Tap,
+    TapSource, is_host_name, is_network_name,
+};
 
 use crate::scan::Given;
 use crate::{Error, Problem};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+const MOST_ALIASES: usize = 256;
+
+#[derive(Clone, PartialEq, Eq)]
 pub enum Mode {
     None,
     /// `None` for the fastest.
     Bridge(Option<NetworkPath>),
+    Named(String),
+    Container(String),
 }
 
 #[derive(Default)]
@@ -23,6 +30,10 @@ pub struct NetworkOptions {
     ports: Vec<Port>,
     pub exposed: Vec<Port>,
     tap: Option<TapSource>,
+    allowed_out: Vec<Destination>,
+    aliases: Vec<String>,
+    /// One without a prefix, for a network.
+    member_address: Option<Ipv4Addr>,
     ipv4: Family<Ipv4Addr>,
     ipv6: Family<Ipv6Addr>,
 }
@@ -47,19 +58,16 @@ impl<Address: Copy> Family<Address> {
     }
 }
 
-pub fn mode(given: &Given) -> Result<Mode, Problem> {
-    let server = Mode::Bridge(Some(NetworkPath::Server));
-    // That was its name in the first release.
-    if given.value()? == "passt" {
-        return Ok(server);
-    }
-    given.choice(&[
-        ("bridge", Mode::Bridge(None)),
-        ("default", Mode::Bridge(None)),
-        ("server", server),
-        ("tap", Mode::Bridge(Some(NetworkPath::Tap))),
-        ("none", Mode::None),
-    ])
+fn mode(word: &str) -> Option<Mode> {
+    Some(match word {
+        "bridge" | "default" => Mode::Bridge(None),
+        // That was its name in the first release.
+        "server" | "passt" => Mode::Bridge(Some(NetworkPath::Server)),
+        "tap" => Mode::Bridge(Some(NetworkPath::Tap)),
+        "none" => Mode::None,
+        _ if is_network_name(word) => Mode::Named(word.into()),
+        _ => Mode::Container(word.strip_prefix("container:").filter(|name| !name.is_empty())?.into()),
+    })
 }
 
 fn host_address(text: &str) -> Option<IpAddr> {
@@ -90,11 +98,53 @@ impl NetworkOptions {
         if self.exposed.len() > MOST_PORTS { Err(Problem::TooManyPorts) } else { Ok(()) }
     }
 
+    pub fn set_mode(&mut self, given: &Given) -> Result<(), Problem> {
+        let new = given.read("bridge, server, tap, none, a network's name or container:INSTANCE", mode)?;
+        let is_joined = |mode: &Mode| matches!(mode, Mode::Named(_) | Mode::Container(_));
+        // Docker would join both.
+        let is_second = self.mode.as_ref().is_some_and(|old| *old != new && (is_joined(old) || is_joined(&new)));
+        self.mode = Some(new);
+        if is_second { Err(Problem::SecondNetwork) } else { Ok(()) }
+    }
+
+    pub fn add_alias(&mut self, given: &Given) -> Result<(), Problem> {
+        self.aliases.push(given.read("a host's name", |name| is_host_name(name).then(|| name.into()))?);
+        if self.aliases.len() > MOST_ALIASES { Err(Problem::TooMany(MOST_ALIASES)) } else { Ok(()) }
+    }
+
+    pub fn allow_out(&mut self, given: &Given) -> Result<(), Problem> {
+        self.allowed_out.push(given.value()?.to_string_lossy().parse()?);
+        if self.allowed_out.len() > MOST_DESTINATIONS { Err(Problem::TooMany(MOST_DESTINATIONS)) } else { Ok(()) }
+    }
+
+    /// A guest asks no name server about the names of `--add-host`, so those that are allowed are opened here.
+    pub fn allow_known_hosts(&mut self, hosts: &[(String, IpAddr)]) {
+        let known = |(name, address): &(String, IpAddr)| {
+            let (name, hosts) = (name.to_ascii_lowercase(), Hosts::Addresses((*address).into()));
+            let allowing = self.allowed_out.iter().filter(move |it| it.hosts.has_name(&name));
+            allowing.map(move |it| Destination { hosts: hosts.clone(), port: it.port })
+        };
+        let added: Vec<_> = hosts.iter().flat_map(known).take(MOST_DESTINATIONS).collect();
+        self.allowed_out.extend(added);
+    }
+
+    pub fn has_policy(&self) -> bool {
+        !self.allowed_out.is_empty()
+    }
+
+    /// Whether it is with other guests.
+    pub fn joins(&self) -> bool {
+        matches!(self.mode, Some(Mode::Named(_) | Mode::Container(_)))
+    }
+
     pub fn set_tap(&mut self, tap: TapSource) -> Result<(), Problem> {
         set_once(&mut self.tap, tap)
     }
 
     pub fn set_address(&mut self, given: &Given) -> Result<(), Problem> {
+        if let Some(IpAddr::V4(address)) = given.value()?.to_str().and_then(host_address) {
+            return set_once(&mut self.member_address, address);
+        }
         match given.read("a host's address and a prefix, such as 10.0.0.2/24 or fd00::2/64", with_prefix)? {
             (IpAddr::V4(address), prefix) => set_once(&mut self.ipv4.address, (address, prefix)),
             (IpAddr::V6(address), prefix) => set_once(&mut self.ipv6.address, (address, prefix)),
@@ -113,7 +163,7 @@ impl NetworkOptions {
     }
 
     fn asks_for_bridge(&self) -> bool {
-        self.publishes_ports() || matches!(self.mode, Some(Mode::Bridge(_)))
+        self.publishes_ports() || self.has_policy() || self.mode.as_ref().is_some_and(|mode| *mode != Mode::None)
     }
 
     /// The flag that gives an address, if nothing but a tap could use it.
@@ -125,8 +175,38 @@ impl NetworkOptions {
         given.into_iter().find_map(|(flag, is_given)| (is_given && !self.asks_for_bridge()).then_some(flag))
     }
 
+    /// Finds a flag that has no meaning in the mode, or that the mode couldn't enforce.
+    fn check_mode(&self) -> Result<(), Error> {
+        let has_prefix = self.ipv4.address.is_some() || self.ipv6.address.is_some();
+        let has_gateway = self.ipv4.gateway.is_some() || self.ipv6.gateway.is_some();
+        let (policy, gateway) = (("--allow-out", self.has_policy()), ("--gateway", has_gateway));
+        let (mode, flags): (_, &[_]) = match &self.mode {
+            Some(Mode::Named(_)) if has_prefix => return Err(Error::PrefixOnNetwork),
+            Some(Mode::Named(_)) => ("a network", &[gateway]),
+            _ if !self.aliases.is_empty() => return Err(Error::AliasWithoutNetwork),
+            Some(Mode::Container(_)) => (
+                "--network container:, where the other instance decides",
+                &[
+                    ("-p", self.publishes_ports()),
+                    ("--ip", has_prefix || self.member_address.is_some()),
+                    ("--dns", !self.name_servers.is_empty()),
+                    ("--allow-host", self.allows_host),
+                    policy,
+                    gateway,
+                ],
+            ),
+            _ if self.member_address.is_some() => return Err(Error::AddressWithoutPrefix),
+            _ if self.tap.is_some() => ("--tap", &[policy]),
+            Some(Mode::Bridge(Some(NetworkPath::Tap))) => ("--network=tap", &[policy]),
+            Some(Mode::None) => ("--network=none", &[policy]),
+            _ => return Ok(()),
+        };
+        flags.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |&(flag, _)| Err(Error::NotInMode { flag, mode }))
+    }
+
     /// `exposed` are an image's ports. A file has none, and no network unless it is asked for.
     pub fn resolve(self, exposed: Option<&[String]>) -> Result<Network, Error> {
+        self.check_mode()?;
         let (ipv4, ipv6) = (self.ipv4.resolve("IPv4")?, self.ipv6.resolve("IPv6")?);
         if let Some(Addressing { address, prefix, gateway: Some(gateway) }) = ipv4
             && (address == gateway
@@ -136,13 +216,19 @@ impl NetworkOptions {
         }
         let (has_address, is_asked_for) = (ipv4.is_some() || ipv6.is_some(), self.asks_for_bridge());
         let Self { mode, allows_host, publishes_all, name_servers, mut ports, tap, exposed: added, .. } = self;
+        let mut membership = None;
         let path = match (tap, mode) {
             (Some(_), _) if !has_address => return Err(Error::TapWithoutAddress),
-            (Some(_), _) if is_asked_for || mode.is_some() => return Err(Error::TapAndBridge),
+            (Some(_), mode) if is_asked_for || mode.is_some() => return Err(Error::TapAndBridge),
             (Some(source), _) => return Ok(Network::Tap(Tap { source, ipv4, ipv6, name_servers })),
             _ if has_address && !is_asked_for => return Err(Error::AddressWithoutTap),
             (_, Some(Mode::None)) if is_asked_for => return Err(Error::PortsWithoutNetwork),
             (_, Some(Mode::Bridge(path))) => path,
+            (_, Some(Mode::Container(instance))) => return Ok(Network::Container(instance)),
+            (_, Some(Mode::Named(network))) => {
+                membership = Some(Membership { network, aliases: self.aliases, address: self.member_address });
+                None
+            }
             (_, None) if is_asked_for || exposed.is_some() => None,
             _ => return Ok(Network::None { name_servers }),
         };
@@ -169,6 +255,8 @@ impl NetworkOptions {
             allows_host,
             address: ipv4,
             is_optional: !is_asked_for,
+            allowed_out: self.allowed_out,
+            membership,
         }))
     }
 }

@@ -10,7 +10,7 @@ use nabla_spec::{
 };
 
 use crate::Pull;
-use crate::network::NetworkOptions;
+use crate::network::{Mode, NetworkOptions};
 use crate::scan::Given;
 
 const DEFAULT_PIDS_LIMIT: u32 = 512;
@@ -100,6 +100,11 @@ impl Options {
         self.network.publishes_ports()
     }
 
+    /// The instance that `--network container:` names. The caller puts an id there.
+    pub fn shared_network(&mut self) -> Option<&mut String> {
+        if let Some(Mode::Container(instance)) = &mut self.network.mode { Some(instance) } else { None }
+    }
+
     pub fn entrypoint(&self) -> Option<String> {
         self.entrypoint.as_ref().map(|program| program.to_string_lossy().into())
     }
@@ -134,6 +139,7 @@ impl Options {
             || is_managed
             || health_check.is_some()
             || self.publishes_ports()
+            || self.network.joins()
             || !self.volumes_from.is_empty()
     }
 

@@ -35,6 +35,10 @@ impl Options {
 
     /// Without an image, the word after the flags names a unikernel's file.
     pub fn resolve(mut self, image: Option<(&Name, &Config)>, shell: &Shell) -> Result<GuestSpec, Error> {
+        if self.network.has_policy() && !self.nets.is_empty() {
+            return Err(Error::NotInMode { flag: "--allow-out", mode: "--net, whose frames nothing checks" });
+        }
+        self.network.allow_known_hosts(&self.hosts);
         let program = match image {
             Some((name, config)) => self.program_of(name, config, shell)?,
             None => {

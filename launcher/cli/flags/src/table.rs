@@ -11,7 +11,7 @@ use nabla_spec::{Keys, cpus, environment, limits, size};
 use self::Form::{Attached, Boolean, Device, DeviceSwitch, Switch, Value};
 use self::Scope::{AnyGuest, Instance, Linux};
 use crate::scan::Given;
-use crate::{Options, Problem, Pull, mounts, network, values};
+use crate::{Options, Problem, Pull, mounts, values};
 
 pub struct Flag {
     /// Without its dashes.
@@ -93,15 +93,19 @@ pub static FLAGS: &[Flag] = &[
         |o, given| set(&mut o.network.publishes_all, given.boolean()?)),
     flag(AnyGuest, "expose", Value("PORT[-PORT][/udp]"), "add to the ports that -P publishes",
         |o, given| o.network.expose(given)),
-    flag(AnyGuest, "network", Value("bridge|server|tap|none"),
-        "how the guest reaches the host's network (default bridge: the fastest way)",
-        |o, given| set(&mut o.network.mode, Some(network::mode(given)?))),
+    flag(AnyGuest, "network", Value("MODE|NETWORK"),
+        "bridge (the default), server, tap, none, a network's name or container:INSTANCE",
+        |o, given| o.network.set_mode(given)),
+    flag(AnyGuest, "network-alias", Value("NAME"), "another name for the guest on that network",
+        |o, given| o.network.add_alias(given)),
+    flag(AnyGuest, "allow-out", Value("NAME|CIDR[:PORT]"), "let the guest call this, and nothing that isn't listed",
+        |o, given| o.network.allow_out(given)),
     flag(AnyGuest, "allow-host", Switch, "let the guest call the host's own addresses",
         |o, _| set(&mut o.network.allows_host, true)),
     flag(AnyGuest, "dns", Value("ADDRESS"), "a name server, in place of the host's",
         |o, given| add(&mut o.network.name_servers, given.read("an address", |text| text.parse().ok())?)),
-    flag(AnyGuest, "ip", Value("ADDRESS/PREFIX"),
-        "the guest's address, with --tap or -p; once for IPv4 and once for IPv6",
+    flag(AnyGuest, "ip", Value("ADDRESS[/PREFIX]"),
+        "the guest's address on a network; with a prefix, for --tap or -p, and once for each family",
         |o, given| o.network.set_address(given)),
     flag(AnyGuest, "gateway", Value("ADDRESS"), "the default route; likewise",
         |o, given| o.network.set_gateway(given)),

@@ -16,6 +16,7 @@ use solo5_abi::linux::report;
 use super::streams::{GuestEnds, Streams};
 use crate::Error;
 use crate::instance::Instance;
+use crate::pod::{self, Owner};
 use crate::process::Process;
 use crate::state::{Network, Port};
 
@@ -100,9 +101,15 @@ impl GuestSide {
             let guest = prepare(instance, spec, is_first)?;
             streams.install(spec.linux().is_some()).map_err(instance.cannot("start"))?;
             let on_connected = |connected: &Connected| report(Report::Connected(network(connected)));
-            let title = &title(instance, spec);
+            let (title, name, owner) = (&title(instance, spec), instance.current_name(), pod::owner(instance)?);
+            let door = owner.as_ref().map(Owner::door);
+            let pod_owner = owner.as_ref().zip(door.as_deref()).map(|(Owner { instance, .. }, folder)| {
+                nabla_runtime::Instance { id: &instance.record.id, name: &instance.name, folder }
+            });
             Ok(guest.start(Start {
                 title,
+                instance: Some(nabla_runtime::Instance { id: &instance.record.id, name: &name, folder: &folder }),
+                pod_owner,
                 exec_folder: Some(&folder),
                 boot_watcher,
                 layer_file: Some(&instance.layer_file()),

@@ -4,6 +4,9 @@ pub mod log;
 pub mod restart;
 pub mod signal;
 
+/// The digits of an id that listings show.
+pub const SHORT_ID: usize = 12;
+
 /// Such a name is safe in a path and on a terminal.
 pub fn is_name(name: &str) -> bool {
     name.len() <= 255

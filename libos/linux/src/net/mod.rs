@@ -19,7 +19,7 @@ use crate::{Errno, Result, mm, sched};
 
 pub use file::SocketFile;
 pub use inet::address::as_v6;
-pub use inet::{Listed, list, receive_if_busy, start};
+pub use inet::{Listed, list, network, receive_if_busy, start};
 pub use options::{BUFFER, LARGEST_BUFFER};
 pub use packet::list as list_packet;
 pub use socket::{Incoming, Outgoing, Socket};
@@ -48,7 +48,7 @@ pub struct State {
     netlink: netlink::Sockets,
     packet: packet::Sockets,
     last_inode: Cell<u64>,
-    /// A TCP socket has sent something since the last [`flush`].
+    /// The stack has held something back since the last [`flush`].
     may_hold_back: Cell<bool>,
 }
 

@@ -46,7 +46,7 @@ pub(super) const PROC: &[Row] = &[
     ("sys/net/ipv4", Directory),
     ("sys/net/ipv4/ip_default_ttl", Text("64\n")),
     ("sys/net/ipv4/ip_forward", Text("0\n")),
-    ("sys/net/ipv4/ip_local_port_range", Text("32768\t60999\n")),
+    ("sys/net/ipv4/ip_local_port_range", Report(ephemeral_ports)),
     (
         "sys/net/ipv4/ip_unprivileged_port_start",
         Report(|_, cx| format!("{}\n", cx.machine().launch.restrictions.first_unprivileged_port).into()),
@@ -323,6 +323,11 @@ fn addresses_v6(_: &Subject, cx: &mut Context) -> Vec<u8> {
         }
     }
     report.into()
+}
+
+fn ephemeral_ports(_: &Subject, cx: &mut Context) -> Vec<u8> {
+    let (first, count) = net::network(cx).look(cx, |stack| stack.ephemeral_ports());
+    format!("{first}\t{}\n", u32::from(first) + count - 1).into()
 }
 
 fn neighbours(_: &Subject, cx: &mut Context) -> Vec<u8> {

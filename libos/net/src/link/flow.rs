@@ -3,9 +3,13 @@
 use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
 
 use super::OFFLOAD_HEADER;
+use crate::Message;
 
 /// A number made of the two ports, if the frame holds TCP or UDP and is no fragment.
 pub fn flow_of(frame: &[u8], has_offloads: bool) -> Option<usize> {
+    if has_offloads && !matches!(Message::decode(frame), Some(Message::Frame(_))) {
+        return None;
+    }
     let frame = EthernetFrame::new_checked(frame.get(if has_offloads { OFFLOAD_HEADER } else { 0 }..)?).ok()?;
     let (protocol, payload) = match frame.ethertype() {
         EthernetProtocol::Ipv4 => {

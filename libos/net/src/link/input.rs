@@ -1,13 +1,14 @@
 //! Takes a frame apart. Every byte of it is hostile.
 
 use alloc::borrow::Cow;
-use core::net::{IpAddr, Ipv6Addr};
+use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use smoltcp::wire::{EthernetFrame, EthernetProtocol, IpProtocol, Ipv4Packet, Ipv6Packet};
 
 use super::fragments::Piece;
 use super::neighbours::solicited_node;
 use super::{IPV4_HEADER, IPV6_HEADER, IpHeader, Link, Via};
+use crate::{Ends, Marks};
 
 /// `VIRTIO_NET_HDR_F_NEEDS_CSUM` and `DATA_VALID`: the packet never crossed a wire, or the host has checked it.
 const CHECKED_BY_HOST: u8 = 1 | 2;
@@ -22,6 +23,15 @@ pub struct Packet<'a> {
 }
 
 impl Packet<'_> {
+    /// As its receiver has them, if it is TCP or UDP.
+    pub fn ends(&self) -> Option<Ends> {
+        let IpHeader { source, destination, protocol, .. } = self.ip_header;
+        let &[a, b, c, d] =
+            self.payload.first_chunk().filter(|_| matches!(protocol, IpProtocol::Tcp | IpProtocol::Udp))?;
+        let end = |address, port| SocketAddr::new(address, u16::from_be_bytes(port));
+        Some(Ends { local: end(destination, [c, d]), remote: end(source, [a, b]) })
+    }
+
     /// Whether the transport's checksum holds for the payload's first `length` bytes.
     pub fn is_intact(&self, length: usize) -> bool {
         self.checked || self.ip_header.sum(&self.payload[..length]) == u16::MAX
@@ -48,7 +58,12 @@ impl Link {
             }
             EthernetProtocol::Unknown(_) => return None,
         };
-        if !self.is_router && (!self.is_for_us(ip_header.destination) || self.is_forged(&ip_header)) {
+        let is_acceptable = match self.interface.has_router && Marks::of(offload).is_looped {
+            _ if self.guest_mac.is_some() => true,
+            true => self.is_local(ip_header.destination),
+            false => self.is_for_us(ip_header.destination) && !self.is_forged(&ip_header),
+        };
+        if !is_acceptable {
             return None;
         }
         let Some(piece) = piece else {

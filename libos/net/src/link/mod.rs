@@ -8,6 +8,7 @@ mod input;
 mod neighbours;
 mod output;
 mod paths;
+mod port;
 
 use alloc::boxed::Box;
 use alloc::collections::VecDeque;
@@ -18,7 +19,7 @@ use core::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddrV4};
 
 use smoltcp::wire::{IpCidr, IpProtocol, Ipv4Packet, checksum};
 
-use crate::{Error, MtuDiscovery, Options, Result, Time};
+use crate::{Error, Marks, MtuDiscovery, Options, Result, Time};
 pub use capture::Captured;
 pub use flow::flow_of;
 pub use input::{Packet, quoted};
@@ -106,6 +107,10 @@ pub struct Interface {
     pub is_new: bool,
     /// Where the network server takes [notices](crate::Notice) of the connections that it makes from that address.
     pub proxy: Option<SocketAddrV4>,
+    /// The network server is at the link's other end, and the two exchange [messages](crate::Message).
+    pub has_router: bool,
+    /// Other guests have the same addresses and loopback, in a [pod](crate::pod).
+    pub is_shared: bool,
 }
 
 /// What an IP header says.
@@ -180,9 +185,13 @@ pub struct Link {
     pub now: Time,
     pub interface: Interface,
     pub loopback_subnets: Vec<Subnet>,
-    /// It takes packets for any address.
-    pub is_router: bool,
-    device: Option<Box<dyn Device>>,
+    /// Set in a router, which takes packets for any address, and sends all to its guest.
+    pub guest_mac: Option<[u8; 6]>,
+    /// For the next packet.
+    pub marks: Marks,
+    /// Such packets count as the loopback's.
+    pub has_passed_on: bool,
+    pub port: Option<port::Port>,
     pub neighbours: neighbours::Neighbours,
     fragments: fragments::Fragments,
     groups: groups::Groups,
@@ -213,8 +222,10 @@ impl Link {
             now: 0,
             interface: Interface::default(),
             loopback_subnets: Vec::new(),
-            is_router: false,
-            device: None,
+            guest_mac: None,
+            marks: Marks::default(),
+            has_passed_on: false,
+            port: None,
             neighbours: neighbours::Neighbours::default(),
             fragments: fragments::Fragments::default(),
             groups: groups::Groups::default(),
@@ -234,12 +245,12 @@ impl Link {
         let link_local = [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f];
         interface.subnets.push(Subnet { address: link_local.into(), prefix: 64 });
         interface.mtu = interface.mtu.clamp(576, LOOPBACK_MTU);
+        self.port = Some(port::Port::new(device, interface.has_router));
         self.interface = interface;
-        self.device = Some(device);
     }
 
     pub fn is_attached(&self) -> bool {
-        self.device.is_some()
+        self.port.is_some()
     }
 
     /// Where a transport builds what it will [`send`](Self::send).

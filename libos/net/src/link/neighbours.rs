@@ -179,9 +179,7 @@ impl Link {
             frame[offset..offset + 6].copy_from_slice(&mac);
             self.sent.count(frame.len() - offset);
             self.capture.iter_mut().for_each(|capture| capture.add(Via::Ethernet, true, &frame[offset..]));
-            if let Some(device) = &mut self.device {
-                device.transmit(&frame);
-            }
+            self.port.iter_mut().for_each(|port| port.transmit(&frame, self.now));
         }
     }
 
@@ -197,7 +195,7 @@ impl Link {
             return;
         };
         // A host asks for its own address to learn whether another has it.
-        let is_behind_us = self.is_router && ours != theirs && !theirs.is_unspecified();
+        let is_behind_us = self.guest_mac.is_some() && ours != theirs && !theirs.is_unspecified();
         let asks_for_us = operation == ArpOperation::Request && (self.owns(ours.into()) || is_behind_us);
         if asks_for_us {
             self.send_arp(ArpOperation::Reply, ours, theirs, mac);
@@ -224,12 +222,14 @@ impl Link {
         // A router would have lowered the hop limit.
         let (IpAddr::V6(source), 0, 255) = (ip_header.source, code, ip_header.hop_limit) else { return None };
         let target = Ipv6Addr::from(target);
+        // As for ARP.
+        let is_behind_us = self.guest_mac.is_some() && source != target && !source.is_unspecified();
         match kind {
             ADVERTISEMENT => self.learn(target.into(), mac_option(options, TARGET_MAC)?, false),
             SOLICITATION if self.owns(target.into()) && source.is_unspecified() => {
                 self.send_discovery(ADVERTISEMENT, OVERRIDE, target, target, super::input::ALL_NODES);
             }
-            SOLICITATION if self.owns(target.into()) => {
+            SOLICITATION if self.owns(target.into()) || is_behind_us => {
                 if let Some(mac) = mac_option(options, SOURCE_MAC) {
                     self.learn(source.into(), mac, true);
                 }

@@ -7,9 +7,10 @@ use smoltcp::wire::{EthernetAddress, EthernetFrame, EthernetProtocol, IpProtocol
 
 use super::groups::group_mac;
 use super::{ETHERNET_HEADER, FRAGMENT_HEADER, HEADROOM, IpHeader, Link, OFFLOAD_HEADER, Packet, Via, header_length};
-use crate::{Error, Result, field};
+use crate::{Error, Marks, Message, Result, field};
 
 const NEEDS_CHECKSUM: u8 = 1;
+const DATA_VALID: u8 = 2;
 const SEGMENT_TCP4: u8 = 1;
 const SEGMENT_TCP6: u8 = 4;
 const TCP_CHECKSUM: usize = 16;
@@ -42,12 +43,18 @@ struct Fragment {
 impl Link {
     /// Sends the first `length` bytes of the [`payload`](Self::payload), whose checksum field is zero.
     pub fn send(&mut self, ip_header: &IpHeader, length: usize, transport: Transport) {
-        let payload = HEADROOM..HEADROOM + length;
         // TCP and UDP need no checksum on the loopback, but programs verify those of the other protocols.
         if let Transport::Other { checksum: Some(offset) } = transport {
-            let sum = !ip_header.sum(&self.frame[payload.clone()]);
+            let sum = !ip_header.sum(self.payload(length));
             self.frame[HEADROOM + offset..][..2].copy_from_slice(&sum.to_be_bytes());
         }
+        if self.guest_mac.is_some() || self.loop_or_leave(ip_header, length, transport) {
+            self.send_out(ip_header, length, transport);
+        }
+    }
+
+    /// Queues the packet for ourselves if it is for us, and says whether it is for others.
+    fn loop_or_leave(&mut self, ip_header: &IpHeader, length: usize, transport: Transport) -> bool {
         let looped = self.is_local(ip_header.destination);
         let (via, is_multicast) = (Via::of(ip_header.source), ip_header.destination.is_multicast());
         if looped || via == Via::Loopback {
@@ -58,13 +65,14 @@ impl Link {
             || is_multicast && (ip_header.loops || via == Via::Loopback) && self.is_member(via, ip_header.destination)
         {
             let checked = !matches!(transport, Transport::Other { checksum: None });
-            let payload = self.frame[payload.clone()].to_vec().into();
+            let payload = self.payload(length).to_vec().into();
             self.looped.push_back(Packet { ip_header: *ip_header, payload, checked });
         }
-        if looped || via == Via::Loopback || is_multicast && ip_header.hop_limit == 0 {
-            return;
-        }
+        !(looped || via == Via::Loopback || is_multicast && ip_header.hop_limit == 0)
+    }
 
+    fn send_out(&mut self, ip_header: &IpHeader, length: usize, transport: Transport) {
+        let payload = HEADROOM..HEADROOM + length;
         let mut offload = [0; OFFLOAD_HEADER];
         let checksum = match transport {
             Transport::Tcp { header, segment } if self.interface.offloads => {
@@ -82,6 +90,7 @@ impl Link {
         if let Some((offset, sum)) = checksum {
             self.frame[HEADROOM + offset..][..2].copy_from_slice(&sum.to_be_bytes());
         }
+        self.marks.add_to(&mut offload);
 
         let is_whole = ip_header.dont_fragment || matches!(transport, Transport::Tcp { .. });
         let room =
@@ -96,6 +105,23 @@ impl Link {
             let part = HEADROOM + offset..payload.end.min(HEADROOM + offset + step);
             self.send_packet(ip_header, part, Some(Fragment { offset, more: offset + step < length }), offload);
         }
+    }
+
+    /// Gives the network server a packet that was addressed to us.
+    pub fn pass_on(&mut self, Packet { ip_header, payload, checked }: &Packet, marks: Marks) {
+        // Fragments can add up to more than an IPv4 header can say.
+        if ip_header.source.is_ipv4() && header_length(ip_header.source) + payload.len() > usize::from(u16::MAX) {
+            return;
+        }
+        let mut offload = [0; OFFLOAD_HEADER];
+        offload[0] = if *checked { DATA_VALID } else { 0 };
+        marks.add_to(&mut offload);
+        self.payload(payload.len()).copy_from_slice(payload);
+        let end = HEADROOM + payload.len();
+        let (start, kind) = self.prepend_ip(ip_header, HEADROOM..end, None);
+        let start = self.prepend_ethernet(start, [0xff; 6], kind, offload);
+        self.has_passed_on = true;
+        self.port.iter_mut().for_each(|port| port.transmit(&self.frame[start..end], self.now));
     }
 
     /// Sends a packet whose IP header a program wrote, along `route`. As on Linux, it gets what that leaves out.
@@ -151,10 +177,11 @@ impl Link {
         kind: EthernetProtocol,
         offload: [u8; OFFLOAD_HEADER],
     ) {
-        let Some(hop) = self.next_hop(to) else { return };
+        let Some(hop) = self.guest_mac.map(|_| to).or_else(|| self.next_hop(to)) else { return };
         let mac = match hop {
             _ if self.is_broadcast(hop) => Some([0xff; 6]),
             _ if hop.is_multicast() => Some(group_mac(hop)),
+            _ if self.guest_mac.is_some() => self.guest_mac,
             _ => match self.interface.neighbours.iter().find(|(address, _)| *address == hop) {
                 Some((_, mac)) => Some(*mac),
                 None => self.neighbours.find(hop, self.now),
@@ -252,8 +279,8 @@ impl Link {
     }
 
     /// For what is no Ethernet frame, and so isn't counted.
-    pub fn transmit_as_is(&mut self, bytes: &[u8]) {
-        self.device.iter_mut().for_each(|device| device.transmit(bytes));
+    pub fn tell(&mut self, message: &Message) {
+        self.port.iter_mut().for_each(|port| port.transmit(&message.encode(), self.now));
     }
 
     pub(super) fn transmit(&mut self, frame: Range<usize>) {
@@ -262,8 +289,8 @@ impl Link {
         if let Some(capture) = &mut self.capture {
             capture.add(Via::Ethernet, true, &self.frame[frame.start + offset..frame.end]);
         }
-        if let Some(device) = &mut self.device {
-            device.transmit(&self.frame[frame]);
+        if let Some(port) = &mut self.port {
+            port.transmit(&self.frame[frame], self.now);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::sender::Bytes;
 use super::table::Listener;
 use crate::sockets::{Owner, Role, Socket};
 use crate::stack::{Ends, SocketId, Stack};
-use crate::{Error, Result, Time};
+use crate::{Error, NEVER, Result, Time};
 
 const LISTEN: u8 = 10;
 
@@ -98,7 +98,7 @@ impl Stack {
         if ends.local.port() == 0 {
             self.take_port(id, ends.local, Some(ends.remote))?;
             ends.local = self.local_address(id);
-        } else if self.tcp.is_live(&ends) {
+        } else if self.tcp.live(&ends).is_some() {
             return Err(Error::NoSuchAddress);
         }
         self.sockets[id.0].error = None;
@@ -111,7 +111,7 @@ impl Stack {
     /// Queues up to `length` bytes.
     pub fn write(&mut self, id: SocketId, length: usize, push: Push, bytes: Bytes) -> Result<usize> {
         if self.tcp.gathering.socket() != Some(id) {
-            self.flush();
+            self.send_gathered();
         }
         self.tcp.gathering.end(self.link.now, true);
         let may_gather = push == Push::Soon;
@@ -160,16 +160,25 @@ impl Stack {
     /// `TCP_QUICKACK`: no acknowledgement is delayed until the program writes again.
     pub fn hurry_acknowledgements(&mut self, id: SocketId) {
         self.drive(id, |connection, _| connection.quick_ack = true);
-        self.acknowledge(id);
+        self.drive(id, |connection, context| {
+            if connection.timers.acknowledge != NEVER {
+                connection.send_acknowledgement(context);
+            }
+        });
     }
 
     /// Whether [`flush`](Self::flush) has anything to do.
     pub fn is_gathering(&self) -> bool {
-        self.tcp.gathering.socket().is_some()
+        self.tcp.gathering.socket().is_some() || self.link.port.as_ref().is_some_and(|port| port.wants_flush())
     }
 
-    /// Sends what [`Push::Soon`] has held back.
+    /// Sends what [`Push::Soon`] has held back, and the frames that wait for more.
     pub fn flush(&mut self) {
+        self.send_gathered();
+        self.link.port.iter_mut().for_each(|port| port.flush(self.link.now));
+    }
+
+    fn send_gathered(&mut self) {
         // The socket may have been closed and its number used again, which does no harm.
         if let Some(id) = self.tcp.gathering.end(self.link.now, false).filter(|id| self.sockets.contains(id.0)) {
             self.drive(id, Connection::flush);
@@ -179,7 +188,7 @@ impl Stack {
     /// The bytes that peers outside have yet to acknowledge.
     pub fn undelivered(&self) -> usize {
         let bytes = |role: &Role| match role {
-            Role::Stream(connection) if !connection.looped => connection.sender.queued(),
+            Role::Stream(connection) if self.is_remote(connection.ends) => connection.sender.queued(),
             _ => 0,
         };
         self.sockets.iter().map(|(_, socket)| bytes(&socket.role)).sum()

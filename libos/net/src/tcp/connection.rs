@@ -99,8 +99,8 @@ impl Connection {
         let remote = ends.remote.ip();
         let fits = LONGEST_BURST.min(link.mtu(remote) - header_length(remote) - segment::HEADER);
         let looped = link.is_local(remote);
-        // No old segment can turn up on the loopback, or between a guest and its router.
-        let is_exposed = !looped && !link.is_router;
+        // No old segment can turn up on the loopback.
+        let is_exposed = !looped;
         Self {
             ends,
             state,

@@ -12,9 +12,8 @@ mod input;
 mod notice;
 mod output;
 mod receiver;
-mod relayed;
 mod round_trip;
-mod segment;
+pub mod segment;
 mod sender;
 mod table;
 mod timestamps;
@@ -23,7 +22,6 @@ mod urgent;
 pub use calls::{Info, Push};
 pub use connection::Connection;
 pub use notice::Notice;
-pub use relayed::{PendingSyn, Relayed, Status};
 pub use sender::Bytes;
 pub use table::{Listener, Table};
 

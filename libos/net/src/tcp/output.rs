@@ -138,7 +138,7 @@ impl Connection {
         self.timers.send = context.link.now + self.sender.round_trip.timeout(0);
     }
 
-    pub(super) fn send_acknowledgement(&mut self, context: &mut Context) {
+    pub(crate) fn send_acknowledgement(&mut self, context: &mut Context) {
         // Beyond the peer's window it would be refused.
         self.send_empty(context, self.sender.sent.min(self.sender.window_end.max(self.sender.acknowledged)));
     }

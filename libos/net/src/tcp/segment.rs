@@ -77,7 +77,7 @@ pub fn bare(
 }
 
 /// What follows a header: `length` bytes that `fill` writes, in segments of `segment` bytes.
-pub struct Data<F> {
+pub(crate) struct Data<F> {
     pub length: usize,
     pub segment: usize,
     /// How far it is to the end of the urgent data, or 0.
@@ -85,11 +85,17 @@ pub struct Data<F> {
     pub fill: F,
 }
 
-pub fn nothing(urgent: usize) -> Data<impl FnOnce(&mut [u8])> {
+pub(crate) fn nothing(urgent: usize) -> Data<impl FnOnce(&mut [u8])> {
     Data { length: 0, segment: 0, urgent, fill: |_: &mut [u8]| {} }
 }
 
-pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, data: Data<impl FnOnce(&mut [u8])>) {
+pub(crate) fn send(
+    link: &mut Link,
+    ends: &Ends,
+    options: &Options,
+    segment: &Segment,
+    data: Data<impl FnOnce(&mut [u8])>,
+) {
     let ip_header = IpHeader::new(ends.local.ip(), ends.remote.ip(), IpProtocol::Tcp).with(options);
     let header = segment.header_len();
     let (head, body) = link.payload(header + data.length).split_at_mut(header);
@@ -110,12 +116,12 @@ pub fn send(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment, 
     link.send(&ip_header, header + data.length, Transport::Tcp { header, segment: data.segment });
 }
 
-pub fn send_empty(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment) {
+pub(crate) fn send_empty(link: &mut Link, ends: &Ends, options: &Options, segment: &Segment) {
     send(link, ends, options, segment, nothing(0));
 }
 
 /// Answers a segment that belongs to no connection.
-pub fn refuse(link: &mut Link, ends: &Ends, segment: &Segment) {
+pub(crate) fn refuse(link: &mut Link, ends: &Ends, segment: &Segment) {
     let reset = match segment.ack_number {
         _ if segment.control == TcpControl::Rst => return,
         Some(acknowledged) => bare(ends, TcpControl::Rst, acknowledged, None),

@@ -76,10 +76,6 @@ impl Table {
         self.entries.contains_key(ends)
     }
 
-    pub(super) fn is_live(&self, ends: &Ends) -> bool {
-        self.live(ends).is_some()
-    }
-
     pub(super) fn live(&self, ends: &Ends) -> Option<SocketId> {
         if let Entry::Live(id) = self.entries.get(ends)? { Some(*id) } else { None }
     }

@@ -3,9 +3,10 @@
 use std::net::SocketAddr;
 
 use libos_net::{
-    Bytes, Error, Family, MtuDiscovery, NEVER, Options, Overrides, PerFamily, Protocol, Push, Stack, Via, events,
+    Bytes, Ends, Error, Family, Message, MtuDiscovery, NEVER, Notice, Options, Overrides, PerFamily, Protocol, Push,
+    Stack, Via, events,
 };
-use smoltcp::wire::{IpProtocol, Ipv4Packet};
+use smoltcp::wire::{Icmpv4Packet, Ipv4Packet};
 
 use crate::wire::{CLIENT, SECOND, SERVER, Wire, host, server};
 
@@ -146,8 +147,11 @@ fn a_path_s_mtu_is_learnt_and_then_refuses_or_cuts_a_datagram() {
     let frame = send(&mut wire, MtuDiscovery::Do, 1472).unwrap().remove(0);
     assert!(Ipv4Packet::new_unchecked(&frame[14..]).dont_frag());
 
-    let ([ours, router], too_big) = ([CLIENT, SERVER].map(|side| host(side, Family::V4)), [3, 4, 0, 0, 0, 0, 4, 0]);
-    wire.stacks[SERVER].send_as(router, ours, IpProtocol::Icmp, [&too_big, &frame[14..100]]);
+    let (ours, too_big) = (host(CLIENT, Family::V4), [3, 4, 0, 0, 0, 0, 4, 0]);
+    let raw = wire.stacks[SERVER].open(Family::V4, Protocol::Raw(1));
+    let mut message = [&too_big, &frame[14..100]].concat();
+    Icmpv4Packet::new_unchecked(&mut message).fill_checksum();
+    wire.stacks[SERVER].send_datagram(raw, Some((ours, 0).into()), Default::default(), &message).unwrap();
     wire.settle();
     assert_eq!(wire.stacks[CLIENT].take_failure(client).unwrap().mtu, 1024);
     assert_eq!(wire.stacks[CLIENT].path_mtu(client), Ok(1024));
@@ -191,15 +195,20 @@ fn the_user_s_time_out_ends_a_connection_on_time() {
 
 #[test]
 fn a_router_is_told_of_the_user_s_time_out_and_can_report_its_end() {
-    for offloads in [false, true] {
-        let mut wire = Wire::new(offloads, 1 << 20, 0);
+    for (has_router, family) in [(false, Family::V4), (true, Family::V4), (true, Family::V6)] {
+        let mut wire = Wire::new(true, 1 << 20, 0);
+        wire.stacks[CLIENT].interface_mut().unwrap().has_router = has_router;
         let listener = wire.listen(1);
-        let [client, accepted] = wire.pair(listener, Family::V4);
+        let [client, _] = wire.pair(listener, family);
+        let ends = Ends { local: server(family), remote: wire.stacks[CLIENT].local_address(client) };
         let told = |wire: &mut Wire| {
-            let frames = wire.outboxes[CLIENT].0.take();
-            Vec::from_iter(frames.iter().filter_map(|frame| wire.stacks[SERVER].user_timeout_in(frame)))
+            let read = |frame: &Vec<u8>| match Message::decode(frame)? {
+                Message::Notice(notice) => Some((notice.ends, notice.user_timeout)),
+                _ => None,
+            };
+            Vec::from_iter(wire.outboxes[CLIENT].0.take().iter().filter_map(read))
         };
-        let notice = |milliseconds| Vec::from_iter(offloads.then_some((accepted, milliseconds)));
+        let notice = |milliseconds| Vec::from_iter(has_router.then_some((ends, milliseconds)));
         wire.stacks[CLIENT].set_options(client, Options { user_timeout: Some(3 * SECOND), ..Options::default() });
         assert_eq!(told(&mut wire), notice(3000));
         wire.pass(2 * SECOND);
@@ -208,9 +217,8 @@ fn a_router_is_told_of_the_user_s_time_out_and_can_report_its_end() {
         wire.stacks[CLIENT].set_options(client, Options::default());
         assert_eq!(told(&mut wire), notice(0));
 
-        wire.stacks[SERVER].report_timeout(accepted);
-        wire.settle();
-        assert_eq!(wire.stacks[CLIENT].take_error(client), offloads.then_some(Error::TimedOut));
+        wire.stacks[CLIENT].receive(&Message::Notice(Notice::expired(ends)).encode());
+        assert_eq!(wire.stacks[CLIENT].take_error(client), has_router.then_some(Error::TimedOut));
     }
 }
 

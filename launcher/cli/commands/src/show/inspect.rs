@@ -8,8 +8,10 @@ use nabla_image::Catalog;
 use nabla_instances::Error::NoSuchInstance;
 use nabla_instances::health::{self, Health, Outcome};
 use nabla_instances::instance::Instance;
+use nabla_instances::pod;
 use nabla_instances::state::Phase;
 use nabla_instances::store::Store;
+use nabla_spec::Network;
 use nabla_spec::instance::restart::Policy;
 use nabla_spec::instance::signal;
 use serde_json::{Value, json};
@@ -81,6 +83,16 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         ports.entry(&port.guest).or_default().push(host);
     }
     let address = state.network.address.as_deref();
+    let (bridge, mode) = match &spec.network {
+        Network::Bridge(bridge) => (Some(bridge), pod::network_name(instance).unwrap_or("bridge").into()),
+        Network::Container(id) => (None, format!("container:{id}")),
+        Network::None { .. } => (None, "none".into()),
+        Network::Tap(_) | Network::Namespace { .. } => (None, "tap".into()),
+    };
+    let networks = match bridge.and_then(|it| it.membership.as_ref()) {
+        Some(it) => Some((&it.network[..], json!({"IPAddress": address.unwrap_or_default(), "Aliases": it.aliases}))),
+        None => address.map(|address| ("default", json!({"IPAddress": address}))),
+    };
     let (path, arguments) = match command.split_first() {
         Some((program, arguments)) if record.image_name().is_some() => (program, arguments),
         _ => (&record.image, &command[..]),
@@ -133,6 +145,8 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
             "CpusetCpus": spec.cpus.list.as_deref().unwrap_or_default(),
             "NanoCpus": spec.cpus.limit.unwrap_or(0),
             "Memory": spec.memory.unwrap_or(0),
+            "NetworkMode": mode,
+            "AllowOut": bridge.map_or(&[][..], |it| &it.allowed_out),
             "ReadonlyRootfs": linux.is_some_and(|it| it.read_only_root),
             "StorageOpt": storage_options,
             "RestartPolicy": {
@@ -147,7 +161,7 @@ fn describe(instance: &Instance) -> Result<Value, Error> {
         "Mounts": mounts::describe(record),
         "NetworkSettings": {
             "IPAddress": address.unwrap_or_default(),
-            "Networks": address.map(|address| ("default", json!({"IPAddress": address}))).into_iter().collect::<Value>(),
+            "Networks": networks.into_iter().collect::<Value>(),
             "Ports": ports,
         },
     }))

@@ -233,7 +233,6 @@ impl Socket for Inet {
             return self.send_datagram(data, message, cx);
         }
         self.shortcuts.close_outgoing(cx);
-        cx.net().may_hold_back.set(true);
         let push = match message.flags & (MSG_MORE | MSG_OOB) {
             0 => Push::Soon,
             MSG_MORE => Push::WithMore,

@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::net::{IpAddr, SocketAddrV4};
 
-use libos_net::{Device, FAREWELL, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, Via, flow_of};
+use libos_net::{Device, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, flow_of};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
 use linux_raw_sys::net::AF_INET6;
 
@@ -40,8 +40,6 @@ pub struct Network {
     frame: Lock<Vec<u8>>,
     /// The last look at the device found several frames.
     busy: Cell<bool>,
-    /// The network server has taken over what was left to send.
-    is_exit_acknowledged: Cell<bool>,
 }
 
 struct Port {
@@ -70,7 +68,6 @@ pub fn network(cx: &Context) -> &'static Network {
             device: Lock::default(),
             frame: Lock::default(),
             busy: Cell::new(false),
-            is_exit_acknowledged: Cell::new(false),
         });
         driver::register(network.clone(), cx);
         network
@@ -96,13 +93,18 @@ pub fn start(cx: &Context) -> Result<(), String> {
         neighbours: wanted.neighbours.iter().map(|it| (it.address, it.mac)).collect(),
         is_new: wanted.is_new,
         proxy: wanted.proxy_port.and_then(|port| Some(SocketAddrV4::new(wanted.ipv4?.gateway?, port.try_into().ok()?))),
+        has_router: wanted.has_server,
+        is_shared: wanted.sidecar_ports.is_some(),
     };
     let network = network(cx);
     let (outboxes, has_offloads) = (Rc::new(Lock::new(Outboxes::new(device.clone()))), device.has_offloads());
     let port = Port { outboxes, has_offloads, kernel: cx.kernel_ref() };
     network.device.replace(Some(device.clone()));
     network.frame.write(cx).reserve_exact(LONGEST_FRAME);
-    network.act(cx, |stack| stack.attach(interface, Box::new(port)));
+    network.act(cx, |stack| {
+        wanted.sidecar_ports.inspect(|ports| stack.set_ephemeral_ports(ports.first, ports.count));
+        stack.attach(interface, Box::new(port));
+    });
     Ok(())
 }
 
@@ -168,6 +170,9 @@ impl Network {
                 }
             }
         }
+        if stack.is_gathering() {
+            Context::of(cx).net().may_hold_back.set(true);
+        }
         if stack.is_capturing() {
             crate::net::packet::deliver(stack.take_captured(), None, Context::of(cx));
         }
@@ -200,13 +205,6 @@ impl Network {
         sockets[index] = socket;
     }
 
-    /// Has the network server take all that is left, however slow the peers. False if there is none to hear it.
-    fn announce_exit(&self, cx: &Context) -> bool {
-        let [_, sent] = self.look(cx, |stack| stack.traffic(Via::Ethernet));
-        let device = self.device.get();
-        sent.packets != 0 && device.is_some_and(|device| device.has_offloads() && device.send(&FAREWELL).is_ok())
-    }
-
     fn receive(&self, stack: &mut Stack, cx: &sched::Context) -> bool {
         let (Some(device), mut frame) = (&*self.device.read(cx), self.frame.write(cx)) else { return false };
         frame.resize(LONGEST_FRAME, 0);
@@ -214,13 +212,10 @@ impl Network {
         while count < BATCH
             && let Some(length) = device.receive(&mut frame)
         {
-            let frame = &frame[..length.min(LONGEST_FRAME)];
-            if frame == FAREWELL {
-                self.is_exit_acknowledged.set(true);
-            }
-            stack.receive(frame);
+            stack.receive(&frame[..length.min(LONGEST_FRAME)]);
             count += 1;
         }
+        stack.send_bundle();
         self.busy.set(count > 1);
         count > 0
     }
@@ -243,6 +238,7 @@ impl Driver for Network {
                 self.receive(stack, cx);
             }
             stack.run_timers();
+            stack.send_bundle();
         });
     }
 
@@ -254,7 +250,7 @@ impl Driver for Network {
         loop {
             let (left, now) = (self.look(cx, |stack| stack.undelivered()), time::monotonic(cx));
             outbox::send_own(cx);
-            let is_kept = self.announce_exit(cx) && !self.is_exit_acknowledged.get();
+            let is_kept = !self.act(cx, Stack::bid_farewell);
             if left < least {
                 (least, since) = (left, now);
             }

@@ -1,37 +1,18 @@
-//! Property tests with hostile frames. Every address leads to the test's own sockets on the loopback.
+//! Property tests with the hostile frames of a guest that is alone with its gateway.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
-use std::os::unix::net::UnixDatagram;
-use std::rc::Rc;
+use std::net::Ipv4Addr;
+use std::ops::{Deref, DerefMut};
 
-use libos_net::FAREWELL;
-use net_job::Segment;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
-use smoltcp::phy::ChecksumCapabilities;
-use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr, TcpPacket, TcpSeqNumber};
+use smoltcp::wire::{IpProtocol, Ipv4Packet, TcpPacket, TcpSeqNumber};
 
-use crate::gateway::Gateway;
-use crate::guest::{GATEWAY_MAC, udp_header};
-use crate::poller::Poller;
-use crate::reach::{Reach, Refusal};
-use crate::service::{MILLISECOND, SECOND, Service};
+use super::{ETHERNET, OPEN, SEGMENT, Wire};
+use crate::timers::{MILLISECOND, SECOND};
 
-pub const SEGMENT: Segment = Segment {
-    mac: [2; 6],
-    mtu: 1500,
-    offloads: false,
-    guest: Ipv4Addr::new(10, 0, 2, 15),
-    prefix: 24,
-    gateway: Ipv4Addr::new(10, 0, 2, 2),
-    name_server: IpAddr::V4(Ipv4Addr::new(127, 0, 0, 53)),
-    has_default_route: true,
-};
-const OPEN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const CLOSED: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
-const ETHERNET: usize = 14;
 const FIN: u8 = 1;
 const SYN: u8 = 2;
 const RST: u8 = 4;
@@ -39,11 +20,8 @@ const ACK: u8 = 16;
 /// The guest has this many ports, from 1 up, that hostile frames use.
 const PORTS: u16 = 3;
 
-fn frame(dst_addr: Ipv4Addr, next_header: IpProtocol, payload: &[u8]) -> Vec<u8> {
-    let mut frame = [&GATEWAY_MAC[..], &SEGMENT.mac, &[8, 0], &[0; 20], payload].concat();
-    let header = Ipv4Repr { src_addr: SEGMENT.guest, dst_addr, next_header, payload_len: payload.len(), hop_limit: 64 };
-    header.emit(&mut Ipv4Packet::new_unchecked(&mut frame[ETHERNET..]), &ChecksumCapabilities::ignored());
-    frame
+fn frame(to: Ipv4Addr, protocol: IpProtocol, payload: &[u8]) -> Vec<u8> {
+    super::frame(SEGMENT.guest, to, protocol, payload)
 }
 
 fn segment(to: Ipv4Addr, port: u16, [ours, theirs]: [u32; 2], flags: u8, window: u16, data: &[u8]) -> Vec<u8> {
@@ -52,7 +30,7 @@ fn segment(to: Ipv4Addr, port: u16, [ours, theirs]: [u32; 2], flags: u8, window:
 }
 
 fn datagram(to: Ipv4Addr, port: u16, payload: &[u8]) -> Vec<u8> {
-    frame(to, IpProtocol::Udp, &[&udp_header(68, port, payload.len()), payload].concat())
+    super::datagram(SEGMENT.guest, to, port, payload)
 }
 
 fn dhcp_discover() -> Vec<u8> {
@@ -60,55 +38,44 @@ fn dhcp_discover() -> Vec<u8> {
     datagram(Ipv4Addr::BROADCAST, 67, &message)
 }
 
-fn user_timeout(port: u16, milliseconds: u32) -> Vec<u8> {
-    [&SEGMENT.guest.octets()[..], &port.to_be_bytes(), &OPEN.octets(), &[0, 80], &milliseconds.to_be_bytes()].concat()
-}
-
 struct Bench {
-    gateway: Gateway,
-    poller: Poller,
-    wire: UnixDatagram,
-    listener: TcpListener,
-    peers: Vec<TcpStream>,
-    _datagrams: UdpSocket,
+    server: super::Bench,
+    wire: Wire,
     /// For each of the guest's ports: its next sequence number, and the gateway's.
     numbers: [[u32; 2]; PORTS as usize + 2],
-    now: u64,
+}
+
+impl Deref for Bench {
+    type Target = super::Bench;
+
+    fn deref(&self) -> &super::Bench {
+        &self.server
+    }
+}
+
+impl DerefMut for Bench {
+    fn deref_mut(&mut self) -> &mut super::Bench {
+        &mut self.server
+    }
 }
 
 impl Bench {
     fn new() -> Self {
-        let (wire, frames) = UnixDatagram::pair().unwrap();
-        [&wire, &frames].into_iter().for_each(|it| it.set_nonblocking(true).unwrap());
-        let (listener, datagrams) = loop {
-            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            if let Ok(datagrams) = UdpSocket::bind(listener.local_addr().unwrap()) {
-                break (listener, datagrams);
-            }
-        };
-        listener.set_nonblocking(true).unwrap();
-        let ours = listener.local_addr().unwrap();
-        let reach: Reach = Rc::new(move |to: SocketAddrV4| (*to.ip() == OPEN).then_some(ours).ok_or(Refusal::Closed));
-        let poller = Poller::new().unwrap();
-        let gateway = Gateway::new(SEGMENT, frames.into(), Vec::new(), reach, false, &poller).unwrap();
-        let numbers = Default::default();
-        Self { gateway, poller, wire, listener, peers: Vec::new(), _datagrams: datagrams, numbers, now: 0 }
+        let mut server = super::Bench::new(None);
+        Self { wire: server.add(SEGMENT, "", &[]), server, numbers: Default::default() }
+    }
+
+    fn connections(&self) -> usize {
+        self.server.server.switch.gateways[0].as_ref().map_or(0, |gateway| gateway.connections())
     }
 
     /// Returns the frames for the guest, each of which must be for it alone.
     fn turn(&mut self) -> Vec<Vec<u8>> {
-        for (token, flags) in self.poller.wait(&mut Vec::new(), Some(Default::default())).unwrap() {
-            self.gateway.notice(token, flags);
-        }
-        self.gateway.work(self.now).unwrap();
-        while let Ok((peer, _)) = self.listener.accept() {
-            peer.set_nonblocking(true).unwrap();
-            self.peers.push(peer);
-        }
-        let (mut frames, mut buffer) = (Vec::new(), [0; 2048]);
-        while let Ok(length) = self.wire.recv(&mut buffer) {
+        self.server.turn();
+        let frames = self.wire.take();
+        for buffer in &frames {
+            let length = buffer.len();
             assert!(length <= ETHERNET + usize::from(SEGMENT.mtu));
-            frames.push(buffer[..length].to_vec());
             if length < ETHERNET || buffer[12..ETHERNET] != [8, 0] {
                 continue;
             }
@@ -133,7 +100,7 @@ impl Bench {
         if let Some(Ok(mut packet)) = frame.get_mut(ETHERNET..).map(Ipv4Packet::new_checked) {
             packet.fill_checksum();
         }
-        self.wire.send(&frame).unwrap();
+        self.wire.socket.send(&frame).unwrap();
         [self.turn(), self.turn()].concat()
     }
 
@@ -161,6 +128,7 @@ enum Step {
     },
     Frame(Vec<u8>),
     Wait(u64),
+    Kill,
     PeerWrites(Index, usize),
     PeerCloses(Index),
 }
@@ -172,7 +140,7 @@ fn step() -> impl Strategy<Value = Step> {
     let bytes = || prop::collection::vec(any::<u8>(), 0..80);
     let arp = [&[0xff; 6][..], &SEGMENT.mac, &[8, 6, 0, 1, 8, 0, 6, 4, 0, 1], &[2; 20]].concat();
     let other = prop_oneof![
-        select(vec![arp, dhcp_discover(), FAREWELL.to_vec(), user_timeout(1, u32::MAX), user_timeout(PORTS, 0)]),
+        select(vec![arp, dhcp_discover()]),
         (to(), select(&[0, 53, 67][..]), bytes()).prop_map(|(to, port, bytes)| datagram(to, port, &bytes)),
         (to(), bytes()).prop_map(|(to, bytes)| frame(to, IpProtocol::Icmp, &[&[8, 0][..], &bytes].concat())),
         bytes(),
@@ -184,6 +152,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => select(&[MILLISECOND, SECOND, 70 * SECOND][..]).prop_map(Step::Wait),
         2 => (any::<Index>(), 1..20_000_usize).prop_map(|(peer, length)| Step::PeerWrites(peer, length)),
         1 => any::<Index>().prop_map(Step::PeerCloses),
+        1 => Just(Step::Kill),
     ]
 }
 
@@ -209,12 +178,17 @@ proptest! {
                     bench.now += time;
                     Vec::new()
                 }
+                Step::Kill => {
+                    bench.replace_worker(None);
+                    Vec::new()
+                }
                 Step::PeerWrites(peer, length) if !bench.peers.is_empty() => {
                     _ = peer.get_mut(&mut bench.peers).write(&vec![0; length]);
                     Vec::new()
                 }
                 Step::PeerCloses(peer) if !bench.peers.is_empty() => {
-                    bench.peers.swap_remove(peer.index(bench.peers.len()));
+                    let place = peer.index(bench.peers.len());
+                    bench.peers.swap_remove(place);
                     Vec::new()
                 }
                 _ => continue,
@@ -232,10 +206,10 @@ proptest! {
         bystander.read_to_string(&mut heard).unwrap();
         prop_assert_eq!(heard, "still here");
 
-        bench.gateway.lose_guest(bench.now);
-        bench.now += 1000 * SECOND;
+        bench.wire.life = None;
         bench.turn();
-        prop_assert_eq!(bench.gateway.connections(), 0);
+        bench.now += 1000 * SECOND;
+        prop_assert!(!bench.server.turn());
     }
 }
 
@@ -259,7 +233,7 @@ fn a_connection_that_the_guest_has_forgotten_is_found_and_closed() {
     bench.now += 70 * SECOND;
     assert_eq!(bench.turn().len(), 1);
     bench.send(segment(OPEN, 1, bench.numbers[1], RST, 0, &[]));
-    assert_eq!(bench.gateway.connections(), 0);
+    assert_eq!(bench.connections(), 0);
     assert_eq!(std::io::read_to_string(&bench.peers[0]).unwrap(), "last");
 }
 
@@ -273,5 +247,5 @@ fn a_paused_guest_keeps_its_connections() {
         bench.turn();
     }
     assert_eq!(bench.peers[0].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
-    assert_eq!(bench.gateway.connections(), 1);
+    assert_eq!(bench.connections(), 1);
 }

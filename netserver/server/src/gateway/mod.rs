@@ -1,0 +1,247 @@
+//! All that the server does for one address: that of a guest, and of its sidecars.
+
+mod input;
+
+use std::io;
+
+use libos_net::{Message, NEVER, Time};
+use net_job::Job;
+use rustix::event::epoll::EventFlags;
+use rustix::net::{RecvFlags, recv};
+use rustix::rand::{GetRandomFlags, getrandom};
+
+use crate::budget::{Budget, Ticket};
+use crate::datagrams::{self, Datagrams};
+use crate::dns::{self, Resolver};
+use crate::egress::Egress;
+use crate::inheritance::Inheritance;
+use crate::journal::{Area, Kind, Pool, Records};
+use crate::listeners::{self, Client, Listeners};
+use crate::log::Log;
+use crate::peer::Peer;
+use crate::pod::{OWNER, Pod};
+use crate::poller::{Happening, Poller, Token};
+use crate::reach::{Locate, Reach};
+use crate::switch::Switch;
+use crate::tcp::{self, Streams};
+use crate::timers::MILLISECOND;
+
+/// The most datagrams and bytes that are read from a guest before the others get a turn.
+const BATCH: usize = 256;
+const BATCH_BYTES: usize = 256 << 10;
+/// More than a guest's socket can hold.
+const LAST_BATCHES: usize = 256;
+
+/// What all gateways of a server have.
+pub struct Host {
+    pub poller: Poller,
+    pub locate: Locate,
+    pub budget: Budget,
+    /// The guest is the first process of our PID namespace, as in a container, so Linux kills us when it ends.
+    pub dies_with_guest: bool,
+}
+
+pub struct Gateway {
+    /// Its place in the journal.
+    pub area: usize,
+    pub job: Job,
+    pub pod: Pod,
+    reach: Reach,
+    records: Records,
+    pool: Pool,
+    streams: Streams,
+    datagrams: Datagrams,
+    resolver: Resolver,
+    listeners: Listeners,
+    poller: Poller,
+    /// What waits for the next [`work`](Self::work).
+    happenings: Vec<(Token, usize)>,
+    dies_with_guest: bool,
+    _tickets: Vec<Ticket>,
+}
+
+impl Gateway {
+    /// Starts from what the journal has, whether that is only a job or all that a killed worker left.
+    pub fn recover(
+        (place, area): (usize, &'static Area),
+        host: &Host,
+        switch: &Switch,
+        inheritance: &mut Inheritance,
+        now: Time,
+    ) -> io::Result<Self> {
+        let (job, poller, budget) = (area.job()?, host.poller.for_area(place), host.budget.sibling());
+        let mut last_alias = [0; 2];
+        getrandom(&mut last_alias, GetRandomFlags::empty())?;
+        let mut pod = Pod::new(job.segment, u16::from_ne_bytes(last_alias), &poller);
+        let log = Log::new(job.log.map(|number| inheritance.claim(number)).transpose()?);
+        let [tcp, udp] = listeners::claim(&job.listeners, inheritance)?;
+        for (place, guest) in job.guests.iter().enumerate() {
+            guest.iter().try_for_each(|guest| pod.add(place, guest, inheritance))?;
+        }
+        let (segment, mut access, network) = (job.segment, job.access.clone(), switch.directory.network.clone());
+        let allowed = Some(std::mem::take(&mut access.allowed_out)).filter(|it| !it.is_empty());
+        let egress = allowed.map(|allowed| Egress::recover(allowed, area));
+        let interrupted = area.conclude_last_transfer();
+        let (records, left) = Records::recover(area, budget.clone());
+        let mut gateway = Self {
+            area: place,
+            _tickets: job.clone().descriptors().map(|_| budget.force()).collect(),
+            job,
+            pod,
+            reach: Reach { segment, access, network, egress, log, locate: host.locate.clone() },
+            records,
+            pool: Pool::recover(area),
+            streams: Streams::new(&poller),
+            datagrams: Datagrams::new(udp, &poller, now)?,
+            resolver: Resolver::new(&poller, &budget),
+            listeners: Listeners::new(tcp, &poller)?,
+            poller,
+            happenings: Vec::new(),
+            dies_with_guest: host.dies_with_guest,
+        };
+        let Self { pod, reach, records, pool, streams, datagrams, .. } = &mut gateway;
+        for (kind, entry) in left {
+            let socket = inheritance.claim(entry.sockets[0].get())?;
+            if kind == Kind::Flow {
+                datagrams.add(entry, socket, &mut datagrams::Context { pod, reach, records, now });
+            } else {
+                let peer = Peer::resume(socket, &entry.record().marks[0], interrupted == Some(entry.place));
+                streams.resume(entry, peer, records, &mut tcp::Context { pod, pool, now });
+            }
+        }
+        pool.end_recovery();
+        gateway.drop_orphans(now);
+        Ok(gateway)
+    }
+
+    /// The last step of a recovery, once every gateway has claimed its sockets.
+    pub fn admit_stray(&mut self, inheritance: &mut Inheritance, now: Time) {
+        let Self { pod, reach, records, pool, streams, listeners, .. } = self;
+        if let Some(client) = listeners.find_stray(records, inheritance) {
+            admit(client, streams, reach, records, &mut tcp::Context { pod, pool, now });
+        }
+        records.area.accepting.set(0);
+    }
+
+    pub fn has_owner(&self) -> bool {
+        self.pod.guest(OWNER).is_some()
+    }
+
+    pub fn connections(&self) -> usize {
+        self.streams.len() + self.datagrams.len()
+    }
+
+    /// Its guests have ended, and all that they wrote is delivered.
+    pub fn is_over(&self) -> bool {
+        self.pod.places().next().is_none() && self.streams.len() == 0
+    }
+
+    pub fn save_job(&self) -> io::Result<()> {
+        self.records.area.set_job(&self.job)
+    }
+
+    /// Only takes note.
+    pub fn notice(&mut self, Happening { token, place, flags, .. }: Happening) {
+        match token {
+            Token::Frames => self.pod.guests[place].iter_mut().for_each(|it| it.has_frames |= flags != EventFlags::OUT),
+            Token::Peer => self.streams.notice(place, flags),
+            Token::Listener => self.listeners.notice(place),
+            Token::Session => self.resolver.notice_session(place),
+            _ => self.happenings.push((token, place)),
+        }
+    }
+
+    /// False if it has read all.
+    fn read_frames(&mut self, guest: usize, switch: &mut Switch, buffers: &mut [Vec<u8>; 2], now: Time) -> bool {
+        let (Some(socket), [buffer, spare]) = (self.pod.guest(guest).map(|it| it.frames.clone()), buffers) else {
+            return false;
+        };
+        let (mut count, mut bytes) = (0, 0);
+        while count < BATCH && bytes < BATCH_BYTES {
+            let Ok((length, _)) = recv(&socket, &mut buffer[..], RecvFlags::empty()) else { return false };
+            self.take_datagram(&buffer[..length], input::Arrival { guest, switch, spare, now });
+            (count, bytes) = (count + 1, bytes + length);
+        }
+        true
+    }
+
+    /// Does what can be done, and returns when there is more to do though no event comes.
+    pub fn work(&mut self, switch: &mut Switch, buffers: &mut [Vec<u8>; 2], now: Time) -> Time {
+        let dies_with_guest = self.dies_with_guest;
+        self.pod.flush(true);
+        for place in 0..self.pod.guests.len() {
+            if self.pod.guests[place].as_mut().is_some_and(|guest| std::mem::take(&mut guest.has_frames)) {
+                self.read_frames(place, switch, buffers, now);
+            }
+        }
+        for (token, place) in std::mem::take(&mut self.happenings) {
+            let (Self { pod, reach, records, datagrams, resolver, .. }, [buffer, _]) = (&mut *self, &mut *buffers);
+            match token {
+                Token::Flow => datagrams.receive(place, buffer, &mut datagrams::Context { pod, reach, records, now }),
+                Token::Published => {
+                    datagrams.receive_published(place, buffer, &mut datagrams::Context { pod, reach, records, now })
+                }
+                Token::Lookup => {
+                    resolver.advance(place, &mut dns::Context { pod, reach, directory: &switch.directory, buffer, now })
+                }
+                _ => self.lose_guest(place, switch, buffers, now),
+            }
+        }
+        let (Self { pod, reach, records, pool, streams, datagrams, resolver, listeners, .. }, [buffer, _]) =
+            (&mut *self, buffers);
+        let for_names = resolver.work(&mut dns::Context { pod, reach, directory: &switch.directory, buffer, now });
+        let cx = &mut tcp::Context { pod, pool, now };
+        let for_clients = listeners.accept(records, now, |client, records| admit(client, streams, reach, records, cx));
+        let for_streams = streams.work(reach, cx);
+        for guest in cx.pod.guests.iter_mut().flatten() {
+            if std::mem::take(&mut guest.has_farewell) && (!dies_with_guest || streams.are_handed_on()) {
+                guest.router.tell(&Message::Farewell);
+            }
+        }
+        cx.pod.flush(false);
+        streams.sweep(records, cx);
+        // The room that they wait for may have come with the flush, of which no event tells.
+        let may_go_on = streams.is_held_back() && !pod.guests.iter().flatten().any(|it| it.outbox.is_blocked());
+        let for_room = if may_go_on { now + MILLISECOND } else { NEVER };
+        let deadlines = [
+            reach.log.work(now),
+            for_names,
+            for_clients,
+            for_streams,
+            for_room,
+            datagrams.forget_idle(records, now),
+            pool.trim(now),
+        ];
+        deadlines.into_iter().fold(NEVER, Time::min)
+    }
+
+    /// From now on it only delivers what that guest has written.
+    fn lose_guest(&mut self, place: usize, switch: &mut Switch, buffers: &mut [Vec<u8>; 2], now: Time) {
+        // So that a reset among its last frames counts.
+        _ = (0..LAST_BATCHES).all(|_| self.read_frames(place, switch, buffers, now));
+        self.streams.work(&mut self.reach, &mut tcp::Context { pod: &mut self.pod, pool: &mut self.pool, now });
+        self.job.guests.get_mut(place).into_iter().for_each(|guest| *guest = None);
+        if place == OWNER {
+            (self.job.listeners, self.job.log) = Default::default();
+        }
+        self.save_job().expect("it has become shorter");
+        self.pod.remove(place);
+        if place == OWNER {
+            // The ports are free at once, for whoever waits to take them.
+            (self.listeners, self.reach.log, self._tickets) = Default::default();
+            self.resolver = Resolver::new(&self.poller, &self.records.budget);
+            self.datagrams.close(&mut self.records);
+            switch.directory.remove(self.area);
+        }
+        self.drop_orphans(now);
+        switch.announce_departure(&mut self.pod);
+    }
+
+    fn drop_orphans(&mut self, now: Time) {
+        self.streams.lose_guests(self.has_owner(), &mut tcp::Context { pod: &mut self.pod, pool: &mut self.pool, now });
+    }
+}
+
+fn admit(client: Client, streams: &mut Streams, reach: &Reach, records: &mut Records, cx: &mut tcp::Context) {
+    streams.admit(client.socket, reach.visible_address(client.address), client.guest_port, records, cx);
+}
