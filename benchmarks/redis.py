@@ -2,10 +2,11 @@
 
 import csv
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from harness import Absent, Bench, BenchmarkError, output_of
+from harness import Absent, Bench, BenchmarkError, Command, output_of
 from harness.clients import Service, record_service
 from harness.servers import Server, contenders, every_way, on_client_core, program
 
@@ -18,20 +19,25 @@ ROWS = {
     for command in ("GET", "SET")
 }
 
+# Gives the words that run a client's command.
+Place = Callable[[Command], Command]
 
-def ask(address: str, *words: str) -> str:
-    return output_of([program("redis-cli"), "-h", address, *words]).strip()
+
+def ask(address: str, *words: str, place: Place = on_client_core) -> str:
+    return output_of(place([program("redis-cli"), "-h", address, *words])).strip()
 
 
-def service(command: str, depth: int, requests: int, address: str, clients: int = 50) -> Service:
-    ask(address, "SET", KEY, "old")
-    ask(address, "CONFIG", "RESETSTAT")
+def service(
+    command: str, depth: int, requests: int, address: str, clients: int = 50, place: Place = on_client_core
+) -> Service:
+    ask(address, "SET", KEY, "old", place=place)
+    ask(address, "CONFIG", "RESETSTAT", place=place)
     client = [program("redis-benchmark"), "-h", address, "-t", command, "-P", str(depth), "-n", str(requests), "--csv"]
-    report = output_of(on_client_core([*client, "-c", str(clients)]))
+    report = output_of(place([*client, "-c", str(clients)]))
 
-    statistics = ask(address, "INFO", "commandstats")
+    statistics = ask(address, "INFO", "commandstats", place=place)
     served = re.search(rf"cmdstat_{command.lower()}:calls=(\d+),.*rejected_calls=0,failed_calls=0", statistics)
-    changed = ask(address, "GET", KEY) != "old"
+    changed = ask(address, "GET", KEY, place=place) != "old"
     if not served or int(served[1]) < requests or changed != (command == "SET"):
         raise BenchmarkError(f"redis at {address} didn't serve {requests} of {command}: {statistics}")
     *_, figures = csv.DictReader(report.splitlines()[-2:])
