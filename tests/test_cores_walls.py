@@ -12,7 +12,7 @@ import pytest
 from framework.attacks import KEY, MARK, OPEN_ALL_KEYS, PAGE, Attacks, judge, libos_data, reads, tender_data
 from framework.guest import KERNEL, PATIENCE, wait_until
 from framework.images import opens_for_writing_at_once
-from framework.process import init_of, mappings, read_memory
+from framework.process import forks, init_of, mappings, read_memory
 from framework.puppet import (
     BLOCK_COLLECT,
     BLOCK_SUBMIT,
@@ -40,6 +40,7 @@ pytestmark = [
 
 LOW, MAP, PROTECT, START, READ_WRITE, EXECUTE = 0x400000, 32, 33, 56, 3, 4
 FROM_THE_IMAGE, BEYOND_THE_IMAGE = 1 << 8, 1 << 30
+MMAP, PRIVATE_ZEROES_AT_ONCE = 9, 0x8022
 NAP, SLEEP_IN_THE_GATE, FLIP_A_WORD, OPEN_AND_WRITE, KEEP_WRITING, KEEP_CALLING, END = range(7)
 # Offsets in its task.
 TURNS, BEGUN, TAKES_OVER_REPORT, SECOND_CORES_CODE = 40, 48, 56, 64
@@ -278,6 +279,24 @@ def test_child_cant_pass_for_a_thread_that_its_parent_was_running(intruder):
     assert hostile.order(SECOND_CORE, COMPUTES)[1]
     assert hostile.order(FORK) == (0, 0)
     assert_child_dies_alone(hostile, CALLS_WITH_THE_LOCK)
+
+
+def test_lock_that_stays_with_a_dead_task_still_stops_a_guest_with_several_cores(intruder):
+    hostile = with_second_core(intruder)
+    earlier = forks(hostile.pid)
+    assert hostile.order(FORK) == (0, 0)
+    (child,) = set(forks(hostile.pid)) - set(earlier)
+    lock = next(it.start for it in mappings(hostile.pid) if "memfd:guest" in it.name and it.offset == 0)
+    with traced(child) as tracee:
+        mark = int.from_bytes(read_memory(child, hostile.core("SLOT"), 4), "little") + 1
+        hostile.begin(HYPERCALL, MMAP, 0, PAGE, READ_WRITE, PRIVATE_ZEROES_AT_ONCE, -1, 0)
+        # Only from a breakpoint can it be let go with a signal.
+        tracee.run_to(hostile.core("host_call"))
+        while hostile.words(lock, 1)[0] & 0xFFFF != mark:
+            tracee.run_to(hostile.core("host_call"))
+        tracee.pending = signal.SIGKILL
+    with pytest.raises(Died, match="status 137: .* killed while it held the lock"):
+        hostile.reply()
 
 
 def ask_to_write_the_image(hostile):

@@ -17,7 +17,8 @@ enum { SLEEPS, COMPUTES, CALLS_WITH_THE_LOCK, CALLS_IN_PARALLEL };
 static _Alignas(4096) char room[64 << 10];
 
 static volatile int where = -1, first_core, others_core, is_passing, cached_file;
-enum { BUFFER_SIZE = 4 << 20 };
+/* The most that the library OS reads in parallel. */
+enum { BUFFER_SIZE = 1 << 20 };
 static char *volatile buffer;
 
 /* As the library OS keeps it, for up to 64. */
@@ -32,7 +33,7 @@ static int own_core(void)
 static void make_call(uint64_t kind)
 {
     if (kind == CALLS_WITH_THE_LOCK)
-        getrandom(buffer, BUFFER_SIZE / 16, 0);
+        getrandom(buffer, BUFFER_SIZE / 4, 0);
     else if (pread(cached_file, buffer, BUFFER_SIZE, 0) == 0)
         pwrite(cached_file, buffer, BUFFER_SIZE, 0);
 }
