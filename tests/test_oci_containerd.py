@@ -118,11 +118,11 @@ def test_pod(cri, engine_host, tmp_path):
     pod = cri.RunPodSandbox(config=config, runtime_handler="solo5-nabla").id
     address = cri.PodSandboxStatus(id=pod).status.network.ip
 
-    def start(name, attempt):
+    def start(name, attempt, command="nginx"):
         container = {
             "metadata": {"name": name, "attempt": attempt},
             "image": {"image": IMAGE},
-            "command": ["sh", "-c", f"echo attempt {attempt} on $(hostname); exec nginx"],
+            "command": ["sh", "-c", f"echo attempt {attempt} on $(hostname); exec {command}"],
             "mounts": [{"container_path": "/srv/www", "host_path": str(tmp_path), "readonly": True}],
             "log_path": f"{name}{attempt}.log",
             "linux": {"resources": {"memory_limit_in_bytes": 128 << 20}},
@@ -142,8 +142,8 @@ def test_pod(cri, engine_host, tmp_path):
         result = cri.ExecSync(id=container, cmd=["sh", "-c", "wget -qO- localhost; echo no >&2; exit 2"])
         assert (result.stdout, result.stderr, result.exit_code) == (b"from a volume\n", b"no\n", 2)
         if attempt == 0:
-            with pytest.raises(grpc.RpcError, match="another guest is running in this network namespace"):
-                start("sidecar", 0)
+            sidecar = start("sidecar", 0, "sleep 1000")
+            assert cri.ExecSync(id=sidecar, cmd=["wget", "-qO-", "localhost"]).stdout == b"from a volume\n"
             with pytest.raises(grpc.RpcError, match="timeout 1s exceeded"):
                 cri.ExecSync(id=container, cmd=["sleep", "1000"], timeout=1)
             wait_until(lambda it=container: b"sleep" not in cri.ExecSync(id=it, cmd=["ps"]).stdout, "its end")

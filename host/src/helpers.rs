@@ -52,6 +52,9 @@ pub static VOLUME_FILLER: Helper = Helper { name: c"nabla-filler", policy: &poli
 /// Owns the host's sockets for a guest, or for all guests of a network.
 pub static NETWORK_WORKER: Helper = Helper { name: c"solo5-netserver", policy: &policy::NETSERVER };
 
+/// The same for a container that shares its network namespace.
+pub static POD_WORKER: Helper = Helper { name: c"solo5-podserver", policy: &policy::PODSERVER };
+
 /// It shares descriptors so that connections stay open. After a crash, the next worker drops the guest that caused it.
 pub static NETWORK_SUPERVISOR: Supervisor =
     Supervisor { name: c"netsupervisor", shares_descriptors: true, replaces_crashed: true };

@@ -25,9 +25,24 @@ pub fn give_up() -> Result<(), Error> {
     give_up_with_proc(CWD, "/proc/")
 }
 
+/// As [`give_up`], but those of `kept` that the thread has stay, until an exec.
+pub fn give_up_but(kept: CapabilitySet) -> Result<(), Error> {
+    if kept.is_empty() {
+        return give_up();
+    }
+    let attempt = || {
+        let kept = kept & thread::capabilities(None)?.permitted;
+        thread::set_keep_capabilities(true)?;
+        leave_root(CWD, "/proc/").and_then(|()| limit_capabilities(kept))
+    };
+    attempt().map_err(|errno| Error(errno.into()))
+}
+
 /// As [`give_up`], where the host's `/proc` is at `prefix` from `folder`.
 pub fn give_up_with_proc(folder: BorrowedFd, prefix: &str) -> Result<(), Error> {
-    leave_root(folder, prefix).and_then(|()| clear_capabilities()).map_err(|errno| Error(errno.into()))
+    leave_root(folder, prefix)
+        .and_then(|()| limit_capabilities(CapabilitySet::empty()))
+        .map_err(|errno| Error(errno.into()))
 }
 
 fn leave_root(folder: BorrowedFd, prefix: &str) -> Result<(), Errno> {
@@ -63,9 +78,9 @@ fn root_is_an_ordinary_user(folder: BorrowedFd, prefix: &str) -> bool {
     map.is_ok_and(|map| io::read_to_string(map).is_ok_and(|map| map.lines().any(maps_root_to_a_user)))
 }
 
-fn clear_capabilities() -> Result<(), Errno> {
+fn limit_capabilities(kept: CapabilitySet) -> Result<(), Errno> {
     let none = CapabilitySet::empty();
-    thread::set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })?;
+    thread::set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: none })?;
     // Without this, an exec as a namespace's root would bring them all back.
     thread::set_no_new_privs(true)
 }

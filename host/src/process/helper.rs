@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::RawFd;
 
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, setsid};
+use rustix::thread::CapabilitySet;
 use seccomp_policies::{Filter, Policy, Refusal};
 
 use super::{Pid, fork};
@@ -44,7 +45,11 @@ impl Helper {
 
     /// Gives up root and every capability, keeps debuggers out, and installs the filter. There must be one thread.
     pub fn confine(&self) -> Result<(), ConfineError> {
-        privileges::give_up()?;
+        self.confine_keeping(CapabilitySet::empty())
+    }
+
+    pub fn confine_keeping(&self, capabilities: CapabilitySet) -> Result<(), ConfineError> {
+        privileges::give_up_but(capabilities)?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(|errno| ConfineError::Dumpable(errno.into()))?;
         Ok(self.filter()?.install()?)
     }

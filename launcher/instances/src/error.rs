@@ -53,6 +53,10 @@ pub enum Error {
     RemoveAndRestart,
     #[error("{0} has no network to share; that takes a Linux guest with a network of its own")]
     NothingToShare(String),
+    #[error("can't change the mode of {0}: {1}")]
+    Mode(String, net_job::door::Refusal),
+    #[error("{0} has no mode to change; that takes a Linux guest with a network")]
+    NoMode(String),
     #[error(transparent)]
     Network(#[from] nabla_network::store::Error),
     #[error("the input device is not a TTY; leave out -t or -i")]

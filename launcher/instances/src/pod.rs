@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use nabla_flags::Options;
 use nabla_network::store as networks;
 use nabla_spec::{Bridge, Network};
-use net_job::door::Request;
+use net_job::door::{self, Reply, Request};
 
 use crate::Error;
 use crate::instance::Instance;
@@ -18,6 +18,13 @@ pub struct Owner {
 }
 
 impl Owner {
+    fn of(instance: Instance) -> Result<Self, Error> {
+        if !instance.state().phase.is_active() {
+            return Err(instance.not_running());
+        }
+        Ok(Self { network: network_name(&instance).map(networks::find).transpose()?, instance })
+    }
+
     pub fn door(&self) -> PathBuf {
         self.network.as_ref().map_or_else(|| self.instance.path(""), networks::Network::path)
     }
@@ -30,7 +37,7 @@ pub fn choose(options: &mut Options) -> Result<(), Error> {
     let spec = other.spec()?;
     *word = match (&spec.network, spec.linux()) {
         (Network::Container(id), _) => id.clone(),
-        (Network::Bridge(_), Some(_)) => other.record.id.clone(),
+        (Network::Bridge(_) | Network::Tap(_), Some(_)) => other.record.id.clone(),
         _ => return Err(Error::NothingToShare(other.name.clone())),
     };
     options.host_name = options.host_name.take().or_else(|| Some(spec.linux()?.host_name.clone()));
@@ -47,11 +54,19 @@ pub fn network_name(instance: &Instance) -> Option<&str> {
 /// None unless it is a sidecar.
 pub fn owner(sidecar: &Instance) -> Result<Option<Owner>, Error> {
     let Network::Container(id) = &sidecar.spec()?.network else { return Ok(None) };
-    let instance = Store::new()?.find(id)?;
-    if !instance.state().phase.is_active() {
-        return Err(instance.not_running());
+    Owner::of(Store::new()?.find(id)?).map(Some)
+}
+
+/// Has it drive its tap itself, or leave that to its server. Returns whether it now drives it.
+pub fn change_mode(instance: Instance, is_direct: Option<bool>) -> Result<bool, Error> {
+    let owner = owner(&instance)?.map_or_else(|| Owner::of(instance), Ok)?;
+    let (Owner { instance, .. }, folder) = (&owner, owner.door());
+    let reply = door::ask(&mut Request::Mode(instance.record.id.clone(), is_direct), || door::knock(&folder));
+    match reply.map_err(instance.cannot("ask the network server of"))? {
+        Some(Reply::Mode(is_direct)) => Ok(is_direct),
+        Some(Reply::Refused(refusal)) => Err(Error::Mode(instance.name.clone(), refusal)),
+        _ => Err(Error::NoMode(instance.name.clone())),
     }
-    Ok(Some(Owner { network: network_name(&instance).map(networks::find).transpose()?, instance }))
 }
 
 /// Has its network answer to its new name.

@@ -5,11 +5,11 @@ use std::path::Path;
 
 use libos_launch::{Addressing, Network};
 use nabla_spec::{Bridge, NetworkPath};
-use net_job::{Access, IPV6_PREFIX, Segment};
+use net_job::{Access, IPV6_PREFIX, Segment, Way};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::names::Resolver;
-use crate::{DEVICE, Error, Link, Port, cannot, ports, routed, served};
+use crate::{DEVICE, Error, Link, Port, cannot, own_tap, ports, routed, served};
 
 /// The addresses that QEMU and slirp give.
 const LINUX: (Ipv4Addr, u8, Ipv4Addr) = (Ipv4Addr::new(10, 0, 2, 15), 24, Ipv4Addr::new(10, 0, 2, 2));
@@ -20,7 +20,8 @@ const ETHERNET_MTU: u16 = 1500;
 pub struct Connection {
     pub link: Link,
     pub ports: Vec<Port>,
-    pub resolv_conf: String,
+    /// None leaves the image's.
+    pub resolv_conf: Option<String>,
 }
 
 /// The guest that this process is about to become.
@@ -64,22 +65,34 @@ pub fn connect(bridge: &Bridge, caller: &Caller) -> Result<Connection, Error> {
     let link = match (bridge.path, &bridge.membership) {
         (_, Some(membership)) => served::on_network((bridge, membership), (segment, access), &ports, caller)?,
         _ if needs_server => served::alone(segment, access, &ports, caller)?,
-        (Some(NetworkPath::Tap), _) => routed::connect(needs_address, &mut segment, &access, &ports)?,
+        (Some(NetworkPath::Tap), _) => {
+            routed::connect(needs_address, &mut segment, (&access, &resolver), &ports, caller)?
+        }
         (None, _) if is_worth_a_tap && routed::is_open() => {
             let mut on_tap = segment;
-            let link = routed::connect(needs_address, &mut on_tap, &access, &ports);
+            let link = routed::connect(needs_address, &mut on_tap, (&access, &resolver), &ports, caller);
             link.inspect(|_| segment = on_tap).or_else(|_| served::alone(segment, access, &ports, caller))?
         }
         _ => served::alone(segment, access, &ports, caller)?,
     };
     let resolv_conf = if needs_server { resolver.through_server() } else { resolver.for_guest(segment.gateway) };
-    Ok(Connection { link, ports: ports.into_iter().map(|(port, _)| port).collect(), resolv_conf })
+    Ok(Connection { link, ports: ports.into_iter().map(|(port, _)| port).collect(), resolv_conf: Some(resolv_conf) })
 }
 
 /// For a sidecar of `owner`.
 pub fn share(owner: Instance, caller: &Caller) -> Result<Connection, Error> {
-    let link = served::as_sidecar((owner.id, owner.name, owner.folder), caller)?;
-    Ok(Connection { link, ports: Vec::new(), resolv_conf: Resolver::of_host(&[]).through_server() })
+    let (mut link, way) = served::as_sidecar((owner.id, owner.name, owner.folder), caller)?;
+    let Way::Tap(uplink) = way else {
+        return Ok(Connection { link, ports: Vec::new(), resolv_conf: Some(Resolver::of_host(&[]).through_server()) });
+    };
+    link.settings = own_tap::sidecars_settings(&uplink, link.settings);
+    Ok(Connection { link, ports: Vec::new(), resolv_conf: uplink.resolv_conf })
+}
+
+pub(crate) fn random_mac() -> Result<[u8; 6], Error> {
+    let mut mac = [2; 6];
+    getrandom(&mut mac[1..], GetRandomFlags::empty()).map_err(cannot("choose a MAC"))?;
+    Ok(mac)
 }
 
 fn segment(bridge: &Bridge, is_unikernel: bool) -> Result<Segment, Error> {
@@ -93,8 +106,7 @@ fn segment(bridge: &Bridge, is_unikernel: bool) -> Result<Segment, Error> {
         None if is_unikernel => first_other(UNIKERNEL.0, UNIKERNEL.1),
         None => LINUX,
     };
-    let mut mac = [2; 6];
-    getrandom(&mut mac[1..], GetRandomFlags::empty()).map_err(cannot("choose a MAC"))?;
+    let mac = random_mac()?;
     let has_default_route = !is_unikernel || bridge.address.is_some_and(|it| it.gateway.is_some());
     // Only the library OS understands them.
     let offloads = !is_unikernel;

@@ -24,7 +24,7 @@ pub enum Error {
     ServerFailed(String),
     #[error("can't join {0}: {1}")]
     Join(String, String),
-    #[error("{0} has no network server to share; start it with --network=server, or on a network")]
+    #[error("{0} has no network server to share; restart it, on a tap that has a name if it has one")]
     NotShared(String),
     #[error("nothing enters or leaves the internal network {0}; leave out -p, --allow-out and --allow-host")]
     Internal(String),
@@ -41,7 +41,8 @@ pub enum Error {
     TooManyTaps,
 
     #[error(
-        "another guest is running in this network namespace and has its address; give each guest a pod or a network of its own"
+        "another guest is running in this network namespace, and they can share it only if both run Linux programs; \
+         give both the annotation solo5-nabla.network=server"
     )]
     Occupied,
     #[error("the container's interface {} is down; bring it up first", Shown(.0))]
@@ -51,7 +52,7 @@ pub enum Error {
         Shown(.0)
     )]
     InterfaceKind(String),
-    #[error("the container has the interfaces {}, and a guest has one; connect it to one network", Shown(.0.join(", ")))]
+    #[error("the container has the interfaces {}, and a guest can take over only one; connect it to one network", Shown(.0.join(", ")))]
     SeveralInterfaces(Vec<String>),
     #[error("the container has {0} addresses; a guest takes {MOST_ADDRESSES}")]
     TooManyAddresses(usize),

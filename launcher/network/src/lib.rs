@@ -7,8 +7,10 @@ mod dormancy;
 mod error;
 mod guard;
 pub mod names;
+mod namespace;
 mod nat;
 mod nftables;
+pub mod own_tap;
 mod ports;
 mod routed;
 mod routing;
@@ -40,15 +42,23 @@ pub struct Link {
     wire: Wire,
     /// The socket that owns a tap's nftables table. The guest's process holds it, without a rule that lets it use or
     /// close it, so whatever else is killed, the table that keeps the guest off the host lasts as long as the guest.
-    rules: Option<OwnedFd>,
+    /// In a shared namespace, it is the guest's mark instead.
+    held: Option<OwnedFd>,
+    /// The link to a server that can drive this tap in the guest's place.
+    server: Option<OwnedFd>,
 }
 
 impl Link {
     /// `name` is [`DEVICE`], or the one in a unikernel's manifest.
-    pub fn device(&self, name: &str) -> NetOptions {
-        let held = self.rules.as_ref().map(AsRawFd::as_raw_fd);
-        let source =
-            NetSource::Prepared { descriptor: self.descriptor.as_raw_fd(), mtu: self.mtu, wire: self.wire, held };
-        NetOptions { name: name.into(), source, mac: Some(self.mac) }
+    pub fn devices(&self, name: &str) -> Vec<NetOptions> {
+        let device = |name: &str, descriptor: &OwnedFd, wire, held| {
+            let source = NetSource::Prepared { descriptor: descriptor.as_raw_fd(), mtu: self.mtu, wire, held };
+            NetOptions { name: name.into(), source, mac: Some(self.mac) }
+        };
+        let server = self.server.as_ref().map(|it| device(own_tap::SERVER_DEVICE, it, Wire::RelayWithOffloads, None));
+        [device(name, &self.descriptor, self.wire, self.held.as_ref().map(AsRawFd::as_raw_fd))]
+            .into_iter()
+            .chain(server)
+            .collect()
     }
 }

@@ -7,13 +7,14 @@ use std::{fs, io, thread};
 
 use libos_launch::Route;
 use nabla_host::process::own_pidfd;
-use net_job::{Access, Segment, TAP_PREFIX, TapJob, Task};
+use net_job::{Access, Segment, TAP_PREFIX, TapJob};
 use rustix::net::netdevice::index_to_name;
 
-use crate::bridge::settings;
+use crate::bridge::{Caller, settings};
+use crate::names::Resolver;
 use crate::routing::Routing;
 use crate::tap::Tap;
-use crate::{Error, Link, Port, Protocol, cannot, conntrack, nat, server};
+use crate::{Error, Link, Port, Protocol, cannot, conntrack, nat, own_tap, server};
 
 /// Set aside for benchmarks by RFC 2544, so no real host has one. Each guest gets a /30.
 const BLOCK: Ipv4Addr = Ipv4Addr::new(198, 19, 0, 0);
@@ -38,8 +39,9 @@ pub fn is_open() -> bool {
 pub fn connect(
     needs_address: bool,
     segment: &mut Segment,
-    access: &Access,
+    (access, resolver): (&Access, &Resolver),
     ports: &[(Port, OwnedFd)],
+    caller: &Caller,
 ) -> Result<Link, Error> {
     if let Some((port, _)) = ports.iter().find(|(port, _)| port.protocol == Protocol::Udp && port.address.is_ipv6()) {
         return Err(Error::PortOnTap(*port));
@@ -75,11 +77,9 @@ pub fn connect(
     let held = vec![rules.as_fd().as_raw_fd(), link.descriptor.as_raw_fd()];
     let notices = notices.as_ref().map(AsRawFd::as_raw_fd);
     let (pidfd, listeners) = (own_pidfd().map_err(cannot("watch the guest"))?, server::listeners(ports));
-    server::start_own(
-        Task::Tap(TapJob { address: segment.guest, pidfd: pidfd.as_raw_fd(), listeners, held, notices }),
-        None,
-    )?;
-    link.rules = Some(rules.into());
+    let proxy = TapJob { address: segment.guest, pidfd: pidfd.as_raw_fd(), listeners, held, notices };
+    own_tap::start_server(&mut link, Some(proxy), Some(resolver.for_guest(segment.gateway)), caller)?;
+    link.held = Some(rules.into());
     if !is_forwarding() {
         fs::write(FORWARDING, "1").map_err(cannot("turn on net.ipv4.ip_forward"))?;
         eprintln!("solo5-nabla: turned on net.ipv4.ip_forward for --network=tap; it stays on");

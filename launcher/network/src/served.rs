@@ -9,7 +9,7 @@ use libos_launch::Ports;
 use nabla_host::process::own_pidfd;
 use nabla_spec::{Bridge, Membership};
 use net_job::door::{self, Reply, Request};
-use net_job::{Access, Guest, Job, MOST_SIDECARS, Names, Segment, Task};
+use net_job::{Access, Guest, Job, MOST_SIDECARS, Names, Segment, Task, Way};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, socketpair, sockopt};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tender_loader::Wire;
@@ -27,13 +27,13 @@ const SIDECAR_PORTS: u16 = 3072;
 const FIRST_SIDECAR_PORTS: [u16; MOST_SIDECARS] = [61000, 29696, 26624, 23552, 20480, 17408, 14336, 11264];
 
 /// The descriptors of a [`Guest`].
-struct Ends {
+pub struct Ends {
     frames: [OwnedFd; 2],
     pidfd: OwnedFd,
 }
 
 impl Ends {
-    fn open(caller: &Caller) -> Result<(Self, Guest), Error> {
+    pub fn open(caller: &Caller) -> Result<(Self, Guest), Error> {
         // With a connected kind of socket, a guest whose server was killed would be woken for ever.
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let frames: [_; 2] =
@@ -46,11 +46,11 @@ impl Ends {
         Ok((Self { frames, pidfd }, guest))
     }
 
-    fn into_link(self, segment: &Segment) -> Link {
+    pub fn into_link(self, segment: &Segment) -> Link {
         let (Self { frames: [_, descriptor], pidfd: _pidfd }, mut settings) = (self, settings(segment));
         settings.has_server = true;
         let wire = if segment.offloads { Wire::RelayWithOffloads } else { Wire::Relay };
-        Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings, wire, rules: None }
+        Link { descriptor, mac: segment.mac, mtu: segment.mtu, settings, wire, held: None, server: None }
     }
 }
 
@@ -61,12 +61,28 @@ fn host_has_ipv6() -> bool {
     socket.and_then(|socket| net::connect(socket, &anywhere)).is_ok()
 }
 
-fn job(mut segment: Segment, access: Access, ports: &[(Port, OwnedFd)], guest: Guest) -> Job {
+/// For a guest to which the server is no gateway.
+pub fn without_gateway(guest: Ipv4Addr) -> Segment {
+    let gateway = Ipv4Addr::UNSPECIFIED;
+    Segment {
+        mac: [2; 6],
+        mtu: SERVER_MTU,
+        offloads: true,
+        guest,
+        prefix: 32,
+        gateway,
+        ipv6: None,
+        has_default_route: true,
+    }
+}
+
+pub fn job(mut segment: Segment, access: Access, ports: &[(Port, OwnedFd)], guest: Guest) -> Job {
     if segment.offloads {
         segment.mtu = SERVER_MTU;
     }
     Job {
         segment,
+        way: Way::Gateway,
         access,
         names: Names::default(),
         listeners: server::listeners(ports),
@@ -132,28 +148,28 @@ pub fn on_network(
             |channel| Ok(Some(channel)),
         )
     };
-    let (segment, _) = joined(door::ask(&mut Request::Join(job), knock), || format!("the network {}", network.name))?;
+    let (segment, ..) = joined(door::ask(&mut Request::Join(job), knock), || format!("the network {}", network.name))?;
     Ok(ends.into_link(&segment))
 }
 
 /// Shares the network of the instance with that id and name, whose server has its door in `folder`.
-pub fn as_sidecar((id, name, folder): (&str, &str, &Path), caller: &Caller) -> Result<Link, Error> {
+pub fn as_sidecar((id, name, folder): (&str, &str, &Path), caller: &Caller) -> Result<(Link, Way), Error> {
     let (ends, guest) = Ends::open(caller)?;
     let reply = door::ask(&mut Request::Share(id.into(), guest), || door::knock(folder));
-    let (segment, place) = match reply {
+    let (segment, way, place) = match reply {
         Ok(None) => return Err(Error::NotShared(name.into())),
         reply => joined(reply, || format!("the network of {name}"))?,
     };
     let mut link = ends.into_link(&segment);
     let first = FIRST_SIDECAR_PORTS.get(usize::from(place).wrapping_sub(1)).ok_or(Error::ServerEnded)?;
     link.settings.sidecar_ports = Some(Ports { first: *first, count: SIDECAR_PORTS });
-    Ok(link)
+    Ok((link, way))
 }
 
-fn joined(reply: io::Result<Option<Reply>>, what: impl Fn() -> String) -> Result<(Segment, u8), Error> {
+fn joined(reply: io::Result<Option<Reply>>, what: impl Fn() -> String) -> Result<(Segment, Way, u8), Error> {
     match reply.map_err(|cause| Error::Join(what(), cause.to_string()))? {
-        Some(Reply::Joined(segment, place)) => Ok((segment, place)),
+        Some(Reply::Joined(segment, way, place)) => Ok((segment, way, place)),
         Some(Reply::Refused(refusal)) => Err(Error::Join(what(), refusal.to_string())),
-        Some(Reply::Status(_)) | None => Err(Error::ServerEnded),
+        Some(Reply::Status(_) | Reply::Mode(_)) | None => Err(Error::ServerEnded),
     }
 }

@@ -42,6 +42,6 @@ impl Tap {
         netlink.remove_queue(self.index).map_err(cannot("set the tap's queue"))?;
         netlink.raise(self.index, mtu, QUEUE).map_err(cannot("bring the tap up"))?;
         let wire = if self.offloads { Wire::TapWithOffloads } else { Wire::Tap };
-        Ok(Link { descriptor: self.descriptor, mac, mtu, settings, wire, rules: None })
+        Ok(Link { descriptor: self.descriptor, mac, mtu, settings, wire, held: None, server: None })
     }
 }

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixListener;
 
 use nabla_host::cgroups::Cgroups;
 use nabla_host::{cpus, signals};
-use nabla_network::Link;
+use nabla_network::container::{self, Attachment};
 use nabla_runtime::{Guest, Start};
 use nabla_spec::{GuestSpec, Network, Program};
 use nabla_streams::terminal::{self, Discipline};
@@ -53,7 +53,7 @@ impl Init<'_> {
         1
     }
 
-    fn prepare(&mut self, creator: &Channel, is_in_unified: bool) -> Result<(Guest, Option<Link>)> {
+    fn prepare(&mut self, creator: &Channel, is_in_unified: bool) -> Result<(Guest, Option<Attachment>)> {
         self.container.record.cgroup.join(is_in_unified)?;
         creator.wait()?;
         scheduling::apply(&self.config.process)?;
@@ -74,7 +74,7 @@ impl Init<'_> {
             self.container.record.guest = own.and_then(Identity::of);
             hooks::run("createContainer", &self.config.hooks.create_container, self.container, Status::Creating)?;
         }
-        let link = self.take_interface()?;
+        let link = self.attach_network(false)?;
         if let Some(slave) = self.terminal.take() {
             let discipline = if self.spec.linux().is_some() { Discipline::Guest } else { Discipline::Host };
             terminal::adopt(slave, discipline).map_err(failed_to("take the terminal"))?;
@@ -99,17 +99,17 @@ impl Init<'_> {
     }
 
     /// None if the guest wants none, or the namespace has none yet.
-    fn take_interface(&self) -> Result<Option<Link>> {
+    fn attach_network(&self, is_last_chance: bool) -> Result<Option<Attachment>> {
         if !matches!(self.spec.network, Network::Namespace { .. }) || !self.namespaces.has_network() {
             return Ok(None);
         }
-        let has_offloads = self.spec.linux().is_some();
-        Ok(nabla_network::container::attach(has_offloads)?)
+        let mode = crate::bundle::network_mode(self.config)?;
+        Ok(container::attach(self.spec.linux().is_some(), mode, is_last_chance)?)
     }
 
-    fn start(&self, guest: Guest, link: Option<Link>) -> Result<Infallible> {
+    fn start(&self, guest: Guest, link: Option<Attachment>) -> Result<Infallible> {
         // Rootless podman and Docker plug the network in between `create` and `start`.
-        let link = if link.is_some() { link } else { self.take_interface()? };
+        let link = if link.is_some() { link } else { self.attach_network(true)? };
         let folder = guest.may_fork().then(|| self.container.folder());
         let (root, linux, has_mounts) = (&self.config.root.path, self.spec.linux(), self.namespaces.has_mounts());
         // The container's root user may not be allowed through the folders above.
@@ -130,7 +130,7 @@ impl Init<'_> {
         title.extend(command.filter(|word| word.len() <= LONGEST_SHOWN).take(MOST_SHOWN));
         Ok(guest.start(Start {
             title: &title,
-            link: link.as_ref(),
+            attachment: link.as_ref(),
             exec_folder: folder.as_deref(),
             mount_namespace: has_mounts.then_some(mounts),
             container_root: self.root,

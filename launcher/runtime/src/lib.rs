@@ -25,8 +25,8 @@ pub use error::{Error, LoaderError};
 use nabla_host::cgroups::Cgroups;
 use nabla_host::memory;
 use nabla_image::Image;
-use nabla_network::Link;
 pub use nabla_network::bridge::Instance;
+use nabla_network::container::Attachment;
 use nabla_spec::{GuestSpec, Keys, MAX_SIZE, MIB, Port, Program};
 use nabla_streams::exec;
 use seccomp_policies::Rules;
@@ -60,8 +60,8 @@ pub struct Guest {
 pub struct Start<'a> {
     /// What the host's `ps` goes on showing.
     pub title: &'a [OsString],
-    /// The interface for [`nabla_spec::Network::Namespace`]. Without it, such a guest has only loopback.
-    pub link: Option<&'a Link>,
+    /// For [`nabla_spec::Network::Namespace`]. Without it, such a guest has only loopback.
+    pub attachment: Option<&'a Attachment>,
     /// The one whose guest it is, and for a sidecar the one whose network it shares.
     pub instance: Option<Instance<'a>>,
     pub pod_owner: Option<Instance<'a>>,

@@ -7,8 +7,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use libos_launch::Launch;
-use nabla_network::bridge::{self, Caller};
-use nabla_network::{DEVICE, Link};
+use nabla_network::bridge::{self, Caller, Connection};
+use nabla_network::container::Attachment;
+use nabla_network::{DEVICE, Link, own_tap};
 use nabla_spec::instance::SHORT_ID;
 use nabla_spec::{Addressing, Bridge, Network, Tap, TapSource};
 use solo5_image::{DeviceKind, Notes};
@@ -108,6 +109,26 @@ fn read_notes(unikernel: &Path) -> Option<Notes> {
     Notes::read(&File::options().read(true).custom_flags(libc::O_NONBLOCK).open(unikernel).ok()?).ok()
 }
 
+/// For a guest whose devices the loader can open by itself. An instance's named tap is opened here, to be shared.
+fn beside_own_tap(
+    caller: &Caller,
+    options: &mut Options,
+    launch: Option<&mut Launch>,
+) -> Result<(Connected, Option<Link>), Error> {
+    let Some(Launch { network: Some(settings), files, .. }) = launch else { return Ok(Default::default()) };
+    let connected = Connected { address: settings.ipv4.map(|it| it.address), ports: Vec::new() };
+    let ([NetOptions { source: NetSource::Tap(name), .. }], Some(_)) = (&options.nets[..], caller.instance) else {
+        return Ok((connected, None));
+    };
+    let resolv_conf =
+        files.iter().find(|it| it.path == RESOLV_CONF.as_bytes()).map(|it| String::from_utf8_lossy(&it.bytes).into());
+    let link = own_tap::connect(name, settings.clone(), resolv_conf, caller)?;
+    if let Some(link) = &link {
+        (options.nets, *settings) = (link.devices(DEVICE), link.settings.clone());
+    }
+    Ok((connected, link))
+}
+
 /// What it sets up ends with this process. The link that it returns must stay open until the loader runs.
 pub fn connect(
     connector: Option<&Connector>,
@@ -119,29 +140,34 @@ pub fn connect(
     let aliases: Vec<_> =
         start.instance.and_then(|it| it.id.get(..SHORT_ID)).map(Into::into).into_iter().chain(host_name).collect();
     let caller = Caller { is_unikernel: launch.is_none(), instance: start.instance, aliases: &aliases, cpus };
-    let (connection, is_known_by_name) = match connector.map(|it| &it.way) {
-        Some(Way::Bridge(bridge)) => (Some(bridge::connect(bridge, &caller)?), bridge.membership.is_some()),
-        Some(Way::Sidecar) => (Some(bridge::share(start.pod_owner.ok_or(Error::NoInterface)?, &caller)?), true),
-        Some(Way::Namespace { .. }) | None => (None, false),
+    let plain = |link| Connection { link, ports: Vec::new(), resolv_conf: None };
+    let (connection, is_known_by_name) = match (connector.map(|it| &it.way), start.attachment) {
+        (Some(Way::Bridge(bridge)), _) => (Some(bridge::connect(bridge, &caller)?), bridge.membership.is_some()),
+        (Some(Way::Sidecar), _) => (Some(bridge::share(start.pod_owner.ok_or(Error::NoInterface)?, &caller)?), true),
+        (Some(Way::Namespace { .. }), Some(Attachment::Server(namespace))) => {
+            (Some(plain(namespace.connect(&caller)?)), false)
+        }
+        (Some(Way::Namespace { .. }), _) => (None, false),
+        (None, _) => return beside_own_tap(&caller, options, launch),
     };
-    let link = connection.as_ref().map(|it| &it.link).or(start.link);
+    let direct = if let Some(Attachment::Direct(link)) = start.attachment { Some(&**link) } else { None };
+    let link = connection.as_ref().map(|it| &it.link).or(direct);
     if connector.is_some() && link.is_none() && launch.is_none() {
         return Err(Error::NoInterface);
     }
     if let Some((connector, link)) = connector.zip(link) {
-        options.nets.push(link.device(&connector.device));
+        options.nets.extend(link.devices(&connector.device));
         if let Some(launch) = &mut launch {
             launch.network = Some(link.settings.clone());
-            if let Some(connection) = &connection {
-                add_file(launch, RESOLV_CONF, connection.resolv_conf.clone());
+            if let Some(text) = connection.as_ref().and_then(|it| it.resolv_conf.clone()) {
+                add_file(launch, RESOLV_CONF, text);
             }
             link.settings.ipv4.filter(|_| is_known_by_name).inspect(|ipv4| set_own_address(launch, ipv4.address));
         } else if let (Some(ipv4), Way::Namespace { passes_address: true }) = (link.settings.ipv4, &connector.way) {
             pass_address(ipv4, &mut options.arguments);
         }
     }
-    let settings = link.map(|link| &link.settings).or_else(|| launch.as_ref()?.network.as_ref());
-    let address = settings.and_then(|it| it.ipv4).map(|it| it.address);
+    let address = link.and_then(|link| link.settings.ipv4).map(|it| it.address);
     let (ports, link) = connection.map(|it| (it.ports, it.link)).unzip();
     Ok((Connected { address, ports: ports.unwrap_or_default() }, link))
 }

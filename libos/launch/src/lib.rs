@@ -124,6 +124,10 @@ record! {
         pub has_server: bool,
         /// For a guest that shares another's network, its own ephemeral ports.
         pub sidecar_ports: Option<Ports>,
+        /// The addresses are those of a namespace that others use too, where the server must take each port that is bound.
+        pub claims_ports: bool,
+        /// A second device, to a server that can drive the first in the guest's place.
+        pub server_device: Option<String>,
     }
 }
 

@@ -8,6 +8,7 @@
 
 extern crate alloc;
 
+mod claims;
 mod datagrams;
 mod failures;
 mod icmp;
@@ -27,11 +28,13 @@ mod stack;
 mod tcp;
 mod udp;
 
+pub use claims::{Binding, Claim};
 pub use datagrams::{Datagram, DatagramOptions, Filter, Overrides};
 pub use failures::Failure;
 pub use icmp::{Report, echo_types, is_error};
 pub use link::{
-    Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, Packet, Subnet, Traffic, Via, flow_of,
+    Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, OFFLOAD_HEADER, Packet, Subnet, Traffic, Via,
+    flow_of,
 };
 pub use listing::Listed;
 pub use loan::Loan;

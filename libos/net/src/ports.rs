@@ -81,6 +81,7 @@ impl Stack {
     }
 
     pub(crate) fn release_port(&mut self, id: SocketId) {
+        self.release_claim(id);
         let socket = &mut self.sockets[id.0];
         let key = (socket.protocol(), socket.local.port());
         if core::mem::take(&mut socket.holds_port)

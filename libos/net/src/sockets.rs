@@ -15,6 +15,12 @@ pub enum Family {
     V6,
 }
 
+impl Family {
+    pub(crate) fn any(self) -> IpAddr {
+        if self == Self::V4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Protocol {
     Tcp,
@@ -82,11 +88,7 @@ impl Stack {
             Protocol::Tcp => Role::Fresh,
             _ => Role::Datagrams(Box::new(Datagrams::new(protocol))),
         };
-        let any: IpAddr = match family {
-            Family::V4 => Ipv4Addr::UNSPECIFIED.into(),
-            Family::V6 => Ipv6Addr::UNSPECIFIED.into(),
-        };
-        let local = SocketAddr::new(any, if let Protocol::Raw(number) = protocol { number.into() } else { 0 });
+        let local = SocketAddr::new(family.any(), if let Protocol::Raw(number) = protocol { number.into() } else { 0 });
         let id = SocketId(self.sockets.insert(Socket::new(role, Owner::Program, Options::default(), local)));
         self.raw_sockets.extend(self.sockets[id.0].is_raw().then_some(id));
         id

@@ -10,6 +10,7 @@ use siphasher::sip::SipHasher13;
 use slab::Slab;
 use smoltcp::wire::IpProtocol;
 
+use crate::claims::Claims;
 use crate::link::{Device, Interface, Link, Packet};
 use crate::pages::Pool;
 use crate::ports::Ports;
@@ -62,6 +63,7 @@ pub struct Stack {
     pub(crate) secret: Secret,
     pub(crate) sockets: Slab<Socket>,
     pub(crate) ports: Ports,
+    pub(crate) claims: Claims,
     pub(crate) raw_sockets: Vec<SocketId>,
     pub(crate) tcp: tcp::Table,
     /// At most one for each socket. It may be earlier than the socket still needs.
@@ -82,6 +84,7 @@ impl Stack {
             secret,
             sockets: Slab::new(),
             ports: Ports::default(),
+            claims: Claims::default(),
             raw_sockets: Vec::new(),
             tcp: tcp::Table::new(secret),
             timers: BTreeSet::new(),
@@ -132,10 +135,19 @@ impl Stack {
 
     pub fn receive(&mut self, frame: &[u8]) {
         if self.link.interface.has_router {
-            return Bundle::messages(frame).filter_map(Message::decode).for_each(|it| self.receive_message(it));
+            return self.receive_from_server(frame);
         }
         self.link.receive(frame).inspect(|packet| self.deliver(packet));
         self.run_loopback();
+    }
+
+    /// Adds a link to a server that can drive the attached tap in our place. The server says when it does.
+    pub fn attach_server(&mut self, device: Box<dyn Device>) {
+        self.link.port.as_mut().expect("a tap is attached").spare = Some(device);
+    }
+
+    pub fn receive_from_server(&mut self, datagram: &[u8]) {
+        Bundle::messages(datagram).filter_map(Message::decode).for_each(|it| self.receive_message(it));
     }
 
     fn receive_message(&mut self, message: Message) {
@@ -151,6 +163,15 @@ impl Stack {
             Message::Farewell => self.may_end = true,
             Message::Sidecar => self.link.interface.is_shared = true,
             Message::Departure(address) => self.check_peers(address),
+            Message::Answer(claim, errno) => self.take_answer(claim, errno),
+            Message::Direct(is_direct) => {
+                let Link { interface, port, .. } = &mut self.link;
+                if is_direct == interface.has_router && port.as_mut().is_some_and(|port| port.change_device()) {
+                    interface.has_router = !is_direct;
+                    interface.is_shared &= !is_direct;
+                }
+            }
+            Message::Claim(_) | Message::Release(_) => {}
         }
         self.run_loopback();
     }

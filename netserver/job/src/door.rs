@@ -14,7 +14,7 @@ use nabla_host::descriptors;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Guest, Job, MOST_GUESTS, MOST_SIDECARS, Segment};
+use crate::{Guest, Job, MOST_GUESTS, MOST_SIDECARS, Segment, Way};
 
 const SOCKET: &str = "network.1";
 const PACKET: usize = 32 << 10;
@@ -33,13 +33,17 @@ pub enum Request {
         id: String,
         name: String,
     },
+    /// Has the instance with this id drive its tap itself, or not. With None it only asks.
+    Mode(String, Option<bool>),
     Status,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     /// With the guest's place in its [`Job`].
-    Joined(Segment, u8),
+    Joined(Segment, Way, u8),
+    /// Whether it is direct.
+    Mode(bool),
     Status(Status),
     Refused(Refusal),
 }
@@ -52,6 +56,10 @@ pub enum Refusal {
     Full,
     #[error("it has its limit of {MOST_SIDECARS} sidecars")]
     TooManySidecars,
+    #[error("it was given no tap at its start")]
+    NoTap,
+    #[error("its sidecars need the server; stop them first")]
+    HasSidecars,
     #[error("it isn't running")]
     NotRunning,
     #[error("its server lacks descriptors or memory")]
@@ -79,7 +87,7 @@ impl Request {
         match self {
             Self::Join(job) => job.descriptors().collect(),
             Self::Share(_, guest) => guest.descriptors().collect(),
-            Self::Rename { .. } | Self::Status => Vec::new(),
+            Self::Rename { .. } | Self::Mode(..) | Self::Status => Vec::new(),
         }
     }
 

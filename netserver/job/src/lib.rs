@@ -123,10 +123,34 @@ pub struct Guest {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Listener(pub Protocol, pub RawFd, pub u16);
 
+/// A tap that a guest was given.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Uplink {
+    /// None once that guest has ended.
+    pub tap: Option<RawFd>,
+    /// The guest drives it, and not the server.
+    pub is_direct: bool,
+    /// For its sidecars: each address with its prefix and gateway, and the text of that file.
+    pub ipv4: Option<(Ipv4Addr, u8, Option<Ipv4Addr>)>,
+    pub ipv6: Option<(Ipv6Addr, u8, Option<Ipv6Addr>)>,
+    pub resolv_conf: Option<String>,
+}
+
+/// How a guest's traffic goes on from the server.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Way {
+    /// By the host's sockets, as far as its [`Access`] allows.
+    Gateway,
+    /// By the sockets of a container's network namespace. These are its addresses, and the guest's too.
+    Namespace(Vec<IpAddr>),
+    Tap(Uplink),
+}
+
 /// One address, and all that goes with it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Job {
     pub segment: Segment,
+    pub way: Way,
     pub access: Access,
     pub names: Names,
     pub listeners: Vec<Listener>,
@@ -152,7 +176,8 @@ pub struct TapJob {
 pub enum Task {
     /// One guest and its sidecars.
     Private(Job),
-    Tap(TapJob),
+    /// With the job of an instance, which can leave its tap to the server.
+    Tap(TapJob, Option<Job>),
     /// Whoever comes to the door.
     Network(Network),
 }
@@ -175,7 +200,8 @@ impl Guest {
 impl Job {
     pub fn descriptors(&mut self) -> impl Iterator<Item = &mut RawFd> {
         let of_guests = self.guests.iter_mut().flatten().flat_map(Guest::descriptors);
-        of_guests.chain(&mut self.log).chain(self.listeners.iter_mut().map(|it| &mut it.1))
+        let tap = if let Way::Tap(uplink) = &mut self.way { uplink.tap.as_mut() } else { None };
+        of_guests.chain(tap).chain(&mut self.log).chain(self.listeners.iter_mut().map(|it| &mut it.1))
     }
 }
 
@@ -183,8 +209,9 @@ impl Start {
     pub fn descriptors(&mut self) -> Vec<RawFd> {
         let of_task: Vec<_> = match &mut self.task {
             Task::Private(job) => job.descriptors().map(|it| *it).collect(),
-            Task::Tap(TapJob { pidfd, listeners, held, notices, .. }) => {
-                listeners.iter().map(|it| it.1).chain(held.iter().copied()).chain(*notices).chain([*pidfd]).collect()
+            Task::Tap(TapJob { pidfd, listeners, held, notices, .. }, job) => {
+                let own = listeners.iter().map(|it| it.1).chain(held.iter().copied()).chain(*notices).chain([*pidfd]);
+                own.chain(job.iter_mut().flat_map(Job::descriptors).map(|it| *it)).collect()
             }
             Task::Network(_) => Vec::new(),
         };

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::rc::Rc;
 
 use libos_net::{Ends, IpHeader, NEVER, Time, echo_types};
 use net_job::DNS;
@@ -46,7 +47,7 @@ pub struct Context<'a> {
 /// A flow's ends are its peer as the guest sees it, and the guest. A ping's have port 0, and its identifier.
 pub struct Datagrams {
     poller: Poller,
-    published: Vec<Published>,
+    published: HashMap<usize, Published>,
     /// Each with when it was last used.
     flows: HashMap<Ends, (Peer, Time)>,
     by_record: HashMap<usize, Ends>,
@@ -75,13 +76,28 @@ fn refuse(pod: &mut Pod, guest: usize, ends: &Ends, refusal: Refusal) {
 
 impl Datagrams {
     pub fn new(ports: Vec<(OwnedFd, u16)>, poller: &Poller, now: Time) -> io::Result<Self> {
-        let mut published = Vec::new();
-        for (socket, guest_port) in ports {
-            poller.watch(&socket, Token::Published, published.len())?;
-            published.push(Published::new(socket, guest_port)?);
+        let (published, flows, by_record, aliases) = Default::default();
+        let mut datagrams = Self { poller: poller.clone(), published, flows, by_record, aliases, swept: now };
+        for (place, (socket, guest_port)) in ports.into_iter().enumerate() {
+            datagrams.publish(place, socket.into(), guest_port)?;
         }
-        let (flows, by_record, aliases) = Default::default();
-        Ok(Self { poller: poller.clone(), published, flows, by_record, aliases, swept: now })
+        Ok(datagrams)
+    }
+
+    pub fn publish(&mut self, place: usize, socket: Rc<OwnedFd>, guest_port: u16) -> Result<(), Errno> {
+        self.poller.watch(&socket, Token::Published, place)?;
+        self.published.insert(place, Published::new(socket, guest_port)?);
+        Ok(())
+    }
+
+    /// For a port that a guest has claimed. Its clients have their own addresses, and so no flows.
+    pub fn withdraw(&mut self, place: usize) {
+        self.published.remove(&place);
+    }
+
+    /// The same.
+    pub fn send_from(&self, place: usize, ends: Ends, payload: &[u8]) {
+        self.published.get(&place).inspect(|port| port.answer(port.client(ends), payload));
     }
 
     pub fn len(&self) -> usize {
@@ -109,7 +125,7 @@ impl Datagrams {
     /// Also frees the published ports.
     pub fn close(&mut self, records: &mut Records) {
         self.retain(records, |_, _| false);
-        self.published.drain(..).for_each(|it| self.poller.forget(it.socket));
+        self.published.drain().for_each(|(_, it)| self.poller.forget(it.socket));
     }
 
     fn retain(&mut self, records: &mut Records, keeps: impl Fn(&Ends, Time) -> bool) {
@@ -157,7 +173,7 @@ impl Datagrams {
         let (peer, used) = self.flows.get_mut(&ends).ok_or(Refusal::Closed)?;
         *used = cx.now;
         match peer {
-            Peer::Incoming(place, client) => self.published[*place].answer(*client, payload),
+            Peer::Incoming(place, client) => self.published[&*place].answer(*client, payload),
             Peer::Outgoing(entry, socket, allowed) => {
                 entry.guest.set(guest.try_into().unwrap_or(0));
                 if allowed.is_none_or(|allowed| cx.now - allowed > RECHECK_AFTER) {
@@ -194,23 +210,21 @@ impl Datagrams {
     /// Takes what has come to a published port.
     pub fn receive_published(&mut self, place: usize, buffer: &mut [u8], cx: &mut Context) {
         for _ in 0..BATCH {
-            let Some((length, client)) = self.published.get(place).and_then(|it| it.receive(buffer)) else { break };
-            let ends = self.admit(place, client, cx);
-            cx.pod
-                .offer(ends.remote.port())
-                .into_iter()
-                .for_each(|router| router.send_datagram(&ends, &buffer[..length]));
+            let Some((length, client)) = self.published.get(&place).and_then(|it| it.receive(buffer)) else { break };
+            let is_own = cx.pod.namespace.is_some();
+            let ends = if is_own { self.published[&place].ends(client) } else { self.admit(place, client, cx) };
+            cx.pod.offer(&ends).into_iter().for_each(|router| router.send_datagram(&ends, &buffer[..length]));
         }
     }
 
     fn admit(&mut self, place: usize, client: Client, cx: &mut Context) -> Ends {
-        let remote = (cx.pod.segment.guest, self.published[place].guest_port).into();
+        let remote = (cx.pod.segment.guest, self.published[&place].guest_port).into();
         let own = cx.reach.visible_address(client.address);
         let known =
             own.map(|local| Ends { local, remote }).or_else(|| self.aliases.get(&(place, client.address)).copied());
         let ends = known.unwrap_or_else(|| {
             loop {
-                let ends = Ends { local: cx.pod.next_alias(cx.pod.segment.gateway), remote };
+                let ends = Ends { local: cx.pod.next_alias(cx.pod.segment.gateway.into()), remote };
                 if !self.flows.contains_key(&ends) {
                     break ends;
                 }

@@ -78,6 +78,7 @@ fn carry_out(mut request: Request, server: &mut Server, now: Time) -> Result<Rep
         Request::Join(job) => join(job, server, inheritance, now),
         Request::Share(id, guest) => share(&id, guest, server, inheritance),
         Request::Rename { id, name } => rename(&id, name, server),
+        Request::Mode(id, wanted) => mode(&id, wanted, server),
         Request::Status => Ok(status(server)),
     };
     // Those that have found no use.
@@ -94,7 +95,7 @@ fn find(server: &Server, fits: impl Fn(&Guest) -> bool) -> Option<(&Gateway, usi
 /// None unless the guest is being served, as it is too if the last worker was killed before its reply.
 fn joined(token: u64, server: &Server) -> Option<Reply> {
     let (gateway, place) = find(server, |guest| guest.token == token)?;
-    Some(Reply::Joined(gateway.job.segment, place.try_into().ok()?))
+    Some(Reply::Joined(gateway.job.segment, gateway.job.way.clone(), place.try_into().ok()?))
 }
 
 fn join(mut job: Job, server: &mut Server, inheritance: &mut Inheritance, now: Time) -> Result<Reply, Refusal> {
@@ -111,13 +112,25 @@ fn join(mut job: Job, server: &mut Server, inheritance: &mut Inheritance, now: T
     joined(token, server).ok_or(Refusal::Failed)
 }
 
+/// That of the instance with this id, if its pod's owner hasn't ended. It now has work to do.
+fn running<'a>(id: &str, server: &'a mut Server) -> Result<&'a mut Gateway, Refusal> {
+    let area = find(server, |it| it.id == id).filter(|(it, _)| it.has_owner()).map(|(gateway, _)| gateway.area);
+    area.and_then(|area| server.switch.wake(area)).ok_or(Refusal::NotRunning)
+}
+
+fn mode(id: &str, wanted: Option<bool>, server: &mut Server) -> Result<Reply, Refusal> {
+    let gateway = running(id, server)?;
+    wanted.map(|is_direct| gateway.set_direct(is_direct)).transpose()?;
+    Ok(Reply::Mode(gateway.is_direct()))
+}
+
 fn share(id: &str, guest: Guest, server: &mut Server, inheritance: &mut Inheritance) -> Result<Reply, Refusal> {
     let token = guest.token;
     if joined(token, server).is_none() {
-        let area = find(server, |it| it.id == id).filter(|(it, _)| it.has_owner()).map(|(gateway, _)| gateway.area);
-        let gateway = area.and_then(|area| server.switch.wake(area)).ok_or(Refusal::NotRunning)?;
+        let gateway = running(id, server)?;
         let place =
             (1..=MOST_SIDECARS).find(|place| gateway.pod.guest(*place).is_none()).ok_or(Refusal::TooManySidecars)?;
+        gateway.set_direct(false)?;
         gateway.pod.add(place, &guest, inheritance).or(Err(Refusal::Failed))?;
         gateway.job.guests.resize(gateway.job.guests.len().max(place + 1), None);
         gateway.job.guests[place] = Some(guest);

@@ -1,9 +1,10 @@
 //! The published TCP ports.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 
 use libos_net::{NEVER, Time};
 use rustix::io::Errno;
@@ -21,7 +22,7 @@ const BATCH: usize = 64;
 const PAUSE: Time = 20 * MILLISECOND;
 
 struct Listener {
-    socket: OwnedFd,
+    socket: Rc<OwnedFd>,
     guest_port: u16,
     is_waiting: bool,
 }
@@ -32,31 +33,45 @@ pub struct Client {
     pub guest_port: u16,
 }
 
-#[derive(Default)]
 pub struct Listeners {
-    all: Vec<Listener>,
+    poller: Poller,
+    all: BTreeMap<usize, Listener>,
     /// Those that may have a client, which take turns.
     waiting: VecDeque<usize>,
 }
 
-fn own_address(socket: BorrowedFd) -> Option<SocketAddr> {
+pub fn own_address(socket: BorrowedFd) -> Option<SocketAddr> {
     getsockname(socket).ok()?.try_into().ok()
 }
 
 impl Listeners {
     pub fn new(sockets: Vec<(OwnedFd, u16)>, poller: &Poller) -> io::Result<Self> {
-        let mut all = Vec::new();
-        for (socket, guest_port) in sockets {
-            peer::prepare(&socket)?;
-            poller.watch(&socket, Token::Listener, all.len())?;
-            all.push(Listener { socket, guest_port, is_waiting: false });
+        let mut listeners = Self { poller: poller.clone(), all: BTreeMap::new(), waiting: VecDeque::new() };
+        for (place, (socket, guest_port)) in sockets.into_iter().enumerate() {
+            listeners.add(place, socket.into(), guest_port)?;
         }
-        Ok(Self { all, waiting: VecDeque::new() })
+        Ok(listeners)
+    }
+
+    pub fn add(&mut self, place: usize, socket: Rc<OwnedFd>, guest_port: u16) -> Result<(), Errno> {
+        peer::prepare(&socket)?;
+        self.poller.watch(&socket, Token::Listener, place)?;
+        self.all.insert(place, Listener { socket, guest_port, is_waiting: false });
+        Ok(())
+    }
+
+    pub fn remove(&mut self, place: usize) {
+        self.all.remove(&place).inspect(|it| self.poller.forget(&it.socket));
+        self.waiting.retain(|it| *it != place);
+    }
+
+    pub fn close(&mut self) {
+        (self.all, self.waiting) = Default::default();
     }
 
     /// The client that the last worker had accepted, and not yet given a record. Every record has claimed its sockets.
     pub fn find_stray(&self, records: &Records, inheritance: &mut Inheritance) -> Option<Client> {
-        let listener = self.all.get(records.area.accepting.get().checked_sub(1)?)?;
+        let listener = self.all.get(&records.area.accepting.get().checked_sub(1)?)?;
         let bound = own_address(listener.socket.as_fd())?;
         let fits = |own: SocketAddr| own == bound || bound.ip().is_unspecified() && own.port() == bound.port();
         let is_client = |it: BorrowedFd| own_address(it).is_some_and(fits) && peer::is_connected_stream(it);
@@ -66,7 +81,7 @@ impl Listeners {
     }
 
     pub fn notice(&mut self, place: usize) {
-        if self.all.get_mut(place).is_some_and(|it| !std::mem::replace(&mut it.is_waiting, true)) {
+        if self.all.get_mut(&place).is_some_and(|it| !std::mem::replace(&mut it.is_waiting, true)) {
             self.waiting.push_back(place);
         }
     }
@@ -78,10 +93,10 @@ impl Listeners {
             if !records.has_room() {
                 return now + PAUSE;
             }
-            let Listener { socket, guest_port, is_waiting } = &mut self.all[place];
+            let Listener { socket, guest_port, is_waiting } = self.all.get_mut(&place).expect("it is waiting");
             records.area.accepting.set(place + 1);
             let outcome =
-                acceptfrom_with(socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).map(|(socket, address)| {
+                acceptfrom_with(&**socket, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK).map(|(socket, address)| {
                     if let Some(address) = address.and_then(|it| it.try_into().ok()) {
                         admit(Client { socket, address, guest_port: *guest_port }, records);
                     }

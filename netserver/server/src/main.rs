@@ -4,6 +4,7 @@
 #[cfg(test)]
 mod bench;
 mod budget;
+mod claims;
 mod datagrams;
 mod dhcp;
 mod directory;
@@ -27,6 +28,7 @@ mod status;
 mod switch;
 mod tcp;
 mod timers;
+mod uplink;
 
 use std::io::{self, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd, RawFd};
@@ -34,13 +36,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::rc::Rc;
 use std::time::Instant;
 
-use nabla_host::helpers::{NETWORK_STANDBY, NETWORK_SUPERVISOR, NETWORK_WORKER};
+use nabla_host::helpers::{NETWORK_STANDBY, NETWORK_SUPERVISOR, NETWORK_WORKER, POD_WORKER};
 use nabla_host::process::{ConfineError, Pid, exit};
 use nabla_host::text::say;
 use nabla_host::{descriptors, privileges};
 use nabla_netlink::Netlink;
-use net_job::{MOST_GUESTS, READY, SERVE, Start, Task};
+use net_job::{MOST_GUESTS, READY, SERVE, Start, Task, Way};
 use rustix::process::{Resource, getppid, getrlimit};
+use rustix::thread::CapabilitySet;
 
 use crate::budget::Budget;
 use crate::directory::Directory;
@@ -94,12 +97,21 @@ fn serve(Start { task, door, report }: Start) -> u8 {
 /// Returns only in a worker, or if none could be started.
 fn supervise_and_work(task: Task, door: Option<RawFd>, report: &mut Option<OwnedFd>) -> Result<(), Error> {
     descriptors::raise_limit();
-    privileges::give_up().map_err(ConfineError::from)?;
-    let is_shared = matches!(task, Task::Network(_));
-    let (journal, clock) = (Journal::new(if is_shared { MOST_GUESTS } else { 1 })?, Clock(Instant::now()));
-    if let Task::Private(job) = &task {
-        journal.enter(0, job)?;
-    }
+    let (job, tap, network) = match task {
+        Task::Private(job) => (Some(job), None, None),
+        Task::Tap(tap, job) => (job, Some(tap), None),
+        Task::Network(network) => (None, None, Some(network)),
+    };
+    // Low ports of the container's namespace. On a tap too, only the library OS keeps a program from them.
+    let (helper, kept) = match job.as_ref().map(|job| &job.way) {
+        Some(Way::Namespace(_)) => (&POD_WORKER, CapabilitySet::NET_BIND_SERVICE),
+        _ => (&NETWORK_WORKER, CapabilitySet::empty()),
+    };
+    privileges::give_up_but(kept).map_err(ConfineError::from)?;
+    helper.take_name();
+    let (is_shared, clock) = (network.is_some(), Clock(Instant::now()));
+    let journal = Journal::new(if is_shared { MOST_GUESTS } else { 1 + usize::from(tap.is_some()) })?;
+    job.map(|job| journal.enter(0, &job)).transpose()?;
     let dies_with_guest = !is_shared && getppid() == Some(Pid::INIT);
     let crash = NETWORK_SUPERVISOR.run_with_standby(&NETWORK_STANDBY)?;
 
@@ -110,31 +122,19 @@ fn supervise_and_work(task: Task, door: Option<RawFd>, report: &mut Option<Owned
     }
     let (poller, netlink, worker_pid) = (Poller::new()?, Netlink::routing()?, std::process::id());
     let limit = getrlimit(Resource::Nofile).current.filter(|_| is_shared).and_then(|it| it.try_into().ok());
-    NETWORK_WORKER.confine()?;
+    helper.confine_keeping(kept)?;
 
     let own: Vec<_> =
         report.iter().map(AsRawFd::as_raw_fd).chain([poller.number(), netlink.as_fd().as_raw_fd()]).collect();
     let mut inheritance = Inheritance::new(&own);
-    let mut ready = |inheritance: Inheritance| {
-        inheritance.close_rest();
-        report.take().map(|pipe| rustix::io::write(pipe, READY.as_bytes()));
-    };
-    let network = match task {
-        Task::Tap(job) => {
-            // A guest could otherwise try an attack until it works.
-            crash.map_or(Ok(()), |_| Err(io::Error::from(io::ErrorKind::Other)))?;
-            let mut proxy = Proxy::recover(job, &journal.areas[0], &poller, &mut inheritance, clock.now())?;
-            ready(inheritance);
-            return Ok(server::run(&mut proxy, &poller, clock)?);
-        }
-        Task::Network(network) => Some(network),
-        Task::Private(_) => None,
-    };
     let budget = Budget::new(limit.unwrap_or(usize::MAX).saturating_sub(RESERVE));
     let locate = Rc::new(move |to| reach::locate(&netlink, to));
     let parts = (journal, Host { poller: poller.clone(), locate, budget, dies_with_guest }, Directory::new(network));
     let door = door.map(|number| inheritance.claim(number)).transpose()?;
     let mut server = Server::recover(parts, (door, worker_pid), crash, &mut inheritance, clock.now())?;
-    ready(inheritance);
+    let proxy = |job| Proxy::recover(job, &journal.areas[1], &poller.for_area(1), &mut inheritance, clock.now());
+    server.proxy = tap.map(proxy).transpose()?;
+    inheritance.close_rest();
+    report.take().map(|pipe| rustix::io::write(pipe, READY.as_bytes()));
     Ok(server::run(&mut server, &poller, clock)?)
 }

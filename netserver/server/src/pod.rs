@@ -4,11 +4,11 @@
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use libos_net::{Ends, Interface, Marks, Message, Packet, Router};
+use libos_net::{Device, Ends, Interface, Marks, Message, Packet, Router};
 use net_job::{MOST_SIDECARS, Segment};
 
 use crate::inheritance::Inheritance;
@@ -34,6 +34,8 @@ pub struct Guest {
 
 pub struct Pod {
     pub segment: Segment,
+    /// The addresses of the network namespace that the guest shares, if it does.
+    pub namespace: Option<Vec<IpAddr>>,
     pub guests: [Option<Guest>; 1 + MOST_SIDECARS],
     /// By port, the guest that last sent from it. It is only a guess, and kept only while there are sidecars.
     senders: HashMap<u16, usize>,
@@ -43,8 +45,15 @@ pub struct Pod {
 
 impl Pod {
     /// A guest may still have connections to the aliases that an earlier worker gave out, so `last_alias` is random.
-    pub fn new(segment: Segment, last_alias: u16, poller: &Poller) -> Self {
-        Self { segment, guests: Default::default(), senders: HashMap::new(), last_alias, poller: poller.clone() }
+    pub fn new(segment: Segment, namespace: Option<Vec<IpAddr>>, last_alias: u16, poller: &Poller) -> Self {
+        Self {
+            segment,
+            namespace,
+            guests: Default::default(),
+            senders: HashMap::new(),
+            last_alias,
+            poller: poller.clone(),
+        }
     }
 
     pub fn add(&mut self, place: usize, guest: &net_job::Guest, inheritance: &mut Inheritance) -> io::Result<()> {
@@ -95,9 +104,15 @@ impl Pod {
         self.guests.iter_mut().flatten().filter(|_| self.segment.offloads).for_each(|it| it.router.tell(message));
     }
 
+    /// To a guest, whatever comes from one of its own addresses has come over the loopback.
+    fn marks(&self, Ends { local, .. }: &Ends) -> Marks {
+        let is_own = self.namespace.as_ref().is_some_and(|addresses| addresses.contains(&local.ip()));
+        Marks { is_looped: is_own || local.ip().is_loopback(), offered_to: None }
+    }
+
     /// The way to one guest, for the conversation with these ends.
     pub fn router(&mut self, place: usize, ends: &Ends) -> Option<&mut Router> {
-        let marks = Marks { is_looped: ends.local.ip().is_loopback(), offered_to: None };
+        let marks = self.marks(ends);
         Some(self.guests.get_mut(place)?.as_mut()?.router.marked(marks))
     }
 
@@ -114,38 +129,54 @@ impl Pod {
         Some((place, Marks { offered_to: Some(seen | 1 << place), ..marks }))
     }
 
-    /// The way to whichever guest has a socket at `port`.
-    pub fn offer(&mut self, port: u16) -> Option<&mut Router> {
-        let (place, marks) = self.candidate(port, Marks::default())?;
+    /// The way to whichever guest has a socket for these ends.
+    pub fn offer(&mut self, ends: &Ends) -> Option<&mut Router> {
+        let (place, marks) = self.candidate(ends.remote.port(), self.marks(ends))?;
         Some(self.guests[place].as_mut()?.router.marked(marks))
     }
 
-    /// Gives a packet from `source` to whichever guest wants it, of those that `marks` don't name. False if there is none.
-    pub fn deliver(&mut self, packet: &Packet, marks: Marks, source: usize, is_for_all: bool) -> bool {
-        let give = |guests: &mut [Option<Guest>], place: usize, marks| {
-            guests[place].iter_mut().for_each(|Guest { router, outbox, .. }| {
-                outbox.set_source(source);
-                router.marked(marks).forward(packet);
-                outbox.set_source(GATEWAY);
-            });
-        };
-        if is_for_all {
-            let places = (0..self.guests.len()).filter(|place| marks.offered_to.unwrap_or(0) & 1 << place == 0);
-            places.for_each(|place| give(&mut self.guests, place, Marks { offered_to: None, ..marks }));
+    /// Calls `give` for the next guest that may have a socket at `port`, or with None for each, of those that `marks` don't
+    /// name. False if none gets what is for one.
+    fn hand_out(&mut self, port: Option<u16>, marks: Marks, mut give: impl FnMut(&mut Guest, Marks)) -> bool {
+        let Some(port) = port else {
+            let unnamed =
+                self.guests.iter_mut().enumerate().filter(|(place, _)| marks.offered_to.unwrap_or(0) & 1 << place == 0);
+            unnamed
+                .filter_map(|(_, guest)| guest.as_mut())
+                .for_each(|guest| give(guest, Marks { offered_to: None, ..marks }));
             return true;
-        }
-        let found = self.candidate(packet.ends().map_or(0, |ends| ends.local.port()), marks);
-        found.map(|(place, marks)| give(&mut self.guests, place, marks)).is_some()
+        };
+        self.candidate(port, marks)
+            .and_then(|(place, marks)| self.guests[place].as_mut().map(|guest| give(guest, marks)))
+            .is_some()
     }
 
-    pub fn note_sender(&mut self, place: usize, packet: &Packet) {
+    /// [Hands out](Self::hand_out) a packet from `source`.
+    pub fn deliver(&mut self, packet: &Packet, marks: Marks, source: usize, is_for_all: bool) -> bool {
+        let port = (!is_for_all).then(|| packet.ends().map_or(0, |ends| ends.local.port()));
+        self.hand_out(port, marks, |Guest { router, outbox, .. }, marks| {
+            outbox.set_source(source);
+            router.marked(marks).forward(packet);
+            outbox.set_source(GATEWAY);
+        })
+    }
+
+    /// The same for a frame that goes as it is.
+    pub fn deliver_frame(&mut self, frame: &mut [u8], port: Option<u16>, marks: Marks) -> bool {
+        self.hand_out(port, marks, |guest, marks| {
+            frame.first_chunk_mut().into_iter().for_each(|header| marks.put_in(header));
+            guest.outbox.transmit(frame);
+        })
+    }
+
+    pub fn note_sender(&mut self, place: usize, port: Option<u16>) {
         if self.places().nth(1).is_some() {
-            self.senders.extend(packet.ends().map(|ends| (ends.remote.port(), place)));
+            self.senders.extend(port.map(|port| (port, place)));
         }
     }
 
     /// The gateway's next port, to stand for a client whose own address the guest couldn't answer.
-    pub fn next_alias(&mut self, address: Ipv4Addr) -> SocketAddr {
+    pub fn next_alias(&mut self, address: IpAddr) -> SocketAddr {
         self.last_alias = self.last_alias.wrapping_add(1).max(FIRST_ALIAS);
         (address, self.last_alias).into()
     }

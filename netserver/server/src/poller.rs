@@ -23,6 +23,7 @@ pub enum Token {
     Peer,
     Flow,
     Published,
+    Tap,
     Lookup,
     Session,
     Door,
@@ -30,16 +31,16 @@ pub enum Token {
 }
 
 impl Token {
-    const ALL: [Self; 10] = {
-        use Token::{Door, Exit, Flow, Frames, Listener, Lookup, Peer, Published, Session, Visitor};
-        [Exit, Frames, Listener, Peer, Flow, Published, Lookup, Session, Door, Visitor]
+    const ALL: [Self; 11] = {
+        use Token::{Door, Exit, Flow, Frames, Listener, Lookup, Peer, Published, Session, Tap, Visitor};
+        [Exit, Frames, Listener, Peer, Flow, Published, Tap, Lookup, Session, Door, Visitor]
     };
 
     /// What must be kept up with is told of for as long as it is ready, and the rest once for each change.
     fn interest(self) -> EventFlags {
         match self {
             Self::Exit => EventFlags::IN | EventFlags::ONESHOT,
-            Self::Frames | Self::Flow | Self::Published | Self::Visitor => EventFlags::IN,
+            Self::Frames | Self::Flow | Self::Published | Self::Tap | Self::Visitor => EventFlags::IN,
             Self::Listener | Self::Door => EventFlags::IN | EventFlags::ET,
             Self::Lookup | Self::Session => EventFlags::IN | EventFlags::OUT | EventFlags::ET,
             Self::Peer => EventFlags::IN | EventFlags::OUT | EventFlags::RDHUP | EventFlags::PRI | EventFlags::ET,

@@ -17,7 +17,6 @@ use crate::journal::{Area, CHUNK, Entry, Kind, Pool, Queue, Records, Side};
 use crate::listeners::{self, Client, Listeners};
 use crate::peer::{self, End, LINGER, LINGER_STEP, Peer};
 use crate::poller::{Happening, Poller, Token};
-use crate::server::Service;
 
 /// The most chunks that go one way before the others get a turn.
 const BATCH: usize = 64;
@@ -203,10 +202,8 @@ impl Proxy {
         self.records.release(entry);
         queues.iter_mut().for_each(|queue| queue.clear(&mut self.pairs.pool));
     }
-}
 
-impl Service for Proxy {
-    fn notice(&mut self, Happening { token, place, flags, .. }: Happening, now: Time) {
+    pub fn notice(&mut self, Happening { token, place, flags, .. }: Happening, now: Time) {
         match (token, &mut self.running) {
             (Token::Peer, _) => {
                 self.pairs.all.get_mut(&(place / 2)).into_iter().for_each(|pair| pair.peers[place % 2].notice(flags));
@@ -229,7 +226,8 @@ impl Service for Proxy {
         }
     }
 
-    fn work(&mut self, now: Time) -> Option<Time> {
+    /// As [`Server::work`](crate::server::Server::work).
+    pub fn work(&mut self, now: Time) -> Option<Time> {
         let is_orphan = self.running.is_none();
         let mut due = std::mem::take(&mut self.pairs.due);
         if is_orphan {

@@ -53,6 +53,7 @@ impl Refusal {
     /// The gateway's ICMP error for a packet with these ends.
     pub fn report(self, segment: &Segment, ends: &Ends) -> Report {
         let from = match ends.remote.ip() {
+            _ if segment.gateway.is_unspecified() => ends.local.ip(),
             from if from.is_loopback() => from,
             IpAddr::V4(_) => segment.gateway.into(),
             IpAddr::V6(_) => segment.on_ipv6(segment.gateway).map_or(ends.local.ip(), Into::into),
@@ -80,6 +81,8 @@ pub type Locate = Rc<dyn Fn(SocketAddr) -> Result<Place, Errno>>;
 pub struct Reach {
     pub segment: Segment,
     pub access: Access,
+    /// In a container's namespace, the engine decides.
+    pub is_open: bool,
     pub network: Option<Rc<Network>>,
     pub egress: Option<Egress>,
     pub log: Log,
@@ -125,6 +128,9 @@ impl Reach {
 
     /// Turns the address that a guest named into the one that the host is to call. A ping has port 0.
     pub fn decide(&mut self, to: SocketAddr, protocol: IpProtocol, now: Time) -> Result<SocketAddr, Refusal> {
+        if self.is_open {
+            return Ok(to);
+        }
         if self.is_resolver(to) {
             return self.access.forwarders.first().map(|server| (*server, DNS).into()).ok_or(Refusal::Closed);
         }
@@ -194,7 +200,7 @@ mod tests {
         let forwarders = vec![[127, 0, 0, 53].into()];
         let access = Access { allows_host, name_servers, forwarders, allowed_out: Vec::new() };
         let locate = Rc::new(move |to| Ok(if is_host { Place::Host } else { Place::Outside(to) }));
-        Reach { segment: SEGMENT, access, network: None, egress: None, log: Log::default(), locate }
+        Reach { segment: SEGMENT, access, is_open: false, network: None, egress: None, log: Log::default(), locate }
     }
 
     fn decide(reach: &mut Reach, to: &str) -> Option<String> {

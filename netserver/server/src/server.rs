@@ -13,15 +13,9 @@ use crate::inheritance::Inheritance;
 use crate::journal::Journal;
 use crate::log::say;
 use crate::poller::{Happening, Poller, Token};
+use crate::proxy::Proxy;
 use crate::switch::Switch;
 use crate::timers::Timers;
-
-/// One way to carry guests' traffic.
-pub trait Service {
-    fn notice(&mut self, happening: Happening, now: Time);
-    /// Does what can be done. Returns when there is more to do though no event comes, or None if all is over.
-    fn work(&mut self, now: Time) -> Option<Time>;
-}
 
 /// It is the same for all of a server's workers.
 #[derive(Clone, Copy)]
@@ -33,13 +27,13 @@ impl Clock {
     }
 }
 
-pub fn run(service: &mut impl Service, poller: &Poller, clock: Clock) -> io::Result<()> {
+pub fn run(server: &mut Server, poller: &Poller, clock: Clock) -> io::Result<()> {
     let (mut events, mut limit) = (Vec::new(), 0);
     loop {
         let happenings = poller.wait(&mut events, limit)?;
         let now = clock.now();
-        happenings.for_each(|happening| service.notice(happening, now));
-        let Some(deadline) = service.work(now) else { return Ok(()) };
+        happenings.for_each(|happening| server.notice(happening, now));
+        let Some(deadline) = server.work(now) else { return Ok(()) };
         limit = if deadline == NEVER { NEVER } else { deadline.saturating_sub(clock.now()) };
     }
 }
@@ -49,6 +43,8 @@ pub struct Server {
     pub host: Host,
     pub switch: Switch,
     pub worker_pid: u32,
+    /// For a guest on a tap. It has the journal's last area.
+    pub proxy: Option<Proxy>,
     door: Option<Door>,
     count: usize,
     timers: Timers,
@@ -66,7 +62,8 @@ impl Server {
     ) -> io::Result<Self> {
         let door = door.map(|socket| Door::new(socket, &host.poller)).transpose()?;
         let (switch, buffers) = (Switch::new(directory, journal.areas.len()), [(); 2].map(|()| vec![0; LONGEST_FRAME]));
-        let mut server = Self { journal, host, switch, worker_pid, door, count: 0, timers: Timers::default(), buffers };
+        let mut server =
+            Self { journal, host, switch, worker_pid, proxy: None, door, count: 0, timers: Timers::default(), buffers };
         crash.map(|signal| server.expel(signal, inheritance)).transpose()?;
         for area in journal.used() {
             // It has lost its network, and the others go on.
@@ -118,17 +115,17 @@ impl Server {
             }
         }
     }
-}
 
-impl Service for Server {
-    fn notice(&mut self, happening: Happening, _: Time) {
-        match (happening.token, &mut self.door) {
-            (Token::Door | Token::Visitor, Some(door)) => door.notice(happening),
+    pub fn notice(&mut self, happening: Happening, now: Time) {
+        match (happening.token, &mut self.door, &mut self.proxy) {
+            (Token::Door | Token::Visitor, Some(door), _) => door.notice(happening),
+            (_, _, Some(proxy)) if happening.area + 1 == self.journal.areas.len() => proxy.notice(happening, now),
             _ => self.switch.wake(happening.area).into_iter().next().map_or((), |gateway| gateway.notice(happening)),
         }
     }
 
-    fn work(&mut self, now: Time) -> Option<Time> {
+    /// Does what can be done. Returns when there is more to do though no event comes, or None if all is over.
+    pub fn work(&mut self, now: Time) -> Option<Time> {
         while let Some(area) = self.timers.pop(now) {
             self.switch.wake(area);
         }
@@ -139,7 +136,8 @@ impl Service for Server {
         self.door = door;
         // Those that were sent frames by a later one. They read nothing now, so no more become due.
         self.serve_due(now);
-        let is_needed = self.count != 0 || self.door.as_ref().is_some_and(Door::has_visitors);
-        is_needed.then_some(self.timers.next().min(for_door))
+        let for_proxy = self.proxy.as_mut().and_then(|proxy| proxy.work(now));
+        let is_needed = self.count != 0 || for_proxy.is_some() || self.door.as_ref().is_some_and(Door::has_visitors);
+        is_needed.then_some(self.timers.next().min(for_door).min(for_proxy.unwrap_or(NEVER)))
     }
 }

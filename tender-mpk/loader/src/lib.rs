@@ -39,7 +39,7 @@ use std::ffi::OsString;
 pub use cores::keys_hold_with_cores;
 pub use error::Error;
 pub use installation::Installation;
-pub use net::make_tap;
+pub use net::{make_tap, open_tap};
 pub use options::{
     BlockOptions, ContainerRoot, Folders, Keys, Layer, Linux, MountNamespace, MountPoint, NetOptions, NetSource,
     Options, RootFiles, Share, Wire,

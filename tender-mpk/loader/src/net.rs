@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
 
 use rustix::fs::{FileType, OFlags, fcntl_getfl, fcntl_setfl, fstat};
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -14,6 +15,7 @@ use solo5_abi::linux::OFFLOAD_HEADER;
 use crate::plan::random;
 use crate::{Error, NetOptions, NetSource, Options, Wire};
 
+const PATIENCE: Duration = Duration::from_millis(500);
 const DEFAULT_MTU: u16 = 1500;
 
 pub struct Net {
@@ -85,7 +87,8 @@ impl Net {
     }
 }
 
-fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
+/// Also returns its MTU.
+pub fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
     let failed = |cause: io::Error| match cause.raw_os_error() {
         Some(libc::ENODEV) => Error::NoTap(name.into()),
         Some(libc::EBUSY) => Error::TapBusy(name.into()),
@@ -99,7 +102,15 @@ fn open_tap(name: &str, offloads: bool) -> Result<(OwnedFd, u16), Error> {
         return Err(Error::TapDown(name.into()));
     }
     let mtu = interface_request(&socket, libc::SIOCGIFMTU, name, 0).map_err(failed)?;
-    Ok((make_tap(name, offloads).map_err(failed)?, u16::try_from(mtu).unwrap_or(u16::MAX)))
+    // The last guest's network server takes a moment to notice that guest's end.
+    let (start, is_busy) = (Instant::now(), |cause: &io::Error| cause.raw_os_error() == Some(libc::EBUSY));
+    let tap = loop {
+        match make_tap(name, offloads) {
+            Err(cause) if is_busy(&cause) && start.elapsed() < PATIENCE => std::thread::sleep(Duration::from_millis(5)),
+            outcome => break outcome.map_err(failed)?,
+        }
+    };
+    Ok((tap, u16::try_from(mtu).unwrap_or(u16::MAX)))
 }
 
 /// Opens the tap of that name. If there is none, it makes one that lasts as long as the descriptor.

@@ -6,8 +6,9 @@ use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use nabla_home::cannot;
 use nabla_instances::instance::SHORT_ID;
-use nabla_instances::names;
+use nabla_instances::store::Store;
 use nabla_instances::time::Moment;
+use nabla_instances::{names, pod};
 use nabla_network::store::{self, Network, NewNetwork};
 use net_job::door::{Attached, Request};
 use net_job::{IPV6_PREFIX, in_prefix};
@@ -20,6 +21,7 @@ use crate::show::format::{Format, Headings};
 use crate::show::inspect::Inspect;
 
 const DRIVER: &str = "bridge";
+const MODES: [&str; 2] = ["server", "direct"];
 const TABLE: &str = "table {{.ID}}\t{{.Name}}\t{{.Driver}}\t{{.Scope}}";
 const HEADINGS: &Headings = &[
     ("ID", "NETWORK ID"),
@@ -49,6 +51,12 @@ pub enum Command {
         force: bool,
         #[arg(value_name = "NETWORK", required = true)]
         names: Vec<String>,
+    },
+    /// Move a running guest between its tap and the network server, or print where it is
+    Mode {
+        instance: String,
+        #[arg(value_parser = MODES)]
+        mode: Option<String>,
     },
     /// Remove all networks on which no guest runs
     Prune {
@@ -105,6 +113,10 @@ impl Command {
         match self {
             Self::Create(it) => it.run(),
             Self::Ls(it) => it.run(),
+            Self::Mode { instance, mode } => {
+                let is_direct = pod::change_mode(Store::new()?.find(&instance)?, mode.map(|it| it == MODES[1]))?;
+                print_line(MODES[usize::from(is_direct)]).map(|()| 0)
+            }
             Self::Inspect(it) => it.print(|word| describe(&store::find(word)?)),
             Self::Rm { force, names } => Ok(for_each(&names, |word| match store::find(word) {
                 Err(store::Error::Missing(_)) if force => Ok(()),

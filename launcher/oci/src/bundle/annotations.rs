@@ -1,5 +1,6 @@
 //! Our own annotations, which stand for the options of `solo5-nabla run` that a configuration has no field for.
 
+use nabla_network::container::Mode;
 use nabla_spec::Keys;
 
 use super::error::{Error, Result};
@@ -16,6 +17,7 @@ pub struct Options {
     pub trace: bool,
     pub may_fork: bool,
     pub passes_address: bool,
+    pub network: Option<Mode>,
 }
 
 impl Options {
@@ -28,6 +30,7 @@ impl Options {
             trace: switch("solo5-nabla.trace")?.unwrap_or(false),
             may_fork: switch("solo5-nabla.fork")?.unwrap_or(true),
             passes_address: switch("solo5-nabla.pass-address")?.unwrap_or(true),
+            network: choice(all, "solo5-nabla.network", &[("direct", Mode::Direct), ("server", Mode::Server)])?,
         })
     }
 }

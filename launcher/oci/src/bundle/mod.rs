@@ -12,12 +12,14 @@ mod view;
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::path::Path;
 
 use annotations::Options;
 pub use error::Error;
 use error::Result;
 use nabla_home::cannot;
 use nabla_host::text::say;
+use nabla_network::container::Mode;
 use nabla_spec::{Bridge, GuestSpec, Keys, MAX_SIZE, MIB, Network, OpenFile, Program, Source};
 use program::Kind;
 pub use view::View;
@@ -72,6 +74,18 @@ pub fn describe(
     let Options { keys, executable_heap, .. } = options;
     let has_default_memory = memory.is_none() && matches!(program, Program::Linux(_));
     Ok((GuestSpec { memory, has_default_memory, keys, executable_heap, network, ..GuestSpec::new(program) }, files))
+}
+
+/// None leaves it to what the namespace holds. Docker writes its resolver's address only when it plugs the network in.
+pub fn network_mode(config: &Config) -> crate::Result<Option<Mode>> {
+    let resolv_conf =
+        config.mounts.iter().filter(|mount| Path::new(&mount.destination) == Path::new("/etc/resolv.conf"));
+    let is_on_loopback = |line: &str| line.split_whitespace().eq(["nameserver", "127.0.0.11"]);
+    let mut texts = resolv_conf
+        .filter(|mount| Path::new(&mount.source).is_file())
+        .flat_map(|it| std::fs::read_to_string(&it.source));
+    let needs_loopback = config.is_in_pod() || texts.any(|text| text.lines().any(is_on_loopback));
+    Ok(Options::read(&config.annotations)?.network.or(needs_loopback.then_some(Mode::Server)))
 }
 
 fn memory(config: &Config) -> Result<Option<u64>> {

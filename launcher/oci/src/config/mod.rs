@@ -338,6 +338,12 @@ impl Config {
             || self.process.args == ["/pause"]
     }
 
+    pub fn is_in_pod(&self) -> bool {
+        ["io.kubernetes.cri.sandbox-id", "io.kubernetes.cri-o.SandboxID"]
+            .iter()
+            .any(|key| self.annotations.contains_key(*key))
+    }
+
     pub fn is_podmans(&self) -> bool {
         self.annotations.get("io.container.manager").is_some_and(|name| name == "libpod")
     }

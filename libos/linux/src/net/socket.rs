@@ -24,7 +24,7 @@ pub trait Socket: core::any::Any {
     fn bind(&self, address: &[u8], cx: &mut Context) -> Result<()>;
     fn connect(&self, address: &[u8], timeout: Timeout, cx: &mut Context) -> Result<()>;
 
-    fn listen(&self, backlog: usize, cx: &Context) -> Result<()> {
+    fn listen(&self, backlog: usize, cx: &mut Context) -> Result<()> {
         Err(Errno::EOPNOTSUPP)
     }
 

@@ -111,6 +111,8 @@ pub struct Interface {
     pub has_router: bool,
     /// Other guests have the same addresses and loopback, in a [pod](crate::pod).
     pub is_shared: bool,
+    /// They are a network namespace's, where the server must [claim](crate::claims) each port that is bound.
+    pub claims_ports: bool,
 }
 
 /// What an IP header says.

@@ -90,7 +90,7 @@ impl Link {
         if let Some((offset, sum)) = checksum {
             self.frame[HEADROOM + offset..][..2].copy_from_slice(&sum.to_be_bytes());
         }
-        self.marks.add_to(&mut offload);
+        self.marks.put_in(&mut offload);
 
         let is_whole = ip_header.dont_fragment || matches!(transport, Transport::Tcp { .. });
         let room =
@@ -115,7 +115,7 @@ impl Link {
         }
         let mut offload = [0; OFFLOAD_HEADER];
         offload[0] = if *checked { DATA_VALID } else { 0 };
-        marks.add_to(&mut offload);
+        marks.put_in(&mut offload);
         self.payload(payload.len()).copy_from_slice(payload);
         let end = HEADROOM + payload.len();
         let (start, kind) = self.prepend_ip(ip_header, HEADROOM..end, None);

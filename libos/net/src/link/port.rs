@@ -15,6 +15,8 @@ const HABIT: u8 = 16;
 
 pub struct Port {
     device: Box<dyn Device>,
+    /// Of a tap and the link to a server that can drive that tap instead, the one that isn't in use.
+    pub spare: Option<Box<dyn Device>>,
     may_bundle: bool,
     bundle: Bundle,
     /// When the bundle's first frame was added.
@@ -26,7 +28,14 @@ pub struct Port {
 
 impl Port {
     pub fn new(device: Box<dyn Device>, may_bundle: bool) -> Self {
-        Self { device, may_bundle, bundle: Bundle::default(), begun: 0, last: None, prompt_flushes: 0 }
+        Self { device, spare: None, may_bundle, bundle: Bundle::default(), begun: 0, last: None, prompt_flushes: 0 }
+    }
+
+    /// False if it has only one device.
+    pub fn change_device(&mut self) -> bool {
+        self.send_bundle();
+        self.may_bundle ^= self.spare.is_some();
+        self.spare.as_mut().map(|spare| core::mem::swap(spare, &mut self.device)).is_some()
     }
 
     pub fn transmit(&mut self, frame: &[u8], now: Time) {

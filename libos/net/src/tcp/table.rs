@@ -333,6 +333,7 @@ impl Stack {
         if socket.owner == Owner::Program {
             self.events.push_back((id, ALL));
         }
+        self.release_claim(id);
         for child in queue.into_iter().chain(handshakes.into_iter().map(|(_, child)| child)) {
             self.sockets[child.0].owner = Owner::Nobody;
             self.drive(child, Connection::abort);

@@ -12,7 +12,7 @@ use std::os::unix::net::UnixDatagram;
 use std::rc::Rc;
 
 use libos_net::{LONGEST_FRAME, Time};
-use net_job::{Access, Guest, Job, Names, Network, Segment};
+use net_job::{Access, Guest, Job, Names, Network, Segment, Way};
 use smoltcp::phy::ChecksumCapabilities;
 use smoltcp::wire::{IpProtocol, Ipv4Packet, Ipv4Repr};
 
@@ -24,7 +24,7 @@ use crate::journal::Journal;
 use crate::pod::GATEWAY_MAC;
 use crate::poller::Poller;
 use crate::reach::Place;
-use crate::server::{Server, Service};
+use crate::server::Server;
 
 pub const SEGMENT: Segment = Segment {
     mac: [2; 6],
@@ -103,7 +103,15 @@ impl Bench {
         let access =
             Access { allowed_out: allowed_out.iter().map(|it| it.parse().unwrap()).collect(), ..Access::default() };
         let names = Names { instance: name.into(), aliases: vec!["all".into()] };
-        let job = Job { segment, access, names, listeners: Vec::new(), log: None, guests: vec![Some(guest)] };
+        let job = Job {
+            segment,
+            way: Way::Gateway,
+            access,
+            names,
+            listeners: Vec::new(),
+            log: None,
+            guests: vec![Some(guest)],
+        };
         let area = self.server.journal.vacancy().unwrap();
         self.server.journal.enter(area, &job).unwrap();
         self.server.start(area, &mut Inheritance::new(&[]), self.now).unwrap();

@@ -3,13 +3,14 @@
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use libos_net::{Bundle, Ends, Marks, Message, Packet, RESOLVER, Time, echo_types, is_error, segment};
+use net_job::Way;
 use smoltcp::wire::{DHCP_CLIENT_PORT, DHCP_SERVER_PORT, IpProtocol, UdpPacket};
 
 use super::Gateway;
 use crate::outbox::GATEWAY;
 use crate::reach::Refusal;
 use crate::switch::Switch;
-use crate::{datagrams, dhcp, dns, peer, tcp};
+use crate::{claims, datagrams, dhcp, dns, peer, tcp, uplink};
 
 pub struct Arrival<'a> {
     /// Which of the pod's guests sent it.
@@ -27,7 +28,17 @@ impl Gateway {
             return;
         }
         for message in Bundle::messages(datagram).filter_map(Message::decode) {
+            let Self { records, listeners, datagrams, claims, .. } = self;
+            let cx = &mut claims::Context { records, listeners, datagrams };
             match (message, &mut self.pod.guests[arrival.guest]) {
+                (Message::Frame(frame), _) if matches!(self.job.way, Way::Tap(_)) => {
+                    uplink::take_frame(self.uplink.as_ref(), frame, arrival.guest, &mut self.pod, arrival.spare);
+                }
+                (Message::Claim(claim), Some(guest)) if self.pod.namespace.is_some() => {
+                    let errno = claims.claim(claim, cx).err().map_or(0, |errno| errno.raw_os_error());
+                    guest.router.tell(&Message::Answer(claim, errno.try_into().unwrap_or(u8::MAX)));
+                }
+                (Message::Release(binding), _) => claims.release(&binding, cx),
                 (Message::Frame(frame), _) => _ = self.take_frame(frame, Marks::of(frame), &mut arrival),
                 (Message::Notice(notice), _) => self.streams.set_user_timeout(&notice.ends, notice.user_timeout),
                 (Message::Farewell, Some(guest)) => {
@@ -44,9 +55,13 @@ impl Gateway {
     fn take_frame(&mut self, frame: &[u8], marks: Marks, arrival: &mut Arrival) -> Option<()> {
         let packet = self.pod.guests[arrival.guest].as_mut()?.router.unpack(frame, arrival.now)?;
         let (source, to, segment) = (packet.ip_header.source, packet.ip_header.destination, self.pod.segment);
+        if self.pod.namespace.is_some() {
+            let is_for_one = !(to.is_multicast() || to.is_unspecified() || to == Ipv4Addr::BROADCAST);
+            return is_for_one.then(|| self.pass_out(&packet, arrival))?;
+        }
         let is_for_resolver = marks.is_looped && packet.ends().is_some_and(|ends| ends.local == RESOLVER.into());
         if marks.offered_to.is_none() {
-            self.pod.note_sender(arrival.guest, &packet);
+            self.pod.note_sender(arrival.guest, packet.ends().map(|ends| ends.remote.port()));
         }
         if is_for_resolver && (source.is_loopback() || source == segment.guest) {
             return self.pass_out(&packet, arrival);
@@ -83,11 +98,7 @@ impl Gateway {
     /// Takes a packet from the loopback, or one that was offered to the guest in vain. It stays among the pod's guests,
     /// who trust each other's addresses as the programs of one host do.
     fn pass_in_pod(&mut self, packet: &Packet, marks: Marks, guest: usize) {
-        let seen = Marks { offered_to: Some(marks.offered_to.unwrap_or(0) | 1 << guest), ..marks };
-        if !self.pod.deliver(packet, seen, GATEWAY, is_error(packet)) {
-            // There is no other, so it is for that guest to refuse.
-            self.pod.deliver(packet, Marks { offered_to: Some(!(1 << guest)), ..marks }, GATEWAY, false);
-        }
+        marks.after(guest).into_iter().any(|marks| self.pod.deliver(packet, marks, GATEWAY, is_error(packet)));
     }
 
     /// For a packet that no host gets.
@@ -117,7 +128,7 @@ impl Gateway {
         if !self.has_owner() {
             return self.refuse(packet, Refusal::NetworkUnreachable, guest);
         }
-        let Self { pod, reach, records, pool, streams, datagrams, resolver, .. } = self;
+        let Self { pod, reach, records, pool, streams, datagrams, resolver, claims, .. } = self;
         let is_question = reach.reads_questions() && packet.ends().is_some_and(|ends| reach.is_resolver(ends.local));
         let (source, to) = (packet.ip_header.source, packet.ip_header.destination);
         match packet.ip_header.protocol {
@@ -143,6 +154,8 @@ impl Gateway {
                         payload,
                         &mut dns::Context { pod, reach, directory, buffer: spare, now },
                     );
+                } else if let Some(place) = claims.sender(ends.remote) {
+                    datagrams.send_from(place, ends, payload);
                 } else {
                     datagrams.send(ends, guest, payload, &mut datagrams::Context { pod, reach, records, now });
                 }

@@ -3,14 +3,18 @@
 mod input;
 
 use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
 
 use libos_net::{Message, NEVER, Time};
-use net_job::Job;
+use net_job::door::Refusal;
+use net_job::{Job, Way};
 use rustix::event::epoll::EventFlags;
 use rustix::net::{RecvFlags, recv};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::budget::{Budget, Ticket};
+use crate::claims::{self, Claims};
 use crate::datagrams::{self, Datagrams};
 use crate::dns::{self, Resolver};
 use crate::egress::Egress;
@@ -25,6 +29,7 @@ use crate::reach::{Locate, Reach};
 use crate::switch::Switch;
 use crate::tcp::{self, Streams};
 use crate::timers::MILLISECOND;
+use crate::uplink::Uplink;
 
 /// The most datagrams and bytes that are read from a guest before the others get a turn.
 const BATCH: usize = 256;
@@ -53,6 +58,8 @@ pub struct Gateway {
     datagrams: Datagrams,
     resolver: Resolver,
     listeners: Listeners,
+    claims: Claims,
+    uplink: Option<Uplink>,
     poller: Poller,
     /// What waits for the next [`work`](Self::work).
     happenings: Vec<(Token, usize)>,
@@ -72,7 +79,13 @@ impl Gateway {
         let (job, poller, budget) = (area.job()?, host.poller.for_area(place), host.budget.sibling());
         let mut last_alias = [0; 2];
         getrandom(&mut last_alias, GetRandomFlags::empty())?;
-        let mut pod = Pod::new(job.segment, u16::from_ne_bytes(last_alias), &poller);
+        let (namespace, tap) = match &job.way {
+            Way::Gateway => (None, None),
+            Way::Namespace(addresses) => (Some(addresses.clone()), None),
+            Way::Tap(uplink) => (None, uplink.tap.map(|number| inheritance.claim(number)).transpose()?),
+        };
+        let is_open = namespace.is_some();
+        let mut pod = Pod::new(job.segment, namespace, u16::from_ne_bytes(last_alias), &poller);
         let log = Log::new(job.log.map(|number| inheritance.claim(number)).transpose()?);
         let [tcp, udp] = listeners::claim(&job.listeners, inheritance)?;
         for (place, guest) in job.guests.iter().enumerate() {
@@ -88,22 +101,31 @@ impl Gateway {
             _tickets: job.clone().descriptors().map(|_| budget.force()).collect(),
             job,
             pod,
-            reach: Reach { segment, access, network, egress, log, locate: host.locate.clone() },
+            reach: Reach { segment, access, is_open, network, egress, log, locate: host.locate.clone() },
             records,
             pool: Pool::recover(area),
             streams: Streams::new(&poller),
             datagrams: Datagrams::new(udp, &poller, now)?,
             resolver: Resolver::new(&poller, &budget),
             listeners: Listeners::new(tcp, &poller)?,
+            claims: Claims::default(),
+            uplink: tap.map(|tap| Uplink::new(tap, &poller)),
             poller,
             happenings: Vec::new(),
             dies_with_guest: host.dies_with_guest,
         };
-        let Self { pod, reach, records, pool, streams, datagrams, .. } = &mut gateway;
+        let Self { pod, reach, records, pool, streams, datagrams, listeners, claims, .. } = &mut gateway;
         for (kind, entry) in left {
             let socket = inheritance.claim(entry.sockets[0].get())?;
             if kind == Kind::Flow {
                 datagrams.add(entry, socket, &mut datagrams::Context { pod, reach, records, now });
+            } else if kind == Kind::Claim {
+                // The guest releases it again if it no longer has it.
+                if let (claim, Ok(())) =
+                    claims.add(entry, socket, &mut claims::Context { records, listeners, datagrams })
+                {
+                    pod.tell(&Message::Answer(claim, 0));
+                }
             } else {
                 let peer = Peer::resume(socket, &entry.record().marks[0], interrupted == Some(entry.place));
                 streams.resume(entry, peer, records, &mut tcp::Context { pod, pool, now });
@@ -111,6 +133,7 @@ impl Gateway {
         }
         pool.end_recovery();
         gateway.drop_orphans(now);
+        gateway.apply_mode();
         Ok(gateway)
     }
 
@@ -138,6 +161,26 @@ impl Gateway {
 
     pub fn save_job(&self) -> io::Result<()> {
         self.records.area.set_job(&self.job)
+    }
+
+    /// Whether the guest drives its own tap.
+    pub fn is_direct(&self) -> bool {
+        matches!(&self.job.way, Way::Tap(uplink) if uplink.is_direct)
+    }
+
+    pub fn set_direct(&mut self, is_direct: bool) -> Result<(), Refusal> {
+        match &mut self.job.way {
+            _ if is_direct && self.uplink.is_none() => return Err(Refusal::NoTap),
+            _ if is_direct && self.pod.places().any(|place| place != OWNER) => return Err(Refusal::HasSidecars),
+            Way::Tap(uplink) => uplink.is_direct = is_direct,
+            Way::Gateway | Way::Namespace(_) => return Ok(()),
+        }
+        self.save_job().map(|()| self.apply_mode()).or(Err(Refusal::Failed))
+    }
+
+    fn apply_mode(&mut self) {
+        let is_direct = self.is_direct();
+        self.uplink.iter_mut().for_each(|uplink| uplink.set_direct(is_direct, &mut self.pod));
     }
 
     /// Only takes note.
@@ -175,8 +218,10 @@ impl Gateway {
             }
         }
         for (token, place) in std::mem::take(&mut self.happenings) {
-            let (Self { pod, reach, records, datagrams, resolver, .. }, [buffer, _]) = (&mut *self, &mut *buffers);
+            let (Self { pod, reach, records, datagrams, resolver, uplink, .. }, [buffer, _]) =
+                (&mut *self, &mut *buffers);
             match token {
+                Token::Tap => uplink.iter().for_each(|uplink| uplink.receive(pod, buffer)),
                 Token::Flow => datagrams.receive(place, buffer, &mut datagrams::Context { pod, reach, records, now }),
                 Token::Published => {
                     datagrams.receive_published(place, buffer, &mut datagrams::Context { pod, reach, records, now })
@@ -223,12 +268,18 @@ impl Gateway {
         self.job.guests.get_mut(place).into_iter().for_each(|guest| *guest = None);
         if place == OWNER {
             (self.job.listeners, self.job.log) = Default::default();
+            if let Way::Tap(uplink) = &mut self.job.way {
+                uplink.tap = None;
+            }
         }
         self.save_job().expect("it has become shorter");
         self.pod.remove(place);
         if place == OWNER {
             // The ports are free at once, for whoever waits to take them.
-            (self.listeners, self.reach.log, self._tickets) = Default::default();
+            let Self { records, listeners, datagrams, claims, .. } = self;
+            claims.release_all(&mut claims::Context { records, listeners, datagrams });
+            listeners.close();
+            (self.uplink, self.reach.log, self._tickets) = Default::default();
             self.resolver = Resolver::new(&self.poller, &self.records.budget);
             self.datagrams.close(&mut self.records);
             switch.directory.remove(self.area);
@@ -243,5 +294,11 @@ impl Gateway {
 }
 
 fn admit(client: Client, streams: &mut Streams, reach: &Reach, records: &mut Records, cx: &mut tcp::Context) {
-    streams.admit(client.socket, reach.visible_address(client.address), client.guest_port, records, cx);
+    let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
+    let own = cx.pod.namespace.as_ref().and_then(|_| listeners::own_address(client.socket.as_fd()));
+    let (seen_as, remote) = match own {
+        Some(own) => (Some(canonical(client.address)), canonical(own)),
+        None => (reach.visible_address(client.address), (cx.pod.segment.guest, client.guest_port).into()),
+    };
+    streams.admit(client.socket, seen_as, remote, records, cx);
 }

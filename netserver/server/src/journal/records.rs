@@ -17,6 +17,7 @@ pub enum Kind {
     Flow,
     /// A client of a guest on a tap, and our call to that guest.
     Pair,
+    Claim,
 }
 
 /// One direction of a connection. A position counts bytes, and never wraps.
@@ -102,7 +103,7 @@ impl Records {
         let (mut free, mut left) = (Vec::new(), Vec::new());
         area.records_used.set(area.records_used.get().min(MOST_RECORDS));
         for place in (0..area.records_used.get()).rev() {
-            match [Kind::Stream, Kind::Flow, Kind::Pair]
+            match [Kind::Stream, Kind::Flow, Kind::Pair, Kind::Claim]
                 .into_iter()
                 .find(|it| *it as u8 == area.records[place].kind.get())
             {

@@ -130,21 +130,19 @@ impl Streams {
         }
     }
 
-    /// Takes a client of the guest's `port`. `seen_as` is its own address, if the guest could answer to that.
+    /// Takes a client of the guest's address `remote`. `seen_as` is its own address, if the guest could answer to that.
     pub fn admit(
         &mut self,
         socket: OwnedFd,
         seen_as: Option<SocketAddr>,
-        port: u16,
+        remote: SocketAddr,
         records: &mut Records,
         cx: &mut Context,
     ) {
-        let segment = cx.pod.segment;
-        let address = if let Some(SocketAddr::V4(own)) = seen_as { *own.ip() } else { segment.gateway };
+        let address = seen_as.map_or(cx.pod.segment.gateway.into(), |own| own.ip());
         // Two of the host's ports may lead to the guest's, so a client's own port may be taken.
         let aliases = std::iter::repeat_with(|| cx.pod.next_alias(address)).take(u16::MAX.into());
-        let mut all =
-            seen_as.into_iter().chain(aliases).map(|local| Ends { local, remote: (segment.guest, port).into() });
+        let mut all = seen_as.into_iter().chain(aliases).map(|local| Ends { local, remote });
         if let Some(entry) = all.find(|ends| !self.current.contains_key(ends)).and_then(|ends| records.take(ends, DATA))
         {
             self.add(Stream::new(entry, socket, None, cx), cx);

@@ -180,7 +180,7 @@ impl Stream {
         self.receiver.describe(&mut syn, false, &self.entry, cx.pool);
         syn.ack_number = syn.ack_number.filter(|_| !is_first);
         let router = match self.stage {
-            Stage::Knocking => cx.pod.offer(self.ends.remote.port()),
+            Stage::Knocking => cx.pod.offer(&self.ends),
             Stage::Answering => cx.pod.router(self.guest(), &self.ends),
             _ => None,
         };

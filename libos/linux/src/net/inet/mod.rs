@@ -35,6 +35,8 @@ pub use network::{Listed, Network, flush, list, network, receive_if_busy, start}
 pub use options::tcp_info;
 pub use shortcut::close_shortcuts;
 
+const PORT_ATTEMPTS: usize = 16;
+
 impl From<Error> for Errno {
     fn from(error: Error) -> Self {
         Self(error as u16)
@@ -117,6 +119,12 @@ impl Inet {
         }
     }
 
+    /// For a call that takes a port.
+    fn claiming(&self, call: impl FnOnce(&mut Stack) -> libos_net::Result<()>, cx: &mut Context) -> Result<()> {
+        network(cx).look(cx, call)?;
+        Ok(network(cx).claim(self.id, if self.common.family == AF_INET { Family::V4 } else { Family::V6 }, cx)?)
+    }
+
     fn is_udp(&self) -> bool {
         self.common.has_level(SOL_UDP)
     }
@@ -182,7 +190,10 @@ impl Socket for Inet {
         if is_privileged && (self.common.is_stream() || self.is_udp()) && !cx.credentials().can(CAP_NET_BIND_SERVICE) {
             return Err(Errno::EACCES);
         }
-        Ok(network(cx).look(cx, |stack| stack.bind(self.id, address))?)
+        // Another container may have the port that is chosen.
+        let attempts = if address.port() == 0 { PORT_ATTEMPTS } else { 1 };
+        let mut outcomes = (0..attempts).map(|_| self.claiming(|stack| stack.bind(self.id, address), cx));
+        outcomes.find(|outcome| *outcome != Err(Errno::EADDRINUSE)).unwrap_or(Err(Errno::EADDRINUSE))
     }
 
     fn connect(&self, bytes: &[u8], timeout: Timeout, cx: &mut Context) -> Result<()> {
@@ -206,8 +217,8 @@ impl Socket for Inet {
         }
     }
 
-    fn listen(&self, backlog: usize, cx: &Context) -> Result<()> {
-        Ok(network(cx).look(cx, |stack| stack.listen(self.id, backlog))?)
+    fn listen(&self, backlog: usize, cx: &mut Context) -> Result<()> {
+        self.claiming(|stack| stack.listen(self.id, backlog), cx)
     }
 
     fn accept(&self, cx: &Context) -> Result<(Rc<dyn Socket>, Vec<u8>)> {

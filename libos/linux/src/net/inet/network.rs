@@ -8,7 +8,7 @@ use alloc::vec::Vec;
 use core::cell::Cell;
 use core::net::{IpAddr, SocketAddrV4};
 
-use libos_net::{Device, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, flow_of};
+use libos_net::{Device, Error, Family, Interface, LONGEST_FRAME, NEVER, SocketId, Stack, Subnet, flow_of};
 use linux_raw_sys::general::{POLLIN, POLLOUT};
 use linux_raw_sys::net::AF_INET6;
 
@@ -37,6 +37,8 @@ pub struct Network {
     /// By [`SocketId`].
     sockets: Lock<Vec<Option<Rc<Inet>>>>,
     device: Lock<Option<Rc<dyn NetDevice>>>,
+    /// A server that can drive `device` in our place.
+    server: Lock<Option<Rc<dyn NetDevice>>>,
     frame: Lock<Vec<u8>>,
     /// The last look at the device found several frames.
     busy: Cell<bool>,
@@ -66,6 +68,7 @@ pub fn network(cx: &Context) -> &'static Network {
             stack: Lock::new(Stack::new(secret, to_usize(budget))),
             sockets: Lock::default(),
             device: Lock::default(),
+            server: Lock::default(),
             frame: Lock::default(),
             busy: Cell::new(false),
         });
@@ -78,8 +81,11 @@ pub fn network(cx: &Context) -> &'static Network {
 pub fn start(cx: &Context) -> Result<(), String> {
     let machine = &cx.machine();
     let Some(wanted) = &machine.launch.network else { return Ok(()) };
-    let device = machine.nets.iter().find(|device| device.name() == wanted.device);
-    let device = device.ok_or_else(|| format!("the network device '{}' isn't attached", wanted.device))?;
+    let find = |name: &str| {
+        let device = machine.nets.iter().find(|device| device.name() == name);
+        device.ok_or_else(|| format!("the network device '{name}' isn't attached"))
+    };
+    let (device, server) = (find(&wanted.device)?, wanted.server_device.as_deref().map(find).transpose()?);
     let subnet = |libos_launch::Subnet { address, prefix }| Subnet { address, prefix };
     let gateways =
         [wanted.ipv4.and_then(|it| it.gateway).map(IpAddr::V4), wanted.ipv6.and_then(|it| it.gateway).map(IpAddr::V6)];
@@ -94,16 +100,21 @@ pub fn start(cx: &Context) -> Result<(), String> {
         is_new: wanted.is_new,
         proxy: wanted.proxy_port.and_then(|port| Some(SocketAddrV4::new(wanted.ipv4?.gateway?, port.try_into().ok()?))),
         has_router: wanted.has_server,
-        is_shared: wanted.sidecar_ports.is_some(),
+        is_shared: wanted.sidecar_ports.is_some() || wanted.claims_ports,
+        claims_ports: wanted.claims_ports,
     };
     let network = network(cx);
-    let (outboxes, has_offloads) = (Rc::new(Lock::new(Outboxes::new(device.clone()))), device.has_offloads());
-    let port = Port { outboxes, has_offloads, kernel: cx.kernel_ref() };
+    let port = |device: &Rc<dyn NetDevice>| {
+        let (outboxes, has_offloads) = (Rc::new(Lock::new(Outboxes::new(device.clone()))), device.has_offloads());
+        Box::new(Port { outboxes, has_offloads, kernel: cx.kernel_ref() })
+    };
     network.device.replace(Some(device.clone()));
+    network.server.replace(server.cloned());
     network.frame.write(cx).reserve_exact(LONGEST_FRAME);
     network.act(cx, |stack| {
         wanted.sidecar_ports.inspect(|ports| stack.set_ephemeral_ports(ports.first, ports.count));
-        stack.attach(interface, Box::new(port));
+        stack.attach(interface, port(device));
+        server.inspect(|server| stack.attach_server(port(server)));
     });
     Ok(())
 }
@@ -122,7 +133,7 @@ pub fn receive_if_busy(cx: &Context) -> bool {
     cx.net()
         .network
         .get()
-        .is_some_and(|network| network.busy.get() && network.act(cx, |stack| network.receive(stack, cx)))
+        .is_some_and(|network| network.busy.get() && network.act(cx, |stack| network.receive(stack, Handles::MAX, cx)))
 }
 
 /// For `/proc/net`. The inode and the user are 0 unless the program holds the socket.
@@ -205,20 +216,52 @@ impl Network {
         sockets[index] = socket;
     }
 
-    fn receive(&self, stack: &mut Stack, cx: &sched::Context) -> bool {
-        let (Some(device), mut frame) = (&*self.device.read(cx), self.frame.write(cx)) else { return false };
-        frame.resize(LONGEST_FRAME, 0);
-        let mut count = 0;
-        while count < BATCH
-            && let Some(length) = device.receive(&mut frame)
-        {
-            stack.receive(&frame[..length.min(LONGEST_FRAME)]);
-            count += 1;
-        }
+    /// The device that frames come from.
+    fn in_use(&self, stack: &Stack, cx: &sched::Context) -> Option<Rc<dyn NetDevice>> {
+        let is_served = stack.interface().is_some_and(|it| it.has_router);
+        self.server.read(cx).clone().filter(|_| is_served).or_else(|| self.device.read(cx).clone())
+    }
+
+    fn receive(&self, stack: &mut Stack, ready: Handles, cx: &sched::Context) -> bool {
+        let Some(device) = self.in_use(stack, cx).filter(|device| ready >> device.handle() & 1 != 0) else {
+            return false;
+        };
+        let take =
+            if stack.interface().is_some_and(|it| it.has_router) { Stack::receive_from_server } else { Stack::receive };
+        let count = self.read(&*device, |frame| take(stack, frame), cx);
         stack.send_bundle();
         self.busy.set(count > 1);
         count > 0
     }
+
+    fn read(&self, device: &dyn NetDevice, mut take: impl FnMut(&[u8]), cx: &sched::Context) -> usize {
+        let mut frame = self.frame.write(cx);
+        frame.resize(LONGEST_FRAME, 0);
+        (0..BATCH)
+            .map_while(|_| device.receive(&mut frame).map(|length| take(&frame[..length.min(LONGEST_FRAME)])))
+            .count()
+    }
+
+    /// Waits until the server has taken a socket's port in the namespace that the guest shares, if it does.
+    pub fn claim(&self, id: SocketId, family: Family, cx: &mut Context) -> libos_net::Result<()> {
+        let start = time::monotonic(cx);
+        loop {
+            let (outcome, waited) = (self.act(cx, |stack| stack.claim(id)), time::monotonic(cx) - start);
+            match outcome {
+                Ok(()) => return Ok(()),
+                Err(Error::WouldBlock) if waited < DRAIN_LIMIT => nap(waited, cx),
+                Err(error) => {
+                    self.act(cx, |stack| stack.undo_claim(id, family));
+                    return Err(if error == Error::WouldBlock { Error::NoNetwork } else { error });
+                }
+            }
+        }
+    }
+}
+
+/// For a while that grows with the time that the network server has taken so far.
+fn nap(waited: Nanos, cx: &mut Context) {
+    sched::sleep_uninterruptibly(time::after((waited / 4).clamp(MILLISECOND / 10, 10 * MILLISECOND), cx), cx);
 }
 
 impl Driver for Network {
@@ -227,15 +270,19 @@ impl Driver for Network {
         if stack.is_gathering() {
             self.act_on(&mut stack, cx, Stack::flush);
         }
-        let handles = self.device.read(cx).as_ref().map_or(0, |device| 1 << device.handle());
+        let devices = [self.in_use(&stack, cx), self.server.read(cx).clone()];
+        let handles = devices.iter().flatten().fold(0, |handles, device| handles | 1 << device.handle());
         Interest { handles, deadline: Some(stack.deadline()).filter(|&deadline| deadline != NEVER) }
     }
 
     fn service(&self, ready: Handles, cx: &sched::Context) {
         let mut stack = self.stack.write(cx);
         self.act_on(&mut stack, cx, |stack| {
-            if ready != 0 {
-                self.receive(stack, cx);
+            self.receive(stack, ready, cx);
+            if let Some(server) = self.server.read(cx).as_ref().filter(|it| ready >> it.handle() & 1 != 0)
+                && stack.interface().is_some_and(|it| !it.has_router)
+            {
+                self.read(&**server, |datagram| stack.receive_from_server(datagram), cx);
             }
             stack.run_timers();
             stack.send_bundle();
@@ -257,10 +304,7 @@ impl Driver for Network {
             if left == 0 && !is_kept || left != 0 && now - since > DRAIN_STALL || now - start > DRAIN_LIMIT {
                 return;
             }
-            sched::sleep_uninterruptibly(
-                time::after(((now - start) / 4).clamp(MILLISECOND / 10, 10 * MILLISECOND), cx),
-                cx,
-            );
+            nap(now - start, cx);
         }
     }
 }

@@ -278,7 +278,7 @@ impl Socket for Unix {
         Ok(())
     }
 
-    fn listen(&self, backlog: usize, cx: &Context) -> Result<()> {
+    fn listen(&self, backlog: usize, cx: &mut Context) -> Result<()> {
         if !self.has_connections() {
             return Err(Errno::EOPNOTSUPP);
         }
