@@ -6,10 +6,10 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from harness import BIN, BenchmarkError, Command
+from harness import BIN, BenchmarkError, Command, output_of
 
 CGROUPS = Path("/sys/fs/cgroup")
 # The engines keep locks, sockets and leases in these, whatever they are told.
@@ -22,6 +22,29 @@ mount --make-rshared /
 ip link set lo up
 echo ready
 read -r _
+"""
+# Both versions' names. A cgroup has only some of them.
+CAPS = {"memory.limit_in_bytes": 4 << 30, "memory.max": 4 << 30, "pids.max": 4096}
+# A daemon writes wherever it likes: in /etc and /var/log, and to settings of the whole kernel. The kubelet and dockerd
+# insist on these values, so they see files that have them already.
+SEAL = """
+mount --bind "$1" "$1"
+mkdir /run/sys /run/settings
+for folder in log tmp; do mkdir -m 1777 "$1/$folder"; mount --bind "$1/$folder" /var/$folder; done
+mount --bind /proc/sys /proc/sys
+mount --bind /proc/sys/net /proc/sys/net
+for setting in vm/overcommit_memory=1 vm/panic_on_oom=0 kernel/panic=10 kernel/panic_on_oops=1 \\
+    kernel/keys/root_maxkeys=1000000 kernel/keys/root_maxbytes=25000000; do
+    file=$(mktemp -p /run/settings)
+    echo "${setting#*=}" >"$file"
+    mount --bind "$file" "/proc/sys/${setting%=*}"
+done
+mount -t sysfs sysfs /run/sys
+for folder in class/net devices/virtual/net; do mount --bind /run/sys/$folder /sys/$folder; done
+umount /run/sys
+for folder in /etc/docker /sys/kernel/security; do [ ! -d $folder ] || mount -t tmpfs hidden $folder; done
+[ -e /sys/fs/cgroup/cgroup.controllers ] || mount -o remount,bind,ro /sys/fs/cgroup
+for folder in /proc/sys /sys /; do mount -o remount,bind,ro $folder; done
 """
 
 
@@ -127,3 +150,16 @@ def enclosure(folder: Path, *, hybrid: bool = True, own_network: bool = True) ->
         enter = ["nsenter", f"--target={pid}", *kinds]
         environment = ["env", "-i", f"PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin", f"HOME={folder}"]
         yield Enclosure(folder, pid, [*joining(leaves), *enter, *environment])
+
+
+def cap(host: Enclosure) -> None:
+    for mount in own_cgroups():
+        for name, most in CAPS.items():
+            if (file := host.path(mount / name)).exists():
+                file.write_text(str(most))
+
+
+def seal(host: Enclosure) -> Enclosure:
+    """For daemons that take a machine for their own: the host's root and its kernel's settings become read-only."""
+    output_of([*host.inside, "sh", "-ec", SEAL, "sh", host.folder])
+    return replace(host, inside=[*host.inside, "TMPDIR=/var/tmp"])
