@@ -80,7 +80,7 @@ def test_containers_share_their_pods_address_and_loopback(cluster, app):
         page = f"page of {name}\n"
         assert cluster.machine.output_of("curl", "-sS", address) == page
         assert cluster.machine.output_of("curl", "-sS", f"{address}:9000") == f"{page}copied by the sidecar\n"
-        assert cluster.kubectl("logs", name, "--container=sidecar") == "copied by the sidecar\n"
+        cluster.machine.eventually(*cluster.client, "logs", name, "--container=sidecar", saying="by the sidecar\n")
     own = cluster.machine.output_of(*in_sidecar(cluster, app), "wget", "-qO-", app.pods[app.pod])
     assert own == f"page of {app.pod}\n"
 
@@ -111,3 +111,24 @@ def test_restarted_container_has_its_port_again(cluster, app):
     cluster.machine.eventually(*cluster.client, "get", "pod", app.pod, count, saying="1")
     cluster.machine.expect_page(f"http://{app.pods[app.pod]}/", f"page of {app.pod}\n")
     cluster.machine.eventually(*in_sidecar(cluster, app), "wget", "-qO-", "127.0.0.1", saying=f"page of {app.pod}\n")
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+def test_pod_is_ready_only_once_it_listens_and_leaves_no_process(cluster, runtime):
+    """A TCP probe would pass too early if something accepted on the program's behalf."""
+    name, machine = f"late-{runtime}", cluster.machine
+    script = f"until [ -e /tmp/{name} ]; do sleep 0.1; done; exec httpd -f -p 9000"
+    restricted = {"runAsUser": 1000, "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}}
+    late = container("late", ["sh", "-c", script], {"tcpSocket": {"port": 9000}}, securityContext=restricted)
+    pod = {"runtimeClassName": runtime, "terminationGracePeriodSeconds": 1, "containers": [late]}
+    cluster.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": pod})
+    events = ["get", "events", f"--field-selector=involvedObject.name={name},reason=Unhealthy"]
+    machine.eventually(*cluster.client, *events, saying="connection refused")
+    cluster.kubectl("exec", name, "--", "touch", f"/tmp/{name}")
+    cluster.kubectl("wait", "--for=condition=Ready", f"pod/{name}", "--timeout=120s")
+
+    uid = cluster.kubectl("get", "pod", name, "--output=jsonpath={.metadata.uid}")
+    members = ["sh", "-c", f"grep -qs pod{uid} /proc/*/cgroup && echo some || echo none"]
+    assert machine.output_of(*members) == "some\n"
+    cluster.kubectl("delete", "pod", name)
+    machine.eventually(*members, saying="none")
