@@ -236,3 +236,9 @@ def test_others_go_on_while_code_is_scanned_and_if_its_process_is_killed_then(li
             break
     assert has_answered
     assert outcome(process) == (0, "137\nnot busy\n", "")
+
+
+def test_a_parent_that_knows_of_an_exec_finds_the_new_programs_names(linux):
+    program = BUILD / "tests/linux/guest/exec_names"
+    result = linux.run(linux.build(program, LONG_CODE), program, LONG_CODE)
+    assert (result.status, result.stdout) == (0, "0 after fork, 0 after posix_spawn\n")

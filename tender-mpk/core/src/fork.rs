@@ -140,7 +140,7 @@ pub fn watches(eventfds: u64) -> [Watch; EXTRA_WATCHES] {
 pub fn check_init(watch: Watch) {
     if watch.happened != 0 {
         let why = if shared().is_some_and(|table| table.lost_a_lock.load(SeqCst) != 0) {
-            "one of its processes was killed while it held the lock on their shared state"
+            solo5_abi::fork::LOST_LOCK
         } else {
             "its init process was killed"
         };

@@ -84,10 +84,15 @@ pub fn execute(mut command: Command, cx: &mut Context) -> Result<()> {
     let without_gain = cx.credentials().for_traced_program(grant)?;
     let (thread, former_id) = (cx.thread(), cx.thread().id.get());
     task::release_futexes(&thread, cx);
-    task::leave_shared_vcpu(cx)?;
+    let commit = || {
+        let credentials = if thread.has_unprivileged_tracer() { without_gain } else { credentials };
+        thread.take_programs_credentials(credentials, is_secret);
+        let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+        thread.name.replace(name[..name.len().min(task::LONGEST_NAME)].into());
+        thread.process.program.replace(Program { file: Some(program.file.clone()), ..Program::default() });
+    };
+    task::leave_shared_vcpu(commit, cx)?;
     leave_old_program(&thread, cx);
-    let credentials = if thread.has_unprivileged_tracer() { without_gain } else { credentials };
-    thread.take_programs_credentials(credentials, is_secret);
     if let Err(error) = load(&thread, &command, program, interpreter, cx)
         && !thread.signals.is_ending()
     {
@@ -165,8 +170,6 @@ fn load(thread: &Thread, command: &Command, program: Elf, interpreter: Option<El
     interpreter.as_ref().and_then(|interpreter| interpreter.file.file.handle()).inspect(|it| it.give_up_role());
     let stack = stack::build(top, command, &loaded, linker.as_ref().map_or(0, |linker| linker.bias), cx)?;
 
-    let name = command.path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
-    thread.name.replace(name[..name.len().min(task::LONGEST_NAME)].into());
     let stack::Stack { pointer, arguments, environment, auxiliary } = stack;
     let program = Program { file: Some(program.file), arguments, environment, auxiliary, ..Program::default() };
     thread.process.program.replace(program);

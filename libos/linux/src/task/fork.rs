@@ -215,10 +215,14 @@ pub(crate) fn end_borrowers(owner: &Process, cx: &mut Context) {
 }
 
 /// Before a new program is loaded: a process that has no memory of its own moves to a host process of its own.
-pub(crate) fn leave_shared_vcpu(cx: &mut Context) -> Result<()> {
+///
+/// `commit` is called once nothing can fail, and before the parent can hear of it.
+pub(crate) fn leave_shared_vcpu(commit: impl FnOnce(), cx: &mut Context) -> Result<()> {
     let thread = cx.thread();
-    if thread.process.memory.shares_vcpu() {
-        let vcpu = new_vcpu(cx, |_| if thread.signals.is_ending() { Err(Errno::EINTR) } else { Ok(()) })?;
+    let make = |cx: &mut Context| new_vcpu(cx, |_| if thread.signals.is_ending() { Err(Errno::EINTR) } else { Ok(()) });
+    let vcpu = thread.process.memory.shares_vcpu().then(|| make(cx)).transpose()?;
+    commit();
+    if let Some(vcpu) = vcpu {
         super::set_owner(&vcpu, &thread.process);
         thread.process.memory.become_own(cx);
         thread.process.family.changed.wake(0, cx);

@@ -5,7 +5,7 @@ use alloc::rc::Rc;
 use linux_raw_sys::general::{SIGKILL, SIGSEGV};
 
 use super::{Context, Ending, Process, ThreadState, oom, signal};
-use crate::fs::{self, Directories, descriptors};
+use crate::fs::{self, Directories, descriptors, log};
 use crate::mm::{self, ProcessMemory};
 use crate::sched;
 use crate::sched::usage::Account;
@@ -109,6 +109,7 @@ impl mm::Process for Process {
     fn end_for_stray_store(&self, cx: &mm::Context) {
         let cx = Context::of(cx);
         if self.signals.ignored_and_caught(cx)[1] & signal::bit(SIGSEGV) == 0 {
+            log!(cx, "process {} was killed by SIGSEGV, for a store to a page that it may only read", self.id);
             super::end_process(self, Ending::Killed(SIGSEGV), cx);
         }
     }

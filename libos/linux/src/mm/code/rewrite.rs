@@ -64,7 +64,8 @@ fn protect_in_pieces(
     let step = if cx.machine().scans_code { PIECE } else { range.end - range.start };
     let piece_at = |start: u64| start..range.end.min(start + step);
     let mut piece = piece_at(range.start);
-    while piece.start < range.end {
+    // A rewrite may block, and a thread that is taken over meanwhile is in another process's memory.
+    while piece.start < range.end && cx.has_memory() {
         let outcome = if lets_go && piece.end - piece.start >= SHORTEST_ERRAND && vcpu::can_run_errand(cx) {
             let Some(outcome) = stale::protect_without_lock(&piece, rights, cx) else { return Ok(piece.start) };
             outcome
