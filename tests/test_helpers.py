@@ -34,7 +34,9 @@ def test_every_helper_is_confined_while_it_serves(site, docker, tools, blkserver
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     oci.must("exec", "--detach", f"--pid-file={tmp_path}/pid", oci.start("sleep", "1000"), "sleep", "1000", **quiet)
     in_pod = {"namespaces": [{"type": "pid"}, {"type": "mount"}, {"type": "network", "path": str(site.host.namespace)}]}
-    oci.start("nc", "-l", "-p", "9", linux=in_pod, annotations={"solo5-nabla.network": "server"})
+    oci.start(
+        "nc", "-l", "-p", "9", linux=in_pod, annotations={"solo5-nabla.network": "server", "solo5-nabla.fork": "false"}
+    )
     engines_exec = int((tmp_path / "pid").read_text())
 
     def are_all_confined():

@@ -58,6 +58,21 @@ def test_kills_under_load_cost_no_request(site, on_site, network, kills):
     wait_until(lambda: len(os.listdir(f"/proc/{worker}/fd")) == 12, "the end of every connection")
 
 
+@pytest.mark.parametrize("network", ["server", "app"])
+def test_a_worker_is_replaced_though_clients_have_used_up_its_descriptors(site, on_site, network):
+    on_site("network", "create", "app")
+    site.host.enter += ["prlimit", "--nofile=512:512"]
+    on_site.serve("web", f"--network={network}", "-p8007:7")
+    first, *others = [site.outside.open() for _ in range(600)]
+    for connection in first, *others:
+        connection.connect((HOST, 8007))
+    wait_until(lambda: len(os.listdir(f"/proc/{site.host.network_server()}/fd")) > 220, "many clients")
+    for _ in range(3):
+        site.host.kill("solo5-netserver")
+        first.send(b"still")
+        assert first.recv(9) == b"still"
+
+
 def test_a_flow_of_datagrams_keeps_its_port(site, on_site):
     outside = site.outside.bound(OUTSIDE, 7, socket.SOCK_DGRAM)
     guest = on_site.start("run", "--rm", on_site.image, "peer", "udp", OUTSIDE, 7)

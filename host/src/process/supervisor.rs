@@ -24,6 +24,8 @@ const CRASHES: [i32; 8] = {
 };
 /// Between two starts, so that a worker that always dies can't take a whole core.
 const LEAST_INTERVAL: Duration = Duration::from_millis(5);
+/// Whatever had a worker killed may leave no memory or process for the next at first.
+const PATIENCE: Duration = Duration::from_secs(30);
 
 /// One entry of [`crate::helpers`].
 pub struct Supervisor {
@@ -79,16 +81,26 @@ impl Supervisor {
         })
     }
 
+    fn fork_worker(&self, patience: Duration) -> io::Result<Option<Pid>> {
+        let start = Instant::now();
+        loop {
+            match if self.shares_descriptors { clone(libc::CLONE_FILES) } else { fork_and_continue() } {
+                Err(_) if start.elapsed() < patience => std::thread::sleep(10 * LEAST_INTERVAL),
+                outcome => return outcome,
+            }
+        }
+    }
+
     /// Returns in each new worker, and in this process once a worker has ended that isn't to be replaced.
     pub fn run(&self, server: &mut impl Watch) -> io::Result<Role> {
         signals::set_ignored(libc::SIGCHLD, false);
         signals::ignore_requests_to_stop();
         let worker_name = name()?;
         set_name(self.name)?;
+        let mut patience = Duration::ZERO;
         loop {
             let started = Instant::now();
-            let Some(worker) = if self.shares_descriptors { clone(libc::CLONE_FILES) } else { fork_and_continue() }?
-            else {
+            let Some(worker) = self.fork_worker(std::mem::replace(&mut patience, PATIENCE))? else {
                 set_name(&worker_name)?;
                 return Ok(Role::Worker);
             };

@@ -42,7 +42,7 @@ pub enum Error {
 
     #[error(
         "another guest is running in this network namespace, and they can share it only if both run Linux programs; \
-         give both the annotation solo5-nabla.network=server"
+         put them in a pod or on a user-defined network of Docker's, or give both the annotation solo5-nabla.network=server"
     )]
     Occupied,
     #[error("the container's interface {} is down; bring it up first", Shown(.0))]

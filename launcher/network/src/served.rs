@@ -148,7 +148,8 @@ pub fn on_network(
             |channel| Ok(Some(channel)),
         )
     };
-    let (segment, ..) = joined(door::ask(&mut Request::Join(job), knock), || format!("the network {}", network.name))?;
+    let (segment, ..) =
+        joined(door::ask(&mut Request::Join(job.into()), knock), || format!("the network {}", network.name))?;
     Ok(ends.into_link(&segment))
 }
 

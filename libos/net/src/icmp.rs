@@ -94,6 +94,12 @@ pub fn is_error(Packet { ip_header, payload, .. }: &Packet) -> bool {
         && payload.first_chunk().and_then(|it| report(it).problem()).is_some()
 }
 
+/// Whether it is an error about a packet that wasn't for its sender. Only a router has cause for that.
+pub fn is_about_another(packet: &Packet) -> bool {
+    let about = || Some(quoted(packet.payload.get(HEADER..)?)?.0.destination);
+    is_error(packet) && about() != Some(packet.ip_header.source)
+}
+
 impl Stack {
     pub(crate) fn receive_icmp(&mut self, packet: &Packet) -> Option<()> {
         const LISTENER_QUERY: u8 = 130;

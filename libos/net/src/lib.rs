@@ -31,7 +31,7 @@ mod udp;
 pub use claims::{Binding, Claim};
 pub use datagrams::{Datagram, DatagramOptions, Filter, Overrides};
 pub use failures::Failure;
-pub use icmp::{Report, echo_types, is_error};
+pub use icmp::{Report, echo_types, is_about_another, is_error};
 pub use link::{
     Captured, Device, Interface, IpHeader, LONGEST_FRAME, Neighbour, OFFLOAD_HEADER, Packet, Subnet, Traffic, Via,
     flow_of,

@@ -65,14 +65,15 @@ impl Stack {
             || self.link.interface.is_shared && !self.tcp.knows(&Ends { local: remote, remote: local })
     }
 
-    /// A guest with this address has ended. If a connection's other end was there, a reset answers this.
+    /// A guest with this address has ended. If a connection's other end was there, a reset answers this. 0.0.0.0
+    /// stands for any address.
     pub(crate) fn check_peers(&mut self, address: IpAddr) {
         let is_ours = self.link.is_local(address);
         let mut suspects = alloc::vec::Vec::new();
         for (index, socket) in &self.sockets {
             if let Role::Stream(connection) = &socket.role
                 && let peer = connection.ends.remote.ip()
-                && (peer == address || is_ours && peer.is_loopback())
+                && (peer == address || address.is_unspecified() || is_ours && peer.is_loopback())
                 && connection.is_connected()
                 && self.is_remote(connection.ends)
             {

@@ -26,7 +26,7 @@ const PATIENCE: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    Join(Job),
+    Join(Box<Job>),
     /// Makes a guest the sidecar of the instance with this id.
     Share(String, Guest),
     Rename {

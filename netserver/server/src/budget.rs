@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::rc::Rc;
 
-/// One guest's part. It may have as many as are left for everybody.
+/// One guest's part. On a network, it may have as many as are left for everybody.
 #[derive(Clone)]
 pub struct Budget(Rc<Part>);
 
@@ -11,23 +11,25 @@ struct Part {
     own: Cell<usize>,
     all: Rc<Cell<usize>>,
     limit: usize,
+    is_shared: bool,
 }
 
 /// Stands for one descriptor.
 pub struct Ticket(Budget);
 
 impl Budget {
-    pub fn new(limit: usize) -> Self {
-        Self(Rc::new(Part { own: Cell::new(0), all: Rc::default(), limit }))
+    pub fn new(limit: usize, is_shared: bool) -> Self {
+        Self(Rc::new(Part { own: Cell::new(0), all: Rc::default(), limit, is_shared }))
     }
 
     /// Another part of the same whole.
     pub fn sibling(&self) -> Self {
-        Self(Rc::new(Part { own: Cell::new(0), all: self.0.all.clone(), limit: self.0.limit }))
+        Self(Rc::new(Part { own: Cell::new(0), all: self.0.all.clone(), ..*self.0 }))
     }
 
     pub fn has_room(&self) -> bool {
-        self.0.own.get() < self.0.limit.saturating_sub(self.0.all.get())
+        let own = if self.0.is_shared { self.0.own.get() } else { 0 };
+        own < self.0.limit.saturating_sub(self.0.all.get())
     }
 
     pub fn take(&self) -> Option<Ticket> {
@@ -53,11 +55,12 @@ mod tests {
 
     #[test]
     fn a_greedy_guest_leaves_half_and_gives_all_back() {
-        let whole = Budget::new(1000);
+        let whole = Budget::new(1000, true);
         let grab = |part: Budget| std::iter::from_fn(|| part.take()).collect::<Vec<_>>();
         let (first, second) = (grab(whole.sibling()), grab(whole.sibling()));
         assert_eq!((first.len(), second.len()), (500, 250));
         drop((first, second));
         assert_eq!(grab(whole.sibling()).len(), 500);
+        assert_eq!(grab(Budget::new(1000, false)).len(), 1000);
     }
 }

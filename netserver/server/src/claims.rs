@@ -64,7 +64,14 @@ impl Claims {
     pub fn claim(&mut self, claim: Claim, cx: &mut Context) -> Result<()> {
         let Binding { is_udp, address } = claim.binding;
         if !self.0.contains_key(&claim.binding) {
-            let socket = bind(claim)?;
+            let on_ipv4 = Binding { is_udp, address: (Ipv4Addr::UNSPECIFIED, address.port()).into() };
+            // The guest has IPv6 even if the host was started without.
+            let socket = match bind(claim) {
+                Err(Errno::AFNOSUPPORT) if !address.ip().is_unspecified() => return Err(Errno::ADDRNOTAVAIL),
+                Err(Errno::AFNOSUPPORT) if claim.is_v6_only => return Ok(()),
+                Err(Errno::AFNOSUPPORT) => bind(Claim { binding: on_ipv4, ..claim }),
+                socket => socket,
+            }?;
             let entry = cx.records.take(Ends { local: address, remote: address }, 0).ok_or(Errno::NOBUFS)?;
             entry.sockets[0].set(socket.as_raw_fd());
             entry.stage.set(if is_udp { UDP } else { 0 });

@@ -75,7 +75,7 @@ fn carry_out(mut request: Request, server: &mut Server, now: Time) -> Result<Rep
     let passed: Vec<RawFd> = request.descriptors().into_iter().map(|number| *number).collect();
     let inheritance = &mut Inheritance::new(&[]);
     let reply = match request {
-        Request::Join(job) => join(job, server, inheritance, now),
+        Request::Join(job) => join(*job, server, inheritance, now),
         Request::Share(id, guest) => share(&id, guest, server, inheritance),
         Request::Rename { id, name } => rename(&id, name, server),
         Request::Mode(id, wanted) => mode(&id, wanted, server),

@@ -49,7 +49,7 @@ use crate::budget::Budget;
 use crate::directory::Directory;
 use crate::gateway::Host;
 use crate::inheritance::Inheritance;
-use crate::journal::Journal;
+use crate::journal::{Journal, Root};
 use crate::poller::Poller;
 use crate::proxy::Proxy;
 use crate::server::{Clock, Server};
@@ -94,6 +94,18 @@ fn serve(Start { task, door, report }: Start) -> u8 {
     outcome.is_err().into()
 }
 
+/// The last worker's are closed first, since there may be no room for more.
+fn open_own(root: &Root) -> io::Result<(Poller, Netlink)> {
+    for kept in &root.own {
+        let number = kept.get().saturating_sub(1);
+        kept.set(0);
+        drop(Inheritance::new(&[]).claim(number));
+    }
+    let (poller, netlink) = (Poller::new()?, Netlink::routing()?);
+    root.own.iter().zip([poller.number(), netlink.as_fd().as_raw_fd()]).for_each(|(kept, number)| kept.set(number + 1));
+    Ok((poller, netlink))
+}
+
 /// Returns only in a worker, or if none could be started.
 fn supervise_and_work(task: Task, door: Option<RawFd>, report: &mut Option<OwnedFd>) -> Result<(), Error> {
     descriptors::raise_limit();
@@ -113,26 +125,28 @@ fn supervise_and_work(task: Task, door: Option<RawFd>, report: &mut Option<Owned
     let journal = Journal::new(if is_shared { MOST_GUESTS } else { 1 + usize::from(tap.is_some()) })?;
     job.map(|job| journal.enter(0, &job)).transpose()?;
     let dies_with_guest = !is_shared && getppid() == Some(Pid::INIT);
-    let crash = NETWORK_SUPERVISOR.run_with_standby(&NETWORK_STANDBY)?;
-
-    journal.root.workers.set(journal.root.workers.get().saturating_add(1));
-    if journal.root.workers.get() != 1 {
+    let crash = NETWORK_SUPERVISOR.run_with_standby(&NETWORK_STANDBY);
+    if journal.root.workers.get() != 0 {
         // The first worker had it, and its number may be another's by now.
         std::mem::forget(report.take());
     }
-    let (poller, netlink, worker_pid) = (Poller::new()?, Netlink::routing()?, std::process::id());
-    let limit = getrlimit(Resource::Nofile).current.filter(|_| is_shared).and_then(|it| it.try_into().ok());
+    let crash = crash?;
+
+    journal.root.workers.set(journal.root.workers.get().saturating_add(1));
+    let ((poller, netlink), worker_pid) = (open_own(journal.root)?, std::process::id());
+    let limit = getrlimit(Resource::Nofile).current.and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX);
     helper.confine_keeping(kept)?;
 
     let own: Vec<_> =
-        report.iter().map(AsRawFd::as_raw_fd).chain([poller.number(), netlink.as_fd().as_raw_fd()]).collect();
-    let mut inheritance = Inheritance::new(&own);
-    let budget = Budget::new(limit.unwrap_or(usize::MAX).saturating_sub(RESERVE));
+        report.iter().map(AsRawFd::as_raw_fd).chain(journal.root.own.iter().map(|it| it.get() - 1)).collect();
+    let (mut inheritance, descriptors) = (Inheritance::new(&own), limit.saturating_sub(RESERVE));
+    let budget = Budget::new(descriptors, is_shared);
     let locate = Rc::new(move |to| reach::locate(&netlink, to));
     let parts = (journal, Host { poller: poller.clone(), locate, budget, dies_with_guest }, Directory::new(network));
     let door = door.map(|number| inheritance.claim(number)).transpose()?;
     let mut server = Server::recover(parts, (door, worker_pid), crash, &mut inheritance, clock.now())?;
-    let proxy = |job| Proxy::recover(job, &journal.areas[1], &poller.for_area(1), &mut inheritance, clock.now());
+    let proxy =
+        |job| Proxy::recover(job, (&journal.areas[1], descriptors), &poller.for_area(1), &mut inheritance, clock.now());
     server.proxy = tap.map(proxy).transpose()?;
     inheritance.close_rest();
     report.take().map(|pipe| rustix::io::write(pipe, READY.as_bytes()));

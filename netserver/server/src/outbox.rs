@@ -6,7 +6,7 @@ use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::rc::Rc;
 
-use libos_net::{Bundle, Device};
+use libos_net::{Bundle, Device, Message};
 use rustix::io::Errno;
 use rustix::net::{MMsgHdr, SendAncillaryBuffer, SendFlags, sendmmsg};
 
@@ -85,9 +85,10 @@ impl State {
         }
     }
 
-    fn keep(&mut self, frame: &[u8]) {
+    fn keep(&mut self, frame: &[u8], may_drop: bool) {
+        let share = if self.waiting_bytes < MOST_WAITING_BYTES { LARGEST_SHARE } else { SMALLEST_SHARE };
         let backlog = self.backlogs.entry(self.source).or_default();
-        if backlog.bytes < if self.waiting_bytes < MOST_WAITING_BYTES { LARGEST_SHARE } else { SMALLEST_SHARE } {
+        if backlog.bytes < share || !may_drop {
             backlog.bytes += frame.len() + OVERHEAD;
             self.waiting_bytes += frame.len() + OVERHEAD;
             backlog.frames.push_back(frame.into());
@@ -131,6 +132,12 @@ impl Outbox {
         self.0.borrow().backlogs.get(&GATEWAY).is_some_and(|backlog| backlog.bytes >= SMALLEST_SHARE)
     }
 
+    /// For what the guest can't do without, and can't cause.
+    pub fn insist(&self, message: &Message) {
+        let (state, bytes) = (&mut *self.0.borrow_mut(), message.encode());
+        if state.is_blocked { state.keep(&bytes, false) } else { state.add(&bytes) }
+    }
+
     pub fn flush(&self) {
         let state = &mut *self.0.borrow_mut();
         state.push(&[]);
@@ -148,7 +155,7 @@ impl Outbox {
 impl Device for Outbox {
     fn transmit(&mut self, frame: &[u8]) {
         let state = &mut *self.0.borrow_mut();
-        if state.is_blocked { state.keep(frame) } else { state.add(frame) }
+        if state.is_blocked { state.keep(frame, true) } else { state.add(frame) }
     }
 }
 
@@ -167,6 +174,8 @@ mod tests {
             outbox.set_source(source.into());
             (0..count).for_each(|_| outbox.transmit(&[source; 1000]));
         }
+        outbox.set_source(1);
+        outbox.insist(&Message::Frame(&[3]));
         let (mut sources, mut byte) = (Vec::new(), [0]);
         while outbox.is_blocked() {
             outbox.flush();
@@ -174,5 +183,6 @@ mod tests {
         }
         let places: Vec<_> = (0..sources.len()).filter(|place| sources[*place] == 2).collect();
         assert!(places.len() == 3 && places[2] < 1000 && (3000..6000).contains(&sources.len()), "{places:?}");
+        assert_eq!(sources.last(), Some(&3));
     }
 }

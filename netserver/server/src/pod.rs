@@ -99,9 +99,9 @@ impl Pod {
         self.guests.get(place)?.as_ref()
     }
 
-    /// Tells every guest that understands.
-    pub fn tell(&mut self, message: &Message) {
-        self.guests.iter_mut().flatten().filter(|_| self.segment.offloads).for_each(|it| it.router.tell(message));
+    /// Tells every guest that understands, however busy it is.
+    pub fn tell(&self, message: &Message) {
+        self.guests.iter().flatten().filter(|_| self.segment.offloads).for_each(|it| it.outbox.insist(message));
     }
 
     /// To a guest, whatever comes from one of its own addresses has come over the loopback.

@@ -153,13 +153,14 @@ impl Pairs {
 impl Proxy {
     pub fn recover(
         job: TapJob,
-        area: &'static Area,
+        (area, descriptors): (&'static Area, usize),
         poller: &Poller,
         inheritance: &mut Inheritance,
         now: Time,
     ) -> io::Result<Self> {
         let interrupted = area.conclude_last_transfer();
-        let (mut records, left) = Records::recover(area, Budget::new(usize::MAX));
+        let (mut records, left) =
+            Records::recover(area, Budget::new(descriptors.saturating_sub(job.listeners.len()) / 2, false));
         let (all, places, due) = Default::default();
         let mut pairs =
             Pairs { guest: job.address, poller: poller.clone(), pool: Pool::recover(area), all, places, due };

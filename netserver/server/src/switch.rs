@@ -10,10 +10,15 @@ use crate::directory::Directory;
 use crate::gateway::Gateway;
 use crate::pod::Pod;
 
+/// Beyond this, the rest of one bundle's broadcasts are dropped.
+const MOST_EFFORT: usize = 8192;
+
 pub struct Switch {
     pub directory: Directory,
     /// By area. The one that is at work is missing.
     pub gateways: Vec<Option<Box<Gateway>>>,
+    /// The datagrams and messages that the guest whose turn it is has sent, and the copies that were made of them.
+    pub effort: usize,
     /// Those that have work to do.
     due: Vec<usize>,
     is_due: Vec<bool>,
@@ -22,7 +27,7 @@ pub struct Switch {
 impl Switch {
     pub fn new(directory: Directory, areas: usize) -> Self {
         let gateways = std::iter::repeat_with(|| None).take(areas).collect();
-        Self { directory, gateways, due: Vec::new(), is_due: vec![false; areas] }
+        Self { directory, gateways, effort: 0, due: Vec::new(), is_due: vec![false; areas] }
     }
 
     /// Returns the gateway, which now has work to do.
@@ -52,14 +57,16 @@ impl Switch {
     }
 
     pub fn flood(&mut self, packet: &Packet, from: usize) -> Option<()> {
-        for area in self.directory.areas().collect::<Vec<_>>() {
+        let areas: Vec<_> = (self.effort < MOST_EFFORT).then(|| self.directory.areas().collect())?;
+        self.effort += areas.len();
+        for area in areas {
             self.wake(area).map(|gateway| gateway.pod.deliver(packet, Marks::default(), from, true));
         }
         Some(())
     }
 
     /// One of the pod's guests has ended. No kernel closes its connections, so those who may have one look for themselves.
-    pub fn announce_departure(&mut self, pod: &mut Pod) {
+    pub fn announce_departure(&mut self, pod: &Pod) {
         let ipv6 = pod.segment.on_ipv6(pod.segment.guest);
         for message in [pod.segment.guest.into()].into_iter().chain(ipv6.map(Into::into)).map(Message::Departure) {
             pod.tell(&message);

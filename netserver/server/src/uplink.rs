@@ -43,12 +43,12 @@ impl Uplink {
     }
 
     /// It tells the guest even if nothing changes, since the last worker may not have.
-    pub fn set_direct(&mut self, is_direct: bool, pod: &mut Pod) {
+    pub fn set_direct(&mut self, is_direct: bool, pod: &Pod) {
         self.is_direct = is_direct;
         self.poller.forget(&self.tap);
         // If that fails, the guest had better keep the tap.
         let is_direct = is_direct || self.poller.watch(&self.tap, Token::Tap, 0).is_err();
-        pod.guests[OWNER].iter_mut().for_each(|owner| owner.router.tell(&Message::Direct(is_direct)));
+        pod.guest(OWNER).inspect(|owner| owner.outbox.insist(&Message::Direct(is_direct)));
     }
 
     pub fn receive(&self, pod: &mut Pod, buffer: &mut [u8]) {

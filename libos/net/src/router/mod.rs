@@ -14,6 +14,8 @@ use crate::link::{Device, Interface, IpHeader, Link, Packet, Transport, header_l
 use crate::tcp::segment::{self, Data, Segment};
 use crate::{Ends, Options, Report, Time, icmp, udp};
 
+/// The extension headers of IPv6.
+const EXTENSIONS: [u8; 8] = [0, 43, 44, 51, 60, 135, 139, 140];
 const UDP_CHECKSUM: core::ops::Range<usize> = 6..8;
 
 pub struct Router {
@@ -35,7 +37,14 @@ impl Router {
         const DISCOVERY: core::ops::RangeInclusive<u8> = 130..=143;
         (self.link.now, self.link.marks) = (now, Marks::default());
         let packet = self.link.receive(frame)?;
-        if packet.ip_header.protocol == IpProtocol::Icmpv6 && DISCOVERY.contains(packet.payload.first()?) {
+        let IpHeader { source, destination, protocol, .. } = packet.ip_header;
+        // Another header could hide a message of neighbour discovery from us, and not from the guest that gets it.
+        if source.is_ipv6() && EXTENSIONS.contains(&protocol.into())
+            || [source, destination].iter().any(|address| address.to_canonical() != *address)
+        {
+            return None;
+        }
+        if protocol == IpProtocol::Icmpv6 && DISCOVERY.contains(packet.payload.first()?) {
             self.link.receive_discovery(&packet.ip_header, &packet.payload);
             return None;
         }

@@ -249,3 +249,23 @@ fn a_paused_guest_keeps_its_connections() {
     assert_eq!(bench.peers[0].read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
     assert_eq!(bench.connections(), 1);
 }
+
+#[test]
+fn a_stream_with_a_gap_does_not_end_cleanly_when_its_guest_does() {
+    let mut bench = Bench::new();
+    bench.connect(1);
+    let [ours, theirs] = bench.numbers[1];
+    bench.send(segment(OPEN, 1, [ours + 1, theirs], ACK, 9000, b"after the gap"));
+    (bench.wire.life, bench.now) = (None, SECOND);
+    while bench.server.turn() {}
+    assert_eq!(bench.peers[0].read(&mut [0]).unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+#[test]
+fn the_next_segment_is_taken_however_many_gaps_follow_it() {
+    let mut bench = Bench::new();
+    bench.connect(1);
+    let [ours, theirs] = bench.numbers[1];
+    (1..400).chain([0]).for_each(|it| _ = bench.send(segment(OPEN, 1, [ours + 2 * it, theirs], ACK, 9000, b"x")));
+    assert_eq!(bench.numbers[1][0], ours + 1);
+}

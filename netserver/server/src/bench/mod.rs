@@ -76,7 +76,8 @@ fn datagram(from: Ipv4Addr, to: Ipv4Addr, port: u16, payload: &[u8]) -> Vec<u8> 
 fn worker(journal: Journal, network: Option<Network>, outside: SocketAddr, crash: Option<i32>, now: Time) -> Server {
     let locate =
         Rc::new(move |to: SocketAddr| Ok(if to.ip() == OPEN { Place::Outside(outside) } else { Place::Forbidden }));
-    let host = Host { poller: Poller::new().unwrap(), locate, budget: Budget::new(usize::MAX), dies_with_guest: false };
+    let host =
+        Host { poller: Poller::new().unwrap(), locate, budget: Budget::new(usize::MAX, false), dies_with_guest: false };
     Server::recover((journal, host, Directory::new(network)), (None, 0), crash, &mut Inheritance::new(&[]), now)
         .unwrap()
 }

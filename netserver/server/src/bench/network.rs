@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 
+use libos_net::{Bundle, Message};
 use net_job::{Network, Segment};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -11,6 +12,7 @@ use simple_dns::{CLASS, Name, Packet, Question, RCODE, TYPE};
 use smoltcp::wire::{IpProtocol, Ipv4Packet};
 
 use super::{Bench, ETHERNET, OPEN, SEGMENT, Wire, datagram, frame};
+use crate::pod::GATEWAY_MAC;
 
 const ADDRESSES: [Ipv4Addr; 3] = [Ipv4Addr::new(10, 0, 2, 3), Ipv4Addr::new(10, 0, 2, 4), Ipv4Addr::new(10, 0, 2, 5)];
 const PAYLOAD: usize = ETHERNET + 28;
@@ -151,4 +153,55 @@ proptest! {
         }
         prop_assert_eq!(bench.server.switch.gateways[0].as_ref().unwrap().connections(), 0);
     }
+}
+
+#[test]
+fn a_question_that_is_costly_to_parse_is_refused_unread() {
+    let (mut bench, wires) = three_guests(false);
+    let plain = query("b", TYPE::A);
+    let with_record = [&plain[..7], &[1], &plain[8..], &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 1, 2, 3, 4]].concat();
+    for bytes in [with_record, [&plain[..], &[0; 1100]].concat()] {
+        wires[0].socket.send(&datagram(ADDRESSES[0], SEGMENT.gateway, 53, &bytes)).unwrap();
+        bench.turn();
+        assert_eq!(Packet::parse(&wires[0].take()[0][PAYLOAD..]).unwrap().rcode(), RCODE::NotImplemented);
+    }
+}
+
+#[test]
+fn neighbour_discovery_reaches_no_other_guest_behind_any_header() {
+    let (mut bench, wires) = three_guests(false);
+    let [from, to] = [0, 1].map(|it| SEGMENT.on_ipv6(ADDRESSES[it]).unwrap().octets());
+    let (fragment, options) = (|next| [next, 0, 0, 0, 0, 0, 0, 7], |next| [next, 0, 1, 4, 0, 0, 0, 0]);
+    let ways = [(58, vec![]), (44, vec![fragment(60), options(58)]), (44, vec![fragment(44), fragment(58)])];
+    for (kind, (next, headers)) in [128, 134, 136].into_iter().flat_map(|kind| ways.iter().map(move |way| (kind, way)))
+    {
+        let payload = [headers.as_flattened(), &[kind], &[0; 31]].concat();
+        let head = [0x86, 0xdd, 0x60, 0, 0, 0, 0, u8::try_from(payload.len()).unwrap(), *next, 255];
+        wires[0].socket.send(&[&GATEWAY_MAC[..], &SEGMENT.mac, &head, &from, &to, &payload].concat()).unwrap();
+        bench.turn();
+        assert_eq!(wires[1].take().len(), usize::from(kind == 128 && headers.is_empty()), "{kind} {headers:?}");
+    }
+}
+
+#[test]
+fn a_guest_reports_errors_only_about_packets_that_were_for_it() {
+    let (mut bench, wires) = three_guests(false);
+    for about in [0, 2] {
+        let quote = &datagram(ADDRESSES[1], ADDRESSES[about], 7, b"")[ETHERNET..];
+        let error = frame(ADDRESSES[0], ADDRESSES[1], IpProtocol::Icmp, &[&[3, 3, 0, 0, 0, 0, 0, 0], quote].concat());
+        wires[0].socket.send(&error).unwrap();
+        bench.turn();
+        assert_eq!(wires[1].take().len(), usize::from(about == 0));
+    }
+}
+
+#[test]
+fn a_new_worker_has_guests_look_for_peers_that_it_may_have_lost() {
+    let (mut bench, wires) = three_guests(true);
+    bench.turn();
+    wires[0].take();
+    bench.replace_worker(None);
+    bench.turn();
+    let expected = Message::Departure(Ipv4Addr::UNSPECIFIED.into()).encode();
+    assert!(wires[0].take().iter().any(|datagram| Bundle::messages(datagram).any(|it| it == expected)));
 }

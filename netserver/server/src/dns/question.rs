@@ -14,6 +14,9 @@ const LIFETIME: u32 = 600;
 /// What a datagram can carry without EDNS.
 const PLAIN_LENGTH: u16 = 512;
 const HEADER: usize = 12;
+/// Names that point at each other make parsing cost the square of a message's length.
+const LONGEST_QUERY: usize = 1024;
+const LONGEST_REPLY: usize = 8192;
 
 pub enum Verdict {
     Answer(Vec<u8>),
@@ -42,10 +45,16 @@ fn reply_to<'a>(query: &Packet<'a>, code: RCODE) -> Packet<'a> {
     reply
 }
 
+/// None unless it is one question, with at most EDNS's record after it.
+fn parse_query(bytes: &[u8]) -> Option<Packet<'_>> {
+    let is_plain = bytes.len() <= LONGEST_QUERY && matches!(bytes.get(4..HEADER)?, [0, 1, 0, 0, 0, 0, 0, 0 | 1]);
+    is_plain.then(|| Packet::parse(bytes).ok())?.filter(|it| it.opcode() == OPCODE::StandardQuery)
+}
+
 /// For any bytes with a header.
 pub fn failure(query: &[u8], code: RCODE) -> Option<Vec<u8>> {
     let &[a, b, ..] = query.first_chunk::<HEADER>()?;
-    let query = Packet::parse(query).unwrap_or_else(|_| Packet::new_query(u16::from_be_bytes([a, b])));
+    let query = parse_query(query).unwrap_or_else(|| Packet::new_query(u16::from_be_bytes([a, b])));
     reply_to(&query, code).build_bytes_vec().ok()
 }
 
@@ -94,10 +103,9 @@ fn bare(query: &Packet) -> Option<Vec<u8>> {
 }
 
 pub fn judge(bytes: &[u8], is_stream: bool, reach: &mut Reach, directory: &Directory, now: Time) -> Verdict {
-    let is_plain = |it: &Packet| it.opcode() == OPCODE::StandardQuery && it.questions.len() == 1;
     let is_open = reach.egress.is_none() && !reach.is_internal();
     let refuse = |code| failure(bytes, code).map_or(Verdict::Ignore, Verdict::Answer);
-    let Some(query) = Packet::parse(bytes).ok().filter(is_plain) else {
+    let Some(query) = parse_query(bytes) else {
         return if is_open && bytes.len() >= HEADER {
             Verdict::Forward(bytes.into())
         } else {
@@ -123,7 +131,8 @@ pub fn judge(bytes: &[u8], is_stream: bool, reach: &mut Reach, directory: &Direc
 
 /// Opens the addresses in a name server's reply to a query that the egress policy has allowed.
 pub fn learn(query: &[u8], reply: &[u8], reach: &mut Reach) -> Option<()> {
-    let (egress, query, reply) = (reach.egress.as_mut()?, Packet::parse(query).ok()?, Packet::parse(reply).ok()?);
+    let (egress, query) = (reach.egress.as_mut().filter(|_| reply.len() <= LONGEST_REPLY)?, parse_query(query)?);
+    let reply = Packet::parse(reply).ok()?;
     let question = query.questions.first().filter(|it| [TYPE::A.into(), TYPE::AAAA.into()].contains(&it.qtype))?;
     let name = text(&question.qname);
     for record in reply.answers {

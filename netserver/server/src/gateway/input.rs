@@ -2,7 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use libos_net::{Bundle, Ends, Marks, Message, Packet, RESOLVER, Time, echo_types, is_error, segment};
+use libos_net::{
+    Bundle, Ends, Marks, Message, Packet, RESOLVER, Time, echo_types, is_about_another, is_error, segment,
+};
 use net_job::Way;
 use smoltcp::wire::{DHCP_CLIENT_PORT, DHCP_SERVER_PORT, IpProtocol, UdpPacket};
 
@@ -28,6 +30,7 @@ impl Gateway {
             return;
         }
         for message in Bundle::messages(datagram).filter_map(Message::decode) {
+            arrival.switch.effort += 1;
             let Self { records, listeners, datagrams, claims, .. } = self;
             let cx = &mut claims::Context { records, listeners, datagrams };
             match (message, &mut self.pod.guests[arrival.guest]) {
@@ -84,6 +87,7 @@ impl Gateway {
         let is_for_all = to.is_multicast() || to == everybody || to == Ipv4Addr::BROADCAST;
         match arrival.switch.directory.area_of(to) {
             _ if !segment.is(segment.guest, source) || to.is_loopback() || to.is_unspecified() => None,
+            _ if is_about_another(&packet) => None,
             _ if is_for_all && (!self.has_owner() || packet.ip_header.protocol == IpProtocol::Tcp) => None,
             _ if is_for_all => arrival.switch.flood(&packet, self.area),
             Some(area) if !segment.is(segment.gateway, to) => {

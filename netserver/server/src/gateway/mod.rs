@@ -3,7 +3,7 @@
 mod input;
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 
 use libos_net::{Message, NEVER, Time};
@@ -31,8 +31,8 @@ use crate::tcp::{self, Streams};
 use crate::timers::MILLISECOND;
 use crate::uplink::Uplink;
 
-/// The most datagrams and bytes that are read from a guest before the others get a turn.
-const BATCH: usize = 256;
+/// After so much [effort](Switch::effort) or so many bytes for one guest, the others get a turn.
+const BATCH: usize = 512;
 const BATCH_BYTES: usize = 256 << 10;
 /// More than a guest's socket can hold.
 const LAST_BATCHES: usize = 256;
@@ -134,6 +134,8 @@ impl Gateway {
         pool.end_recovery();
         gateway.drop_orphans(now);
         gateway.apply_mode();
+        // The last worker may have been killed before it could tell of one.
+        gateway.pod.tell(&Message::Departure(Ipv4Addr::UNSPECIFIED.into()));
         Ok(gateway)
     }
 
@@ -180,7 +182,7 @@ impl Gateway {
 
     fn apply_mode(&mut self) {
         let is_direct = self.is_direct();
-        self.uplink.iter_mut().for_each(|uplink| uplink.set_direct(is_direct, &mut self.pod));
+        self.uplink.iter_mut().for_each(|uplink| uplink.set_direct(is_direct, &self.pod));
     }
 
     /// Only takes note.
@@ -199,11 +201,12 @@ impl Gateway {
         let (Some(socket), [buffer, spare]) = (self.pod.guest(guest).map(|it| it.frames.clone()), buffers) else {
             return false;
         };
-        let (mut count, mut bytes) = (0, 0);
-        while count < BATCH && bytes < BATCH_BYTES {
+        let mut bytes = 0;
+        switch.effort = 0;
+        while switch.effort < BATCH && bytes < BATCH_BYTES {
             let Ok((length, _)) = recv(&socket, &mut buffer[..], RecvFlags::empty()) else { return false };
             self.take_datagram(&buffer[..length], input::Arrival { guest, switch, spare, now });
-            (count, bytes) = (count + 1, bytes + length);
+            (switch.effort, bytes) = (switch.effort + 1, bytes + length);
         }
         true
     }
@@ -285,7 +288,7 @@ impl Gateway {
             switch.directory.remove(self.area);
         }
         self.drop_orphans(now);
-        switch.announce_departure(&mut self.pod);
+        switch.announce_departure(&self.pod);
     }
 
     fn drop_orphans(&mut self, now: Time) {

@@ -46,6 +46,8 @@ pub struct Root {
     pub workers: Kept<u32>,
     /// One more than the area that the worker is busy with, or 0.
     pub serving: Kept<usize>,
+    /// One more than each descriptor that the worker has opened for itself, or 0.
+    pub own: [Kept<i32>; 2],
     pub is_used: [Kept<u8>; net_job::MOST_GUESTS],
 }
 

@@ -21,12 +21,14 @@ pub struct Receiver {
     early: Ranges,
     /// How far the guest has been told that it may send.
     window_end: usize,
+    /// How far it has been seen to send.
+    furthest: usize,
     pub owes_acknowledgement: bool,
 }
 
 impl Receiver {
     pub fn new(queue: Queue) -> Self {
-        Self { window_end: queue.end(), queue, early: Ranges::default(), owes_acknowledgement: false }
+        Self { window_end: queue.end(), furthest: 0, queue, early: Ranges::default(), owes_acknowledgement: false }
     }
 
     pub fn numbering(&self) -> Numbering {
@@ -78,31 +80,37 @@ impl Receiver {
         pool: &mut Pool,
     ) -> bool {
         let (end, lane, payload) = (self.queue.end(), self.queue.lane, segment.payload);
-        self.owes_acknowledgement = true;
+        (self.owes_acknowledgement, self.furthest) = (true, self.furthest.max(position + payload.len()));
         let from = position.max(end);
         let until = (position + payload.len()).min(self.window_end.max(self.queue.start() + BUFFER));
         if entry.has_fin.get() == 0 && from < until {
             let (mut from, mut bytes) = (from, &payload[from - position..until - position]);
             let is_next = from == self.queue.start() && self.early.is_empty() && lane.urgent.get() <= from;
-            if is_next && bytes.len() >= WORTH_A_CALL && peer.takes_data() {
+            if is_next && (bytes.len() >= WORTH_A_CALL || pool.is_tight()) && peer.takes_data() {
                 let sent = peer.send(|socket| entry.send(Side::Peer, socket, bytes, false));
                 (from, bytes) = (from + sent, &bytes[sent..]);
                 lane.end.set(from);
             }
             let stored = from..from + self.queue.write(from, bytes, pool);
-            if stored.start == self.queue.end() && self.early.is_empty() {
-                lane.end.set(stored.end);
+            if stored.start == self.queue.end() {
+                lane.end.set(stored.end)
             } else {
-                self.early.insert(stored);
-                self.early.as_slice().first().filter(|it| it.start <= end).inspect(|it| lane.end.set(it.end));
-                self.early.forget_before(self.queue.end());
+                self.early.insert(stored)
             }
+            self.early.forget_before(self.queue.end());
+            self.early.as_slice().first().filter(|it| it.start == self.queue.end()).inspect(|it| lane.end.set(it.end));
+            self.early.forget_before(self.queue.end());
         }
         if segment.control == TcpControl::Fin && position + payload.len() == self.queue.end() {
             self.early = Ranges::default();
             entry.has_fin.set(1);
         }
         position == end && self.early.is_empty()
+    }
+
+    /// Whether the peer has taken all that the guest is known to have sent.
+    pub fn has_passed_all(&self) -> bool {
+        self.furthest <= self.queue.start() && self.queue.is_empty()
     }
 
     /// Returns how many bytes the peer has taken.

@@ -290,7 +290,7 @@ impl Stream {
 
     /// The guest's process has ended, and what it hadn't sent is lost. The peer sees a clean end only if nothing can be.
     pub fn lose_guest(&mut self, now: Time) {
-        let is_settled = self.receiver.queue.is_empty() && now - self.told_peer >= SETTLED;
+        let is_settled = self.receiver.has_passed_all() && now - self.told_peer >= SETTLED;
         match self.stage {
             Stage::Open => {
                 self.enter(Stage::Orphan(if self.has_fin() || is_settled { End::Whole } else { End::Cut }), now)
@@ -374,7 +374,7 @@ impl Stream {
             }
             self.sender.next += length.max(1);
             self.send(if length == 0 { TcpControl::Fin } else { TcpControl::Psh }, position, length, cx);
-            self.told_guest = cx.now;
+            self.told_guest = if length == 0 { self.told_guest } else { cx.now };
         }
     }
 
