@@ -110,6 +110,19 @@ def test_a_container_on_two_networks_is_reached_on_both(site, pod):
         assert exchange(site.outside, address, 7) == exchange(site.outside, address, 7, kind=SOCK_DGRAM) == b"hello"
 
 
+def test_a_container_is_reached_on_an_address_that_came_after_its_start(site, pod):
+    pod.serve(7)
+    site.host.shell("ip address add 192.0.2.1/24 dev lo")
+    assert exchange(site.host, "192.0.2.1", 7) == b"hello"
+
+
+@pytest.mark.parametrize("groups", ["1 0", "0 0", "5 9"])
+def test_ping_goes_out_whichever_groups_the_namespace_allows(site, pod, groups):
+    site.host.shell(f"echo {groups} > /proc/sys/net/ipv4/ping_group_range")
+    raw = {"capabilities": capabilities("NET_RAW")}
+    assert f"bytes from {OUTSIDE}" in pod.run("ping", "-c1", "-W5", OUTSIDE, process=raw)
+
+
 def test_no_guest_takes_the_interface_from_others_and_the_annotation_chooses(site, pod):
     direct, server = ({"solo5-nabla.network": mode} for mode in ("direct", "server"))
     first = pod.serve(7, annotations=IN_POD | direct)

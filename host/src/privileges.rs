@@ -10,7 +10,7 @@ use rustix::process::{self, Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 /// Neither Debian nor systemd hands out the ids from here up, and no process id is large enough to leave that range.
-const FIRST_PRIVATE_ID: u32 = 0x7000_0000;
+pub const FIRST_PRIVATE_ID: u32 = 0x7000_0000;
 const NOBODY: u32 = 65534;
 
 #[derive(Debug, thiserror::Error)]
@@ -25,27 +25,27 @@ pub fn give_up() -> Result<(), Error> {
     give_up_with_proc(CWD, "/proc/")
 }
 
-/// As [`give_up`], but those of `kept` that the thread has stay, until an exec.
-pub fn give_up_but(kept: CapabilitySet) -> Result<(), Error> {
-    if kept.is_empty() {
+/// As [`give_up`], but those of `kept` that the thread has stay, until an exec. Root also keeps `group`.
+pub fn give_up_but(kept: CapabilitySet, group: Option<u32>) -> Result<(), Error> {
+    if kept.is_empty() && group.is_none() {
         return give_up();
     }
     let attempt = || {
         let kept = kept & thread::capabilities(None)?.permitted;
         thread::set_keep_capabilities(true)?;
-        leave_root(CWD, "/proc/").and_then(|()| limit_capabilities(kept))
+        leave_root(CWD, "/proc/", group.map(Gid::from_raw).as_slice()).and_then(|()| limit_capabilities(kept))
     };
     attempt().map_err(|errno| Error(errno.into()))
 }
 
 /// As [`give_up`], where the host's `/proc` is at `prefix` from `folder`.
 pub fn give_up_with_proc(folder: BorrowedFd, prefix: &str) -> Result<(), Error> {
-    leave_root(folder, prefix)
+    leave_root(folder, prefix, &[])
         .and_then(|()| limit_capabilities(CapabilitySet::empty()))
         .map_err(|errno| Error(errno.into()))
 }
 
-fn leave_root(folder: BorrowedFd, prefix: &str) -> Result<(), Errno> {
+fn leave_root(folder: BorrowedFd, prefix: &str, groups: &[Gid]) -> Result<(), Errno> {
     if !process::getuid().is_root() && !process::geteuid().is_root() {
         return Ok(());
     }
@@ -54,17 +54,17 @@ fn leave_root(folder: BorrowedFd, prefix: &str) -> Result<(), Errno> {
     // In a container, `getpid` gives every guest the same number.
     let on_host = readlinkat(folder, format!("{prefix}self"), []).ok().and_then(|pid| pid.to_str().ok()?.parse().ok());
     let private = FIRST_PRIVATE_ID + on_host.unwrap_or_else(|| process::getpid().as_raw_pid().unsigned_abs());
-    match become_user(private).or_else(|_| become_user(NOBODY)) {
+    match become_user(private, groups).or_else(|_| become_user(NOBODY, groups)) {
         Err(_) if root_is_an_ordinary_user(folder, prefix) => Ok(()),
         result => result,
     }?;
     on_parent_death.map_or(Ok(()), |signal| process::set_parent_process_death_signal(Some(signal)))
 }
 
-fn become_user(id: u32) -> Result<(), Errno> {
+fn become_user(id: u32, groups: &[Gid]) -> Result<(), Errno> {
     let (user, group) = (Uid::from_raw(id), Gid::from_raw(id));
     thread::set_thread_res_gid(group, group, group)?;
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(groups)?;
     thread::set_thread_res_uid(user, user, user)
 }
 

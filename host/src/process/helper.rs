@@ -49,7 +49,7 @@ impl Helper {
     }
 
     pub fn confine_keeping(&self, capabilities: CapabilitySet) -> Result<(), ConfineError> {
-        privileges::give_up_but(capabilities)?;
+        privileges::give_up_but(capabilities, None)?;
         set_dumpable_behavior(DumpableBehavior::NotDumpable).map_err(|errno| ConfineError::Dumpable(errno.into()))?;
         Ok(self.filter()?.install()?)
     }

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::OwnedFd;
 
 use libos_launch::Network;
+use nabla_host::privileges::FIRST_PRIVATE_ID;
 use net_job::{Access, Segment, Task, Way};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
@@ -13,6 +14,7 @@ use crate::{Error, Link, cannot, server};
 
 /// Each guest that shares the namespace holds an abstract socket with this and a number for a name.
 const MARK: &str = "solo5-nabla-shares-";
+const PING_GROUPS: &str = "/proc/sys/net/ipv4/ping_group_range";
 
 #[derive(Debug)]
 pub struct Namespace {
@@ -25,6 +27,20 @@ pub struct Namespace {
 pub(crate) fn is_shared() -> bool {
     let marked = format!(" @{MARK}");
     std::fs::read("/proc/self/net/unix").is_ok_and(|all| String::from_utf8_lossy(&all).contains(&marked))
+}
+
+/// A group by which the server may ping for a guest, whose library OS decides which programs may.
+///
+/// Where no group may, one that no program has is allowed. Where that fails too, pings are lost.
+fn ping_group() -> Option<u32> {
+    let range = std::fs::read_to_string(PING_GROUPS).ok()?;
+    let mut bounds = range.split_whitespace().map_while(|word| word.parse::<u32>().ok());
+    match (bounds.next()?, bounds.next()?) {
+        (low, high) if low <= high => Some(high),
+        _ => std::fs::write(PING_GROUPS, format!("{FIRST_PRIVATE_ID} {FIRST_PRIVATE_ID}"))
+            .ok()
+            .map(|()| FIRST_PRIVATE_ID),
+    }
 }
 
 impl Namespace {
@@ -41,8 +57,8 @@ impl Namespace {
         let segment =
             Segment { mac: self.mac.map_or_else(random_mac, Ok)?, ..served::without_gateway(Ipv4Addr::LOCALHOST) };
         let (ends, guest) = Ends::open(caller)?;
-        let job =
-            net_job::Job { way: Way::Namespace(addresses), ..served::job(segment, Access::default(), &[], guest) };
+        let way = Way::Namespace { addresses, ping_group: ping_group() };
+        let job = net_job::Job { way, ..served::job(segment, Access::default(), &[], guest) };
         let segment = job.segment;
         server::start_own(Task::Private(job), None)?;
         let mut link = ends.into_link(&segment);

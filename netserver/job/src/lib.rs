@@ -141,8 +141,13 @@ pub struct Uplink {
 pub enum Way {
     /// By the host's sockets, as far as its [`Access`] allows.
     Gateway,
-    /// By the sockets of a container's network namespace. These are its addresses, and the guest's too.
-    Namespace(Vec<IpAddr>),
+    /// By the sockets of a container's network namespace.
+    Namespace {
+        /// Those of the namespace, and the guest's too.
+        addresses: Vec<IpAddr>,
+        /// One that may open ping sockets there.
+        ping_group: Option<u32>,
+    },
     Tap(Uplink),
 }
 

@@ -115,11 +115,11 @@ fn supervise_and_work(task: Task, door: Option<RawFd>, report: &mut Option<Owned
         Task::Network(network) => (None, None, Some(network)),
     };
     // Low ports of the container's namespace. On a tap too, only the library OS keeps a program from them.
-    let (helper, kept) = match job.as_ref().map(|job| &job.way) {
-        Some(Way::Namespace(_)) => (&POD_WORKER, CapabilitySet::NET_BIND_SERVICE),
-        _ => (&NETWORK_WORKER, CapabilitySet::empty()),
+    let (helper, kept, group) = match job.as_ref().map(|job| &job.way) {
+        Some(&Way::Namespace { ping_group, .. }) => (&POD_WORKER, CapabilitySet::NET_BIND_SERVICE, ping_group),
+        _ => (&NETWORK_WORKER, CapabilitySet::empty(), None),
     };
-    privileges::give_up_but(kept).map_err(ConfineError::from)?;
+    privileges::give_up_but(kept, group).map_err(ConfineError::from)?;
     helper.take_name();
     let (is_shared, clock) = (network.is_some(), Clock(Instant::now()));
     let journal = Journal::new(if is_shared { MOST_GUESTS } else { 1 + usize::from(tap.is_some()) })?;

@@ -104,6 +104,14 @@ impl Pod {
         self.guests.iter().flatten().filter(|_| self.segment.offloads).for_each(|it| it.outbox.insist(message));
     }
 
+    /// The namespace may have gained `own` since the guest started. Then another of its family stands for it.
+    pub fn known_to_guest(&self, own: SocketAddr) -> SocketAddr {
+        let known = self.namespace.as_deref().unwrap_or_default();
+        let is_known = own.ip().is_loopback() || known.contains(&own.ip());
+        let other = known.iter().find(|it| !is_known && it.is_ipv4() == own.is_ipv4());
+        other.map_or(own, |address| (*address, own.port()).into())
+    }
+
     /// To a guest, whatever comes from one of its own addresses has come over the loopback.
     fn marks(&self, Ends { local, .. }: &Ends) -> Marks {
         let is_own = self.namespace.as_ref().is_some_and(|addresses| addresses.contains(&local.ip()));

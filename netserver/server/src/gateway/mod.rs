@@ -81,7 +81,7 @@ impl Gateway {
         getrandom(&mut last_alias, GetRandomFlags::empty())?;
         let (namespace, tap) = match &job.way {
             Way::Gateway => (None, None),
-            Way::Namespace(addresses) => (Some(addresses.clone()), None),
+            Way::Namespace { addresses, .. } => (Some(addresses.clone()), None),
             Way::Tap(uplink) => (None, uplink.tap.map(|number| inheritance.claim(number)).transpose()?),
         };
         let is_open = namespace.is_some();
@@ -175,7 +175,7 @@ impl Gateway {
             _ if is_direct && self.uplink.is_none() => return Err(Refusal::NoTap),
             _ if is_direct && self.pod.places().any(|place| place != OWNER) => return Err(Refusal::HasSidecars),
             Way::Tap(uplink) => uplink.is_direct = is_direct,
-            Way::Gateway | Way::Namespace(_) => return Ok(()),
+            Way::Gateway | Way::Namespace { .. } => return Ok(()),
         }
         self.save_job().map(|()| self.apply_mode()).or(Err(Refusal::Failed))
     }
@@ -300,7 +300,7 @@ fn admit(client: Client, streams: &mut Streams, reach: &Reach, records: &mut Rec
     let canonical = |address: SocketAddr| SocketAddr::new(address.ip().to_canonical(), address.port());
     let own = cx.pod.namespace.as_ref().and_then(|_| listeners::own_address(client.socket.as_fd()));
     let (seen_as, remote) = match own {
-        Some(own) => (Some(canonical(client.address)), canonical(own)),
+        Some(own) => (Some(canonical(client.address)), cx.pod.known_to_guest(canonical(own))),
         None => (reach.visible_address(client.address), (cx.pod.segment.guest, client.guest_port).into()),
     };
     streams.admit(client.socket, seen_as, remote, records, cx);
