@@ -353,6 +353,10 @@ mod tests {
                 neighbours: vec![Neighbour { address: [10, 0, 0, 1].into(), mac: [2, 0, 0, 0, 0, 1] }],
                 is_new: true,
                 proxy_port: Some(9),
+                has_server: true,
+                sidecar_ports: Some(Ports { first: 40_000, count: 3072 }),
+                claims_ports: true,
+                server_device: Some("server".into()),
             }),
             mounts: vec![Mount {
                 kind: MountKind::Host(7),
