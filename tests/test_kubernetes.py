@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from framework.containerd import IMAGE
 from framework.daemons import OURS, RUNTIMES
-from framework.kubernetes import IMAGE
 
 pytestmark = pytest.mark.full
 

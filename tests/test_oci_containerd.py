@@ -1,33 +1,16 @@
 """Real containerd, with solo5-nabla-oci as its runtime: through ctr, and through the interface that Kubernetes uses."""
 
 import io
-import json
 import os
 import subprocess
 import tarfile
 
 import grpc
 import pytest
+from framework.containerd import IMAGE, SOCKET, configure
 from framework.guest import PATIENCE, ROOT, wait_until
 from framework.images import output_of, run
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-IMAGE = "localhost/box:latest"
-SOCKET = "/run/containerd/containerd.sock"
-CONFIGURATION = """
-version = 2
-disabled_plugins = ["io.containerd.internal.v1.opt"]
-
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{image}"
-disable_apparmor = true
-restrict_oom_score_adj = true
-cni.bin_dir = "/usr/lib/cni"
-cni.conf_dir = "{folder}"
-containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
-"""
-ADDRESSES = {"type": "host-local", "subnet": "10.78.0.0/24", "routes": [{"dst": "0.0.0.0/0"}]}
-NETWORK = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ADDRESSES}]}
 
 
 class Cri:
@@ -51,9 +34,7 @@ class Cri:
 @pytest.fixture(scope="module")
 def ctr(engine_host, container_archive):
     folder, inside = engine_host.folder, [str(word) for word in engine_host.inside]
-    (folder / "pods.conflist").write_text(json.dumps(NETWORK))
-    shipped = (ROOT / "launcher/oci/share/containerd.toml").read_text()
-    (folder / "containerd.toml").write_text(CONFIGURATION.format(image=IMAGE, folder=folder) + shipped)
+    configure(folder)
     # It ends with the enclosure.
     daemon = f"containerd --config={folder}/containerd.toml >{folder}/containerd.log 2>&1 &"
     subprocess.run([*inside, "sh", "-c", daemon], check=True)

@@ -5,28 +5,13 @@ import os
 
 import pytest
 
+from framework.containerd import PODS, SOCKET, configure
 from framework.daemons import new_machine, require
 from framework.guest import BUILD, ROOT
 
 PROGRAMS = BUILD / "kubernetes/bin"
 SHIPPED = ROOT / "launcher/oci/share"
-IMAGE = "localhost/box:latest"
-NODE, PODS, SERVICES = "10.77.0.1", "10.78.0.0/24", "10.79.0.0/24"
-SOCKET = "/run/containerd/containerd.sock"
-CONTAINERD = """
-version = 2
-disabled_plugins = ["io.containerd.internal.v1.opt"]
-
-[plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{image}"
-disable_apparmor = true
-restrict_oom_score_adj = true
-cni.bin_dir = "/usr/lib/cni"
-cni.conf_dir = "{folder}/cni"
-containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
-"""
-ADDRESSES = {"type": "host-local", "subnet": PODS, "routes": [{"dst": "0.0.0.0/0"}]}
-NETWORK = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ADDRESSES}]}
+NODE, SERVICES = "10.77.0.1", "10.79.0.0/24"
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
@@ -89,11 +74,7 @@ class Cluster:
             self.start(name, self.credentials, "--leader-elect=false", "--secure-port=0")
 
     def start_containerd(self, archive):
-        (self.folder / "cni").mkdir()
-        (self.folder / "cni/pods.conflist").write_text(json.dumps(NETWORK))
-        # No systemd runs here, so the kubelet's driver is cgroupfs.
-        ours = (SHIPPED / "containerd.toml").read_text().replace("SystemdCgroup = true", "SystemdCgroup = false")
-        (self.folder / "containerd.toml").write_text(CONTAINERD.format(image=IMAGE, folder=self.folder) + ours)
+        configure(self.folder, has_kubelet=True)
         self.machine.start("containerd", "containerd", f"--config={self.folder / 'containerd.toml'}")
         self.machine.eventually("ctr", "--namespace=k8s.io", "image", "import", archive)
 
