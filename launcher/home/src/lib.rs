@@ -46,6 +46,17 @@ fn find() -> Option<PathBuf> {
     std::path::absolute(home).ok()
 }
 
+/// What a folder holds, in order. One that doesn't exist yet holds nothing, and a name that isn't UTF-8 is none of ours.
+pub fn names_in(folder: &Path) -> Result<Vec<String>, FileError> {
+    let entries = match folder.read_dir() {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.map_err(cannot("read", folder))?,
+    };
+    let mut names: Vec<_> = entries.flatten().filter_map(|it| it.file_name().into_string().ok()).collect();
+    names.sort_unstable();
+    Ok(names)
+}
+
 /// Images and volumes can hold secrets, so only their owner may look.
 pub fn make_folder(path: &Path) -> Result<(), FileError> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(cannot("make", path))

@@ -72,11 +72,7 @@ impl Store {
     }
 
     fn names(&self) -> Result<Vec<String>, Error> {
-        match fs::read_dir(&self.path) {
-            Ok(entries) => Ok(entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok()).collect()),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
-            Err(cause) => Err(cannot("read", &self.path)(cause).into()),
-        }
+        Ok(nabla_home::names_in(&self.path)?)
     }
 
     fn ids(&self) -> Result<&[(String, String)], Error> {

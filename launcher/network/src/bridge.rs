@@ -9,7 +9,7 @@ use net_job::{Access, IPV6_PREFIX, Segment, Way};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 use crate::names::Resolver;
-use crate::{DEVICE, Error, Link, Port, cannot, own_tap, ports, routed, served};
+use crate::{DEVICE, Error, Link, Port, cannot, ports, routed, served};
 
 /// The addresses that QEMU and slirp give.
 const LINUX: (Ipv4Addr, u8, Ipv4Addr) = (Ipv4Addr::new(10, 0, 2, 15), 24, Ipv4Addr::new(10, 0, 2, 2));
@@ -85,7 +85,7 @@ pub fn share(owner: Instance, caller: &Caller) -> Result<Connection, Error> {
     let Way::Tap(uplink) = way else {
         return Ok(Connection { link, ports: Vec::new(), resolv_conf: Some(Resolver::of_host(&[]).through_server()) });
     };
-    link.settings = own_tap::sidecars_settings(&uplink, link.settings);
+    (link.settings.ipv4, link.settings.ipv6) = (uplink.ipv4, uplink.ipv6);
     Ok(Connection { link, ports: Vec::new(), resolv_conf: uplink.resolv_conf })
 }
 

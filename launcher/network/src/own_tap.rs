@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::os::fd::AsRawFd;
 
-use libos_launch::{Addressing, Network};
+use libos_launch::Network;
 use net_job::door;
 use net_job::{Access, Job, Segment, TapJob, Task, Uplink, Way};
 use tender_loader::Wire;
@@ -42,13 +42,7 @@ pub(crate) fn start_server(
     };
     let ((ends, guest), tap) = (Ends::open(caller)?, link.descriptor.try_clone().map_err(cannot("share the tap"))?);
     let Network { ipv4, ipv6, .. } = link.settings;
-    let uplink = Uplink {
-        tap: Some(tap.as_raw_fd()),
-        is_direct: true,
-        ipv4: ipv4.map(|Addressing { address, prefix, gateway }| (address, prefix, gateway)),
-        ipv6: ipv6.map(|Addressing { address, prefix, gateway }| (address, prefix, gateway)),
-        resolv_conf,
-    };
+    let uplink = Uplink { tap: Some(tap.as_raw_fd()), is_direct: true, ipv4, ipv6, resolv_conf };
     let segment = Segment {
         mac: link.mac,
         mtu: link.mtu,
@@ -63,10 +57,4 @@ pub(crate) fn start_server(
     link.server = Some(ends.into_link(&segment).descriptor);
     link.settings.server_device = Some(SERVER_DEVICE.into());
     Ok(())
-}
-
-/// Those of the guest whose tap it is.
-pub(crate) fn sidecars_settings(Uplink { ipv4, ipv6, .. }: &Uplink, usual: Network) -> Network {
-    let ipv4 = ipv4.map(|(address, prefix, gateway)| Addressing { address, prefix, gateway });
-    Network { ipv4, ipv6: ipv6.map(|(address, prefix, gateway)| Addressing { address, prefix, gateway }), ..usual }
 }

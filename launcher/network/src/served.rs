@@ -127,8 +127,7 @@ pub fn on_network(
     let _turn = network.lock()?;
     // It may have been removed meanwhile.
     let store::Record { subnet, gateway, ipv6_prefix, has_ipv6, is_internal, .. } = network.record()?;
-    let ipv6 =
-        (has_ipv6 && segment.offloads || segment.offloads && !is_internal && host_has_ipv6()).then_some(ipv6_prefix);
+    let ipv6 = (segment.offloads && (has_ipv6 || !is_internal && host_has_ipv6())).then_some(ipv6_prefix);
     let wanted = membership.address.unwrap_or(Ipv4Addr::UNSPECIFIED);
     let segment = Segment { guest: wanted, prefix: subnet.prefix_len(), gateway, ipv6, ..segment };
     let ((ends, guest), log) = (Ends::open(caller)?, server::log());

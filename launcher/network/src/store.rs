@@ -7,7 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 
 use ipnet::Ipv4Net;
-use nabla_home::{cannot, make_folder, sync_folder_of};
+use nabla_home::{cannot, make_folder, names_in, sync_folder_of};
 use nabla_host::descriptors;
 use nabla_host::text::Shown;
 use nabla_spec::is_network_name;
@@ -101,13 +101,7 @@ fn lock(folder: &Path) -> Result<File, Error> {
 
 /// By name.
 pub fn all() -> Result<Vec<Network>, Error> {
-    let folder = nabla_home::folder(NETWORKS)?;
-    let mut names: Vec<_> = match folder.read_dir() {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-        entries => entries.map_err(cannot("read", &folder))?.flatten().map(|it| it.file_name()).collect(),
-    };
-    names.sort_unstable();
-    Ok(names.iter().filter_map(|name| open(name.to_str()?).ok()).collect())
+    Ok(names_in(&nabla_home::folder(NETWORKS)?)?.iter().filter_map(|name| open(name).ok()).collect())
 }
 
 pub fn open(name: &str) -> Result<Network, Error> {

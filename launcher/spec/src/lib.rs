@@ -32,7 +32,7 @@ pub use mount::{Mount, MountSource, TmpfsError, VolumeName, VolumeNameError};
 pub use network::{Bridge, Membership, Network, Path as NetworkPath, Tap, is_network_name};
 pub use port::{MOST_PORTS, Port, PortError, Protocol};
 use serde::{Deserialize, Serialize};
-pub use stored::Version;
+pub use stored::{Version, addressing as stored_addressing};
 pub use text::{Bytes, HostPath};
 pub use user::{User, UserError};
 

@@ -37,12 +37,9 @@ pub fn path(name: &VolumeName) -> Result<PathBuf, Error> {
 
 /// In order.
 pub fn names() -> Result<Vec<VolumeName>, Error> {
-    let folder = nabla_home::folder(FOLDER)?;
-    let name = |entry: fs::DirEntry| entry.file_name().to_str()?.strip_suffix(SUFFIX)?.to_owned().try_into().ok();
-    let mut names: Vec<_> = match fs::read_dir(&folder) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-        entries => entries.map_err(cannot("read", &folder))?.flatten().filter_map(name).collect(),
-    };
+    let files = nabla_home::names_in(&nabla_home::folder(FOLDER)?)?;
+    let mut names: Vec<_> =
+        files.iter().filter_map(|file| file.strip_suffix(SUFFIX)?.to_owned().try_into().ok()).collect();
     names.sort();
     Ok(names)
 }

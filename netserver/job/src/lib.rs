@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::RawFd;
 
 use ipnet::Ipv4Net;
-use nabla_spec::{Destination, Protocol};
+use nabla_spec::{Addressing, Destination, Protocol};
 use serde::{Deserialize, Serialize};
 
 pub const PROGRAM: &str = "solo5-netserver";
@@ -130,9 +130,11 @@ pub struct Uplink {
     pub tap: Option<RawFd>,
     /// The guest drives it, and not the server.
     pub is_direct: bool,
-    /// For its sidecars: each address with its prefix and gateway, and the text of that file.
-    pub ipv4: Option<(Ipv4Addr, u8, Option<Ipv4Addr>)>,
-    pub ipv6: Option<(Ipv6Addr, u8, Option<Ipv6Addr>)>,
+    /// For its sidecars: its addresses, and the text of that file.
+    #[serde(with = "nabla_spec::stored_addressing")]
+    pub ipv4: Option<Addressing<Ipv4Addr>>,
+    #[serde(with = "nabla_spec::stored_addressing")]
+    pub ipv6: Option<Addressing<Ipv6Addr>>,
     pub resolv_conf: Option<String>,
 }
 

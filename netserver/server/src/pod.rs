@@ -106,16 +106,17 @@ impl Pod {
 
     /// The namespace may have gained `own` since the guest started. Then another of its family stands for it.
     pub fn known_to_guest(&self, own: SocketAddr) -> SocketAddr {
-        let known = self.namespace.as_deref().unwrap_or_default();
-        let is_known = own.ip().is_loopback() || known.contains(&own.ip());
-        let other = known.iter().find(|it| !is_known && it.is_ipv4() == own.is_ipv4());
-        other.map_or(own, |address| (*address, own.port()).into())
+        let other = self.namespace.iter().flatten().find(|it| it.is_ipv4() == own.is_ipv4());
+        other.filter(|_| !self.is_local(own.ip())).map_or(own, |address| (*address, own.port()).into())
+    }
+
+    fn is_local(&self, address: IpAddr) -> bool {
+        address.is_loopback() || self.namespace.as_ref().is_some_and(|addresses| addresses.contains(&address))
     }
 
     /// To a guest, whatever comes from one of its own addresses has come over the loopback.
     fn marks(&self, Ends { local, .. }: &Ends) -> Marks {
-        let is_own = self.namespace.as_ref().is_some_and(|addresses| addresses.contains(&local.ip()));
-        Marks { is_looped: is_own || local.ip().is_loopback(), offered_to: None }
+        Marks { is_looped: self.is_local(local.ip()), offered_to: None }
     }
 
     /// The way to one guest, for the conversation with these ends.

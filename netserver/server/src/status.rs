@@ -1,9 +1,8 @@
 //! `solo5-netserver status`: the server of each network that has guests.
 
 use std::fmt::Write;
-use std::io::ErrorKind;
 
-use nabla_home::cannot;
+use nabla_home::{cannot, names_in};
 use nabla_host::text::Shown;
 use net_job::NETWORKS;
 use net_job::door::{Attached, Request, status_after};
@@ -11,14 +10,8 @@ use serde_json::{Value, json};
 
 pub fn report(is_json: bool) -> Result<String, nabla_home::Error> {
     let folder = nabla_home::folder(NETWORKS)?;
-    let entries = match folder.read_dir() {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-        entries => entries.map_err(cannot("read", &folder))?.flatten().map(|it| it.file_name()).collect(),
-    };
-    let mut names: Vec<_> = entries.iter().filter_map(|it| it.to_str()).filter(|it| !it.starts_with('.')).collect();
-    names.sort_unstable();
     let (mut text, mut list) = (String::new(), Vec::new());
-    for name in names {
+    for name in names_in(&folder)?.iter().filter(|it| !it.starts_with('.')) {
         let path = folder.join(name);
         let Some(status) = status_after(Request::Status, &path).map_err(cannot("ask the server of", &path))? else {
             continue;

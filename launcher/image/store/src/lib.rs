@@ -13,7 +13,7 @@ mod unikernel;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -151,13 +151,8 @@ pub fn remove(stored: &Name) -> Result<(), Error> {
 
 /// All that are stored, in order.
 pub fn names() -> Result<Vec<Name>, Error> {
-    let folder = home::folder(FOLDER)?;
-    let mut names: Vec<_> = match fs::read_dir(&folder) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => Vec::new(),
-        entries => {
-            entries.map_err(cannot("read", &folder))?.filter_map(|it| Name::of_file(&it.ok()?.file_name())).collect()
-        }
-    };
+    let files = home::names_in(&home::folder(FOLDER)?)?;
+    let mut names: Vec<_> = files.iter().filter_map(|file| Name::of_file(file.as_ref())).collect();
     names.sort();
     Ok(names)
 }

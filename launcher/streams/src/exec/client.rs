@@ -5,10 +5,12 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use libos_launch::exec::{FromGuest, LARGEST_PACKET, LARGEST_REQUEST, PIECE, Processes, Request, ToGuest};
+use nabla_host::channel::Channel;
+use nabla_host::descriptors;
 use rustix::io::{read, retry_on_intr};
 use rustix::net::{self, SendFlags};
 
-use super::{Error, SOCKET, socket_in};
+use super::{Error, SOCKET};
 use crate::terminal::Size;
 
 const LARGEST_REPORT: usize = 8 << 20;
@@ -33,8 +35,9 @@ impl Session {
     }
 
     pub(super) fn connect(folder: &Path, has_terminal: bool) -> Result<Self, Error> {
-        let socket = socket_in(folder, SOCKET, |socket, address| net::connect(socket, address));
-        let socket = socket.map_err(|cause| match cause.kind() {
+        let socket = OwnedFd::from(Channel::unconnected()?);
+        let outcome = descriptors::in_folder(folder, SOCKET, |address| net::connect(&socket, address));
+        outcome.map_err(|cause| match cause.kind() {
             ErrorKind::NotFound | ErrorKind::ConnectionRefused => Error::NotOffered,
             _ => cause.into(),
         })?;

@@ -9,18 +9,13 @@ mod process;
 mod server;
 mod transfer;
 
-use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::path::Path;
 
 pub use boot::BootWatch;
 pub use client::Session;
 pub use libos_launch::exec::{ProcessFiles, Processes, Request};
-use nabla_host::descriptors;
 use nabla_host::text::Shown;
 pub use process::Linger;
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType, socket_with};
 pub use server::offer;
 pub use transfer::Transfer;
 
@@ -61,16 +56,4 @@ impl Error {
             _ => 1,
         }
     }
-}
-
-/// Makes a socket, and binds or connects it in `folder`, however long that path is.
-fn socket_in(
-    folder: &Path,
-    name: &str,
-    act: impl FnOnce(&OwnedFd, &SocketAddrUnix) -> rustix::io::Result<()>,
-) -> io::Result<OwnedFd> {
-    let folder = File::open(folder)?;
-    let socket = socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-    act(&socket, &SocketAddrUnix::new(descriptors::path(&folder).join(name))?)?;
-    Ok(socket)
 }

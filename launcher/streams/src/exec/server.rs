@@ -5,6 +5,7 @@ use std::path::Path;
 use std::{fs, io};
 
 use libos_launch::exec::{BOOT_SESSION, LARGEST_PACKET, SESSION_SIZE, ToGuest};
+use nabla_host::channel::Channel;
 use nabla_host::helpers::EXEC_SERVER;
 use nabla_host::signals::Set;
 use nabla_host::{descriptors, privileges, process};
@@ -13,7 +14,7 @@ use rustix::io::{Errno, fcntl_dupfd_cloexec, read, retry_on_intr, write};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use rustix::stdio;
 
-use super::{SOCKET, socket_in};
+use super::SOCKET;
 
 pub const MOST_CLIENTS: usize = 256;
 
@@ -23,9 +24,9 @@ pub const MOST_CLIENTS: usize = 256;
 /// `watcher` is the other end of a [`BootWatch`](super::BootWatch).
 pub fn offer(folder: &Path, watcher: Option<OwnedFd>) -> io::Result<RawFd> {
     _ = fs::remove_file(folder.join(SOCKET));
-    let listener = socket_in(folder, SOCKET, |socket, address| {
-        net::bind(socket, address).and_then(|()| net::listen(socket, 128))
-    })?;
+    let listener = OwnedFd::from(Channel::unconnected()?);
+    descriptors::in_folder(folder, SOCKET, |address| net::bind(&listener, address))?;
+    net::listen(&listener, 128)?;
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let (guests, ours) = net::socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
     let kept: Vec<_> = [&ours, &listener].into_iter().chain(&watcher).map(AsRawFd::as_raw_fd).collect();

@@ -134,6 +134,10 @@ impl Stream {
         !matches!(self.stage, Stage::Orphan(_) | Stage::Over(_))
     }
 
+    fn is_guest_ending(&self, cx: &Context) -> bool {
+        cx.pod.guest(self.guest()).is_some_and(|guest| guest.is_ending)
+    }
+
     fn has_fin(&self) -> bool {
         self.entry.has_fin.get() != 0
     }
@@ -190,7 +194,7 @@ impl Stream {
     /// Sends the `length` bytes at `position`, which lie together.
     fn send(&mut self, control: TcpControl, position: usize, length: usize, cx: &mut Context) {
         let mut segment = segment::bare(&self.ends, control, self.sender.numbering().wire(position), None);
-        let is_ending = cx.pod.guest(self.guest()).is_some_and(|guest| guest.is_ending);
+        let is_ending = self.is_guest_ending(cx);
         self.receiver.describe(&mut segment, is_ending, &self.entry, cx.pool);
         if length == 0 && self.entry.is_selective.get() != 0 {
             self.receiver.describe_gaps(&mut segment);
@@ -324,7 +328,7 @@ impl Stream {
             self.peer.shut();
         }
         self.send_to_guest(cx);
-        let is_ending = cx.pod.guest(self.guest()).is_some_and(|guest| guest.is_ending);
+        let is_ending = self.is_guest_ending(cx);
         // The guest may be holding a small write back until then.
         if self.receiver.owes_acknowledgement
             || !self.has_fin() && self.receiver.has_reopened(is_ending, &self.entry, cx.pool)
